@@ -1,0 +1,1 @@
+"""The `rocmtune` and `rocmtune-tui` commands."""

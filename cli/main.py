@@ -1,0 +1,158 @@
+"""The `rocmtune` command."""
+
+import json
+import shlex
+from pathlib import Path
+from typing import Any, NoReturn
+
+import click
+
+from rocmtune.cli import options, running, status
+from rocmtune.cli.follow import follow
+from rocmtune.cli.running import say
+from rocmtune.core import __version__
+from rocmtune.core.engine import client
+from rocmtune.core.engine.commands import Control, Undo
+from rocmtune.core.engine.launch import launch
+from rocmtune.core.errors import InputError, RocmtuneError
+from rocmtune.core.formats import exports
+from rocmtune.core.formats.display import printable
+from rocmtune.core.formats.inputs import read_inputs
+from rocmtune.core.session import store
+from rocmtune.core.session.records import Verb
+from rocmtune.core.session.settings import Settings
+
+_session_argument = click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+
+
+@click.group(context_settings=options.CONTEXT)
+@click.version_option(__version__, prog_name="rocmtune")
+def rocmtune() -> None:
+    """Tune GPU kernels without the console. `rocmtune-tui` shows the same sessions live."""
+
+
+@rocmtune.command()
+@options.tune_options
+def tune(**values: Any) -> None:
+    """Tune to the end, in the foreground. The same command carries on.
+
+    INPUT is a CSV of GEMM shapes, a model's config.json or Hugging Face id, or `demo`.
+    """
+    launched = launch(options.to_request(values))
+    for note in launched.notes:
+        say(f"warning: {note}")
+    say(f"session: {launched.folder}")
+    session = follow(launched.folder, launched.first_new_event)
+    click.echo(printable(status.as_table(session)))
+    if all(target.state == "failed" for target in session.targets.values()):
+        raise RocmtuneError("every target failed")
+    say(f"export the winners: rocmtune export {shlex.quote(str(launched.folder))} -o best.csv")
+
+
+@rocmtune.command()
+@click.argument("inputs", nargs=-1, required=True, metavar="INPUT...", type=click.Path())
+@options.input_options
+def shapes(**values: Any) -> None:
+    """Print the distinct targets of the inputs as CSV."""
+    found = read_inputs(options.to_inputs(values), options.to_input_options(values))
+    for note in found.notes:
+        say(f"warning: {note}")
+    click.echo(exports.shapes_csv(found.targets), nl=False)
+
+
+@rocmtune.command(name="status")
+@_session_argument
+@click.option("--json", "as_json", is_flag=True, help="For scripts.")
+def show_status(folder: Path, as_json: bool) -> None:
+    """Show a session's state, and the verdict on each target."""
+    session = store.load(folder)
+    if as_json:
+        click.echo(json.dumps(status.as_json(session), indent=2))
+    else:
+        click.echo(printable(status.as_table(session)))
+
+
+@rocmtune.command()
+@_session_argument
+@click.option(
+    "--format",
+    "format_name",
+    type=click.Choice(list(exports.FORMATS)),
+    default="best",
+    show_default=True,
+    help="One row per target, per trial, or per raw sample.",
+)
+@click.option(
+    "-o", "--output", type=click.Path(path_type=Path), metavar="FILE", help="[standard output]"
+)
+def export(folder: Path, format_name: str, output: Path | None) -> None:
+    """Write a session's results as CSV."""
+    session = store.load(folder)
+    if output is None or str(output) == "-":
+        click.echo(exports.FORMATS[format_name](session), nl=False)
+    else:
+        exports.export(session, format_name, output)
+        say(f"wrote {output}")
+    if session.state != "finished":
+        say(f"warning: the session is {session.state}, so these results are not final")
+
+
+@rocmtune.command()
+@_session_argument
+def stop(folder: Path) -> None:
+    """End the engine and its workers. `tune` or `resume` carries on."""
+    say(client.stop(folder))
+
+
+@rocmtune.command()
+@_session_argument
+def undo(folder: Path) -> None:
+    """Take back the last pause, resume, prune or pin."""
+    say(client.send(folder, Undo()))
+
+
+@rocmtune.command()
+def settings() -> None:
+    """List what `--set NAME=VALUE` can override, with the defaults."""
+    for name, field in Settings.model_fields.items():
+        default = "none" if field.default is None else field.default
+        click.echo(f"{f'{name}={default}':<26} {field.description}")
+
+
+def _add_control(verb: Verb, summary: str) -> None:
+    @rocmtune.command(name=verb, help=summary)
+    @_session_argument
+    @click.argument("trial", required=False)
+    @click.option("--target", type=int, metavar="ID", help="A target, by its id in `status`.")
+    def control(folder: Path, trial: str | None, target: int | None) -> None:
+        command = _control(verb, trial, target)
+        is_resume = command == Control("resume")
+        say(client.resume(folder) if is_resume else client.send(folder, command))
+        if verb in ("pin", "prune", "unpin", "unprune") and client.awaits_confirmation(folder):
+            say(f"`rocmtune resume {shlex.quote(str(folder))}` times and confirms the new choice")
+
+
+def _control(verb: Verb, subject: str | None, target: int | None) -> Control:
+    if subject is None:
+        if target is None and verb not in ("pause", "resume"):
+            raise InputError(f"name what to {verb}: a trial's number, or --target ID")
+        return Control(verb, target_id=target)
+    if verb in ("prune", "unprune") and any(symbol in subject for symbol in "=<>"):
+        return Control(verb, rule=subject, target_id=target)
+    if not subject.isdecimal() or len(subject) > 18:
+        raise InputError(f"{subject!r} is not a trial's number; `rocmtune export` lists them")
+    if target is not None:
+        raise InputError("give a trial or --target, not both")
+    return Control(verb, trial_id=int(subject))
+
+
+_add_control("pause", "Hold the session, a trial or a target.")
+_add_control("resume", "Carry on with the session, a trial or a target.")
+_add_control("prune", "Drop a trial, a target, or a region such as block_m=16.")
+_add_control("unprune", "Restore a pruned trial, target or region.")
+_add_control("pin", "Export a trial in place of the winner, or tune a target first.")
+_add_control("unpin", "Take a pin off a trial or a target.")
+
+
+def main() -> NoReturn:
+    running.run(rocmtune)

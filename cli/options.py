@@ -1,0 +1,115 @@
+"""The options that `rocmtune tune` and `rocmtune-tui` share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from rocmtune.core.engine.launch import TuneRequest
+from rocmtune.core.errors import InputError
+from rocmtune.core.formats.display import parse_counts, parse_duration_s
+from rocmtune.core.formats.inputs import InputOptions
+from rocmtune.core.session.settings import DEFAULT_TRIALS
+from rocmtune.sample_sessions import input_path
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+
+
+class _Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
+    def __init__(self, name: str, parse: Callable[[str], object]) -> None:
+        self.name = name
+        self._parse = parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value)
+        except InputError as error:
+            self.fail(str(error), param, ctx)
+
+
+def _setting(text: str) -> tuple[str, str | None]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise InputError(f"{text!r} should be NAME=VALUE")
+    return name.strip().replace("-", "_"), None if value.lower() == "none" else value
+
+
+def _stacked(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    def apply(function: F) -> F:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+def input_options(function: F) -> F:
+    return _stacked(
+        click.option("--tp", type=click.IntRange(min=1), help="Tensor parallelism of a model [1]."),
+        click.option(
+            "--tokens",
+            type=_Parsed("M,M,...", parse_counts),
+            help="Token counts to expand a model at [1,16,32,64,128,256,512,2048].",
+        ),
+        click.option(
+            "--dtype",
+            type=click.Choice(["bf16", "fp16"]),
+            help="Take every shape as a plain GEMM of this type.",
+        ),
+    )(function)
+
+
+def tune_options(function: F) -> F:
+    return _stacked(
+        click.argument("inputs", nargs=-1, metavar="[INPUT... | SESSION]", type=click.Path()),
+        click.option(
+            "--session",
+            type=click.Path(path_type=Path),
+            metavar="DIR",
+            help="The session's folder [one named after the inputs, in your data folder].",
+        ),
+        click.option("--device", metavar="auto|cpu|0,1", help="Where to tune [auto]."),
+        click.option(
+            "--trials",
+            type=click.IntRange(min=1),
+            help=f"Distinct candidates per target, baseline included [{DEFAULT_TRIALS}].",
+        ),
+        click.option(
+            "--time",
+            "time_s",
+            type=_Parsed("duration", parse_duration_s),
+            help="Tuning time for the whole session, such as 10m.",
+        ),
+        click.option("--seed", type=int, help="Seeds the search and the test data [0]."),
+        click.option("--sampler", type=click.Choice(["tpe", "random", "grid"]), help="[tpe]"),
+        click.option(
+            "--cache",
+            type=click.Choice(["cold", "warm"]),
+            help="Time with the inputs out of the cache, as in serving, or in it [cold].",
+        ),
+        input_options,
+        click.option(
+            "--set",
+            "settings",
+            multiple=True,
+            type=_Parsed("NAME=VALUE", _setting),
+            help="Override one of `rocmtune settings`. May be repeated.",
+        ),
+    )(function)
+
+
+def to_input_options(values: dict[str, Any]) -> InputOptions:
+    return InputOptions(values["tp"], values["tokens"] or (), values["dtype"])
+
+
+def to_inputs(values: dict[str, Any]) -> list[str]:
+    return [input_path(name) for name in values["inputs"]]
+
+
+def to_request(values: dict[str, Any]) -> TuneRequest:
+    named = ("device", "trials", "time_s", "seed", "sampler", "cache")
+    overrides = dict(values["settings"]) | {n: values[n] for n in named if values[n] is not None}
+    return TuneRequest(to_inputs(values), values["session"], to_input_options(values), overrides)

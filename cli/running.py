@@ -1,0 +1,27 @@
+"""Runs a click command under the exit-code contract, and prints text that came from outside."""
+
+import os
+import sys
+from typing import NoReturn
+
+import click
+
+from rocmtune.core.errors import RocmtuneError
+from rocmtune.core.formats.display import printable
+
+
+def say(text: str) -> None:
+    """Progress and warnings, which go to standard error."""
+    click.echo(printable(text), err=True)
+
+
+def run(command: click.Command) -> NoReturn:
+    try:
+        command.main()
+    except RocmtuneError as error:
+        say(f"error: {error}")
+        sys.exit(error.exit_code)
+    except OSError as error:
+        place = f"{os.fsdecode(error.filename)}: " if error.filename else ""
+        say(f"error: {place}{error.strerror or error}")
+        sys.exit(1)

@@ -1,0 +1,1 @@
+"""The session's process, and the calls that start and steer it."""

@@ -1,0 +1,49 @@
+"""The engine's process. It reads its request from standard input, and answers on standard output
+once it holds the session. With no answer and status 0, another engine holds it."""
+
+import contextlib
+import os
+import signal
+import sys
+from pathlib import Path
+
+from rocmtune.core.engine.channel import Listener
+from rocmtune.core.engine.commands import COMMANDS, REPLIES, Extend, Reply
+from rocmtune.core.engine.loop import Engine
+from rocmtune.core.errors import RocmtuneError
+from rocmtune.core.session.lock import WriterLock
+from rocmtune.core.session.store import Writer
+
+_LOCK_WAIT_S = 10
+
+
+def _answer(reply: Reply) -> None:
+    with contextlib.suppress(BrokenPipeError):  # The console may be gone already.
+        os.write(sys.stdout.fileno(), REPLIES.dump_json(reply) + b"\n")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+
+
+def main(folder: Path) -> None:
+    request = COMMANDS.validate_json(sys.stdin.buffer.read())
+    assert isinstance(request, Extend)
+    with contextlib.ExitStack() as cleanup:
+        try:
+            # Never closed: it must last until the process is gone.
+            lock = WriterLock.acquire(folder, wait_s=_LOCK_WAIT_S)
+            if lock is None:
+                return
+            writer = cleanup.enter_context(contextlib.closing(Writer(folder)))
+            listener = cleanup.enter_context(contextlib.closing(Listener(folder)))
+            engine = Engine(writer, listener, request)
+        except RocmtuneError as error:
+            _answer(Reply(str(error), error.exit_code))
+            return
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: engine.stop())
+        lock.announce_engine()
+        _answer(Reply("started the engine"))
+        engine.run()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

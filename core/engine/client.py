@@ -1,0 +1,126 @@
+"""How the commands and the console start an engine and steer a session."""
+
+import contextlib
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from rocmtune.core.engine import channel, controls
+from rocmtune.core.engine.commands import COMMANDS, REPLIES, Command, Control, Extend, Stop, Undo
+from rocmtune.core.errors import InputError, RocmtuneError
+from rocmtune.core.measure.child import python_command, python_environment
+from rocmtune.core.session import database, lock, places, ranking, store
+from rocmtune.core.session.lock import WriterLock
+
+LOG_NAME = "engine.log"
+_POLL_S = 0.05
+_REACH_TIMEOUT_S = 15
+_STOP_TIMEOUT_S = 60
+
+
+def start(folder: Path, request: Extend | None = None) -> str:
+    """Starts a detached engine, or hands the request to the one that is running."""
+    wanted = request or Extend()
+    message = _deliver(folder, wanted, without_engine=lambda: _spawn_engine(folder, wanted))
+    places.remember(folder)
+    return message
+
+
+def send(folder: Path, command: Control | Undo) -> str:
+    """Has the engine carry out the command, or does so here if there is none."""
+
+    def apply_here() -> str | None:
+        if command == Control("pause"):
+            return "nothing to pause: no engine is running"
+        held = WriterLock.acquire(folder, wait_s=_POLL_S)
+        if held is None:
+            return None
+        with contextlib.closing(held), contextlib.closing(store.Writer(folder)) as writer:
+            if isinstance(command, Undo):
+                return controls.undo(writer)
+            return controls.apply(writer, command)
+
+    message = _deliver(folder, command, without_engine=apply_here)
+    # An engine that left because only paused work remained has work again.
+    run = store.load(folder).run
+    if run.ending == "held" and isinstance(command, Control) and command.verb == "resume":
+        return f"{message}; {start(folder)}"
+    return message
+
+
+def resume(folder: Path) -> str:
+    """Lifts the session's pause, and starts an engine if there is none."""
+    session = store.load(folder)
+    if session.engine_pid is None and not session.run.paused:
+        return start(folder)
+    message = send(folder, Control("resume"))
+    return message if lock.engine_pid(folder) else f"{message}; {start(folder)}"
+
+
+def stop(folder: Path) -> str:
+    """Returns once the engine and its workers are gone."""
+    message = _deliver(folder, Stop(), without_engine=lambda: "no engine is running")
+    deadline = time.monotonic() + _STOP_TIMEOUT_S
+    while (pid := lock.engine_pid(folder)) is not None:
+        if time.monotonic() > deadline:
+            raise RocmtuneError(f"the engine (pid {pid}) has not stopped in {_STOP_TIMEOUT_S} s")
+        time.sleep(_POLL_S)
+    return message
+
+
+def awaits_confirmation(folder: Path) -> bool:
+    """Whether a pin or a prune has left a finished session with a choice that has no verdict."""
+    session = store.load(folder)
+    return session.state == "finished" and any(
+        ranking.standing(session, target).outcome == "unconfirmed"
+        for target in session.targets.values()
+        if not target.pruned and not target.failure
+    )
+
+
+def _deliver(folder: Path, command: Command, without_engine: Callable[[], str | None]) -> str:
+    """An engine can start or leave between any two steps, so each is simply tried again."""
+    database.require_session(folder)
+    deadline = time.monotonic() + _REACH_TIMEOUT_S
+    while time.monotonic() < deadline:
+        if lock.engine_pid(folder) is None:
+            if (message := without_engine()) is not None:
+                return message
+        elif reply := channel.ask(folder, command):
+            return reply.unwrap()
+        time.sleep(_POLL_S)
+    raise RocmtuneError(
+        f"cannot reach the process that holds {folder}; only the user who started it can steer "
+        "it, from the same host and container"
+    )
+
+
+def _spawn_engine(folder: Path, request: Extend) -> str | None:
+    try:
+        log = (folder / LOG_NAME).open("ab")
+    except OSError as error:
+        raise InputError(f"cannot write to the session {folder}: {error.strerror}") from error
+    with log:
+        engine = subprocess.Popen(
+            [*python_command("rocmtune.core.engine"), str(folder.resolve())],
+            cwd="/",
+            env=python_environment(),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            start_new_session=True,
+        )
+    # The answer ends with the engine's standard output, long before the engine does.
+    assert engine.stdin is not None and engine.stdout is not None
+    with contextlib.suppress(BrokenPipeError), engine.stdin:
+        engine.stdin.write(COMMANDS.dump_json(request))
+    with engine.stdout:
+        line = engine.stdout.readline()
+    if line:
+        threading.Thread(target=engine.wait, name="engine reaper", daemon=True).start()
+        return REPLIES.validate_json(line).unwrap()
+    if engine.wait() != 0:
+        raise RocmtuneError(f"the engine did not start; see {folder / LOG_NAME}")
+    return None

@@ -1,0 +1,58 @@
+"""What an operator can ask of a session. These cross the socket as one line of JSON."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, TypeAdapter
+
+from rocmtune.core.errors import error_for
+from rocmtune.core.session.records import Target, Verb
+
+
+@dataclass(frozen=True)
+class Control:
+    """Applies to the trial, else the rule (within the target), else the target, else the session."""
+
+    verb: Verb
+    trial_id: int | None = None
+    target_id: int | None = None
+    rule: str | None = None
+    kind: Literal["control"] = "control"
+
+
+@dataclass(frozen=True)
+class Undo:
+    kind: Literal["undo"] = "undo"
+
+
+@dataclass(frozen=True)
+class Stop:
+    kind: Literal["stop"] = "stop"
+
+
+@dataclass(frozen=True)
+class Extend:
+    """What a `tune` command asks for: its targets, and the options that were given."""
+
+    inputs: list[str] = field(default_factory=list)
+    targets: list[Target] = field(default_factory=list)
+    overrides: dict[str, Any] = field(default_factory=dict)
+    kind: Literal["extend"] = "extend"
+
+
+Command = Control | Undo | Stop | Extend
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    exit_code: int = 0
+
+    def unwrap(self) -> str:
+        if self.exit_code:
+            raise error_for(self.text, self.exit_code)
+        return self.text
+
+
+COMMANDS: TypeAdapter[Command] = TypeAdapter(Annotated[Command, Field(discriminator="kind")])
+REPLIES = TypeAdapter(Reply)

@@ -1,0 +1,141 @@
+"""Pause, prune, pin and undo. They change only the store, so they work with or without an engine."""
+
+from typing import Literal
+
+from rocmtune.core.engine.commands import Control
+from rocmtune.core.errors import InputError
+from rocmtune.core.session import rules
+from rocmtune.core.session.records import Action, Rule, Run, SubjectKind, Target, Trial, Verb
+from rocmtune.core.session.state import Session
+from rocmtune.core.session.store import Writer
+
+Subject = Run | Target | Trial | Rule
+Marks = dict[Literal["paused", "pruned", "pinned"], bool]
+
+# Pinned and pruned exclude each other, and the later word counts.
+_EFFECTS: dict[Verb, Marks] = {
+    "pause": {"paused": True},
+    "resume": {"paused": False},
+    "prune": {"pruned": True, "pinned": False},
+    "unprune": {"pruned": False},
+    "pin": {"pinned": True, "pruned": False},
+    "unpin": {"pinned": False},
+}
+_PAST_TENSE: dict[Verb, str] = {
+    "pause": "paused",
+    "resume": "resumed",
+    "prune": "pruned",
+    "unprune": "restored",
+    "pin": "pinned",
+    "unpin": "unpinned",
+}
+_KINDS: dict[type, SubjectKind] = {Run: "session", Target: "target", Trial: "trial", Rule: "rule"}
+
+
+def apply(writer: Writer, control: Control) -> str:
+    subject = _find(writer.session, control)
+    marks = {mark: on for mark, on in _EFFECTS[control.verb].items() if hasattr(subject, mark)}
+    if next(iter(_EFFECTS[control.verb])) not in marks:
+        raise InputError(f"{_name(subject)} cannot be {_PAST_TENSE[control.verb]}")
+    if isinstance(subject, Trial):
+        _check_trial(writer.session, subject, control.verb)
+    before = {mark: getattr(subject, mark) for mark in marks}
+    if before == marks:
+        return f"nothing to do: {_name(subject)} needs no {control.verb}"
+
+    message = f"{_PAST_TENSE[control.verb]} {_name(subject)}"
+    with writer.transaction():
+        _set_marks(writer, subject, marks)
+        kind = _KINDS[type(subject)]
+        writer.save(
+            Action(verb=control.verb, subject_kind=kind, subject_id=subject.id, before=before)
+        )
+        writer.log(message)
+    return message
+
+
+def undo(writer: Writer) -> str:
+    session = writer.session
+    action = next((a for a in reversed(session.actions.values()) if not a.undone), None)
+    if action is None:
+        raise InputError("there is nothing to undo")
+    subject = subject_of(session, action)
+    message = f"undid the {action.verb} of {_name(subject)}"
+    action.undone = True
+    with writer.transaction():
+        _set_marks(writer, subject, action.before)
+        writer.save(action)
+        writer.log(message)
+    return message
+
+
+def subject_of(session: Session, action: Action) -> Subject:
+    match action.subject_kind:
+        case "session":
+            return session.run
+        case "target":
+            return session.targets[action.subject_id]
+        case "trial":
+            return session.trials[action.subject_id]
+        case "rule":
+            return session.rules[action.subject_id]
+
+
+def _set_marks(writer: Writer, subject: Subject, marks: Marks) -> None:
+    for mark, value in marks.items():
+        setattr(subject, mark, value)
+    writer.save(subject)
+
+
+def _find(session: Session, control: Control) -> Subject:
+    if control.target_id is not None and control.target_id not in session.targets:
+        raise InputError(_missing("target", control.target_id, len(session.targets)))
+    if control.trial_id is not None:
+        if control.trial_id not in session.trials:
+            raise InputError(_missing("trial", control.trial_id, len(session.trials)))
+        return session.trials[control.trial_id]
+    if control.rule is not None:
+        return _find_rule(session, control.rule, control.target_id)
+    return session.run if control.target_id is None else session.targets[control.target_id]
+
+
+def _missing(noun: str, number: int, count: int) -> str:
+    known = f"they are numbered 1 to {count}" if count else "the session has none yet"
+    return f"there is no {noun} {number}; {known}"
+
+
+def _find_rule(session: Session, text: str, target_id: int | None) -> Rule:
+    conditions = rules.parse(text)
+    for rule in session.rules.values():
+        if set(rule.conditions) == set(conditions) and rule.target_id == target_id:
+            return rule
+    known = dict.fromkeys(name for trial in session.trials.values() for name in trial.params)
+    for condition in conditions:
+        if known and condition.name not in (*known, "provider"):
+            raise InputError(
+                f"no candidate has a parameter {condition.name!r}; "
+                f"they have provider, {', '.join(known)}"
+            )
+    return Rule(conditions=conditions, target_id=target_id)
+
+
+def _check_trial(session: Session, trial: Trial, verb: Verb) -> None:
+    if verb == "pin" and trial.state == "failed":
+        cause = "gave a wrong result" if trial.failure_kind == "wrong" else "failed"
+        detail = (trial.failure or "").partition("\n")[0]
+        raise InputError(f"trial {trial.id} cannot be pinned: it {cause} ({detail})")
+    if verb == "unprune" and not trial.pruned and session.is_pruned(trial):
+        raise InputError(f"trial {trial.id} is pruned by a rule; lift the rule, or pin the trial")
+
+
+def _name(subject: Subject) -> str:
+    match subject:
+        case Run():
+            return "the session"
+        case Target():
+            return f"target {subject.id} ({subject.name})"
+        case Trial():
+            return f"trial {subject.id}"
+        case Rule():
+            scope = "" if subject.target_id is None else f" on target {subject.target_id}"
+            return f"the region {rules.as_text(subject.conditions)}{scope}"

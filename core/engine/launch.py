@@ -1,0 +1,102 @@
+"""From a user's inputs and options to a running session."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from rocmtune.core import __version__
+from rocmtune.core.engine import client
+from rocmtune.core.engine.commands import Extend
+from rocmtune.core.errors import InputError
+from rocmtune.core.formats.inputs import InputOptions, read_inputs
+from rocmtune.core.kernels import registry
+from rocmtune.core.session import database, places, store
+from rocmtune.core.session.lock import WriterLock
+from rocmtune.core.session.records import Run, Target
+from rocmtune.core.session.settings import TIMING_CONDITIONS, Settings
+
+_LOCK_WAIT_S = 10
+
+
+@dataclass(frozen=True)
+class TuneRequest:
+    inputs: Sequence[str] = ()
+    session: Path | None = None
+    input_options: InputOptions = field(default_factory=InputOptions)
+    overrides: Mapping[str, object] = field(default_factory=dict)
+    """The settings that were given. The rest keep the session's values, or the defaults."""
+
+    @property
+    def named_session(self) -> Path | None:
+        """The session, where one is named in place of any inputs."""
+        if len(self.inputs) == 1 and database.is_session(Path(self.inputs[0])):
+            return Path(self.inputs[0])
+        return None if self.inputs else self.session
+
+
+@dataclass(frozen=True)
+class Launched:
+    folder: Path
+    notes: list[str]
+    """What was noticed in the inputs."""
+    first_new_event: int
+
+
+def launch(request: TuneRequest) -> Launched:
+    """Creates the session if need be, and has an engine work on it."""
+    overrides = dict(request.overrides)
+    if folder := request.named_session:
+        if request.session and request.session.resolve() != folder.resolve():
+            raise InputError(f"{folder} is a session, and --session names another")
+        return _start(folder, Extend(overrides=overrides), [])
+    if not request.inputs:
+        raise InputError("give a shape list, a model, or a session to carry on")
+
+    settings = Settings().overridden(overrides)
+    found = read_inputs(request.inputs, request.input_options)
+    _require_a_tunable_target(found.targets)
+    folder = request.session or places.default_session_folder(
+        Path(request.inputs[0]).stem,
+        [
+            sorted(target.key for target in found.targets),
+            settings.device == "cpu",
+            [getattr(settings, name) for name in TIMING_CONDITIONS],
+        ],
+    )
+    names = [store.storable(Path(name).name or name) for name in request.inputs]
+    if not database.is_session(folder):
+        if settings.device != "cpu":
+            # A GPU is stored once the engine has found it, so that a wrong number does not stick.
+            settings = settings.overridden({"device": "auto"})
+        run = Run(inputs=names, settings=settings, created_by=f"rocmtune {__version__}")
+        _create(folder, run, found.targets)
+    return _start(folder, Extend(names, found.targets, overrides), found.notes)
+
+
+def _start(folder: Path, request: Extend, notes: list[str]) -> Launched:
+    events = store.load(folder).events
+    client.start(folder, request)
+    return Launched(folder, notes, events[-1].id + 1 if events else 0)
+
+
+def _require_a_tunable_target(targets: Sequence[Target]) -> None:
+    refusals = []
+    for target in targets:
+        try:
+            registry.workload(target.family, target.spec)
+            return
+        except InputError as error:
+            refusals.append(f"{target.source}: {error}")
+    raise InputError(refusals[0])
+
+
+def _create(folder: Path, run: Run, targets: Sequence[Target]) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make the session folder {folder}: {error.strerror}") from error
+    if held := WriterLock.acquire(folder, wait_s=_LOCK_WAIT_S):
+        with contextlib.closing(held):
+            if not database.is_session(folder):
+                store.create(folder, [run, *map(replace, targets)])

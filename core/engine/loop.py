@@ -1,0 +1,187 @@
+"""The engine: one thread that takes commands, drives the scheduler and writes the store."""
+
+import contextlib
+import select
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import cast
+
+from rocmtune.core.engine import controls, resuming
+from rocmtune.core.engine.channel import Listener
+from rocmtune.core.engine.commands import Command, Control, Extend, Reply, Stop, Undo
+from rocmtune.core.engine.executor import LocalExecutor, start_worker
+from rocmtune.core.errors import InputError, RocmtuneError, error_for
+from rocmtune.core.hardware.telemetry import Monitor
+from rocmtune.core.kernels import registry
+from rocmtune.core.measure.child import Child, Died, Raised, describe_exception
+from rocmtune.core.measure.jobs import InspectJob
+from rocmtune.core.session import places
+from rocmtune.core.session.records import Environment
+from rocmtune.core.session.store import Writer
+from rocmtune.core.session.summary import hardware_text, summarise
+
+_TICK_S = 0.1
+_SAVE_CLOCK_EVERY_S = 1.0
+
+
+class Engine:
+    def __init__(self, writer: Writer, listener: Listener, request: Extend) -> None:
+        self._writer = writer
+        self._session = writer.session
+        self._listener = listener
+        self._settings = resuming.settings_with(writer.session, request.overrides)
+        # Held back until the hardware is known to match, so that a refusal changes nothing.
+        self._early_requests: list[Extend] | None = [request]
+        self._has_new_commands = False
+        self._is_stopping = False
+        run = self._session.run
+        self._was_finished = run.ending == "finished"
+        run.ending = run.failure = run.refusal = None
+        writer.save(run)
+
+    def stop(self) -> None:
+        self._is_stopping = True
+
+    def run(self) -> None:
+        run = self._session.run
+        try:
+            with contextlib.ExitStack() as cleanup:
+                self._tune(cleanup)
+        except InputError as error:
+            run.ending, run.refusal = "finished" if self._was_finished else "stopped", str(error)
+        except Exception as error:
+            is_explained = isinstance(error, RocmtuneError)
+            run.ending = "failed"
+            run.failure = str(error) if is_explained else describe_exception(error)
+            self._writer.log(f"the engine failed: {run.failure}", "error")
+            raise
+        finally:
+            self._writer.save(run)
+
+    def _tune(self, cleanup: contextlib.ExitStack) -> None:
+        worker = start_worker(self._settings)
+        cleanup.callback(worker.kill)
+        worker.submit(InspectJob(self._settings.device), self._settings.start_timeout_s)
+        # Imported while the worker imports torch, since Optuna takes a while too.
+        from rocmtune.core.engine.scheduler import Scheduler
+
+        environment = self._await_environment(worker)
+        if environment is None:
+            self._record_ending()
+            return
+        scheduler = Scheduler(self._writer, environment, LocalExecutor(environment.devices, worker))
+        cleanup.callback(scheduler.close)
+        monitor = Monitor(environment)
+        cleanup.callback(monitor.close)
+
+        saved_at = time.monotonic()
+        while not self._is_stopping:
+            if self._has_new_commands:
+                self._has_new_commands = False
+                scheduler.reconsider()
+            has_more_now = scheduler.tick()
+            if not scheduler.has_work and not self._session.run.paused:
+                break
+            if time.monotonic() - saved_at > _SAVE_CLOCK_EVERY_S:
+                saved_at = time.monotonic()
+                self._save_clock_and_telemetry(monitor)
+            self._wait(scheduler.children, 0 if has_more_now else _TICK_S)
+        self._record_ending()
+
+    def _await_environment(self, worker: Child) -> Environment | None:
+        while (ending := worker.poll()) is None:
+            self._wait([worker], _TICK_S)
+            if self._is_stopping:
+                return None
+        if isinstance(ending, Died):
+            raise RocmtuneError(f"the first worker could not start: {ending.failure.text}")
+        if isinstance(ending, Raised):
+            raise error_for(ending.text, ending.exit_code)
+        environment, warnings = cast(tuple[Environment, list[str]], ending.value)
+        environment = replace(environment, providers=registry.revisions())
+        resuming.check_environment(self._session, environment)
+
+        with self._writer.transaction():
+            self._session.run.environment = environment
+            for request in self._early_requests or ():
+                resuming.extend(self._writer, request)
+            self._early_requests = None
+            resuming.requeue_interrupted_work(self._writer)
+            toolchain = ", ".join(f"{k} {v}" for k, v in environment.toolchain.items())
+            self._writer.log(f"tuning on {hardware_text(environment)} ({toolchain})")
+            for warning in filter(None, [*warnings, places.storage_warning(self._session.folder)]):
+                self._writer.log(warning, "warning")
+        return environment
+
+    def _wait(self, children: Sequence[Child], timeout_s: float) -> None:
+        watched = select.poll()
+        for source in (self._listener, *children):
+            watched.register(source, select.POLLIN)
+        watched.poll(timeout_s * 1000)
+        self._listener.serve_waiting(self._handle)
+
+    def _handle(self, command: Command) -> Reply:
+        self._has_new_commands = True
+        try:
+            match command:
+                case Control():
+                    return Reply(controls.apply(self._writer, command))
+                case Undo():
+                    return Reply(controls.undo(self._writer))
+                case Stop():
+                    self.stop()
+                    return Reply("stopped the session")
+                case Extend():
+                    self._extend(command)
+                    return Reply("joined the running engine")
+        except InputError as error:
+            return Reply(str(error), error.exit_code)
+
+    def _extend(self, request: Extend) -> None:
+        device = request.overrides.get("device", "auto")
+        if device not in ("auto", self._settings.device, self._devices_in_use()):
+            raise InputError(
+                f"the session is running with --device {self._settings.device}; "
+                "stop it before choosing another"
+            )
+        overrides = {name: value for name, value in request.overrides.items() if name != "device"}
+        resuming.settings_with(self._session, overrides)
+        if self._early_requests is None:
+            resuming.extend(self._writer, replace(request, overrides=overrides))
+        else:
+            self._early_requests.append(replace(request, overrides=overrides))
+
+    def _devices_in_use(self) -> str | None:
+        environment = self._session.run.environment
+        if environment is None:
+            return None
+        if environment.kind == "cpu":
+            return "cpu"
+        return ",".join(str(device.index) for device in environment.devices)
+
+    def _save_clock_and_telemetry(self, monitor: Monitor) -> None:
+        with self._writer.transaction():
+            self._writer.save(self._session.run)
+            for news in monitor.drain():
+                if isinstance(news, str):
+                    self._writer.log(news, "warning")
+                else:
+                    self._writer.save(news)
+
+    def _record_ending(self) -> None:
+        run, summary = self._session.run, summarise(self._session)
+        states = summary.target_states
+        if self._is_stopping:
+            # Whoever starts it again means it to run.
+            run.ending, run.paused = "stopped", False
+            self._writer.log("stopped; the same command carries on")
+        elif summary.targets_ended < summary.targets:
+            run.ending = "held"
+            self._writer.log("stopped, as only paused work is left; resuming it carries on")
+        else:
+            run.ending = "finished"
+            if states.get("skipped"):
+                text = f"time ran out before {states['skipped']} target(s); raise --time to go on"
+                self._writer.log(text, "warning")
+            self._writer.log(f"finished: {summary.verdict_text()}")

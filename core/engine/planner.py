@@ -1,0 +1,92 @@
+"""What a target needs next. It follows from the records alone, so resuming needs no other state."""
+
+from dataclasses import dataclass
+
+from rocmtune.core.session import ranking
+from rocmtune.core.session.records import Stage, Target, TargetState, Trial
+from rocmtune.core.session.state import Session
+
+
+@dataclass(frozen=True)
+class Step:
+    """Trials to time together, in alternation."""
+
+    stage: Stage
+    trials: tuple[Trial, ...]
+    repeat: int = 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    state: TargetState
+    steps: tuple[Step, ...] = ()
+    """Any one of these may run now, once it is compiled; the first is the most urgent."""
+
+
+def waiting_trials(session: Session, target: Target) -> list[Trial]:
+    """Those that have yet to run, and may. The baseline runs even if it is pruned."""
+    return [
+        trial
+        for trial in session.trials_of(target)
+        if trial.is_pending
+        and not trial.paused
+        and (trial.is_baseline or not session.is_pruned(trial))
+    ]
+
+
+def trials_left(session: Session, target: Target) -> int | None:
+    """How many more may be proposed; None for no limit. One pruned before it ran is not counted."""
+    if target.out_of_time:
+        return 0
+    limit = session.settings.trial_limit
+    if limit is None:
+        return None
+    counted = [
+        trial
+        for trial in session.trials_of(target)
+        if trial.is_baseline or not (trial.is_pending and session.is_pruned(trial))
+    ]
+    return max(0, limit - len(counted))
+
+
+def plan(session: Session, target: Target, *, can_propose: bool, is_hurried: bool = False) -> Plan:
+    standing = ranking.standing(session, target)
+    baseline = standing.baseline
+    if target.failure:
+        return Plan("failed")
+    if baseline is None or baseline.state == "skipped":
+        return Plan("skipped" if target.out_of_time else "queued")
+    if baseline.paused:
+        return Plan("done" if target.state == "done" and standing.verdict else "held")
+
+    limit = session.settings.trial_limit
+    is_short_list = limit is not None and limit <= session.settings.finalists
+    first_stage: Stage = "precise" if is_short_list else "coarse"
+    if baseline.is_pending:
+        return Plan("queued", (Step(first_stage, (baseline,)),))
+
+    free = [trial for trial in standing.ranked if not trial.paused]
+    pins = [trial for trial in free if trial.pinned and trial.stage != "precise"]
+    waiting = sorted(waiting_trials(session, target), key=lambda trial: not trial.pinned)
+    if waiting or (can_propose and trials_left(session, target) != 0):
+        steps = [Step("precise", (pin,)) for pin in pins if not pin.is_baseline]
+        return Plan("searching", (*steps, *(Step(first_stage, (trial,)) for trial in waiting)))
+
+    # A finalist that fails or is pruned drops out of this list, which promotes the next.
+    free.sort(key=lambda trial: ranking.cost(target, trial, "coarse"))
+    finalists = [*free[: session.settings.finalists], *pins, baseline]
+    finalists += [standing.challenger] if standing.challenger else []
+    untimed = {trial.id: trial for trial in finalists if trial.stage != "precise"}
+    if untimed:
+        return Plan("finalising", (Step("precise", tuple(untimed.values())),))
+
+    if standing.challenger and not standing.challenger.paused:
+        verdict = standing.verdict
+        repeat = verdict.repeat + 1 if verdict else 0
+        may_repeat = repeat < session.settings.confirm_rounds and not is_hurried
+        if verdict is None or (verdict.outcome == "inconclusive" and may_repeat):
+            return Plan("confirming", (Step("confirm", (standing.challenger, baseline), repeat),))
+
+    trials = session.trials_of(target)
+    is_held = any(trial.is_pending and not session.is_pruned(trial) for trial in trials)
+    return Plan("held" if is_held else "done")

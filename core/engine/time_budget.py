@@ -1,0 +1,51 @@
+"""Shares a session's time among its targets, keeping back what their finalists will need."""
+
+from collections.abc import Sequence
+
+from rocmtune.core.session.records import Target
+from rocmtune.core.session.state import Session
+
+
+class TimeBudget:
+    def __init__(self, session: Session, device_count: int) -> None:
+        self._session = session
+        self._device_count = device_count
+        self._fastest_sample_s: dict[int, float] = {}
+        self._share_s = float("inf")
+
+    @property
+    def is_spent(self) -> bool:
+        limit_s = self._session.settings.time_s
+        return limit_s is not None and self._session.run.elapsed_s >= limit_s
+
+    def note_sample_cost(self, target: Target, wall_s: float) -> None:
+        self._fastest_sample_s[target.id] = min(
+            wall_s, self._fastest_sample_s.get(target.id, wall_s)
+        )
+
+    def share_among(self, unfinished: Sequence[Target]) -> None:
+        """Equal shares, so that time which one target leaves unused goes to the rest."""
+        limit_s = self._session.settings.time_s
+        if limit_s is None or not unfinished:
+            self._share_s = float("inf")
+            return
+        devices = min(self._device_count, len(unfinished))
+        left_s = (limit_s - self._session.run.elapsed_s) * devices
+        self._share_s = (left_s + sum(t.spent_s for t in unfinished)) / len(unfinished)
+
+    def must_stop_searching(self, target: Target) -> bool:
+        if self._session.settings.time_s is None:
+            return False
+        measured = sum(bool(trial.results) for trial in self._session.trials_of(target))
+        settings = self._session.settings
+        samples = min(measured, settings.finalists + 1) * settings.lifetime_samples
+        samples += 2 * settings.confirm_samples
+        reserve_s = samples * self._fastest_sample_s.get(target.id, 0.0)
+        # It takes a baseline and a rival to reach a verdict.
+        return self.is_spent or (measured >= 2 and target.spent_s + reserve_s >= self._share_s)
+
+    def is_hurried(self, target: Target) -> bool:
+        """Whether the target is left with time for only the shortest sound confirmation."""
+        samples = 2 * self._session.settings.confirm_samples
+        needed_s = samples * self._fastest_sample_s.get(target.id, 0.0)
+        return self.is_spent or target.spent_s + needed_s > self._share_s

@@ -1,0 +1,50 @@
+"""Values as people read and type them."""
+
+import re
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.formats.gemm_shape import LARGEST_DIMENSION
+
+UNKNOWN = "N/A"
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_DURATION_PART = re.compile(r"(\d+(?:\.\d+)?)\s*(h|min|m|s|$)\s*")
+_SECONDS = {"h": 3600, "min": 60, "m": 60, "s": 1, "": 1}
+
+
+def printable(text: str) -> str:
+    """Without the control characters that a terminal would obey. Line breaks and tabs stay."""
+    return _CONTROLS.sub("\ufffd", text.replace("\r\n", "\n"))
+
+
+def time_text(time_us: float | None) -> str:
+    if time_us is None:
+        return UNKNOWN
+    if time_us < 10_000:
+        return f"{time_us:.{2 if time_us < 100 else 1 if time_us < 1000 else 0}f} us"
+    return f"{time_us / 1000:.1f} ms" if time_us < 1e7 else f"{time_us / 1e6:.1f} s"
+
+
+def duration_text(duration_s: float) -> str:
+    minutes, seconds = divmod(int(duration_s), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours}h{minutes:02}m"
+    return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
+
+
+def parse_duration_s(text: str) -> float:
+    lower = text.strip().lower()
+    total_s = sum(float(n) * _SECONDS[unit] for n, unit in _DURATION_PART.findall(lower))
+    if _DURATION_PART.sub("", lower) or total_s <= 0:
+        raise InputError(f"{text!r} is not a duration, such as 90s, 10m or 1h30m")
+    return total_s
+
+
+def parse_counts(text: str) -> tuple[int, ...]:
+    words = text.replace(",", " ").split()
+    if not words or not all(
+        re.fullmatch(r"[0-9]{1,10}", word) and 0 < int(word) <= LARGEST_DIMENSION for word in words
+    ):
+        raise InputError(f"{text!r} is not a list of positive whole numbers, such as 1,16,256")
+    return tuple(map(int, words))

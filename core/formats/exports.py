@@ -1,0 +1,142 @@
+"""The tables that a session, or a list of targets, is exported as."""
+
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.formats.csv_table import Row, as_csv
+from rocmtune.core.formats.files import write_atomically
+from rocmtune.core.session import database, lock, ranking, store
+from rocmtune.core.session.ranking import Standing
+from rocmtune.core.session.records import Target, Trial
+from rocmtune.core.session.state import Session
+
+FORMAT_VERSION = 1
+
+_SHAPE_COLUMNS = ("family", "M", "N", "K", "dtype", "bias")
+_COLUMNS = (
+    *("trial", "target", "state", "time_us", "pinned"),
+    *("verdict", "speedup", "speedup_low", "speedup_high", "baseline_time_us", "is_baseline"),
+    *("provider", "params", "stage", "spread", "error", "workspace_bytes", "target_id"),
+    *_SHAPE_COLUMNS,
+    *("failure_kind", "failure", "origin", "cache", "device_kind", "device", "arch"),
+    *("compute_units", "xcds", "toolchain", "kernel_revisions", "source", "format_version"),
+)
+
+
+def shapes_csv(targets: Sequence[Target]) -> str:
+    rows = [{"family": t.family, **t.spec, "source": t.source} for t in targets]
+    return as_csv([*_SHAPE_COLUMNS, "source"], rows)
+
+
+def trials_csv(session: Session) -> str:
+    rows = []
+    for target in session.targets.values():
+        standing = ranking.standing(session, target)
+        rows += [_row(session, standing, trial, trial) for trial in session.trials_of(target)]
+    return as_csv(_COLUMNS, rows)
+
+
+def best_csv(session: Session) -> str:
+    """One row for each target that is not pruned; one with no result says why."""
+    rows: list[Row] = []
+    for target in session.targets.values():
+        if target.pruned:
+            continue
+        standing = ranking.standing(session, target)
+        challenger = standing.challenger
+        rows.append(
+            {
+                **_row(session, standing, standing.best, challenger),
+                "verdict": standing.outcome,
+                "challenger": challenger.id if challenger else None,
+                "challenger_time_us": challenger.metrics.get("time_us") if challenger else None,
+            }
+        )
+    return as_csv(_COLUMNS, rows)
+
+
+def samples_csv(session: Session) -> str:
+    columns = ["trial", "target", "stage", "repeat", "sample", "time_us", "origin"]
+    rows: list[Row] = []
+    for measurement in store.measurements_of(session.folder):
+        if trial := session.trials.get(measurement.trial_id):
+            target = session.targets[trial.target_id]
+            common = {
+                "trial": trial.id,
+                "target": target.name,
+                "stage": measurement.stage,
+                "repeat": measurement.repeat,
+                "origin": measurement.origin,
+                **measurement.conditions,
+                "format_version": FORMAT_VERSION,
+            }
+            numbered = enumerate(measurement.samples)
+            rows += [{**common, "sample": i, target.objective: value} for i, value in numbered]
+    return as_csv(columns, rows)
+
+
+FORMATS: dict[str, Callable[[Session], str]] = {
+    "best": best_csv,
+    "trials": trials_csv,
+    "samples": samples_csv,
+}
+
+
+def export(session: Session, format_name: str, path: Path) -> None:
+    resolved = path.resolve()
+    if database.is_session(resolved.parent) and resolved.name.startswith(
+        (database.FILE_NAME, lock.FILE_NAME)
+    ):
+        raise InputError(f"{path} is part of a session, and is not overwritten")
+    write_atomically(path, FORMATS[format_name](session))
+
+
+def _row(session: Session, standing: Standing, trial: Trial | None, judged: Trial | None) -> Row:
+    target, baseline = standing.target, standing.baseline
+    row: dict[str, object] = {
+        "target": target.name,
+        "target_id": target.id,
+        "family": target.family,
+        **target.spec,
+        "state": session.target_status(target),
+        "pinned": False,
+        "failure": target.failure,
+        "baseline_time_us": baseline.metrics.get("time_us") if baseline else None,
+        "cache": session.settings.cache,
+        "source": target.source,
+        "format_version": FORMAT_VERSION,
+    }
+    if environment := session.run.environment:
+        row |= {
+            "device_kind": environment.kind,
+            "device": environment.name,
+            "arch": environment.arch,
+            "compute_units": environment.compute_units,
+            "xcds": environment.xcds,
+            "toolchain": json.dumps(environment.toolchain),
+            "kernel_revisions": json.dumps(environment.providers),
+        }
+    if trial:
+        row |= {
+            "trial": trial.id,
+            "state": session.trial_status(trial),
+            "pinned": trial.pinned,
+            "is_baseline": trial.is_baseline,
+            "provider": trial.provider,
+            "params": json.dumps(trial.params),
+            "error": trial.error,
+            "failure_kind": trial.failure_kind,
+            "failure": trial.failure or target.failure,
+        }
+        if trial.state == "complete":
+            row |= {**trial.metrics, "stage": trial.stage, "origin": trial.origin}
+    if judged and judged.state == "complete" and (verdict := session.verdicts.get(judged.id)):
+        row |= {
+            "verdict": verdict.outcome,
+            "speedup": verdict.speedup,
+            "speedup_low": verdict.speedup_low,
+            "speedup_high": verdict.speedup_high,
+        }
+    return row

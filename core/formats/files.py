@@ -1,0 +1,55 @@
+"""Reading a user's text file, and writing one so that no reader sees half of it."""
+
+import os
+import shutil
+import uuid
+from pathlib import Path
+
+import charset_normalizer
+
+from rocmtune.core.errors import InputError
+
+LARGEST_INPUT_BYTES = 32 << 20
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(LARGEST_INPUT_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: cannot read it: {error.strerror}") from error
+    if len(data) > LARGEST_INPUT_BYTES:
+        raise InputError(f"{path}: larger than the limit of {LARGEST_INPUT_BYTES >> 20} MiB")
+    # The threshold is about prose; a table of numbers and commas would count as noise.
+    match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=10).best()
+    if match is None or "\0" in str(match) or data.startswith((b"PK\3\4", b"\x1f\x8b")):
+        raise InputError(
+            f"{path}: not a text file; save a spreadsheet as CSV, or unpack an archive"
+        )
+    return str(match).removeprefix("\ufeff")
+
+
+def write_atomically(path: Path, text: str) -> None:
+    try:
+        if path.exists() and not path.is_file():
+            path.write_text(text, encoding="utf-8")  # A pipe or device cannot be replaced.
+            return
+        _replace(path.resolve(), text)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _replace(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".rocmtune-{uuid.uuid4().hex}")
+    try:
+        with draft.open("x", encoding="utf-8", newline="") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,99 @@
+"""Detects what kind of input each argument is, and gathers the distinct targets."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.formats import model_config
+from rocmtune.core.formats.files import read_text
+from rocmtune.core.formats.gemm_shape import GemmShape
+from rocmtune.core.formats.model_config import ModelConfig
+from rocmtune.core.formats.model_layers import linear_layers
+from rocmtune.core.formats.shape_list import read_shape_list
+from rocmtune.core.session import database, store
+from rocmtune.core.session.records import Target
+
+DEFAULT_TOKENS = (1, 16, 32, 64, 128, 256, 512, 2048)
+MOST_TARGETS = 100_000
+_MODEL_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_FILE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".gz", ".xlsx", ".toml")
+
+
+@dataclass(frozen=True)
+class InputOptions:
+    tp: int | None = None
+    tokens: tuple[int, ...] = ()
+    dtype: str | None = None
+    """Replaces every shape's own type, and makes it a plain GEMM."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    targets: list[Target]
+    notes: list[str]
+
+
+def read_inputs(names: Sequence[str], options: InputOptions) -> Inputs:
+    notes: list[str] = []
+    targets: dict[object, Target] = {}
+    for name in names:
+        for target in _targets_in(name, options, notes):
+            targets.setdefault(target.key, target)
+            if len(targets) > MOST_TARGETS:
+                raise InputError(f"{name}: more than the limit of {MOST_TARGETS:,} shapes")
+    return Inputs(list(targets.values()), notes)
+
+
+def _targets_in(name: str, options: InputOptions, notes: list[str]) -> Iterator[Target]:
+    if database.is_session(Path(name)):
+        for old in store.load(Path(name)).targets.values():
+            yield Target(family=old.family, spec=old.spec, name=old.name, source=old.source)
+        return
+    for source, shape in _shapes_in(name, options, notes):
+        plain = replace(shape, dtype=options.dtype, variant="") if options.dtype else shape
+        yield plain.target(source)
+
+
+def _shapes_in(
+    name: str, options: InputOptions, notes: list[str]
+) -> Iterator[tuple[str, GemmShape]]:
+    path = Path(name)
+    if _is_model_id(name):
+        yield from _model_shapes(model_config.fetch(name), name, options)
+        return
+    if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on odd names
+        if not (path / model_config.FILE_NAME).exists():
+            raise InputError(f"{path} is a folder with neither a session nor a config.json")
+        path /= model_config.FILE_NAME
+    text = read_text(path)
+    if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
+        label = path.resolve().parent.name if path.name == model_config.FILE_NAME else path.name
+        yield from _model_shapes(ModelConfig(str(path), text), label, options)
+        return
+    if options.tp or options.tokens:
+        notes.append(f"{path}: --tp and --tokens apply to models, not to a list of shapes")
+    for line, shape in read_shape_list(path, text, notes):
+        yield f"{path.name}, line {line}", shape
+
+
+def _is_model_id(name: str) -> bool:
+    """A mistyped path must give a plain error, and must not be sent to the hub."""
+    return (
+        _MODEL_ID.fullmatch(name) is not None
+        and not name.lower().endswith(_FILE_SUFFIXES)
+        and not os.path.lexists(name.partition("/")[0])
+    )
+
+
+def _model_shapes(
+    config: ModelConfig, label: str, options: InputOptions
+) -> Iterator[tuple[str, GemmShape]]:
+    for layer in linear_layers(config, options.tp or 1):
+        if layer.n < 1 or layer.k < 1:
+            raise InputError(f"{config.label}: its sizes leave {layer.name} empty")
+        for tokens in options.tokens or DEFAULT_TOKENS:
+            shape = GemmShape(tokens, layer.n, layer.k, layer.dtype, layer.bias)
+            yield f"{label} {layer.name}", shape

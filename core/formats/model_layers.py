@@ -1,0 +1,134 @@
+"""The linear layers that one tensor-parallel rank runs, fused and sharded as vLLM does.
+
+Routed experts are left out: they run in a fused MoE kernel, not as GEMMs.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rocmtune.core.formats.model_config import ModelConfig
+
+_VOCABULARY_PADDING = 64
+_HYBRID_TYPES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
+MODEL_TYPES = (
+    *("llama", "mistral", "mixtral", "phi3", "granite", "olmo2", "gpt_oss", "minimax_m2"),
+    *("gemma", "gemma2", "gemma3_text", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"),
+    *("deepseek_v2", "deepseek_v3", "deepseek_v32", "kimi_k2", "glm_moe_dsa"),
+    *_HYBRID_TYPES,
+)
+
+
+@dataclass(frozen=True)
+class Linear:
+    name: str
+    n: int
+    k: int
+    dtype: str
+    bias: bool
+
+
+def linear_layers(config: ModelConfig, tp: int) -> list[Linear]:
+    if config.model_type not in MODEL_TYPES:
+        raise config.error(
+            "model_type",
+            f"the layers of {config.model_type!r} models are not known (these are: "
+            f"{', '.join(sorted(MODEL_TYPES))}); give its shapes as a list of M, N, K",
+        )
+    return list(_Rank(config, tp).layers())
+
+
+class _Rank:
+    def __init__(self, config: ModelConfig, tp: int) -> None:
+        self._config = config
+        self._tp = tp
+        self._hidden = config.size("hidden_size")
+
+    def layers(self) -> Iterator[Linear]:
+        config = self._config
+        yield from self._latent_attention() if config.get("kv_lora_rank") else self._attention()
+        if config.model_type in _HYBRID_TYPES:
+            yield from self._linear_attention()
+        yield from self._feed_forward()
+        padded = math.ceil(config.size("vocab_size") / _VOCABULARY_PADDING) * _VOCABULARY_PADDING
+        yield self._linear("lm_head", "lm_head", math.ceil(padded / self._tp), self._hidden)
+
+    def _linear(self, name: str, module: str, n: int, k: int, bias: object = False) -> Linear:
+        return Linear(name, n, k, self._config.dtype_of(module), bool(bias))
+
+    def _shard(self, *names: str, times: int = 1) -> int:
+        size = self._config.size(*names) * times
+        if size % self._tp:
+            raise self._config.error(
+                names[0], f"--tp {self._tp} does not divide {names[0]}, which is {size}"
+            )
+        return size // self._tp
+
+    def _attention(self) -> Iterator[Linear]:
+        config, kind = self._config, self._config.model_type
+        heads = self._shard("num_attention_heads")
+        head_dim = config.optional("head_dim") or self._hidden // (heads * self._tp)
+        kv_names = "num_key_value_heads", "num_attention_heads"
+        # With fewer KV heads than ranks, each rank holds a copy of one.
+        kv_heads = 1 if self._tp % config.size(*kv_names) == 0 else self._shard(*kv_names)
+        has_output_gate = kind in _HYBRID_TYPES and config.get("attn_output_gate") is not False
+        bias = config.get("attention_bias") or kind == "gpt_oss"
+        n = (heads * (1 + has_output_gate) + 2 * kv_heads) * head_dim
+        qkv_bias = bias or kind.startswith("qwen2")
+        yield self._linear("qkv_proj", "self_attn.q_proj", n, self._hidden, qkv_bias)
+        out_bias = bias and not kind.startswith("qwen")
+        yield self._linear("o_proj", "self_attn.o_proj", self._hidden, heads * head_dim, out_bias)
+
+    def _latent_attention(self) -> Iterator[Linear]:
+        config, hidden = self._config, self._hidden
+        heads = self._shard("num_attention_heads")
+        kv_rank, q_rank = config.size("kv_lora_rank"), config.optional("q_lora_rank")
+        rope, nope = config.size("qk_rope_head_dim"), config.size("qk_nope_head_dim")
+        value = config.size("v_head_dim")
+        sizes = {
+            "fused_qkv_a_proj" if q_rank else "kv_a_proj": (q_rank + kv_rank + rope, hidden),
+            "q_b_proj" if q_rank else "q_proj": (heads * (nope + rope), q_rank or hidden),
+            "kv_b_proj": (heads * (nope + value), kv_rank),
+            "o_proj": (hidden, heads * value),
+        }
+        if index_heads := config.optional("index_n_heads"):
+            index_dim = config.size("index_head_dim")
+            sizes["indexer.wq_b"] = index_heads * index_dim, config.size("q_lora_rank")
+        for name, (n, k) in sizes.items():
+            yield self._linear(name, f"self_attn.{name}", n, k)
+
+    def _linear_attention(self) -> Iterator[Linear]:
+        config, hidden = self._config, self._hidden
+        value_heads = self._shard("linear_num_value_heads")
+        keys = self._shard("linear_num_key_heads") * config.size("linear_key_head_dim")
+        values = value_heads * config.size("linear_value_head_dim")
+        yield self._linear("in_proj_qkvz", "linear_attn.in_proj_qkv", 2 * (keys + values), hidden)
+        yield self._linear("in_proj_ba", "linear_attn.in_proj_a", 2 * value_heads, hidden)
+        yield self._linear("out_proj", "linear_attn.out_proj", hidden, values)
+
+    def _feed_forward(self) -> Iterator[Linear]:
+        config = self._config
+        experts = config.optional("num_local_experts", "n_routed_experts", "num_experts")
+        has_dense_layers = (
+            config.optional("first_k_dense_replace")
+            or config.get("mlp_only_layers")
+            or config.optional("decoder_sparse_step") > 1
+        )
+        if not experts or has_dense_layers:
+            yield from self._gated_mlp("mlp", self._shard("intermediate_size"))
+        # MiniMax routes in fp32.
+        if experts and config.model_type != "minimax_m2":
+            has_bias = config.model_type == "gpt_oss"
+            yield self._linear("router", "mlp.gate", experts, self._hidden, has_bias)
+        if shared := config.optional("n_shared_experts"):
+            width = self._shard("moe_intermediate_size", times=shared)
+            yield from self._gated_mlp("mlp.shared_experts", width)
+        elif config.optional("shared_expert_intermediate_size"):
+            width = self._shard("shared_expert_intermediate_size")
+            yield from self._gated_mlp("mlp.shared_expert", width)
+            yield self._linear("shared_expert_gate", "mlp.shared_expert_gate", 1, self._hidden)
+
+    def _gated_mlp(self, module: str, width: int) -> Iterator[Linear]:
+        bias, hidden = self._config.get("mlp_bias"), self._hidden
+        yield self._linear(f"{module}.gate_up_proj", f"{module}.up_proj", 2 * width, hidden, bias)
+        yield self._linear(f"{module}.down_proj", f"{module}.down_proj", hidden, width, bias)

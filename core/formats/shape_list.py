@@ -1,0 +1,216 @@
+"""AITER's untuned and tuned GEMM tables, and plain lists of M, N and K."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.formats.gemm_shape import LARGEST_DIMENSION, GemmShape, dtype_named
+
+_DELIMITERS = (",", ";", "\t", "|", " ")
+_BOOLEANS = {
+    **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "wahr", "vrai"), True),
+    **dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "none", "", "falsch", "faux"), False),
+}
+_COLUMNS = {
+    **{name: name for name in ("m", "n", "k", "b", "bias", "dtype", "outdtype", "variant")},
+    **{name: name for name in ("scaleab", "bpreshuffle", "kernelname")},
+    "qdtypew": "q_dtype_w",
+    "datatype": "dtype",
+    "hasbias": "bias",
+}
+_WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,30})(?:[.,]0{1,2}|[.,]0{4,})?")
+_GROUPED_NUMBER = re.compile(
+    r"[1-9][0-9]{0,2}([,_' \u00a0\u202f\u2019])[0-9]{3}(?:\1[0-9]{3}){0,5}"
+)
+_BARE_ROW = re.compile(
+    r"[(\[]?\s*(\d+)(?:\s*[,;|x×]\s*|\s+)(\d+)(?:\s*[,;|x×]\s*|\s+)(\d+)[)\],;\s]*"
+)
+# These AITER tables name their operands' type only in the file's name and in the kernels' names.
+_DTYPES_BY_NAME = (("a4w4", "fp4"), ("fp4", "fp4"), ("blockscale", "fp8"), ("a8w8", "int8"))
+
+
+@dataclass(frozen=True)
+class _Header:
+    delimiter: str
+    positions: dict[str, int]
+    width: int
+
+
+class _BadRowError(Exception):
+    pass
+
+
+def read_shape_list(path: Path, text: str, notes: list[str]) -> Iterator[tuple[int, GemmShape]]:
+    """Each shape with its line. Rows without a header are M, N, K."""
+    lines = io.StringIO(text, newline=None).read().split("\n")
+    header_line = next((i for i, line in enumerate(lines) if _is_header(line)), len(lines))
+    header, index, found = None, 0, 0
+    while index < len(lines):
+        line, number = lines[index].strip(), index + 1
+        try:
+            shape = None
+            if _is_header(line):
+                header = _parse_header(lines[index])
+            elif not line.strip(",;|\t\"' -:") or line.lstrip('"').startswith(("#", "//")):
+                pass
+            elif header:
+                cells, extra_lines = _split_row(lines, index, header.delimiter)
+                index += extra_lines
+                shape = _parse_row(cells, header, path.name)
+                if shape is None:
+                    notes.append(f"{path}, line {number}: skipped as a title: {line[:60]!r}")
+            else:
+                shape = _parse_bare_row(line, may_be_title=header_line < len(lines) or not found)
+        except (_BadRowError, csv.Error) as error:
+            raise InputError(f"{path}, line {number}: {error}") from None
+        if shape:
+            found += 1
+            yield number, shape
+        index += 1
+    if not found:
+        cause = "has a header but no shapes" if header else "holds no M, N, K shapes"
+        raise InputError(f"{path} {cause}")
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    if delimiter == " ":
+        return line.split()
+    return [c.strip() for c in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+
+
+def _column(cell: str) -> str | None:
+    without_note = re.sub(r"\(.*\)", "", cell.lower())
+    return _COLUMNS.get(re.sub(r"[\s_#\"'\ufeff-]", "", without_note))
+
+
+def _header_delimiter(line: str) -> str | None:
+    if not all(letter in line.lower() for letter in "mnk") or len(line) > csv.field_size_limit():
+        return None
+    for delimiter in _DELIMITERS:
+        if {"m", "n", "k"} <= set(map(_column, _cells(line, delimiter))):
+            # A title can mention M, N and K too.
+            is_prose = delimiter == " " and not all(map(_column, line.lstrip("# ").split()))
+            return None if is_prose else delimiter
+    return None
+
+
+def _is_header(line: str) -> bool:
+    return _header_delimiter(line) is not None
+
+
+def _parse_header(line: str) -> _Header:
+    delimiter = _header_delimiter(line) or ","
+    cells = _cells(line.removeprefix("#"), delimiter)
+    positions: dict[str, int] = {}
+    for position, cell in enumerate(cells):
+        if column := _column(cell):
+            if column in positions:
+                raise _BadRowError(f"the column {cell} appears twice")
+            positions[column] = position
+    return _Header(delimiter, positions, len(cells))
+
+
+def _split_row(lines: list[str], index: int, delimiter: str) -> tuple[list[str], int]:
+    """The cells, and how many more lines a quoted note ran on for."""
+    if delimiter == " " or '"' not in lines[index]:
+        return _cells(lines[index], delimiter), 0
+    rest = (f"{lines[i]}\n" for i in range(index, len(lines)))
+    reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True)
+    cells = [cell.strip() for cell in next(reader)]
+    # A stray quote would swallow the rows after it without a word.
+    swallowed = lines[index + 1 : index + reader.line_num]
+    if any(re.match(rf"\s*\d+\s*{re.escape(delimiter)}\s*\d", line) for line in swallowed):
+        raise _BadRowError("a quote opens here and is not closed")
+    return cells, reader.line_num - 1
+
+
+def _parse_bare_row(line: str, *, may_be_title: bool) -> GemmShape | None:
+    line = line.partition("#")[0].replace('"', "").strip()
+    if match := _BARE_ROW.fullmatch(line):
+        m, n, k = (_dimension(name, cell) for name, cell in zip("MNK", match.groups(), strict=True))
+        return GemmShape(m, n, k)
+    cells = [cell.strip() for cell in re.split(r"[,;\t|]", line) if cell.strip()]
+    named = {_column(cell) for cell in cells} & {"m", "n", "k"}
+    if len(named) == 2:
+        raise _BadRowError(f"the header has no {({'m', 'n', 'k'} - named).pop().upper()} column")
+    if "model_dim" in cells:
+        raise _BadRowError("this is a fused-MoE table, and only GEMM tables can be read")
+    numbers = sum(bool(re.fullmatch(r"[-+]?[\d.]+", word)) for word in re.split(r"[,;|\s]+", line))
+    if may_be_title and (numbers < 2 or not re.match(r"[-+(\[]?\d|\w+\s*[,;|\t]\s*\d", line)):
+        return None
+    if len(cells) == 3:
+        for name, cell in zip("MNK", cells, strict=True):
+            _dimension(name, cell)
+    raise _BadRowError(
+        f"expected three whole numbers (M, N, K), or a header that names them; found {line[:60]!r}"
+    )
+
+
+def _parse_row(cells: list[str], header: _Header, file_name: str) -> GemmShape | None:
+    filled = [cell for cell in cells if cell]
+    is_lone_number = len(filled) == 1 and not re.search(r"[^\W\d_x]{2}", filled[0])
+    if header.delimiter == " ":
+        is_title = not any(cell.isdigit() for cell in cells[:3])
+    else:
+        is_title = len(filled) <= 1 and not is_lone_number
+    if is_title:
+        return None
+    if any(cells[header.width :]):
+        raise _BadRowError(f"{len(cells)} values under a header of {header.width} columns")
+    row = {name: cells[i] if i < len(cells) else "" for name, i in header.positions.items()}
+    m, n, k = (_dimension(name, row[name.lower()]) for name in "MNK")
+
+    dtype = _dtype(row, "q_dtype_w") or _dtype(row, "dtype") or _implied_dtype(row, file_name)
+    variants = [name for name in ("scaleAB", "bpreshuffle") if _boolean(row, name)]
+    out_dtype = _dtype(row, "outdtype")
+    if out_dtype not in (None, dtype):
+        variants.append(f"{out_dtype} output")
+    batch = _dimension("B", row["b"]) if row.get("b") else 1
+    variant = row.get("variant") or " and ".join(variants)
+    return GemmShape(m, n, k, dtype, _boolean(row, "bias"), batch, variant)
+
+
+def _dimension(name: str, text: str) -> int:
+    if not text:
+        raise _BadRowError(f"{name} is missing")
+    if match := _WHOLE_NUMBER.fullmatch(text):
+        value = int(match[1])
+    elif re.fullmatch(r"\d{1,3}(\.\d{3}|,000)", text):
+        raise _BadRowError(f"{name} is {text!r}, which could be a fraction; write plain digits")
+    elif _GROUPED_NUMBER.fullmatch(text):
+        value = int(re.sub(r"\D", "", text))
+    elif re.fullmatch(r"\d{4,30}[.,]000", text):
+        value = int(text[:-4])
+    else:
+        raise _BadRowError(f"{name} is {text[:40]!r}, which is not a positive whole number")
+    if not 1 <= value <= LARGEST_DIMENSION:
+        raise _BadRowError(f"{name} is {value}, and must be from 1 to {LARGEST_DIMENSION}")
+    return value
+
+
+def _boolean(row: dict[str, str], name: str) -> bool:
+    text = row.get(name.lower(), "")
+    if text.lower() not in _BOOLEANS:
+        raise _BadRowError(f"{name} is {text[:40]!r}, which is neither True nor False")
+    return _BOOLEANS[text.lower()]
+
+
+def _dtype(row: dict[str, str], name: str) -> str | None:
+    if not row.get(name):
+        return None
+    if dtype := dtype_named(row[name]):
+        return dtype
+    raise _BadRowError(
+        f"{name} is {row[name][:40]!r}, which is no known type, such as bf16 or fp16"
+    )
+
+
+def _implied_dtype(row: dict[str, str], file_name: str) -> str:
+    kernel_name = row.get("kernelname", "")
+    is_aiter_name = re.search(r"a[48]w[48]\w*gemm", file_name.lower())
+    clues = f"{kernel_name} {file_name if is_aiter_name else ''}".lower()
+    return next((dtype for clue, dtype in _DTYPES_BY_NAME if clue in clues), "bf16")

@@ -1,0 +1,1 @@
+"""Device identity, specifications and telemetry."""

@@ -1,0 +1,35 @@
+"""What torch does not report about a GPU. Figures are from AMD's GPU architecture tables."""
+
+from dataclasses import dataclass
+
+KIB = 1 << 10
+MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Architecture:
+    lds_bytes: int
+    last_level_cache_bytes: int
+    most_units_per_xcd: int | None = None
+
+
+AMD = {
+    "gfx90a": Architecture(64 * KIB, 8 * MIB),
+    # torch reports the 4 MiB L2 of one XCD; the Infinity Cache behind it is what must be cleared.
+    "gfx942": Architecture(64 * KIB, 256 * MIB, most_units_per_xcd=38),
+    "gfx950": Architecture(160 * KIB, 256 * MIB, most_units_per_xcd=32),
+}
+# Overstating a cache costs time, while understating it flatters the wrong candidates.
+UNKNOWN_AMD = Architecture(64 * KIB, 256 * MIB)
+
+_MI308X_UNITS_PER_XCD = 20
+
+
+def xcd_count(arch: str, compute_units: int) -> int:
+    """From the CU count, since a partitioned GPU keeps its name."""
+    per_xcd = AMD.get(arch, UNKNOWN_AMD).most_units_per_xcd
+    if per_xcd is None:
+        return 1
+    if compute_units % per_xcd:
+        per_xcd = _MI308X_UNITS_PER_XCD
+    return max(1, compute_units // per_xcd)

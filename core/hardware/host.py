@@ -1,0 +1,87 @@
+"""This machine's processor, memory and PCI devices, as Linux describes them."""
+
+import os
+import platform
+import re
+from pathlib import Path
+
+import psutil
+
+from rocmtune.core.hardware.architectures import KIB, MIB
+
+SYSFS = Path("/sys")
+_ASSUMED_CACHE_BYTES = 32 * MIB
+_AMD_VENDOR_ID = "0x1002"
+# MI100 (0x738x), MI200 (0x740x), MI300 (0x74ax, 0x74bx) and MI350 (0x75ax, 0x75bx).
+_INSTINCT_DEVICE_ID = re.compile(r"0x(738|740|7[45][ab]).")
+_GPU_CLASSES = ("0x03", "0x12")
+
+
+def cpu_name() -> str:
+    match = re.search(r"^model name\s*:\s*(.+)$", _read(Path("/proc/cpuinfo")), re.MULTILINE)
+    return match[1].strip() if match else platform.processor() or platform.machine()
+
+
+def usable_cpus() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def usable_cpu_count() -> int:
+    """Within a container's quota too, which the affinity mask does not show."""
+    quota = _read(SYSFS / "fs/cgroup/cpu.max").split()
+    count = len(usable_cpus())
+    if len(quota) == 2 and quota[0].isdigit():
+        return max(1, min(count, int(quota[0]) // int(quota[1])))
+    return count
+
+
+def cpu_cache_bytes() -> int:
+    """The last-level caches of the usable cores, added up."""
+    sizes_by_level: dict[str, dict[str, int]] = {}
+    for cpu in usable_cpus():
+        for cache in (SYSFS / f"devices/system/cpu/cpu{cpu}/cache").glob("index*"):
+            size_kib = _read(cache / "size").removesuffix("K")
+            if size_kib.isdigit():
+                sizes = sizes_by_level.setdefault(_read(cache / "level"), {})
+                sizes[_read(cache / "shared_cpu_list")] = int(size_kib) * KIB
+    if not sizes_by_level:
+        return _ASSUMED_CACHE_BYTES
+    return sum(sizes_by_level[max(sizes_by_level)].values())
+
+
+def free_memory_bytes() -> int:
+    """Linux grants allocations that it cannot back and kills for them later, so ask first."""
+    free = psutil.virtual_memory().available
+    cgroup = SYSFS / "fs/cgroup"
+    for limit_file, usage_file, usage_key in (
+        ("memory.max", "memory.stat", "anon"),
+        ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+    ):
+        limit = _read(cgroup / limit_file)
+        used = re.search(rf"^{usage_key} (\d+)$", _read(cgroup / usage_file), re.MULTILINE)
+        if limit.isdigit() and used:
+            free = min(free, int(limit) - int(used[1]))
+    return int(free)
+
+
+def amd_gpu_ids() -> list[str]:
+    """The PCI device ids of the AMD GPUs, whether or not any library can use them."""
+    return [
+        _read(device / "device")
+        for device in sorted(SYSFS.glob("bus/pci/devices/*"))
+        if _read(device / "vendor") == _AMD_VENDOR_ID
+        and _read(device / "class").startswith(_GPU_CLASSES)
+    ]
+
+
+def is_instinct(pci_device_id: str) -> bool:
+    return _INSTINCT_DEVICE_ID.fullmatch(pci_device_id) is not None
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,1 @@
+"""Kernel families and the providers of their candidates."""

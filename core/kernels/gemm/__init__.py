@@ -1,0 +1,1 @@
+"""The linear layer, `x[M,K] @ w[N,K].T + bias[N]`."""

@@ -1,0 +1,98 @@
+"""Real ways to compute a GEMM on a CPU, for machines with no GPU."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from rocmtune.core.kernels.gemm.workload import Gemm
+from rocmtune.core.kernels.provider import Provider
+from rocmtune.core.kernels.space import Space
+from rocmtune.core.measure.contracts import Kernel
+from rocmtune.core.session.records import Environment, Params
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class CpuGemm(Provider[Gemm]):
+    """
+    layout: `nk` keeps the weight as it is; `kn` stores it transposed; `swapped` computes the
+    transposed product, w @ x.T; `onednn` prepacks it into oneDNN's blocked format.
+    compute: in the inputs' own type, or in fp32 with the weight converted once.
+    blocks: the number of pieces that the output's columns are computed in.
+    """
+
+    name = "cpu"
+    revision = 1
+
+    def space(self, workload: Gemm, environment: Environment) -> Space | None:
+        if environment.kind != "cpu":
+            return None
+        cores = environment.compute_units
+
+        def is_valid(params: Params) -> bool:
+            if params["layout"] != "onednn":
+                return True
+            feature = "onednn" if params["compute"] == "fp32" else f"onednn_{workload.dtype}"
+            return params["blocks"] == 1 and feature in environment.features
+
+        return Space(
+            {
+                "layout": ("nk", "kn", "swapped", "onednn"),
+                "compute": ("native", "fp32"),
+                "blocks": (1, 2, 4, 8),
+                "threads": sorted({max(1, cores // divisor) for divisor in (1, 2, 4, 8)}),
+            },
+            is_valid,
+        )
+
+    def bind(self, workload: Gemm, params: Params, environment: Environment) -> Kernel:
+        import torch
+
+        layout, blocks = params["layout"], int(params["blocks"])
+        dtype = torch.float32 if params["compute"] == "fp32" else workload.output_dtype
+
+        def pack(weight: Tensor) -> Tensor:
+            weight = weight.to(dtype)
+            if layout == "onednn":
+                packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, workload.m)
+                return packed
+            return weight.t().contiguous().t() if layout == "kn" else weight
+
+        def product(x: Tensor, weight: Tensor) -> Tensor:
+            if layout == "onednn":
+                result: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+                return result
+            return torch.mm(weight, x.t()).t() if layout == "swapped" else torch.mm(x, weight.t())
+
+        def run(inputs: Sequence[Tensor], out: Tensor, workspace: Tensor) -> None:
+            with _threads(int(params["threads"])):
+                x = inputs[0].to(dtype)
+                if blocks == 1:
+                    out.copy_(product(x, inputs[1]))
+                else:
+                    pieces = zip(inputs[1].chunk(blocks), out.chunk(blocks, dim=1), strict=True)
+                    for weight, columns in pieces:
+                        columns.copy_(product(x, weight))
+                if workload.bias:
+                    out.add_(inputs[2])
+
+        return Kernel(run, prepack={1: pack})
+
+
+@contextlib.contextmanager
+def _threads(count: int) -> Iterator[None]:
+    """Inside the timed call, since a program that uses the winner pays for the switch too."""
+    import torch
+
+    usual = torch.get_num_threads()
+    if count == usual:
+        yield
+        return
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(usual)

@@ -1,0 +1,119 @@
+"""Our Triton GEMM as a provider: the binaries of a candidate, and how to launch them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from rocmtune.core.kernels import triton_binary
+from rocmtune.core.kernels.gemm.triton_space import MAX_SPLIT_K, triton_space
+from rocmtune.core.kernels.gemm.workload import ELEMENT_BYTES, Gemm
+from rocmtune.core.kernels.provider import Provider
+from rocmtune.core.kernels.space import Space
+from rocmtune.core.kernels.triton_binary import Argument, Loader, TritonBinary
+from rocmtune.core.measure.contracts import Binary, Kernel
+from rocmtune.core.session.records import Environment, Params
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_MODULE = "rocmtune.core.kernels.gemm.triton_kernel"
+_COMPILER_OPTIONS = ("num_warps", "num_stages", "waves_per_eu", "matrix_instr_nonkdim", "kpack")
+_SUM_BLOCK = 512
+
+
+class TritonGemm(Provider[Gemm]):
+    name = "triton"
+    revision = 1
+
+    def __init__(self, load: Loader = triton_binary.load) -> None:
+        self._load = load
+
+    def space(self, workload: Gemm, environment: Environment) -> Space | None:
+        if environment.kind == "cpu" or "triton" not in environment.toolchain:
+            return None
+        return triton_space(workload, environment)
+
+    def binaries(self, workload: Gemm, params: Params, environment: Environment) -> list[Binary]:
+        tiles = tiles_binary(workload, params, environment)
+        return [tiles] if params["split_k"] == 1 else [tiles, _sum_binary(workload, environment)]
+
+    def bind(self, workload: Gemm, params: Params, environment: Environment) -> Kernel:
+        m, n, k = workload.m, workload.n, workload.k
+        slices = int(params["split_k"])
+        tiles = math.ceil(m / int(params["block_m"])) * math.ceil(n / int(params["block_n"]))
+        order = int(params["group_m"]), environment.xcds if params.get("xcd_remap") else 1
+        multiply = self._load(tiles_binary(workload, params, environment), (tiles, slices, 1))
+
+        # With no bias, the last input stands in for a pointer that is never read.
+        def run_whole(inputs: Sequence[Tensor], out: Tensor, workspace: Tensor) -> None:
+            multiply(inputs[0], inputs[1], inputs[-1], out, m, n, k, *order)
+
+        if slices == 1:
+            return Kernel(run_whole)
+        add_up = self._load(
+            _sum_binary(workload, environment), (math.ceil(m * n / _SUM_BLOCK), 1, 1)
+        )
+
+        def run_split(inputs: Sequence[Tensor], out: Tensor, workspace: Tensor) -> None:
+            multiply(inputs[0], inputs[1], inputs[-1], workspace, m, n, k, *order)
+            add_up(workspace, inputs[-1], out, m * n, n, slices)
+
+        return Kernel(run_split, workspace_floats=slices * m * n)
+
+
+def tiles_binary(gemm: Gemm, params: Params, environment: Environment) -> TritonBinary:
+    is_split = params["split_k"] != 1
+    largest_bytes = max(
+        gemm.input_bytes, gemm.m * gemm.n * (4 * MAX_SPLIT_K if is_split else ELEMENT_BYTES)
+    )
+    within_2_gib = environment.kind == "rocm" and largest_bytes < 2**31
+
+    def pointer(name: str, dtype: str = gemm.dtype) -> Argument:
+        return Argument(name, f"*{dtype}", multiple_of_16=True, within_2_gib=within_2_gib)
+
+    return TritonBinary(
+        _MODULE,
+        "gemm_tiles",
+        environment.arch,
+        environment.lds_bytes,
+        arguments=(
+            pointer("x_ptr"),
+            pointer("w_ptr"),
+            pointer("bias_ptr"),
+            pointer("out_ptr", "fp32" if is_split else gemm.dtype),
+            Argument("m", "i32"),
+            Argument("n", "i32", multiple_of_16=gemm.n % 16 == 0),
+            Argument("k", "i32", multiple_of_16=gemm.k % 16 == 0),
+            Argument("group_m", "i32"),
+            Argument("xcds", "i32"),
+        ),
+        constants=(
+            ("BLOCK_M", int(params["block_m"])),
+            ("BLOCK_N", int(params["block_n"])),
+            ("BLOCK_K", int(params["block_k"])),
+            ("EVEN_K", gemm.k % int(params["block_k"]) == 0),
+            ("ADD_BIAS", gemm.bias and not is_split),
+        ),
+        options=tuple((name, int(params[name])) for name in _COMPILER_OPTIONS if name in params),
+    )
+
+
+def _sum_binary(gemm: Gemm, environment: Environment) -> TritonBinary:
+    return TritonBinary(
+        _MODULE,
+        "sum_slices",
+        environment.arch,
+        environment.lds_bytes,
+        arguments=(
+            Argument("slices_ptr", "*fp32", multiple_of_16=True),
+            Argument("bias_ptr", f"*{gemm.dtype}", multiple_of_16=True),
+            Argument("out_ptr", f"*{gemm.dtype}", multiple_of_16=True),
+            Argument("elements", "i32", multiple_of_16=gemm.n % 16 == 0),
+            Argument("n", "i32", multiple_of_16=gemm.n % 16 == 0),
+            Argument("slices", "i32"),
+        ),
+        constants=(("BLOCK", _SUM_BLOCK), ("MAX_SLICES", MAX_SPLIT_K), ("ADD_BIAS", gemm.bias)),
+        options=(("num_warps", 2 if environment.kind == "rocm" else 4),),
+    )

@@ -1,0 +1,105 @@
+"""Compiles Triton kernels for a named architecture, with or without that GPU.
+
+The compile pool and the timing worker both call `compile_binary`. Equal descriptions give equal
+keys in Triton's disk cache, so the worker loads what the pool has built.
+"""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from rocmtune.core.measure.contracts import CandidateError
+
+Grid = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+    type: str
+    multiple_of_16: bool = False
+    within_2_gib: bool = False
+    """Lets the AMD back end use buffer loads, as Triton's JIT does for such tensors."""
+
+
+@dataclass(frozen=True)
+class TritonBinary:
+    """Everything that decides a kernel's machine code."""
+
+    module: str
+    function: str
+    arch: str
+    lds_limit_bytes: int | None
+    arguments: tuple[Argument, ...]
+    constants: tuple[tuple[str, int], ...]
+    """The kernel's constexpr parameters, which follow its arguments."""
+    options: tuple[tuple[str, int], ...]
+
+    def build(self) -> None:
+        """Compiles into the disk cache. Triton itself would not mind the LDS until the launch."""
+        needed = compile_binary(self).metadata.shared
+        if self.lds_limit_bytes is not None and needed > self.lds_limit_bytes:
+            raise CandidateError(
+                "compile", f"it needs {needed} bytes of LDS; {self.arch} has {self.lds_limit_bytes}"
+            )
+
+    def source(self) -> Any:
+        return getattr(importlib.import_module(self.module), self.function)
+
+
+Launcher = Callable[..., None]
+Loader = Callable[[TritonBinary, Grid], Launcher]
+
+
+def compile_binary(binary: TritonBinary) -> Any:
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    if binary.arch.startswith("gfx"):
+        target = GPUTarget("hip", binary.arch, 64 if binary.arch.startswith("gfx9") else 32)
+    else:
+        target = GPUTarget("cuda", int(binary.arch.removeprefix("sm_")), 32)
+    return triton.compile(_ast_source(binary), target=target, options=dict(binary.options))
+
+
+def load(binary: TritonBinary, grid: Grid) -> Launcher:
+    """A function that launches the binary on the current stream, given its arguments."""
+    launch = _compile_once(binary)[grid]
+    constants = [value for _, value in binary.constants] if _constants_are_arguments() else []
+    return lambda *arguments: launch(*arguments, *constants)
+
+
+# Never evicted: a captured graph must not outlive the module that holds its kernel.
+_compile_once = functools.cache(compile_binary)
+
+
+@functools.cache
+def _constants_are_arguments() -> bool:
+    """True from Triton 3.3 on."""
+    from triton.compiler import ASTSource
+
+    return "constexprs" in inspect.signature(ASTSource).parameters
+
+
+def _ast_source(binary: TritonBinary) -> Any:
+    from triton.compiler import ASTSource
+
+    signature = {argument.name: argument.type for argument in binary.arguments}
+    constants = dict(binary.constants)
+    if not _constants_are_arguments():
+        from triton.backends.compiler import AttrsDescriptor
+
+        hints = {i: 16 for i, argument in enumerate(binary.arguments) if argument.multiple_of_16}
+        return ASTSource(binary.source(), signature, constants, AttrsDescriptor.from_hints(hints))
+
+    attributes: dict[tuple[int], list[list[str | int]]] = {}
+    for index, argument in enumerate(binary.arguments):
+        if argument.multiple_of_16:
+            attributes.setdefault((index,), []).append(["tt.divisibility", 16])
+        if argument.within_2_gib:
+            attributes.setdefault((index,), []).append(["tt.pointer_range", 32])
+    signature |= dict.fromkeys(constants, "constexpr")
+    return ASTSource(binary.source(), signature, constants, attributes)

@@ -1,0 +1,1 @@
+"""Child processes, the accuracy check and the timers."""

@@ -1,0 +1,65 @@
+"""What a kernel family and its providers hand to the measuring code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
+
+from rocmtune.core.session.records import FailureKind
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Workload(Protocol):
+    """One shape of one family. It is hashable, and is sent to the worker by pickle."""
+
+    @property
+    def input_bytes(self) -> int: ...
+
+    @property
+    def output_shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def output_dtype(self) -> torch.dtype: ...
+
+    def make_inputs(self, generator: torch.Generator) -> list[torch.Tensor]:
+        """Random inputs on the generator's device."""
+
+    def reference(self, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+        """The result in fp32, from arithmetic that shares nothing with the candidates."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A candidate that is ready to run."""
+
+    run: Callable[[Sequence[torch.Tensor], torch.Tensor, torch.Tensor], object]
+    """Takes the inputs, the output to fill, and the fp32 workspace."""
+    workspace_floats: int = 0
+    prepack: Mapping[int, Callable[[torch.Tensor], torch.Tensor]] = field(default_factory=dict)
+    """By input position: a change to a weight that is made once, and so is not timed."""
+
+    def packed(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return [self.prepack[i](t) if i in self.prepack else t for i, t in enumerate(inputs)]
+
+
+class Binary(Protocol):
+    """Something to compile ahead, without a GPU. Equal binaries are compiled once."""
+
+    def build(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: FailureKind
+    text: str
+
+
+class CandidateError(Exception):
+    """A failure whose kind is known, and whose message needs no traceback."""
+
+    def __init__(self, kind: FailureKind, text: str) -> None:
+        super().__init__(text)
+        self.failure = Failure(kind, text)

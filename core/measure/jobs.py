@@ -1,0 +1,89 @@
+"""What the engine asks of a worker, and what comes back. Importing this does not import torch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from rocmtune.core.measure.contracts import Binary, Failure, Kernel, Workload
+from rocmtune.core.session.records import Device, Environment, Metrics, Params, Stage
+from rocmtune.core.session.settings import Settings
+
+Heartbeat = Callable[[], None]
+"""Tells the engine that the worker is alive. Raises `Cancelled` if the job is no longer wanted."""
+
+
+class Cancelled(BaseException):
+    """Not an Exception, so that it is never taken for a candidate's fault."""
+
+
+class Job(Protocol):
+    def run(self, heartbeat: Heartbeat) -> object: ...
+
+
+@dataclass(frozen=True)
+class InspectJob:
+    device_option: str
+
+    def run(self, heartbeat: Heartbeat) -> tuple[Environment, list[str]]:
+        from rocmtune.core.hardware import identity
+
+        return identity.inspect(self.device_option)
+
+
+@dataclass(frozen=True)
+class CompileJob:
+    binary: Binary
+
+    def run(self, heartbeat: Heartbeat) -> None:
+        self.binary.build()
+
+
+@dataclass(frozen=True)
+class Entrant:
+    trial_id: int
+    bind: Callable[[], Kernel]
+    bundle: int | None = None
+    time_us: float | None = None
+    """None for a candidate that has yet to be checked."""
+    spent: int = 0
+
+
+@dataclass
+class Report:
+    """What became of one entrant."""
+
+    trial_id: int
+    failure: Failure | None = None
+    error: float | None = None
+    bundle: int | None = None
+    executions: int = 0
+    samples: list[float] = field(default_factory=list)
+    metrics: Metrics = field(default_factory=dict)
+    conditions: Params = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class JobResult:
+    reports: list[Report]
+    wall_s_per_sample: float | None = None
+    device_is_lost: bool = False
+    """A GPU fault spoils the process's context for good, so the worker must be replaced."""
+
+
+@dataclass(frozen=True)
+class TimingJob:
+    """Times the entrants in alternation, on one device."""
+
+    workload: Workload
+    stage: Stage
+    entrants: tuple[Entrant, ...]
+    settings: Settings
+    environment: Environment
+    devices: tuple[Device, ...]
+    fewest_pairs: int = 0
+    repeat: int = 0
+
+    def run(self, heartbeat: Heartbeat) -> JobResult:
+        from rocmtune.core.measure import runner
+
+        return runner.run(self, heartbeat)

@@ -1,0 +1,184 @@
+"""Carries out a timing job inside a worker: check, estimate, then interleaved samples."""
+
+import contextlib
+import random
+import time
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from rocmtune.core.measure import schedule, workbench
+from rocmtune.core.measure.accuracy import WrongResultError
+from rocmtune.core.measure.child import describe_exception
+from rocmtune.core.measure.contracts import CandidateError, Failure, Workload
+from rocmtune.core.measure.jobs import Entrant, Heartbeat, JobResult, Report, TimingJob
+from rocmtune.core.measure.timers import Call, Timer, shared_timer
+from rocmtune.core.measure.workbench import Workbench
+
+_WORKBENCHES_KEPT = 8
+_GIB = 1 << 30
+
+_workbenches: OrderedDict[tuple[Workload, int], Workbench] = OrderedDict()
+_trials_run_here: set[int] = set()
+
+
+def run(job: TimingJob, heartbeat: Heartbeat) -> JobResult:
+    """Raises for what is the shape's fault, and reports what is a candidate's."""
+    sweep_bytes = workbench.rotation_bytes(job.settings, job.environment)
+    device_name = "cpu" if job.environment.kind == "cpu" else f"cuda:{job.devices[0].index}"
+    timer = shared_timer(device_name, sweep_bytes)
+    result = _Heat(job, timer, _workbench_for(job, timer), heartbeat).run()
+    out_of_memory = any(r.failure and r.failure.kind == "memory" for r in result.reports)
+    if out_of_memory and len(_workbenches) > 1:
+        # What we kept of other shapes must not be the reason that a candidate fails.
+        _workbenches.clear()
+        return run(job, heartbeat)
+    return result
+
+
+def _workbench_for(job: TimingJob, timer: Timer) -> Workbench:
+    copies = workbench.input_copies(job.workload, job.settings, job.environment)
+    key = job.workload, copies
+    if key not in _workbenches:
+        needed = workbench.bytes_needed(job.workload, copies)
+        while _workbenches and (
+            len(_workbenches) >= _WORKBENCHES_KEPT or 2 * needed > timer.free_bytes()
+        ):
+            _workbenches.popitem(last=False)
+        free = timer.free_bytes()
+        if needed > free:
+            raise CandidateError(
+                "memory",
+                f"out of memory: this shape needs {needed / _GIB:,.1f} GiB for its inputs, output "
+                f"and reference, and {free / _GIB:,.1f} GiB are free",
+            )
+        _workbenches[key] = Workbench(job.workload, timer.device, copies, job.settings.seed)
+    _workbenches.move_to_end(key)
+    return _workbenches[key]
+
+
+class _DeviceLostError(Exception):
+    pass
+
+
+@dataclass
+class _Runner:
+    report: Report
+    plan: schedule.Schedule
+    replay: Call
+
+
+class _Heat:
+    def __init__(
+        self, job: TimingJob, timer: Timer, bench: Workbench, heartbeat: Heartbeat
+    ) -> None:
+        self._bench = bench
+        self._job = job
+        self._settings = job.settings
+        self._timer = timer
+        self._heartbeat = heartbeat
+        self._reports = [Report(entrant.trial_id) for entrant in job.entrants]
+
+    def run(self) -> JobResult:
+        try:
+            runners = []
+            for entrant, report in zip(self._job.entrants, self._reports, strict=True):
+                with self._blaming(report):
+                    runners.append(self._prepare(entrant, report))
+            wall_s_per_sample = self._sample(runners)
+        except _DeviceLostError:
+            # The others' timings are cut short, so they are left to be taken again.
+            return JobResult([r for r in self._reports if r.failure], device_is_lost=True)
+        return JobResult(self._reports, wall_s_per_sample)
+
+    def _prepare(self, entrant: Entrant, report: Report) -> _Runner:
+        bench = self._bench
+        kernel = entrant.bind()
+        workspace = bench.workspace_for(kernel)
+        report.metrics["workspace_bytes"] = float(workspace.nbytes)
+        tolerance_eps = self._settings.tolerance_eps
+
+        time_us = entrant.time_us
+        if time_us is None:
+            (call,) = bench.calls(kernel, workspace, 1)
+            report.error = bench.check(call, workspace, tolerance_eps)
+            self._heartbeat()
+            self._timer.wake(self._settings.warmup_ms)
+            time_us = schedule.checked(self._timer.sample_us(call))
+            report.executions = 2
+        elif entrant.trial_id not in _trials_run_here:
+            # A library's first call in a process allocates and loads code, which a capture forbids.
+            bench.calls(kernel, workspace, 1)[0]()
+            report.executions = 1
+        _trials_run_here.add(entrant.trial_id)
+
+        plan = self._plan(entrant, time_us, entrant.spent + report.executions)
+        replay = self._timer.bundled(bench.calls(kernel, workspace, plan.bundle))
+        if self._job.stage == "confirm":
+            # Catches what only shows when runs follow each other, or under a graph.
+            report.error = bench.check(replay, workspace, tolerance_eps)
+        report.bundle = plan.bundle
+        report.executions += plan.executions
+        report.conditions = {
+            "timer": self._timer.name,
+            "cache": self._settings.cache,
+            "bundle": plan.bundle,
+        }
+        return _Runner(report, plan, replay)
+
+    def _plan(self, entrant: Entrant, time_us: float, spent: int) -> schedule.Schedule:
+        job = self._job
+        if job.stage == "confirm":
+            times_us = [other.time_us or time_us for other in job.entrants]
+            return schedule.plan_confirmation(job.settings, times_us, job.fewest_pairs, job.repeat)
+        bundle = entrant.bundle or schedule.bundle_for(job.settings, time_us)
+        return schedule.plan(job.settings, job.stage, bundle, time_us, spent)
+
+    def _sample(self, runners: list[_Runner]) -> float | None:
+        """Each round runs every entrant once, in a new order, so that drift favours none."""
+        if not runners:
+            return None
+        self._timer.wake(self._settings.warmup_ms)
+        order = random.Random(f"{self._settings.seed} {self._reports[0].trial_id}")
+        started_at, taken = time.monotonic(), 0
+        for turn in range(
+            -max(r.plan.warmups for r in runners), max(r.plan.samples for r in runners)
+        ):
+            for runner in order.sample(runners, len(runners)):
+                if runner.report.failure or not -runner.plan.warmups <= turn < runner.plan.samples:
+                    continue
+                with self._blaming(runner.report):
+                    elapsed_us = schedule.checked(self._timer.sample_us(runner.replay))
+                    taken += 1
+                    if turn >= 0:
+                        runner.report.samples.append(elapsed_us / runner.plan.bundle)
+        for runner in runners:
+            if not runner.report.failure:
+                runner.report.metrics |= schedule.summarise(runner.report.samples)
+        return (time.monotonic() - started_at) / taken if taken else None
+
+    @contextlib.contextmanager
+    def _blaming(self, report: Report) -> Iterator[None]:
+        self._heartbeat()
+        try:
+            yield
+            self._timer.synchronize()
+        except Exception as error:
+            report.failure = _failure_of(error)
+            if isinstance(error, WrongResultError):
+                report.error = error.error
+            try:
+                self._timer.sample_us(lambda: None)
+            except Exception:
+                report.failure = Failure("crash", report.failure.text)
+                raise _DeviceLostError from error
+
+
+def _failure_of(error: Exception) -> Failure:
+    if isinstance(error, CandidateError):
+        return error.failure
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
+        return Failure("memory", f"out of memory: {error}")
+    return Failure("error", describe_exception(error))

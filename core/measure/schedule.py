@@ -1,0 +1,81 @@
+"""How many runs go into a sample, and how many samples into a stage.
+
+After MIGraphX's adaptive benchmarking (PR 5133): a candidate may run `1 + 20 x bundle` times over
+its check, estimate, coarse and precise timings together, which is what a fixed 20-sample schedule
+spends.
+"""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rocmtune.core.measure.contracts import CandidateError
+from rocmtune.core.session.records import Metrics, Stage
+from rocmtune.core.session.settings import Settings
+
+# A first replay also uploads the graph, which a sample this long does not notice.
+_SKIP_WARMUP_ABOVE_US = 5000.0
+
+
+@dataclass(frozen=True)
+class Schedule:
+    bundle: int
+    warmups: int
+    samples: int
+
+    @property
+    def executions(self) -> int:
+        return self.bundle * (self.warmups + self.samples)
+
+
+def bundle_for(settings: Settings, time_us: float) -> int:
+    return settings.bundle or min(settings.max_bundle, math.ceil(settings.sample_us / time_us))
+
+
+def lifetime_budget(settings: Settings, bundle: int) -> int:
+    return 1 + settings.lifetime_samples * bundle
+
+
+def plan(settings: Settings, stage: Stage, bundle: int, time_us: float, spent: int) -> Schedule:
+    """A coarse or precise timing, for a candidate that has already run `spent` times."""
+    sample_us = bundle * time_us
+    warmups = int(sample_us < _SKIP_WARMUP_ABOVE_US)
+    if stage == "coarse":
+        wanted = int(settings.coarse_ms * 1000 / sample_us)
+        samples = min(max(wanted, settings.coarse_min_samples), settings.coarse_max_samples)
+    elif settings.runs:
+        samples = settings.runs
+    else:
+        wanted = int(settings.precise_ms * 1000 / sample_us)
+        affordable = (lifetime_budget(settings, bundle) - spent) // bundle - warmups
+        samples = min(wanted, affordable, settings.precise_max_samples)
+        # Settings are validated so that the budget always affords this minimum.
+        samples = max(samples, settings.precise_min_samples)
+    return Schedule(bundle, warmups, samples)
+
+
+def plan_confirmation(
+    settings: Settings, times_us: Sequence[float], fewest_pairs: int, repeat: int
+) -> Schedule:
+    """One schedule for both sides, so that the timer's overhead is the same for each."""
+    bundle = bundle_for(settings, min(times_us))
+    pair_us = bundle * sum(times_us)
+    pairs = min(int(settings.confirm_ms * 1000 / pair_us), settings.confirm_samples)
+    warmups = max(1, int(settings.warmup_ms * 1000 / pair_us))
+    return Schedule(bundle, warmups, max(pairs, fewest_pairs) * 3**repeat)
+
+
+def checked(time_us: float) -> float:
+    if not (math.isfinite(time_us) and time_us > 0):
+        raise CandidateError("error", f"the timer gave {time_us} µs, which is no duration")
+    return time_us
+
+
+def summarise(samples_us: Sequence[float]) -> Metrics:
+    """The median (the lower of two, as noise only adds time), and the relative quartile range."""
+    metrics = {"time_us": statistics.median_low(samples_us)}
+    if len(samples_us) > 1:
+        lower, _, upper = statistics.quantiles(samples_us, n=4, method="inclusive")
+        metrics["spread"] = (upper - lower) / metrics["time_us"]
+    return metrics

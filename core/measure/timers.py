@@ -1,0 +1,137 @@
+"""Times a bundle of runs: a graph replay between events on a GPU, the wall clock on a CPU."""
+
+import functools
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import torch
+
+from rocmtune.core.hardware import host
+
+Call = Callable[[], object]
+
+_IDLE_AFTER_S = 0.1
+_LEAD_IN_CYCLES = 200_000
+
+
+class Timer(ABC):
+    name: str
+
+    def __init__(self, device: torch.device, sweep_bytes: int) -> None:
+        self.device = device
+        # Ones, because untouched CPU pages are all the same page.
+        self._sweep = torch.ones(sweep_bytes // 4, device=device)
+        self._last_used_at = 0.0
+
+    def sample_us(self, call: Call) -> float:
+        """One timing of `call`, with its inputs out of the cache unless the cache mode is warm."""
+        self._lead_in()
+        elapsed_us = self._elapsed_us(call)
+        self._last_used_at = time.monotonic()
+        return elapsed_us
+
+    def wake(self, warmup_ms: float) -> None:
+        """Brings an idle device's clocks up, with work that no candidate is charged for."""
+        if time.monotonic() - self._last_used_at > _IDLE_AFTER_S:
+            until = time.monotonic() + warmup_ms / 1000
+            while time.monotonic() < until:
+                self.sample_us(lambda: None)
+
+    def _lead_in(self) -> None:
+        # Reading evicts as well as writing does, and leaves no dirty lines for the candidate to
+        # write back.
+        if self._sweep.numel():
+            self._sweep.sum()
+
+    @abstractmethod
+    def bundled(self, calls: Sequence[Call]) -> Call:
+        """One call that makes all of these, in order. Making it runs none of them."""
+
+    @abstractmethod
+    def _elapsed_us(self, call: Call) -> float: ...
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def free_bytes(self) -> int: ...
+
+
+class WallClockTimer(Timer):
+    name = "wall clock"
+
+    def __init__(self, device: torch.device, sweep_bytes: int) -> None:
+        torch.set_num_threads(min(torch.get_num_threads(), host.usable_cpu_count()))
+        super().__init__(device, sweep_bytes)
+
+    def bundled(self, calls: Sequence[Call]) -> Call:
+        def run_all() -> None:
+            for call in calls:
+                call()
+
+        return run_all
+
+    def _elapsed_us(self, call: Call) -> float:
+        start_ns = time.perf_counter_ns()
+        call()
+        return (time.perf_counter_ns() - start_ns) / 1000
+
+    def synchronize(self) -> None:
+        """CPU calls return when they are done."""
+
+    def free_bytes(self) -> int:
+        return host.free_memory_bytes()
+
+
+class GraphTimer(Timer):
+    """The same calls drive HIP and CUDA."""
+
+    name = "graph replay"
+
+    def __init__(self, device: torch.device, sweep_bytes: int) -> None:
+        torch.cuda.set_device(device)
+        # The default stream cannot be captured. Using one other stream for everything means that
+        # the vendor library's workspace for it exists before any capture.
+        torch.cuda.set_stream(torch.cuda.Stream())
+        super().__init__(device, sweep_bytes)
+        self._start = torch.cuda.Event(enable_timing=True)
+        self._end = torch.cuda.Event(enable_timing=True)
+
+    def bundled(self, calls: Sequence[Call]) -> Call:
+        # Not `torch.cuda.graph`, which collects garbage and empties the allocator every time.
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin()
+        try:
+            for call in calls:
+                call()
+        finally:
+            graph.capture_end()
+        # A graph holds addresses only; `calls` keeps the tensors behind them alive.
+        return lambda keep=calls: graph.replay()
+
+    def _lead_in(self) -> None:
+        # The GPU must still be busy when the launch arrives, or the events would time Python.
+        torch.cuda._sleep(_LEAD_IN_CYCLES)
+        super()._lead_in()
+
+    def _elapsed_us(self, call: Call) -> float:
+        self._start.record()
+        call()
+        self._end.record()
+        self._end.synchronize()
+        return float(self._start.elapsed_time(self._end)) * 1000
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+    def free_bytes(self) -> int:
+        cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        return torch.cuda.mem_get_info()[0] + cached
+
+
+@functools.cache
+def shared_timer(device_name: str, sweep_bytes: int) -> Timer:
+    """One per process, since it owns the stream and the buffer that sweeps the cache."""
+    device = torch.device(device_name)
+    return (WallClockTimer if device.type == "cpu" else GraphTimer)(device, sweep_bytes)

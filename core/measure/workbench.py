@@ -1,0 +1,81 @@
+"""One workload's tensors on one device: rotated inputs, a guarded output and the reference."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import torch
+
+from rocmtune.core.measure.accuracy import CHUNK_ELEMENTS, Reference, WrongResultError
+from rocmtune.core.measure.contracts import Kernel, Workload
+from rocmtune.core.measure.timers import Call
+from rocmtune.core.session.records import Environment
+from rocmtune.core.session.settings import Settings
+
+_GUARD_ELEMENTS = 4096
+
+
+def rotation_bytes(settings: Settings, environment: Environment) -> int:
+    """How much other memory is read between two uses of an input."""
+    return int(settings.rotate_factor * environment.cache_bytes) if settings.cache == "cold" else 0
+
+
+def input_copies(workload: Workload, settings: Settings, environment: Environment) -> int:
+    """Enough that a bundle meets a copy again only after a whole rotation.
+
+    Between bundles the timer sweeps the cache, so more copies than runs in a bundle are not needed.
+    """
+    for_rotation = math.ceil(rotation_bytes(settings, environment) / workload.input_bytes)
+    return max(1, min(for_rotation, settings.bundle or settings.max_bundle))
+
+
+def bytes_needed(workload: Workload, copies: int) -> int:
+    """The copies, the pristine inputs, their fp32 form, the output, and the check's tensors."""
+    elements = math.prod(workload.output_shape)
+    output_and_reference = elements * (workload.output_dtype.itemsize + 4)
+    temporaries = 3 * 4 * min(elements, CHUNK_ELEMENTS)
+    return (copies + 3) * workload.input_bytes + output_and_reference + temporaries
+
+
+class Workbench:
+    def __init__(self, workload: Workload, device: torch.device, copies: int, seed: int) -> None:
+        generator = torch.Generator(device).manual_seed(seed % 2**63)
+        self._pristine = workload.make_inputs(generator)
+        self._reference = Reference(workload.reference(self._pristine))
+        self._copies = [[tensor.clone() for tensor in self._pristine] for _ in range(copies)]
+        elements = math.prod(workload.output_shape) + 2 * _GUARD_ELEMENTS
+        self._guarded = torch.empty(elements, dtype=workload.output_dtype, device=device)
+        self._out = self._guarded[_GUARD_ELEMENTS:-_GUARD_ELEMENTS].view(workload.output_shape)
+
+    def workspace_for(self, kernel: Kernel) -> torch.Tensor:
+        return torch.empty(kernel.workspace_floats, dtype=torch.float32, device=self._out.device)
+
+    def calls(self, kernel: Kernel, workspace: torch.Tensor, count: int) -> list[Call]:
+        """`count` runs of the kernel, each on the next copy of the inputs."""
+        distinct: list[Call] = [
+            functools.partial(kernel.run, kernel.packed(inputs), self._out, workspace)
+            for inputs in self._copies[:count]
+        ]
+        return [distinct[index % len(distinct)] for index in range(count)]
+
+    def check(self, call: Call, workspace: torch.Tensor, tolerance_eps: float) -> float:
+        """Makes the call, and returns its error. Raises if it is wrong in any way."""
+        # Or an earlier candidate's right answer would stand in for a write that is missing.
+        self._guarded.fill_(math.nan)
+        workspace.fill_(math.nan)
+        call()
+        if not all(map(torch.equal, self._copies[0], self._pristine)):
+            self._restore_inputs()
+            raise WrongResultError("it changed its inputs")
+        guards: Sequence[torch.Tensor] = (
+            self._guarded[:_GUARD_ELEMENTS],
+            self._guarded[-_GUARD_ELEMENTS:],
+        )
+        if not torch.cat(list(guards)).isnan().all():
+            raise WrongResultError("it wrote outside its output")
+        return self._reference.check(self._out, tolerance_eps * torch.finfo(self._out.dtype).eps)
+
+    def _restore_inputs(self) -> None:
+        for inputs in self._copies:
+            for tensor, pristine in zip(inputs, self._pristine, strict=True):
+                tensor.copy_(pristine)

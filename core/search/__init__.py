@@ -1,0 +1,1 @@
+"""Which candidate to try next, and whether the best of them is a gain."""

@@ -1,0 +1,1 @@
+"""The records of a session, and their store."""

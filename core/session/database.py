@@ -1,0 +1,141 @@
+"""The SQLite file: opening it, its format version, and records as rows."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+import sqlite3
+import typing
+from collections.abc import Iterator, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter
+
+from rocmtune.core.errors import InputError, RocmtuneError
+from rocmtune.core.session.records import Record
+
+FILE_NAME = "session.db"
+FORMAT_VERSION = 1
+_APPLICATION_ID = int.from_bytes(b"RTun", "big")
+_BUSY_TIMEOUT_S = 30
+
+R = TypeVar("R", bound=Record)
+
+
+def is_session(folder: Path) -> bool:
+    return os.path.isfile(folder / FILE_NAME)  # noqa: PTH113 - Path.is_file raises on odd names
+
+
+def require_session(folder: Path) -> None:
+    if not is_session(folder):
+        cause = f"it holds no {FILE_NAME}" if folder.is_dir() else "there is no such folder"
+        raise InputError(f"{folder} is not a session: {cause}")
+
+
+def create(path: Path) -> sqlite3.Connection:
+    connection = sqlite3.connect(path)
+    schema = resources.files(__package__).joinpath("schema.sql").read_text()
+    connection.executescript(
+        f"BEGIN; PRAGMA application_id={_APPLICATION_ID}; PRAGMA user_version={FORMAT_VERSION};"
+        f"{schema} COMMIT;"
+    )
+    return connection
+
+
+def connect(folder: Path, *, write: bool) -> sqlite3.Connection:
+    require_session(folder)
+    path = folder.absolute() / FILE_NAME
+    # Even a reader asks for write access where it can: only then does SQLite roll back what a
+    # killed writer left, and remove its side files afterwards.
+    mode = "rw" if write or os.access(folder, os.W_OK) else "ro"
+    if mode == "ro" and not path.with_name(f"{FILE_NAME}-wal").exists():
+        mode += "&immutable=1"
+    connection = sqlite3.connect(f"{path.as_uri()}?mode={mode}", uri=True, timeout=_BUSY_TIMEOUT_S)
+    try:
+        connection.execute("PRAGMA trusted_schema=OFF")
+        _check_format(connection, path)
+        if write:
+            connection.execute("PRAGMA journal_mode=WAL")
+            # In WAL mode this survives any process's death without an fsync per trial.
+            connection.execute("PRAGMA synchronous=NORMAL")
+        else:
+            connection.execute("PRAGMA query_only=ON")
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def _check_format(connection: sqlite3.Connection, path: Path) -> None:
+    if connection.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
+        raise InputError(f"{path} is not a rocmtune session store")
+    version = connection.execute("PRAGMA user_version").fetchone()[0]
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format {version}, and this rocmtune reads up to {FORMAT_VERSION}; "
+            "upgrade rocmtune to open it"
+        )
+
+
+@contextlib.contextmanager
+def explained(folder: Path) -> Iterator[None]:
+    """Turns SQLite's errors into ones that name the file."""
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        raise RocmtuneError(f"cannot use {folder / FILE_NAME}: {error}") from error
+    except sqlite3.DatabaseError as error:
+        raise InputError(f"{folder / FILE_NAME} is damaged: {error}") from error
+
+
+def write_row(connection: sqlite3.Connection, record: Record, revision: int) -> None:
+    """Inserts or replaces the record, and gives it an id if it has none."""
+    kind = type(record)
+    row = _adapter(kind).dump_python(record, mode="json", warnings=False)
+    for name in _json_columns(kind):
+        row[name] = json.dumps(row[name], separators=(",", ":"))
+    row |= {"id": record.id or None, "revision": revision}
+    columns, slots = ", ".join(row), ", ".join(f":{name}" for name in row)
+    cursor = connection.execute(f"REPLACE INTO {_table(kind)} ({columns}) VALUES ({slots})", row)
+    record.id = record.id or cursor.lastrowid or 0
+
+
+def read_rows(
+    connection: sqlite3.Connection, kind: type[R], condition: str, values: Sequence[object] = ()
+) -> Iterator[tuple[int, R]]:
+    """The matching records in order of id, each with its revision."""
+    query = f"SELECT * FROM {_table(kind)} WHERE {condition} ORDER BY +id"
+    cursor = connection.execute(query, values)
+    names = [column[0] for column in cursor.description]
+    for cells in cursor:
+        row = dict(zip(names, cells, strict=True))
+        try:
+            for name in _json_columns(kind):
+                row[name] = json.loads(row[name])
+            record = _adapter(kind).validate_python(row)
+        except (ValueError, TypeError, KeyError) as error:
+            raise sqlite3.DatabaseError(f"{_table(kind)} {row['id']} is unreadable") from error
+        yield row["revision"], record
+
+
+def _table(kind: type[Record]) -> str:
+    return kind.__name__.lower()
+
+
+@functools.cache
+def _adapter(kind: type) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+@functools.cache
+def _json_columns(kind: type) -> list[str]:
+    def is_structured(annotation: Any) -> bool:
+        base = typing.get_origin(annotation) or annotation
+        if base in (list, dict) or dataclasses.is_dataclass(base) or hasattr(base, "model_fields"):
+            return True
+        return any(map(is_structured, typing.get_args(annotation)))
+
+    return [name for name, hint in typing.get_type_hints(kind).items() if is_structured(hint)]

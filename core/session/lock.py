@@ -1,0 +1,67 @@
+"""The lock that makes one process a session's only writer.
+
+The kernel drops it when its holder dies, so it is never stale, and a copied folder is never
+taken for a running one.
+"""
+
+import fcntl
+import os
+import time
+from pathlib import Path
+
+from rocmtune.core.errors import InputError
+
+FILE_NAME = "engine.lock"
+_RETRY_S = 0.01
+
+
+class WriterLock:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+
+    @classmethod
+    def acquire(cls, folder: Path, *, wait_s: float) -> "WriterLock | None":
+        """None if an engine holds it, or another writer still does after `wait_s`."""
+        try:
+            descriptor = os.open(folder / FILE_NAME, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644)
+        except OSError as error:
+            raise InputError(
+                f"cannot change the session {folder}: {error.strerror}; "
+                "copy it to a folder that you can write to"
+            ) from error
+        deadline = time.monotonic() + wait_s
+        while not _try_lock(descriptor, fcntl.LOCK_EX):
+            if time.monotonic() > deadline or engine_pid(folder) is not None:
+                os.close(descriptor)
+                return None
+            time.sleep(_RETRY_S)
+        os.ftruncate(descriptor, 0)
+        return cls(descriptor)
+
+    def announce_engine(self) -> None:
+        os.pwrite(self._descriptor, f"{os.getpid()}\n".encode(), 0)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+def engine_pid(folder: Path) -> int | None:
+    try:
+        descriptor = os.open(folder / FILE_NAME, os.O_RDONLY)
+    except OSError:
+        return None
+    try:
+        if _try_lock(descriptor, fcntl.LOCK_SH):
+            return None
+        text = os.read(descriptor, 32).strip()
+        return int(text) if text.isdigit() else None
+    finally:
+        os.close(descriptor)
+
+
+def _try_lock(descriptor: int, mode: int) -> bool:
+    try:
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,101 @@
+"""The order of a target's trials, and which of them is exported."""
+
+import math
+from dataclasses import dataclass
+
+from rocmtune.core.session.records import Stage, Target, Trial, Verdict
+from rocmtune.core.session.state import Session
+
+
+def cost(target: Target, trial: Trial, stage: Stage | None = None) -> float:
+    """The objective, with lower always better. `stage` is used where the trial has it."""
+    metrics = trial.results.get(stage, trial.metrics) if stage else trial.metrics
+    if target.objective not in metrics:
+        return math.inf
+    return -metrics[target.objective] if target.maximize else metrics[target.objective]
+
+
+def ranked(session: Session, target: Target) -> list[Trial]:
+    """The trials that can win, best first."""
+    baseline = session.baseline_of(target)
+    # After the finalists' round, a lucky coarse timing must not outrank a precise one.
+    finalists_first = baseline is not None and baseline.stage == "precise"
+    return sorted(
+        (
+            t
+            for t in session.trials_of(target)
+            if t.state == "complete" and not session.is_pruned(t)
+        ),
+        key=lambda trial: (finalists_first and trial.stage != "precise", cost(target, trial)),
+    )
+
+
+@dataclass(frozen=True)
+class Standing:
+    target: Target
+    ranked: list[Trial]
+    baseline: Trial | None
+    challenger: Trial | None
+    """The trial to compare with the baseline: the fastest pin, or else the fastest."""
+    verdict: Verdict | None
+    """On the challenger."""
+    best: Trial | None
+    """What is exported."""
+    trials_used: int
+
+    @property
+    def outcome(self) -> str | None:
+        if self.verdict:
+            return self.verdict.outcome
+        return "unconfirmed" if self.challenger else None
+
+    @property
+    def confirmed_speedup(self) -> float:
+        """What exporting `best` is proven to gain; 1 where nothing is proven."""
+        if self.verdict and self.verdict.outcome == "faster" and self.best is self.challenger:
+            return self.verdict.speedup
+        return 1.0
+
+    def speedup_of(self, trial: Trial) -> float | None:
+        """Over the baseline at the same stage. This is a ranking's ratio, not a verdict."""
+        if self.baseline is None or self.baseline.stage is None or trial.stage is None:
+            return None
+        ratio = cost(self.target, self.baseline, trial.stage) / cost(self.target, trial)
+        return 1 / ratio if self.target.maximize else ratio
+
+
+def standing(session: Session, target: Target) -> Standing:
+    order = ranked(session, target)
+    baseline = session.baseline_of(target)
+    rivals = [t for t in order if not t.is_baseline]
+    # A held trial cannot be confirmed, so unless it already was, the next one stands in.
+    free = [t for t in rivals if not t.paused or t.id in session.verdicts]
+    challenger = next(iter([t for t in rivals if t.pinned] or free), None)
+    verdict = session.verdicts.get(challenger.id) if challenger else None
+
+    pins = [trial for trial in order if trial.pinned]
+    best: Trial | None
+    if pins:
+        best = pins[0]
+    elif verdict is None:
+        best = next(iter(order), None)
+    elif verdict.outcome != "faster" and any(trial.is_baseline for trial in order):
+        best = baseline
+    else:
+        best = challenger
+    used = sum(t.state in ("complete", "failed") for t in session.trials_of(target))
+    return Standing(target, order, baseline, challenger, verdict, best, used)
+
+
+class Standings:
+    """Keeps each target's standing until something that decides it has changed."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._known: dict[int, tuple[int, Standing]] = {}
+
+    def of(self, target: Target) -> Standing:
+        count = self._session.change_count(target)
+        if target.id not in self._known or self._known[target.id][0] != count:
+            self._known[target.id] = count, standing(self._session, target)
+        return self._known[target.id][1]

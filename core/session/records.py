@@ -1,0 +1,241 @@
+"""What a session holds. Nothing here is particular to kernels, servers or one GPU."""
+
+import json
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from rocmtune.core.session.settings import Settings
+
+Value = bool | int | float | str
+Params = dict[str, Value]
+Metrics = dict[str, float]
+
+Stage = Literal["coarse", "precise", "confirm"]
+Origin = Literal["measured", "replayed", "interpolated", "modelled"]
+FailureKind = Literal["compile", "wrong", "crash", "timeout", "memory", "error"]
+Outcome = Literal["faster", "tie", "slower", "inconclusive"]
+TargetState = Literal[
+    "queued", "searching", "finalising", "confirming", "held", "done", "failed", "skipped"
+]
+TrialState = Literal["queued", "compiling", "running", "complete", "failed", "skipped"]
+Level = Literal["info", "warning", "error"]
+Verb = Literal["pause", "resume", "prune", "unprune", "pin", "unpin"]
+SubjectKind = Literal["session", "target", "trial", "rule"]
+
+
+def canonical(values: Mapping[str, Value]) -> str:
+    """The same text for the same values, whatever their order."""
+    return json.dumps(values, sort_keys=True)
+
+
+def describe(params: Mapping[str, Value]) -> str:
+    return " ".join(f"{name}={value}" for name, value in params.items())
+
+
+@dataclass(frozen=True)
+class Device:
+    index: int
+    """torch's number for it, under this process's *_VISIBLE_DEVICES."""
+    uuid: str | None = None
+    pci_address: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Environment:
+    """The hardware and software that a session's timings hold for."""
+
+    kind: Literal["cpu", "cuda", "rocm"]
+    name: str
+    arch: str
+    compute_units: int
+    """CUs, SMs, or the CPU cores that we may use."""
+    memory_bytes: int
+    cache_bytes: int
+    lds_bytes: int | None = None
+    xcds: int = 1
+    features: tuple[str, ...] = ()
+    toolchain: dict[str, str] = field(default_factory=dict)
+    providers: dict[str, int] = field(default_factory=dict)
+    """The revision of each provider's kernels."""
+    devices: tuple[Device, ...] = (Device(0),)
+
+    def differences(self, now: "Environment") -> list[str]:
+        """What has changed that can move a timing. Another card of the same model has not."""
+        pairs: list[tuple[str, object, object]] = [
+            ("device", self.name, now.name),
+            ("architecture", self.arch, now.arch),
+            ("compute units", self.compute_units, now.compute_units),
+        ]
+        pairs += [
+            (tool, self.toolchain.get(tool), now.toolchain.get(tool))
+            for tool in sorted(self.toolchain | now.toolchain)
+        ]
+        pairs += [
+            (f"{name} kernel revision", revision, now.providers[name])
+            for name, revision in self.providers.items()
+            if name in now.providers
+        ]
+        return [f"{what} was {old}, is {new}" for what, old, new in pairs if old != new]
+
+
+@dataclass(kw_only=True)
+class Record:
+    id: int = 0
+    """0 until it is stored."""
+
+
+@dataclass(kw_only=True)
+class Run(Record):
+    """The session as a whole."""
+
+    inputs: list[str]
+    settings: Settings
+    created_by: str
+    created_at: float = field(default_factory=time.time)
+    environment: Environment | None = None
+    paused: bool = False
+    ending: Literal["finished", "stopped", "held", "failed"] | None = None
+    """Why the last engine left. None while it runs, and after it was killed."""
+    failure: str | None = None
+    refusal: str | None = None
+    """Why the last engine would not start: the device or toolchain that it found."""
+    elapsed_s: float = 0.0
+
+
+@dataclass(kw_only=True)
+class Controlled(Record):
+    """A record that the operator can pause, prune and pin."""
+
+    paused: bool = False
+    pruned: bool = False
+    pinned: bool = False
+
+
+@dataclass(kw_only=True)
+class Target(Controlled):
+    family: str
+    spec: Params
+    name: str
+    source: str = ""
+    objective: str = "time_us"
+    maximize: bool = False
+    device_count: int = 1
+    state: TargetState = "queued"
+    failure: str | None = None
+    spent_s: float = 0.0
+    out_of_time: bool = False
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.family, canonical(self.spec)
+
+
+@dataclass(kw_only=True)
+class Trial(Controlled):
+    target_id: int
+    provider: str
+    params: Params
+    is_baseline: bool = False
+    state: TrialState = "queued"
+    failure_kind: FailureKind | None = None
+    failure: str | None = None
+    error: float | None = None
+    """The largest error against the reference; see measure/accuracy.py."""
+    results: dict[Stage, Metrics] = field(default_factory=dict)
+    """The latest metrics of each stage, so that ranking need not read the samples."""
+    origin: Origin = "measured"
+    bundle: int | None = None
+    executions: int = 0
+    """Runs charged to the lifetime budget."""
+
+    @property
+    def stage(self) -> Stage | None:
+        """The stage that it is ranked by. Confirmation only judges; it does not rank."""
+        if "precise" in self.results:
+            return "precise"
+        return "coarse" if "coarse" in self.results else None
+
+    @property
+    def metrics(self) -> Metrics:
+        return self.results[self.stage] if self.stage else {}
+
+    @property
+    def is_pending(self) -> bool:
+        return self.state in ("queued", "compiling", "running")
+
+
+@dataclass(kw_only=True)
+class Measurement(Record):
+    trial_id: int
+    stage: Stage
+    load: float | None = None
+    """A server's concurrency or request rate; kernels have none."""
+    repeat: int = 0
+    metrics: Metrics
+    samples: list[float]
+    """Raw values of the target's objective, in the order taken."""
+    conditions: Params
+    devices: list[str]
+    origin: Origin = "measured"
+    taken_at: float = field(default_factory=time.time)
+
+
+@dataclass(kw_only=True)
+class Verdict(Record):
+    """One trial against its target's baseline, on samples taken for this purpose alone."""
+
+    trial_id: int
+    outcome: Outcome
+    speedup: float
+    speedup_low: float
+    speedup_high: float
+    value: float
+    baseline_value: float
+    pairs: int
+    repeat: int
+    alpha: float
+
+
+@dataclass(frozen=True)
+class Condition:
+    name: str
+    operator: Literal["=", "!=", "<", "<=", ">", ">="]
+    value: str
+
+
+@dataclass(kw_only=True)
+class Rule(Record):
+    """Closes the region where all of its conditions hold, for as long as it is `pruned`."""
+
+    conditions: list[Condition]
+    target_id: int | None = None
+    pruned: bool = False
+
+
+@dataclass(kw_only=True)
+class Action(Record):
+    verb: Verb
+    subject_kind: SubjectKind
+    subject_id: int
+    before: dict[Literal["paused", "pruned", "pinned"], bool]
+    undone: bool = False
+    taken_at: float = field(default_factory=time.time)
+
+
+@dataclass(kw_only=True)
+class Event(Record):
+    text: str
+    level: Level = "info"
+    taken_at: float = field(default_factory=time.time)
+
+
+@dataclass(kw_only=True)
+class Reading(Record):
+    """One device's sensors. A sensor that is missing has no key."""
+
+    device: int
+    source: str
+    metrics: Metrics
+    taken_at: float = field(default_factory=time.time)

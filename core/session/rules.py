@@ -1,0 +1,55 @@
+"""Prune rules such as `block_m=16` or `block_m>=128,num_warps=4`."""
+
+import operator
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.session.records import Condition, Value
+
+_CONDITION = re.compile(r"\s*(\w+)\s*(==|!=|<=|>=|=|<|>)\s*([\w.+-]+)\s*(?:,|\s|$)")
+_OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
+    "=": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+
+
+def parse(text: str) -> list[Condition]:
+    if not text.strip() or _CONDITION.sub("", text).strip():
+        raise InputError(f"{text!r} is not a rule; write block_m=16 or block_m>=128,num_warps=4")
+    conditions = [
+        Condition(name.lower(), cast(Any, symbol.replace("==", "=")), value.lower())
+        for name, symbol, value in _CONDITION.findall(text)
+    ]
+    for condition in conditions:
+        if condition.operator not in ("=", "!=") and _number(condition.value) is None:
+            raise InputError(f"{text!r}: {condition.operator} needs a number")
+    return conditions
+
+
+def as_text(conditions: Sequence[Condition]) -> str:
+    return ",".join(f"{c.name}{c.operator}{c.value}" for c in conditions)
+
+
+def matches(conditions: Sequence[Condition], params: Mapping[str, Value]) -> bool:
+    return all(c.name in params and _holds(c, params[c.name]) for c in conditions)
+
+
+def _holds(condition: Condition, value: Value) -> bool:
+    compare = _OPERATORS[condition.operator]
+    limit = _number(condition.value)
+    if limit is not None and not isinstance(value, str):
+        return compare(value, limit)
+    return condition.operator in ("=", "!=") and compare(str(value).lower(), condition.value)
+
+
+def _number(text: str) -> float | None:
+    try:
+        return float(text)
+    except ValueError:
+        return None

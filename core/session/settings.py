@@ -1,0 +1,120 @@
+"""Every number that steers a session, with its default and its limits."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from rocmtune.core.errors import InputError
+
+DEFAULT_TRIALS = 32
+FIXED_SCHEDULE_SAMPLES = 20
+
+# Timings taken under different values of these cannot be ranked together.
+TIMING_CONDITIONS = ("cache", "rotate_factor", "bundle", "sample_us", "max_bundle")
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    device: str = Field(
+        "auto", pattern=r"^(auto|cpu|\d+(,\d+)*)$", description="auto, cpu, or GPU numbers (0,1)"
+    )
+    trials: int | None = Field(
+        None,
+        ge=1,
+        description=f"distinct candidates per target, baseline included ({DEFAULT_TRIALS} "
+        "unless there is a time budget)",
+    )
+    time_s: float | None = Field(None, gt=0, description="tuning time for the whole session")
+    seed: int = Field(0, description="seeds the search and the test data")
+    sampler: Literal["tpe", "random", "grid"] = Field("tpe", description="tpe, random or grid")
+    startup_trials: int = Field(6, ge=1, description="results that TPE waits for")
+    lookahead: int = Field(6, ge=1, description="candidates compiling or waiting, per target")
+
+    cache: Literal["cold", "warm"] = Field("cold", description="cold or warm last-level cache")
+    rotate_factor: float = Field(
+        4.0, ge=1, le=64, description="memory read between two uses of an input, in cache sizes"
+    )
+    sample_us: float = Field(500.0, gt=0, description="a bundle is sized to last this long")
+    max_bundle: int = Field(128, ge=1, le=10_000, description="most runs in an adaptive bundle")
+    bundle: int | None = Field(None, ge=1, le=10_000, description="exact runs per sample")
+    warmup_ms: float = Field(25.0, ge=0, le=60_000, description="work done to wake an idle device")
+    coarse_ms: float = Field(5.0, gt=0, description="time aimed for by a coarse timing")
+    coarse_min_samples: int = Field(2, ge=1, description="fewest samples in a coarse timing")
+    coarse_max_samples: int = Field(3, ge=1, description="most samples in a coarse timing")
+    finalists: int = Field(10, ge=1, description="candidates that are timed precisely")
+    precise_ms: float = Field(100.0, gt=0, description="time aimed for by a precise timing")
+    precise_min_samples: int = Field(5, ge=1, description="fewest samples in a precise timing")
+    precise_max_samples: int = Field(20, ge=1, description="most samples in a precise timing")
+    runs: int | None = Field(None, ge=1, description="exact samples in a precise timing")
+    budget_samples: int | None = Field(
+        None,
+        ge=1,
+        description=f"a candidate's lifetime budget, in bundles ({FIXED_SCHEDULE_SAMPLES}, or "
+        "what the counts above need)",
+    )
+
+    confirm_ms: float = Field(1000.0, gt=0, description="time aimed for by a confirmation")
+    confirm_samples: int = Field(40, ge=1, le=10_000, description="most pairs in its first round")
+    confirm_rounds: int = Field(
+        2, ge=1, le=4, description="rounds, each 3 times the last, while it is inconclusive"
+    )
+    margin: float = Field(0.01, ge=0, lt=1, description="a smaller difference is a tie")
+    confidence: float = Field(0.95, ge=0.5, lt=1, description="holds for all verdicts together")
+    tolerance_eps: float = Field(3.0, gt=0, description="largest error, in the dtype's epsilons")
+
+    run_timeout_s: float = Field(60.0, gt=0, description="a silent candidate has hung after this")
+    compile_timeout_s: float = Field(120.0, gt=0, description="longest compilation")
+    start_timeout_s: float = Field(300.0, gt=0, description="longest start of a worker")
+    compile_workers: int | None = Field(
+        None, ge=1, description="compiling processes (the free cores, up to 32)"
+    )
+    recycle_after: int = Field(1000, ge=1, description="jobs after which a worker is replaced")
+
+    @model_validator(mode="after")
+    def _check_counts(self) -> "Settings":
+        for stage in ("coarse", "precise"):
+            if getattr(self, f"{stage}_min_samples") > getattr(self, f"{stage}_max_samples"):
+                raise ValueError(f"{stage}_min_samples is above {stage}_max_samples")
+        if self.lifetime_samples < self._samples_needed:
+            raise ValueError(
+                f"budget_samples={self.budget_samples} cannot hold the coarse and precise samples "
+                f"and their warm-ups, which need {self._samples_needed}"
+            )
+        return self
+
+    @property
+    def _samples_needed(self) -> int:
+        # The estimate, a warm-up for each stage, and a first call in a replaced worker.
+        untimed = 4
+        precise = self.runs or self.precise_min_samples
+        return untimed + self.coarse_max_samples + precise
+
+    @property
+    def lifetime_samples(self) -> int:
+        return self.budget_samples or max(FIXED_SCHEDULE_SAMPLES, self._samples_needed)
+
+    @property
+    def trial_limit(self) -> int | None:
+        return self.trials or (None if self.time_s else DEFAULT_TRIALS)
+
+    def overridden(self, overrides: Mapping[str, object]) -> "Settings":
+        known = list(Settings.model_fields)
+        for name in overrides:
+            if name not in known:
+                close = difflib.get_close_matches(name, known, n=1)
+                hint = f"did you mean {close[0]}?" if close else "`rocmtune settings` lists them"
+                raise InputError(f"there is no setting {name!r}; {hint}")
+        try:
+            return Settings.model_validate({**self.model_dump(), **overrides})
+        except ValidationError as error:
+            problem = error.errors()[0]
+            cause = problem["msg"].removeprefix("Value error, ")
+            if not problem["loc"]:
+                raise InputError(cause) from None
+            name = str(problem["loc"][0])
+            if problem["type"] == "string_pattern_mismatch":
+                cause = f"should be {Settings.model_fields[name].description}"
+            raise InputError(f"{name}={problem['input']}: {cause[0].lower()}{cause[1:]}") from None

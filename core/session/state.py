@@ -1,0 +1,126 @@
+"""A session in memory, as the engine, the console and the exports all see it."""
+
+from collections import defaultdict, deque
+from pathlib import Path
+from typing import Literal
+
+from rocmtune.core.session import rules
+from rocmtune.core.session.records import (
+    Action,
+    Event,
+    Params,
+    Reading,
+    Record,
+    Rule,
+    Run,
+    Target,
+    Trial,
+    Verdict,
+)
+from rocmtune.core.session.settings import Settings
+
+EVENTS_KEPT = 1000
+READINGS_KEPT = 120
+
+SessionState = Literal["running", "paused", "stopped", "finished"]
+
+
+class Session:
+    run: Run
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.engine_pid: int | None = None
+        self.revision = 0
+        self.targets: dict[int, Target] = {}
+        self.trials: dict[int, Trial] = {}
+        self.rules: dict[int, Rule] = {}
+        self.actions: dict[int, Action] = {}
+        self.verdicts: dict[int, Verdict] = {}
+        """The latest verdict on each trial, by trial id."""
+        self.events: deque[Event] = deque(maxlen=EVENTS_KEPT)
+        self.readings: dict[int, deque[Reading]] = defaultdict(lambda: deque(maxlen=READINGS_KEPT))
+        self._trials_by_target: dict[int, dict[int, Trial]] = defaultdict(dict)
+        self._changes_by_target: dict[int, int] = defaultdict(int)
+        self._changes_to_all = 0
+
+    def absorb(self, record: Record) -> None:
+        match record:
+            case Run():
+                self.run = record
+            case Target():
+                self.targets[record.id] = record
+                self._changes_by_target[record.id] += 1
+            case Trial():
+                self.trials[record.id] = record
+                self._trials_by_target[record.target_id][record.id] = record
+                self._changes_by_target[record.target_id] += 1
+            case Verdict():
+                self.verdicts[record.trial_id] = record
+                self._changes_by_target[self.trials[record.trial_id].target_id] += 1
+            case Rule():
+                self.rules[record.id] = record
+                self._changes_to_all += 1
+            case Action():
+                self.actions[record.id] = record
+            case Event():
+                self.events.append(record)
+            case Reading():
+                self.readings[record.device].append(record)
+
+    @property
+    def settings(self) -> Settings:
+        return self.run.settings
+
+    @property
+    def state(self) -> SessionState:
+        if self.engine_pid is not None:
+            return "paused" if self.run.paused else "running"
+        return "finished" if self.run.ending == "finished" else "stopped"
+
+    def change_count(self, target: Target) -> int:
+        """Grows whenever anything that decides the target's ranking does."""
+        return self._changes_by_target[target.id] + self._changes_to_all
+
+    def queue(self) -> list[Target]:
+        """The targets in the order in which they are tuned."""
+        return sorted(self.targets.values(), key=lambda target: not target.pinned)
+
+    def trials_of(self, target: Target) -> list[Trial]:
+        return list(self._trials_by_target[target.id].values())
+
+    def baseline_of(self, target: Target) -> Trial | None:
+        return next((t for t in self._trials_by_target[target.id].values() if t.is_baseline), None)
+
+    def is_closed(self, target_id: int, provider: str, params: Params) -> bool:
+        """Whether a prune rule covers this candidate."""
+        return any(
+            rule.pruned
+            and rule.target_id in (None, target_id)
+            and rules.matches(rule.conditions, {**params, "provider": provider})
+            for rule in self.rules.values()
+        )
+
+    def is_pruned(self, trial: Trial) -> bool:
+        if trial.pruned:
+            return True
+        if trial.pinned or trial.is_baseline:
+            return False
+        return self.is_closed(trial.target_id, trial.provider, trial.params)
+
+    def trial_status(self, trial: Trial) -> str:
+        if self.is_pruned(trial):
+            return "pruned"
+        if trial.is_pending and trial.paused:
+            return "paused"
+        return "queued" if trial.is_pending and self.engine_pid is None else trial.state
+
+    def target_status(self, target: Target) -> str:
+        if target.pruned:
+            return "pruned"
+        if target.state in ("done", "failed", "skipped"):
+            return target.state
+        if target.paused:
+            return "paused"
+        is_underway = target.state not in ("queued", "held")
+        return "stopped" if is_underway and self.engine_pid is None else target.state

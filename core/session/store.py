@@ -1,0 +1,141 @@
+"""Reading and writing a session folder."""
+
+import contextlib
+import os
+import sqlite3
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rocmtune.core.session import database, lock
+from rocmtune.core.session.records import (
+    Action,
+    Event,
+    Level,
+    Measurement,
+    Reading,
+    Record,
+    Rule,
+    Run,
+    Target,
+    Trial,
+    Verdict,
+)
+from rocmtune.core.session.state import EVENTS_KEPT, READINGS_KEPT, Session
+
+_READ_IN_FULL: tuple[type[Record], ...] = (Run, Target, Trial, Verdict, Rule, Action)
+_MOST_DEVICES = 16
+_READ_FROM_THE_END: dict[type[Record], int] = {
+    Event: EVENTS_KEPT,
+    Reading: READINGS_KEPT * _MOST_DEVICES,
+}
+
+
+def create(folder: Path, records: Sequence[Record]) -> None:
+    """Writes a new store, whole or not at all. The caller holds the session's lock."""
+    draft = folder / f".{database.FILE_NAME}.new"
+    # SQLite would replay the side files of a deleted store into the new one.
+    for leftover in (*folder.glob(f"{draft.name}*"), *folder.glob(f"{database.FILE_NAME}-*")):
+        leftover.unlink()
+    with (
+        database.explained(folder),
+        contextlib.closing(database.create(draft)) as connection,
+        connection,
+    ):
+        for record in records:
+            database.write_row(connection, record, revision=1)
+    draft.replace(folder / database.FILE_NAME)
+
+
+def load(folder: Path) -> Session:
+    session = Session(folder)
+    refresh(session)
+    return session
+
+
+def refresh(session: Session) -> bool:
+    """Brings the session up to date with its store, and says whether anything has changed."""
+    before = session.revision, session.engine_pid
+    # Asked first: if the engine is gone by now, its last words are in what is read next.
+    session.engine_pid = lock.engine_pid(session.folder)
+    with _reading(session.folder) as connection:
+        _read_changes(connection, session)
+    return (session.revision, session.engine_pid) != before
+
+
+def measurements_of(folder: Path, trial_id: int | None = None) -> list[Measurement]:
+    """Those of one trial, or of all."""
+    condition, values = ("1", []) if trial_id is None else ("trial_id = ?", [trial_id])
+    with _reading(folder) as connection:
+        rows = database.read_rows(connection, Measurement, condition, values)
+        return [measurement for _, measurement in rows]
+
+
+@contextlib.contextmanager
+def _reading(folder: Path) -> Iterator[sqlite3.Connection]:
+    with database.explained(folder), contextlib.closing(database.connect(folder, write=False)) as c:
+        c.execute("BEGIN")
+        yield c
+
+
+def _read_changes(connection: sqlite3.Connection, session: Session) -> None:
+    conditions = dict.fromkeys(_READ_IN_FULL, "revision > ?")
+    for kind, count in _READ_FROM_THE_END.items():
+        conditions[kind] = f"revision > ? AND id > (SELECT max(id) FROM {kind.__name__}) - {count}"
+    # Nothing is absorbed until all is read, so that a failed read can simply be tried again.
+    changes = [
+        change
+        for kind, condition in conditions.items()
+        for change in database.read_rows(connection, kind, condition, [session.revision])
+    ]
+    for revision, record in changes:
+        session.absorb(record)
+        session.revision = max(session.revision, revision)
+    if not hasattr(session, "run"):
+        raise sqlite3.DatabaseError("it holds no run")
+
+
+class Writer:
+    """The one writer of a store, for as long as its process holds the session's lock."""
+
+    def __init__(self, folder: Path) -> None:
+        self.session = Session(folder)
+        self._depth = 0
+        with database.explained(folder):
+            self._connection = database.connect(folder, write=True)
+            _read_changes(self._connection, self.session)
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        """What is saved inside lands together, or not at all."""
+        self._depth += 1
+        try:
+            if self._depth > 1:
+                yield
+                return
+            self.session.revision += 1
+            with database.explained(self.session.folder), self._connection:
+                yield
+        finally:
+            self._depth -= 1
+
+    def save(self, *records: Record) -> None:
+        with self.transaction():
+            for record in records:
+                database.write_row(self._connection, record, self.session.revision)
+                self.session.absorb(record)
+
+    def log(self, text: str, level: Level = "info") -> None:
+        self.save(Event(text=storable(text), level=level))
+
+    def close(self) -> None:
+        # Out of WAL mode the store is one file, which can be copied or opened read-only. A reader
+        # may be in the way; the store is as sound in either mode.
+        with contextlib.suppress(sqlite3.Error):
+            self._connection.execute("PRAGMA busy_timeout=200")
+            self._connection.execute("PRAGMA journal_mode=DELETE")
+        self._connection.close()
+
+
+def storable(text: str) -> str:
+    """Replaces the bytes of a file name that are not UTF-8, which SQLite and JSON refuse."""
+    return os.fsencode(text).decode(errors="replace")

@@ -1,0 +1,59 @@
+"""A session's progress and gains in a few figures, and in words."""
+
+import statistics
+from collections import Counter
+from dataclasses import dataclass
+
+from rocmtune.core.session.ranking import Standings
+from rocmtune.core.session.records import Environment, Verdict
+from rocmtune.core.session.state import Session
+
+
+@dataclass(frozen=True)
+class Summary:
+    targets: int
+    targets_ended: int
+    target_states: dict[str, int]
+    trials_run: int
+    verdicts: dict[str, int]
+    confirmed_speedup: float | None
+    """The geometric mean over the targets with a verdict; one with no proven gain counts as 1."""
+
+    def verdict_text(self) -> str:
+        counts = ", ".join(f"{count} {outcome}" for outcome, count in self.verdicts.items())
+        if self.confirmed_speedup is None:
+            return "no verdict yet"
+        return f"{counts}; confirmed gain {self.confirmed_speedup:.3f}x (geomean)"
+
+
+def summarise(session: Session, standings: Standings | None = None) -> Summary:
+    standings = standings or Standings(session)
+    kept = [standings.of(target) for target in session.targets.values() if not target.pruned]
+    judged = [standing for standing in kept if standing.verdict]
+    outcomes = Counter(standing.outcome for standing in judged)
+    states = Counter(session.target_status(target) for target in session.targets.values())
+    speedups = [standing.confirmed_speedup for standing in judged]
+    return Summary(
+        targets=len(kept),
+        targets_ended=states["done"] + states["failed"] + states["skipped"],
+        target_states=dict(states),
+        trials_run=sum(standings.of(target).trials_used for target in session.targets.values()),
+        verdicts={
+            o: outcomes[o] for o in ("faster", "tie", "slower", "inconclusive") if outcomes[o]
+        },
+        confirmed_speedup=statistics.geometric_mean(speedups) if speedups else None,
+    )
+
+
+def verdict_text(verdict: Verdict) -> str:
+    interval = f"{verdict.speedup_low:.3f} to {verdict.speedup_high:.3f}"
+    return f"{verdict.outcome} {verdict.speedup:.3f}x ({interval})"
+
+
+def hardware_text(environment: Environment | None) -> str:
+    if environment is None:
+        return "device not inspected yet"
+    if environment.kind == "cpu":
+        return f"CPU: {environment.name}"
+    count = len(environment.devices)
+    return f"{f'{count} x ' if count > 1 else ''}{environment.name or environment.arch}"

@@ -1,0 +1,56 @@
+import contextlib
+import os
+import uuid
+from pathlib import Path
+
+import psutil
+import pytest
+from support import Cli, our_processes
+
+TESTS = Path(__file__).parent
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Gives each test a data folder of its own, and ends the processes that it started."""
+    monkeypatch.setenv("ROCMTUNE_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("ROCMTUNE_TEST_ID", uuid.uuid4().hex)
+    # Tests run side by side, and idle OpenMP threads would spin on each other's cores.
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.chdir(tmp_path)
+    yield
+    for process in our_processes():
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+@pytest.fixture
+def cli(tmp_path):
+    return Cli(tmp_path)
+
+
+@pytest.fixture
+def faults(tmp_path, monkeypatch):
+    """`faults("hang", "ms-1")` makes these the candidates; see faulty_plugin.py."""
+
+    def install(*modes, baseline=None):
+        folder = tmp_path / "tallies"
+        folder.mkdir(exist_ok=True)
+        search_path = filter(None, [str(TESTS), os.environ.get("PYTHONPATH")])
+        monkeypatch.setenv("PYTHONPATH", os.pathsep.join(search_path))
+        monkeypatch.setenv("ROCMTUNE_PLUGIN", "faulty_plugin")
+        monkeypatch.setenv("FAULT_MODES", ",".join(modes))
+        monkeypatch.setenv("FAULT_FOLDER", str(folder))
+        if baseline:
+            monkeypatch.setenv("FAULT_BASELINE", baseline)
+        return lambda name: (folder / name).stat().st_size if (folder / name).exists() else 0
+
+    return install
+
+
+@pytest.fixture
+def shared_data():
+    folder = TESTS.parent.parent / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("needs the reference data in ../shared/data")
+    return folder

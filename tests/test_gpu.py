@@ -1,0 +1,56 @@
+"""The whole path on a real GPU, AMD or NVIDIA."""
+
+import pytest
+import torch
+
+from rocmtune.core.api import load_linear
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+ON_THE_GPU = ["--device", "0", "--cache", "cold"]
+
+
+def test_awkward_shapes_are_tuned_and_their_winners_run_from_python(cli):
+    source = cli.folder / "awkward.csv"
+    source.write_text(
+        "M,N,K,bias,dtype\n1,128,2880,True,bf16\n37,1001,1003,True,fp16\n"
+        "300,520,4104,False,fp16\n2000000,2000000,64,False,bf16\n"
+    )
+    cli.tune(source, *ON_THE_GPU, "--trials", "12")
+
+    session = cli.load()
+    *fitting, too_large = session.targets.values()
+    assert "out of memory" in too_large.failure
+    assert any(reading.metrics for readings in session.readings.values() for reading in readings)
+    for target in fitting:
+        trials = session.trials_of(target)
+        assert [(trial.state, trial.failure) for trial in trials] == [("complete", None)] * 12
+        split = next(trial for trial in trials if trial.params.get("split_k", 1) > 1)
+        cli("pin", cli.session, split.id)
+
+    cli("export", cli.session, "-o", "best.csv")
+    linear = load_linear("best.csv")
+    assert len(linear.shapes) == 3
+    for m, n, k, dtype_name, has_bias in linear.shapes:
+        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}[dtype_name]
+        x, weight = (torch.randn(rows, k, device="cuda", dtype=dtype) / k**0.25 for rows in (m, n))
+        bias = torch.randn(n, device="cuda", dtype=dtype) if has_bias else None
+        with torch.profiler.profile() as profile:
+            result = linear(x, weight, bias)
+        assert not any(event.name == "aten::linear" for event in profile.events())
+        expected = x.double() @ weight.double().t() + (bias.double() if has_bias else 0)
+        torch.testing.assert_close(result.double(), expected, rtol=0.01, atol=0.01)
+
+
+def test_a_gpu_fault_or_hang_costs_one_trial(cli, faults):
+    faults("gpu_fault", "oom", "gpu_hang", "unwritten", "right")
+    cli.tune(cli.shapes(), *ON_THE_GPU, "--sampler", "grid", "--set", "run_timeout_s=4")
+
+    assert {mode: trial.failure_kind for mode, trial in cli.by_mode().items()} == {
+        "baseline": None,
+        "gpu_fault": "crash",
+        "oom": "memory",
+        "gpu_hang": "timeout",
+        "unwritten": "wrong",
+        "right": None,
+    }
+    assert cli.load().verdicts

@@ -1,0 +1,114 @@
+import json
+import os
+import random
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from support import amd_environment
+
+from rocmtune.core.kernels.gemm.triton_provider import TritonGemm, tiles_binary
+from rocmtune.core.kernels.gemm.triton_space import lds_bytes, triton_space
+from rocmtune.core.kernels.gemm.workload import Gemm
+from rocmtune.core.kernels.triton_binary import compile_binary
+from rocmtune.core.measure.contracts import CandidateError
+
+triton = pytest.importorskip("triton", reason="Triton has no build for this platform")
+
+ARCHITECTURES = ["gfx90a", "gfx942", "gfx950"]
+DECODE = Gemm(16, 1280, 8192, "bf16", bias=True)
+PREFILL = Gemm(4096, 8192, 3584, "fp16", bias=False)
+RAGGED = Gemm(100, 1001, 1003, "bf16", bias=True)
+
+
+def candidate(**changes):
+    usual = {"block_m": 16, "block_n": 32, "block_k": 32, "num_warps": 4, "num_stages": 2}
+    return usual | {"split_k": 1, "group_m": 1, "waves_per_eu": 0} | changes
+
+
+def valid_point(space, seed):
+    generator = random.Random(seed)
+    return next(p for p in iter(lambda: space.random_point(generator), None) if p in space)
+
+
+def test_results_are_right_in_the_interpreter():
+    cases = [
+        [(1, 64, 64, False), candidate()],
+        [(1, 1, 1, True), candidate()],
+        [(37, 101, 70, True), candidate()],
+        [(37, 101, 200, True), candidate(split_k=2)],
+        [(16, 40, 288, False), candidate(split_k=4)],  # the last slice is empty
+        [(5, 33, 1030, True), candidate(split_k=16)],
+        [(90, 100, 32, False), candidate(group_m=4)],  # the last band is short
+        [(90, 100, 32, True), candidate(group_m=4, xcd_remap=1)],  # 24 tiles on 8 XCDs
+        [(70, 90, 64, False), candidate(group_m=4, xcd_remap=1, split_k=2)],  # 15 tiles
+        [(16, 90, 32, False), candidate(xcd_remap=1)],  # fewer tiles than XCDs
+    ]
+    result = subprocess.run(
+        [sys.executable, Path(__file__).with_name("interpreted_gemm.py")],
+        input=json.dumps(cases),
+        env=os.environ | {"TRITON_INTERPRET": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    errors = json.loads(result.stdout)
+    assert len(errors) == len(cases)
+    assert max(errors) < 2**-11
+
+
+@pytest.mark.parametrize("gemm", [DECODE, PREFILL, RAGGED], ids=["decode", "prefill", "ragged"])
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_it_compiles_to_matrix_instructions_within_the_predicted_lds(arch, gemm):
+    environment = amd_environment(arch, triton.__version__)
+    space = triton_space(gemm, environment)
+    starting_point = next(point for point in space.starting_points if point in space)
+    for params in (starting_point, valid_point(space, arch)):
+        tiles, *others = map(compile_binary, TritonGemm().binaries(gemm, params, environment))
+        assert all(kernel.asm["hsaco"] for kernel in (tiles, *others))
+        instruction = re.search(r"v_mfma_f32_(\d+)x", tiles.asm["amdgcn"])
+        assert int(instruction[1]) == params["matrix_instr_nonkdim"]
+        assert 0 < tiles.metadata.shared <= environment.lds_bytes
+        if gemm is not RAGGED:  # Unaligned loads are not pipelined, and need less.
+            assert tiles.metadata.shared == pytest.approx(lds_bytes(params, environment), rel=0.1)
+
+
+def test_a_tile_past_the_lds_is_rejected_by_arithmetic_and_the_compiler_agrees():
+    small, large = amd_environment("gfx942"), amd_environment("gfx950")
+    params = candidate(block_m=64, block_n=128, block_k=256, matrix_instr_nonkdim=16)
+    params |= {"kpack": 1, "xcd_remap": 0}
+    assert params in triton_space(PREFILL, large)
+    assert params not in triton_space(PREFILL, small)
+    with pytest.raises(CandidateError, match="98304 bytes of LDS; gfx942 has 65536"):
+        tiles_binary(PREFILL, params, small).build()
+
+
+def test_one_binary_serves_many_shapes_splits_and_tile_orders():
+    binaries = {
+        tiles_binary(Gemm(m, n, k, "bf16", bias), candidate(**changes), amd_environment())
+        for m, n, k, bias in [(1, 1280, 8192, False), (13, 8192, 3584, True), (64, 256, 512, False)]
+        for changes in ({"split_k": 2}, {"split_k": 8, "group_m": 4, "xcd_remap": 1})
+    }
+    assert len(binaries) == 1
+
+
+def test_amd_options_are_offered_only_where_they_mean_something():
+    nvidia = replace(amd_environment(), kind="cuda", arch="sm_90", xcds=1)
+    amd_only = {"waves_per_eu", "matrix_instr_nonkdim", "kpack", "xcd_remap"}
+    choices = {a: triton_space(PREFILL, amd_environment(a)).choices for a in ARCHITECTURES}
+    assert not amd_only & set(triton_space(PREFILL, nvidia).choices)
+    assert all(len(choices["gfx942"][name]) > 1 for name in amd_only)
+    assert list(choices["gfx950"]["kpack"]) == [1]
+    assert list(choices["gfx90a"]["xcd_remap"]) == [0]
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1), (1, 128, 2880), (512, 192, 1024), (32768, 57344, 8192)]
+)
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_every_shape_has_candidates(arch, shape):
+    space = triton_space(Gemm(*shape, "bf16", bias=False), amd_environment(arch))
+    assert next(iter(space)) in space

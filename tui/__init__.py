@@ -1,0 +1,1 @@
+"""The console: it draws a session's state and sends commands."""
