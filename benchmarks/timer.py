@@ -1,8 +1,8 @@
 """Is the timer right, and does it see gains that are not there?
 
 For each shape it times the vendor GEMM with the product's timer, cold and warm, and (on a GPU) with
-one long graph over 8 cache sizes of weights, which is what a serving step does. It then confirms the
-baseline against itself, where any verdict of faster or slower is a false one.
+one long graph over 8 cache sizes of weights, which is what a serving step does. It then confirms
+the baseline against itself, where any verdict of faster or slower is a false one.
 
     python benchmarks/timer.py [--device 0] [--repeats 20]
 """

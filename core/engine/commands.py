@@ -11,7 +11,7 @@ from rocmtune.core.session.records import Target, Verb
 
 @dataclass(frozen=True)
 class Control:
-    """Applies to the trial, else the rule (within the target), else the target, else the session."""
+    """On the trial, else the rule (within the target), else the target, else the session."""
 
     verb: Verb
     trial_id: int | None = None

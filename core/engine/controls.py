@@ -1,4 +1,4 @@
-"""Pause, prune, pin and undo. They change only the store, so they work with or without an engine."""
+"""Pause, prune, pin and undo. They change only the store, so they need no engine."""
 
 from typing import Literal
 
@@ -109,13 +109,14 @@ def _find_rule(session: Session, text: str, target_id: int | None) -> Rule:
     for rule in session.rules.values():
         if set(rule.conditions) == set(conditions) and rule.target_id == target_id:
             return rule
-    known = dict.fromkeys(name for trial in session.trials.values() for name in trial.params)
-    for condition in conditions:
-        if known and condition.name not in (*known, "provider"):
-            raise InputError(
-                f"no candidate has a parameter {condition.name!r}; "
-                f"they have provider, {', '.join(known)}"
-            )
+    known = session.parameter_names()
+    # Before the first candidate is proposed, there is nothing to check the names against.
+    if any(trial.params for trial in session.trials.values()):
+        for condition in conditions:
+            if condition.name not in known:
+                raise InputError(
+                    f"no candidate has a parameter {condition.name!r}; they have {', '.join(known)}"
+                )
     return Rule(conditions=conditions, target_id=target_id)
 
 

@@ -116,8 +116,9 @@ class Engine:
 
     def _wait(self, children: Sequence[Child], timeout_s: float) -> None:
         watched = select.poll()
-        for source in (self._listener, *children):
-            watched.register(source, select.POLLIN)
+        watched.register(self._listener, select.POLLIN)
+        for child in children:
+            watched.register(child, select.POLLIN)
         watched.poll(timeout_s * 1000)
         self._listener.serve_waiting(self._handle)
 

@@ -95,6 +95,7 @@ def _gpus(numbers: list[int]) -> Environment:
 def _gpu(number: int) -> Environment:
     properties = torch.cuda.get_device_properties(number)
     units = properties.multi_processor_count
+    lds_bytes: int | None
     if torch.version.hip:
         arch = properties.gcnArchName.split(":")[0]
         known = architectures.AMD.get(arch, architectures.UNKNOWN_AMD)

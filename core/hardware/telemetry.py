@@ -39,7 +39,7 @@ class CpuSensors:
         return _available(
             {
                 "utilisation_percent": psutil.cpu_percent,
-                "clock_mhz": lambda: psutil.cpu_freq().current or None,
+                "clock_mhz": lambda: getattr(psutil.cpu_freq(), "current", None) or None,
                 "temperature_c": self._temperature_c,
                 "memory_used_bytes": lambda: memory.total - memory.available,
                 "memory_total_bytes": lambda: memory.total,

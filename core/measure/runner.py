@@ -104,10 +104,9 @@ class _Heat:
         if time_us is None:
             (call,) = bench.calls(kernel, workspace, 1)
             report.error = bench.check(call, workspace, tolerance_eps)
-            self._heartbeat()
-            self._timer.wake(self._settings.warmup_ms)
-            time_us = schedule.checked(self._timer.sample_us(call))
-            report.executions = 2
+            estimates_us = self._estimate(call)
+            time_us = min(estimates_us)
+            report.executions = 1 + len(estimates_us)
         elif entrant.trial_id not in _trials_run_here:
             # A library's first call in a process allocates and loads code, which a capture forbids.
             bench.calls(kernel, workspace, 1)[0]()
@@ -127,6 +126,17 @@ class _Heat:
             "bundle": plan.bundle,
         }
         return _Runner(report, plan, replay)
+
+    def _estimate(self, call: Call) -> list[float]:
+        """Through a graph, warmed up: the host's share of a plain launch would make the bundle too
+        small, and the timer's own few microseconds would then count against this candidate."""
+        self._heartbeat()
+        self._timer.wake(self._settings.warmup_ms)
+        replay = self._timer.bundled([call])
+        first_us = schedule.checked(self._timer.sample_us(replay))
+        if not schedule.warmups_for(first_us):
+            return [first_us]
+        return [first_us, schedule.checked(self._timer.sample_us(replay))]
 
     def _plan(self, entrant: Entrant, time_us: float, spent: int) -> schedule.Schedule:
         job = self._job

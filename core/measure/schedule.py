@@ -33,6 +33,10 @@ def bundle_for(settings: Settings, time_us: float) -> int:
     return settings.bundle or min(settings.max_bundle, math.ceil(settings.sample_us / time_us))
 
 
+def warmups_for(sample_us: float) -> int:
+    return int(sample_us < _SKIP_WARMUP_ABOVE_US)
+
+
 def lifetime_budget(settings: Settings, bundle: int) -> int:
     return 1 + settings.lifetime_samples * bundle
 
@@ -40,7 +44,7 @@ def lifetime_budget(settings: Settings, bundle: int) -> int:
 def plan(settings: Settings, stage: Stage, bundle: int, time_us: float, spent: int) -> Schedule:
     """A coarse or precise timing, for a candidate that has already run `spent` times."""
     sample_us = bundle * time_us
-    warmups = int(sample_us < _SKIP_WARMUP_ABOVE_US)
+    warmups = warmups_for(sample_us)
     if stage == "coarse":
         wanted = int(settings.coarse_ms * 1000 / sample_us)
         samples = min(max(wanted, settings.coarse_min_samples), settings.coarse_max_samples)

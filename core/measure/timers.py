@@ -12,7 +12,8 @@ from rocmtune.core.hardware import host
 Call = Callable[[], object]
 
 _IDLE_AFTER_S = 0.1
-_LEAD_IN_CYCLES = 200_000
+_SHORTEST_SPIN_CYCLES = 200_000
+_LONGEST_SPIN_CYCLES = 4_000_000
 
 
 class Timer(ABC):
@@ -97,6 +98,7 @@ class GraphTimer(Timer):
         super().__init__(device, sweep_bytes)
         self._start = torch.cuda.Event(enable_timing=True)
         self._end = torch.cuda.Event(enable_timing=True)
+        self._spin_cycles: float = _SHORTEST_SPIN_CYCLES
 
     def bundled(self, calls: Sequence[Call]) -> Call:
         # Not `torch.cuda.graph`, which collects garbage and empties the allocator every time.
@@ -107,18 +109,25 @@ class GraphTimer(Timer):
                 call()
         finally:
             graph.capture_end()
+
         # A graph holds addresses only; `calls` keeps the tensors behind them alive.
-        return lambda keep=calls: graph.replay()
+        def replay(_kept: Sequence[Call] = calls) -> None:
+            graph.replay()
+
+        return replay
 
     def _lead_in(self) -> None:
         # The GPU must still be busy when the launch arrives, or the events would time Python.
-        torch.cuda._sleep(_LEAD_IN_CYCLES)
+        torch.cuda._sleep(int(self._spin_cycles))
         super()._lead_in()
 
     def _elapsed_us(self, call: Call) -> float:
         self._start.record()
         call()
         self._end.record()
+        # A slow host needs a longer lead-in. A needless one lets a power-capped GPU cool down.
+        self._spin_cycles *= 2 if self._start.query() else 0.95
+        self._spin_cycles = min(max(self._spin_cycles, _SHORTEST_SPIN_CYCLES), _LONGEST_SPIN_CYCLES)
         self._end.synchronize()
         return float(self._start.elapsed_time(self._end)) * 1000
 

@@ -93,7 +93,7 @@ def explained(folder: Path) -> Iterator[None]:
 
 def write_row(connection: sqlite3.Connection, record: Record, revision: int) -> None:
     """Inserts or replaces the record, and gives it an id if it has none."""
-    kind = type(record)
+    kind: type = type(record)
     row = _adapter(kind).dump_python(record, mode="json", warnings=False)
     for name in _json_columns(kind):
         row[name] = json.dumps(row[name], separators=(",", ":"))
@@ -110,12 +110,14 @@ def read_rows(
     query = f"SELECT * FROM {_table(kind)} WHERE {condition} ORDER BY +id"
     cursor = connection.execute(query, values)
     names = [column[0] for column in cursor.description]
+    plain_type: type = kind
+    json_columns, adapter = _json_columns(plain_type), _adapter(plain_type)
     for cells in cursor:
         row = dict(zip(names, cells, strict=True))
         try:
-            for name in _json_columns(kind):
+            for name in json_columns:
                 row[name] = json.loads(row[name])
-            record = _adapter(kind).validate_python(row)
+            record = adapter.validate_python(row)
         except (ValueError, TypeError, KeyError) as error:
             raise sqlite3.DatabaseError(f"{_table(kind)} {row['id']} is unreadable") from error
         yield row["revision"], record

@@ -15,17 +15,13 @@ def cost(target: Target, trial: Trial, stage: Stage | None = None) -> float:
     return -metrics[target.objective] if target.maximize else metrics[target.objective]
 
 
-def ranked(session: Session, target: Target) -> list[Trial]:
-    """The trials that can win, best first."""
+def measured_in_order(session: Session, target: Target) -> list[Trial]:
+    """The complete trials, pruned or not, best first."""
     baseline = session.baseline_of(target)
     # After the finalists' round, a lucky coarse timing must not outrank a precise one.
     finalists_first = baseline is not None and baseline.stage == "precise"
     return sorted(
-        (
-            t
-            for t in session.trials_of(target)
-            if t.state == "complete" and not session.is_pruned(t)
-        ),
+        (trial for trial in session.trials_of(target) if trial.state == "complete"),
         key=lambda trial: (finalists_first and trial.stage != "precise", cost(target, trial)),
     )
 
@@ -33,7 +29,9 @@ def ranked(session: Session, target: Target) -> list[Trial]:
 @dataclass(frozen=True)
 class Standing:
     target: Target
+    measured: list[Trial]
     ranked: list[Trial]
+    """Those of `measured` that can win."""
     baseline: Trial | None
     challenger: Trial | None
     """The trial to compare with the baseline: the fastest pin, or else the fastest."""
@@ -51,8 +49,8 @@ class Standing:
 
     @property
     def confirmed_speedup(self) -> float:
-        """What exporting `best` is proven to gain; 1 where nothing is proven."""
-        if self.verdict and self.verdict.outcome == "faster" and self.best is self.challenger:
+        """What exporting `best` is proven to gain, or (for a slow pin) to lose; otherwise 1."""
+        if self.verdict and self.best is self.challenger and self.outcome in ("faster", "slower"):
             return self.verdict.speedup
         return 1.0
 
@@ -65,7 +63,8 @@ class Standing:
 
 
 def standing(session: Session, target: Target) -> Standing:
-    order = ranked(session, target)
+    measured = measured_in_order(session, target)
+    order = [trial for trial in measured if not session.is_pruned(trial)]
     baseline = session.baseline_of(target)
     rivals = [t for t in order if not t.is_baseline]
     # A held trial cannot be confirmed, so unless it already was, the next one stands in.
@@ -84,7 +83,7 @@ def standing(session: Session, target: Target) -> Standing:
     else:
         best = challenger
     used = sum(t.state in ("complete", "failed") for t in session.trials_of(target))
-    return Standing(target, order, baseline, challenger, verdict, best, used)
+    return Standing(target, measured, order, baseline, challenger, verdict, best, used)
 
 
 class Standings:

@@ -87,8 +87,8 @@ class Settings(BaseModel):
 
     @property
     def _samples_needed(self) -> int:
-        # The estimate, a warm-up for each stage, and a first call in a replaced worker.
-        untimed = 4
+        # Two runs to estimate, a warm-up for each stage, and a first call in a replaced worker.
+        untimed = 5
         precise = self.runs or self.precise_min_samples
         return untimed + self.coarse_max_samples + precise
 

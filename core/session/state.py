@@ -86,6 +86,15 @@ class Session:
         """The targets in the order in which they are tuned."""
         return sorted(self.targets.values(), key=lambda target: not target.pinned)
 
+    def first_target_underway(self) -> Target | None:
+        underway = ("searching", "finalising", "confirming")
+        return next((t for t in self.queue() if self.target_status(t) in underway), None)
+
+    def parameter_names(self) -> list[str]:
+        """What a prune rule can name."""
+        names = (name for trial in self.trials.values() for name in trial.params)
+        return list(dict.fromkeys([*names, "provider"]))
+
     def trials_of(self, target: Target) -> list[Trial]:
         return list(self._trials_by_target[target.id].values())
 

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from rocmtune.core.session import database, lock
@@ -22,11 +22,12 @@ from rocmtune.core.session.records import (
 )
 from rocmtune.core.session.state import EVENTS_KEPT, READINGS_KEPT, Session
 
-_READ_IN_FULL: tuple[type[Record], ...] = (Run, Target, Trial, Verdict, Rule, Action)
 _MOST_DEVICES = 16
-_READ_FROM_THE_END: dict[type[Record], int] = {
-    Event: EVENTS_KEPT,
-    Reading: READINGS_KEPT * _MOST_DEVICES,
+_CHANGED = "revision > ?"
+_IN_MEMORY: dict[type[Record], str] = {
+    **dict.fromkeys((Run, Target, Trial, Verdict, Rule, Action), _CHANGED),
+    Event: f"{_CHANGED} AND id > (SELECT max(id) FROM event) - {EVENTS_KEPT}",
+    Reading: f"{_CHANGED} AND id > (SELECT max(id) FROM reading) - {READINGS_KEPT * _MOST_DEVICES}",
 }
 
 
@@ -49,6 +50,15 @@ def create(folder: Path, records: Sequence[Record]) -> None:
 def load(folder: Path) -> Session:
     session = Session(folder)
     refresh(session)
+    return session
+
+
+def peek(folder: Path) -> Session:
+    """The run's own record alone, which is quick to read however large the session is."""
+    session = Session(folder)
+    session.engine_pid = lock.engine_pid(folder)
+    with _reading(folder) as connection:
+        _read_changes(connection, session, {Run: _CHANGED})
     return session
 
 
@@ -77,10 +87,11 @@ def _reading(folder: Path) -> Iterator[sqlite3.Connection]:
         yield c
 
 
-def _read_changes(connection: sqlite3.Connection, session: Session) -> None:
-    conditions = dict.fromkeys(_READ_IN_FULL, "revision > ?")
-    for kind, count in _READ_FROM_THE_END.items():
-        conditions[kind] = f"revision > ? AND id > (SELECT max(id) FROM {kind.__name__}) - {count}"
+def _read_changes(
+    connection: sqlite3.Connection,
+    session: Session,
+    conditions: Mapping[type[Record], str] = _IN_MEMORY,
+) -> None:
     # Nothing is absorbed until all is read, so that a failed read can simply be tried again.
     changes = [
         change

@@ -1,0 +1,65 @@
+"""The `rocmtune-tui` command."""
+
+import shlex
+import sys
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import click
+
+from rocmtune import sample_sessions, themes
+from rocmtune.cli import options, running
+from rocmtune.cli.running import say
+from rocmtune.core import __version__
+from rocmtune.core.engine.launch import TuneRequest, launch
+from rocmtune.core.errors import InputError
+from rocmtune.core.formats.inputs import read_inputs
+from rocmtune.core.session import database, places, store
+from rocmtune.core.session.state import Session
+from rocmtune.tui.app import Console
+
+
+@click.command(name="rocmtune-tui", context_settings=options.CONTEXT)
+@options.tune_options
+@click.option("--theme", type=click.Choice(list(themes.THEMES)), default="dark", help="[dark]")
+@click.version_option(__version__, prog_name="rocmtune-tui")
+def console(**values: Any) -> None:
+    """Tune in a live console, attach to a session, or (with no arguments) browse.
+
+    INPUT is a CSV of GEMM shapes, a model's config.json or Hugging Face id, or `demo`. Tuning goes
+    on if the terminal is lost, and the same command attaches again.
+    """
+    request = options.to_request(values)
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        read_inputs(request.inputs, request.input_options)  # A bad input is the likelier cause.
+        raise InputError("the console needs a terminal; `rocmtune tune` runs without one")
+    session, notes = _open(request)
+    app = Console(session, notes, defaults=request, theme=values["theme"])
+    folder = app.run()
+    for note in notes:
+        say(f"warning: {note}")
+    if folder and database.is_session(folder):
+        state = store.peek(folder).state
+        say(f"the session is {state}; open it again with: rocmtune-tui {shlex.quote(str(folder))}")
+    sys.exit(app.return_code)
+
+
+def _open(request: TuneRequest) -> tuple[Session | None, list[str]]:
+    folder = request.named_session
+    if folder is None and not request.inputs:
+        return None, []
+    if folder:
+        copy = sample_sessions.working_copy(folder)
+        if not request.overrides:
+            # Looking at a session starts nothing; `p` does.
+            session = store.load(copy)
+            places.remember(copy)
+            return session, []
+        if copy != folder:
+            request = replace(request, inputs=[], session=copy)
+    launched = launch(request)
+    return store.load(launched.folder), launched.notes
+
+
+def main() -> NoReturn:
+    running.run(console)

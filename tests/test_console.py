@@ -1,0 +1,171 @@
+"""The console, by pressing keys against a real engine."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from support import QUICK, add_trial, new_session, our_processes, rows_of, wait_for
+
+from rocmtune.core.engine import client
+from rocmtune.core.engine.launch import TuneRequest, launch
+from rocmtune.core.session import places, store
+from rocmtune.tui.app import Console
+
+SIZE = (80, 24)
+SETTINGS = {"device": "cpu", "cache": "warm", "sampler": "grid", "warmup_ms": 0}
+SLOW = [f"ms-{10 + i / 100}" for i in range(25)]
+
+
+def screen_text(app):
+    return "\n".join(strip.text for strip in app.screen._compositor.render_strips())
+
+
+async def until(pilot, condition):
+    deadline = time.monotonic() + 90
+    while not (condition in screen_text(pilot.app) if isinstance(condition, str) else condition()):
+        assert time.monotonic() < deadline, screen_text(pilot.app)
+        await asyncio.sleep(0.05)
+
+
+def start(cli, *shapes):
+    launch(TuneRequest([str(cli.shapes(*shapes))], cli.session, overrides=SETTINGS))
+    return Console(cli.load())
+
+
+async def test_pause_prune_pin_undo_and_export_while_tuning(cli, faults):
+    faults(*SLOW)
+    app = start(cli, "4,32,64", "8,32,64")
+    async with app.run_test(size=SIZE, notifications=True) as pilot:
+        await until(
+            pilot, lambda: sum(t.state == "complete" for t in cli.load().trials.values()) > 4
+        )
+        await pilot.press("p")
+        await until(pilot, "PAUSED")
+        assert cli.load().state == "paused"
+        await until(pilot, "% busy")
+        for part in ("Telemetry", "Queue", "Candidates of 4x32x64", "Details", "Events", "q leave"):
+            assert part in screen_text(app)
+
+        await pilot.press("j")
+        pruned = app.screen.trial.id
+        await pilot.press("x", "j")
+        pinned = app.screen.trial.id
+        await pilot.press("b", "j", "x", "z", "2", "j", "h")
+        await until(pilot, lambda: cli.load().targets[2].paused)
+        trials = cli.load().trials.values()
+        assert [t.id for t in trials if t.pruned] == [pruned]
+        assert [t.id for t in trials if t.pinned] == [pinned]
+
+        await pilot.press("x", "r", *"mood=1", "enter")
+        await until(pilot, "no candidate has a parameter 'mood'")
+        await pilot.press("ctrl+u", *f"mode={SLOW[-1]}", "enter")
+        await until(pilot, "pruned the region")
+        await pilot.press("p")
+        await until(pilot, "FINISHED")
+        assert SLOW[-1] not in cli.by_mode()
+
+        await pilot.press("e", "enter")
+        await until(pilot, "wrote")
+        (row,) = rows_of(Path("best.csv").read_text())
+        assert (row["trial"], row["pinned"], row["verdict"]) == (str(pinned), "True", "slower")
+        await pilot.press("e", "enter")
+        await until(pilot, "enter again")
+        await pilot.press("escape", "q")
+    assert app.return_value == cli.session
+
+
+@pytest.mark.parametrize(("key", "state"), [("enter", "running"), ("s", "stopped")])
+async def test_leaving_asks_whether_to_keep_tuning(cli, faults, key, state):
+    faults("hang")
+    app = start(cli)
+    async with app.run_test(size=SIZE) as pilot:
+        await pilot.press("question_mark")
+        assert "Prune or restore the selected trial" in screen_text(app)
+        await pilot.press("escape", "q")
+        assert "Keep tuning after you leave?" in screen_text(app)
+        await pilot.press("escape", "q", key)
+        await until(pilot, lambda: app.return_value)
+    assert cli.load().state == state
+    client.stop(cli.session)
+
+
+async def test_failure_text_is_shown_as_text_and_a_failure_cannot_be_pinned(cli, faults):
+    faults("raises")
+    app = start(cli)
+    async with app.run_test(size=SIZE, notifications=True) as pilot:
+        await until(pilot, "FINISHED")
+        await pilot.press("G", "b")
+        await until(pilot, "cannot be pinned")
+        await pilot.press("enter")
+        await until(pilot, "=HYPERLINK(1) [/opt/rocm/lib] [bold]\ufffd[2J")
+        assert "Traceback" in screen_text(app)
+    assert not cli.by_mode()["raises"].pinned
+
+
+async def test_the_cursor_stays_on_its_trial_when_the_ranking_changes(cli):
+    writer = new_session(cli.session)
+    for time_us in (30, 20, 10):
+        add_trial(writer, time_us)
+    app = Console(cli.load())
+    async with app.run_test(size=SIZE) as pilot:
+        await pilot.press("j")
+        add_trial(writer, 5)
+        writer.close()
+        await until(pilot, "5.00 us")
+        await pilot.press("x")
+        await until(pilot, "pruned")
+    assert [trial.id for trial in cli.load().trials.values() if trial.pruned] == [2]
+
+
+async def test_with_no_arguments_it_offers_recent_sessions_samples_and_a_new_run(cli, faults):
+    faults("right")
+    new_session(cli.folder / "[red]earlier").close()
+    places.remember(cli.folder / "[red]earlier")
+    cli.shapes()
+    app = Console(defaults=TuneRequest(overrides=SETTINGS))
+    async with app.run_test(size=SIZE) as pilot:
+        assert "recent [red]earlier" in screen_text(app)
+        await pilot.press("enter", *"absent.csv", "enter")
+        await until(pilot, "absent.csv: cannot read it")
+        await pilot.press("ctrl+u", *"shapes.csv", "enter")
+        await until(pilot, "FINISHED")
+    assert len(store.load(places.recent_sessions()[0]).verdicts) == 1
+
+
+@pytest.mark.parametrize("loss", ["closed terminal", "kill -9"])
+def test_losing_the_console_leaves_the_engine_and_the_same_command_attaches(cli, faults, loss):
+    runs = faults("hang")
+    program = [sys.executable, "-c", "from rocmtune.cli.console import main; main()"]
+
+    def open_console():
+        """The terminal is not its controlling one, so closing it sends no SIGHUP."""
+        ours, theirs = os.openpty()
+        streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+        process = subprocess.Popen(
+            [*program, cli.shapes(), *QUICK], start_new_session=True, **streams
+        )
+        os.close(theirs)
+        shown = b""
+        while b"Candidates" not in shown:
+            shown += os.read(ours, 1 << 16)
+        return process, ours
+
+    console, terminal = open_console()
+    wait_for(lambda: runs("ran-hang"))
+    (cli.session,) = places.recent_sessions()
+    engine_pid = cli.load().engine_pid
+    if loss == "kill -9":
+        console.kill()
+    os.close(terminal)
+    console.wait(30)
+
+    console, terminal = open_console()
+    assert (places.recent_sessions(), cli.load().engine_pid) == ([cli.session], engine_pid)
+    os.close(terminal)
+    console.wait(30)
+    cli("stop", cli.session)
+    wait_for(lambda: not our_processes())

@@ -1,0 +1,140 @@
+import contextlib
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from support import rows_of
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.formats import files
+from rocmtune.core.formats.inputs import InputOptions, read_inputs
+
+
+def read(content, name="shapes.csv", **options):
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_inputs([name], InputOptions(**options))
+
+
+def names(content, **options):
+    return [target.name for target in read(content, **options).targets]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "M,N,K\n1,4096,512\n16,128,2880",
+        "k,m,n\n512,1,4096\n2880,16,128\n",
+        " M , N , K \n 1 , 4096 , 512 \n\n\n16,128,2880\n,,\n",
+        "\ufeffM,N,K\r\n1,4096,512\r\n16,128,2880\r\n",
+        "M,N,K\r1,4096,512\r16,128,2880\r",
+        "sep=;\nM;N;K\n1;4096,0;512\n16;128;2880\n",
+        "M\tN\tK\n1\t4096\t512\n16\t128\t2880\n".encode("utf-16"),
+        "Größen für Llama 3.1, 2026\n\nM;N;K;Notiz\n1;4096;512;é\n16;128;2880;\n".encode("cp1252"),
+        "The M N K of our model\nM,N,K\n1,4096,512\n1,4096,512\nM,N,K\n16,128,2880\n",
+        "M,N,K\n1,4096,512\nK,N,M\n2880,128,16\n",
+        ',M,N,K,note\n0,1.0,"4,096",512,"two\nlines"\n1,16,128,2880,"a, b"\n',
+        '"M","N","K"\n"1","4096","512"\n"16","128","2880"\n',
+        "# M N K\n1   4096  512\n16  128   2880\n",
+        "| M | N | K |\n|---|---|---|\n| 1 | 4096 | 512 |\n| 16 | 128 | 2880 |\n",
+        "1,4096,512\n16,128,2880\n",
+        "decode shapes\n1x4096x512\n(16, 128, 2880)  # router\n",
+    ],
+)
+def test_a_list_reads_the_same_however_it_was_saved(content):
+    assert names(content) == ["1x4096x512 bf16", "16x128x2880 bf16"]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("M,N,K\n1,2,3\n\n1,abc,3\n", "line 4: N is 'abc'"),
+        ("M,N,K\n0,2,3\n", "line 2: M is 0"),
+        ("M,N,K\n-4,2,3\n", "line 2: M is '-4'"),
+        ("M,N,K\n1,2.5,3\n", "line 2: N is '2.5'"),
+        ("M,N,K\n1,2,nan\n", "line 2: K is 'nan'"),
+        ("M,N,K\n1,2,99999999999\n", "line 2: K is 99999999999"),
+        ("M;N;K\n1;4.096;3\n", "line 2: N is '4.096', which could be a fraction"),
+        ("M,N,K\n1,4,096,512\n", "line 2: 4 values under a header of 3"),
+        ("M,N,K\n1,2\n", "line 2: K is missing"),
+        ("M,N,K\n1,2,3\n16\n", "line 3: N is missing"),
+        ("M,N,K\n1,2,3\n4;5;6\n", "line 3: M is '4;5;6'"),
+        ('M,N,K,note\n1,2,3,"open\n4,5,6,x\n', "line 2: a quote opens here"),
+        ("M,N,K,bias\n1,2,3,maybe\n", "line 2: bias is 'maybe'"),
+        ("M,N,K,dtype\n1,2,3,bf17\n", "line 2: dtype is 'bf17'"),
+        ("M,N,K,m\n1,2,3,4\n", "line 1: the column m appears twice"),
+        ("M,N\n1,2\n", "line 1: the header has no K column"),
+        ("1,2,3\n4,x,6\n", "line 2: N is 'x'"),
+        ("1,x,3\n4,5,6\n", "line 1: N is 'x'"),
+        ("1,2,3,4\n", "line 1: expected three whole numbers"),
+        ("M,N,K\n", "has a header but no shapes"),
+        ("", "holds no M, N, K shapes"),
+        (b"PK\3\4\0\0", "not a text file"),
+    ],
+)
+def test_a_bad_value_names_the_file_the_line_and_the_cause(content, message):
+    with pytest.raises(InputError, match=r"^shapes\.csv") as raised:
+        read(content)
+    assert message in str(raised.value)
+
+
+def test_a_title_between_rows_is_skipped_aloud():
+    found = read("M,N,K\n1,2,3\nprefill shapes\n4,5,6\n")
+    assert [target.source for target in found.targets] == [f"shapes.csv, line {n}" for n in (2, 4)]
+    assert found.notes == ["shapes.csv, line 3: skipped as a title: 'prefill shapes'"]
+
+
+def test_aiter_columns_tell_gemms_of_one_size_apart():
+    content = (
+        "gfx,cu_num,M,N,K,bias,dtype,outdtype,scaleAB,bpreshuffle,us\n"
+        "gfx942,304,1,2,3,False,torch.bfloat16,torch.bfloat16,False,False,4.1\n"
+        "gfx950,256,1,2,3,False,torch.bfloat16,torch.bfloat16,False,False,-1\n"
+        "gfx950,256,1,2,3,TRUE,torch.float16,torch.float16,False,False,0\n"
+        "gfx950,256,1,2,3,False,torch.bfloat16,torch.float32,False,True,0\n"
+    )
+    assert names(content) == [
+        "1x2x3 bf16",
+        "1x2x3 fp16+bias",
+        "1x2x3 bf16 bpreshuffle and fp32 output",
+    ]
+    assert names(content, dtype="fp16") == ["1x2x3 fp16", "1x2x3 fp16+bias"]
+
+
+def test_a_quantised_or_batched_table_is_not_taken_for_plain_bf16():
+    assert names("M,N,K,q_dtype_w\n1,2,3,torch.float8_e4m3fnuz\n") == ["1x2x3 fp8"]
+    assert names("M,N,K\n1,2,3\n", name="a4w4_blockscale_untuned_gemm.csv") == ["1x2x3 fp4"]
+    assert read("B,M,N,K\n16,1,2,3\n").targets[0].family == "batched_gemm"
+
+
+def test_a_file_past_the_size_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(files, "LARGEST_INPUT_BYTES", 16)
+    with pytest.raises(InputError, match="larger than the limit"):
+        read("M,N,K\n" + "1,2,3\n" * 5)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], deadline=None)
+@given(st.lists(st.sampled_from([*'MNK,;\t" \n\r1230.x-#\0é', "M,N,K\n", "1,2,3"])).map("".join))
+def test_any_text_gives_valid_shapes_or_an_input_error(content):
+    with contextlib.suppress(InputError):
+        assert all(target.spec[axis] > 0 for target in read(content).targets for axis in "MNK")
+
+
+def test_the_shapes_command_prints_a_list_that_it_can_read_again(cli):
+    printed = cli("shapes", "demo", "demo").stdout
+    assert printed.startswith("family,M,N,K,dtype")
+    assert len(rows_of(printed)) == 8
+    assert names(printed)[:2] == ["1x960x576 bf16", "1x576x576 bf16"]
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "dtypes"),
+    [
+        ("llama70B_untuned_gemm_bf16.csv", 156, {"bf16"}),
+        ("gptoss_bf16_untuned_gemm.csv", 89, {"bf16"}),
+        ("a8w8_blockscale_tuned_gemm_qwen3_235b.csv", 128, {"fp8"}),
+        ("dsv3_a4w4_blockscale_tuned_gemm.csv", 30, {"fp4"}),
+    ],
+)
+def test_real_aiter_tables(shared_data, name, count, dtypes):
+    targets = read_inputs([str(shared_data / "aiter" / name)], InputOptions()).targets
+    assert (len(targets), {target.spec["dtype"] for target in targets}) == (count, dtypes)

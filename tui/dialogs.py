@@ -1,0 +1,128 @@
+"""Help, questions and forms that open over a screen."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Generic, TypeVar
+
+from rich.text import Text
+from textual.app import ComposeResult
+from textual.binding import BindingType
+from textual.containers import Horizontal, VerticalScroll
+from textual.screen import ModalScreen
+from textual.widgets import Input, Label, OptionList, Select, Static
+
+from rocmtune.core.errors import RocmtuneError
+from rocmtune.core.formats.display import printable
+
+T = TypeVar("T")
+
+
+class Dialog(ModalScreen[T | None], Generic[T]):
+    BINDINGS: ClassVar[list[BindingType]] = [("escape", "dismiss")]
+
+    def __init__(self, title: str) -> None:
+        super().__init__()
+        self._title = title
+
+    def frame(self, *, can_focus: bool = False) -> VerticalScroll:
+        frame = VerticalScroll(classes="dialog", can_focus=can_focus)
+        frame.border_title = Text(printable(self._title))
+        return frame
+
+
+class TextDialog(Dialog[None]):
+    BINDINGS: ClassVar[list[BindingType]] = [("question_mark,q,enter", "dismiss")]
+
+    def __init__(self, title: str, text: str) -> None:
+        super().__init__(title)
+        self._text = text
+
+    def compose(self) -> ComposeResult:
+        with self.frame(can_focus=True):
+            yield Static(Text(printable(self._text)))
+
+
+def help_dialog(rows: Sequence[tuple[str, str]], legend: str = "") -> TextDialog:
+    lines = [f"{keys:<16} {meaning}" for keys, meaning in rows]
+    return TextDialog("Keys (esc closes)", "\n".join([*lines, "", legend]).strip())
+
+
+class LeaveDialog(Dialog[bool]):
+    """Answers whether to keep tuning."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        ("k,y,q", "answer(True)"),
+        ("s,n", "answer(False)"),
+    ]
+
+    def compose(self) -> ComposeResult:
+        with self.frame():
+            yield Static("Keep tuning after you leave? Either way, the same command carries on.")
+            yield OptionList(
+                "k    Keep tuning in the background",
+                "s    Stop tuning",
+                "esc  Stay here",
+                compact=True,
+            )
+
+    def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
+        self.dismiss((True, False, None)[event.option_index])
+
+    def action_answer(self, keep_tuning: bool) -> None:
+        self.dismiss(keep_tuning)
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    value: str = ""
+    placeholder: str = ""
+    choices: Sequence[str] = ()
+
+
+class FormDialog(Dialog[T]):
+    """Stays open, with what was typed, for as long as `submit` refuses it."""
+
+    AUTO_FOCUS = "Input"
+
+    def __init__(
+        self,
+        title: str,
+        fields: Sequence[Field],
+        hint: str,
+        submit: Callable[[dict[str, str]], T],
+    ) -> None:
+        super().__init__(title)
+        self._fields = fields
+        self._hint = hint
+        self._submit = submit
+
+    def compose(self) -> ComposeResult:
+        with self.frame():
+            for field in self._fields:
+                with Horizontal(classes="field"):
+                    yield Label(field.name[0].upper() + field.name[1:])
+                    if field.choices:
+                        options = [(Text(choice), choice) for choice in field.choices]
+                        yield Select(options, allow_blank=False, compact=True, id=field.name)
+                    else:
+                        yield Input(field.value, field.placeholder, compact=True, id=field.name)
+            yield Static(Text(printable(self._hint)), classes="hint")
+            yield Static(classes="problem")
+
+    def on_select_changed(self, event: Select.Changed) -> None:
+        # Enter then submits, where it would otherwise open the list again.
+        self.query(Input).first().focus()
+
+    async def on_input_submitted(self) -> None:
+        values = {widget.id or "": widget.value.strip() for widget in self.query(Input)}
+        values |= {widget.id or "": str(widget.value) for widget in self.query(Select)}
+        problem = self.query_one(".problem", Static)
+        problem.update("")
+        try:
+            result = await asyncio.to_thread(self._submit, values)
+        except (RocmtuneError, OSError) as error:
+            problem.update(Text(printable(str(error))))
+        else:
+            self.dismiss(result)

@@ -1,0 +1,89 @@
+"""The console's forms, and what each does when it is submitted."""
+
+import os
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+from rocmtune.core.engine import client
+from rocmtune.core.engine.commands import Control
+from rocmtune.core.engine.launch import Launched, TuneRequest, launch
+from rocmtune.core.errors import InputError
+from rocmtune.core.formats import exports
+from rocmtune.core.formats.display import parse_counts, parse_duration_s
+from rocmtune.core.session import store
+from rocmtune.core.session.records import Target
+from rocmtune.core.session.settings import DEFAULT_TRIALS
+from rocmtune.sample_sessions import input_path
+from rocmtune.tui.dialogs import Field, FormDialog
+
+
+def export_form(folder: Path) -> FormDialog[str]:
+    warned_of: set[Path] = set()
+
+    def submit(values: dict[str, str]) -> str:
+        path = Path(_expanded(values["file"]) or f"{values['format']}.csv").absolute()
+        if path.is_file() and path not in warned_of:
+            warned_of.add(path)
+            raise InputError(f"{path} exists. Press enter again to replace it.")
+        exports.export(store.load(folder), values["format"], path)
+        return f"wrote {path}"
+
+    fields = [
+        Field("file", placeholder="best.csv, trials.csv or samples.csv, in the current folder"),
+        Field("format", choices=list(exports.FORMATS)),
+    ]
+    hint = "A row per target (best), candidate (trials) or raw timing (samples).\n"
+    return FormDialog("Export", fields, f"{hint}enter writes, tab moves, esc cancels", submit)
+
+
+def rule_form(folder: Path, target: Target, parameters: list[str]) -> FormDialog[str]:
+    scopes = ["every target", f"only {target.name}"]
+
+    def submit(values: dict[str, str]) -> str:
+        target_id = None if values["scope"] == scopes[0] else target.id
+        return client.send(folder, Control("prune", rule=values["rule"], target_id=target_id))
+
+    fields = [
+        Field("rule", placeholder="block_m=16, or block_m>=128,num_warps=4"),
+        Field("scope", choices=scopes),
+    ]
+    return FormDialog("Prune a region", fields, f"Parameters: {', '.join(parameters)}", submit)
+
+
+def new_run_form(defaults: TuneRequest) -> FormDialog[Launched]:
+    def submit(values: dict[str, str]) -> Launched:
+        overrides = dict(defaults.overrides)
+        overrides |= {name: values[name] for name in ("trials", "device") if values[name]}
+        if values["time"]:
+            overrides["time_s"] = parse_duration_s(values["time"])
+        options = defaults.input_options
+        if values["TP"]:
+            options = replace(options, tp=parse_counts(values["TP"])[0])
+        if values["tokens"]:
+            options = replace(options, tokens=parse_counts(values["tokens"]))
+        session = Path(_expanded(values["session"])) if values["session"] else defaults.session
+        return launch(TuneRequest(_input_names(values["input"]), session, options, overrides))
+
+    fields = [
+        Field("input", placeholder="shapes.csv, config.json, org/model or demo"),
+        Field("trials", placeholder=f"{DEFAULT_TRIALS} candidates per target"),
+        Field("time", placeholder="no limit; or 10m"),
+        Field("device", placeholder="auto; or cpu, or 0,1"),
+        Field("TP", placeholder="1 (models only)"),
+        Field("tokens", placeholder="1,16,32,64,128,256,512,2048 (models only)"),
+        Field("session", placeholder="a folder named after the input, in your data folder"),
+    ]
+    return FormDialog("New run", fields, "enter starts, tab moves, esc cancels", submit)
+
+
+def _input_names(text: str) -> list[str]:
+    try:
+        names = [text] if os.path.lexists(_expanded(text)) else shlex.split(text)
+    except ValueError as error:
+        raise InputError(f"input: {error}") from None
+    return [input_path(_expanded(name)) for name in names]
+
+
+def _expanded(path: str) -> str:
+    return os.path.expanduser(path)  # noqa: PTH111 - Path.expanduser raises for an unknown user

@@ -1,0 +1,52 @@
+"""The one table of keys. The bindings, the footer and the help all come from it."""
+
+from textual.binding import Binding, BindingType
+
+
+def _key(keys: str, action: str, label: str, meaning: str, *, show: bool = False) -> Binding:
+    display = {"question_mark": "?", "escape": "esc"}.get(keys.split(",")[0])
+    return Binding(keys, action, label, show, display, tooltip=meaning, id=action)
+
+
+SESSION: list[BindingType] = [
+    _key("question_mark", "help", "help", "Show these keys", show=True),
+    _key("p", "pause_session", "pause", "Pause, resume or restart the session", show=True),
+    _key("h", "mark('pause')", "hold", "Pause or resume the selected trial or target", show=True),
+    _key("x", "mark('prune')", "prune", "Prune or restore the selected trial or target", show=True),
+    _key("b", "mark('pin')", "pin", "Pin or unpin the selected trial or target", show=True),
+    _key("r", "prune_by_rule", "rule", "Prune a region, such as block_m=16"),
+    _key("z,u", "undo", "undo", "Undo the last pause, prune or pin", show=True),
+    _key("e", "export", "export", "Export to CSV", show=True),
+    _key("f", "zoom", "zoom", "Fill the screen with this panel, or go back", show=True),
+    _key("escape", "back", "back", "Leave the zoom; otherwise follow the tuning again"),
+    _key("enter", "open", "open", "Show the target's trials, or the trial's details"),
+    _key("q", "leave", "leave", "Leave, and choose whether tuning goes on", show=True),
+    *(Binding(str(number), f"focus_panel({number})", show=False) for number in range(1, 6)),
+]
+
+TABLE: list[BindingType] = [
+    Binding("up,k", "move(-1)", show=False),
+    Binding("down,j", "move(1)", show=False),
+    Binding("pageup", "page(-1)", show=False),
+    Binding("pagedown", "page(1)", show=False),
+    Binding("home,g", "jump(0)", show=False),
+    Binding("end,G", "jump(-1)", show=False),
+]
+
+HOME: list[BindingType] = [
+    _key("enter", "open", "open", "Open the selected entry", show=True),
+    _key("n", "new_run", "new run", "Tune other shapes", show=True),
+    _key("question_mark", "help", "help", "Show these keys", show=True),
+    _key("q", "app.quit", "leave", "Leave", show=True),
+]
+
+_MOVING = [("tab, 1-5", "Go to a panel"), ("j k g G, arrows", "Move in a table")]
+
+
+def help_rows(bindings: list[BindingType]) -> list[tuple[str, str]]:
+    rows = [
+        (binding.key_display or binding.key.replace(",", ", "), binding.tooltip)
+        for binding in bindings
+        if isinstance(binding, Binding) and binding.tooltip
+    ]
+    return rows + (_MOVING if bindings is SESSION else _MOVING[1:])

@@ -1,0 +1,1 @@
+"""The panels of the session screen, one to a module."""

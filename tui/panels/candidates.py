@@ -1,0 +1,91 @@
+"""The trials of the selected target, best first."""
+
+from collections.abc import Sequence
+
+from rich.text import Text
+
+from rocmtune.core.formats.display import printable, time_text
+from rocmtune.core.session.ranking import Standing
+from rocmtune.core.session.records import Trial
+from rocmtune.core.session.state import Session
+from rocmtune.tui.table import Column, Table
+from rocmtune.tui.text import Piece, tone_of
+
+_NOT_RANKED_ORDER = ("running", "compiling", "queued", "paused", "failed", "skipped", "pruned")
+
+
+class CandidatesPanel(Table):
+    def __init__(self) -> None:
+        super().__init__(id="candidates", title="3 Candidates")
+
+    def show(self, session: Session, standing: Standing) -> None:
+        self.border_title = Text(printable(f"3 Candidates of {standing.target.name}"))
+        others = [t for t in session.trials_of(standing.target) if t.state != "complete"]
+        others.sort(key=lambda trial: _NOT_RANKED_ORDER.index(session.trial_status(trial)))
+        # A pruned trial keeps its place, so that the cursor does not leap away with it.
+        trials = [*standing.measured, *others]
+        widths = _parameter_widths(trials)
+        columns = [
+            Column("trial", max(5, 1 + len(str(len(session.trials)))), is_number=True),
+            Column("stage", 9),
+            Column("time", 8, is_number=True),
+            Column("spread", 6, is_number=True),
+            Column("error", 7, is_number=True),
+            Column("gain", 6, is_number=True),
+            Column(" ".join(_initials(name).rjust(width) for name, width in widths.items())),
+        ]
+
+        def cells_of(trial_id: int) -> list[Piece]:
+            trial = session.trials[trial_id]
+            metrics = trial.metrics if trial.state == "complete" else {}
+            values = " ".join(str(trial.params.get(n, "")).rjust(w) for n, w in widths.items())
+            cells: list[Piece] = [
+                (f"{'*' * trial.pinned}{trial.id}", "accent" if trial.pinned else "plain"),
+                _stage(session, trial),
+                (
+                    time_text(metrics["time_us"]) if "time_us" in metrics else "",
+                    "strong" if trial is standing.best else "plain",
+                ),
+                (f"{metrics['spread']:.1%}" if "spread" in metrics else "", "plain"),
+                ("" if trial.error is None else f"{trial.error:.1e}", "plain"),
+                _gain(session, standing, trial),
+                (f"{trial.provider} (baseline)", "accent")
+                if trial.is_baseline
+                else (values, "plain"),
+            ]
+            return [(text, "faint") for text, _ in cells] if session.is_pruned(trial) else cells
+
+        self.set_rows(columns, [trial.id for trial in trials], cells_of)
+
+
+def _stage(session: Session, trial: Trial) -> Piece:
+    status = session.trial_status(trial)
+    if status == "failed":
+        return f"! {trial.failure_kind}", "error"
+    if trial.paused and status != "pruned":
+        return "paused", "warning"
+    return (trial.stage or status) if status == "complete" else status, tone_of(status)
+
+
+def _gain(session: Session, standing: Standing, trial: Trial) -> Piece:
+    if trial.state != "complete" or trial.is_baseline:
+        return "", "plain"
+    if verdict := session.verdicts.get(trial.id):
+        if verdict.outcome != "inconclusive":
+            return f"{verdict.speedup:.2f}x", tone_of(verdict.outcome)
+        return f"~{verdict.speedup:.2f}x", "faint"
+    speedup = standing.speedup_of(trial)
+    return "" if speedup is None else f"~{speedup:.2f}x", "faint"
+
+
+def _parameter_widths(trials: Sequence[Trial]) -> dict[str, int]:
+    widths: dict[str, int] = {}
+    for trial in trials:
+        for name, value in trial.params.items():
+            widths[name] = max(widths.get(name) or len(_initials(name)), len(str(value)))
+    return widths
+
+
+def _initials(name: str) -> str:
+    """`bm` for block_m. The details panel spells the names out."""
+    return "".join(word[:1] for word in name.split("_")) if "_" in name else name

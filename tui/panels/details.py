@@ -1,0 +1,82 @@
+"""Everything that is known about the selected trial."""
+
+import contextlib
+from collections.abc import Iterator
+
+from textual.app import ComposeResult
+from textual.containers import VerticalScroll
+from textual.widgets import Static
+
+from rocmtune.core.errors import RocmtuneError
+from rocmtune.core.formats.display import time_text
+from rocmtune.core.session import store
+from rocmtune.core.session.ranking import Standing
+from rocmtune.core.session.records import Measurement, Trial, describe
+from rocmtune.core.session.state import Session
+from rocmtune.core.session.summary import verdict_text
+from rocmtune.tui.text import Piece, styled, tone_of
+
+
+class DetailsPanel(VerticalScroll):
+    ALLOW_MAXIMIZE = True
+
+    def __init__(self) -> None:
+        super().__init__(id="details", classes="panel")
+        self.border_title = "4 Details"
+        self._shown: object = None
+
+    def compose(self) -> ComposeResult:
+        yield Static()
+
+    def show(self, session: Session, standing: Standing, trial: Trial | None) -> None:
+        target = standing.target
+        showing = target.id, trial and trial.id, session.change_count(target), session.engine_pid
+        if showing == self._shown:
+            return
+        self._shown = showing
+        pieces: list[Piece] = []
+        if target.failure and not (trial and trial.failure and trial.failure in target.failure):
+            pieces.append((f"{target.failure}\n", "error"))
+        if trial:
+            pieces += _about_trial(session, standing, trial)
+        pieces.append((f"target {target.id}: {target.name}, from {target.source}", "faint"))
+        self.query_one(Static).update(styled(self.app.current_theme, *pieces))
+
+
+def _about_trial(session: Session, standing: Standing, trial: Trial) -> Iterator[Piece]:
+    status = session.trial_status(trial)
+    marks = {
+        "baseline": trial.is_baseline,
+        "pinned": trial.pinned,
+        "paused": trial.paused and status != "paused",
+        "by rule": status == "pruned" and not trial.pruned,
+        "exported": trial is standing.best and not standing.target.pruned,
+    }
+    yield f"trial {trial.id} ", "strong"
+    yield ", ".join([status, *(mark for mark, on in marks.items() if on)]), tone_of(status)
+    headline, _, failure_details = (trial.failure or "").partition("\n")
+    if headline:
+        yield f"\n{trial.failure_kind}: {headline}", "error"
+    if verdict := session.verdicts.get(trial.id):
+        yield f"\n{verdict_text(verdict)}, {verdict.pairs} pairs", tone_of(verdict.outcome)
+    yield f"\n{trial.provider} {describe(trial.params)}\n", "plain"
+    if trial.error is not None:
+        yield (
+            f"largest error {trial.error:.2e}; {trial.executions} runs of its budget used\n",
+            "plain",
+        )
+    with contextlib.suppress(RocmtuneError):  # The screen's next refresh reports it.
+        for measurement in store.measurements_of(session.folder, trial.id):
+            yield _about_measurement(measurement), "plain"
+    if failure_details.strip():
+        yield f"{failure_details.strip()}\n", "plain"
+
+
+def _about_measurement(measurement: Measurement) -> str:
+    samples = measurement.samples
+    conditions = ", ".join(f"{name} {value}" for name, value in measurement.conditions.items())
+    return (
+        f"{measurement.stage}: {time_text(measurement.metrics.get('time_us'))}, {len(samples)} "
+        f"samples from {time_text(min(samples, default=None))} to "
+        f"{time_text(max(samples, default=None))}; {measurement.origin}, {conditions}\n"
+    )

@@ -1,0 +1,44 @@
+"""The two lines on top: what is running, how far it is, and what has been gained."""
+
+from textual.widgets import Static
+
+from rocmtune.core.formats.display import duration_text
+from rocmtune.core.session.state import Session
+from rocmtune.core.session.summary import Summary, hardware_text
+from rocmtune.tui.text import Piece, first_line, styled, tone_of
+
+
+class Headline(Static):
+    DEFAULT_CSS = "Headline { text-wrap: nowrap; text-overflow: ellipsis; }"
+
+    def show(self, session: Session, summary: Summary) -> None:
+        run = session.run
+        clock = duration_text(run.elapsed_s)
+        if session.settings.time_s:
+            clock += f" of {duration_text(session.settings.time_s)}"
+        progress = f"{summary.targets_ended}/{summary.targets} targets, {summary.trials_run} trials"
+        cache = ", warm cache" if session.settings.cache == "warm" else ""
+        self.update(
+            styled(
+                self.app.current_theme,
+                (f" {session.state.upper()} ", tone_of(session.state)),
+                (f" {progress}, {clock}  ", "plain"),
+                (f"{hardware_text(run.environment)}{cache}", "strong"),
+                (f"  {', '.join(run.inputs)}\n ", "faint"),
+                *_notice(session),
+                (summary.verdict_text(), "plain"),
+            ),
+            layout=False,
+        )
+
+
+def _notice(session: Session) -> list[Piece]:
+    run = session.run
+    if problem := run.failure or run.refusal:
+        return [(f"{first_line(problem)}  ", "error")]
+    if session.state == "paused":
+        return [("p resumes.  ", "warning")]
+    if session.state == "stopped":
+        hints = {None: "The engine is gone; p restarts it.", "held": "Only held work is left (h)."}
+        return [(f"{hints.get(run.ending, 'p carries on.')}  ", "warning")]
+    return []

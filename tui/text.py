@@ -1,0 +1,44 @@
+"""Styled text that is never parsed as markup, whatever it holds."""
+
+from typing import Literal
+
+from rich.style import Style
+from rich.text import Text
+from textual.theme import Theme
+
+from rocmtune.core.formats.display import printable
+
+Tone = Literal["plain", "strong", "faint", "primary", "accent", "success", "warning", "error"]
+Piece = tuple[str, Tone]
+
+_TONES: dict[str, Tone] = {
+    **dict.fromkeys(("running", "searching", "finalising", "confirming", "compiling"), "primary"),
+    **dict.fromkeys(("faster", "finished"), "success"),
+    **dict.fromkeys(("paused", "held", "stopped", "skipped", "inconclusive", "warning"), "warning"),
+    **dict.fromkeys(("failed", "error"), "error"),
+    **dict.fromkeys(("queued", "pruned", "unconfirmed"), "faint"),
+}
+
+
+def tone_of(word: str | None) -> Tone:
+    """The colour of a state or a verdict. The word is always shown too."""
+    return _TONES.get(word or "", "plain")
+
+
+def style_of(tone: Tone, theme: Theme) -> Style:
+    if tone in ("plain", "strong", "faint"):
+        return Style(bold=tone == "strong" or None, dim=tone == "faint" or None)
+    return Style(color=getattr(theme, tone))
+
+
+def styled(theme: Theme, *pieces: Piece) -> Text:
+    return Text.assemble(*((printable(text), style_of(tone, theme)) for text, tone in pieces))
+
+
+def first_line(text: str | None) -> str:
+    return (text or "").partition("\n")[0]
+
+
+def bar(fraction: float, width: int) -> str:
+    filled = round(min(max(fraction, 0), 1) * width)
+    return "█" * filled + "░" * (width - filled)
