@@ -13,6 +13,7 @@ from support import QUICK, add_trial, new_session, our_processes, rows_of, wait_
 from rocmtune.core.engine import client
 from rocmtune.core.engine.launch import TuneRequest, launch
 from rocmtune.core.session import places, store
+from rocmtune.sample_sessions import recorded_sessions
 from rocmtune.tui.app import Console
 
 SIZE = (80, 24)
@@ -129,6 +130,7 @@ async def test_with_no_arguments_it_offers_recent_sessions_samples_and_a_new_run
     app = Console(defaults=TuneRequest(overrides=SETTINGS))
     async with app.run_test(size=SIZE) as pilot:
         assert "recent [red]earlier" in screen_text(app)
+        assert "sample smollm2-135m-nvidia-h200" in screen_text(app)
         await pilot.press("enter", *"absent.csv", "enter")
         await until(pilot, "absent.csv: cannot read it")
         await pilot.press("ctrl+u", *"shapes.csv", "enter")
@@ -169,3 +171,15 @@ def test_losing_the_console_leaves_the_engine_and_the_same_command_attaches(cli,
     console.wait(30)
     cli("stop", cli.session)
     wait_for(lambda: not our_processes())
+
+
+async def test_a_sample_opens_as_a_copy_and_names_its_hardware():
+    recorded = {folder: (folder / "session.db").read_bytes() for folder in recorded_sessions()}
+    app = Console()
+    async with app.run_test(size=SIZE) as pilot:
+        await pilot.press("G", "enter")
+        await until(pilot, "FINISHED")
+        assert "NVIDIA H" in screen_text(app)
+        await pilot.press("j", "b")
+        await until(pilot, "pinned")
+    assert recorded == {folder: (folder / "session.db").read_bytes() for folder in recorded}

@@ -26,9 +26,9 @@ _WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,30})(?:[.,]0{1,2}|[.,]0{4,})?")
 _GROUPED_NUMBER = re.compile(
     r"[1-9][0-9]{0,2}([,_' \u00a0\u202f\u2019])[0-9]{3}(?:\1[0-9]{3}){0,5}"
 )
-_BARE_ROW = re.compile(
-    r"[(\[]?\s*(\d+)(?:\s*[,;|x×]\s*|\s+)(\d+)(?:\s*[,;|x×]\s*|\s+)(\d+)[)\],;\s]*"
-)
+_EXPONENT = re.compile(r"([1-9])(?:[.,]([0-9]{1,20}))?[eE]\+?([0-9]{1,2})")
+# Not a spreadsheet's error value, such as #REF!, which stands where a number should.
+_COMMENT = re.compile(r'"?(//|```|#(?!N/A|#+[,;\t]|[A-Z/0]+[!?]))')
 # These AITER tables name their operands' type only in the file's name and in the kernels' names.
 _DTYPES_BY_NAME = (("a4w4", "fp4"), ("fp4", "fp4"), ("blockscale", "fp8"), ("a8w8", "int8"))
 
@@ -55,7 +55,7 @@ def read_shape_list(path: Path, text: str, notes: list[str]) -> Iterator[tuple[i
             shape = None
             if _is_header(line):
                 header = _parse_header(lines[index])
-            elif not line.strip(",;|\t\"' -:") or line.lstrip('"').startswith(("#", "//")):
+            elif not line.strip(",;|\t\"' -:") or _COMMENT.match(line):
                 pass
             elif header:
                 cells, extra_lines = _split_row(lines, index, header.delimiter)
@@ -129,25 +129,26 @@ def _split_row(lines: list[str], index: int, delimiter: str) -> tuple[list[str],
 
 
 def _parse_bare_row(line: str, *, may_be_title: bool) -> GemmShape | None:
-    line = line.partition("#")[0].replace('"', "").strip()
-    if match := _BARE_ROW.fullmatch(line):
-        m, n, k = (_dimension(name, cell) for name, cell in zip("MNK", match.groups(), strict=True))
-        return GemmShape(m, n, k)
-    cells = [cell.strip() for cell in re.split(r"[,;\t|]", line) if cell.strip()]
+    line = re.sub(r"\s#.*", "", line).strip()
+    unwrapped = line.rstrip(",").strip("()[]")
+    if delimiter := next((d for d in ";\t|," if d in unwrapped), None):
+        cells = [cell for cell in _cells(unwrapped, delimiter) if cell]
+    else:
+        cells = re.split(r"\s*(?<=\d|\s)[x×]\s*|\s+", unwrapped)
     named = {_column(cell) for cell in cells} & {"m", "n", "k"}
     if len(named) == 2:
         raise _BadRowError(f"the header has no {({'m', 'n', 'k'} - named).pop().upper()} column")
     if "model_dim" in cells:
         raise _BadRowError("this is a fused-MoE table, and only GEMM tables can be read")
-    numbers = sum(bool(re.fullmatch(r"[-+]?[\d.]+", word)) for word in re.split(r"[,;|\s]+", line))
-    if may_be_title and (numbers < 2 or not re.match(r"[-+(\[]?\d|\w+\s*[,;|\t]\s*\d", line)):
+    numbers = sum(bool(re.fullmatch(r"[-+]?\d[\d\W_Ee]*", cell)) for cell in cells)
+    if may_be_title and (numbers < 2 or 2 * numbers <= len(cells)):
         return None
-    if len(cells) == 3:
-        for name, cell in zip("MNK", cells, strict=True):
-            _dimension(name, cell)
-    raise _BadRowError(
-        f"expected three whole numbers (M, N, K), or a header that names them; found {line[:60]!r}"
-    )
+    if len(cells) != 3:
+        raise _BadRowError(
+            f"expected three whole numbers (M, N, K), or a header naming them; found {line[:60]!r}"
+        )
+    m, n, k = (_dimension(name, cell) for name, cell in zip("MNK", cells, strict=True))
+    return GemmShape(m, n, k)
 
 
 def _parse_row(cells: list[str], header: _Header, file_name: str) -> GemmShape | None:
@@ -181,6 +182,11 @@ def _dimension(name: str, text: str) -> int:
         value = int(match[1])
     elif re.fullmatch(r"\d{1,3}(\.\d{3}|,000)", text):
         raise _BadRowError(f"{name} is {text!r}, which could be a fraction; write plain digits")
+    elif match := _EXPONENT.fullmatch(text):
+        digits, length = match[1] + (match[2] or ""), int(match[3]) + 1
+        if len(digits) < length or digits[length:].strip("0"):
+            raise _BadRowError(f"{name} is {text!r}, which may be rounded; write plain digits")
+        value = int(digits[:length])
     elif _GROUPED_NUMBER.fullmatch(text):
         value = int(re.sub(r"\D", "", text))
     elif re.fullmatch(r"\d{4,30}[.,]000", text):
