@@ -13,7 +13,7 @@ from rocmtune.cli.running import say
 from rocmtune.core import __version__
 from rocmtune.core.engine.launch import TuneRequest, launch
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.inputs import read_inputs
+from rocmtune.core.profiles.work import read_work
 from rocmtune.core.session import database, places, store
 from rocmtune.core.session.state import Session
 from rocmtune.tui.app import Console
@@ -26,20 +26,25 @@ from rocmtune.tui.app import Console
 def console(**values: Any) -> None:
     """Tune in a live console, attach to a session, or (with no arguments) browse.
 
-    INPUT is a CSV of GEMM shapes, a model's config.json or Hugging Face id, or `demo`. Tuning goes
-    on if the terminal is lost, and the same command attaches again.
+    INPUT is a profiler trace, a CSV of GEMM shapes, a model's config.json or Hugging Face id, or
+    `demo`. Tuning goes on if the terminal is lost, and the same command attaches again.
     """
     request = options.to_request(values)
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
-        read_inputs(request.inputs, request.input_options)  # A bad input is the likelier cause.
+        # A bad input is the more useful thing to report.
+        read_work(request.inputs, request.input_options, request.trace_options)
         raise InputError("the console needs a terminal; `rocmtune tune` runs without one")
     session, notes = _open(request)
+    earlier_refusal = session.run.refusal if session and session.engine_pid is None else None
     app = Console(session, notes, defaults=request, theme=values["theme"])
     folder = app.run()
     for note in notes:
         say(f"warning: {note}")
     if folder and database.is_session(folder):
-        state = store.peek(folder).state
+        shown = store.peek(folder)
+        if shown.run.refusal and shown.run.refusal != earlier_refusal:
+            raise InputError(shown.run.refusal)
+        state = shown.state
         say(f"the session is {state}; open it again with: rocmtune-tui {shlex.quote(str(folder))}")
     sys.exit(app.return_code)
 

@@ -56,9 +56,6 @@ def _report_progress(folder: Path, next_event: int) -> Session:
         if session.state == "running" and time.monotonic() - said_at > _PROGRESS_EVERY_S:
             said_at = time.monotonic()
             summary = summarise(session, standings)
-            say(
-                f"[{duration_text(session.run.elapsed_s)}] {summary.targets_ended} of "
-                f"{summary.targets} targets, {summary.trials_run} trials"
-            )
+            say(f"[{duration_text(session.run.elapsed_s)}] {summary.progress_text()}")
         time.sleep(_POLL_S)
         store.refresh(session)

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import click
 
-from rocmtune.cli import options, running, status
+from rocmtune.cli import options, roofline_commands, running, status
 from rocmtune.cli.follow import follow
 from rocmtune.cli.running import say
 from rocmtune.core import __version__
@@ -17,7 +17,7 @@ from rocmtune.core.engine.launch import launch
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.formats import exports
 from rocmtune.core.formats.display import printable
-from rocmtune.core.formats.inputs import read_inputs
+from rocmtune.core.profiles.work import read_work
 from rocmtune.core.session import store
 from rocmtune.core.session.records import Verb
 from rocmtune.core.session.settings import Settings
@@ -36,15 +36,17 @@ def rocmtune() -> None:
 def tune(**values: Any) -> None:
     """Tune to the end, in the foreground. The same command carries on.
 
-    INPUT is a CSV of GEMM shapes, a model's config.json or Hugging Face id, or `demo`.
+    INPUT is a trace, a CSV of GEMM shapes, a model's config.json or Hugging Face id, or `demo`.
     """
     launched = launch(options.to_request(values))
     for note in launched.notes:
         say(f"warning: {note}")
     say(f"session: {launched.folder}")
+    if profile := store.load(launched.folder).profile:
+        say("\n".join(profile.notes))
     session = follow(launched.folder, launched.first_new_event)
-    click.echo(printable(status.as_table(session)))
-    if all(target.state == "failed" for target in session.targets.values()):
+    click.echo(printable(status.as_text(session)))
+    if session.targets and all(target.state == "failed" for target in session.targets.values()):
         raise RocmtuneError("every target failed")
     say(f"export the winners: rocmtune export {shlex.quote(str(launched.folder))} -o best.csv")
 
@@ -52,9 +54,14 @@ def tune(**values: Any) -> None:
 @rocmtune.command()
 @click.argument("inputs", nargs=-1, required=True, metavar="INPUT...", type=click.Path())
 @options.input_options
+@options.trace_options
 def shapes(**values: Any) -> None:
     """Print the distinct targets of the inputs as CSV."""
-    found = read_inputs(options.to_inputs(values), options.to_input_options(values))
+    found = read_work(
+        options.to_inputs(values),
+        options.to_input_options(values),
+        options.to_trace_options(values),
+    )
     for note in found.notes:
         say(f"warning: {note}")
     click.echo(exports.shapes_csv(found.targets), nl=False)
@@ -69,7 +76,7 @@ def show_status(folder: Path, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(status.as_json(session), indent=2))
     else:
-        click.echo(printable(status.as_table(session)))
+        click.echo(printable(status.as_text(session)))
 
 
 @rocmtune.command()
@@ -152,6 +159,9 @@ _add_control("prune", "Drop a trial, a target, or a region such as block_m=16.")
 _add_control("unprune", "Restore a pruned trial, target or region.")
 _add_control("pin", "Export a trial in place of the winner, or tune a target first.")
 _add_control("unpin", "Take a pin off a trial or a target.")
+
+for _command in roofline_commands.COMMANDS:
+    rocmtune.add_command(_command)
 
 
 def main() -> NoReturn:

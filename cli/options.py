@@ -1,5 +1,6 @@
 """The options that `rocmtune tune` and `rocmtune-tui` share."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,6 +11,8 @@ from rocmtune.core.engine.launch import TuneRequest
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.display import parse_counts, parse_duration_s
 from rocmtune.core.formats.inputs import InputOptions
+from rocmtune.core.hardware.parts import PARTS
+from rocmtune.core.profiles.analysis import TraceOptions
 from rocmtune.core.session.settings import DEFAULT_TRIALS
 from rocmtune.sample_sessions import input_path
 
@@ -37,6 +40,30 @@ def _setting(text: str) -> tuple[str, str | None]:
     return name.strip().replace("-", "_"), None if value.lower() == "none" else value
 
 
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
+def _share(text: str) -> float:
+    share = _number(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    if not 0 <= share < 1:
+        raise InputError(f"{text!r} is not a share, such as 0.5% or 0.005")
+    return share
+
+
+def _positive(text: str) -> float:
+    if not 0 < _number(text) < math.inf:
+        raise InputError(f"{text!r} is not a positive number")
+    return float(text)
+
+
+POSITIVE = _Parsed("number", _positive)
+PART = click.Choice(list(PARTS), case_sensitive=False)
+
+
 def _stacked(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
     def apply(function: F) -> F:
         for decorator in reversed(decorators):
@@ -58,6 +85,36 @@ def input_options(function: F) -> F:
             "--dtype",
             type=click.Choice(["bf16", "fp16"]),
             help="Take every shape as a plain GEMM of this type.",
+        ),
+    )(function)
+
+
+def trace_options(function: F) -> F:
+    return _stacked(
+        click.option(
+            "--min-share",
+            type=_Parsed("share", _share),
+            default="1%",
+            help="Leave out of a trace's queue what has less of its time [1%].",
+        ),
+        click.option(
+            "--capture",
+            multiple=True,
+            type=click.Path(exists=True, path_type=Path),
+            help="A trace of the graph capture, or a folder of them [capture_traces, beside it].",
+        ),
+        click.option("--gpu", type=PART, help="The part that a trace is from, if it does not say."),
+        click.option(
+            "--probe",
+            type=click.Path(path_type=Path),
+            metavar="FILE",
+            help="`rocmtune probe --json` of the machine that a trace is from.",
+        ),
+        click.option(
+            "--clock",
+            type=POSITIVE,
+            metavar="MHZ",
+            help="The clock that a trace's GPU sustained, to derate the table's peaks by.",
         ),
     )(function)
 
@@ -91,6 +148,7 @@ def tune_options(function: F) -> F:
             help="Time with the inputs out of the cache, as in serving, or in it [cold].",
         ),
         input_options,
+        trace_options,
         click.option(
             "--set",
             "settings",
@@ -105,6 +163,12 @@ def to_input_options(values: dict[str, Any]) -> InputOptions:
     return InputOptions(values["tp"], values["tokens"] or (), values["dtype"])
 
 
+def to_trace_options(values: dict[str, Any]) -> TraceOptions:
+    return TraceOptions(
+        *(values[name] for name in ("min_share", "capture", "gpu", "probe", "clock"))
+    )
+
+
 def to_inputs(values: dict[str, Any]) -> list[str]:
     return [input_path(name) for name in values["inputs"]]
 
@@ -112,4 +176,10 @@ def to_inputs(values: dict[str, Any]) -> list[str]:
 def to_request(values: dict[str, Any]) -> TuneRequest:
     named = ("device", "trials", "time_s", "seed", "sampler", "cache")
     overrides = dict(values["settings"]) | {n: values[n] for n in named if values[n] is not None}
-    return TuneRequest(to_inputs(values), values["session"], to_input_options(values), overrides)
+    return TuneRequest(
+        to_inputs(values),
+        values["session"],
+        to_input_options(values),
+        overrides,
+        to_trace_options(values),
+    )

@@ -3,60 +3,81 @@
 import dataclasses
 from collections import Counter
 
-from rocmtune.core.formats.display import duration_text, time_text
+from rocmtune.cli import tables
+from rocmtune.core.formats.display import duration_text, percent_text, shortened, time_text
+from rocmtune.core.profiles import headroom
+from rocmtune.core.profiles.headroom import Entry
 from rocmtune.core.session import rules
-from rocmtune.core.session.ranking import Standing, standing
+from rocmtune.core.session.ranking import Standings
 from rocmtune.core.session.records import describe
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import hardware_text, summarise, verdict_text
 
+_HEADER = ("id", "target", "state", "share", "of roof", "baseline", "best", "trial", "verdict")
+
 
 def as_json(session: Session) -> dict[str, object]:
-    run = session.run
+    run, standings = session.run, Standings(session)
     return {
         "state": session.state,
         "engine_pid": session.engine_pid,
         "session": str(session.folder.resolve()),
-        "failure": run.failure or run.refusal,
+        "failure": run.failure,
+        "last_refusal": run.refusal,
         "elapsed_s": round(run.elapsed_s, 3),
-        **dataclasses.asdict(summarise(session)),
+        **dataclasses.asdict(summarise(session, standings)),
+        "saving_per_step_us": headroom.saving_per_step_us(session, standings),
         "trial_states": Counter(map(session.trial_status, session.trials.values())),
         "rules": [rules.as_text(r.conditions) for r in session.rules.values() if r.pruned],
         "environment": dataclasses.asdict(run.environment) if run.environment else None,
+        "roof": dataclasses.asdict(run.roof) if run.roof else None,
         "settings": session.settings.model_dump(),
     }
 
 
-def as_table(session: Session) -> str:
-    rows = [
-        ("id", "target", "state", "baseline", "best", "trial", "fastest rival against baseline")
-    ]
-    rows += [_row(session, standing(session, target)) for target in session.targets.values()]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-
-    summary, run = summarise(session), session.run
-    lines += [
-        "",
-        f"{session.state} on {hardware_text(run.environment)}: {summary.targets_ended} of "
-        f"{summary.targets} targets, {summary.trials_run} trials, {duration_text(run.elapsed_s)}",
+def as_text(session: Session) -> str:
+    run, standings = session.run, Standings(session)
+    rows = [_row(session, standings, entry) for entry in headroom.entries(session, standings)]
+    summary = summarise(session, standings)
+    closing = [
+        f"{session.state} on {hardware_text(run.environment)}: {summary.progress_text()}, "
+        f"{duration_text(run.elapsed_s)}",
         summary.verdict_text(),
-        *filter(None, [run.failure, run.refusal]),
+        headroom.projection_text(session, standings),
+        run.failure,
     ]
-    return "\n".join(lines)
+    return "\n".join([*tables.as_table([_HEADER, *rows]), "", *filter(None, closing)])
 
 
-def _row(session: Session, found: Standing) -> tuple[str, str, str, str, str, str, str]:
-    target, baseline, best = found.target, found.baseline, found.best
-    remark = verdict_text(found.verdict) if found.verdict else found.outcome or ""
-    if best and best.pinned:
-        remark += f"; pinned: {describe(best.params) or best.provider}"
-    return (
+def _row(session: Session, standings: Standings, entry: Entry) -> list[str]:
+    headroom_cells = [percent_text(entry.share, 1), percent_text(entry.attainment)]
+    target = entry.target
+    if target is None:
+        reason = entry.row.reason if entry.row else None
+        cells = [*headroom_cells, time_text(entry.time_us), "", "", reason or ""]
+        return ["", shortened(entry.name, 44), "not tunable", *cells]
+
+    standing = standings.of(target)
+    best, verdict = standing.best, standing.verdict
+    baseline_us = entry.time_us
+    best_us = best.metrics.get("time_us") if best else None
+    if verdict and best in (standing.baseline, standing.challenger):
+        # The confirmation's own times, so that they cannot disagree with its verdict.
+        baseline_us = verdict.baseline_value
+        best_us = verdict.value if best is standing.challenger else baseline_us
+    remarks = [
+        (target.failure or "").partition("\n")[0],
+        verdict_text(verdict) if verdict else standing.outcome,
+        "at the roof" if verdict and target.search_ended_by == "roof" else None,
+        f"pinned: {describe(best.params) or best.provider}" if best and best.pinned else None,
+    ]
+    return [
         str(target.id),
         target.name,
         session.target_status(target),
-        time_text(baseline.metrics.get("time_us") if baseline else None),
-        time_text(best.metrics.get("time_us") if best else None),
+        *headroom_cells,
+        time_text(baseline_us),
+        time_text(best_us),
         str(best.id) if best else "",
-        target.failure.partition("\n")[0] if target.failure else remark,
-    )
+        "; ".join(filter(None, remarks)),
+    ]

@@ -7,6 +7,8 @@ import psutil
 import pytest
 from support import Cli, our_processes
 
+from rocmtune.core.kernels import registry
+
 TESTS = Path(__file__).parent
 
 
@@ -19,6 +21,7 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.chdir(tmp_path)
     yield
+    registry.families.cache_clear()
     for process in our_processes():
         with contextlib.suppress(psutil.Error):
             process.kill()

@@ -33,6 +33,7 @@ def test_tune_export_prune_pin_and_carry_on(cli):
     first, too_large, last = cli.export("best")
     assert {first["verdict"], last["verdict"]} <= {"faster", "tie", "slower", "inconclusive"}
     assert (too_large["state"], first["device_kind"], first["cache"]) == ("failed", "cpu", "cold")
+    assert {row["failure_kind"] for row in cli.export("trials")} == {"", "memory"}
 
     cli("prune", cli.session, first["trial"])
     assert cli.export("best")[0]["trial"] != first["trial"]
@@ -108,7 +109,7 @@ def test_a_pruned_trial_is_stopped_now_and_a_held_one_waits(cli, faults):
 def test_a_time_budget_ends_an_open_search_with_verdicts(cli, faults):
     faults(*(f"ms-{1 + i / 1000}" for i in range(2000)))
     cli.tune(cli.shapes("4,32,64", "8,32,64"), "--time", "8s", "--sampler", "grid")
-    assert all(target.out_of_time for target in cli.load().targets.values())
+    assert all(target.search_ended_by == "time" for target in cli.load().targets.values())
     assert [row["verdict"] for row in cli.export("best")] == ["slower", "slower"]
 
 

@@ -5,14 +5,17 @@ import os
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from support import QUICK, add_trial, new_session, our_processes, rows_of, wait_for
+from support import QUICK, add_trial, amd_environment, new_session, our_processes, rows_of, wait_for
+from traces import Kineto
 
 from rocmtune.core.engine import client
 from rocmtune.core.engine.launch import TuneRequest, launch
 from rocmtune.core.session import places, store
+from rocmtune.core.session.records import Device, Reading
 from rocmtune.sample_sessions import recorded_sessions
 from rocmtune.tui.app import Console
 
@@ -130,7 +133,7 @@ async def test_with_no_arguments_it_offers_recent_sessions_samples_and_a_new_run
     app = Console(defaults=TuneRequest(overrides=SETTINGS))
     async with app.run_test(size=SIZE) as pilot:
         assert "recent [red]earlier" in screen_text(app)
-        assert "sample smollm2-135m-nvidia-h200" in screen_text(app)
+        assert "sample transformer-nvidia-h" in screen_text(app)
         await pilot.press("enter", *"absent.csv", "enter")
         await until(pilot, "absent.csv: cannot read it")
         await pilot.press("ctrl+u", *"shapes.csv", "enter")
@@ -183,3 +186,55 @@ async def test_a_sample_opens_as_a_copy_and_names_its_hardware():
         await pilot.press("j", "b")
         await until(pilot, "pinned")
     assert recorded == {folder: (folder / "session.db").read_bytes() for folder in recorded}
+
+
+async def test_a_profile_shows_its_queue_and_a_roofline_that_shares_the_selection(cli):
+    trace = Kineto().linear(4, 32, 64, {"gemm": 20}).op("aten::silu", [[64, 64]], {"[/silu]": 30})
+    trace.op("my::op", [], {"[bold]mystery": 50})
+    path = trace.write(cli.folder / "trace.json")
+    launch(TuneRequest([str(path)], cli.session, overrides=SETTINGS | {"trials": 2}))
+    app = Console(cli.load())
+    async with app.run_test(size=SIZE, notifications=True) as pilot:
+        await until(pilot, "20% is tunable")
+        await until(pilot, "FINISHED")
+        await pilot.press("2", "g", "x")
+        await until(pilot, "nothing can tune this row")
+        assert "[bold]mystery" in screen_text(app)
+        app.clear_notifications()
+        await pilot.press("6", "j", "plus")
+        await until(pilot, "silu 64x64 bf16 30.00 us, at 0% of the bandwidth roof (table)")
+        assert "roof of MI300X: 1307 TFLOP/s bf16 (table), 5.30 TB/s" in screen_text(app)
+        await pilot.press("escape")
+        await until(pilot, ">   silu 64x64 bf16")
+
+
+async def test_a_trace_with_nothing_to_tune_still_opens(cli):
+    path = (
+        Kineto().op("c10d::allreduce", [], {"ncclDevKernel": 50}).write(cli.folder / "trace.json")
+    )
+    launch(TuneRequest([str(path)], cli.session, overrides=SETTINGS))
+    app = Console(cli.load())
+    async with app.run_test(size=(200, 50)) as pilot:
+        await until(pilot, "FINISHED")
+        await pilot.press("b", "r", "escape", "6", "j", "enter")
+        await until(pilot, "not tunable: no provider for collective kernels")
+
+
+async def test_eight_gpus_fit_and_the_hidden_ones_are_announced(cli):
+    environment = replace(amd_environment(), devices=tuple(map(Device, range(8))))
+    writer = new_session(cli.session, environment=environment)
+    for index in range(8):
+        metrics = {"utilisation_percent": 90.0 + index, "power_w": 700.0, "power_cap_w": 750.0}
+        trouble = {"disturbance": "foreign load"} if index == 1 else {}
+        writer.save(
+            Reading(device=index, name=f"GPU {index}", source="test", metrics=metrics, **trouble)
+        )
+    writer.close()
+    app = Console(cli.load())
+    async with app.run_test(size=SIZE) as pilot:
+        await until(pilot, "of 8; 1 then f shows all")
+        assert all(
+            part in screen_text(app) for part in ("700/750 W", "N/A°C", "foreign load", "Events")
+        )
+        await pilot.press("1", "f")
+        await until(pilot, "97% busy")

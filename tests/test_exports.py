@@ -85,6 +85,12 @@ def test_an_export_cannot_replace_the_store(writer):
         exports.export(writer.session, "best", writer.session.folder / "session.db")
 
 
+def test_an_export_cannot_replace_the_input(writer):
+    Path("shapes.csv").write_text("M,N,K\n4,32,64\n")
+    with pytest.raises(InputError, match="an input of this session"):
+        exports.export(writer.session, "best", Path("shapes.csv"))
+
+
 @pytest.mark.parametrize("from_session", [False, True])
 def test_only_confirmed_wins_are_dispatched_and_only_on_their_own_shape(writer, from_session):
     linear = load_linear(writer.session.folder if from_session else exported(writer))
@@ -103,6 +109,8 @@ def test_a_weight_that_changes_is_packed_again(writer):
     x, weight, bias = operands(4)
     linear(x, weight, bias)
     assert not ran_torchs_own(linear, x, weight.neg_(), bias)
+    weight.data.copy_(operands(4)[1])
+    assert not ran_torchs_own(linear, x, weight, bias)
 
 
 def test_winners_from_other_hardware_are_not_used(writer):

@@ -99,7 +99,8 @@ def test_kills_at_random_moments_lose_no_finished_trial(cli, faults, seed):
         taken = len(store.measurements_of(cli.session))
         wait_for(lambda taken=taken: len(store.measurements_of(cli.session)) > taken)
         engine = psutil.Process(cli.load().engine_pid)
-        process = {"engine": engine, "worker": engine.children()[0], "command": tune}[victim]
+        worker = next(child for child in engine.children() if "runner" in child.cmdline()[-1])
+        process = {"engine": engine, "worker": worker, "command": tune}[victim]
         time.sleep(generator.uniform(0, 0.5))
         assert store.measurements_of(cli.session)[: len(kept)] == kept
         kept = store.measurements_of(cli.session)

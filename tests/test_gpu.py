@@ -1,9 +1,15 @@
 """The whole path on a real GPU, AMD or NVIDIA."""
 
+import json
+import subprocess
+import sys
+
 import pytest
 import torch
+from support import wait_for
 
 from rocmtune.core.api import load_linear
+from rocmtune.core.session import store
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 ON_THE_GPU = ["--device", "0", "--cache", "cold"]
@@ -54,3 +60,48 @@ def test_a_gpu_fault_or_hang_costs_one_trial(cli, faults):
         "right": None,
     }
     assert cli.load().verdicts
+
+
+def test_replayed_kernels_get_their_shapes_from_the_capture(cli):
+    program = """
+import torch
+x, weight = (torch.randn(rows, 4096, device="cuda", dtype=torch.bfloat16) for rows in (32, 8192))
+torch.nn.functional.linear(x, weight)
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    torch.nn.functional.linear(x * 2, weight).relu()
+for _ in range(50):
+    graph.replay()
+"""
+    cli("profile", "--", sys.executable, "-c", program)
+    rows = json.loads(cli("queue", "trace.json.gz", "--json").stdout)["rows"]
+    assert [(row["shape"], row["calls"]) for row in rows if row["target"]] == [
+        ("32x8192x4096 bf16", 51)
+    ]
+
+
+def test_timings_under_foreign_load_are_flagged_and_taken_again(cli):
+    program = """
+import sys, time, torch
+a = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
+print(flush=True)
+sys.stdin.readline()
+until = time.time() + 4
+while time.time() < until:
+    (a @ a).sum().item()
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", program], **pipes) as neighbour:
+        neighbour.stdout.readline()
+        source = cli.shapes(*(f"{m},8192,8192" for m in (8192, 16384)))
+        tune = cli.tune_in_background(
+            source, *ON_THE_GPU, "--trials", "24", "--set", "confirm_samples=200"
+        )
+        wait_for(lambda: len(store.measurements_of(cli.session)) > 5)
+        assert not any(m.disturbance for m in store.measurements_of(cli.session))
+        neighbour.stdin.close()
+        assert tune.wait() == 0, tune.stderr.read()
+
+    assert any(m.disturbance == "foreign load" for m in store.measurements_of(cli.session))
+    assert not any(trial.is_disturbed for trial in cli.load().trials.values())
+    assert len(cli.load().verdicts) >= 2

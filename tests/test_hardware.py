@@ -72,6 +72,7 @@ def test_an_mi300x_is_described_by_its_last_level_cache_not_its_l2(rocm):
     rocm(304, 304)
     found, _ = identity.inspect("1,0")
     assert (found.arch, found.cache_bytes, found.lds_bytes) == ("gfx942", 256 << 20, 65536)
+    assert identity.inspect("1")[0].other_devices == found.devices[1:]
     assert [device.pci_address for device in found.devices] == ["0000:25:00", "0000:15:00"]
 
 

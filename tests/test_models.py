@@ -14,6 +14,7 @@ DENSE = {
     "num_attention_heads": 8,
     "num_key_value_heads": 2,
     "vocab_size": 1000,
+    "num_hidden_layers": 4,
 }
 
 

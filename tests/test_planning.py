@@ -125,6 +125,8 @@ def test_undo_walks_back_through_every_mark_after_a_restart(finalised):
         (Control("pause", target_id=2), "there is no target 2"),
         (Control("prune"), "the session cannot be pruned"),
         (Control("prune", rule="blok_m=16"), "no candidate has a parameter 'blok_m'"),
+        (Control("prune", rule="block_m=17"), "holds for no candidate; block_m can be 16, 32"),
+        (Control("prune", rule="provider=trition"), "provider can be vendor, cpu"),
         (Control("prune", rule="block_m>big"), "needs a number"),
         (Control("prune", rule="block_m=16 or else"), "is not a rule"),
     ],
@@ -134,3 +136,11 @@ def test_a_refused_control_says_why_and_records_nothing(finalised, control, mess
     with pytest.raises(InputError, match=message):
         controls.apply(finalised, control)
     assert not store.load(finalised.session.folder).actions
+
+
+def test_a_paused_target_that_is_owed_trials_is_held_not_done(finalised):
+    add_verdict(finalised, finalised.session.trials[3], "faster")
+    apply(finalised, "pause", target_id=1)
+    target = finalised.session.targets[1]
+    assert planner.plan(finalised.session, target, can_propose=False).state == "done"
+    assert planner.plan(finalised.session, target, can_propose=True) == planner.Plan("held")

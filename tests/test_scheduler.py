@@ -1,5 +1,6 @@
 """The real scheduler and leases over several devices, with stand-ins for the workers."""
 
+import time
 from dataclasses import replace
 
 import pytest
@@ -7,10 +8,12 @@ from support import CPU, new_session
 
 from rocmtune.core.engine import controls, executor
 from rocmtune.core.engine.commands import Control
+from rocmtune.core.engine.disturbances import Disturbances
 from rocmtune.core.engine.scheduler import Scheduler
 from rocmtune.core.measure.child import Done
 from rocmtune.core.measure.jobs import JobResult, Report
-from rocmtune.core.session.records import Device
+from rocmtune.core.session import store
+from rocmtune.core.session.records import Device, Limit, Reading, Roof
 
 SHAPES = [(m, 32, 64) for m in range(1, 7)]
 
@@ -18,12 +21,15 @@ SHAPES = [(m, 32, 64) for m in range(1, 7)]
 class Node:
     """Each job takes two ticks, and fails the test if one of its devices is in use."""
 
-    def __init__(self, monkeypatch, writer, devices):
+    def __init__(self, monkeypatch, writer, devices, is_watched=False):
         self.jobs, self.in_use, self.most_in_use, self.workers = [], set(), 0, 0
         self.writer = writer
         monkeypatch.setattr(executor, "start_worker", lambda settings: Worker(self))
         self.executor = executor.LocalExecutor(devices, Worker(self))
-        self.scheduler = Scheduler(writer, replace(CPU, devices=devices), self.executor)
+        self.disturbances = Disturbances(writer, devices, is_watched=is_watched)
+        environment = replace(CPU, devices=devices)
+        self.scheduler = Scheduler(writer, environment, self.executor, self.disturbances)
+        self.time_of = lambda job, entrant: 10.0
 
     def run(self, most_ticks=5000):
         for _ in range(most_ticks):
@@ -55,8 +61,12 @@ class Worker:
             return None
         job, self.job = self.job, None
         self.node.in_use -= set(job.devices)
-        samples = {"samples": [10.0] * 30, "metrics": {"time_us": 10.0}, "bundle": 1}
-        return Done(JobResult([Report(entrant.trial_id, **samples) for entrant in job.entrants]))
+        times_us = {entrant.trial_id: self.node.time_of(job, entrant) for entrant in job.entrants}
+        reports = [
+            Report(trial_id, samples=[time_us] * 30, metrics={"time_us": time_us}, bundle=1)
+            for trial_id, time_us in times_us.items()
+        ]
+        return Done(JobResult(reports))
 
     def kill(self):
         self.is_dead = True
@@ -112,3 +122,89 @@ def test_a_gpu_that_another_session_is_timing_on_is_waited_for(monkeypatch, writ
     assert "another session is using GPU 0" in writer.session.events[-1].text
     other_session.close()
     assert node.run() == ["done"] * 6
+
+
+def with_a_roof(writer, layer="probe"):
+    """Every shape is then bound by compute, with a floor of M microseconds."""
+    flops = {"bf16": Limit(2 * 32 * 64 * 1e6, layer)}
+    writer.session.run.roof = Roof("Test", flops, Limit(1e15, "probe"))
+
+
+def test_listed_shapes_are_surveyed_then_tuned_by_their_headroom(monkeypatch, writer):
+    with_a_roof(writer)
+    node = Node(monkeypatch, writer, gpus(1))
+    baselines_us = {1: 3, 2: 9, 3: 4, 4: 8, 5: 10, 6: 9}  # less the floor: 2, 7, 1, 4, 5, 3
+    node.time_of = lambda job, entrant: float(baselines_us[job.workload.m])
+    node.run()
+    order = [job.workload.m for job in node.jobs]
+    assert order[:6] == [1, 2, 3, 4, 5, 6]
+    assert list(dict.fromkeys(order[6:])) == [2, 5, 4, 6, 1, 3]
+
+
+def test_a_gain_sends_a_target_down_the_queue(monkeypatch, tmp_path):
+    writer = new_session(tmp_path, SHAPES[:2], trials=4)
+    with_a_roof(writer)
+    node = Node(monkeypatch, writer, gpus(1))
+    is_baseline = lambda entrant: writer.session.trials[entrant.trial_id].is_baseline  # noqa: E731
+    node.time_of = lambda job, e: 10.0 if job.workload.m == 2 else 50.0 if is_baseline(e) else 3.0
+    node.run()
+    assert [job.workload.m for job in node.jobs][2:6] == [1, 2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("layer", "trials"), [("probe", [4, 1]), ("table", [4, 1]), ("library", [4, 4])]
+)
+def test_a_target_within_95_percent_of_its_roof_takes_no_more_budget(
+    monkeypatch, tmp_path, layer, trials
+):
+    writer = new_session(tmp_path, SHAPES[:2], trials=4)
+    with_a_roof(writer, layer)
+    node = Node(monkeypatch, writer, gpus(1))
+    node.time_of = lambda job, entrant: job.workload.m / {1: 0.94, 2: 0.96}[job.workload.m]
+    assert node.run() == ["done", "done"]
+    session = writer.session
+    measured = [
+        [t for t in session.trials_of(target) if t.results] for target in session.targets.values()
+    ]
+    assert list(map(len, measured)) == trials
+    assert any("96.0% of its compute roof" in e.text for e in session.events) == (
+        layer != "library"
+    )
+
+
+def sense(node, disturbance):
+    reading = Reading(device=0, name="GPU 0", source="test", metrics={}, disturbance=disturbance)
+    if node.disturbances.take_in([reading], time.monotonic()):
+        node.scheduler.reconsider()
+
+
+def test_disturbed_timings_are_flagged_and_taken_again_once_it_is_quiet(monkeypatch, tmp_path):
+    writer = new_session(tmp_path, SHAPES[:1], trials=12)
+    node = Node(monkeypatch, writer, gpus(1), is_watched=True)
+    sense(node, None)
+    node.time_of = lambda job, entrant: 99.0
+    node.run(most_ticks=12)
+    sense(node, "foreign load")
+    started = len(node.jobs)
+    node.run(most_ticks=20)
+    assert len(node.jobs) == started > 2
+
+    node.time_of = lambda job, entrant: 10.0
+    sense(node, None)
+    assert node.run() == ["done"]
+    taken = store.measurements_of(tmp_path)
+    assert [m.disturbance for m in taken if m.metrics["time_us"] == 99] == [
+        "foreign load"
+    ] * started
+    assert {t.results["coarse"]["time_us"] for t in writer.session.trials.values()} == {10.0}
+
+
+def test_under_load_that_never_ends_tuning_does_and_claims_no_gain(monkeypatch, tmp_path):
+    writer = new_session(tmp_path, SHAPES[:1], trials=2, quiet_wait_s=0)
+    node = Node(monkeypatch, writer, gpus(1), is_watched=True)
+    node.time_of = lambda job, entrant: 10.0 / entrant.trial_id
+    sense(node, "thermal throttling")
+    assert node.run() == ["done"]
+    assert [job.stage for job in node.jobs].count("confirm") == 3
+    (verdict,) = writer.session.verdicts.values()
+    assert (verdict.speedup, verdict.outcome) == (2, "inconclusive")

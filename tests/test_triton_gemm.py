@@ -13,8 +13,8 @@ from support import amd_environment
 from rocmtune.core.kernels.gemm.triton_provider import TritonGemm, tiles_binary
 from rocmtune.core.kernels.gemm.triton_space import lds_bytes, triton_space
 from rocmtune.core.kernels.gemm.workload import Gemm
-from rocmtune.core.kernels.triton_binary import compile_binary
 from rocmtune.core.measure.contracts import CandidateError
+from rocmtune.core.measure.triton_binary import compile_binary
 
 triton = pytest.importorskip("triton", reason="Triton has no build for this platform")
 

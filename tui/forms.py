@@ -37,11 +37,11 @@ def export_form(folder: Path) -> FormDialog[str]:
     return FormDialog("Export", fields, f"{hint}enter writes, tab moves, esc cancels", submit)
 
 
-def rule_form(folder: Path, target: Target, parameters: list[str]) -> FormDialog[str]:
-    scopes = ["every target", f"only {target.name}"]
+def rule_form(folder: Path, target: Target | None, parameters: list[str]) -> FormDialog[str]:
+    scopes = ["every target", *([f"only {target.name}"] if target else [])]
 
     def submit(values: dict[str, str]) -> str:
-        target_id = None if values["scope"] == scopes[0] else target.id
+        target_id = target.id if target and values["scope"] != scopes[0] else None
         return client.send(folder, Control("prune", rule=values["rule"], target_id=target_id))
 
     fields = [
@@ -63,10 +63,11 @@ def new_run_form(defaults: TuneRequest) -> FormDialog[Launched]:
         if values["tokens"]:
             options = replace(options, tokens=parse_counts(values["tokens"]))
         session = Path(_expanded(values["session"])) if values["session"] else defaults.session
-        return launch(TuneRequest(_input_names(values["input"]), session, options, overrides))
+        names = _input_names(values["input"])
+        return launch(TuneRequest(names, session, options, overrides, defaults.trace_options))
 
     fields = [
-        Field("input", placeholder="shapes.csv, config.json, org/model or demo"),
+        Field("input", placeholder="trace.json.gz, shapes.csv, config.json, org/model or demo"),
         Field("trials", placeholder=f"{DEFAULT_TRIALS} candidates per target"),
         Field("time", placeholder="no limit; or 10m"),
         Field("device", placeholder="auto; or cpu, or 0,1"),

@@ -45,7 +45,7 @@ class HomeScreen(Screen[None]):
         super().__init__()
         self._defaults = defaults
         self._entries = [
-            _offer("Tune your own shapes", "a CSV, config.json or model id"),
+            _offer("Tune your own shapes", "a trace, a CSV or a model"),
             _offer("Tune the demo shapes", "SmolLM2-135M, on this machine"),
             *(_describe("recent", path) for path in places.recent_sessions()[:_RECENT_SHOWN]),
             *(_describe("sample", path) for path in sample_sessions.recorded_sessions()),

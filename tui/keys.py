@@ -11,17 +11,20 @@ def _key(keys: str, action: str, label: str, meaning: str, *, show: bool = False
 SESSION: list[BindingType] = [
     _key("question_mark", "help", "help", "Show these keys", show=True),
     _key("p", "pause_session", "pause", "Pause, resume or restart the session", show=True),
-    _key("h", "mark('pause')", "hold", "Pause or resume the selected trial or target", show=True),
+    _key(
+        "h", "mark('pause')", "hold", "Pause or resume only the selected trial or target", show=True
+    ),
     _key("x", "mark('prune')", "prune", "Prune or restore the selected trial or target", show=True),
     _key("b", "mark('pin')", "pin", "Pin or unpin the selected trial or target", show=True),
     _key("r", "prune_by_rule", "rule", "Prune a region, such as block_m=16"),
     _key("z,u", "undo", "undo", "Undo the last pause, prune or pin", show=True),
     _key("e", "export", "export", "Export to CSV", show=True),
-    _key("f", "zoom", "zoom", "Fill the screen with this panel, or go back", show=True),
+    _key("f", "zoom", "zoom", "Fill the screen with this panel, or go back"),
     _key("escape", "back", "back", "Leave the zoom; otherwise follow the tuning again"),
     _key("enter", "open", "open", "Show the target's trials, or the trial's details"),
     _key("q", "leave", "leave", "Leave, and choose whether tuning goes on", show=True),
     *(Binding(str(number), f"focus_panel({number})", show=False) for number in range(1, 6)),
+    _key("6", "focus_panel(6)", "roof", "Show the roofline; + and - magnify it", show=True),
 ]
 
 TABLE: list[BindingType] = [
@@ -33,6 +36,15 @@ TABLE: list[BindingType] = [
     Binding("end,G", "jump(-1)", show=False),
 ]
 
+PLOT: list[BindingType] = [
+    Binding("up,k", "step(-1, False)", show=False),
+    Binding("down,j", "step(1, False)", show=False),
+    Binding("left", "step(-1, True)", show=False),
+    Binding("right", "step(1, True)", show=False),
+    Binding("plus,equals_sign", "magnify(3)", show=False),
+    Binding("minus", "magnify(0.3333)", show=False),
+]
+
 HOME: list[BindingType] = [
     _key("enter", "open", "open", "Open the selected entry", show=True),
     _key("n", "new_run", "new run", "Tune other shapes", show=True),
@@ -40,7 +52,10 @@ HOME: list[BindingType] = [
     _key("q", "app.quit", "leave", "Leave", show=True),
 ]
 
-_MOVING = [("tab, 1-5", "Go to a panel"), ("j k g G, arrows", "Move in a table")]
+_MOVING = [
+    ("tab, 1-6", "Go to a panel"),
+    ("j k g G, arrows", "Move in a table, or from point to point"),
+]
 
 
 def help_rows(bindings: list[BindingType]) -> list[tuple[str, str]]:

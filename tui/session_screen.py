@@ -13,6 +13,8 @@ from rocmtune.core.engine import client
 from rocmtune.core.engine.commands import Control, Undo
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.formats.display import printable
+from rocmtune.core.profiles import headroom
+from rocmtune.core.profiles.headroom import Entry
 from rocmtune.core.session import store
 from rocmtune.core.session.ranking import Standings
 from rocmtune.core.session.records import Target, Trial, Verb
@@ -25,10 +27,12 @@ from rocmtune.tui.panels.details import DetailsPanel
 from rocmtune.tui.panels.headline import Headline
 from rocmtune.tui.panels.log import LogPanel
 from rocmtune.tui.panels.queue import QueuePanel
+from rocmtune.tui.panels.roofline import RooflinePanel
 from rocmtune.tui.panels.telemetry import TelemetryPanel
 from rocmtune.tui.table import Table
 
 _REFRESH_S = 0.5
+_PANELS = ("telemetry", "queue", "candidates", "details", "log", "roofline")
 _LAYOUTS_BY_WIDTH = [(0, "-narrow"), (160, "-wide")]
 _TOGGLES: dict[str, tuple[str, Verb]] = {
     "pause": ("paused", "resume"),
@@ -36,7 +40,7 @@ _TOGGLES: dict[str, tuple[str, Verb]] = {
     "pin": ("pinned", "unpin"),
 }
 _LEGEND = (
-    "h, x and b act on the target in the queue, and elsewhere on the trial.\n"
+    "h, x and b act on the target in panels 2 and 6, elsewhere on the trial.\n"
     "* marks a pin, ! a failure, and ~ a gain that is not confirmed.\n"
     "A verdict compares a target's best rival with the baseline. Unless\n"
     "it is faster, or something is pinned, the baseline is exported."
@@ -56,8 +60,11 @@ class SessionScreen(Screen[None]):
         self._standings = Standings(session)
         self._queue = QueuePanel()
         self._candidates = CandidatesPanel()
+        self._roofline = RooflinePanel()
+        self._entries: dict[int, Entry] = {}
         self._is_following = True
-        self._last_problem: str | None = None
+        # What an earlier command was refused for is not news.
+        self._last_problem = session.run.refusal if session.engine_pid is None else None
 
     def compose(self) -> ComposeResult:
         yield Headline(id="headline")
@@ -65,9 +72,11 @@ class SessionScreen(Screen[None]):
         with Container(id="tables"):
             yield self._queue
             yield self._candidates
-        with Horizontal(id="notes"):
-            yield DetailsPanel()
-            yield LogPanel()
+        with Horizontal(id="lower"):
+            with Container(id="notes"):
+                yield DetailsPanel()
+                yield LogPanel()
+            yield self._roofline
         yield Footer()
 
     def on_mount(self) -> None:
@@ -81,9 +90,18 @@ class SessionScreen(Screen[None]):
         self._is_following = False
         self._draw()
 
+    def on_roofline_panel_picked(self, event: RooflinePanel.Picked) -> None:
+        self._is_following = False
+        self._queue.select(event.key)
+        self._draw()
+
     @property
-    def target(self) -> Target:
-        return self.session.targets[self._queue.selected or min(self.session.targets)]
+    def entry(self) -> Entry | None:
+        return self._entries.get(self._queue.selected or 0)
+
+    @property
+    def target(self) -> Target | None:
+        return self.entry.target if self.entry else None
 
     @property
     def trial(self) -> Trial | None:
@@ -102,18 +120,21 @@ class SessionScreen(Screen[None]):
         self._last_problem = problem
 
     def _draw(self) -> None:
-        session = self.session
-        self.query_one(Headline).show(session, summarise(session, self._standings))
+        session, standings = self.session, self._standings
+        projection = headroom.projection_text(session, standings)
+        self.query_one(Headline).show(session, summarise(session, standings), projection)
         self.query_one(TelemetryPanel).show(session)
-        self._queue.show(session, self._standings, is_following=self._is_following)
+        self._entries = {entry.key: entry for entry in headroom.entries(session, standings)}
+        self._queue.show(session, standings, self._entries, is_following=self._is_following)
         if self._is_following and (working_on := session.first_target_underway()):
             self._queue.select(working_on.id)
-        standing = self._standings.of(self.target)
+        standing = standings.of(self.target) if self.target else None
         self._candidates.show(session, standing)
-        if self._is_following and standing.ranked:
+        if self._is_following and standing and standing.ranked:
             self._candidates.select(standing.ranked[0].id)
-        self.query_one(DetailsPanel).show(session, standing, self.trial)
+        self.query_one(DetailsPanel).show(session, self.entry, standing, self.trial)
         self.query_one(LogPanel).show(session)
+        self._roofline.show(list(self._entries.values()), self.entry)
 
     async def _carry_out(self, work: Callable[[], str]) -> bool:
         """Awaited by the key's action, so that the next key sees this one's result."""
@@ -141,9 +162,10 @@ class SessionScreen(Screen[None]):
 
     async def action_mark(self, verb: Literal["pause", "prune", "pin"]) -> None:
         self._is_following = False
-        subject = self.target if self._queue.has_focus else self.trial
+        subject = self.target if self.focused in (self._queue, self._roofline) else self.trial
         if subject is None:
-            self._say("this target has no trial yet; press 2 to act on the target")
+            no_trial = "this target has no trial yet; press 2 to act on the target"
+            self._say(no_trial if self.target else "nothing can tune this row")
             return
         mark, opposite = _TOGGLES[verb]
         is_on = getattr(subject, mark)
@@ -170,33 +192,35 @@ class SessionScreen(Screen[None]):
         self.app.push_screen(help_dialog(keys.help_rows(keys.SESSION), _LEGEND))
 
     def action_focus_panel(self, number: int) -> None:
-        panel = self.query(".panel")[number - 1]
-        self.set_focus(panel)
-        if self.maximized:
+        panel = self.query_one(f"#{_PANELS[number - 1]}")
+        # A narrow screen has no room for the roofline beside the rest.
+        if self.maximized or (panel is self._roofline and self.has_class("-narrow")):
             self.maximize(panel, container=False)
+        self.call_after_refresh(panel.focus)
+        self.set_focus(panel)
         self.call_after_refresh(self._draw)
 
     def action_zoom(self) -> None:
         if self.maximized:
-            self.minimize()
+            self.action_back()
         elif self.focused:
             self.maximize(self.focused, container=False)
-        self.call_after_refresh(self._draw)
+            self.call_after_refresh(self._draw)
 
     def action_open(self) -> None:
         self._is_following = False
-        if self._queue.has_focus:
+        if self.target and self.focused in (self._queue, self._roofline):
             self.action_focus_panel(3)
-        elif self._candidates.has_focus:
+        elif self.focused in (self._queue, self._roofline, self._candidates):
             self.maximize(self.query_one(DetailsPanel), container=False)
             self.action_focus_panel(4)
 
     def action_back(self) -> None:
         if self.maximized:
-            was_details = isinstance(self.maximized, DetailsPanel)
+            zoomed = self.maximized
             self.minimize()
-            if was_details:
-                self.set_focus(self._candidates)
+            if isinstance(zoomed, DetailsPanel | RooflinePanel):
+                self.set_focus(self._queue if zoomed is self._roofline else self._candidates)
         else:
             self._is_following = True
         self.call_after_refresh(self._draw)

@@ -10,7 +10,7 @@ from rocmtune.core.measure.compile_pool import CompilePool
 from rocmtune.core.measure.contracts import Binary, Workload
 from rocmtune.core.measure.jobs import Entrant
 from rocmtune.core.search.study import TargetSearch
-from rocmtune.core.session.records import Environment, Target, Trial
+from rocmtune.core.session.records import Environment, Stage, Target, Trial
 from rocmtune.core.session.store import Writer
 
 # With nothing to compile, proposing further ahead only keeps results from the sampler.
@@ -49,7 +49,7 @@ class Candidates:
 
     def add_baseline(self, target: Target) -> None:
         workload_of(target)  # Raises for a target that cannot be tuned.
-        if self._session.baseline_of(target) is None and not target.out_of_time:
+        if self._session.baseline_of(target) is None and not target.search_ended_by:
             provider = registry.family(target.family).baseline.name
             trial = Trial(target_id=target.id, provider=provider, params={}, is_baseline=True)
             self._writer.save(trial)
@@ -75,12 +75,13 @@ class Candidates:
         """Starts what is missing, and fails the trials whose binaries could not be built."""
         return all([self._trial_is_compiled(target, trial) for trial in step.trials])  # noqa: C419
 
-    def entrant(self, target: Target, trial: Trial) -> Entrant:
+    def entrant(self, target: Target, trial: Trial, stage: Stage) -> Entrant:
         provider = registry.provider(target.family, trial.provider)
         bind = functools.partial(
             provider.bind, workload_of(target), trial.params, self._environment
         )
-        return Entrant(trial.id, bind, trial.bundle, trial.metrics.get("time_us"), trial.executions)
+        spent = 0 if stage in trial.disturbed else trial.executions
+        return Entrant(trial.id, bind, trial.bundle, trial.metrics.get("time_us"), spent)
 
     def _trial_is_compiled(self, target: Target, trial: Trial) -> bool:
         if trial.id not in self._binaries:
@@ -101,10 +102,6 @@ class Candidates:
 
     def _search(self, target: Target) -> TargetSearch:
         if target.id not in self._searches:
-            spaces = {
-                provider.name: space
-                for provider in registry.family(target.family).providers
-                if (space := provider.space(workload_of(target), self._environment)) is not None
-            }
+            spaces = registry.spaces(target.family, target.spec, self._environment)
             self._searches[target.id] = TargetSearch(self._session, target, spaces)
         return self._searches[target.id]

@@ -54,7 +54,8 @@ def resume(folder: Path) -> str:
     """Lifts the session's pause, and starts an engine if there is none."""
     session = store.load(folder)
     if session.engine_pid is None and not session.run.paused:
-        return start(folder)
+        paused = session.paused_work()
+        return start(folder) + (f"; still paused, until resumed by number: {paused}" * bool(paused))
     message = send(folder, Control("resume"))
     return message if lock.engine_pid(folder) else f"{message}; {start(folder)}"
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, TypeAdapter
+from pydantic import ConfigDict, Field, TypeAdapter
 
 from rocmtune.core.errors import error_for
-from rocmtune.core.session.records import Target, Verb
+from rocmtune.core.session.records import Profile, Target, Verb
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Extend:
     inputs: list[str] = field(default_factory=list)
     targets: list[Target] = field(default_factory=list)
     overrides: dict[str, Any] = field(default_factory=dict)
+    profile: Profile | None = None
     kind: Literal["extend"] = "extend"
 
 
@@ -54,5 +55,8 @@ class Reply:
         return self.text
 
 
-COMMANDS: TypeAdapter[Command] = TypeAdapter(Annotated[Command, Field(discriminator="kind")])
+# Built on first use, since most commands never send one.
+COMMANDS: TypeAdapter[Command] = TypeAdapter(
+    Annotated[Command, Field(discriminator="kind")], config=ConfigDict(defer_build=True)
+)
 REPLIES = TypeAdapter(Reply)

@@ -1,11 +1,23 @@
 """Pause, prune, pin and undo. They change only the store, so they need no engine."""
 
+import contextlib
 from typing import Literal
 
 from rocmtune.core.engine.commands import Control
 from rocmtune.core.errors import InputError
+from rocmtune.core.kernels import registry
 from rocmtune.core.session import rules
-from rocmtune.core.session.records import Action, Rule, Run, SubjectKind, Target, Trial, Verb
+from rocmtune.core.session.records import (
+    Action,
+    Condition,
+    Rule,
+    Run,
+    SubjectKind,
+    Target,
+    Trial,
+    Value,
+    Verb,
+)
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.store import Writer
 
@@ -44,6 +56,8 @@ def apply(writer: Writer, control: Control) -> str:
         return f"nothing to do: {_name(subject)} needs no {control.verb}"
 
     message = f"{_PAST_TENSE[control.verb]} {_name(subject)}"
+    if isinstance(subject, Rule):
+        message += f", which holds {len(_trials_under(writer.session, subject))} trial(s) so far"
     with writer.transaction():
         _set_marks(writer, subject, marks)
         kind = _KINDS[type(subject)]
@@ -109,15 +123,49 @@ def _find_rule(session: Session, text: str, target_id: int | None) -> Rule:
     for rule in session.rules.values():
         if set(rule.conditions) == set(conditions) and rule.target_id == target_id:
             return rule
-    known = session.parameter_names()
-    # Before the first candidate is proposed, there is nothing to check the names against.
+    # Before the first candidate is proposed, there is nothing to check a rule against.
     if any(trial.params for trial in session.trials.values()):
         for condition in conditions:
-            if condition.name not in known:
-                raise InputError(
-                    f"no candidate has a parameter {condition.name!r}; they have {', '.join(known)}"
-                )
+            _check_condition(session, condition)
     return Rule(conditions=conditions, target_id=target_id)
+
+
+def _check_condition(session: Session, condition: Condition) -> None:
+    """A mistyped rule closes nothing, and the operator would not know."""
+    known = session.parameter_names()
+    if condition.name not in known:
+        raise InputError(
+            f"no candidate has a parameter {condition.name!r}; they have {', '.join(known)}"
+        )
+    values = _possible_values(session, condition.name)
+    if not any(rules.matches([condition], {condition.name: value}) for value in values):
+        raise InputError(
+            f"{rules.as_text([condition])} holds for no candidate; "
+            f"{condition.name} can be {', '.join(map(str, values))}"
+        )
+
+
+def _possible_values(session: Session, name: str) -> list[Value]:
+    if name == "provider":
+        return list({trial.provider: None for trial in session.trials.values()})
+    values = [trial.params[name] for trial in session.trials.values() if name in trial.params]
+    environment = session.run.environment
+    if environment is None:
+        return list(dict.fromkeys(values))
+    for target in session.targets.values():
+        with contextlib.suppress(InputError):
+            for space in registry.spaces(target.family, target.spec, environment).values():
+                values += space.choices.get(name, ())
+    return list(dict.fromkeys(values))
+
+
+def _trials_under(session: Session, rule: Rule) -> list[Trial]:
+    return [
+        trial
+        for trial in session.trials.values()
+        if rule.target_id in (None, trial.target_id)
+        and rules.matches(rule.conditions, {**trial.params, "provider": trial.provider})
+    ]
 
 
 def _check_trial(session: Session, trial: Trial, verb: Verb) -> None:

@@ -1,6 +1,7 @@
 """Leases this machine's devices to jobs, and keeps a replaceable worker for each."""
 
 import fcntl
+import itertools
 import os
 import time
 from collections.abc import Sequence
@@ -22,12 +23,37 @@ def start_worker(settings: Settings) -> Child:
     return Child(["rocmtune.core.measure.runner"], settings.start_timeout_s)
 
 
+class GpuLocks:
+    """Keeps this user's other sessions off a GPU. CPU sessions share the cores instead."""
+
+    def __init__(self) -> None:
+        self.refused: set[Device] = set()
+        self._descriptors: dict[str, int] = {}
+
+    def take(self, device: Device) -> bool:
+        if device.uuid is None or device.uuid in self._descriptors:
+            return True
+        path = places.runtime_folder() / f"gpu-{device.uuid}.lock"
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            self.refused.add(device)
+            return False
+        self._descriptors[device.uuid] = descriptor
+        return True
+
+    def close(self) -> None:
+        while self._descriptors:
+            os.close(self._descriptors.popitem()[1])
+
+
 @dataclass(eq=False)
 class Lease:
     """A job's sole use of some devices. It runs in the worker of the first."""
 
     devices: Devices
-    lock_descriptors: list[int]
     kill_at: float | None = None
     """Set once the job is cancelled."""
 
@@ -35,7 +61,7 @@ class Lease:
 class LocalExecutor:
     def __init__(self, devices: Devices, first_worker: Child) -> None:
         self.devices = devices
-        self.held_elsewhere: set[Device] = set()
+        self.locks = GpuLocks()
         self._workers = {devices[0]: first_worker}
         self._leases: list[Lease] = []
 
@@ -51,14 +77,11 @@ class LocalExecutor:
     def lease(self, choices: Sequence[Device], count: int) -> Lease | None:
         """The first `count` of the choices that neither this session nor another is using."""
         free = self.free_devices
-        lease = Lease((), [])
-        for device in choices:
-            if len(lease.devices) < count and device in free and self._lock(device, lease):
-                lease.devices += (device,)
-        self._leases.append(lease)
+        usable = (device for device in choices if device in free and self.locks.take(device))
+        lease = Lease(tuple(itertools.islice(usable, count)))
         if len(lease.devices) < count:
-            self._release(lease)
             return None
+        self._leases.append(lease)
         return lease
 
     def submit(self, lease: Lease, job: Job, settings: Settings) -> None:
@@ -92,7 +115,7 @@ class LocalExecutor:
             if worker.is_dead:
                 del self._workers[device]
             if lease and ending:
-                self._release(lease)
+                self._leases.remove(lease)
                 ended.append((lease, ending))
         return ended
 
@@ -100,28 +123,8 @@ class LocalExecutor:
         for worker in self._workers.values():
             worker.kill()
         self._workers.clear()
-        for lease in list(self._leases):
-            self._release(lease)
-
-    def _lock(self, device: Device, lease: Lease) -> bool:
-        """Keeps this user's other sessions off a GPU. CPU sessions share the cores instead."""
-        if device.uuid is None:
-            return True
-        path = places.runtime_folder() / f"gpu-{device.uuid}.lock"
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(descriptor)
-            self.held_elsewhere.add(device)
-            return False
-        lease.lock_descriptors.append(descriptor)
-        return True
-
-    def _release(self, lease: Lease) -> None:
-        self._leases.remove(lease)
-        for descriptor in lease.lock_descriptors:
-            os.close(descriptor)
+        self._leases.clear()
+        self.locks.close()
 
 
 def _spoils_the_worker(ending: Ending | None) -> bool:

@@ -9,11 +9,13 @@ from rocmtune.core import __version__
 from rocmtune.core.engine import client
 from rocmtune.core.engine.commands import Extend
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.inputs import InputOptions, read_inputs
+from rocmtune.core.formats.inputs import InputOptions
 from rocmtune.core.kernels import registry
+from rocmtune.core.profiles.analysis import TraceOptions
+from rocmtune.core.profiles.work import read_work
 from rocmtune.core.session import database, places, store
 from rocmtune.core.session.lock import WriterLock
-from rocmtune.core.session.records import Run, Target
+from rocmtune.core.session.records import Record, Run, Target
 from rocmtune.core.session.settings import TIMING_CONDITIONS, Settings
 
 _LOCK_WAIT_S = 10
@@ -26,6 +28,7 @@ class TuneRequest:
     input_options: InputOptions = field(default_factory=InputOptions)
     overrides: Mapping[str, object] = field(default_factory=dict)
     """The settings that were given. The rest keep the session's values, or the defaults."""
+    trace_options: TraceOptions = field(default_factory=TraceOptions)
 
     @property
     def named_session(self) -> Path | None:
@@ -51,15 +54,17 @@ def launch(request: TuneRequest) -> Launched:
             raise InputError(f"{folder} is a session, and --session names another")
         return _start(folder, Extend(overrides=overrides), [])
     if not request.inputs:
-        raise InputError("give a shape list, a model, or a session to carry on")
+        raise InputError("give a trace, a shape list, a model, or a session to carry on")
 
     settings = Settings().overridden(overrides)
-    found = read_inputs(request.inputs, request.input_options)
-    _require_a_tunable_target(found.targets)
+    found = read_work(request.inputs, request.input_options, request.trace_options)
+    if found.profile is None:
+        _require_a_tunable_target(found.targets)
     folder = request.session or places.default_session_folder(
         Path(request.inputs[0]).stem,
         [
             sorted(target.key for target in found.targets),
+            found.profile and found.profile.total_us,
             settings.device == "cpu",
             [getattr(settings, name) for name in TIMING_CONDITIONS],
         ],
@@ -70,8 +75,8 @@ def launch(request: TuneRequest) -> Launched:
             # A GPU is stored once the engine has found it, so that a wrong number does not stick.
             settings = settings.overridden({"device": "auto"})
         run = Run(inputs=names, settings=settings, created_by=f"rocmtune {__version__}")
-        _create(folder, run, found.targets)
-    return _start(folder, Extend(names, found.targets, overrides), found.notes)
+        _create(folder, [run, *found.targets, *filter(None, [found.profile])])
+    return _start(folder, Extend(names, found.targets, overrides, found.profile), found.notes)
 
 
 def _start(folder: Path, request: Extend, notes: list[str]) -> Launched:
@@ -91,7 +96,7 @@ def _require_a_tunable_target(targets: Sequence[Target]) -> None:
     raise InputError(refusals[0])
 
 
-def _create(folder: Path, run: Run, targets: Sequence[Target]) -> None:
+def _create(folder: Path, records: Sequence[Record]) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -99,4 +104,4 @@ def _create(folder: Path, run: Run, targets: Sequence[Target]) -> None:
     if held := WriterLock.acquire(folder, wait_s=_LOCK_WAIT_S):
         with contextlib.closing(held):
             if not database.is_session(folder):
-                store.create(folder, [run, *map(replace, targets)])
+                store.create(folder, [replace(record) for record in records])

@@ -11,8 +11,8 @@ from rocmtune.core.engine import controls, resuming
 from rocmtune.core.engine.channel import Listener
 from rocmtune.core.engine.commands import Command, Control, Extend, Reply, Stop, Undo
 from rocmtune.core.engine.executor import LocalExecutor, start_worker
+from rocmtune.core.engine.watching import Watcher
 from rocmtune.core.errors import InputError, RocmtuneError, error_for
-from rocmtune.core.hardware.telemetry import Monitor
 from rocmtune.core.kernels import registry
 from rocmtune.core.measure.child import Child, Died, Raised, describe_exception
 from rocmtune.core.measure.jobs import InspectJob
@@ -70,14 +70,15 @@ class Engine:
         if environment is None:
             self._record_ending()
             return
-        scheduler = Scheduler(self._writer, environment, LocalExecutor(environment.devices, worker))
+        watcher = cleanup.enter_context(contextlib.closing(Watcher(self._writer, environment)))
+        executor = LocalExecutor(environment.devices, worker)
+        scheduler = Scheduler(self._writer, environment, executor, watcher.disturbances)
         cleanup.callback(scheduler.close)
-        monitor = Monitor(environment)
-        cleanup.callback(monitor.close)
 
         saved_at = time.monotonic()
         while not self._is_stopping:
-            if self._has_new_commands:
+            has_flagged = watcher.poll({child.pid for child in executor.children})
+            if self._has_new_commands or has_flagged:
                 self._has_new_commands = False
                 scheduler.reconsider()
             has_more_now = scheduler.tick()
@@ -85,8 +86,8 @@ class Engine:
                 break
             if time.monotonic() - saved_at > _SAVE_CLOCK_EVERY_S:
                 saved_at = time.monotonic()
-                self._save_clock_and_telemetry(monitor)
-            self._wait(scheduler.children, 0 if has_more_now else _TICK_S)
+                self._writer.save(self._session.run)
+            self._wait(scheduler.children + watcher.children, 0 if has_more_now else _TICK_S)
         self._record_ending()
 
     def _await_environment(self, worker: Child) -> Environment | None:
@@ -161,28 +162,23 @@ class Engine:
             return "cpu"
         return ",".join(str(device.index) for device in environment.devices)
 
-    def _save_clock_and_telemetry(self, monitor: Monitor) -> None:
-        with self._writer.transaction():
-            self._writer.save(self._session.run)
-            for news in monitor.drain():
-                if isinstance(news, str):
-                    self._writer.log(news, "warning")
-                else:
-                    self._writer.save(news)
-
     def _record_ending(self) -> None:
         run, summary = self._session.run, summarise(self._session)
-        states = summary.target_states
         if self._is_stopping:
             # Whoever starts it again means it to run.
             run.ending, run.paused = "stopped", False
             self._writer.log("stopped; the same command carries on")
         elif summary.targets_ended < summary.targets:
             run.ending = "held"
-            self._writer.log("stopped, as only paused work is left; resuming it carries on")
+            self._writer.log(f"stopped, as only paused work is left: {self._session.paused_work()}")
         else:
             run.ending = "finished"
-            if states.get("skipped"):
-                text = f"time ran out before {states['skipped']} target(s); raise --time to go on"
-                self._writer.log(text, "warning")
+            targets = self._session.targets.values()
+            if cut := sum(target.search_ended_by == "time" for target in targets):
+                skipped = summary.target_states.get("skipped", 0)
+                self._writer.log(
+                    f"time ended the search of {cut} target(s), {skipped} of them before it began; "
+                    "only a larger --time goes further",
+                    "warning" if skipped else "info",
+                )
             self._writer.log(f"finished: {summary.verdict_text()}")

@@ -6,6 +6,8 @@ from rocmtune.core.session import ranking
 from rocmtune.core.session.records import Stage, Target, TargetState, Trial
 from rocmtune.core.session.state import Session
 
+AT_REST = ("done", "failed", "skipped", "held")
+
 
 @dataclass(frozen=True)
 class Step:
@@ -36,7 +38,7 @@ def waiting_trials(session: Session, target: Target) -> list[Trial]:
 
 def trials_left(session: Session, target: Target) -> int | None:
     """How many more may be proposed; None for no limit. One pruned before it ran is not counted."""
-    if target.out_of_time:
+    if target.search_ended_by:
         return 0
     limit = session.settings.trial_limit
     if limit is None:
@@ -49,13 +51,25 @@ def trials_left(session: Session, target: Target) -> int | None:
     return max(0, limit - len(counted))
 
 
+def _needs(session: Session, trial: Trial, stage: Stage) -> bool:
+    """Whether it has no timing at this stage, or a disturbed one that may be taken again."""
+    if stage in trial.disturbed:
+        return trial.times_disturbed[stage] <= session.settings.retakes
+    return stage not in trial.results
+
+
 def plan(session: Session, target: Target, *, can_propose: bool, is_hurried: bool = False) -> Plan:
+    found = _plan(session, target, can_propose, is_hurried)
+    return Plan("held") if target.paused and found.state not in AT_REST else found
+
+
+def _plan(session: Session, target: Target, can_propose: bool, is_hurried: bool) -> Plan:
     standing = ranking.standing(session, target)
     baseline = standing.baseline
     if target.failure:
         return Plan("failed")
     if baseline is None or baseline.state == "skipped":
-        return Plan("skipped" if target.out_of_time else "queued")
+        return Plan("skipped" if target.search_ended_by else "queued")
     if baseline.paused:
         return Plan("done" if target.state == "done" and standing.verdict else "held")
 
@@ -68,6 +82,7 @@ def plan(session: Session, target: Target, *, can_propose: bool, is_hurried: boo
     free = [trial for trial in standing.ranked if not trial.paused]
     pins = [trial for trial in free if trial.pinned and trial.stage != "precise"]
     waiting = sorted(waiting_trials(session, target), key=lambda trial: not trial.pinned)
+    waiting += [t for t in free if t.stage == "coarse" and _needs(session, t, "coarse")]
     if waiting or (can_propose and trials_left(session, target) != 0):
         steps = [Step("precise", (pin,)) for pin in pins if not pin.is_baseline]
         return Plan("searching", (*steps, *(Step(first_stage, (trial,)) for trial in waiting)))
@@ -76,13 +91,17 @@ def plan(session: Session, target: Target, *, can_propose: bool, is_hurried: boo
     free.sort(key=lambda trial: ranking.cost(target, trial, "coarse"))
     finalists = [*free[: session.settings.finalists], *pins, baseline]
     finalists += [standing.challenger] if standing.challenger else []
-    untimed = {trial.id: trial for trial in finalists if trial.stage != "precise"}
+    untimed = {trial.id: trial for trial in finalists if _needs(session, trial, "precise")}
     if untimed:
         return Plan("finalising", (Step("precise", tuple(untimed.values())),))
 
     if standing.challenger and not standing.challenger.paused:
         verdict = standing.verdict
         repeat = verdict.repeat + 1 if verdict else 0
+        if verdict and "confirm" in standing.challenger.disturbed:
+            is_due = _needs(session, standing.challenger, "confirm")
+            step = Step("confirm", (standing.challenger, baseline), verdict.repeat)
+            return Plan("confirming", (step,)) if is_due else Plan("done")
         may_repeat = repeat < session.settings.confirm_rounds and not is_hurried
         if verdict is None or (verdict.outcome == "inconclusive" and may_repeat):
             return Plan("confirming", (Step("confirm", (standing.challenger, baseline), repeat),))

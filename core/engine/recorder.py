@@ -9,7 +9,7 @@ from rocmtune.core.measure.child import Died, Ending, Raised
 from rocmtune.core.measure.contracts import Failure
 from rocmtune.core.measure.jobs import JobResult, Report
 from rocmtune.core.search import verdict
-from rocmtune.core.session.records import Measurement, Target, Trial
+from rocmtune.core.session.records import FailureKind, Measurement, Target, Trial
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.store import Writer
 from rocmtune.core.session.summary import verdict_text
@@ -30,7 +30,9 @@ class Recorder:
         self.suspects: set[int] = set()
         """Trials that were timed together when a worker died. Each is next timed alone."""
 
-    def record(self, target: Target, step: Step, devices: Devices, ending: Ending) -> None:
+    def record(
+        self, target: Target, step: Step, devices: Devices, ending: Ending
+    ) -> list[Measurement]:
         with self._writer.transaction():
             for trial in step.trials:
                 if trial.state == "running":
@@ -39,10 +41,11 @@ class Recorder:
             if isinstance(ending, Died):
                 self._record_death(target, step, ending)
             elif isinstance(ending, Raised):
-                self.fail_target(target, ending.text)
+                self.fail_target(target, ending.text, ending.kind)
             elif isinstance(ending.value, JobResult):
                 self._failed_starts = 0
-                self._record_reports(target, step, devices, ending.value.reports)
+                return self._record_reports(target, step, devices, ending.value.reports)
+        return []
 
     def fail_trial(self, target: Target, trial: Trial, failure: Failure) -> None:
         trial.state, trial.failure_kind, trial.failure = "failed", failure.kind, failure.text
@@ -53,12 +56,12 @@ class Recorder:
             headline = failure.text.partition("\n")[0]
             self._writer.log(f"trial {trial.id} failed ({failure.kind}): {headline}", "warning")
 
-    def fail_target(self, target: Target, reason: str) -> None:
+    def fail_target(self, target: Target, reason: str, kind: FailureKind = "error") -> None:
         target.state, target.failure = "failed", reason
         self._writer.save(target)
         for trial in self._writer.session.trials_of(target):
             if trial.is_baseline and trial.is_pending:
-                trial.state, trial.failure_kind, trial.failure = "failed", "error", reason
+                trial.state, trial.failure_kind, trial.failure = "failed", kind, reason
                 self._writer.save(trial)
         headline = reason.partition("\n")[0]
         self._writer.log(f"{target.name} failed: {headline}", "error")
@@ -80,7 +83,8 @@ class Recorder:
 
     def _record_reports(
         self, target: Target, step: Step, devices: Devices, reports: list[Report]
-    ) -> None:
+    ) -> list[Measurement]:
+        measurements = []
         session = self._writer.session
         # One side of a confirmation says nothing without the other.
         is_void = step.stage == "confirm" and any(report.failure for report in reports)
@@ -91,7 +95,7 @@ class Recorder:
             if report.failure:
                 self.fail_trial(target, trial, report.failure)
             elif not is_void:
-                self._record_timing(trial, step, devices, report)
+                measurements.append(self._record_timing(trial, step, devices, report))
         if step.stage == "confirm" and not is_void:
             challenger, baseline = reports
             found = verdict.judge(
@@ -105,12 +109,18 @@ class Recorder:
             )
             self._writer.save(found)
             self._writer.log(f"{target.name}: trial {found.trial_id} is {verdict_text(found)}")
+        return measurements
 
-    def _record_timing(self, trial: Trial, step: Step, devices: Devices, report: Report) -> None:
+    def _record_timing(
+        self, trial: Trial, step: Step, devices: Devices, report: Report
+    ) -> Measurement:
         self.suspects.discard(trial.id)
         trial.state = "complete"
         trial.results[step.stage] = report.metrics
-        if step.stage != "confirm":
+        if step.stage in trial.disturbed:
+            # A retake comes on top of the lifetime budget.
+            trial.disturbed.remove(step.stage)
+        elif step.stage != "confirm":
             trial.bundle = report.bundle
             trial.executions += report.executions
         measurement = Measurement(
@@ -123,3 +133,4 @@ class Recorder:
             devices=[device.uuid or str(device.index) for device in devices],
         )
         self._writer.save(trial, measurement)
+        return measurement

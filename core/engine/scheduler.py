@@ -9,8 +9,9 @@ import time
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from rocmtune.core.engine import planner
+from rocmtune.core.engine import planner, queue_order
 from rocmtune.core.engine.candidates import Candidates, workload_of
+from rocmtune.core.engine.disturbances import Disturbances
 from rocmtune.core.engine.executor import Devices, Lease, LocalExecutor
 from rocmtune.core.engine.planner import Plan, Step
 from rocmtune.core.engine.recorder import Recorder, alpha_of
@@ -24,7 +25,6 @@ from rocmtune.core.session.records import Device, Environment, Target
 from rocmtune.core.session.store import Writer
 
 _MOST_OPEN_TARGETS_PER_DEVICE = 6
-_AT_REST = ("done", "failed", "skipped", "held")
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,14 @@ class _Running:
 
 
 class Scheduler:
-    def __init__(self, writer: Writer, environment: Environment, executor: LocalExecutor) -> None:
+    def __init__(
+        self,
+        writer: Writer,
+        environment: Environment,
+        executor: LocalExecutor,
+        disturbances: Disturbances,
+    ) -> None:
+        self._disturbances = disturbances
         self._writer = writer
         self._session = session = writer.session
         self._environment = environment
@@ -57,13 +64,15 @@ class Scheduler:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._unfinished or self._running)
+        return bool(self._unfinished or self._running) or self._disturbances.awaits_a_reading
 
     def reconsider(self) -> None:
         """To be called after every command, which may have opened or closed any work."""
         session = self._session
         self._candidates.forget()
-        self._unfinished = [t for t in session.queue() if not t.pruned and not t.paused]
+        self._unfinished = queue_order.in_order(
+            session, [t for t in session.targets.values() if not t.pruned]
+        )
         for lease, running in self._running.items():
             if not self._is_still_wanted(running):
                 self._executor.cancel(lease)
@@ -73,6 +82,8 @@ class Scheduler:
         self._keep_time()
         self._collect()
         if self._session.run.paused:
+            if not self._running:
+                self._executor.locks.close()
             return False
         self._time.share_among(self._unfinished)
         plans = self._open_plans()
@@ -123,8 +134,11 @@ class Scheduler:
             if isinstance(result, JobResult) and result.wall_s_per_sample:
                 self._time.note_sample_cost(target, result.wall_s_per_sample)
             with self._writer.transaction():
-                self._recorder.record(target, running.step, lease.devices, ending)
+                taken = self._recorder.record(target, running.step, lease.devices, ending)
+                queue_order.reassess(self._session, target)
                 self._writer.save(target)
+                self._disturbances.note_end(lease.devices, taken)
+            self._unfinished = queue_order.in_order(self._session, self._unfinished)
 
     @property
     def _open_per_device(self) -> int:
@@ -145,7 +159,7 @@ class Scheduler:
             if plan.state != target.state:
                 target.state = plan.state
                 self._writer.save(target)
-            if plan.state in _AT_REST and target.id not in busy:
+            if plan.state in planner.AT_REST and target.id not in busy:
                 at_rest.add(target.id)
                 self._candidates.forget(target)
             else:
@@ -163,8 +177,8 @@ class Scheduler:
                     f"it needs {target.device_count} devices, and the session has "
                     f"{len(self._executor.devices)}"
                 )
-            if not target.out_of_time and self._time.must_stop_searching(target):
-                self._end_search(target)
+            if not target.search_ended_by and not target.paused:
+                self._end_search_if_due(target)
             self._candidates.add_baseline(target)
             plan = planner.plan(
                 self._session,
@@ -178,8 +192,14 @@ class Scheduler:
             return Plan("failed")
         return Plan("failed") if target.failure else replace(plan, steps=tuple(compiled))
 
-    def _end_search(self, target: Target) -> None:
-        target.out_of_time = True
+    def _end_search_if_due(self, target: Target) -> None:
+        if note := queue_order.saturation_note(self._session, target):
+            target.search_ended_by = "roof"
+            self._writer.log(note)
+        elif self._time.must_stop_searching(target):
+            target.search_ended_by = "time"
+        else:
+            return
         skipped = [t for t in planner.waiting_trials(self._session, target) if not t.pinned]
         for trial in skipped:
             trial.state = "skipped"
@@ -195,7 +215,8 @@ class Scheduler:
                 for device in sorted(self._executor.devices, key=lambda d: residents[d])
                 if residents[device] < self._open_per_device or target.device_count > 1
             ]
-            if lease := self._executor.lease(choices, target.device_count):
+            quiet = [device for device in choices if self._disturbances.is_quiet(device)]
+            if lease := self._executor.lease(quiet, target.device_count):
                 if target.id not in self._homes:
                     self._homes[target.id] = lease.devices
                     residents.update(lease.devices)
@@ -203,7 +224,7 @@ class Scheduler:
             elif target.device_count > 1:
                 # Or smaller jobs would take each device as it came free, and this one never run.
                 break
-        for device in self._executor.held_elsewhere - self._said_to_be_shared:
+        for device in self._executor.locks.refused - self._said_to_be_shared:
             self._said_to_be_shared.add(device)
             self._writer.log(f"another session is using GPU {device.index}; waiting", "warning")
 
@@ -217,7 +238,7 @@ class Scheduler:
         job = TimingJob(
             workload_of(target),
             step.stage,
-            tuple(self._candidates.entrant(target, trial) for trial in step.trials),
+            tuple(self._candidates.entrant(target, trial, step.stage) for trial in step.trials),
             settings,
             self._environment,
             lease.devices,
@@ -226,6 +247,7 @@ class Scheduler:
         )
         self._executor.submit(lease, job, settings)
         self._running[lease] = _Running(target, step)
+        self._disturbances.note_start(lease.devices)
         starting = [trial for trial in step.trials if trial.is_pending]
         for trial in starting:
             trial.state = "running"

@@ -11,7 +11,8 @@ class TimeBudget:
         self._session = session
         self._device_count = device_count
         self._fastest_sample_s: dict[int, float] = {}
-        self._share_s = float("inf")
+        self._pool_s = self._recoverable_us = 0.0
+        self._sharers = 0
 
     @property
     def is_spent(self) -> bool:
@@ -24,14 +25,23 @@ class TimeBudget:
         )
 
     def share_among(self, unfinished: Sequence[Target]) -> None:
-        """Equal shares, so that time which one target leaves unused goes to the rest."""
+        """Half equally and half by recoverable time. What one leaves unused goes to the rest."""
         limit_s = self._session.settings.time_s
-        if limit_s is None or not unfinished:
-            self._share_s = float("inf")
-            return
-        devices = min(self._device_count, len(unfinished))
-        left_s = (limit_s - self._session.run.elapsed_s) * devices
-        self._share_s = (left_s + sum(t.spent_s for t in unfinished)) / len(unfinished)
+        if limit_s is not None:
+            devices = min(self._device_count, len(unfinished))
+            left_s = (limit_s - self._session.run.elapsed_s) * devices
+            self._pool_s = left_s + sum(target.spent_s for target in unfinished)
+            self._sharers = len(unfinished)
+            self._recoverable_us = sum(target.recoverable_us or 0 for target in unfinished)
+
+    def _share_s(self, target: Target) -> float:
+        if self._session.settings.time_s is None or not self._sharers:
+            return float("inf")
+        equal = 1 / self._sharers
+        earned = (
+            (target.recoverable_us or 0) / self._recoverable_us if self._recoverable_us else equal
+        )
+        return self._pool_s * (equal + earned) / 2
 
     def must_stop_searching(self, target: Target) -> bool:
         if self._session.settings.time_s is None:
@@ -42,10 +52,12 @@ class TimeBudget:
         samples += 2 * settings.confirm_samples
         reserve_s = samples * self._fastest_sample_s.get(target.id, 0.0)
         # It takes a baseline and a rival to reach a verdict.
-        return self.is_spent or (measured >= 2 and target.spent_s + reserve_s >= self._share_s)
+        return self.is_spent or (
+            measured >= 2 and target.spent_s + reserve_s >= self._share_s(target)
+        )
 
     def is_hurried(self, target: Target) -> bool:
         """Whether the target is left with time for only the shortest sound confirmation."""
         samples = 2 * self._session.settings.confirm_samples
         needed_s = samples * self._fastest_sample_s.get(target.id, 0.0)
-        return self.is_spent or target.spent_s + needed_s > self._share_s
+        return self.is_spent or target.spent_s + needed_s > self._share_s(target)

@@ -4,6 +4,7 @@ import re
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.gemm_shape import LARGEST_DIMENSION
+from rocmtune.core.session.records import Roof
 
 UNKNOWN = "N/A"
 
@@ -20,9 +21,32 @@ def printable(text: str) -> str:
 def time_text(time_us: float | None) -> str:
     if time_us is None:
         return UNKNOWN
-    if time_us < 10_000:
+    if abs(time_us) < 10_000:
         return f"{time_us:.{2 if time_us < 100 else 1 if time_us < 1000 else 0}f} us"
     return f"{time_us / 1000:.1f} ms" if time_us < 1e7 else f"{time_us / 1e6:.1f} s"
+
+
+def percent_text(fraction: float | None, decimals: int = 0) -> str:
+    return UNKNOWN if fraction is None else f"{fraction:.{decimals}%}"
+
+
+def rate_text(per_second: float | None, unit: str) -> str:
+    if per_second is None:
+        return UNKNOWN
+    scale, prefix = (1e12, "T") if per_second >= 1e12 else (1e9, "G")
+    value = per_second / scale
+    return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f} {prefix}{unit}"
+
+
+def roof_text(roof: Roof, precision: str = "bf16") -> str:
+    """Each side with the layer that gave it."""
+    sides = (roof.flops.get(precision), f"FLOP/s {precision}"), (roof.bandwidth, "B/s")
+    known = [f"{rate_text(limit.value, unit)} ({limit.layer})" for limit, unit in sides if limit]
+    return f"roof of {roof.part}: {', '.join(known) or 'unknown'}"
+
+
+def shortened(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[: width - 3]}..."
 
 
 def duration_text(duration_s: float) -> str:

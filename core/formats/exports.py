@@ -7,6 +7,7 @@ from pathlib import Path
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.csv_table import Row, as_csv
 from rocmtune.core.formats.files import write_atomically
+from rocmtune.core.hardware import roofline
 from rocmtune.core.session import database, lock, ranking, store
 from rocmtune.core.session.ranking import Standing
 from rocmtune.core.session.records import Target, Trial
@@ -18,6 +19,7 @@ _SHAPE_COLUMNS = ("family", "M", "N", "K", "dtype", "bias")
 _COLUMNS = (
     *("trial", "target", "state", "time_us", "pinned"),
     *("verdict", "speedup", "speedup_low", "speedup_high", "baseline_time_us", "is_baseline"),
+    *("confirm_time_us", "confirm_baseline_time_us", "attainment", "roof_layer", "disturbed"),
     *("provider", "params", "stage", "spread", "error", "workspace_bytes", "target_id"),
     *_SHAPE_COLUMNS,
     *("failure_kind", "failure", "origin", "cache", "device_kind", "device", "arch"),
@@ -69,6 +71,7 @@ def samples_csv(session: Session) -> str:
                 "stage": measurement.stage,
                 "repeat": measurement.repeat,
                 "origin": measurement.origin,
+                "disturbance": measurement.disturbance,
                 **measurement.conditions,
                 "format_version": FORMAT_VERSION,
             }
@@ -90,6 +93,9 @@ def export(session: Session, format_name: str, path: Path) -> None:
         (database.FILE_NAME, lock.FILE_NAME)
     ):
         raise InputError(f"{path} is part of a session, and is not overwritten")
+    is_named_like_an_input = path.name in session.run.inputs and path.is_file()
+    if is_named_like_an_input and b"format_version" not in path.read_bytes():
+        raise InputError(f"{path} is an input of this session, and is not overwritten")
     write_atomically(path, FORMATS[format_name](session))
 
 
@@ -102,7 +108,7 @@ def _row(session: Session, standing: Standing, trial: Trial | None, judged: Tria
         **target.spec,
         "state": session.target_status(target),
         "pinned": False,
-        "failure": target.failure,
+        "failure": target.failure or ("every candidate is pruned" if standing.measured else None),
         "baseline_time_us": baseline.metrics.get("time_us") if baseline else None,
         "cache": session.settings.cache,
         "source": target.source,
@@ -132,11 +138,19 @@ def _row(session: Session, standing: Standing, trial: Trial | None, judged: Tria
         }
         if trial.state == "complete":
             row |= {**trial.metrics, "stage": trial.stage, "origin": trial.origin}
+            row |= {"disturbed": trial.is_disturbed, **_against_the_roof(session, target, trial)}
     if judged and judged.state == "complete" and (verdict := session.verdicts.get(judged.id)):
         row |= {
             "verdict": verdict.outcome,
             "speedup": verdict.speedup,
             "speedup_low": verdict.speedup_low,
             "speedup_high": verdict.speedup_high,
+            "confirm_time_us": verdict.value,
+            "confirm_baseline_time_us": verdict.baseline_value,
         }
     return row
+
+
+def _against_the_roof(session: Session, target: Target, trial: Trial) -> Row:
+    found = roofline.attainment_in(session, target, trial)
+    return {"attainment": found.value, "roof_layer": found.limit.layer} if found else {}

@@ -41,7 +41,6 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def _replace(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".rocmtune-{uuid.uuid4().hex}")
     try:
         with draft.open("x", encoding="utf-8", newline="") as file:

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from rocmtune.core.session.records import Params, Target
+from rocmtune.core.session.records import Cost, Params, Target
 from rocmtune.core.session.store import storable
 
 LARGEST_DIMENSION = 2**31 - 1
+ELEMENT_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1, "fp4": 0.5, "int4": 0.5}
 
 _DTYPE_SPELLINGS = {
     "bf16": ("bfloat16", "bf16", "b16"),
@@ -36,13 +37,42 @@ class GemmShape:
     variant: str = ""
     """What makes it more than a plain GEMM, such as AITER's `bpreshuffle`."""
 
+    @classmethod
+    def of(cls, spec: Params) -> "GemmShape":
+        m, n, k, batch = (int(spec.get(name, 1)) for name in "MNKB")
+        return cls(
+            m, n, k, str(spec["dtype"]), bool(spec["bias"]), batch, str(spec.get("variant", ""))
+        )
+
+    @property
+    def name(self) -> str:
+        sizes = [self.batch] * (self.batch > 1) + [self.m, self.n, self.k]
+        return (
+            f"{'x'.join(map(str, sizes))} {self.dtype}{'+bias' * self.bias} {self.variant}".strip()
+        )
+
+    @property
+    def cost(self) -> Cost | None:
+        if self.dtype not in ELEMENT_BYTES:
+            return None
+        m, n, k, size = self.m, self.n, self.k, ELEMENT_BYTES[self.dtype]
+        # Narrower types give a 16-bit result.
+        traffic = (m + n) * k * size + (m + self.bias) * n * max(size, 2)
+        return Cost(self.batch * m * n * (2.0 * k + self.bias), self.batch * traffic, self.dtype)
+
     def target(self, source: str) -> Target:
         spec: Params = {"M": self.m, "N": self.n, "K": self.k, "dtype": self.dtype}
         spec["bias"] = self.bias
-        name = f"{self.m}x{self.n}x{self.k} {self.dtype}{'+bias' if self.bias else ''}"
         if self.batch > 1:
-            spec["B"], name = self.batch, f"{self.batch}x{name}"
+            spec["B"] = self.batch
         if self.variant:
-            spec["variant"], name = self.variant, f"{name} {self.variant}"
+            spec["variant"] = self.variant
         family = "batched_gemm" if self.batch > 1 else "gemm"
-        return Target(family=family, spec=spec, name=name, source=storable(source))
+        return Target(
+            family=family, spec=spec, name=self.name, source=storable(source), cost=self.cost
+        )
+
+
+def experts_touched(experts: int, top_k: int, tokens: int) -> float:
+    """How many experts' weights a batch reads, if each token picks its own at random."""
+    return experts * (1 - (1 - min(top_k / experts, 1)) ** tokens)

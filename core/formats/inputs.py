@@ -50,7 +50,7 @@ def read_inputs(names: Sequence[str], options: InputOptions) -> Inputs:
 def _targets_in(name: str, options: InputOptions, notes: list[str]) -> Iterator[Target]:
     if database.is_session(Path(name)):
         for old in store.load(Path(name)).targets.values():
-            yield Target(family=old.family, spec=old.spec, name=old.name, source=old.source)
+            yield GemmShape.of(old.spec).target(old.source)
         return
     for source, shape in _shapes_in(name, options, notes):
         plain = replace(shape, dtype=options.dtype, variant="") if options.dtype else shape
@@ -66,7 +66,7 @@ def _shapes_in(
         return
     if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on odd names
         if not (path / model_config.FILE_NAME).exists():
-            raise InputError(f"{path} is a folder with neither a session nor a config.json")
+            raise InputError(f"{path} is a folder with no session, trace or config.json")
         path /= model_config.FILE_NAME
     text = read_text(path)
     if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
@@ -86,6 +86,13 @@ def _is_model_id(name: str) -> bool:
         and not name.lower().endswith(_FILE_SUFFIXES)
         and not os.path.lexists(name.partition("/")[0])
     )
+
+
+def read_model(name: str) -> ModelConfig:
+    if _is_model_id(name):
+        return model_config.fetch(name)
+    path = Path(name) / model_config.FILE_NAME if Path(name).is_dir() else Path(name)
+    return ModelConfig(str(path), read_text(path))
 
 
 def _model_shapes(

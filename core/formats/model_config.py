@@ -49,6 +49,16 @@ class ModelConfig:
             return value
         raise self.error(names[0], f"{names[0]} is missing or 0")
 
+    @property
+    def experts(self) -> int:
+        return self.optional("num_local_experts", "n_routed_experts", "num_experts")
+
+    @property
+    def head_dim(self) -> int:
+        return self.optional("head_dim") or self.size("hidden_size") // self.size(
+            "num_attention_heads"
+        )
+
     def error(self, name: str, cause: str) -> InputError:
         # A nested text_config repeats the names of its siblings, so look there first.
         start = max(self._text.find('"text_config"'), 0)

@@ -5,7 +5,7 @@ Routed experts are left out: they run in a fused MoE kernel, not as GEMMs.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rocmtune.core.formats.model_config import ModelConfig
 
@@ -26,6 +26,39 @@ class Linear:
     k: int
     dtype: str
     bias: bool
+    count: int = 1
+    """How many of the model's layers have it."""
+
+
+@dataclass(frozen=True)
+class LayerCounts:
+    total: int
+    with_kv_cache: int
+    sliding: int
+    with_experts: int
+
+    @classmethod
+    def of(cls, config: ModelConfig) -> "LayerCounts":
+        total = config.size("num_hidden_layers")
+        kinds = config.get("layer_types")
+        if isinstance(kinds, list):
+            linear, sliding = kinds.count("linear_attention"), kinds.count("sliding_attention")
+        else:
+            interval = config.optional("full_attention_interval") or 1
+            linear = total - total // interval
+            # Gemma keeps every second or sixth layer global; Mistral keeps none.
+            period = config.optional("sliding_window_pattern") or 2 * (
+                config.model_type == "gemma2"
+            )
+            slides = config.get("sliding_window") and config.get("use_sliding_window") is not False
+            sliding = total - (total // period if period else 0) if slides else 0
+        with_experts = 0
+        if config.experts:
+            dense = config.get("mlp_only_layers")
+            with_experts = total // (config.optional("decoder_sparse_step") or 1)
+            with_experts -= config.optional("first_k_dense_replace")
+            with_experts -= len(dense) if isinstance(dense, list) else 0
+        return cls(total, total - linear, sliding, with_experts)
 
 
 def linear_layers(config: ModelConfig, tp: int) -> list[Linear]:
@@ -45,11 +78,15 @@ class _Rank:
         self._hidden = config.size("hidden_size")
 
     def layers(self) -> Iterator[Linear]:
-        config = self._config
-        yield from self._latent_attention() if config.get("kv_lora_rank") else self._attention()
-        if config.model_type in _HYBRID_TYPES:
-            yield from self._linear_attention()
-        yield from self._feed_forward()
+        config, counts = self._config, LayerCounts.of(self._config)
+        attention = self._latent_attention if config.get("kv_lora_rank") else self._attention
+        for count, block in (
+            (counts.with_kv_cache, attention),
+            (counts.total - counts.with_kv_cache, self._linear_attention),
+            (counts.total - counts.with_experts, self._dense_mlp),
+            (counts.with_experts, self._beside_the_experts),
+        ):
+            yield from (replace(layer, count=count) for layer in (block() if count > 0 else ()))
         padded = math.ceil(config.size("vocab_size") / _VOCABULARY_PADDING) * _VOCABULARY_PADDING
         yield self._linear("lm_head", "lm_head", math.ceil(padded / self._tp), self._hidden)
 
@@ -67,7 +104,7 @@ class _Rank:
     def _attention(self) -> Iterator[Linear]:
         config, kind = self._config, self._config.model_type
         heads = self._shard("num_attention_heads")
-        head_dim = config.optional("head_dim") or self._hidden // (heads * self._tp)
+        head_dim = config.head_dim
         kv_names = "num_key_value_heads", "num_attention_heads"
         # With fewer KV heads than ranks, each rank holds a copy of one.
         kv_heads = 1 if self._tp % config.size(*kv_names) == 0 else self._shard(*kv_names)
@@ -106,20 +143,15 @@ class _Rank:
         yield self._linear("in_proj_ba", "linear_attn.in_proj_a", 2 * value_heads, hidden)
         yield self._linear("out_proj", "linear_attn.out_proj", hidden, values)
 
-    def _feed_forward(self) -> Iterator[Linear]:
+    def _dense_mlp(self) -> Iterator[Linear]:
+        return self._gated_mlp("mlp", self._shard("intermediate_size"))
+
+    def _beside_the_experts(self) -> Iterator[Linear]:
         config = self._config
-        experts = config.optional("num_local_experts", "n_routed_experts", "num_experts")
-        has_dense_layers = (
-            config.optional("first_k_dense_replace")
-            or config.get("mlp_only_layers")
-            or config.optional("decoder_sparse_step") > 1
-        )
-        if not experts or has_dense_layers:
-            yield from self._gated_mlp("mlp", self._shard("intermediate_size"))
         # MiniMax routes in fp32.
-        if experts and config.model_type != "minimax_m2":
+        if config.model_type != "minimax_m2":
             has_bias = config.model_type == "gpt_oss"
-            yield self._linear("router", "mlp.gate", experts, self._hidden, has_bias)
+            yield self._linear("router", "mlp.gate", config.experts, self._hidden, has_bias)
         if shared := config.optional("n_shared_experts"):
             width = self._shard("moe_intermediate_size", times=shared)
             yield from self._gated_mlp("mlp.shared_experts", width)

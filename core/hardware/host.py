@@ -18,7 +18,7 @@ _GPU_CLASSES = ("0x03", "0x12")
 
 
 def cpu_name() -> str:
-    match = re.search(r"^model name\s*:\s*(.+)$", _read(Path("/proc/cpuinfo")), re.MULTILINE)
+    match = re.search(r"^model name\s*:\s*(.+)$", read_line(Path("/proc/cpuinfo")), re.MULTILINE)
     return match[1].strip() if match else platform.processor() or platform.machine()
 
 
@@ -30,7 +30,7 @@ def usable_cpus() -> list[int]:
 
 def usable_cpu_count() -> int:
     """Within a container's quota too, which the affinity mask does not show."""
-    quota = _read(SYSFS / "fs/cgroup/cpu.max").split()
+    quota = read_line(SYSFS / "fs/cgroup/cpu.max").split()
     count = len(usable_cpus())
     if len(quota) == 2 and quota[0].isdigit():
         return max(1, min(count, int(quota[0]) // int(quota[1])))
@@ -42,10 +42,10 @@ def cpu_cache_bytes() -> int:
     sizes_by_level: dict[str, dict[str, int]] = {}
     for cpu in usable_cpus():
         for cache in (SYSFS / f"devices/system/cpu/cpu{cpu}/cache").glob("index*"):
-            size_kib = _read(cache / "size").removesuffix("K")
+            size_kib = read_line(cache / "size").removesuffix("K")
             if size_kib.isdigit():
-                sizes = sizes_by_level.setdefault(_read(cache / "level"), {})
-                sizes[_read(cache / "shared_cpu_list")] = int(size_kib) * KIB
+                sizes = sizes_by_level.setdefault(read_line(cache / "level"), {})
+                sizes[read_line(cache / "shared_cpu_list")] = int(size_kib) * KIB
     if not sizes_by_level:
         return _ASSUMED_CACHE_BYTES
     return sum(sizes_by_level[max(sizes_by_level)].values())
@@ -59,28 +59,34 @@ def free_memory_bytes() -> int:
         ("memory.max", "memory.stat", "anon"),
         ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
     ):
-        limit = _read(cgroup / limit_file)
-        used = re.search(rf"^{usage_key} (\d+)$", _read(cgroup / usage_file), re.MULTILINE)
+        limit = read_line(cgroup / limit_file)
+        used = re.search(rf"^{usage_key} (\d+)$", read_line(cgroup / usage_file), re.MULTILINE)
         if limit.isdigit() and used:
             free = min(free, int(limit) - int(used[1]))
     return int(free)
 
 
-def amd_gpu_ids() -> list[str]:
-    """The PCI device ids of the AMD GPUs, whether or not any library can use them."""
+def amd_gpu_folders() -> list[Path]:
+    """The AMD GPUs on the PCI bus, whether or not any library can use them."""
     return [
-        _read(device / "device")
+        device
         for device in sorted(SYSFS.glob("bus/pci/devices/*"))
-        if _read(device / "vendor") == _AMD_VENDOR_ID
-        and _read(device / "class").startswith(_GPU_CLASSES)
+        if read_line(device / "vendor") == _AMD_VENDOR_ID
+        and read_line(device / "class").startswith(_GPU_CLASSES)
     ]
 
 
-def is_instinct(pci_device_id: str) -> bool:
-    return _INSTINCT_DEVICE_ID.fullmatch(pci_device_id) is not None
+def partition_of(pci_address: str | None) -> str | None:
+    folder = SYSFS / f"bus/pci/devices/{pci_address}.0"
+    modes = [read_line(folder / f"current_{kind}_partition") for kind in ("compute", "memory")]
+    return "/".join(filter(None, modes)) or None
 
 
-def _read(path: Path) -> str:
+def is_instinct(folder: Path) -> bool:
+    return _INSTINCT_DEVICE_ID.fullmatch(read_line(folder / "device")) is not None
+
+
+def read_line(path: Path) -> str:
     try:
         return path.read_text().strip()
     except OSError:

@@ -34,7 +34,7 @@ def inspect(device_option: str) -> tuple[Environment, list[str]]:
             "install the Triton that belongs to this torch"
         ]
 
-    amd_gpus = host.amd_gpu_ids()
+    amd_gpus = host.amd_gpu_folders()
     advice = _amd_advice() if amd_gpus else None
     if device_option != "auto" or any(map(host.is_instinct, amd_gpus)):
         cause = advice or f"--device {device_option}: torch {torch.__version__} sees no GPU."
@@ -89,7 +89,16 @@ def _gpus(numbers: list[int]) -> Environment:
                 f"({other.name}, {other.compute_units} CUs) differ, so their timings cannot be "
                 "ranked together; give each a session of its own"
             )
-    return replace(first, devices=tuple(gpu.devices[0] for gpu in (first, *others)))
+    return replace(
+        first,
+        devices=tuple(map(_device, numbers)),
+        other_devices=tuple(_device(number) for number in range(count) if number not in numbers),
+    )
+
+
+def _device(number: int) -> Device:
+    properties = torch.cuda.get_device_properties(number)
+    return Device(number, str(properties.uuid), _pci_address(properties))
 
 
 def _gpu(number: int) -> Environment:
@@ -113,7 +122,7 @@ def _gpu(number: int) -> Environment:
         lds_bytes=lds_bytes,
         xcds=architectures.xcd_count(arch, units),
         toolchain=_gpu_toolchain(),
-        devices=(Device(number, str(properties.uuid), _pci_address(properties)),),
+        partition=host.partition_of(_pci_address(properties)),
     )
 
 

@@ -1,121 +1,130 @@
-"""Samples the devices' sensors in the background. A missing sensor never stops tuning."""
+"""From a source's samples to readings: which GPU is which, and what would spoil a timing."""
 
 import contextlib
-import queue
-import threading
-from collections.abc import Callable
-from typing import Any, Protocol
+import functools
+import importlib
+import re
+from collections.abc import Collection, Sequence
 
-import psutil
-
+from rocmtune.core.hardware.sensors.sample import Sample, Source
 from rocmtune.core.session.records import Device, Environment, Metrics, Reading
 
-INTERVAL_S = 1.0
+SOURCES = {
+    "cpu": ["psutil"],
+    "cuda": ["nvml"],
+    "rocm": ["amdsmi", "amd-smi", "rocm-smi", "sysfs"],
+}
+_CLASSES = {
+    "psutil": "cpu.CpuSource",
+    "nvml": "nvml.NvmlSource",
+    "amdsmi": "amdsmi_library.AmdsmiSource",
+    "amd-smi": "amd_commands.AmdSmiCommand",
+    "rocm-smi": "amd_commands.RocmSmiCommand",
+    "sysfs": "sysfs.SysfsSource",
+}
+FIRST_UNSEEN_DEVICE = 100
+_BUSY_FROM_PERCENT = 20
+_HOT_FROM_PERCENT = 5
 
 
-class Sensors(Protocol):
-    source: str
-
-    def read(self) -> Metrics: ...
-
-
-def _available(readers: dict[str, Callable[[], Any]]) -> Metrics:
-    metrics = {}
-    for name, read in readers.items():
-        # Each vendor library fails in its own way, and one sensor must not hide the others.
-        with contextlib.suppress(Exception):
-            metrics[name] = float(read())
-    return metrics
+@functools.cache
+def open_source(name: str) -> Source:
+    module, class_name = _CLASSES[name].split(".")
+    sensors = importlib.import_module(f"rocmtune.core.hardware.sensors.{module}")
+    source: Source = getattr(sensors, class_name)()
+    return source
 
 
-class CpuSensors:
-    source = "psutil"
-
-    def __init__(self) -> None:
-        psutil.cpu_percent()  # Usage is reported since the previous call.
-
-    def read(self) -> Metrics:
-        memory = psutil.virtual_memory()
-        return _available(
-            {
-                "utilisation_percent": psutil.cpu_percent,
-                "clock_mhz": lambda: getattr(psutil.cpu_freq(), "current", None) or None,
-                "temperature_c": self._temperature_c,
-                "memory_used_bytes": lambda: memory.total - memory.available,
-                "memory_total_bytes": lambda: memory.total,
-            }
-        )
-
-    @staticmethod
-    def _temperature_c() -> float:
-        chips = psutil.sensors_temperatures()
-        return float(
-            max(s.current for name in ("k10temp", "coretemp") for s in chips.get(name, []))
-        )
+def locate(device: Device, samples: Sequence[Sample]) -> int | None:
+    """Never by number: each library has its own order, and ignores *_VISIBLE_DEVICES."""
+    uuids = _uuid_spellings(device.uuid)
+    by_uuid = [i for i, sample in enumerate(samples) if uuids & _uuid_spellings(sample.uuid)]
+    slot = _pci_slot(device.pci_address)
+    by_slot = [i for i, s in enumerate(samples) if slot and _pci_slot(s.pci_address) == slot]
+    # Partitions share a slot, and on some releases a UUID too. The first has the card's sensors.
+    in_both = [index for index in by_uuid if index in by_slot]
+    return next(iter(in_both or by_slot or by_uuid), None)
 
 
-class NvmlSensors:
-    source = "nvml"
-
-    def __init__(self, device: Device) -> None:
-        import pynvml
-
-        pynvml.nvmlInit()
-        self._nvml = pynvml
-        # By UUID, since NVML's numbering ignores CUDA_VISIBLE_DEVICES.
-        self._handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{device.uuid}")
-
-    def read(self) -> Metrics:
-        nvml, handle = self._nvml, self._handle
-        return _available(
-            {
-                "utilisation_percent": lambda: nvml.nvmlDeviceGetUtilizationRates(handle).gpu,
-                "clock_mhz": lambda: nvml.nvmlDeviceGetClockInfo(handle, nvml.NVML_CLOCK_SM),
-                "memory_clock_mhz": lambda: nvml.nvmlDeviceGetClockInfo(
-                    handle, nvml.NVML_CLOCK_MEM
-                ),
-                "power_w": lambda: nvml.nvmlDeviceGetPowerUsage(handle) / 1000,
-                "power_cap_w": lambda: nvml.nvmlDeviceGetEnforcedPowerLimit(handle) / 1000,
-                "temperature_c": lambda: nvml.nvmlDeviceGetTemperature(
-                    handle, nvml.NVML_TEMPERATURE_GPU
-                ),
-                "memory_used_bytes": lambda: nvml.nvmlDeviceGetMemoryInfo(handle).used,
-                "memory_total_bytes": lambda: nvml.nvmlDeviceGetMemoryInfo(handle).total,
-            }
-        )
+def _pci_slot(address: str | None) -> tuple[int, ...] | None:
+    match = re.match(r"([0-9a-f]+):([0-9a-f]+):([0-9a-f]+)", (address or "").lower())
+    return tuple(int(part, 16) for part in match.groups()) if match else None
 
 
-def open_sensors(environment: Environment, device: Device) -> Sensors:
-    if environment.kind == "cpu":
-        return CpuSensors()
-    if environment.kind == "cuda":
-        return NvmlSensors(device)
-    raise LookupError("AMD sensors are not read yet")
+def _uuid_spellings(uuid: str | None) -> set[str]:
+    digits = re.sub(r"^(gpu-|0x)|-", "", (uuid or "").lower())
+    spellings = {digits}
+    # HIP's UUID is the text of the card's hexadecimal id, which torch prints in hexadecimal again.
+    with contextlib.suppress(ValueError):
+        spellings.add(bytes.fromhex(digits).decode("ascii").lower())
+    return {text.lstrip("0") for text in spellings if re.fullmatch(r"0*[1-9a-f][0-9a-f]*", text)}
 
 
-class Monitor:
-    """A thread of its own, because a driver call can block for longer than a trial takes."""
-
+class Interpreter:
     def __init__(self, environment: Environment) -> None:
         self._environment = environment
-        self._news: queue.SimpleQueue[Reading | str] = queue.SimpleQueue()
-        self._closed = threading.Event()
-        threading.Thread(target=self._sample, name="telemetry", daemon=True).start()
+        self._counters: dict[int, Metrics] = {}
 
-    def drain(self) -> list[Reading | str]:
-        """The readings, and the warnings, since the last call."""
-        return [self._news.get() for _ in range(self._news.qsize())]
+    def readings(
+        self,
+        source: str,
+        samples: Sequence[Sample],
+        own_pids: Collection[int],
+        idle: Collection[Device],
+    ) -> list[Reading]:
+        """`idle` are the session's devices that it has left alone since before the last samples."""
+        environment = self._environment
+        if environment.kind == "cpu":
+            return [Reading(device=0, name="CPU", source=source, metrics=samples[0].metrics)]
+        places = {d: locate(d, samples) for d in (*environment.devices, *environment.other_devices)}
+        readings = []
+        for position, sample in enumerate(samples):
+            metrics = sample.metrics | self._throttling(position, sample.counters)
+            seen_as = [device for device, place in places.items() if place == position]
+            ours = [device for device in seen_as if device in environment.devices]
+            others, is_loaded = _other_processes(sample, own_pids, workers=len(ours))
+            is_busy = metrics.get("utilisation_percent", 0) >= _BUSY_FROM_PERCENT
+            disturbance = None
+            if is_loaded or (is_busy and all(device in idle for device in ours)):
+                disturbance = "foreign load"
+            elif metrics.get("heat_throttle_percent", 0) >= _HOT_FROM_PERCENT:
+                # Reaching the power cap is how a busy GPU normally runs; heat is not.
+                disturbance = "thermal throttling"
+            names = {device.index: f"GPU {device.index}" for device in seen_as}
+            slot = _pci_slot(sample.pci_address)
+            unseen = {FIRST_UNSEEN_DEVICE + position: f"@{slot[1]:02x}" if slot else "GPU ?"}
+            readings += [
+                Reading(
+                    device=index,
+                    name=name,
+                    source=source,
+                    metrics=metrics,
+                    other_processes=others,
+                    disturbance=disturbance if ours else None,
+                )
+                for index, name in (names or unseen).items()
+            ]
+        return readings
 
-    def close(self) -> None:
-        self._closed.set()
+    def _throttling(self, position: int, counters: Metrics) -> Metrics:
+        before, self._counters[position] = self._counters.get(position, {}), counters
+        grown = {name: counters[name] - before[name] for name in counters.keys() & before.keys()}
+        ticks = grown.pop("ticks", 0)
+        if ticks <= 0:
+            return {}
+        return {
+            f"{c}_throttle_percent": min(100, 100 * n / ticks) for c, n in grown.items() if n >= 0
+        }
 
-    def _sample(self) -> None:
-        sensors = {}
-        for device in self._environment.devices:
-            try:
-                sensors[device.index] = open_sensors(self._environment, device)
-            except Exception as error:
-                self._news.put(f"no telemetry for GPU {device.index}: {error}")
-        while not self._closed.wait(INTERVAL_S):
-            for index, sensor in sensors.items():
-                self._news.put(Reading(device=index, source=sensor.source, metrics=sensor.read()))
+
+def _other_processes(
+    sample: Sample, own_pids: Collection[int], workers: int
+) -> tuple[list[str], bool]:
+    """The names of those that are not ours, and whether one of them is at work."""
+    others = [process for process in sample.processes if process.pid not in own_pids]
+    # In a container the driver reports the host's process ids, so ours can only be counted.
+    unrecognised = workers if len(others) == len(sample.processes) else 0
+    is_loaded = sum(process.is_active for process in others) > unrecognised
+    if unrecognised:
+        return ["a process"] * max(0, len(others) - unrecognised), is_loaded
+    return [f"{p.name.rpartition('/')[2]} (pid {p.pid})".strip() for p in others], is_loaded

@@ -11,8 +11,9 @@ from rocmtune.core.kernels.gemm.triton_provider import TritonGemm
 from rocmtune.core.kernels.gemm.vendor import VendorGemm
 from rocmtune.core.kernels.gemm.workload import Gemm
 from rocmtune.core.kernels.provider import Family, Provider
+from rocmtune.core.kernels.space import Space
 from rocmtune.core.measure.contracts import Workload
-from rocmtune.core.session.records import Params
+from rocmtune.core.session.records import Environment, Params
 
 # Names a module whose `register(families)` may change the table. It comes from the environment and
 # never from a session, so that opening a session runs no code of its choosing.
@@ -42,6 +43,13 @@ def provider(family_name: str, name: str) -> Provider[Any]:
 
 def workload(family_name: str, spec: Params) -> Workload:
     return family(family_name).workload(spec)
+
+
+def spaces(family_name: str, spec: Params, environment: Environment) -> dict[str, Space]:
+    """The rivals to the baseline, by provider."""
+    found = workload(family_name, spec)
+    offers = {p.name: p.space(found, environment) for p in family(family_name).providers}
+    return {name: space for name, space in offers.items() if space is not None}
 
 
 def revisions() -> dict[str, int]:

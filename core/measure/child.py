@@ -15,6 +15,7 @@ from multiprocessing import Pipe
 
 from rocmtune.core.measure.contracts import Failure
 from rocmtune.core.measure.jobs import Job
+from rocmtune.core.session.records import FailureKind
 
 READY, HEARTBEAT, CANCEL = "ready", "heartbeat", "cancel"
 _OUTPUT_KEPT_BYTES = 3000
@@ -32,6 +33,7 @@ class Raised:
     text: str
     was_foreseen: bool = False
     exit_code: int = 1
+    kind: FailureKind = "error"
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ def _run(job: Job, channel: Connection) -> Done | Raised:
     except RocmtuneError as error:
         return Raised(str(error), was_foreseen=True, exit_code=error.exit_code)
     except CandidateError as error:
-        return Raised(str(error), was_foreseen=True)
+        return Raised(str(error), was_foreseen=True, kind=error.failure.kind)
     except Exception as error:
         return Raised(describe_exception(error))
 

@@ -4,6 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from rocmtune.core.hardware import telemetry
+from rocmtune.core.hardware.probe_cache import Probe
+from rocmtune.core.hardware.sensors.sample import Sample
 from rocmtune.core.measure.contracts import Binary, Failure, Kernel, Workload
 from rocmtune.core.session.records import Device, Environment, Metrics, Params, Stage
 from rocmtune.core.session.settings import Settings
@@ -28,6 +31,24 @@ class InspectJob:
         from rocmtune.core.hardware import identity
 
         return identity.inspect(self.device_option)
+
+
+@dataclass(frozen=True)
+class ProbeJob:
+    environment: Environment
+
+    def run(self, heartbeat: Heartbeat) -> Probe:
+        from rocmtune.core.measure import probe
+
+        return probe.measure(self.environment, heartbeat)
+
+
+@dataclass(frozen=True)
+class SensorJob:
+    source: str
+
+    def run(self, heartbeat: Heartbeat) -> list[Sample]:
+        return telemetry.open_source(self.source).read()
 
 
 @dataclass(frozen=True)

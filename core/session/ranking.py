@@ -45,7 +45,9 @@ class Standing:
     def outcome(self) -> str | None:
         if self.verdict:
             return self.verdict.outcome
-        return "unconfirmed" if self.challenger else None
+        if self.challenger:
+            return "unconfirmed"
+        return "at the roof" if self.target.search_ended_by == "roof" else None
 
     @property
     def confirmed_speedup(self) -> float:

@@ -60,6 +60,10 @@ class Environment:
     providers: dict[str, int] = field(default_factory=dict)
     """The revision of each provider's kernels."""
     devices: tuple[Device, ...] = (Device(0),)
+    other_devices: tuple[Device, ...] = ()
+    """Visible to torch, but not tuned on."""
+    partition: str | None = None
+    """AMD's compute and memory modes, such as SPX/NPS1."""
 
     def differences(self, now: "Environment") -> list[str]:
         """What has changed that can move a timing. Another card of the same model has not."""
@@ -67,6 +71,7 @@ class Environment:
             ("device", self.name, now.name),
             ("architecture", self.arch, now.arch),
             ("compute units", self.compute_units, now.compute_units),
+            ("partition", self.partition or now.partition, now.partition or self.partition),
         ]
         pairs += [
             (tool, self.toolchain.get(tool), now.toolchain.get(tool))
@@ -78,6 +83,52 @@ class Environment:
             if name in now.providers
         ]
         return [f"{what} was {old}, is {new}" for what, old, new in pairs if old != new]
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The least that one call must compute, and move through memory."""
+
+    flops: float
+    bytes: float
+    precision: str
+
+
+@dataclass(frozen=True)
+class Limit:
+    """One side of a roof, per second, and the layer that gave it."""
+
+    value: float
+    layer: Literal["probe", "library", "derated table", "table"]
+
+
+@dataclass(frozen=True)
+class Roof:
+    part: str
+    flops: dict[str, Limit] = field(default_factory=dict)
+    """By precision."""
+    bandwidth: Limit | None = None
+    vendor_flops: dict[str, float] = field(default_factory=dict)
+    vendor_bandwidth: float | None = None
+
+
+@dataclass(kw_only=True)
+class KernelRow:
+    """The kernels of one op at one shape, or one kernel whose op is not understood."""
+
+    name: str
+    op: str | None = None
+    kind: str = "other"
+    shape: str | None = None
+    calls: int
+    time_us: float
+    kernels: list[str] = field(default_factory=list)
+    cost: Cost | None = None
+    family: str | None = None
+    spec: Params | None = None
+    """With `family`, the target that tunes it."""
+    reason: str | None = None
+    """Why nothing can."""
 
 
 @dataclass(kw_only=True)
@@ -95,6 +146,7 @@ class Run(Record):
     created_by: str
     created_at: float = field(default_factory=time.time)
     environment: Environment | None = None
+    roof: Roof | None = None
     paused: bool = False
     ending: Literal["finished", "stopped", "held", "failed"] | None = None
     """Why the last engine left. None while it runs, and after it was killed."""
@@ -125,7 +177,12 @@ class Target(Controlled):
     state: TargetState = "queued"
     failure: str | None = None
     spent_s: float = 0.0
-    out_of_time: bool = False
+    search_ended_by: Literal["time", "roof"] | None = None
+    cost: Cost | None = None
+    profiled_us: float | None = None
+    """Its time in the profile that it came from, over all calls."""
+    recoverable_us: float | None = None
+    """What the queue is ordered by; None until something is known of it."""
 
     @property
     def key(self) -> tuple[str, str]:
@@ -149,6 +206,9 @@ class Trial(Controlled):
     bundle: int | None = None
     executions: int = 0
     """Runs charged to the lifetime budget."""
+    disturbed: list[Stage] = field(default_factory=list)
+    """Stages whose latest measurement met foreign load or throttling."""
+    times_disturbed: dict[Stage, int] = field(default_factory=dict)
 
     @property
     def stage(self) -> Stage | None:
@@ -160,6 +220,10 @@ class Trial(Controlled):
     @property
     def metrics(self) -> Metrics:
         return self.results[self.stage] if self.stage else {}
+
+    @property
+    def is_disturbed(self) -> bool:
+        return self.stage in self.disturbed or "confirm" in self.disturbed
 
     @property
     def is_pending(self) -> bool:
@@ -178,6 +242,7 @@ class Measurement(Record):
     """Raw values of the target's objective, in the order taken."""
     conditions: Params
     devices: list[str]
+    disturbance: str | None = None
     origin: Origin = "measured"
     taken_at: float = field(default_factory=time.time)
 
@@ -232,10 +297,29 @@ class Event(Record):
 
 
 @dataclass(kw_only=True)
+class Profile(Record):
+    """Where a recorded run spent its GPU time. Times add up over its steps and ranks."""
+
+    source: str
+    roof: Roof
+    """Of the machine that it was recorded on."""
+    total_us: float
+    steps: int
+    min_share: float
+    rows: list[KernelRow]
+    """Those whose share reaches `min_share`."""
+    notes: list[str]
+
+
+@dataclass(kw_only=True)
 class Reading(Record):
     """One device's sensors. A sensor that is missing has no key."""
 
     device: int
+    """torch's number for it; from 100 up, a GPU of the node that torch does not see."""
+    name: str
     source: str
     metrics: Metrics
+    other_processes: list[str] = field(default_factory=list)
+    disturbance: str | None = None
     taken_at: float = field(default_factory=time.time)

@@ -65,6 +65,12 @@ class Settings(BaseModel):
     confidence: float = Field(0.95, ge=0.5, lt=1, description="holds for all verdicts together")
     tolerance_eps: float = Field(3.0, gt=0, description="largest error, in the dtype's epsilons")
 
+    saturation: float | None = Field(
+        0.95, gt=0, le=1, description="a target this close to its roof takes no more budget"
+    )
+    retakes: int = Field(2, ge=0, description="times that a disturbed timing is taken again")
+    quiet_wait_s: float = Field(30.0, ge=0, description="longest wait for a disturbance to pass")
+
     run_timeout_s: float = Field(60.0, gt=0, description="a silent candidate has hung after this")
     compile_timeout_s: float = Field(120.0, gt=0, description="longest compilation")
     start_timeout_s: float = Field(300.0, gt=0, description="longest start of a worker")

@@ -9,6 +9,7 @@ from rocmtune.core.session.records import (
     Action,
     Event,
     Params,
+    Profile,
     Reading,
     Record,
     Rule,
@@ -32,6 +33,7 @@ class Session:
         self.folder = folder
         self.engine_pid: int | None = None
         self.revision = 0
+        self.profile: Profile | None = None
         self.targets: dict[int, Target] = {}
         self.trials: dict[int, Trial] = {}
         self.rules: dict[int, Rule] = {}
@@ -48,6 +50,8 @@ class Session:
         match record:
             case Run():
                 self.run = record
+            case Profile():
+                self.profile = record
             case Target():
                 self.targets[record.id] = record
                 self._changes_by_target[record.id] += 1
@@ -84,11 +88,16 @@ class Session:
 
     def queue(self) -> list[Target]:
         """The targets in the order in which they are tuned."""
-        return sorted(self.targets.values(), key=lambda target: not target.pinned)
+        return sorted(self.targets.values(), key=lambda t: (not t.pinned, -(t.recoverable_us or 0)))
 
     def first_target_underway(self) -> Target | None:
         underway = ("searching", "finalising", "confirming")
         return next((t for t in self.queue() if self.target_status(t) in underway), None)
+
+    def paused_work(self) -> str:
+        targets = [f"target {t.id}" for t in self.targets.values() if t.paused and not t.pruned]
+        trials = [f"trial {t.id}" for t in self.trials.values() if t.paused and not t.pruned]
+        return ", ".join(targets + trials)
 
     def parameter_names(self) -> list[str]:
         """What a prune rule can name."""
@@ -129,7 +138,7 @@ class Session:
             return "pruned"
         if target.state in ("done", "failed", "skipped"):
             return target.state
-        if target.paused:
+        if target.paused or target.state == "held":
             return "paused"
-        is_underway = target.state not in ("queued", "held")
+        is_underway = target.state != "queued"
         return "stopped" if is_underway and self.engine_pid is None else target.state

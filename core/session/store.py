@@ -12,6 +12,7 @@ from rocmtune.core.session.records import (
     Event,
     Level,
     Measurement,
+    Profile,
     Reading,
     Record,
     Rule,
@@ -25,7 +26,7 @@ from rocmtune.core.session.state import EVENTS_KEPT, READINGS_KEPT, Session
 _MOST_DEVICES = 16
 _CHANGED = "revision > ?"
 _IN_MEMORY: dict[type[Record], str] = {
-    **dict.fromkeys((Run, Target, Trial, Verdict, Rule, Action), _CHANGED),
+    **dict.fromkeys((Run, Profile, Target, Trial, Verdict, Rule, Action), _CHANGED),
     Event: f"{_CHANGED} AND id > (SELECT max(id) FROM event) - {EVENTS_KEPT}",
     Reading: f"{_CHANGED} AND id > (SELECT max(id) FROM reading) - {READINGS_KEPT * _MOST_DEVICES}",
 }

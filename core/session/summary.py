@@ -16,13 +16,22 @@ class Summary:
     target_states: dict[str, int]
     trials_run: int
     verdicts: dict[str, int]
+    at_roof: int
     confirmed_speedup: float | None
     """The geometric mean over the targets with a verdict; one with no proven gain counts as 1."""
 
+    def progress_text(self) -> str:
+        states = self.target_states
+        unmeasured = ", ".join(f"{states[s]} {s}" for s in ("failed", "skipped") if s in states)
+        remark = f" ({unmeasured})" if unmeasured else ""
+        return f"{self.targets_ended}/{self.targets} targets{remark}, {self.trials_run} trials"
+
     def verdict_text(self) -> str:
         counts = ", ".join(f"{count} {outcome}" for outcome, count in self.verdicts.items())
+        at_roof = f"{self.at_roof} at the roof" if self.at_roof else ""
         if self.confirmed_speedup is None:
-            return "no verdict yet"
+            return at_roof or "no verdict yet"
+        counts += f"; {at_roof}" if at_roof else ""
         return f"{counts}; confirmed gain {self.confirmed_speedup:.3f}x (geomean)"
 
 
@@ -41,6 +50,7 @@ def summarise(session: Session, standings: Standings | None = None) -> Summary:
         verdicts={
             o: outcomes[o] for o in ("faster", "tie", "slower", "inconclusive") if outcomes[o]
         },
+        at_roof=sum(standing.target.search_ended_by == "roof" for standing in kept),
         confirmed_speedup=statistics.geometric_mean(speedups) if speedups else None,
     )
 

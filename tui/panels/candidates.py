@@ -16,14 +16,20 @@ _NOT_RANKED_ORDER = ("running", "compiling", "queued", "paused", "failed", "skip
 
 class CandidatesPanel(Table):
     def __init__(self) -> None:
-        super().__init__(id="candidates", title="3 Candidates")
+        super().__init__(id="candidates", title="3 Candidates: none")
 
-    def show(self, session: Session, standing: Standing) -> None:
+    def show(self, session: Session, standing: Standing | None) -> None:
+        if standing is None:
+            self.border_title = "3 Candidates: none"
+            self.set_rows([], [], lambda _: [])
+            return
         self.border_title = Text(printable(f"3 Candidates of {standing.target.name}"))
-        others = [t for t in session.trials_of(standing.target) if t.state != "complete"]
+        # A pruned trial keeps its place while it is selected, so that the cursor does not leap.
+        placed = [t for t in standing.measured if t.id == self.selected or not session.is_pruned(t)]
+        placed_ids = {trial.id for trial in placed}
+        others = [t for t in session.trials_of(standing.target) if t.id not in placed_ids]
         others.sort(key=lambda trial: _NOT_RANKED_ORDER.index(session.trial_status(trial)))
-        # A pruned trial keeps its place, so that the cursor does not leap away with it.
-        trials = [*standing.measured, *others]
+        trials = [*placed, *others]
         widths = _parameter_widths(trials)
         columns = [
             Column("trial", max(5, 1 + len(str(len(session.trials)))), is_number=True),
@@ -64,11 +70,13 @@ def _stage(session: Session, trial: Trial) -> Piece:
         return f"! {trial.failure_kind}", "error"
     if trial.paused and status != "pruned":
         return "paused", "warning"
+    if trial.is_disturbed and status == "complete":
+        return "disturbed", "warning"
     return (trial.stage or status) if status == "complete" else status, tone_of(status)
 
 
 def _gain(session: Session, standing: Standing, trial: Trial) -> Piece:
-    if trial.state != "complete" or trial.is_baseline:
+    if session.trial_status(trial) != "complete" or trial.is_baseline:
         return "", "plain"
     if verdict := session.verdicts.get(trial.id):
         if verdict.outcome != "inconclusive":

@@ -9,6 +9,7 @@ from textual.widgets import Static
 
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.formats.display import time_text
+from rocmtune.core.profiles.headroom import Entry, attainment_text
 from rocmtune.core.session import store
 from rocmtune.core.session.ranking import Standing
 from rocmtune.core.session.records import Measurement, Trial, describe
@@ -28,19 +29,39 @@ class DetailsPanel(VerticalScroll):
     def compose(self) -> ComposeResult:
         yield Static()
 
-    def show(self, session: Session, standing: Standing, trial: Trial | None) -> None:
-        target = standing.target
-        showing = target.id, trial and trial.id, session.change_count(target), session.engine_pid
+    def show(
+        self, session: Session, entry: Entry | None, standing: Standing | None, trial: Trial | None
+    ) -> None:
+        changes = session.change_count(standing.target) if standing else 0
+        showing = entry and (entry.key, entry.roof), trial and trial.id, changes, session.engine_pid
         if showing == self._shown:
             return
         self._shown = showing
         pieces: list[Piece] = []
-        if target.failure and not (trial and trial.failure and trial.failure in target.failure):
-            pieces.append((f"{target.failure}\n", "error"))
-        if trial:
-            pieces += _about_trial(session, standing, trial)
-        pieces.append((f"target {target.id}: {target.name}, from {target.source}", "faint"))
+        if standing:
+            target = standing.target
+            if target.failure and not (trial and trial.failure and trial.failure in target.failure):
+                pieces.append((f"{target.failure}\n", "error"))
+            pieces += _about_trial(session, standing, trial) if trial else ()
+        pieces += _about_entry(entry) if entry else ()
+        if session.profile:
+            pieces += [(f"{note}\n", "faint") for note in session.profile.notes]
         self.query_one(Static).update(styled(self.app.current_theme, *pieces))
+
+
+def _about_entry(entry: Entry) -> Iterator[Piece]:
+    target, row = entry.target, entry.row
+    if row and row.reason:
+        yield f"not tunable: {row.reason}\n", "warning"
+    if target and target.search_ended_by == "roof":
+        yield "at the roof, so it takes no more budget\n", "success"
+    yield f"{attainment_text(entry)}\n", "plain"
+    if row:
+        op = " ".join(filter(None, [row.op, row.shape])) or "no op"
+        yield f"profiled: {op}, {row.calls} calls, {time_text(row.time_us)} in all\n", "plain"
+        yield "".join(f"{kernel}\n" for kernel in row.kernels), "faint"
+    if target:
+        yield f"target {target.id}: {target.name}, from {target.source}\n", "faint"
 
 
 def _about_trial(session: Session, standing: Standing, trial: Trial) -> Iterator[Piece]:
@@ -75,6 +96,7 @@ def _about_trial(session: Session, standing: Standing, trial: Trial) -> Iterator
 def _about_measurement(measurement: Measurement) -> str:
     samples = measurement.samples
     conditions = ", ".join(f"{name} {value}" for name, value in measurement.conditions.items())
+    conditions += f"; flagged: {measurement.disturbance}" if measurement.disturbance else ""
     return (
         f"{measurement.stage}: {time_text(measurement.metrics.get('time_us'))}, {len(samples)} "
         f"samples from {time_text(min(samples, default=None))} to "

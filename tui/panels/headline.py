@@ -1,4 +1,4 @@
-"""The two lines on top: what is running, how far it is, and what has been gained."""
+"""The lines on top: what is running, how far it is, and what has been gained."""
 
 from textual.widgets import Static
 
@@ -11,12 +11,13 @@ from rocmtune.tui.text import Piece, first_line, styled, tone_of
 class Headline(Static):
     DEFAULT_CSS = "Headline { text-wrap: nowrap; text-overflow: ellipsis; }"
 
-    def show(self, session: Session, summary: Summary) -> None:
+    def show(self, session: Session, summary: Summary, projection: str | None) -> None:
         run = session.run
+        self.styles.height = 3 if projection else 2
         clock = duration_text(run.elapsed_s)
         if session.settings.time_s:
             clock += f" of {duration_text(session.settings.time_s)}"
-        progress = f"{summary.targets_ended}/{summary.targets} targets, {summary.trials_run} trials"
+        progress = summary.progress_text()
         cache = ", warm cache" if session.settings.cache == "warm" else ""
         self.update(
             styled(
@@ -27,6 +28,7 @@ class Headline(Static):
                 (f"  {', '.join(run.inputs)}\n ", "faint"),
                 *_notice(session),
                 (summary.verdict_text(), "plain"),
+                (f"\n {projection}" if projection else "", "plain"),
             ),
             layout=False,
         )
@@ -39,6 +41,9 @@ def _notice(session: Session) -> list[Piece]:
     if session.state == "paused":
         return [("p resumes.  ", "warning")]
     if session.state == "stopped":
-        hints = {None: "The engine is gone; p restarts it.", "held": "Only held work is left (h)."}
+        hints = {
+            None: "The engine is gone; p restarts it.",
+            "held": f"h resumes {session.paused_work()}.",
+        }
         return [(f"{hints.get(run.ending, 'p carries on.')}  ", "warning")]
     return []

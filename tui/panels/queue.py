@@ -1,14 +1,17 @@
-"""The targets, in the order in which they are tuned."""
+"""The targets, and the profiled kernels that nothing can tune, by the time left to recover."""
 
-from rocmtune.core.formats.display import time_text
+from collections.abc import Mapping
+
+from rocmtune.core.formats.display import percent_text, time_text
+from rocmtune.core.profiles.headroom import Entry
 from rocmtune.core.session.ranking import Standing, Standings
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import verdict_text
 from rocmtune.tui.table import Column, Table
 from rocmtune.tui.text import Piece, bar, first_line, tone_of
 
-_WIDEST_NAME = 28
-_ROOM_FOR_A_BAR = 88
+_ROOM_FOR_LONG_NAMES = 95
+_ROOM_FOR_A_BAR = 115
 _ROOM_FOR_AN_INTERVAL = 30
 
 
@@ -16,25 +19,53 @@ class QueuePanel(Table):
     def __init__(self) -> None:
         super().__init__(id="queue", title="2 Queue")
 
-    def show(self, session: Session, standings: Standings, *, is_following: bool) -> None:
-        self.border_title = "2 Queue" + (
-            " (following)" if is_following and session.engine_pid else ""
-        )
-        targets = session.queue()
-        limit = session.settings.trial_limit
-        bar_width = 8 if limit and self.size.width >= _ROOM_FOR_A_BAR else 0
+    def show(
+        self,
+        session: Session,
+        standings: Standings,
+        entries: Mapping[int, Entry],
+        *,
+        is_following: bool,
+    ) -> None:
+        is_following = is_following and session.engine_pid is not None
+        self.border_title = "2 Queue" + (" (following)" if is_following else "")
+        width, limit = self.size.width, session.settings.trial_limit
+        bar_width = 8 if limit and width >= _ROOM_FOR_A_BAR else 0
+        longest_name = max((len(entry.name) for entry in entries.values()), default=0)
         columns = [
-            Column("id", 1 + len(str(len(targets))), is_number=True),
-            Column("target", min(max(len(target.name) for target in targets), _WIDEST_NAME)),
+            Column("id", 1 + len(str(len(session.targets))), is_number=True),
+            Column(
+                "target", min(max(longest_name, 6), 32 if width >= _ROOM_FOR_LONG_NAMES else 21)
+            ),
             Column("state", 10),
+            Column("share", 5, is_number=True),
+            Column("roof", 4, is_number=True),
             Column("trials", max(6, 2 * len(str(limit)) + 1) + bar_width, is_number=True),
-            Column("best", 9, is_number=True),
+            Column("time", 8, is_number=True),
         ]
-        room = self.size.width - sum((column.width or 0) + 1 for column in columns) - 2
+        room = width - sum((column.width or 0) + 1 for column in columns) - 2
 
-        def cells_of(target_id: int) -> list[Piece]:
-            standing = standings.of(session.targets[target_id])
-            target, status = standing.target, session.target_status(standing.target)
+        def cells_of(key: int) -> list[Piece]:
+            entry = entries[key]
+            target = entry.target
+            headroom: list[Piece] = [
+                (percent_text(entry.share, 1).replace("100.0", "100"), "plain"),
+                (percent_text(entry.attainment), "faint" if entry.attainment is None else "plain"),
+            ]
+            time: Piece = time_text(entry.tuned_time_us or entry.time_us), "plain"
+            if target is None:
+                reason = entry.row.reason if entry.row else None
+                blank: Piece = "", "plain"
+                return [
+                    blank,
+                    (entry.name, "plain"),
+                    ("untunable", "faint"),
+                    *headroom,
+                    blank,
+                    time,
+                    (reason or "", "faint"),
+                ]
+            standing = standings.of(target)
             progress = str(standing.trials_used)
             if limit:
                 count = f"{progress:>{len(str(limit))}}/{limit}"
@@ -42,13 +73,23 @@ class QueuePanel(Table):
             return [
                 (f"{'*' * target.pinned}{target.id}", "accent" if target.pinned else "faint"),
                 (target.name, "faint" if target.pruned else "plain"),
-                (status, tone_of(status)),
+                _state(session, standing),
+                *headroom,
                 (progress, "plain"),
-                (time_text(standing.best.metrics.get("time_us")) if standing.best else "", "plain"),
+                time,
                 _verdict(standing, with_interval=room >= _ROOM_FOR_AN_INTERVAL),
             ]
 
-        self.set_rows([*columns, Column("rival's verdict")], [t.id for t in targets], cells_of)
+        self.set_rows([*columns, Column("verdict")], list(entries), cells_of)
+
+
+def _state(session: Session, standing: Standing) -> Piece:
+    target, status = standing.target, session.target_status(standing.target)
+    if status == "done" and target.paused:
+        status = "paused"
+    elif status == "done" and target.search_ended_by == "roof":
+        return "at roof", "success"
+    return status, tone_of(status)
 
 
 def _verdict(standing: Standing, *, with_interval: bool) -> Piece:

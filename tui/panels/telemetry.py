@@ -1,14 +1,17 @@
-"""One line of sensor readings per device."""
+"""One line of sensor readings, with their history, for each GPU of the node."""
+
+from collections.abc import Sequence
 
 from rocmtune.core.formats.display import UNKNOWN
-from rocmtune.core.session.records import Metrics
+from rocmtune.core.session.records import Metrics, Reading
 from rocmtune.core.session.state import Session
 from rocmtune.tui.table import Column, Table
-from rocmtune.tui.text import Piece, bar
+from rocmtune.tui.text import Piece
 
-_COLUMNS = [Column("", width) for width in (5, 18, 9, 13, 5, 15)] + [Column("")]
 _SPARKS = "▁▂▃▄▅▆▇█"
 _GIB = 1 << 30
+_ROOM_FOR_EVERYTHING = 140
+_FULL_SCALE_C = 110
 
 
 class TelemetryPanel(Table):
@@ -17,42 +20,76 @@ class TelemetryPanel(Table):
 
     def show(self, session: Session) -> None:
         environment = session.run.environment
-        indices = [device.index for device in environment.devices] if environment else []
-        is_cpu = environment is not None and environment.kind == "cpu"
-        self.border_title = "1 Telemetry" + ("" if session.engine_pid else " (last recorded)")
+        ours = [device.index for device in environment.devices] if environment else []
+        indices = ours + sorted(
+            i for i, known in session.readings.items() if known and i not in ours
+        )
         self.styles.height = 1 + max(1, len(indices))
-        history_width = self.size.width - sum((column.width or 0) + 1 for column in _COLUMNS) - 1
+        self.border_title = _title(session, len(indices), self.size.height)
+        is_wide = self.size.width >= _ROOM_FOR_EVERYTHING
+        spark = (self.size.width - 95) // 3 if is_wide else max(6, self.size.width - 74)
+        widths = [5, spark, 9, 8, 11, 5, 13] + ([] if not is_wide else [13, spark, spark])
+        order = [0, 1, 2, 3, 7, 8, 4, 9, 5, 6] if is_wide else list(range(7))
 
         def cells_of(index: int) -> list[Piece]:
-            history = [reading.metrics for reading in session.readings[index]]
-            now = history[-1] if history else {}
-            busy = now.get("utilisation_percent")
-            return [
-                ("CPU" if is_cpu else f"GPU {index}", "strong"),
-                (
-                    f"busy {UNKNOWN}"
-                    if busy is None
-                    else f"{bar(busy / 100, 8)} {busy:3.0f}% busy",
-                    "plain",
-                ),
-                (_reading(now, "MHz", "clock_mhz"), "plain"),
-                (_reading(now, "W", "power_w", "power_cap_w"), "plain"),
-                (_reading(now, "°C", "temperature_c").replace(" ", ""), "plain"),
-                (_reading(now, "GiB", "memory_used_bytes", "memory_total_bytes", _GIB), "plain"),
-                ("".join(map(_spark, history[-max(history_width, 1) :])), "primary"),
+            readings = list(session.readings[index])[-spark:]
+            now = readings[-1].metrics if readings else {}
+            name = (
+                readings[-1].name
+                if readings
+                else "CPU"
+                if environment and environment.kind == "cpu"
+                else f"GPU {index}"
+            )
+            cells: list[Piece] = [
+                (name, "strong" if index in ours else "faint"),
+                (_history(readings, "utilisation_percent", 100), "primary"),
+                (_value(now, "% busy", "utilisation_percent"), "plain"),
+                (_value(now, " MHz", "clock_mhz"), "plain"),
+                (_value(now, " W", "power_w", "power_cap_w"), "plain"),
+                (_value(now, "°C", "temperature_c"), "plain"),
+                (_value(now, " GiB", "memory_used_bytes", "memory_total_bytes", _GIB), "plain"),
+                (_value(now, " MHz mem", "memory_clock_mhz"), "plain"),
+                (_history(readings, "power_w", now.get("power_cap_w")), "accent"),
+                (_history(readings, "temperature_c", _FULL_SCALE_C), "warning"),
             ]
+            return [*(cells[i] for i in order), _trouble(readings[-1] if readings else None)]
 
-        self.set_rows(_COLUMNS, indices, cells_of)
+        columns = [Column("", widths[i], is_number=i > 0) for i in order]
+        self.set_rows([*columns, Column("")], indices, cells_of)
 
 
-def _reading(metrics: Metrics, unit: str, name: str, limit: str = "", scale: float = 1) -> str:
+def _title(session: Session, count: int, rows: int) -> str:
+    sources = {readings[-1].source for readings in session.readings.values() if readings}
+    remarks = [*sources, *([] if session.engine_pid else ["last recorded"])]
+    if 0 < rows < count and count > 1:
+        remarks.append(f"{rows} of {count}; 1 then f shows all")
+    return "1 Telemetry" + (f" ({', '.join(remarks)})" if remarks else "")
+
+
+def _value(metrics: Metrics, unit: str, name: str, limit: str = "", scale: float = 1) -> str:
     if name not in metrics:
-        return f"{UNKNOWN} {unit}"
+        return f"{UNKNOWN}{unit}"
     of_limit = f"/{metrics[limit] / scale:.0f}" if limit in metrics else ""
-    return f"{metrics[name] / scale:.{int(scale > 1)}f}{of_limit} {unit}"
+    return f"{metrics[name] / scale:.{int(scale > 1)}f}{of_limit}{unit}"
 
 
-def _spark(metrics: Metrics) -> str:
-    if "utilisation_percent" not in metrics:
-        return " "
-    return _SPARKS[min(int(metrics["utilisation_percent"] / 100 * len(_SPARKS)), len(_SPARKS) - 1)]
+def _history(readings: Sequence[Reading], name: str, full_scale: float | None) -> str:
+    values = [reading.metrics.get(name) for reading in readings]
+    top = full_scale or max(filter(None, values), default=1)
+    last = len(_SPARKS) - 1
+    return "".join(
+        " " if v is None else _SPARKS[max(0, min(int(v / top * len(_SPARKS)), last))]
+        for v in values
+    )
+
+
+def _trouble(reading: Reading | None) -> Piece:
+    if reading is None:
+        return "", "plain"
+    is_hot = reading.metrics.get("heat_throttle_percent", 0) > 0
+    is_capped = reading.metrics.get("power_throttle_percent", 0) > 0
+    words = [reading.disturbance or "throttled: heat" * is_hot, "power cap" * is_capped]
+    if others := reading.other_processes:
+        words.append(f"{len(others)} other: {', '.join(others)}")
+    return "; ".join(filter(None, words)), "error" if reading.disturbance else "warning"

@@ -15,6 +15,7 @@ from rocmtune.core.kernels.gemm.workload import TORCH_DTYPE_NAMES, Gemm
 from rocmtune.core.measure.contracts import Kernel
 from rocmtune.core.session.records import Environment
 
+_SPOTS_CHECKED = 64
 _DTYPES = {getattr(torch, torch_name): name for name, torch_name in TORCH_DTYPE_NAMES.items()}
 
 
@@ -27,10 +28,13 @@ class _Bound:
         if 1 not in self.kernel.prepack:
             return weight
         version = weight.data_ptr(), 0 if weight.is_inference() else weight._version
+        # A write through `.data` leaves the version as it was, so some values are compared too.
+        spots = weight.detach().view(-1)[:: max(1, weight.numel() // _SPOTS_CHECKED) | 1]
         known = self.packed_weights.get(weight)
-        if known is None or known[0] != version:
+        if known is None or known[0] != version or not torch.equal(known[2], spots):
             # Detached, or a packed form that is the weight itself would keep its own key alive.
-            known = self.packed_weights[weight] = version, self.kernel.prepack[1](weight.detach())
+            known = version, self.kernel.prepack[1](weight.detach()), spots.clone()
+            self.packed_weights[weight] = known
         packed: torch.Tensor = known[1]
         return packed
 

@@ -6,13 +6,13 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from rocmtune.core.kernels import triton_binary
 from rocmtune.core.kernels.gemm.triton_space import MAX_SPLIT_K, triton_space
 from rocmtune.core.kernels.gemm.workload import ELEMENT_BYTES, Gemm
 from rocmtune.core.kernels.provider import Provider
 from rocmtune.core.kernels.space import Space
-from rocmtune.core.kernels.triton_binary import Argument, Loader, TritonBinary
+from rocmtune.core.measure import triton_binary
 from rocmtune.core.measure.contracts import Binary, Kernel
+from rocmtune.core.measure.triton_binary import Argument, Loader, TritonBinary
 from rocmtune.core.session.records import Environment, Params
 
 if TYPE_CHECKING:

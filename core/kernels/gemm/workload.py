@@ -29,12 +29,12 @@ class Gemm:
         if spec["dtype"] not in TORCH_DTYPE_NAMES:
             raise InputError(
                 f"{spec['dtype']} GEMMs cannot be tuned yet, only bf16 and fp16 ones; "
-                "--dtype bf16 tunes the same sizes in bf16"
+                "use --dtype bf16 to tune the same sizes in bf16"
             )
         if spec.get("variant"):
             raise InputError(
                 f"GEMMs with {spec['variant']} cannot be tuned yet; "
-                f"--dtype {spec['dtype']} tunes the same sizes as plain GEMMs"
+                f"use --dtype {spec['dtype']} to tune the same sizes as plain GEMMs"
             )
         m, n, k = (int(spec[name]) for name in "MNK")
         return cls(m, n, k, str(spec["dtype"]), bool(spec["bias"]))

@@ -1,0 +1,149 @@
+"""The commands that say where the time goes, and how fast it could be."""
+
+import dataclasses
+import json
+import shlex
+from pathlib import Path
+from typing import Any
+
+import click
+
+from rocmtune.cli import options, queue_report, tables
+from rocmtune.cli.running import say
+from rocmtune.core.engine import probing
+from rocmtune.core.estimate.ceiling import Load, decode_ceiling, model_size
+from rocmtune.core.formats.display import UNKNOWN, percent_text, printable, rate_text, roof_text
+from rocmtune.core.formats.inputs import read_model
+from rocmtune.core.hardware import parts, probe_cache, roofline
+from rocmtune.core.profiles import recording
+from rocmtune.core.profiles.analysis import analyse
+from rocmtune.core.session.records import Limit
+
+_json_flag = click.option("--json", "as_json", is_flag=True, help="For scripts.")
+_device_option = click.option("--device", default="auto", metavar="auto|cpu|0", help="[auto]")
+_COUNT = click.IntRange(1, 2**31)
+
+
+@click.command()
+@_device_option
+@click.option("--refresh", is_flag=True, help="Measure again, even if a result is cached.")
+@_json_flag
+def probe(device: str, refresh: bool, as_json: bool) -> None:
+    """Measure the device's matrix throughput and bandwidth. Run it while the device is idle."""
+    environment, found, is_new = probing.probe_device(device, refresh=refresh)
+    origin = "measured now" if is_new else "cached; --refresh measures again"
+    for note in found.notes:
+        say(f"warning: {note}")
+    say(f"{origin}: {probe_cache.path_for(found.key)}")
+    if as_json:
+        click.echo(probe_cache.as_json(found), nl=False)
+        return
+    roof = roofline.roof_of(environment, found)
+
+    def row(name: str, limit: Limit, peak: float | None, unit: str) -> list[str]:
+        share = percent_text(limit.value / peak if peak else None)
+        return [name, rate_text(limit.value, unit), limit.layer, rate_text(peak, unit), share]
+
+    rows = [row(p, limit, roof.vendor_flops.get(p), "FLOP/s") for p, limit in roof.flops.items()]
+    for name, rate in found.streams.items():
+        rows.append(row(name, Limit(rate, "probe"), roof.vendor_bandwidth, "B/s"))
+    key = found.key
+    click.echo(
+        printable(f"{key.part}, {key.arch}, {key.compute_units} compute units, {key.runtime}")
+    )
+    click.echo("\n".join(tables.as_table([["", "roof", "from", "vendor peak", "of peak"], *rows])))
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("command", nargs=-1, required=True, metavar="-- python SCRIPT [ARGUMENT...]")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    default="trace.json.gz",
+    show_default=True,
+)
+@click.option("--skip", type=click.IntRange(min=0), default=0, help="Steps to let pass first.")
+@click.option("--steps", type=_COUNT, help="Steps to record [the whole program].")
+def profile(command: tuple[str, ...], output: Path, skip: int, steps: int | None) -> None:
+    """Record a trace of a Python program. A step is an outermost call of a torch.nn.Module."""
+    recording.record(command, output, skip, steps)
+    say(f"wrote {output}; rank its kernels: rocmtune queue {shlex.quote(str(output))}")
+
+
+@click.command()
+@click.argument(
+    "traces", nargs=-1, required=True, metavar="TRACE...", type=click.Path(path_type=Path)
+)
+@options.trace_options
+@_json_flag
+def queue(traces: tuple[Path, ...], as_json: bool, **values: Any) -> None:
+    """Rank a trace's kernels by the time that tuning could give back.
+
+    TRACE is PyTorch profiler JSON, rocprofv3's JSON, CSV or rocpd, or a folder of ranks.
+    """
+    analysis = analyse(traces, options.to_trace_options(values))
+    if as_json:
+        click.echo(json.dumps(queue_report.as_json(analysis), indent=2))
+    else:
+        click.echo(printable(queue_report.as_text(analysis)))
+
+
+@click.command()
+@click.argument("model")
+@click.option("--gpu", type=options.PART, help="Use this part's table [this machine's roof].")
+@_device_option
+@click.option("--gpus", type=_COUNT, default=1, show_default=True)
+@click.option("--concurrency", type=_COUNT, default=1, show_default=True)
+@click.option("--isl", type=_COUNT, default=1024, show_default=True, help="Input tokens.")
+@click.option("--osl", type=_COUNT, default=1024, show_default=True, help="Output tokens.")
+@click.option(
+    "--weights",
+    type=click.Choice(["bf16", "fp16", "fp8", "int8", "fp4", "int4"]),
+    help="[the config's]",
+)
+@click.option("--kv", type=click.Choice(["bf16", "fp16", "fp8"]), default="bf16", show_default=True)
+@click.option(
+    "--measured",
+    type=options.POSITIVE,
+    metavar="TOK/S",
+    help="Output rate of all GPUs, to compare.",
+)
+@_json_flag
+def ceiling(model: str, gpu: str | None, device: str, as_json: bool, **values: Any) -> None:
+    """The most output tokens per second that MODEL can decode at. A bound, not a prediction."""
+    size = model_size(read_model(model), values["weights"])
+    if gpu:
+        roof = roofline.build_roof(gpu, parts.PARTS[gpu])
+    else:
+        environment = probing.detect(device)
+        roof = roofline.roof_of(environment, probe_cache.find(environment))
+    load = Load(values["gpus"], values["concurrency"], values["isl"], values["osl"], values["kv"])
+    found = decode_ceiling(size, load, roof)
+    attainment = values["measured"] / found.tok_s if values["measured"] else None
+    if attainment and attainment > 1:
+        say("warning: that is above the ceiling; check --weights, --kv and speculative decoding")
+    if as_json:
+        report: dict[str, object] = {
+            "tok_s": found.tok_s,
+            "bound": found.bound,
+            "origin": "modelled",
+        }
+        report |= dataclasses.asdict(found) | {"attainment": attainment, "part": roof.part}
+        click.echo(json.dumps(report, indent=2))
+        return
+    compute = f"{found.compute_tok_s:,.0f} tok/s" if found.compute_tok_s else UNKNOWN
+    lines = [
+        f"ceiling: {found.tok_s:,.0f} tok/s, bound by {found.bound} (modelled)",
+        roof_text(roof),
+        f"bandwidth allows {found.memory_tok_s:,.0f} tok/s: "
+        f"{found.weight_bytes_per_step / 1e9:.2f} GB of weights a step, "
+        f"{found.kv_bytes_per_request / 1e6:.1f} MB of KV cache a request",
+        f"compute allows {compute}",
+    ]
+    if attainment:
+        lines.append(f"measured: {values['measured']:,.0f} tok/s, {attainment:.1%} of the ceiling")
+    click.echo(printable("\n".join(lines)))
+
+
+COMMANDS = [probe, profile, queue, ceiling]

@@ -1,0 +1,114 @@
+"""Flags the measurements that foreign load or throttling may have spoilt, so that they are retaken.
+
+Sensors are read far more slowly than trials run. So every result is stored at once, and is flagged
+afterwards if a reading that covers its time turns out bad.
+"""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rocmtune.core.engine.executor import Devices
+from rocmtune.core.session.records import Device, Measurement, Reading
+from rocmtune.core.session.store import Writer
+
+# Utilisation is an average over up to a second, so our own last job lingers in it.
+_SETTLING_S = 1.5
+_LONGEST_WAIT_FOR_A_READING_S = 5.0
+
+
+@dataclass(frozen=True)
+class _Taken:
+    devices: Devices
+    measurements: Sequence[Measurement]
+    ended_at: float
+
+
+class Disturbances:
+    def __init__(self, writer: Writer, devices: Devices, *, is_watched: bool) -> None:
+        self.is_watched = is_watched
+        self._writer = writer
+        self._devices = devices
+        self._used_until = dict.fromkeys(devices, -math.inf)
+        self._disturbed_since: dict[Device, float] = {}
+        self._met_by_running_job: dict[Device, str] = {}
+        self._unchecked: list[_Taken] = []
+        self._first_reading_due_at: float | None = time.monotonic() + _LONGEST_WAIT_FOR_A_READING_S
+
+    @property
+    def awaits_a_reading(self) -> bool:
+        """Whether the latest results may yet be flagged."""
+        overdue = time.monotonic() - _LONGEST_WAIT_FOR_A_READING_S
+        return self.is_watched and any(taken.ended_at > overdue for taken in self._unchecked)
+
+    def note_start(self, devices: Devices) -> None:
+        self._used_until |= dict.fromkeys(devices, math.inf)
+        for device in devices:
+            if device not in self._disturbed_since:
+                self._met_by_running_job.pop(device, None)
+
+    def note_end(self, devices: Devices, measurements: Sequence[Measurement]) -> None:
+        now = time.monotonic()
+        self._used_until |= dict.fromkeys(devices, now)
+        if causes := [
+            self._met_by_running_job[d] for d in devices if d in self._met_by_running_job
+        ]:
+            self._flag(measurements, causes[0])
+        elif self.is_watched and measurements:
+            self._unchecked.append(_Taken(devices, measurements, now))
+
+    def idle_devices(self, at: float) -> list[Device]:
+        return [device for device, until in self._used_until.items() if until + _SETTLING_S < at]
+
+    def is_quiet(self, device: Device) -> bool:
+        """Or disturbed for so long that waiting is no longer worth it."""
+        now = time.monotonic()
+        if self.is_watched and now < (self._first_reading_due_at or 0):
+            return False
+        since = self._disturbed_since.get(device, -math.inf)
+        return now - since >= self._writer.session.settings.quiet_wait_s
+
+    def take_in(self, readings: Sequence[Reading], read_from: float) -> bool:
+        """True if any measurement was flagged."""
+        self._first_reading_due_at = None
+        causes = {reading.device: reading.disturbance for reading in readings}
+        has_flagged = False
+        for device in self._devices:
+            cause = causes.get(device.index)
+            self._announce(device, cause)
+            if cause:
+                self._met_by_running_job[device] = cause
+                for taken in self._unchecked:
+                    has_flagged |= device in taken.devices and self._flag(taken.measurements, cause)
+        self._unchecked = [taken for taken in self._unchecked if taken.ended_at > read_from]
+        return has_flagged
+
+    def _announce(self, device: Device, cause: str | None) -> None:
+        if cause and device not in self._disturbed_since:
+            self._disturbed_since[device] = time.monotonic()
+            wait_s = self._writer.session.settings.quiet_wait_s
+            self._writer.log(
+                f"{cause} on GPU {device.index}: waiting up to {wait_s:g} s for it to pass; "
+                "timings that it touches are flagged and taken again",
+                "warning",
+            )
+        elif not cause and device in self._disturbed_since:
+            del self._disturbed_since[device]
+            self._writer.log(f"GPU {device.index} is quiet again")
+
+    def _flag(self, measurements: Sequence[Measurement], cause: str) -> bool:
+        session = self._writer.session
+        fresh = [measurement for measurement in measurements if not measurement.disturbance]
+        for measurement in fresh:
+            measurement.disturbance = cause
+            trial = session.trials[measurement.trial_id]
+            trial.disturbed = [*{*trial.disturbed, measurement.stage}]
+            trial.times_disturbed[measurement.stage] = (
+                trial.times_disturbed.get(measurement.stage, 0) + 1
+            )
+            self._writer.save(measurement, trial)
+            if measurement.stage == "confirm" and (verdict := session.verdicts.get(trial.id)):
+                verdict.outcome = "inconclusive"
+                self._writer.save(verdict)
+        return bool(fresh)

@@ -1,0 +1,1 @@
+"""What a model could reach on a GPU, by arithmetic."""

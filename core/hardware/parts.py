@@ -1,0 +1,68 @@
+"""The vendors' dense peaks, per device as torch sees it. docs/roofline.md gives the sources."""
+
+import re
+from dataclasses import dataclass
+
+_GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    name_pattern: str
+    compute_units: int
+    memory_gib: int
+    boost_mhz: int
+    bandwidth_tb_s: float
+    tflops: dict[str, float]
+    bandwidth_fraction: float | None = None
+    """What a streaming read has been measured to reach."""
+
+
+def _cdna2(half: float) -> dict[str, float]:
+    return {"fp32": half / 4, "bf16": half, "fp16": half, "int8": half}
+
+
+def _cdna3(half: float) -> dict[str, float]:
+    return _cdna2(half) | {"fp32": half / 8, "tf32": half / 2, "fp8": 2 * half, "int8": 2 * half}
+
+
+def _cdna4(half: float) -> dict[str, float]:
+    return _cdna2(half) | {"fp32": half / 16, "fp8": 2 * half, "int8": 2 * half, "fp4": 4 * half}
+
+
+_HOPPER = {"fp32": 67, "tf32": 494.5, "bf16": 989, "fp16": 989, "fp8": 1979, "int8": 1979}
+
+PARTS = {
+    part.name.lower(): part
+    for part in (
+        Part("MI210", "MI210", 104, 64, 1700, 1.6384, _cdna2(181.0)),
+        # One of the card's two dies.
+        Part("MI250X", "MI250X", 110, 64, 1700, 1.6384, _cdna2(191.5)),
+        Part("MI300A", "MI300A", 228, 128, 2100, 5.3, _cdna3(980.6)),
+        Part("MI300X", "MI300X", 304, 192, 2100, 5.3, _cdna3(1307.4)),
+        # Its clock and matrix rates are not published, so only a probe gives it a compute roof.
+        Part("MI308X", "MI308X", 80, 192, 0, 5.3, {}),
+        Part("MI325X", "MI325X", 304, 256, 2100, 6.0, _cdna3(1307.4)),
+        Part("MI350X", "MI350X", 256, 288, 2200, 8.0, _cdna4(2306.9)),
+        Part("MI355X", "MI355X|MI355_OAM", 256, 288, 2400, 8.0, _cdna4(2516.6), 0.89),
+        Part("H100", "H100 (80GB HBM3|SXM)", 132, 80, 1830, 3.35, _HOPPER),
+        Part("H200", r"\bH200(?! NVL)", 132, 141, 1830, 4.8, _HOPPER, 0.97),
+    )
+}
+
+
+def identify(name: str, compute_units: int | None, memory_bytes: int | None) -> Part | None:
+    """By name; or, since drivers sometimes give none, by CUs and memory where they tell."""
+    for part in PARTS.values():
+        if re.search(part.name_pattern, name, re.IGNORECASE):
+            return part
+    if name not in ("", "AMD Radeon Graphics") or not memory_bytes:
+        return None
+    alike = [
+        part
+        for part in PARTS.values()
+        if part.compute_units == compute_units
+        and abs(memory_bytes / _GIB / part.memory_gib - 1) < 0.03
+    ]
+    return alike[0] if len(alike) == 1 else None

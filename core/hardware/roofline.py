@@ -1,0 +1,112 @@
+"""Roofs from the best layer that has a figure, and how close a kernel comes to one."""
+
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from rocmtune.core.hardware import parts, probe_cache
+from rocmtune.core.hardware.parts import Part
+from rocmtune.core.hardware.probe_cache import Probe
+from rocmtune.core.session.records import Cost, Environment, Limit, Metrics, Roof, Target, Trial
+from rocmtune.core.session.state import Session
+
+_IDLE_BELOW_PERCENT = 5
+# A lower ratio is a broken sensor, not a slow GPU.
+_LEAST_CREDIBLE_CLOCK_RATIO = 0.1
+_ROUNDING = 1e-9
+
+
+def sustained_clock_mhz(readings: Iterable[Metrics]) -> float | None:
+    """The mean under load. A reading with no utilisation counts as loaded."""
+    clocks = [
+        metrics["clock_mhz"]
+        for metrics in readings
+        if "clock_mhz" in metrics and metrics.get("utilisation_percent", 100) >= _IDLE_BELOW_PERCENT
+    ]
+    return statistics.fmean(clocks) if clocks else None
+
+
+def build_roof(
+    label: str,
+    part: Part | None,
+    compute_units: int | None = None,
+    probe: Probe | None = None,
+    clock_mhz: float | None = None,
+) -> Roof:
+    flops: dict[str, Limit] = {}
+    peaks: dict[str, float] = {}
+    bandwidth = peak_bandwidth = None
+    if part:
+        # A partition has its share of the CUs. How much bandwidth it gets depends on the memory
+        # mode, so the whole card's stays the bound.
+        share = min(1.0, (compute_units or part.compute_units) / part.compute_units)
+        label = part.name if share == 1 else f"{part.name} ({compute_units} CUs)"
+        peaks = {precision: tflops * 1e12 * share for precision, tflops in part.tflops.items()}
+        ratio = (clock_mhz or 0) / (part.boost_mhz or float("inf"))
+        if _LEAST_CREDIBLE_CLOCK_RATIO <= ratio < 1:
+            flops = {name: Limit(peak * ratio, "derated table") for name, peak in peaks.items()}
+        else:
+            flops = {name: Limit(peak, "table") for name, peak in peaks.items()}
+        peak_bandwidth = part.bandwidth_tb_s * 1e12
+        bandwidth = Limit(peak_bandwidth, "table")
+        if part.bandwidth_fraction:
+            bandwidth = Limit(peak_bandwidth * part.bandwidth_fraction, "derated table")
+    if probe:
+        flops |= probe.flops
+        if probe.streams:
+            bandwidth = Limit(max(probe.streams.values()), "probe")
+    return Roof(label, flops, bandwidth, peaks, peak_bandwidth)
+
+
+def roof_of(environment: Environment, probe: Probe | None, clock_mhz: float | None = None) -> Roof:
+    identity = environment.name, environment.compute_units, environment.memory_bytes
+    label, part = probe_cache.part_name(*identity), parts.identify(*identity)
+    return build_roof(label, part, environment.compute_units, probe, clock_mhz)
+
+
+@dataclass(frozen=True)
+class Attainment:
+    ratio: float
+    """The time at the roof over the time taken. Above 1, the cost or the roof is wrong."""
+    bound: Literal["compute", "bandwidth"]
+    limit: Limit
+
+    @property
+    def value(self) -> float | None:
+        return min(self.ratio, 1.0) if self.ratio <= 1 + _ROUNDING else None
+
+
+def attainment(
+    roof: Roof, cost: Cost | None, time_us: float, *, from_memory: bool = True
+) -> Attainment | None:
+    """On the binding side: the one that needs the longer time at its roof."""
+    compute = roof.flops.get(cost.precision) if cost else None
+    if cost is None or roof.bandwidth is None or time_us <= 0:
+        return None
+    moving_s = cost.bytes / roof.bandwidth.value
+    if compute is None:
+        # No GPU is short of arithmetic at a few operations per byte.
+        if cost.flops > 4 * cost.bytes:
+            return None
+    elif (computing_s := cost.flops / compute.value) >= moving_s:
+        return Attainment(computing_s * 1e6 / time_us, "compute", compute)
+    # Memory's roof says nothing of a kernel that is timed on cached data.
+    return (
+        Attainment(moving_s * 1e6 / time_us, "bandwidth", roof.bandwidth) if from_memory else None
+    )
+
+
+def attainment_in(session: Session, target: Target, trial: Trial) -> Attainment | None:
+    """Of a measured trial, against the roof of the machine that measured it."""
+    if session.run.roof is None or "time_us" not in trial.metrics:
+        return None
+    is_cold = session.settings.cache == "cold"
+    return attainment(session.run.roof, target.cost, trial.metrics["time_us"], from_memory=is_cold)
+
+
+def is_saturated(found: Attainment | None, threshold: float | None) -> bool:
+    """Never by a library GEMM's rate: a better kernel than the library's is what we look for."""
+    if found is None or found.value is None or threshold is None:
+        return False
+    return found.value >= threshold and found.limit.layer != "library"

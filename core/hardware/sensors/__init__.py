@@ -1,0 +1,1 @@
+"""The sources of telemetry, one to a module."""

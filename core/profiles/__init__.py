@@ -1,0 +1,1 @@
+"""Profiler traces, and the queue of kernels ranked by recoverable time."""

@@ -1,0 +1,144 @@
+"""From trace files to a profile: the roof of their machine, the ranked rows and the targets."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.formats.display import time_text
+from rocmtune.core.formats.gemm_shape import GemmShape
+from rocmtune.core.hardware import parts, probe_cache, roofline
+from rocmtune.core.hardware.probe_cache import Probe
+from rocmtune.core.profiles import priority
+from rocmtune.core.profiles.priority import RankedRow
+from rocmtune.core.session.records import Profile, Roof, Target
+from rocmtune.core.session.store import storable
+
+if TYPE_CHECKING:
+    from rocmtune.core.profiles.trace import Machine, Trace
+
+_MOSTLY = 0.5
+
+
+@dataclass(frozen=True)
+class TraceOptions:
+    min_share: float = priority.DEFAULT_MIN_SHARE
+    captures: tuple[Path, ...] = ()
+    gpu: str | None = None
+    """The part that it ran on, for a trace that does not say."""
+    probe: Path | None = None
+    clock_mhz: float | None = None
+
+
+@dataclass(frozen=True)
+class Analysis:
+    trace: Trace
+    profile: Profile
+    ranked: list[RankedRow]
+    below_floor: list[RankedRow]
+    is_mostly_idle: bool
+
+    @property
+    def tunable_share(self) -> float:
+        return sum(entry.share for entry in self.ranked if entry.row.spec)
+
+    def targets(self) -> list[Target]:
+        """In rank order."""
+        targets: dict[object, Target] = {}
+        for entry in self.ranked:
+            if entry.row.spec:
+                target = GemmShape.of(entry.row.spec).target(
+                    f"{self.profile.source} {entry.row.op}"
+                )
+                target = targets.setdefault(target.key, target)
+                target.profiled_us = (target.profiled_us or 0) + entry.row.time_us
+                gain_us = priority.recoverable(entry.row.time_us, entry.found)
+                target.recoverable_us = (target.recoverable_us or 0) + gain_us
+        return list(targets.values())
+
+
+def analyse(paths: Sequence[Path], options: TraceOptions) -> Analysis:
+    # Imported here so that commands which read no trace start without numpy.
+    from rocmtune.core.profiles.reading import read_traces
+    from rocmtune.core.profiles.rows import rows_of
+
+    trace = read_traces(paths, options.captures)
+    rows = rows_of(trace)
+    total_us = sum(row.time_us for row in rows)
+    roof = _roof_for(trace.machine, options)
+    ranked, below_floor = priority.rank(rows, total_us, roof, options.min_share)
+    idle_notes, is_mostly_idle = _idleness(trace)
+    profile = Profile(
+        source=storable(", ".join(path.resolve().name for path in paths)),
+        roof=roof,
+        total_us=total_us,
+        steps=trace.steps,
+        min_share=options.min_share,
+        rows=[entry.row for entry in ranked],
+        notes=[*idle_notes, *_outside_step(trace), *map(storable, trace.notes)],
+    )
+    if roof.bandwidth is None:
+        profile.notes.append(f"no roof is known for {roof.part}, so rows rank by their share alone")
+    analysis = Analysis(trace, profile, ranked, below_floor, is_mostly_idle)
+    count = len(analysis.targets())
+    profile.notes.insert(
+        0, f"{analysis.tunable_share:.1%} of the profiled time can be tuned, in {count} target(s)"
+    )
+    return analysis
+
+
+def _roof_for(machine: Machine | None, options: TraceOptions) -> Roof:
+    """A probe counts only if it is known to be of the machine that the trace is from."""
+    part = parts.PARTS[options.gpu] if options.gpu else None
+    units = machine.compute_units if machine else None
+    label = part.name if part else "an unnamed device"
+    if machine and not part:
+        part = parts.identify(machine.name, units, machine.memory_bytes)
+        label = probe_cache.part_name(machine.name, units, machine.memory_bytes)
+
+    def fits(probe: Probe) -> bool:
+        return probe.key.part == label and units in (None, probe.key.compute_units)
+
+    if options.probe:
+        probe: Probe | None = probe_cache.read(options.probe)
+        if probe and not fits(probe):
+            raise InputError(
+                f"{options.probe} is a probe of {probe.key.part} with {probe.key.compute_units} "
+                f"CUs, and the trace is from {label}{f' with {units} CUs' if units else ''}"
+            )
+    else:
+        host = machine.host if machine else None
+        probe = next((p for p in probe_cache.cached() if p.host == host and fits(p)), None)
+    return roofline.build_roof(label, part, units, probe, options.clock_mhz)
+
+
+def _idleness(trace: Trace) -> tuple[list[str], bool]:
+    timeline = trace.timeline
+    if timeline is None or not timeline.span_us:
+        return [], False
+    notes, span_us = [], timeline.span_us
+    # Starting the profiler can stall a server once, which says nothing about its steps.
+    if timeline.longest_gap_us > _MOSTLY * span_us:
+        span_us -= timeline.longest_gap_us
+        gap = time_text(timeline.longest_gap_us / trace.ranks)
+        notes.append(f"one gap of {gap} is left out in judging how busy the GPU is")
+    idle = 1 - timeline.busy_us / span_us if span_us else 0
+    if idle > _MOSTLY:
+        notes.append(
+            f"the GPU is idle {idle:.0%} of the time, so kernel tuning cannot help much; "
+            "look at the host side, graph capture or larger batches first"
+        )
+    return notes, idle > _MOSTLY
+
+
+def _outside_step(trace: Trace) -> list[str]:
+    outside = [total for site, total in trace.kernels.items() if not site.in_step]
+    if not outside:
+        return []
+    count, time_us = sum(t.count for t in outside), sum(t.time_us for t in outside)
+    return [
+        f"{count} kernels ({time_text(time_us)}) ran outside the profiled step, and are not ranked"
+    ]

@@ -1,0 +1,158 @@
+"""How far a session's targets are from their roof, and what that is worth."""
+
+from dataclasses import dataclass
+
+from rocmtune.core.formats.display import time_text
+from rocmtune.core.hardware import roofline
+from rocmtune.core.hardware.roofline import Attainment
+from rocmtune.core.profiles import priority
+from rocmtune.core.session.ranking import Standing, Standings
+from rocmtune.core.session.records import Cost, KernelRow, Roof, Target, Trial, canonical
+from rocmtune.core.session.state import Session
+
+
+def _time_us(trial: Trial | None) -> float | None:
+    return trial.metrics.get("time_us") if trial and trial.state == "complete" else None
+
+
+def attainment_of(session: Session, standing: Standing) -> Attainment | None:
+    """Of the fastest trial so far, against this machine's roof."""
+    if not standing.ranked:
+        return None
+    return roofline.attainment_in(session, standing.target, standing.ranked[0])
+
+
+def weight_us(standing: Standing) -> float | None:
+    """Its time in the profile; for a listed shape, one call of its baseline."""
+    return standing.target.profiled_us or _time_us(standing.baseline)
+
+
+def recoverable_us(session: Session, standing: Standing) -> float | None:
+    weight, baseline_us = weight_us(standing), _time_us(standing.baseline)
+    fastest_us = _time_us(standing.ranked[0] if standing.ranked else None)
+    if weight is None or baseline_us is None or fastest_us is None:
+        return standing.target.recoverable_us
+    still_spent_us = weight * min(1.0, fastest_us / baseline_us)
+    return priority.recoverable(still_spent_us, attainment_of(session, standing))
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A line of the queue: a target, or a profiled row that nothing can tune."""
+
+    key: int
+    """The target's id, or a negative number."""
+    name: str
+    target: Target | None
+    row: KernelRow | None
+    share: float | None
+    found: Attainment | None
+    roof: Roof | None
+    cost: Cost | None
+    time_us: float | None
+    """Of one call as it runs today: the baseline's once that is measured, else the profile's."""
+    tuned_time_us: float | None = None
+    """Of what replaces it."""
+
+    @property
+    def attainment(self) -> float | None:
+        return self.found.value if self.found else None
+
+
+def entries(session: Session, standings: Standings) -> list[Entry]:
+    """Pins first, then by the time that is left to recover."""
+    profile, rows, found = session.profile, {}, []
+    if profile:
+        ranked, _ = priority.rank(profile.rows, profile.total_us, profile.roof, 0)
+        for number, ranked_row in enumerate(ranked, start=1):
+            row = ranked_row.row
+            name = (
+                f"{_short_name(row)} {row.shape}" if row.shape else row.name.removeprefix("void ")
+            )
+            per_call_us = row.time_us / max(row.calls, 1)
+            entry = Entry(
+                -number,
+                name,
+                None,
+                row,
+                ranked_row.share,
+                ranked_row.found,
+                profile.roof,
+                row.cost,
+                per_call_us,
+            )
+            if row.spec:
+                rows[row.family, canonical(row.spec)] = entry
+            else:
+                found.append((False, priority.recoverable(row.time_us, entry.found), entry))
+
+    queue = [standings.of(target) for target in session.queue()]
+    weights = [weight_us(standing) for standing in queue]
+    total_us = profile.total_us if profile else sum(filter(None, weights))
+    for standing, weight in zip(queue, weights, strict=True):
+        target = standing.target
+        share = weight / total_us if weight and (target.profiled_us or not profile) else None
+        entry = _target_entry(session, standing, share, rows.get(target.key))
+        found.append((target.pinned, target.recoverable_us or 0, entry))
+    found.sort(key=lambda item: (not item[0], -item[1]))
+    return [entry for *_, entry in found]
+
+
+def _short_name(row: KernelRow) -> str:
+    op = (row.op or "").rpartition("::")[2].strip("_")
+    return op if 0 < len(op) <= len("native_layer_norm") else row.kind
+
+
+def _target_entry(
+    session: Session, standing: Standing, share: float | None, profiled: Entry | None
+) -> Entry:
+    target, baseline_us = standing.target, _time_us(standing.baseline)
+    row = profiled.row if profiled else None
+    if baseline_us is None and profiled:
+        measured = profiled.found, profiled.roof, target.cost, profiled.time_us
+        return Entry(target.id, target.name, target, row, share, *measured)
+    tuned_us = _time_us(standing.best) if standing.best is not standing.baseline else None
+    found, roof = attainment_of(session, standing), session.run.roof
+    return Entry(
+        target.id, target.name, target, row, share, found, roof, target.cost, baseline_us, tuned_us
+    )
+
+
+def saving_per_step_us(session: Session, standings: Standings) -> float | None:
+    """Confirmed gains applied to the profile's times. None where they do not carry over to it."""
+    profile, roof = session.profile, session.run.roof
+    if profile is None or roof is None or roof.part != profile.roof.part:
+        return None
+    saved_us = sum(
+        target.profiled_us * (1 - 1 / standings.of(target).confirmed_speedup)
+        for target in session.targets.values()
+        if target.profiled_us and not target.pruned
+    )
+    return saved_us / profile.steps
+
+
+def projection_text(session: Session, standings: Standings) -> str | None:
+    profile = session.profile
+    if profile is None or not profile.total_us:
+        return None
+    tunable_us = sum(target.profiled_us or 0 for target in session.targets.values())
+    text = f"{tunable_us / profile.total_us:.0%} is tunable"
+    saving_us = saving_per_step_us(session, standings)
+    if saving_us is None:
+        elsewhere = f"; no projection, as the profile is from {profile.roof.part}"
+        return text + (elsewhere if session.run.roof else "")
+    step_us = profile.total_us / profile.steps
+    return (
+        f"{text}; projected saving {time_text(saving_us)} of {time_text(step_us)} a step "
+        f"({saving_us / step_us:.1%})"
+    )
+
+
+def attainment_text(entry: Entry) -> str:
+    found = entry.found
+    if found is None:
+        return "distance from the roof unknown"
+    side = f"the {found.bound} roof ({found.limit.layer})"
+    if found.value is None:
+        return f"unknown: the formula gives {found.ratio:.0%} of {side}"
+    return f"at {found.value:.0%} of {side}"

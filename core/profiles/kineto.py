@@ -1,0 +1,123 @@
+"""PyTorch (Kineto) traces from ROCm or CUDA: ties each kernel to the op that launched it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rocmtune.core.profiles import costs, graph_captures
+from rocmtune.core.profiles.graph_captures import Graph
+from rocmtune.core.profiles.kineto_events import NONE, KinetoEvents
+from rocmtune.core.profiles.trace import Op, Site, Timeline, Trace
+
+
+def read_kineto(path: Path, captures: Sequence[Path]) -> Trace:
+    events = KinetoEvents(path)
+    trace = Trace("kineto", events.machine, steps=max(events.steps, 1))
+    if events.is_cpu and not len(events.kernels):
+        _add_cpu_ops(trace, events)
+        return trace
+
+    kernels, launches = events.kernels, events.launches
+    launch_rows = launches.find("correlation", kernels["correlation"])
+    # A kernel with no launch was queued before profiling began, unless no launch was recorded.
+    in_step = launch_rows != NONE
+    if not in_step.any():
+        in_step = ~in_step
+    is_replayed = launches.at("is_graph", launch_rows) == 1
+    _add_launched(trace, events, np.flatnonzero(~is_replayed), launch_rows, in_step)
+    if is_replayed.any():
+        _add_replayed(trace, events, np.flatnonzero(is_replayed), _graphs(path, events, captures))
+    trace.timeline = Timeline.of(
+        np.concatenate([kernels["start"][in_step], events.copies["start"]]),
+        np.concatenate([kernels["duration"][in_step], events.copies["duration"]]),
+    )
+    return trace
+
+
+def _add_launched(
+    trace: Trace,
+    events: KinetoEvents,
+    rows: NDArray[np.intp],
+    launch_rows: NDArray[np.intp],
+    in_step: NDArray[np.bool_],
+) -> None:
+    kernels, names = events.kernels, list(events.names)
+    own_ids = kernels["external_id"][rows]
+    ids = np.where(own_ids == NONE, events.launches.at("external_id", launch_rows[rows]), own_ids)
+    calls = np.where(in_step[rows], events.op_calls.find("external_id", ids), NONE)
+    ops = events.op_calls.at("op", calls).astype(np.int64)
+
+    keys = ((ops + 1) * len(names) + kernels["name"][rows].astype(np.int64)) * 2 + in_step[rows]
+    _, firsts, groups, counts = np.unique(keys, True, True, True)
+    times_us = np.bincount(groups, kernels["duration"][rows], len(firsts))
+    for first, count, time_us in zip(firsts, counts.tolist(), times_us.tolist(), strict=True):
+        op = None if ops[first] == NONE else events.ops[ops[first]]
+        name = names[int(kernels["name"][rows[first]])]
+        trace.add(Site(name, op, bool(in_step[rows[first]])), count, time_us)
+    called = events.op_calls.at("op", np.unique(calls[calls != NONE])).astype(np.int64)
+    for number, count in zip(*np.unique(called, return_counts=True), strict=True):
+        trace.op_calls[events.ops[number]] = int(count)
+
+
+def _graphs(path: Path, events: KinetoEvents, captures: Sequence[Path]) -> list[Graph]:
+    graphs = list(graph_captures.graphs_in(events))
+    beside = path.parent / graph_captures.FOLDER_NAME
+    for place in captures or ([beside] if beside.is_dir() else []):
+        for file in graph_captures.capture_files(place, events.batch_sizes):
+            graphs += graph_captures.graphs_in(KinetoEvents(file))
+    return graphs
+
+
+def _add_replayed(
+    trace: Trace, events: KinetoEvents, rows: NDArray[np.intp], graphs: list[Graph]
+) -> None:
+    kernels, names = events.kernels, list(events.names)
+    rows = rows[np.lexsort((kernels["start"][rows], kernels["correlation"][rows]))]
+    matches: dict[tuple[str, ...], Graph | None] = {}
+    unmatched = 0
+    for replay in np.split(rows, np.flatnonzero(np.diff(kernels["correlation"][rows])) + 1):
+        sequence = tuple(names[int(number)] for number in kernels["name"][replay])
+        if sequence not in matches:
+            is_one_stream = len(set(kernels["stream"][replay])) == 1
+            matches[sequence] = graph_captures.match(sequence, is_one_stream, graphs)
+        graph = matches[sequence]
+        ops = [launch.op for launch in graph] if graph else [None] * len(sequence)
+        for name, op, time_us in zip(
+            sequence, ops, kernels["duration"][replay].tolist(), strict=True
+        ):
+            trace.add(Site(name, op), 1, time_us)
+        calls = {(launch.op, launch.call) for launch in graph or ()}
+        for op, count in Counter(op for op, _ in calls if op).items():
+            trace.op_calls[op] = trace.op_calls.get(op, 0) + count
+        unmatched += 0 if graph else len(sequence)
+    if unmatched:
+        cause = "no single capture fits them" if graphs else "no trace of the capture was found"
+        trace.notes.append(
+            f"{unmatched} kernels were replayed from a graph and have no shapes, as {cause}; "
+            "name the right capture trace with --capture"
+        )
+
+
+def _add_cpu_ops(trace: Trace, events: KinetoEvents) -> None:
+    """With no GPU, an op of known cost counts as one kernel, as does any other's own time."""
+    calls = events.op_calls
+    is_known = [costs.describe(op).cost is not None for op in events.ops]
+    open_calls: list[tuple[float, float, Op, bool]] = []
+    for row in np.lexsort((-calls["duration"], calls["start"], calls["thread"])):
+        thread, start, duration = (float(calls[c][row]) for c in ("thread", "start", "duration"))
+        while open_calls and (open_calls[-1][0] != thread or open_calls[-1][1] <= start):
+            open_calls.pop()
+        if open_calls:
+            *_, parent, is_whole = open_calls[-1]
+            if is_whole:
+                continue
+            trace.add(Site(parent.name, parent), 0, -duration)
+        number = int(calls["op"][row])
+        op = events.ops[number]
+        open_calls.append((thread, start + duration, op, is_known[number]))
+        trace.add(Site(op.name, op), 1, duration)
+        trace.op_calls[op] = trace.op_calls.get(op, 0) + 1
+    trace.notes.append("this trace is of a CPU, so its rows are ops and its times are CPU times")

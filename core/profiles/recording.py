@@ -1,0 +1,54 @@
+"""Records a Python program with PyTorch's profiler, in the program's own interpreter."""
+
+import json
+import re
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from rocmtune.core.errors import InputError, RocmtuneError
+from rocmtune.core.hardware import host
+
+_RECORDER = Path(__file__).with_name("recorder.py")
+
+
+def record(command: Sequence[str], output: Path, skip: int, steps: int | None) -> None:
+    interpreter, *arguments = command
+    if not re.fullmatch(r"python[\d.]*", Path(interpreter).name) or not arguments:
+        raise InputError(
+            "give a Python command, as in `rocmtune profile -- python script.py`; "
+            "record other programs with `rocprofv3 --kernel-trace`"
+        )
+    flags = []
+    while arguments and re.fullmatch(r"-[uBOEsSI]+", arguments[0]):
+        flags.append(arguments.pop(0))
+    if not arguments or (
+        not (arguments[0] in ("-m", "-c") and arguments[1:]) and not Path(arguments[0]).is_file()
+    ):
+        raise InputError(
+            f"{' '.join(arguments[:1])}: no such script; give one, -m MODULE or -c CODE"
+        )
+
+    output.parent.mkdir(parents=True, exist_ok=True)
+    # Written apart, so that a failed run leaves an earlier trace as it was.
+    draft = output.absolute().with_name(f".recording-{output.name}")
+    request = {"output": str(draft), "skip": skip, "steps": steps, "cpu": host.cpu_name()}
+    # Through -c, so that this folder's modules are not on the program's path.
+    start = f"import runpy; runpy.run_path({str(_RECORDER)!r}, run_name='__main__')"
+    try:
+        status = subprocess.run(
+            [interpreter, *flags, "-c", start, json.dumps(request), *arguments], stdout=sys.stderr
+        ).returncode
+        if status != 0:
+            raise RocmtuneError(f"the program exited with status {status}; no trace was kept")
+        if not draft.exists():
+            raise RocmtuneError(
+                f"nothing was recorded: the program ended before step {skip + 1}, "
+                "where a step is an outermost call of a torch.nn.Module"
+            )
+        draft.replace(output)
+    except FileNotFoundError as error:
+        raise InputError(f"cannot run {interpreter}: {error.strerror}") from error
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,123 @@
+"""rocprofv3's JSON, CSV and rocpd outputs. They count nanoseconds, and hold no shapes."""
+
+import contextlib
+import csv
+import io
+import sqlite3
+from array import array
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.profiles.streams import JsonStream, opened
+from rocmtune.core.profiles.trace import Machine, Site, Timeline, Total, Trace
+
+JSON_ROOT = "rocprofiler-sdk-tool"
+
+
+class _Dispatches:
+    def __init__(self) -> None:
+        self.totals: dict[Any, Total] = {}
+        self._starts_us, self._durations_us = array("d"), array("d")
+        self._origin_ns: int | None = None
+
+    def add(self, kernel: Any, start_ns: int, end_ns: int) -> None:
+        if end_ns < start_ns:
+            raise ValueError("a kernel ends before it starts")
+        self._origin_ns = self._origin_ns or start_ns
+        self._starts_us.append((start_ns - self._origin_ns) / 1000)
+        self._durations_us.append((end_ns - start_ns) / 1000)
+        self.totals.setdefault(kernel, Total()).add(1, self._durations_us[-1])
+
+    def as_trace(self, format_name: str, names: dict[Any, str] | None = None) -> Trace:
+        trace = Trace(format_name, timeline=Timeline.of(self._starts_us, self._durations_us))
+        for kernel, total in self.totals.items():
+            trace.add(Site(str((names or {}).get(kernel, kernel))), total.count, total.time_us)
+        return trace
+
+
+def read_json(path: Path) -> Trace:
+    dispatches = _Dispatches()
+    agents: Counter[int] = Counter()
+    with _array(path, "buffer_records.kernel_dispatch") as records:
+        for record in records:
+            info = record["dispatch_info"]
+            dispatches.add(info["kernel_id"], record["start_timestamp"], record["end_timestamp"])
+            agents[info["agent_id"]["handle"]] += 1
+    with _array(path, "kernel_symbols") as symbols:
+        names = {
+            symbol["kernel_id"]: symbol["formatted_kernel_name"]
+            for symbol in symbols
+            if symbol["kernel_id"] in dispatches.totals
+        }
+    trace = dispatches.as_trace("rocprofv3 JSON", names)
+    with _array(path, "agents") as listed:
+        if gpu := next((agent for agent in listed if agent["id"]["handle"] in agents), None):
+            memory_bytes = sum(bank["size_in_bytes"] for bank in gpu.get("mem_banks", ()))
+            trace.machine = Machine(str(gpu["product_name"]), int(gpu["cu_count"]), memory_bytes)
+    return trace
+
+
+@contextlib.contextmanager
+def _array(path: Path, name: str) -> Iterator[Iterator[Any]]:
+    with opened(path) as file:
+        yield JsonStream(file).items(f"{JSON_ROOT}.item.{name}.item")
+
+
+def read_csv(path: Path) -> Trace:
+    dispatches, stats = _Dispatches(), Trace("rocprofv3 statistics CSV")
+    with opened(path) as file:
+        lines = io.TextIOWrapper(file, encoding="utf-8-sig", errors="replace", newline="")
+        header, skipped = "", 0
+        while "kernel_name" not in header and "totaldurationns" not in header:
+            header, skipped = next(lines).lower(), skipped + 1
+        delimiter = max(",;\t", key=header.count)
+        columns = [
+            cell.strip()
+            for cell in next(csv.reader([header], delimiter=delimiter, skipinitialspace=True))
+        ]
+        rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+        try:
+            for cells in rows:
+                if not "".join(cells).strip():
+                    continue
+                if len(cells) < len(columns) or any(cells[len(columns) :]):
+                    raise ValueError(f"{len(cells)} values under {len(columns)} columns")
+                row = dict(zip(columns, map(str.strip, cells), strict=False))
+                if "kernel_name" in row:
+                    times_ns = _count(row, "start_timestamp"), _count(row, "end_timestamp")
+                    dispatches.add(row["kernel_name"], *times_ns)
+                else:
+                    time_us = _count(row, "totaldurationns") / 1000
+                    stats.add(Site(row["name"]), _count(row, "calls"), time_us)
+        except (csv.Error, ValueError) as error:
+            raise InputError(f"{path}, line {skipped + rows.line_num}: {error}") from None
+    # The statistics of HIP's API calls have the same header.
+    if stats.kernels and all(s.kernel.startswith(("hip", "__hip", "hsa_")) for s in stats.kernels):
+        raise InputError(
+            f"{path} lists API calls, not kernels; give the kernel_stats.csv beside it"
+        )
+    return stats if stats.kernels else dispatches.as_trace("rocprofv3 trace CSV")
+
+
+def _count(row: dict[str, str], column: str) -> int:
+    text = row.get(column, "").removesuffix(".0")
+    if not (text.isascii() and text.isdigit()):
+        raise ValueError(f"{column} is {text[:40]!r}, which is not a whole number in plain digits")
+    return int(text)
+
+
+def read_rocpd(path: Path) -> Trace:
+    dispatches = _Dispatches()
+    try:
+        uri = f"{path.absolute().as_uri()}?mode=ro"
+        with contextlib.closing(sqlite3.connect(uri, uri=True)) as connection:
+            for name, start_ns, end_ns in connection.execute(
+                'SELECT name, start, "end" FROM kernels'
+            ):
+                dispatches.add(name, start_ns, end_ns)
+    except (sqlite3.Error, TypeError, ValueError) as error:
+        raise InputError(f"{path} is not a readable rocpd database: {error}") from None
+    return dispatches.as_trace("rocpd")

@@ -1,0 +1,65 @@
+"""Groups a trace's kernels into the rows of the queue, and says what can tune each."""
+
+from collections import defaultdict
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.kernels import registry
+from rocmtune.core.profiles import costs
+from rocmtune.core.profiles.costs import Described
+from rocmtune.core.profiles.trace import Op, Total, Trace
+from rocmtune.core.session.records import KernelRow
+
+
+def rows_of(trace: Trace) -> list[KernelRow]:
+    """An op with a cost makes one row of all its kernels, since the cost is of them together."""
+    described = {op: costs.describe(op) for op in trace.op_calls}
+    kernels: dict[tuple[str | None, Described | str], dict[str, Total]] = defaultdict(dict)
+    ops: dict[tuple[str | None, Described | str], set[Op]] = defaultdict(set)
+    for site, total in trace.kernels.items():
+        if not site.in_step:
+            continue
+        about = described[site.op] if site.op else None
+        key = site.op.name if site.op else None, about if about and about.cost else site.kernel
+        kernels[key].setdefault(site.kernel, Total()).add(total.count, total.time_us)
+        ops[key].update([site.op] if site.op else [])
+
+    rows = []
+    for key, totals in kernels.items():
+        op_name, about_or_name = key
+        names = sorted(totals, key=lambda name: -totals[name].time_us)
+        row = KernelRow(
+            name=names[0],
+            op=op_name,
+            kind=costs.kind_of_kernel(names[0]),
+            calls=totals[names[0]].count,
+            time_us=max(0.0, sum(total.time_us for total in totals.values())),
+            kernels=names,
+        )
+        if isinstance(about_or_name, Described):
+            row.kind, row.shape, row.cost = (
+                about_or_name.kind,
+                about_or_name.shape,
+                about_or_name.cost,
+            )
+            row.calls = sum(trace.op_calls[op] for op in ops[key])
+        _find_tuner(row, about_or_name if isinstance(about_or_name, Described) else None)
+        rows.append(row)
+    return rows
+
+
+def _find_tuner(row: KernelRow, about: Described | None) -> None:
+    if about is None or about.gemm is None or not about.cost or not about.cost.flops:
+        if row.kind == "gemm":
+            row.reason = "the trace does not give its shape"
+        elif row.kind == "other":
+            row.reason = "no provider for this kernel"
+        else:
+            row.reason = f"no provider for {row.kind} kernels"
+        return
+    target = about.gemm.target("")
+    try:
+        registry.workload(target.family, target.spec)
+    except InputError as error:
+        row.reason = str(error).partition(";")[0]
+    else:
+        row.family, row.spec = target.family, target.spec

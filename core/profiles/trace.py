@@ -1,0 +1,102 @@
+"""What every trace reader gives: GPU time by kernel and op, and the machine that it ran on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+@dataclass(frozen=True)
+class Op:
+    """A framework op with its inputs. A reader makes one object for all calls that are alike."""
+
+    name: str
+    dims: Sequence[Any] = field(default=(), compare=False)
+    types: Sequence[str] = field(default=(), compare=False)
+    strides: Sequence[Any] = field(default=(), compare=False)
+    values: Sequence[str] = field(default=(), compare=False)
+    signature: str = ""
+
+
+class Site(NamedTuple):
+    kernel: str
+    op: Op | None = None
+    in_step: bool = True
+
+
+@dataclass
+class Total:
+    count: int = 0
+    time_us: float = 0.0
+
+    def add(self, count: int, time_us: float) -> None:
+        self.count += count
+        self.time_us += time_us
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+    compute_units: int | None = None
+    memory_bytes: int | None = None
+    host: str | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Timeline:
+    busy_us: float
+    span_us: float
+    longest_gap_us: float
+
+    @classmethod
+    def of(cls, starts_us: ArrayLike, durations_us: ArrayLike) -> "Timeline | None":
+        """Streams overlap, so the busy time is the union of the intervals, not their sum."""
+        order = np.argsort(starts_us)
+        if not len(order):
+            return None
+        starts = np.asarray(starts_us)[order]
+        starts = starts - starts[0]
+        ends = np.maximum.accumulate(starts + np.asarray(durations_us)[order])
+        gaps = np.maximum(starts[1:] - ends[:-1], 0)
+        return cls(float(ends[-1] - gaps.sum()), float(ends[-1]), float(gaps.max(initial=0)))
+
+
+@dataclass
+class Trace:
+    format: str
+    machine: Machine | None = None
+    kernels: dict[Site, Total] = field(default_factory=dict)
+    op_calls: dict[Op, int] = field(default_factory=dict)
+    timeline: Timeline | None = None
+    steps: int = 1
+    """Over all ranks."""
+    ranks: int = 1
+    notes: list[str] = field(default_factory=list)
+
+    def add(self, site: Site, count: int, time_us: float) -> None:
+        self.kernels.setdefault(site, Total()).add(count, time_us)
+
+    def totals_by_name(self, in_step: bool | None = None) -> dict[str, Total]:
+        """Longest first; of all kernels, or of those inside or outside the profiled step."""
+        totals: dict[str, Total] = {}
+        for site, total in self.kernels.items():
+            if in_step in (None, site.in_step):
+                totals.setdefault(site.kernel, Total()).add(total.count, total.time_us)
+        return dict(sorted(totals.items(), key=lambda item: -item[1].time_us))
+
+    def absorb_rank(self, other: "Trace") -> None:
+        for site, total in other.kernels.items():
+            self.add(site, total.count, total.time_us)
+        for op, calls in other.op_calls.items():
+            self.op_calls[op] = self.op_calls.get(op, 0) + calls
+        if self.timeline and (theirs := other.timeline):
+            self.timeline = Timeline(
+                self.timeline.busy_us + theirs.busy_us,
+                self.timeline.span_us + theirs.span_us,
+                self.timeline.longest_gap_us + theirs.longest_gap_us,
+            )
+        self.steps += other.steps
+        self.ranks += other.ranks
+        self.notes += [note for note in other.notes if note not in self.notes]

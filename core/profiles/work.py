@@ -1,0 +1,29 @@
+"""The targets of any mix of inputs: traces, shape lists and models."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rocmtune.core.formats.inputs import InputOptions, read_inputs
+from rocmtune.core.profiles import detection
+from rocmtune.core.profiles.analysis import TraceOptions, analyse
+from rocmtune.core.session.records import Profile, Target
+
+
+@dataclass(frozen=True)
+class Work:
+    targets: list[Target]
+    notes: list[str]
+    profile: Profile | None = None
+
+
+def read_work(names: Sequence[str], options: InputOptions, trace_options: TraceOptions) -> Work:
+    traces = [name for name in names if detection.trace_files(Path(name))]
+    listed = read_inputs([name for name in names if name not in traces], options)
+    if not traces:
+        return Work(listed.targets, listed.notes)
+    analysis = analyse([Path(name) for name in dict.fromkeys(traces)], trace_options)
+    targets = {target.key: target for target in analysis.targets()}
+    for target in listed.targets:
+        targets.setdefault(target.key, target)
+    return Work(list(targets.values()), listed.notes, analysis.profile)

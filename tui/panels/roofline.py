@@ -1,0 +1,208 @@
+"""The log-log roofline, with a point for each line of the queue whose cost is known."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from textual.app import ComposeResult
+from textual.containers import Vertical
+from textual.message import Message
+from textual.widgets import Static
+from textual_plot import AxisFormatter, HiResMode, PlotWidget
+
+from rocmtune.core.formats.display import rate_text, roof_text, shortened, time_text
+from rocmtune.core.profiles.headroom import Entry, attainment_text
+from rocmtune.core.session.records import Roof
+from rocmtune.tui import keys
+from rocmtune.tui.text import Piece, styled
+
+_TERA = 1e12
+_MOST_MAGNIFICATION = 27
+_GREY = "#808080"
+
+
+class _Decades(AxisFormatter):
+    """The plot has no log scale, so it is given logarithms."""
+
+    def get_ticks(self, min_: float, max_: float, max_ticks: int = 8) -> list[float]:
+        if max_ - min_ < 2:
+            return [min_ + (max_ - min_) * eighths / 8 for eighths in (1, 4, 7)]
+        return [float(decade) for decade in range(math.ceil(min_), math.floor(max_) + 1)]
+
+    def get_labels_for_ticks(self, ticks: Sequence[float]) -> list[str]:
+        return [f"{float(format(10**tick, '.3g')):g}" for tick in ticks]
+
+
+@dataclass(frozen=True)
+class _Point:
+    """Logarithms of FLOPs per byte and of TFLOP/s."""
+
+    key: int
+    x: float
+    y: float
+    tuned_y: float | None
+
+    @classmethod
+    def of(cls, entry: Entry) -> "_Point | None":
+        cost = entry.cost
+        if cost is None or not (cost.flops and cost.bytes and entry.time_us):
+            return None
+
+        def height(time_us: float) -> float:
+            return math.log10(cost.flops / time_us * 1e6 / _TERA)
+
+        tuned_y = height(entry.tuned_time_us) if entry.tuned_time_us else None
+        return cls(entry.key, math.log10(cost.flops / cost.bytes), height(entry.time_us), tuned_y)
+
+
+class RooflinePanel(Vertical, can_focus=True, can_focus_children=False):
+    ALLOW_MAXIMIZE = True
+    BINDINGS = keys.PLOT
+    DEFAULT_CSS = """
+    RooflinePanel PlotWidget { height: 1fr; }
+    RooflinePanel > Static {
+        height: 3;
+        padding-left: 1;
+        text-wrap: nowrap;
+        text-overflow: ellipsis;
+    }
+    RooflinePanel PlotWidget > .plot--axis, RooflinePanel PlotWidget > .plot--tick {
+        color: $foreground 60%;
+        text-style: none;
+    }
+    """
+
+    @dataclass
+    class Picked(Message):
+        key: int
+
+    def __init__(self) -> None:
+        super().__init__(id="roofline", classes="panel")
+        self.border_title = "6 Roofline: TFLOP/s against FLOPs per byte"
+        self._plot = PlotWidget(allow_pan_and_zoom=False)
+        self._points: list[_Point] = []
+        self._selected: int | None = None
+        self._shown: object = None
+        self._roof: Roof | None = None
+        self._precision = "bf16"
+        self._magnification = 1.0
+
+    def compose(self) -> ComposeResult:
+        yield self._plot
+        yield Static(id="caption")
+
+    def on_mount(self) -> None:
+        self._plot.margin_top, self._plot.margin_bottom, self._plot.margin_left = 0, 1, 7
+        self._plot.set_x_formatter(_Decades())
+        self._plot.set_y_formatter(_Decades())
+
+    def show(self, entries: Sequence[Entry], selected: Entry | None) -> None:
+        roof = selected.roof if selected else None
+        # Only one machine's points belong under its roof.
+        alike = [e for e in entries if (e.roof and e.roof.part) == (roof and roof.part)]
+        self._points = [point for entry in alike if (point := _Point.of(entry))]
+        self._selected = selected.key if selected else None
+        showing = self._points, roof, self._selected, self.display
+        if showing == self._shown or not self.display:
+            return
+        self._shown = showing
+        precision = _precision_to_draw(roof, selected)
+        self._roof, self._precision = roof, precision
+        self.query_one("#caption", Static).update(
+            styled(self.app.current_theme, *_caption(selected, precision))
+        )
+        self._draw()
+
+    def action_magnify(self, factor: float) -> None:
+        self._magnification = min(max(self._magnification * factor, 1), _MOST_MAGNIFICATION)
+        self._draw()
+
+    def _window(self, low: float, high: float, centre: float | None) -> tuple[float, float]:
+        if centre is None or self._magnification == 1:
+            return low, high
+        reach = (high - low) / 2 / self._magnification
+        return centre - reach, centre + reach
+
+    def action_step(self, steps: int, by_intensity: bool) -> None:
+        points = sorted(self._points, key=lambda p: (p.x, p.y)) if by_intensity else self._points
+        order = [point.key for point in points]
+        if order:
+            index = order.index(self._selected) + steps if self._selected in order else 0
+            self.post_message(self.Picked(order[index % len(order)]))
+
+    def _draw(self) -> None:
+        roof, precision = self._roof, self._precision
+        chosen = next((point for point in self._points if point.key == self._selected), None)
+        plot, theme = self._plot, self.app.current_theme
+        plot.clear()
+        lines = []
+        if roof and roof.vendor_bandwidth:
+            lines.append((roof.vendor_bandwidth, roof.vendor_flops.get(precision), _GREY))
+        if roof and roof.bandwidth:
+            compute = roof.flops.get(precision)
+            lines.append((roof.bandwidth.value, compute.value if compute else None, theme.primary))
+        xs = [point.x for point in self._points] + [math.log10(f / b) for b, f, _ in lines if f]
+        left, right = min(xs, default=0) - 0.5, max(xs, default=2) + 0.5
+        ys = [y for point in self._points for y in (point.y, point.tuned_y or point.y)]
+        for bandwidth, flops, colour in lines:
+            ridge = math.log10(flops / bandwidth) if flops else right
+            heights = [min(x, ridge) + math.log10(bandwidth / _TERA) for x in (left, ridge, right)]
+            plot.plot([left, ridge, right], heights, colour, HiResMode.BRAILLE)
+            ys += heights
+        plot.set_xlimits(*self._window(left, right, chosen.x if chosen else None))
+        bottom, top = min(ys, default=0) - 0.2, max(ys, default=2) + 0.2
+        plot.set_ylimits(*self._window(bottom, top, chosen.y if chosen else None))
+
+        for point in sorted(self._points, key=lambda point: point.key == self._selected):
+            is_selected = point.key == self._selected
+            plain = str(theme.foreground) if point.key > 0 else _GREY
+            colour = f"bold reverse {theme.accent}" if is_selected else plain
+            if point.tuned_y is not None:
+                plot.plot(
+                    [point.x] * 2, [point.y, point.tuned_y], str(theme.success), HiResMode.BRAILLE
+                )
+            plot.scatter([point.x], [point.y], "o" if point.key > 0 else "x", colour)
+            if point.tuned_y is not None:
+                plot.scatter(
+                    [point.x], [point.tuned_y], "^", colour if is_selected else str(theme.success)
+                )
+
+
+def _precision_to_draw(roof: Roof | None, selected: Entry | None) -> str:
+    is_matrix_work = selected and selected.cost and selected.cost.flops > 4 * selected.cost.bytes
+    if (
+        roof
+        and is_matrix_work
+        and selected
+        and selected.cost
+        and selected.cost.precision in roof.flops
+    ):
+        return selected.cost.precision
+    return "bf16"
+
+
+def _caption(entry: Entry | None, precision: str) -> list[Piece]:
+    if entry is None:
+        return [("nothing to plot", "faint")]
+    roof = entry.roof
+    move = time_text(entry.time_us)
+    if entry.tuned_time_us:
+        move += f" -> {time_text(entry.tuned_time_us)}"
+    pieces: list[Piece] = [
+        (shortened(entry.name, 28), "accent"),
+        (f" {move}, {attainment_text(entry)}\n", "plain"),
+    ]
+    if roof is None or roof.bandwidth is None:
+        return [
+            *pieces,
+            ("no roof is known for this device; `rocmtune probe` measures one", "warning"),
+        ]
+    peaks = (
+        rate_text(roof.vendor_flops.get(precision), "FLOP/s"),
+        rate_text(roof.vendor_bandwidth, "B/s"),
+    )
+    return [
+        *pieces,
+        (f"{roof_text(roof, precision)}\n", "primary"),
+        (f"vendor {', '.join(peaks)}  o today  ^ tuned  x untunable  +/- zoom", "faint"),
+    ]
