@@ -115,3 +115,12 @@ def test_kills_at_random_moments_lose_no_finished_trial(cli, faults, seed):
     assert len({(row["target"], row["params"]) for row in rows}) == 96
     assert [row["verdict"] for row in cli.export("best")] == ["slower"] * 6
     wait_for(lambda: not our_processes(), timeout_s=20)
+
+
+def test_a_worker_that_is_killed_while_it_starts_is_replaced(cli, faults):
+    faults("right")
+    tune = cli.tune_in_background(cli.shapes())
+    engine = psutil.Process(cli.load().engine_pid)
+    wait_for(engine.children)[0].kill()
+    assert tune.wait() == 0
+    assert [row["state"] for row in cli.export("trials")] == ["complete"] * 2

@@ -144,3 +144,9 @@ def test_a_paused_target_that_is_owed_trials_is_held_not_done(finalised):
     target = finalised.session.targets[1]
     assert planner.plan(finalised.session, target, can_propose=False).state == "done"
     assert planner.plan(finalised.session, target, can_propose=True) == planner.Plan("held")
+
+
+def test_pinning_a_trial_that_the_budget_skipped_runs_it(finalised):
+    skipped = add_trial(finalised, state="skipped")
+    apply(finalised, "pin", skipped.id)
+    assert next_step(finalised) == ("coarse", [skipped.id])

@@ -3,6 +3,7 @@ import gzip
 import json
 import sqlite3
 import sys
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
@@ -109,7 +110,7 @@ def test_rocprofs_formats_agree(tmp_path):
         "\r\n".join(["\ufeffKernel_Name;Start_Timestamp;End_Timestamp", *lines])
     )
     Path("stats.csv").write_text(
-        '"Name","Calls","TotalDurationNs"\n"a<1, 2>",2,6500\n\n"b",1,2000\n'
+        '"Name","Calls","TotalDurationNs"\n"a<1, 2>",2,6500\n\n"b",1,2000\nTotal,3,8500\n'
     )
     with contextlib.closing(sqlite3.connect("run.db")) as connection, connection:
         connection.execute('CREATE TABLE kernels (name, start, "end")')
@@ -162,6 +163,7 @@ WHOLE = json.dumps({"traceEvents": Kineto().linear(8, 8, 8, {"gemm": 1}).events 
         (b"", "is not a trace"),
         (b"SQLite format 3\0" + bytes(200), "not a readable rocpd database"),
         (b"Name,Calls,TotalDurationNs\nk,1,5\nk,1,1.2E+09\n", "line 3: totaldurationns is '1.2E"),
+        (b"Name,Calls,TotalDurationNs\n,1,5\n", "line 2: the kernel's name is missing"),
         (b"Name,Calls,TotalDurationNs\nhipMalloc,1,5\n", "lists API calls"),
     ],
 )
@@ -179,7 +181,11 @@ def described(name, dims, types=None, strides=(), **values):
 @pytest.mark.parametrize(
     ("op", "flops", "traffic"),
     [
-        (described("aten::addmm", [[5], [3, 4], [4, 5]]), 2 * 60 + 15, 2 * (12 + 20 + 15 + 5)),
+        (
+            described("aten::addmm", [[5], [Decimal("3.0"), 4], [4, 5]]),
+            2 * 60 + 15,
+            2 * (12 + 20 + 15 + 5),
+        ),
         (described("aten::bmm", [[2, 3, 4], [2, 4, 5]], ["float"] * 2), 240, 8 * (12 + 20 + 15)),
         (
             described("aten::_scaled_mm", [[3, 4], [4, 5]], ["c10::Float8_e4m3fnuz"] * 2),

@@ -1,23 +1,26 @@
-"""Keeps each open target supplied with candidates, and has them compiled."""
+"""Keeps each open target supplied with candidates, has them compiled, and makes their jobs."""
 
 import functools
 
 from rocmtune.core.engine import planner
+from rocmtune.core.engine.executor import Devices
 from rocmtune.core.engine.planner import Step
-from rocmtune.core.engine.recorder import Recorder
+from rocmtune.core.engine.recorder import Recorder, alpha_of
 from rocmtune.core.kernels import registry
 from rocmtune.core.measure.compile_pool import CompilePool
 from rocmtune.core.measure.contracts import Binary, Workload
-from rocmtune.core.measure.jobs import Entrant
+from rocmtune.core.measure.jobs import Entrant, Job, TimingJob
+from rocmtune.core.search import verdict
 from rocmtune.core.search.study import TargetSearch
 from rocmtune.core.session.records import Environment, Stage, Target, Trial
+from rocmtune.core.session.settings import Settings
 from rocmtune.core.session.store import Writer
 
 # With nothing to compile, proposing further ahead only keeps results from the sampler.
 _LOOKAHEAD_WITHOUT_COMPILING = 2
 
 
-def workload_of(target: Target) -> Workload:
+def _workload_of(target: Target) -> Workload:
     return registry.workload(target.family, target.spec)
 
 
@@ -48,7 +51,7 @@ class Candidates:
         return has_budget and not self._search(target).is_exhausted
 
     def add_baseline(self, target: Target) -> None:
-        workload_of(target)  # Raises for a target that cannot be tuned.
+        _workload_of(target)  # Raises for a target that cannot be tuned.
         if self._session.baseline_of(target) is None and not target.search_ended_by:
             provider = registry.family(target.family).baseline.name
             trial = Trial(target_id=target.id, provider=provider, params={}, is_baseline=True)
@@ -75,10 +78,23 @@ class Candidates:
         """Starts what is missing, and fails the trials whose binaries could not be built."""
         return all([self._trial_is_compiled(target, trial) for trial in step.trials])  # noqa: C419
 
-    def entrant(self, target: Target, trial: Trial, stage: Stage) -> Entrant:
+    def job_for(self, target: Target, step: Step, devices: Devices, settings: Settings) -> Job:
+        """The one place that knows a step to be kernels on a timer, and not, say, a server."""
+        return TimingJob(
+            _workload_of(target),
+            step.stage,
+            tuple(self._entrant(target, trial, step.stage) for trial in step.trials),
+            settings,
+            self._environment,
+            devices,
+            verdict.fewest_pairs(alpha_of(self._session)),
+            step.repeat,
+        )
+
+    def _entrant(self, target: Target, trial: Trial, stage: Stage) -> Entrant:
         provider = registry.provider(target.family, trial.provider)
         bind = functools.partial(
-            provider.bind, workload_of(target), trial.params, self._environment
+            provider.bind, _workload_of(target), trial.params, self._environment
         )
         spent = 0 if stage in trial.disturbed else trial.executions
         return Entrant(trial.id, bind, trial.bundle, trial.metrics.get("time_us"), spent)
@@ -86,7 +102,7 @@ class Candidates:
     def _trial_is_compiled(self, target: Target, trial: Trial) -> bool:
         if trial.id not in self._binaries:
             provider = registry.provider(target.family, trial.provider)
-            needed = provider.binaries(workload_of(target), trial.params, self._environment)
+            needed = provider.binaries(_workload_of(target), trial.params, self._environment)
             self._binaries[trial.id] = needed
             self._pool.request(needed)
             self.need_compiling |= bool(needed)

@@ -98,6 +98,8 @@ def subject_of(session: Session, action: Action) -> Subject:
 def _set_marks(writer: Writer, subject: Subject, marks: Marks) -> None:
     for mark, value in marks.items():
         setattr(subject, mark, value)
+    if isinstance(subject, Trial) and subject.pinned and subject.state == "skipped":
+        subject.state = "queued"
     writer.save(subject)
 
 

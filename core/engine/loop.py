@@ -14,7 +14,7 @@ from rocmtune.core.engine.executor import LocalExecutor, start_worker
 from rocmtune.core.engine.watching import Watcher
 from rocmtune.core.errors import InputError, RocmtuneError, error_for
 from rocmtune.core.kernels import registry
-from rocmtune.core.measure.child import Child, Died, Raised, describe_exception
+from rocmtune.core.measure.child import Child, Died, Ending, Raised, describe_exception
 from rocmtune.core.measure.jobs import InspectJob
 from rocmtune.core.session import places
 from rocmtune.core.session.records import Environment
@@ -60,16 +60,18 @@ class Engine:
             self._writer.save(run)
 
     def _tune(self, cleanup: contextlib.ExitStack) -> None:
-        worker = start_worker(self._settings)
-        cleanup.callback(worker.kill)
-        worker.submit(InspectJob(self._settings.device), self._settings.start_timeout_s)
+        worker = self._start_inspecting(cleanup)
         # Imported while the worker imports torch, since Optuna takes a while too.
         from rocmtune.core.engine.scheduler import Scheduler
 
-        environment = self._await_environment(worker)
-        if environment is None:
+        ending = self._await(worker)
+        if isinstance(ending, Died) and ending.from_outside:
+            worker = self._start_inspecting(cleanup)
+            ending = self._await(worker)
+        if ending is None:
             self._record_ending()
             return
+        environment = self._accept_environment(ending)
         watcher = cleanup.enter_context(contextlib.closing(Watcher(self._writer, environment)))
         executor = LocalExecutor(environment.devices, worker)
         scheduler = Scheduler(self._writer, environment, executor, watcher.disturbances)
@@ -90,11 +92,19 @@ class Engine:
             self._wait(scheduler.children + watcher.children, 0 if has_more_now else _TICK_S)
         self._record_ending()
 
-    def _await_environment(self, worker: Child) -> Environment | None:
-        while (ending := worker.poll()) is None:
+    def _start_inspecting(self, cleanup: contextlib.ExitStack) -> Child:
+        worker = start_worker(self._settings)
+        cleanup.callback(worker.kill)
+        worker.submit(InspectJob(self._settings.device), self._settings.start_timeout_s)
+        return worker
+
+    def _await(self, worker: Child) -> Ending | None:
+        """None if the session is stopped first."""
+        while (ending := worker.poll()) is None and not self._is_stopping:
             self._wait([worker], _TICK_S)
-            if self._is_stopping:
-                return None
+        return ending
+
+    def _accept_environment(self, ending: Ending) -> Environment:
         if isinstance(ending, Died):
             raise RocmtuneError(f"the first worker could not start: {ending.failure.text}")
         if isinstance(ending, Raised):

@@ -10,17 +10,16 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from rocmtune.core.engine import planner, queue_order
-from rocmtune.core.engine.candidates import Candidates, workload_of
+from rocmtune.core.engine.candidates import Candidates
 from rocmtune.core.engine.disturbances import Disturbances
 from rocmtune.core.engine.executor import Devices, Lease, LocalExecutor
 from rocmtune.core.engine.planner import Plan, Step
-from rocmtune.core.engine.recorder import Recorder, alpha_of
+from rocmtune.core.engine.recorder import Recorder
 from rocmtune.core.engine.time_budget import TimeBudget
 from rocmtune.core.errors import InputError
 from rocmtune.core.measure.child import Child, Done
 from rocmtune.core.measure.compile_pool import CompilePool
-from rocmtune.core.measure.jobs import JobResult, TimingJob
-from rocmtune.core.search import verdict
+from rocmtune.core.measure.jobs import JobResult
 from rocmtune.core.session.records import Device, Environment, Target
 from rocmtune.core.session.store import Writer
 
@@ -44,7 +43,6 @@ class Scheduler:
         self._disturbances = disturbances
         self._writer = writer
         self._session = session = writer.session
-        self._environment = environment
         self._executor = executor
         self._pool = CompilePool(session.settings, len(executor.devices))
         self._recorder = Recorder(writer)
@@ -235,16 +233,7 @@ class Scheduler:
         settings = self._session.settings
         if self._time.is_hurried(target):
             settings = settings.model_copy(update={"confirm_samples": 1})
-        job = TimingJob(
-            workload_of(target),
-            step.stage,
-            tuple(self._candidates.entrant(target, trial, step.stage) for trial in step.trials),
-            settings,
-            self._environment,
-            lease.devices,
-            verdict.fewest_pairs(alpha_of(self._session)),
-            step.repeat,
-        )
+        job = self._candidates.job_for(target, step, lease.devices, settings)
         self._executor.submit(lease, job, settings)
         self._running[lease] = _Running(target, step)
         self._disturbances.note_start(lease.devices)

@@ -144,6 +144,6 @@ def _machine(stream: JsonStream) -> Machine | None:
     # A kernel's `device` is no index into this list, and a node's GPUs are alike.
     for device in stream.value_at_an_end("deviceProperties") or ():
         return Machine(
-            str(device["name"]), int(device["numSms"]), int(device["totalGlobalMem"]), host
+            str(device["name"] or ""), int(device["numSms"]), int(device["totalGlobalMem"]), host
         )
     return None

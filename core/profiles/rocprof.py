@@ -86,12 +86,17 @@ def read_csv(path: Path) -> Trace:
                 if len(cells) < len(columns) or any(cells[len(columns) :]):
                     raise ValueError(f"{len(cells)} values under {len(columns)} columns")
                 row = dict(zip(columns, map(str.strip, cells), strict=False))
+                name = row.get("kernel_name") or row.get("name")
+                if cells[0].strip().lower() in ("total", "sum"):
+                    continue  # Added in a spreadsheet.
+                if not name:
+                    raise ValueError("the kernel's name is missing")
                 if "kernel_name" in row:
                     times_ns = _count(row, "start_timestamp"), _count(row, "end_timestamp")
-                    dispatches.add(row["kernel_name"], *times_ns)
+                    dispatches.add(name, *times_ns)
                 else:
                     time_us = _count(row, "totaldurationns") / 1000
-                    stats.add(Site(row["name"]), _count(row, "calls"), time_us)
+                    stats.add(Site(name), _count(row, "calls"), time_us)
         except (csv.Error, ValueError) as error:
             raise InputError(f"{path}, line {skipped + rows.line_num}: {error}") from None
     # The statistics of HIP's API calls have the same header.

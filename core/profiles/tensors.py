@@ -50,10 +50,10 @@ def tensor_at(op: Op, position: int) -> Tensor | None:
     name = op.types[position]
     narrow = re.match(r"c10::Float([48])_", name)
     dtype = (f"fp{narrow[1]}", 1) if narrow else _TYPES.get(name)
-    dims = tuple(op.dims[position])
-    if dtype is None or not dims:
+    if dtype is None or not op.dims[position]:
         return None
-    strides = tuple(op.strides[position]) if position < len(op.strides) else ()
+    dims = tuple(map(int, op.dims[position]))
+    strides = tuple(map(int, op.strides[position])) if position < len(op.strides) else ()
     return Tensor(dims, *dtype, strides if len(strides) == len(dims) else None)
 
 

@@ -38,7 +38,7 @@ class Layer(nn.Module):
         )
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
         gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, dim=-1)
-        return x.add(self.down(functional.silu(gate) * up))
+        return torch.add(x, self.down(functional.silu(gate) * up))
 
 
 class Step(nn.Module):

@@ -3,10 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 
-from textual.app import ComposeResult
-from textual.containers import VerticalScroll
-from textual.widgets import Static
-
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.formats.display import time_text
 from rocmtune.core.profiles.headroom import Entry, attainment_text
@@ -15,38 +11,35 @@ from rocmtune.core.session.ranking import Standing
 from rocmtune.core.session.records import Measurement, Trial, describe
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import verdict_text
-from rocmtune.tui.text import Piece, styled, tone_of
+from rocmtune.tui.panels.text_panel import TextPanel
+from rocmtune.tui.text import Piece, tone_of
 
 
-class DetailsPanel(VerticalScroll):
-    ALLOW_MAXIMIZE = True
-
+class DetailsPanel(TextPanel):
     def __init__(self) -> None:
-        super().__init__(id="details", classes="panel")
-        self.border_title = "4 Details"
-        self._shown: object = None
-
-    def compose(self) -> ComposeResult:
-        yield Static()
+        super().__init__(id="details", title="4 Details")
 
     def show(
         self, session: Session, entry: Entry | None, standing: Standing | None, trial: Trial | None
     ) -> None:
         changes = session.change_count(standing.target) if standing else 0
-        showing = entry and (entry.key, entry.roof), trial and trial.id, changes, session.engine_pid
-        if showing == self._shown:
-            return
-        self._shown = showing
-        pieces: list[Piece] = []
-        if standing:
-            target = standing.target
-            if target.failure and not (trial and trial.failure and trial.failure in target.failure):
-                pieces.append((f"{target.failure}\n", "error"))
-            pieces += _about_trial(session, standing, trial) if trial else ()
-        pieces += _about_entry(entry) if entry else ()
-        if session.profile:
-            pieces += [(f"{note}\n", "faint") for note in session.profile.notes]
-        self.query_one(Static).update(styled(self.app.current_theme, *pieces))
+        subject = entry and (entry.key, entry.roof), trial and trial.id, changes, session.engine_pid
+        self.set_text(subject, lambda: _about(session, entry, standing, trial))
+
+
+def _about(
+    session: Session, entry: Entry | None, standing: Standing | None, trial: Trial | None
+) -> Iterator[Piece]:
+    if standing:
+        failure = standing.target.failure
+        if failure and not (trial and trial.failure and trial.failure in failure):
+            yield f"{failure}\n", "error"
+        if trial:
+            yield from _about_trial(session, standing, trial)
+    if entry:
+        yield from _about_entry(entry)
+    for note in session.profile.notes if session.profile else ():
+        yield f"{note}\n", "faint"
 
 
 def _about_entry(entry: Entry) -> Iterator[Piece]:
