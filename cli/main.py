@@ -46,7 +46,10 @@ def tune(**values: Any) -> None:
         say("\n".join(profile.notes))
     session = follow(launched.folder, launched.first_new_event)
     click.echo(printable(status.as_text(session)))
-    if session.targets and all(target.state == "failed" for target in session.targets.values()):
+    if not session.targets:
+        say("warning: nothing in this trace can be tuned, so there is nothing to export")
+        return
+    if all(target.state == "failed" for target in session.targets.values()):
         raise RocmtuneError("every target failed")
     say(f"export the winners: rocmtune export {shlex.quote(str(launched.folder))} -o best.csv")
 

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from rocmtune.cli import tables
-from rocmtune.core.formats.display import percent_text, roof_text, shortened, time_text
+from rocmtune.core.formats.display import kernel_text, percent_text, roof_text, shortened, time_text
 from rocmtune.core.profiles.analysis import Analysis
 from rocmtune.core.profiles.priority import RankedRow
 
-_HEADER = ("priority", "share", "of roof", "bound", "time", "calls", "kernel", "op", "tunable")
+_HEADER = ("priority", "share", "of roof", "bound", "time", "calls", "kernel", "op", "")
 
 
 def as_json(analysis: Analysis) -> dict[str, object]:
@@ -82,8 +82,10 @@ def _row_json(entry: RankedRow) -> dict[str, object]:
 
 def as_text(analysis: Analysis) -> str:
     profile, below = analysis.profile, analysis.below_floor
+    ranks = analysis.trace.ranks
+    steps = f"{profile.steps // ranks} step(s)" + f" on each of {ranks} ranks" * (ranks > 1)
     lines = [
-        f"{profile.source}: {time_text(profile.total_us)} of kernels in {profile.steps} step(s)",
+        f"{profile.source}: {time_text(profile.total_us)} of kernels in {steps}",
         roof_text(profile.roof),
         *profile.notes,
         "",
@@ -106,7 +108,7 @@ def _row_cells(entry: RankedRow) -> list[str]:
         "" if found is None else "above roof" if found.value is None else found.bound,
         time_text(row.time_us),
         str(row.calls),
-        shortened(row.name.removeprefix("void "), 32),
+        shortened(kernel_text(row.name), 32),
         shortened(" ".join(filter(None, [(row.op or "").rpartition("::")[2], row.shape])), 48),
-        "yes" if row.spec else f"no: {row.reason}",
+        row.reason or "tunable",
     ]

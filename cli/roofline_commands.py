@@ -66,7 +66,7 @@ def probe(device: str, refresh: bool, as_json: bool) -> None:
 @click.option("--skip", type=click.IntRange(min=0), default=0, help="Steps to let pass first.")
 @click.option("--steps", type=_COUNT, help="Steps to record [the whole program].")
 def profile(command: tuple[str, ...], output: Path, skip: int, steps: int | None) -> None:
-    """Record a trace of a Python program. A step is an outermost call of a torch.nn.Module."""
+    """Record a trace of a Python program. Each call of its model begins a step."""
     recording.record(command, output, skip, steps)
     say(f"wrote {output}; rank its kernels: rocmtune queue {shlex.quote(str(output))}")
 
@@ -115,12 +115,20 @@ def ceiling(model: str, gpu: str | None, device: str, as_json: bool, **values: A
     size = model_size(read_model(model), values["weights"])
     if gpu:
         roof = roofline.build_roof(gpu, parts.PARTS[gpu])
+        memory_bytes = parts.PARTS[gpu].memory_gib << 30
     else:
         environment = probing.detect(device)
         roof = roofline.roof_of(environment, probe_cache.find(environment))
+        memory_bytes = environment.memory_bytes
     load = Load(values["gpus"], values["concurrency"], values["isl"], values["osl"], values["kv"])
     found = decode_ceiling(size, load, roof)
     attainment = values["measured"] / found.tok_s if values["measured"] else None
+    needed_bytes = size.weight_bytes + load.concurrency * found.kv_bytes_per_request
+    if needed_bytes > load.gpus * memory_bytes:
+        say(
+            f"warning: {needed_bytes / 1e9:,.0f} GB of weights and KV cache "
+            f"do not fit {load.gpus} x {roof.part}"
+        )
     if attainment and attainment > 1:
         say("warning: that is above the ceiling; check --weights, --kv and speculative decoding")
     if as_json:
@@ -130,12 +138,14 @@ def ceiling(model: str, gpu: str | None, device: str, as_json: bool, **values: A
             "origin": "modelled",
         }
         report |= dataclasses.asdict(found) | {"attainment": attainment, "part": roof.part}
+        report |= {"weight_bytes": size.weight_bytes, "weight_dtype": size.dtype}
         click.echo(json.dumps(report, indent=2))
         return
     compute = f"{found.compute_tok_s:,.0f} tok/s" if found.compute_tok_s else UNKNOWN
     lines = [
         f"ceiling: {found.tok_s:,.0f} tok/s, bound by {found.bound} (modelled)",
-        roof_text(roof),
+        roof_text(roof, size.dtype if size.dtype in roof.flops else "bf16"),
+        f"weights: {size.weight_bytes / 1e9:.1f} GB, mostly {size.dtype} (--weights changes that)",
         f"bandwidth allows {found.memory_tok_s:,.0f} tok/s: "
         f"{found.weight_bytes_per_step / 1e9:.2f} GB of weights a step, "
         f"{found.kv_bytes_per_request / 1e6:.1f} MB of KV cache a request",

@@ -59,12 +59,6 @@ def _row(session: Session, standings: Standings, entry: Entry) -> list[str]:
 
     standing = standings.of(target)
     best, verdict = standing.best, standing.verdict
-    baseline_us = entry.time_us
-    best_us = best.metrics.get("time_us") if best else None
-    if verdict and best in (standing.baseline, standing.challenger):
-        # The confirmation's own times, so that they cannot disagree with its verdict.
-        baseline_us = verdict.baseline_value
-        best_us = verdict.value if best is standing.challenger else baseline_us
     remarks = [
         (target.failure or "").partition("\n")[0],
         verdict_text(verdict) if verdict else standing.outcome,
@@ -76,8 +70,8 @@ def _row(session: Session, standings: Standings, entry: Entry) -> list[str]:
         target.name,
         session.target_status(target),
         *headroom_cells,
-        time_text(baseline_us),
-        time_text(best_us),
+        time_text(entry.time_us),
+        time_text(standing.value_of(best)),
         str(best.id) if best else "",
         "; ".join(filter(None, remarks)),
     ]

@@ -217,7 +217,7 @@ async def test_a_trace_with_nothing_to_tune_still_opens(cli):
     async with app.run_test(size=(200, 50)) as pilot:
         await until(pilot, "FINISHED")
         await pilot.press("b", "r", "escape", "6", "j", "enter")
-        await until(pilot, "not tunable: no provider for collective kernels")
+        await until(pilot, "not tunable: collective: no provider")
 
 
 async def test_eight_gpus_fit_and_the_hidden_ones_are_announced(cli):

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from support import amd_environment
+from support import add_trial, add_verdict, amd_environment, new_session
 from traces import MI300X, Kineto
 
 from rocmtune.core.errors import InputError
@@ -14,9 +14,10 @@ from rocmtune.core.hardware import parts, probe_cache, roofline
 from rocmtune.core.hardware.probe_cache import Probe, ProbeKey
 from rocmtune.core.measure import probe_binaries
 from rocmtune.core.measure.triton_binary import compile_binary
-from rocmtune.core.profiles import priority
+from rocmtune.core.profiles import headroom, priority
 from rocmtune.core.profiles.analysis import TraceOptions, analyse
-from rocmtune.core.session.records import Cost, KernelRow, Limit
+from rocmtune.core.session.ranking import Standings
+from rocmtune.core.session.records import Cost, KernelRow, Limit, Profile
 
 MI355X = roofline.build_roof("", parts.PARTS["mi355x"])
 HERE = replace(amd_environment(), name="AMD Instinct MI300X", toolchain={"hip": "7.0"})
@@ -135,6 +136,9 @@ def test_a_trace_is_judged_by_its_own_machines_roof(tmp_path):
         == ("MI300X", "table")
     )
     assert layer(Kineto(mi210, host_name="node-1")) == ("MI210", "table")
+    assert layer(Kineto(MI300X | {"name": "", "numSms": 256}), gpu="mi355x")[0] == "MI355X"
+    with pytest.raises(InputError, match="says that it is from MI300X"):
+        layer(Kineto(), gpu="mi355x")
     assert layer(Kineto(), probe=probe_path) == ("MI300X", "probe")
     with pytest.raises(InputError, match=r"a probe of MI300X .* the trace is from MI210"):
         layer(Kineto(mi210), probe=probe_path)
@@ -226,5 +230,35 @@ def test_the_ceiling_command_says_how_close_a_result_comes(cli):
 )
 def test_real_models_have_their_published_sizes(shared_data, model, gigabytes, active_billions):
     size = model_size(read_model(str(shared_data / "models" / model)))
-    assert (size.dense_bytes + size.expert_bytes) / 1e9 == pytest.approx(gigabytes, rel=0.01)
+    assert size.weight_bytes / 1e9 == pytest.approx(gigabytes, rel=0.01)
     assert sum(size.active_parameters.values()) / 1e9 == pytest.approx(active_billions, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("outcome", "profiled_call_us", "saving_us", "tuned_us"),
+    [
+        ("faster", 30, 4 * 15 / 2, 10),
+        ("faster", 12, 4 * 2 / 2, 10),  # The baseline took 20 here, but only 12 in the profile.
+        ("faster", 8, 0, 10),
+        ("inconclusive", 30, 0, None),
+    ],
+)
+def test_only_confirmed_and_attainable_savings_are_projected(
+    tmp_path, outcome, profiled_call_us, saving_us, tuned_us
+):
+    writer = new_session(tmp_path)
+    session, target = writer.session, writer.session.targets[1]
+    session.run.roof = MI355X
+    gemm = KernelRow(
+        name="gemm", calls=4, time_us=4 * profiled_call_us, family="gemm", spec=target.spec
+    )
+    writer.save(
+        Profile(source="", roof=MI355X, total_us=500, steps=2, min_share=0, rows=[gemm], notes=[])
+    )
+    add_trial(writer, 21, 21, is_baseline=True)
+    add_verdict(writer, add_trial(writer, 9, 9), outcome, speedup=2)
+
+    assert headroom.saving_per_step_us(session, Standings(session)) == saving_us
+    (entry,) = headroom.entries(session, Standings(session))
+    assert (entry.time_us, entry.tuned_time_us) == (20, tuned_us)
+    assert entry.found == roofline.attainment(MI355X, target.cost, tuned_us or 20)

@@ -10,6 +10,7 @@ from support import add_trial, new_session
 from rocmtune.core.errors import InputError
 from rocmtune.core.session import lock, places, store
 from rocmtune.core.session.records import Measurement, Target, Trial
+from rocmtune.sample_sessions import recorded_sessions
 
 
 def test_a_server_trial_with_several_loads_fits_the_same_records(tmp_path):
@@ -97,3 +98,15 @@ def test_a_folder_that_may_not_last_gets_a_warning(tmp_path, monkeypatch, filesy
     partitions = [SimpleNamespace(mountpoint=point, fstype=kind) for point, kind in mounts]
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: partitions)
     assert warning in str(places.storage_warning(tmp_path / "session"))
+
+
+def test_the_samples_open_whole_and_are_labelled_with_their_hardware():
+    sessions = [store.load(folder) for folder in recorded_sessions()]
+    assert sorted(session.profile is not None for session in sessions) == [False, True]
+    for session in sessions:
+        label = session.run.environment.name.lower().split()[:2]
+        assert session.folder.name.endswith("-".join(label))
+        assert session.state == "finished"
+        assert session.verdicts and session.readings[0]
+        timed = {measurement.trial_id for measurement in store.measurements_of(session.folder)}
+        assert timed == {trial.id for trial in session.trials.values() if trial.state == "complete"}

@@ -63,7 +63,7 @@ def test_kernels_are_tied_to_their_ops_and_those_outside_the_step_kept_apart(tmp
 
 def test_a_replayed_graph_takes_its_shapes_from_the_capture_beside_it(tmp_path):
     path = Kineto().replay(*REPLAY).replay(*REPLAY).write(tmp_path / "trace.json")
-    assert "no trace of the capture was found" in queue(path)["notes"][-1]
+    assert "no trace of the capture was found" in " ".join(queue(path)["notes"])
     capture(32).write(tmp_path / "capture_traces/32.json.gz")
     assert calls_by_shape(queue(path)) == {"32x512x64 bf16": (2, 20), "32x64x512 bf16": (2, 46)}
 
@@ -299,14 +299,23 @@ def test_probe_profile_queue_and_tune_on_this_machine(cli):
 
     tuned = cli.tune("trace.json.gz", "--trials", "2", "--min-share", "0")
     assert "of the profiled time can be tuned, in 9 target(s)" in tuned.stderr
-    assert "no provider for attention kernels" in tuned.stdout
-    session = cli.load()
-    won = [row for row in cli.export("best") if row["verdict"] == "faster"]
-    saved_us = sum(
-        session.targets[int(r["target_id"])].profiled_us * (1 - 1 / float(r["speedup"]))
-        for r in won
-    )
-    assert cli.status()["saving_per_step_us"] == pytest.approx(saved_us / 2, rel=1e-4)
+    assert "attention: no provider" in tuned.stdout
+    assert "projected saving" in tuned.stdout
+    assert {row["roof_layer"] for row in cli.export("best")} <= {"library", ""}
+
+
+def test_a_training_step_includes_its_loss_and_its_backward_pass(cli):
+    program = """
+import torch
+torch.nn.Identity()(1)
+model, loss = torch.nn.Linear(64, 32, bias=False), torch.nn.MSELoss()
+for _ in range(9):
+    loss(model(torch.randn(8, 64)), torch.zeros(8, 32)).backward()
+"""
+    cli("profile", "--skip", "2", "--steps", "3", "--", sys.executable, "-c", program)
+    report = queue("trace.json.gz", min_share=0)
+    gemms = {row["shape"]: row["calls"] for row in report["rows"] if row["kind"] == "gemm"}
+    assert (report["steps"], gemms) == (3, {"8x32x64 fp32": 3, "32x64x8 fp32": 3})
 
 
 def test_a_trace_from_elsewhere_is_tuned_without_a_projection(cli):

@@ -25,6 +25,13 @@ class Watcher:
         is_gpu = environment.kind != "cpu"
         self.disturbances = Disturbances(writer, environment.devices, is_watched=is_gpu)
         self._set_roof()
+        profile, roof = writer.session.profile, writer.session.run.roof
+        if profile and roof and profile.roof.part != roof.part:
+            writer.log(
+                f"the profile is from {profile.roof.part}, and this is {roof.part}: shares and "
+                "untunable rows show the profile's figures, and targets are tuned for this machine",
+                "warning",
+            )
         if self._probe is None and is_gpu:
             writer.log("this GPU has no measured roof, so tables stand in; see `rocmtune probe`")
 

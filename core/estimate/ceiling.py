@@ -24,6 +24,15 @@ class ModelSize:
     attention_windows: list[int | None]
     """For each layer with a KV cache, the most tokens that it reads."""
 
+    @property
+    def weight_bytes(self) -> float:
+        return self.dense_bytes + self.expert_bytes
+
+    @property
+    def dtype(self) -> str:
+        """That of most active parameters."""
+        return max(self.active_parameters, key=lambda dtype: self.active_parameters[dtype])
+
 
 @dataclass(frozen=True)
 class Load:

@@ -45,6 +45,11 @@ def roof_text(roof: Roof, precision: str = "bf16") -> str:
     return f"roof of {roof.part}: {', '.join(known) or 'unknown'}"
 
 
+def kernel_text(name: str) -> str:
+    """Without the parts that most kernels' names share."""
+    return re.sub(r"^void |at::native::|\(anonymous namespace\)::", "", name)
+
+
 def shortened(text: str, width: int) -> str:
     return text if len(text) <= width else f"{text[: width - 3]}..."
 

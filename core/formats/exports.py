@@ -152,5 +152,5 @@ def _row(session: Session, standing: Standing, trial: Trial | None, judged: Tria
 
 
 def _against_the_roof(session: Session, target: Target, trial: Trial) -> Row:
-    found = roofline.attainment_in(session, target, trial)
+    found = roofline.attainment_in(session, target, trial.metrics.get("time_us"))
     return {"attainment": found.value, "roof_layer": found.limit.layer} if found else {}

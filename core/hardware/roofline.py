@@ -8,7 +8,7 @@ from typing import Literal
 from rocmtune.core.hardware import parts, probe_cache
 from rocmtune.core.hardware.parts import Part
 from rocmtune.core.hardware.probe_cache import Probe
-from rocmtune.core.session.records import Cost, Environment, Limit, Metrics, Roof, Target, Trial
+from rocmtune.core.session.records import Cost, Environment, Limit, Metrics, Roof, Target
 from rocmtune.core.session.state import Session
 
 _IDLE_BELOW_PERCENT = 5
@@ -97,12 +97,12 @@ def attainment(
     )
 
 
-def attainment_in(session: Session, target: Target, trial: Trial) -> Attainment | None:
-    """Of a measured trial, against the roof of the machine that measured it."""
-    if session.run.roof is None or "time_us" not in trial.metrics:
+def attainment_in(session: Session, target: Target, time_us: float | None) -> Attainment | None:
+    """Of a time that the session measured, against its own machine's roof."""
+    if session.run.roof is None or time_us is None:
         return None
     is_cold = session.settings.cache == "cold"
-    return attainment(session.run.roof, target.cost, trial.metrics["time_us"], from_memory=is_cold)
+    return attainment(session.run.roof, target.cost, time_us, from_memory=is_cold)
 
 
 def is_saturated(found: Attainment | None, threshold: float | None) -> bool:

@@ -82,6 +82,16 @@ def analyse(paths: Sequence[Path], options: TraceOptions) -> Analysis:
     )
     if roof.bandwidth is None:
         profile.notes.append(f"no roof is known for {roof.part}, so rows rank by their share alone")
+    if not any(row.cost for row in rows):
+        profile.notes.append(
+            "the trace gives no shapes, so nothing in it has a roof or can be tuned; "
+            "record with `rocmtune profile`, or PyTorch's profiler with record_shapes=True"
+        )
+    if options.clock_mhz and all(limit.layer != "derated table" for limit in roof.flops.values()):
+        profile.notes.append(
+            f"--clock {options.clock_mhz:g} is not used: it must be in MHz and under the boost "
+            "clock, and a probe comes first"
+        )
     analysis = Analysis(trace, profile, ranked, below_floor, is_mostly_idle)
     count = len(analysis.targets())
     profile.notes.insert(
@@ -95,8 +105,11 @@ def _roof_for(machine: Machine | None, options: TraceOptions) -> Roof:
     part = parts.PARTS[options.gpu] if options.gpu else None
     units = machine.compute_units if machine else None
     label = part.name if part else "an unnamed device"
+    named = parts.identify(machine.name, units, machine.memory_bytes) if machine else None
+    if part and named and part != named:
+        raise InputError(f"--gpu {options.gpu}: the trace says that it is from {named.name}")
     if machine and not part:
-        part = parts.identify(machine.name, units, machine.memory_bytes)
+        part = named
         label = probe_cache.part_name(machine.name, units, machine.memory_bytes)
 
     def fits(probe: Probe) -> bool:

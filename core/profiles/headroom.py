@@ -2,37 +2,31 @@
 
 from dataclasses import dataclass
 
-from rocmtune.core.formats.display import time_text
+from rocmtune.core.formats.display import kernel_text, time_text
 from rocmtune.core.hardware import roofline
 from rocmtune.core.hardware.roofline import Attainment
 from rocmtune.core.profiles import priority
 from rocmtune.core.session.ranking import Standing, Standings
-from rocmtune.core.session.records import Cost, KernelRow, Roof, Target, Trial, canonical
+from rocmtune.core.session.records import Cost, KernelRow, Roof, Target, canonical
 from rocmtune.core.session.state import Session
 
 
-def _time_us(trial: Trial | None) -> float | None:
-    return trial.metrics.get("time_us") if trial and trial.state == "complete" else None
-
-
 def attainment_of(session: Session, standing: Standing) -> Attainment | None:
-    """Of the fastest trial so far, against this machine's roof."""
-    if not standing.ranked:
-        return None
-    return roofline.attainment_in(session, standing.target, standing.ranked[0])
+    """Of what would be exported, against this machine's roof."""
+    return roofline.attainment_in(session, standing.target, standing.value_of(standing.best))
 
 
 def weight_us(standing: Standing) -> float | None:
     """Its time in the profile; for a listed shape, one call of its baseline."""
-    return standing.target.profiled_us or _time_us(standing.baseline)
+    return standing.target.profiled_us or standing.value_of(standing.baseline)
 
 
 def recoverable_us(session: Session, standing: Standing) -> float | None:
-    weight, baseline_us = weight_us(standing), _time_us(standing.baseline)
-    fastest_us = _time_us(standing.ranked[0] if standing.ranked else None)
-    if weight is None or baseline_us is None or fastest_us is None:
+    weight = weight_us(standing)
+    baseline_us, best_us = map(standing.value_of, (standing.baseline, standing.best))
+    if weight is None or baseline_us is None or best_us is None:
         return standing.target.recoverable_us
-    still_spent_us = weight * min(1.0, fastest_us / baseline_us)
+    still_spent_us = weight * min(1.0, best_us / baseline_us)
     return priority.recoverable(still_spent_us, attainment_of(session, standing))
 
 
@@ -66,9 +60,7 @@ def entries(session: Session, standings: Standings) -> list[Entry]:
         ranked, _ = priority.rank(profile.rows, profile.total_us, profile.roof, 0)
         for number, ranked_row in enumerate(ranked, start=1):
             row = ranked_row.row
-            name = (
-                f"{_short_name(row)} {row.shape}" if row.shape else row.name.removeprefix("void ")
-            )
+            name = f"{_short_name(row)} {row.shape}" if row.shape else kernel_text(row.name)
             per_call_us = row.time_us / max(row.calls, 1)
             entry = Entry(
                 -number,
@@ -106,12 +98,12 @@ def _short_name(row: KernelRow) -> str:
 def _target_entry(
     session: Session, standing: Standing, share: float | None, profiled: Entry | None
 ) -> Entry:
-    target, baseline_us = standing.target, _time_us(standing.baseline)
+    target, baseline_us = standing.target, standing.value_of(standing.baseline)
     row = profiled.row if profiled else None
     if baseline_us is None and profiled:
         measured = profiled.found, profiled.roof, target.cost, profiled.time_us
         return Entry(target.id, target.name, target, row, share, *measured)
-    tuned_us = _time_us(standing.best) if standing.best is not standing.baseline else None
+    tuned_us = standing.value_of(standing.replacement)
     found, roof = attainment_of(session, standing), session.run.roof
     return Entry(
         target.id, target.name, target, row, share, found, roof, target.cost, baseline_us, tuned_us
@@ -123,11 +115,15 @@ def saving_per_step_us(session: Session, standings: Standings) -> float | None:
     profile, roof = session.profile, session.run.roof
     if profile is None or roof is None or roof.part != profile.roof.part:
         return None
-    saved_us = sum(
-        target.profiled_us * (1 - 1 / standings.of(target).confirmed_speedup)
-        for target in session.targets.values()
-        if target.profiled_us and not target.pruned
-    )
+    targets = {target.key: target for target in session.targets.values()}
+    saved_us = 0.0
+    for row in profile.rows:
+        target = targets.get((row.family or "", canonical(row.spec or {})))
+        standing = standings.of(target) if target else None
+        if standing and (tuned_us := standing.value_of(standing.replacement)):
+            # The baseline may have been slower here than in the profile, which is no one's gain.
+            floor_us = min(row.time_us, tuned_us * row.calls)
+            saved_us += row.time_us - max(row.time_us / standing.confirmed_speedup, floor_us)
     return saved_us / profile.steps
 
 
@@ -135,7 +131,7 @@ def projection_text(session: Session, standings: Standings) -> str | None:
     profile = session.profile
     if profile is None or not profile.total_us:
         return None
-    tunable_us = sum(target.profiled_us or 0 for target in session.targets.values())
+    tunable_us = sum(t.profiled_us or 0 for t in session.targets.values() if not t.pruned)
     text = f"{tunable_us / profile.total_us:.0%} is tunable"
     saving_us = saving_per_step_us(session, standings)
     if saving_us is None:

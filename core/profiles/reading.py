@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
+from rocmtune.core.formats.display import shortened
 from rocmtune.core.profiles import detection, rocprof
 from rocmtune.core.profiles.kineto import read_kineto
 from rocmtune.core.profiles.trace import Trace
@@ -12,11 +13,15 @@ from rocmtune.core.profiles.trace import Trace
 def read_traces(paths: Sequence[Path], captures: Sequence[Path] = ()) -> Trace:
     """Several files are taken as the ranks of one run, and added up."""
     whole: Trace | None = None
-    empty = []
+    empty, notes = [], []
     for path in paths:
         files = detection.trace_files(path)
         if not files:
             raise detection.not_a_trace(path)
+        if path.is_dir():
+            notes.append(
+                f"read from the folder: {shortened(', '.join(f.name for f, _ in files), 200)}"
+            )
         for file, format_name in files:
             trace = _read(file, format_name, captures)
             if not trace.kernels:
@@ -29,7 +34,7 @@ def read_traces(paths: Sequence[Path], captures: Sequence[Path] = ()) -> Trace:
                 whole.absorb_rank(trace)
     if whole is None:
         raise InputError(f"{empty[0]} holds no GPU kernels; was GPU activity being profiled?")
-    whole.notes += [f"{file.name} holds no GPU kernels, and is left out" for file in empty]
+    whole.notes += notes + [f"{file.name} holds no GPU kernels, and is left out" for file in empty]
     return whole
 
 

@@ -4,6 +4,8 @@ import json
 import runpy
 import socket
 import sys
+import warnings
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +18,16 @@ class Recorder:
         self._profiler: Any = None
         self._mark: Any = None
         self._depth = 0
-        self._steps_seen = 0
+        self._step = -1
+        self._model: torch.nn.Module | None = None
+        self._called: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
         self._hooks: list[Any] = []
 
     def begin(self) -> None:
         if not self._request["skip"] and not self._request["steps"]:
             self._start()
             return
+        warnings.filterwarnings("ignore", message=".*global hooks on modules.*")
         modules = torch.nn.modules.module
         self._hooks = [
             modules.register_module_forward_pre_hook(self._before_module),
@@ -32,6 +37,7 @@ class Recorder:
     def finish(self) -> None:
         for hook in self._hooks:
             hook.remove()
+        self._end_step()
         if self._profiler is not None:
             profiler, self._profiler = self._profiler, None
             _synchronize()
@@ -48,30 +54,37 @@ class Recorder:
                 "rocmtune_cpu", json.dumps({"name": self._request["cpu"]})
             )
 
-    def _before_module(self, *_: object) -> None:
+    def _before_module(self, module: torch.nn.Module, *_: object) -> None:
         if torch.compiler.is_compiling():
             return
         self._depth += 1
-        if self._depth > 1:
+        if self._depth > 1 or not self._begins_a_step(module):
             return
-        if self._steps_seen == self._request["skip"]:
+        self._end_step()
+        self._step += 1
+        if self._step - self._request["skip"] == self._request["steps"]:
+            self.finish()
+        elif self._step == self._request["skip"]:
             self._start()
         if self._profiler is not None:
-            self._mark = torch.profiler.record_function(f"ProfilerStep#{self._steps_seen}")
+            self._mark = torch.profiler.record_function(f"ProfilerStep#{self._step}")
             self._mark.__enter__()
 
     def _after_module(self, *_: object) -> None:
-        if torch.compiler.is_compiling():
-            return
-        self._depth -= 1
-        if self._depth > 0:
-            return
-        self._steps_seen += 1
+        if not torch.compiler.is_compiling():
+            self._depth -= 1
+
+    def _begins_a_step(self, module: torch.nn.Module) -> bool:
+        """The model is the first module to be called again, so a loss is part of its step."""
+        if self._model is None and module in self._called:
+            self._model = module
+        self._called.add(module)
+        return self._step < 0 or module is self._model
+
+    def _end_step(self) -> None:
         if self._mark is not None:
             self._mark.__exit__(None, None, None)
             self._mark = None
-        if self._steps_seen - self._request["skip"] == self._request["steps"]:
-            self.finish()
 
 
 def _synchronize() -> None:

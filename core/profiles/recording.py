@@ -45,7 +45,7 @@ def record(command: Sequence[str], output: Path, skip: int, steps: int | None) -
         if not draft.exists():
             raise RocmtuneError(
                 f"nothing was recorded: the program ended before step {skip + 1}, "
-                "where a step is an outermost call of a torch.nn.Module"
+                "where each call of its model (a torch.nn.Module) begins a step"
             )
         draft.replace(output)
     except FileNotFoundError as error:

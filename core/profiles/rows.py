@@ -50,11 +50,11 @@ def rows_of(trace: Trace) -> list[KernelRow]:
 def _find_tuner(row: KernelRow, about: Described | None) -> None:
     if about is None or about.gemm is None or not about.cost or not about.cost.flops:
         if row.kind == "gemm":
-            row.reason = "the trace does not give its shape"
+            row.reason = "shape not in the trace"
         elif row.kind == "other":
-            row.reason = "no provider for this kernel"
+            row.reason = "no provider"
         else:
-            row.reason = f"no provider for {row.kind} kernels"
+            row.reason = f"{row.kind}: no provider"
         return
     target = about.gemm.target("")
     try:

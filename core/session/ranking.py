@@ -56,6 +56,24 @@ class Standing:
             return self.verdict.speedup
         return 1.0
 
+    def value_of(self, trial: Trial | None) -> float | None:
+        """Its objective; the confirmation's figure where there is one, which fits the verdict."""
+        if trial is None or trial.state != "complete":
+            return None
+        if self.verdict and trial is self.challenger:
+            return self.verdict.value
+        if self.verdict and trial is self.baseline:
+            return self.verdict.baseline_value
+        return trial.metrics.get(self.target.objective)
+
+    @property
+    def replacement(self) -> Trial | None:
+        """What runs in place of the baseline: a pin, or a confirmed win."""
+        best = self.best
+        if best is None or best.is_baseline or self.target.pruned:
+            return None
+        return best if best.pinned or self.outcome == "faster" else None
+
     def speedup_of(self, trial: Trial) -> float | None:
         """Over the baseline at the same stage. This is a ranking's ratio, not a verdict."""
         if self.baseline is None or self.baseline.stage is None or trial.stage is None:

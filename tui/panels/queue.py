@@ -52,8 +52,10 @@ class QueuePanel(Table):
                 (percent_text(entry.share, 1).replace("100.0", "100"), "plain"),
                 (percent_text(entry.attainment), "faint" if entry.attainment is None else "plain"),
             ]
-            time: Piece = time_text(entry.tuned_time_us or entry.time_us), "plain"
-            if target is None:
+            standing = standings.of(target) if target else None
+            best_us = standing.value_of(standing.best) if standing else None
+            time: Piece = time_text(best_us or entry.time_us), "plain"
+            if target is None or standing is None:
                 reason = entry.row.reason if entry.row else None
                 blank: Piece = "", "plain"
                 return [
@@ -65,7 +67,6 @@ class QueuePanel(Table):
                     time,
                     (reason or "", "faint"),
                 ]
-            standing = standings.of(target)
             progress = str(standing.trials_used)
             if limit:
                 count = f"{progress:>{len(str(limit))}}/{limit}"

@@ -128,7 +128,7 @@ class RooflinePanel(Vertical, can_focus=True, can_focus_children=False):
         order = [point.key for point in points]
         if order:
             index = order.index(self._selected) + steps if self._selected in order else 0
-            self.post_message(self.Picked(order[index % len(order)]))
+            self.post_message(self.Picked(order[max(0, min(index, len(order) - 1))]))
 
     def _draw(self) -> None:
         roof, precision = self._roof, self._precision
