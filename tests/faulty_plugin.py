@@ -105,4 +105,4 @@ def misbehave(mode, count, inputs, out, kept):
     elif kind == "gpu_fault":
         out.view(-1)[torch.tensor([1 << 40], device=out.device)] = 1
     elif kind == "gpu_hang":
-        torch.cuda._sleep(20_000_000_000)
+        torch.cuda._sleep(60_000_000_000)

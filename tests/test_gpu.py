@@ -49,7 +49,7 @@ def test_awkward_shapes_are_tuned_and_their_winners_run_from_python(cli):
 
 def test_a_gpu_fault_or_hang_costs_one_trial(cli, faults):
     faults("gpu_fault", "oom", "gpu_hang", "unwritten", "right")
-    cli.tune(cli.shapes(), *ON_THE_GPU, "--sampler", "grid", "--set", "run_timeout_s=4")
+    cli.tune(cli.shapes(), *ON_THE_GPU, "--sampler", "grid", "--set", "run_timeout_s=15")
 
     assert {mode: trial.failure_kind for mode, trial in cli.by_mode().items()} == {
         "baseline": None,

@@ -12,7 +12,7 @@ from rocmtune.core.engine.disturbances import Disturbances
 from rocmtune.core.engine.scheduler import Scheduler
 from rocmtune.core.measure.child import Done
 from rocmtune.core.measure.jobs import JobResult, Report
-from rocmtune.core.session import store
+from rocmtune.core.session import ranking, store
 from rocmtune.core.session.records import Device, Limit, Reading, Roof
 
 SHAPES = [(m, 32, 64) for m in range(1, 7)]
@@ -208,3 +208,23 @@ def test_under_load_that_never_ends_tuning_does_and_claims_no_gain(monkeypatch, 
     assert [job.stage for job in node.jobs].count("confirm") == 3
     (verdict,) = writer.session.verdicts.values()
     assert (verdict.speedup, verdict.outcome) == (2, "inconclusive")
+
+
+@pytest.mark.parametrize("onset_tick", range(4, 40, 3))
+def test_whenever_load_strikes_no_spoilt_timing_is_left_to_rank(monkeypatch, tmp_path, onset_tick):
+    writer = new_session(tmp_path, SHAPES[:1], trials=8, finalists=3)
+    node = Node(monkeypatch, writer, gpus(1), is_watched=True)
+    sense(node, None)
+    node.time_of = lambda job, entrant: 100.0 + entrant.trial_id
+    node.run(most_ticks=onset_tick)
+    sense(node, "foreign load")
+    node.run(most_ticks=4)
+
+    # Undisturbed, the order is the reverse, so other trials become the finalists.
+    node.time_of = lambda job, entrant: 20.0 - entrant.trial_id
+    sense(node, None)
+    assert node.run() == ["done"]
+    standing = ranking.standing(writer.session, writer.session.targets[1])
+    assert (standing.best.id, standing.outcome) == (8, "faster")
+    assert all(trial.metrics["time_us"] < 20 for trial in standing.ranked)
+    assert not any(trial.is_disturbed for trial in standing.ranked)

@@ -82,14 +82,17 @@ def _plan(session: Session, target: Target, can_propose: bool, is_hurried: bool)
     free = [trial for trial in standing.ranked if not trial.paused]
     pins = [trial for trial in free if trial.pinned and trial.stage != "precise"]
     waiting = sorted(waiting_trials(session, target), key=lambda trial: not trial.pinned)
-    waiting += [t for t in free if t.stage == "coarse" and _needs(session, t, "coarse")]
-    if waiting or (can_propose and trials_left(session, target) != 0):
+    retakes = [t for t in free if "coarse" in t.disturbed and _needs(session, t, "coarse")]
+    if waiting or retakes or (can_propose and trials_left(session, target) != 0):
         steps = [Step("precise", (pin,)) for pin in pins if not pin.is_baseline]
-        return Plan("searching", (*steps, *(Step(first_stage, (trial,)) for trial in waiting)))
+        steps += [Step("coarse", (trial,)) for trial in retakes]
+        steps += [Step(first_stage, (trial,)) for trial in waiting]
+        return Plan("searching", tuple(steps))
 
     # A finalist that fails or is pruned drops out of this list, which promotes the next.
     free.sort(key=lambda trial: ranking.cost(target, trial, "coarse"))
     finalists = [*free[: session.settings.finalists], *pins, baseline]
+    finalists += [trial for trial in free if "precise" in trial.disturbed]
     finalists += [standing.challenger] if standing.challenger else []
     untimed = {trial.id: trial for trial in finalists if _needs(session, trial, "precise")}
     if untimed:

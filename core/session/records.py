@@ -223,7 +223,8 @@ class Trial(Controlled):
 
     @property
     def is_disturbed(self) -> bool:
-        return self.stage in self.disturbed or "confirm" in self.disturbed
+        """Whether the timing that it is ranked by is flagged."""
+        return self.stage in self.disturbed
 
     @property
     def is_pending(self) -> bool:
