@@ -84,6 +84,11 @@ def misbehave(mode, count, inputs, out, kept):
     kind, _, argument = mode.partition("-")
     if kind == "ms":
         time.sleep(float(argument) / 1000)
+    elif kind == "gate":
+        # Holds the session at a known point, however slow the test's own steps are.
+        while not (Path(os.environ["FAULT_FOLDER"]) / "gate-open").exists():
+            time.sleep(0.02)
+        time.sleep(0.01)
     elif kind == "wrong_corner":
         out[-1, -1] += 0.5
     elif kind == "unwritten":

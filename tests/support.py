@@ -119,6 +119,9 @@ class Cli:
     def export(self, format_name):
         return rows_of(self("export", self.session, "--format", format_name).stdout)
 
+    def open_gate(self):
+        (self.folder / "tallies" / "gate-open").touch()
+
     def by_mode(self):
         return {
             trial.params.get("mode", "baseline"): trial for trial in self.load().trials.values()

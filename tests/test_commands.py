@@ -9,8 +9,6 @@ from support import our_processes, wait_for
 
 from rocmtune.core.session import places, store
 
-SLOW = [f"ms-{20 + i / 100}" for i in range(14)]
-
 
 def complete(cli):
     return [trial for trial in cli.load().trials.values() if trial.state == "complete"]
@@ -56,31 +54,33 @@ def test_tune_export_prune_pin_and_carry_on(cli):
 
 
 def test_pause_resume_and_stop(cli, faults):
-    runs = faults(*SLOW)
-    source = cli.shapes()
-    tune = cli.tune_in_background(source)
-    wait_for(lambda: len(complete(cli)) >= 2)
+    runs = faults("first", "gate", "last")
+    tune = cli.tune_in_background(cli.shapes(), "--sampler", "grid")
+    wait_for(lambda: runs("ran-gate"))
     assert cli.status()["state"] == "running"
     assert stat.S_IMODE(places.socket_path(cli.session).stat().st_mode) == 0o600
 
     cli("pause", cli.session)
     assert cli.status()["state"] == "paused"
-    wait_for(lambda: all(trial.state != "running" for trial in cli.load().trials.values()))
-    before, readings = [runs(f"ran-{mode}") for mode in SLOW], len(cli.load().readings[0])
+    wait_for(lambda: cli.by_mode()["gate"].state == "queued")
+    readings = len(cli.load().readings[0])
     wait_for(lambda: len(cli.load().readings[0]) >= readings + 2)
-    assert [runs(f"ran-{mode}") for mode in SLOW] == before
+    assert (runs("ran-gate"), runs("ran-last")) == (1, 0)
+    assert all(trial.state != "running" for trial in cli.load().trials.values())
 
-    done = len(complete(cli))
     cli("resume", cli.session)
-    wait_for(lambda: len(complete(cli)) > done)
+    wait_for(lambda: runs("ran-gate") == 2)
     cli("stop", cli.session)
     assert (cli.status()["state"], cli.status()["engine_pid"]) == ("stopped", None)
     assert tune.wait() == 1
-    assert not our_processes()
+    wait_for(lambda: not our_processes(), timeout_s=20)
 
     cli("resume", cli.session)
-    cli.tune(source)  # Joins the engine that `resume` started.
-    assert len(complete(cli)) == 15
+    joined = cli.tune_in_background(cli.shapes("4,32,64", "8,32,64"))
+    wait_for(lambda: len(cli.load().targets) == 2)
+    cli.open_gate()
+    assert joined.wait() == 0
+    assert len(complete(cli)) == 8
     assert sum(event.text.startswith("tuning on") for event in cli.load().events) == 2
 
 
@@ -114,7 +114,7 @@ def test_a_time_budget_ends_an_open_search_with_verdicts(cli, faults):
 
 
 def test_ctrl_c_stops_the_engine_too(cli, faults):
-    faults(*SLOW)
+    faults("gate")
     tune = cli.tune_in_background(cli.shapes())
     wait_for(lambda: complete(cli))
     tune.send_signal(signal.SIGINT)

@@ -21,7 +21,7 @@ from rocmtune.tui.app import Console
 
 SIZE = (80, 24)
 SETTINGS = {"device": "cpu", "cache": "warm", "sampler": "grid", "warmup_ms": 0}
-SLOW = [f"ms-{10 + i / 100}" for i in range(25)]
+SLOW = [f"ms-{10 + i / 100}" for i in range(10)]
 
 
 def screen_text(app):
@@ -41,12 +41,10 @@ def start(cli, *shapes):
 
 
 async def test_pause_prune_pin_undo_and_export_while_tuning(cli, faults):
-    faults(*SLOW)
+    runs = faults(*SLOW[:5], "gate", *SLOW[5:])
     app = start(cli, "4,32,64", "8,32,64")
     async with app.run_test(size=SIZE, notifications=True) as pilot:
-        await until(
-            pilot, lambda: sum(t.state == "complete" for t in cli.load().trials.values()) > 4
-        )
+        await until(pilot, lambda: runs("ran-gate"))
         await pilot.press("p")
         await until(pilot, "PAUSED")
         assert cli.load().state == "paused"
@@ -68,6 +66,7 @@ async def test_pause_prune_pin_undo_and_export_while_tuning(cli, faults):
         await until(pilot, "no candidate has a parameter 'mood'")
         await pilot.press("ctrl+u", *f"mode={SLOW[-1]}", "enter")
         await until(pilot, "pruned the region")
+        cli.open_gate()
         await pilot.press("p")
         await until(pilot, "FINISHED")
         assert SLOW[-1] not in cli.by_mode()
