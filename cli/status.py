@@ -4,7 +4,13 @@ import dataclasses
 from collections import Counter
 
 from rocmtune.cli import tables
-from rocmtune.core.formats.display import duration_text, percent_text, shortened, time_text
+from rocmtune.core.formats.display import (
+    duration_text,
+    first_line,
+    percent_text,
+    shortened,
+    time_text,
+)
 from rocmtune.core.profiles import headroom
 from rocmtune.core.profiles.headroom import Entry
 from rocmtune.core.session import rules
@@ -60,7 +66,7 @@ def _row(session: Session, standings: Standings, entry: Entry) -> list[str]:
     standing = standings.of(target)
     best, verdict = standing.best, standing.verdict
     remarks = [
-        (target.failure or "").partition("\n")[0],
+        first_line(target.failure),
         verdict_text(verdict) if verdict else standing.outcome,
         "at the roof" if verdict and target.search_ended_by == "roof" else None,
         f"pinned: {describe(best.params) or best.provider}" if best and best.pinned else None,

@@ -35,10 +35,6 @@ def styled(theme: Theme, *pieces: Piece) -> Text:
     return Text.assemble(*((printable(text), style_of(tone, theme)) for text, tone in pieces))
 
 
-def first_line(text: str | None) -> str:
-    return (text or "").partition("\n")[0]
-
-
 def bar(fraction: float, width: int) -> str:
     filled = round(min(max(fraction, 0), 1) * width)
     return "█" * filled + "░" * (width - filled)

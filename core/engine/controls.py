@@ -5,6 +5,7 @@ from typing import Literal
 
 from rocmtune.core.engine.commands import Control
 from rocmtune.core.errors import InputError
+from rocmtune.core.formats.display import first_line
 from rocmtune.core.kernels import registry
 from rocmtune.core.session import rules
 from rocmtune.core.session.records import (
@@ -165,15 +166,14 @@ def _trials_under(session: Session, rule: Rule) -> list[Trial]:
     return [
         trial
         for trial in session.trials.values()
-        if rule.target_id in (None, trial.target_id)
-        and rules.matches(rule.conditions, {**trial.params, "provider": trial.provider})
+        if rules.covers(rule, trial.target_id, trial.provider, trial.params)
     ]
 
 
 def _check_trial(session: Session, trial: Trial, verb: Verb) -> None:
     if verb == "pin" and trial.state == "failed":
         cause = "gave a wrong result" if trial.failure_kind == "wrong" else "failed"
-        detail = (trial.failure or "").partition("\n")[0]
+        detail = first_line(trial.failure)
         raise InputError(f"trial {trial.id} cannot be pinned: it {cause} ({detail})")
     if verb == "unprune" and not trial.pruned and session.is_pruned(trial):
         raise InputError(f"trial {trial.id} is pruned by a rule; lift the rule, or pin the trial")

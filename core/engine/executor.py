@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from rocmtune.core.measure.child import Child, Done, Ending, Raised
 from rocmtune.core.measure.jobs import Job, JobResult
-from rocmtune.core.session import places
+from rocmtune.core.session import lock, places
 from rocmtune.core.session.records import Device
 from rocmtune.core.session.settings import Settings
 
@@ -35,9 +35,7 @@ class GpuLocks:
             return True
         path = places.runtime_folder() / f"gpu-{device.uuid}.lock"
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not lock.try_lock(descriptor, fcntl.LOCK_EX):
             os.close(descriptor)
             self.refused.add(device)
             return False

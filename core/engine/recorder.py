@@ -5,6 +5,7 @@ from collections import Counter
 from rocmtune.core.engine.executor import Devices
 from rocmtune.core.engine.planner import Step
 from rocmtune.core.errors import RocmtuneError
+from rocmtune.core.formats.display import first_line
 from rocmtune.core.measure.child import Died, Ending, Raised
 from rocmtune.core.measure.contracts import Failure
 from rocmtune.core.measure.jobs import JobResult, Report
@@ -53,7 +54,7 @@ class Recorder:
         if trial.is_baseline:
             self.fail_target(target, f"the baseline failed: {failure.text}")
         else:
-            headline = failure.text.partition("\n")[0]
+            headline = first_line(failure.text)
             self._writer.log(f"trial {trial.id} failed ({failure.kind}): {headline}", "warning")
 
     def fail_target(self, target: Target, reason: str, kind: FailureKind = "error") -> None:
@@ -63,7 +64,7 @@ class Recorder:
             if trial.is_baseline and trial.is_pending:
                 trial.state, trial.failure_kind, trial.failure = "failed", kind, reason
                 self._writer.save(trial)
-        headline = reason.partition("\n")[0]
+        headline = first_line(reason)
         self._writer.log(f"{target.name} failed: {headline}", "error")
 
     def _record_death(self, target: Target, step: Step, death: Died) -> None:

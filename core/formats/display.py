@@ -50,6 +50,10 @@ def kernel_text(name: str) -> str:
     return re.sub(r"^void |at::native::|\(anonymous namespace\)::", "", name)
 
 
+def first_line(text: str | None) -> str:
+    return (text or "").partition("\n")[0]
+
+
 def shortened(text: str, width: int) -> str:
     return text if len(text) <= width else f"{text[: width - 3]}..."
 

@@ -1,6 +1,5 @@
 """A probe's result, and the files that keep it for the same part and software."""
 
-import hashlib
 import socket
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -56,11 +55,7 @@ _PROBES = TypeAdapter(Probe)
 
 
 def path_for(key: ProbeKey) -> Path:
-    return (
-        places.data_folder()
-        / "probes"
-        / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.json"
-    )
+    return places.data_folder() / "probes" / f"{places.digest(repr(key).encode())}.json"
 
 
 def as_json(probe: Probe) -> str:

@@ -86,8 +86,7 @@ def attainment(
         return None
     moving_s = cost.bytes / roof.bandwidth.value
     if compute is None:
-        # No GPU is short of arithmetic at a few operations per byte.
-        if cost.flops > 4 * cost.bytes:
+        if cost.is_matrix_work:
             return None
     elif (computing_s := cost.flops / compute.value) >= moving_s:
         return Attainment(computing_s * 1e6 / time_us, "compute", compute)

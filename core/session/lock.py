@@ -30,7 +30,7 @@ class WriterLock:
                 "copy it to a folder that you can write to"
             ) from error
         deadline = time.monotonic() + wait_s
-        while not _try_lock(descriptor, fcntl.LOCK_EX):
+        while not try_lock(descriptor, fcntl.LOCK_EX):
             if time.monotonic() > deadline or engine_pid(folder) is not None:
                 os.close(descriptor)
                 return None
@@ -51,7 +51,7 @@ def engine_pid(folder: Path) -> int | None:
     except OSError:
         return None
     try:
-        if _try_lock(descriptor, fcntl.LOCK_SH):
+        if try_lock(descriptor, fcntl.LOCK_SH):
             return None
         text = os.read(descriptor, 32).strip()
         return int(text) if text.isdigit() else None
@@ -59,7 +59,7 @@ def engine_pid(folder: Path) -> int | None:
         os.close(descriptor)
 
 
-def _try_lock(descriptor: int, mode: int) -> bool:
+def try_lock(descriptor: int, mode: int) -> bool:
     try:
         fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -28,13 +28,13 @@ def data_folder() -> Path:
 def default_session_folder(label: str, identity: Sequence[object]) -> Path:
     """The same folder for the same work, which is what lets the same command carry on."""
     name = re.sub(r"[^A-Za-z0-9._-]+", "-", label)[:60]
-    return data_folder() / "sessions" / f"{name}-{_digest(repr(identity).encode())[:8]}"
+    return data_folder() / "sessions" / f"{name}-{digest(repr(identity).encode())[:8]}"
 
 
 def remember(folder: Path) -> None:
     """Lists the session as recent. That is a convenience, so a read-only home is no error."""
     target = folder.resolve()
-    link = data_folder() / "recent" / _digest(bytes(target))
+    link = data_folder() / "recent" / digest(bytes(target))
     with contextlib.suppress(OSError):
         link.parent.mkdir(parents=True, exist_ok=True)
         link.unlink(missing_ok=True)
@@ -82,5 +82,5 @@ def storage_warning(folder: Path) -> str | None:
     return None
 
 
-def _digest(data: bytes) -> str:
+def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]

@@ -93,6 +93,11 @@ class Cost:
     bytes: float
     precision: str
 
+    @property
+    def is_matrix_work(self) -> bool:
+        """No GPU is short of arithmetic at a few operations per byte."""
+        return self.flops > 4 * self.bytes
+
 
 @dataclass(frozen=True)
 class Limit:

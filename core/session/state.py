@@ -113,9 +113,7 @@ class Session:
     def is_closed(self, target_id: int, provider: str, params: Params) -> bool:
         """Whether a prune rule covers this candidate."""
         return any(
-            rule.pruned
-            and rule.target_id in (None, target_id)
-            and rules.matches(rule.conditions, {**params, "provider": provider})
+            rule.pruned and rules.covers(rule, target_id, provider, params)
             for rule in self.rules.values()
         )
 

@@ -2,10 +2,10 @@
 
 from textual.widgets import Static
 
-from rocmtune.core.formats.display import duration_text
+from rocmtune.core.formats.display import duration_text, first_line
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import Summary, hardware_text
-from rocmtune.tui.text import Piece, first_line, styled, tone_of
+from rocmtune.tui.text import Piece, styled, tone_of
 
 
 class Headline(Static):

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 
-from rocmtune.core.formats.display import percent_text, time_text
+from rocmtune.core.formats.display import first_line, percent_text, time_text
 from rocmtune.core.profiles.headroom import Entry
 from rocmtune.core.session.ranking import Standing, Standings
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import verdict_text
 from rocmtune.tui.table import Column, Table
-from rocmtune.tui.text import Piece, bar, first_line, tone_of
+from rocmtune.tui.text import Piece, bar, tone_of
 
 _ROOM_FOR_LONG_NAMES = 95
 _ROOM_FOR_A_BAR = 115

@@ -169,15 +169,9 @@ class RooflinePanel(Vertical, can_focus=True, can_focus_children=False):
 
 
 def _precision_to_draw(roof: Roof | None, selected: Entry | None) -> str:
-    is_matrix_work = selected and selected.cost and selected.cost.flops > 4 * selected.cost.bytes
-    if (
-        roof
-        and is_matrix_work
-        and selected
-        and selected.cost
-        and selected.cost.precision in roof.flops
-    ):
-        return selected.cost.precision
+    cost = selected.cost if selected else None
+    if roof and cost and cost.is_matrix_work and cost.precision in roof.flops:
+        return cost.precision
     return "bf16"
 
 
