@@ -228,3 +228,12 @@ def test_whenever_load_strikes_no_spoilt_timing_is_left_to_rank(monkeypatch, tmp
     assert (standing.best.id, standing.outcome) == (8, "faster")
     assert all(trial.metrics["time_us"] < 20 for trial in standing.ranked)
     assert not any(trial.is_disturbed for trial in standing.ranked)
+
+
+def test_losing_the_sensors_under_load_does_not_flag_everything_after(monkeypatch, tmp_path):
+    writer = new_session(tmp_path, SHAPES[:1], trials=2)
+    node = Node(monkeypatch, writer, gpus(1), is_watched=True)
+    sense(node, "foreign load")
+    node.disturbances.stop_watching()
+    assert node.run() == ["done"]
+    assert [m.disturbance for m in store.measurements_of(tmp_path)] == [None] * 4

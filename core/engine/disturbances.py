@@ -42,6 +42,11 @@ class Disturbances:
         overdue = time.monotonic() - _LONGEST_WAIT_FOR_A_READING_S
         return self.is_watched and any(taken.ended_at > overdue for taken in self._unchecked)
 
+    def stop_watching(self) -> None:
+        """With no sensors left, nothing could ever say that a disturbance has passed."""
+        self.is_watched = False
+        self._disturbed_since.clear()
+
     def note_start(self, devices: Devices) -> None:
         self._used_until |= dict.fromkeys(devices, math.inf)
         for device in devices:

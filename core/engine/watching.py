@@ -43,7 +43,7 @@ class Watcher:
         """True if measurements were flagged, so that there may be new work."""
         sweep = self._monitor.poll()
         if isinstance(sweep, str):
-            self.disturbances.is_watched = False
+            self.disturbances.stop_watching()
             self._writer.log(sweep, "warning")
         if sweep is None or isinstance(sweep, str):
             return False
