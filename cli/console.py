@@ -26,13 +26,15 @@ from rocmtune.tui.app import Console
 def console(**values: Any) -> None:
     """Tune in a live console, attach to a session, or (with no arguments) browse.
 
-    INPUT is a profiler trace, a CSV of GEMM shapes, a model's config.json or Hugging Face id, or
-    `demo`. Tuning goes on if the terminal is lost, and the same command attaches again.
+    INPUT is a profiler trace, a CSV of GEMM shapes, a model's config.json or Hugging Face id,
+    `demo`, or a server's run file. Tuning goes on if the terminal is lost, and the same command
+    attaches again.
     """
     request = options.to_request(values)
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         # A bad input is the more useful thing to report.
-        read_work(request.inputs, request.input_options, request.trace_options)
+        if not request.server_work() and not request.named_session:
+            read_work(request.inputs, request.input_options, request.trace_options)
         raise InputError("the console needs a terminal; `rocmtune tune` runs without one")
     session, notes = _open(request)
     earlier_refusal = session.run.refusal if session and session.engine_pid is None else None
@@ -51,7 +53,7 @@ def console(**values: Any) -> None:
 
 def _open(request: TuneRequest) -> tuple[Session | None, list[str]]:
     folder = request.named_session
-    if folder is None and not request.inputs:
+    if folder is None and not request.inputs and not request.server_tables:
         return None, []
     if folder:
         copy = sample_sessions.working_copy(folder)

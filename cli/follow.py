@@ -1,14 +1,21 @@
 """Follows a session in the foreground until its engine leaves."""
 
+import contextlib
+import json
 import shlex
 import signal
+import sys
 import time
 from pathlib import Path
 
+import click
+
+from rocmtune.cli import status
 from rocmtune.cli.running import say
 from rocmtune.core.engine import client
 from rocmtune.core.errors import InputError, RocmtuneError
-from rocmtune.core.formats.display import duration_text
+from rocmtune.core.formats.display import duration_text, first_line, printable
+from rocmtune.core.serving.reports import activity_text
 from rocmtune.core.session import store
 from rocmtune.core.session.ranking import Standings
 from rocmtune.core.session.state import Session
@@ -16,6 +23,8 @@ from rocmtune.core.session.summary import summarise
 
 _POLL_S = 0.25
 _PROGRESS_EVERY_S = 10
+_SERVER_PROGRESS_EVERY_S = 60
+_WATCH_S = 1.0
 
 
 def follow(folder: Path, first_new_event: int) -> Session:
@@ -32,7 +41,9 @@ def follow(folder: Path, first_new_event: int) -> Session:
     if run.refusal:
         raise InputError(run.refusal)
     if run.ending == "failed":
-        raise RocmtuneError(f"the engine failed; see {folder / client.LOG_NAME}")
+        raise RocmtuneError(
+            f"the engine failed: {first_line(run.failure)}; see {folder / client.LOG_NAME}"
+        )
     if run.ending is None:
         raise RocmtuneError("the engine was killed; the same command carries on")
     if run.ending != "finished":
@@ -40,10 +51,33 @@ def follow(folder: Path, first_new_event: int) -> Session:
     return session
 
 
+def watch(session: Session, *, as_json: bool) -> None:
+    """Only looks: Ctrl-C leaves the session running. A pipe gets a status when a record changes."""
+    is_screen, shown = sys.stdout.isatty() and not as_json, None
+    with contextlib.suppress(KeyboardInterrupt):
+        while True:
+            changes = session.state, [session.change_count(t) for t in session.targets.values()]
+            if is_screen:
+                click.clear()
+            if is_screen or changes != shown:
+                text = (
+                    json.dumps(status.as_json(session))
+                    if as_json
+                    else f"{status.as_text(session)}\n"
+                )
+                click.echo(printable(text))
+                shown = changes
+            if session.engine_pid is None:
+                return
+            time.sleep(_WATCH_S)
+            store.refresh(session)
+
+
 def _report_progress(folder: Path, next_event: int) -> Session:
     session = store.load(folder)
     standings = Standings(session)
     said_at = time.monotonic()
+    every_s = _SERVER_PROGRESS_EVERY_S if session.server_target else _PROGRESS_EVERY_S
     if session.state == "paused":
         say(f"the session is paused; `rocmtune resume {shlex.quote(str(folder))}` carries on")
     while True:
@@ -53,9 +87,9 @@ def _report_progress(folder: Path, next_event: int) -> Session:
                 next_event = event.id + 1
         if session.engine_pid is None:
             return session
-        if session.state == "running" and time.monotonic() - said_at > _PROGRESS_EVERY_S:
+        if session.state == "running" and time.monotonic() - said_at > every_s:
             said_at = time.monotonic()
-            summary = summarise(session, standings)
-            say(f"[{duration_text(session.run.elapsed_s)}] {summary.progress_text()}")
+            progress = activity_text(session) or summarise(session, standings).progress_text()
+            say(f"[{duration_text(session.run.elapsed_s)}] {progress}")
         time.sleep(_POLL_S)
         store.refresh(session)

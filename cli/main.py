@@ -7,10 +7,10 @@ from typing import Any, NoReturn
 
 import click
 
-from rocmtune.cli import options, roofline_commands, running, status
-from rocmtune.cli.follow import follow
+from rocmtune.cli import options, roofline_commands, running, server_commands, server_status, status
+from rocmtune.cli.follow import follow, watch
 from rocmtune.cli.running import say
-from rocmtune.core import __version__
+from rocmtune.core import __version__, exporting
 from rocmtune.core.engine import client
 from rocmtune.core.engine.commands import Control, Undo
 from rocmtune.core.engine.launch import launch
@@ -28,17 +28,23 @@ _session_argument = click.argument("folder", metavar="DIR", type=click.Path(path
 @click.group(context_settings=options.CONTEXT)
 @click.version_option(__version__, prog_name="rocmtune")
 def rocmtune() -> None:
-    """Tune GPU kernels without the console. `rocmtune-tui` shows the same sessions live."""
+    """Tune GPU kernels and servers without the console; `rocmtune-tui` shows them live."""
 
 
 @rocmtune.command()
 @options.tune_options
+@click.option("--dry-run", is_flag=True, help="Show a server's plan, and start nothing.")
 def tune(**values: Any) -> None:
     """Tune to the end, in the foreground. The same command carries on.
 
-    INPUT is a trace, a CSV of GEMM shapes, a model's config.json or Hugging Face id, or `demo`.
+    INPUT is a trace, a CSV of GEMM shapes, a model's config.json or Hugging Face id, `demo`, or
+    a server's run file.
     """
-    launched = launch(options.to_request(values))
+    request = options.to_request(values)
+    if values["dry_run"]:
+        server_commands.show_plan(request, values["gpu"])
+        return
+    launched = launch(request)
     for note in launched.notes:
         say(f"warning: {note}")
     say(f"session: {launched.folder}")
@@ -48,6 +54,9 @@ def tune(**values: Any) -> None:
     click.echo(printable(status.as_text(session)))
     if not session.targets:
         say("warning: nothing in this trace can be tuned, so there is nothing to export")
+        return
+    if server := session.server_target:
+        server_status.say_what_next(session, server)
         return
     if all(target.state == "failed" for target in session.targets.values()):
         raise RocmtuneError("every target failed")
@@ -73,10 +82,13 @@ def shapes(**values: Any) -> None:
 @rocmtune.command(name="status")
 @_session_argument
 @click.option("--json", "as_json", is_flag=True, help="For scripts.")
-def show_status(folder: Path, as_json: bool) -> None:
+@click.option("--watch", "is_watching", is_flag=True, help="Keep showing it until its engine ends.")
+def show_status(folder: Path, as_json: bool, is_watching: bool) -> None:
     """Show a session's state, and the verdict on each target."""
     session = store.load(folder)
-    if as_json:
+    if is_watching:
+        watch(session, as_json=as_json)
+    elif as_json:
         click.echo(json.dumps(status.as_json(session), indent=2))
     else:
         click.echo(printable(status.as_text(session)))
@@ -87,22 +99,27 @@ def show_status(folder: Path, as_json: bool) -> None:
 @click.option(
     "--format",
     "format_name",
-    type=click.Choice(list(exports.FORMATS)),
+    type=click.Choice(exporting.FORMAT_NAMES),
     default="best",
     show_default=True,
-    help="One row per target, per trial, or per raw sample.",
+    help="A row per target, trial or raw sample; the Pareto front; a server's points or script.",
 )
 @click.option(
     "-o", "--output", type=click.Path(path_type=Path), metavar="FILE", help="[standard output]"
 )
-def export(folder: Path, format_name: str, output: Path | None) -> None:
-    """Write a session's results as CSV."""
+@click.option(
+    "--trial", type=int, metavar="ID", help="Whose script [the proven winner, else the baseline]."
+)
+def export(folder: Path, format_name: str, output: Path | None, trial: int | None) -> None:
+    """Write a session's results as CSV, or a server's launch script."""
     session = store.load(folder)
     if output is None or str(output) == "-":
-        click.echo(exports.FORMATS[format_name](session), nl=False)
+        click.echo(exporting.text_of(session, format_name, trial), nl=False)
     else:
-        exports.export(session, format_name, output)
+        exporting.write(session, format_name, output, trial)
         say(f"wrote {output}")
+    if format_name == exporting.SCRIPT:
+        server_status.warn_of_script(session, trial)
     if session.state != "finished":
         say(f"warning: the session is {session.state}, so these results are not final")
 
@@ -163,7 +180,7 @@ _add_control("unprune", "Restore a pruned trial, target or region.")
 _add_control("pin", "Export a trial in place of the winner, or tune a target first.")
 _add_control("unpin", "Take a pin off a trial or a target.")
 
-for _command in roofline_commands.COMMANDS:
+for _command in (*roofline_commands.COMMANDS, *server_commands.COMMANDS):
     rocmtune.add_command(_command)
 
 

@@ -13,6 +13,10 @@ from rocmtune.core.formats.display import parse_counts, parse_duration_s
 from rocmtune.core.formats.inputs import InputOptions
 from rocmtune.core.hardware.parts import PARTS
 from rocmtune.core.profiles.analysis import TraceOptions
+from rocmtune.core.serving import flags
+from rocmtune.core.serving.adapters import ADAPTERS
+from rocmtune.core.serving.run_file import Tables
+from rocmtune.core.session.server_run import OBJECTIVES
 from rocmtune.core.session.settings import DEFAULT_TRIALS
 from rocmtune.sample_sessions import input_path
 
@@ -119,16 +123,32 @@ def trace_options(function: F) -> F:
     )(function)
 
 
-def tune_options(function: F) -> F:
+def server_options(function: F) -> F:
+    limit: dict[str, Any] = {"multiple": True, "metavar": "[p99:]MS"}
     return _stacked(
-        click.argument("inputs", nargs=-1, metavar="[INPUT... | SESSION]", type=click.Path()),
+        click.option("--framework", type=click.Choice(list(ADAPTERS)), help="[from the command]"),
+        click.option("--model", help="With --framework, in place of a command."),
+        click.option("--gpus", type=click.IntRange(min=1), help="The most GPUs a server may use."),
+        click.option("--isl", type=click.IntRange(min=1), help="Tokens in a prompt [1024]."),
+        click.option("--osl", type=click.IntRange(min=2), help="Tokens in a reply [256]."),
+        click.option("--prompts", metavar="FILE", help="Real prompts, in place of --isl."),
+        click.option("--concurrency", metavar="N,N,...", help="Streams to sweep [4,16,64]."),
+        click.option("--rate", metavar="R,R,...", help="Requests a second, in their place."),
+        click.option("--ttft", **limit, help="Limit on the time to the first token."),
+        click.option("--tpot", **limit, help="Limit on the time for each further token."),
+        click.option("--objective", type=click.Choice(list(OBJECTIVES)), help="[tok_s_per_gpu]"),
         click.option(
-            "--session",
-            type=click.Path(path_type=Path),
-            metavar="DIR",
-            help="The session's folder [one named after the inputs, in your data folder].",
+            "--space",
+            multiple=True,
+            metavar="NAME=V,V,...",
+            help="Search this setting, flag or variable, not the default space. May be repeated.",
         ),
-        click.option("--device", metavar="auto|cpu|0,1", help="Where to tune [auto]."),
+        click.option("--allow-lossy", is_flag=True, help="Also search what can change answers."),
+    )(function)
+
+
+def budget_options(function: F) -> F:
+    return _stacked(
         click.option(
             "--trials",
             type=click.IntRange(min=1),
@@ -140,6 +160,25 @@ def tune_options(function: F) -> F:
             type=_Parsed("duration", parse_duration_s),
             help="Tuning time for the whole session, such as 10m.",
         ),
+        click.option(
+            "--strategy",
+            type=click.Choice(["bayesian", "mutate", "grid", "random"]),
+            help="How a server is searched [bayesian].",
+        ),
+    )(function)
+
+
+def tune_options(function: F) -> F:
+    return _stacked(
+        click.argument("inputs", nargs=-1, metavar="[INPUT... | SESSION]", type=click.Path()),
+        click.option(
+            "--session",
+            type=click.Path(path_type=Path),
+            metavar="DIR",
+            help="The session's folder [one named after the inputs, in your data folder].",
+        ),
+        click.option("--device", metavar="auto|cpu|0,1", help="Where to tune [auto]."),
+        budget_options,
         click.option("--seed", type=int, help="Seeds the search and the test data [0]."),
         click.option("--sampler", type=click.Choice(["tpe", "random", "grid"]), help="[tpe]"),
         click.option(
@@ -149,6 +188,10 @@ def tune_options(function: F) -> F:
         ),
         input_options,
         trace_options,
+        click.option(
+            "--command", metavar="'vllm serve ...'", help="Tune the server that this starts."
+        ),
+        server_options,
         click.option(
             "--set",
             "settings",
@@ -173,8 +216,12 @@ def to_inputs(values: dict[str, Any]) -> list[str]:
     return [input_path(name) for name in values["inputs"]]
 
 
+def to_server_tables(values: dict[str, Any]) -> Tables:
+    return flags.as_tables({name: values[name] for name in flags.NAMES})
+
+
 def to_request(values: dict[str, Any]) -> TuneRequest:
-    named = ("device", "trials", "time_s", "seed", "sampler", "cache")
+    named = ("device", "trials", "time_s", "seed", "sampler", "strategy", "cache")
     overrides = dict(values["settings"]) | {n: values[n] for n in named if values[n] is not None}
     return TuneRequest(
         to_inputs(values),
@@ -182,4 +229,5 @@ def to_request(values: dict[str, Any]) -> TuneRequest:
         to_input_options(values),
         overrides,
         to_trace_options(values),
+        to_server_tables(values),
     )

@@ -3,7 +3,7 @@
 import dataclasses
 from collections import Counter
 
-from rocmtune.cli import tables
+from rocmtune.cli import server_status, tables
 from rocmtune.core.formats.display import (
     duration_text,
     first_line,
@@ -38,10 +38,15 @@ def as_json(session: Session) -> dict[str, object]:
         "environment": dataclasses.asdict(run.environment) if run.environment else None,
         "roof": dataclasses.asdict(run.roof) if run.roof else None,
         "settings": session.settings.model_dump(),
+        "server": server_status.as_json(session, server)
+        if (server := session.server_target)
+        else None,
     }
 
 
 def as_text(session: Session) -> str:
+    if server := session.server_target:
+        return server_status.as_text(session, server)
     run, standings = session.run, Standings(session)
     rows = [_row(session, standings, entry) for entry in headroom.entries(session, standings)]
     summary = summarise(session, standings)

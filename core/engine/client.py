@@ -7,11 +7,20 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from rocmtune.core.engine import channel, controls
-from rocmtune.core.engine.commands import COMMANDS, REPLIES, Command, Control, Extend, Stop, Undo
+from rocmtune.core.engine import channel, controls, notifying
+from rocmtune.core.engine.commands import (
+    COMMANDS,
+    REPLIES,
+    Command,
+    Control,
+    Edit,
+    Extend,
+    Stop,
+    StoreCommand,
+)
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.measure.child import python_command, python_environment
-from rocmtune.core.session import database, lock, places, ranking, store
+from rocmtune.core.session import database, lock, places, points, ranking, store
 from rocmtune.core.session.lock import WriterLock
 
 LOG_NAME = "engine.log"
@@ -23,12 +32,16 @@ _STOP_TIMEOUT_S = 60
 def start(folder: Path, request: Extend | None = None) -> str:
     """Starts a detached engine, or hands the request to the one that is running."""
     wanted = request or Extend()
+    notifying.channels()  # Raises for a bad address, while someone is still there to read it.
+    target = store.load(folder).server_target
+    if target and not points.has_command(target):
+        raise InputError(f"{folder} holds imported results only, so there is nothing to launch")
     message = _deliver(folder, wanted, without_engine=lambda: _spawn_engine(folder, wanted))
     places.remember(folder)
     return message
 
 
-def send(folder: Path, command: Control | Undo) -> str:
+def send(folder: Path, command: StoreCommand) -> str:
     """Has the engine carry out the command, or does so here if there is none."""
 
     def apply_here() -> str | None:
@@ -38,15 +51,15 @@ def send(folder: Path, command: Control | Undo) -> str:
         if held is None:
             return None
         with contextlib.closing(held), contextlib.closing(store.Writer(folder)) as writer:
-            if isinstance(command, Undo):
-                return controls.undo(writer)
-            return controls.apply(writer, command)
+            return controls.carry_out(writer, command)
 
     message = _deliver(folder, command, without_engine=apply_here)
     # An engine that left because only paused work remained has work again.
     run = store.load(folder).run
     if run.ending == "held" and isinstance(command, Control) and command.verb == "resume":
         return f"{message}; {start(folder)}"
+    if isinstance(command, Edit) and lock.engine_pid(folder) is None:
+        return f"{message}; it runs when the session is resumed"
     return message
 
 
@@ -72,10 +85,11 @@ def stop(folder: Path) -> str:
 
 
 def awaits_confirmation(folder: Path) -> bool:
-    """Whether a pin or a prune has left a finished session with a choice that has no verdict."""
+    """Whether a pin, a prune or an edit has left a finished session with something to measure."""
     session = store.load(folder)
     return session.state == "finished" and any(
         ranking.standing(session, target).outcome == "unconfirmed"
+        or any(trial.by_operator and trial.is_pending for trial in session.trials_of(target))
         for target in session.targets.values()
         if not target.pruned and not target.failure
     )

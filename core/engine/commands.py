@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, TypeAdapter
 
 from rocmtune.core.errors import error_for
+from rocmtune.core.serving.bench_results import Sweep
 from rocmtune.core.session.records import Profile, Target, Verb
 
 
@@ -41,7 +42,25 @@ class Extend:
     kind: Literal["extend"] = "extend"
 
 
-Command = Control | Undo | Stop | Extend
+@dataclass(frozen=True)
+class Edit:
+    """Queues a copy of a server trial, with these settings changed."""
+
+    trial_id: int
+    settings: dict[str, str]
+    kind: Literal["edit"] = "edit"
+
+
+@dataclass(frozen=True)
+class Import:
+    sweeps: list[Sweep]
+    kind: Literal["import"] = "import"
+
+
+StoreCommand = Control | Undo | Edit | Import
+"""Those that change only the store, and so need no engine."""
+
+Command = StoreCommand | Stop | Extend
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,12 @@
 import contextlib
 from typing import Literal
 
-from rocmtune.core.engine.commands import Control
+from rocmtune.core.engine.commands import Control, Edit, Import, StoreCommand, Undo
+from rocmtune.core.engine.servers import additions
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.display import first_line
 from rocmtune.core.kernels import registry
+from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import rules
 from rocmtune.core.session.records import (
     Action,
@@ -43,6 +45,18 @@ _PAST_TENSE: dict[Verb, str] = {
     "unpin": "unpinned",
 }
 _KINDS: dict[type, SubjectKind] = {Run: "session", Target: "target", Trial: "trial", Rule: "rule"}
+
+
+def carry_out(writer: Writer, command: StoreCommand) -> str:
+    match command:
+        case Control():
+            return apply(writer, command)
+        case Undo():
+            return undo(writer)
+        case Edit():
+            return additions.edit(writer, command)
+        case Import():
+            return additions.add_imported(writer, command)
 
 
 def apply(writer: Writer, control: Control) -> str:
@@ -123,6 +137,8 @@ def _missing(noun: str, number: int, count: int) -> str:
 
 def _find_rule(session: Session, text: str, target_id: int | None) -> Rule:
     conditions = rules.parse(text)
+    if (target := session.server_target) and target.server:
+        conditions = [_in_the_servers_words(ServerCommand(target.server), c) for c in conditions]
     for rule in session.rules.values():
         if set(rule.conditions) == set(conditions) and rule.target_id == target_id:
             return rule
@@ -131,6 +147,15 @@ def _find_rule(session: Session, text: str, target_id: int | None) -> Rule:
         for condition in conditions:
             _check_condition(session, condition)
     return Rule(conditions=conditions, target_id=target_id)
+
+
+def _in_the_servers_words(command: ServerCommand, condition: Condition) -> Condition:
+    """`tp=8` is about --tensor-parallel-size."""
+    setting = command.adapter.roles.get(condition.name)
+    if setting is None:
+        return condition
+    value = str(command.spelled(setting, condition.value)).lower()
+    return Condition(rules.word(setting), condition.operator, value)
 
 
 def _check_condition(session: Session, condition: Condition) -> None:
@@ -151,9 +176,14 @@ def _check_condition(session: Session, condition: Condition) -> None:
 def _possible_values(session: Session, name: str) -> list[Value]:
     if name == "provider":
         return list({trial.provider: None for trial in session.trials.values()})
-    values = [trial.params[name] for trial in session.trials.values() if name in trial.params]
-    environment = session.run.environment
-    if environment is None:
+    listed = [
+        (n, [value]) for trial in session.trials.values() for n, value in trial.params.items()
+    ]
+    environment, server = session.run.environment, session.server_target
+    if server and server.server:
+        listed += [(n, list(choices)) for n, choices in (server.server.searched or {}).items()]
+    values = [value for n, choices in listed if rules.word(n) == name for value in choices]
+    if environment is None or server:
         return list(dict.fromkeys(values))
     for target in session.targets.values():
         with contextlib.suppress(InputError):
@@ -175,6 +205,8 @@ def _check_trial(session: Session, trial: Trial, verb: Verb) -> None:
         cause = "gave a wrong result" if trial.failure_kind == "wrong" else "failed"
         detail = first_line(trial.failure)
         raise InputError(f"trial {trial.id} cannot be pinned: it {cause} ({detail})")
+    if verb == "pin" and trial.origin == "imported":
+        raise InputError(f"trial {trial.id} cannot be pinned: it was imported, and has no command")
     if verb == "unprune" and not trial.pruned and session.is_pruned(trial):
         raise InputError(f"trial {trial.id} is pruned by a rule; lift the rule, or pin the trial")
 

@@ -7,12 +7,16 @@ from pathlib import Path
 
 from rocmtune.core import __version__
 from rocmtune.core.engine import client
-from rocmtune.core.engine.commands import Extend
+from rocmtune.core.engine.commands import Extend, Import
+from rocmtune.core.engine.servers import starting
+from rocmtune.core.engine.servers.starting import ServerWork
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.inputs import InputOptions
 from rocmtune.core.kernels import registry
 from rocmtune.core.profiles.analysis import TraceOptions
 from rocmtune.core.profiles.work import read_work
+from rocmtune.core.serving.bench_results import read_sweeps
+from rocmtune.core.serving.run_file import Tables
 from rocmtune.core.session import database, places, store
 from rocmtune.core.session.lock import WriterLock
 from rocmtune.core.session.records import Record, Run, Target
@@ -29,10 +33,19 @@ class TuneRequest:
     overrides: Mapping[str, object] = field(default_factory=dict)
     """The settings that were given. The rest keep the session's values, or the defaults."""
     trace_options: TraceOptions = field(default_factory=TraceOptions)
+    server_tables: Tables = field(default_factory=dict)
+    """What flags put in place of a run file's values."""
+
+    def server_work(self) -> ServerWork | None:
+        if self.named_session:
+            return None
+        return starting.read_server_work(self.inputs, self.server_tables, self.overrides)
 
     @property
     def named_session(self) -> Path | None:
         """The session, where one is named in place of any inputs."""
+        if self.server_tables:
+            return None
         if len(self.inputs) == 1 and database.is_session(Path(self.inputs[0])):
             return Path(self.inputs[0])
         return None if self.inputs else self.session
@@ -52,9 +65,13 @@ def launch(request: TuneRequest) -> Launched:
     if folder := request.named_session:
         if request.session and request.session.resolve() != folder.resolve():
             raise InputError(f"{folder} is a session, and --session names another")
-        return _start(folder, Extend(overrides=overrides), [])
+        return _start(folder, Extend(overrides=starting.with_strategy(overrides)), [])
+    if work := request.server_work():
+        return _launch_server(work, request.session)
     if not request.inputs:
-        raise InputError("give a trace, a shape list, a model, or a session to carry on")
+        raise InputError(
+            "give a trace, a shape list, a model, a run file, or a session to carry on"
+        )
 
     settings = Settings().overridden(overrides)
     found = read_work(request.inputs, request.input_options, request.trace_options)
@@ -70,13 +87,36 @@ def launch(request: TuneRequest) -> Launched:
         ],
     )
     names = [store.storable(Path(name).name or name) for name in request.inputs]
-    if not database.is_session(folder):
-        if settings.device != "cpu":
-            # A GPU is stored once the engine has found it, so that a wrong number does not stick.
-            settings = settings.overridden({"device": "auto"})
-        run = Run(inputs=names, settings=settings, created_by=f"rocmtune {__version__}")
-        _create(folder, [run, *found.targets, *filter(None, [found.profile])])
+    _create(folder, [_new_run(names, settings), *found.targets, *filter(None, [found.profile])])
     return _start(folder, Extend(names, found.targets, overrides, found.profile), found.notes)
+
+
+def import_results(paths: Sequence[Path], folder: Path, gpus: int) -> str:
+    """Into a server's session, or a new one that only shows them."""
+    sweeps = read_sweeps(paths, gpus)
+    run = replace(
+        _new_run([store.storable(path.name) for path in paths], Settings()), ending="finished"
+    )
+    _create(folder, [run, starting.target_for_imports(sweeps)])
+    places.remember(folder)
+    return client.send(folder, Import(sweeps))
+
+
+def _launch_server(work: ServerWork, folder: Path | None) -> Launched:
+    settings, target = Settings().overridden(work.overrides), work.target
+    folder = folder or places.default_session_folder(
+        target.name, [target.key, settings.device == "cpu"]
+    )
+    names = [store.storable(work.source)]
+    _create(folder, [_new_run(names, settings), target])
+    return _start(folder, Extend(names, [target], work.overrides), work.description.notes)
+
+
+def _new_run(inputs: list[str], settings: Settings) -> Run:
+    if settings.device != "cpu":
+        # A GPU is stored once the engine has found it, so that a wrong number does not stick.
+        settings = settings.overridden({"device": "auto"})
+    return Run(inputs=inputs, settings=settings, created_by=f"rocmtune {__version__}")
 
 
 def _start(folder: Path, request: Extend, notes: list[str]) -> Launched:
@@ -97,6 +137,9 @@ def _require_a_tunable_target(targets: Sequence[Target]) -> None:
 
 
 def _create(folder: Path, records: Sequence[Record]) -> None:
+    """Unless it is a session already."""
+    if database.is_session(folder):
+        return
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -5,18 +5,20 @@ import select
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import cast
+from typing import Protocol, cast
 
 from rocmtune.core.engine import controls, resuming
 from rocmtune.core.engine.channel import Listener
-from rocmtune.core.engine.commands import Command, Control, Extend, Reply, Stop, Undo
+from rocmtune.core.engine.commands import Command, Extend, Reply, Stop
 from rocmtune.core.engine.executor import LocalExecutor, start_worker
+from rocmtune.core.engine.notifying import Notifier
 from rocmtune.core.engine.watching import Watcher
 from rocmtune.core.errors import InputError, RocmtuneError, error_for
 from rocmtune.core.kernels import registry
 from rocmtune.core.measure.child import Child, Died, Ending, Raised, describe_exception
 from rocmtune.core.measure.jobs import InspectJob
-from rocmtune.core.session import places
+from rocmtune.core.serving.reports import outcome_text
+from rocmtune.core.session import places, ranking
 from rocmtune.core.session.records import Environment
 from rocmtune.core.session.store import Writer
 from rocmtune.core.session.summary import hardware_text, summarise
@@ -25,12 +27,27 @@ _TICK_S = 0.1
 _SAVE_CLOCK_EVERY_S = 1.0
 
 
+class _Scheduler(Protocol):
+    @property
+    def children(self) -> list[Child]: ...
+    @property
+    def own_pids(self) -> set[int]: ...
+    @property
+    def has_work(self) -> bool: ...
+    def reconsider(self) -> None: ...
+    def tick(self) -> bool: ...
+    def wind_down(self) -> bool: ...
+    def close(self) -> None: ...
+
+
 class Engine:
     def __init__(self, writer: Writer, listener: Listener, request: Extend) -> None:
         self._writer = writer
         self._session = writer.session
         self._listener = listener
         self._settings = resuming.settings_with(writer.session, request.overrides)
+        resuming.check_targets(writer.session, request)
+        self._notifier = Notifier(writer)
         # Held back until the hardware is known to match, so that a refusal changes nothing.
         self._early_requests: list[Extend] | None = [request]
         self._has_new_commands = False
@@ -58,6 +75,7 @@ class Engine:
             raise
         finally:
             self._writer.save(run)
+            self._notifier.close()
 
     def _tune(self, cleanup: contextlib.ExitStack) -> None:
         worker = self._start_inspecting(cleanup)
@@ -73,13 +91,20 @@ class Engine:
             return
         environment = self._accept_environment(ending)
         watcher = cleanup.enter_context(contextlib.closing(Watcher(self._writer, environment)))
-        executor = LocalExecutor(environment.devices, worker)
-        scheduler = Scheduler(self._writer, environment, executor, watcher.disturbances)
+        scheduler: _Scheduler
+        if target := self._session.server_target:
+            from rocmtune.core.engine.servers.scheduler import ServerScheduler
+
+            worker.kill()  # Its context holds memory that the server will want.
+            scheduler = ServerScheduler(self._writer, environment, target, watcher.disturbances)
+        else:
+            executor = LocalExecutor(environment.devices, worker)
+            scheduler = Scheduler(self._writer, environment, executor, watcher.disturbances)
         cleanup.callback(scheduler.close)
 
         saved_at = time.monotonic()
         while not self._is_stopping:
-            has_flagged = watcher.poll({child.pid for child in executor.children})
+            has_flagged = watcher.poll(scheduler.own_pids)
             if self._has_new_commands or has_flagged:
                 self._has_new_commands = False
                 scheduler.reconsider()
@@ -89,7 +114,11 @@ class Engine:
             if time.monotonic() - saved_at > _SAVE_CLOCK_EVERY_S:
                 saved_at = time.monotonic()
                 self._writer.save(self._session.run)
+                self._notifier.poll()
             self._wait(scheduler.children + watcher.children, 0 if has_more_now else _TICK_S)
+        while scheduler.wind_down():
+            watcher.poll(scheduler.own_pids)
+            self._wait(watcher.children, _TICK_S)
         self._record_ending()
 
     def _start_inspecting(self, cleanup: contextlib.ExitStack) -> Child:
@@ -110,7 +139,11 @@ class Engine:
         if isinstance(ending, Raised):
             raise error_for(ending.text, ending.exit_code)
         environment, warnings = cast(tuple[Environment, list[str]], ending.value)
-        environment = replace(environment, providers=registry.revisions())
+        if self._session.server_target:
+            # What kernels are compiled and timed with says nothing of a server's own stack.
+            environment, warnings = replace(environment, toolchain={}), []
+        else:
+            environment = replace(environment, providers=registry.revisions())
         resuming.check_environment(self._session, environment)
 
         with self._writer.transaction():
@@ -120,7 +153,9 @@ class Engine:
             self._early_requests = None
             resuming.requeue_interrupted_work(self._writer)
             toolchain = ", ".join(f"{k} {v}" for k, v in environment.toolchain.items())
-            self._writer.log(f"tuning on {hardware_text(environment)} ({toolchain})")
+            self._writer.log(
+                f"tuning on {hardware_text(environment)}" + f" ({toolchain})" * bool(toolchain)
+            )
             for warning in filter(None, [*warnings, places.storage_warning(self._session.folder)]):
                 self._writer.log(warning, "warning")
         return environment
@@ -137,16 +172,14 @@ class Engine:
         self._has_new_commands = True
         try:
             match command:
-                case Control():
-                    return Reply(controls.apply(self._writer, command))
-                case Undo():
-                    return Reply(controls.undo(self._writer))
                 case Stop():
                     self.stop()
                     return Reply("stopped the session")
                 case Extend():
                     self._extend(command)
                     return Reply("joined the running engine")
+                case _:
+                    return Reply(controls.carry_out(self._writer, command))
         except InputError as error:
             return Reply(str(error), error.exit_code)
 
@@ -159,6 +192,7 @@ class Engine:
             )
         overrides = {name: value for name, value in request.overrides.items() if name != "device"}
         resuming.settings_with(self._session, overrides)
+        resuming.check_targets(self._session, request, is_running=True)
         if self._early_requests is None:
             resuming.extend(self._writer, replace(request, overrides=overrides))
         else:
@@ -181,6 +215,10 @@ class Engine:
         elif summary.targets_ended < summary.targets:
             run.ending = "held"
             self._writer.log(f"stopped, as only paused work is left: {self._session.paused_work()}")
+        elif server := self._session.server_target:
+            run.ending = "finished"
+            outcome = outcome_text(self._session, ranking.standing(self._session, server))
+            self._writer.log(f"finished: {outcome}")
         else:
             run.ending = "finished"
             targets = self._session.targets.values()

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from rocmtune.core.engine.commands import Extend
 from rocmtune.core.errors import InputError
+from rocmtune.core.session import points
 from rocmtune.core.session.records import Environment, Profile, Target
 from rocmtune.core.session.settings import TIMING_CONDITIONS, Settings
 from rocmtune.core.session.state import Session
@@ -34,14 +35,51 @@ def check_environment(session: Session, now: Environment) -> None:
         )
 
 
+def check_targets(session: Session, request: Extend, *, is_running: bool = False) -> None:
+    """A server's session keeps its command, load and limits once anything is measured."""
+    ours = session.server_target
+    theirs = next((target for target in request.targets if target.server), None)
+    if request.targets and (ours is None) != (theirs is None):
+        kind = "a server" if ours else "kernels"
+        raise InputError(f"{session.folder} tunes {kind}; give --session a new folder")
+    if ours and theirs and (_has_timings(session) or is_running):
+        old, new = points.server_of(ours).identity(), points.server_of(theirs).identity()
+        if changed := [name.removesuffix("_digest") for name in old if old[name] != new[name]]:
+            raise InputError(
+                f"{session.folder} was measured with another {', '.join(changed)}, {_ADVICE}"
+            )
+
+
+def _adopt_server(writer: Writer, target: Target, described: Target) -> None:
+    """The space may change. What was exported when the first result was taken stays."""
+    old, new = points.server_of(target), points.server_of(described)
+    if _has_timings(writer.session):
+        if new.inherited_env != old.inherited_env:
+            writer.log(
+                "your shell exports other server variables now; the session keeps its own",
+                "warning",
+            )
+        new = new.model_copy(update={"inherited_env": old.inherited_env, "traits": old.traits})
+    settled = {"searched": old.searched, "negatable": old.negatable}
+    if new.model_copy(update=settled) != old:
+        target.server, target.spec, target.name = new, described.spec, described.name
+        target.objective, target.device_count = described.objective, described.device_count
+        _reopen_searches(writer)
+        writer.save(target)
+
+
 def extend(writer: Writer, request: Extend) -> None:
     session, run = writer.session, writer.session.run
     settings = settings_with(session, request.overrides)
     known = {target.key for target in session.targets.values()}
-    added = [target for target in request.targets if target.key not in known]
+    added = [t for t in request.targets if t.key not in known and not t.server]
+    server = session.server_target
+    bounds = ["time_s", "patience", "strategy"] if server else ["time_s", "saturation"]
     with writer.transaction():
-        if (settings.time_s, settings.saturation) != (run.settings.time_s, run.settings.saturation):
+        if any(getattr(settings, name) != getattr(run.settings, name) for name in bounds):
             _reopen_searches(writer)
+        if server and request.targets:
+            _adopt_server(writer, server, request.targets[0])
         run.settings = settings
         run.inputs = list(dict.fromkeys(run.inputs + request.inputs))
         writer.save(run, *added)
@@ -86,6 +124,10 @@ def requeue_interrupted_work(writer: Writer) -> None:
                 trial.state, trial.failure, trial.failure_kind = "queued", None, None
                 trial.results, trial.bundle, trial.executions, trial.disturbed = {}, None, 0, []
                 writer.save(trial)
+        for launch in writer.session.launches.values():
+            if launch.state == "running":
+                launch.state, launch.activity = "cancelled", "ended"
+                writer.save(launch)
         for target in writer.session.targets.values():
             if target.state == "failed":
                 target.state, target.failure = "queued", None

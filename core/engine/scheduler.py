@@ -61,6 +61,10 @@ class Scheduler:
         return [*self._executor.children, *self._pool.children]
 
     @property
+    def own_pids(self) -> set[int]:
+        return {child.pid for child in self._executor.children}
+
+    @property
     def has_work(self) -> bool:
         return bool(self._unfinished or self._running) or self._disturbances.awaits_a_reading
 
@@ -91,6 +95,10 @@ class Scheduler:
         # device which comes free meanwhile does not wait for many.
         proposed = any(self._candidates.propose(target) for target, _ in plans)
         return proposed or any(target.failure for target, _ in plans)
+
+    def wind_down(self) -> bool:
+        """A worker is simply killed, so there is nothing to wait for."""
+        return False
 
     def close(self) -> None:
         self._executor.close()

@@ -32,7 +32,7 @@ class Watcher:
                 "untunable rows show the profile's figures, and targets are tuned for this machine",
                 "warning",
             )
-        if self._probe is None and is_gpu:
+        if self._probe is None and is_gpu and not writer.session.server_target:
             writer.log("this GPU has no measured roof, so tables stand in; see `rocmtune probe`")
 
     @property

@@ -8,9 +8,9 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.formats.csv_table import Row, as_csv
 from rocmtune.core.formats.files import write_atomically
 from rocmtune.core.hardware import roofline
-from rocmtune.core.session import database, lock, ranking, store
+from rocmtune.core.session import database, lock, points, ranking, store
 from rocmtune.core.session.ranking import Standing
-from rocmtune.core.session.records import Target, Trial
+from rocmtune.core.session.records import Target, Trial, Verdict
 from rocmtune.core.session.state import Session
 
 FORMAT_VERSION = 1
@@ -59,6 +59,17 @@ def best_csv(session: Session) -> str:
     return as_csv(_COLUMNS, rows)
 
 
+def front_csv(session: Session) -> str:
+    """For each target, the trials that no other beats in both time and error."""
+    rows = []
+    for target in session.targets.values():
+        standing = ranking.standing(session, target)
+        ranked = [] if target.pruned else standing.ranked
+        on_front = points.front(ranked, ("time_us", "error"), ranking.kernel_metrics)
+        rows += [_row(session, standing, trial, trial) for trial in on_front]
+    return as_csv(_COLUMNS, rows)
+
+
 def samples_csv(session: Session) -> str:
     columns = ["trial", "target", "stage", "repeat", "sample", "time_us", "origin"]
     rows: list[Row] = []
@@ -84,10 +95,16 @@ FORMATS: dict[str, Callable[[Session], str]] = {
     "best": best_csv,
     "trials": trials_csv,
     "samples": samples_csv,
+    "front": front_csv,
 }
 
 
 def export(session: Session, format_name: str, path: Path) -> None:
+    refuse_to_overwrite(session, path)
+    write_atomically(path, FORMATS[format_name](session))
+
+
+def refuse_to_overwrite(session: Session, path: Path) -> None:
     resolved = path.resolve()
     if database.is_session(resolved.parent) and resolved.name.startswith(
         (database.FILE_NAME, lock.FILE_NAME)
@@ -96,7 +113,15 @@ def export(session: Session, format_name: str, path: Path) -> None:
     is_named_like_an_input = path.name in session.run.inputs and path.is_file()
     if is_named_like_an_input and b"format_version" not in path.read_bytes():
         raise InputError(f"{path} is an input of this session, and is not overwritten")
-    write_atomically(path, FORMATS[format_name](session))
+
+
+def verdict_columns(verdict: Verdict) -> Row:
+    return {
+        "verdict": verdict.outcome,
+        "speedup": verdict.speedup,
+        "speedup_low": verdict.speedup_low,
+        "speedup_high": verdict.speedup_high,
+    }
 
 
 def _row(session: Session, standing: Standing, trial: Trial | None, judged: Trial | None) -> Row:
@@ -141,10 +166,7 @@ def _row(session: Session, standing: Standing, trial: Trial | None, judged: Tria
             row |= {"disturbed": trial.is_disturbed, **_against_the_roof(session, target, trial)}
     if judged and judged.state == "complete" and (verdict := session.verdicts.get(judged.id)):
         row |= {
-            "verdict": verdict.outcome,
-            "speedup": verdict.speedup,
-            "speedup_low": verdict.speedup_low,
-            "speedup_high": verdict.speedup_high,
+            **verdict_columns(verdict),
             "confirm_time_us": verdict.value,
             "confirm_baseline_time_us": verdict.baseline_value,
         }

@@ -50,6 +50,8 @@ def read_inputs(names: Sequence[str], options: InputOptions) -> Inputs:
 def _targets_in(name: str, options: InputOptions, notes: list[str]) -> Iterator[Target]:
     if database.is_session(Path(name)):
         for old in store.load(Path(name)).targets.values():
+            if old.server:
+                raise InputError(f"{name} tunes a server, so it has no shapes")
             yield GemmShape.of(old.spec).target(old.source)
         return
     for source, shape in _shapes_in(name, options, notes):
@@ -68,6 +70,8 @@ def _shapes_in(
         if not (path / model_config.FILE_NAME).exists():
             raise InputError(f"{path} is a folder with no session, trace or config.json")
         path /= model_config.FILE_NAME
+    if path.suffix.lower() == ".toml":
+        raise InputError(f"{path} describes a server's run, so it has no shapes")
     text = read_text(path)
     if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
         label = path.resolve().parent.name if path.name == model_config.FILE_NAME else path.name

@@ -92,7 +92,7 @@ class Child:
             start_new_session=True,
         )
         far_end.close()
-        _kill_group_at_end_of_file(lifeline, self._process.pid)
+        kill_group_at_end_of_file(lifeline, self._process.pid)
         os.close(lifeline)
         self._is_ready = False
         self._waiting_job: Job | None = None
@@ -205,7 +205,7 @@ class Child:
         return start.decode(errors="replace")
 
 
-def _kill_group_at_end_of_file(pipe_reader: int, process_group: int) -> None:
+def kill_group_at_end_of_file(pipe_reader: int, process_group: int) -> None:
     """Has the kernel kill the group once the pipe's last writer, the engine, is gone.
 
     This needs no thread in a child that may hang, and unlike PR_SET_PDEATHSIG it also reaches the

@@ -37,6 +37,14 @@ def _ratios_left_out(pairs: int, alpha: float) -> int:
     return -1
 
 
+def outcome_of(low: float, high: float, margin: float) -> Outcome:
+    if low > 1 + margin:
+        return "faster"
+    if high < 1 / (1 + margin):
+        return "slower"
+    return "tie" if low >= 1 / (1 + margin) and high <= 1 + margin else "inconclusive"
+
+
 def judge(
     trial_id: int,
     samples: Sequence[float],
@@ -51,17 +59,9 @@ def judge(
     ratios = sorted(ours / theirs if maximize else theirs / ours for ours, theirs in pairs)
     left_out = _ratios_left_out(len(ratios), alpha)
     low, high = ratios[max(left_out, 0)], ratios[-1 - max(left_out, 0)]
-    outcome: Outcome = "inconclusive"
-    if left_out >= 0:
-        if low > 1 + margin:
-            outcome = "faster"
-        elif high < 1 / (1 + margin):
-            outcome = "slower"
-        elif low >= 1 / (1 + margin) and high <= 1 + margin:
-            outcome = "tie"
     return Verdict(
         trial_id=trial_id,
-        outcome=outcome,
+        outcome=outcome_of(low, high, margin) if left_out >= 0 else "inconclusive",
         speedup=statistics.median(ratios),
         speedup_low=low,
         speedup_high=high,

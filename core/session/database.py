@@ -8,17 +8,16 @@ import os
 import sqlite3
 import typing
 from collections.abc import Iterator, Sequence
-from importlib import resources
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
 from rocmtune.core.errors import InputError, RocmtuneError
+from rocmtune.core.session.migrations import FORMAT_VERSION, bring_up_to_date
 from rocmtune.core.session.records import Record
 
 FILE_NAME = "session.db"
-FORMAT_VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"RTun", "big")
 _BUSY_TIMEOUT_S = 30
 
@@ -37,11 +36,8 @@ def require_session(folder: Path) -> None:
 
 def create(path: Path) -> sqlite3.Connection:
     connection = sqlite3.connect(path)
-    schema = resources.files(__package__).joinpath("schema.sql").read_text()
-    connection.executescript(
-        f"BEGIN; PRAGMA application_id={_APPLICATION_ID}; PRAGMA user_version={FORMAT_VERSION};"
-        f"{schema} COMMIT;"
-    )
+    connection.execute(f"PRAGMA application_id={_APPLICATION_ID}")
+    bring_up_to_date(connection)
     return connection
 
 
@@ -61,6 +57,7 @@ def connect(folder: Path, *, write: bool) -> sqlite3.Connection:
             connection.execute("PRAGMA journal_mode=WAL")
             # In WAL mode this survives any process's death without an fsync per trial.
             connection.execute("PRAGMA synchronous=NORMAL")
+            bring_up_to_date(connection)
         else:
             connection.execute("PRAGMA query_only=ON")
     except BaseException:
@@ -116,11 +113,17 @@ def read_rows(
         row = dict(zip(names, cells, strict=True))
         try:
             for name in json_columns:
-                row[name] = json.loads(row[name])
+                # Missing or NULL in a row of an earlier format.
+                if (text := row.pop(name, None)) is not None:
+                    row[name] = json.loads(text)
             record = adapter.validate_python(row)
         except (ValueError, TypeError, KeyError) as error:
             raise sqlite3.DatabaseError(f"{_table(kind)} {row['id']} is unreadable") from error
         yield row["revision"], record
+
+
+def has_table(connection: sqlite3.Connection, kind: type[Record]) -> bool:
+    return bool(connection.execute(f"PRAGMA table_info({_table(kind)})").fetchall())
 
 
 def _table(kind: type[Record]) -> str:

@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from rocmtune.core.session.records import Stage, Target, Trial, Verdict
+from rocmtune.core.session import points
+from rocmtune.core.session.records import Metrics, Stage, Target, Trial, Verdict
 from rocmtune.core.session.state import Session
 
 
@@ -13,6 +14,10 @@ def cost(target: Target, trial: Trial, stage: Stage | None = None) -> float:
     if target.objective not in metrics:
         return math.inf
     return -metrics[target.objective] if target.maximize else metrics[target.objective]
+
+
+def kernel_metrics(trial: Trial) -> Metrics:
+    return trial.metrics | ({} if trial.error is None else {"error": trial.error})
 
 
 def measured_in_order(session: Session, target: Target) -> list[Trial]:
@@ -83,6 +88,8 @@ class Standing:
 
 
 def standing(session: Session, target: Target) -> Standing:
+    if target.server:
+        return _server_standing(session, target)
     measured = measured_in_order(session, target)
     order = [trial for trial in measured if not session.is_pruned(trial)]
     baseline = session.baseline_of(target)
@@ -103,6 +110,47 @@ def standing(session: Session, target: Target) -> Standing:
     else:
         best = challenger
     used = sum(t.state in ("complete", "failed") for t in session.trials_of(target))
+    return Standing(target, measured, order, baseline, challenger, verdict, best, used)
+
+
+def search_merit(session: Session, trial: Trial, *stages: Stage) -> tuple[bool, float]:
+    point = points.operating_point_of(session, trial, stages or points.SEARCH_STAGES)
+    return points.merit(point, session.targets[trial.target_id].objective)
+
+
+def is_ahead(session: Session, trial: Trial, *stages: Stage) -> bool:
+    """Whether the search has a server trial within the limits, and past the baseline's margin."""
+    baseline = session.baseline_of(session.targets[trial.target_id])
+    if baseline is None or baseline.state != "complete":
+        return False
+    meets_limits, value = search_merit(session, trial, *stages)
+    return meets_limits and (
+        (True, value / (1 + session.settings.margin)) > search_merit(session, baseline)
+    )
+
+
+def _server_standing(session: Session, target: Target) -> Standing:
+    """Unlike a kernel's leader, a server's is never exported on the search's word alone."""
+    trials = [trial for trial in session.trials_of(target) if trial.origin == "measured"]
+    measured = sorted(
+        (trial for trial in trials if trial.state == "complete"),
+        key=lambda trial: search_merit(session, trial),
+        reverse=True,
+    )
+    order = [trial for trial in measured if not session.is_pruned(trial)]
+    baseline = session.baseline_of(target)
+    rivals = [trial for trial in order if not trial.is_baseline]
+    judged = [trial for trial in rivals if trial.id in session.verdicts]
+    proven = [trial for trial in judged if session.verdicts[trial.id].outcome == "faster"]
+    hopefuls = [trial for trial in rivals if not trial.paused and is_ahead(session, trial)]
+    # Among those that were launched again, so that one lucky launch does not lead.
+    hopefuls.sort(key=lambda trial: "precise" not in trial.results)
+    pinned_rivals = [trial for trial in rivals if trial.pinned]
+    challenger = next(iter(pinned_rivals or proven or judged or hopefuls), None)
+    verdict = session.verdicts.get(challenger.id) if challenger else None
+    pins = [trial for trial in order if trial.pinned]
+    best = next(iter(pins or proven or [trial for trial in order if trial.is_baseline]), None)
+    used = sum(trial.state in ("complete", "failed") for trial in trials)
     return Standing(target, measured, order, baseline, challenger, verdict, best, used)
 
 

@@ -1,4 +1,4 @@
-"""What a session holds. Nothing here is particular to kernels, servers or one GPU."""
+"""What a session holds."""
 
 import json
 import time
@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from rocmtune.core.session.server_run import ServerRun
 from rocmtune.core.session.settings import Settings
 
 Value = bool | int | float | str
@@ -13,7 +14,7 @@ Params = dict[str, Value]
 Metrics = dict[str, float]
 
 Stage = Literal["coarse", "precise", "confirm"]
-Origin = Literal["measured", "replayed", "interpolated", "modelled"]
+Origin = Literal["measured", "imported", "replayed", "interpolated", "modelled"]
 FailureKind = Literal["compile", "wrong", "crash", "timeout", "memory", "error"]
 Outcome = Literal["faster", "tie", "slower", "inconclusive"]
 TargetState = Literal[
@@ -182,12 +183,13 @@ class Target(Controlled):
     state: TargetState = "queued"
     failure: str | None = None
     spent_s: float = 0.0
-    search_ended_by: Literal["time", "roof"] | None = None
+    search_ended_by: Literal["time", "roof", "front"] | None = None
     cost: Cost | None = None
     profiled_us: float | None = None
     """Its time in the profile that it came from, over all calls."""
     recoverable_us: float | None = None
     """What the queue is ordered by; None until something is known of it."""
+    server: ServerRun | None = None
 
     @property
     def key(self) -> tuple[str, str]:
@@ -214,6 +216,9 @@ class Trial(Controlled):
     disturbed: list[Stage] = field(default_factory=list)
     """Stages whose latest measurement met foreign load or throttling."""
     times_disturbed: dict[Stage, int] = field(default_factory=dict)
+    reason: str | None = None
+    """Why it was proposed."""
+    by_operator: bool = False
 
     @property
     def stage(self) -> Stage | None:
@@ -251,6 +256,43 @@ class Measurement(Record):
     disturbance: str | None = None
     origin: Origin = "measured"
     taken_at: float = field(default_factory=time.time)
+    requests: dict[str, list[float]] = field(default_factory=dict)
+    """For a server, a column of values for each quantity, with a row for each request."""
+
+
+@dataclass(frozen=True)
+class LoadResult:
+    load: float
+    metrics: Metrics
+    disturbance: str | None = None
+
+
+@dataclass(kw_only=True)
+class Launch(Record):
+    """One life of a server. Launches, not requests, are the unit of its noise."""
+
+    trial_id: int
+    stage: Stage
+    repeat: int = 0
+    rival_id: int | None = None
+    """The trial whose confirmation it belongs to, on either side."""
+    state: Literal["running", "complete", "failed", "cancelled"] = "running"
+    activity: str = "starting"
+    command: list[str] = field(default_factory=list)
+    gpus: int = 1
+    version: str | None = None
+    start_s: float | None = None
+    """Until its first token."""
+    wall_s: float = 0.0
+    results: list[LoadResult] = field(default_factory=list)
+    cut: str | None = None
+    """Why its sweep ended before the highest load."""
+    cause: str | None = None
+    """The kind of its failure; see serving/diagnosis.py."""
+    failure: str | None = None
+    memory_returned: bool | None = None
+    log_tail: str = ""
+    started_at: float = field(default_factory=time.time)
 
 
 @dataclass(kw_only=True)
@@ -267,6 +309,11 @@ class Verdict(Record):
     pairs: int
     repeat: int
     alpha: float
+    metric: str | None = None
+    """For a server, what the two values are, and the loads that they were taken at."""
+    load: float | None = None
+    baseline_load: float | None = None
+    note: str | None = None
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any, cast
 from rocmtune.core.errors import InputError
 from rocmtune.core.session.records import Condition, Rule, Value
 
-_CONDITION = re.compile(r"\s*(\w+)\s*(==|!=|<=|>=|=|<|>)\s*([\w.+-]+)\s*(?:,|\s|$)")
+_CONDITION = re.compile(r"\s*([\w-]+)\s*(==|!=|<=|>=|=|<|>)\s*([\w.+-]+)\s*(?:,|\s|$)")
 _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     "=": operator.eq,
     "!=": operator.ne,
@@ -19,11 +19,16 @@ _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
 }
 
 
+def word(name: str) -> str:
+    """How a rule spells a parameter: `max_num_seqs` for a server's `--max-num-seqs`."""
+    return name.strip("-{}").replace("-", "_").lower()
+
+
 def parse(text: str) -> list[Condition]:
     if not text.strip() or _CONDITION.sub("", text).strip():
         raise InputError(f"{text!r} is not a rule; write block_m=16 or block_m>=128,num_warps=4")
     conditions = [
-        Condition(name.lower(), cast(Any, symbol.replace("==", "=")), value.lower())
+        Condition(word(name), cast(Any, symbol.replace("==", "=")), value.lower())
         for name, symbol, value in _CONDITION.findall(text)
     ]
     for condition in conditions:
@@ -42,7 +47,8 @@ def covers(rule: Rule, target_id: int, provider: str, params: Mapping[str, Value
 
 
 def matches(conditions: Sequence[Condition], params: Mapping[str, Value]) -> bool:
-    return all(c.name in params and _holds(c, params[c.name]) for c in conditions)
+    values = {word(name): value for name, value in params.items()}
+    return all(c.name in values and _holds(c, values[c.name]) for c in conditions)
 
 
 def _holds(condition: Condition, value: Value) -> bool:

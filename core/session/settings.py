@@ -79,6 +79,28 @@ class Settings(BaseModel):
     )
     recycle_after: int = Field(1000, ge=1, description="jobs after which a worker is replaced")
 
+    strategy: Literal["bayesian", "mutate", "grid", "random"] = Field(
+        "bayesian", description="servers: bayesian, mutate, grid or random"
+    )
+    baseline_repeats: int = Field(3, ge=1, description="servers: baseline launches in the search")
+    server_finalists: int = Field(3, ge=1, description="servers: leaders that are launched again")
+    confirm_pairs: int = Field(
+        5, ge=3, le=100, description="servers: pairs of launches in each round of a confirmation"
+    )
+    patience: int | None = Field(
+        10, ge=1, description="servers: trials that may leave the front where it is"
+    )
+    hopeless: float | None = Field(
+        0.25, gt=0, lt=1, description="servers: a sweep this far behind, or past a limit, is cut"
+    )
+    launch_timeout_s: float = Field(
+        2700.0, gt=0, description="servers: longest wait for the first token"
+    )
+    request_timeout_s: float = Field(600.0, gt=0, description="servers: longest silence of a reply")
+    release_timeout_s: float = Field(
+        120.0, gt=0, description="servers: longest wait for GPU memory to come back"
+    )
+
     @model_validator(mode="after")
     def _check_counts(self) -> "Settings":
         for stage in ("coarse", "precise"):

@@ -8,6 +8,7 @@ from rocmtune.core.session import rules
 from rocmtune.core.session.records import (
     Action,
     Event,
+    Launch,
     Params,
     Profile,
     Reading,
@@ -36,6 +37,7 @@ class Session:
         self.profile: Profile | None = None
         self.targets: dict[int, Target] = {}
         self.trials: dict[int, Trial] = {}
+        self.launches: dict[int, Launch] = {}
         self.rules: dict[int, Rule] = {}
         self.actions: dict[int, Action] = {}
         self.verdicts: dict[int, Verdict] = {}
@@ -43,6 +45,7 @@ class Session:
         self.events: deque[Event] = deque(maxlen=EVENTS_KEPT)
         self.readings: dict[int, deque[Reading]] = defaultdict(lambda: deque(maxlen=READINGS_KEPT))
         self._trials_by_target: dict[int, dict[int, Trial]] = defaultdict(dict)
+        self._launches_by_trial: dict[int, dict[int, Launch]] = defaultdict(dict)
         self._changes_by_target: dict[int, int] = defaultdict(int)
         self._changes_to_all = 0
 
@@ -59,6 +62,10 @@ class Session:
                 self.trials[record.id] = record
                 self._trials_by_target[record.target_id][record.id] = record
                 self._changes_by_target[record.target_id] += 1
+            case Launch():
+                self.launches[record.id] = record
+                self._launches_by_trial[record.trial_id][record.id] = record
+                self._changes_by_target[self.trials[record.trial_id].target_id] += 1
             case Verdict():
                 self.verdicts[record.trial_id] = record
                 self._changes_by_target[self.trials[record.trial_id].target_id] += 1
@@ -82,6 +89,18 @@ class Session:
             return "paused" if self.run.paused else "running"
         return "finished" if self.run.ending == "finished" else "stopped"
 
+    @property
+    def server_target(self) -> Target | None:
+        return next((target for target in self.targets.values() if target.server), None)
+
+    @property
+    def current_launch(self) -> Launch | None:
+        last = next(reversed(self.launches.values()), None)
+        return last if last and last.state == "running" and self.engine_pid else None
+
+    def launches_of(self, trial: Trial) -> list[Launch]:
+        return list(self._launches_by_trial[trial.id].values())
+
     def change_count(self, target: Target) -> int:
         """Grows whenever anything that decides the target's ranking does."""
         return self._changes_by_target[target.id] + self._changes_to_all
@@ -101,7 +120,7 @@ class Session:
 
     def parameter_names(self) -> list[str]:
         """What a prune rule can name."""
-        names = (name for trial in self.trials.values() for name in trial.params)
+        names = (rules.word(name) for trial in self.trials.values() for name in trial.params)
         return list(dict.fromkeys([*names, "provider"]))
 
     def trials_of(self, target: Target) -> list[Trial]:

@@ -10,6 +10,7 @@ from rocmtune.core.session import database, lock
 from rocmtune.core.session.records import (
     Action,
     Event,
+    Launch,
     Level,
     Measurement,
     Profile,
@@ -26,7 +27,7 @@ from rocmtune.core.session.state import EVENTS_KEPT, READINGS_KEPT, Session
 _MOST_DEVICES = 16
 _CHANGED = "revision > ?"
 _IN_MEMORY: dict[type[Record], str] = {
-    **dict.fromkeys((Run, Profile, Target, Trial, Verdict, Rule, Action), _CHANGED),
+    **dict.fromkeys((Run, Profile, Target, Trial, Launch, Verdict, Rule, Action), _CHANGED),
     Event: f"{_CHANGED} AND id > (SELECT max(id) FROM event) - {EVENTS_KEPT}",
     Reading: f"{_CHANGED} AND id > (SELECT max(id) FROM reading) - {READINGS_KEPT * _MOST_DEVICES}",
 }
@@ -97,6 +98,7 @@ def _read_changes(
     changes = [
         change
         for kind, condition in conditions.items()
+        if kind is not Launch or database.has_table(connection, kind)
         for change in database.read_rows(connection, kind, condition, [session.revision])
     ]
     for revision, record in changes:

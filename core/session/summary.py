@@ -57,7 +57,8 @@ def summarise(session: Session, standings: Standings | None = None) -> Summary:
 
 def verdict_text(verdict: Verdict) -> str:
     interval = f"{verdict.speedup_low:.3f} to {verdict.speedup_high:.3f}"
-    return f"{verdict.outcome} {verdict.speedup:.3f}x ({interval})"
+    note = f", {verdict.note}" if verdict.note else ""
+    return f"{verdict.outcome} {verdict.speedup:.3f}x ({interval}){note}"
 
 
 def hardware_text(environment: Environment | None) -> str:

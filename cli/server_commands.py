@@ -1,0 +1,105 @@
+"""The commands that only servers have."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+import click
+
+from rocmtune.cli import options
+from rocmtune.cli.running import say
+from rocmtune.core.engine import client, notifying
+from rocmtune.core.engine.commands import Edit
+from rocmtune.core.engine.launch import TuneRequest, import_results
+from rocmtune.core.engine.servers.additions import settings_in
+from rocmtune.core.errors import InputError, RocmtuneError
+from rocmtune.core.formats.display import printable
+from rocmtune.core.hardware.parts import PARTS
+from rocmtune.core.serving import space, template
+from rocmtune.core.serving.budget import Budget
+from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.serving.secrets import NOTIFY_VARIABLE
+from rocmtune.core.session.settings import Settings
+
+_PATH = click.Path(path_type=Path)
+
+
+@click.command()
+@click.option("--from-command", "command", metavar="'vllm serve ...'", help="What you run today.")
+@options.server_options
+@options.budget_options
+@click.option("--gpu", type=options.PART, help="The part whose default space it shows [mi300x].")
+@click.option("-o", "--output", type=_PATH, default="run.toml", metavar="FILE", help="[run.toml]")
+@click.option("--force", is_flag=True, help="Replace the file if it exists.")
+def init(output: Path, force: bool, gpu: str | None, **values: Any) -> None:
+    """Write a commented run file for a server, from your own launch command."""
+    tables = options.to_server_tables(values)
+    if "server" not in tables:
+        raise InputError("give --from-command 'vllm serve …', or --framework and --model")
+    budget = {"time": values["time_s"], "trials": values["trials"], "strategy": values["strategy"]}
+    tables["search"] = tables.get("search", {}) | {n: v for n, v in budget.items() if v}
+    for note in template.write(output, tables, PARTS.get(gpu or ""), replace=force):
+        say(f"warning: {note}")
+    say(f"wrote {output}; check its load and limits, then: rocmtune-tui {shlex.quote(str(output))}")
+
+
+@click.command(name="try", context_settings={"ignore_unknown_options": True})
+@click.argument("folder", metavar="DIR", type=_PATH)
+@click.argument("trial", type=int)
+@click.argument("settings", nargs=-1, required=True, metavar="NAME=VALUE...")
+def try_settings(folder: Path, trial: int, settings: tuple[str, ...]) -> None:
+    """Queue a copy of a server trial, with some settings changed."""
+    say(client.send(folder, Edit(trial, settings_in(list(settings)))))
+
+
+@click.command(name="import")
+@click.argument("files", nargs=-1, required=True, metavar="FILE...", type=_PATH)
+@click.option(
+    "--session", type=_PATH, required=True, metavar="DIR", help="A server's, or a new one."
+)
+@click.option("--gpus", type=click.IntRange(min=1), help="How many GPUs gave these results [1].")
+def import_files(files: tuple[Path, ...], session: Path, gpus: int | None) -> None:
+    """Show result files of `vllm bench serve` as points of a session."""
+    say(import_results(files, session, gpus or 1))
+    if gpus is None:
+        say("warning: the files do not say how many GPUs ran; figures per GPU assume --gpus 1")
+
+
+@click.command()
+def notify() -> None:
+    """Send a test message to the addresses in $ROCMTUNE_NOTIFY."""
+    channels = notifying.channels()
+    if channels is None:
+        raise InputError(
+            f"${NOTIFY_VARIABLE} is not set; give it an address, such as ntfys://topic"
+        )
+    if not notifying.send(channels, "rocmtune", "Notifications work."):
+        raise RocmtuneError("the message was not delivered to every address")
+    say(f"sent to {len(channels)} address(es)")
+
+
+def show_plan(request: TuneRequest, part_name: str | None) -> None:
+    work = request.server_work()
+    if work is None:
+        raise InputError("--dry-run shows a server's plan; `rocmtune shapes` lists kernel targets")
+    run, gpus = work.description.run, len(work.description.gpus)
+    command, part = ServerCommand(run), PARTS[part_name or "mi300x"]
+    choices, _ = space.resolve(command, space.situation_on_part(run, part, gpus), None)
+    baseline = command.deployed({})
+    where = (
+        f" on {gpus} x {part.name} (it is fitted to the machine at the start)" * run.default_space
+    )
+    for note in work.description.notes:
+        say(f"warning: {note}")
+    loads = ", ".join(map(run.traffic.load_text, run.traffic.loads))
+    lines = [
+        f"baseline: {shlex.join([*map('='.join, baseline.env.items()), *baseline.argv])}",
+        f"load: {run.traffic.lengths_text} tokens at {loads}",
+        f"limits: {run.limits_text or 'none'}",
+        f"space{where}: {space.describe(command, choices) or 'empty'}",
+        Budget.assumed(run, Settings().overridden(work.overrides)).text(),
+    ]
+    click.echo(printable("\n".join(lines)))
+
+
+COMMANDS = [init, try_settings, import_files, notify]

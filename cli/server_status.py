@@ -1,0 +1,95 @@
+"""A server session's status, as a table for people and as JSON for scripts."""
+
+import dataclasses
+import shlex
+
+from rocmtune.cli import tables
+from rocmtune.cli.running import say
+from rocmtune.core.errors import RocmtuneError
+from rocmtune.core.formats.display import duration_text, first_line, shortened
+from rocmtune.core.serving import budget, logs, reports, script
+from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.session import points, ranking
+from rocmtune.core.session.records import Target, Trial
+from rocmtune.core.session.state import Session
+from rocmtune.core.session.summary import hardware_text
+
+
+def as_json(session: Session, target: Target) -> dict[str, object]:
+    standing, noise = ranking.standing(session, target), points.noise_of(session, target)
+    pairs = budget.Budget.of(session, target).pairs
+    return {
+        "outcome": reports.outcome_text(session, standing),
+        "best_trial": standing.best and standing.best.id,
+        "verdict": standing.verdict and dataclasses.asdict(standing.verdict),
+        "launches": len(session.launches),
+        "activity": reports.activity_text(session),
+        "noise": noise and noise.relative_sd,
+        "detectable_gain": noise
+        and budget.detectable_gain(noise.relative_sd, pairs, session.settings),
+        "front": [
+            {"trial": point.trial_id, "load": point.load, **point.metrics}
+            for point in points.front_of(session, target)
+        ],
+    }
+
+
+def as_text(session: Session, target: Target) -> str:
+    run, standing = points.server_of(target), ranking.standing(session, target)
+    shown = [*reversed(points.axes_of(run)), *reports.latency_metrics(run)]
+
+    def row(trial: Trial) -> list[str]:
+        point = points.operating_point_of(session, trial)
+        figures = [reports.number_text(point.metrics.get(m)) if point else "" for m in shown]
+        remarks = [reports.settings_text(session, trial), shortened(first_line(trial.failure), 90)]
+        return [
+            f"{'*' * trial.pinned}{trial.id}",
+            reports.stage_of(session, trial),
+            f"{point.load:g}" if point else "",
+            *figures,
+            reports.gain_text(session, trial),
+            ": ".join(filter(None, remarks)),
+        ]
+
+    header = [
+        "trial",
+        "state",
+        "load",
+        *(reports.label_of(session, m) for m in shown),
+        "gain",
+        "settings",
+    ]
+    where = f" on {hardware_text(session.run.environment)}" * points.has_command(target)
+    closing = [
+        f"{session.state}{where}: {target.name}, {standing.trials_used} trials, "
+        f"{len(session.launches)} launches, {duration_text(session.run.elapsed_s)}",
+        run.limits_text and f"limits: {run.limits_text}",
+        reports.activity_text(session),
+        budget.noise_text(session, target),
+        reports.outcome_text(session, standing),
+        session.run.failure or session.run.refusal,
+    ]
+    rows = [row(trial) for trial in reports.listed_trials(session, standing)]
+    return "\n".join([*tables.as_table([header, *rows]), "", *filter(None, closing)])
+
+
+def say_what_next(session: Session, target: Target) -> None:
+    if target.failure:
+        log = logs.path_of(session.folder, next(reversed(session.launches.values())))
+        raise RocmtuneError(f"{first_line(target.failure)}; see {log}")
+    if ranking.standing(session, target).replacement:
+        folder = shlex.quote(str(session.folder))
+        say(f"export its launch script: rocmtune export {folder} --format script -o serve.sh")
+
+
+def warn_of_script(session: Session, trial_id: int | None) -> None:
+    target = session.server_target
+    assert target is not None
+    trial = script.trial_to_export(session, target, trial_id)
+    verdict = session.verdicts.get(trial.id)
+    if trial.is_baseline and trial_id is None and not trial.pinned:
+        say("warning: nothing is proven faster, so this is the baseline; --trial names another")
+    elif not trial.is_baseline and (verdict is None or verdict.outcome != "faster"):
+        say(f"warning: trial {trial.id} is not proven faster than the baseline")
+    if lossy := ServerCommand(points.server_of(target)).lossy_changes(trial.params):
+        say(f"warning: {', '.join(lossy)} can change answers, which were not compared")

@@ -1,0 +1,188 @@
+"""What a server target needs next. It follows from the records alone, as a kernel's plan does."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from rocmtune.core.engine.planner import trials_left, waiting_trials
+from rocmtune.core.search.server_study import trials_since_the_front_moved
+from rocmtune.core.search.server_verdict import deserves_more_pairs
+from rocmtune.core.serving.budget import FEWEST_PAIRS, Budget
+from rocmtune.core.session import points, ranking
+from rocmtune.core.session.records import Launch, Stage, Target, TargetState, Trial
+from rocmtune.core.session.state import Session
+
+_RIVALS_BETWEEN_BASELINES = 3
+_ALTERNATIVE_LOAD_FROM = 0.9
+_STRAIN_BEYOND_DOUBT = 1.5
+
+
+@dataclass(frozen=True)
+class LaunchStep:
+    trial: Trial
+    stage: Stage
+    loads: tuple[float, ...]
+    repeat: int = 0
+    rival: Trial | None = None
+
+
+@dataclass(frozen=True)
+class JudgeStep:
+    trial: Trial
+    ours: list[Launch]
+    theirs: list[Launch]
+    repeat: int
+
+
+@dataclass(frozen=True)
+class ProposeStep:
+    pass
+
+
+@dataclass(frozen=True)
+class EndSearchStep:
+    by: Literal["time", "front"]
+
+
+Step = LaunchStep | JudgeStep | ProposeStep | EndSearchStep
+
+
+class Planner:
+    def __init__(self, session: Session, target: Target) -> None:
+        self._session, self._target, self._settings = session, target, session.settings
+        self._loads = points.server_of(target).traffic.loads
+        self._budget = Budget.of(session, target)
+        self._standing = ranking.standing(session, target)
+        baseline = self._standing.baseline
+        assert baseline is not None
+        self._baseline = baseline
+        limit_s = self._settings.time_s
+        self._left_s = float("inf") if limit_s is None else limit_s - session.run.elapsed_s
+
+    def plan(self, *, can_propose: bool) -> tuple[TargetState, Step | None]:
+        session, target = self._session, self._target
+        if self._baseline.is_pending:
+            step = LaunchStep(self._baseline, "coarse", self._loads)
+            return ("held", None) if self._baseline.paused else ("searching", step)
+        if search_step := self._search(can_propose):
+            return "searching", search_step
+        if relaunch := self._relaunch():
+            return "finalising", relaunch
+        if not self._baseline.paused and (confirmation := self._confirm()):
+            return "confirming", confirmation
+        is_held = any(t.is_pending and not session.is_pruned(t) for t in session.trials_of(target))
+        return "held" if is_held or (self._baseline.paused and self._confirm()) else "done", None
+
+    def _search(self, can_propose: bool) -> Step | None:
+        session, target = self._session, self._target
+        waiting = waiting_trials(session, target)
+        if asked := [trial for trial in waiting if trial.pinned or trial.by_operator]:
+            return LaunchStep(asked[0], "coarse", self._loads)
+        if target.search_ended_by:
+            return None
+        rivals = self._standing.trials_used - 1
+        may_propose = can_propose and trials_left(session, target) != 0
+        # It takes one rival to have anything to confirm.
+        reserve_s = self._budget.reserve_s if rivals else 0
+        if self._left_s < reserve_s + self._budget.launch_s:
+            return EndSearchStep("time") if waiting or may_propose else None
+
+        repeats = len(points.complete_launches(session, self._baseline, ["coarse"]))
+        is_due = rivals >= (repeats - 1) * _RIVALS_BETWEEN_BASELINES or not (waiting or may_propose)
+        if repeats < self._budget.baseline_repeats and is_due and not self._baseline.paused:
+            return LaunchStep(self._baseline, "coarse", self._loads, repeats)
+        if waiting:
+            return LaunchStep(waiting[0], "coarse", self._loads)
+        if not may_propose:
+            return None
+        patience = None if self._settings.strategy == "grid" else self._settings.patience
+        if patience and trials_since_the_front_moved(session, target) >= patience:
+            return EndSearchStep("front")
+        return ProposeStep()
+
+    @property
+    def _rivals(self) -> list[Trial]:
+        return [t for t in self._standing.ranked if not t.is_baseline and not t.paused]
+
+    def _relaunch(self) -> Step | None:
+        """The best of many noisy launches was lucky, so the leaders are each launched again."""
+        session = self._session
+        leaders = [trial for trial in self._rivals if ranking.is_ahead(session, trial, "coarse")]
+        leaders.sort(key=lambda t: ranking.search_merit(session, t, "coarse"), reverse=True)
+        needed_s = (2 * self._budget.pairs + 1) * self._budget.launch_s
+        leaders = leaders[: self._budget.relaunches if self._left_s >= needed_s else 0]
+        pins = [trial for trial in self._rivals if trial.pinned]
+        untimed = [trial for trial in pins + leaders if "precise" not in trial.results]
+        return LaunchStep(untimed[0], "precise", self._loads) if untimed else None
+
+    def _confirm(self) -> Step | None:
+        """The leader, and while none is proven the next; or the fastest pin alone."""
+        session = self._session
+        finalists = [trial for trial in self._rivals if trial.pinned][:1]
+        if not finalists:
+            hopefuls = [trial for trial in self._rivals if ranking.is_ahead(session, trial)]
+            relaunched = [trial for trial in hopefuls if "precise" in trial.results]
+            finalists = (relaunched or hopefuls[:1])[: self._settings.server_finalists]
+        for trial in finalists:
+            if step := self._next_in_confirmation(trial):
+                return step
+            verdict = session.verdicts.get(trial.id)
+            # One that is behind a leader which could not be proven has less chance still.
+            if verdict is None or verdict.outcome == "faster" or self._is_too_close(trial):
+                return None
+        return None
+
+    def _is_too_close(self, trial: Trial) -> bool:
+        verdict = self._session.verdicts[trial.id]
+        return verdict.outcome == "inconclusive" and verdict.note is None
+
+    def _next_in_confirmation(self, trial: Trial) -> Step | None:
+        ours, theirs = (
+            [
+                launch
+                for launch in points.complete_launches(self._session, side, ["confirm"])
+                if launch.rival_id == trial.id
+            ]
+            for side in (trial, self._baseline)
+        )
+        verdict, pairs = self._session.verdicts.get(trial.id), min(len(ours), len(theirs))
+        repeat, judged_pairs = (verdict.repeat + 1, verdict.pairs) if verdict else (0, 0)
+        if verdict and not (
+            repeat < self._settings.confirm_rounds
+            and deserves_more_pairs(verdict, self._budget.pairs, self._settings.margin)
+        ):
+            return None
+        taken = ours + theirs
+        loads = tuple(r.load for r in taken[0].results) if taken else self._loads_to_confirm(trial)
+        if len(ours) != len(theirs):
+            side = trial if len(ours) < len(theirs) else self._baseline
+            return LaunchStep(side, "confirm", loads, pairs, trial)
+
+        launch_s = (
+            sum(each.wall_s for each in taken) / len(taken) if taken else self._budget.launch_s
+        )
+        # A confirmation that has begun may overrun by one launch, since two pairs prove nothing.
+        launches = 2 * max(1, FEWEST_PAIRS - pairs) - (0 < pairs < FEWEST_PAIRS)
+        has_time = trial.pinned or self._left_s >= launches * launch_s
+        if pairs < judged_pairs + self._budget.pairs and has_time:
+            # AB, BA, AB: a steady drift then favours neither.
+            return LaunchStep(
+                trial if pairs % 2 else self._baseline, "confirm", loads, pairs, trial
+            )
+        if pairs >= FEWEST_PAIRS and pairs > judged_pairs:
+            return JudgeStep(trial, ours, theirs, repeat)
+        return None
+
+    def _loads_to_confirm(self, trial: Trial) -> tuple[float, ...]:
+        """Both sides run each one's best load, and any that may in truth be the baseline's best."""
+        objective = self._target.objective
+        ours = points.operating_point_of(self._session, trial, points.SEARCH_STAGES)
+        swept = points.points_of(self._session, self._baseline, points.SEARCH_STAGES)
+        theirs = points.operating_point(swept, objective)
+        assert ours is not None and theirs is not None
+        least = _ALTERNATIVE_LOAD_FROM * theirs.metrics.get(objective, 0)
+        others = [
+            point.load
+            for point in swept
+            if point.metrics.get(objective, 0) >= least and point.strain < _STRAIN_BEYOND_DOUBT
+        ]
+        return tuple(sorted({ours.load, theirs.load, *others}))

@@ -1,0 +1,114 @@
+"""Turns a launch's end into records and events, and a confirmation's launches into a verdict."""
+
+from collections.abc import Sequence
+
+from rocmtune.core.engine.servers.planner import JudgeStep
+from rocmtune.core.formats.display import first_line
+from rocmtune.core.search import mutation, server_verdict
+from rocmtune.core.serving import budget, reports
+from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.serving.memory_failures import MemoryFailures
+from rocmtune.core.session import points
+from rocmtune.core.session.records import FailureKind, Launch, Measurement, Target, Trial
+from rocmtune.core.session.store import Writer
+from rocmtune.core.session.summary import verdict_text
+
+_FAILURE_KINDS: dict[str | None, FailureKind] = {
+    **dict.fromkeys(("no room", "out of memory", "occupied"), "memory"),
+    "timeout": "timeout",
+    "fault": "crash",
+    "other": "crash",
+}
+
+
+class LaunchRecorder:
+    def __init__(self, writer: Writer) -> None:
+        self._writer, self._session = writer, writer.session
+        self._warned_of: set[str] = set()
+
+    def warn_once(self, topic: str, text: str) -> None:
+        if topic not in self._warned_of:
+            self._warned_of.add(topic)
+            self._writer.log(text, "warning")
+
+    def begin(self, launch: Launch, trial: Trial) -> None:
+        if trial.is_pending:
+            trial.state = "running"
+        self._writer.save(trial, launch)
+
+    def finish(self, target: Target, launch: Launch, measurements: Sequence[Measurement]) -> None:
+        trial = self._session.trials[launch.trial_id]
+        with self._writer.transaction():
+            self._writer.save(launch)
+            if launch.state == "complete":
+                self._complete(target, trial, launch)
+                self._writer.save(*measurements)
+            elif launch.state == "failed":
+                self._fail(target, trial, launch)
+            elif trial.state == "running":
+                trial.state = "queued"
+                self._writer.save(trial)
+            is_news = launch.stage == "coarse" and launch.state != "cancelled"
+            if is_news and self._session.settings.strategy == "mutate":
+                self._log_decision(target, trial)
+
+    def judge(self, target: Target, step: JudgeStep) -> None:
+        session = self._session
+        rivals = [each.rival_id for each in session.launches.values() if each.rival_id]
+        judged_before = list(dict.fromkeys(rivals)).index(step.trial.id)
+        verdict = server_verdict.judge(
+            points.server_of(target),
+            step.ours,
+            step.theirs,
+            alpha=budget.alpha_for(session.settings, judged_before),
+            margin=session.settings.margin,
+            repeat=step.repeat,
+        )
+        with self._writer.transaction():
+            self._writer.save(verdict)
+            self._writer.log(f"trial {verdict.trial_id} is {verdict_text(verdict)}")
+
+    def _complete(self, target: Target, trial: Trial, launch: Launch) -> None:
+        run = points.server_of(target)
+        point = points.operating_point(points.pooled(run, [launch]), run.objective)
+        assert point is not None
+        trial.state, trial.results[launch.stage] = "complete", point.metrics
+        self._writer.save(trial)
+        cut = f"; cut short: {launch.cut}" if launch.cut else ""
+        figures = reports.point_text(self._session, point)
+        self._writer.log(f"{reports.launch_text(self._session, launch)}: {figures}{cut}")
+        if trial.is_baseline and launch.stage == "coarse":
+            noise = budget.noise_text(self._session, target)
+            self._writer.log(noise or budget.Budget.of(self._session, target).text())
+
+    def _fail(self, target: Target, trial: Trial, launch: Launch) -> None:
+        headline = first_line(launch.failure)
+        ended = [each for each in self._session.launches_of(trial) if each.state != "cancelled"]
+        if trial.is_baseline and trial.state == "complete":
+            # It has run before, so one failure must not cost the night.
+            if ended[-2].state == "complete":
+                self._writer.log(
+                    f"the baseline failed, and is launched again: {headline}", "warning"
+                )
+                return
+        else:
+            trial.state, trial.failure = "failed", launch.failure
+            trial.failure_kind = _FAILURE_KINDS.get(launch.cause, "error")
+            self._writer.save(trial)
+        if trial.is_baseline:
+            target.state, target.failure = "failed", f"the baseline failed: {launch.failure}"
+            self._writer.save(target)
+            self._writer.log(f"the baseline failed: {headline}", "error")
+            return
+        self._writer.log(
+            f"{reports.launch_text(self._session, launch)} failed: {headline}", "warning"
+        )
+        command = ServerCommand(points.server_of(target))
+        if trial.id in MemoryFailures(self._session, target, command).trial_ids:
+            self._writer.log(f"nothing that asks as much memory as trial {trial.id} will be tried")
+
+    def _log_decision(self, target: Target, trial: Trial) -> None:
+        for decision in mutation.decisions(self._session, target):
+            if decision.trial is trial:
+                verb = "kept" if decision.is_kept else "discarded"
+                self._writer.log(f"{verb} trial {trial.id}: {decision.reason}")

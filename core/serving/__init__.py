@@ -1,0 +1,1 @@
+"""Inference servers: their commands, their processes, and the load that measures them."""

@@ -1,0 +1,30 @@
+"""The serving frameworks. A new one is a module here, and an entry below."""
+
+from collections.abc import Sequence
+
+from rocmtune.core.serving.adapters.adapter import Adapter
+from rocmtune.core.serving.adapters.atom import ATOM
+from rocmtune.core.serving.adapters.llama_cpp import LLAMA_CPP
+from rocmtune.core.serving.adapters.sglang import SGLANG
+from rocmtune.core.serving.adapters.vllm import VLLM
+
+TEMPLATE = Adapter(
+    name="command",
+    title="server",
+    marker=r"(?s:.*)",
+    help_flags=(),
+    typical_start_s=60.0,
+)
+"""Any program that streams OpenAI completions, with {port} in its command."""
+
+ADAPTERS = {adapter.name: adapter for adapter in (VLLM, SGLANG, ATOM, LLAMA_CPP, TEMPLATE)}
+
+
+def detect(command: Sequence[str]) -> Adapter:
+    """By the earliest marker, as a model's folder may be named after another framework."""
+    found = [
+        (start, adapter)
+        for adapter in ADAPTERS.values()
+        if adapter is not TEMPLATE and (start := adapter.first_argument(command))
+    ]
+    return min(found, key=lambda pair: pair[0])[1] if found else TEMPLATE

@@ -1,0 +1,97 @@
+"""What rocmtune must know of one serving framework. Everything else is shared."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from rocmtune.core.serving.words import Dialect
+from rocmtune.core.session.server_run import ModelTraits, Setting
+
+Choices = dict[str, Sequence[Setting]]
+"""By role, flag or variable."""
+
+ROLES = (
+    *("tp", "pp", "dp", "ep", "max_seqs", "max_batched_tokens", "memory_fraction", "context"),
+    *("block_size", "kv_dtype", "attention", "aiter", "speculative", "quantised_all_reduce"),
+)
+"""Names that mean the same for every framework that has them."""
+
+
+@dataclass(frozen=True)
+class Situation:
+    """What a default space is cut to."""
+
+    is_amd: bool
+    is_gpu: bool
+    gpus: int
+    memory_gib: float
+    cores: int
+    most_streams: int
+    has_real_prompts: bool
+    traits: ModelTraits
+
+    @property
+    def tensor_parallel_sizes(self) -> list[int]:
+        return [size for size in (1, 2, 4, 8) if size <= self.gpus]
+
+    @property
+    def sequence_limits(self) -> list[int]:
+        """Past the highest load, a limit only costs memory and graphs to capture."""
+        enough = 1 << (self.most_streams - 1).bit_length()
+        return sorted({max(enough // 2, 1), enough, 2 * enough})
+
+    @property
+    def token_budgets(self) -> list[int]:
+        """MI325X and MI355X have the memory for one step more than MI300X."""
+        if not self.is_gpu:
+            return [256, 1024, 4096]
+        return [2048, 4096, 8192, 16384, 32768, *([65536] if self.memory_gib > 200 else [])]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adapter:
+    name: str
+    title: str
+    marker: str
+    """Matches the word of a command after which the server's own arguments begin."""
+    program: Sequence[str] = ()
+    """The usual command, up to the model."""
+    model_flags: Sequence[str] = ("--model",)
+    port_flag: str = "--port"
+    internal_port_flag: str | None = None
+    help_flags: Sequence[str] = ("--help",)
+    """Tried in turn."""
+    version_routes: Mapping[str, str] = field(default_factory=dict)
+    roles: Mapping[str, str] = field(default_factory=dict)
+    """The flag or variable that fills each role."""
+    role_values: Mapping[str, Mapping[Setting, Setting]] = field(default_factory=dict)
+    """The framework's own spelling of common values, such as fp8."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    switches: Sequence[str] = ()
+    env_prefixes: tuple[str, ...] = ()
+    tuning_env: Mapping[str, str] = field(default_factory=dict)
+    request: Mapping[str, object] = field(default_factory=dict)
+    blank_replies_allowed: float = 0.0
+    """The share that may have tokens but no text, where special tokens cannot be shown."""
+    typical_start_s: float = 180.0
+    default_space: Callable[[Situation], Choices] = lambda situation: {}
+    first_tries: Sequence[Mapping[str, Setting]] = ()
+    """Changes, by role, that usually gain the most. Those outside the space are passed over."""
+    is_coherent: Callable[[Mapping[str, Setting]], bool] = lambda by_role: True
+
+    @cached_property
+    def dialect(self) -> Dialect:
+        return Dialect(self.aliases, frozenset(self.switches))
+
+    def first_argument(self, command: Sequence[str]) -> int | None:
+        """Its index, past wrappers such as numactl and python; None in another's command."""
+        for index, word in enumerate(command):
+            if re.fullmatch(self.marker, word):
+                return index + 1 + (list(command[index + 1 : index + 2]) == ["serve"])
+        return None
+
+
+def number(by_role: Mapping[str, Setting], role: str, otherwise: int = 1) -> float:
+    value = by_role.get(role)
+    return value if isinstance(value, int | float) else otherwise

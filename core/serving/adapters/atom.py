@@ -1,0 +1,63 @@
+"""ROCm's ATOM. Flags and variables are those of August 2026, in the spelling of older builds."""
+
+from rocmtune.core.serving.adapters.adapter import Adapter, Choices, Situation, number
+from rocmtune.core.session.server_run import UNSET
+
+
+def _default_space(situation: Situation) -> Choices:
+    traits = situation.traits
+    space: Choices = {
+        "tp": situation.tensor_parallel_sizes,
+        "max_batched_tokens": situation.token_budgets,
+        "max_seqs": situation.sequence_limits,
+        "memory_fraction": [0.85, 0.95],
+        "kv_dtype": ["fp8"],
+        "ATOM_USE_TRITON_GEMM": [1],
+    }
+    if traits.has_experts:
+        space["ATOM_DUAL_STREAM_MOE_TOKEN_THRESHOLD"] = [0, 256]
+    if situation.gpus > 1:
+        space |= {"ATOM_ENABLE_ALLREDUCE_RMSNORM_FUSION": [0], "quantised_all_reduce": ["INT4"]}
+        if traits.has_experts:
+            space["ep"] = [True]
+    if situation.has_real_prompts and traits.has_draft_layers:
+        space["speculative"] = ["mtp"]
+    return space
+
+
+ATOM = Adapter(
+    name="atom",
+    title="ATOM",
+    marker=r"atom\.entrypoints\.[\w.]+",
+    program=("python3", "-m", "atom.entrypoints.openai_server", "--model"),
+    port_flag="--server-port",
+    internal_port_flag="--port",
+    roles={
+        "tp": "--tensor-parallel-size",
+        "pp": "--pipeline-parallel-size",
+        "dp": "--data-parallel-size",
+        "ep": "--enable-expert-parallel",
+        "max_seqs": "--max-num-seqs",
+        "max_batched_tokens": "--max-num-batched-tokens",
+        "memory_fraction": "--gpu-memory-utilization",
+        "context": "--max-model-len",
+        "block_size": "--block-size",
+        "kv_dtype": "--kv_cache_dtype",
+        "speculative": "--method",
+        "quantised_all_reduce": "AITER_QUICK_REDUCE_QUANTIZATION",
+    },
+    role_values={"speculative": {"off": UNSET}},
+    aliases={
+        "-tp": "--tensor-parallel-size",
+        "-pp": "--pipeline-parallel-size",
+        "-dp": "--data-parallel-size",
+        "--kv-cache-dtype": "--kv_cache_dtype",
+    },
+    switches=("--enable-expert-parallel", "--enforce-eager", "--trust-remote-code"),
+    env_prefixes=("ATOM_",),
+    blank_replies_allowed=0.1,
+    default_space=_default_space,
+    is_coherent=lambda by_role: (
+        by_role.get("ep") is not True or number(by_role, "tp") * number(by_role, "dp") > 1
+    ),
+)

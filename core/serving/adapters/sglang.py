@@ -1,0 +1,68 @@
+"""SGLang. Flags and variables are those of release 1.0."""
+
+from rocmtune.core.serving.adapters.adapter import Adapter, Choices, Situation, number
+from rocmtune.core.session.server_run import UNSET
+
+
+def _default_space(situation: Situation) -> Choices:
+    space: Choices = {}
+    if situation.is_amd:
+        space |= {"aiter": [0, 1], "attention": ["aiter", "triton"]}
+    space["max_batched_tokens"] = situation.token_budgets
+    space["max_seqs"] = situation.sequence_limits
+    if situation.is_gpu:
+        space["tp"] = situation.tensor_parallel_sizes
+        # Unlike vLLM's fraction, this one leaves activations and graphs out.
+        space["memory_fraction"] = [0.8, 0.85, 0.9]
+        space["kv_dtype"] = ["fp8"]
+    if situation.gpus > 1 and situation.traits.has_experts:
+        space["ep"] = situation.tensor_parallel_sizes
+    if situation.is_amd and situation.gpus > 1:
+        space["quantised_all_reduce"] = ["INT4"]
+    if situation.has_real_prompts and situation.traits.has_draft_layers:
+        space["speculative"] = ["mtp"]
+    return space
+
+
+SGLANG = Adapter(
+    name="sglang",
+    title="SGLang",
+    marker=r"(.*/)?sglang|sglang\.launch_server",
+    program=("python3", "-m", "sglang.launch_server", "--model-path"),
+    model_flags=("--model-path",),
+    version_routes={"/server_info": "version", "/get_server_info": "version"},
+    roles={
+        "tp": "--tensor-parallel-size",
+        "pp": "--pipeline-parallel-size",
+        "dp": "--data-parallel-size",
+        "ep": "--ep-size",
+        "max_seqs": "--max-running-requests",
+        "max_batched_tokens": "--chunked-prefill-size",
+        "memory_fraction": "--mem-fraction-static",
+        "context": "--context-length",
+        "block_size": "--page-size",
+        "kv_dtype": "--kv-cache-dtype",
+        "attention": "--attention-backend",
+        "aiter": "SGLANG_USE_AITER",
+        "speculative": "--speculative-algorithm",
+        "quantised_all_reduce": "ROCM_QUICK_REDUCE_QUANTIZATION",
+    },
+    role_values={
+        "kv_dtype": {"fp8": "fp8_e4m3"},
+        "speculative": {"off": UNSET, "ngram": "NGRAM", "mtp": "NEXTN"},
+    },
+    aliases={
+        "--model": "--model-path",
+        **dict.fromkeys(("--tp", "--tp-size"), "--tensor-parallel-size"),
+        **dict.fromkeys(("--pp", "--pp-size"), "--pipeline-parallel-size"),
+        **dict.fromkeys(("--dp", "--dp-size"), "--data-parallel-size"),
+        **dict.fromkeys(("--ep", "--expert-parallel-size"), "--ep-size"),
+    },
+    switches=("--trust-remote-code", "--disable-radix-cache", "--enable-dp-attention"),
+    env_prefixes=("SGLANG_", "SGL_"),
+    tuning_env={"SGLANG_HOST_IP": "127.0.0.1"},
+    request={"skip_special_tokens": False},
+    default_space=_default_space,
+    first_tries=({"aiter": 1}, {"aiter": 1, "attention": "aiter"}),
+    is_coherent=lambda by_role: number(by_role, "tp") % max(number(by_role, "ep"), 1) == 0,
+)

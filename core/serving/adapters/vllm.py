@@ -1,0 +1,96 @@
+"""vLLM. Flags and variables are those of releases 0.32 to 0.35."""
+
+from collections.abc import Mapping
+
+from rocmtune.core.serving.adapters.adapter import Adapter, Choices, Situation, number
+from rocmtune.core.session.server_run import UNSET, Setting
+
+
+def _default_space(situation: Situation) -> Choices:
+    traits = situation.traits
+    space: Choices = {}
+    if situation.is_amd:
+        space["aiter"] = [0, 1]
+        space["attention"] = (
+            ["ROCM_AITER_MLA", "TRITON_MLA"]
+            if traits.has_latent_attention
+            else ["ROCM_AITER_FA", "ROCM_AITER_UNIFIED_ATTN", "TRITON_ATTN"]
+        )
+    space["max_batched_tokens"] = situation.token_budgets
+    space["max_seqs"] = situation.sequence_limits
+    if situation.is_gpu:
+        space["tp"] = situation.tensor_parallel_sizes
+        space["memory_fraction"] = [0.85, 0.95]
+        space["kv_dtype"] = ["fp8"]
+    if situation.gpus > 1 and traits.has_experts:
+        space |= {"ep": [True], "dp": situation.tensor_parallel_sizes}
+    if situation.is_amd and situation.gpus > 1:
+        space["quantised_all_reduce"] = ["INT4"]
+    if situation.has_real_prompts:
+        space["speculative"] = ["mtp" if traits.has_draft_layers else "ngram"]
+    return space
+
+
+def _is_coherent(by_role: Mapping[str, Setting]) -> bool:
+    lacks_aiter = "AITER" in str(by_role.get("attention")) and by_role.get("aiter") in (0, UNSET)
+    spreads_nothing = (
+        by_role.get("ep") is True and number(by_role, "tp") * number(by_role, "dp") < 2
+    )
+    holds_a_step = number(by_role, "max_batched_tokens", 1 << 30) >= number(by_role, "max_seqs")
+    return holds_a_step and not lacks_aiter and not spreads_nothing
+
+
+VLLM = Adapter(
+    name="vllm",
+    title="vLLM",
+    marker=r"(.*/)?vllm|vllm\.entrypoints\.[\w.]+",
+    program=("vllm", "serve"),
+    help_flags=("--help=all", "--help"),
+    version_routes={"/version": "version"},
+    roles={
+        "tp": "--tensor-parallel-size",
+        "pp": "--pipeline-parallel-size",
+        "dp": "--data-parallel-size",
+        "ep": "--enable-expert-parallel",
+        "max_seqs": "--max-num-seqs",
+        "max_batched_tokens": "--max-num-batched-tokens",
+        "memory_fraction": "--gpu-memory-utilization",
+        "context": "--max-model-len",
+        "block_size": "--block-size",
+        "kv_dtype": "--kv-cache-dtype",
+        "attention": "--attention-backend",
+        "aiter": "VLLM_ROCM_USE_AITER",
+        "speculative": "--speculative-config",
+        "quantised_all_reduce": "VLLM_ROCM_QUICK_REDUCE_QUANTIZATION",
+    },
+    role_values={
+        "kv_dtype": {"bf16": "bfloat16"},
+        "speculative": {
+            "off": UNSET,
+            "ngram": '{"method":"ngram","num_speculative_tokens":3,"prompt_lookup_max":4}',
+            "mtp": '{"method":"mtp","num_speculative_tokens":1}',
+        },
+    },
+    aliases={
+        "-tp": "--tensor-parallel-size",
+        "-pp": "--pipeline-parallel-size",
+        "-dp": "--data-parallel-size",
+        "-ep": "--enable-expert-parallel",
+        "-sc": "--speculative-config",
+        "-q": "--quantization",
+    },
+    switches=(
+        *("--enable-expert-parallel", "--enforce-eager", "--trust-remote-code"),
+        *("--enable-prefix-caching", "--no-enable-prefix-caching", "--async-scheduling"),
+    ),
+    env_prefixes=("VLLM_",),
+    tuning_env={"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"},
+    request={"skip_special_tokens": False},
+    default_space=_default_space,
+    first_tries=(
+        {"aiter": 1},
+        {"aiter": 1, "attention": "ROCM_AITER_FA"},
+        {"aiter": 1, "attention": "ROCM_AITER_UNIFIED_ATTN"},
+    ),
+    is_coherent=_is_coherent,
+)

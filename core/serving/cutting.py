@@ -1,0 +1,56 @@
+"""When the rest of a launch's sweep is not worth its time."""
+
+from collections.abc import Sequence
+
+from rocmtune.core.session import points
+from rocmtune.core.session.points import Point
+from rocmtune.core.session.records import LoadResult
+from rocmtune.core.session.server_run import ServerRun, metric_label
+
+_LOADS_BEHIND = 2
+_CLOSING_FROM = 0.05
+_NOISES_BEHIND = 3
+_LONGEST_LOAD_IN_BASELINES = 5
+_SLACK_S = 30.0
+
+
+def past_a_limit(run: ServerRun, result: LoadResult, hopeless: float) -> str | None:
+    """Latency only grows with load."""
+    for metric, limit_ms in run.limits_ms.items():
+        if result.metrics.get(metric, 0) > limit_ms * (1 + hopeless):
+            return (
+                f"{metric_label(metric)} is {result.metrics[metric]:.0f} at "
+                f"{run.traffic.load_text(result.load)}, past its limit of {limit_ms:g}"
+            )
+    return None
+
+
+def far_behind(
+    run: ServerRun,
+    results: Sequence[LoadResult],
+    baseline: Sequence[Point],
+    hopeless: float,
+    noise: float,
+) -> str | None:
+    """On both axes, at two loads, and not catching up: some settings only pay under high load."""
+    theirs = {point.load: point.metrics for point in baseline}
+    axes = points.axes_of(run)
+    latest = results[-_LOADS_BEHIND:]
+    if len(latest) < _LOADS_BEHIND or not all(
+        theirs.get(result.load, {}).get(axis) for result in latest for axis in axes
+    ):
+        return None
+    ratios = [max(r.metrics.get(axis, 0) / theirs[r.load][axis] for axis in axes) for r in latest]
+    gap = max(hopeless, _NOISES_BEHIND * noise)
+    if max(ratios) < 1 - gap and ratios[-1] < ratios[0] + _CLOSING_FROM:
+        at = run.traffic.load_text(results[-1].load)
+        return f"{1 - ratios[-1]:.0%} behind the baseline at {at}, and not catching up"
+    return None
+
+
+def longest_load_s(baseline: Sequence[Point], load: float, gpu_ratio: float) -> float | None:
+    """`gpu_ratio` is the baseline's GPUs over the trial's, which may rightly make it slower."""
+    durations = [point.metrics["duration_s"] for point in baseline if point.load == load]
+    if not durations:
+        return None
+    return _LONGEST_LOAD_IN_BASELINES * max(1.0, gpu_ratio) * durations[0] + _SLACK_S

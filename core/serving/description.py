@@ -1,0 +1,285 @@
+"""From a run file and flags to a checked `ServerRun`."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.formats.display import first_line, parse_duration_s
+from rocmtune.core.formats.inputs import read_model
+from rocmtune.core.serving import adapters, prompts, secrets, shell_words, space, words
+from rocmtune.core.serving.adapters.adapter import Adapter
+from rocmtune.core.serving.command import VISIBILITY_VARIABLES, ServerCommand
+from rocmtune.core.serving.run_file import SearchTable, Source, Tables, suggestion
+from rocmtune.core.session import places
+from rocmtune.core.session.records import Target
+from rocmtune.core.session.server_run import LATENCY, OBJECTIVES, ModelTraits, ServerRun, Traffic
+from rocmtune.core.session.settings import Settings
+
+_LIMITS = [f"{kind}_{s}_ms" for kind in ("ttft", "tpot", "itl", "e2e") for s in ("mean", "p99")]
+_MOST_GPUS = 64
+
+
+@dataclass(frozen=True)
+class Description:
+    run: ServerRun
+    overrides: dict[str, object]
+    gpus: list[int]
+    notes: list[str]
+
+    def target(self, source: str) -> Target:
+        run = self.run
+        model = run.model.rstrip("/").rpartition("/")[2].removesuffix(".gguf")
+        return Target(
+            family="server",
+            spec={"identity": places.digest(repr(run.identity()).encode())},
+            name=f"{run.framework} {model} {run.traffic.lengths_text}",
+            source=source,
+            objective=run.objective,
+            maximize=True,
+            device_count=len(self.gpus),
+            server=run,
+        )
+
+
+def describe(path: Path | None, given: Tables) -> Description:
+    source = Source(path, given)
+    server, search = source.tables.server, source.tables.search
+    home = path.parent.absolute() if path else Path.cwd()
+    folder = (home / os.path.expanduser(server.folder)).resolve()  # noqa: PTH111
+    if not folder.is_dir():
+        raise source.error("server", "folder", f"there is no folder {folder}")
+    if search.objective not in OBJECTIVES:
+        hint = suggestion(search.objective, list(OBJECTIVES))
+        raise source.error("search", "objective", f"no objective {search.objective!r}; {hint}")
+
+    notes: list[str] = []
+    adapter, argv, env = _command(source)
+    masks = {name: env.pop(name) for name in VISIBILITY_VARIABLES if name in env}
+    secret_env = tuple(name for name in env if secrets.is_secret(name))
+    for name in secret_env:
+        del env[name]
+        if name not in os.environ and name not in secrets.API_KEY_VARIABLES:
+            notes.append(f"{name} is a secret, so it is not stored; export it before you tune")
+    run = ServerRun(
+        framework=adapter.name,
+        model=_model(source, adapter, argv),
+        command=tuple(argv),
+        env=env,
+        secret_env=secret_env,
+        folder=str(folder),
+        traffic=_traffic(source, home),
+        limits_ms=_limits(source),
+        objective=search.objective,
+        default_space=not source.tables.space
+        if search.default_space is None
+        else search.default_space,
+        allow_lossy=search.allow_lossy,
+        check_flags=server.check_flags,
+    )
+    reads = ServerCommand(run).reads
+    inherited = {name: value for name, value in os.environ.items() if reads(name)}
+    run = run.model_copy(update={"inherited_env": inherited, "traits": _traits(run, notes)})
+    run = run.model_copy(update={"space": _space(source, ServerCommand(run))})
+    _check_space(source, ServerCommand(run), notes)
+    gpus = _gpus(source, ServerCommand(run), masks)
+    overrides = _overrides(source)
+    if gpus != [0]:
+        overrides.setdefault("device", ",".join(map(str, gpus)))
+    return Description(run, overrides, gpus, notes)
+
+
+def _command(source: Source) -> tuple[Adapter, list[str], dict[str, str]]:
+    server = source.tables.server
+    named = None
+    if server.framework is not None:
+        named = adapters.ADAPTERS.get(server.framework.lower())
+        if named is None:
+            hint = suggestion(server.framework, list(adapters.ADAPTERS))
+            raise source.error("server", "framework", f"no framework {server.framework!r}; {hint}")
+    env: dict[str, str] = {}
+    with source.at("server", "command"):
+        if isinstance(server.command, str):
+            argv, env = shell_words.split(server.command)
+        elif server.command is not None:
+            argv = secrets.withheld(server.command)
+        elif named and named.program and server.model:
+            argv = [*named.program, server.model]
+        else:
+            raise InputError("give the server's command, or a framework and a model")
+        shell_words.check_program(argv)
+        adapter = named or adapters.detect(argv)
+        if adapter is adapters.TEMPLATE and "{port}" not in " ".join(
+            [*argv, *map(str, server.env.values()), *env.values()]
+        ):
+            raise InputError(
+                "this is not a vLLM, SGLang, ATOM or llama.cpp command; name its framework, or "
+                "write {host} and {port} where it takes its address"
+            )
+    env |= {n: str(int(v) if isinstance(v, bool) else v) for n, v in server.env.items()}
+    return adapter, argv, env
+
+
+def _model(source: Source, adapter: Adapter, argv: list[str]) -> str:
+    named = source.tables.server.model
+    arguments = argv[adapter.first_argument(argv) or 1 :]
+    found = [adapter.dialect.value_of(arguments, flag) for flag in adapter.model_flags]
+    if adapter is not adapters.TEMPLATE:
+        taken = {i for use in adapter.dialect.uses(arguments) for i in range(use.start, use.end)}
+        found += [word for index, word in enumerate(arguments) if index not in taken][:1]
+    in_command = next((str(value) for value in found if isinstance(value, str)), "{model}")
+    if named and in_command not in ("{model}", named) and adapter is not adapters.TEMPLATE:
+        cause = f"the command serves {in_command}, not {named}; write {{model}} in it"
+        raise source.error("server", "model", cause)
+    if not named and any("{model}" in word for word in argv):
+        raise source.error("server", "command", "the command has {model}, but no model is given")
+    return named or in_command.replace("{model}", "model")
+
+
+def _traits(run: ServerRun, notes: list[str]) -> ModelTraits:
+    if "tp" not in adapters.ADAPTERS[run.framework].roles:
+        return ModelTraits()
+    local = Path(run.folder) / run.model
+    try:
+        config = read_model(str(local) if os.path.lexists(local) else run.model)
+        return ModelTraits(
+            attention_heads=config.optional("num_attention_heads") or None,
+            has_experts=config.experts > 0,
+            has_latent_attention=config.optional("kv_lora_rank") > 0,
+            has_draft_layers=config.optional("num_nextn_predict_layers", "mtp_num_hidden_layers")
+            > 0,
+        )
+    except InputError as error:
+        cause = first_line(str(error)).partition(" (")[0]
+        notes.append(
+            f"the default space takes the model for a dense one, as its config is unread: {cause}"
+        )
+        return ModelTraits()
+
+
+def _traffic(source: Source, home: Path) -> Traffic:
+    load = source.tables.load
+    for first, second in (("concurrency", "rate"), ("input_tokens", "prompts")):
+        if {first, second} <= load.model_fields_set:
+            raise source.error("load", second, f"give {first} or {second}, not both")
+    path = digest = None
+    if load.prompts is not None:
+        path = home / os.path.expanduser(load.prompts)  # noqa: PTH111
+        digest = places.digest(json.dumps(prompts.read_prompts(path)).encode())
+    try:
+        json.dumps(load.request, allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise source.error("load", "request", f"request: {error}") from None
+    return Traffic(
+        input_tokens=None if path else load.input_tokens,
+        prompts=str(path) if path else None,
+        prompts_digest=digest,
+        is_open_loop=load.rate is not None,
+        loads=tuple(sorted(set(load.rate or load.concurrency))),
+        **load.model_dump(
+            include={
+                "output_tokens",
+                "length_spread",
+                "requests_per_stream",
+                "duration_s",
+                "request",
+            }
+        ),
+    )
+
+
+def _limits(source: Source) -> dict[str, float]:
+    found = {}
+    for name, limit_ms in source.tables.limits.items():
+        metric = name.replace("_median_", "_p50_")
+        metric = metric.replace("_ms", "_mean_ms") if metric.count("_") == 1 else metric
+        if not LATENCY.fullmatch(metric):
+            raise source.error("limits", name, f"no limit {name!r}; {suggestion(name, _LIMITS)}")
+        found[metric] = limit_ms
+    return found
+
+
+def _space(source: Source, command: ServerCommand) -> space.Choices:
+    found = {}
+    for name, values in source.tables.space.items():
+        with source.at("space", name):
+            setting = command.setting_named(name)
+            if setting in found:
+                raise InputError(f"{setting} is in the space twice")
+            found[setting] = tuple(command.spelled(setting, value) for value in values)
+            check_values(command, setting, found[setting])
+    for placeholder in command.placeholders:
+        if placeholder not in found:
+            cause = f"{placeholder} needs its values under [space], the present one first"
+            raise source.error("server", "command", cause)
+    return found
+
+
+def check_values(command: ServerCommand, setting: str, values: tuple[object, ...]) -> None:
+    role = command.role_of(setting)
+    takes_a_count = role in ("tp", "pp", "dp", "max_seqs", "block_size") or setting == "--ep-size"
+    for value in values:
+        if value == "default":
+            continue
+        if takes_a_count and (type(value) is not int or value < 1):
+            raise InputError(f"{command.label(setting)} takes whole numbers from 1, not {value!r}")
+        if role == "memory_fraction" and not (isinstance(value, int | float) and 0 < value <= 1):
+            raise InputError(f"memory_fraction takes fractions up to 1, not {value!r}")
+        if setting in command.adapter.switches and not isinstance(value, bool):
+            raise InputError(f"{command.label(setting)} takes true or false, not {value!r}")
+        if isinstance(value, str) and (
+            (words.is_flag(value) and words.is_flag(setting)) or "\0" in value
+        ):
+            raise InputError(f"{value!r} would not be read as a value of {setting}")
+
+
+def _check_space(source: Source, command: ServerCommand, notes: list[str]) -> None:
+    run = command.run
+    for name, (setting, values) in zip(source.tables.space, run.space.items(), strict=True):
+        if not run.allow_lossy and any(command.lossy_changes({setting: v}) for v in values):
+            cause = (
+                f"{name} can change the model's answers; to search it, set allow_lossy = true "
+                "under [search], or pass --allow-lossy"
+            )
+            raise source.error("space", name, cause)
+        if command.role_of(setting) == "speculative" and not run.traffic.prompts:
+            notes.append("drafts are accepted differently on random words; give real prompts")
+    if not run.space and not (run.default_space and command.adapter.roles):
+        notes.append("the space is empty, so only the baseline is measured")
+
+
+def _gpus(source: Source, command: ServerCommand, masks: dict[str, str]) -> list[int]:
+    """Where nothing says, as many as the baseline uses."""
+    given, needed = source.tables.server.gpus, command.gpus_needed({}) or 1
+    if given is None and masks:
+        name, mask = next(iter(masks.items()))
+        ours = next((os.environ[n] for n in VISIBILITY_VARIABLES if os.environ.get(n)), None)
+        try:
+            given = [ours.split(",").index(n) if ours else int(n) for n in mask.split(",")]
+        except ValueError:
+            cause = f"{name}={mask} does not list GPUs that rocmtune sees; give gpus instead"
+            raise source.error("server", "command", cause) from None
+    given = needed if given is None else given
+    gpus = given if isinstance(given, list) else list(range(min(given, _MOST_GPUS + 1)))
+    if not 0 < len(gpus) <= _MOST_GPUS or min(gpus) < 0 or len(set(gpus)) < len(gpus):
+        raise source.error("server", "gpus", f"gpus = {given} is not a count or a list of GPUs")
+    if reason := space.why_invalid(command, {}, len(gpus)):
+        raise source.error("server", "command", f"the baseline cannot run: {reason}")
+    return gpus
+
+
+def _overrides(source: Source) -> dict[str, object]:
+    search = source.tables.search
+    found: dict[str, object] = {}
+    known = [*SearchTable.model_fields, *Settings.model_fields]
+    for name, value in (search.model_extra or {}).items():
+        with source.at("search", name):
+            if name not in known:
+                raise InputError(f"[search] has no key {name!r}; {suggestion(name, known)}")
+            found[name] = None if value == "none" else value
+            Settings().overridden({name: found[name]})
+    if search.time is not None:
+        with source.at("search", "time"):
+            found["time_s"] = parse_duration_s(str(search.time))
+    return found

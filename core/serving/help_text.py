@@ -1,0 +1,51 @@
+"""The flags that an installed server's help lists, and their choices."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from rocmtune.core.serving.words import Dialect, negation
+from rocmtune.core.session.server_run import UNSET, Setting
+
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+# Only a line that begins with a flag defines one; descriptions mention flags that are gone.
+_DEFINITION = re.compile(r"^ {0,4}(-{1,2}[A-Za-z].*?)(?:(?<!,) {2,}(.*))?$", re.MULTILINE)
+_FLAG = re.compile(r"(?:^|, +)(--?[A-Za-z][\w-]*)")
+_CHOICES = re.compile(r" \{([^{} ]*,[^{} ]*)\}")
+_FEWEST_FLAGS = 10
+
+
+@dataclass(frozen=True)
+class Help:
+    dialect: Dialect
+    choices: Mapping[str, tuple[str, ...]]
+    """By flag; empty where any value may do."""
+
+    @classmethod
+    def parse(cls, text: str, dialect: Dialect) -> "Help | None":
+        choices = {}
+        for definition, remark in _DEFINITION.findall(_COLOURS.sub("", text)):
+            if "has been removed" not in remark:
+                listed = _CHOICES.search(definition)
+                for flag in _FLAG.findall(definition):
+                    choices[dialect.canonical(flag)] = tuple(listed[1].split(",") if listed else ())
+        return cls(dialect, choices) if len(choices) >= _FEWEST_FLAGS else None
+
+    @property
+    def negatable(self) -> tuple[str, ...]:
+        return tuple(flag for flag in self.choices if negation(flag) in self.choices)
+
+    def objection(self, flag: str, value: Setting = UNSET) -> str | None:
+        name, dot, _ = self.dialect.canonical(flag).partition(".")
+        if name not in self.choices:
+            # argparse takes any prefix that is not ambiguous, and vLLM takes -O3.
+            longer = [known for known in self.choices if known.startswith(name)]
+            if len(longer) == 1 or re.fullmatch(r"-O\d?", name):
+                return None
+            close = longer or difflib.get_close_matches(name, self.choices, n=1, cutoff=0.7)
+            return f"it has no {flag}" + (f"; did you mean {' or '.join(close[:2])}?" * bool(close))
+        allowed = () if dot or value == UNSET or isinstance(value, bool) else self.choices[name]
+        if allowed and str(value) not in allowed:
+            return f"its {flag} takes {', '.join(allowed)}, not {value}"
+        return None

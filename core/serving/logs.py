@@ -1,0 +1,43 @@
+"""The servers' own output, a file for each launch in the session's folder."""
+
+import os
+import re
+from pathlib import Path
+
+from rocmtune.core.serving import secrets
+from rocmtune.core.session.records import Launch
+
+_FOLDER = "logs"
+_MOST_BYTES = 4 << 20
+_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_REDRAWN = re.compile(r"^[^\n]*\r(?=[^\n])", re.MULTILINE)
+_BYTES_PER_LINE = 300
+
+
+def path_of(folder: Path, launch: Launch | None) -> Path:
+    """With no launch, that of the server's help."""
+    return folder / _FOLDER / (f"launch-{launch.id}.log" if launch else "help.log")
+
+
+def size_of(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
+
+
+def read(path: Path, start: int = 0, most_bytes: int = _MOST_BYTES) -> str:
+    """Its end, without colours, the earlier states of progress bars, or secrets."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(start, file.seek(0, os.SEEK_END) - most_bytes))
+            text = file.read(most_bytes).decode(errors="replace")
+    except OSError:
+        return ""
+    return secrets.redacted(_REDRAWN.sub("", _ESCAPES.sub("", text)).replace("\r", ""))
+
+
+def tail(folder: Path, launch: Launch, lines: int) -> str:
+    """A session that was copied without its logs still has the end of each."""
+    text = read(path_of(folder, launch), most_bytes=lines * _BYTES_PER_LINE) or launch.log_tail
+    return "\n".join(text.splitlines()[-lines:])

@@ -1,0 +1,142 @@
+"""A server session in words, for its events, its status and the console."""
+
+import time
+
+from rocmtune.core.formats.display import UNKNOWN, duration_text, first_line
+from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.session import points
+from rocmtune.core.session.points import Point
+from rocmtune.core.session.ranking import Standing
+from rocmtune.core.session.records import Launch, Trial
+from rocmtune.core.session.server_run import ServerRun, metric_label
+from rocmtune.core.session.state import Session
+from rocmtune.core.session.summary import verdict_text
+
+_PURPOSES = {"coarse": "", "precise": " again"}
+
+
+def number_text(value: float | None) -> str:
+    if value is None:
+        return UNKNOWN
+    return f"{value:.{0 if abs(value) >= 1000 else 1 if abs(value) >= 10 else 2}f}"
+
+
+def label_of(session: Session, metric: str) -> str:
+    """A CPU's figure is not called a GPU's."""
+    environment, label = session.run.environment, metric_label(metric)
+    return label.replace("/GPU", "/CPU") if environment and environment.kind == "cpu" else label
+
+
+def latency_metrics(run: ServerRun) -> tuple[str, str]:
+    """The TTFT and TPOT to show: those that are limited, or else the means."""
+    ttft, tpot = (
+        next((metric for metric in run.limits_ms if metric.startswith(kind)), f"{kind}_mean_ms")
+        for kind in ("ttft", "tpot")
+    )
+    return ttft, tpot
+
+
+def settings_text(session: Session, trial: Trial) -> str:
+    if trial.origin == "imported":
+        return f"imported: {trial.params['label'] or trial.params['files']}"
+    command = ServerCommand(points.server_of(session.targets[trial.target_id]))
+    lossy = "LOSSY " * bool(command.lossy_changes(trial.params))
+    return "baseline" if trial.is_baseline else lossy + command.describe(trial.params)
+
+
+def launch_text(session: Session, launch: Launch) -> str:
+    trial = session.trials[launch.trial_id]
+    name = "the baseline" if trial.is_baseline else f"trial {trial.id}"
+    if launch.stage == "confirm":
+        return f"{name}, pair {launch.repeat + 1} of confirming trial {launch.rival_id}"
+    if trial.is_baseline:
+        return name + " again" * bool(launch.repeat)
+    return f"{name}{_PURPOSES[launch.stage]} ({settings_text(session, trial)})"
+
+
+def point_text(session: Session, point: Point) -> str:
+    run = points.server_of(session.targets[session.trials[point.trial_id].target_id])
+    shown = dict.fromkeys([*reversed(points.axes_of(run)), *latency_metrics(run)])
+    figures = [f"{number_text(point.metrics.get(m))} {label_of(session, m)}" for m in shown]
+    remark = "" if point.meets_limits else ", past the limits"
+    return f"at {run.traffic.load_text(point.load)}, {', '.join(figures)}{remark}"
+
+
+def activity_text(session: Session) -> str | None:
+    launch = session.current_launch
+    if launch is None:
+        return None
+    clock = duration_text(max(0, time.time() - launch.started_at))
+    return f"launch {launch.id}, {launch.activity}, {clock}: {launch_text(session, launch)}"
+
+
+def outcome_text(session: Session, standing: Standing) -> str:
+    target, challenger = standing.target, standing.challenger
+    if target.failure:
+        return first_line(target.failure)
+    if not points.has_command(target):
+        return "imported results, which are shown and not judged"
+    if challenger and standing.verdict:
+        kept = "" if standing.best is challenger else "; the baseline stays"
+        pinned = " (pinned)" * challenger.pinned
+        return f"trial {challenger.id}{pinned} is {verdict_text(standing.verdict)}{kept}"
+    if challenger:
+        return f"trial {challenger.id} {'is pinned' if challenger.pinned else 'leads'}, unconfirmed"
+    baseline = points.operating_point_of(session, standing.baseline) if standing.baseline else None
+    is_over = target.state == "done"
+    if baseline and not baseline.meets_limits:
+        return "nothing meets the limits" + " yet" * (not is_over)
+    return "no candidate beat the baseline" if is_over else "no verdict yet"
+
+
+def stage_of(session: Session, trial: Trial) -> str:
+    status = session.trial_status(trial)
+    if status == "failed":
+        return f"! {trial.failure_kind}"
+    launch = session.current_launch
+    if status != "pruned" and launch and launch.trial_id == trial.id:
+        return "running"
+    if status != "complete":
+        return status
+    point = points.operating_point_of(session, trial)
+    conditions = {
+        "paused": trial.paused,
+        "imported": trial.origin == "imported",
+        "disturbed": point and point.is_disturbed,
+        "too slow": point and not point.meets_limits,
+    }
+    return next((word for word, holds in conditions.items() if holds), "complete")
+
+
+def gain_of(session: Session, trial: Trial) -> tuple[float, bool] | None:
+    """Over the baseline, each at its best load within the limits; and whether it is proven."""
+    target = session.targets[trial.target_id]
+    baseline, verdict = session.baseline_of(target), session.verdicts.get(trial.id)
+    if trial.state != "complete" or baseline in (None, trial) or trial.origin != "measured":
+        return None
+    if verdict and verdict.metric == target.objective:
+        return verdict.speedup, verdict.outcome != "inconclusive"
+    assert baseline is not None
+    ours, theirs = (points.operating_point_of(session, each) for each in (trial, baseline))
+    if not (ours and theirs and ours.meets_limits and theirs.meets_limits):
+        return None
+    base = theirs.metrics.get(target.objective)
+    return (ours.metrics[target.objective] / base, False) if base else None
+
+
+def gain_text(session: Session, trial: Trial) -> str:
+    gain = gain_of(session, trial)
+    return "" if gain is None else f"{'' if gain[1] else '~'}{gain[0]:.2f}x"
+
+
+def listed_trials(
+    session: Session, standing: Standing, keep_in_place: int | None = None
+) -> list[Trial]:
+    """What is exported first, then the others by rank, then those with no rank."""
+    placed = [t for t in standing.measured if t.id == keep_in_place or not session.is_pruned(t)]
+    placed.sort(key=lambda trial: trial is not standing.replacement)
+    ids = {trial.id for trial in placed}
+    others = [trial for trial in session.trials_of(standing.target) if trial.id not in ids]
+    return placed + sorted(
+        others, key=lambda trial: (session.is_pruned(trial), not trial.is_pending)
+    )

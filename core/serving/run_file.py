@@ -1,0 +1,166 @@
+"""The TOML file that describes a server's run: its tables, and errors that name their line."""
+
+import contextlib
+import difflib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.formats.files import read_text
+from rocmtune.core.serving.secrets import NOTIFY_VARIABLE
+from rocmtune.core.session.server_run import Setting
+
+FORMAT_VERSION = 1
+Tables = dict[str, dict[str, Any]]
+
+T = TypeVar("T")
+_Listed = Annotated[
+    list[T], BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+]
+_Tokens = Annotated[int, Field(ge=1, le=10_000_000)]
+_MOST_STREAMS = 16_384
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, strict=True, defer_build=True)
+
+
+class ServerTable(_Table):
+    command: str | list[str] | None = None
+    framework: str | None = None
+    model: str | None = None
+    gpus: int | list[int] | None = None
+    env: dict[str, Setting] = {}
+    folder: str = "."
+    check_flags: bool = True
+
+
+class LoadTable(_Table):
+    input_tokens: _Tokens = 1024
+    output_tokens: Annotated[_Tokens, Field(ge=2)] = 256
+    length_spread: float = Field(0.0, ge=0, lt=1)
+    prompts: str | None = None
+    concurrency: _Listed[Annotated[int, Field(ge=1, le=_MOST_STREAMS)]] = Field(
+        [4, 16, 64], min_length=1
+    )
+    rate: _Listed[Annotated[float, Field(gt=0, le=10_000)]] | None = Field(None, min_length=1)
+    requests_per_stream: int = Field(5, ge=1, le=1000)
+    duration_s: float = Field(60.0, gt=0, le=86_400)
+    request: dict[str, Any] = {}
+
+
+class SearchTable(_Table):
+    """It also takes any of `rocmtune settings`."""
+
+    model_config = ConfigDict(extra="allow")
+    objective: str = "tok_s_per_gpu"
+    time: str | float | None = None
+    default_space: bool | None = None
+    allow_lossy: bool = False
+
+
+class RunFile(_Table):
+    server: ServerTable = Field(default_factory=ServerTable)
+    load: LoadTable = Field(default_factory=LoadTable)
+    limits: dict[str, Annotated[float, Field(gt=0)]] = {}
+    search: SearchTable = Field(default_factory=SearchTable)
+    space: dict[str, Annotated[_Listed[Setting], Field(min_length=1)]] = {}
+
+
+_KEYS = {
+    "server": list(ServerTable.model_fields),
+    "load": list(LoadTable.model_fields),
+    "search": list(SearchTable.model_fields),
+}
+_OTHER_NAMES = {"isl": "input_tokens", "osl": "output_tokens", "rates": "rate", "slo": "limits"}
+
+
+def is_run_file(name: str) -> bool:
+    return name.lower().endswith(".toml")
+
+
+def suggestion(name: str, known: Sequence[str]) -> str:
+    close = difflib.get_close_matches(_OTHER_NAMES.get(name, name.lower()), known, n=1)
+    return f"did you mean {close[0]}?" if close else f"there are {', '.join(known)}"
+
+
+class Source:
+    """A file, with whatever the command line puts in place of its values."""
+
+    def __init__(self, path: Path | None, given: Tables) -> None:
+        self.path, self._given = path, given
+        self._text = read_text(path) if path else ""
+        tables = self._parse()
+        for table, values in given.items():
+            if isinstance(found := tables.setdefault(table, {}), dict):
+                for rivals in (("concurrency", "rate"), ("input_tokens", "prompts")):
+                    for name in rivals if values.keys() & set(rivals) else ():
+                        found.pop(name, None)
+                found |= values
+        self.tables = self._validated(tables)
+
+    @contextlib.contextmanager
+    def at(self, table: str, key: str = "") -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            raise self.error(table, key, str(error)) from None
+
+    def error(self, table: str, key: str, cause: str) -> InputError:
+        if self.path is None or key in self._given.get(table, {}):
+            return InputError(cause)
+        heading = re.search(rf"^[ \t]*\[? *{re.escape(table)}\b", self._text, re.MULTILINE)
+        pattern = re.compile(rf"""^[ \t]*["']?{re.escape(key)}["']?[ \t]*[=.]""", re.MULTILINE)
+        found = (key and heading and pattern.search(self._text, heading.start())) or heading
+        line = f", line {self._text.count(chr(10), 0, found.start()) + 1}" if found else ""
+        return InputError(f"{self.path}{line}: {cause}")
+
+    def _parse(self) -> dict[str, Any]:
+        if self.path is None:
+            return {}
+        import tomlkit
+
+        self._text = self._text.replace("\r\n", "\n").replace("\r", "\n")
+        try:
+            tables = tomlkit.parse(self._text).unwrap()
+        except (tomlkit.exceptions.TOMLKitError, RecursionError) as error:
+            line = f", line {error.line}" if hasattr(error, "line") else ""
+            cause = re.sub(r" at line \d+ col \d+$", "", str(error))
+            raise InputError(f"{self.path}{line}: not valid TOML: {cause}") from None
+        version = tables.pop("format", FORMAT_VERSION)
+        if version != FORMAT_VERSION:
+            cause = f"format = {version!r}, and this rocmtune reads format {FORMAT_VERSION}"
+            raise self.error("format", "", cause)
+        return tables
+
+    def _validated(self, tables: Mapping[str, Any]) -> RunFile:
+        try:
+            return RunFile.model_validate(tables)
+        except ValidationError as error:
+            problem = error.errors()[0]
+        table, key = (*map(str, problem["loc"]), "")[:2]
+        if problem["type"] == "extra_forbidden":
+            raise self.error(table, key, _unknown(table, key))
+        cause = problem["msg"].replace("Input should", "should").partition(" or instance of")[0]
+        if table == "space" and key:
+            cause = "should be a list of numbers, strings or booleans, with one at least"
+        elif key == "env":
+            cause = "should be a table of strings or numbers"
+        elif key == "gpus":
+            cause = "should be a count, or a list of GPU numbers"
+        raise self.error(table, key, f"{key or table}: {cause[0].lower()}{cause[1:]}")
+
+
+def _unknown(table: str, key: str) -> str:
+    name = key or table
+    if name.startswith("notif"):
+        return f"notification addresses are secrets, so they go in ${NOTIFY_VARIABLE}, not here"
+    if home := next((other for other, keys in _KEYS.items() if name in keys), None):
+        return f"{name} belongs under [{home}]"
+    if key:
+        return f"[{table}] has no key {key!r}; {suggestion(key, _KEYS[table])}"
+    return f"there is no table {table!r}; {suggestion(table, list(RunFile.model_fields))}"

@@ -1,0 +1,45 @@
+"""Keeps keys and tokens out of everything that is stored."""
+
+import os
+import re
+from collections.abc import Sequence
+
+NOTIFY_VARIABLE = "ROCMTUNE_NOTIFY"
+API_KEY_VARIABLES = ("VLLM_API_KEY", "LLAMA_API_KEY", "LLAMA_ARG_API_KEY_FILE")
+_SECRET_NAME = re.compile(
+    r"(.*[_-])?(token|key|secret|password|passwd|credentials)|.*secret.*|-hft", re.IGNORECASE
+)
+_SHORTEST_SECRET = 8
+
+
+def is_secret(name: str) -> bool:
+    """Of a flag or a variable. Kernels have switches such as SGLANG_USE_AITER_FP8_PER_TOKEN."""
+    is_about_text = re.search(r"(per|eos|bos|pad|stop)[_-]token$", name, re.IGNORECASE)
+    return name == NOTIFY_VARIABLE or bool(_SECRET_NAME.fullmatch(name) and not is_about_text)
+
+
+def variable_for(flag: str) -> str:
+    return "HF_TOKEN" if flag == "-hft" else re.sub(r"\W", "_", flag.lstrip("-")).upper()
+
+
+def withheld(command: Sequence[str]) -> list[str]:
+    """With `${API_KEY}` for the values of `--api-key`, and so on."""
+    words: list[str] = []
+    is_in_secret = False
+    for word in command:
+        name = word.partition("=")[0]
+        if word.startswith("-") and is_secret(name):
+            words += [name, f"${{{variable_for(name)}}}"]
+            is_in_secret = True
+        elif word.startswith("-") or not is_in_secret:
+            words.append(word)
+            is_in_secret = False
+    return words
+
+
+def redacted(text: str) -> str:
+    """Servers print their environment when they fail."""
+    for name, value in os.environ.items():
+        if is_secret(name) and len(value) >= _SHORTEST_SECRET:
+            text = text.replace(value, f"<{name}>")
+    return text

@@ -1,0 +1,180 @@
+"""Writes a commented run file from the operator's own command."""
+
+import json
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.formats.files import write_atomically
+from rocmtune.core.hardware.parts import PARTS, Part
+from rocmtune.core.serving import run_file, space
+from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.serving.description import Description, describe
+from rocmtune.core.serving.run_file import Tables
+from rocmtune.core.session.server_run import UNSET, Setting
+
+_COMMENT_COLUMN = 34
+_EXAMPLE_PART = PARTS["mi300x"]
+
+
+def write(
+    path: Path, given: Tables, part: Part | None = None, *, replace: bool = False
+) -> list[str]:
+    """Returns what was noticed in the command."""
+    if not run_file.is_run_file(path.name):
+        raise InputError(f"{path}: a run file's name ends in .toml")
+    if path.exists() and not replace:
+        raise InputError(f"{path} exists, and is not overwritten; name another")
+    description = describe(None, given)
+    write_atomically(path, text_of(description, path.absolute().parent, part))
+    return description.notes
+
+
+def text_of(description: Description, home: Path, part: Part | None = None) -> str:
+    command = ServerCommand(description.run)
+    sections = [
+        [
+            "# Tune with `rocmtune-tui FILE` or `rocmtune tune FILE` (--dry-run shows the plan).",
+            f"format = {run_file.FORMAT_VERSION}",
+        ],
+        _server(description, home),
+        _load(description),
+        _limits(description),
+        _search(description),
+        _space(command, part or _EXAMPLE_PART, len(description.gpus)),
+    ]
+    return "\n\n".join("\n".join(lines) for lines in sections) + "\n"
+
+
+def _toml(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_toml, value))}]"
+    if isinstance(value, dict):
+        return f"{{ {', '.join(f'{_key(k)} = {_toml(v)}' for k, v in value.items())} }}"
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    if isinstance(value, str) and '"' in value and "'" not in value and value.isprintable():
+        return f"'{value}'"
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _key(name: str) -> str:
+    return name if name.isidentifier() and name.isascii() else json.dumps(name)
+
+
+def _line(name: str, value: object, remark: str = "", *, is_set: bool = True) -> str:
+    text = f"{'' if is_set else '# '}{_key(name)} = {_toml(value)}"
+    return f"{text:<{_COMMENT_COLUMN}}  # {remark}" if remark else text
+
+
+def _server(description: Description, home: Path) -> list[str]:
+    run, gpus = description.run, description.gpus
+    lines = [
+        "[server]",
+        "# The baseline: what you run today. No shell runs it, and it is measured on loopback.",
+        _line("command", shlex.join(run.command)),
+        _line("framework", run.framework),
+    ]
+    if any("{model}" in word for word in run.command):
+        lines.append(_line("model", run.model))
+    if env := run.env | dict.fromkeys(run.secret_env, ""):
+        remark = "export each secret; none is stored" if run.secret_env else ""
+        lines.append(_line("env", env, remark))
+    if home.resolve() != Path(run.folder):
+        lines.append(_line("folder", run.folder, "where the command runs"))
+    counted = len(gpus) if gpus == list(range(len(gpus))) else gpus
+    return [
+        *lines,
+        _line("gpus", counted, "the most that a trial may use; or their numbers, [4, 5]"),
+    ]
+
+
+def _load(description: Description) -> list[str]:
+    traffic = description.run.traffic
+    is_open = traffic.is_open_loop
+    return [
+        "[load]",
+        "# Make this like your traffic: the result holds for this load alone.",
+        _line("input_tokens", traffic.input_tokens or 1024, is_set=not traffic.prompts),
+        _line(
+            "prompts",
+            traffic.prompts or "prompts.jsonl",
+            "real prompts, in place of input_tokens",
+            is_set=bool(traffic.prompts),
+        ),
+        _line("output_tokens", traffic.output_tokens),
+        _line("length_spread", 0.2, "lengths from 80% to 100% of the above", is_set=False),
+        _line(
+            "concurrency",
+            [4, 16, 64] if is_open else traffic.loads,
+            "streams; each launch sweeps them all",
+            is_set=not is_open,
+        ),
+        _line("requests_per_stream", traffic.requests_per_stream, is_set=not is_open),
+        _line(
+            "rate",
+            traffic.loads if is_open else [2, 4, 8],
+            "requests a second, in place of concurrency",
+            is_set=is_open,
+        ),
+        _line("duration_s", traffic.duration_s, "of each rate", is_set=is_open),
+    ]
+
+
+def _limits(description: Description) -> list[str]:
+    limits = description.run.limits_ms
+    examples = limits or {"ttft_p99_ms": 2000, "tpot_mean_ms": 50}
+    return [
+        "[limits]",
+        "# ttft, tpot, itl or e2e; then mean or a percentile. A load past a limit cannot win.",
+        *(_line(name, value, is_set=bool(limits)) for name, value in examples.items()),
+    ]
+
+
+def _search(description: Description) -> list[str]:
+    run, given = description.run, description.overrides
+    time_s = given.get("time_s")
+    return [
+        "[search]",
+        _line(
+            "time",
+            f"{time_s:g}s" if time_s else "4h",
+            "all of it, confirmation included",
+            is_set=bool(time_s),
+        ),
+        _line(
+            "trials",
+            given.get("trials", 32),
+            "candidates; 32 unless time is set",
+            is_set="trials" in given,
+        ),
+        _line("strategy", given.get("strategy", "bayesian"), "or mutate, grid, random"),
+        _line("objective", run.objective, "or tok_s_per_user, goodput_req_s, tokens_per_joule"),
+        _line(
+            "allow_lossy", run.allow_lossy, "true also searches settings that can change answers"
+        ),
+        _line("default_space", run.default_space, "false searches only what [space] lists"),
+    ]
+
+
+def _space(command: ServerCommand, part: Part, gpus: int) -> list[str]:
+    run = command.run
+    with_lossy = ServerCommand(run.model_copy(update={"allow_lossy": True}))
+    defaults = space.defaults(with_lossy, space.situation_on_part(run, part, gpus))
+
+    def line(setting: str, values: Sequence[Setting]) -> str:
+        today = command.baseline_value(setting)
+        remark = "today unset" if today == UNSET else f"today {_toml(today)}"
+        if any(command.lossy_changes({setting: value}) for value in values):
+            remark += "; LOSSY, needs allow_lossy"
+        return _line(command.label(setting), values, remark, is_set=setting in run.space)
+
+    lines = [
+        "[space]",
+        '# Values to try, beside today\'s: of a name below, a "--flag", or an ENV_VARIABLE.',
+        '# true is a bare flag, and "default" leaves a setting out.',
+    ]
+    if defaults:
+        lines.append(f"# The default space fits the machine; on {gpus} x {part.name} it is:")
+    return lines + [line(setting, values) for setting, values in (defaults | run.space).items()]

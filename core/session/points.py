@@ -1,0 +1,173 @@
+"""A server trial's results as points, one for each load; the Pareto front; and the noise."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from rocmtune.core.session.records import Launch, Metrics, Stage, Target, Trial
+from rocmtune.core.session.server_run import OBJECTIVES, ServerRun
+from rocmtune.core.session.state import Session
+
+T = TypeVar("T")
+
+SEARCH_STAGES: tuple[Stage, ...] = ("coarse", "precise")
+"""Confirmation only judges, so that the launches which chose a winner never also prove it."""
+
+
+@dataclass(frozen=True)
+class Point:
+    trial_id: int
+    load: float
+    metrics: Metrics
+    """Means over its launches."""
+    launches: int
+    strain: float
+    """The largest of latency ÷ limit; 0 without limits."""
+    is_disturbed: bool = False
+
+    @property
+    def meets_limits(self) -> bool:
+        return self.strain <= 1
+
+
+@dataclass(frozen=True)
+class Noise:
+    relative_sd: float
+    launches: int
+
+
+def server_of(target: Target) -> ServerRun:
+    assert target.server is not None
+    return target.server
+
+
+def strain_of(metrics: Metrics, limits_ms: Mapping[str, float]) -> float:
+    """A latency that was not measured cannot be said to meet its limit."""
+    return max((metrics.get(m, math.inf) / limit for m, limit in limits_ms.items()), default=0.0)
+
+
+def is_maximized(metric: str) -> bool:
+    return metric in OBJECTIVES or metric.endswith(("_tok_s", "_req_s"))
+
+
+def axes_of(run: ServerRun) -> tuple[str, str]:
+    """What the search trades off: interactivity, and the objective."""
+    other = "tok_s_per_gpu" if run.objective == "tok_s_per_user" else "tok_s_per_user"
+    return other, run.objective
+
+
+def pooled(run: ServerRun, launches: Iterable[Launch]) -> list[Point]:
+    by_load = defaultdict(list)
+    for launch in launches:
+        for result in launch.results:
+            by_load[launch.trial_id, result.load].append(result)
+    found = []
+    for (trial_id, load), results in sorted(by_load.items()):
+        kept = [result for result in results if not result.disturbance] or results
+        values = defaultdict(list)
+        for result in kept:
+            for name, value in result.metrics.items():
+                values[name].append(value)
+        means = {name: statistics.fmean(taken) for name, taken in values.items()}
+        strain = strain_of(means, run.limits_ms)
+        found.append(Point(trial_id, load, means, len(kept), strain, bool(kept[0].disturbance)))
+    return found
+
+
+def complete_launches(
+    session: Session, trial: Trial, stages: Collection[Stage] | None = None
+) -> list[Launch]:
+    return [
+        launch
+        for launch in session.launches_of(trial)
+        if launch.state == "complete" and (stages is None or launch.stage in stages)
+    ]
+
+
+def points_of(
+    session: Session, trial: Trial, stages: Collection[Stage] | None = None
+) -> list[Point]:
+    if trial.state != "complete":
+        return []
+    run = server_of(session.targets[trial.target_id])
+    return pooled(run, complete_launches(session, trial, stages))
+
+
+def merit(point: Point | None, objective: str) -> tuple[bool, float]:
+    """Higher is better: within the limits by the objective, and outside them by how far."""
+    if point is None:
+        return False, -math.inf
+    if point.meets_limits:
+        return True, point.metrics.get(objective, 0.0)
+    return False, -point.strain
+
+
+def operating_point(points: Sequence[Point], objective: str) -> Point | None:
+    """The load to run a trial at: its best within the limits, or else the nearest to them."""
+    return max(points, key=lambda point: merit(point, objective), default=None)
+
+
+def operating_point_of(
+    session: Session, trial: Trial, stages: Collection[Stage] | None = None
+) -> Point | None:
+    objective = session.targets[trial.target_id].objective
+    return operating_point(points_of(session, trial, stages), objective)
+
+
+def candidate_points(session: Session, target: Target) -> list[Point]:
+    """Those that can be on the front: measured here, within the limits, and not pruned."""
+    return [
+        point
+        for trial in session.trials_of(target)
+        if not session.is_pruned(trial) and (trial.origin == "measured" or not has_command(target))
+        for point in points_of(session, trial)
+        if point.meets_limits
+    ]
+
+
+def has_command(target: Target) -> bool:
+    """A session of imported results has none."""
+    return bool(server_of(target).command)
+
+
+def front(items: Iterable[T], axes: Sequence[str], metrics_of: Callable[[T], Metrics]) -> list[T]:
+    """Those that no other beats on one of two axes without losing on the other."""
+
+    def costs(item: T) -> list[float]:
+        return [metrics_of(item)[axis] * (-1 if is_maximized(axis) else 1) for axis in axes]
+
+    known = [item for item in items if all(axis in metrics_of(item) for axis in axes)]
+    found: list[T] = []
+    for item in sorted(known, key=costs):
+        if not found or costs(item)[1] < costs(found[-1])[1]:
+            found.append(item)
+    return found
+
+
+def front_of(session: Session, target: Target) -> list[Point]:
+    axes = axes_of(server_of(target))
+    return front(candidate_points(session, target), axes, lambda point: point.metrics)
+
+
+def noise_of(session: Session, target: Target) -> Noise | None:
+    """How the objective varies from one launch of the baseline to the next."""
+    baseline = session.baseline_of(target)
+    point = operating_point_of(session, baseline) if baseline else None
+    if baseline is None or point is None:
+        return None
+    logs = [
+        math.log(result.metrics[target.objective])
+        for launch in complete_launches(session, baseline)
+        for result in launch.results
+        if result.load == point.load and result.metrics.get(target.objective)
+    ]
+    return Noise(statistics.stdev(logs), len(logs)) if len(logs) > 1 else None
+
+
+def smallest_step(session: Session, target: Target) -> float:
+    """A difference between single launches that is below this says nothing."""
+    noise = noise_of(session, target)
+    return max(session.settings.margin, noise.relative_sd if noise else 0.0)
