@@ -118,8 +118,8 @@ def export(folder: Path, format_name: str, output: Path | None, trial: int | Non
     else:
         exporting.write(session, format_name, output, trial)
         say(f"wrote {output}")
-    if format_name == exporting.SCRIPT:
-        server_status.warn_of_script(session, trial)
+    for warning in exporting.warnings_of(session, format_name, trial):
+        say(f"warning: {warning}")
     if session.state != "finished":
         say(f"warning: the session is {session.state}, so these results are not final")
 

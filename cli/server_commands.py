@@ -85,19 +85,19 @@ def show_plan(request: TuneRequest, part_name: str | None) -> None:
     run, gpus = work.description.run, len(work.description.gpus)
     command, part = ServerCommand(run), PARTS[part_name or "mi300x"]
     choices, _ = space.resolve(command, space.situation_on_part(run, part, gpus), None)
-    baseline = command.deployed({})
     where = (
         f" on {gpus} x {part.name} (it is fitted to the machine at the start)" * run.default_space
     )
     for note in work.description.notes:
         say(f"warning: {note}")
     loads = ", ".join(map(run.traffic.load_text, run.traffic.loads))
+    settings = Settings().overridden(work.overrides)
     lines = [
-        f"baseline: {shlex.join([*map('='.join, baseline.env.items()), *baseline.argv])}",
+        f"baseline: {command.deployed({}).as_text()}",
         f"load: {run.traffic.lengths_text} tokens at {loads}",
         f"limits: {run.limits_text or 'none'}",
         f"space{where}: {space.describe(command, choices) or 'empty'}",
-        Budget.assumed(run, Settings().overridden(work.overrides)).text(),
+        Budget.assumed(run.model_copy(update={"searched": choices}), settings).text(),
     ]
     click.echo(printable("\n".join(lines)))
 

@@ -7,8 +7,7 @@ from rocmtune.cli import tables
 from rocmtune.cli.running import say
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.formats.display import duration_text, first_line, shortened
-from rocmtune.core.serving import budget, logs, reports, script
-from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.serving import budget, logs, reports
 from rocmtune.core.session import points, ranking
 from rocmtune.core.session.records import Target, Trial
 from rocmtune.core.session.state import Session
@@ -80,16 +79,3 @@ def say_what_next(session: Session, target: Target) -> None:
     if ranking.standing(session, target).replacement:
         folder = shlex.quote(str(session.folder))
         say(f"export its launch script: rocmtune export {folder} --format script -o serve.sh")
-
-
-def warn_of_script(session: Session, trial_id: int | None) -> None:
-    target = session.server_target
-    assert target is not None
-    trial = script.trial_to_export(session, target, trial_id)
-    verdict = session.verdicts.get(trial.id)
-    if trial.is_baseline and trial_id is None and not trial.pinned:
-        say("warning: nothing is proven faster, so this is the baseline; --trial names another")
-    elif not trial.is_baseline and (verdict is None or verdict.outcome != "faster"):
-        say(f"warning: trial {trial.id} is not proven faster than the baseline")
-    if lossy := ServerCommand(points.server_of(target)).lossy_changes(trial.params):
-        say(f"warning: {', '.join(lossy)} can change answers, which were not compared")

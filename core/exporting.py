@@ -42,3 +42,10 @@ def write(session: Session, format_name: str, path: Path, trial_id: int | None =
     if format_name == SCRIPT and path.is_file():
         mode = path.stat().st_mode
         path.chmod(mode | stat.S_IXUSR | (mode & 0o044) >> 2)
+
+
+def warnings_of(session: Session, format_name: str, trial_id: int | None = None) -> list[str]:
+    target = session.server_target
+    if target is None or format_name != SCRIPT:
+        return []
+    return script.warnings_of(session, target, trial_id)

@@ -7,6 +7,8 @@ import psutil
 import pytest
 from support import add_trial, new_session
 
+from rocmtune.core.engine import client
+from rocmtune.core.engine.commands import Control
 from rocmtune.core.errors import InputError
 from rocmtune.core.session import lock, places, store
 from rocmtune.core.session.records import Measurement, Target, Trial
@@ -98,6 +100,26 @@ def test_a_folder_that_may_not_last_gets_a_warning(tmp_path, monkeypatch, filesy
     partitions = [SimpleNamespace(mountpoint=point, fstype=kind) for point, kind in mounts]
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: partitions)
     assert warning in str(places.storage_warning(tmp_path / "session"))
+
+
+@pytest.mark.parametrize("name", ["smollm2-135m-nvidia-h200", "transformer-nvidia-h200"])
+def test_a_store_of_format_1_reads_the_same_before_and_after_its_migration(tmp_path, name):
+    [sample] = [folder for folder in recorded_sessions() if folder.name == name]
+    shutil.copyfile(sample / "session.db", tmp_path / "session.db")
+
+    def everything():
+        with contextlib.closing(sqlite3.connect(tmp_path / "session.db")) as connection:
+            version = connection.execute("PRAGMA user_version").fetchone()[0]
+        session = store.load(tmp_path)
+        records = session.run, session.targets, session.trials, session.verdicts, session.profile
+        return version, (records, session.events, session.readings, store.measurements_of(tmp_path))
+
+    version, before = everything()
+    assert (version, everything()[0]) == (1, 1)
+    store.Writer(tmp_path).close()
+    assert everything() == (2, before)
+    client.send(tmp_path, Control("pin", trial_id=2))
+    assert store.load(tmp_path).trials[2].pinned
 
 
 def test_the_samples_open_whole_and_are_labelled_with_their_hardware():

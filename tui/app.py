@@ -13,6 +13,8 @@ from rocmtune.core.engine.launch import TuneRequest
 from rocmtune.core.formats.display import printable
 from rocmtune.core.session.state import Session
 from rocmtune.tui.home_screen import HomeScreen
+from rocmtune.tui.live_screen import LiveScreen
+from rocmtune.tui.server_screen import ServerScreen
 from rocmtune.tui.session_screen import SessionScreen
 
 _HANG_UP_CHECK_S = 0.5
@@ -52,13 +54,14 @@ class Console(App[Path]):
         self._show(message.session, message.notes)
 
     def _show(self, session: Session, notes: Sequence[str]) -> None:
-        self.push_screen(SessionScreen(session))
+        server = session.server_target
+        self.push_screen(ServerScreen(session, server) if server else SessionScreen(session))
         for note in notes[:_NOTES_SHOWN]:
             self.notify(printable(note), severity="warning", markup=False, timeout=10)
 
     async def action_quit(self) -> None:
         """Ctrl+Q asks the same question as q."""
-        if isinstance(self.screen, SessionScreen):
+        if isinstance(self.screen, LiveScreen):
             self.screen.action_leave()
         else:
             self.exit()

@@ -17,6 +17,8 @@ from rocmtune.core.formats.display import printable
 
 T = TypeVar("T")
 
+_MOST_SPACED_FIELDS = 7
+
 
 class Dialog(ModalScreen[T | None], Generic[T]):
     BINDINGS: ClassVar[list[BindingType]] = [("escape", "dismiss")]
@@ -79,6 +81,7 @@ class Field:
     value: str = ""
     placeholder: str = ""
     choices: Sequence[str] = ()
+    label: str | None = None
 
 
 class FormDialog(Dialog[T]):
@@ -94,6 +97,7 @@ class FormDialog(Dialog[T]):
         submit: Callable[[dict[str, str]], T],
     ) -> None:
         super().__init__(title)
+        self.set_class(len(fields) > _MOST_SPACED_FIELDS or any(f.label for f in fields), "-dense")
         self._fields = fields
         self._hint = hint
         self._submit = submit
@@ -102,7 +106,9 @@ class FormDialog(Dialog[T]):
         with self.frame():
             for field in self._fields:
                 with Horizontal(classes="field"):
-                    yield Label(field.name[0].upper() + field.name[1:])
+                    yield Label(
+                        Text(printable(field.label or field.name[0].upper() + field.name[1:]))
+                    )
                     if field.choices:
                         options = [(Text(choice), choice) for choice in field.choices]
                         yield Select(options, allow_blank=False, compact=True, id=field.name)

@@ -5,35 +5,45 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
+from rocmtune.core import exporting
 from rocmtune.core.engine import client
 from rocmtune.core.engine.commands import Control
 from rocmtune.core.engine.launch import Launched, TuneRequest, launch
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats import exports
 from rocmtune.core.formats.display import parse_counts, parse_duration_s
 from rocmtune.core.session import store
-from rocmtune.core.session.records import Target
+from rocmtune.core.session.records import Target, Trial
 from rocmtune.core.session.settings import DEFAULT_TRIALS
+from rocmtune.core.session.state import Session
 from rocmtune.sample_sessions import input_path
 from rocmtune.tui.dialogs import Field, FormDialog
 
 
-def export_form(folder: Path) -> FormDialog[str]:
+def export_form(session: Session, trial: Trial | None) -> FormDialog[str]:
     warned_of: set[Path] = set()
+    choices: dict[str, tuple[str, int | None]] = {
+        n: (n, None) for n in exporting.formats_of(session)
+    }
+    if session.server_target and trial:
+        choices[f"script of trial {trial.id}"] = exporting.SCRIPT, trial.id
 
     def submit(values: dict[str, str]) -> str:
-        path = Path(_expanded(values["file"]) or f"{values['format']}.csv").absolute()
+        format_name, trial_id = choices[values["format"]]
+        path = Path(expanded(values["file"]) or exporting.usual_file_name(format_name)).absolute()
         if path.is_file() and path not in warned_of:
             warned_of.add(path)
             raise InputError(f"{path} exists. Press enter again to replace it.")
-        exports.export(store.load(folder), values["format"], path)
-        return f"wrote {path}"
+        now = store.load(session.folder)
+        exporting.write(now, format_name, path, trial_id)
+        return "; ".join([f"wrote {path}", *exporting.warnings_of(now, format_name, trial_id)])
 
     fields = [
-        Field("file", placeholder="best.csv, trials.csv or samples.csv, in the current folder"),
-        Field("format", choices=list(exports.FORMATS)),
+        Field("file", placeholder="named after the format, in the current folder"),
+        Field("format", choices=list(choices)),
     ]
     hint = "A row per target (best), candidate (trials) or raw timing (samples).\n"
+    if session.server_target:
+        hint = "script starts the proven winner or the pin, or else the baseline.\n"
     return FormDialog("Export", fields, f"{hint}enter writes, tab moves, esc cancels", submit)
 
 
@@ -41,13 +51,15 @@ def rule_form(folder: Path, target: Target | None, parameters: list[str]) -> For
     scopes = ["every target", *([f"only {target.name}"] if target else [])]
 
     def submit(values: dict[str, str]) -> str:
-        target_id = target.id if target and values["scope"] != scopes[0] else None
+        target_id = target.id if target and values.get("scope", scopes[0]) != scopes[0] else None
         return client.send(folder, Control("prune", rule=values["rule"], target_id=target_id))
 
     fields = [
         Field("rule", placeholder="block_m=16, or block_m>=128,num_warps=4"),
         Field("scope", choices=scopes),
     ]
+    if target and target.server:
+        fields = [Field("rule", placeholder="tp=1, or max_seqs>=256,tp=2")]
     return FormDialog("Prune a region", fields, f"Parameters: {', '.join(parameters)}", submit)
 
 
@@ -62,12 +74,12 @@ def new_run_form(defaults: TuneRequest) -> FormDialog[Launched]:
             options = replace(options, tp=parse_counts(values["TP"])[0])
         if values["tokens"]:
             options = replace(options, tokens=parse_counts(values["tokens"]))
-        session = Path(_expanded(values["session"])) if values["session"] else defaults.session
+        session = Path(expanded(values["session"])) if values["session"] else defaults.session
         names = _input_names(values["input"])
         return launch(TuneRequest(names, session, options, overrides, defaults.trace_options))
 
     fields = [
-        Field("input", placeholder="trace.json.gz, shapes.csv, config.json, org/model or demo"),
+        Field("input", placeholder="trace.json.gz, shapes.csv, org/model, run.toml or demo"),
         Field("trials", placeholder=f"{DEFAULT_TRIALS} candidates per target"),
         Field("time", placeholder="no limit; or 10m"),
         Field("device", placeholder="auto; or cpu, or 0,1"),
@@ -80,11 +92,11 @@ def new_run_form(defaults: TuneRequest) -> FormDialog[Launched]:
 
 def _input_names(text: str) -> list[str]:
     try:
-        names = [text] if os.path.lexists(_expanded(text)) else shlex.split(text)
+        names = [text] if os.path.lexists(expanded(text)) else shlex.split(text)
     except ValueError as error:
         raise InputError(f"input: {error}") from None
-    return [input_path(_expanded(name)) for name in names]
+    return [input_path(expanded(name)) for name in names]
 
 
-def _expanded(path: str) -> str:
+def expanded(path: str) -> str:
     return os.path.expanduser(path)  # noqa: PTH111 - Path.expanduser raises for an unknown user

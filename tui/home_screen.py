@@ -17,14 +17,14 @@ from rocmtune.core.formats.display import printable
 from rocmtune.core.session import places, store
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import hardware_text
-from rocmtune.tui import forms, keys
+from rocmtune.tui import forms, keys, server_forms
 from rocmtune.tui.dialogs import help_dialog
 from rocmtune.tui.table import Column, Table
 from rocmtune.tui.text import Piece, tone_of
 
 _RECENT_SHOWN = 20
 _COLUMNS = [Column("", 6), Column("session", 30), Column("state", 8), Column("")]
-_NEW_RUN, _DEMO = 0, 1
+_NEW_RUN, _DEMO, _NEW_SERVER_RUN = 0, 1, 2
 
 
 @dataclass(frozen=True)
@@ -47,13 +47,15 @@ class HomeScreen(Screen[None]):
         self._entries = [
             _offer("Tune your own shapes", "a trace, a CSV or a model"),
             _offer("Tune the demo shapes", "SmolLM2-135M, on this machine"),
+            _offer("Tune a server", "from the command that starts it"),
             *(_describe("recent", path) for path in places.recent_sessions()[:_RECENT_SHOWN]),
             *(_describe("sample", path) for path in sample_sessions.recorded_sessions()),
         ]
 
     def compose(self) -> ComposeResult:
         yield Static(
-            f"\nrocmtune {__version__}: tunes GPU kernels, and proves each gain", id="welcome"
+            f"\nrocmtune {__version__}: tunes GPU kernels and servers, and proves each gain",
+            id="welcome",
         )
         yield Table(id="choices", title="Start or open")
         yield Footer()
@@ -68,6 +70,9 @@ class HomeScreen(Screen[None]):
     def action_new_run(self) -> None:
         self.app.push_screen(forms.new_run_form(self._defaults), self._show_launched)
 
+    def action_new_server_run(self) -> None:
+        self.app.push_screen(server_forms.new_run_form(self._defaults), self._show_launched)
+
     async def action_open(self) -> None:
         index = self.query_one(Table).selected or _NEW_RUN
         try:
@@ -76,6 +81,8 @@ class HomeScreen(Screen[None]):
             elif index == _DEMO:
                 request = replace(self._defaults, inputs=[str(sample_sessions.DEMO_INPUT)])
                 self._show_launched(await asyncio.to_thread(launch, request))
+            elif index == _NEW_SERVER_RUN:
+                self.action_new_server_run()
             else:
                 self.action_new_run()
         except (RocmtuneError, OSError) as error:

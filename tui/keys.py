@@ -8,23 +8,35 @@ def _key(keys: str, action: str, label: str, meaning: str, *, show: bool = False
     return Binding(keys, action, label, show, display, tooltip=meaning, id=action)
 
 
-SESSION: list[BindingType] = [
+_SHARED: list[BindingType] = [
     _key("question_mark", "help", "help", "Show these keys", show=True),
     _key("p", "pause_session", "pause", "Pause, resume or restart the session", show=True),
-    _key(
-        "h", "mark('pause')", "hold", "Pause or resume only the selected trial or target", show=True
-    ),
-    _key("x", "mark('prune')", "prune", "Prune or restore the selected trial or target", show=True),
-    _key("b", "mark('pin')", "pin", "Pin or unpin the selected trial or target", show=True),
-    _key("r", "prune_by_rule", "rule", "Prune a region, such as block_m=16"),
+    _key("h", "mark('pause')", "hold", "Pause or resume only the selection", show=True),
+    _key("x", "mark('prune')", "prune", "Prune or restore the selection", show=True),
+    _key("b", "mark('pin')", "pin", "Pin or unpin the selection", show=True),
+    _key("r", "prune_by_rule", "rule", "Prune a region, such as block_m=16 or tp=1"),
     _key("z,u", "undo", "undo", "Undo the last pause, prune or pin", show=True),
-    _key("e", "export", "export", "Export to CSV", show=True),
+    _key("e", "export", "export", "Export CSV, or a server's launch script", show=True),
     _key("f", "zoom", "zoom", "Fill the screen with this panel, or go back"),
     _key("escape", "back", "back", "Leave the zoom; otherwise follow the tuning again"),
     _key("enter", "open", "open", "Show the target's trials, or the trial's details"),
+    _key("a", "switch_axis(0)", "across", "Put another metric across the Pareto plot"),
+    _key("v", "switch_axis(1)", "up", "Put another metric on its vertical axis"),
     _key("q", "leave", "leave", "Leave, and choose whether tuning goes on", show=True),
     *(Binding(str(number), f"focus_panel({number})", show=False) for number in range(1, 6)),
+]
+
+SESSION: list[BindingType] = [
+    *_SHARED,
     _key("6", "focus_panel(6)", "roof", "Show the roofline; + and - magnify it", show=True),
+    _key("7", "focus_panel(7)", "pareto", "Show the target's Pareto plot in its place"),
+]
+
+SERVER: list[BindingType] = [
+    *_SHARED,
+    _key("m", "edit", "edit", "Modify the trial's settings, and queue the result", show=True),
+    _key("c", "compare", "compare", "Compare others with this trial, or the baseline again"),
+    _key("6", "focus_panel(6)", "log", "Show the server's own log"),
 ]
 
 TABLE: list[BindingType] = [
@@ -47,13 +59,14 @@ PLOT: list[BindingType] = [
 
 HOME: list[BindingType] = [
     _key("enter", "open", "open", "Open the selected entry", show=True),
-    _key("n", "new_run", "new run", "Tune other shapes", show=True),
+    _key("n", "new_run", "new run", "Tune other shapes, a trace or a run file", show=True),
+    _key("s", "new_server_run", "new server run", "Tune a server from its command", show=True),
     _key("question_mark", "help", "help", "Show these keys", show=True),
     _key("q", "app.quit", "leave", "Leave", show=True),
 ]
 
 _MOVING = [
-    ("tab, 1-6", "Go to a panel"),
+    ("tab, 1-7", "Go to a panel"),
     ("j k g G, arrows", "Move in a table, or from point to point"),
 ]
 
@@ -64,4 +77,4 @@ def help_rows(bindings: list[BindingType]) -> list[tuple[str, str]]:
         for binding in bindings
         if isinstance(binding, Binding) and binding.tooltip
     ]
-    return rows + (_MOVING if bindings is SESSION else _MOVING[1:])
+    return rows + (_MOVING[1:] if bindings is HOME else _MOVING)

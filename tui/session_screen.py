@@ -1,70 +1,46 @@
-"""A live session: the panels, the selection that they share, and the operator's keys."""
-
-import asyncio
-from collections.abc import Callable
-from typing import Literal, cast
+"""A kernel session: the queue, the selected target's candidates, the roofline and the scatter."""
 
 from textual.app import ComposeResult
 from textual.containers import Container, Horizontal
-from textual.screen import Screen
 from textual.widgets import Footer
 
-from rocmtune.core.engine import client
-from rocmtune.core.engine.commands import Control, Undo
-from rocmtune.core.errors import RocmtuneError
-from rocmtune.core.formats.display import printable
 from rocmtune.core.profiles import headroom
 from rocmtune.core.profiles.headroom import Entry
-from rocmtune.core.session import store
-from rocmtune.core.session.ranking import Standings
-from rocmtune.core.session.records import Target, Trial, Verb
+from rocmtune.core.serving.scatter import scatter_of
+from rocmtune.core.session.records import Target, Trial
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import summarise
-from rocmtune.tui import forms, keys
-from rocmtune.tui.dialogs import LeaveDialog, TextDialog, help_dialog
+from rocmtune.tui import keys
+from rocmtune.tui.live_screen import LiveScreen
 from rocmtune.tui.panels.candidates import CandidatesPanel
 from rocmtune.tui.panels.details import DetailsPanel
 from rocmtune.tui.panels.headline import Headline
 from rocmtune.tui.panels.log import LogPanel
+from rocmtune.tui.panels.pareto import ParetoPanel
 from rocmtune.tui.panels.queue import QueuePanel
 from rocmtune.tui.panels.roofline import RooflinePanel
 from rocmtune.tui.panels.telemetry import TelemetryPanel
-from rocmtune.tui.table import Table
-
-_REFRESH_S = 0.5
-_PANELS = ("telemetry", "queue", "candidates", "details", "log", "roofline")
-_LAYOUTS_BY_WIDTH = [(0, "-narrow"), (160, "-wide")]
-_TOGGLES: dict[str, tuple[str, Verb]] = {
-    "pause": ("paused", "resume"),
-    "prune": ("pruned", "unprune"),
-    "pin": ("pinned", "unpin"),
-}
-_LEGEND = (
-    "h, x and b act on the target in panels 2 and 6, elsewhere on the trial.\n"
-    "* marks a pin, ! a failure, and ~ a gain that is not confirmed.\n"
-    "A verdict compares a target's best rival with the baseline. Unless\n"
-    "it is faster, or something is pinned, the baseline is exported."
-)
 
 
-class SessionScreen(Screen[None]):
-    BINDINGS = keys.SESSION
+class SessionScreen(LiveScreen):
+    BINDINGS = KEYS = keys.SESSION
     AUTO_FOCUS = "#candidates"
-    ALLOW_IN_MAXIMIZED_VIEW = "#headline, Footer"
-    ESCAPE_TO_MINIMIZE = False
-    HORIZONTAL_BREAKPOINTS = _LAYOUTS_BY_WIDTH
+    PANELS = ("telemetry", "queue", "candidates", "details", "log", "roofline", "pareto")
+    ZOOMED_WHEN_NARROW = ("roofline", "pareto")
+    LEGEND = (
+        "h, x and b act on the target in panels 2 and 6, elsewhere on the trial.\n"
+        "* marks a pin, ! a failure, and ~ a gain that is not confirmed.\n"
+        "A verdict compares a target's best rival with the baseline. Unless\n"
+        "it is faster, or something is pinned, the baseline is exported."
+    )
 
     def __init__(self, session: Session) -> None:
-        super().__init__()
-        self.session = session
-        self._standings = Standings(session)
+        super().__init__(session)
         self._queue = QueuePanel()
         self._candidates = CandidatesPanel()
         self._roofline = RooflinePanel()
+        self._pareto = ParetoPanel(7)
         self._entries: dict[int, Entry] = {}
-        self._is_following = True
-        # What an earlier command was refused for is not news.
-        self._last_problem = session.run.refusal if session.engine_pid is None else None
 
     def compose(self) -> ComposeResult:
         yield Headline(id="headline")
@@ -77,22 +53,17 @@ class SessionScreen(Screen[None]):
                 yield DetailsPanel()
                 yield LogPanel()
             yield self._roofline
+            yield self._pareto
         yield Footer()
-
-    def on_mount(self) -> None:
-        self._draw()
-        self.set_interval(_REFRESH_S, self._poll)
-
-    def on_resize(self) -> None:
-        self.call_after_refresh(self._draw)
-
-    def on_table_moved(self, event: Table.Moved) -> None:
-        self._is_following = False
-        self._draw()
 
     def on_roofline_panel_picked(self, event: RooflinePanel.Picked) -> None:
         self._is_following = False
         self._queue.select(event.key)
+        self._draw()
+
+    def on_pareto_panel_picked(self, event: ParetoPanel.Picked) -> None:
+        self._is_following = False
+        self._candidates.select(event.dot.trial_id)
         self._draw()
 
     @property
@@ -107,17 +78,14 @@ class SessionScreen(Screen[None]):
     def trial(self) -> Trial | None:
         return self.session.trials.get(self._candidates.selected or 0)
 
-    def _poll(self) -> None:
-        problem = None
-        try:
-            if store.refresh(self.session):
-                self._draw()
-            problem = self.session.run.refusal or self.session.run.failure
-        except RocmtuneError as error:
-            problem = str(error)
-        if problem and problem != self._last_problem:
-            self.app.push_screen(TextDialog("Not tuning (esc closes)", problem))
-        self._last_problem = problem
+    @property
+    def subject(self) -> Target | Trial | None:
+        return self.target if self.focused in (self._queue, self._roofline) else self.trial
+
+    @property
+    def why_no_subject(self) -> str:
+        no_trial = "this target has no trial yet; press 2 to act on the target"
+        return no_trial if self.target else "nothing can tune this row"
 
     def _draw(self) -> None:
         session, standings = self.session, self._standings
@@ -135,104 +103,25 @@ class SessionScreen(Screen[None]):
         self.query_one(DetailsPanel).show(session, self.entry, standing, self.trial)
         self.query_one(LogPanel).show(session)
         self._roofline.show(list(self._entries.values()), self.entry)
-
-    async def _carry_out(self, work: Callable[[], str]) -> bool:
-        """Awaited by the key's action, so that the next key sees this one's result."""
-        try:
-            self._say(await asyncio.to_thread(work))
-        except (RocmtuneError, OSError) as error:
-            self.notify(printable(str(error)), severity="error", markup=False)
-            return False
-        return True
-
-    def _say(self, message: str | None) -> None:
-        if message:
-            self.app.clear_notifications()
-            self.notify(printable(message), markup=False, timeout=3)
-            self._poll()
-
-    async def action_pause_session(self) -> None:
-        folder = self.session.folder
-        if self.session.state == "running":
-            await self._carry_out(lambda: client.send(folder, Control("pause")))
-        elif self.session.state == "finished" and not client.awaits_confirmation(folder):
-            self._say("the session is finished, with nothing left to time")
-        else:
-            await self._carry_out(lambda: client.resume(folder))
-
-    async def action_mark(self, verb: Literal["pause", "prune", "pin"]) -> None:
-        self._is_following = False
-        subject = self.target if self.focused in (self._queue, self._roofline) else self.trial
-        if subject is None:
-            no_trial = "this target has no trial yet; press 2 to act on the target"
-            self._say(no_trial if self.target else "nothing can tune this row")
-            return
-        mark, opposite = _TOGGLES[verb]
-        is_on = getattr(subject, mark)
-        if verb == "prune" and isinstance(subject, Trial):
-            is_on = self.session.is_pruned(subject)
-        chosen = opposite if is_on else cast(Verb, verb)
-        if isinstance(subject, Trial):
-            control = Control(chosen, trial_id=subject.id)
-        else:
-            control = Control(chosen, target_id=subject.id)
-        await self._carry_out(lambda: client.send(self.session.folder, control))
-
-    async def action_undo(self) -> None:
-        await self._carry_out(lambda: client.send(self.session.folder, Undo()))
-
-    def action_prune_by_rule(self) -> None:
-        form = forms.rule_form(self.session.folder, self.target, self.session.parameter_names())
-        self.app.push_screen(form, self._say)
-
-    def action_export(self) -> None:
-        self.app.push_screen(forms.export_form(self.session.folder), self._say)
-
-    def action_help(self) -> None:
-        self.app.push_screen(help_dialog(keys.help_rows(keys.SESSION), _LEGEND))
+        if self._pareto.display:
+            scatter = scatter_of(session, standing, self._pareto.wanted_axes) if standing else None
+            self._pareto.show(scatter, self._candidates.selected)
 
     def action_focus_panel(self, number: int) -> None:
-        panel = self.query_one(f"#{_PANELS[number - 1]}")
-        # A narrow screen has no room for the roofline beside the rest.
-        if self.maximized or (panel is self._roofline and self.has_class("-narrow")):
-            self.maximize(panel, container=False)
-        self.call_after_refresh(panel.focus)
-        self.set_focus(panel)
-        self.call_after_refresh(self._draw)
-
-    def action_zoom(self) -> None:
-        if self.maximized:
-            self.action_back()
-        elif self.focused:
-            self.maximize(self.focused, container=False)
-            self.call_after_refresh(self._draw)
+        # The two plots share a place.
+        if self.PANELS[number - 1] in ("roofline", "pareto"):
+            self.set_class(self.PANELS[number - 1] == "pareto", "-pareto")
+        super().action_focus_panel(number)
 
     def action_open(self) -> None:
         self._is_following = False
         if self.target and self.focused in (self._queue, self._roofline):
             self.action_focus_panel(3)
-        elif self.focused in (self._queue, self._roofline, self._candidates):
-            self.maximize(self.query_one(DetailsPanel), container=False)
-            self.action_focus_panel(4)
+        elif self.focused in (self._queue, self._roofline, self._candidates, self._pareto):
+            self.zoom_to(self.query_one(DetailsPanel))
 
     def action_back(self) -> None:
-        if self.maximized:
-            zoomed = self.maximized
-            self.minimize()
-            if isinstance(zoomed, DetailsPanel | RooflinePanel):
-                self.set_focus(self._queue if zoomed is self._roofline else self._candidates)
-        else:
-            self._is_following = True
-        self.call_after_refresh(self._draw)
-
-    def action_leave(self) -> None:
-        if self.session.engine_pid is None:
-            self.app.exit(self.session.folder)
-        else:
-            self.app.push_screen(LeaveDialog("Leave"), self._leave)
-
-    async def _leave(self, keep_tuning: bool | None) -> None:
-        if keep_tuning is None:
-            return
-        if keep_tuning or await self._carry_out(lambda: client.stop(self.session.folder)):
-            self.app.exit(self.session.folder)
+        was_on_the_roofline = self.maximized is self._roofline
+        super().action_back()
+        if was_on_the_roofline:
+            self.set_focus(self._queue)

@@ -1,7 +1,6 @@
 """A replaceable child process that runs jobs, as the engine sees it."""
 
 import contextlib
-import fcntl
 import os
 import signal
 import subprocess
@@ -15,6 +14,7 @@ from multiprocessing import Pipe
 
 from rocmtune.core.measure.contracts import Failure
 from rocmtune.core.measure.jobs import Job
+from rocmtune.core.measure.lifeline import kill_group_at_end_of_file
 from rocmtune.core.session.records import FailureKind
 
 READY, HEARTBEAT, CANCEL = "ready", "heartbeat", "cancel"
@@ -203,15 +203,3 @@ class Child:
             self._output.seek(max(len(start), size - _OUTPUT_KEPT_BYTES))
             start += b"\n...\n" + self._output.read()
         return start.decode(errors="replace")
-
-
-def kill_group_at_end_of_file(pipe_reader: int, process_group: int) -> None:
-    """Has the kernel kill the group once the pipe's last writer, the engine, is gone.
-
-    This needs no thread in a child that may hang, and unlike PR_SET_PDEATHSIG it also reaches the
-    compilers that a child starts. Outside Linux, children leave when they find the channel closed.
-    """
-    if hasattr(fcntl, "F_SETSIG"):
-        fcntl.fcntl(pipe_reader, fcntl.F_SETOWN, -process_group)
-        fcntl.fcntl(pipe_reader, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(pipe_reader, fcntl.F_SETFL, os.O_ASYNC)

@@ -22,9 +22,10 @@ Array = NDArray[np.float64]
 CONSTRAINTS = "constraints"
 """The system attribute where Optuna keeps a trial's constraints; zero or less is feasible."""
 
-_RANDOM_CANDIDATES = 400
+_CANDIDATES = 400
 _LEADERS = 3
-_NOISE_SHARES = (0.01, 0.05, 0.2, 0.6)
+_MODELS_DRAWN, _MODELS_KEPT = 200, 12
+_MOST_CHANGES = 3
 _LEAST_SPREAD = 0.03
 _SHARE_FOR_THE_OBJECTIVE = 0.7
 
@@ -49,14 +50,15 @@ class GaussianSampler(DistinctSampler):
         if not candidates:
             return self.at_random()
 
-        mean, sd = self._predict(known, scores, candidates, _LEAST_SPREAD)
-        best = self._predict(known, scores, known, _LEAST_SPREAD)[0].max()
+        means, sds = self._predict(known, scores, known + candidates, _LEAST_SPREAD)
+        best = means[:, : len(known)].max(axis=1, keepdims=True)
+        mean, sd = means[:, len(known) :], sds[:, len(known) :]
         z = (mean - best) / sd
-        gain = sd * (z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi))
+        gain = (sd * (z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi))).mean(axis=0)
         if not is_feasible.all():
             tried = [decode(self.space, each.params) for each in ended]
             mean, sd = self._predict(tried, 2.0 * is_feasible - 1, candidates, 1.0)
-            gain *= ndtr(mean / sd)
+            gain *= ndtr(mean / sd).mean(axis=0)
         return candidates[int(np.argmax(gain))]
 
     def _scores(self, measured: Sequence[FrozenTrial]) -> Array:
@@ -74,42 +76,49 @@ class GaussianSampler(DistinctSampler):
         return scores.clip(min=np.median(scores) - 0.5)
 
     def _candidates(self, leaders: Sequence[Params]) -> list[Params]:
-        near = [point for leader in leaders for point in self.space.neighbours(leader)]
-        drawn = [self.space.random_point(self.generator) for _ in range(_RANDOM_CANDIDATES)]
-        crossed = [
-            {name: self.generator.choice([leaders[0], leaders[0], point])[name] for name in point}
-            for point in drawn
-        ]
-        return [point for point in near + crossed + drawn if self.first_open([point])]
+        """A few changes from a leader: after many, a loss would not say which was to blame."""
+        draw, choices = self.generator, self.space.choices
+        found = [leaders[0] | {name: value} for name in choices for value in choices[name]]
+        for _ in range(_CANDIDATES):
+            names = draw.sample(list(choices), min(len(choices), draw.randint(1, _MOST_CHANGES)))
+            found.append(
+                draw.choice(leaders) | {name: draw.choice(choices[name]) for name in names}
+            )
+        return [point for point in found if self.first_open([point])]
 
     def _predict(
         self, known: Sequence[Params], values: Array, wanted: Sequence[Params], least_spread: float
     ) -> tuple[Array, Array]:
+        """A row for each of several models, which differ in the noise and in how much each setting
+        matters, and are drawn by how well they explain the results."""
         spread = max(float(values.std()), least_spread)
         scaled = (values - values.mean()) / spread
-        alike = self._likeness(known, known)
-        covariances = [alike + share * np.eye(len(known)) for share in _NOISE_SHARES]
-        covariance = min(
-            covariances,
-            key=lambda each: scaled @ np.linalg.solve(each, scaled) + np.linalg.slogdet(each)[1],
-        )
-        between = self._likeness(known, wanted)
-        weights = np.linalg.solve(covariance, between)
-        variance = np.maximum(alike[0, 0] - (weights * between).sum(axis=0), 1e-9)
-        return values.mean() + spread * (weights.T @ scaled), spread * np.sqrt(variance)
+        draw = np.random.default_rng(self.generator.getrandbits(32))
+        weights = draw.lognormal(-1.5, 1.5, (_MODELS_DRAWN, len(self.space.choices) + 1))
+        noises = draw.lognormal(-3, 1, (_MODELS_DRAWN, 1, 1)) * np.eye(len(known))
+        covariances = 1 + np.tensordot(weights, self._likeness(known, known), 1) + noises
+        inverses = np.linalg.inv(covariances)
+        misfit = (inverses @ scaled @ scaled + np.linalg.slogdet(covariances)[1]) / 2
+        chances = np.exp(misfit.min() - misfit)
+        kept = draw.choice(_MODELS_DRAWN, _MODELS_KEPT, p=chances / chances.sum())
+
+        between = 1 + np.tensordot(weights[kept], self._likeness(known, wanted), 1)
+        pulls = inverses[kept] @ between
+        variance = 1 + weights[kept].sum(axis=1, keepdims=True) - (pulls * between).sum(axis=1)
+        return values.mean() + spread * (scaled @ pulls), spread * np.sqrt(variance.clip(min=1e-9))
 
     def _likeness(self, first: Sequence[Params], second: Sequence[Params]) -> Array:
-        """Mostly each setting for itself, which few trials can teach; partly all together."""
+        """In each setting for itself, which few trials can teach; and last, in all together."""
         by_setting = []
         for name, choices in self.space.choices.items():
             a = np.array([choices.index(point[name]) for point in first])[:, None]
             b = np.array([choices.index(point[name]) for point in second])[None, :]
             is_word = np.array([isinstance(value, str | bool) for value in choices])
             steps = (a - b) / max(len(choices) - 1, 1)
-            by_setting.append(np.where(is_word[a] | is_word[b], a == b, np.exp(-2 * steps**2)))
-        stacked = np.array(by_setting)
-        likeness: Array = 1.5 * stacked.mean(axis=0) + 0.5 * (0.5 + 0.5 * stacked).prod(axis=0)
-        return likeness
+            by_setting.append(
+                np.where(is_word[a] | is_word[b], a == b, np.exp(-3 * abs(steps) ** 1.5))
+            )
+        return np.array([*by_setting, np.prod(0.5 + 0.5 * np.array(by_setting), axis=0)])
 
 
 def _is_feasible(trial: FrozenTrial) -> bool:

@@ -23,6 +23,7 @@ class Budget:
     settings: Settings
     launch_s: float
     """One launch with a whole sweep."""
+    space_size: int | None
     is_measured: bool = False
 
     @classmethod
@@ -33,7 +34,7 @@ class Budget:
             traffic.duration_s if traffic.is_open_loop else reply_s * traffic.requests_per_stream
         )
         start_s = ADAPTERS.get(run.framework, TEMPLATE).typical_start_s
-        return cls(settings, start_s + load_s * len(traffic.loads))
+        return cls(settings, start_s + load_s * len(traffic.loads), _space_size(run))
 
     @classmethod
     def of(cls, session: Session, target: Target) -> "Budget":
@@ -42,7 +43,8 @@ class Budget:
         if not swept:
             return cls.assumed(points.server_of(target), session.settings)
         # The first launch also downloads and compiles.
-        return cls(session.settings, statistics.median_low(each.wall_s for each in swept), True)
+        launch_s = statistics.median_low(each.wall_s for each in swept)
+        return cls(session.settings, launch_s, _space_size(points.server_of(target)), True)
 
     @property
     def launches(self) -> int | None:
@@ -70,8 +72,7 @@ class Budget:
 
     def text(self) -> str:
         others = self.baseline_repeats + self.relaunches + 2 * self.pairs
-        most = self.settings.trial_limit
-        rivals = [] if most is None else [most - 1]
+        rivals = [most - 1 for most in (self.settings.trial_limit, self.space_size) if most]
         rivals += [] if self.launches is None else [max(1, self.launches - others)]
         total = others + min(rivals)
         basis = "as measured" if self.is_measured else "a guess until the first is timed"
@@ -87,6 +88,10 @@ class Budget:
 
     def _affordable(self, wanted: int, launches_for_each: int) -> int:
         return wanted if self.launches is None else min(wanted, self.launches // launches_for_each)
+
+
+def _space_size(run: ServerRun) -> int | None:
+    return None if run.searched is None else math.prod(map(len, run.searched.values()))
 
 
 def alpha_for(settings: Settings, judged_before: int) -> float:

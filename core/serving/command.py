@@ -4,8 +4,10 @@ import difflib
 import math
 import os
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.serving import secrets, words
@@ -30,13 +32,17 @@ _LOSSY_SETTING = re.compile(
     r"(kv|index)_cache_dtype|cache_type_[kv]$|quant|^dtype$|load_dummy|fake_eplb|acceptance"
 )
 _EXACT_VALUES = (UNSET, "auto", "none", "0", "false", "bf16", "bfloat16", "f16", "f32", "float32")
-_PLACEHOLDER = re.compile(r"\{\w+\}")
+_PLACEHOLDER = re.compile(r"(?<!\$)\{\w+\}")
 
 
 @dataclass(frozen=True)
 class Invocation:
     argv: list[str]
     env: dict[str, str]
+
+    def as_text(self) -> str:
+        assignments = [f"{name}={shlex.quote(value)}" for name, value in self.env.items()]
+        return " ".join([*assignments, shlex.join(self.argv)])
 
 
 class ServerCommand:
@@ -47,8 +53,9 @@ class ServerCommand:
         start = self.adapter.first_argument(run.command) or _first_flag(run.command)
         self.program, self.arguments = list(run.command[:start]), list(run.command[start:])
         self.env = run.inherited_env | run.env
+        self._baseline_values: Params = {}
 
-    @property
+    @cached_property
     def placeholders(self) -> list[str]:
         found = [
             n
@@ -104,6 +111,11 @@ class ServerCommand:
         return words.typed(value) if isinstance(value, str) else value
 
     def baseline_value(self, setting: str) -> Setting:
+        if setting not in self._baseline_values:
+            self._baseline_values[setting] = self._value_in_command(setting)
+        return self._baseline_values[setting]
+
+    def _value_in_command(self, setting: str) -> Setting:
         if setting in self.placeholders:
             return self.run.space[setting][0]
         value: Setting | None
@@ -131,12 +143,14 @@ class ServerCommand:
         if "tp" not in by_role or by_role["tp"] == UNSET:
             return None
         sizes = [number(by_role, role) for role in ("tp", "pp", "dp")]
-        built = self.deployed(params).argv
+        shared, ranks = (
+            params.get(flag, self.baseline_value(flag))
+            for flag in ("--enable-dp-attention", "--prefill-context-parallel-size")
+        )
         # Before release 1.0, SGLang's attention replicas were counted inside the TP group.
-        if self.adapter.name == "sglang" and "--enable-dp-attention" in built:
+        if self.adapter.name == "sglang" and shared is True:
             sizes.pop()
-        context_ranks = self.dialect.value_of(built, "--prefill-context-parallel-size")
-        return int(math.prod(sizes)) * (context_ranks if isinstance(context_ranks, int) else 1)
+        return int(math.prod(sizes)) * (ranks if isinstance(ranks, int) else 1)
 
     def lossy_changes(self, params: Mapping[str, Setting]) -> list[str]:
         """The changes that can alter answers by more than rounding does."""

@@ -27,7 +27,7 @@ _SIGNATURES: list[tuple[Cause, str, str]] = [
     ),
     (
         "no room",
-        "the weights leave too little memory for the KV cache",
+        "too little memory is left for the KV cache",
         "Not enough memory for KV cache|exceeds available KV budget|No available memory for the "
         "cache blocks|larger than the available KV cache memory|increase --mem-fraction-static|"
         "leave no GPU memory for the KV cache",

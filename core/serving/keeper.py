@@ -15,11 +15,14 @@ import select
 import signal
 import subprocess
 import sys
+import threading
 import time
+from typing import IO
 
 import psutil
 
-from rocmtune.core.measure.child import kill_group_at_end_of_file
+from rocmtune.core.measure.lifeline import kill_group_at_end_of_file
+from rocmtune.core.serving import secrets
 
 STOP = b"stop\n"
 _PR_SET_CHILD_SUBREAPER = 36
@@ -28,6 +31,7 @@ _GRACE_S = 15.0
 _GRACE_WITHOUT_ENGINE_S = 1.0
 _LONGEST_END_S = 120.0
 _CANNOT_RUN = 127
+_CHUNK_BYTES = 1 << 16
 
 
 def _end_tree(server: subprocess.Popen[bytes], grace_s: float) -> None:
@@ -50,6 +54,23 @@ def _end_tree(server: subprocess.Popen[bytes], grace_s: float) -> None:
         time.sleep(_POLL_S)
 
 
+def _copy_without_secrets(output: IO[bytes]) -> None:
+    """A server may print its environment. A full disk must not make it block on its output."""
+    hidden, rest = secrets.in_environment(), b""
+    while True:
+        data = os.read(output.fileno(), _CHUNK_BYTES)
+        rest += data
+        is_whole = not data or len(rest) > _CHUNK_BYTES
+        end = len(rest) if is_whole else max(rest.rfind(b"\n"), rest.rfind(b"\r")) + 1
+        lines, rest = rest[:end], rest[end:]
+        for value, name in hidden.items():
+            lines = lines.replace(value, name)
+        with contextlib.suppress(OSError):
+            os.write(1, lines)
+        if not data:
+            return
+
+
 def main() -> int:
     # Unbuffered, or a request to stop could be read along with it, and never seen.
     request = json.loads(io.FileIO(0, closefd=False).readline())
@@ -68,6 +89,8 @@ def main() -> int:
             cwd=request["folder"],
             env=request["env"],
             stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
             pass_fds=(lifeline,),
             start_new_session=True,
         )
@@ -76,6 +99,8 @@ def main() -> int:
         return _CANNOT_RUN
     kill_group_at_end_of_file(lifeline, server.pid)
     os.close(lifeline)
+    copier = threading.Thread(target=_copy_without_secrets, args=(server.stdout,), daemon=True)
+    copier.start()
 
     grace_s = _GRACE_WITHOUT_ENGINE_S
     while server.poll() is None and not signalled:
@@ -83,6 +108,7 @@ def main() -> int:
             grace_s = _GRACE_S if os.read(0, len(STOP)) == STOP else grace_s
             break
     _end_tree(server, grace_s)
+    copier.join(_GRACE_WITHOUT_ENGINE_S)
     code = server.poll() or 0
     return code if code >= 0 else 128 - code
 

@@ -83,11 +83,11 @@ def measure(job: LoadJob) -> LoadReport:
         metrics=found,
         requests={n: values.round(3).tolist() for n, values in metrics.per_request(taken).items()},
         window=(started_at, started_at + found["duration_s"]),
-        warning=_bottleneck_warning(found),
+        warning=bottleneck_warning(found),
     )
 
 
-def _bottleneck_warning(found: dict[str, float]) -> str | None:
+def bottleneck_warning(found: dict[str, float]) -> str | None:
     """A late timestamp goes whole into TTFT, and is spread over a reply's tokens in TPOT."""
     lag_ms, share = found["client_lag_ms"], found["client_cpu_share"]
     tolerable_ms = max(_LAG_WORTH_SAYING_MS, _LAG_SHARE_WORTH_SAYING * found["ttft_mean_ms"])

@@ -4,7 +4,6 @@ import os
 import re
 from pathlib import Path
 
-from rocmtune.core.serving import secrets
 from rocmtune.core.session.records import Launch
 
 _FOLDER = "logs"
@@ -27,14 +26,14 @@ def size_of(path: Path) -> int:
 
 
 def read(path: Path, start: int = 0, most_bytes: int = _MOST_BYTES) -> str:
-    """Its end, without colours, the earlier states of progress bars, or secrets."""
+    """Its end, without colours or the earlier states of progress bars."""
     try:
         with path.open("rb") as file:
             file.seek(max(start, file.seek(0, os.SEEK_END) - most_bytes))
             text = file.read(most_bytes).decode(errors="replace")
     except OSError:
         return ""
-    return secrets.redacted(_REDRAWN.sub("", _ESCAPES.sub("", text)).replace("\r", ""))
+    return _REDRAWN.sub("", _ESCAPES.sub("", text)).replace("\r", "")
 
 
 def tail(folder: Path, launch: Launch, lines: int) -> str:

@@ -117,7 +117,9 @@ def gain_of(session: Session, trial: Trial) -> tuple[float, bool] | None:
     if verdict and verdict.metric == target.objective:
         return verdict.speedup, verdict.outcome != "inconclusive"
     assert baseline is not None
-    ours, theirs = (points.operating_point_of(session, each) for each in (trial, baseline))
+    ours, theirs = (
+        points.operating_point_of(session, each, points.SEARCH_STAGES) for each in (trial, baseline)
+    )
     if not (ours and theirs and ours.meets_limits and theirs.meets_limits):
         return None
     base = theirs.metrics.get(target.objective)

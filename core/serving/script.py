@@ -37,6 +37,18 @@ def trial_to_export(session: Session, target: Target, trial_id: int | None) -> T
     return trial
 
 
+def warnings_of(session: Session, target: Target, trial_id: int | None) -> list[str]:
+    trial = trial_to_export(session, target, trial_id)
+    verdict, found = session.verdicts.get(trial.id), []
+    if trial.is_baseline and trial_id is None and not trial.pinned:
+        found.append("nothing is proven faster, so this is the baseline's script")
+    elif not trial.is_baseline and (verdict is None or verdict.outcome != "faster"):
+        found.append(f"trial {trial.id} is not proven faster than the baseline")
+    if lossy := ServerCommand(points.server_of(target)).lossy_changes(trial.params):
+        found.append(f"{', '.join(lossy)} can change answers, which were not compared")
+    return found
+
+
 def script_of(session: Session, target: Target, trial: Trial) -> str:
     run = points.server_of(target)
     command = ServerCommand(run)

@@ -37,9 +37,12 @@ def withheld(command: Sequence[str]) -> list[str]:
     return words
 
 
-def redacted(text: str) -> str:
-    """Servers print their environment when they fail."""
-    for name, value in os.environ.items():
-        if is_secret(name) and len(value) >= _SHORTEST_SECRET:
-            text = text.replace(value, f"<{name}>")
-    return text
+def in_environment() -> dict[bytes, bytes]:
+    """Each secret, and what to show in its place."""
+    return {
+        os.fsencode(secret): os.fsencode(f"<{name}>")
+        for name, value in os.environ.items()
+        if is_secret(name)
+        for secret in value.split()
+        if len(secret) >= _SHORTEST_SECRET
+    }

@@ -1,7 +1,6 @@
 """The CSV tables of a server session."""
 
 import json
-import shlex
 from collections.abc import Callable
 
 from rocmtune.core.formats.csv_table import Row, as_csv
@@ -79,11 +78,10 @@ class _Rows:
 
     def _launch_columns(self, trial: Trial) -> Row:
         deployed, environment = self._command.deployed(trial.params), self._session.run.environment
-        assignments = [f"{name}={shlex.quote(value)}" for name, value in deployed.env.items()]
         return {
             "changes": self._command.describe(trial.params),
             "lossy": bool(self._command.lossy_changes(trial.params)),
-            "command": " ".join([*assignments, shlex.join(deployed.argv)]),
+            "command": deployed.as_text(),
             "device_kind": environment and environment.kind,
             "device": environment and environment.name,
         }

@@ -58,6 +58,8 @@ def summarise(session: Session, standings: Standings | None = None) -> Summary:
 def verdict_text(verdict: Verdict) -> str:
     interval = f"{verdict.speedup_low:.3f} to {verdict.speedup_high:.3f}"
     note = f", {verdict.note}" if verdict.note else ""
+    if verdict.load != verdict.baseline_load:
+        note += f", at load {verdict.load:g} against {verdict.baseline_load:g}"
     return f"{verdict.outcome} {verdict.speedup:.3f}x ({interval}){note}"
 
 

@@ -3,6 +3,9 @@
 from textual.widgets import Static
 
 from rocmtune.core.formats.display import duration_text, first_line
+from rocmtune.core.serving import budget, reports
+from rocmtune.core.session import points
+from rocmtune.core.session.ranking import Standing
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import Summary, hardware_text
 from rocmtune.tui.text import Piece, styled, tone_of
@@ -14,16 +17,13 @@ class Headline(Static):
     def show(self, session: Session, summary: Summary, projection: str | None) -> None:
         run = session.run
         self.styles.height = 3 if projection else 2
-        clock = duration_text(run.elapsed_s)
-        if session.settings.time_s:
-            clock += f" of {duration_text(session.settings.time_s)}"
         progress = summary.progress_text()
         cache = ", warm cache" if session.settings.cache == "warm" else ""
         self.update(
             styled(
                 self.app.current_theme,
                 (f" {session.state.upper()} ", tone_of(session.state)),
-                (f" {progress}, {clock}  ", "plain"),
+                (f" {progress}, {_clock(session)}  ", "plain"),
                 (f"{hardware_text(run.environment)}{cache}", "strong"),
                 (f"  {', '.join(run.inputs)}\n ", "faint"),
                 *_notice(session),
@@ -32,6 +32,40 @@ class Headline(Static):
             ),
             layout=False,
         )
+
+    def show_server(self, session: Session, standing: Standing) -> None:
+        target = standing.target
+        self.styles.height = 3
+        progress = f"{standing.trials_used} trials, {len(session.launches)} launches"
+        hardware = hardware_text(session.run.environment) * points.has_command(target)
+        limits, noise = points.server_of(target).limits_text, budget.noise_text(session, target)
+        has_launched = any(launch.state == "complete" for launch in session.launches.values())
+        outlook = noise if has_launched else budget.Budget.of(session, target).text()
+        activity = reports.activity_text(session)
+        self.update(
+            styled(
+                self.app.current_theme,
+                (f" {session.state.upper()} ", tone_of(session.state)),
+                (f" {progress}, {_clock(session)}  ", "plain"),
+                (hardware, "strong"),
+                (f"  {target.name}  {limits}\n ", "faint"),
+                *_notice(session),
+                (
+                    reports.outcome_text(session, standing),
+                    "error" if target.failure else tone_of(standing.outcome),
+                ),
+                (f"  {outlook}" if outlook and activity else "", "faint"),
+                (f"\n {activity or outlook or ''}", "plain" if activity else "faint"),
+            ),
+            layout=False,
+        )
+
+
+def _clock(session: Session) -> str:
+    limit_s = session.settings.time_s
+    return duration_text(session.run.elapsed_s) + (
+        f" of {duration_text(limit_s)}" if limit_s else ""
+    )
 
 
 def _notice(session: Session) -> list[Piece]:

@@ -4,21 +4,17 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from textual.app import ComposeResult
-from textual.containers import Vertical
 from textual.message import Message
-from textual.widgets import Static
-from textual_plot import AxisFormatter, HiResMode, PlotWidget
+from textual_plot import AxisFormatter, HiResMode
 
 from rocmtune.core.formats.display import rate_text, roof_text, shortened, time_text
 from rocmtune.core.profiles.headroom import Entry, attainment_text
 from rocmtune.core.session.records import Roof
 from rocmtune.tui import keys
-from rocmtune.tui.text import Piece, styled
+from rocmtune.tui.panels.plot_panel import GREY, PlotPanel
+from rocmtune.tui.text import Piece
 
 _TERA = 1e12
-_MOST_MAGNIFICATION = 27
-_GREY = "#808080"
 
 
 class _Decades(AxisFormatter):
@@ -55,46 +51,21 @@ class _Point:
         return cls(entry.key, math.log10(cost.flops / cost.bytes), height(entry.time_us), tuned_y)
 
 
-class RooflinePanel(Vertical, can_focus=True, can_focus_children=False):
-    ALLOW_MAXIMIZE = True
+class RooflinePanel(PlotPanel):
     BINDINGS = keys.PLOT
-    DEFAULT_CSS = """
-    RooflinePanel PlotWidget { height: 1fr; }
-    RooflinePanel > Static {
-        height: 3;
-        padding-left: 1;
-        text-wrap: nowrap;
-        text-overflow: ellipsis;
-    }
-    RooflinePanel PlotWidget > .plot--axis, RooflinePanel PlotWidget > .plot--tick {
-        color: $foreground 60%;
-        text-style: none;
-    }
-    """
 
     @dataclass
     class Picked(Message):
         key: int
 
     def __init__(self) -> None:
-        super().__init__(id="roofline", classes="panel")
-        self.border_title = "6 Roofline: TFLOP/s against FLOPs per byte"
-        self._plot = PlotWidget(allow_pan_and_zoom=False)
+        title = "6 Roofline: TFLOP/s against FLOPs per byte"
+        super().__init__(id="roofline", title=title, ticks=_Decades())
         self._points: list[_Point] = []
         self._selected: int | None = None
         self._shown: object = None
         self._roof: Roof | None = None
         self._precision = "bf16"
-        self._magnification = 1.0
-
-    def compose(self) -> ComposeResult:
-        yield self._plot
-        yield Static(id="caption")
-
-    def on_mount(self) -> None:
-        self._plot.margin_top, self._plot.margin_bottom, self._plot.margin_left = 0, 1, 7
-        self._plot.set_x_formatter(_Decades())
-        self._plot.set_y_formatter(_Decades())
 
     def show(self, entries: Sequence[Entry], selected: Entry | None) -> None:
         roof = selected.roof if selected else None
@@ -108,20 +79,8 @@ class RooflinePanel(Vertical, can_focus=True, can_focus_children=False):
         self._shown = showing
         precision = _precision_to_draw(roof, selected)
         self._roof, self._precision = roof, precision
-        self.query_one("#caption", Static).update(
-            styled(self.app.current_theme, *_caption(selected, precision))
-        )
+        self.set_caption(_caption(selected, precision))
         self._draw()
-
-    def action_magnify(self, factor: float) -> None:
-        self._magnification = min(max(self._magnification * factor, 1), _MOST_MAGNIFICATION)
-        self._draw()
-
-    def _window(self, low: float, high: float, centre: float | None) -> tuple[float, float]:
-        if centre is None or self._magnification == 1:
-            return low, high
-        reach = (high - low) / 2 / self._magnification
-        return centre - reach, centre + reach
 
     def action_step(self, steps: int, by_intensity: bool) -> None:
         points = sorted(self._points, key=lambda p: (p.x, p.y)) if by_intensity else self._points
@@ -137,7 +96,7 @@ class RooflinePanel(Vertical, can_focus=True, can_focus_children=False):
         plot.clear()
         lines = []
         if roof and roof.vendor_bandwidth:
-            lines.append((roof.vendor_bandwidth, roof.vendor_flops.get(precision), _GREY))
+            lines.append((roof.vendor_bandwidth, roof.vendor_flops.get(precision), GREY))
         if roof and roof.bandwidth:
             compute = roof.flops.get(precision)
             lines.append((roof.bandwidth.value, compute.value if compute else None, theme.primary))
@@ -155,7 +114,7 @@ class RooflinePanel(Vertical, can_focus=True, can_focus_children=False):
 
         for point in sorted(self._points, key=lambda point: point.key == self._selected):
             is_selected = point.key == self._selected
-            plain = str(theme.foreground) if point.key > 0 else _GREY
+            plain = str(theme.foreground) if point.key > 0 else GREY
             colour = f"bold reverse {theme.accent}" if is_selected else plain
             if point.tuned_y is not None:
                 plot.plot(

@@ -1,5 +1,6 @@
 """What a server target needs next. It follows from the records alone, as a kernel's plan does."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,12 +9,14 @@ from rocmtune.core.search.server_study import trials_since_the_front_moved
 from rocmtune.core.search.server_verdict import deserves_more_pairs
 from rocmtune.core.serving.budget import FEWEST_PAIRS, Budget
 from rocmtune.core.session import points, ranking
+from rocmtune.core.session.points import Point
 from rocmtune.core.session.records import Launch, Stage, Target, TargetState, Trial
 from rocmtune.core.session.state import Session
 
 _RIVALS_BETWEEN_BASELINES = 3
 _ALTERNATIVE_LOAD_FROM = 0.9
 _STRAIN_BEYOND_DOUBT = 1.5
+_STRAIN_AT_THE_EDGE = 0.98
 
 
 @dataclass(frozen=True)
@@ -175,7 +178,8 @@ class Planner:
     def _loads_to_confirm(self, trial: Trial) -> tuple[float, ...]:
         """Both sides run each one's best load, and any that may in truth be the baseline's best."""
         objective = self._target.objective
-        ours = points.operating_point_of(self._session, trial, points.SEARCH_STAGES)
+        its_sweep = points.points_of(self._session, trial, points.SEARCH_STAGES)
+        ours = points.operating_point(its_sweep, objective)
         swept = points.points_of(self._session, self._baseline, points.SEARCH_STAGES)
         theirs = points.operating_point(swept, objective)
         assert ours is not None and theirs is not None
@@ -185,4 +189,21 @@ class Planner:
             for point in swept
             if point.metrics.get(objective, 0) >= least and point.strain < _STRAIN_BEYOND_DOUBT
         ]
+        if ours.load > theirs.load:
+            # Or a small gain that just gets one more load under a limit would show as a large one.
+            edges = self._edge(swept, theirs)
+            others += edges + self._edge(its_sweep, ours)
+            others += [self._whole((theirs.load + 2 * edge) / 3) for edge in edges]
         return tuple(sorted({ours.load, theirs.load, *others}))
+
+    def _edge(self, sweep: Sequence[Point], best: Point) -> list[float]:
+        """The load between the best and the next at which the limits should just be met."""
+        above = next((point for point in sweep if point.load > best.load), None)
+        if above is None or above.meets_limits or best.strain >= _STRAIN_AT_THE_EDGE:
+            return []
+        share = (_STRAIN_AT_THE_EDGE - best.strain) / (above.strain - best.strain)
+        return [self._whole(best.load + share * (above.load - best.load))]
+
+    def _whole(self, load: float) -> float:
+        is_rate = points.server_of(self._target).traffic.is_open_loop
+        return float(f"{load:.3g}") if is_rate else float(int(load))

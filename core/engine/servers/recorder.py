@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from rocmtune.core.engine.servers.planner import JudgeStep
+from rocmtune.core.engine.planner import waiting_trials
+from rocmtune.core.engine.servers.planner import EndSearchStep, JudgeStep
 from rocmtune.core.formats.display import first_line
 from rocmtune.core.search import mutation, server_verdict
 from rocmtune.core.serving import budget, reports
@@ -51,6 +52,19 @@ class LaunchRecorder:
             is_news = launch.stage == "coarse" and launch.state != "cancelled"
             if is_news and self._session.settings.strategy == "mutate":
                 self._log_decision(target, trial)
+
+    def end_search(self, target: Target, step: EndSearchStep) -> None:
+        target.search_ended_by = step.by
+        skipped = waiting_trials(self._session, target)
+        for trial in skipped:
+            trial.state = "skipped"
+        why = {
+            "time": "the rest of the time is for confirmation",
+            "front": f"{self._session.settings.patience} trials have not moved the front",
+        }
+        with self._writer.transaction():
+            self._writer.save(target, *skipped)
+            self._writer.log(f"the search ends here: {why[step.by]}")
 
     def judge(self, target: Target, step: JudgeStep) -> None:
         session = self._session

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from rocmtune.core.engine.disturbances import Disturbances
 from rocmtune.core.engine.executor import GpuLocks
-from rocmtune.core.engine.planner import AT_REST, waiting_trials
+from rocmtune.core.engine.planner import AT_REST
 from rocmtune.core.engine.servers import preparation
 from rocmtune.core.engine.servers.launcher import Launcher
 from rocmtune.core.engine.servers.lifecycle import Steps
@@ -148,7 +148,7 @@ class ServerScheduler:
             case ProposeStep():
                 self._propose()
             case EndSearchStep():
-                self._end_search(step)
+                self._recorder.end_search(target, step)
         return step is not None
 
     def _propose(self) -> None:
@@ -159,18 +159,6 @@ class ServerScheduler:
         self._writer.save(trial)
         if trial.reason:
             self._writer.log(f"trial {trial.id} is {trial.reason}")
-
-    def _end_search(self, step: EndSearchStep) -> None:
-        self._target.search_ended_by, patience = step.by, self._session.settings.patience
-        skipped = waiting_trials(self._session, self._target)
-        for trial in skipped:
-            trial.state = "skipped"
-        self._writer.save(self._target, *skipped)
-        self._writer.log(
-            "the search ends here, to leave time for confirmation"
-            if step.by == "time"
-            else f"the search ends here: {patience} trials have not moved the front"
-        )
 
     def _launch(self, step: LaunchStep) -> bool:
         command = ServerCommand(points.server_of(self._target))

@@ -1,0 +1,71 @@
+"""Our load generator against vLLM's benchmark client, in alternation, on one running server.
+
+python benchmarks/client_agreement.py PORT TOKENIZER ROUNDS vllm bench serve
+"""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from rocmtune.core.serving.bench_results import read_sweeps
+from rocmtune.core.serving.command import LOOPBACK
+from rocmtune.core.serving.jobs import Endpoint, LoadJob, ReadyJob
+from rocmtune.core.session.records import Metrics
+from rocmtune.core.session.server_run import ServerRun, Traffic
+
+STREAMS, INPUT_TOKENS, OUTPUT_TOKENS, REQUESTS_PER_STREAM = 4, 64, 32, 4
+COMPARED = (
+    "output_tok_s",
+    "total_tok_s",
+    "ttft_mean_ms",
+    "tpot_mean_ms",
+    "itl_p50_ms",
+    "e2e_mean_ms",
+)
+
+
+def theirs(client: list[str], endpoint: Endpoint, tokenizer: str, seed: int) -> Metrics:
+    with tempfile.TemporaryDirectory() as folder:
+        options = {
+            "base-url": endpoint.url,
+            "model": endpoint.model,
+            "tokenizer": tokenizer,
+            "dataset-name": "random",
+            "random-input-len": INPUT_TOKENS,
+            "random-output-len": OUTPUT_TOKENS,
+            "max-concurrency": STREAMS,
+            "num-prompts": STREAMS * REQUESTS_PER_STREAM,
+            "percentile-metrics": "ttft,tpot,itl,e2el",
+            "seed": seed,
+            "result-dir": folder,
+        }
+        flags = [f"--{name}={value}" for name, value in options.items()]
+        flags += ["--ignore-eos", "--save-result", "--disable-tqdm"]
+        subprocess.run([*client, *flags], check=True, stdout=subprocess.DEVNULL)
+        return read_sweeps(list(Path(folder).glob("*.json")), gpus=1)[0].results[0].metrics
+
+
+def main(port: str, tokenizer: str, rounds: str, *client: str) -> None:
+    traffic = Traffic(
+        input_tokens=INPUT_TOKENS,
+        output_tokens=OUTPUT_TOKENS,
+        loads=(STREAMS,),
+        requests_per_stream=REQUESTS_PER_STREAM,
+    )
+    run = ServerRun(framework="vllm", model="", command=(), traffic=traffic)
+    endpoint = ReadyJob(f"http://{LOOPBACK}:{port}", run, silence_s=600)()
+    assert isinstance(endpoint, Endpoint), endpoint
+    pairs = [
+        (LoadJob(endpoint, run, STREAMS)().metrics, theirs(list(client), endpoint, tokenizer, seed))
+        for seed in range(int(rounds))
+    ]
+    for name in COMPARED:
+        ours, other = (statistics.fmean(pair[side][name] for pair in pairs) for side in (0, 1))
+        error = statistics.stdev(a[name] / b[name] for a, b in pairs) / len(pairs) ** 0.5
+        print(f"{name}: ours {ours:.1f}, vLLM's {other:.1f}, {ours / other - 1:+.1%} ± {error:.1%}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,60 @@
+"""Two server trials side by side: the settings in which they differ, and their figures."""
+
+from dataclasses import dataclass
+
+from rocmtune.core.serving import reports
+from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.session import points
+from rocmtune.core.session.points import Point
+from rocmtune.core.session.records import Trial
+from rocmtune.core.session.state import Session
+
+_FIGURES = (
+    *("tok_s_per_gpu", "tok_s_per_user", "ttft_mean_ms", "ttft_p99_ms", "tpot_mean_ms"),
+    *("tpot_p99_ms", "itl_p99_ms", "e2e_mean_ms", "output_tok_s", "total_tok_s_per_gpu"),
+    *("goodput_req_s", "tokens_per_joule"),
+)
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str
+    ours: str
+    theirs: str
+    change: float | None = None
+    is_better: bool | None = None
+    """None for a change that is within the noise."""
+
+
+def point_at(session: Session, trial: Trial, load: float | None) -> Point | None:
+    """At this load; or with none, or none there, at its best."""
+    found = (point for point in points.points_of(session, trial) if point.load == load)
+    return next(found, None) or points.operating_point_of(session, trial)
+
+
+def compare(session: Session, ours: Trial, theirs: Trial, load: float | None) -> list[Line]:
+    target = session.targets[ours.target_id]
+    run = points.server_of(target)
+    command, lines = ServerCommand(run), []
+    if ours.origin == theirs.origin == "measured":
+        for name in ours.params | theirs.params:
+            a, b = (t.params.get(name, command.baseline_value(name)) for t in (ours, theirs))
+            if a != b:
+                lossy = any(command.lossy_changes({name: value}) for value in (a, b))
+                lines.append(Line(command.label(name) + " LOSSY" * lossy, str(a), str(b)))
+    mine, other = point_at(session, ours, load), point_at(session, theirs, load)
+    if mine is None:
+        return lines
+    lines.append(Line("load", f"{mine.load:g}", f"{other.load:g}" if other else ""))
+    step = points.smallest_step(session, target)
+    for metric in dict.fromkeys([*reversed(points.axes_of(run)), *run.limits_ms, *_FIGURES]):
+        value, base = mine.metrics.get(metric), other.metrics.get(metric) if other else None
+        if value is None and base is None:
+            continue
+        change = value / base - 1 if value is not None and base else None
+        is_better = None
+        if change is not None and abs(change) > step:
+            is_better = (change > 0) == points.is_maximized(metric)
+        figures = reports.number_text(value), reports.number_text(base)
+        lines.append(Line(reports.label_of(session, metric), *figures, change, is_better))
+    return [*lines, Line("launches", str(mine.launches), str(other.launches) if other else "")]

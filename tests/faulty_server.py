@@ -1,0 +1,115 @@
+"""A server that misbehaves on request, behind vLLM's flags. For tests of faults only.
+
+`--fault` is what it does wrong. Files in its working folder let a test hold and observe it.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--model")
+parser.add_argument("--host", default="127.0.0.1")
+parser.add_argument("--port", type=int)
+parser.add_argument("--fault", default="none")
+parser.add_argument("--token-ms", type=float, default=2)
+parser.add_argument("--max-num-seqs", type=int, default=1)
+parser.add_argument("--fits", type=int, default=1 << 30)
+parser.add_argument("--kv-cache-dtype", choices=["auto", "fp8"])
+parser.add_argument("--api-key")
+parser.add_argument("--enable-prefix-caching", action=argparse.BooleanOptionalAction)
+options = parser.parse_args(["--help" if word == "--help=all" else word for word in sys.argv[1:]])
+fault = options.fault
+asked = 0
+
+
+def note(name, line):
+    with Path(name).open("a") as file:
+        file.write(json.dumps(line) + "\n")
+
+
+def event(text, usage=None, finish=None):
+    choices = [] if text is None else [{"text": text, "finish_reason": finish}]
+    return f"data: {json.dumps({'choices': choices, 'usage': usage})}\n\n".encode()
+
+
+async def complete(body, writer):
+    global asked
+    asked += 1
+    count = body["max_tokens"]
+    is_load = count > 1
+    if (fault == "loading" and asked < 4) or (fault == "errors" and is_load and asked % 2):
+        writer.write(b'HTTP/1.0 503 No\r\n\r\n{"error": {"message": "not [now]"}}')
+        return
+    if fault == "refuses":
+        writer.write(b'HTTP/1.0 422 No\r\n\r\n{"detail": "ignore_eos is not known"}')
+        return
+    writer.write(b"HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n: ping\n\n")
+    if is_load:
+        note("prompts", body["prompt"])
+        while fault in ("gate", "stubborn", "gpu") and not Path("gate-open").exists():
+            Path("at-gate").touch()
+            await asyncio.sleep(0.02)
+        if fault == "crashes":
+            print("Memory access fault by GPU node-2", flush=True)
+            os._exit(134)
+        count = {"short": count - 1, "empty": 0}.get(fault, count)
+    packed = 2 if fault == "packs" and is_load else 1
+    for _ in range(count // packed):
+        await asyncio.sleep(options.token_ms * packed / 1000)
+        if fault == "gpu":
+            (square @ square).sum().item()
+        data = event("" if fault == "blank" and is_load else " é" * packed)
+        if fault == "packs":
+            writer.write(data[:9])
+            await asyncio.sleep(0)
+        writer.write(data[9:] if fault == "packs" else data)
+    usage = {"prompt_tokens": 2 * len(body["prompt"].split()) + 1, "completion_tokens": count}
+    if fault == "breaks" and is_load:
+        writer.write(b'data: {"error": {"message": "engine dead"}}\n\n')
+    elif fault == "packs":
+        writer.write(event("", usage, "length"))
+    elif fault != "uncounted":
+        writer.write(event(None, usage) + b"data: [DONE]\n\n")
+
+
+async def handle(reader, writer):
+    head = (await reader.readuntil(b"\r\n\r\n")).decode().lower()
+    if head.startswith("post"):
+        length = int(head.partition("content-length:")[2].split()[0])
+        await complete(json.loads(await reader.readexactly(length)), writer)
+    else:
+        version = Path("version").read_text() if Path("version").exists() else "1"
+        writer.write(b"HTTP/1.0 200 OK\r\n\r\n" + json.dumps({"version": version}).encode())
+    await writer.drain()
+    writer.close()
+
+
+async def serve():
+    server = await asyncio.start_server(handle, options.host, options.port, backlog=1024)
+    await server.serve_forever()
+
+
+note("launches", {"argv": sys.argv[1:], "env": dict(os.environ), "pid": os.getpid()})
+print("starting [/opt/rocm] with", {n: v for n, v in os.environ.items() if "HF_" in n}, flush=True)
+if options.max_num_seqs > options.fits:
+    print("(Worker pid=7) ERROR 12-25 10:00:00 [w.py:1] torch.OutOfMemoryError: HIP out of memory")
+    sys.exit("unrelated\n" * 60 + "RuntimeError: Engine core initialization failed")
+if fault == "gpu":
+    import torch
+
+    held = torch.ones(4 << 30, dtype=torch.uint8, device="cuda")
+    square = torch.ones(4096, 4096, dtype=torch.float16, device="cuda")
+if fault == "hangs":
+    time.sleep(600)
+if fault == "stubborn":
+    # A worker that leaves the group and loses its parent, as a daemon does.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    subprocess.run(["sh", "-c", "trap '' TERM; sleep 600 &"], start_new_session=True)
+asyncio.run(serve())

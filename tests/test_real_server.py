@@ -1,0 +1,79 @@
+"""llama.cpp's real server and a real model, from the operator's command to the exported script."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from servers import command_of
+from small_model import MODEL_ID, write_gguf
+from support import our_processes, wait_for
+
+from rocmtune.core.serving.jobs import LoadJob, ReadyJob
+from rocmtune.core.serving.process import free_ports
+
+INSTALLED_BY_SCRIPT = Path(__file__).parent.parent / ".venv" / "llama.cpp" / "bin"
+
+
+def unavailable(reason):
+    (pytest.fail if os.environ.get("ROCMTUNE_NEEDS_REAL_SERVER") else pytest.skip)(reason)
+
+
+@pytest.fixture
+def llama(monkeypatch):
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{INSTALLED_BY_SCRIPT}")
+    if shutil.which("llama-server") is None:
+        unavailable("no llama-server is installed; scripts/install-llama-cpp installs one")
+    try:
+        # Its first layers make a server do all that the whole does, in a fraction of the time.
+        write_gguf(Path("smol.gguf"), layers=2)
+    except OSError as error:
+        unavailable(f"{MODEL_ID} cannot be downloaded: {error}")
+    return "llama-server -m smol.gguf -c 1024 -np 1 -t 1 --offline"
+
+
+@pytest.mark.timeout(600)
+def test_from_a_command_to_a_script_that_starts_a_working_server(cli, llama):
+    load = ["--isl", 16, "--osl", 6, "--concurrency", "1,4", "--ttft", "p99:60000"]
+    space = ["--space", "max_seqs=4", "--space", "--model=smol.gguf,missing.gguf"]
+    cli("init", "--from-command", llama, *load, *space, "--strategy", "grid")
+    run_file = Path("run.toml")
+    run_file.write_text(run_file.read_text().replace("per_stream = 5", "per_stream = 2"))
+    settings = [
+        "--set",
+        "confirm_pairs=3",
+        "--set",
+        "confirm_rounds=1",
+        "--set",
+        "baseline_repeats=2",
+    ]
+    tuning = cli("tune", run_file, "--session", cli.session, "--device", "cpu", *settings)
+    assert "the budget buys about" in tuning.stderr and "smallest detectable gain" in tuning.stderr
+
+    rows = {row["changes"]: row for row in cli.export("trials")}
+    assert "it could not load the model" in rows["--model=missing.gguf"]["failure"]
+    batched = rows["max_seqs=4"]
+    assert (batched["state"], batched["output_tokens_mean"]) == ("complete", "6.0")
+    assert float(batched["input_tokens_mean"]) == pytest.approx(16, abs=0.5)
+    assert batched["server_version"] and cli.export("front")
+
+    # A pin is confirmed whatever this machine's noise made of it.
+    cli("pin", cli.session, batched["trial"])
+    cli("tune", cli.session)
+    status = json.loads(cli("status", cli.session, "--json", "--watch").stdout)
+    assert (status["state"], status["server"]["verdict"]["pairs"]) == ("finished", 3)
+    wait_for(lambda: not our_processes())
+
+    cli("export", cli.session, "--format", "script", "-o", "serve.sh")
+    [port] = free_ports(1)
+    script = [str(Path("serve.sh").absolute()), "--host", "127.0.0.1", "--port", str(port)]
+    with subprocess.Popen(script, cwd="/", stderr=subprocess.DEVNULL) as server:
+        try:
+            run = command_of(llama, load={"input_tokens": 8, "output_tokens": 4}).run
+            report = LoadJob(ReadyJob(f"http://127.0.0.1:{port}", run, 60)(), run, 2)()
+            assert "--parallel 4" in " ".join(our_processes()[0].cmdline())
+        finally:
+            server.terminate()
+    assert report.objection is None and report.metrics["requests"] == 10

@@ -1,0 +1,97 @@
+"""The selected server trial beside the baseline, or beside one that the operator has marked."""
+
+from collections.abc import Iterator
+
+from rocmtune.core.formats.display import duration_text, shortened
+from rocmtune.core.serving import comparison, reports
+from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.session import points
+from rocmtune.core.session.records import Trial
+from rocmtune.core.session.state import Session
+from rocmtune.core.session.summary import verdict_text
+from rocmtune.tui.panels.text_panel import TextPanel
+from rocmtune.tui.text import Piece, Tone, tone_of
+
+_ROOM_FOR_LONG_VALUES = 70
+_TONES: dict[bool | None, Tone] = {True: "success", False: "error", None: "faint"}
+
+
+class ComparisonPanel(TextPanel):
+    def __init__(self) -> None:
+        super().__init__(id="details", title="4 Details")
+
+    def show(
+        self, session: Session, trial: Trial | None, other: Trial | None, load: float | None
+    ) -> None:
+        if trial is None:
+            return
+        other = None if other is trial else other
+        against = (
+            ""
+            if other is None
+            else " against the baseline"
+            if other.is_baseline
+            else f" against {other.id}"
+        )
+        self.border_title = f"4 Trial {trial.id}{against}"
+        changes = session.change_count(session.targets[trial.target_id])
+        width = self.size.width - 2
+        subject = trial.id, other and other.id, load, changes, session.engine_pid, width
+        self.set_text(
+            subject,
+            lambda: [
+                *_verdict(session, trial),
+                *_side_by_side(session, trial, other, load, width),
+                *_history(session, trial),
+            ],
+        )
+
+
+def _verdict(session: Session, trial: Trial) -> Iterator[Piece]:
+    if trial.failure:
+        yield f"{trial.failure}\n", "error"
+    elif verdict := session.verdicts.get(trial.id):
+        yield f"{verdict_text(verdict)}, {verdict.pairs} pairs\n", tone_of(verdict.outcome)
+
+
+def _side_by_side(
+    session: Session, trial: Trial, other: Trial | None, load: float | None, width: int
+) -> Iterator[Piece]:
+    value_width = 24 if width >= _ROOM_FOR_LONG_VALUES else 7
+    label_width = max(
+        10, min(28, width - 2 * value_width - 7 if other else width - value_width - 1)
+    )
+
+    def cell(text: str) -> str:
+        return f" {shortened(text, value_width):>{value_width}}"
+
+    if other:
+        yield f"{'':<{label_width}}{cell(str(trial.id))}{cell(str(other.id))}\n", "faint"
+    for line in comparison.compare(session, trial, other or trial, load):
+        yield f"{shortened(line.label, label_width):<{label_width}}", "faint"
+        yield cell(line.ours) + (cell(line.theirs) if other else ""), "plain"
+        change = "" if line.change is None or other is None else f" {min(line.change, 9.99):+4.0%}"
+        yield f"{change}\n", _TONES[line.is_better]
+
+
+def _history(session: Session, trial: Trial) -> Iterator[Piece]:
+    if trial.reason:
+        yield f"\nwhy: {trial.reason}\n", "plain"
+    for point in points.points_of(session, trial):
+        yield f"\n{reports.point_text(session, point)}", "plain"
+    if trial.origin != "measured":
+        yield f"\n\n{trial.params['model']}, imported from {trial.params['files']}", "faint"
+        return
+    command = ServerCommand(points.server_of(session.targets[trial.target_id]))
+    yield f"\n\n{command.deployed(trial.params).as_text()}\n", "primary"
+    for launch in session.launches_of(trial):
+        remarks = [
+            f"{launch.stage}, {launch.state}",
+            launch.start_s and f"first token after {duration_text(launch.start_s)}",
+            launch.wall_s and f"{duration_text(launch.wall_s)} in all",
+            launch.cut and f"cut short: {launch.cut}",
+            {True: "GPU memory came back", False: "GPU MEMORY STILL HELD", None: ""}[
+                launch.memory_returned
+            ],
+        ]
+        yield f"\nlaunch {launch.id}: {'; '.join(str(r) for r in remarks if r)}", "faint"

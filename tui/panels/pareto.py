@@ -1,0 +1,168 @@
+"""A scatter of two metrics with its Pareto front, for servers' points and for kernels' trials."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from rich.text import Text
+from textual.message import Message
+from textual_plot import AxisFormatter, HiResMode
+
+from rocmtune.core.serving.scatter import Dot, Scatter
+from rocmtune.tui import keys
+from rocmtune.tui.panels.plot_panel import GREY, PlotPanel
+from rocmtune.tui.text import Piece
+
+_PADDING = 0.08
+_LEAST_SPAN = 0.1
+_FARTHEST_LIMIT_IN_SPANS = 2
+_LEGEND = {"B": "baseline", "*": "pin", "o": "front", "·": "behind", "x": "too slow", "i": "import"}
+
+
+class _Round(AxisFormatter):
+    def get_ticks(self, min_: float, max_: float, max_ticks: int = 8) -> list[float]:
+        rough = (max_ - min_) / 4
+        decade = 10 ** math.floor(math.log10(rough))
+        step = next(decade * n for n in (1, 2, 5, 10) if decade * n >= rough)
+        return [step * n for n in range(math.ceil(min_ / step), math.floor(max_ / step) + 1)]
+
+    def get_labels_for_ticks(self, ticks: Sequence[float]) -> list[str]:
+        return [_short(tick) for tick in ticks]
+
+
+def _short(value: float) -> str:
+    for size, prefix in ((1e9, "G"), (1e6, "M"), (1e4, "k")):
+        if abs(value) >= size:
+            return f"{value / (1e3 if prefix == 'k' else size):.4g}{prefix}"
+    return f"{value:.4g}" if abs(value) >= 0.001 or not value else f"{value:.0e}"
+
+
+class ParetoPanel(PlotPanel):
+    BINDINGS = keys.PLOT
+    DEFAULT_CSS = "ParetoPanel > Static { height: 2; }"
+
+    @dataclass
+    class Picked(Message):
+        dot: Dot
+
+    def __init__(self, number: int) -> None:
+        super().__init__(id="pareto", title=f"{number} Pareto", ticks=_Round())
+        self._number = number
+        self._scatter: Scatter | None = None
+        self._chosen: Dot | None = None
+        self._axes: list[str | None] = [None, None]
+
+    @property
+    def wanted_axes(self) -> tuple[str | None, str | None]:
+        """Those that the operator has switched to."""
+        return self._axes[0], self._axes[1]
+
+    def switch_axis(self, index: int) -> None:
+        if scatter := self._scatter:
+            names = [name for name in scatter.labels if name != scatter.axes[1 - index]]
+            self._axes = list(scatter.axes)
+            self._axes[index] = names[(names.index(scatter.axes[index]) + 1) % len(names)]
+
+    def show(
+        self, scatter: Scatter | None, trial_id: int | None, load: float | None = None
+    ) -> None:
+        dots = scatter.dots if scatter else []
+        chosen = next((dot for dot in dots if (dot.trial_id, dot.load) == (trial_id, load)), None)
+        if (scatter, chosen) == (self._scatter, self._chosen) and scatter:
+            return
+        self._scatter, self._chosen = scatter, chosen
+        if scatter:
+            across, up = (scatter.labels[axis] for axis in scatter.axes)
+            self.border_title = Text(f"{self._number} Pareto: {up} against {across}")
+        self.set_caption(_caption(scatter, chosen))
+        self._draw()
+
+    def action_step(self, steps: int, across: bool) -> None:
+        dots = self._scatter.dots if self._scatter else []
+        order = sorted(dots, key=lambda dot: (dot.x, dot.y) if across else (-dot.y, dot.x))
+        if order:
+            index = order.index(self._chosen) + steps if self._chosen in order else 0
+            self.post_message(self.Picked(order[max(0, min(index, len(order) - 1))]))
+
+    def _draw(self) -> None:
+        plot, theme, scatter, chosen = (
+            self._plot,
+            self.app.current_theme,
+            self._scatter,
+            self._chosen,
+        )
+        plot.clear()
+        if scatter is None or not scatter.dots:
+            return
+        xs = _extent([dot.x for dot in scatter.dots], scatter.limits[0])
+        ys = _extent([dot.y for dot in scatter.dots], scatter.limits[1])
+        plot.set_xlimits(*self._window(*xs, chosen.x if chosen else None))
+        plot.set_ylimits(*self._window(*ys, chosen.y if chosen else None))
+
+        def line(through: Sequence[tuple[float, float]], colour: object) -> None:
+            if len(through) > 1:
+                plot.plot(
+                    [x for x, _ in through], [y for _, y in through], str(colour), HiResMode.BRAILLE
+                )
+
+        if (limit := scatter.limits[0]) is not None and xs[0] < limit < xs[1]:
+            line([(limit, y) for y in ys], theme.error)
+        if (limit := scatter.limits[1]) is not None and ys[0] < limit < ys[1]:
+            line([(x, limit) for x in xs], theme.error)
+        if chosen:
+            line([(dot.x, dot.y) for dot in scatter.dots if dot.trial_id == chosen.trial_id], GREY)
+        line(sorted((dot.x, dot.y) for dot in scatter.dots if dot.is_on_front), theme.success)
+
+        colours: Mapping[str, object] = {
+            "·": theme.foreground,
+            "i": GREY,
+            "x": theme.error,
+            "o": f"bold {theme.success}",
+            "B": f"bold {theme.primary}",
+            "*": f"bold {theme.accent}",
+        }
+        for mark, colour in colours.items():
+            if alike := [dot for dot in scatter.dots if _mark(dot) == mark]:
+                plot.scatter([dot.x for dot in alike], [dot.y for dot in alike], mark, str(colour))
+        if chosen:
+            plot.scatter([chosen.x], [chosen.y], _mark(chosen), f"bold reverse {theme.accent}")
+
+
+def _mark(dot: Dot) -> str:
+    marks = {
+        "*": dot.is_pinned,
+        "B": dot.is_baseline,
+        "x": not dot.meets_limits,
+        "i": dot.is_imported,
+        "o": dot.is_on_front,
+    }
+    return next((mark for mark, holds in marks.items() if holds), "·")
+
+
+def _extent(values: Sequence[float], limit: float | None) -> tuple[float, float]:
+    """With the limit, unless that would squeeze the points into a corner."""
+    low, high = min(values), max(values)
+    # Or a difference that is only noise would fill the plot.
+    span = max(high - low, _LEAST_SPAN * abs(high)) or 1.0
+    if limit is not None and max(low - limit, limit - high) < _FARTHEST_LIMIT_IN_SPANS * span:
+        low, high = min(low, limit), max(high, limit)
+    padding = _PADDING * span + max(0, span - (high - low)) / 2
+    return low - padding, high + padding
+
+
+def _caption(scatter: Scatter | None, chosen: Dot | None) -> list[Piece]:
+    if scatter is None or not scatter.dots:
+        return [("no results on these axes yet", "faint")]
+    marks = {_mark(dot) for dot in scatter.dots}
+    legend = " ".join(f"{mark} {meaning}" for mark, meaning in _LEGEND.items() if mark in marks)
+    pieces: list[Piece] = [("\n", "plain"), (f"{legend}; a, v: axes", "faint")]
+    if chosen is None:
+        return pieces
+    across, up = (scatter.labels[axis] for axis in scatter.axes)
+    remark = " past a limit" if not chosen.meets_limits else ""
+    return [
+        (chosen.name, "accent"),
+        (f" {_short(chosen.y)} {up}, {_short(chosen.x)} {across}", "plain"),
+        (remark, "error"),
+        *pieces,
+    ]

@@ -1,0 +1,69 @@
+"""A server's trials, best first, each at its best load within the limits."""
+
+from rocmtune.core.serving import reports
+from rocmtune.core.session import points
+from rocmtune.core.session.ranking import Standing
+from rocmtune.core.session.state import Session
+from rocmtune.tui.table import Column, Table
+from rocmtune.tui.text import Piece, tone_of
+
+_ROOM_FOR_LATENCIES = 100
+
+
+class ServerTrialsPanel(Table):
+    def __init__(self) -> None:
+        super().__init__(id="trials", title="2 Trials")
+
+    def show(self, session: Session, standing: Standing, *, is_following: bool) -> None:
+        run = points.server_of(standing.target)
+        following = " (following)" if is_following and session.engine_pid else ""
+        self.border_title = f"2 Trials, each at its best load{following}"
+        shown = list(reversed(points.axes_of(run)))
+        if self.size.width >= _ROOM_FOR_LATENCIES:
+            shown += reports.latency_metrics(run)
+        labels = [reports.label_of(session, metric) for metric in shown]
+        columns = [
+            Column("id", 1 + len(str(len(session.trials))), is_number=True),
+            Column("state", 9),
+            Column("load", 4, is_number=True),
+            *(Column(label, len(label), is_number=True) for label in labels),
+            Column("gain", 6, is_number=True),
+            Column("settings"),
+        ]
+
+        def cells_of(trial_id: int) -> list[Piece]:
+            trial = session.trials[trial_id]
+            point, stage = (
+                points.operating_point_of(session, trial),
+                reports.stage_of(session, trial),
+            )
+            verdict = session.verdicts.get(trial_id)
+            settings = reports.settings_text(session, trial)
+            cells: list[Piece] = [
+                (f"{'*' * trial.pinned}{trial.id}", "accent" if trial.pinned else "plain"),
+                (stage, "error" if stage.startswith("!") else tone_of(stage)),
+                (f"{point.load:g}" if point else "", "plain"),
+                *(
+                    (
+                        reports.number_text(point.metrics.get(metric)) if point else "",
+                        "strong" if trial is standing.best else "plain",
+                    )
+                    for metric in shown
+                ),
+                (
+                    reports.gain_text(session, trial),
+                    tone_of(verdict.outcome if verdict else "unconfirmed"),
+                ),
+                (
+                    settings,
+                    "primary"
+                    if trial.is_baseline
+                    else "warning"
+                    if settings.startswith("LOSSY")
+                    else "plain",
+                ),
+            ]
+            return [(text, "faint") for text, _ in cells] if session.is_pruned(trial) else cells
+
+        listed = reports.listed_trials(session, standing, keep_in_place=self.selected)
+        self.set_rows(columns, [trial.id for trial in listed], cells_of)

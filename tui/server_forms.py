@@ -1,0 +1,93 @@
+"""The forms that describe a server's run, and change a trial's settings."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+from rocmtune.core.engine import client
+from rocmtune.core.engine.commands import Edit
+from rocmtune.core.engine.launch import Launched, TuneRequest, launch
+from rocmtune.core.engine.servers.additions import parse_settings
+from rocmtune.core.errors import InputError
+from rocmtune.core.formats.display import parse_counts, shortened
+from rocmtune.core.serving import flags, template
+from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.session import points, store
+from rocmtune.core.session.records import Trial
+from rocmtune.core.session.state import Session
+from rocmtune.tui.dialogs import Field, FormDialog
+from rocmtune.tui.forms import expanded
+
+_LABEL_WIDTH = 19
+
+
+def new_run_form(defaults: TuneRequest) -> FormDialog[Launched]:
+    written: set[Path] = set()
+
+    def submit(values: dict[str, str]) -> Launched:
+        given: dict[str, object] = {
+            n: values[n] for n in ("command", "prompts", "concurrency") if values[n]
+        }
+        given |= {n: parse_counts(values[n])[0] for n in ("gpus", "isl", "osl") if values[n]}
+        given |= {n: tuple(values[n].replace(",", " ").split()) for n in ("ttft", "tpot")}
+        try:
+            given["space"] = tuple(shlex.split(values["space"]))
+        except ValueError as error:
+            raise InputError(f"space: {error}") from None
+        tables = flags.as_tables(given)
+        tables["search"] = {"time": values["time"]} if values["time"] else {}
+        if values["trials"]:
+            tables["search"]["trials"] = parse_counts(values["trials"])[0]
+        path = Path(expanded(values["file"]) or "run.toml").absolute()
+        template.write(path, tables, replace=path in written)
+        written.add(path)
+        launched = launch(replace(defaults, inputs=[str(path)], server_tables={}))
+        return replace(launched, notes=[f"wrote {path}", *launched.notes])
+
+    fields = [
+        Field("command", placeholder="vllm serve org/model -tp 8"),
+        Field("gpus", label="GPUs", placeholder="as many as the command uses"),
+        Field("isl", label="Input tokens", placeholder="1024"),
+        Field("prompts", label="or prompt file", placeholder="none"),
+        Field("osl", label="Output tokens", placeholder="256"),
+        Field("concurrency", placeholder="4,16,64"),
+        Field("ttft", label="TTFT limit, ms", placeholder="none; or 500, or p99:2000"),
+        Field("tpot", label="TPOT limit, ms", placeholder="none; or 30, or p99:50"),
+        Field("space", placeholder="the default; or tp=4,8 max_seqs=64,128"),
+        Field("time", placeholder="no limit; or 4h"),
+        Field("trials", placeholder="32, unless there is a time"),
+        Field("file", label="Save as", placeholder="run.toml"),
+    ]
+    hint = "enter writes a commented run file and starts, tab moves, esc cancels"
+    return FormDialog("New server run", fields, hint, submit)
+
+
+def edit_form(session: Session, trial: Trial) -> FormDialog[str]:
+    command = ServerCommand(points.server_of(session.targets[trial.target_id]))
+    searched = command.run.searched or {}
+    settings = {f"setting-{index}": name for index, name in enumerate(searched | trial.params)}
+
+    def submit(values: dict[str, str]) -> str:
+        changed = {name: values[key] for key, name in settings.items() if values[key] != shown[key]}
+        edit = Edit(trial.id, changed | parse_settings(values["more"]))
+        message = client.send(session.folder, edit)
+        if store.peek(session.folder).engine_pid is None:
+            message += ", with p"
+        return message
+
+    shown = {
+        key: str(trial.params.get(name, command.baseline_value(name)))
+        for key, name in settings.items()
+    }
+    fields = [
+        Field(
+            key,
+            shown[key],
+            placeholder=", ".join(map(str, searched.get(name, ()))),
+            label=shortened(command.label(name), _LABEL_WIDTH),
+        )
+        for key, name in settings.items()
+    ]
+    fields.append(Field("more", label="More", placeholder="--any-flag=1 ANY_VARIABLE=1"))
+    hint = "`default` leaves a setting out. enter queues it, tab moves, esc cancels"
+    return FormDialog(f"Edit a copy of trial {trial.id}", fields, hint, submit)
