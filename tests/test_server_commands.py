@@ -1,6 +1,7 @@
 """From the operator's command and run file to each trial's command."""
 
 import re
+import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from support import amd_environment
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware.parts import PARTS
-from rocmtune.core.serving import diagnosis, shell_words, space, template
+from rocmtune.core.serving import diagnosis, secrets, shell_words, space, template
 from rocmtune.core.serving.command import visible_devices
 from rocmtune.core.serving.description import describe
 from rocmtune.core.serving.help_text import Help
@@ -75,7 +76,7 @@ def test_gpus_are_counted_within_the_mask_that_rocmtune_has(monkeypatch):
 
 def test_a_pasted_command_is_split_as_a_shell_would(monkeypatch):
     monkeypatch.setenv("M", "my model")
-    text = """A=1 HF_TOKEN=$NONE vllm serve $M \\\n --x '{"a": "$b|c"}' """
+    text = """A=1 HF_TOKEN=$NONE vllm\xa0serve $M \\\n --x '{"a": "$b|c"}' """
     text += """--y "${M}s"#1 --api-key $K # why"""
     words = [
         "vllm",
@@ -89,6 +90,14 @@ def test_a_pasted_command_is_split_as_a_shell_would(monkeypatch):
         "${API_KEY}",
     ]
     assert shell_words.split(text) == (words, {"A": "1", "HF_TOKEN": ""})
+
+
+def test_only_a_secrets_value_is_withheld():
+    words = shlex.split("s --use-key --hf-token=a model --api-key -b c {port} --admin-api-key d e")
+    assert " ".join(secrets.withheld(words)) == (
+        "s --use-key --hf-token ${HF_TOKEN} model --api-key ${API_KEY} {port} "
+        "--admin-api-key ${ADMIN_API_KEY} e"
+    )
 
 
 SERVER = '[server]\ncommand = "vllm serve ./model"\n'

@@ -72,6 +72,12 @@ def test_a_flag_that_the_server_lacks_costs_no_launch_and_the_fixed_file_carries
     assert "was release 1 and is now 2" in cli("tune", cli.session, code=2).stderr
 
 
+def test_a_candidate_that_hangs_does_not_outlast_the_budget(cli):
+    tune(cli, faulty_run(space='"--fault" = ["hangs"]'), "--time", "15s")
+    assert [row["state"] for row in cli.export("trials")] == ["complete", "skipped"]
+    assert not our_processes()
+
+
 def test_a_baseline_that_cannot_start_ends_the_run_with_its_cause(cli):
     result = tune(cli, faulty_run("--fits", "0", space="max_seqs = [4]"), code=1)
     assert "the baseline failed: it ran out of memory" in result.stderr

@@ -180,3 +180,10 @@ def test_a_result_that_cannot_rank_is_refused(content, message):
 def test_prompt_files(name, text):
     Path(name).write_text(text)
     assert prompts.read_prompts(Path(name)) == ["one", "two"]
+
+
+def test_a_short_prompt_in_utf8_is_not_taken_for_another_encoding():
+    Path("p.jsonl").write_text(
+        '{"prompt": "拦刊康钩拦刊康钩拦"}\n{"prompt": "two words"}\n', "utf-8"
+    )
+    assert prompts.read_prompts(Path("p.jsonl"))[0] == "拦刊康钩拦刊康钩拦"

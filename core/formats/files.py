@@ -1,5 +1,6 @@
 """Reading a user's text file, and writing one so that no reader sees half of it."""
 
+import contextlib
 import os
 import shutil
 import uuid
@@ -21,6 +22,10 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path}: cannot read it: {error.strerror}") from error
     if len(data) > LARGEST_INPUT_BYTES:
         raise InputError(f"{path}: larger than the limit of {LARGEST_INPUT_BYTES >> 20} MiB")
+    # Text that is valid UTF-8 is UTF-8; a short line of it can score better as cp1252.
+    with contextlib.suppress(UnicodeDecodeError):
+        if b"\0" not in data:
+            return data.decode("utf-8-sig")
     # The threshold is about prose; a table of numbers and commas would count as noise.
     match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=10).best()
     if match is None or "\0" in str(match) or data.startswith((b"PK\3\4", b"\x1f\x8b")):

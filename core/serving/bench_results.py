@@ -12,7 +12,7 @@ from typing import Any
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.files import read_text
-from rocmtune.core.serving import metrics
+from rocmtune.core.serving import throughput
 from rocmtune.core.serving.prompts import parsed_json
 from rocmtune.core.session import places
 from rocmtune.core.session.records import LoadResult, Metrics, Params
@@ -110,7 +110,7 @@ def _result(path: Path, place: str, fields: object, gpus: int) -> _Result:
         if (count := _positive(fields[name])) is None:
             raise InputError(f"{place}: {name} should be a positive number")
         counts.append(count)
-    found = metrics.totals(round(counts[0]) or 1, counts[1], counts[2], counts[3], gpus)
+    found = throughput.totals(round(counts[0]) or 1, counts[1], counts[2], counts[3], gpus)
     for name, value in fields.items():
         if (match := _LATENCY.fullmatch(name)) and (latency_ms := _positive(value)):
             found[f"{match[2].replace('e2el', 'e2e')}_{match[1].replace('median', 'p50')}_ms"] = (
@@ -126,5 +126,5 @@ def _result(path: Path, place: str, fields: object, gpus: int) -> _Result:
         str(fields.get("label") or ""),
         rate is not None,
         rate or _positive(fields.get("max_concurrency")) or counts[0],
-        metrics.with_interactivity(found),
+        throughput.with_interactivity(found),
     )

@@ -11,7 +11,7 @@ import resource
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
 import aiohttp
@@ -146,7 +146,13 @@ def _in_processes(job: LoadJob, requests: list[_Request], streams: int | None) -
         context.Process(target=work, args=(shard, sender), daemon=True).start()
         sender.close()
         receivers.append(receiver)
-    return [receiver.recv() for receiver in receivers]
+    outcomes = []
+    # In the order in which they end, or the others would wait at the barrier for one that died.
+    while receivers:
+        for ended in [each for each in receivers if each in wait(receivers)]:
+            receivers.remove(ended)
+            outcomes.append(ended.recv())
+    return outcomes
 
 
 def _bodies(job: LoadJob, requests: Sequence[_Request]) -> Iterator[bytes]:

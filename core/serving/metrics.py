@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rocmtune.core.serving.replies import Reply
+from rocmtune.core.serving.throughput import totals, with_interactivity
 from rocmtune.core.session.records import Metrics
 from rocmtune.core.session.server_run import LATENCY
 
@@ -81,24 +82,3 @@ def summarise(replies: Sequence[Reply], gpus: int, limits_ms: Mapping[str, float
     metrics["goodput_req_s"] = float(is_good.sum() / duration_s)
     metrics["goodput_tok_s"] = float(outputs[is_good].sum() / duration_s)
     return with_interactivity(metrics)
-
-
-def totals(
-    requests: int, input_tokens: float, output_tokens: float, duration_s: float, gpus: int
-) -> Metrics:
-    return {
-        "tok_s_per_gpu": float(output_tokens / duration_s / gpus),
-        "output_tok_s": float(output_tokens / duration_s),
-        "total_tok_s": float((input_tokens + output_tokens) / duration_s),
-        "total_tok_s_per_gpu": float((input_tokens + output_tokens) / duration_s / gpus),
-        "completed_req_s": requests / duration_s,
-        "requests": requests,
-        "duration_s": duration_s,
-        "input_tokens_mean": float(input_tokens / requests),
-        "output_tokens_mean": float(output_tokens / requests),
-    }
-
-
-def with_interactivity(metrics: Metrics) -> Metrics:
-    tpot_ms = metrics.get("tpot_mean_ms")
-    return metrics | ({"tok_s_per_user": 1000 / tpot_ms} if tpot_ms else {})

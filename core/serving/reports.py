@@ -3,6 +3,7 @@
 import time
 
 from rocmtune.core.formats.display import UNKNOWN, duration_text, first_line
+from rocmtune.core.serving.budget import FEWEST_PAIRS, Budget
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points
 from rocmtune.core.session.points import Point
@@ -80,8 +81,13 @@ def outcome_text(session: Session, standing: Standing) -> str:
         kept = "" if standing.best is challenger else "; the baseline stays"
         pinned = " (pinned)" * challenger.pinned
         return f"trial {challenger.id}{pinned} is {verdict_text(standing.verdict)}{kept}"
+    if challenger and challenger.pinned:
+        return f"trial {challenger.id} is pinned, unconfirmed"
     if challenger:
-        return f"trial {challenger.id} {'is pinned' if challenger.pinned else 'leads'}, unconfirmed"
+        limit_s, launch_s = session.settings.time_s, Budget.of(session, target).launch_s
+        is_short = limit_s and limit_s - session.run.elapsed_s < 2 * FEWEST_PAIRS * launch_s
+        advice = "; that takes a larger --time" if is_short and target.state == "done" else ""
+        return f"trial {challenger.id} leads, unconfirmed{advice}"
     baseline = points.operating_point_of(session, standing.baseline) if standing.baseline else None
     is_over = target.state == "done"
     if baseline and not baseline.meets_limits:

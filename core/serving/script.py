@@ -80,7 +80,7 @@ def script_of(session: Session, target: Target, trial: Trial) -> str:
     rows = ["exec"]
     for index, word in enumerate(deployed.argv):
         flag = deployed.argv[index - 1] if index else ""
-        if flag.startswith("-") and secrets.is_secret(flag):
+        if secrets.is_secret(flag) and word == f"${{{secrets.variable_for(flag)}}}":
             word = f"\0${{{secrets.variable_for(flag)}:?export it first}}\0"
         if index >= len(command.program) and words.is_flag(word):
             rows.append("   ")

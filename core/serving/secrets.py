@@ -25,15 +25,17 @@ def variable_for(flag: str) -> str:
 def withheld(command: Sequence[str]) -> list[str]:
     """With `${API_KEY}` for the values of `--api-key`, and so on."""
     words: list[str] = []
-    is_in_secret = False
+    flag, values = None, 0
     for word in command:
-        name = word.partition("=")[0]
-        if word.startswith("-") and is_secret(name):
-            words += [name, f"${{{variable_for(name)}}}"]
-            is_in_secret = True
-        elif word.startswith("-") or not is_in_secret:
+        name, equals, _ = word.partition("=")
+        if word.startswith("-") and (values or flag is None or word.startswith("--")):
+            flag, values = name if is_secret(name) else None, len(equals)
+            words += [name, f"${{{variable_for(name)}}}"] if flag and equals else [word]
+        elif flag and not values:
+            words.append(f"${{{variable_for(flag)}}}")
+            values = 1
+        elif flag != "--api-key" or "{" in word:  # vLLM takes several keys.
             words.append(word)
-            is_in_secret = False
     return words
 
 

@@ -49,7 +49,8 @@ def _with_references_marked(text: str) -> str:
                 "words, with any NAME=value in front"
             )
         if len(piece) == 1 and piece != "#":
-            bare += piece
+            # A command that is copied from a web page can hold no-break spaces.
+            bare += " " if piece.isspace() else piece
             continue
         marked.append(_REFERENCE.sub(_mark, bare))
         bare = ""

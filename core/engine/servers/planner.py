@@ -26,6 +26,8 @@ class LaunchStep:
     loads: tuple[float, ...]
     repeat: int = 0
     rival: Trial | None = None
+    give_up_at_s: float | None = None
+    """On the session's clock: a candidate that hangs must not take the confirmation's time."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,9 @@ class Planner:
         if repeats < self._budget.baseline_repeats and is_due and not self._baseline.paused:
             return LaunchStep(self._baseline, "coarse", self._loads, repeats)
         if waiting:
-            return LaunchStep(waiting[0], "coarse", self._loads)
+            longest_s = max(self._left_s - reserve_s * 3 / 4, 2 * self._budget.launch_s)
+            give_up_at_s = session.run.elapsed_s + longest_s
+            return LaunchStep(waiting[0], "coarse", self._loads, give_up_at_s=give_up_at_s)
         if not may_propose:
             return None
         patience = None if self._settings.strategy == "grid" else self._settings.patience

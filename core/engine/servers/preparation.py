@@ -45,6 +45,9 @@ def settle(writer: Writer, target: Target, server_help: Help | None) -> None:
     command = ServerCommand(run)
     if reason := space.why_invalid(command, {}, len(environment.devices)):
         raise InputError(f"the baseline cannot run: {reason}")
+    before = points.complete_launches(session, ran) if (ran := session.baseline_of(target)) else []
+    if before and before[0].gpus != (command.gpus_needed({}) or len(environment.devices)):
+        raise InputError(f"the baseline was measured on {before[0].gpus} GPU(s); give it as many")
     if run.objective == "tokens_per_joule" and environment.kind == "cpu":
         raise InputError("tokens_per_joule needs a GPU's power sensor; choose another objective")
     searched, notes = space.resolve(command, space.situation_on(run, environment), server_help)

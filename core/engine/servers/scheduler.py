@@ -86,6 +86,9 @@ class ServerScheduler:
             self._target.spent_s += now - self._last_tick_at
         self._last_tick_at = now
         self._advance()
+        if self._launcher and self._is_overdue(self._launcher):
+            self._cancel()
+            self._recorder.end_search(self._target, EndSearchStep("time"))
         if self._steps is not None:
             return False
         if self._session.run.paused:
@@ -116,6 +119,11 @@ class ServerScheduler:
     def _cancel(self) -> None:
         if self._launcher and not self._launcher.is_ending:
             self._advance(Cancelled())
+
+    def _is_overdue(self, launcher: Launcher) -> bool:
+        step = launcher.step
+        is_exempt = launcher.is_ending or step.trial.pinned or step.give_up_at_s is None
+        return not is_exempt and self._session.run.elapsed_s > (step.give_up_at_s or 0)
 
     def _is_still_wanted(self, step: LaunchStep) -> bool:
         session, target = self._session, self._target
