@@ -7,7 +7,15 @@ from typing import Any, NoReturn
 
 import click
 
-from rocmtune.cli import options, roofline_commands, running, server_commands, server_status, status
+from rocmtune.cli import (
+    config_commands,
+    options,
+    roofline_commands,
+    running,
+    server_commands,
+    server_status,
+    status,
+)
 from rocmtune.cli.follow import follow, watch
 from rocmtune.cli.running import say
 from rocmtune.core import __version__, exporting
@@ -180,7 +188,7 @@ _add_control("unprune", "Restore a pruned trial, target or region.")
 _add_control("pin", "Export a trial in place of the winner, or tune a target first.")
 _add_control("unpin", "Take a pin off a trial or a target.")
 
-for _command in (*roofline_commands.COMMANDS, *server_commands.COMMANDS):
+for _command in (*roofline_commands.COMMANDS, *server_commands.COMMANDS, config_commands.configs):
     rocmtune.add_command(_command)
 
 

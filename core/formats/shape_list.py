@@ -11,7 +11,7 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.formats.gemm_shape import LARGEST_DIMENSION, GemmShape, dtype_named
 
 _DELIMITERS = (",", ";", "\t", "|", " ")
-_BOOLEANS = {
+BOOLEANS = {
     **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "wahr", "vrai"), True),
     **dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "none", "", "falsch", "faux"), False),
 }
@@ -200,9 +200,9 @@ def _dimension(name: str, text: str) -> int:
 
 def _boolean(row: dict[str, str], name: str) -> bool:
     text = row.get(name.lower(), "")
-    if text.lower() not in _BOOLEANS:
+    if text.lower() not in BOOLEANS:
         raise _BadRowError(f"{name} is {text[:40]!r}, which is neither True nor False")
-    return _BOOLEANS[text.lower()]
+    return BOOLEANS[text.lower()]
 
 
 def _dtype(row: dict[str, str], name: str) -> str | None:

@@ -1,0 +1,1 @@
+"""AITER's tuned tables, as of its commit e4048607 (August 2026)."""

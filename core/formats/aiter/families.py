@@ -1,0 +1,156 @@
+"""Each kind of table: its variable, its file's name, its key, and what selects a kernel."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+DEVICE_COLUMNS = ("gfx", "cu_num")
+TAG = "_tag"
+# As AITER fills in a table that has no gfx, and for the other parts whose count tells.
+GFX_BY_CU_COUNT = {
+    256: "gfx950",
+    80: "gfx942",
+    304: "gfx942",
+    228: "gfx942",
+    104: "gfx90a",
+    110: "gfx90a",
+}
+
+_MNK = ("M", "N", "K")
+_MOE = (
+    *("token", "model_dim", "inter_dim", "expert", "topk", "act_type", "dtype", "q_dtype_a"),
+    *("q_dtype_w", "q_type", "use_g1u1", "doweight_stage1"),
+)
+_CK = ("ck", "cktile")
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    variable: str
+    stem: str
+    shape: tuple[str, ...]
+    padding: Literal["gemm", "moe", "none"] = "gemm"
+    libtypes: tuple[str, ...] = ()
+    """Empty where its tables have no such column."""
+    marks: tuple[str, ...] = ()
+    """Parts of its kernels' names, in lower case."""
+
+    @property
+    def untuned_name(self) -> str:
+        return "untuned".join(self.stem.rsplit("tuned", 1)) + ".csv"
+
+    def is_compiled_in(self, row: Mapping[str, str]) -> bool:
+        """Whether the row takes effect only after AITER's module is rebuilt."""
+        if self.name in ("bf16", "fmoe"):
+            return False
+        if self.name == "a4w4":
+            return "_ZN" not in row.get("kernelName", "")
+        return row.get("libtype", "ck") in _CK
+
+
+FAMILIES = {
+    family.name: family
+    for family in (
+        Family(
+            "bf16",
+            "AITER_CONFIG_GEMM_BF16",
+            "bf16_tuned_gemm",
+            (*_MNK, "bias", "dtype", "outdtype", "scaleAB", "bpreshuffle"),
+            libtypes=("hipblaslt", "torch", "triton", "asm", "skinny", "flydsl", "opus"),
+        ),
+        Family(
+            "a8w8",
+            "AITER_CONFIG_GEMM_A8W8",
+            "a8w8_tuned_gemm",
+            (*_MNK, "q_dtype_w"),
+            marks=("a8w8_rowwise",),
+        ),
+        Family(
+            "a8w8_bpreshuffle",
+            "AITER_CONFIG_GEMM_A8W8_BPRESHUFFLE",
+            "a8w8_bpreshuffle_tuned_gemm",
+            (*_MNK, "q_dtype_w"),
+            libtypes=(*_CK, "flydsl", "asm"),
+            marks=("a8w8_bpreshuffle", "pertokeni8_bpreshuffle"),
+        ),
+        Family(
+            "a8w8_blockscale",
+            "AITER_CONFIG_GEMM_A8W8_BLOCKSCALE",
+            "a8w8_blockscale_tuned_gemm",
+            _MNK,
+            libtypes=_CK,
+            marks=("a8w8_blockscale_1x",),
+        ),
+        Family(
+            "a8w8_blockscale_bpreshuffle",
+            "AITER_CONFIG_GEMM_A8W8_BLOCKSCALE_BPRESHUFFLE",
+            "a8w8_blockscale_bpreshuffle_tuned_gemm",
+            _MNK,
+            libtypes=(*_CK, "asm", "flydsl", "triton", "opus"),
+            marks=("blockscale_bpreshuffle",),
+        ),
+        Family(
+            "a4w4",
+            "AITER_CONFIG_GEMM_A4W4",
+            "a4w4_blockscale_tuned_gemm",
+            _MNK,
+            marks=("f4gemm", "a4w4_blockscale"),
+        ),
+        Family(
+            "a8w8_batched",
+            "AITER_CONFIG_A8W8_BATCHED_GEMM",
+            "a8w8_tuned_batched_gemm",
+            ("B", *_MNK),
+            "none",
+            marks=("a8w8_batched",),
+        ),
+        Family(
+            "bf16_batched",
+            "AITER_CONFIG_BF16_BATCHED_GEMM",
+            "bf16_tuned_batched_gemm",
+            ("B", *_MNK),
+            "none",
+            marks=("bf16_batched",),
+        ),
+        Family("fmoe", "AITER_CONFIG_FMOE", "tuned_fmoe", _MOE, "moe"),
+    )
+}
+OTHER_FAMILIES = {
+    "shared_expert_id": "FHMOE",
+    "max_m": "GROUPED_FMOE",
+    "total_chunks": "GDN_K5_OPT",
+}
+"""Those that are not read, by a column that only they have."""
+
+
+def named_in(file_name: str) -> Family | None:
+    """As AITER finds a model's table: by the stem, anywhere in the name."""
+    tuned = file_name.lower().replace("untuned", "tuned")
+    found = [family for family in FAMILIES.values() if family.stem in tuned]
+    return max(found, key=lambda family: len(family.stem), default=None)
+
+
+def fitting(columns: Collection[str], file_name: str, kernel_names: Sequence[str]) -> list[Family]:
+    """Several families share a header, so kernels' names and then the file's narrow them down."""
+    if "token" in columns:
+        return [FAMILIES["fmoe"]]
+    if "solidx" in columns or "dtype" in columns:
+        return [FAMILIES["bf16"]]
+    found = [
+        family
+        for family in FAMILIES.values()
+        if family.marks
+        and ("B" in family.shape) == ("B" in columns)
+        and ("q_dtype_w" in family.shape or "q_dtype_w" not in columns)
+    ]
+    names = "\n".join(kernel_names).lower()
+    marked = [family for family in found if any(mark in names for mark in family.marks)]
+    named = [family for family in marked or found if family is named_in(file_name)]
+    exact = [
+        family
+        for family in found
+        if ("q_dtype_w" in family.shape) == ("q_dtype_w" in columns)
+        and (family.libtypes or "libtype" not in columns)
+    ]
+    return named or marked or exact or found

@@ -1,0 +1,89 @@
+"""Several tables as one, with one row for each key."""
+
+import shlex
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.formats.aiter import table
+from rocmtune.core.formats.aiter.checking import why_it_cannot_dispatch
+from rocmtune.core.formats.aiter.families import DEVICE_COLUMNS, TAG, Family
+from rocmtune.core.formats.aiter.sources import Tables
+from rocmtune.core.formats.aiter.table import Row, Table
+
+_ERROR_COLUMNS = ("err_ratio", "errRatio")
+
+
+@dataclass(frozen=True)
+class Merged:
+    text: str
+    rows: list[Row]
+    dropped: int
+    needs_rebuild: bool
+
+
+def _soundness(row: Row, family: Family) -> tuple[bool, bool, bool]:
+    """Lower is better. AITER's own merge would let a time of 0 or -1 win."""
+    return why_it_cannot_dispatch(row, family) is not None, row.time_us is None, row.has_failed
+
+
+def winners(rows: Iterable[Row], family: Family) -> dict[tuple[str, ...], Row]:
+    """The fastest measured row of each key; of equals, the first."""
+    found: dict[tuple[str, ...], Row] = {}
+    for row in rows:
+        rivals = found.get(row.key(family), row), row
+        found[row.key(family)] = min(rivals, key=lambda r: (_soundness(r, family), r.time_us or 0))
+    return found
+
+
+def merge(given: Tables, shipped: Sequence[Table] = ()) -> Merged:
+    """A given row replaces a shipped one whatever their times, which are from other machines."""
+    family, tables = given.family, [*given.tables, *shipped]
+    ours = winners(given.rows, family)
+    kept = winners((row for each in shipped for row in each.rows), family)
+    for key, row in ours.items():
+        kept[key] = min(row, kept.get(key, row), key=lambda each: _soundness(each, family))
+    columns = _columns(tables, family)
+    rows = list(kept.values())
+    return Merged(
+        table.as_text(columns, [_filled(row, columns, family) for row in rows]),
+        rows,
+        sum(len(each.rows) for each in tables) - len(rows),
+        any(family.is_compiled_in(row.cells) for row in ours.values()),
+    )
+
+
+def activation(families: Sequence[Family], path: Path, merged: Merged) -> list[str]:
+    """The lines that make AITER load it."""
+    lines = [f"export {family.variable}={shlex.quote(str(path.absolute()))}" for family in families]
+    if len(families) > 1:
+        lines = ["# one of these; --family says which", *(f"# {line}" for line in lines)]
+    if merged.needs_rebuild:
+        lines.append("export AITER_REBUILD=1  # for one start: CK rows are compiled in")
+    return lines
+
+
+def _columns(tables: Sequence[Table], family: Family) -> list[str]:
+    found: list[str] = []
+    for each in tables:
+        for position, name in enumerate(each.columns):
+            if name not in found and not (
+                name in _ERROR_COLUMNS and set(found) & {*_ERROR_COLUMNS}
+            ):
+                later = [found.index(n) for n in each.columns[position:] if n in found]
+                found.insert(later[0] if later else len(found), name)
+    key = [name for name in (*DEVICE_COLUMNS, *family.shape) if name in found]
+    if "libtype" in found:
+        key.append("libtype")
+    return [*key, *(name for name in found if name not in (*key, TAG)), *[TAG] * (TAG in found)]
+
+
+def _filled(row: Row, columns: Sequence[str], family: Family) -> dict[str, str]:
+    """With 0 in a column that its own table lacked, as in AITER's merge."""
+    cells = dict(row.cells)
+    if missing := [name for name in family.shape if name in columns and name not in cells]:
+        raise InputError(f"{row.place}: it has no {missing[0]}, which the other tables' key has")
+    error = next((cells[name] for name in _ERROR_COLUMNS if name in cells), "0")
+    gaps = {name: "" if name == TAG or name.startswith("kernelName") else "0" for name in columns}
+    return gaps | dict.fromkeys(_ERROR_COLUMNS, error) | cells
