@@ -1,10 +1,14 @@
 """Our load generator against vLLM's benchmark client, in alternation, on one running server.
 
-python benchmarks/client_agreement.py PORT TOKENIZER ROUNDS vllm bench serve
+python benchmarks/client_agreement.py PORT TOKENIZER PAIRS
+
+It needs vLLM in the same Python. Many short pairs keep a machine's drift out of the comparison.
 """
 
+import contextlib
+import io
+import random
 import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -15,7 +19,7 @@ from rocmtune.core.serving.jobs import Endpoint, LoadJob, ReadyJob
 from rocmtune.core.session.records import Metrics
 from rocmtune.core.session.server_run import ServerRun, Traffic
 
-STREAMS, INPUT_TOKENS, OUTPUT_TOKENS, REQUESTS_PER_STREAM = 4, 64, 32, 4
+STREAMS, INPUT_TOKENS, OUTPUT_TOKENS, REQUESTS_PER_STREAM = 4, 32, 12, 2
 COMPARED = (
     "output_tok_s",
     "total_tok_s",
@@ -26,7 +30,12 @@ COMPARED = (
 )
 
 
-def theirs(client: list[str], endpoint: Endpoint, tokenizer: str, seed: int) -> Metrics:
+def theirs(endpoint: Endpoint, tokenizer: str, seed: int) -> Metrics:
+    from vllm.benchmarks import serve
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = FlexibleArgumentParser()
+    serve.add_cli_args(parser)
     with tempfile.TemporaryDirectory() as folder:
         options = {
             "base-url": endpoint.url,
@@ -43,11 +52,12 @@ def theirs(client: list[str], endpoint: Endpoint, tokenizer: str, seed: int) -> 
         }
         flags = [f"--{name}={value}" for name, value in options.items()]
         flags += ["--ignore-eos", "--save-result", "--disable-tqdm"]
-        subprocess.run([*client, *flags], check=True, stdout=subprocess.DEVNULL)
+        with contextlib.redirect_stdout(io.StringIO()):
+            serve.main(parser.parse_args(flags))
         return read_sweeps(list(Path(folder).glob("*.json")), gpus=1)[0].results[0].metrics
 
 
-def main(port: str, tokenizer: str, rounds: str, *client: str) -> None:
+def main(port: str, tokenizer: str, count: str) -> None:
     traffic = Traffic(
         input_tokens=INPUT_TOKENS,
         output_tokens=OUTPUT_TOKENS,
@@ -57,9 +67,11 @@ def main(port: str, tokenizer: str, rounds: str, *client: str) -> None:
     run = ServerRun(framework="vllm", model="", command=(), traffic=traffic)
     endpoint = ReadyJob(f"http://{LOOPBACK}:{port}", run, silence_s=600)()
     assert isinstance(endpoint, Endpoint), endpoint
+    # Its prompts follow from its seed, and an earlier run may have left them in the prefix cache.
+    first_seed = random.randrange(1 << 30)
     pairs = [
-        (LoadJob(endpoint, run, STREAMS)().metrics, theirs(list(client), endpoint, tokenizer, seed))
-        for seed in range(int(rounds))
+        (LoadJob(endpoint, run, STREAMS)().metrics, theirs(endpoint, tokenizer, seed))
+        for seed in range(first_seed, first_seed + int(count))
     ]
     for name in COMPARED:
         ours, other = (statistics.fmean(pair[side][name] for pair in pairs) for side in (0, 1))

@@ -9,6 +9,7 @@ import click
 
 from rocmtune.cli import (
     config_commands,
+    doctor_command,
     options,
     roofline_commands,
     running,
@@ -188,7 +189,12 @@ _add_control("unprune", "Restore a pruned trial, target or region.")
 _add_control("pin", "Export a trial in place of the winner, or tune a target first.")
 _add_control("unpin", "Take a pin off a trial or a target.")
 
-for _command in (*roofline_commands.COMMANDS, *server_commands.COMMANDS, config_commands.configs):
+for _command in (
+    *roofline_commands.COMMANDS,
+    *server_commands.COMMANDS,
+    config_commands.configs,
+    doctor_command.doctor,
+):
     rocmtune.add_command(_command)
 
 

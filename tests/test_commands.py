@@ -158,7 +158,7 @@ def test_a_long_odd_session_path_works_and_its_files_are_never_imported(cli, fau
     [
         (["tune", "bad.csv"], "bad.csv, line 3: K is 'x'"),
         (["tune", "absent.csv"], "absent.csv: cannot read it"),
-        (["tune", "int8.csv"], "int8.csv, line 2: int8 GEMMs cannot be tuned yet"),
+        (["tune", "int8.csv"], "int8.csv, line 2: torch's int8 GEMM needs N and K to be multiples"),
         (["tune", "demo", "--time", "soon"], "is not a duration"),
         (["tune", "demo", "--trials", "0"], "--trials"),
         (["tune", "demo", "--set", "bundle=-1"], "bundle=-1"),

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -105,3 +106,20 @@ while time.time() < until:
     assert any(m.disturbance == "foreign load" for m in store.measurements_of(cli.session))
     assert not any(trial.is_disturbed for trial in cli.load().trials.values())
     assert len(cli.load().verdicts) >= 2
+
+
+def test_the_self_test_passes_with_triton_for_every_family(cli):
+    print(cli("doctor", "--selftest").stdout)
+    outcomes = json.loads(Path("rocmtune-selftest.json").read_text())["outcomes"]
+    assert len(outcomes) >= 6
+    assert {(outcome["provider"], outcome["problem"]) for outcome in outcomes} == {("triton", None)}
+
+
+def test_a_users_autotuned_kernel_is_held_to_each_candidate(cli):
+    example = Path(__file__).parent.parent / "examples" / "triton_kernel.py"
+    print(cli("tune", example, "--session", cli.session).stdout)
+    session = cli.load()
+    assert [trial.state for trial in session.trials.values()] == ["complete"] * 50
+    # A program for every 128 elements of 58 million is slow, whatever the autotuner would choose.
+    times_us = [t.metrics["time_us"] for t in session.trials_of(session.targets[2]) if t.params]
+    assert max(times_us) > 1.5 * min(times_us)

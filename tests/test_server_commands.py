@@ -11,8 +11,8 @@ from support import amd_environment
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware.parts import PARTS
+from rocmtune.core.hardware.visibility import visible_devices
 from rocmtune.core.serving import diagnosis, secrets, shell_words, space, template
-from rocmtune.core.serving.command import visible_devices
 from rocmtune.core.serving.description import describe
 from rocmtune.core.serving.help_text import Help
 

@@ -1,13 +1,9 @@
-import json
-import os
 import random
 import re
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
+from interpreted import errors_of
 from support import amd_environment
 
 from rocmtune.core.kernels.gemm.triton_provider import TritonGemm, tiles_binary
@@ -47,16 +43,8 @@ def test_results_are_right_in_the_interpreter():
         [(70, 90, 64, False), candidate(group_m=4, xcd_remap=1, split_k=2)],  # 15 tiles
         [(16, 90, 32, False), candidate(xcd_remap=1)],  # fewer tiles than XCDs
     ]
-    result = subprocess.run(
-        [sys.executable, Path(__file__).with_name("interpreted_gemm.py")],
-        input=json.dumps(cases),
-        env=os.environ | {"TRITON_INTERPRET": "1"},
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stderr
-    errors = json.loads(result.stdout)
-    assert len(errors) == len(cases)
+    specs = [("gemm", dict(zip([*"MNK", "bias"], shape, strict=True)), p) for shape, p in cases]
+    errors = errors_of(specs)
     assert max(errors) < 2**-11
 
 

@@ -1,12 +1,14 @@
 """Keeps each open target supplied with candidates, has them compiled, and makes their jobs."""
 
 import functools
+from collections.abc import Sequence
 
 from rocmtune.core.engine import planner
 from rocmtune.core.engine.executor import Devices
 from rocmtune.core.engine.planner import Step
 from rocmtune.core.engine.recorder import Recorder, alpha_of
 from rocmtune.core.kernels import registry
+from rocmtune.core.kernels.custom import timed_command
 from rocmtune.core.measure.compile_pool import CompilePool
 from rocmtune.core.measure.contracts import Binary, Workload
 from rocmtune.core.measure.jobs import Entrant, Job, TimingJob
@@ -34,7 +36,7 @@ class Candidates:
         self._pool = pool
         self._recorder = recorder
         self._searches: dict[int, TargetSearch] = {}
-        self._binaries: dict[int, list[Binary]] = {}
+        self._binaries: dict[int, Sequence[Binary]] = {}
         self.need_compiling = False
 
     def forget(self, target: Target | None = None) -> None:
@@ -79,7 +81,19 @@ class Candidates:
         return all([self._trial_is_compiled(target, trial) for trial in step.trials])  # noqa: C419
 
     def job_for(self, target: Target, step: Step, devices: Devices, settings: Settings) -> Job:
-        """The one place that knows a step to be kernels on a timer, and not, say, a server."""
+        pairs = verdict.fewest_pairs(alpha_of(self._session))
+        if target.family == timed_command.FAMILY:
+            entrants = {trial.id: trial.params for trial in step.trials}
+            return timed_command.CommandJob(
+                target.spec,
+                step.stage,
+                entrants,
+                settings,
+                self._environment,
+                devices,
+                pairs,
+                step.repeat,
+            )
         return TimingJob(
             _workload_of(target),
             step.stage,
@@ -87,7 +101,7 @@ class Candidates:
             settings,
             self._environment,
             devices,
-            verdict.fewest_pairs(alpha_of(self._session)),
+            pairs,
             step.repeat,
         )
 

@@ -1,7 +1,6 @@
 """Runs the hardware probe in a worker, outside any session, and keeps its result."""
 
 import contextlib
-import select
 from typing import Any
 
 from rocmtune.core.engine.executor import GpuLocks, start_worker
@@ -47,9 +46,7 @@ def detect(device: str) -> Environment:
 
 
 def _run(worker: Child, job: Job, settings: Settings) -> Any:
-    worker.submit(job, settings.compile_timeout_s)
-    while (ending := worker.poll()) is None:
-        select.select([worker], [], [], 1)
+    ending = worker.run_to_the_end(job, settings.compile_timeout_s)
     if isinstance(ending, Died):
         raise RocmtuneError(f"the worker failed: {ending.failure.text}")
     if isinstance(ending, Raised):

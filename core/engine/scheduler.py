@@ -17,6 +17,7 @@ from rocmtune.core.engine.planner import Plan, Step
 from rocmtune.core.engine.recorder import Recorder
 from rocmtune.core.engine.time_budget import TimeBudget
 from rocmtune.core.errors import InputError
+from rocmtune.core.kernels.custom import timed_command
 from rocmtune.core.measure.child import Child, Done
 from rocmtune.core.measure.compile_pool import CompilePool
 from rocmtune.core.measure.jobs import JobResult
@@ -143,7 +144,9 @@ class Scheduler:
                 taken = self._recorder.record(target, running.step, lease.devices, ending)
                 queue_order.reassess(self._session, target)
                 self._writer.save(target)
-                self._disturbances.note_end(lease.devices, taken)
+                # A command's own process cannot be told from a stranger's.
+                is_watched = target.family != timed_command.FAMILY
+                self._disturbances.note_end(lease.devices, taken if is_watched else [])
             self._unfinished = queue_order.in_order(self._session, self._unfinished)
 
     @property

@@ -28,7 +28,7 @@ _COLUMNS = (
 
 
 def shapes_csv(targets: Sequence[Target]) -> str:
-    rows = [{"family": t.family, **t.spec, "source": t.source} for t in targets]
+    rows = [{"family": t.family, **_shown(t), "source": t.source} for t in targets]
     return as_csv([*_SHAPE_COLUMNS, "source"], rows)
 
 
@@ -130,7 +130,7 @@ def _row(session: Session, standing: Standing, trial: Trial | None, judged: Tria
         "target": target.name,
         "target_id": target.id,
         "family": target.family,
-        **target.spec,
+        **_shown(target),
         "state": session.target_status(target),
         "pinned": False,
         "failure": target.failure or ("every candidate is pruned" if standing.measured else None),
@@ -171,6 +171,10 @@ def _row(session: Session, standing: Standing, trial: Trial | None, judged: Tria
             "confirm_baseline_time_us": verdict.baseline_value,
         }
     return row
+
+
+def _shown(target: Target) -> Row:
+    return {name: value for name, value in target.spec.items() if not name.startswith("_")}
 
 
 def _against_the_roof(session: Session, target: Target, trial: Trial) -> Row:

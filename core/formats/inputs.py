@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats import model_config
+from rocmtune.core.formats import kernel_names, model_config
 from rocmtune.core.formats.files import read_text
-from rocmtune.core.formats.gemm_shape import GemmShape
+from rocmtune.core.formats.gemm_shape import BLOCK_SCALES, GemmShape
 from rocmtune.core.formats.model_config import ModelConfig
 from rocmtune.core.formats.model_layers import linear_layers
 from rocmtune.core.formats.shape_list import read_shape_list
@@ -52,7 +52,12 @@ def _targets_in(name: str, options: InputOptions, notes: list[str]) -> Iterator[
         for old in store.load(Path(name)).targets.values():
             if old.server:
                 raise InputError(f"{name} tunes a server, so it has no shapes")
-            yield GemmShape.of(old.spec).target(old.source)
+            if old.family not in kernel_names.SIZES:
+                raise InputError(f"{name} tunes {old.source}; give that file itself")
+            yield kernel_names.target_of(old.family, old.spec, old.source)
+        return
+    if kernel_names.is_kernel_name(name) and not os.path.lexists(name):
+        yield from kernel_names.targets_named(name, options.dtype)
         return
     for source, shape in _shapes_in(name, options, notes):
         plain = replace(shape, dtype=options.dtype, variant="") if options.dtype else shape
@@ -107,4 +112,6 @@ def _model_shapes(
             raise InputError(f"{config.label}: its sizes leave {layer.name} empty")
         for tokens in options.tokens or DEFAULT_TOKENS:
             shape = GemmShape(tokens, layer.n, layer.k, layer.dtype, layer.bias)
+            if layer.dtype == "fp8" and config.has_block_scales:
+                shape = replace(shape, variant=BLOCK_SCALES)
             yield f"{label} {layer.name}", shape

@@ -59,6 +59,12 @@ class ModelConfig:
             "num_attention_heads"
         )
 
+    @property
+    def has_block_scales(self) -> bool:
+        """Rather than one scale for each row, or for the whole weight."""
+        text = json.dumps(self.get("quantization_config"))
+        return re.search(r'"(weight_block_size|block_structure)": \[|per_block', text) is not None
+
     def error(self, name: str, cause: str) -> InputError:
         # A nested text_config repeats the names of its siblings, so look there first.
         start = max(self._text.find('"text_config"'), 0)

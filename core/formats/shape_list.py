@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.gemm_shape import LARGEST_DIMENSION, GemmShape, dtype_named
+from rocmtune.core.formats.gemm_shape import BLOCK_SCALES, LARGEST_DIMENSION, GemmShape, dtype_named
 
 _DELIMITERS = (",", ";", "\t", "|", " ")
 BOOLEANS = {
@@ -167,6 +167,8 @@ def _parse_row(cells: list[str], header: _Header, file_name: str) -> GemmShape |
 
     dtype = _dtype(row, "q_dtype_w") or _dtype(row, "dtype") or _implied_dtype(row, file_name)
     variants = [name for name in ("scaleAB", "bpreshuffle") if _boolean(row, name)]
+    if dtype == "fp8" and "blockscale" in f"{row.get('kernelname')} {file_name}".lower():
+        variants.append(BLOCK_SCALES)
     out_dtype = _dtype(row, "outdtype")
     if out_dtype not in (None, dtype):
         variants.append(f"{out_dtype} output")

@@ -5,22 +5,31 @@ import io
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import BaseModel, Json, ValidationError
+from pydantic import BaseModel, Json, ValidationError, model_validator
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.exports import FORMAT_VERSION, best_csv
 from rocmtune.core.formats.files import read_text
+from rocmtune.core.formats.kernel_names import SIZES
 from rocmtune.core.session import database, store
 from rocmtune.core.session.records import Params
 
+_NOT_OF_EVERY_FAMILY = ("M", "N", "K", "B", "E", "topk", "bias")
+
 
 class Winner(BaseModel):
+    trial: int
     family: str
-    M: int
-    N: int
-    K: int
+    M: int | None = None
+    N: int | None = None
+    K: int | None = None
+    B: int | None = None
+    E: int | None = None
+    topk: int | None = None
     dtype: str
-    bias: bool
+    bias: bool = False
+    definition: str = ""
+    shape: str = ""
     provider: str
     params: Json[Params]
     pinned: bool
@@ -31,6 +40,18 @@ class Winner(BaseModel):
     compute_units: int
     toolchain: Json[dict[str, str]]
     kernel_revisions: Json[dict[str, int]]
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> "Winner":
+        for name in SIZES.get(self.family, ()):
+            if getattr(self, name) is None:
+                raise ValueError(f"{name} is missing")
+        return self
+
+    @property
+    def sizes(self) -> Params:
+        """Its target's spec."""
+        return self.model_dump(include={*SIZES.get(self.family, ()), "dtype", "bias"})
 
     @property
     def replaces_baseline(self) -> bool:
@@ -63,11 +84,12 @@ def read_winners(path: Path) -> list[WinnerRow]:
                     f"and this rocmtune reads {FORMAT_VERSION}"
                 )
             if row.get("trial") != "":
-                rows.append(WinnerRow(place, Winner.model_validate(row)))
+                filled = {n: v for n, v in row.items() if v or n not in _NOT_OF_EVERY_FAMILY}
+                rows.append(WinnerRow(place, Winner.model_validate(filled)))
     except csv.Error as error:
         raise InputError(f"{path}, line {reader.line_num}: {error}") from None
     except ValidationError as error:
         problem = error.errors()[0]
-        cause = f"{problem['loc'][0]}: {problem['msg']}"
+        cause = ": ".join([*map(str, problem["loc"][:1]), problem["msg"]])
         raise InputError(f"{path}, line {reader.line_num}: {cause}") from None
     return rows

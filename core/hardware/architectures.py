@@ -33,3 +33,10 @@ def xcd_count(arch: str, compute_units: int) -> int:
     if compute_units % per_xcd:
         per_xcd = _MI308X_UNITS_PER_XCD
     return max(1, compute_units // per_xcd)
+
+
+def fp8_names(arch: str) -> tuple[str, str] | None:
+    """Triton's and torch's. The other flavour would compile too, but to fp16 instructions."""
+    if arch == "gfx90a" or (arch.startswith("sm_") and int(arch[3:]) < 89):
+        return None
+    return ("fp8e4b8", "float8_e4m3fnuz") if arch == "gfx942" else ("fp8e4nv", "float8_e4m3fn")

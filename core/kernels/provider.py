@@ -1,11 +1,12 @@
 """The interfaces that a kernel family and a provider of its candidates implement."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from rocmtune.core.kernels.space import Space
+from rocmtune.core.measure import triton_binary
 from rocmtune.core.measure.contracts import Binary, Kernel, Workload
 from rocmtune.core.session.records import Environment, Params
 
@@ -23,12 +24,20 @@ class Provider(ABC, Generic[W]):
     def space(self, workload: W, environment: Environment) -> Space | None:
         """None where it has nothing to offer."""
 
-    def binaries(self, workload: W, params: Params, environment: Environment) -> list[Binary]:
+    def binaries(self, workload: W, params: Params, environment: Environment) -> Sequence[Binary]:
         """What to compile before the candidate runs."""
         return []
 
     @abstractmethod
     def bind(self, workload: W, params: Params, environment: Environment) -> Kernel: ...
+
+
+class TritonProvider(Provider[W]):
+    name = "triton"
+
+    def __init__(self, load: triton_binary.Loader = triton_binary.load) -> None:
+        """Tests pass a loader that runs Triton's interpreter."""
+        self._load = load
 
 
 @dataclass

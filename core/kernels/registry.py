@@ -6,12 +6,18 @@ import os
 from typing import Any
 
 from rocmtune.core.errors import InputError
+from rocmtune.core.kernels.custom.function import UserFunction, UserWorkload
 from rocmtune.core.kernels.gemm.cpu import CpuGemm
 from rocmtune.core.kernels.gemm.triton_provider import TritonGemm
 from rocmtune.core.kernels.gemm.vendor import VendorGemm
 from rocmtune.core.kernels.gemm.workload import Gemm
+from rocmtune.core.kernels.moe import workload as moe
+from rocmtune.core.kernels.moe.triton_provider import TritonMoe
 from rocmtune.core.kernels.provider import Family, Provider
+from rocmtune.core.kernels.reduction import workload as reduction
+from rocmtune.core.kernels.reduction.triton_provider import TritonReduction
 from rocmtune.core.kernels.space import Space
+from rocmtune.core.kernels.torch_routes import CpuRoutes, TorchBaseline
 from rocmtune.core.measure.contracts import Workload
 from rocmtune.core.session.records import Environment, Params
 
@@ -20,9 +26,50 @@ from rocmtune.core.session.records import Environment, Params
 PLUGIN_VARIABLE = "ROCMTUNE_PLUGIN"
 
 
+def _built_in() -> list[Family]:
+    softmax_routes = {"native": reduction.softmax_in_torch, "fp32": reduction.softmax_in_fp32}
+    norm_routes = {
+        "native": reduction.rms_norm_in_torch,
+        "vector_norm": reduction.rms_norm_by_vector_norm,
+    }
+    moe_routes = {
+        "native": moe.in_torch,
+        "fp32": moe.expert_by_expert_in_fp32,
+        "dense": moe.every_expert,
+    }
+    as_today, varied = UserFunction("as_today"), UserFunction("varied")
+    return [
+        # A command has a user's space too, but is timed by a job of its own.
+        *(
+            Family(name, UserWorkload.from_spec, as_today, [varied])
+            for name in ("custom", "command")
+        ),
+        Family("gemm", Gemm.from_spec, VendorGemm(), [TritonGemm(), CpuGemm()]),
+        Family("batched_gemm", Gemm.from_spec, VendorGemm(), [TritonGemm(), CpuGemm()]),
+        Family(
+            "softmax",
+            reduction.Softmax.from_spec,
+            TorchBaseline(reduction.softmax_in_torch),
+            [TritonReduction(), CpuRoutes(softmax_routes)],
+        ),
+        Family(
+            "rms_norm",
+            reduction.RmsNorm.from_spec,
+            TorchBaseline(reduction.rms_norm_in_torch),
+            [TritonReduction(), CpuRoutes(norm_routes)],
+        ),
+        Family(
+            "moe",
+            moe.Moe.from_spec,
+            TorchBaseline(moe.in_torch),
+            [TritonMoe(), CpuRoutes(moe_routes)],
+        ),
+    ]
+
+
 @functools.cache
 def families() -> dict[str, Family]:
-    table = {"gemm": Family("gemm", Gemm.from_spec, VendorGemm(), [TritonGemm(), CpuGemm()])}
+    table = {family.name: family for family in _built_in()}
     if module := os.environ.get(PLUGIN_VARIABLE):
         importlib.import_module(module).register(table)
     return table

@@ -20,6 +20,7 @@ from rocmtune.core.session.records import FailureKind
 READY, HEARTBEAT, CANCEL = "ready", "heartbeat", "cancel"
 _OUTPUT_KEPT_BYTES = 3000
 _EXIT_WAIT_S = 30
+_WAIT_S = 0.1
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,13 @@ class Child:
         self._waiting_job = job
         if self._is_ready:
             self._send_waiting_job()
+
+    def run_to_the_end(self, job: Job, timeout_s: float) -> Ending:
+        """For a caller with nothing else to do."""
+        self.submit(job, timeout_s)
+        while (ending := self.poll()) is None:
+            self._channel.poll(_WAIT_S)
+        return ending
 
     def cancel(self) -> bool:
         """Asks the job to end at its next heartbeat. True if it had not begun, and so is over."""

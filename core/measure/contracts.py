@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 
 
 class Workload(Protocol):
-    """One shape of one family. It is hashable, and is sent to the worker by pickle."""
+    """One shape of one family. It is hashable, and is sent to the worker by pickle.
+
+    One that reads only part of its inputs also has `read_bytes`.
+    """
 
     @property
     def input_bytes(self) -> int: ...
@@ -40,6 +43,8 @@ class Kernel:
     workspace_floats: int = 0
     prepack: Mapping[int, Callable[[torch.Tensor], torch.Tensor]] = field(default_factory=dict)
     """By input position: a change to a weight that is made once, and so is not timed."""
+    returns_outputs: bool = False
+    """It returns new tensors, as torch's own functions do. A copy into the output is not timed."""
 
     def packed(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return [self.prepack[i](t) if i in self.prepack else t for i, t in enumerate(inputs)]

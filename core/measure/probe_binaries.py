@@ -1,5 +1,6 @@
 """Which loops the probe runs on an architecture."""
 
+from rocmtune.core.hardware.architectures import fp8_names
 from rocmtune.core.measure.triton_binary import Argument, TritonBinary
 from rocmtune.core.session.records import Environment
 
@@ -11,11 +12,8 @@ def precisions(environment: Environment) -> dict[str, tuple[str, str]]:
     """The natively supported ones, each with Triton's and torch's name for its type."""
     types = {"bf16": ("bf16", "bfloat16"), "fp16": ("fp16", "float16")}
     capability = int(environment.arch[3:]) if environment.kind == "cuda" else 0
-    # The other flavour of fp8 would compile too, but to fp16 instructions.
-    if environment.arch == "gfx942":
-        types["fp8"] = "fp8e4b8", "float8_e4m3fnuz"
-    elif environment.arch == "gfx950" or capability >= 89:
-        types["fp8"] = "fp8e4nv", "float8_e4m3fn"
+    if fp8 := fp8_names(environment.arch):
+        types["fp8"] = fp8
     types["int8"] = "i8", "int8"
     if environment.arch == "gfx942" or capability >= 80:
         types["tf32"] = "fp32", "float32"

@@ -3,8 +3,10 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from rocmtune.core.measure.accuracy import CHUNK_ELEMENTS, Reference, WrongResultError
 from rocmtune.core.measure.contracts import Kernel, Workload
@@ -13,6 +15,8 @@ from rocmtune.core.session.records import Environment
 from rocmtune.core.session.settings import Settings
 
 _GUARD_ELEMENTS = 4096
+# Sums in fp32 differ by many of its epsilons when only their order does.
+_LEAST_EPS = 2.0**-15
 
 
 def rotation_bytes(settings: Settings, environment: Environment) -> int:
@@ -25,8 +29,10 @@ def input_copies(workload: Workload, settings: Settings, environment: Environmen
 
     Between bundles the timer sweeps the cache, so more copies than runs in a bundle are not needed.
     """
-    for_rotation = math.ceil(rotation_bytes(settings, environment) / workload.input_bytes)
-    return max(1, min(for_rotation, settings.bundle or settings.max_bundle))
+    read_bytes = getattr(workload, "read_bytes", workload.input_bytes)
+    for_rotation = math.ceil(rotation_bytes(settings, environment) / read_bytes)
+    affordable = environment.memory_bytes // 4 // workload.input_bytes
+    return max(1, min(for_rotation, affordable, settings.bundle or settings.max_bundle))
 
 
 def bytes_needed(workload: Workload, copies: int) -> int:
@@ -35,6 +41,13 @@ def bytes_needed(workload: Workload, copies: int) -> int:
     output_and_reference = elements * (workload.output_dtype.itemsize + 4)
     temporaries = 3 * 4 * min(elements, CHUNK_ELEMENTS)
     return (copies + 3) * workload.input_bytes + output_and_reference + temporaries
+
+
+def _have_the_same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Not every torch can compare fp8."""
+    return torch.equal(
+        *(tensor.reshape(-1).contiguous().view(torch.uint8) for tensor in (first, second))
+    )
 
 
 class Workbench:
@@ -46,14 +59,26 @@ class Workbench:
         elements = math.prod(workload.output_shape) + 2 * _GUARD_ELEMENTS
         self._guarded = torch.empty(elements, dtype=workload.output_dtype, device=device)
         self._out = self._guarded[_GUARD_ELEMENTS:-_GUARD_ELEMENTS].view(workload.output_shape)
+        self._input_addresses = {
+            t.untyped_storage().data_ptr() for copy in self._copies for t in copy
+        }
+        self._returned = WeakTensorKeyDictionary()
+        """The latest outputs of each kernel that makes its own, by that kernel's workspace."""
 
     def workspace_for(self, kernel: Kernel) -> torch.Tensor:
         return torch.empty(kernel.workspace_floats, dtype=torch.float32, device=self._out.device)
 
     def calls(self, kernel: Kernel, workspace: torch.Tensor, count: int) -> list[Call]:
         """`count` runs of the kernel, each on the next copy of the inputs."""
+
+        def keeping_outputs(*arguments: Any) -> None:
+            # Dropped first, so that each run gets the same memory, as each run's `out` is.
+            self._returned.pop(workspace, None)
+            self._returned[workspace] = kernel.run(*arguments)
+
+        run = keeping_outputs if kernel.returns_outputs else kernel.run
         distinct: list[Call] = [
-            functools.partial(kernel.run, kernel.packed(inputs), self._out, workspace)
+            functools.partial(run, kernel.packed(inputs), self._out, workspace)
             for inputs in self._copies[:count]
         ]
         return [distinct[index % len(distinct)] for index in range(count)]
@@ -63,8 +88,17 @@ class Workbench:
         # Or an earlier candidate's right answer would stand in for a write that is missing.
         self._guarded.fill_(math.nan)
         workspace.fill_(math.nan)
+        for output in self._returned.get(workspace, ()):
+            # One that is only a view of an input must not take that input with it.
+            if (
+                output.is_floating_point()
+                and output.untyped_storage().data_ptr() not in self._input_addresses
+            ):
+                output.fill_(math.nan)
         call()
-        if not all(map(torch.equal, self._copies[0], self._pristine)):
+        if outputs := self._returned.get(workspace):
+            self._out.copy_(torch.stack(outputs).view(self._out.shape))
+        if not all(map(_have_the_same_bits, self._copies[0], self._pristine)):
             self._restore_inputs()
             raise WrongResultError("it changed its inputs")
         guards: Sequence[torch.Tensor] = (
@@ -73,7 +107,8 @@ class Workbench:
         )
         if not torch.cat(list(guards)).isnan().all():
             raise WrongResultError("it wrote outside its output")
-        return self._reference.check(self._out, tolerance_eps * torch.finfo(self._out.dtype).eps)
+        eps = max(torch.finfo(self._out.dtype).eps, _LEAST_EPS)
+        return self._reference.check(self._out, tolerance_eps * eps)
 
     def _restore_inputs(self) -> None:
         for inputs in self._copies:

@@ -1,10 +1,11 @@
-"""The targets of any mix of inputs: traces, shape lists and models."""
+"""The targets of any mix of inputs: traces, shape lists, models and users' Python files."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from rocmtune.core.formats.inputs import InputOptions, read_inputs
+from rocmtune.core.kernels.custom.reading import is_definition_file, read_definitions
 from rocmtune.core.profiles import detection
 from rocmtune.core.profiles.analysis import TraceOptions, analyse
 from rocmtune.core.session.records import Profile, Target
@@ -19,7 +20,9 @@ class Work:
 
 def read_work(names: Sequence[str], options: InputOptions, trace_options: TraceOptions) -> Work:
     traces = [name for name in names if detection.trace_files(Path(name))]
-    listed = read_inputs([name for name in names if name not in traces], options)
+    defined = list(dict.fromkeys(filter(is_definition_file, names)))
+    listed = read_inputs([name for name in names if name not in traces + defined], options)
+    listed.targets.extend(target for name in defined for target in read_definitions(name))
     if not traces:
         return Work(listed.targets, listed.notes)
     analysis = analyse([Path(name) for name in dict.fromkeys(traces)], trace_options)

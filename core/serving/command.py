@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from rocmtune.core.errors import InputError
+from rocmtune.core.hardware.visibility import VISIBILITY_VARIABLES
 from rocmtune.core.serving import secrets, words
 from rocmtune.core.serving.adapters import ADAPTERS, TEMPLATE
 from rocmtune.core.serving.adapters.adapter import ROLES, number
@@ -18,7 +19,6 @@ from rocmtune.core.session.records import Params
 from rocmtune.core.session.server_run import UNSET, ServerRun, Setting
 
 LOOPBACK = "127.0.0.1"
-VISIBILITY_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 _ENV_PREFIXES = (
     *("AITER_", "HSA_", "NCCL_", "RCCL_", "OMP_", "PYTORCH_", "TORCH_BLAS_", "HIPBLASLT_"),
     *("HIP_FORCE_", "ROCM_QUICK_REDUCE_", "GPU_MAX_HW_QUEUES"),
@@ -218,16 +218,6 @@ class ServerCommand:
         if value is False or value == UNSET:
             return []
         return [flag] if value is True else [flag, str(value)]
-
-
-def visible_devices(indices: Sequence[int], kind: str) -> dict[str, str]:
-    """`indices` are torch's, which count within whatever mask this process has."""
-    mask = os.environ.get("HIP_VISIBLE_DEVICES" if kind == "rocm" else "") or os.environ.get(
-        "CUDA_VISIBLE_DEVICES"
-    )
-    listed = ",".join(mask.split(",")[i].strip() if mask else str(i) for i in indices)
-    # vLLM on ROCm refuses to start if the two differ.
-    return dict.fromkeys(VISIBILITY_VARIABLES[0 if kind == "rocm" else 1 : 2], listed)
 
 
 def _first_flag(command: Sequence[str]) -> int:

@@ -8,9 +8,10 @@ from pathlib import Path
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.display import first_line, parse_duration_s
 from rocmtune.core.formats.inputs import read_model
+from rocmtune.core.hardware.visibility import VISIBILITY_VARIABLES
 from rocmtune.core.serving import adapters, prompts, secrets, shell_words, space, words
 from rocmtune.core.serving.adapters.adapter import Adapter
-from rocmtune.core.serving.command import VISIBILITY_VARIABLES, ServerCommand
+from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.run_file import SearchTable, Source, Tables, suggestion
 from rocmtune.core.session import places
 from rocmtune.core.session.records import Target

@@ -6,9 +6,10 @@ import textwrap
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.display import first_line, printable
+from rocmtune.core.hardware.visibility import visible_devices
 from rocmtune.core.serving import reports, secrets, words
 from rocmtune.core.serving.adapters import TEMPLATE
-from rocmtune.core.serving.command import LOOPBACK, ServerCommand, visible_devices
+from rocmtune.core.serving.command import LOOPBACK, ServerCommand
 from rocmtune.core.session import points, ranking
 from rocmtune.core.session.records import Target, Trial
 from rocmtune.core.session.state import Session

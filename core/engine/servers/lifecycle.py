@@ -12,9 +12,10 @@ from typing import TypeVar, cast
 from rocmtune.core.engine.servers.sensing import Senses
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.formats.display import duration_text
+from rocmtune.core.hardware.visibility import visible_devices
 from rocmtune.core.measure.child import Child, Died, Done
 from rocmtune.core.serving import diagnosis, logs
-from rocmtune.core.serving.command import LOOPBACK, Invocation, ServerCommand, visible_devices
+from rocmtune.core.serving.command import LOOPBACK, Invocation, ServerCommand
 from rocmtune.core.serving.diagnosis import Cause
 from rocmtune.core.serving.jobs import ClientJob, Endpoint, LoadJob, LoadReport, ReadyJob
 from rocmtune.core.serving.process import ServerProcess, free_ports

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from rocmtune.core.kernels.gemm.vendor import scaled
 from rocmtune.core.kernels.gemm.workload import Gemm
 from rocmtune.core.kernels.provider import Provider
 from rocmtune.core.kernels.space import Space
+from rocmtune.core.kernels.torch_routes import thread_counts, threads
 from rocmtune.core.measure.contracts import Kernel
 from rocmtune.core.session.records import Environment, Params
 
@@ -22,6 +23,8 @@ class CpuGemm(Provider[Gemm]):
     transposed product, w @ x.T; `onednn` prepacks it into oneDNN's blocked format.
     compute: in the inputs' own type, or in fp32 with the weight converted once.
     blocks: the number of pieces that the output's columns are computed in.
+
+    Batched GEMMs and those of 8 bits, which are widened on every call, have only `compute`.
     """
 
     name = "cpu"
@@ -30,7 +33,8 @@ class CpuGemm(Provider[Gemm]):
     def space(self, workload: Gemm, environment: Environment) -> Space | None:
         if environment.kind != "cpu":
             return None
-        cores = environment.compute_units
+        if workload.is_scaled or workload.batch > 1:
+            return Space({"compute": ("native", "fp32"), "threads": thread_counts(environment)})
 
         def is_valid(params: Params) -> bool:
             if params["layout"] != "onednn":
@@ -43,7 +47,7 @@ class CpuGemm(Provider[Gemm]):
                 "layout": ("nk", "kn", "swapped", "onednn"),
                 "compute": ("native", "fp32"),
                 "blocks": (1, 2, 4, 8),
-                "threads": sorted({max(1, cores // divisor) for divisor in (1, 2, 4, 8)}),
+                "threads": thread_counts(environment),
             },
             is_valid,
         )
@@ -51,8 +55,16 @@ class CpuGemm(Provider[Gemm]):
     def bind(self, workload: Gemm, params: Params, environment: Environment) -> Kernel:
         import torch
 
-        layout, blocks = params["layout"], int(params["blocks"])
         dtype = torch.float32 if params["compute"] == "fp32" else workload.output_dtype
+
+        def run_widened(inputs: Sequence[Tensor], out: Tensor, workspace: Tensor) -> None:
+            with threads(int(params["threads"])):
+                product = inputs[0].to(dtype) @ inputs[1].to(dtype).transpose(-1, -2)
+                out.copy_(scaled(workload, product, inputs) if workload.is_scaled else product)
+
+        if "layout" not in params:
+            return Kernel(run_widened)
+        layout, blocks = params["layout"], int(params["blocks"])
 
         def pack(weight: Tensor) -> Tensor:
             weight = weight.to(dtype)
@@ -68,7 +80,7 @@ class CpuGemm(Provider[Gemm]):
             return torch.mm(weight, x.t()).t() if layout == "swapped" else torch.mm(x, weight.t())
 
         def run(inputs: Sequence[Tensor], out: Tensor, workspace: Tensor) -> None:
-            with _threads(int(params["threads"])):
+            with threads(int(params["threads"])):
                 x = inputs[0].to(dtype)
                 if blocks == 1:
                     out.copy_(product(x, inputs[1]))
@@ -80,19 +92,3 @@ class CpuGemm(Provider[Gemm]):
                     out.add_(inputs[2])
 
         return Kernel(run, prepack={1: pack})
-
-
-@contextlib.contextmanager
-def _threads(count: int) -> Iterator[None]:
-    """Inside the timed call, since a program that uses the winner pays for the switch too."""
-    import torch
-
-    usual = torch.get_num_threads()
-    if count == usual:
-        yield
-        return
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(usual)

@@ -1,22 +1,18 @@
 """A drop-in for `torch.nn.functional.linear` that runs a session's winners."""
 
-import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from rocmtune.core.errors import InputError
 from rocmtune.core.formats.winners import WinnerRow
-from rocmtune.core.hardware import identity
-from rocmtune.core.kernels import registry
-from rocmtune.core.kernels.gemm.workload import TORCH_DTYPE_NAMES, Gemm
+from rocmtune.core.kernels import winners
+from rocmtune.core.kernels.gemm.workload import Gemm
+from rocmtune.core.kernels.tensors import TORCH_DTYPE_NAMES
 from rocmtune.core.measure.contracts import Kernel
-from rocmtune.core.session.records import Environment
 
 _SPOTS_CHECKED = 64
-_DTYPES = {getattr(torch, torch_name): name for name, torch_name in TORCH_DTYPE_NAMES.items()}
 
 
 @dataclass
@@ -42,9 +38,11 @@ class _Bound:
 class TunedLinear:
     def __init__(self, rows: Sequence[WinnerRow]) -> None:
         self._rows = {
-            Gemm(w.M, w.N, w.K, w.dtype, w.bias): row
+            Gemm.from_spec(w.sizes): row
             for row in rows
-            if (w := row.winner).family == "gemm" and w.replaces_baseline
+            if (w := row.winner).family == "gemm"
+            and w.replaces_baseline
+            and w.dtype in TORCH_DTYPE_NAMES
         }
         self._bound: dict[tuple[Gemm, torch.device], _Bound | None] = {}
 
@@ -68,53 +66,21 @@ class TunedLinear:
 
     def _bind(self, gemm: Gemm, device: torch.device) -> _Bound | None:
         if (gemm, device) not in self._bound:
-            environment, _ = identity.inspect("cpu" if device.type == "cpu" else str(device.index))
-            self._bound[gemm, device] = _bind_if_it_holds(self._rows[gemm], gemm, environment)
+            kernel = winners.bind_if_it_holds(
+                self._rows[gemm], gemm, winners.environment_of(device)
+            )
+            self._bound[gemm, device] = _Bound(kernel) if kernel else None
         return self._bound[gemm, device]
-
-
-def _bind_if_it_holds(row: WinnerRow, gemm: Gemm, now: Environment) -> _Bound | None:
-    winner = row.winner
-    now = replace(now, providers=registry.revisions())
-    then = replace(
-        now,
-        name=winner.device,
-        arch=winner.arch,
-        compute_units=winner.compute_units,
-        toolchain=winner.toolchain,
-        providers=winner.kernel_revisions,
-    )
-    if differences := then.differences(now):
-        warnings.warn(
-            f"these winners were tuned elsewhere ({'; '.join(differences)}), "
-            "so torch's own kernel runs instead",
-            stacklevel=4,
-        )
-        return None
-    provider = registry.provider("gemm", winner.provider)
-    space = provider.space(gemm, now)
-    if space is None or winner.params not in space:
-        raise InputError(f"{row.place}: {winner.params} is not a {winner.provider} candidate")
-    return _Bound(provider.bind(gemm, winner.params, now))
 
 
 def _gemm_of(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Gemm | None:
     """None for any call that differs from what was checked and timed."""
-    if x.dtype not in _DTYPES or x.dim() < 1 or weight.dim() != 2 or not weight.numel():
+    if x.dtype not in winners.DTYPE_NAMES or x.dim() < 1 or weight.dim() != 2 or not weight.numel():
         return None
     n, k = weight.shape
     if x.shape[-1] != k or (bias is not None and bias.shape != (n,)):
         return None
-    is_current_gpu = x.is_cuda and x.device.index == torch.cuda.current_device()
-    if not (is_current_gpu or x.is_cpu) or torch.is_autocast_enabled(x.device.type):
+    inputs = [x, weight] if bias is None else [x, weight, bias]
+    if any(tensor.dtype != x.dtype for tensor in inputs) or not winners.are_as_timed(inputs):
         return None
-    for tensor in (x, weight) if bias is None else (x, weight, bias):
-        if (
-            tensor.dtype != x.dtype
-            or tensor.device != x.device
-            or not tensor.is_contiguous()
-            or tensor.data_ptr() % 16
-            or (tensor.requires_grad and torch.is_grad_enabled())
-        ):
-            return None
-    return Gemm(x.numel() // k, n, k, _DTYPES[x.dtype], bias is not None)
+    return Gemm(x.numel() // k, n, k, winners.DTYPE_NAMES[x.dtype], bias is not None)

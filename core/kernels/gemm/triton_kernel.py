@@ -13,6 +13,8 @@ import triton.language as tl
 def gemm_tiles(
     x_ptr: tl.tensor,
     w_ptr: tl.tensor,
+    x_scale_ptr: tl.tensor,
+    w_scale_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     out_ptr: tl.tensor,
     m: tl.tensor,
@@ -25,8 +27,15 @@ def gemm_tiles(
     BLOCK_K: tl.constexpr,
     EVEN_K: tl.constexpr,
     ADD_BIAS: tl.constexpr,
+    SCALED: tl.constexpr,
+    BATCHED: tl.constexpr,
 ) -> None:
-    """One output tile over one slice of K. `out_ptr` is [slices, m, n]."""
+    """One output tile over one slice of K. `out_ptr` is [slices, m, n], or else [batch, m, n]."""
+    if BATCHED:
+        member = tl.program_id(2).to(tl.int64)
+        x_ptr += member * m * k
+        w_ptr += member * n * k
+        out_ptr += member * m * n
     tiles_m = tl.cdiv(m, BLOCK_M)
     tiles_n = tl.cdiv(n, BLOCK_N)
 
@@ -58,7 +67,8 @@ def gemm_tiles(
     x_tile = x_ptr + (first_row.to(tl.int64) * k + first_step * BLOCK_K) + x_offsets
     w_tile = w_ptr + (first_column.to(tl.int64) * k + first_step * BLOCK_K) + w_offsets
 
-    total = tl.zeros((BLOCK_M, BLOCK_N), dtype=tl.float32)
+    is_integer: tl.constexpr = x_ptr.dtype.element_ty == tl.int8
+    total = tl.zeros((BLOCK_M, BLOCK_N), dtype=tl.int32 if is_integer else tl.float32)
     for step in range(first_step, end_step):
         if EVEN_K:
             x = tl.load(x_tile)
@@ -67,11 +77,21 @@ def gemm_tiles(
             inside_k = depths < k - step * BLOCK_K
             x = tl.load(x_tile, mask=inside_k[None, :], other=0.0)
             w = tl.load(w_tile, mask=inside_k[:, None], other=0.0)
-        total = tl.dot(x, w, total)
+        if is_integer:
+            total = tl.dot(x, w, total, out_dtype=tl.int32)
+        elif SCALED:
+            # Hopper adds fp8 products up in fewer bits than fp32 has, unless told when to stop.
+            total = tl.dot(x, w, total, max_num_imprecise_acc=BLOCK_K)
+        else:
+            total = tl.dot(x, w, total)
         x_tile += BLOCK_K
         w_tile += BLOCK_K
 
     inside_n = first_column + columns < n
+    if SCALED:
+        x_scale = tl.load(x_scale_ptr + tl.minimum(first_row + rows, m - 1))
+        w_scale = tl.load(w_scale_ptr + first_column + columns, mask=inside_n, other=0.0)
+        total = total.to(tl.float32) * x_scale[:, None] * w_scale[None, :]
     if ADD_BIAS:
         bias = tl.load(bias_ptr + first_column + columns, mask=inside_n, other=0.0)
         total += bias.to(tl.float32)[None, :]

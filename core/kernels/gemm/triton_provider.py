@@ -6,36 +6,35 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from rocmtune.core.hardware.architectures import fp8_names
+from rocmtune.core.kernels import triton_options
 from rocmtune.core.kernels.gemm.triton_space import MAX_SPLIT_K, triton_space
-from rocmtune.core.kernels.gemm.workload import ELEMENT_BYTES, Gemm
-from rocmtune.core.kernels.provider import Provider
+from rocmtune.core.kernels.gemm.workload import Gemm
+from rocmtune.core.kernels.provider import TritonProvider
 from rocmtune.core.kernels.space import Space
-from rocmtune.core.measure import triton_binary
-from rocmtune.core.measure.contracts import Binary, Kernel
-from rocmtune.core.measure.triton_binary import Argument, Loader, TritonBinary
+from rocmtune.core.kernels.tensors import ELEMENT_BYTES
+from rocmtune.core.measure.contracts import Kernel
+from rocmtune.core.measure.triton_binary import Argument, TritonBinary
 from rocmtune.core.session.records import Environment, Params
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _MODULE = "rocmtune.core.kernels.gemm.triton_kernel"
-_COMPILER_OPTIONS = ("num_warps", "num_stages", "waves_per_eu", "matrix_instr_nonkdim", "kpack")
 _SUM_BLOCK = 512
 
 
-class TritonGemm(Provider[Gemm]):
-    name = "triton"
+class TritonGemm(TritonProvider[Gemm]):
     revision = 1
 
-    def __init__(self, load: Loader = triton_binary.load) -> None:
-        self._load = load
-
     def space(self, workload: Gemm, environment: Environment) -> Space | None:
-        if environment.kind == "cpu" or "triton" not in environment.toolchain:
+        if not triton_options.has_triton(environment):
             return None
         return triton_space(workload, environment)
 
-    def binaries(self, workload: Gemm, params: Params, environment: Environment) -> list[Binary]:
+    def binaries(
+        self, workload: Gemm, params: Params, environment: Environment
+    ) -> list[TritonBinary]:
         tiles = tiles_binary(workload, params, environment)
         return [tiles] if params["split_k"] == 1 else [tiles, _sum_binary(workload, environment)]
 
@@ -44,11 +43,16 @@ class TritonGemm(Provider[Gemm]):
         slices = int(params["split_k"])
         tiles = math.ceil(m / int(params["block_m"])) * math.ceil(n / int(params["block_n"]))
         order = int(params["group_m"]), environment.xcds if params.get("xcd_remap") else 1
-        multiply = self._load(tiles_binary(workload, params, environment), (tiles, slices, 1))
+        multiply = self._load(
+            tiles_binary(workload, params, environment), (tiles, slices, workload.batch)
+        )
 
-        # With no bias, the last input stands in for a pointer that is never read.
+        # With no scales or no bias, other inputs stand in for pointers that are never read.
+        def operands(inputs: Sequence[Tensor]) -> list[Tensor]:
+            return [*inputs[:2], *(inputs[2:4] if workload.is_scaled else inputs[:2]), inputs[-1]]
+
         def run_whole(inputs: Sequence[Tensor], out: Tensor, workspace: Tensor) -> None:
-            multiply(inputs[0], inputs[1], inputs[-1], out, m, n, k, *order)
+            multiply(*operands(inputs), out, m, n, k, *order)
 
         if slices == 1:
             return Kernel(run_whole)
@@ -57,7 +61,7 @@ class TritonGemm(Provider[Gemm]):
         )
 
         def run_split(inputs: Sequence[Tensor], out: Tensor, workspace: Tensor) -> None:
-            multiply(inputs[0], inputs[1], inputs[-1], workspace, m, n, k, *order)
+            multiply(*operands(inputs), workspace, m, n, k, *order)
             add_up(workspace, inputs[-1], out, m * n, n, slices)
 
         return Kernel(run_split, workspace_floats=slices * m * n)
@@ -66,12 +70,13 @@ class TritonGemm(Provider[Gemm]):
 def tiles_binary(gemm: Gemm, params: Params, environment: Environment) -> TritonBinary:
     is_split = params["split_k"] != 1
     largest_bytes = max(
-        gemm.input_bytes, gemm.m * gemm.n * (4 * MAX_SPLIT_K if is_split else ELEMENT_BYTES)
+        gemm.input_bytes,
+        gemm.batch * gemm.m * gemm.n * (4 * MAX_SPLIT_K if is_split else ELEMENT_BYTES),
     )
-    within_2_gib = environment.kind == "rocm" and largest_bytes < 2**31
+    operands = {"int8": "i8", "fp8": (fp8_names(environment.arch) or [""])[0]}
 
-    def pointer(name: str, dtype: str = gemm.dtype) -> Argument:
-        return Argument(name, f"*{dtype}", multiple_of_16=True, within_2_gib=within_2_gib)
+    def pointer(name: str, dtype: str) -> Argument:
+        return triton_options.pointer(name, dtype, largest_bytes, environment)
 
     return TritonBinary(
         _MODULE,
@@ -79,10 +84,10 @@ def tiles_binary(gemm: Gemm, params: Params, environment: Environment) -> Triton
         environment.arch,
         environment.lds_bytes,
         arguments=(
-            pointer("x_ptr"),
-            pointer("w_ptr"),
-            pointer("bias_ptr"),
-            pointer("out_ptr", "fp32" if is_split else gemm.dtype),
+            *(pointer(name, operands.get(gemm.dtype, gemm.dtype)) for name in ("x_ptr", "w_ptr")),
+            *(pointer(name, "fp32") for name in ("x_scale_ptr", "w_scale_ptr")),
+            pointer("bias_ptr", gemm.result_dtype),
+            pointer("out_ptr", "fp32" if is_split else gemm.result_dtype),
             Argument("m", "i32"),
             Argument("n", "i32", multiple_of_16=gemm.n % 16 == 0),
             Argument("k", "i32", multiple_of_16=gemm.k % 16 == 0),
@@ -95,8 +100,10 @@ def tiles_binary(gemm: Gemm, params: Params, environment: Environment) -> Triton
             ("BLOCK_K", int(params["block_k"])),
             ("EVEN_K", gemm.k % int(params["block_k"]) == 0),
             ("ADD_BIAS", gemm.bias and not is_split),
+            ("SCALED", gemm.is_scaled),
+            ("BATCHED", gemm.batch > 1),
         ),
-        options=tuple((name, int(params[name])) for name in _COMPILER_OPTIONS if name in params),
+        options=triton_options.compiler_options(params),
     )
 
 
@@ -108,8 +115,8 @@ def _sum_binary(gemm: Gemm, environment: Environment) -> TritonBinary:
         environment.lds_bytes,
         arguments=(
             Argument("slices_ptr", "*fp32", multiple_of_16=True),
-            Argument("bias_ptr", f"*{gemm.dtype}", multiple_of_16=True),
-            Argument("out_ptr", f"*{gemm.dtype}", multiple_of_16=True),
+            Argument("bias_ptr", f"*{gemm.result_dtype}", multiple_of_16=True),
+            Argument("out_ptr", f"*{gemm.result_dtype}", multiple_of_16=True),
             Argument("elements", "i32", multiple_of_16=gemm.n % 16 == 0),
             Argument("n", "i32", multiple_of_16=gemm.n % 16 == 0),
             Argument("slices", "i32"),

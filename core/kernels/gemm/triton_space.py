@@ -4,8 +4,10 @@ import math
 import re
 from collections.abc import Sequence
 
-from rocmtune.core.kernels.gemm.workload import ELEMENT_BYTES, Gemm
+from rocmtune.core.hardware.architectures import fp8_names
+from rocmtune.core.kernels.gemm.workload import Gemm
 from rocmtune.core.kernels.space import Space
+from rocmtune.core.kernels.tensors import ELEMENT_BYTES
 from rocmtune.core.session.records import Environment, Params, Value
 
 MAX_SPLIT_K = 16
@@ -15,11 +17,11 @@ _NVIDIA_REGISTERS_PER_LANE = 256
 _ASYNC_COPY_PADDING = 1.07
 
 
-def lds_bytes(params: Params, environment: Environment) -> int:
+def lds_bytes(params: Params, environment: Environment, element_bytes: int = ELEMENT_BYTES) -> int:
     """The operand tiles that the pipeline keeps in LDS; tests hold this against the compiler."""
     block_m, block_n, block_k = (int(params[f"block_{axis}"]) for axis in "mnk")
     stages = int(params["num_stages"])
-    tiles = (block_m + block_n) * block_k * ELEMENT_BYTES
+    tiles = (block_m + block_n) * block_k * element_bytes
     triton_version = tuple(map(int, re.findall(r"\d+", environment.toolchain["triton"])[:2]))
     # Loads that go straight to LDS need a buffer per stage. Otherwise one stage is in registers.
     if environment.arch == "gfx950" and triton_version > (3, 6):
@@ -34,33 +36,47 @@ def triton_space(gemm: Gemm, environment: Environment) -> Space | None:
     # Offsets inside a tile are 32 bits wide, and so is a launch's size.
     if max(gemm.n, gemm.k) * _LARGEST_BLOCK >= 2**31 or gemm.m * gemm.n >= 2**40:
         return None
+    # Triton's dot of 8-bit types takes 32 steps of K at least.
+    if gemm.is_scaled and (
+        gemm.k <= 16 or (gemm.dtype == "fp8" and not fp8_names(environment.arch))
+    ):
+        return None
     is_amd = environment.kind == "rocm"
     # With this much work small tiles never win; they only take the longest to time.
     is_large = min(gemm.m, gemm.n) >= 512 and gemm.m * gemm.n >= 128**2 * environment.compute_units
     choices: dict[str, Sequence[Value]] = {
-        "block_m": _blocks(gemm.m, smallest=64 if gemm.m >= 512 else 16),
-        "block_n": _blocks(gemm.n, smallest=64 if is_large else 32),
-        "block_k": _blocks(gemm.k, smallest=32 if gemm.m > 64 else 64),
+        "block_m": blocks(gemm.m, smallest=64 if gemm.m >= 512 else 16),
+        "block_n": blocks(gemm.n, smallest=64 if is_large else 32),
+        "block_k": blocks(gemm.k, smallest=32 if gemm.m > 64 and not gemm.is_scaled else 64),
         "num_warps": (2, 4, 8) if gemm.m <= 64 else (4, 8),
         "num_stages": (2, 3) if is_amd else (3, 4, 5),
-        "split_k": (1,) if is_large else (1, 2, 4, 8, MAX_SPLIT_K),
+        "split_k": (1,) if is_large or gemm.batch > 1 else (1, 2, 4, 8, MAX_SPLIT_K),
         "group_m": [size for size in (1, 4, 8, 16) if size == 1 or 64 * size <= gemm.m],
     }
     if is_amd:
-        choices |= {
-            "waves_per_eu": (0, 1, 2, 4),
-            "matrix_instr_nonkdim": (16, 32),
-            "kpack": (1,) if environment.arch == "gfx950" else (1, 2),
-            "xcd_remap": (0, 1) if environment.xcds > 1 else (0,),
+        choices |= amd_choices(environment) | {
+            "xcd_remap": (0, 1) if environment.xcds > 1 else (0,)
         }
     return Space(
         choices,
-        lambda params: _fits(params, environment) and _suits(params, gemm, environment),
+        lambda params: (
+            fits(params, environment, gemm.element_bytes) and _suits(params, gemm, environment)
+        ),
         _starting_points(gemm, environment, choices),
     )
 
 
-def _blocks(size: int, smallest: int) -> list[int]:
+def amd_choices(environment: Environment) -> dict[str, Sequence[Value]]:
+    if environment.kind != "rocm":
+        return {}
+    return {
+        "waves_per_eu": (0, 1, 2, 4),
+        "matrix_instr_nonkdim": (16, 32),
+        "kpack": (1,) if environment.arch == "gfx950" else (1, 2),
+    }
+
+
+def blocks(size: int, smallest: int) -> list[int]:
     """Powers of two, up to the first that covers `size`."""
     covering = max(16, 1 << (size - 1).bit_length())
     return [
@@ -68,8 +84,8 @@ def _blocks(size: int, smallest: int) -> list[int]:
     ]
 
 
-def _fits(params: Params, environment: Environment) -> bool:
-    if lds_bytes(params, environment) > (environment.lds_bytes or math.inf):
+def fits(params: Params, environment: Environment, element_bytes: int = ELEMENT_BYTES) -> bool:
+    if lds_bytes(params, environment, element_bytes) > (environment.lds_bytes or math.inf):
         return False
     block_m, block_n = int(params["block_m"]), int(params["block_n"])
     warps = int(params["num_warps"])
@@ -113,7 +129,7 @@ def _starting_points(
         wanted = {
             "block_m": block_m,
             "block_n": block_n,
-            "block_k": block_k,
+            "block_k": block_k * ELEMENT_BYTES // gemm.element_bytes,
             "num_warps": warps,
             "num_stages": 2 if environment.kind == "rocm" else 4,
             "split_k": min(
@@ -125,9 +141,9 @@ def _starting_points(
             "kpack": 1,
             "xcd_remap": 1,
         }
-        points.append({name: _at_most(wanted[name], values) for name, values in choices.items()})
+        points.append({name: at_most(wanted[name], values) for name, values in choices.items()})
     return points
 
 
-def _at_most(limit: int, values: Sequence[Value]) -> Value:
+def at_most(limit: int, values: Sequence[Value]) -> Value:
     return max((value for value in values if int(value) <= limit), key=int, default=values[0])

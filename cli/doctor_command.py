@@ -1,0 +1,58 @@
+"""`rocmtune doctor`."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import click
+
+from rocmtune.cli import tables
+from rocmtune.cli.running import say
+from rocmtune.core.engine import probing
+from rocmtune.core.engine.doctor import offers, self_test
+from rocmtune.core.errors import RocmtuneError
+from rocmtune.core.formats.files import write_atomically
+from rocmtune.core.session.summary import hardware_text
+
+
+@click.command()
+@click.option("--device", default="auto", metavar="auto|cpu|0", help="[auto]")
+@click.option(
+    "--selftest", is_flag=True, help="Tune, export, load and check a shape of each family."
+)
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path),
+    default="rocmtune-selftest.json",
+    metavar="FILE",
+    help="The self-test's report [rocmtune-selftest.json].",
+)
+def doctor(device: str, selftest: bool, output: Path) -> None:
+    """List each provider as available here or not, with the reason."""
+    environment = probing.detect(device)
+    toolchain = ", ".join(f"{name} {version}" for name, version in environment.toolchain.items())
+    say(f"{hardware_text(environment)} ({environment.arch}; {toolchain})")
+    rows = [
+        (o.subject, o.provider, f"no: {o.why_not}" if o.why_not else "yes")
+        for o in offers(environment)
+    ]
+    click.echo("\n".join(tables.as_table([("for", "provider", "available"), *rows])))
+    if not selftest:
+        return
+    say("running the self-test")
+    with tempfile.TemporaryDirectory(prefix="rocmtune-selftest-") as folder:
+        outcomes, report = self_test(environment, device, Path(folder))
+    rows = [
+        (
+            o.subject,
+            o.provider or "",
+            f"FAILED: {o.problem}" if o.problem else f"passed, error {o.error:.1e}",
+        )
+        for o in outcomes
+    ]
+    click.echo("\n".join(["", *tables.as_table([("for", "provider", "self-test"), *rows])]))
+    write_atomically(output, json.dumps(report, indent=2) + "\n")
+    say(f"wrote {output}")
+    if failed := sum(outcome.problem is not None for outcome in outcomes):
+        raise RocmtuneError(f"{failed} of {len(outcomes)} failed; please send us that report")

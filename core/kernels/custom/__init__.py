@@ -1,0 +1,1 @@
+"""The user's own kernels and commands, from a Python file."""

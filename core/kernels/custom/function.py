@@ -1,0 +1,178 @@
+"""A user's `Tunable` as a workload and a provider."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.kernels.custom import loading
+from rocmtune.core.kernels.custom.definitions import Tunable
+from rocmtune.core.kernels.provider import Provider
+from rocmtune.core.kernels.space import Space
+from rocmtune.core.measure.contracts import CandidateError, Kernel
+from rocmtune.core.session.records import Environment, Params
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class UserWorkload:
+    """Its sizes are known only once its file has run, in a worker."""
+
+    file: str
+    digest: str
+    name: str
+    shape: str
+    baseline: str
+    choices: str
+    valid: str
+
+    @classmethod
+    def from_spec(cls, spec: Params) -> UserWorkload:
+        names = ("_file", "_digest", "definition", "shape", "baseline", "_choices", "_valid")
+        return cls(*(str(spec[name]) for name in names))
+
+    @property
+    def tunable(self) -> Tunable:
+        found = loading.definitions_in(self.file, self.digest)[self.name]
+        assert isinstance(found, Tunable)
+        return found
+
+    @property
+    def input_bytes(self) -> int:
+        return _sizes(self)[0]
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return _sizes(self)[1]
+
+    @property
+    def output_dtype(self) -> torch.dtype:
+        return _sizes(self)[2]
+
+    def make_inputs(self, generator: torch.Generator) -> list[Tensor]:
+        import torch
+
+        torch.manual_seed(generator.initial_seed())
+        inputs = list(self.tunable.inputs(json.loads(self.shape), generator.device))
+        if not inputs or not all(isinstance(each, torch.Tensor) for each in inputs):
+            raise InputError(f"`inputs` of {self.name} should return a list of tensors")
+        return inputs
+
+    def reference(self, inputs: Sequence[Tensor]) -> Tensor:
+        import torch
+
+        outputs = _as_list(self.tunable.reference(*(each.clone() for each in inputs)))
+        return torch.stack(outputs).squeeze(0).float()
+
+
+@functools.cache
+def _sizes(workload: UserWorkload) -> tuple[int, tuple[int, ...], torch.dtype]:
+    """The result is judged in the precision of the narrowest floating input, or else of fp32."""
+    import torch
+
+    # The worker's timer has started its GPU by now, if it has one.
+    device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
+    try:
+        inputs = workload.make_inputs(torch.Generator(device))
+        shape = tuple(workload.reference(inputs).shape)
+    except InputError:
+        raise
+    except Exception as error:
+        raise loading.explained(workload.file, error) from None
+    floats = [each.dtype for each in inputs if each.is_floating_point()]
+    dtype = min([*floats, torch.float32], key=lambda each: each.itemsize)
+    return (
+        sum(each.nbytes for each in inputs),
+        shape,
+        torch.bfloat16 if dtype.itemsize < 2 else dtype,
+    )
+
+
+def _as_list(result: Any) -> list[Tensor]:
+    import torch
+
+    outputs = list(result) if isinstance(result, tuple | list) else [result]
+    if (
+        not all(isinstance(each, torch.Tensor) for each in outputs)
+        or len({o.shape for o in outputs}) != 1
+    ):
+        raise CandidateError(
+            "error", "`run` and `reference` should return a tensor, or several of one shape"
+        )
+    return outputs
+
+
+class UserFunction(Provider[UserWorkload]):
+    revision = 1
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def space(self, workload: UserWorkload, environment: Environment) -> Space:
+        return loading.space_of(workload.choices, workload.valid)
+
+    def bind(self, workload: UserWorkload, params: Params, environment: Environment) -> Kernel:
+        tunable, config = workload.tunable, params or json.loads(workload.baseline)
+        autotuner = loading.autotuner_of(tunable)
+        held = [loading.triton_config(config, autotuner.configs)] if autotuner and config else None
+        is_first = True
+
+        def run(inputs: Sequence[Tensor], out: Tensor, workspace: Tensor) -> list[Tensor]:
+            nonlocal is_first
+            with (
+                _holding(autotuner, held),
+                _new_tensors_poisoned(is_first and not _is_capturing(out)),
+            ):
+                is_first = False
+                outputs = _as_list(tunable.run(dict(config), *inputs))
+            found = (len(outputs), *outputs[0].shape)[len(outputs) == 1 :]
+            if found != out.shape:
+                raise CandidateError(
+                    "wrong", f"it returned {list(found)}, and the reference {list(out.shape)}"
+                )
+            return outputs
+
+        return Kernel(run, returns_outputs=True)
+
+
+def _is_capturing(out: Tensor) -> bool:
+    import torch
+
+    return out.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+@contextlib.contextmanager
+def _holding(autotuner: Any, configs: list[Any] | None) -> Iterator[None]:
+    """An autotuner with a single configuration launches it, and times nothing."""
+    if configs is None:
+        yield
+        return
+    usual, autotuner.configs = autotuner.configs, configs
+    try:
+        yield
+    finally:
+        autotuner.configs = usual
+
+
+@contextlib.contextmanager
+def _new_tensors_poisoned(is_wanted: bool) -> Iterator[None]:
+    """`torch.empty` would hand a candidate the memory that holds an earlier one's right answer.
+    In its deterministic mode, torch fills such tensors with NaN."""
+    import torch
+
+    if not is_wanted or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(False)

@@ -1,0 +1,1 @@
+"""A fused mixture-of-experts layer with SwiGLU experts."""

@@ -1,0 +1,1 @@
+"""Reductions over rows that stay in registers: RMSNorm with a residual, and softmax."""

@@ -1,0 +1,100 @@
+"""Our Triton reductions as a provider: their space, their binaries, and how to launch them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from rocmtune.core.kernels import triton_options
+from rocmtune.core.kernels.provider import TritonProvider
+from rocmtune.core.kernels.reduction.workload import RmsNorm, Softmax
+from rocmtune.core.kernels.space import Space
+from rocmtune.core.measure.contracts import Kernel
+from rocmtune.core.measure.triton_binary import Argument, TritonBinary
+from rocmtune.core.session.records import Environment, Params, Value
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_MODULE = "rocmtune.core.kernels.reduction.triton_kernel"
+# Inductor stops at 4,096 elements to a program, which can leave the best tile out.
+_MOST_ELEMENTS = 32_768
+_MOST_LANES = 1024
+_MOST_ELEMENTS_PER_LANE = 128
+
+
+class TritonReduction(TritonProvider[Softmax]):
+    revision = 1
+
+    def space(self, workload: Softmax, environment: Environment) -> Space | None:
+        if not triton_options.has_triton(environment):
+            return None
+        width = triton_options.next_power_of_two(workload.n)
+        lanes = triton_options.lanes_per_warp(environment)
+        most_rows = min(triton_options.next_power_of_two(workload.m), _MOST_ELEMENTS // width, 512)
+        choices: dict[str, Sequence[Value]] = {
+            "rows": [1 << power for power in range(most_rows.bit_length())],
+            "num_warps": [warps for warps in (1, 2, 4, 8, 16, 32) if warps * lanes <= _MOST_LANES],
+            "stream": (0, 1),
+        }
+        if environment.kind == "rocm":
+            # Triton's AMD back end has no use for an eviction policy.
+            choices |= {"stream": (0,), "waves_per_eu": (0, 2, 4)}
+
+        def is_valid(params: Params) -> bool:
+            per_lane = int(params["rows"]) * width / (int(params["num_warps"]) * lanes)
+            return (
+                per_lane >= 1 or params["num_warps"] == 1
+            ) and per_lane <= _MOST_ELEMENTS_PER_LANE
+
+        def point(elements: int, per_lane: int) -> Params:
+            rows = min(max(elements // width, 1), most_rows)
+            warps = min(max(rows * width // (per_lane * lanes), 1), _MOST_LANES // lanes)
+            return {name: values[0] for name, values in choices.items()} | {
+                "rows": rows,
+                "num_warps": warps,
+            }
+
+        # The first is the tiny tile of PyTorch's PR 163908.
+        guesses = [point(512, 8), point(2048, 16), point(4096, 32), point(8192, 16)]
+        return Space(choices, is_valid, guesses)
+
+    def binaries(
+        self, workload: Softmax, params: Params, environment: Environment
+    ) -> list[TritonBinary]:
+        is_norm = isinstance(workload, RmsNorm)
+        names = ["x_ptr", *(["residual_ptr", "weight_ptr"] if is_norm else []), "out_ptr"]
+        pointers = [
+            triton_options.pointer(n, workload.dtype, workload.input_bytes, environment)
+            for n in names
+        ]
+        binary = TritonBinary(
+            _MODULE,
+            "rms_norm" if is_norm else "softmax",
+            environment.arch,
+            environment.lds_bytes,
+            arguments=(
+                *pointers,
+                *([Argument("eps", "fp32")] if is_norm else []),
+                Argument("m", "i32"),
+            ),
+            constants=(
+                ("N", workload.n),
+                ("ROWS", int(params["rows"])),
+                ("WIDTH", triton_options.next_power_of_two(workload.n)),
+                ("STREAM", int(params["stream"])),
+            ),
+            options=triton_options.compiler_options(params),
+        )
+        return [binary]
+
+    def bind(self, workload: Softmax, params: Params, environment: Environment) -> Kernel:
+        [binary] = self.binaries(workload, params, environment)
+        launch = self._load(binary, (math.ceil(workload.m / int(params["rows"])), 1, 1))
+        scalars = [workload.eps, workload.m] if isinstance(workload, RmsNorm) else [workload.m]
+
+        def run(inputs: Sequence[Tensor], out: Tensor, workspace: Tensor) -> None:
+            launch(*inputs, out, *scalars)
+
+        return Kernel(run)

@@ -1,0 +1,142 @@
+"""Every built-in family as a function, which runs a session's winner where it has one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rocmtune.core.formats.kernel_names import SIZES
+from rocmtune.core.formats.winners import WinnerRow
+from rocmtune.core.kernels import registry, tensors, winners
+from rocmtune.core.kernels.gemm.dispatch import TunedLinear
+from rocmtune.core.kernels.gemm.vendor import scaled_in_torch
+from rocmtune.core.kernels.gemm.workload import Gemm
+from rocmtune.core.kernels.moe import workload as moe
+from rocmtune.core.kernels.moe.workload import Moe
+from rocmtune.core.kernels.reduction import workload as reduction
+from rocmtune.core.kernels.reduction.workload import RmsNorm, Softmax
+from rocmtune.core.measure.contracts import Kernel, Workload
+
+_Expected = tuple[tuple[int, ...], torch.dtype]
+
+
+class TunedKernels:
+    def __init__(self, rows: Sequence[WinnerRow]) -> None:
+        self.linear = TunedLinear(rows)
+        self._rows = {
+            registry.workload(row.winner.family, row.winner.sizes): row
+            for row in rows
+            if row.winner.replaces_baseline and row.winner.family in SIZES
+        }
+        self._bound: dict[tuple[Workload, torch.device], Kernel | None] = {}
+
+    def scaled_linear(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        x_scale: Tensor,
+        weight_scale: Tensor,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        """fp8 or int8 x [M, K] and weight [N, K], with an fp32 scale for each row. Gives bf16."""
+        (m, k), n = x.shape, weight.shape[0]
+        is_int8 = x.dtype == torch.int8
+        gemm, dtype = Gemm(m, n, k, "int8" if is_int8 else "fp8", bias is not None), torch.int8
+        if not is_int8:
+            dtype = tensors.fp8_dtype(x.device)
+        inputs = [
+            x,
+            weight,
+            x_scale.flatten(),
+            weight_scale.flatten(),
+            *([] if bias is None else [bias]),
+        ]
+        expected = [
+            ((m, k), dtype),
+            ((n, k), dtype),
+            ((m,), torch.float32),
+            ((n,), torch.float32),
+            ((n,), torch.bfloat16),
+        ]
+        return self._call(gemm, inputs, expected[: len(inputs)], scaled_in_torch)[0]
+
+    def batched_linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        """x [B, M, K] times weight [B, N, K], transposed."""
+        (batch, m, k), n = x.shape, weight.shape[1]
+        if batch == 1:
+            return self.linear(x, weight[0])
+        gemm = Gemm(m, n, k, _name_of(x), False, batch)
+        expected = [((batch, m, k), x.dtype), ((batch, n, k), x.dtype)]
+        return self._call(gemm, [x, weight], expected, lambda *_: [x @ weight.transpose(1, 2)])[0]
+
+    def softmax(self, x: Tensor) -> Tensor:
+        """Over the last dimension."""
+        rows = Softmax(x.shape[:-1].numel(), x.shape[-1], _name_of(x))
+        return self._call(rows, [x], [(x.shape, x.dtype)], reduction.softmax_in_torch)[0].view(
+            x.shape
+        )
+
+    def rms_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6
+    ) -> tuple[Tensor, Tensor]:
+        """The RMSNorm of `x + residual` over the last dimension, and that sum."""
+        rows = RmsNorm(x.shape[:-1].numel(), x.shape[-1], _name_of(x), eps)
+        expected = [(x.shape, x.dtype), (x.shape, x.dtype), (x.shape[-1:], x.dtype)]
+        normed, total = self._call(
+            rows, [x, residual, weight], expected, reduction.rms_norm_in_torch
+        )
+        return normed.reshape(x.shape), total.reshape(x.shape)
+
+    def fused_moe(
+        self, x: Tensor, w1: Tensor, w2: Tensor, topk_weights: Tensor, topk_ids: Tensor
+    ) -> Tensor:
+        """x [M, K], w1 [E, 2N, K] with the gate first, w2 [E, K, N], and each token's routing."""
+        (m, k), (experts, _, n), top_k = x.shape, w2.shape, topk_ids.shape[1]
+        inputs = [x, w1, w2, topk_weights.float(), topk_ids.int()]
+        expected = [((m, k), x.dtype), ((experts, 2 * n, k), x.dtype), ((experts, k, n), x.dtype)]
+        expected += [((m, top_k), torch.float32), ((m, top_k), torch.int32)]
+        return self._call(
+            Moe(m, n, k, experts, top_k, _name_of(x)), inputs, expected, moe.in_torch
+        )[0]
+
+    def _call(
+        self,
+        workload: Workload,
+        inputs: Sequence[Tensor],
+        expected: Sequence[_Expected],
+        in_torch: Callable[[Any, Sequence[Tensor]], Sequence[Tensor]],
+    ) -> Sequence[Tensor]:
+        is_as_timed = [(t.shape, t.dtype) for t in inputs] == list(
+            expected
+        ) and winners.are_as_timed(inputs)
+        kernel = self._bind(workload, inputs[0].device) if is_as_timed else None
+        if kernel is None:
+            return in_torch(workload, inputs)
+        out = inputs[0].new_empty(workload.output_shape, dtype=workload.output_dtype)
+        returned = kernel.run(
+            inputs, out, out.new_empty(kernel.workspace_floats, dtype=torch.float32)
+        )
+        if kernel.returns_outputs:
+            assert isinstance(returned, Sequence)
+            return returned
+        return out.unbind() if isinstance(workload, RmsNorm) else [out]
+
+    def _bind(self, workload: Workload, device: torch.device) -> Kernel | None:
+        if (workload, device) not in self._bound:
+            # eps is an argument of the kernel, so a winner holds for any.
+            tuned = (
+                replace(workload, eps=RmsNorm.eps) if isinstance(workload, RmsNorm) else workload
+            )
+            if tuned not in self._rows:
+                return None
+            environment = winners.environment_of(device)
+            self._bound[workload, device] = winners.bind_if_it_holds(
+                self._rows[tuned], workload, environment
+            )
+        return self._bound[workload, device]
+
+
+def _name_of(tensor: Tensor) -> str:
+    return winners.DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype))
