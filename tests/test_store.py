@@ -124,9 +124,11 @@ def test_a_store_of_format_1_reads_the_same_before_and_after_its_migration(tmp_p
 
 def test_the_samples_open_whole_and_are_labelled_with_their_hardware():
     sessions = [store.load(folder) for folder in recorded_sessions()]
-    assert sorted(session.profile is not None for session in sessions) == [False, True]
+    kinds = [(bool(session.profile), bool(session.server_target)) for session in sessions]
+    assert sorted(kinds) == [(False, False), (False, True), (True, False)]
     for session in sessions:
-        label = session.run.environment.name.lower().split()[:2]
+        environment = session.run.environment
+        label = ["cpu"] if environment.kind == "cpu" else environment.name.lower().split()[:2]
         assert session.folder.name.endswith("-".join(label))
         assert session.state == "finished"
         assert session.verdicts and session.readings[0]
