@@ -66,7 +66,7 @@ HOME: list[BindingType] = [
 ]
 
 _MOVING = [
-    ("tab, 1-7", "Go to a panel"),
+    ("tab, 1 2 3 …", "Go to a panel"),
     ("j k g G, arrows", "Move in a table, or from point to point"),
 ]
 

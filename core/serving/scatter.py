@@ -53,7 +53,9 @@ def scatter_of(session: Session, standing: Standing, wanted: Wanted = (None, Non
     target = standing.target
     if target.server is None:
         results = [_Result(t, ranking.kernel_metrics(t), f"trial {t.id}") for t in standing.ranked]
-        axes = wanted[0] or "error", wanted[1] or "time_us"
+        # Right answers often round to the very same error, which leaves nothing to plot.
+        usual_axis = "error" if len({t.error for t in standing.ranked}) > 1 else "workspace_bytes"
+        axes = wanted[0] or usual_axis, wanted[1] or "time_us"
         return Scatter(axes, _KERNEL_LABELS, _dots(results, axes))
 
     run, usual = target.server, points.axes_of(target.server)
