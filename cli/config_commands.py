@@ -55,6 +55,8 @@ def merge(
         row for row in merged.rows if checking.why_it_cannot_dispatch(row, given.family)
     ]:
         say(f"warning: {len(unsound)} cannot dispatch, such as {unsound[0].place}")
+    for finding in checking.missing_keys(given):
+        say(f"warning: {finding.place}: {finding.text}")
     if is_file and output:
         say(
             "\n".join(
@@ -147,6 +149,8 @@ def harvest(
     if not found:
         raise InputError(f"{logs[0]}: it reports no untuned shape; AITER logs them at level INFO")
     covering = [table.read_table(path, family) for path in sources.paths_in(tuned)]
+    if output and len(found) > 1 and not output.suffix and str(output) != "-":
+        output.mkdir(parents=True, exist_ok=True)
     is_folder = output is not None and output.is_dir()
     if len(found) > 1 and not is_folder:
         listed = ", ".join(f"{len(shapes)} of {each.name}" for each, shapes in found.items())
@@ -155,7 +159,11 @@ def harvest(
         )
     for each, shapes in found.items():
         index = Index((row for t in covering if each in t.families for row in t.rows), each)
-        left = [shape for shape in shapes if not index.hits(shape | _device(gpu))]
+        left = [
+            shape
+            for shape in shapes
+            if all(hit.row.has_failed for hit in index.hits(shape | _device(gpu)))
+        ]
         path = output / each.untuned_name if output and is_folder else output
         _put(table.as_text(each.shape, left), path, [*logs, *(t.path for t in covering)])
         say(f"{each.name}: {len(left)} shape(s); {len(shapes) - len(left)} already tuned")

@@ -21,7 +21,7 @@ def as_json(session: Session, target: Target) -> dict[str, object]:
         "outcome": reports.outcome_text(session, standing),
         "best_trial": standing.best and standing.best.id,
         "verdict": standing.verdict and dataclasses.asdict(standing.verdict),
-        "launches": len(session.launches),
+        "launches": session.launch_count,
         "activity": reports.activity_text(session),
         "noise": noise and noise.relative_sd,
         "detectable_gain": noise
@@ -61,7 +61,7 @@ def as_text(session: Session, target: Target) -> str:
     where = f" on {hardware_text(session.run.environment)}" * points.has_command(target)
     closing = [
         f"{session.state}{where}: {target.name}, {standing.trials_used} trials, "
-        f"{len(session.launches)} launches, {duration_text(session.run.elapsed_s)}",
+        f"{session.launch_count} launches, {duration_text(session.run.elapsed_s)}",
         run.limits_text and f"limits: {run.limits_text}",
         reports.activity_text(session),
         budget.noise_text(session, target),

@@ -1,5 +1,6 @@
 """The public Python API. Everything else in the package may change between releases."""
 
+import json
 import os
 from pathlib import Path
 
@@ -31,9 +32,12 @@ def load_kernels(path: str | os.PathLike[str]) -> TunedKernels:
 def load_config(path: str | os.PathLike[str], name: str, /, **shape: Value) -> Params | None:
     """The confirmed or pinned configuration of your own `Tunable` or `TimedCommand` at this shape.
 
-    None means that the baseline stays.
+    None means that the baseline stays, or that this shape was not tuned.
     """
-    for row in reversed(read_winners(Path(path))):
-        if (row.winner.definition, row.winner.shape) == (name, canonical(shape)):
-            return row.winner.params if row.winner.replaces_baseline else None
-    return None
+    winners = [row.winner for row in read_winners(Path(path)) if row.winner.definition == name]
+    if not winners:
+        raise InputError(f"{path} holds no result for {name}")
+    if all(json.loads(winner.shape).keys() != shape.keys() for winner in winners):
+        raise InputError(f"{name} was tuned at shapes such as {winners[0].shape}")
+    at_shape = [winner for winner in winners if winner.shape == canonical(shape)]
+    return at_shape[-1].params if at_shape and at_shape[-1].replaces_baseline else None

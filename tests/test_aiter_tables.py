@@ -202,9 +202,14 @@ def test_each_familys_misses_are_harvested_less_those_already_tuned(cli):
     ]
     Path("log.gz").write_bytes(gzip.compress("\n".join(log).encode() + b"\n\xff"))
     assert "several families" in cli("configs", "harvest", "log.gz", code=2).stderr
-    Path("out").mkdir()
     result = cli(
-        "configs", "harvest", "log.gz", "-o", "out", "--tuned", written("t.csv", BF16, bf16(16, 1))
+        "configs",
+        "harvest",
+        "log.gz",
+        "-o",
+        "out",
+        "--tuned",
+        written("t.csv", BF16, bf16(16, 1), bf16(99, -1)),
     )
     assert "line 6: misses in /mine.csv may be of" in result.stderr
     assert {path.name: path.read_text().splitlines()[1:] for path in Path("out").iterdir()} == {

@@ -30,11 +30,17 @@ doubling = Tunable(
     reference=lambda x: 2 * x,
     run=double,
 )
+indexing = Tunable(
+    space={"offset": [0, 1]},
+    inputs=lambda shape, device: torch.randn(8, 4096, device=device).bfloat16(),
+    reference=lambda x: x.argmax(1),
+    run=lambda config, x: x.argmax(1) + config["offset"],
+)
 printing = TimedCommand(
     command=["sh", "-c", "{script}", "{size}"],
     shapes=[{"size": 4}],
-    space={"script": ["echo 1 took ${0}e-3 s", "echo 0.002", "echo 1; exit 3", "echo none",
-                      "echo 0", "sleep 600; :"]},
+    space={"script": ["echo 1 took ${0}e-3 s", "echo 0.002", "echo 1,200.5 s",
+                      "echo 1; exit 3", "echo none", "echo 0", "sleep 600; :"]},
     unit="s",
 )
 """
@@ -60,8 +66,9 @@ def test_each_fault_of_a_function_or_a_command_fails_its_own_trial(cli):
         next(iter(json.loads(r["params"]).values()), r["target"]): r for r in cli.export("trials")
     }
     assert {name: row["failure_kind"] for name, row in rows.items()} == {
-        **dict.fromkeys(["doubling", "right", "printing size=4", "echo 0.002"], ""),
-        **dict.fromkeys(["skips", "short"], "wrong"),
+        **dict.fromkeys(["doubling", "right", "indexing", "printing size=4"], ""),
+        **dict.fromkeys(["echo 0.002", "echo 1,200.5 s"], ""),
+        **dict.fromkeys(["skips", "short", 1], "wrong"),
         **dict.fromkeys(["echo none", "echo 0"], "error"),
         "echo 1; exit 3": "crash",
         "sleep 600; :": "timeout",
@@ -71,7 +78,19 @@ def test_each_fault_of_a_function_or_a_command_fails_its_own_trial(cli):
         "faster",
     )
     assert load_config(cli.session, "printing", size=4) == {"script": "echo 0.002"}
+    assert float(rows["echo 1,200.5 s"]["time_us"]) == 1200.5e6
     assert not our_processes()
+
+
+def test_only_the_last_version_of_a_file_counts(cli):
+    for fastest in (5, 2, 5):
+        definition = f"c = TimedCommand(command=['echo', '{{t}}'], space={{'t': [9, {fastest}]}})"
+        Path("mine.py").write_text(HEAD + definition)
+        cli.tune("mine.py")
+        assert load_config(cli.session, "c") == {"t": fastest}
+    assert len(cli.export("best")) == 1
+    with pytest.raises(InputError, match="no result for cc"):
+        load_config(cli.session, "cc")
 
 
 HEAD = "from rocmtune.core.kernels.custom.definitions import TimedCommand\n"

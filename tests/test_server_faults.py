@@ -171,3 +171,7 @@ def test_a_template_takes_its_words_as_they_are(cli):
     assert [launch["argv"][1] for launch in noted("launches")] == ["a", hostile, hostile]
     assert noted("launches")[-1]["argv"][2:5] == ["--host", "127.0.0.1", "--port=0"]
     assert not Path("pwned").exists()
+
+    assert "needs a value" in cli("try", cli.session, 1, "name=default", code=2).stderr
+    Path("run.toml").write_text(Path("run.toml").read_text().replace('["a", ', '["b", "a", '))
+    assert "measured with another baseline" in tune(cli, "run.toml", code=2).stderr

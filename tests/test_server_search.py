@@ -4,6 +4,7 @@ import csv
 import random
 import statistics
 from collections import defaultdict
+from dataclasses import replace
 
 import pytest
 from servers import command_of, launch_of
@@ -171,6 +172,28 @@ def test_limits_decide_which_loads_are_compared():
         pytest.approx(2),
     )
     assert judged(run, launches(0.6), launches(0.3)).outcome == "inconclusive"
+
+
+@pytest.mark.parametrize(("growth", "gpus", "speedup"), [(1, 8, 1), (1, 4, 2), (3, 8, 1.05)])
+def test_a_rate_that_the_baseline_keeps_up_with_shows_no_gain_but_in_gpus(growth, gpus, speedup):
+    run = command_of("any {port}", load={"rate": [10]}).run
+
+    def launches(tok_s, gpus):
+        metrics = {"tok_s_per_gpu": tok_s / gpus, "latency_growth": growth}
+        return [replace(launch_of(1, {10: metrics}), gpus=gpus)] * 3
+
+    found = server_verdict.judge(
+        run, launches(105, gpus), launches(100, 8), alpha=0.025, margin=0.01, repeat=0
+    )
+    assert (found.speedup, found.outcome) == (
+        pytest.approx(speedup),
+        "faster" if speedup > 1 else "tie",
+    )
+
+
+def test_with_nothing_to_confirm_the_search_goes_on_to_the_end_of_the_time(tmp_path):
+    writer = simulate(tmp_path, lambda _: 1.0, 0, time_s=8 * LAUNCH_S + 1)
+    assert len(writer.session.launches) == 8
 
 
 def test_the_smallest_detectable_gain_is_detected_about_four_times_in_five():

@@ -7,7 +7,7 @@ from typing import ClassVar, Generic, TypeVar
 
 from rich.text import Text
 from textual.app import ComposeResult
-from textual.binding import BindingType
+from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, VerticalScroll
 from textual.screen import ModalScreen
 from textual.widgets import Input, Label, OptionList, Select, Static
@@ -88,6 +88,11 @@ class FormDialog(Dialog[T]):
     """Stays open, with what was typed, for as long as `submit` refuses it."""
 
     AUTO_FOCUS = "Input"
+    # Before the next key is routed: over a slow link, keys arrive in bursts.
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("tab", "app.focus_next", priority=True),
+        Binding("shift+tab", "app.focus_previous", priority=True),
+    ]
 
     def __init__(
         self,

@@ -83,10 +83,23 @@ def extend(writer: Writer, request: Extend) -> None:
         run.settings = settings
         run.inputs = list(dict.fromkeys(run.inputs + request.inputs))
         writer.save(run, *added)
+        _drop_other_versions(writer, request.targets)
         if request.profile:
             _adopt_profile(writer, request.profile, request.targets)
         if added:
             writer.log(f"added {len(added)} target(s) to the {len(known)} in this session")
+
+
+def _drop_other_versions(writer: Writer, given: Sequence[Target]) -> None:
+    """Of a user's file, only the version that was given last counts."""
+    digests = {t.spec["_file"]: t.spec["_digest"] for t in given if "_file" in t.spec}
+    for file, digest in digests.items():
+        its = [t for t in writer.session.targets.values() if t.spec.get("_file") == file]
+        if any(not target.pruned and target.spec["_digest"] != digest for target in its):
+            for target in its:
+                target.pruned = target.spec["_digest"] != digest
+            writer.save(*its)
+            writer.log(f"{its[0].source} has changed, so its earlier targets are pruned")
 
 
 def _adopt_profile(writer: Writer, profile: Profile, its_targets: Sequence[Target]) -> None:

@@ -42,10 +42,14 @@ def _choices(family: str, text: str) -> dict[str, list[Value]]:
     if family.endswith("gemm"):
         choices["bias"] = [False]
     known = {name.lower(): name for name in choices}
+    seen: set[str] = set()
     for part in re.split(r",(?=\w+=)", text):
         given, _, values = part.partition("=")
         if (name := known.get(given.lower())) is None:
             raise InputError(f"{family} has no {given}; it has {', '.join(choices)}")
+        if name in seen:
+            raise InputError(f"{name} is given twice; list its values as in M=1,16")
+        seen.add(name)
         choices[name] = (
             list(parse_counts(values))
             if name in SIZES[family]

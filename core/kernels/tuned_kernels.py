@@ -41,6 +41,11 @@ class TunedKernels:
         bias: Tensor | None = None,
     ) -> Tensor:
         """fp8 or int8 x [M, K] and weight [N, K], with an fp32 scale for each row. Gives bf16."""
+        if x.dim() != 2:
+            flat = self.scaled_linear(
+                x.reshape(-1, x.shape[-1]), weight, x_scale, weight_scale, bias
+            )
+            return flat.view(*x.shape[:-1], -1)
         (m, k), n = x.shape, weight.shape[0]
         is_int8 = x.dtype == torch.int8
         gemm, dtype = Gemm(m, n, k, "int8" if is_int8 else "fp8", bias is not None), torch.int8
@@ -93,6 +98,11 @@ class TunedKernels:
         self, x: Tensor, w1: Tensor, w2: Tensor, topk_weights: Tensor, topk_ids: Tensor
     ) -> Tensor:
         """x [M, K], w1 [E, 2N, K] with the gate first, w2 [E, K, N], and each token's routing."""
+        if x.dim() != 2:
+            x_rows, *routing = (
+                each.reshape(-1, each.shape[-1]) for each in (x, topk_weights, topk_ids)
+            )
+            return self.fused_moe(x_rows, w1, w2, *routing).view(x.shape)
         (m, k), (experts, _, n), top_k = x.shape, w2.shape, topk_ids.shape[1]
         inputs = [x, w1, w2, topk_weights.float(), topk_ids.int()]
         expected = [((m, k), x.dtype), ((experts, 2 * n, k), x.dtype), ((experts, k, n), x.dtype)]

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 class Workload(Protocol):
     """One shape of one family. It is hashable, and is sent to the worker by pickle.
 
-    One that reads only part of its inputs also has `read_bytes`.
+    One that reads only part of its inputs also has `read_bytes`, and one whose result
+    allows no error, `is_exact`.
     """
 
     @property

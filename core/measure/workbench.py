@@ -62,6 +62,7 @@ class Workbench:
         self._input_addresses = {
             t.untyped_storage().data_ptr() for copy in self._copies for t in copy
         }
+        self._is_exact = getattr(workload, "is_exact", False)
         self._returned = WeakTensorKeyDictionary()
         """The latest outputs of each kernel that makes its own, by that kernel's workspace."""
 
@@ -97,7 +98,9 @@ class Workbench:
                 output.fill_(math.nan)
         call()
         if outputs := self._returned.get(workspace):
-            self._out.copy_(torch.stack(outputs).view(self._out.shape))
+            self._out.copy_(
+                torch.stack([each.to(self._out.dtype) for each in outputs]).view(self._out.shape)
+            )
         if not all(map(_have_the_same_bits, self._copies[0], self._pristine)):
             self._restore_inputs()
             raise WrongResultError("it changed its inputs")
@@ -108,7 +111,7 @@ class Workbench:
         if not torch.cat(list(guards)).isnan().all():
             raise WrongResultError("it wrote outside its output")
         eps = max(torch.finfo(self._out.dtype).eps, _LEAST_EPS)
-        return self._reference.check(self._out, tolerance_eps * eps)
+        return self._reference.check(self._out, 0 if self._is_exact else tolerance_eps * eps)
 
     def _restore_inputs(self) -> None:
         for inputs in self._copies:

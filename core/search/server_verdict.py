@@ -63,6 +63,11 @@ def judge(
             (max(a, _SMALLEST) / max(b, _SMALLEST)) ** sign
             for a, b in zip(mine, other, strict=True)
         ]
+        is_capped = point.load <= against.load and points.is_held_by_the_rate(run, against)
+        if is_capped := is_capped and metric == run.objective:
+            # The rest would only be the last reply ending a little sooner.
+            most = theirs[0].gpus / ours[0].gpus if metric.endswith("_per_gpu") else 1.0
+            ratios = [min(ratio, most) for ratio in ratios]
         speedup, low, high = interval(ratios, alpha)
         return Verdict(
             trial_id=point.trial_id,
@@ -78,6 +83,7 @@ def judge(
             metric=metric,
             load=point.load,
             baseline_load=against.load,
+            note="the baseline keeps up with that rate" if is_capped else None,
         )
 
     def may_meet_limits(point: Point) -> bool:

@@ -74,6 +74,8 @@ class Budget:
         others = self.baseline_repeats + self.relaunches + 2 * self.pairs
         rivals = [most - 1 for most in (self.settings.trial_limit, self.space_size) if most]
         rivals += [] if self.launches is None else [max(1, self.launches - others)]
+        if not min(rivals):
+            return f"the budget buys {self.baseline_repeats} baseline launches, and no candidate"
         total = others + min(rivals)
         basis = "as measured" if self.is_measured else "a guess until the first is timed"
         text = (

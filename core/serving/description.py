@@ -221,6 +221,8 @@ def check_values(command: ServerCommand, setting: str, values: tuple[object, ...
     role = command.role_of(setting)
     takes_a_count = role in ("tp", "pp", "dp", "max_seqs", "block_size") or setting == "--ep-size"
     for value in values:
+        if value == "default" and setting.startswith("{"):
+            raise InputError(f"{setting} is part of the command, so it needs a value")
         if value == "default":
             continue
         if takes_a_count and (type(value) is not int or value < 1):

@@ -43,8 +43,9 @@ _SIGNATURES: list[tuple[Cause, str, str]] = [
         "flag",
         "it refused its arguments",
         "unrecognized arguments|error: argument |invalid choice|error: invalid argument|"
-        "error while handling argument|rocmtune: cannot run",
+        "error while handling argument",
     ),
+    ("other", "its program could not be started", "rocmtune: cannot run"),
     (
         "model",
         "it could not load the model",

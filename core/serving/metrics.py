@@ -75,6 +75,10 @@ def summarise(replies: Sequence[Reply], gpus: int, limits_ms: Mapping[str, float
             found = values.mean() if is_mean else np.percentile(values, float(match[2][1:]))
             metrics[match[0]] = float(found)
 
+    if third := len(replies) // 3:
+        early, late = np.median(columns["e2e_ms"][:third]), np.median(columns["e2e_ms"][-third:])
+        metrics["latency_growth"] = float(late / early)
+
     is_good = np.ones(len(replies), dtype=bool)
     for metric, limit_ms in limits_ms.items():
         if (column := f"{metric.partition('_')[0]}_ms") in columns:

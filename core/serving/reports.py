@@ -92,7 +92,14 @@ def outcome_text(session: Session, standing: Standing) -> str:
     is_over = target.state == "done"
     if baseline and not baseline.meets_limits:
         return "nothing meets the limits" + " yet" * (not is_over)
-    return "no candidate beat the baseline" if is_over else "no verdict yet"
+    if not is_over:
+        return "no verdict yet"
+    if len(standing.ranked) < len(standing.measured):
+        return "no candidate that is not pruned beat the baseline"
+    if standing.trials_used < 2:
+        return "no candidate was tried"
+    in_time = f" ({standing.trials_used - 1} tried in the time)"
+    return "no candidate beat the baseline" + in_time * (target.search_ended_by == "time")
 
 
 def stage_of(session: Session, trial: Trial) -> str:

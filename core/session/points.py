@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 SEARCH_STAGES: tuple[Stage, ...] = ("coarse", "precise")
 """Confirmation only judges, so that the launches which chose a winner never also prove it."""
+_THROUGHPUTS = ("tok_s_per_gpu", "output_tok_s", "total_tok_s_per_gpu")
+_GROWTH_WHEN_FALLING_BEHIND = 1.5
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,12 @@ def server_of(target: Target) -> ServerRun:
 def strain_of(metrics: Metrics, limits_ms: Mapping[str, float]) -> float:
     """A latency that was not measured cannot be said to meet its limit."""
     return max((metrics.get(m, math.inf) / limit for m, limit in limits_ms.items()), default=0.0)
+
+
+def is_held_by_the_rate(run: ServerRun, point: Point) -> bool:
+    """Whether its throughput is just what was asked of it: requests do not pile up."""
+    keeps_up = point.metrics.get("latency_growth", 1) < _GROWTH_WHEN_FALLING_BEHIND
+    return run.traffic.is_open_loop and run.objective in _THROUGHPUTS and keeps_up
 
 
 def is_maximized(metric: str) -> bool:

@@ -94,6 +94,8 @@ class ServerRun(_Frozen):
         """Results taken under different values of these cannot be compared."""
         return {
             "command": self.command,
+            # A template's first values are its baseline.
+            "baseline": sorted((n, v[0]) for n, v in self.space.items() if n.startswith("{")),
             "env": sorted(self.env.items()),
             "limits": sorted(self.limits_ms.items()),
             "objective": self.objective,

@@ -98,6 +98,13 @@ class Session:
         last = next(reversed(self.launches.values()), None)
         return last if last and last.state == "running" and self.engine_pid else None
 
+    @property
+    def launch_count(self) -> int:
+        """Imported results were launched by someone else."""
+        return sum(
+            self.trials[each.trial_id].origin == "measured" for each in self.launches.values()
+        )
+
     def launches_of(self, trial: Trial) -> list[Launch]:
         return list(self._launches_by_trial[trial.id].values())
 

@@ -63,7 +63,9 @@ def _side_by_side(
     )
 
     def cell(text: str) -> str:
-        return f" {shortened(text, value_width):>{value_width}}"
+        # Paths, and the names of back ends, differ at their ends.
+        kept = text if len(text) <= value_width else f"…{text[1 - value_width :]}"
+        return f" {kept:>{value_width}}"
 
     if other:
         yield f"{'':<{label_width}}{cell(str(trial.id))}{cell(str(other.id))}\n", "faint"

@@ -36,7 +36,7 @@ class Headline(Static):
     def show_server(self, session: Session, standing: Standing) -> None:
         target = standing.target
         self.styles.height = 3
-        progress = f"{standing.trials_used} trials, {len(session.launches)} launches"
+        progress = f"{standing.trials_used} trials, {session.launch_count} launches"
         hardware = hardware_text(session.run.environment) * points.has_command(target)
         limits, noise = points.server_of(target).limits_text, budget.noise_text(session, target)
         has_launched = any(launch.state == "complete" for launch in session.launches.values())

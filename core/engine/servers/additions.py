@@ -5,13 +5,17 @@ import shlex
 from rocmtune.core.engine.commands import Edit, Import
 from rocmtune.core.errors import InputError
 from rocmtune.core.serving import logs, space, words
+from rocmtune.core.serving.bench_results import Sweep
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.description import check_values
 from rocmtune.core.serving.help_text import Help
 from rocmtune.core.session import points
 from rocmtune.core.session.records import Launch, Params, Target, Trial
+from rocmtune.core.session.server_run import Traffic
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.store import Writer
+
+_LENGTH_TOLERANCE = 0.25
 
 
 def parse_settings(text: str) -> dict[str, str]:
@@ -120,8 +124,19 @@ def add_imported(writer: Writer, request: Import) -> str:
         message = f"imported {count} result(s) as {len(fresh)} trial(s)"
         if len(fresh) < len(request.sweeps):
             message += f"; the session already had {len(request.sweeps) - len(fresh)}"
+        if any(not _has_its_lengths(run.traffic, sweep) for sweep in fresh):
+            message += f"; their lengths are not this session's {run.traffic.lengths_text}"
         writer.log(message)
     return message
+
+
+def _has_its_lengths(traffic: Traffic, sweep: Sweep) -> bool:
+    found = sweep.results[0].metrics
+    wanted = {"input": traffic.input_tokens, "output": traffic.output_tokens}
+    return all(
+        not tokens or abs(found[f"{side}_tokens_mean"] / tokens - 1) < _LENGTH_TOLERANCE
+        for side, tokens in wanted.items()
+    )
 
 
 def _server_target(session: Session) -> Target:

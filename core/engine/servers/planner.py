@@ -86,8 +86,9 @@ class Planner:
             return None
         rivals = self._standing.trials_used - 1
         may_propose = can_propose and trials_left(session, target) != 0
-        # It takes one rival to have anything to confirm.
-        reserve_s = self._budget.reserve_s if rivals else 0
+        # With nothing to confirm, time that was kept back would only go unused.
+        has_a_leader = any(ranking.is_ahead(session, trial) for trial in self._rivals)
+        reserve_s = self._budget.reserve_s if has_a_leader else 0
         if self._left_s < reserve_s + self._budget.launch_s:
             return EndSearchStep("time") if waiting or may_propose else None
 

@@ -59,7 +59,7 @@ class LaunchRecorder:
         for trial in skipped:
             trial.state = "skipped"
         why = {
-            "time": "the rest of the time is for confirmation",
+            "time": "no time is left beyond what a confirmation needs",
             "front": f"{self._session.settings.patience} trials have not moved the front",
         }
         with self._writer.transaction():
@@ -92,6 +92,13 @@ class LaunchRecorder:
         figures = reports.point_text(self._session, point)
         self._writer.log(f"{reports.launch_text(self._session, launch)}: {figures}{cut}")
         if trial.is_baseline and launch.stage == "coarse":
+            is_at_the_top = point.meets_limits and point.load == run.traffic.loads[-1]
+            if is_at_the_top and points.is_held_by_the_rate(run, point):
+                self.warn_once(
+                    "rate",
+                    "the baseline keeps up with the highest rate, so only fewer GPUs can gain; "
+                    "add higher rates, or make tok_s_per_user the objective",
+                )
             noise = budget.noise_text(self._session, target)
             self._writer.log(noise or budget.Budget.of(self._session, target).text())
 

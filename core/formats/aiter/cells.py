@@ -79,7 +79,9 @@ def _torch_dtype(column: str, text: str) -> str:
     name = text.lower().removeprefix("torch.")
     name = _TORCH_NAMES.get(dtype_named(name) or "", name)
     if not re.fullmatch(r"(b?float|u?int)\d+(_\w+)?", name) or name in ("float8", "float4"):
-        raise InputError(f"{column} is {_shown(text)}; write torch's name, such as torch.bfloat16")
+        raise InputError(
+            f"{column} is {_shown(text)}; write torch's name, such as torch.float8_e4m3fnuz"
+        )
     return f"torch.{name}"
 
 

@@ -62,6 +62,7 @@ def check(found: Tables, device: tuple[str, int] | None = None) -> list[Finding]
         for table in found.tables
         for place, text in table.misreadings
     ]
+    findings += missing_keys(found)
     findings += _duplicates(found)
     for row in found.rows:
         findings += _faults_of(row, found.family)
@@ -71,6 +72,15 @@ def check(found: Tables, device: tuple[str, int] | None = None) -> list[Finding]
         text = f"no row is for {device[0]} with {device[1]} CUs; they are for {listed}"
         findings.append(Finding("error", ", ".join(str(t.path) for t in found.tables), text))
     return findings
+
+
+def missing_keys(found: Tables) -> list[Finding]:
+    return [
+        Finding("error", str(table.path), f"it has no {name}, which today's AITER needs in its key")
+        for table in found.tables
+        for name in found.family.shape
+        if name not in table.columns
+    ]
 
 
 def _duplicates(found: Tables) -> Iterator[Finding]:
@@ -107,6 +117,10 @@ def _faults_of(row: Row, family: Family) -> Iterator[Finding]:
         row.cells.get("q_dtype_a", ""),
     ):
         yield Finding("warning", row.place, f"{foreign} is not the fp8 of {gfx}")
+    if row.cells_missing:
+        yield Finding(
+            "warning", row.place, f"it lacks {row.cells_missing} cell(s), and may be cut off"
+        )
     if row.has_failed:
         yield Finding(
             "warning",

@@ -22,6 +22,7 @@ _IMPLIED = {"bpreshuffle": "False", "scaleAB": "False", "bias": "False"}
 class Row:
     cells: dict[str, str]
     place: str
+    cells_missing: int = 0
 
     @property
     def time_us(self) -> float | None:
@@ -151,7 +152,7 @@ def _row(table: Table, place: str, header: list[str], values: list[str], delimit
                 respelt = f"AITER would not take {text!r} for {found[name]} in {name}"
     if respelt:
         table.misreadings.append((place, respelt))
-    return Row(found, place)
+    return Row(found, place, len([name for name in header[len(values) :] if name not in (TAG, "")]))
 
 
 def _is_matched_as_text(name: str, text: str) -> bool:

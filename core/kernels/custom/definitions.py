@@ -40,6 +40,6 @@ class TimedCommand(_Definition):
     command: Sequence[str]
     """Words, in which `{name}` stands for a value of the configuration or of the shape."""
     env: Mapping[str, str] = field(default_factory=dict)
-    pattern: str = r"([0-9][0-9.]*(?:[eE][-+]?[0-9]+)?)[^0-9]*\Z"
+    pattern: str = r"(-?\.?[0-9](?:[0-9.,]*[0-9])?(?:[eE][-+]?[0-9]+)?)[^0-9]*\Z"
     """Its group, in its last match in the output, is the time. Unless given, the last number."""
     unit: Literal["ns", "us", "ms", "s"] = "us"

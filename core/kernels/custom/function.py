@@ -57,11 +57,17 @@ class UserWorkload:
     def output_dtype(self) -> torch.dtype:
         return _sizes(self)[2]
 
+    @property
+    def is_exact(self) -> bool:
+        """An index that is off by one is not nearly right."""
+        return _sizes(self)[3]
+
     def make_inputs(self, generator: torch.Generator) -> list[Tensor]:
         import torch
 
         torch.manual_seed(generator.initial_seed())
-        inputs = list(self.tunable.inputs(json.loads(self.shape), generator.device))
+        made = self.tunable.inputs(json.loads(self.shape), generator.device)
+        inputs: list[Any] = list(made) if isinstance(made, list | tuple) else [made]
         if not inputs or not all(isinstance(each, torch.Tensor) for each in inputs):
             raise InputError(f"`inputs` of {self.name} should return a list of tensors")
         return inputs
@@ -70,11 +76,13 @@ class UserWorkload:
         import torch
 
         outputs = _as_list(self.tunable.reference(*(each.clone() for each in inputs)))
-        return torch.stack(outputs).squeeze(0).float()
+        # fp64 holds any index exactly.
+        is_float = all(each.is_floating_point() for each in outputs)
+        return torch.stack([o.float() if is_float else o.double() for o in outputs]).squeeze(0)
 
 
 @functools.cache
-def _sizes(workload: UserWorkload) -> tuple[int, tuple[int, ...], torch.dtype]:
+def _sizes(workload: UserWorkload) -> tuple[int, tuple[int, ...], torch.dtype, bool]:
     """The result is judged in the precision of the narrowest floating input, or else of fp32."""
     import torch
 
@@ -82,17 +90,21 @@ def _sizes(workload: UserWorkload) -> tuple[int, tuple[int, ...], torch.dtype]:
     device = torch.device("cuda" if torch.cuda.is_initialized() else "cpu")
     try:
         inputs = workload.make_inputs(torch.Generator(device))
-        shape = tuple(workload.reference(inputs).shape)
+        reference = workload.reference(inputs)
     except InputError:
         raise
     except Exception as error:
         raise loading.explained(workload.file, error) from None
     floats = [each.dtype for each in inputs if each.is_floating_point()]
     dtype = min([*floats, torch.float32], key=lambda each: each.itemsize)
+    if is_exact := reference.dtype == torch.float64:
+        dtype = torch.float64
+    input_bytes = sum(each.nbytes for each in inputs)
     return (
-        sum(each.nbytes for each in inputs),
-        shape,
+        input_bytes,
+        tuple(reference.shape),
         torch.bfloat16 if dtype.itemsize < 2 else dtype,
+        is_exact,
     )
 
 

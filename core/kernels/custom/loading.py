@@ -42,13 +42,14 @@ def definitions_in(file: str, digest: str) -> dict[str, Tunable | TimedCommand]:
         raise InputError(f"{file} has changed since this target was made; tune it as a new input")
     name = f"rocmtune_user_{digest}"
     spec = importlib.util.spec_from_file_location(name, file)
-    assert spec is not None and spec.loader is not None
+    assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     # As if it were run from its own folder.
     sys.path.insert(0, str(Path(file).parent))
     os.chdir(Path(file).parent)
     try:
-        spec.loader.exec_module(module)
+        # Not through the loader, whose cached bytecode misses an edit made within the second.
+        exec(compile(Path(file).read_bytes(), file, "exec"), vars(module))
     except (Exception, SystemExit) as error:
         raise explained(file, error) from None
     return {
@@ -105,6 +106,8 @@ def _targets(
         )
     for given in definition.shapes:
         shape = dict(given)
+        if both := shape.keys() & choices.keys():
+            raise InputError(f"{both.pop()} is in both the space and a shape of {name}")
         _require_plain(f"a shape of {name}", list(shape.values()))
         points = (
             dict(zip(choices, values, strict=True))

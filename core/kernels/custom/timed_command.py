@@ -23,6 +23,7 @@ from rocmtune.core.session.records import Device, Environment, Params, Stage
 from rocmtune.core.session.settings import Settings
 
 FAMILY = "command"
+_GROUPED = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _POLL_S = 0.1
 _OUTPUT_READ_BYTES = 1 << 20
 _OUTPUT_SHOWN = 1000
@@ -76,13 +77,15 @@ class CommandJob:
         if self.environment.kind != "cpu":
             env |= visible_devices([device.index for device in self.devices], self.environment.kind)
         output = self._output_of([filled(word) for word in command["words"]], env, heartbeat)
+        found = ["nothing", *re.findall(command["pattern"], output)][-1]
         try:
-            time_us: float = float(re.findall(command["pattern"], output)[-1]) * command["unit_us"]
-        except (IndexError, ValueError):
-            time_us = math.nan
-        if not 0 < time_us < math.inf:
-            raise CandidateError("error", f"it printed no time above 0\n{output[-_OUTPUT_SHOWN:]}")
-        return time_us
+            number = float(found.replace(",", "") if _GROUPED.fullmatch(found) else found)
+        except ValueError:
+            number = math.nan
+        if not 0 < number < math.inf:
+            cause = f"it printed no time above 0; the pattern found {found[:40]}"
+            raise CandidateError("error", f"{cause}\n{output[-_OUTPUT_SHOWN:]}")
+        return number * float(command["unit_us"])
 
     def _output_of(self, words: list[str], env: dict[str, str], heartbeat: Heartbeat) -> str:
         folder, deadline = (
