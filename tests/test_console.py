@@ -87,7 +87,7 @@ async def test_leaving_asks_whether_to_keep_tuning(cli, faults, key, state):
     app = start(cli)
     async with app.run_test(size=SIZE) as pilot:
         await pilot.press("question_mark")
-        assert "Prune or restore the selected trial" in screen_text(app)
+        assert "Prune or restore the selection" in screen_text(app)
         await pilot.press("escape", "q")
         assert "Keep tuning after you leave?" in screen_text(app)
         await pilot.press("escape", "q", key)

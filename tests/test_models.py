@@ -117,6 +117,6 @@ def test_layers_match_the_shapes_that_aiter_lists_for_the_model(shared_data, mod
 def test_every_reference_model_expands(shared_data):
     found = {f.parent.name: layers(f, tp=1) for f in shared_data.glob("models/*/config.json")}
     assert all(len(sizes) >= 3 for sizes in found.values())
-    assert found["deepseek-ai--DeepSeek-R1"]["fused_qkv_a_proj"] == "2112x7168 fp8"
+    assert found["deepseek-ai--DeepSeek-R1"]["fused_qkv_a_proj"] == "2112x7168 fp8 block scales"
     assert found["moonshotai--Kimi-K2.5"]["q_b_proj"] == "12288x1536 bf16"
     assert found["Qwen--Qwen3.5-397B-A17B"]["qkv_proj"] == "17408x4096 bf16"

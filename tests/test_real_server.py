@@ -52,7 +52,7 @@ def test_from_a_command_to_a_script_that_starts_a_working_server(cli, llama):
     tuning = cli("tune", run_file, "--session", cli.session, "--device", "cpu", *settings)
     assert "the budget buys about" in tuning.stderr and "smallest detectable gain" in tuning.stderr
 
-    rows = {row["changes"]: row for row in cli.export("trials")}
+    rows = {row["changes"].lstrip("'"): row for row in cli.export("trials")}
     assert "it could not load the model" in rows["--model=missing.gguf"]["failure"]
     batched = rows["max_seqs=4"]
     assert (batched["state"], batched["output_tokens_mean"]) == ("complete", "6.0")

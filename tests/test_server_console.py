@@ -22,10 +22,11 @@ async def test_points_are_picked_compared_edited_and_exported(tmp_path):
         winner = app.screen.trial.id
         assert f"trial {winner} is faster" in screen_text(app)
         assert f"Trial {winner} against the baseline" in screen_text(app)
-        await pilot.press("3", *["left"] * 20)
-        await until(pilot, "64 streams:")
-        await pilot.press(*["right"] * 20)
-        await until(pilot, "4 streams:")
+        assert f"trial {winner}, 64 streams:" in screen_text(app)
+        await pilot.press("3", "right")
+        await until(pilot, lambda: f"trial {winner}, 64 streams:" not in screen_text(app))
+        await pilot.press("left")
+        await until(pilot, f"trial {winner}, 64 streams:")
         await pilot.press("a")
         await until(pilot, "tok/s/GPU against TPOT mean ms")
 

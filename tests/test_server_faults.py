@@ -31,7 +31,7 @@ def server_processes():
 
 def test_each_failure_is_named_and_none_ranks(cli):
     faults = ["loading", "short", "crashes", "refuses", "hangs"]
-    path = faulty_run(space=f'"--fault" = {json.dumps(faults)}', search="launch_timeout_s = 12")
+    path = faulty_run(space=f'"--fault" = {json.dumps(faults)}', search="launch_timeout_s = 8")
     tune(cli, path)
     rows = {json.loads(row["params"])["--fault"]: row for row in cli.export("trials")}
     assert {name: row["state"] for name, row in rows.items()} == {
@@ -73,7 +73,7 @@ def test_a_flag_that_the_server_lacks_costs_no_launch_and_the_fixed_file_carries
 
 
 def test_a_candidate_that_hangs_does_not_outlast_the_budget(cli):
-    tune(cli, faulty_run(space='"--fault" = ["hangs"]'), "--time", "15s")
+    tune(cli, faulty_run(space='"--fault" = ["hangs"]'), "--time", "10s")
     assert [row["state"] for row in cli.export("trials")] == ["complete", "skipped"]
     assert not our_processes()
 

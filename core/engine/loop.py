@@ -14,9 +14,10 @@ from rocmtune.core.engine.executor import LocalExecutor, start_worker
 from rocmtune.core.engine.notifying import Notifier
 from rocmtune.core.engine.watching import Watcher
 from rocmtune.core.errors import InputError, RocmtuneError, error_for
+from rocmtune.core.hardware import host
 from rocmtune.core.kernels import registry
 from rocmtune.core.measure.child import Child, Died, Ending, Raised, describe_exception
-from rocmtune.core.measure.jobs import InspectJob
+from rocmtune.core.measure.jobs import InspectHostJob, InspectJob
 from rocmtune.core.serving.reports import outcome_text
 from rocmtune.core.session import places, ranking
 from rocmtune.core.session.records import Environment
@@ -122,9 +123,12 @@ class Engine:
         self._record_ending()
 
     def _start_inspecting(self, cleanup: contextlib.ExitStack) -> Child:
-        worker = start_worker(self._settings)
+        settings, is_server = self._settings, self._session.server_target is not None
+        worker = Child([], settings.start_timeout_s) if is_server else start_worker(settings)
         cleanup.callback(worker.kill)
-        worker.submit(InspectJob(self._settings.device), self._settings.start_timeout_s)
+        needs_no_torch = is_server and settings.device == "cpu"
+        job = InspectHostJob() if needs_no_torch else InspectJob(settings.device)
+        worker.submit(job, settings.start_timeout_s)
         return worker
 
     def _await(self, worker: Child) -> Ending | None:
@@ -141,7 +145,8 @@ class Engine:
         environment, warnings = cast(tuple[Environment, list[str]], ending.value)
         if self._session.server_target:
             # What kernels are compiled and timed with says nothing of a server's own stack.
-            environment, warnings = replace(environment, toolchain={}), []
+            found = host.environment() if environment.kind == "cpu" else environment
+            environment, warnings = replace(found, toolchain={}), []
         else:
             environment = replace(environment, providers=registry.revisions())
         resuming.check_environment(self._session, environment)

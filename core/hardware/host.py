@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 
 from rocmtune.core.hardware.architectures import KIB, MIB
+from rocmtune.core.session.records import Environment
 
 SYSFS = Path("/sys")
 _ASSUMED_CACHE_BYTES = 32 * MIB
@@ -20,6 +21,17 @@ _GPU_CLASSES = ("0x03", "0x12")
 def cpu_name() -> str:
     match = re.search(r"^model name\s*:\s*(.+)$", read_line(Path("/proc/cpuinfo")), re.MULTILINE)
     return match[1].strip() if match else platform.processor() or platform.machine()
+
+
+def environment() -> Environment:
+    return Environment(
+        kind="cpu",
+        name=cpu_name(),
+        arch=platform.machine(),
+        compute_units=usable_cpu_count(),
+        memory_bytes=psutil.virtual_memory().total,
+        cache_bytes=cpu_cache_bytes(),
+    )
 
 
 def usable_cpus() -> list[int]:

@@ -1,11 +1,9 @@
 """Finds the devices to tune on, and fingerprints them. Imports torch, so it runs in a worker."""
 
 import os
-import platform
 from dataclasses import replace
 from typing import Any
 
-import psutil
 import torch
 
 from rocmtune.core.errors import InputError
@@ -65,13 +63,9 @@ def _cpu() -> Environment:
             features.append("onednn_bf16")
         if torch.ops.mkldnn._is_mkldnn_fp16_supported():
             features.append("onednn_fp16")
-    return Environment(
-        kind="cpu",
-        name=host.cpu_name(),
-        arch=platform.machine(),
+    return replace(
+        host.environment(),
         compute_units=min(torch.get_num_threads(), host.usable_cpu_count()),
-        memory_bytes=psutil.virtual_memory().total,
-        cache_bytes=host.cpu_cache_bytes(),
         features=tuple(features),
         toolchain={"torch": str(torch.__version__)},
     )

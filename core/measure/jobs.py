@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from rocmtune.core.hardware import telemetry
+from rocmtune.core.hardware import host, telemetry
 from rocmtune.core.hardware.probe_cache import Probe
 from rocmtune.core.hardware.sensors.sample import Sample
 from rocmtune.core.measure.contracts import Binary, Failure, Kernel, Workload
@@ -31,6 +31,14 @@ class InspectJob:
         from rocmtune.core.hardware import identity
 
         return identity.inspect(self.device_option)
+
+
+@dataclass(frozen=True)
+class InspectHostJob:
+    """For a server on the CPU, where importing torch would only take time."""
+
+    def run(self, heartbeat: Heartbeat) -> tuple[Environment, list[str]]:
+        return host.environment(), []
 
 
 @dataclass(frozen=True)
