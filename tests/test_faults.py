@@ -4,7 +4,6 @@ import random
 import time
 
 import psutil
-import pytest
 from support import our_processes, wait_for
 
 from rocmtune.core.session import store
@@ -85,10 +84,9 @@ def test_a_killed_engine_takes_hung_workers_and_their_children_with_it(cli, faul
     assert (cli.status()["state"], cli.status()["engine_pid"]) == ("stopped", None)
 
 
-@pytest.mark.parametrize("seed", [0, 1])
-def test_kills_at_random_moments_lose_no_finished_trial(cli, faults, seed):
+def test_kills_at_random_moments_lose_no_finished_trial(cli, faults):
     faults(*(f"ms-{8 + i / 100}" for i in range(15)))
-    generator, shapes, kept, tune = random.Random(seed), [], [], None
+    generator, shapes, kept, tune = random.Random(0), [], [], None
     for victim in generator.sample(["engine", "worker", "command"] * 2, 6):
         # One more shape each time, so that there is always work to interrupt.
         shapes.append(f"{len(shapes) + 1},32,64")

@@ -36,7 +36,7 @@ async def test_points_are_picked_compared_edited_and_exported(tmp_path):
         await pilot.press("b", "e", "enter")
         await until(pilot, Path("serve.sh").exists)
         assert f"trial {other} of" in Path("serve.sh").read_text()
-        await until(pilot, "not proven faster")
+        await until(pilot, lambda: any("not proven" in n.message for n in app._notifications))
 
         await pilot.press("m", "shift+tab", *"tp=3", "enter")
         await until(pilot, "do not divide by tp=3")

@@ -22,6 +22,7 @@ from rocmtune.tui.panels.pareto import ParetoPanel
 from rocmtune.tui.table import Table
 
 _REFRESH_S = 0.5
+_CHARACTERS_READ_PER_S = 12
 _LAYOUTS_BY_WIDTH = [(0, "-narrow"), (160, "-wide")]
 _TOGGLES: dict[str, tuple[str, Verb]] = {
     "pause": ("paused", "resume"),
@@ -103,7 +104,8 @@ class LiveScreen(Screen[None]):
     def _say(self, message: str | None) -> None:
         if message:
             self.app.clear_notifications()
-            self.notify(printable(message), markup=False, timeout=3)
+            reading_s = max(3, len(message) / _CHARACTERS_READ_PER_S)
+            self.notify(printable(message), markup=False, timeout=reading_s)
             self._poll()
 
     async def action_pause_session(self) -> None:
