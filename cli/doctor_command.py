@@ -6,19 +6,22 @@ from pathlib import Path
 
 import click
 
-from rocmtune.cli import tables
+from rocmtune.cli import options, tables
 from rocmtune.cli.running import say
 from rocmtune.core.engine import probing
-from rocmtune.core.engine.doctor import offers, self_test
+from rocmtune.core.engine.availability import offers
+from rocmtune.core.engine.selftest import self_test
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.formats.files import write_atomically
+from rocmtune.core.hardware import stacks
 from rocmtune.core.session.summary import hardware_text
 
 
 @click.command()
+@options.stack_option
 @click.option("--device", default="auto", metavar="auto|cpu|0", help="[auto]")
 @click.option(
-    "--selftest", is_flag=True, help="Tune, export, load and check a shape of each family."
+    "--selftest", is_flag=True, help="Tune, export, load and check a shape with each provider."
 )
 @click.option(
     "-o",
@@ -28,11 +31,15 @@ from rocmtune.core.session.summary import hardware_text
     metavar="FILE",
     help="The self-test's report [rocmtune-selftest.json].",
 )
-def doctor(device: str, selftest: bool, output: Path) -> None:
-    """List each provider as available here or not, with the reason."""
-    environment = probing.detect(device)
+def doctor(stack: str | None, device: str, selftest: bool, output: Path) -> None:
+    """List each provider as available here or not, with the reason.
+
+    With --stack, the self-test takes only that stack's providers.
+    """
+    environment, _ = stacks.settled(probing.detect(device), stack or "auto")
     toolchain = ", ".join(f"{name} {version}" for name, version in environment.toolchain.items())
     say(f"{hardware_text(environment)} ({environment.arch}; {toolchain})")
+    say(f"stack: {environment.stack}")
     rows = [
         (o.subject, o.provider, f"no: {o.why_not}" if o.why_not else "yes")
         for o in offers(environment)
@@ -40,9 +47,9 @@ def doctor(device: str, selftest: bool, output: Path) -> None:
     click.echo("\n".join(tables.as_table([("for", "provider", "available"), *rows])))
     if not selftest:
         return
-    say("running the self-test")
+    say("running the self-test; with AITER, its first builds can take an hour")
     with tempfile.TemporaryDirectory(prefix="rocmtune-selftest-") as folder:
-        outcomes, report = self_test(environment, device, Path(folder))
+        outcomes, report = self_test(environment, device, stack or "auto", Path(folder))
     rows = [
         (
             o.subject,

@@ -22,7 +22,7 @@ from rocmtune.cli.running import say
 from rocmtune.core import __version__, exporting
 from rocmtune.core.engine import client
 from rocmtune.core.engine.commands import Control, Undo
-from rocmtune.core.engine.launch import launch
+from rocmtune.core.engine.launch import launch, options_for
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.formats import exports
 from rocmtune.core.formats.display import printable
@@ -46,8 +46,9 @@ def rocmtune() -> None:
 def tune(**values: Any) -> None:
     """Tune to the end, in the foreground. The same command carries on.
 
-    INPUT is a trace, a CSV of GEMM shapes, a model's config.json or Hugging Face id, `demo`, or
-    a server's run file.
+    INPUT is a trace; a list of shapes, such as AITER's or TunableOp's; a model's config.json or
+    Hugging Face id; a kernel such as softmax:M=64,N=4096; a Python file of your own kernels;
+    `demo`; or a server's run file.
     """
     request = options.to_request(values)
     if values["dry_run"]:
@@ -69,7 +70,9 @@ def tune(**values: Any) -> None:
         return
     if all(target.state == "failed" for target in session.targets.values()):
         raise RocmtuneError("every target failed")
-    say(f"export the winners: rocmtune export {shlex.quote(str(launched.folder))} -o best.csv")
+    is_for_a_stack = "stack" in exporting.formats_of(session)
+    how = "--format stack -o tuned" if is_for_a_stack else "-o best.csv"
+    say(f"export the winners: rocmtune export {shlex.quote(str(launched.folder))} {how}")
 
 
 @rocmtune.command()
@@ -80,7 +83,7 @@ def shapes(**values: Any) -> None:
     """Print the distinct targets of the inputs as CSV."""
     found = read_work(
         options.to_inputs(values),
-        options.to_input_options(values),
+        options_for(options.to_input_options(values), Settings(stack=values["stack"] or "auto")),
         options.to_trace_options(values),
     )
     for note in found.notes:
@@ -111,23 +114,31 @@ def show_status(folder: Path, as_json: bool, is_watching: bool) -> None:
     type=click.Choice(exporting.FORMAT_NAMES),
     default="best",
     show_default=True,
-    help="A row per target, trial or raw sample; the Pareto front; a server's points or script.",
+    help="A row per target, trial or raw sample; the Pareto front; a server's points or script; "
+    "or the files that your stack loads, all (stack) or of one kind.",
 )
 @click.option(
-    "-o", "--output", type=click.Path(path_type=Path), metavar="FILE", help="[standard output]"
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path),
+    metavar="PATH",
+    help="A file, or a folder for a stack's files [standard output].",
 )
 @click.option(
     "--trial", type=int, metavar="ID", help="Whose script [the proven winner, else the baseline]."
 )
 def export(folder: Path, format_name: str, output: Path | None, trial: int | None) -> None:
-    """Write a session's results as CSV, or a server's launch script."""
+    """Write a session's results as CSV, as the files that a stack loads, or as a launch script."""
     session = store.load(folder)
     if output is None or str(output) == "-":
         click.echo(exporting.text_of(session, format_name, trial), nl=False)
+        warnings = exporting.warnings_of(session, format_name, trial)
     else:
-        exporting.write(session, format_name, output, trial)
-        say(f"wrote {output}")
-    for warning in exporting.warnings_of(session, format_name, trial):
+        written = exporting.write(session, format_name, output, trial)
+        say(written.text + "; to load it:" * bool(written.activation))
+        click.echo("".join(f"{line}\n" for line in written.activation), nl=False)
+        warnings = written.warnings
+    for warning in warnings:
         say(f"warning: {warning}")
     if session.state != "finished":
         say(f"warning: the session is {session.state}, so these results are not final")

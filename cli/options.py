@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import click
 
@@ -17,7 +17,7 @@ from rocmtune.core.serving import flags
 from rocmtune.core.serving.adapters import ADAPTERS
 from rocmtune.core.serving.run_file import Tables
 from rocmtune.core.session.server_run import OBJECTIVES
-from rocmtune.core.session.settings import DEFAULT_TRIALS
+from rocmtune.core.session.settings import DEFAULT_TRIALS, Stack
 from rocmtune.sample_sessions import input_path
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -77,8 +77,17 @@ def _stacked(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
     return apply
 
 
+def stack_option(function: F) -> F:
+    return click.option(
+        "--stack",
+        type=click.Choice(get_args(Stack)),
+        help="What must load the winners [auto: the server that is installed, else builtin].",
+    )(function)
+
+
 def input_options(function: F) -> F:
     return _stacked(
+        stack_option,
         click.option("--tp", type=click.IntRange(min=1), help="Tensor parallelism of a model [1]."),
         click.option(
             "--tokens",
@@ -186,6 +195,9 @@ def tune_options(function: F) -> F:
             type=click.Choice(["cold", "warm"]),
             help="Time with the inputs out of the cache, as in serving, or in it [cold].",
         ),
+        click.option(
+            "--retune", is_flag=True, default=None, help="Also tune what the stack's tables have."
+        ),
         input_options,
         trace_options,
         click.option(
@@ -221,7 +233,17 @@ def to_server_tables(values: dict[str, Any]) -> Tables:
 
 
 def to_request(values: dict[str, Any]) -> TuneRequest:
-    named = ("device", "trials", "time_s", "seed", "sampler", "strategy", "cache")
+    named = (
+        "device",
+        "trials",
+        "time_s",
+        "seed",
+        "sampler",
+        "strategy",
+        "cache",
+        "stack",
+        "retune",
+    )
     overrides = dict(values["settings"]) | {n: values[n] for n in named if values[n] is not None}
     return TuneRequest(
         to_inputs(values),

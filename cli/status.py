@@ -17,7 +17,7 @@ from rocmtune.core.session import rules
 from rocmtune.core.session.ranking import Standings
 from rocmtune.core.session.records import describe
 from rocmtune.core.session.state import Session
-from rocmtune.core.session.summary import hardware_text, summarise, verdict_text
+from rocmtune.core.session.summary import hardware_text, stack_text, summarise, verdict_text
 
 _HEADER = ("id", "target", "state", "share", "of roof", "baseline", "best", "trial", "verdict")
 
@@ -51,8 +51,8 @@ def as_text(session: Session) -> str:
     rows = [_row(session, standings, entry) for entry in headroom.entries(session, standings)]
     summary = summarise(session, standings)
     closing = [
-        f"{session.state} on {hardware_text(run.environment)}: {summary.progress_text()}, "
-        f"{duration_text(run.elapsed_s)}",
+        f"{session.state} on {hardware_text(run.environment)}{stack_text(run.environment)}: "
+        f"{summary.progress_text()}, {duration_text(run.elapsed_s)}",
         summary.verdict_text(),
         headroom.projection_text(session, standings),
         run.failure,
@@ -70,8 +70,10 @@ def _row(session: Session, standings: Standings, entry: Entry) -> list[str]:
 
     standing = standings.of(target)
     best, verdict = standing.best, standing.verdict
+    discovery = session.discoveries.get(target.id)
     remarks = [
         first_line(target.failure),
+        discovery.note if discovery and not standing.challenger else None,
         verdict_text(verdict) if verdict else standing.outcome,
         "at the roof" if verdict and target.search_ended_by == "roof" else None,
         f"pinned: {describe(best.params) or best.provider}" if best and best.pinned else None,

@@ -5,28 +5,39 @@ import os
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.winners import read_winners
-from rocmtune.core.kernels.custom.definitions import TimedCommand, Tunable
+from rocmtune.core.formats.aiter.sources import paths_in
+from rocmtune.core.formats.winners import WinnerRow, read_winners
+from rocmtune.core.kernels.custom.definitions import CompiledFunction, TimedCommand, Tunable
 from rocmtune.core.kernels.gemm.dispatch import TunedLinear
 from rocmtune.core.kernels.tuned_kernels import TunedKernels
+from rocmtune.core.kernels.winners import Winners
 from rocmtune.core.session.records import Params, Value, canonical
 
-__all__ = ["InputError", "TimedCommand", "Tunable", "load_config", "load_kernels", "load_linear"]
+__all__ = [
+    "CompiledFunction",
+    "InputError",
+    "TimedCommand",
+    "Tunable",
+    "load_config",
+    "load_kernels",
+    "load_linear",
+]
 
 
-def load_linear(path: str | os.PathLike[str]) -> TunedLinear:
+def load_linear(path: str | os.PathLike[str], *, pad_m: bool = False) -> TunedLinear:
     """A function like `torch.nn.functional.linear`, from a `best` CSV or a session folder.
 
     It runs the confirmed wins and the pins, each on exactly the shape and the kind of device that
-    it was tuned for. Every other call goes to torch.
+    it was tuned for. Every other call goes to torch. With `pad_m`, a GEMM also takes the winner
+    of the M that AITER would pad it to. Paths may be joined with `:`, and the last one wins.
     """
-    return TunedLinear(read_winners(Path(path)))
+    return TunedLinear(Winners(_rows_in(path), pad_m=pad_m))
 
 
-def load_kernels(path: str | os.PathLike[str]) -> TunedKernels:
+def load_kernels(path: str | os.PathLike[str], *, pad_m: bool = False) -> TunedKernels:
     """Likewise for every built-in family: an object with `linear`, `scaled_linear`,
-    `batched_linear`, `rms_norm`, `softmax` and `fused_moe`."""
-    return TunedKernels(read_winners(Path(path)))
+    `batched_linear`, `rms_norm`, `softmax`, `fused_moe` and `attention`."""
+    return TunedKernels(Winners(_rows_in(path), pad_m=pad_m))
 
 
 def load_config(path: str | os.PathLike[str], name: str, /, **shape: Value) -> Params | None:
@@ -34,10 +45,15 @@ def load_config(path: str | os.PathLike[str], name: str, /, **shape: Value) -> P
 
     None means that the baseline stays, or that this shape was not tuned.
     """
-    winners = [row.winner for row in read_winners(Path(path)) if row.winner.definition == name]
+    winners = [row.winner for row in _rows_in(path) if row.winner.definition == name]
     if not winners:
         raise InputError(f"{path} holds no result for {name}")
     if all(json.loads(winner.shape).keys() != shape.keys() for winner in winners):
         raise InputError(f"{name} was tuned at shapes such as {winners[0].shape}")
     at_shape = [winner for winner in winners if winner.shape == canonical(shape)]
     return at_shape[-1].params if at_shape and at_shape[-1].replaces_baseline else None
+
+
+def _rows_in(path: str | os.PathLike[str]) -> list[WinnerRow]:
+    paths = paths_in([os.fspath(path)]) or [Path(path)]
+    return [row for each in paths for row in read_winners(each)]

@@ -1,33 +1,44 @@
 """Every format that a session is exported in, whatever it tunes."""
 
 import stat
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats import exports
+from rocmtune.core.formats.deployments import formats as deployments
 from rocmtune.core.formats.files import write_atomically
 from rocmtune.core.serving import script, tables
 from rocmtune.core.session.state import Session
 
 SCRIPT = "script"
-FORMAT_NAMES = (*dict.fromkeys([*exports.FORMATS, *tables.FORMATS]), SCRIPT)
+_TRIAL_MISPLACED = "--trial chooses the trial of --format script"
+STACK_FORMATS = deployments.NAMES
+LOADABLE_FORMATS = deployments.LOADABLE
+FORMAT_NAMES = (*dict.fromkeys([*exports.FORMATS, *tables.FORMATS]), SCRIPT, *STACK_FORMATS)
 
 
 def formats_of(session: Session) -> list[str]:
-    return [SCRIPT, *tables.FORMATS] if session.server_target else list(exports.FORMATS)
+    if session.server_target:
+        return [SCRIPT, *tables.FORMATS]
+    return [*deployments.names_for(session), *exports.FORMATS]
 
 
 def usual_file_name(format_name: str) -> str:
+    if format_name in STACK_FORMATS:
+        return "tuned"
     return "serve.sh" if format_name == SCRIPT else f"{format_name}.csv"
 
 
 def text_of(session: Session, format_name: str, trial_id: int | None = None) -> str:
+    if format_name in STACK_FORMATS:
+        raise InputError(f"--format {format_name} needs -o, since its activation names the files")
     if format_name not in formats_of(session):
         raise InputError(
             f"a kernel session has no {format_name}; it has {', '.join(formats_of(session))}"
         )
     if trial_id is not None and format_name != SCRIPT:
-        raise InputError("--trial chooses the trial of --format script")
+        raise InputError(_TRIAL_MISPLACED)
     target = session.server_target
     if target is None:
         return exports.FORMATS[format_name](session)
@@ -36,12 +47,45 @@ def text_of(session: Session, format_name: str, trial_id: int | None = None) -> 
     return tables.FORMATS[format_name](session, target)
 
 
-def write(session: Session, format_name: str, path: Path, trial_id: int | None = None) -> None:
+@dataclass(frozen=True)
+class Written:
+    paths: list[Path]
+    warnings: list[str]
+    activation: list[str] = field(default_factory=list)
+    """The lines that make the stack load it."""
+
+    @property
+    def text(self) -> str:
+        more = len(self.paths) - 1
+        return f"wrote {self.paths[0]}{f' and {more} more file(s)' if more else ''}"
+
+
+def write(session: Session, format_name: str, path: Path, trial_id: int | None = None) -> Written:
+    if format_name in STACK_FORMATS:
+        if trial_id is not None:
+            raise InputError(_TRIAL_MISPLACED)
+        return _deploy(session, format_name, path)
     exports.refuse_to_overwrite(session, path)
     write_atomically(path, text_of(session, format_name, trial_id))
     if format_name == SCRIPT and path.is_file():
         mode = path.stat().st_mode
         path.chmod(mode | stat.S_IXUSR | (mode & 0o044) >> 2)
+    return Written([path], warnings_of(session, format_name, trial_id))
+
+
+def _deploy(session: Session, format_name: str, output: Path) -> Written:
+    if not str(output).isprintable():
+        raise InputError(f"{str(output)!r} cannot stand in a line of shell; choose another path")
+    deployment = deployments.deployment_of(session, format_name, output)
+    for path in deployment.files:
+        exports.refuse_to_overwrite(session, path)
+    for path, text in deployment.files.items():
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"cannot make the folder {path.parent}: {error.strerror}") from None
+        write_atomically(path, text)
+    return Written(list(deployment.files), deployment.warnings, deployment.activation)
 
 
 def warnings_of(session: Session, format_name: str, trial_id: int | None = None) -> list[str]:

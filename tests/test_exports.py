@@ -7,8 +7,9 @@ import pytest
 import torch
 from support import add_trial, add_verdict, new_session, rows_of
 
+from rocmtune.core import exporting
 from rocmtune.core.api import InputError, load_linear
-from rocmtune.core.formats import exports, files
+from rocmtune.core.formats import files
 from rocmtune.core.formats.csv_table import as_csv
 from rocmtune.core.hardware import identity
 
@@ -30,7 +31,7 @@ def writer(tmp_path):
 
 
 def exported(writer, format_name="best"):
-    exports.export(writer.session, format_name, Path("best.csv"))
+    exporting.write(writer.session, format_name, Path("best.csv"))
     return Path("best.csv")
 
 
@@ -82,13 +83,13 @@ def test_a_failed_write_leaves_the_old_file_and_no_draft(tmp_path, monkeypatch):
 
 def test_an_export_cannot_replace_the_store(writer):
     with pytest.raises(InputError, match="part of a session"):
-        exports.export(writer.session, "best", writer.session.folder / "session.db")
+        exporting.write(writer.session, "best", writer.session.folder / "session.db")
 
 
 def test_an_export_cannot_replace_the_input(writer):
     Path("shapes.csv").write_text("M,N,K\n4,32,64\n")
     with pytest.raises(InputError, match="an input of this session"):
-        exports.export(writer.session, "best", Path("shapes.csv"))
+        exporting.write(writer.session, "best", Path("shapes.csv"))
 
 
 @pytest.mark.parametrize("from_session", [False, True])

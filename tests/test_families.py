@@ -28,7 +28,10 @@ def test_the_self_test_takes_every_family_from_tuning_to_a_new_process(cli):
     listed = cli("doctor", "--device", "cpu", "--selftest", "-o", "report.json").stdout
     assert re.search(r"moe +triton +no: it needs a GPU\nmoe +cpu +yes", listed)
     outcomes = json.loads(Path("report.json").read_text())["outcomes"]
-    assert [(o["provider"], o["problem"]) for o in outcomes] == [("cpu", None)] * 7
+    assert [(o["provider"], o["problem"]) for o in outcomes] == [
+        *[("cpu", None)] * 7,
+        ("sdpa", None),
+    ]
     assert all(0 < outcome["error"] < 0.024 for outcome in outcomes)
 
 

@@ -19,7 +19,7 @@ from rocmtune.sample_sessions import input_path
 from rocmtune.tui.dialogs import Field, FormDialog
 
 
-def export_form(session: Session, trial: Trial | None) -> FormDialog[str]:
+def export_form(session: Session, trial: Trial | None) -> FormDialog[exporting.Written]:
     warned_of: set[Path] = set()
     choices: dict[str, tuple[str, int | None]] = {
         n: (n, None) for n in exporting.formats_of(session)
@@ -27,21 +27,22 @@ def export_form(session: Session, trial: Trial | None) -> FormDialog[str]:
     if session.server_target and trial:
         choices[f"script of trial {trial.id}"] = exporting.SCRIPT, trial.id
 
-    def submit(values: dict[str, str]) -> str:
+    def submit(values: dict[str, str]) -> exporting.Written:
         format_name, trial_id = choices[values["format"]]
         path = Path(expanded(values["file"]) or exporting.usual_file_name(format_name)).absolute()
-        if path.is_file() and path not in warned_of:
+        is_taken = path.is_dir() if format_name in exporting.STACK_FORMATS else False
+        if (is_taken or path.is_file()) and path not in warned_of:
             warned_of.add(path)
             raise InputError(f"{path} exists. Press enter again to replace it.")
-        now = store.load(session.folder)
-        exporting.write(now, format_name, path, trial_id)
-        return "; ".join([f"wrote {path}", *exporting.warnings_of(now, format_name, trial_id)])
+        return exporting.write(store.load(session.folder), format_name, path, trial_id)
 
     fields = [
         Field("file", placeholder="named after the format, in the current folder"),
         Field("format", choices=list(choices)),
     ]
     hint = "A row per target (best), candidate (trials) or raw timing (samples).\n"
+    if "stack" in choices:
+        hint = "stack writes a folder with all that your stack loads; best, a row per target.\n"
     if session.server_target:
         hint = "script starts the proven winner or the pin, or else the baseline.\n"
     return FormDialog("Export", fields, f"{hint}enter writes, tab moves, esc cancels", submit)

@@ -16,7 +16,7 @@ _SHARED: list[BindingType] = [
     _key("b", "mark('pin')", "pin", "Pin or unpin the selection", show=True),
     _key("r", "prune_by_rule", "rule", "Prune a region, such as block_m=16 or tp=1"),
     _key("z,u", "undo", "undo", "Undo the last pause, prune or pin", show=True),
-    _key("e", "export", "export", "Export CSV, or a server's launch script", show=True),
+    _key("e", "export", "export", "Export CSV, your stack's files, or a launch script", show=True),
     _key("f", "zoom", "zoom", "Fill the screen with this panel, or go back"),
     _key("escape", "back", "back", "Leave the zoom; otherwise follow the tuning again"),
     _key("enter", "open", "open", "Show the target's trials, or the trial's details"),

@@ -11,6 +11,7 @@ from textual.widget import Widget
 from rocmtune.core.engine import client
 from rocmtune.core.engine.commands import Control, Undo
 from rocmtune.core.errors import RocmtuneError
+from rocmtune.core.exporting import Written
 from rocmtune.core.formats.display import printable
 from rocmtune.core.session import store
 from rocmtune.core.session.ranking import Standings
@@ -142,7 +143,15 @@ class LiveScreen(Screen[None]):
         self.app.push_screen(form, self._say)
 
     def action_export(self) -> None:
-        self.app.push_screen(forms.export_form(self.session, self.trial), self._say)
+        self.app.push_screen(forms.export_form(self.session, self.trial), self._exported)
+
+    def _exported(self, written: Written | None) -> None:
+        if written and written.activation:
+            warnings = [f"warning: {warning}" for warning in written.warnings]
+            lines = [f"{written.text}; to load it:", "", *written.activation, "", *warnings]
+            self.app.push_screen(TextDialog("Exported (esc closes)", "\n".join(lines).strip()))
+        elif written:
+            self._say("; ".join([written.text, *written.warnings]))
 
     def action_help(self) -> None:
         self.app.push_screen(help_dialog(keys.help_rows(self.KEYS), self.LEGEND))

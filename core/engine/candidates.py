@@ -8,22 +8,20 @@ from rocmtune.core.engine.executor import Devices
 from rocmtune.core.engine.planner import Step
 from rocmtune.core.engine.recorder import Recorder, alpha_of
 from rocmtune.core.kernels import registry
-from rocmtune.core.kernels.custom import timed_command
+from rocmtune.core.kernels.provider import Family
+from rocmtune.core.kernels.space import Space
 from rocmtune.core.measure.compile_pool import CompilePool
 from rocmtune.core.measure.contracts import Binary, Workload
 from rocmtune.core.measure.jobs import Entrant, Job, TimingJob
+from rocmtune.core.measure.reported_times import ReportedTimesJob
 from rocmtune.core.search import verdict
 from rocmtune.core.search.study import TargetSearch
-from rocmtune.core.session.records import Environment, Stage, Target, Trial
+from rocmtune.core.session.records import Environment, Params, Stage, Target, Trial
 from rocmtune.core.session.settings import Settings
 from rocmtune.core.session.store import Writer
 
 # With nothing to compile, proposing further ahead only keeps results from the sampler.
 _LOOKAHEAD_WITHOUT_COMPILING = 2
-
-
-def _workload_of(target: Target) -> Workload:
-    return registry.workload(target.family, target.spec)
 
 
 class Candidates:
@@ -53,9 +51,9 @@ class Candidates:
         return has_budget and not self._search(target).is_exhausted
 
     def add_baseline(self, target: Target) -> None:
-        _workload_of(target)  # Raises for a target that cannot be tuned.
         if self._session.baseline_of(target) is None and not target.search_ended_by:
-            provider = registry.family(target.family).baseline.name
+            self._search(target)  # Raises for a target that cannot be tuned.
+            provider = self.family_of(target).baseline.name
             trial = Trial(target_id=target.id, provider=provider, params={}, is_baseline=True)
             self._writer.save(trial)
 
@@ -80,43 +78,42 @@ class Candidates:
         """Starts what is missing, and fails the trials whose binaries could not be built."""
         return all([self._trial_is_compiled(target, trial) for trial in step.trials])  # noqa: C419
 
+    def family_of(self, target: Target) -> Family:
+        return registry.family(self._routed(target)[0])
+
     def job_for(self, target: Target, step: Step, devices: Devices, settings: Settings) -> Job:
+        family = self.family_of(target)
         pairs = verdict.fewest_pairs(alpha_of(self._session))
-        if target.family == timed_command.FAMILY:
-            entrants = {trial.id: trial.params for trial in step.trials}
-            return timed_command.CommandJob(
-                target.spec,
-                step.stage,
-                entrants,
-                settings,
-                self._environment,
-                devices,
-                pairs,
-                step.repeat,
-            )
-        return TimingJob(
-            _workload_of(target),
-            step.stage,
-            tuple(self._entrant(target, trial, step.stage) for trial in step.trials),
-            settings,
-            self._environment,
-            devices,
-            pairs,
-            step.repeat,
-        )
+        conditions = settings, self._environment, devices, pairs, step.repeat
+        if family.stopwatch:
+            stopwatch = family.stopwatch(self._routed(target)[1])
+            by_trial = {trial.id: trial.params for trial in step.trials}
+            return ReportedTimesJob(stopwatch, step.stage, by_trial, *conditions)
+        workload = self._workload_of(target)
+        entrants = tuple(self._entrant(target, trial, step.stage) for trial in step.trials)
+        warm_up = functools.partial(family.baseline.warm_up, workload)
+        return TimingJob(workload, step.stage, entrants, *conditions, warm_up)
+
+    def _routed(self, target: Target) -> tuple[str, Params]:
+        return registry.routed(target, self._session.discoveries.get(target.id))
+
+    def _workload_of(self, target: Target) -> Workload:
+        return registry.workload(*self._routed(target))
 
     def _entrant(self, target: Target, trial: Trial, stage: Stage) -> Entrant:
-        provider = registry.provider(target.family, trial.provider)
+        provider = registry.provider(self._routed(target)[0], trial.provider)
         bind = functools.partial(
-            provider.bind, _workload_of(target), trial.params, self._environment
+            provider.bind, self._workload_of(target), trial.params, self._environment
         )
         spent = 0 if stage in trial.disturbed else trial.executions
         return Entrant(trial.id, bind, trial.bundle, trial.metrics.get("time_us"), spent)
 
     def _trial_is_compiled(self, target: Target, trial: Trial) -> bool:
+        if self.family_of(target).stopwatch:
+            return True
         if trial.id not in self._binaries:
-            provider = registry.provider(target.family, trial.provider)
-            needed = provider.binaries(_workload_of(target), trial.params, self._environment)
+            provider = registry.provider(self._routed(target)[0], trial.provider)
+            needed = provider.binaries(self._workload_of(target), trial.params, self._environment)
             self._binaries[trial.id] = needed
             self._pool.request(needed)
             self.need_compiling |= bool(needed)
@@ -132,6 +129,8 @@ class Candidates:
 
     def _search(self, target: Target) -> TargetSearch:
         if target.id not in self._searches:
-            spaces = registry.spaces(target.family, target.spec, self._environment)
+            found = self._session.discoveries.get(target.id)
+            spaces = {n: Space.of_list(p) for n, p in (found.listed if found else {}).items() if p}
+            spaces |= registry.spaces(*self._routed(target), self._environment)
             self._searches[target.id] = TargetSearch(self._session, target, spaces)
         return self._searches[target.id]

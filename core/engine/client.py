@@ -19,6 +19,7 @@ from rocmtune.core.engine.commands import (
     StoreCommand,
 )
 from rocmtune.core.errors import InputError, RocmtuneError
+from rocmtune.core.hardware import stacks
 from rocmtune.core.measure.child import python_command, python_environment
 from rocmtune.core.session import database, lock, places, points, ranking, store
 from rocmtune.core.session.lock import WriterLock
@@ -121,7 +122,7 @@ def _spawn_engine(folder: Path, request: Extend) -> str | None:
         engine = subprocess.Popen(
             [*python_command("rocmtune.core.engine"), str(folder.resolve())],
             cwd="/",
-            env=python_environment(),
+            env=stacks.with_absolute_paths(python_environment()),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,

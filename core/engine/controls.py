@@ -205,7 +205,7 @@ def _check_trial(session: Session, trial: Trial, verb: Verb) -> None:
         cause = "gave a wrong result" if trial.failure_kind == "wrong" else "failed"
         detail = first_line(trial.failure)
         raise InputError(f"trial {trial.id} cannot be pinned: it {cause} ({detail})")
-    if verb == "pin" and trial.origin == "imported":
+    if verb == "pin" and trial.origin == "imported" and session.server_target:
         raise InputError(f"trial {trial.id} cannot be pinned: it was imported, and has no command")
     if verb == "unprune" and not trial.pruned and session.is_pruned(trial):
         raise InputError(f"trial {trial.id} is pruned by a rule; lift the rule, or pin the trial")

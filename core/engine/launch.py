@@ -11,8 +11,10 @@ from rocmtune.core.engine.commands import Extend, Import
 from rocmtune.core.engine.servers import starting
 from rocmtune.core.engine.servers.starting import ServerWork
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.inputs import InputOptions
+from rocmtune.core.formats.inputs import InputOptions, is_tunableop_file
+from rocmtune.core.hardware import stacks
 from rocmtune.core.kernels import registry
+from rocmtune.core.kernels.stacks.discovery import is_the_stacks
 from rocmtune.core.profiles.analysis import TraceOptions
 from rocmtune.core.profiles.work import read_work
 from rocmtune.core.serving.bench_results import read_sweeps
@@ -20,7 +22,7 @@ from rocmtune.core.serving.run_file import Tables
 from rocmtune.core.session import database, places, store
 from rocmtune.core.session.lock import WriterLock
 from rocmtune.core.session.records import Record, Run, Target
-from rocmtune.core.session.settings import TIMING_CONDITIONS, Settings
+from rocmtune.core.session.settings import BUILT_IN_STACK, TIMING_CONDITIONS, Settings
 
 _LOCK_WAIT_S = 10
 
@@ -74,9 +76,16 @@ def launch(request: TuneRequest) -> Launched:
         )
 
     settings = Settings().overridden(overrides)
-    found = read_work(request.inputs, request.input_options, request.trace_options)
+    stack = likely_stack(settings)
+    is_new = not (request.session and database.is_session(request.session))
+    is_open = stack == BUILT_IN_STACK and settings.stack == "auto" and settings.device != "cpu"
+    if is_open and is_new and any(map(is_tunableop_file, request.inputs)):
+        stack = overrides["stack"] = "torch"
+    found = read_work(
+        request.inputs, options_for(request.input_options, settings), request.trace_options
+    )
     if found.profile is None:
-        _require_a_tunable_target(found.targets)
+        _require_a_tunable_target(found.targets, stack)
     folder = request.session or places.default_session_folder(
         Path(request.inputs[0]).stem,
         [
@@ -84,11 +93,24 @@ def launch(request: TuneRequest) -> Launched:
             found.profile and found.profile.total_us,
             settings.device == "cpu",
             [getattr(settings, name) for name in TIMING_CONDITIONS],
+            *([] if stack == BUILT_IN_STACK else [stack]),
         ],
     )
     names = [store.storable(Path(name).name or name) for name in request.inputs]
     _create(folder, [_new_run(names, settings), *found.targets, *filter(None, [found.profile])])
     return _start(folder, Extend(names, found.targets, overrides, found.profile), found.notes)
+
+
+def likely_stack(settings: Settings) -> str:
+    """The engine settles it, once it has seen the device."""
+    if settings.stack != "auto":
+        return settings.stack
+    return BUILT_IN_STACK if settings.device == "cpu" else stacks.detect()
+
+
+def options_for(options: InputOptions, settings: Settings) -> InputOptions:
+    is_serving = likely_stack(settings) in stacks.SERVING_STACKS
+    return replace(options, with_experts=is_serving, device=settings.device)
 
 
 def import_results(paths: Sequence[Path], folder: Path, gpus: int) -> str:
@@ -125,9 +147,11 @@ def _start(folder: Path, request: Extend, notes: list[str]) -> Launched:
     return Launched(folder, notes, events[-1].id + 1 if events else 0)
 
 
-def _require_a_tunable_target(targets: Sequence[Target]) -> None:
+def _require_a_tunable_target(targets: Sequence[Target], stack: str) -> None:
     refusals = []
     for target in targets:
+        if is_the_stacks(target.family, stack):
+            return
         try:
             registry.workload(target.family, target.spec)
             return

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol, cast
 
-from rocmtune.core.engine import controls, resuming
+from rocmtune.core.engine import controls, discovering, resuming
 from rocmtune.core.engine.channel import Listener
 from rocmtune.core.engine.commands import Command, Extend, Reply, Stop
 from rocmtune.core.engine.executor import LocalExecutor, start_worker
 from rocmtune.core.engine.notifying import Notifier
 from rocmtune.core.engine.watching import Watcher
 from rocmtune.core.errors import InputError, RocmtuneError, error_for
-from rocmtune.core.hardware import host
+from rocmtune.core.hardware import host, stacks
 from rocmtune.core.kernels import registry
 from rocmtune.core.measure.child import Child, Died, Ending, Raised, describe_exception
 from rocmtune.core.measure.jobs import InspectHostJob, InspectJob
@@ -22,7 +22,7 @@ from rocmtune.core.serving.reports import outcome_text
 from rocmtune.core.session import places, ranking
 from rocmtune.core.session.records import Environment
 from rocmtune.core.session.store import Writer
-from rocmtune.core.session.summary import hardware_text, summarise
+from rocmtune.core.session.summary import hardware_text, stack_text, summarise
 
 _TICK_S = 0.1
 _SAVE_CLOCK_EVERY_S = 1.0
@@ -148,7 +148,11 @@ class Engine:
             found = host.environment() if environment.kind == "cpu" else environment
             environment, warnings = replace(found, toolchain={}), []
         else:
-            environment = replace(environment, providers=registry.revisions())
+            environment, about_the_stack = stacks.settled(
+                replace(environment, providers=registry.revisions()),
+                resuming.stack_for(self._session, self._settings),
+            )
+            warnings += about_the_stack
         resuming.check_environment(self._session, environment)
 
         with self._writer.transaction():
@@ -157,9 +161,11 @@ class Engine:
                 resuming.extend(self._writer, request)
             self._early_requests = None
             resuming.requeue_interrupted_work(self._writer)
+            warnings += discovering.unloadable_work(self._session, environment.stack)
             toolchain = ", ".join(f"{k} {v}" for k, v in environment.toolchain.items())
             self._writer.log(
-                f"tuning on {hardware_text(environment)}" + f" ({toolchain})" * bool(toolchain)
+                f"tuning on {hardware_text(environment)}{stack_text(environment)}"
+                + f" ({toolchain})" * bool(toolchain)
             )
             for warning in filter(None, [*warnings, places.storage_warning(self._session.folder)]):
                 self._writer.log(warning, "warning")
@@ -195,6 +201,11 @@ class Engine:
                 f"the session is running with --device {self._settings.device}; "
                 "stop it before choosing another"
             )
+        environment, stack = self._session.run.environment, request.overrides.get("stack", "auto")
+        if stack not in ("auto", self._settings.stack, environment and environment.stack):
+            raise InputError(
+                "the session is running for another --stack; give --session a new folder"
+            )
         overrides = {name: value for name, value in request.overrides.items() if name != "device"}
         resuming.settings_with(self._session, overrides)
         resuming.check_targets(self._session, request, is_running=True)
@@ -228,10 +239,14 @@ class Engine:
             run.ending = "finished"
             targets = self._session.targets.values()
             if cut := sum(target.search_ended_by == "time" for target in targets):
-                skipped = summary.target_states.get("skipped", 0)
+                skipped = sum(t.search_ended_by == "time" and t.state == "skipped" for t in targets)
                 self._writer.log(
                     f"time ended the search of {cut} target(s), {skipped} of them before it began; "
                     "only a larger --time goes further",
                     "warning" if skipped else "info",
+                )
+            if tuned := sum(found.is_tuned for found in self._session.discoveries.values()):
+                self._writer.log(
+                    f"{tuned} target(s) are in the stack's tables already; --retune tunes them too"
                 )
             self._writer.log(f"finished: {summary.verdict_text()}")

@@ -18,6 +18,10 @@ class Step:
     repeat: int = 0
 
 
+DISCOVERY = Step("coarse", ())
+"""Comes before any trial, where the stack must say what the candidates are."""
+
+
 @dataclass(frozen=True)
 class Plan:
     state: TargetState

@@ -116,7 +116,7 @@ class Recorder:
         self, trial: Trial, step: Step, devices: Devices, report: Report
     ) -> Measurement:
         self.suspects.discard(trial.id)
-        trial.state = "complete"
+        trial.state, trial.origin = "complete", "measured"
         trial.results[step.stage] = report.metrics
         if step.stage in trial.disturbed:
             # A retake comes on top of the lifetime budget.

@@ -17,6 +17,17 @@ def _has_timings(session: Session) -> bool:
     return any(trial.results for trial in session.trials.values())
 
 
+def _is_bound_to_its_setup(session: Session) -> bool:
+    return _has_timings(session) or bool(session.discoveries)
+
+
+def stack_for(session: Session, settings: Settings) -> str:
+    """Installing another stack does not change the one that a session began with."""
+    recorded = session.run.environment
+    is_kept = recorded and settings.stack == "auto" and _is_bound_to_its_setup(session)
+    return recorded.stack if recorded and is_kept else settings.stack
+
+
 def settings_with(session: Session, overrides: Mapping[str, object]) -> Settings:
     settings = session.settings.overridden(overrides)
     for name in TIMING_CONDITIONS:
@@ -28,7 +39,7 @@ def settings_with(session: Session, overrides: Mapping[str, object]) -> Settings
 
 def check_environment(session: Session, now: Environment) -> None:
     recorded = session.run.environment
-    if recorded and _has_timings(session) and (differences := recorded.differences(now)):
+    if recorded and _is_bound_to_its_setup(session) and (differences := recorded.differences(now)):
         raise InputError(
             f"{session.folder} was recorded on other hardware or software "
             f"({'; '.join(differences)}), {_ADVICE}"
@@ -74,7 +85,7 @@ def extend(writer: Writer, request: Extend) -> None:
     known = {target.key for target in session.targets.values()}
     added = [t for t in request.targets if t.key not in known and not t.server]
     server = session.server_target
-    bounds = ["time_s", "patience", "strategy"] if server else ["time_s", "saturation"]
+    bounds = ["time_s", "patience", "strategy"] if server else ["time_s", "saturation", "retune"]
     with writer.transaction():
         if any(getattr(settings, name) != getattr(run.settings, name) for name in bounds):
             _reopen_searches(writer)

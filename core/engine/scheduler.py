@@ -11,16 +11,16 @@ from dataclasses import dataclass, replace
 
 from rocmtune.core.engine import planner, queue_order
 from rocmtune.core.engine.candidates import Candidates
+from rocmtune.core.engine.discovering import Discoveries
 from rocmtune.core.engine.disturbances import Disturbances
 from rocmtune.core.engine.executor import Devices, Lease, LocalExecutor
 from rocmtune.core.engine.planner import Plan, Step
 from rocmtune.core.engine.recorder import Recorder
 from rocmtune.core.engine.time_budget import TimeBudget
 from rocmtune.core.errors import InputError
-from rocmtune.core.kernels.custom import timed_command
 from rocmtune.core.measure.child import Child, Done
 from rocmtune.core.measure.compile_pool import CompilePool
-from rocmtune.core.measure.jobs import JobResult
+from rocmtune.core.measure.jobs import Job, JobResult
 from rocmtune.core.session.records import Device, Environment, Target
 from rocmtune.core.session.store import Writer
 
@@ -48,6 +48,7 @@ class Scheduler:
         self._pool = CompilePool(session.settings, len(executor.devices))
         self._recorder = Recorder(writer)
         self._candidates = Candidates(writer, environment, self._pool, self._recorder)
+        self._discoveries = Discoveries(writer, environment, self._recorder)
         self._time = TimeBudget(session, len(executor.devices))
         self._running: dict[Lease, _Running] = {}
         self._homes: dict[int, Devices] = {}
@@ -141,11 +142,14 @@ class Scheduler:
             if isinstance(result, JobResult) and result.wall_s_per_sample:
                 self._time.note_sample_cost(target, result.wall_s_per_sample)
             with self._writer.transaction():
+                if running.step is planner.DISCOVERY:
+                    self._discoveries.record(target, ending)
+                    ending = Done(None)
                 taken = self._recorder.record(target, running.step, lease.devices, ending)
                 queue_order.reassess(self._session, target)
                 self._writer.save(target)
-                # A command's own process cannot be told from a stranger's.
-                is_watched = target.family != timed_command.FAMILY
+                # A stopwatch may start processes, which cannot be told from a stranger's.
+                is_watched = taken and not self._candidates.family_of(target).stopwatch
                 self._disturbances.note_end(lease.devices, taken if is_watched else [])
             self._unfinished = queue_order.in_order(self._session, self._unfinished)
 
@@ -186,8 +190,12 @@ class Scheduler:
                     f"it needs {target.device_count} devices, and the session has "
                     f"{len(self._executor.devices)}"
                 )
+            if not target.search_ended_by:
+                self._discoveries.close_if_nothing_to_tune(target)
             if not target.search_ended_by and not target.paused:
                 self._end_search_if_due(target)
+            if self._discoveries.is_due(target):
+                return Plan("held") if target.paused else Plan("queued", (planner.DISCOVERY,))
             self._candidates.add_baseline(target)
             plan = planner.plan(
                 self._session,
@@ -244,7 +252,11 @@ class Scheduler:
         settings = self._session.settings
         if self._time.is_hurried(target):
             settings = settings.model_copy(update={"confirm_samples": 1})
-        job = self._candidates.job_for(target, step, lease.devices, settings)
+        job: Job
+        if step is planner.DISCOVERY:
+            job = self._discoveries.job_for(target, lease.devices[0])
+        else:
+            job = self._candidates.job_for(target, step, lease.devices, settings)
         self._executor.submit(lease, job, settings)
         self._running[lease] = _Running(target, step)
         self._disturbances.note_start(lease.devices)

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.csv_table import Row, as_csv
-from rocmtune.core.formats.files import write_atomically
 from rocmtune.core.hardware import roofline
 from rocmtune.core.session import database, lock, points, ranking, store
 from rocmtune.core.session.ranking import Standing
@@ -24,6 +23,7 @@ _COLUMNS = (
     *_SHAPE_COLUMNS,
     *("failure_kind", "failure", "origin", "cache", "device_kind", "device", "arch"),
     *("compute_units", "xcds", "toolchain", "kernel_revisions", "source", "format_version"),
+    *("stack", "consumer"),
 )
 
 
@@ -99,11 +99,6 @@ FORMATS: dict[str, Callable[[Session], str]] = {
 }
 
 
-def export(session: Session, format_name: str, path: Path) -> None:
-    refuse_to_overwrite(session, path)
-    write_atomically(path, FORMATS[format_name](session))
-
-
 def refuse_to_overwrite(session: Session, path: Path) -> None:
     resolved = path.resolve()
     if database.is_session(resolved.parent) and resolved.name.startswith(
@@ -138,9 +133,11 @@ def _row(session: Session, standing: Standing, trial: Trial | None, judged: Tria
         "cache": session.settings.cache,
         "source": target.source,
         "format_version": FORMAT_VERSION,
+        "consumer": session.consumer_of(target),
     }
     if environment := session.run.environment:
         row |= {
+            "stack": environment.stack,
             "device_kind": environment.kind,
             "device": environment.name,
             "arch": environment.arch,

@@ -7,6 +7,9 @@ from rocmtune.core.session.store import storable
 
 LARGEST_DIMENSION = 2**31 - 1
 BLOCK_SCALES = "block scales"
+# As AITER's bf16 table names them.
+TENSOR_SCALES = "scaleAB"
+PRESHUFFLED = "bpreshuffle"
 ELEMENT_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1, "fp4": 0.5, "int4": 0.5}
 
 _DTYPE_SPELLINGS = {

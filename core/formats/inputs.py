@@ -1,5 +1,6 @@
 """Detects what kind of input each argument is, and gathers the distinct targets."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -7,11 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats import kernel_names, model_config
+from rocmtune.core.formats import kernel_names, model_config, tunableop
+from rocmtune.core.formats.aiter import moe_list
 from rocmtune.core.formats.files import read_text
 from rocmtune.core.formats.gemm_shape import BLOCK_SCALES, GemmShape
 from rocmtune.core.formats.model_config import ModelConfig
-from rocmtune.core.formats.model_layers import linear_layers
+from rocmtune.core.formats.model_layers import expert_layer, linear_layers
 from rocmtune.core.formats.shape_list import read_shape_list
 from rocmtune.core.session import database, store
 from rocmtune.core.session.records import Target
@@ -28,6 +30,10 @@ class InputOptions:
     tokens: tuple[int, ...] = ()
     dtype: str | None = None
     """Replaces every shape's own type, and makes it a plain GEMM."""
+    with_experts: bool = False
+    """A model also gives its MoE layers, which only a serving stack has a kernel of its own for."""
+    device: str = "auto"
+    """Where a function is compiled to find its kernels."""
 
 
 @dataclass(frozen=True)
@@ -59,17 +65,26 @@ def _targets_in(name: str, options: InputOptions, notes: list[str]) -> Iterator[
     if kernel_names.is_kernel_name(name) and not os.path.lexists(name):
         yield from kernel_names.targets_named(name, options.dtype)
         return
-    for source, shape in _shapes_in(name, options, notes):
-        plain = replace(shape, dtype=options.dtype, variant="") if options.dtype else shape
-        yield plain.target(source)
+    for target in _listed_in(name, options, notes):
+        if options.dtype:
+            plain = {n: v for n, v in target.spec.items() if n not in ("variant", "aiter_key")}
+            target = kernel_names.target_of(
+                target.family, plain | {"dtype": options.dtype}, target.source
+            )
+        yield target
 
 
-def _shapes_in(
-    name: str, options: InputOptions, notes: list[str]
-) -> Iterator[tuple[str, GemmShape]]:
+def is_tunableop_file(name: str) -> bool:
+    with contextlib.suppress(InputError):
+        is_csv = name.lower().endswith(".csv") and os.path.isfile(name)  # noqa: PTH113
+        return is_csv and tunableop.is_tunableop_file(read_text(Path(name)))
+    return False
+
+
+def _listed_in(name: str, options: InputOptions, notes: list[str]) -> Iterator[Target]:
     path = Path(name)
     if _is_model_id(name):
-        yield from _model_shapes(model_config.fetch(name), name, options)
+        yield from _model_targets(model_config.fetch(name), name, options)
         return
     if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on odd names
         if not (path / model_config.FILE_NAME).exists():
@@ -80,12 +95,18 @@ def _shapes_in(
     text = read_text(path)
     if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
         label = path.resolve().parent.name if path.name == model_config.FILE_NAME else path.name
-        yield from _model_shapes(ModelConfig(str(path), text), label, options)
+        yield from _model_targets(ModelConfig(str(path), text), label, options)
         return
     if options.tp or options.tokens:
         notes.append(f"{path}: --tp and --tokens apply to models, not to a list of shapes")
-    for line, shape in read_shape_list(path, text, notes):
-        yield f"{path.name}, line {line}", shape
+    if moe_list.is_moe_list(text):
+        yield from moe_list.read_moe_list(path)
+        return
+    is_recorded = tunableop.is_tunableop_file(text)
+    for line, shape in (
+        tunableop.read_shapes(path) if is_recorded else read_shape_list(path, text, notes)
+    ):
+        yield shape.target(f"{path.name}, line {line}")
 
 
 def _is_model_id(name: str) -> bool:
@@ -104,9 +125,7 @@ def read_model(name: str) -> ModelConfig:
     return ModelConfig(str(path), read_text(path))
 
 
-def _model_shapes(
-    config: ModelConfig, label: str, options: InputOptions
-) -> Iterator[tuple[str, GemmShape]]:
+def _model_targets(config: ModelConfig, label: str, options: InputOptions) -> Iterator[Target]:
     for layer in linear_layers(config, options.tp or 1):
         if layer.n < 1 or layer.k < 1:
             raise InputError(f"{config.label}: its sizes leave {layer.name} empty")
@@ -114,4 +133,8 @@ def _model_shapes(
             shape = GemmShape(tokens, layer.n, layer.k, layer.dtype, layer.bias)
             if layer.dtype == "fp8" and config.has_block_scales:
                 shape = replace(shape, variant=BLOCK_SCALES)
-            yield f"{label} {layer.name}", shape
+            yield shape.target(f"{label} {layer.name}")
+    if options.with_experts and (spec := expert_layer(config, options.tp or 1)):
+        for tokens in options.tokens or DEFAULT_TOKENS:
+            source = store.storable(f"{label} experts")
+            yield kernel_names.target_of("moe", {"M": tokens, **spec}, source)

@@ -6,7 +6,14 @@ from collections.abc import Iterator
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.display import parse_counts
-from rocmtune.core.formats.gemm_shape import ELEMENT_BYTES, GemmShape, dtype_named, experts_touched
+from rocmtune.core.formats.gemm_shape import (
+    BLOCK_SCALES,
+    ELEMENT_BYTES,
+    TENSOR_SCALES,
+    GemmShape,
+    dtype_named,
+    experts_touched,
+)
 from rocmtune.core.formats.shape_list import BOOLEANS
 from rocmtune.core.session.records import Cost, Params, Target, Value
 
@@ -16,7 +23,9 @@ SIZES = {
     "rms_norm": ("M", "N"),
     "softmax": ("M", "N"),
     "moe": ("M", "N", "K", "E", "topk"),
+    "attention": ("B", "H", "HKV", "M", "N", "K"),
 }
+_SCALES = {"row": "", "tensor": TENSOR_SCALES, "block": BLOCK_SCALES}
 _NAME = re.compile(r"(\w+):(\w+=.*)")
 
 
@@ -34,13 +43,22 @@ def targets_named(text: str, dtype: str | None = None) -> Iterator[Target]:
     except InputError as error:
         raise InputError(f"{text}: {error}") from None
     for values in itertools.product(*choices.values()):
-        yield target_of(family, dict(zip(choices, values, strict=True)), text)
+        spec = dict(zip(choices, values, strict=True))
+        if (variant := spec.pop("scales", "")) and spec["dtype"] == "fp8":
+            spec["variant"] = variant
+        elif variant and not dtype:
+            raise InputError(f"{text}: only dtype=fp8 has a choice of scales")
+        yield target_of(family, spec, text)
 
 
 def _choices(family: str, text: str) -> dict[str, list[Value]]:
     choices: dict[str, list[Value]] = {name: [] for name in SIZES[family]} | {"dtype": ["bf16"]}
     if family.endswith("gemm"):
         choices["bias"] = [False]
+    if family in ("gemm", "moe"):
+        choices["scales"] = [""]
+    if family == "attention":
+        choices["causal"] = [False]
     known = {name.lower(): name for name in choices}
     seen: set[str] = set()
     for part in re.split(r",(?=\w+=)", text):
@@ -61,9 +79,13 @@ def _choices(family: str, text: str) -> dict[str, list[Value]]:
 
 
 def _word(name: str, text: str) -> Value:
+    if name == "scales":
+        if text.lower() not in _SCALES:
+            raise InputError(f"scales is {text!r}; write {', '.join(_SCALES)}")
+        return _SCALES[text.lower()]
     value = dtype_named(text) if name == "dtype" else BOOLEANS.get(text.lower())
     if value is None:
-        wanted = "bf16, fp16, fp8 or int8" if name == "dtype" else "true or false"
+        wanted = "bf16, fp16, fp8, int8 or fp4" if name == "dtype" else "true or false"
         raise InputError(f"{name} is {text!r}; write {wanted}")
     return value
 
@@ -79,7 +101,14 @@ def target_of(family: str, spec: Params, source: str) -> Target:
         name += f"x{k} {top_k}/{experts}"
         elements = 2 * m * k + 3 * n * k * experts_touched(experts, top_k, m)
         cost = Cost(6.0 * m * top_k * n * k, elements * element_bytes, dtype)
+    elif family == "attention":
+        batch, heads, kv_heads, k = (sizes[size] for size in ("B", "H", "HKV", "K"))
+        name = f"{family} {batch}x{m}x{n}x{k} {heads}/{kv_heads}{' causal' * bool(spec['causal'])}"
+        pairs = m * n - (m * (m - 1) / 2 if spec["causal"] and m <= n else 0)
+        elements = 2 * batch * (heads * m + kv_heads * n) * k
+        cost = Cost(4.0 * batch * heads * pairs * k, elements * element_bytes, dtype)
     else:
         elements = (4 * m + 1) * n if family == "rms_norm" else 2 * m * n
         cost = Cost(5.0 * m * n, elements * element_bytes, "fp32")
-    return Target(family=family, spec=spec, name=f"{name} {dtype}", source=source, cost=cost)
+    name = f"{name} {dtype} {spec.get('variant', '')}".strip()
+    return Target(family=family, spec=spec, name=name, source=source, cost=cost)

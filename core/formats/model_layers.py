@@ -1,13 +1,15 @@
 """The linear layers that one tensor-parallel rank runs, fused and sharded as vLLM does.
 
-Routed experts are left out: they run in a fused MoE kernel, not as GEMMs.
+Routed experts are apart: they run in a fused MoE kernel, not as GEMMs.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from rocmtune.core.formats.gemm_shape import BLOCK_SCALES
 from rocmtune.core.formats.model_config import ModelConfig
+from rocmtune.core.session.records import Params
 
 _VOCABULARY_PADDING = 64
 _HYBRID_TYPES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
@@ -71,6 +73,21 @@ def linear_layers(config: ModelConfig, tp: int) -> list[Linear]:
     return list(_Rank(config, tp).layers())
 
 
+def expert_layer(config: ModelConfig, tp: int) -> Params | None:
+    """The spec of a `moe` target, less its tokens, without expert parallelism."""
+    if LayerCounts.of(config).with_experts < 1:
+        return None
+    spec: Params = {
+        "N": _Rank(config, tp).shard("moe_intermediate_size", "intermediate_size"),
+        "K": config.size("hidden_size"),
+        "E": config.experts,
+        "topk": config.size("num_experts_per_tok", "experts_per_token"),
+        "dtype": config.dtype_of("mlp.experts.0.up_proj"),
+    }
+    has_blocks = spec["dtype"] == "fp8" and config.has_block_scales
+    return spec | {"variant": BLOCK_SCALES} if has_blocks else spec
+
+
 class _Rank:
     def __init__(self, config: ModelConfig, tp: int) -> None:
         self._config = config
@@ -93,7 +110,7 @@ class _Rank:
     def _linear(self, name: str, module: str, n: int, k: int, bias: object = False) -> Linear:
         return Linear(name, n, k, self._config.dtype_of(module), bool(bias))
 
-    def _shard(self, *names: str, times: int = 1) -> int:
+    def shard(self, *names: str, times: int = 1) -> int:
         size = self._config.size(*names) * times
         if size % self._tp:
             raise self._config.error(
@@ -103,11 +120,11 @@ class _Rank:
 
     def _attention(self) -> Iterator[Linear]:
         config, kind = self._config, self._config.model_type
-        heads = self._shard("num_attention_heads")
+        heads = self.shard("num_attention_heads")
         head_dim = config.head_dim
         kv_names = "num_key_value_heads", "num_attention_heads"
         # With fewer KV heads than ranks, each rank holds a copy of one.
-        kv_heads = 1 if self._tp % config.size(*kv_names) == 0 else self._shard(*kv_names)
+        kv_heads = 1 if self._tp % config.size(*kv_names) == 0 else self.shard(*kv_names)
         has_output_gate = kind in _HYBRID_TYPES and config.get("attn_output_gate") is not False
         bias = config.get("attention_bias") or kind == "gpt_oss"
         n = (heads * (1 + has_output_gate) + 2 * kv_heads) * head_dim
@@ -118,7 +135,7 @@ class _Rank:
 
     def _latent_attention(self) -> Iterator[Linear]:
         config, hidden = self._config, self._hidden
-        heads = self._shard("num_attention_heads")
+        heads = self.shard("num_attention_heads")
         kv_rank, q_rank = config.size("kv_lora_rank"), config.optional("q_lora_rank")
         rope, nope = config.size("qk_rope_head_dim"), config.size("qk_nope_head_dim")
         value = config.size("v_head_dim")
@@ -136,15 +153,15 @@ class _Rank:
 
     def _linear_attention(self) -> Iterator[Linear]:
         config, hidden = self._config, self._hidden
-        value_heads = self._shard("linear_num_value_heads")
-        keys = self._shard("linear_num_key_heads") * config.size("linear_key_head_dim")
+        value_heads = self.shard("linear_num_value_heads")
+        keys = self.shard("linear_num_key_heads") * config.size("linear_key_head_dim")
         values = value_heads * config.size("linear_value_head_dim")
         yield self._linear("in_proj_qkvz", "linear_attn.in_proj_qkv", 2 * (keys + values), hidden)
         yield self._linear("in_proj_ba", "linear_attn.in_proj_a", 2 * value_heads, hidden)
         yield self._linear("out_proj", "linear_attn.out_proj", hidden, values)
 
     def _dense_mlp(self) -> Iterator[Linear]:
-        return self._gated_mlp("mlp", self._shard("intermediate_size"))
+        return self._gated_mlp("mlp", self.shard("intermediate_size"))
 
     def _beside_the_experts(self) -> Iterator[Linear]:
         config = self._config
@@ -153,10 +170,10 @@ class _Rank:
             has_bias = config.model_type == "gpt_oss"
             yield self._linear("router", "mlp.gate", config.experts, self._hidden, has_bias)
         if shared := config.optional("n_shared_experts"):
-            width = self._shard("moe_intermediate_size", times=shared)
+            width = self.shard("moe_intermediate_size", times=shared)
             yield from self._gated_mlp("mlp.shared_experts", width)
         elif config.optional("shared_expert_intermediate_size"):
-            width = self._shard("shared_expert_intermediate_size")
+            width = self.shard("shared_expert_intermediate_size")
             yield from self._gated_mlp("mlp.shared_expert", width)
             yield self._linear("shared_expert_gate", "mlp.shared_expert_gate", 1, self._hidden)
 

@@ -8,7 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.gemm_shape import BLOCK_SCALES, LARGEST_DIMENSION, GemmShape, dtype_named
+from rocmtune.core.formats.gemm_shape import (
+    BLOCK_SCALES,
+    LARGEST_DIMENSION,
+    PRESHUFFLED,
+    TENSOR_SCALES,
+    GemmShape,
+    dtype_named,
+)
 
 _DELIMITERS = (",", ";", "\t", "|", " ")
 BOOLEANS = {
@@ -139,7 +146,7 @@ def _parse_bare_row(line: str, *, may_be_title: bool) -> GemmShape | None:
     if len(named) == 2:
         raise _BadRowError(f"the header has no {({'m', 'n', 'k'} - named).pop().upper()} column")
     if "model_dim" in cells:
-        raise _BadRowError("this is a fused-MoE table, and only GEMM tables can be read")
+        raise _BadRowError("this is a fused-MoE table's header, which also needs a token column")
     numbers = sum(bool(re.fullmatch(r"[-+]?\d[\d\W_Ee]*", cell)) for cell in cells)
     if may_be_title and (numbers < 2 or 2 * numbers <= len(cells)):
         return None
@@ -166,7 +173,7 @@ def _parse_row(cells: list[str], header: _Header, file_name: str) -> GemmShape |
     m, n, k = (_dimension(name, row[name.lower()]) for name in "MNK")
 
     dtype = _dtype(row, "q_dtype_w") or _dtype(row, "dtype") or _implied_dtype(row, file_name)
-    variants = [name for name in ("scaleAB", "bpreshuffle") if _boolean(row, name)]
+    variants = [name for name in (TENSOR_SCALES, PRESHUFFLED) if _boolean(row, name)]
     if dtype == "fp8" and "blockscale" in f"{row.get('kernelname')} {file_name}".lower():
         variants.append(BLOCK_SCALES)
     out_dtype = _dtype(row, "outdtype")

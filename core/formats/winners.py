@@ -13,8 +13,9 @@ from rocmtune.core.formats.files import read_text
 from rocmtune.core.formats.kernel_names import SIZES
 from rocmtune.core.session import database, store
 from rocmtune.core.session.records import Params
+from rocmtune.core.session.state import API_CONSUMER
 
-_NOT_OF_EVERY_FAMILY = ("M", "N", "K", "B", "E", "topk", "bias")
+_NOT_OF_EVERY_FAMILY = ("M", "N", "K", "B", "E", "topk", "H", "HKV", "bias", "causal", "consumer")
 
 
 class Winner(BaseModel):
@@ -26,7 +27,11 @@ class Winner(BaseModel):
     B: int | None = None
     E: int | None = None
     topk: int | None = None
+    H: int | None = None
+    HKV: int | None = None
     dtype: str
+    causal: bool = False
+    consumer: str = API_CONSUMER
     bias: bool = False
     definition: str = ""
     shape: str = ""
@@ -51,11 +56,13 @@ class Winner(BaseModel):
     @property
     def sizes(self) -> Params:
         """Its target's spec."""
-        return self.model_dump(include={*SIZES.get(self.family, ()), "dtype", "bias"})
+        return self.model_dump(include={*SIZES.get(self.family, ()), "dtype", "bias", "causal"})
 
     @property
     def replaces_baseline(self) -> bool:
-        return not self.is_baseline and (self.pinned or self.verdict == "faster")
+        """Through the Python API. A stack's winners are for that stack to load."""
+        is_chosen = not self.is_baseline and (self.pinned or self.verdict == "faster")
+        return is_chosen and self.consumer == API_CONSUMER
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ class CheckWinnersJob:
         import torch
 
         from rocmtune.core.kernels.tuned_kernels import TunedKernels
+        from rocmtune.core.kernels.winners import Winners
         from rocmtune.core.measure.accuracy import Reference
 
         # Or torch's own kernel would run in the winner's place, and pass.
@@ -36,7 +37,7 @@ class CheckWinnersJob:
         if device != "cpu":
             torch.cuda.set_device(device)
         rows, found = read_winners(self.export), dict[int, float | str]()
-        kernels = TunedKernels(rows)
+        kernels = TunedKernels(Winners(rows))
         for winner in (row.winner for row in rows if row.winner.replaces_baseline):
             heartbeat()
             workload = registry.workload(winner.family, winner.sizes)
@@ -45,7 +46,7 @@ class CheckWinnersJob:
                 name = "scaled_linear" if winner.dtype in ("fp8", "int8") else "linear"
             try:
                 inputs = workload.make_inputs(torch.Generator(device).manual_seed(winner.trial))
-                result = getattr(kernels, name)(*inputs)
+                result = getattr(kernels, name)(*inputs, *[True] * winner.causal)
                 out = torch.stack(result) if isinstance(result, tuple) else result
                 tolerance = self.tolerance_eps * torch.finfo(workload.output_dtype).eps
                 found[winner.trial] = Reference(workload.reference(inputs)).check(out, tolerance)

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.measure import triton_binary
 from rocmtune.core.measure.contracts import Binary, Kernel, Workload
+from rocmtune.core.measure.reported_times import Stopwatch
 from rocmtune.core.session.records import Environment, Params
 
 W = TypeVar("W", bound=Workload)
@@ -28,6 +29,10 @@ class Provider(ABC, Generic[W]):
         """What to compile before the candidate runs."""
         return []
 
+    def warm_up(self, workload: W) -> None:
+        """Of a baseline: what a new worker must import or compile first, however long it takes."""
+        return
+
     @abstractmethod
     def bind(self, workload: W, params: Params, environment: Environment) -> Kernel: ...
 
@@ -40,14 +45,26 @@ class TritonProvider(Provider[W]):
         self._load = load
 
 
+class ListedProvider(Provider[W]):
+    """Its candidates are those that the target's discovery listed."""
+
+    revision = 1
+
+    def space(self, workload: W, environment: Environment) -> None:
+        return None
+
+
 @dataclass
 class Family:
     name: str
-    workload: Callable[[Params], Workload]
-    """Builds the workload of a target's spec; raises InputError for one that it cannot tune."""
+    workload: Callable[[Params], Workload] | None
+    """Builds the workload of a target's spec; raises InputError for one that it cannot tune.
+    None where a library's own tuner gives the trials, and a stopwatch times them."""
     baseline: Provider[Any]
     """What runs today. Its candidate has no parameters."""
     providers: list[Provider[Any]] = field(default_factory=list)
+    stopwatch: Callable[[Params], Stopwatch] | None = None
+    """From a target's spec, where something other than our timer takes the samples."""
 
     @property
     def all_providers(self) -> dict[str, Provider[Any]]:

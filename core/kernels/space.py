@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from rocmtune.core.session.records import Params, Value
+from rocmtune.core.session.records import Params, Value, canonical
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,14 @@ class Space:
     is_valid: Callable[[Params], bool] = lambda params: True
     starting_points: Sequence[Params] = ()
     """Good guesses, which a guided search tries first. Invalid ones are passed over."""
+    listed: Sequence[Params] | None = None
+
+    @classmethod
+    def of_list(cls, points: Sequence[Params]) -> "Space":
+        """Points with the same names, which a guided search takes in this order."""
+        choices = {name: sorted({point[name] for point in points}) for name in points[0]}
+        known = set(map(canonical, points))
+        return cls(choices, lambda params: canonical(params) in known, points, points)
 
     def __contains__(self, params: Params) -> bool:
         return (
@@ -24,6 +32,8 @@ class Space:
         )
 
     def __iter__(self) -> Iterator[Params]:
+        if self.listed is not None:
+            return iter(self.listed)
         points = itertools.product(*self.choices.values())
         return filter(self.is_valid, (dict(zip(self.choices, p, strict=True)) for p in points))
 

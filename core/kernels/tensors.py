@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from rocmtune.core.errors import InputError
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
 
 TORCH_DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16"}
 ELEMENT_BYTES = 2
+SCALE_BLOCK = 128
+_QUANTISED_DEVIATION = 32.0
 
 
 def require_16_bits(dtype: object, what: str) -> str:
@@ -52,3 +55,31 @@ def normal(
 
     tensor = torch.empty(shape, dtype=dtype, device=generator.device)
     return tensor.normal_(std=deviation, generator=generator)
+
+
+def quantised(
+    generator: torch.Generator,
+    dtype_name: str,
+    shape: Sequence[int],
+    scales_shape: Sequence[int],
+    deviation: float,
+) -> list[torch.Tensor]:
+    """fp8 or int8 values, and fp32 scales that bring them to about `deviation`."""
+    import torch
+
+    values = normal(generator, torch.bfloat16, *shape, deviation=_QUANTISED_DEVIATION)
+    dtype = torch.int8 if dtype_name == "int8" else fp8_dtype(generator.device)
+    scales = torch.empty(scales_shape, device=generator.device).uniform_(
+        0.5, 1.5, generator=generator
+    )
+    # Some kernels take their scales in bf16.
+    scales = (scales * deviation / _QUANTISED_DEVIATION).bfloat16().float()
+    return [values.clamp_(-127, 127).to(dtype), scales]
+
+
+def dequantised(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """Along each axis there is one scale, one for each element, or one for each block."""
+    for axis in range(-scales.dim(), 0):
+        if scales.shape[axis] not in (1, values.shape[axis]):
+            scales = scales.repeat_interleave(SCALE_BLOCK, axis).narrow(axis, 0, values.shape[axis])
+    return values.float().mul_(scales)

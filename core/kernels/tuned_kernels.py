@@ -1,15 +1,15 @@
 """Every built-in family as a function, which runs a session's winner where it has one."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rocmtune.core.formats.kernel_names import SIZES
-from rocmtune.core.formats.winners import WinnerRow
-from rocmtune.core.kernels import registry, tensors, winners
+from rocmtune.core.errors import InputError
+from rocmtune.core.kernels import tensors, winners
+from rocmtune.core.kernels.attention import workload as attention
+from rocmtune.core.kernels.attention.workload import Attention
 from rocmtune.core.kernels.gemm.dispatch import TunedLinear
 from rocmtune.core.kernels.gemm.vendor import scaled_in_torch
 from rocmtune.core.kernels.gemm.workload import Gemm
@@ -17,20 +17,15 @@ from rocmtune.core.kernels.moe import workload as moe
 from rocmtune.core.kernels.moe.workload import Moe
 from rocmtune.core.kernels.reduction import workload as reduction
 from rocmtune.core.kernels.reduction.workload import RmsNorm, Softmax
-from rocmtune.core.measure.contracts import Kernel, Workload
+from rocmtune.core.measure.contracts import Workload
 
 _Expected = tuple[tuple[int, ...], torch.dtype]
 
 
 class TunedKernels:
-    def __init__(self, rows: Sequence[WinnerRow]) -> None:
-        self.linear = TunedLinear(rows)
-        self._rows = {
-            registry.workload(row.winner.family, row.winner.sizes): row
-            for row in rows
-            if row.winner.replaces_baseline and row.winner.family in SIZES
-        }
-        self._bound: dict[tuple[Workload, torch.device], Kernel | None] = {}
+    def __init__(self, known: winners.Winners) -> None:
+        self.linear = TunedLinear(known)
+        self._winners = known
 
     def scaled_linear(
         self,
@@ -111,6 +106,17 @@ class TunedKernels:
             Moe(m, n, k, experts, top_k, _name_of(x)), inputs, expected, moe.in_torch
         )[0]
 
+    def attention(
+        self, query: Tensor, key: Tensor, value: Tensor, is_causal: bool = False
+    ) -> Tensor:
+        """query [B, H, M, K]; key and value [B, HKV, N, K]. One query alone sees every key."""
+        (batch, heads, m, k), (_, kv_heads, n, _) = query.shape, key.shape
+        if is_causal and m not in (1, n):
+            raise InputError("causal attention takes a whole prompt, or one query")
+        shape = Attention(batch, heads, kv_heads, m, n, k, _name_of(query), is_causal and m > 1)
+        expected = [(query.shape, query.dtype), *[((batch, kv_heads, n, k), query.dtype)] * 2]
+        return self._call(shape, [query, key, value], expected, attention.in_torch)[0]
+
     def _call(
         self,
         workload: Workload,
@@ -121,7 +127,7 @@ class TunedKernels:
         is_as_timed = [(t.shape, t.dtype) for t in inputs] == list(
             expected
         ) and winners.are_as_timed(inputs)
-        kernel = self._bind(workload, inputs[0].device) if is_as_timed else None
+        kernel = self._winners.kernel_for(workload, inputs[0].device) if is_as_timed else None
         if kernel is None:
             return in_torch(workload, inputs)
         out = inputs[0].new_empty(workload.output_shape, dtype=workload.output_dtype)
@@ -132,20 +138,6 @@ class TunedKernels:
             assert isinstance(returned, Sequence)
             return returned
         return out.unbind() if isinstance(workload, RmsNorm) else [out]
-
-    def _bind(self, workload: Workload, device: torch.device) -> Kernel | None:
-        if (workload, device) not in self._bound:
-            # eps is an argument of the kernel, so a winner holds for any.
-            tuned = (
-                replace(workload, eps=RmsNorm.eps) if isinstance(workload, RmsNorm) else workload
-            )
-            if tuned not in self._rows:
-                return None
-            environment = winners.environment_of(device)
-            self._bound[workload, device] = winners.bind_if_it_holds(
-                self._rows[tuned], workload, environment
-            )
-        return self._bound[workload, device]
 
 
 def _name_of(tensor: Tensor) -> str:

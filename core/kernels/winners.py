@@ -7,21 +7,58 @@ from dataclasses import replace
 import torch
 
 from rocmtune.core.errors import InputError
+from rocmtune.core.formats.aiter import lookup
+from rocmtune.core.formats.aiter.families import FAMILIES
+from rocmtune.core.formats.kernel_names import SIZES
 from rocmtune.core.formats.winners import WinnerRow
 from rocmtune.core.hardware import identity
 from rocmtune.core.kernels import registry
+from rocmtune.core.kernels.gemm.workload import Gemm
+from rocmtune.core.kernels.reduction.workload import RmsNorm
 from rocmtune.core.kernels.tensors import TORCH_DTYPE_NAMES
+from rocmtune.core.kernels.winner_log import log_lookup
 from rocmtune.core.measure.contracts import Kernel, Workload
 from rocmtune.core.session.records import Environment
 
 DTYPE_NAMES = {getattr(torch, torch_name): name for name, torch_name in TORCH_DTYPE_NAMES.items()}
 
 
-def environment_of(device: torch.device) -> Environment:
+def _environment_of(device: torch.device) -> Environment:
     return identity.inspect("cpu" if device.type == "cpu" else str(device.index))[0]
 
 
-def bind_if_it_holds(row: WinnerRow, workload: Workload, now: Environment) -> Kernel | None:
+class Winners:
+    """The rows that the Python API runs, each bound on its first use."""
+
+    def __init__(self, rows: Sequence[WinnerRow], *, pad_m: bool = False) -> None:
+        self.rows = {
+            registry.workload(row.winner.family, row.winner.sizes): row
+            for row in rows
+            if row.winner.replaces_baseline and row.winner.family in SIZES
+        }
+        self._pad_m = pad_m
+        self._bound: dict[tuple[Workload, torch.device], Kernel | None] = {}
+
+    def kernel_for(self, workload: Workload, device: torch.device) -> Kernel | None:
+        if (workload, device) not in self._bound:
+            tuned = next((each for each in self._stand_ins(workload) if each in self.rows), None)
+            row = self.rows[tuned] if tuned else None
+            kernel = _bind(row, tuned, workload, _environment_of(device)) if row and tuned else None
+            self._bound[workload, device] = kernel
+            log_lookup(workload, row if kernel else None)
+        return self._bound[workload, device]
+
+    def _stand_ins(self, workload: Workload) -> list[Workload]:
+        if isinstance(workload, RmsNorm):
+            # eps is an argument of the kernel, so a winner holds for any.
+            return [replace(workload, eps=RmsNorm.eps)]
+        if self._pad_m and isinstance(workload, Gemm) and workload.batch == 1 and workload.m:
+            padded = lookup.sizes_tried(FAMILIES["bf16"], workload.m, workload.n)
+            return [replace(workload, m=m) for m in padded if m >= workload.m]
+        return [workload]
+
+
+def _bind(row: WinnerRow, tuned: Workload, workload: Workload, now: Environment) -> Kernel | None:
     winner = row.winner
     now = replace(now, providers=registry.revisions())
     then = replace(
@@ -40,7 +77,7 @@ def bind_if_it_holds(row: WinnerRow, workload: Workload, now: Environment) -> Ke
         )
         return None
     provider = registry.provider(winner.family, winner.provider)
-    space = provider.space(workload, now)
+    space = provider.space(tuned, now)
     if space is None or winner.params not in space:
         raise InputError(f"{row.place}: {winner.params} is not a {winner.provider} candidate")
     return provider.bind(workload, winner.params, now)

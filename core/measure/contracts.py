@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 class Workload(Protocol):
     """One shape of one family. It is hashable, and is sent to the worker by pickle.
 
-    One that reads only part of its inputs also has `read_bytes`, and one whose result
-    allows no error, `is_exact`.
+    One that reads only part of its inputs also has `read_bytes`; one whose result allows no
+    error, `is_exact`; and one that rounds more coarsely on the way than its output, `least_eps`.
     """
 
     @property
@@ -46,6 +46,8 @@ class Kernel:
     """By input position: a change to a weight that is made once, and so is not timed."""
     returns_outputs: bool = False
     """It returns new tensors, as torch's own functions do. A copy into the output is not timed."""
+    checked_form: Kernel | None = None
+    """Is checked in its place, if it works in place and so gives another result on each run."""
 
     def packed(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return [self.prepack[i](t) if i in self.prepack else t for i, t in enumerate(inputs)]

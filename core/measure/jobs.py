@@ -111,6 +111,8 @@ class TimingJob:
     devices: tuple[Device, ...]
     fewest_pairs: int = 0
     repeat: int = 0
+    warm_up: Callable[[], object] | None = None
+    """Imports or compiles what may take a new worker longer than a candidate is allowed."""
 
     def run(self, heartbeat: Heartbeat) -> JobResult:
         from rocmtune.core.measure import runner

@@ -1,6 +1,7 @@
 """Carries out a timing job inside a worker: check, estimate, then interleaved samples."""
 
 import contextlib
+import os
 import random
 import time
 from collections import OrderedDict
@@ -9,13 +10,15 @@ from dataclasses import dataclass
 
 import torch
 
-from rocmtune.core.measure import schedule, workbench
+from rocmtune.core.measure import patience, schedule, workbench
 from rocmtune.core.measure.accuracy import WrongResultError
 from rocmtune.core.measure.child import describe_exception
 from rocmtune.core.measure.contracts import CandidateError, Failure, Workload
 from rocmtune.core.measure.jobs import Entrant, Heartbeat, JobResult, Report, TimingJob
 from rocmtune.core.measure.timers import Call, Timer, shared_timer
 from rocmtune.core.measure.workbench import Workbench
+from rocmtune.core.session.records import Device, Environment
+from rocmtune.core.session.settings import BUILT_IN_STACK, Settings
 
 _WORKBENCHES_KEPT = 8
 _GIB = 1 << 30
@@ -26,9 +29,10 @@ _trials_run_here: set[int] = set()
 
 def run(job: TimingJob, heartbeat: Heartbeat) -> JobResult:
     """Raises for what is the shape's fault, and reports what is a candidate's."""
-    sweep_bytes = workbench.rotation_bytes(job.settings, job.environment)
-    device_name = "cpu" if job.environment.kind == "cpu" else f"cuda:{job.devices[0].index}"
-    timer = shared_timer(device_name, sweep_bytes)
+    timer = timer_for(job.settings, job.environment, job.devices[0])
+    if job.warm_up:
+        with patience.patiently(heartbeat, job.settings.library_timeout_s):
+            job.warm_up()
     result = _Heat(job, timer, _workbench_for(job, timer), heartbeat).run()
     out_of_memory = any(r.failure and r.failure.kind == "memory" for r in result.reports)
     if out_of_memory and len(_workbenches) > 1:
@@ -36,6 +40,16 @@ def run(job: TimingJob, heartbeat: Heartbeat) -> JobResult:
         _workbenches.clear()
         return run(job, heartbeat)
     return result
+
+
+def timer_for(settings: Settings, environment: Environment, device: Device) -> Timer:
+    """Also makes the device current."""
+    if environment.stack != BUILT_IN_STACK:
+        # They would keep TunableOp on for baselines too, and have it write to the user's file.
+        for variable in [name for name in os.environ if name.startswith("PYTORCH_TUNABLEOP_")]:
+            os.unsetenv(variable)
+    name = "cpu" if environment.kind == "cpu" else f"cuda:{device.index}"
+    return shared_timer(name, workbench.rotation_bytes(settings, environment))
 
 
 def _workbench_for(job: TimingJob, timer: Timer) -> Workbench:
@@ -98,12 +112,16 @@ class _Heat:
         kernel = entrant.bind()
         workspace = bench.workspace_for(kernel)
         report.metrics["workspace_bytes"] = float(workspace.nbytes)
-        tolerance_eps = self._settings.tolerance_eps
+
+        def check(call: Call) -> float:
+            if kernel.checked_form:
+                return bench.check_alone(kernel.checked_form, self._settings.tolerance_eps)
+            return bench.check(call, workspace, self._settings.tolerance_eps)
 
         time_us = entrant.time_us
         if time_us is None:
             (call,) = bench.calls(kernel, workspace, 1)
-            report.error = bench.check(call, workspace, tolerance_eps)
+            report.error = check(call)
             estimates_us = self._estimate(call)
             time_us = min(estimates_us)
             report.executions = 1 + len(estimates_us)
@@ -117,7 +135,7 @@ class _Heat:
         replay = self._timer.bundled(bench.calls(kernel, workspace, plan.bundle))
         if self._job.stage == "confirm":
             # Catches what only shows when runs follow each other, or under a graph.
-            report.error = bench.check(replay, workspace, tolerance_eps)
+            report.error = check(replay)
         report.bundle = plan.bundle
         report.executions += plan.executions
         report.conditions = {

@@ -63,6 +63,7 @@ class Workbench:
             t.untyped_storage().data_ptr() for copy in self._copies for t in copy
         }
         self._is_exact = getattr(workload, "is_exact", False)
+        self._least_eps = getattr(workload, "least_eps", _LEAST_EPS)
         self._returned = WeakTensorKeyDictionary()
         """The latest outputs of each kernel that makes its own, by that kernel's workspace."""
 
@@ -83,6 +84,10 @@ class Workbench:
             for inputs in self._copies[:count]
         ]
         return [distinct[index % len(distinct)] for index in range(count)]
+
+    def check_alone(self, kernel: Kernel, tolerance_eps: float) -> float:
+        workspace = self.workspace_for(kernel)
+        return self.check(self.calls(kernel, workspace, 1)[0], workspace, tolerance_eps)
 
     def check(self, call: Call, workspace: torch.Tensor, tolerance_eps: float) -> float:
         """Makes the call, and returns its error. Raises if it is wrong in any way."""
@@ -110,7 +115,7 @@ class Workbench:
         )
         if not torch.cat(list(guards)).isnan().all():
             raise WrongResultError("it wrote outside its output")
-        eps = max(torch.finfo(self._out.dtype).eps, _LEAST_EPS)
+        eps = max(torch.finfo(self._out.dtype).eps, self._least_eps)
         return self._reference.check(self._out, 0 if self._is_exact else tolerance_eps * eps)
 
     def _restore_inputs(self) -> None:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rocmtune.core.errors import InputError
+from rocmtune.core.formats import kernel_names
 from rocmtune.core.formats.display import time_text
-from rocmtune.core.formats.gemm_shape import GemmShape
 from rocmtune.core.hardware import parts, probe_cache, roofline
 from rocmtune.core.hardware.probe_cache import Probe
 from rocmtune.core.profiles import priority
@@ -31,6 +31,7 @@ class TraceOptions:
     """The part that it ran on, for a trace that does not say."""
     probe: Path | None = None
     clock_mhz: float | None = None
+    with_experts: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,10 +50,9 @@ class Analysis:
         """In rank order."""
         targets: dict[object, Target] = {}
         for entry in self.ranked:
-            if entry.row.spec:
-                target = GemmShape.of(entry.row.spec).target(
-                    f"{self.profile.source} {entry.row.op}"
-                )
+            if entry.row.family and entry.row.spec:
+                source = f"{self.profile.source} {entry.row.op}"
+                target = kernel_names.target_of(entry.row.family, entry.row.spec, source)
                 target = targets.setdefault(target.key, target)
                 target.profiled_us = (target.profiled_us or 0) + entry.row.time_us
                 gain_us = priority.recoverable(entry.row.time_us, entry.found)
@@ -66,7 +66,7 @@ def analyse(paths: Sequence[Path], options: TraceOptions) -> Analysis:
     from rocmtune.core.profiles.rows import rows_of
 
     trace = read_traces(paths, options.captures)
-    rows = rows_of(trace)
+    rows = rows_of(trace, with_experts=options.with_experts)
     total_us = sum(row.time_us for row in rows)
     roof = _roof_for(trace.machine, options)
     ranked, below_floor = priority.rank(rows, total_us, roof, options.min_share)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from rocmtune.core.formats.gemm_shape import GemmShape, experts_touched
 from rocmtune.core.profiles.tensors import integers_at, required, tensor_at, tensors_of
 from rocmtune.core.profiles.trace import Op
-from rocmtune.core.session.records import Cost
+from rocmtune.core.session.records import Cost, Params, Value
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class Described:
     shape: str | None = None
     cost: Cost | None = None
     gemm: GemmShape | None = None
+    moe: tuple[tuple[str, Value], ...] = ()
+    """The spec of a layer that ran on the Triton kernel in 16 bits."""
 
 
 # The positions of the query and of the causal flag, and whether heads come before the sequence.
@@ -121,7 +123,10 @@ def _moe(op: Op) -> Described:
     )
     precision = w1.dtype if w1.dtype in ("fp8", "fp4", "int8") else x.dtype
     shape = f"{tokens} tokens, top {top_k} of {w1} {w1.dtype}"
-    return Described("moe", shape, Cost(flops, traffic, precision))
+    sizes: Params = {"M": tokens, "N": w2.dims[-1], "K": hidden, "E": experts, "topk": top_k}
+    is_plain = "fused_experts" in op.name and w1.dtype == x.dtype and w1.dims[1] == 2 * w2.dims[-1]
+    spec = tuple((sizes | {"dtype": x.dtype}).items()) if is_plain else ()
+    return Described("moe", shape, Cost(flops, traffic, precision), moe=spec)
 
 
 def _convolution(op: Op) -> Described:

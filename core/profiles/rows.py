@@ -10,7 +10,7 @@ from rocmtune.core.profiles.trace import Op, Total, Trace
 from rocmtune.core.session.records import KernelRow
 
 
-def rows_of(trace: Trace) -> list[KernelRow]:
+def rows_of(trace: Trace, *, with_experts: bool = False) -> list[KernelRow]:
     """An op with a cost makes one row of all its kernels, since the cost is of them together."""
     described = {op: costs.describe(op) for op in trace.op_calls}
     kernels: dict[tuple[str | None, Described | str], dict[str, Total]] = defaultdict(dict)
@@ -43,6 +43,8 @@ def rows_of(trace: Trace) -> list[KernelRow]:
             )
             row.calls = sum(trace.op_calls[op] for op in ops[key])
         _find_tuner(row, about_or_name if isinstance(about_or_name, Described) else None)
+        if with_experts and isinstance(about_or_name, Described) and about_or_name.moe:
+            row.family, row.spec, row.reason = "moe", dict(about_or_name.moe), None
         rows.append(row)
     return rows
 

@@ -1,7 +1,7 @@
 """The targets of any mix of inputs: traces, shape lists, models and users' Python files."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rocmtune.core.formats.inputs import InputOptions, read_inputs
@@ -22,9 +22,12 @@ def read_work(names: Sequence[str], options: InputOptions, trace_options: TraceO
     traces = [name for name in names if detection.trace_files(Path(name))]
     defined = list(dict.fromkeys(filter(is_definition_file, names)))
     listed = read_inputs([name for name in names if name not in traces + defined], options)
-    listed.targets.extend(target for name in defined for target in read_definitions(name))
+    listed.targets.extend(
+        target for name in defined for target in read_definitions(name, options.device)
+    )
     if not traces:
         return Work(listed.targets, listed.notes)
+    trace_options = replace(trace_options, with_experts=options.with_experts)
     analysis = analyse([Path(name) for name in dict.fromkeys(traces)], trace_options)
     targets = {target.key: target for target in analysis.targets()}
     for target in listed.targets:

@@ -83,6 +83,8 @@ class Standing:
         """Over the baseline at the same stage. This is a ranking's ratio, not a verdict."""
         if self.baseline is None or self.baseline.stage is None or trial.stage is None:
             return None
+        if trial.origin != self.baseline.origin:
+            return None  # Another timer gave it.
         ratio = cost(self.target, self.baseline, trial.stage) / cost(self.target, trial)
         return 1 / ratio if self.target.maximize else ratio
 

@@ -4,10 +4,10 @@ import json
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from rocmtune.core.session.server_run import ServerRun
-from rocmtune.core.session.settings import Settings
+from rocmtune.core.session.settings import BUILT_IN_STACK, Settings
 
 Value = bool | int | float | str
 Params = dict[str, Value]
@@ -65,6 +65,9 @@ class Environment:
     """Visible to torch, but not tuned on."""
     partition: str | None = None
     """AMD's compute and memory modes, such as SPX/NPS1."""
+    stack: str = BUILT_IN_STACK
+    stack_setup: dict[str, str] = field(default_factory=dict)
+    """The versions of its libraries, and the variables that choose its kernels."""
 
     def differences(self, now: "Environment") -> list[str]:
         """What has changed that can move a timing. Another card of the same model has not."""
@@ -73,11 +76,10 @@ class Environment:
             ("architecture", self.arch, now.arch),
             ("compute units", self.compute_units, now.compute_units),
             ("partition", self.partition or now.partition, now.partition or self.partition),
+            ("stack", self.stack, now.stack),
         ]
-        pairs += [
-            (tool, self.toolchain.get(tool), now.toolchain.get(tool))
-            for tool in sorted(self.toolchain | now.toolchain)
-        ]
+        for old, new in ((self.toolchain, now.toolchain), (self.stack_setup, now.stack_setup)):
+            pairs += [(name, old.get(name), new.get(name)) for name in sorted(old | new)]
         pairs += [
             (f"{name} kernel revision", revision, now.providers[name])
             for name, revision in self.providers.items()
@@ -183,7 +185,7 @@ class Target(Controlled):
     state: TargetState = "queued"
     failure: str | None = None
     spent_s: float = 0.0
-    search_ended_by: Literal["time", "roof", "front"] | None = None
+    search_ended_by: Literal["time", "roof", "front", "stack"] | None = None
     cost: Cost | None = None
     profiled_us: float | None = None
     """Its time in the profile that it came from, over all calls."""
@@ -194,6 +196,24 @@ class Target(Controlled):
     @property
     def key(self) -> tuple[str, str]:
         return self.family, canonical(self.spec)
+
+
+@dataclass(kw_only=True)
+class Discovery(Record):
+    """How the stack runs a target today, and what it could load instead."""
+
+    target_id: int = 0
+    consumer: str | None = None
+    """What would load a winner, and so which providers apply. None if nothing can."""
+    spec: Params = field(default_factory=dict)
+    """What its workload needs beyond the target's own spec."""
+    listed: dict[str, list[Params]] = field(default_factory=dict)
+    """By provider, the candidates that only the library could name, likeliest first."""
+    facts: dict[str, Any] = field(default_factory=dict)
+    """What an export needs, so that it can be written without a GPU."""
+    is_tuned: bool = False
+    """The stack's table has this very shape, so nothing was listed."""
+    note: str | None = None
 
 
 @dataclass(kw_only=True)

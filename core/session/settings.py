@@ -10,6 +10,8 @@ from rocmtune.core.errors import InputError
 
 DEFAULT_TRIALS = 32
 FIXED_SCHEDULE_SAMPLES = 20
+BUILT_IN_STACK = "builtin"
+Stack = Literal["auto", "vllm", "atom", "sglang", "torch", "builtin"]
 
 # Timings taken under different values of these cannot be ranked together.
 TIMING_CONDITIONS = ("cache", "rotate_factor", "bundle", "sample_us", "max_bundle")
@@ -21,6 +23,8 @@ class Settings(BaseModel):
     device: str = Field(
         "auto", pattern=r"^(auto|cpu|\d+(,\d+)*)$", description="auto, cpu, or GPU numbers (0,1)"
     )
+    stack: Stack = Field("auto", description="what must load the winners; see --stack")
+    retune: bool = Field(False, description="also tune shapes that the stack's tables have")
     trials: int | None = Field(
         None,
         ge=1,
@@ -74,6 +78,9 @@ class Settings(BaseModel):
     run_timeout_s: float = Field(60.0, gt=0, description="a silent candidate has hung after this")
     compile_timeout_s: float = Field(120.0, gt=0, description="longest compilation")
     start_timeout_s: float = Field(300.0, gt=0, description="longest start of a worker")
+    library_timeout_s: float = Field(
+        7200.0, gt=0, description="longest build or tuning run of one of the stack's libraries"
+    )
     compile_workers: int | None = Field(
         None, ge=1, description="compiling processes (the free cores, up to 32)"
     )

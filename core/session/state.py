@@ -7,6 +7,7 @@ from typing import Literal
 from rocmtune.core.session import rules
 from rocmtune.core.session.records import (
     Action,
+    Discovery,
     Event,
     Launch,
     Params,
@@ -23,6 +24,7 @@ from rocmtune.core.session.settings import Settings
 
 EVENTS_KEPT = 1000
 READINGS_KEPT = 120
+API_CONSUMER = "api"
 
 SessionState = Literal["running", "paused", "stopped", "finished"]
 
@@ -36,6 +38,8 @@ class Session:
         self.revision = 0
         self.profile: Profile | None = None
         self.targets: dict[int, Target] = {}
+        self.discoveries: dict[int, Discovery] = {}
+        """By target id."""
         self.trials: dict[int, Trial] = {}
         self.launches: dict[int, Launch] = {}
         self.rules: dict[int, Rule] = {}
@@ -58,6 +62,9 @@ class Session:
             case Target():
                 self.targets[record.id] = record
                 self._changes_by_target[record.id] += 1
+            case Discovery():
+                self.discoveries[record.target_id] = record
+                self._changes_by_target[record.target_id] += 1
             case Trial():
                 self.trials[record.id] = record
                 self._trials_by_target[record.target_id][record.id] = record
@@ -104,6 +111,14 @@ class Session:
         return sum(
             self.trials[each.trial_id].origin == "measured" for each in self.launches.values()
         )
+
+    def consumer_of(self, target: Target) -> str | None:
+        """What can load its winner. None until that is discovered, and if nothing can."""
+        if found := self.discoveries.get(target.id):
+            return found.consumer
+        if target.family == "inductor":
+            return target.family
+        return API_CONSUMER if self._trials_by_target.get(target.id) else None
 
     def launches_of(self, trial: Trial) -> list[Launch]:
         return list(self._launches_by_trial[trial.id].values())

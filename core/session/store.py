@@ -9,6 +9,7 @@ from pathlib import Path
 from rocmtune.core.session import database, lock
 from rocmtune.core.session.records import (
     Action,
+    Discovery,
     Event,
     Launch,
     Level,
@@ -27,7 +28,9 @@ from rocmtune.core.session.state import EVENTS_KEPT, READINGS_KEPT, Session
 _MOST_DEVICES = 16
 _CHANGED = "revision > ?"
 _IN_MEMORY: dict[type[Record], str] = {
-    **dict.fromkeys((Run, Profile, Target, Trial, Launch, Verdict, Rule, Action), _CHANGED),
+    **dict.fromkeys(
+        (Run, Profile, Target, Discovery, Trial, Launch, Verdict, Rule, Action), _CHANGED
+    ),
     Event: f"{_CHANGED} AND id > (SELECT max(id) FROM event) - {EVENTS_KEPT}",
     Reading: f"{_CHANGED} AND id > (SELECT max(id) FROM reading) - {READINGS_KEPT * _MOST_DEVICES}",
 }
@@ -98,7 +101,7 @@ def _read_changes(
     changes = [
         change
         for kind, condition in conditions.items()
-        if kind is not Launch or database.has_table(connection, kind)
+        if kind not in (Launch, Discovery) or database.has_table(connection, kind)
         for change in database.read_rows(connection, kind, condition, [session.revision])
     ]
     for revision, record in changes:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from rocmtune.core.session.ranking import Standings
 from rocmtune.core.session.records import Environment, Verdict
+from rocmtune.core.session.settings import BUILT_IN_STACK
 from rocmtune.core.session.state import Session
 
 
@@ -70,3 +71,9 @@ def hardware_text(environment: Environment | None) -> str:
         return f"CPU: {environment.name}"
     count = len(environment.devices)
     return f"{f'{count} x ' if count > 1 else ''}{environment.name or environment.arch}"
+
+
+def stack_text(environment: Environment | None) -> str:
+    """To follow `hardware_text`."""
+    is_named = environment is not None and environment.stack != BUILT_IN_STACK
+    return f" for {environment.stack}" if environment and is_named else ""

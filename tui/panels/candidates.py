@@ -30,7 +30,9 @@ class CandidatesPanel(Table):
         others = [t for t in session.trials_of(standing.target) if t.id not in placed_ids]
         others.sort(key=lambda trial: _NOT_RANKED_ORDER.index(session.trial_status(trial)))
         trials = [*placed, *others]
-        widths = _parameter_widths(trials)
+        # AITER's libraries each have settings of their own, some of them long names.
+        is_mixed = (session.consumer_of(standing.target) or "").startswith("aiter")
+        widths = {} if is_mixed else _parameter_widths(trials)
         columns = [
             Column("trial", max(5, 1 + len(str(len(session.trials)))), is_number=True),
             Column("stage", 9),
@@ -38,13 +40,17 @@ class CandidatesPanel(Table):
             Column("spread", 6, is_number=True),
             Column("error", 7, is_number=True),
             Column("gain", 6, is_number=True),
-            Column(" ".join(_initials(name).rjust(width) for name, width in widths.items())),
+            Column(
+                " ".join(_initials(name).rjust(width) for name, width in widths.items()) or "kernel"
+            ),
         ]
 
         def cells_of(trial_id: int) -> list[Piece]:
             trial = session.trials[trial_id]
             metrics = trial.metrics if trial.state == "complete" else {}
             values = " ".join(str(trial.params.get(n, "")).rjust(w) for n, w in widths.items())
+            if is_mixed:
+                values = " ".join([trial.provider, *map(str, trial.params.values())])
             cells: list[Piece] = [
                 (f"{'*' * trial.pinned}{trial.id}", "accent" if trial.pinned else "plain"),
                 _stage(session, trial),
@@ -70,6 +76,8 @@ def _stage(session: Session, trial: Trial) -> Piece:
         return f"! {trial.failure_kind}", "error"
     if trial.paused and status != "pruned":
         return "paused", "warning"
+    if trial.origin == "imported" and status == "complete":
+        return "imported", "faint"
     if trial.is_disturbed and status == "complete":
         return "disturbed", "warning"
     return (trial.stage or status) if status == "complete" else status, tone_of(status)

@@ -36,6 +36,8 @@ def _about(
             yield f"{failure}\n", "error"
         if trial:
             yield from _about_trial(session, standing, trial)
+        if (found := session.discoveries.get(standing.target.id)) and found.note:
+            yield f"{found.note}{'; --retune tunes it too' * found.is_tuned}\n", "accent"
     if entry:
         yield from _about_entry(entry)
     for note in session.profile.notes if session.profile else ():

@@ -7,7 +7,7 @@ from rocmtune.core.serving import budget, reports
 from rocmtune.core.session import points
 from rocmtune.core.session.ranking import Standing
 from rocmtune.core.session.state import Session
-from rocmtune.core.session.summary import Summary, hardware_text
+from rocmtune.core.session.summary import Summary, hardware_text, stack_text
 from rocmtune.tui.text import Piece, styled, tone_of
 
 
@@ -24,7 +24,7 @@ class Headline(Static):
                 self.app.current_theme,
                 (f" {session.state.upper()} ", tone_of(session.state)),
                 (f" {progress}, {_clock(session)}  ", "plain"),
-                (f"{hardware_text(run.environment)}{cache}", "strong"),
+                (f"{hardware_text(run.environment)}{stack_text(run.environment)}{cache}", "strong"),
                 (f"  {', '.join(run.inputs)}\n ", "faint"),
                 *_notice(session),
                 (summary.verdict_text(), "plain"),

@@ -90,6 +90,8 @@ def _state(session: Session, standing: Standing) -> Piece:
         status = "paused"
     elif status == "done" and target.search_ended_by == "roof":
         return "at roof", "success"
+    elif status == "skipped" and target.search_ended_by == "stack":
+        return "in table" if session.discoveries[target.id].is_tuned else "no table", "faint"
     return status, tone_of(status)
 
 

@@ -22,6 +22,10 @@ _MOE = (
     *("q_dtype_w", "q_type", "use_g1u1", "doweight_stage1"),
 )
 _CK = ("ck", "cktile")
+MOE_RESULTS = (
+    *("block_m", "ksplit", "us1", "kernelName1", "err1", "us2", "kernelName2", "err2", "us"),
+    *("run_1stage", "xbf16", "flat", "tflops", "bw"),
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,16 @@ class Family:
     """Empty where its tables have no such column."""
     marks: tuple[str, ...] = ()
     """Parts of its kernels' names, in lower case."""
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        """The columns after the key."""
+        if self.name == "fmoe":
+            return MOE_RESULTS
+        if self.name == "bf16":
+            return "libtype", "solidx", "splitK", "us", "kernelName", "err_ratio", "tflops", "bw"
+        timed = "kernelId", "splitK", "us", "kernelName", "tflops", "bw", "errRatio"
+        return ("libtype", *timed) if self.libtypes else timed
 
     @property
     def untuned_name(self) -> str:

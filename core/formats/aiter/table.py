@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -56,20 +57,7 @@ class Table:
 
 
 def read_table(path: Path, family: Family | None = None) -> Table:
-    table, header = Table(path), None
-    for place, delimiter, values in _records(table):
-        names = [cells.column_named(value) for value in values]
-        try:
-            if _is_header(names):
-                if header:
-                    table.misreadings.append((place, "a second header"))
-                header = _take_header(table, place, values, names)
-            elif header:
-                table.rows.append(_row(table, place, header, values, delimiter))
-        except InputError as error:
-            raise InputError(f"{place}: {error}") from None
-    if header is None:
-        raise InputError(f"{path}: not an AITER table, whose header names M, N and K, or token")
+    table = _parsed(path, ("us", "cu_num"))
     kernel_names = [row.cells.get("kernelName", "") for row in table.rows]
     table.families = families.fitting(table.columns, path.name, kernel_names)
     if family:
@@ -77,6 +65,36 @@ def read_table(path: Path, family: Family | None = None) -> Table:
             raise InputError(f"{path} is a table of {table.families[0].name}, not of {family.name}")
         table.families = [family]
     _fill_in(table)
+    return table
+
+
+def read_shapes(path: Path, family: Family) -> list[Row]:
+    """The rows of a list of shapes, or of a tuned table."""
+    return _parsed(path, family.shape).rows
+
+
+def has_moe_header(text: str) -> bool:
+    headers = (line for line in text.splitlines() if "token" in line.lower())
+    return any(
+        "model_dim" in map(cells.column_named, re.split('[,;\t"]', line)) for line in headers
+    )
+
+
+def _parsed(path: Path, needed: Sequence[str]) -> Table:
+    table, header = Table(path), None
+    for place, delimiter, values in _records(table):
+        names = [cells.column_named(value) for value in values]
+        try:
+            if _is_header(names):
+                if header:
+                    table.misreadings.append((place, "a second header"))
+                header = _take_header(table, place, values, names, needed)
+            elif header:
+                table.rows.append(_row(table, place, header, values, delimiter))
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from None
+    if header is None:
+        raise InputError(f"{path}: not an AITER table, whose header names M, N and K, or token")
     return table
 
 
@@ -121,17 +139,19 @@ def _is_header(names: Sequence[str]) -> bool:
     return {"N", "K"} <= set(names) or {"token", "model_dim"} <= set(names)
 
 
-def _take_header(table: Table, place: str, values: list[str], names: list[str]) -> list[str]:
+def _take_header(
+    table: Table, place: str, values: list[str], names: list[str], needed: Sequence[str]
+) -> list[str]:
     if other := next((f for c, f in families.OTHER_FAMILIES.items() if c in names), None):
         raise InputError(f"this is a table of {other}, which rocmtune does not read")
     named = [name for name in names if name]
     if twice := next((name for name in named if named.count(name) > 1), None):
         raise InputError(f"the column {twice} appears twice")
-    if "us" not in names:
+    if "us" in needed and "us" not in names:
         raise InputError("there is no us column, so this is a list of shapes and not a tuned table")
-    for needed in ("cu_num", *(() if "token" in names else ["M"])):
-        if needed not in names:
-            raise InputError(f"there is no {needed} column, which is part of AITER's key")
+    for name in (*needed, *(() if "token" in names else ["M"])):
+        if name not in names:
+            raise InputError(f"there is no {name} column, which is part of AITER's key")
     if respelt := [value for value, name in zip(values, names, strict=True) if value != name]:
         table.misreadings.append((place, f"AITER does not know the column {respelt[0]!r}"))
     for name in named:

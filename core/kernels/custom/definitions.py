@@ -43,3 +43,20 @@ class TimedCommand(_Definition):
     pattern: str = r"(-?\.?[0-9](?:[0-9.,]*[0-9])?(?:[eE][-+]?[0-9]+)?)[^0-9]*\Z"
     """Its group, in its last match in the output, is the time. Unless given, the last number."""
     unit: Literal["ns", "us", "ms", "s"] = "us"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompiledFunction:
+    """A function or module for `torch.compile`. Each reduction and pointwise kernel that Inductor
+    generates for it, without gradients, is a target."""
+
+    function: Callable[..., Any]
+    inputs: Callable[[Params, Any], Sequence[Any]]
+    """Takes a shape and a device, and makes the function's arguments."""
+    shapes: Sequence[Mapping[str, Value]] = ({},)
+    mode: str | None = None
+    dynamic: bool | None = None
+    """Both as your program passes them to `torch.compile`."""
+
+
+Definition = Tunable | TimedCommand | CompiledFunction

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from rocmtune.core.errors import InputError
+from rocmtune.core.kernels.allocating import allocating_kernel
 from rocmtune.core.kernels.custom import loading
 from rocmtune.core.kernels.custom.definitions import Tunable
 from rocmtune.core.kernels.provider import Provider
@@ -135,15 +136,9 @@ class UserFunction(Provider[UserWorkload]):
         tunable, config = workload.tunable, params or json.loads(workload.baseline)
         autotuner = loading.autotuner_of(tunable)
         held = [loading.triton_config(config, autotuner.configs)] if autotuner and config else None
-        is_first = True
 
         def run(inputs: Sequence[Tensor], out: Tensor, workspace: Tensor) -> list[Tensor]:
-            nonlocal is_first
-            with (
-                _holding(autotuner, held),
-                _new_tensors_poisoned(is_first and not _is_capturing(out)),
-            ):
-                is_first = False
+            with _holding(autotuner, held):
                 outputs = _as_list(tunable.run(dict(config), *inputs))
             found = (len(outputs), *outputs[0].shape)[len(outputs) == 1 :]
             if found != out.shape:
@@ -152,13 +147,7 @@ class UserFunction(Provider[UserWorkload]):
                 )
             return outputs
 
-        return Kernel(run, returns_outputs=True)
-
-
-def _is_capturing(out: Tensor) -> bool:
-    import torch
-
-    return out.is_cuda and torch.cuda.is_current_stream_capturing()
+        return allocating_kernel(run)
 
 
 @contextlib.contextmanager
@@ -172,19 +161,3 @@ def _holding(autotuner: Any, configs: list[Any] | None) -> Iterator[None]:
         yield
     finally:
         autotuner.configs = usual
-
-
-@contextlib.contextmanager
-def _new_tensors_poisoned(is_wanted: bool) -> Iterator[None]:
-    """`torch.empty` would hand a candidate the memory that holds an earlier one's right answer.
-    In its deterministic mode, torch fills such tensors with NaN."""
-    import torch
-
-    if not is_wanted or torch.are_deterministic_algorithms_enabled():
-        yield
-        return
-    torch._C._set_deterministic_algorithms(True, warn_only=True)
-    try:
-        yield
-    finally:
-        torch._C._set_deterministic_algorithms(False)

@@ -12,14 +12,16 @@ import sys
 import traceback
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.kernels.custom.definitions import TimedCommand, Tunable
+from rocmtune.core.kernels.custom.definitions import (
+    Definition,
+    TimedCommand,
+    Tunable,
+)
 from rocmtune.core.kernels.space import Space
-from rocmtune.core.measure.jobs import Heartbeat
 from rocmtune.core.session import places
 from rocmtune.core.session.records import Params, Target, Value, canonical, describe
 
@@ -37,7 +39,7 @@ def digest_of(file: str) -> str:
 
 
 @functools.cache
-def definitions_in(file: str, digest: str) -> dict[str, Tunable | TimedCommand]:
+def definitions_in(file: str, digest: str) -> dict[str, Definition]:
     if digest_of(file) != digest:
         raise InputError(f"{file} has changed since this target was made; tune it as a new input")
     name = f"rocmtune_user_{digest}"
@@ -52,9 +54,7 @@ def definitions_in(file: str, digest: str) -> dict[str, Tunable | TimedCommand]:
         exec(compile(Path(file).read_bytes(), file, "exec"), vars(module))
     except (Exception, SystemExit) as error:
         raise explained(file, error) from None
-    return {
-        n: found for n, found in vars(module).items() if isinstance(found, Tunable | TimedCommand)
-    }
+    return {n: found for n, found in vars(module).items() if isinstance(found, Definition)}
 
 
 def explained(file: str, error: BaseException) -> InputError:
@@ -68,26 +68,7 @@ def explained(file: str, error: BaseException) -> InputError:
     return InputError(f"{place}: {type(error).__name__}: {error}")
 
 
-@dataclass(frozen=True)
-class DescribeJob:
-    file: str
-
-    def run(self, heartbeat: Heartbeat) -> list[Target]:
-        digest = digest_of(self.file)
-        found = definitions_in(self.file, digest)
-        if not found:
-            raise InputError(f"{self.file}: it defines no Tunable or TimedCommand at its top level")
-        try:
-            return [
-                t for name, each in found.items() for t in _targets(self.file, digest, name, each)
-            ]
-        except InputError as error:
-            raise InputError(f"{self.file}: {error}") from None
-        except Exception as error:
-            raise explained(self.file, error) from None
-
-
-def _targets(
+def targets_of(
     file: str, digest: str, name: str, definition: Tunable | TimedCommand
 ) -> Iterator[Target]:
     autotuner = autotuner_of(definition)
@@ -108,7 +89,7 @@ def _targets(
         shape = dict(given)
         if both := shape.keys() & choices.keys():
             raise InputError(f"{both.pop()} is in both the space and a shape of {name}")
-        _require_plain(f"a shape of {name}", list(shape.values()))
+        require_plain(f"a shape of {name}", list(shape.values()))
         points = (
             dict(zip(choices, values, strict=True))
             for values in itertools.product(*choices.values())
@@ -150,7 +131,7 @@ def _choices(
     for key, values in given.items():
         if isinstance(values, str | int | float) or not len(values):
             raise InputError(f"{key} in the space of {name} should be a list of values")
-        _require_plain(f"{key} in the space of {name}", list(values))
+        require_plain(f"{key} in the space of {name}", list(values))
         distinct = list(dict.fromkeys(values))
         choices[key] = distinct if any(isinstance(v, str) for v in distinct) else sorted(distinct)
     if not choices:
@@ -160,7 +141,7 @@ def _choices(
     return choices
 
 
-def _require_plain(what: str, values: Sequence[object]) -> None:
+def require_plain(what: str, values: Sequence[object]) -> None:
     for value in values:
         if not isinstance(value, bool | int | float | str):
             raise InputError(

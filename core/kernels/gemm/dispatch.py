@@ -1,15 +1,12 @@
 """A drop-in for `torch.nn.functional.linear` that runs a session's winners."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from rocmtune.core.formats.winners import WinnerRow
 from rocmtune.core.kernels import winners
 from rocmtune.core.kernels.gemm.workload import Gemm
-from rocmtune.core.kernels.tensors import TORCH_DTYPE_NAMES
 from rocmtune.core.measure.contracts import Kernel
 
 _SPOTS_CHECKED = 64
@@ -36,41 +33,30 @@ class _Bound:
 
 
 class TunedLinear:
-    def __init__(self, rows: Sequence[WinnerRow]) -> None:
-        self._rows = {
-            Gemm.from_spec(w.sizes): row
-            for row in rows
-            if (w := row.winner).family == "gemm"
-            and w.replaces_baseline
-            and w.dtype in TORCH_DTYPE_NAMES
-        }
-        self._bound: dict[tuple[Gemm, torch.device], _Bound | None] = {}
+    def __init__(self, known: winners.Winners) -> None:
+        self._winners = known
+        self._bound: dict[tuple[Gemm, torch.device], _Bound] = {}
 
     @property
     def shapes(self) -> list[tuple[int, int, int, str, bool]]:
         """The (M, N, K, dtype, bias) that have a winner."""
-        return [(g.m, g.n, g.k, g.dtype, g.bias) for g in self._rows]
+        gemms = [each for each in self._winners.rows if isinstance(each, Gemm)]
+        return [(g.m, g.n, g.k, g.dtype, g.bias) for g in gemms if g.batch == 1 and not g.is_scaled]
 
     def __call__(
         self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
     ) -> torch.Tensor:
         gemm = _gemm_of(x, weight, bias)
-        bound = self._bind(gemm, x.device) if gemm in self._rows else None
-        if gemm is None or bound is None:
+        kernel = self._winners.kernel_for(gemm, x.device) if gemm else None
+        if gemm is None or kernel is None:
             return torch.nn.functional.linear(x, weight, bias)
+        if (bound := self._bound.get((gemm, x.device))) is None:
+            bound = self._bound[gemm, x.device] = _Bound(kernel)
         inputs = [x.view(gemm.m, gemm.k), bound.packed(weight), *([] if bias is None else [bias])]
         out = x.new_empty(gemm.m, gemm.n)
         workspace = x.new_empty(bound.kernel.workspace_floats, dtype=torch.float32)
         bound.kernel.run(inputs, out, workspace)
         return out.view(*x.shape[:-1], gemm.n)
-
-    def _bind(self, gemm: Gemm, device: torch.device) -> _Bound | None:
-        if (gemm, device) not in self._bound:
-            kernel = winners.bind_if_it_holds(
-                self._rows[gemm], gemm, winners.environment_of(device)
-            )
-            self._bound[gemm, device] = _Bound(kernel) if kernel else None
-        return self._bound[gemm, device]
 
 
 def _gemm_of(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Gemm | None:

@@ -22,14 +22,16 @@ def lds_bytes(params: Params, environment: Environment, element_bytes: int = ELE
     block_m, block_n, block_k = (int(params[f"block_{axis}"]) for axis in "mnk")
     stages = int(params["num_stages"])
     tiles = (block_m + block_n) * block_k * element_bytes
-    triton_version = tuple(map(int, re.findall(r"\d+", environment.toolchain["triton"])[:2]))
+    triton_version = tuple(
+        map(int, re.findall(r"\d+", environment.toolchain.get("triton", ""))[:2])
+    )
     # Loads that go straight to LDS need a buffer per stage. Otherwise one stage is in registers.
     if environment.arch == "gfx950" and triton_version > (3, 6):
         return int(tiles * stages * _ASYNC_COPY_PADDING)
     has_warp_groups = environment.kind == "cuda" and int(environment.arch[3:]) >= 90
     if has_warp_groups and block_m >= 64 and int(params["num_warps"]) >= 4:
         return tiles * stages
-    return tiles * (stages - 1)
+    return tiles * max(1, stages - 1)
 
 
 def triton_space(gemm: Gemm, environment: Environment) -> Space | None:

@@ -40,13 +40,13 @@ class Gemm:
         if gemm.dtype not in (*TORCH_DTYPE_NAMES, *_SCALED_DTYPES):
             raise InputError(
                 f"{gemm.dtype} GEMMs cannot be tuned yet, only bf16, fp16, fp8 and int8 ones; "
-                "use --dtype bf16 to tune the same sizes in bf16"
+                "--stack tunes AITER's fp4, and --dtype bf16 the same sizes in bf16"
             )
         if spec.get("variant"):
             plain = gemm.dtype if gemm.dtype in TORCH_DTYPE_NAMES else "bf16"
             raise InputError(
                 f"GEMMs with {spec['variant']} cannot be tuned yet; "
-                f"use --dtype {plain} to tune the same sizes as plain GEMMs"
+                f"--stack tunes your stack's own, and --dtype {plain} the same sizes as plain GEMMs"
             )
         if batch > 1 and (gemm.is_scaled or gemm.bias or batch > _MOST_BATCH):
             raise InputError(

@@ -65,30 +65,36 @@ class Moe:
     def make_inputs(self, generator: torch.Generator) -> list[Tensor]:
         import torch
 
-        normal = functools.partial(tensors.normal, generator, self.output_dtype)
         scores, chosen = tensors.normal(generator, torch.float32, self.m, self.experts).topk(
             self.top_k
         )
+        x = tensors.normal(generator, self.output_dtype, self.m, self.k)
+        w1, w2, *scales = self._make_weights(generator)
+        return [x, w1, w2, scores.softmax(dim=-1), chosen.int(), *scales]
+
+    def _make_weights(self, generator: torch.Generator) -> list[Tensor]:
+        normal = functools.partial(tensors.normal, generator, self.output_dtype)
         return [
-            normal(self.m, self.k),
             normal(self.experts, 2 * self.n, self.k, deviation=self.k**-0.5),
             normal(self.experts, self.k, self.n, deviation=self.n**-0.5),
-            scores.softmax(dim=-1),
-            chosen.int(),
         ]
+
+    def _expert(self, inputs: Sequence[Tensor], expert: int) -> list[Tensor]:
+        return [weights[expert].float() for weights in inputs[1:3]]
 
     def reference(self, inputs: Sequence[Tensor]) -> Tensor:
         import torch
 
         torch.set_float32_matmul_precision("highest")
-        x, w1, w2, weights, chosen = inputs
+        x, _, _, weights, chosen = inputs[:5]
         total = torch.zeros(self.output_shape, device=x.device)
         for expert in range(self.experts):
             tokens, places = torch.where(chosen == expert)
             if len(tokens):
-                gate, up = (x[tokens].float() @ w1[expert].float().t()).chunk(2, dim=-1)
+                w1, w2 = self._expert(inputs, expert)
+                gate, up = (x[tokens].float() @ w1.t()).chunk(2, dim=-1)
                 hidden = gate / (1 + (-gate).exp()) * up
-                total[tokens] += hidden @ w2[expert].float().t() * weights[tokens, places, None]
+                total[tokens] += hidden @ w2.t() * weights[tokens, places, None]
         return total
 
 

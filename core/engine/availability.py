@@ -1,0 +1,132 @@
+"""Every provider, and whether it can run on this machine."""
+
+import importlib.util
+import re
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rocmtune.core.formats.aiter.families import FAMILIES
+from rocmtune.core.formats.kernel_names import targets_named
+from rocmtune.core.hardware import stacks
+from rocmtune.core.hardware.architectures import fp8_names
+from rocmtune.core.kernels import registry
+from rocmtune.core.kernels.stacks.aiter import quantised
+from rocmtune.core.serving.adapters import ADAPTERS
+from rocmtune.core.session.records import Environment, Target
+from rocmtune.core.session.settings import BUILT_IN_STACK
+
+# Small, and with sizes that leave tiles partly empty.
+_BUILT_IN_SHAPES = {
+    "gemm, 16 bits": "gemm:M=19,N=264,K=520,bias=true",
+    "gemm, fp8": "gemm:M=19,N=272,K=528,dtype=fp8,bias=true",
+    "gemm, int8": "gemm:M=19,N=272,K=528,dtype=int8,bias=true",
+    "batched_gemm": "batched_gemm:B=3,M=19,N=72,K=136",
+    "rms_norm": "rms_norm:M=19,N=1000",
+    "softmax": "softmax:M=19,N=1000,dtype=fp16",
+    "moe": "moe:M=19,N=80,K=144,E=5,topk=2",
+    "attention": "attention:B=2,H=4,HKV=2,M=72,N=72,K=64,causal=true",
+}
+_COMPILED_FUNCTION = """import torch
+from rocmtune.core.api import CompiledFunction
+
+softmax = CompiledFunction(
+    function=lambda x: (x * 2).softmax(dim=-1),
+    inputs=lambda shape, device: [torch.randn(300, 200, device=device)],
+)
+"""
+_AITER_MOE_ROW = (
+    "16,1024,512,8,2,ActivationType.Silu,torch.bfloat16,torch.bfloat16,torch.bfloat16,"
+    "QuantType.No,1,0"
+)
+_FIRST_TORCH_WITH_A_LOOKUP_TABLE = (2, 9)
+
+
+@dataclass(frozen=True)
+class Offer:
+    subject: str
+    provider: str
+    why_not: str | None
+    stack: str = BUILT_IN_STACK
+    sample: str | None = None
+    """An input with one small shape, for the self-test."""
+    sample_text: str | None = None
+    """What that input holds, if it is a file."""
+
+
+def offers(environment: Environment) -> list[Offer]:
+    return [*_built_in(environment), *_of_the_stacks(environment), *_servers()]
+
+
+def _built_in(environment: Environment) -> Iterator[Offer]:
+    for subject, name in _BUILT_IN_SHAPES.items():
+        [target] = targets_named(name)
+        available = registry.spaces(target.family, target.spec, environment)
+        for provider in registry.family(target.family).providers:
+            is_there = provider.name in available
+            why_not = None if is_there else _why_not_built_in(provider.name, target, environment)
+            yield Offer(subject, provider.name, why_not, sample=name)
+
+
+def _why_not_built_in(provider: str, target: Target, environment: Environment) -> str:
+    if provider == "cpu":
+        return "it needs --device cpu"
+    if target.spec["dtype"] == "fp8" and not fp8_names(environment.arch):
+        return f"{environment.arch} has no fp8 instructions"
+    return _why_no_triton(environment) or "it has no candidate for this shape"
+
+
+def _why_no_triton(environment: Environment) -> str | None:
+    if environment.kind == "cpu":
+        return "it needs a GPU"
+    return None if "triton" in environment.toolchain else "Triton is not installed"
+
+
+def _of_the_stacks(environment: Environment) -> Iterator[Offer]:
+    no_triton = _why_no_triton(environment)
+    version = tuple(map(int, re.findall(r"\d+", environment.toolchain["torch"])[:2]))
+    too_old = "it needs torch 2.9" if version < _FIRST_TORCH_WITH_A_LOOKUP_TABLE else None
+    yield Offer("Inductor", "blocks", no_triton or too_old, "torch", "f.py", _COMPILED_FUNCTION)
+    no_gpu = "it needs a GPU" if environment.kind == "cpu" else None
+    yield Offer("TunableOp", "tunableop", no_gpu, "torch", "gemm:M=19,N=264,K=520")
+    for stack in ("vllm", "sglang"):
+        why_not = stacks.why_not(stack) or no_triton
+        yield Offer(f"{stack} moe", "fused_moe", why_not, stack, "moe:M=19,N=128,K=256,E=5,topk=2")
+    yield Offer("MXFP4 moe", "_matmul_ogs", "no file or variable can set its tiles", "vllm")
+    yield from _of_aiter(environment)
+
+
+def _of_aiter(environment: Environment) -> Iterator[Offer]:
+    is_usable = environment.kind == "rocm" or environment.stack == "atom"
+    why_not = stacks.why_not("atom") or (None if is_usable else "it needs an AMD GPU")
+    libtypes = {"bf16": ["hipblaslt", "asm", "triton"]}
+    for name, table in quantised.TABLES.items():
+        libtypes[name] = [*table.ck, *(["asm"] if table.asm_list else [])]
+    # Each has an N of its own, so that all of them can be pinned at once.
+    n = 1024
+    for name, providers in libtypes.items():
+        family = FAMILIES[name]
+        lacks = {"a4w4": ("gfx90a", "gfx942"), "bf16": (), "bf16_batched": ()}.get(
+            name, ("gfx90a",)
+        )
+        cause = f"{environment.arch} has no such kernels" if environment.arch in lacks else None
+        for provider in providers:
+            n += 256
+            cells = {"B": "2", "M": "32", "N": str(n), "K": "1024"}
+            cells["q_dtype_w"] = "torch.int8" if name == "a8w8" else "torch.float8_e4m3fnuz"
+            columns = [column for column in family.shape if column in cells]
+            text = f"{','.join(columns)}\n{','.join(cells[column] for column in columns)}\n"
+            sample = f"{provider}_{family.untuned_name}"
+            yield Offer(f"AITER {name}", provider, why_not or cause, "atom", sample, text)
+    moe = FAMILIES["fmoe"]
+    text = f"{','.join(moe.shape)}\n{_AITER_MOE_ROW}\n"
+    yield Offer("AITER fmoe", "tuner", why_not, "atom", moe.untuned_name, text)
+
+
+def _servers() -> Iterator[Offer]:
+    for adapter in ADAPTERS.values():
+        if program := adapter.program:
+            module = program[2].partition(".")[0] if program[1] == "-m" else None
+            is_there = importlib.util.find_spec(module) if module else shutil.which(program[0])
+            missing = f"this Python has no {module}" if module else f"{program[0]} is not on PATH"
+            yield Offer("server", adapter.name, None if is_there else missing)

@@ -1,0 +1,178 @@
+"""Takes one small shape through each provider: tune, export, load in a new process, and check."""
+
+import dataclasses
+import itertools
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
+from unittest import mock
+
+from rocmtune.core import __version__, exporting
+from rocmtune.core.engine import client
+from rocmtune.core.engine.availability import Offer, offers
+from rocmtune.core.engine.commands import Control
+from rocmtune.core.engine.launch import TuneRequest, launch
+from rocmtune.core.errors import RocmtuneError
+from rocmtune.core.formats.display import first_line
+from rocmtune.core.kernels.checking_deployments import CheckDeploymentJob, Deployed
+from rocmtune.core.kernels.checking_winners import CheckWinnersJob
+from rocmtune.core.measure.child import Child, Died, Done
+from rocmtune.core.measure.jobs import Job
+from rocmtune.core.session import ranking, store
+from rocmtune.core.session.records import Environment, Target, Trial
+from rocmtune.core.session.settings import BUILT_IN_STACK
+from rocmtune.core.session.state import Session
+
+REPORT_FORMAT_VERSION = 1
+_SETTINGS = {"confirm_rounds": 1, "confirm_ms": 50, "cache": "warm", "retune": True}
+# For AITER, enough that each libtype has a turn.
+_TRIALS = {"atom": 12}
+# Or their MoE layers would go to AITER, which has a test of its own.
+_WITHOUT_AITER = {"VLLM_ROCM_USE_AITER": "0", "SGLANG_USE_AITER": "0"}
+_POLL_S = 0.2
+
+
+@dataclass(frozen=True)
+class Outcome:
+    subject: str
+    provider: str | None
+    problem: str | None
+    error: float | None = None
+
+
+def self_test(
+    environment: Environment, device: str, stack: str, folder: Path
+) -> tuple[list[Outcome], dict[str, object]]:
+    """Of one stack's providers, or with `auto`, of all that are available."""
+    known = offers(environment)
+    chosen = [o for o in known if o.sample and not o.why_not and stack in ("auto", o.stack)]
+    if not chosen:
+        raise RocmtuneError("no provider is available, so there is nothing to test")
+    outcomes, sessions = [], []
+    for name, group in itertools.groupby(chosen, lambda offer: offer.stack):
+        with mock.patch.dict(os.environ, _WITHOUT_AITER):
+            session, found = _test(list(group), device, folder / name)
+        sessions.append(session)
+        outcomes += found
+    readings = [r[-1] for session in sessions for r in session.readings.values() if r]
+    report = {
+        "format_version": REPORT_FORMAT_VERSION,
+        "rocmtune": __version__,
+        "environment": dataclasses.asdict(
+            dataclasses.replace(environment, devices=(), other_devices=(), stack_setup={})
+        ),
+        "libraries": {
+            name: version
+            for session in sessions
+            if session.run.environment
+            for name, version in session.run.environment.stack_setup.items()
+            if name.islower()
+        },
+        "offers": [
+            {"subject": o.subject, "provider": o.provider, "why_not": o.why_not} for o in known
+        ],
+        "outcomes": [dataclasses.asdict(outcome) for outcome in outcomes],
+        "failures": [
+            {"target": session.targets[t.target_id].name, "params": t.params, "failure": t.failure}
+            for session in sessions
+            for t in session.trials.values()
+            if t.failure
+        ],
+        "notes": [found.note for session in sessions for found in session.discoveries.values()],
+        "telemetry": {reading.source: sorted(reading.metrics) for reading in readings},
+        "warnings": [e.text for session in sessions for e in session.events if e.level != "info"],
+    }
+    return outcomes, report
+
+
+def _test(chosen: Sequence[Offer], device: str, folder: Path) -> tuple[Session, list[Outcome]]:
+    session = _tuned(chosen, device, folder)
+    cases = [
+        (offer, next(t for t in session.targets.values() if t.source.startswith(str(offer.sample))))
+        for offer in chosen
+    ]
+    leaders = {target.id: _leader(session, target, offer.provider) for offer, target in cases}
+    for leader in filter(None, leaders.values()):
+        client.send(session.folder, Control("pin", leader.id))
+    store.refresh(session)
+    checked = _checked(session, folder) if any(leaders.values()) else {}
+    return session, [_outcome(session, o, t, leaders[t.id], checked) for o, t in cases]
+
+
+def _tuned(chosen: Sequence[Offer], device: str, folder: Path) -> Session:
+    folder.mkdir()
+    names, stack = [], chosen[0].stack
+    for offer in chosen:
+        if offer.sample_text:
+            (folder / str(offer.sample)).write_text(offer.sample_text)
+        names.append(str(folder / str(offer.sample)) if offer.sample_text else str(offer.sample))
+    overrides = {**_SETTINGS, "device": device, "stack": stack, "trials": _TRIALS.get(stack, 4)}
+    session = launch(TuneRequest(names, folder / "session", overrides=overrides)).folder
+    try:
+        while store.peek(session).engine_pid is not None:
+            time.sleep(_POLL_S)
+    finally:
+        client.stop(session)
+    return store.load(session)
+
+
+def _leader(session: Session, target: Target, provider: str) -> Trial | None:
+    ranked = ranking.standing(session, target).ranked
+    return next((t for t in ranked if t.provider == provider and not t.is_baseline), None)
+
+
+def _checked(session: Session, folder: Path) -> dict[int, float | str]:
+    """By trial, its error; or what went wrong."""
+    environment, settings = session.run.environment, session.settings
+    assert environment is not None
+    job: Job
+    if environment.stack == BUILT_IN_STACK:
+        exporting.write(session, "best", folder / "best.csv")
+        job = CheckWinnersJob(folder / "best.csv", environment, settings.tolerance_eps)
+    else:
+        deployed = [
+            Deployed(target, session.discoveries.get(target.id), winner)
+            for target in session.targets.values()
+            if (winner := ranking.standing(session, target).replacement)
+        ]
+        formats = [n for n in exporting.formats_of(session) if n in exporting.LOADABLE_FORMATS]
+        lines = [line for n in formats for line in exporting.write(session, n, folder).activation]
+        job = CheckDeploymentJob(deployed, lines, folder / "rebuilt", environment, settings)
+    child = Child([], settings.start_timeout_s)
+    try:
+        ending = child.run_to_the_end(job, settings.library_timeout_s)
+    finally:
+        child.kill()
+    if isinstance(ending, Done):
+        return cast(dict[int, float | str], ending.value)
+    return dict.fromkeys(
+        session.trials, ending.failure.text if isinstance(ending, Died) else ending.text
+    )
+
+
+def _outcome(
+    session: Session,
+    offer: Offer,
+    target: Target,
+    leader: Trial | None,
+    checked: dict[int, float | str],
+) -> Outcome:
+    discovery = session.discoveries.get(target.id)
+    failures = [t.failure for t in session.trials_of(target) if t.provider == offer.provider]
+    result = checked.get(leader.id) if leader else None
+    # A library's kernel may refuse a shape, while every candidate of our own must run.
+    is_ours = offer.provider != "sdpa" and discovery is None
+    if isinstance(result, float) and not (is_ours and any(failures)):
+        return Outcome(offer.subject, offer.provider, None, result)
+    causes = [target.failure, session.run.failure, session.run.refusal]
+    causes += [
+        result if isinstance(result, str) else None,
+        *failures,
+        discovery.note if discovery else None,
+    ]
+    return Outcome(
+        offer.subject, offer.provider, first_line(next(filter(None, causes), "nothing was tuned"))
+    )

@@ -1,0 +1,1 @@
+"""The files that a stack loads, with the lines that activate them."""

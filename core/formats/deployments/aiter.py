@@ -1,0 +1,131 @@
+"""AITER's tuned tables, and its profile files."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.formats.aiter import cells, lookup, merging, sources, table
+from rocmtune.core.formats.aiter.families import DEVICE_COLUMNS, FAMILIES, Family
+from rocmtune.core.formats.aiter.table import Row, Table
+from rocmtune.core.formats.deployments import aiter_triton
+from rocmtune.core.formats.deployments.deployment import Deployment, Pick, file_at
+from rocmtune.core.session.records import Trial
+from rocmtune.core.session.state import Session
+
+CONSUMERS = ("aiter", "aiter_moe")
+_TRITON_ROW = {"solidx": 0, "splitK": 0, "kernelName": "auto"}
+
+
+def tables(session: Session, picks: Sequence[Pick], output: Path) -> Deployment:
+    deployment = Deployment()
+    for family, its_picks, path in _by_family(picks, output, ""):
+        if os.pathsep in str(path):
+            raise InputError(f"AITER would split {path} at its {os.pathsep!r}; choose another path")
+        tiles, left_out = aiter_triton.tiles(its_picks, path.parent)
+        winners = [p for p in its_picks if p.winner and p not in left_out]
+        rows = {}
+        for pick in winners:
+            assert pick.winner is not None
+            row = _row(family, pick, _cells_of(pick.winner), pick.time_us_of(pick.winner))
+            rows[row.key(family)] = row
+        in_use = _tables_in_use(family, its_picks[0])
+        for pick in its_picks:
+            if pick not in winners and _is_captured(family, pick, list(rows.values()), in_use):
+                _hold_back(family, pick, rows, deployment)
+        ours = Table(path, _columns(family), list(rows.values()), [family])
+        merged = merging.merge(sources.Tables([ours], [family]), in_use)
+        deployment.include(
+            Deployment({path: merged.text}, merging.activation([family], path, merged))
+        )
+        deployment.include(tiles)
+    return deployment
+
+
+def profiles(session: Session, picks: Sequence[Pick], output: Path) -> Deployment:
+    """Every candidate that ran, with -1 as the time of one that failed, as AITER's tuners write."""
+    deployment = Deployment()
+    for family, its_picks, path in _by_family(picks, output, "profile_"):
+        rows = [
+            _row(family, pick, _cells_of(trial), trial.metrics.get("time_us", -1))
+            if trial.state == "complete"
+            else _row(family, pick, _cells_of(trial), -1)
+            for pick in its_picks
+            for trial in session.trials_of(pick.target)
+            if trial.state in ("complete", "failed") and not trial.is_baseline
+        ]
+        deployment.files[path] = table.as_text(_columns(family), [row.cells for row in rows])
+    return deployment
+
+
+def _by_family(
+    picks: Sequence[Pick], output: Path, prefix: str
+) -> list[tuple[Family, list[Pick], Path]]:
+    groups: dict[Family, list[Pick]] = defaultdict(list)
+    for pick in picks:
+        groups[FAMILIES[pick.discovery.facts["family"]]].append(pick)
+    found = [(f, p, file_at(output, f"{prefix}{f.stem}.csv")) for f, p in groups.items()]
+    if len({path for _, _, path in found}) < len(found):
+        names = " and ".join(family.name for family in groups)
+        raise InputError(f"AITER keeps {names} in separate tables; give a folder as the output")
+    return found
+
+
+def _tables_in_use(family: Family, pick: Pick) -> list[Table]:
+    """Those that the baseline was timed with. Setting AITER's variable drops all others."""
+    try:
+        named = sources.paths_in([pick.discovery.facts["base"]])
+        return [table.read_table(path, family) for path in named or sources.shipped_paths(family)]
+    except InputError as error:
+        raise InputError(
+            f"{error}; the export keeps the rows in use today, so run it beside your stack"
+        ) from None
+
+
+def _columns(family: Family) -> list[str]:
+    return [*DEVICE_COLUMNS, *family.shape, *family.results]
+
+
+def _cells_of(trial: Trial) -> dict[str, object]:
+    return {
+        "libtype": trial.provider,
+        **(_TRITON_ROW if trial.provider == "triton" else trial.params),
+    }
+
+
+def _row(family: Family, pick: Pick, kernel: dict[str, object], time_us: float) -> Row:
+    found = {name: "" if name.startswith("kernelName") else "0" for name in family.results}
+    found |= {name: str(value) for name, value in kernel.items() if name in found}
+    found |= {"us": f"{time_us:.4f}".rstrip("0").rstrip("."), "tflops": "0", "bw": "0"}
+    if (cost := pick.target.cost) and time_us > 0:
+        found["tflops"] = f"{cost.flops / time_us / 1e6:.2f}"
+        found["bw"] = f"{cost.bytes / time_us / 1e3:.2f}"
+    found = {**pick.discovery.facts["key"], **found}
+    return Row(
+        {name: cells.canonical(name, text) for name, text in found.items()}, pick.target.name
+    )
+
+
+def _is_captured(family: Family, pick: Pick, ours: list[Row], in_use: Sequence[Table]) -> bool:
+    """Whether a shape that was measured, and did not win, would be padded up to a winner's row."""
+    key = pick.discovery.facts["key"]
+    if not pick.standing.measured or not lookup.Index(ours, family).hits(key):
+        return False
+    rows = [*ours, *(row for each in in_use for row in each.rows)]
+    return any(
+        hit.row in ours and hit.how != "exact" for hit in lookup.Index(rows, family).hits(key)
+    )
+
+
+def _hold_back(
+    family: Family, pick: Pick, rows: dict[tuple[str, ...], Row], deployment: Deployment
+) -> None:
+    if today := pick.discovery.facts["today"]:
+        row = _row(family, pick, today, pick.time_us_of(pick.standing.baseline))
+        rows[row.key(family)] = row
+    else:
+        deployment.warnings.append(
+            f"{pick.target.name} has no win of its own, and AITER pads it up to another shape's "
+            "row; no row can name the default that it runs today"
+        )

@@ -1,0 +1,69 @@
+"""What every export to a stack starts from, and what it gives."""
+
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.session import ranking
+from rocmtune.core.session.ranking import Standing
+from rocmtune.core.session.records import Discovery, Target, Trial
+from rocmtune.core.session.state import Session
+
+
+@dataclass(frozen=True)
+class Pick:
+    standing: Standing
+    discovery: Discovery
+
+    @property
+    def target(self) -> Target:
+        return self.standing.target
+
+    @property
+    def winner(self) -> Trial | None:
+        return self.standing.replacement
+
+    def time_us_of(self, trial: Trial | None) -> float:
+        return self.standing.value_of(trial) or 0.0
+
+
+@dataclass
+class Deployment:
+    files: dict[Path, str] = field(default_factory=dict)
+    activation: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def include(self, other: "Deployment") -> None:
+        self.files |= other.files
+        self.activation += other.activation
+        self.warnings += other.warnings
+
+
+def picks_of(session: Session, *consumers: str) -> list[Pick]:
+    """In rising order of their claim to a key that several share: pins, then larger shapes."""
+    picks = [
+        Pick(ranking.standing(session, target), session.discoveries.get(target.id) or Discovery())
+        for target in session.targets.values()
+        if session.consumer_of(target) in consumers and not target.pruned
+    ]
+    return sorted(
+        picks, key=lambda p: (bool(p.winner and p.winner.pinned), int(p.target.spec.get("M", 0)))
+    )
+
+
+def file_at(output: Path, usual_name: str) -> Path:
+    """`output` is the file if it has the file's suffix, and otherwise a folder for it."""
+    is_the_file = output.suffix.lower() == Path(usual_name).suffix and not output.is_dir()
+    return output if is_the_file else output / plain_name(usual_name)
+
+
+def plain_name(name: str) -> str:
+    """A name from a session, which must not lead out of the folder."""
+    if Path(name).name != name or name.startswith(".") or not name.isprintable():
+        raise InputError(f"the session names the file {name!r}, which is no plain name")
+    return name
+
+
+def exported(variable: str, value: object) -> str:
+    return f"export {variable}={shlex.quote(str(value))}"

@@ -1,0 +1,69 @@
+"""Each export to a stack, by its name on the command line."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.formats.deployments import aiter, inductor, moe, tunableop
+from rocmtune.core.formats.deployments.deployment import Deployment, Pick, picks_of
+from rocmtune.core.session.state import Session
+
+EVERYTHING = "stack"
+PROFILE = "aiter-profile"
+ACTIVATION_FILE = "activate.sh"
+
+
+@dataclass(frozen=True)
+class _Format:
+    consumers: Sequence[str]
+    make: Callable[[Session, Sequence[Pick], Path], Deployment]
+
+
+_FORMATS = {
+    "aiter": _Format(aiter.CONSUMERS, aiter.tables),
+    "tunableop": _Format(tunableop.CONSUMERS, tunableop.results),
+    "moe": _Format(moe.CONSUMERS, moe.configs),
+    "inductor": _Format(inductor.CONSUMERS, inductor.lookup_table),
+    PROFILE: _Format(aiter.CONSUMERS, aiter.profiles),
+}
+NAMES = (EVERYTHING, *_FORMATS)
+LOADABLE = tuple(name for name in _FORMATS if name != PROFILE)
+
+
+def names_for(session: Session) -> list[str]:
+    consumers = {session.consumer_of(t) for t in session.targets.values() if not t.pruned}
+    names = [name for name, each in _FORMATS.items() if consumers & set(each.consumers)]
+    return [EVERYTHING, *names] if names else []
+
+
+def deployment_of(session: Session, name: str, output: Path) -> Deployment:
+    if name not in names_for(session):
+        instead = ", ".join(names_for(session))
+        raise InputError(
+            f"no target of this session was tuned on the kernels that --format {name} configures; "
+            + (f"it has {instead}" if instead else "--stack chooses them, on a GPU")
+        )
+    output = output.absolute()
+    if name != EVERYTHING:
+        return _one(session, name, output)
+    if output.suffix.lower() in (".csv", ".json", ".sh"):
+        raise InputError(f"--format {EVERYTHING} writes several files; give a folder as the output")
+    whole = Deployment()
+    for each in [n for n in names_for(session) if n in LOADABLE]:
+        part = _one(session, each, output)
+        if each == "inductor":
+            part.activation = [
+                f"# {line}" for line in ("in Python, before compiling:", *part.activation)
+            ]
+        whole.include(part)
+    whole.files[output / ACTIVATION_FILE] = "".join(f"{line}\n" for line in whole.activation)
+    return whole
+
+
+def _one(session: Session, name: str, output: Path) -> Deployment:
+    picks = picks_of(session, *_FORMATS[name].consumers)
+    deployment = _FORMATS[name].make(session, picks, output)
+    if name != PROFILE and not any(pick.winner for pick in picks):
+        deployment.warnings.append(f"{name}: no confirmed win or pin, so nothing new will run")
+    return deployment

@@ -1,0 +1,34 @@
+"""TunableOp's results, in a copy for each GPU."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.formats import tunableop
+from rocmtune.core.formats.deployments.deployment import Deployment, Pick, exported, file_at
+from rocmtune.core.formats.tunableop import Entry
+from rocmtune.core.session.state import Session
+
+CONSUMERS = ("tunableop",)
+# A server may use GPUs that the session was not shown.
+_GPUS_IN_A_NODE = 8
+
+
+def results(session: Session, picks: Sequence[Pick], output: Path) -> Deployment:
+    path, facts = file_at(output, "tunableop.csv"), picks[0].discovery.facts
+    if "%d" in str(path):
+        raise InputError(f"torch would put a GPU's number in place of the %d in {path}")
+    entries = []
+    for pick in reversed(picks):
+        if pick.winner:
+            op, _, signature = str(pick.discovery.spec["table"]).partition(",")
+            time_ms = f"{pick.time_us_of(pick.winner) / 1000:.6g}"
+            entries.append(Entry(op, signature, str(pick.winner.params["solution"]), time_ms))
+    if facts["base"]:
+        entries += tunableop.read_results(Path(facts["base"])).entries
+    text = tunableop.as_text(facts["validators"], entries)
+    gpus = max(_GPUS_IN_A_NODE, *(pick.discovery.facts.get("gpus", 0) for pick in picks))
+    copies = [tunableop.file_of_gpu(path, ordinal) for ordinal in range(gpus)]
+    settings = {"ENABLED": 1, "TUNING": 0, "FILENAME": path}
+    activation = [exported(f"PYTORCH_TUNABLEOP_{name}", value) for name, value in settings.items()]
+    return Deployment(dict.fromkeys([path, *copies], text), activation)

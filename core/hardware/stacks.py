@@ -1,0 +1,72 @@
+"""Which software stack must load the winners, and how it is set up. Nothing here imports it."""
+
+import importlib.metadata
+import importlib.util
+import os
+import re
+from dataclasses import replace
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.session.records import Environment
+from rocmtune.core.session.settings import BUILT_IN_STACK
+
+# ATOM's and SGLang's containers may hold vLLM too, and not the other way round.
+SERVING_STACKS = ("atom", "sglang", "vllm")
+# ATOM's kernels are all AITER's, so tuning for it needs nothing else.
+_NEEDED_MODULES = {"atom": "aiter", "sglang": "sglang", "vllm": "vllm"}
+_DISTRIBUTIONS = {"aiter": ("amd-aiter", "aiter")}
+_KERNEL_VARIABLES = re.compile(
+    r"AITER_CONFIG_\w+|VLLM_ROCM_USE_\w+|VLLM_TUNED_CONFIG_FOLDER|SGLANG_USE_AITER|"
+    r"SGLANG_MOE_CONFIG_DIR|ATOM_\w*(PRESHUFFLE|TRITON_GEMM)|PYTORCH_TUNABLEOP_(ENABLED|FILENAME)"
+)
+_PATH_VARIABLES = re.compile(r"AITER_CONFIG_\w+|\w+_(FOLDER|DIR|FILENAME)")
+
+
+def is_installed(module: str) -> bool:
+    spec = importlib.util.find_spec(module)
+    # A folder that merely has the name would count as a namespace package.
+    return spec is not None and spec.origin is not None
+
+
+def detect() -> str:
+    found = (s for s in SERVING_STACKS if is_installed(s) and is_installed(_NEEDED_MODULES[s]))
+    return next(found, BUILT_IN_STACK)
+
+
+def why_not(stack: str) -> str | None:
+    module = _NEEDED_MODULES.get(stack)
+    return f"this Python has no {module}" if module and not is_installed(module) else None
+
+
+def settled(environment: Environment, wanted: str) -> tuple[Environment, list[str]]:
+    """The environment with its stack filled in, and warnings."""
+    stack, warnings = wanted, []
+    is_cpu = environment.kind == "cpu"
+    if wanted == "auto":
+        stack = BUILT_IN_STACK if is_cpu else detect()
+    elif is_cpu and (wanted == "torch" or why_not(wanted)):
+        stack = BUILT_IN_STACK
+        warnings.append(f"{wanted} has nothing to tune on this CPU, so the built-in candidates run")
+    elif cause := why_not(wanted):
+        raise InputError(f"--stack {wanted}: {cause}; install rocmtune beside your stack")
+    if stack == BUILT_IN_STACK:
+        return environment, warnings
+    return replace(environment, stack=stack, stack_setup=_setup_of(stack)), warnings
+
+
+def with_absolute_paths(variables: dict[str, str]) -> dict[str, str]:
+    """For a process that starts in another folder."""
+    return variables | {
+        name: os.pathsep.join(map(os.path.abspath, value.split(os.pathsep)))
+        for name, value in variables.items()
+        if value and _KERNEL_VARIABLES.fullmatch(name) and _PATH_VARIABLES.fullmatch(name)
+    }
+
+
+def _setup_of(stack: str) -> dict[str, str]:
+    setup = {name: value for name, value in os.environ.items() if _KERNEL_VARIABLES.fullmatch(name)}
+    for module in (stack, "aiter") if stack in SERVING_STACKS else ():
+        for name in _DISTRIBUTIONS.get(module, (module,)):
+            for found in importlib.metadata.distributions(name=name):
+                setup.setdefault(module, found.version)
+    return setup

@@ -1,0 +1,1 @@
+"""Attention, on the back ends that torch can select."""

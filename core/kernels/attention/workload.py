@@ -1,0 +1,86 @@
+"""One attention shape, its test data and its reference.
+
+The inputs are q [B, H, M, K], and k and v [B, HKV, N, K].
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.kernels import tensors
+from rocmtune.core.session.records import Params
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Attention:
+    batch: int
+    heads: int
+    kv_heads: int
+    m: int
+    n: int
+    k: int
+    dtype: str
+    is_causal: bool
+    """A query then sees the keys up to its own, and the queries are the last of them."""
+
+    @classmethod
+    def from_spec(cls, spec: Params) -> Attention:
+        batch, heads, kv_heads, m, n, k = (int(spec[s]) for s in ("B", "H", "HKV", "M", "N", "K"))
+        if heads % kv_heads:
+            raise InputError(f"{heads} query heads cannot share {kv_heads} KV heads equally")
+        is_causal = bool(spec["causal"]) and m > 1
+        if is_causal and m != n:
+            raise InputError("causal attention is tuned for whole prompts (M=N) and decoding (M=1)")
+        dtype = tensors.require_16_bits(spec["dtype"], "attention layers")
+        return cls(batch, heads, kv_heads, m, n, k, dtype, is_causal)
+
+    @property
+    def input_bytes(self) -> int:
+        rows = self.heads * self.m + 2 * self.kv_heads * self.n
+        return tensors.ELEMENT_BYTES * self.batch * rows * self.k
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        return self.batch, self.heads, self.m, self.k
+
+    @property
+    def output_dtype(self) -> torch.dtype:
+        return tensors.torch_dtype(self.dtype)
+
+    def make_inputs(self, generator: torch.Generator) -> list[Tensor]:
+        keys = self.batch, self.kv_heads, self.n, self.k
+        shapes = self.output_shape, keys, keys
+        return [tensors.normal(generator, self.output_dtype, *shape) for shape in shapes]
+
+    def reference(self, inputs: Sequence[Tensor]) -> Tensor:
+        import torch
+
+        torch.set_float32_matmul_precision("highest")
+        queries, keys, values = inputs
+        out = queries.new_empty(self.output_shape, dtype=torch.float32)
+        for head in range(self.heads):
+            shared = head // (self.heads // self.kv_heads)
+            scores = queries[:, head].float() @ keys[:, shared].float().mT * self.k**-0.5
+            if self.is_causal:
+                scores += scores.new_full((self.m, self.n), -torch.inf).triu_(1)
+            out[:, head] = scores.softmax(dim=-1) @ values[:, shared].float()
+        return out
+
+
+def in_torch(attention: Attention, inputs: Sequence[Tensor]) -> list[Tensor]:
+    import torch
+
+    queries, keys, values = inputs
+    is_grouped = attention.heads != attention.kv_heads
+    return [
+        torch.nn.functional.scaled_dot_product_attention(
+            queries, keys, values, is_causal=attention.is_causal, enable_gqa=is_grouped
+        )
+    ]

@@ -1,0 +1,132 @@
+"""Activates an export as a user would, and checks that the stack then runs each winner, rightly."""
+
+from __future__ import annotations
+
+import json
+import logging
+import logging.handlers
+import os
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rocmtune.core.formats.aiter.families import FAMILIES
+from rocmtune.core.formats.display import first_line
+from rocmtune.core.kernels import registry
+from rocmtune.core.kernels.stacks import gemm_routes, triton_moe, tunableop
+from rocmtune.core.kernels.stacks.aiter import fused_moe, installed
+from rocmtune.core.kernels.stacks.moe_stacks import moe_stack
+from rocmtune.core.kernels.stacks.moe_workload import StackMoe
+from rocmtune.core.measure.child import describe_exception
+from rocmtune.core.measure.contracts import CandidateError
+from rocmtune.core.measure.jobs import Heartbeat
+from rocmtune.core.session.records import Discovery, Environment, Params, Target, Trial
+from rocmtune.core.session.settings import Settings
+
+if TYPE_CHECKING:
+    import torch
+
+_MOST_LOG_RECORDS = 10_000
+
+
+@dataclass(frozen=True)
+class Deployed:
+    target: Target
+    discovery: Discovery | None
+    winner: Trial
+
+
+@dataclass(frozen=True)
+class CheckDeploymentJob:
+    deployed: Sequence[Deployed]
+    activation: Sequence[str]
+    build_folder: Path
+    """Where AITER rebuilds, so that the installed package stays as it is."""
+    environment: Environment
+    settings: Settings
+
+    def run(self, heartbeat: Heartbeat) -> dict[int, float | str]:
+        """By trial, its error; or what went wrong."""
+        self._activate()
+        found: dict[int, float | str] = {}
+        for each in self.deployed:
+            heartbeat()
+            try:
+                found[each.winner.id] = self._error_of(each)
+            except CandidateError as error:
+                found[each.winner.id] = str(error)
+            except Exception as error:
+                found[each.winner.id] = first_line(describe_exception(error))
+        return found
+
+    def _activate(self) -> None:
+        os.environ["AITER_LOG_TUNED_CONFIG"] = "1"
+        names: dict[str, object] = {}
+        for line in self.activation:
+            if line.startswith("export AITER_REBUILD"):
+                os.environ["AITER_JIT_DIR"] = str(self.build_folder)
+            elif line.startswith("export "):
+                variable, _, value = shlex.split(line)[1].partition("=")
+                os.environ[variable] = value
+            elif not line.startswith("cp "):
+                exec(line, names)
+
+    def _device(self) -> torch.device:
+        import torch
+
+        if self.environment.kind == "cpu":
+            return torch.device("cpu")
+        torch.cuda.set_device(self.environment.devices[0].index)
+        return torch.device("cuda", self.environment.devices[0].index)
+
+    def _error_of(self, each: Deployed) -> float:
+
+        from rocmtune.core.measure.workbench import Workbench
+
+        device, params = self._device(), each.winner.params
+        name, spec = registry.routed(each.target, each.discovery)
+        if name == "inductor":
+            return self._error_of_compiled(spec, params)
+        if name == fused_moe.CONSUMER:
+            key = json.loads(str(spec["key"]))
+            hit = installed.row_today(FAMILIES["fmoe"], key)
+            _require(hit is not None and hit.row.cells["kernelName1"] == params["kernelName1"])
+            fused_moe.operator_time_us(key, {})
+            return 0.0
+
+        workload, baseline = registry.workload(name, spec), registry.family(name).baseline
+        baseline.warm_up(workload)
+        log = logging.handlers.BufferingHandler(_MOST_LOG_RECORDS)
+        logging.getLogger("aiter").addHandler(log)
+        kernel = baseline.bind(workload, {}, self.environment)
+        error = Workbench(workload, device, 1, 1).check_alone(kernel, self.settings.tolerance_eps)
+        if name == gemm_routes.TUNABLEOP:
+            _require(tunableop.is_loaded(str(spec["table"]), str(params["solution"])))
+        elif name == triton_moe.CONSUMER:
+            assert isinstance(workload, StackMoe)
+            _require(moe_stack(workload.stack).configs_today(workload, workload.m)[0] == params)
+        else:
+            ours = os.environ[FAMILIES[str(spec["table"])].variable]
+            lines = [record.getMessage() for record in log.buffer]
+            _require(any("is tuned" in line and ours in line for line in lines))
+        return error
+
+    def _error_of_compiled(self, spec: Params, params: Params) -> float:
+        from rocmtune.core.kernels.inductor import capture
+        from rocmtune.core.measure.accuracy import Reference
+
+        source = capture.Source(
+            *(str(spec[n]) for n in ("_file", "_digest", "definition", "shape"))
+        )
+        kernels = {}
+        out = capture.launch_all(source, lambda k, _: kernels.update({capture.key_of(k): k}))
+        _require(capture.config_in_use(kernels[str(spec["_key"])]) == params)
+        expected = capture.definition_of(source).function(*capture.inputs_of(source))
+        return Reference(expected.float()).check(out, self.settings.tolerance_eps * 2.0**-15)
+
+
+def _require(is_in_use: bool) -> None:
+    if not is_in_use:
+        raise CandidateError("error", "a new process did not take the winner from the export")

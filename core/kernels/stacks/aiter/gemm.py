@@ -1,0 +1,83 @@
+"""AITER's GEMM tables as providers, one for each libtype, and the discovery of their candidates."""
+
+from rocmtune.core.formats.aiter.families import FAMILIES
+from rocmtune.core.kernels.provider import ListedProvider
+from rocmtune.core.kernels.stacks.aiter import a16w16, installed, quantised, triton_gemm
+from rocmtune.core.kernels.stacks.gemm_workload import StackGemm
+from rocmtune.core.kernels.stacks.inquiry import Inquiry, NothingToLoadError
+from rocmtune.core.kernels.stacks.screening import screened
+from rocmtune.core.measure.contracts import Kernel
+from rocmtune.core.session.records import Discovery, Environment, Params
+
+CONSUMER = "aiter"
+
+
+class AiterToday(ListedProvider[StackGemm]):
+    name = "as_today"
+
+    def warm_up(self, workload: StackGemm) -> None:
+        installed.module("tuned_gemm" if workload.table == "bf16" else "")
+
+    def bind(self, workload: StackGemm, params: Params, environment: Environment) -> Kernel:
+        return (a16w16.today if workload.table == "bf16" else quantised.today)(workload)
+
+
+class Libtype(ListedProvider[StackGemm]):
+    """A candidate's parameters are the cells of its row."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def bind(self, workload: StackGemm, params: Params, environment: Environment) -> Kernel:
+        candidate = a16w16.candidate if workload.table == "bf16" else quantised.candidate
+        return candidate(workload, self.name, params)
+
+
+LIBTYPES = {n: Libtype(n) for n in ("hipblaslt", "asm", "ck", "cktile", "skinny", "torch")}
+
+
+def discover(inquiry: Inquiry, table: str) -> Discovery:
+    # Only the bf16 table's kernels take a bias.
+    spec: Params = {"table": table} if table == "bf16" else {"table": table, "bias": False}
+    gemm = StackGemm.from_spec(inquiry.target.spec | spec)
+    with inquiry.patiently():
+        AiterToday().warm_up(gemm)
+    device = installed.device_cells()
+    if table == "a4w4" and device["gfx"] == "gfx942":
+        raise NothingToLoadError("gfx942 has no fp4 GEMM")
+    if "B" in FAMILIES[table].shape and gemm.shape.batch == 1:
+        raise NothingToLoadError("a batch of 1 is not tuned as a batched GEMM")
+    inputs = inquiry.inputs_of(gemm)
+    key = device | _shape_cells(gemm, str(inputs[1].dtype))
+    with inquiry.patiently():
+        found = installed.discovery_of(inquiry, CONSUMER, FAMILIES[table], key)
+    found.spec = spec
+    if found.is_tuned:
+        return found
+
+    inquiry.started(gemm, AiterToday().bind(gemm, {}, inquiry.environment), inputs)
+    with inquiry.patiently():
+        if table == "bf16":
+            offers = a16w16.offers(gemm, inputs, int(device["cu_num"]))
+            found.facts["today"] = a16w16.row_today(gemm, key)
+        else:
+            offers = quantised.offers(gemm, int(device["cu_num"]))
+    if triton_gemm.applies_to(gemm):
+        found.facts["triton"] = triton_gemm.facts_of(gemm, device["gfx"])
+    del inputs
+    found.listed, note = screened(inquiry, gemm, {LIBTYPES[n]: p for n, p in offers.items()})
+    found.note = f"AITER's {table} table: {note}"
+    return found
+
+
+def _shape_cells(gemm: StackGemm, weight_dtype: str) -> dict[str, str]:
+    shape = gemm.shape
+    cells = {
+        **dict(zip("BMNK", (shape.batch, shape.m, shape.n, shape.k), strict=True)),
+        **dict.fromkeys(("dtype", "q_dtype_w"), weight_dtype),
+        "bias": shape.bias,
+        "outdtype": gemm.output_dtype,
+        "scaleAB": gemm.scales != "none",
+        "bpreshuffle": gemm.is_preshuffled,
+    }
+    return {name: str(cells[name]) for name in FAMILIES[gemm.table].shape}

@@ -1,0 +1,71 @@
+"""The AITER that this process has: its device, its folders, and the rows that it loads today."""
+
+import csv
+import functools
+import importlib
+import os
+import runpy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rocmtune.core.formats.aiter import sources
+from rocmtune.core.formats.aiter.families import Family
+from rocmtune.core.formats.aiter.lookup import Hit, Index
+from rocmtune.core.kernels.stacks.inquiry import Inquiry
+from rocmtune.core.session.records import Discovery
+
+
+def module(name: str = "") -> Any:
+    return importlib.import_module(f"aiter.{name}" if name else "aiter")
+
+
+def device_cells() -> dict[str, str]:
+    """Asked of AITER, since its variables can override what the GPU says."""
+    chip = module("jit.utils.chip_info")
+    return {"gfx": str(chip.get_gfx()), "cu_num": str(chip.get_cu_num())}
+
+
+def source_path(name: str) -> Path:
+    return Path(module("jit.core").AITER_CSRC_DIR) / name
+
+
+@functools.cache
+def ck_kernels(file: str, variable: str) -> dict[int, str]:
+    """Their names, by the number that the tuning entry takes."""
+    listed = runpy.run_path(str(source_path(file)))[variable]
+    return {number: kernel.name for number, kernel in listed.items()}
+
+
+def asm_kernels(file: str) -> list[dict[str, str]]:
+    """With the columns in lower case and without `_`, as their spelling differs between lists."""
+    path = Path(module("jit.core").get_asm_dir()) / file
+    if not path.is_file():
+        return []
+    with path.open(newline="") as lines:
+        rows = list(csv.DictReader(lines))
+    return [{name.lower().replace("_", ""): cell for name, cell in row.items()} for row in rows]
+
+
+@functools.cache
+def _index(family: Family) -> Index:
+    return Index(sources.read_tables([], family).rows, family)
+
+
+def row_today(family: Family, key: Mapping[str, str]) -> Hit | None:
+    return next(iter(_index(family).hits(key)), None)
+
+
+def discovery_of(inquiry: Inquiry, consumer: str, family: Family, key: dict[str, str]) -> Discovery:
+    """What every family's has, before any candidate is listed."""
+    hit = row_today(family, key)
+    facts = {
+        "family": family.name,
+        "key": key,
+        "base": os.environ.get(family.variable, ""),
+        "today": hit.row.cells if hit else None,
+    }
+    is_exact = hit is not None and hit.how == "exact" and not hit.row.has_failed
+    is_tuned = is_exact and not inquiry.settings.retune
+    note = f"{hit.row.place} has it" if hit and is_tuned else None
+    return Discovery(consumer=consumer, facts=facts, is_tuned=is_tuned, note=note)

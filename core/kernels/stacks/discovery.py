@@ -1,0 +1,65 @@
+"""Finds out, in a worker, how the stack runs a target and what it could load instead."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rocmtune.core.hardware.stacks import SERVING_STACKS
+from rocmtune.core.kernels.stacks import gemm_routes, triton_moe, tunableop
+from rocmtune.core.kernels.stacks.aiter import fused_moe, gemm
+from rocmtune.core.kernels.stacks.gemm_workload import StackGemm
+from rocmtune.core.kernels.stacks.inquiry import Inquiry, NothingToLoadError
+from rocmtune.core.measure.jobs import Heartbeat
+from rocmtune.core.session.records import Device, Discovery, Environment, Target, Trial
+from rocmtune.core.session.settings import BUILT_IN_STACK, Settings
+
+
+def is_the_stacks(family: str, stack: str) -> bool:
+    """Whether the stack runs that family on kernels of its own, which rocmtune can tune."""
+    if family == "moe":
+        return stack in SERVING_STACKS
+    return family in ("gemm", "batched_gemm") and stack != BUILT_IN_STACK
+
+
+@dataclass(frozen=True)
+class Discovered:
+    discovery: Discovery
+    profiled: list[Trial]
+
+
+@dataclass(frozen=True)
+class DiscoveryJob:
+    target: Target
+    settings: Settings
+    environment: Environment
+    device: Device
+    journal: Path
+
+    def run(self, heartbeat: Heartbeat) -> Discovered:
+        from rocmtune.core.measure.runner import timer_for
+
+        timer = timer_for(self.settings, self.environment, self.device)
+        inquiry = Inquiry(
+            self.target, self.settings, self.environment, timer, heartbeat, self.journal
+        )
+        try:
+            found = _of_moe(inquiry) if self.target.family == "moe" else _of_gemm(inquiry)
+        except NothingToLoadError as error:
+            found = Discovery(note=str(error))
+        return Discovered(replace(found, target_id=self.target.id), inquiry.profiled)
+
+
+def _of_moe(inquiry: Inquiry) -> Discovery:
+    with inquiry.patiently():
+        has_aiter = gemm_routes.uses_aiter(inquiry.environment.stack, for_moe=True)
+    return fused_moe.discover(inquiry) if has_aiter else triton_moe.discover(inquiry)
+
+
+def _of_gemm(inquiry: Inquiry) -> Discovery:
+    workload = StackGemm.from_spec(inquiry.target.spec)
+    with inquiry.patiently():
+        route = gemm_routes.route_of(inquiry, workload)
+    if route == gemm_routes.VLLM_OWN:
+        return Discovery(consumer=route, note="vLLM runs its own kernel here, and reads no table")
+    if route == gemm_routes.TUNABLEOP:
+        return tunableop.discover(inquiry, workload)
+    return gemm.discover(inquiry, route)

@@ -1,0 +1,169 @@
+"""PyTorch's TunableOp. It cannot be asked for a given solution, so it has one candidate: the
+solution that its own search chooses, which is then checked and confirmed like any other."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rocmtune.core.formats import tunableop
+from rocmtune.core.formats.tunableop import Entry
+from rocmtune.core.kernels.allocating import allocating_kernel
+from rocmtune.core.kernels.provider import ListedProvider
+from rocmtune.core.kernels.stacks.gemm_routes import TUNABLEOP
+from rocmtune.core.kernels.stacks.gemm_workload import StackGemm
+from rocmtune.core.kernels.stacks.inquiry import Inquiry, NothingToLoadError
+from rocmtune.core.measure.contracts import CandidateError, Kernel
+from rocmtune.core.session.records import Discovery, Environment, Params
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# torch keeps a solution for as long as the process lives, and tunes nothing twice.
+_tuned_here: dict[StackGemm, Entry] = {}
+
+
+def discover(inquiry: Inquiry, gemm: StackGemm) -> Discovery:
+    if inquiry.environment.kind == "cpu":
+        raise NothingToLoadError("TunableOp needs a GPU")
+    if gemm.is_preshuffled or (gemm.scales == "none" and gemm.result_dtype != gemm.shape.dtype):
+        raise NothingToLoadError("only AITER runs such a GEMM, and this stack does not use it")
+    validators = dict(_tunable().get_validators())
+    in_use = _file_in_use(inquiry, validators)
+    facts = {"validators": validators, "base": str(in_use) if in_use else None}
+    if in_use and any(e.shape == gemm.shape for e in tunableop.read_results(in_use).entries):
+        if inquiry.settings.retune:
+            raise NothingToLoadError(
+                f"{in_use} has it, and torch holds one solution to a shape; to tune it afresh, "
+                "unset PYTORCH_TUNABLEOP_ENABLED"
+            )
+        return Discovery(consumer=TUNABLEOP, facts=facts, is_tuned=True, note=f"{in_use} has it")
+    if gemm not in _tuned_here:
+        _tuned_here[gemm] = _tune(inquiry, gemm)
+    entry = _tuned_here[gemm]
+    found = entry.shape
+    if gemm.layout and (found is None or found.variant != gemm.shape.variant):
+        raise NothingToLoadError(f"its call could not be made again; the nearest is {entry.key}")
+    return Discovery(
+        consumer=TUNABLEOP,
+        spec={"table": entry.key},
+        listed={TUNABLEOP: [{"solution": entry.solution}]},
+        facts=facts
+        | {"gpus": len(inquiry.environment.devices + inquiry.environment.other_devices)},
+        note=f"TunableOp chose {entry.solution}",
+    )
+
+
+def is_loaded(key: str, solution: str) -> bool:
+    import torch
+
+    results: Any = torch.cuda.tunable.get_results()
+    return any((f"{op},{signature}", name) == (key, solution) for op, signature, name, _ in results)
+
+
+def _tune(inquiry: Inquiry, gemm: StackGemm) -> Entry:
+    tunable = _tunable()
+    known = set(tunable.get_results())
+    if inquiry.settings.cache == "cold" and hasattr(tunable, "set_rotating_buffer_size"):
+        tunable.set_rotating_buffer_size(2 * inquiry.environment.cache_bytes >> 20)
+    inputs = inquiry.inputs_of(gemm)
+    with _enabled(may_tune=True):
+        inquiry.started(gemm, TorchGemm().bind(gemm, {}, inquiry.environment), inputs)
+    for op, signature, solution, _ in set(tunable.get_results()) - known:
+        return Entry(op, signature, solution)
+    raise NothingToLoadError("this torch does not pass such a GEMM through TunableOp")
+
+
+def _file_in_use(inquiry: Inquiry, validators: dict[str, str]) -> Path | None:
+    setup = inquiry.environment.stack_setup
+    name = setup.get("PYTORCH_TUNABLEOP_FILENAME")
+    if setup.get("PYTORCH_TUNABLEOP_ENABLED") != "1" or not name:
+        return None
+    path = tunableop.file_of_gpu(Path(name), inquiry.timer.device.index)
+    return (
+        path if path.is_file() and tunableop.read_results(path).validators == validators else None
+    )
+
+
+@functools.cache
+def _tunable() -> Any:
+    import torch
+
+    # Or it would read and append to a file in the working folder.
+    torch.cuda.tunable.set_filename(os.devnull)
+    return torch.cuda.tunable
+
+
+@contextlib.contextmanager
+def _enabled(*, may_tune: bool = False) -> Iterator[None]:
+    _tunable().tuning_enable(may_tune)
+    _tunable().enable(True)
+    try:
+        yield
+    finally:
+        _tunable().enable(False)
+
+
+def _in_torch(gemm: StackGemm, inputs: Sequence[Tensor]) -> list[Tensor]:
+    import torch
+
+    x, w, bias = inputs[0], inputs[1], gemm.bias_in(inputs)
+    if gemm.scales != "none":
+        scales = inputs[2], inputs[3].t()
+        return [torch._scaled_mm(x, w.t(), *scales, bias=bias, out_dtype=gemm.output_dtype)]
+    if gemm.shape.batch > 1:
+        return [torch.bmm(x, w.transpose(1, 2))]
+    return [torch.nn.functional.linear(x, w, bias)]
+
+
+def _relayouts(gemm: StackGemm) -> dict[int, Callable[[Tensor], Tensor]]:
+    def stored_as(is_transposed: bool, leading: int, tensor: Tensor) -> Tensor:
+        stored = tensor.transpose(-1, -2) if is_transposed else tensor
+        padded = stored.new_zeros(*stored.shape[:-1], leading)[..., : stored.shape[-1]]
+        padded.copy_(stored)
+        return padded.transpose(-1, -2) if is_transposed else padded
+
+    if (layout := gemm.layout) is None:
+        return {}
+    # BLAS takes w first, and by columns.
+    return {
+        0: functools.partial(stored_as, layout.transposes[1] == "t", layout.leading[1]),
+        1: functools.partial(stored_as, layout.transposes[0] == "n", layout.leading[0]),
+    }
+
+
+class TorchGemm(ListedProvider[StackGemm]):
+    name = "vendor"
+
+    def bind(self, workload: StackGemm, params: Params, environment: Environment) -> Kernel:
+        return Kernel(
+            lambda inputs, *_: _in_torch(workload, inputs),
+            prepack=_relayouts(workload),
+            returns_outputs=True,
+        )
+
+
+class TunableOp(ListedProvider[StackGemm]):
+    name = TUNABLEOP
+
+    def bind(self, workload: StackGemm, params: Params, environment: Environment) -> Kernel:
+        op, _, signature = workload.table.partition(",")
+        entry = Entry(op, signature, str(params["solution"]))
+        tunable = _tunable()
+        with tempfile.NamedTemporaryFile("w", suffix=".csv") as file:
+            file.write(tunableop.as_text(dict(tunable.get_validators()), [entry]))
+            file.flush()
+            tunable.read_file(file.name)
+        if not is_loaded(entry.key, entry.solution):
+            raise CandidateError("error", f"torch did not take {entry.solution} for {entry.key}")
+
+        def run(inputs: Sequence[Tensor], out: Tensor, workspace: Tensor) -> list[Tensor]:
+            with _enabled():
+                return _in_torch(workload, inputs)
+
+        return allocating_kernel(run, _relayouts(workload))
