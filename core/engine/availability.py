@@ -102,8 +102,8 @@ def _of_aiter(environment: Environment) -> Iterator[Offer]:
     libtypes = {"bf16": ["hipblaslt", "asm", "triton"]}
     for name, table in quantised.TABLES.items():
         libtypes[name] = [*table.ck, *(["asm"] if table.asm_list else [])]
-    # Each has an N of its own, so that all of them can be pinned at once.
-    n = 1024
+    # Each has an M of its own, so that all of them can be pinned at once.
+    m = 0
     for name, providers in libtypes.items():
         family = FAMILIES[name]
         lacks = {"a4w4": ("gfx90a", "gfx942"), "bf16": (), "bf16_batched": ()}.get(
@@ -111,8 +111,8 @@ def _of_aiter(environment: Environment) -> Iterator[Offer]:
         )
         cause = f"{environment.arch} has no such kernels" if environment.arch in lacks else None
         for provider in providers:
-            n += 256
-            cells = {"B": "2", "M": "32", "N": str(n), "K": "1024"}
+            m += 8
+            cells = {"B": "2", "M": str(m), "N": "256", "K": "512"}
             cells["q_dtype_w"] = "torch.int8" if name == "a8w8" else "torch.float8_e4m3fnuz"
             columns = [column for column in family.shape if column in cells]
             text = f"{','.join(columns)}\n{','.join(cells[column] for column in columns)}\n"

@@ -1,0 +1,49 @@
+"""Stands in for AITER's MoE tuner. The kernel that its profile likes best is slow as a whole."""
+
+import argparse
+import csv
+import os
+import random
+from pathlib import Path
+
+KERNELS = {"flattering": (10, 130), "good": (20, 50), "broken": (30, None), "failed": (-1, None)}
+DEFAULT_US = 100
+
+
+def rows_of(path):
+    return list(csv.DictReader(Path(path).read_text().splitlines()))
+
+
+class FmoeTuner:
+    def __init__(self, name, key, results, description):
+        self.parser = argparse.ArgumentParser()
+        for flag in ("-i", "-o", "-o2", "--mp"):
+            self.parser.add_argument(flag)
+
+    def get_untuned_gemm_list(self, path):
+        return rows_of(path)
+
+    def _clear_op_caches(self):
+        self.table = os.environ.get("AITER_CONFIG_FMOE")
+
+    def run_config(self, arguments):
+        [shape] = self.untunedf
+        rows = [
+            r for r in (rows_of(self.table) if self.table else []) if shape.items() <= r.items()
+        ]
+        time_us = KERNELS[rows[0]["kernelName1"]][1] if rows else DEFAULT_US
+        if time_us is None:
+            return [{"e2e_us": 5.0, "status": "mismatch:err_ratio=0.9"}]
+        return [{"e2e_us": time_us + random.random(), "status": "ok"}]
+
+
+if __name__ == "__main__":
+    arguments = FmoeTuner("", [], [], "").parser.parse_args()
+    [shape] = rows_of(arguments.i)
+    lines = [
+        f"gfx,cu_num,{','.join(shape)},block_m,ksplit,kernelName1,err1,kernelName2,us,run_1stage"
+    ]
+    for name, (time_us, _) in KERNELS.items():
+        lines.append(f"gfx950,256,{','.join(shape.values())},32.0,0,{name},0.3%,,{time_us},1")
+    Path(arguments.o2).write_text("\n".join(lines) + "\n")
+    (Path(os.environ["STAND_IN_AITER"]) / "aiter/configs/profile_fmoe.csv").write_text("a log")
