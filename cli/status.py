@@ -73,7 +73,7 @@ def _row(session: Session, standings: Standings, entry: Entry) -> list[str]:
     discovery = session.discoveries.get(target.id)
     remarks = [
         first_line(target.failure),
-        discovery.note if discovery and not standing.challenger else None,
+        first_line(discovery.note) if discovery and not standing.challenger else None,
         verdict_text(verdict) if verdict else standing.outcome,
         "at the roof" if verdict and target.search_ended_by == "roof" else None,
         f"pinned: {describe(best.params) or best.provider}" if best and best.pinned else None,

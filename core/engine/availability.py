@@ -89,10 +89,13 @@ def _of_the_stacks(environment: Environment) -> Iterator[Offer]:
     yield Offer("Inductor", "blocks", no_triton or too_old, "torch", "f.py", _COMPILED_FUNCTION)
     no_gpu = "it needs a GPU" if environment.kind == "cpu" else None
     yield Offer("TunableOp", "tunableop", no_gpu, "torch", "gemm:M=19,N=264,K=520")
-    for stack in ("vllm", "sglang"):
-        why_not = stacks.why_not(stack) or no_triton
-        yield Offer(f"{stack} moe", "fused_moe", why_not, stack, "moe:M=19,N=128,K=256,E=5,topk=2")
-    yield Offer("MXFP4 moe", "_matmul_ogs", "no file or variable can set its tiles", "vllm")
+    moe, attention = "moe:M=19,N=128,K=256,E=5,topk=2", "attention:B=3,H=8,HKV=2,M=1,N=200,K=128"
+    no_vllm, no_sglang = (stacks.why_not(stack) or no_triton for stack in ("vllm", "sglang"))
+    yield Offer("vLLM moe", "fused_moe", no_vllm, "vllm", moe)
+    yield Offer("vLLM MXFP4 moe", "_matmul_ogs", "no file or variable can set its tiles", "vllm")
+    yield Offer("vLLM attention", "backend", no_vllm, "vllm", attention)
+    yield Offer("SGLang moe", "fused_moe", no_sglang, "sglang", moe)
+    yield Offer("SGLang attention", "backend", "only a server's session compares them", "sglang")
     yield from _of_aiter(environment)
 
 

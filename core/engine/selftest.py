@@ -27,7 +27,14 @@ from rocmtune.core.session.settings import BUILT_IN_STACK
 from rocmtune.core.session.state import Session
 
 REPORT_FORMAT_VERSION = 1
-_SETTINGS = {"finalists": 1, "precise_ms": 10, "confirm_rounds": 1, "confirm_ms": 10, "cache": "warm", "retune": True}
+_SETTINGS = {
+    "finalists": 1,
+    "precise_ms": 10,
+    "confirm_rounds": 1,
+    "confirm_ms": 10,
+    "cache": "warm",
+    "retune": True,
+}
 # For AITER, enough that each libtype has a turn.
 _TRIALS = {"atom": 7}
 # Or their MoE layers would go to AITER, which has a test of its own.

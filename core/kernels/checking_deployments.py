@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from rocmtune.core.formats.aiter.families import FAMILIES
 from rocmtune.core.formats.display import first_line
 from rocmtune.core.kernels import registry
-from rocmtune.core.kernels.stacks import gemm_routes, triton_moe, tunableop
+from rocmtune.core.kernels.stacks import gemm_routes, triton_moe, tunableop, vllm_attention
 from rocmtune.core.kernels.stacks.aiter import fused_moe, installed
 from rocmtune.core.kernels.stacks.moe_stacks import moe_stack
 from rocmtune.core.kernels.stacks.moe_workload import StackMoe
@@ -100,9 +100,13 @@ class CheckDeploymentJob:
         baseline.warm_up(workload)
         log = logging.handlers.BufferingHandler(_MOST_LOG_RECORDS)
         logging.getLogger("aiter").addHandler(log)
-        kernel = baseline.bind(workload, {}, self.environment)
+        # A flag is no part of the environment, so it is handed over as a server's would be.
+        is_flagged = name == vllm_attention.CONSUMER
+        kernel = baseline.bind(workload, params if is_flagged else {}, self.environment)
         error = Workbench(workload, device, 1, 1).check_alone(kernel, self.settings.tolerance_eps)
-        if name == gemm_routes.TUNABLEOP:
+        if is_flagged:
+            _require(any(line.endswith(f" {params['backend']}") for line in self.activation))
+        elif name == gemm_routes.TUNABLEOP:
             _require(tunableop.is_loaded(str(spec["table"]), str(params["solution"])))
         elif name == triton_moe.CONSUMER:
             assert isinstance(workload, StackMoe)

@@ -21,7 +21,7 @@ from rocmtune.core.kernels.provider import Family, Provider
 from rocmtune.core.kernels.reduction import workload as reduction
 from rocmtune.core.kernels.reduction.triton_provider import TritonReduction
 from rocmtune.core.kernels.space import Space
-from rocmtune.core.kernels.stacks import gemm_routes, triton_moe
+from rocmtune.core.kernels.stacks import gemm_routes, triton_moe, vllm_attention
 from rocmtune.core.kernels.stacks.aiter import fused_moe
 from rocmtune.core.kernels.stacks.aiter import gemm as aiter_gemm
 from rocmtune.core.kernels.stacks.aiter.triton_gemm import AiterTriton
@@ -93,6 +93,12 @@ def _of_the_stacks() -> list[Family]:
         Family(aiter_gemm.CONSUMER, StackGemm.from_spec, aiter_gemm.AiterToday(), aiter_kernels),
         Family(
             triton_moe.CONSUMER, StackMoe.from_spec, triton_moe.MoeToday(), [triton_moe.FusedMoe()]
+        ),
+        Family(
+            vllm_attention.CONSUMER,
+            vllm_attention.PagedAttention.from_spec,
+            vllm_attention.TODAY,
+            [vllm_attention.RIVAL],
         ),
         Family(fused_moe.CONSUMER, None, aiter_gemm.AiterToday(), [], fused_moe.OperatorStopwatch),
     ]

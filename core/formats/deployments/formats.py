@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.deployments import aiter, inductor, moe, tunableop
+from rocmtune.core.formats.deployments import aiter, attention, inductor, moe, tunableop
 from rocmtune.core.formats.deployments.deployment import Deployment, Pick, picks_of
 from rocmtune.core.session.state import Session
 
@@ -24,6 +24,7 @@ _FORMATS = {
     "aiter": _Format(aiter.CONSUMERS, aiter.tables),
     "tunableop": _Format(tunableop.CONSUMERS, tunableop.results),
     "moe": _Format(moe.CONSUMERS, moe.configs),
+    "attention": _Format(attention.CONSUMERS, attention.flag),
     "inductor": _Format(inductor.CONSUMERS, inductor.lookup_table),
     PROFILE: _Format(aiter.CONSUMERS, aiter.profiles),
 }

@@ -48,6 +48,10 @@ class Attention:
 
     @property
     def output_shape(self) -> tuple[int, ...]:
+        return self._query_shape
+
+    @property
+    def _query_shape(self) -> tuple[int, ...]:
         return self.batch, self.heads, self.m, self.k
 
     @property
@@ -56,7 +60,7 @@ class Attention:
 
     def make_inputs(self, generator: torch.Generator) -> list[Tensor]:
         keys = self.batch, self.kv_heads, self.n, self.k
-        shapes = self.output_shape, keys, keys
+        shapes = self._query_shape, keys, keys
         return [tensors.normal(generator, self.output_dtype, *shape) for shape in shapes]
 
     def reference(self, inputs: Sequence[Tensor]) -> Tensor:
@@ -64,7 +68,7 @@ class Attention:
 
         torch.set_float32_matmul_precision("highest")
         queries, keys, values = inputs
-        out = queries.new_empty(self.output_shape, dtype=torch.float32)
+        out = queries.new_empty(self._query_shape, dtype=torch.float32)
         for head in range(self.heads):
             shared = head // (self.heads // self.kv_heads)
             scores = queries[:, head].float() @ keys[:, shared].float().mT * self.k**-0.5

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rocmtune.core.hardware.stacks import SERVING_STACKS
-from rocmtune.core.kernels.stacks import gemm_routes, triton_moe, tunableop
+from rocmtune.core.kernels.stacks import gemm_routes, triton_moe, tunableop, vllm_attention
 from rocmtune.core.kernels.stacks.aiter import fused_moe, gemm
 from rocmtune.core.kernels.stacks.gemm_workload import StackGemm
 from rocmtune.core.kernels.stacks.inquiry import Inquiry, NothingToLoadError
@@ -15,8 +15,8 @@ from rocmtune.core.session.settings import BUILT_IN_STACK, Settings
 
 def is_the_stacks(family: str, stack: str) -> bool:
     """Whether the stack runs that family on kernels of its own, which rocmtune can tune."""
-    if family == "moe":
-        return stack in SERVING_STACKS
+    if family in ("moe", "attention"):
+        return stack in (SERVING_STACKS if family == "moe" else ("vllm",))
     return family in ("gemm", "batched_gemm") and stack != BUILT_IN_STACK
 
 
@@ -42,7 +42,8 @@ class DiscoveryJob:
             self.target, self.settings, self.environment, timer, heartbeat, self.journal
         )
         try:
-            found = _of_moe(inquiry) if self.target.family == "moe" else _of_gemm(inquiry)
+            by_family = {"moe": _of_moe, "attention": vllm_attention.discover}
+            found = by_family.get(self.target.family, _of_gemm)(inquiry)
         except NothingToLoadError as error:
             found = Discovery(note=str(error))
         return Discovered(replace(found, target_id=self.target.id), inquiry.profiled)

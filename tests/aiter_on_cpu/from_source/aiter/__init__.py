@@ -21,7 +21,7 @@ from rocmtune.core.formats.aiter import lookup
 from rocmtune.core.formats.aiter.families import FAMILIES
 
 os.environ |= {"GPU_ARCHS": "gfx950", "CU_NUM": "256"}
-__path__[:] = __spec__.submodule_search_locations[:] = [  # noqa: F821
+__path__[:] = __spec__.submodule_search_locations[:] = [
     f"{os.environ['ROCMTUNE_AITER_SOURCE']}/aiter"
 ]
 logger = logging.getLogger("aiter")

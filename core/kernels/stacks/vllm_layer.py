@@ -1,0 +1,150 @@
+"""One of vLLM's attention layers with its paged cache, outside any model or server.
+
+It is set up as vLLM 0.35's engine and model runner set it up, through their private functions.
+"""
+
+import functools
+import json
+import math
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import config as configs
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.attention import Attention as Layer
+from vllm.platforms import current_platform
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.attention.backends import utils as backends
+from vllm.v1.core import kv_cache_planning
+from vllm.v1.worker.gpu import attn_utils
+
+from rocmtune.core.kernels import tensors
+from rocmtune.core.kernels.attention.workload import Attention
+
+_NAME = "model.layers.0.self_attn.attn"
+_MOST_BLOCK_TOKENS = 256
+
+
+class PagedLayer:
+    def __init__(self, shape: Attention, backend: str | None, device: torch.device) -> None:
+        """With no back end, vLLM chooses as it would for a server."""
+        self._shape, self._device = shape, device
+        self._config = config = _config_for(shape, backend)
+        with configs.set_current_vllm_config(config), set_default_torch_dtype(shape.output_dtype):
+            self._layer = Layer(
+                shape.heads,
+                shape.k,
+                shape.k**-0.5,
+                shape.kv_heads,
+                cache_config=config.cache_config,
+                prefix=_NAME,
+            ).to(device)
+            current_platform.update_block_size_for_backend(config)
+            self._cache_config = self._plan_cache()
+            self._groups, _, self._block_sizes = attn_utils.init_attn_backend(
+                self._cache_config, config, device
+            )
+            self._slots, self._metadata = self._plan_step(self._block_sizes[0])
+        self._step_slots = self._slots[:, shape.n - shape.m :].flatten()
+
+    @property
+    def backend(self) -> str:
+        return str(self._layer.get_attn_backend().get_name())
+
+    def filled_cache(self, keys_and_values: Tensor) -> Tensor:
+        """From [2, B, N, HKV, K]."""
+        context = self._config.compilation_config.static_forward_context
+        with configs.set_current_vllm_config(self._config):
+            attn_utils.init_kv_cache(
+                *(context, self._cache_config, self._device, self._block_sizes, self._config),
+                attn_groups=self._groups[0],
+            )
+        cache: Tensor = self._layer.kv_cache
+        keys, values = keys_and_values.flatten(1, 2)
+        self._layer.impl.do_kv_cache_update(self._layer, keys, values, cache, self._slots.flatten())
+        return cache
+
+    def step(self, queries: Tensor, cache: Tensor, new_keys_and_values: Tensor) -> Tensor:
+        self._layer.bind_kv_cache(cache)
+        slots = {_NAME: self._step_slots}
+        with set_forward_context({_NAME: self._metadata}, self._config, slot_mapping=slots):
+            out: Tensor = self._layer(queries, *new_keys_and_values)
+        return out
+
+    def _plan_cache(self) -> Any:
+        config, shape = self._config, self._shape
+        layers = attn_utils.get_kv_cache_layer_configs(config)
+        layouts = backends.get_supported_kv_cache_layouts([self._layer.get_attn_backend()])
+        backends.resolve_kv_cache_layout(config, [[e.name for e in layouts]], layers.values())
+        groups = kv_cache_planning.get_global_kv_cache_groups(config, [layers])
+        tokens = (shape.batch + 1) * (shape.n + _MOST_BLOCK_TOKENS)
+        size = tokens * 2 * shape.kv_heads * shape.k * tensors.ELEMENT_BYTES
+        return kv_cache_planning.get_kv_cache_configs(config, [layers], [size], groups)[0]
+
+    def _plan_step(self, block_tokens: int) -> tuple[Tensor, Any]:
+        """Each token's place in the cache, and what the back end makes of the batch."""
+        shape, device = self._shape, self._device
+        count = shape.batch * math.ceil(shape.n / block_tokens)
+        # Scattered, as in a server that has been running. Block 0 is vLLM's null block.
+        order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
+        blocks = (1 + order).view(shape.batch, -1).to(device)
+        positions = torch.arange(shape.n, device=device)
+        slots = blocks[:, positions // block_tokens] * block_tokens + positions % block_tokens
+        starts = torch.arange(shape.batch + 1, dtype=torch.int32) * shape.m
+        lengths = torch.full((shape.batch,), shape.n, dtype=torch.int32)
+        batch = CommonAttentionMetadata(
+            query_start_loc=starts.to(device),
+            query_start_loc_cpu=starts,
+            seq_lens=lengths.to(device),
+            seq_lens_cpu_upper_bound=lengths,
+            num_reqs=shape.batch,
+            num_actual_tokens=shape.batch * shape.m,
+            max_query_len=shape.m,
+            max_seq_len=shape.n,
+            block_table_tensor=blocks.int(),
+            slot_mapping=slots[:, shape.n - shape.m :].flatten(),
+            is_prefilling=torch.full((shape.batch,), shape.m > 1),
+        )
+        return slots, self._groups[0][0].get_metadata_builder().build(0, batch)
+
+
+def _config_for(shape: Attention, backend: str | None) -> Any:
+    length = shape.n + 1
+    scheduler = configs.SchedulerConfig(
+        max_model_len=length,
+        is_encoder_decoder=False,
+        max_num_seqs=shape.batch,
+        max_num_batched_tokens=max(shape.batch * shape.m, length),
+    )
+    return configs.VllmConfig(
+        model_config=_model_of(shape.heads, shape.kv_heads, shape.k, shape.dtype, length),
+        scheduler_config=scheduler,
+        attention_config=configs.AttentionConfig(backend=backend),
+    )
+
+
+@functools.cache
+def _model_of(heads: int, kv_heads: int, depth: int, dtype: str, length: int) -> Any:
+    """The back ends read their sizes from a model's config, so they get that of one layer."""
+    sizes = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "num_hidden_layers": 1,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": depth,
+        "hidden_size": heads * depth,
+        "max_position_embeddings": length,
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(sizes))
+        return configs.ModelConfig(
+            model=folder,
+            dtype=tensors.TORCH_DTYPE_NAMES[dtype],
+            max_model_len=length,
+            skip_tokenizer_init=True,
+        )
