@@ -110,11 +110,6 @@ def targets_of(file: str, digest: str, name: str, shape: Params) -> Iterator[Tar
             n: min(autotuner.size_hints[prefix.lower()], heuristics().TRITON_MAX_BLOCK[prefix])
             for n, prefix in prefixes.items()
         }
-        held_whole = {
-            prefix: size
-            for prefix, size in autotuner.size_hints.items()
-            if prefix.upper() not in prefixes.values() and prefix.startswith("r")
-        }
         kernel = autotuner.fn.__name__.removeprefix("triton_").replace("_fused_", " ", 1)
         yield Target(
             family="inductor",
@@ -126,7 +121,7 @@ def targets_of(file: str, digest: str, name: str, shape: Params) -> Iterator[Tar
                 "_digest": digest,
                 "_key": key,
                 "_largest": json.dumps(largest),
-                "_row": json.dumps(held_whole),
+                "_sizes": json.dumps(autotuner.size_hints),
             },
             name=" ".join(filter(None, [name, describe(shape), kernel[:_NAME_SHOWN]])),
             source=Path(file).name,

@@ -25,7 +25,10 @@ if TYPE_CHECKING:
     from rocmtune.core.kernels.inductor.capture import Captured
 
 _MOST_LANES = 1024
-_MOST_ELEMENTS_PER_LANE = 128
+# More than this spills registers, and takes seconds to compile.
+_MOST_ELEMENTS_PER_LANE = 64
+_SMALLEST_TILE = 128
+_LARGE_TILE = 4096
 _TINY_ROW = 256
 
 
@@ -37,11 +40,11 @@ class InductorKernel:
     shape: str
     key: str
     largest_blocks: str
-    whole_row: str
+    size_hints: str
 
     @classmethod
     def from_spec(cls, spec: Params) -> InductorKernel:
-        names = ("_file", "_digest", "definition", "shape", "_key", "_largest", "_row")
+        names = ("_file", "_digest", "definition", "shape", "_key", "_largest", "_sizes")
         return cls(*(str(spec[name]) for name in names))
 
     @property
@@ -108,7 +111,14 @@ class InductorBlocks(Provider[InductorKernel]):
     def space(self, workload: InductorKernel, environment: Environment) -> Space:
         """Inductor filters its own list by a hint, and caps a persistent tile at 4,096 elements."""
         largest: dict[str, int] = json.loads(workload.largest_blocks)
-        row = math.prod(json.loads(workload.whole_row).values())
+        sizes = {f"{n.upper()}BLOCK": size for n, size in json.loads(workload.size_hints).items()}
+        # A persistent reduction holds its whole row, and has no block for it.
+        row = math.prod(s for name, s in sizes.items() if name[0] == "R" and name not in largest)
+        elements = math.prod(sizes.values())
+        widest = {name: sizes[name] for name in largest if name[0] != "R"}
+        fewest_programs = min(
+            environment.compute_units // 2, elements // _LARGE_TILE, math.prod(widest.values())
+        )
         lanes = triton_options.lanes_per_warp(environment)
         choices = {name: _powers_of_two(most) for name, most in largest.items()}
         choices["num_warps"] = _powers_of_two(_MOST_LANES // lanes)
@@ -119,12 +129,18 @@ class InductorBlocks(Provider[InductorKernel]):
         def is_valid(params: Params) -> bool:
             warps = int(params["num_warps"])
             per_lane = tile(params) / (warps * lanes)
-            return per_lane <= _MOST_ELEMENTS_PER_LANE and (per_lane >= 1 or warps == 1)
+            programs = math.prod(size // int(params[name]) for name, size in widest.items())
+            return (
+                (per_lane >= 1 or warps == 1)
+                and per_lane <= _MOST_ELEMENTS_PER_LANE
+                and tile(params) >= min(_SMALLEST_TILE, elements // environment.compute_units)
+                and programs >= fewest_programs
+            )
 
-        def guess(elements: int, per_lane: int) -> Params:
+        def guess(wanted: int, per_lane: int) -> Params:
             params: Params = dict.fromkeys(largest, 1)
             for name in sorted(largest, key=lambda name: not name.startswith("R")):
-                params[name] = max(1, min(largest[name], elements // tile(params)))
+                params[name] = max(1, min(largest[name], wanted // tile(params)))
             warps = max(1, tile(params) // (per_lane * lanes))
             return params | {"num_warps": min(warps, _MOST_LANES // lanes)}
 
