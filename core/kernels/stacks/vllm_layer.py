@@ -15,6 +15,7 @@ from torch import Tensor
 from vllm import config as configs
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention as Layer
+from vllm.model_executor.models.registry import ModelRegistry
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import CommonAttentionMetadata
@@ -127,11 +128,21 @@ def _config_for(shape: Attention, backend: str | None) -> Any:
     )
 
 
+class _NoModel(torch.nn.Module):
+    """vLLM takes a config only if it knows its class, and starts a process to inspect its own."""
+
+    def __init__(self, vllm_config: Any, prefix: str = "") -> None: ...
+    def embed_input_ids(self, input_ids: Tensor) -> None: ...
+    def forward(self, input_ids: Tensor, positions: Tensor) -> None: ...
+    def compute_logits(self, hidden_states: Tensor) -> None: ...
+
+
 @functools.cache
 def _model_of(heads: int, kv_heads: int, depth: int, dtype: str, length: int) -> Any:
     """The back ends read their sizes from a model's config, so they get that of one layer."""
+    ModelRegistry.register_model(_NoModel.__name__, _NoModel)
     sizes = {
-        "architectures": ["LlamaForCausalLM"],
+        "architectures": [_NoModel.__name__],
         "model_type": "llama",
         "num_hidden_layers": 1,
         "num_attention_heads": heads,
