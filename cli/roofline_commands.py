@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,16 @@ import click
 from rocmtune.cli import options, queue_report, tables
 from rocmtune.cli.running import say
 from rocmtune.core.engine import probing
+from rocmtune.core.engine.launch import likely_stack
 from rocmtune.core.estimate.ceiling import Load, decode_ceiling, model_size
 from rocmtune.core.formats.display import UNKNOWN, percent_text, printable, rate_text, roof_text
 from rocmtune.core.formats.inputs import read_model
 from rocmtune.core.hardware import parts, probe_cache, roofline
+from rocmtune.core.hardware.stacks import SERVING_STACKS
 from rocmtune.core.profiles import recording
 from rocmtune.core.profiles.analysis import analyse
 from rocmtune.core.session.records import Limit
+from rocmtune.core.session.settings import Settings, Stack
 
 _json_flag = click.option("--json", "as_json", is_flag=True, help="For scripts.")
 _device_option = click.option("--device", default="auto", metavar="auto|cpu|0", help="[auto]")
@@ -75,14 +79,16 @@ def profile(command: tuple[str, ...], output: Path, skip: int, steps: int | None
 @click.argument(
     "traces", nargs=-1, required=True, metavar="TRACE...", type=click.Path(path_type=Path)
 )
+@options.stack_option
 @options.trace_options
 @_json_flag
-def queue(traces: tuple[Path, ...], as_json: bool, **values: Any) -> None:
+def queue(traces: tuple[Path, ...], stack: Stack | None, as_json: bool, **values: Any) -> None:
     """Rank a trace's kernels by the time that tuning could give back.
 
     TRACE is PyTorch profiler JSON, rocprofv3's JSON, CSV or rocpd, or a folder of ranks.
     """
-    analysis = analyse(traces, options.to_trace_options(values))
+    is_serving = likely_stack(Settings(stack=stack or "auto")) in SERVING_STACKS
+    analysis = analyse(traces, replace(options.to_trace_options(values), with_experts=is_serving))
     if as_json:
         click.echo(json.dumps(queue_report.as_json(analysis), indent=2))
     else:

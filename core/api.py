@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
@@ -12,6 +13,7 @@ from rocmtune.core.kernels.gemm.dispatch import TunedLinear
 from rocmtune.core.kernels.tuned_kernels import TunedKernels
 from rocmtune.core.kernels.winners import Winners
 from rocmtune.core.session.records import Params, Value, canonical
+from rocmtune.core.session.state import API_CONSUMER
 
 __all__ = [
     "CompiledFunction",
@@ -56,4 +58,11 @@ def load_config(path: str | os.PathLike[str], name: str, /, **shape: Value) -> P
 
 def _rows_in(path: str | os.PathLike[str]) -> list[WinnerRow]:
     paths = paths_in([os.fspath(path)]) or [Path(path)]
-    return [row for each in paths for row in read_winners(each)]
+    rows = [row for each in paths for row in read_winners(each)]
+    if rows and all(row.winner.consumer != API_CONSUMER for row in rows):
+        warnings.warn(
+            f"{path} was tuned on a stack's own kernels, which `rocmtune export --format stack` "
+            "hands to it; tune with --stack builtin for this API",
+            stacklevel=3,
+        )
+    return rows

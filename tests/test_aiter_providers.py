@@ -81,7 +81,8 @@ for m in 32, 24, 20:
     profile = rows_of(Path("profile.csv").read_text())
     assert len(profile) == 14
     assert {row["us"] for row in profile if row["solidx"] == "8"} == {"-1"}
-    assert load_linear(cli.session).shapes == []
+    with pytest.warns(UserWarning, match="--stack builtin"):
+        assert load_linear(cli.session).shapes == []
 
 
 def test_every_libtype_of_every_table_passes_the_self_test(cli, aiter):

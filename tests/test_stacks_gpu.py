@@ -141,3 +141,19 @@ print(json.dumps([[pick(*shapes, 2, d, m, b) for m in range(1, 3000)] for d, b i
     reaches = [range(43, 97), range(2, 5), range(43, 97)]
     for old, new, leader, reach in zip(before, after, leaders.values(), reaches, strict=True):
         assert new == [leader.params if m in reach else c for m, c in enumerate(old, start=1)]
+
+
+@pytest.mark.skipif(not stacks.is_installed("vllm"), reason="needs vLLM")
+def test_vllms_attention_back_ends_decode_a_batch_and_read_a_long_prompt(cli):
+    heads = "H=32,HKV=8,K=128"
+    names = [
+        f"attention:B=64,M=1,N=2048,{heads}",
+        f"attention:B=1,M=8192,N=8192,{heads},causal=true",
+    ]
+    result = cli(
+        "tune", *names, "--session", cli.session, "--stack", "vllm", "--set", "saturation=none"
+    )
+    print(result.stdout)
+    _, leaders = pin_each_leader(cli)
+    activation = cli("export", cli.session, "--format", "attention", "-o", "out").stdout
+    assert activation.endswith(f" --attention-backend {leaders[2].params['backend']}\n")

@@ -67,7 +67,7 @@ def rule_form(folder: Path, target: Target | None, parameters: list[str]) -> For
 def new_run_form(defaults: TuneRequest) -> FormDialog[Launched]:
     def submit(values: dict[str, str]) -> Launched:
         overrides = dict(defaults.overrides)
-        overrides |= {name: values[name] for name in ("trials", "device") if values[name]}
+        overrides |= {name: values[name] for name in ("trials", "device", "stack") if values[name]}
         if values["time"]:
             overrides["time_s"] = parse_duration_s(values["time"])
         options = defaults.input_options
@@ -84,6 +84,7 @@ def new_run_form(defaults: TuneRequest) -> FormDialog[Launched]:
         Field("trials", placeholder=f"{DEFAULT_TRIALS} candidates per target"),
         Field("time", placeholder="no limit; or 10m"),
         Field("device", placeholder="auto; or cpu, or 0,1"),
+        Field("stack", placeholder="auto; or vllm, sglang, atom, torch or builtin"),
         Field("TP", placeholder="1 (models only)"),
         Field("tokens", placeholder="1,16,32,64,128,256,512,2048 (models only)"),
         Field("session", placeholder="a folder named after the input, in your data folder"),

@@ -59,9 +59,16 @@ class Attention:
         return tensors.torch_dtype(self.dtype)
 
     def make_inputs(self, generator: torch.Generator) -> list[Tensor]:
+        import torch
+
         keys = self.batch, self.kv_heads, self.n, self.k
         shapes = self._query_shape, keys, keys
-        return [tensors.normal(generator, self.output_dtype, *shape) for shape in shapes]
+        inputs = [tensors.normal(generator, self.output_dtype, *shape) for shape in shapes]
+        if self.is_causal:
+            # A late query averages more values. This keeps its result as large as an early one's,
+            # whose rounding would otherwise count as an error beside it.
+            inputs[2] *= torch.arange(1, self.n + 1, device=generator.device).sqrt()[:, None]
+        return inputs
 
     def reference(self, inputs: Sequence[Tensor]) -> Tensor:
         import torch

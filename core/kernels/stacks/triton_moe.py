@@ -43,14 +43,14 @@ def discover(inquiry: Inquiry) -> Discovery:
     return Discovery(
         consumer=CONSUMER,
         spec={"stack": name, "today": json.dumps(today)},
-        facts={"file": file_name, "today": _changes_with_tokens(replace(moe, m=1))},
+        facts={"file": file_name, "today": changes_with_tokens(replace(moe, m=1))},
         is_tuned=is_tuned,
         note=f"{file_name} has it" if is_tuned else f"{name} reads {file_name}",
     )
 
 
 @functools.cache
-def _changes_with_tokens(moe: StackMoe) -> list[tuple[int, list[Params]]]:
+def changes_with_tokens(moe: StackMoe) -> list[tuple[int, list[Params]]]:
     """Each token count from which the stack picks other configurations, with those."""
     picks = functools.partial(moe_stack(moe.stack).configs_today, moe)
     runs = itertools.groupby(range(1, _MOST_TOKENS + 1), picks)

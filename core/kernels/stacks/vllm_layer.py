@@ -49,8 +49,7 @@ class PagedLayer:
             self._groups, _, self._block_sizes = attn_utils.init_attn_backend(
                 self._cache_config, config, device
             )
-            self._slots, self._metadata = self._plan_step(self._block_sizes[0])
-        self._step_slots = self._slots[:, shape.n - shape.m :].flatten()
+            self._slots, self._step_slots, self._metadata = self._plan_step(self._block_sizes[0])
 
     @property
     def backend(self) -> str:
@@ -86,8 +85,8 @@ class PagedLayer:
         size = tokens * 2 * shape.kv_heads * shape.k * tensors.ELEMENT_BYTES
         return kv_cache_planning.get_kv_cache_configs(config, [layers], [size], groups)[0]
 
-    def _plan_step(self, block_tokens: int) -> tuple[Tensor, Any]:
-        """Each token's place in the cache, and what the back end makes of the batch."""
+    def _plan_step(self, block_tokens: int) -> tuple[Tensor, Tensor, Any]:
+        """The places in the cache of all tokens and of this step's, and the batch's metadata."""
         shape, device = self._shape, self._device
         count = shape.batch * math.ceil(shape.n / block_tokens)
         # Scattered, as in a server that has been running. Block 0 is vLLM's null block.
@@ -95,6 +94,7 @@ class PagedLayer:
         blocks = (1 + order).view(shape.batch, -1).to(device)
         positions = torch.arange(shape.n, device=device)
         slots = blocks[:, positions // block_tokens] * block_tokens + positions % block_tokens
+        step_slots = slots[:, shape.n - shape.m :].contiguous().flatten()
         starts = torch.arange(shape.batch + 1, dtype=torch.int32) * shape.m
         lengths = torch.full((shape.batch,), shape.n, dtype=torch.int32)
         batch = CommonAttentionMetadata(
@@ -107,10 +107,10 @@ class PagedLayer:
             max_query_len=shape.m,
             max_seq_len=shape.n,
             block_table_tensor=blocks.int(),
-            slot_mapping=slots[:, shape.n - shape.m :].flatten(),
+            slot_mapping=step_slots,
             is_prefilling=torch.full((shape.batch,), shape.m > 1),
         )
-        return slots, self._groups[0][0].get_metadata_builder().build(0, batch)
+        return slots, step_slots, self._groups[0][0].get_metadata_builder().build(0, batch)
 
 
 def _config_for(shape: Attention, backend: str | None) -> Any:
