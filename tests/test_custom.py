@@ -101,7 +101,7 @@ HEAD = "from rocmtune.core.kernels.custom.definitions import TimedCommand\n"
     [
         ("x = 1\ny = (", "mine.py, line 2: SyntaxError"),
         ("\n\nimport nothing_of_the_kind", "mine.py, line 3: ModuleNotFoundError"),
-        ("x = 1", "defines no Tunable or TimedCommand"),
+        ("x = 1", "defines no Tunable, TimedCommand or"),
         ("import os; os._exit(3)", "exited with status 3"),
         (HEAD + "t = TimedCommand(command='a {b}', space={'b': [1]})", "should be a list of words"),
         (HEAD + "t = TimedCommand(command=['a'], space={'b': [1]})", "has no {b}"),

@@ -54,7 +54,8 @@ def test_the_stack_is_the_one_asked_for_or_else_the_one_installed(
 ):
     monkeypatch.setattr(stacks, "is_installed", lambda name: name in installed.split())
     settled, warnings = stacks.settled(environment, wanted)
-    assert (settled.stack, bool(warnings)) == (stack, wanted not in ("auto", stack))
+    is_a_surprise = stack == "builtin" and (wanted != "auto" or environment.kind == "rocm")
+    assert (settled.stack, bool(warnings)) == (stack, is_a_surprise)
 
 
 def test_a_stack_that_is_missing_on_a_gpu_is_an_error():

@@ -44,6 +44,11 @@ def settled(environment: Environment, wanted: str) -> tuple[Environment, list[st
     is_cpu = environment.kind == "cpu"
     if wanted == "auto":
         stack = BUILT_IN_STACK if is_cpu else detect()
+        if stack == BUILT_IN_STACK and environment.kind == "rocm":
+            warnings.append(
+                "no serving stack is installed here, so rocmtune's own kernels are tuned; "
+                "--stack torch tunes TunableOp, which any PyTorch program loads"
+            )
     elif is_cpu and (wanted == "torch" or why_not(wanted)):
         stack = BUILT_IN_STACK
         warnings.append(f"{wanted} has nothing to tune on this CPU, so the built-in candidates run")
