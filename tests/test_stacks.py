@@ -18,6 +18,7 @@ from rocmtune.core.engine import resuming
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats import tunableop
 from rocmtune.core.formats.aiter import misses
+from rocmtune.core.formats.aiter.families import FAMILIES
 from rocmtune.core.formats.gemm_shape import GemmShape
 from rocmtune.core.formats.inputs import InputOptions, read_inputs
 from rocmtune.core.hardware import identity, stacks
@@ -170,6 +171,13 @@ def test_a_damaged_tunableop_line_is_named():
     Path("recorded.csv").write_text("GemmTunableOp_Half_TN,tn_8_8_8\nGemmTunableOp_Half_TN,tn_96_1")
     with pytest.raises(InputError, match=r"recorded\.csv, line 2"):
         targets_of("recorded.csv")
+
+
+def test_a_spreadsheets_error_value_is_no_comment():
+    header = ",".join(FAMILIES["fmoe"].shape)
+    Path("moe.csv").write_text(f"{header}\n# a note\n#DIV/0!,8,8,8,2,Silu,bf16,bf16,bf16,No,1,0\n")
+    with pytest.raises(InputError, match="line 3: token is '#DIV/0!'"):
+        targets_of("moe.csv")
 
 
 def test_real_tunableop_results_are_written_back_as_they_were(shared_data):

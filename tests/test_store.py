@@ -102,8 +102,11 @@ def test_a_folder_that_may_not_last_gets_a_warning(tmp_path, monkeypatch, filesy
     assert warning in str(places.storage_warning(tmp_path / "session"))
 
 
-@pytest.mark.parametrize("name", ["smollm2-135m-nvidia-h200", "transformer-nvidia-h200"])
-def test_a_store_of_format_1_reads_the_same_before_and_after_its_migration(tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "old_version"),
+    [("smollm2-135m-nvidia-h200", 1), ("transformer-nvidia-h200", 1), ("smollm2-135m-llama-cpp-cpu", 2)],
+)
+def test_an_old_store_reads_the_same_before_and_after_its_migration(tmp_path, name, old_version):
     [sample] = [folder for folder in recorded_sessions() if folder.name == name]
     shutil.copyfile(sample / "session.db", tmp_path / "session.db")
 
@@ -112,12 +115,12 @@ def test_a_store_of_format_1_reads_the_same_before_and_after_its_migration(tmp_p
             version = connection.execute("PRAGMA user_version").fetchone()[0]
         session = store.load(tmp_path)
         records = session.run, session.targets, session.trials, session.verdicts, session.profile
-        return version, (records, session.events, session.readings, store.measurements_of(tmp_path))
+        return version, (records, session.launches, session.events, session.readings, store.measurements_of(tmp_path))
 
     version, before = everything()
-    assert (version, everything()[0]) == (1, 1)
+    assert (version, everything()[0]) == (old_version, old_version)
     store.Writer(tmp_path).close()
-    assert everything() == (2, before)
+    assert everything() == (3, before)
     client.send(tmp_path, Control("pin", trial_id=2))
     assert store.load(tmp_path).trials[2].pinned
 

@@ -35,7 +35,7 @@ _GROUPED_NUMBER = re.compile(
 )
 _EXPONENT = re.compile(r"([1-9])(?:[.,]([0-9]{1,20}))?[eE]\+?([0-9]{1,2})")
 # Not a spreadsheet's error value, such as #REF!, which stands where a number should.
-_COMMENT = re.compile(r'"?(//|```|#(?!N/A|#+[,;\t]|[A-Z/0]+[!?]))')
+COMMENT = re.compile(r'"?(//|```|#(?!N/A|#+[,;\t]|[A-Z/0]+[!?]))')
 # These AITER tables name their operands' type only in the file's name and in the kernels' names.
 _DTYPES_BY_NAME = (("a4w4", "fp4"), ("fp4", "fp4"), ("blockscale", "fp8"), ("a8w8", "int8"))
 
@@ -62,7 +62,7 @@ def read_shape_list(path: Path, text: str, notes: list[str]) -> Iterator[tuple[i
             shape = None
             if _is_header(line):
                 header = _parse_header(lines[index])
-            elif not line.strip(",;|\t\"' -:") or _COMMENT.match(line):
+            elif not line.strip(",;|\t\"' -:") or COMMENT.match(line):
                 pass
             elif header:
                 cells, extra_lines = _split_row(lines, index, header.delimiter)

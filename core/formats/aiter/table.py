@@ -12,6 +12,7 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.formats.aiter import cells, families
 from rocmtune.core.formats.aiter.families import DEVICE_COLUMNS, GFX_BY_CU_COUNT, TAG, Family
 from rocmtune.core.formats.files import read_text
+from rocmtune.core.formats.shape_list import COMMENT
 
 _DELIMITERS = ",;\t"
 _NO_GFX = ("", "0", "nan", "none")
@@ -116,7 +117,7 @@ def _records(table: Table) -> Iterator[tuple[str, str, list[str]]]:
             continue
         try:
             delimiter = delimiter or _delimiter_of(line)
-            if delimiter and line.strip(f'{delimiter}" ') and not line.startswith(("#", "```")):
+            if delimiter and line.strip(f'{delimiter}" ') and not COMMENT.match(line):
                 yield place, delimiter, next(csv.reader([line], delimiter=delimiter))
             else:
                 table.misreadings.append((place, "a line that is no row"))
