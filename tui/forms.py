@@ -80,7 +80,7 @@ def new_run_form(defaults: TuneRequest) -> FormDialog[Launched]:
         return launch(TuneRequest(names, session, options, overrides, defaults.trace_options))
 
     fields = [
-        Field("input", placeholder="trace.json.gz, shapes.csv, org/model, run.toml or demo"),
+        Field("input", placeholder="a trace, shapes.csv, org/model, run.toml or demo"),
         Field("trials", placeholder=f"{DEFAULT_TRIALS} candidates per target"),
         Field("time", placeholder="no limit; or 10m"),
         Field("device", placeholder="auto; or cpu, or 0,1"),

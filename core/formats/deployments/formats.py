@@ -58,7 +58,8 @@ def deployment_of(session: Session, name: str, output: Path) -> Deployment:
                 f"# {line}" for line in ("in Python, before compiling:", *part.activation)
             ]
         whole.include(part)
-    whole.files[output / ACTIVATION_FILE] = "".join(f"{line}\n" for line in whole.activation)
+    script = "".join(f"{line}\n" for line in whole.activation)
+    whole.files = {output / ACTIVATION_FILE: script, **whole.files}
     return whole
 
 
