@@ -14,7 +14,7 @@ from rocmtune.core.formats.aiter.families import DEVICE_COLUMNS, FAMILIES, GFX_B
 from rocmtune.core.formats.aiter.lookup import Index, size_column, sizes_tried
 from rocmtune.core.formats.csv_table import as_csv
 from rocmtune.core.formats.display import printable
-from rocmtune.core.formats.files import write_atomically
+from rocmtune.core.formats.files import make_folder, write_atomically
 from rocmtune.core.hardware.parts import PARTS
 
 _family_option = click.option(
@@ -131,13 +131,13 @@ def lookup(words: tuple[str, ...], family: Family | None, gpu: str | None) -> No
 
 @configs.command()
 @click.argument("logs", nargs=-1, required=True, metavar="LOG...", type=click.Path(path_type=Path))
-@_output_option
+@click.option("-o", "--output", "output_name", metavar="OUT", help="[standard output]")
 @_family_option
 @_gpu_option
 @click.option("--tuned", multiple=True, metavar="FILE", help="Leave out what this table covers.")
 def harvest(
     logs: tuple[Path, ...],
-    output: Path | None,
+    output_name: str | None,
     family: Family | None,
     gpu: str | None,
     tuned: tuple[str, ...],
@@ -149,8 +149,10 @@ def harvest(
     if not found:
         raise InputError(f"{logs[0]}: it reports no untuned shape; AITER logs them at level INFO")
     covering = [table.read_table(path, family) for path in sources.paths_in(tuned)]
-    if output and len(found) > 1 and not output.suffix and str(output) != "-":
-        output.mkdir(parents=True, exist_ok=True)
+    output = Path(output_name) if output_name else None
+    has_a_slash = (output_name or "").endswith("/")
+    if output and (has_a_slash or (len(found) > 1 and not output.suffix and output_name != "-")):
+        make_folder(output)
     is_folder = output is not None and output.is_dir()
     if len(found) > 1 and not is_folder:
         listed = ", ".join(f"{len(shapes)} of {each.name}" for each, shapes in found.items())

@@ -70,6 +70,8 @@ def tune(**values: Any) -> None:
         return
     if all(target.state == "failed" for target in session.targets.values()):
         raise RocmtuneError("every target failed")
+    if not session.trials:
+        return
     is_for_a_stack = "stack" in exporting.formats_of(session)
     how = "--format stack -o tuned" if is_for_a_stack else "-o best.csv"
     say(f"export the winners: rocmtune export {shlex.quote(str(launched.folder))} {how}")

@@ -56,6 +56,7 @@ def as_text(session: Session) -> str:
         summary.verdict_text(),
         headroom.projection_text(session, standings),
         run.failure,
+        run.refusal and f"its last start was refused: {run.refusal}",
     ]
     return "\n".join([*tables.as_table([_HEADER, *rows]), "", *filter(None, closing)])
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats import exports
 from rocmtune.core.formats.deployments import formats as deployments
-from rocmtune.core.formats.files import write_atomically
+from rocmtune.core.formats.files import back_up, make_folder, write_atomically
 from rocmtune.core.serving import script, tables
 from rocmtune.core.session.state import Session
 
@@ -32,7 +32,7 @@ def usual_file_name(format_name: str) -> str:
 
 def text_of(session: Session, format_name: str, trial_id: int | None = None) -> str:
     if format_name in STACK_FORMATS:
-        raise InputError(f"--format {format_name} needs -o, since its activation names the files")
+        raise InputError(f"--format {format_name} needs -o, with a file or a folder")
     if format_name not in formats_of(session):
         raise InputError(
             f"a kernel session has no {format_name}; it has {', '.join(formats_of(session))}"
@@ -80,10 +80,9 @@ def _deploy(session: Session, format_name: str, output: Path) -> Written:
     for path in deployment.files:
         exports.refuse_to_overwrite(session, path)
     for path, text in deployment.files.items():
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"cannot make the folder {path.parent}: {error.strerror}") from None
+        make_folder(path.parent)
+        if path in deployment.backed_up and (copy := back_up(path, unless_it_is=text)):
+            deployment.warnings.append(f"{path.name} is replaced; the earlier one is {copy.name}")
         write_atomically(path, text)
     return Written(list(deployment.files), deployment.warnings, deployment.activation)
 

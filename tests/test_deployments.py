@@ -17,14 +17,15 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.formats import tunableop
 from rocmtune.core.formats.deployments import moe
 from rocmtune.core.session.records import Discovery, Target
+from rocmtune.core.session.summary import summarise
 
 VALIDATORS = {"PT_VERSION": "2.11.0", "GCN_ARCH_NAME": "gfx942:sramecc+:xnack-"}
 
 
-def session_of(consumer, provider, *cases, stack="vllm"):
+def session_of(consumer, provider, *cases, stack="vllm", name="session"):
     """Each case is M, the rival's parameters, its verdict, and the fields of the discovery."""
     environment = dataclasses.replace(amd_environment(), stack=stack)
-    writer = new_session(Path("session"), [(m, 64, 128) for m, *_ in cases], environment)
+    writer = new_session(Path(name), [(m, 64, 128) for m, *_ in cases], environment)
     for number, (_, params, outcome, found) in enumerate(cases, start=1):
         writer.save(Discovery(target_id=number, consumer=consumer, **found))
         add_trial(writer, 12, 12, target_id=number, is_baseline=True)
@@ -152,9 +153,39 @@ def test_a_ck_winner_asks_for_a_rebuild_and_warns_of_a_shape_that_it_captures():
     row = {"kernelId": 3, "splitK": 0, "kernelName": "ck_3"}
     cases = [aiter_case(m, row, o, "a8w8_blockscale") for m, o in ((32, "faster"), (24, "tie"))]
     written = exporting.write(session_of("aiter", "ck", *cases).session, "stack", Path("out"))
-    assert Path("out/activate.sh").read_text().splitlines() == written.activation
+    variable, rebuild = written.activation
+    assert Path("out/activate.sh").read_text() == f"{variable}\n# once: {rebuild}\n"
     assert written.activation[1].startswith("export AITER_REBUILD=1")
     assert "24x64x128 bf16 has no win of its own" in written.warnings[0]
+
+
+def test_sessions_that_export_to_one_folder_keep_each_others_winners():
+    def export(writer):
+        return exporting.write(writer.session, "stack", Path("out"))
+
+    def solutions():
+        return {r["M"]: r["solidx"] for r in rows_of(Path("out/bf16_tuned_gemm.csv").read_text())}
+
+    first, second = (
+        session_of("aiter", "hipblaslt", aiter_case(m, {"solidx": m}, "faster"), name=f"s{m}")
+        for m in (16, 256)
+    )
+    export(first), export(second)
+    assert solutions() == {"16": "16", "256": "256"}
+    first.session.trials[1].pinned = True
+    export(first)
+    assert solutions() == {"16": "0", "256": "256"}
+
+    for m in (1, 2):
+        export(session_of("tunableop", "tunableop", tunable(m, "faster"), name=f"t{m}"))
+    assert Path("out/tunableop3.csv").read_text().count("Gemm_Hipblaslt") == 2
+    assert len(Path("out/activate.sh").read_text().splitlines()) == 4
+
+    Path("out/E=8.json").write_text("mine")
+    facts = {"file": "E=8.json", "today": [[1, [{}]]]}
+    written = export(session_of("moe_json", "fused_moe", (8, {"a": 1}, "faster", {"facts": facts})))
+    assert [path.read_text() for path in Path("out").glob("*.bak")] == ["mine"]
+    assert "E=8.json.1.bak" in written.warnings[0]
 
 
 def test_an_aiter_table_is_refused_where_the_rows_in_use_cannot_be_kept():
@@ -173,6 +204,7 @@ def test_an_attention_back_end_must_be_behind_on_no_shape(elsewhere, flags):
         written.activation == ["# add to `vllm serve`: --attention-backend ROCM_AITER_FA"] * flags
     )
     assert len(written.warnings) == 1 - flags
+    assert (summarise(session).confirmed_speedup > 1) == flags
 
 
 def test_inductors_own_lookup_takes_the_table_from_the_printed_lines(monkeypatch):

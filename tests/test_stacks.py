@@ -13,7 +13,7 @@ import torch
 from support import CPU, add_trial, amd_environment, new_session
 
 from rocmtune.core import exporting
-from rocmtune.core.api import load_linear
+from rocmtune.core.api import load_kernels, load_linear
 from rocmtune.core.engine import resuming
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats import tunableop
@@ -72,7 +72,7 @@ def test_a_session_keeps_its_stack_and_the_tables_that_its_baselines_ran_with(mo
         resuming.check_environment(writer.session, amd_environment())
     monkeypatch.setenv("PYTORCH_TUNABLEOP_FILENAME", "/r.csv")
     with pytest.raises(InputError, match=r"FILENAME was None, is /r\.csv"):
-        resuming.check_environment(writer.session, stacks.settled(amd_environment(), "torch")[0])
+        resuming.check_stack_setup(writer.session)
 
 
 def test_relative_tables_are_still_found_from_the_engines_folder():
@@ -260,6 +260,22 @@ def test_no_output_of_an_inductor_kernel_hides_a_fault_in_another(spoilt):
     found = [faults[i] if i == spoilt else right for i, right in enumerate(expected)]
     with pytest.raises(WrongResultError):
         reference.check(comparable(found, expected), 0.02)
+
+
+@pytest.mark.parametrize("queries", [1, 16, 50])
+def test_attention_without_a_winner_is_torchs_own(queries):
+    exporting.write(new_session(Path("s")).session, "best", Path("best.csv"))
+    inputs = [torch.randn(1, 4, tokens, 32).bfloat16() for tokens in (queries, 50, 50)]
+    expected = torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True)
+    assert torch.equal(load_kernels("best.csv").attention(*inputs, is_causal=True), expected)
+
+
+def test_a_harvest_of_one_family_goes_into_the_folder_that_is_named(cli):
+    Path("log").write_text(
+        "shape is B:4, M:1, N:8, K:8, not found tuned config in CKGEMM, will use default"
+    )
+    cli("configs", "harvest", "log", "-o", "untuned/")
+    assert targets_of("untuned/a8w8_untuned_batched_gemm.csv")[0].name == "4x1x8x8 int8"
 
 
 def test_our_dispatch_pads_m_when_asked_and_logs_hits_and_misses(monkeypatch, caplog):

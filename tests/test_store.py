@@ -104,7 +104,11 @@ def test_a_folder_that_may_not_last_gets_a_warning(tmp_path, monkeypatch, filesy
 
 @pytest.mark.parametrize(
     ("name", "old_version"),
-    [("smollm2-135m-nvidia-h200", 1), ("transformer-nvidia-h200", 1), ("smollm2-135m-llama-cpp-cpu", 2)],
+    [
+        ("smollm2-135m-nvidia-h200", 1),
+        ("transformer-nvidia-h200", 1),
+        ("smollm2-135m-llama-cpp-cpu", 2),
+    ],
 )
 def test_an_old_store_reads_the_same_before_and_after_its_migration(tmp_path, name, old_version):
     [sample] = [folder for folder in recorded_sessions() if folder.name == name]
@@ -115,7 +119,13 @@ def test_an_old_store_reads_the_same_before_and_after_its_migration(tmp_path, na
             version = connection.execute("PRAGMA user_version").fetchone()[0]
         session = store.load(tmp_path)
         records = session.run, session.targets, session.trials, session.verdicts, session.profile
-        return version, (records, session.launches, session.events, session.readings, store.measurements_of(tmp_path))
+        return version, (
+            records,
+            session.launches,
+            session.events,
+            session.readings,
+            store.measurements_of(tmp_path),
+        )
 
     version, before = everything()
     assert (version, everything()[0]) == (old_version, old_version)

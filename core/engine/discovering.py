@@ -1,5 +1,6 @@
 """The first step of a target that runs on the stack's own kernels."""
 
+import json
 from pathlib import Path
 
 from rocmtune.core.engine.recorder import Recorder
@@ -55,9 +56,9 @@ class Discoveries:
             sizes.append(journal.stat().st_size if journal.exists() else 0)
             # The journal names the kernel that it died of, and the next try goes on after that.
             if sizes[-1] not in sizes[:-1] and len(sizes) <= _MOST_DEATHS:
-                self._writer.log(
-                    f"{target.name}: a worker died while listing candidates", "warning"
-                )
+                last = journal.read_text().splitlines()[-1:] if sizes[-1] else []
+                what = f"of {json.loads(last[0])[0]}, which is left out" if last else "early on"
+                self._writer.log(f"{target.name}: a worker died {what}; going on", "warning")
                 return
             self._recorder.fail_target(target, ending.failure.text)
         elif not isinstance(ending, Done):

@@ -48,6 +48,7 @@ class Engine:
         self._listener = listener
         self._settings = resuming.settings_with(writer.session, request.overrides)
         resuming.check_targets(writer.session, request)
+        resuming.check_stack_setup(writer.session)
         self._notifier = Notifier(writer)
         # Held back until the hardware is known to match, so that a refusal changes nothing.
         self._early_requests: list[Extend] | None = [request]

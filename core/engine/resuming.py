@@ -1,12 +1,14 @@
 """Carrying a session on: with more work, other options, or after its engine was killed."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from rocmtune.core.engine.commands import Extend
 from rocmtune.core.errors import InputError
+from rocmtune.core.hardware import stacks
 from rocmtune.core.session import points
 from rocmtune.core.session.records import Environment, Profile, Target
-from rocmtune.core.session.settings import TIMING_CONDITIONS, Settings
+from rocmtune.core.session.settings import BUILT_IN_STACK, TIMING_CONDITIONS, Settings
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.store import Writer
 
@@ -19,6 +21,18 @@ def _has_timings(session: Session) -> bool:
 
 def _is_bound_to_its_setup(session: Session) -> bool:
     return _has_timings(session) or bool(session.discoveries)
+
+
+def check_stack_setup(session: Session) -> None:
+    """This much can be told at once, without a worker. Activating an export is the usual cause."""
+    recorded = session.run.environment
+    if recorded and recorded.stack != BUILT_IN_STACK and _is_bound_to_its_setup(session):
+        now = replace(recorded, stack_setup=stacks.setup_of(recorded.stack))
+        if differences := recorded.differences(now):
+            raise InputError(
+                f"{session.folder} was tuned with its stack set up otherwise "
+                f"({'; '.join(differences)}); restore that, or give --session a new folder"
+            )
 
 
 def stack_for(session: Session, settings: Settings) -> str:

@@ -88,6 +88,9 @@ def self_test(
             for t in session.trials.values()
             if t.failure
         ],
+        "failed_targets": {
+            t.name: t.failure for s in sessions for t in s.targets.values() if t.failure
+        },
         "notes": [found.note for session in sessions for found in session.discoveries.values()],
         "telemetry": {reading.source: sorted(reading.metrics) for reading in readings},
         "warnings": [e.text for session in sessions for e in session.events if e.level != "info"],

@@ -1,6 +1,7 @@
 """Reading a user's text file, and writing one so that no reader sees half of it."""
 
 import contextlib
+import itertools
 import os
 import shutil
 import uuid
@@ -43,6 +44,23 @@ def write_atomically(path: Path, text: str) -> None:
         _replace(path.resolve(), text)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from error
+
+
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make the folder {path}: {error.strerror}") from None
+
+
+def back_up(path: Path, *, unless_it_is: str) -> Path | None:
+    try:
+        if not path.is_file() or path.read_bytes() == unless_it_is.encode():
+            return None
+        names = (path.with_name(f"{path.name}.{number}.bak") for number in itertools.count(1))
+        return Path(shutil.copy2(path, next(name for name in names if not os.path.lexists(name))))
+    except OSError as error:
+        raise InputError(f"cannot keep a copy of {path}: {error.strerror}") from error
 
 
 def _replace(path: Path, text: str) -> None:

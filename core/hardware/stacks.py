@@ -51,12 +51,13 @@ def settled(environment: Environment, wanted: str) -> tuple[Environment, list[st
             )
     elif is_cpu and (wanted == "torch" or why_not(wanted)):
         stack = BUILT_IN_STACK
-        warnings.append(f"{wanted} has nothing to tune on this CPU, so the built-in candidates run")
+        lack = why_not(wanted) or "TunableOp needs a GPU"
+        warnings.append(f"--stack {wanted}: {lack}, so the built-in CPU candidates are tuned")
     elif cause := why_not(wanted):
         raise InputError(f"--stack {wanted}: {cause}; install rocmtune beside your stack")
     if stack == BUILT_IN_STACK:
         return environment, warnings
-    return replace(environment, stack=stack, stack_setup=_setup_of(stack)), warnings
+    return replace(environment, stack=stack, stack_setup=setup_of(stack)), warnings
 
 
 def with_absolute_paths(variables: dict[str, str]) -> dict[str, str]:
@@ -68,7 +69,7 @@ def with_absolute_paths(variables: dict[str, str]) -> dict[str, str]:
     }
 
 
-def _setup_of(stack: str) -> dict[str, str]:
+def setup_of(stack: str) -> dict[str, str]:
     setup = {name: value for name, value in os.environ.items() if _KERNEL_VARIABLES.fullmatch(name)}
     for module in (stack, "aiter") if stack in SERVING_STACKS else ():
         for name in _DISTRIBUTIONS.get(module, (module,)):

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rocmtune.core.errors import InputError
 from rocmtune.core.kernels import tensors, winners
 from rocmtune.core.kernels.attention import workload as attention
 from rocmtune.core.kernels.attention.workload import Attention
@@ -109,11 +108,9 @@ class TunedKernels:
     def attention(
         self, query: Tensor, key: Tensor, value: Tensor, is_causal: bool = False
     ) -> Tensor:
-        """query [B, H, M, K]; key and value [B, HKV, N, K]. One query alone sees every key."""
+        """query [B, H, M, K]; key and value [B, HKV, N, K]."""
         (batch, heads, m, k), (_, kv_heads, n, _) = query.shape, key.shape
-        if is_causal and m not in (1, n):
-            raise InputError("causal attention takes a whole prompt, or one query")
-        shape = Attention(batch, heads, kv_heads, m, n, k, _name_of(query), is_causal and m > 1)
+        shape = Attention(batch, heads, kv_heads, m, n, k, _name_of(query), is_causal)
         expected = [(query.shape, query.dtype), *[((batch, kv_heads, n, k), query.dtype)] * 2]
         return self._call(shape, [query, key, value], expected, attention.in_torch)[0]
 

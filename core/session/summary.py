@@ -4,6 +4,7 @@ import statistics
 from collections import Counter
 from dataclasses import dataclass
 
+from rocmtune.core.session import attention_choice
 from rocmtune.core.session.ranking import Standings
 from rocmtune.core.session.records import Environment, Verdict
 from rocmtune.core.session.settings import BUILT_IN_STACK
@@ -42,7 +43,10 @@ def summarise(session: Session, standings: Standings | None = None) -> Summary:
     judged = [standing for standing in kept if standing.verdict]
     outcomes = Counter(standing.outcome for standing in judged)
     states = Counter(session.target_status(target) for target in session.targets.values())
-    speedups = [standing.confirmed_speedup for standing in judged]
+    shared = [s for s in kept if session.consumer_of(s.target) == attention_choice.CONSUMER]
+    backend = attention_choice.choose(shared, session.settings.margin).params
+    unused = {s.target.id for s in shared if s.replacement and s.replacement.params != backend}
+    speedups = [1.0 if s.target.id in unused else s.confirmed_speedup for s in judged]
     return Summary(
         targets=len(kept),
         targets_ended=states["done"] + states["failed"] + states["skipped"],

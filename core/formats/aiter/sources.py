@@ -9,6 +9,7 @@ from pathlib import Path
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.aiter.families import Family
 from rocmtune.core.formats.aiter.table import Row, Table, read_table
+from rocmtune.core.session import places
 
 
 @dataclass(frozen=True)
@@ -67,3 +68,7 @@ def common_families(tables: Sequence[Table]) -> list[Family]:
             )
         shared = fitting
     return shared
+
+
+def digest_of(paths: Sequence[Path]) -> str:
+    return places.digest(b"".join(path.read_bytes() for path in paths))

@@ -30,7 +30,7 @@ def tables(session: Session, picks: Sequence[Pick], output: Path) -> Deployment:
             assert pick.winner is not None
             row = _row(family, pick, _cells_of(pick.winner), pick.time_us_of(pick.winner))
             rows[row.key(family)] = row
-        in_use = _tables_in_use(family, its_picks[0])
+        in_use = _tables_in_use(family, its_picks, path, deployment)
         for pick in its_picks:
             if pick not in winners and _is_captured(family, pick, list(rows.values()), in_use):
                 _hold_back(family, pick, rows, deployment)
@@ -72,15 +72,34 @@ def _by_family(
     return found
 
 
-def _tables_in_use(family: Family, pick: Pick) -> list[Table]:
-    """Those that the baseline was timed with. Setting AITER's variable drops all others."""
+def _tables_in_use(
+    family: Family, picks: Sequence[Pick], output: Path, deployment: Deployment
+) -> list[Table]:
+    """Those that the baseline was timed with, since setting AITER's variable drops all others; and
+    over them, what the output holds already for other shapes."""
+    facts = picks[0].discovery.facts
     try:
-        named = sources.paths_in([pick.discovery.facts["base"]])
-        return [table.read_table(path, family) for path in named or sources.shipped_paths(family)]
+        paths = sources.paths_in([facts["base"]]) or sources.shipped_paths(family)
+        found = [table.read_table(path, family) for path in paths]
     except InputError as error:
         raise InputError(
             f"{error}; the export keeps the rows in use today, so run it beside your stack"
         ) from None
+    if output in paths:
+        return found
+    if facts.get("digest") not in (None, sources.digest_of(paths)):
+        deployment.warnings.append(
+            f"the {family.name} tables in use have changed since the tuning; today's rows are kept"
+        )
+    if not output.is_file():
+        return found
+    earlier = table.read_table(output, family)
+    ours = {Row(pick.discovery.facts["key"], "").key(family) for pick in picks}
+    earlier.rows = [row for row in earlier.rows if row.key(family) not in ours]
+    kept = {row.key(family) for row in earlier.rows}
+    for each in found:
+        each.rows = [row for row in each.rows if row.key(family) not in kept]
+    return [*found, earlier]
 
 
 def _columns(family: Family) -> list[str]:

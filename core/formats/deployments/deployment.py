@@ -10,6 +10,8 @@ from rocmtune.core.session.ranking import Standing
 from rocmtune.core.session.records import Discovery, Target, Trial
 from rocmtune.core.session.state import Session
 
+FILE_SUFFIXES = (".csv", ".json", ".txt", ".sh")
+
 
 @dataclass(frozen=True)
 class Pick:
@@ -33,10 +35,13 @@ class Deployment:
     files: dict[Path, str] = field(default_factory=dict)
     activation: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    backed_up: set[Path] = field(default_factory=set)
+    """The files that cannot take in what an earlier one of the same name holds."""
 
     def include(self, other: "Deployment") -> None:
         self.files |= other.files
-        self.activation += other.activation
+        self.activation += [line for line in other.activation if line not in self.activation]
+        self.backed_up |= other.backed_up
         self.warnings += other.warnings
 
 
@@ -54,8 +59,12 @@ def picks_of(session: Session, *consumers: str) -> list[Pick]:
 
 def file_at(output: Path, usual_name: str) -> Path:
     """`output` is the file if it has the file's suffix, and otherwise a folder for it."""
-    is_the_file = output.suffix.lower() == Path(usual_name).suffix and not output.is_dir()
-    return output if is_the_file else output / plain_name(usual_name)
+    suffix = Path(usual_name).suffix
+    if output.is_dir() or output.suffix.lower() not in FILE_SUFFIXES:
+        return output / plain_name(usual_name)
+    if output.suffix.lower() != suffix:
+        raise InputError(f"this export is a {suffix} file; name one, or a folder")
+    return output
 
 
 def plain_name(name: str) -> str:

@@ -6,12 +6,14 @@ from pathlib import Path
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.deployments import aiter, attention, inductor, moe, tunableop
-from rocmtune.core.formats.deployments.deployment import Deployment, Pick, picks_of
+from rocmtune.core.formats.deployments.deployment import FILE_SUFFIXES, Deployment, Pick, picks_of
+from rocmtune.core.formats.files import read_text
 from rocmtune.core.session.state import Session
 
 EVERYTHING = "stack"
 PROFILE = "aiter-profile"
 ACTIVATION_FILE = "activate.sh"
+_ONCE = ("cp ", "export AITER_REBUILD")
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ def names_for(session: Session) -> list[str]:
 
 def deployment_of(session: Session, name: str, output: Path) -> Deployment:
     if name not in names_for(session):
+        if session.state != "finished" and not (session.discoveries or session.trials):
+            raise InputError("the session has no results yet")
         instead = ", ".join(names_for(session))
         raise InputError(
             f"no target of this session was tuned on the kernels that --format {name} configures; "
@@ -48,7 +52,7 @@ def deployment_of(session: Session, name: str, output: Path) -> Deployment:
     output = output.absolute()
     if name != EVERYTHING:
         return _one(session, name, output)
-    if output.suffix.lower() in (".csv", ".json", ".sh"):
+    if output.suffix.lower() in FILE_SUFFIXES:
         raise InputError(f"--format {EVERYTHING} writes several files; give a folder as the output")
     whole = Deployment()
     for each in [n for n in names_for(session) if n in LOADABLE]:
@@ -58,9 +62,22 @@ def deployment_of(session: Session, name: str, output: Path) -> Deployment:
                 f"# {line}" for line in ("in Python, before compiling:", *part.activation)
             ]
         whole.include(part)
-    script = "".join(f"{line}\n" for line in whole.activation)
-    whole.files = {output / ACTIVATION_FILE: script, **whole.files}
+    if once := [line for line in whole.activation if line.startswith(_ONCE)]:
+        whole.warnings.append(
+            f"{ACTIVATION_FILE} leaves {len(once)} of these lines for you to run once"
+        )
+    script = output / ACTIVATION_FILE
+    whole.files = {script: _script_of(whole.activation, script), **whole.files}
     return whole
+
+
+def _script_of(activation: Sequence[str], path: Path) -> str:
+    """For every start, so it neither rebuilds nor copies. Another session's tables stay active."""
+    lines = [f"# once: {line}" if line.startswith(_ONCE) else line for line in activation]
+    ours = {line.partition("=")[0] for line in lines}
+    earlier = read_text(path).splitlines() if path.is_file() else []
+    kept = [e for e in earlier if e.strip() and e[0] != "#" and e.partition("=")[0] not in ours]
+    return "".join(f"{line}\n" for line in (*kept, *lines))
 
 
 def _one(session: Session, name: str, output: Path) -> Deployment:

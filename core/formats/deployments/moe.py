@@ -12,7 +12,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.deployments.deployment import Deployment, Pick, exported, plain_name
+from rocmtune.core.formats.deployments.deployment import (
+    FILE_SUFFIXES,
+    Deployment,
+    Pick,
+    exported,
+    plain_name,
+)
 from rocmtune.core.session.records import Params
 from rocmtune.core.session.state import Session
 
@@ -22,7 +28,7 @@ REACH = 1.5
 
 
 def configs(session: Session, picks: Sequence[Pick], output: Path) -> Deployment:
-    if output.suffix.lower() == ".json":
+    if output.suffix.lower() in FILE_SUFFIXES:
         raise InputError("the stack finds its MoE file by name, so give a folder as the output")
     environment = session.run.environment
     assert environment is not None
@@ -48,6 +54,12 @@ def configs(session: Session, picks: Sequence[Pick], output: Path) -> Deployment
         if down != up:
             down_name = f"{name.removesuffix('.json')}_down.json"
             deployment.files[folder / down_name] = json.dumps(down, indent=4) + "\n"
+    for variable in ("VLLM_TUNED_CONFIG_FOLDER", "SGLANG_MOE_CONFIG_DIR"):
+        if Path(before := environment.stack_setup.get(variable) or output) != output:
+            deployment.warnings.append(
+                f"{before} will no longer be read; copy its other layers' files"
+            )
+    deployment.backed_up = set(deployment.files)
     return deployment
 
 

@@ -24,6 +24,12 @@ def results(session: Session, picks: Sequence[Pick], output: Path) -> Deployment
             op, _, signature = str(pick.discovery.spec["table"]).partition(",")
             time_ms = f"{pick.time_us_of(pick.winner) / 1000:.6g}"
             entries.append(Entry(op, signature, str(pick.winner.params["solution"]), time_ms))
+    if path.is_file():
+        earlier = tunableop.read_results(path)
+        if earlier.validators != facts["validators"]:
+            raise InputError(f"{path} is not of this torch and GPU, and is not overwritten")
+        ours = {pick.discovery.spec.get("table") for pick in picks}
+        entries += [entry for entry in earlier.entries if entry.key not in ours]
     if facts["base"]:
         entries += tunableop.read_results(Path(facts["base"])).entries
     text = tunableop.as_text(facts["validators"], entries)
@@ -31,4 +37,7 @@ def results(session: Session, picks: Sequence[Pick], output: Path) -> Deployment
     copies = [tunableop.file_of_gpu(path, ordinal) for ordinal in range(gpus)]
     settings = {"ENABLED": 1, "TUNING": 0, "FILENAME": path}
     activation = [exported(f"PYTORCH_TUNABLEOP_{name}", value) for name, value in settings.items()]
-    return Deployment(dict.fromkeys([path, *copies], text), activation)
+    # torch may have tuned into a GPU's copy since the last export.
+    last = path.read_bytes() if path.is_file() else None
+    changed = {copy for copy in copies if copy.is_file() and copy.read_bytes() != last}
+    return Deployment(dict.fromkeys([path, *copies], text), activation, backed_up=changed)

@@ -28,7 +28,7 @@ class Attention:
     k: int
     dtype: str
     is_causal: bool
-    """A query then sees the keys up to its own, and the queries are the last of them."""
+    """As in torch. One query that decodes sees every key, so that is not causal."""
 
     @classmethod
     def from_spec(cls, spec: Params) -> Attention:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 TUNABLEOP = "tunableop"
 VLLM_OWN = "vllm_own"
-FROM_THE_LOG = "take the shapes from its log, with `rocmtune configs harvest LOG -o FOLDER`"
+FROM_THE_LOG = "take the shapes from its log, with `rocmtune configs harvest LOG -o FOLDER/`"
 
 
 def uses_aiter(stack: str, *, for_moe: bool = False) -> bool:

@@ -13,6 +13,7 @@ from rocmtune.core.kernels.attention.workload import Attention
 from rocmtune.core.kernels.provider import ListedProvider
 from rocmtune.core.kernels.stacks.inquiry import Inquiry, NothingToLoadError
 from rocmtune.core.measure.contracts import Kernel
+from rocmtune.core.session import attention_choice
 from rocmtune.core.session.records import Discovery, Environment, Params
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
     from rocmtune.core.kernels.stacks.vllm_layer import PagedLayer
 
-CONSUMER = "vllm_attention"
+CONSUMER = attention_choice.CONSUMER
 _BACKENDS = {
     "rocm": ("ROCM_ATTN", "ROCM_AITER_FA", "ROCM_AITER_UNIFIED_ATTN", "TRITON_ATTN"),
     # ROCM_ATTN's Triton kernels run on NVIDIA too.

@@ -74,10 +74,9 @@ def _profile_of(inquiry: Inquiry, key: dict[str, str]) -> list[table.Row]:
         rows = table.read_table(profile, _FAMILY).rows if profile.exists() else []
     if timed := [row for row in rows if row.time_us]:
         return sorted(timed, key=lambda row: row.time_us or 0)
-    output = (ran.stdout + ran.stderr)[-_OUTPUT_SHOWN:]
-    raise CandidateError(
-        "error", f"AITER's tuner timed no kernel (status {ran.returncode})\n{output}"
-    )
+    output = (ran.stdout + ran.stderr).strip()[-_OUTPUT_SHOWN:]
+    cause = output.rpartition("\n")[2] or f"status {ran.returncode}"
+    raise CandidateError("error", f"AITER's tuner timed no kernel ({cause})\n{output}")
 
 
 @contextlib.contextmanager

@@ -48,12 +48,13 @@ def asm_kernels(file: str) -> list[dict[str, str]]:
 
 
 @functools.cache
-def _index(family: Family) -> Index:
-    return Index(sources.read_tables([], family).rows, family)
+def _loaded(family: Family) -> tuple[Index, str]:
+    found = sources.read_tables([], family)
+    return Index(found.rows, family), sources.digest_of([table.path for table in found.tables])
 
 
 def row_today(family: Family, key: Mapping[str, str]) -> Hit | None:
-    return next(iter(_index(family).hits(key)), None)
+    return next(iter(_loaded(family)[0].hits(key)), None)
 
 
 def discovery_of(inquiry: Inquiry, consumer: str, family: Family, key: dict[str, str]) -> Discovery:
@@ -63,6 +64,7 @@ def discovery_of(inquiry: Inquiry, consumer: str, family: Family, key: dict[str,
         "family": family.name,
         "key": key,
         "base": os.environ.get(family.variable, ""),
+        "digest": _loaded(family)[1],
         "today": hit.row.cells if hit else None,
     }
     is_exact = hit is not None and hit.how == "exact" and not hit.row.has_failed
