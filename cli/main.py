@@ -11,6 +11,7 @@ from rocmtune.cli import (
     config_commands,
     doctor_command,
     options,
+    replay_command,
     roofline_commands,
     running,
     server_commands,
@@ -207,6 +208,7 @@ for _command in (
     *server_commands.COMMANDS,
     config_commands.configs,
     doctor_command.doctor,
+    replay_command.replay,
 ):
     rocmtune.add_command(_command)
 

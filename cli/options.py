@@ -17,7 +17,7 @@ from rocmtune.core.serving import flags
 from rocmtune.core.serving.adapters import ADAPTERS
 from rocmtune.core.serving.run_file import Tables
 from rocmtune.core.session.server_run import OBJECTIVES
-from rocmtune.core.session.settings import DEFAULT_TRIALS, Stack
+from rocmtune.core.session.settings import DEFAULT_TRIALS, PRESETS, Sampler, Stack
 from rocmtune.sample_sessions import input_path
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -75,6 +75,10 @@ def _stacked(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
         return function
 
     return apply
+
+
+def sampler_option(function: F) -> F:
+    return click.option("--sampler", type=click.Choice(get_args(Sampler)), help="[model]")(function)
 
 
 def stack_option(function: F) -> F:
@@ -187,9 +191,14 @@ def tune_options(function: F) -> F:
             help="The session's folder [one named after the inputs, in your data folder].",
         ),
         click.option("--device", metavar="auto|cpu|0,1", help="Where to tune [auto]."),
+        click.option(
+            "--preset",
+            type=click.Choice(list(PRESETS)),
+            help="12, 32 or 128 trials, with finalists and confirmation to match [normal].",
+        ),
         budget_options,
         click.option("--seed", type=int, help="Seeds the search and the test data [0]."),
-        click.option("--sampler", type=click.Choice(["tpe", "random", "grid"]), help="[tpe]"),
+        sampler_option,
         click.option(
             "--cache",
             type=click.Choice(["cold", "warm"]),
@@ -244,7 +253,8 @@ def to_request(values: dict[str, Any]) -> TuneRequest:
         "stack",
         "retune",
     )
-    overrides = dict(values["settings"]) | {n: values[n] for n in named if values[n] is not None}
+    overrides: dict[str, object] = {**PRESETS.get(values["preset"], {}), **dict(values["settings"])}
+    overrides |= {n: values[n] for n in named if values[n] is not None}
     return TuneRequest(
         to_inputs(values),
         values["session"],

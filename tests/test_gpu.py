@@ -108,11 +108,11 @@ while time.time() < until:
     assert len(cli.load().verdicts) >= 2
 
 
-def test_the_self_test_passes_with_triton_for_every_family(cli):
+def test_the_self_test_passes_with_every_available_provider(cli):
     print(cli("doctor", "--selftest").stdout)
     outcomes = json.loads(Path("rocmtune-selftest.json").read_text())["outcomes"]
-    assert len(outcomes) >= 6
-    assert {(outcome["provider"], outcome["problem"]) for outcome in outcomes} == {("triton", None)}
+    assert {"triton", "sdpa", "blocks", "tunableop"} <= {each["provider"] for each in outcomes}
+    assert {each["problem"] for each in outcomes} == {None}
 
 
 def test_a_users_autotuned_kernel_is_held_to_each_candidate(cli):

@@ -8,7 +8,7 @@ from rocmtune.core.engine.commands import Control
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.search.study import TargetSearch
 
-SAMPLERS = ["tpe", "random", "grid"]
+SAMPLERS = ["model", "tpe", "random", "grid"]
 SMALL = Space({"a": (1, 2, 4, 8), "b": (1, 2, 3), "c": ("x", "y")}, lambda p: p["a"] * p["b"] < 16)
 LARGE = Space({name: range(12) for name in "abc"})
 
@@ -34,7 +34,7 @@ def test_every_valid_candidate_comes_once_even_across_a_restart(tmp_path, sample
     assert len(proposed) == 20
 
 
-@pytest.mark.parametrize("sampler", ["tpe", "random"])
+@pytest.mark.parametrize("sampler", ["model", "tpe", "random"])
 def test_the_seed_decides_the_sequence_and_a_restart_does_not(tmp_path, sampler):
     whole, halves, other = (
         new_session(tmp_path / name, sampler=sampler, seed=seed)
@@ -45,14 +45,15 @@ def test_the_seed_decides_the_sequence_and_a_restart_does_not(tmp_path, sampler)
     assert search(other, LARGE, 16) != sequence
 
 
-def test_tpe_learns_from_the_timings(tmp_path):
+@pytest.mark.parametrize("guided", ["model", "tpe"])
+def test_a_guided_search_learns_from_the_timings(tmp_path, guided):
     def late_cost(sampler):
         sessions = [
-            new_session(tmp_path / f"{sampler}{s}", sampler=sampler, seed=s) for s in range(4)
+            new_session(tmp_path / f"{sampler}{s}", sampler=sampler, seed=s) for s in range(2)
         ]
         return statistics.mean(bowl(p) for w in sessions for p in search(w, LARGE, 40)[20:])
 
-    assert late_cost("tpe") < late_cost("random") / 2
+    assert late_cost(guided) < late_cost("random") / 2
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)

@@ -14,8 +14,10 @@ from rocmtune.core.measure.compile_pool import CompilePool
 from rocmtune.core.measure.contracts import Binary, Workload
 from rocmtune.core.measure.jobs import Entrant, Job, TimingJob
 from rocmtune.core.measure.reported_times import ReportedTimesJob
-from rocmtune.core.search import verdict
+from rocmtune.core.search import experience, verdict
+from rocmtune.core.search.knowledge import Knowledge
 from rocmtune.core.search.study import TargetSearch
+from rocmtune.core.session import ranking
 from rocmtune.core.session.records import Environment, Params, Stage, Target, Trial
 from rocmtune.core.session.settings import Settings
 from rocmtune.core.session.store import Writer
@@ -35,7 +37,25 @@ class Candidates:
         self._recorder = recorder
         self._searches: dict[int, TargetSearch] = {}
         self._binaries: dict[int, Sequence[Binary]] = {}
+        self._knowledge = Knowledge(self._session.settings.seed, in_background=True)
         self.need_compiling = False
+        if self._session.settings.sampler == "model" and (
+            count := experience.recall(self._knowledge, self._session, environment)
+        ):
+            writer.log(f"the search starts from {count} results of earlier sessions")
+
+    def learn(self, target: Target) -> None:
+        if target.id in self._searches:
+            self._searches[target.id].learn()
+
+    def close_search(self, target: Target) -> None:
+        """Keeps what the model has made of its leading provider's parameters."""
+        leader = ranking.standing(self._session, target).challenger
+        search = self._searches.get(target.id)
+        if leader and search and (found := search.importance(leader.provider)):
+            target.importance = found
+            self._writer.save(target)
+        self.forget(target)
 
     def forget(self, target: Target | None = None) -> None:
         """Drops one target's search, or all. Each is rebuilt from the records when next needed."""
@@ -132,5 +152,5 @@ class Candidates:
             found = self._session.discoveries.get(target.id)
             spaces = {n: Space.of_list(p) for n, p in (found.listed if found else {}).items() if p}
             spaces |= registry.spaces(*self._routed(target), self._environment)
-            self._searches[target.id] = TargetSearch(self._session, target, spaces)
+            self._searches[target.id] = TargetSearch(self._session, target, spaces, self._knowledge)
         return self._searches[target.id]

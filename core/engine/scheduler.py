@@ -151,6 +151,7 @@ class Scheduler:
                 # A stopwatch may start processes, which cannot be told from a stranger's.
                 is_watched = taken and not self._candidates.family_of(target).stopwatch
                 self._disturbances.note_end(lease.devices, taken if is_watched else [])
+            self._candidates.learn(target)
             self._unfinished = queue_order.in_order(self._session, self._unfinished)
 
     @property
@@ -174,7 +175,7 @@ class Scheduler:
                 self._writer.save(target)
             if plan.state in planner.AT_REST and target.id not in busy:
                 at_rest.add(target.id)
-                self._candidates.forget(target)
+                self._candidates.close_search(target)
             else:
                 plans.append((target, plan))
         if at_rest:

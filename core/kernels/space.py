@@ -1,11 +1,30 @@
 """A provider's candidates for one target: a grid of named choices, less what cannot run."""
 
-import itertools
-import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from __future__ import annotations
 
-from rocmtune.core.session.records import Params, Value, canonical
+import itertools
+import operator
+import random
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from rocmtune.core.session.records import Params, Value
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    Columns = Mapping[str, NDArray[np.float64]]
+    """Many candidates at once: each parameter's values."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    time_us: NDArray[np.float64]
+    roof_us: float
+    quantities: Sequence[NDArray[np.float64]]
+    """Positive ones, which mean the same to the hardware whatever the shape."""
 
 
 @dataclass(frozen=True)
@@ -17,12 +36,25 @@ class Space:
     """Good guesses, which a guided search tries first. Invalid ones are passed over."""
     listed: Sequence[Params] | None = None
 
+    is_ranked: bool = False
+    """The list is in the order of earlier timings, which a guided search follows."""
+    estimate: Callable[[Columns], Estimate] | None = None
+    binary_of: Callable[[Params], Hashable] | None = None
+    """Where candidates, of this target or of others, can share what is compiled."""
+
     @classmethod
-    def of_list(cls, points: Sequence[Params]) -> "Space":
-        """Points with the same names, which a guided search takes in this order."""
-        choices = {name: sorted({point[name] for point in points}) for name in points[0]}
-        known = set(map(canonical, points))
-        return cls(choices, lambda params: canonical(params) in known, points, points)
+    def of_list(cls, points: Sequence[Params], *, is_ranked: bool = True) -> Space:
+        """Of points with the same names."""
+        choices = {
+            name: sorted(
+                {point[name] for point in points}, key=lambda v: (not isinstance(v, str), v)
+            )
+            for name in points[0]
+        }
+        values_of = operator.itemgetter(*choices)
+        known = set(map(values_of, points))
+        guesses = points if is_ranked else ()
+        return cls(choices, lambda params: values_of(params) in known, guesses, points, is_ranked)
 
     def __contains__(self, params: Params) -> bool:
         return (
@@ -39,6 +71,8 @@ class Space:
 
     def random_point(self, generator: random.Random) -> Params:
         """A point of the grid, which may not be valid."""
+        if self.listed:
+            return generator.choice(self.listed)
         return {name: generator.choice(values) for name, values in self.choices.items()}
 
     def neighbours(self, params: Params) -> list[Params]:

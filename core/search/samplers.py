@@ -49,6 +49,7 @@ class DistinctSampler(BaseSampler):
         self.generator = random.Random()
         self.around: Sequence[Params] = ()
         """Points whose neighbours come before anything else."""
+        self.tried = 0
         self._is_open = is_open
 
     def infer_relative_search_space(

@@ -4,6 +4,7 @@ Optuna's storages cannot change a finished trial, as pruning needs, and are slow
 after a kill.
 """
 
+import math
 from collections.abc import Mapping
 
 import optuna
@@ -11,6 +12,9 @@ from optuna.trial import TrialState
 
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.search import samplers
+from rocmtune.core.search.importance import importance
+from rocmtune.core.search.knowledge import Knowledge
+from rocmtune.core.search.model_sampler import ModelSampler
 from rocmtune.core.session import ranking
 from rocmtune.core.session.records import Params, Target, Trial, canonical
 from rocmtune.core.session.state import Session
@@ -21,8 +25,24 @@ optuna.logging.set_verbosity(optuna.logging.ERROR)
 class TargetSearch:
     """Holds for as long as the rules, the pruned trials and the settings stay as they are."""
 
-    def __init__(self, session: Session, target: Target, spaces: Mapping[str, Space]) -> None:
-        self._studies = [_Study(session, target, name, space) for name, space in spaces.items()]
+    def __init__(
+        self,
+        session: Session,
+        target: Target,
+        spaces: Mapping[str, Space],
+        knowledge: Knowledge | None = None,
+    ) -> None:
+        knowledge = knowledge or Knowledge(session.settings.seed)
+        self._all = [_Study(session, target, n, space, knowledge) for n, space in spaces.items()]
+        self._studies = list(self._all)
+
+    def learn(self) -> None:
+        """Passes on the results so far, which other targets' searches use too."""
+        for study in self._all:
+            study.learn()
+
+    def importance(self, provider: str) -> dict[str, float]:
+        return next((study.importance() for study in self._all if study.provider == provider), {})
 
     @property
     def is_exhausted(self) -> bool:
@@ -39,29 +59,43 @@ class TargetSearch:
 
 
 class _Study:
-    def __init__(self, session: Session, target: Target, provider: str, space: Space) -> None:
+    def __init__(
+        self, session: Session, target: Target, provider: str, space: Space, knowledge: Knowledge
+    ) -> None:
         self._session = session
         self._target = target
-        self._provider = provider
+        self.provider = provider
         self._space = space
         self._distributions = samplers.distributions(space)
+        self._model, self._results = knowledge.of(target, provider, space)
+        if self._results.costs:
+            self._results.costs.clear()
+            self._model.forget_the_fit()
         self._sampler = self._make_sampler()
         self._study = optuna.create_study(sampler=self._sampler)
         self._tried = {canonical(trial.params) for trial in self.trials()}
         self._asked: dict[str, optuna.Trial] = {}
         self._told: set[int] = set()
+        self.learn()
 
     def trials(self) -> list[Trial]:
-        return [t for t in self._session.trials_of(self._target) if t.provider == self._provider]
+        return [t for t in self._session.trials_of(self._target) if t.provider == self.provider]
 
-    def ask(self) -> Trial | None:
-        trials = self.trials()
-        for trial in trials:
+    def importance(self) -> dict[str, float]:
+        return {} if self._space.is_ranked else importance(self._model, self._results.encoder)
+
+    def learn(self) -> None:
+        for trial in self.trials():
             if trial.id not in self._told and trial.params in self._space:
                 self._tell(trial)
+
+    def ask(self) -> Trial | None:
+        self.learn()
+        trials = self.trials()
+        self._sampler.tried = len(trials)
         # Seeded by position, so that neither a restart nor the other targets change the sequence.
         seed = self._session.settings.seed
-        self._sampler.generator.seed(f"{seed} {self._target.key} {self._provider} {len(trials)}")
+        self._sampler.generator.seed(f"{seed} {self._target.key} {self.provider} {len(trials)}")
         pins = [t.params for t in trials if t.pinned and t.params in self._space]
         self._sampler.around = pins if len(trials) % 2 else ()
         try:
@@ -74,7 +108,8 @@ class _Study:
             return None
         self._tried.add(canonical(params))
         self._asked[canonical(params)] = asked
-        return Trial(target_id=self._target.id, provider=self._provider, params=params)
+        self._note_binary(params)
+        return Trial(target_id=self._target.id, provider=self.provider, params=params)
 
     def _tell(self, trial: Trial) -> None:
         if trial.state == "failed" or self._session.is_pruned(trial):
@@ -85,6 +120,12 @@ class _Study:
         else:
             return
         self._told.add(trial.id)
+        self._note_binary(trial.params)
+        # A pruned trial's time is still true of the kernel, and the other targets may use it.
+        if trial.state in ("complete", "failed"):
+            has_run = trial.state == "complete"
+            cost = ranking.cost(self._target, trial, "coarse") if has_run else math.inf
+            self._results.costs[trial.id] = trial.params, cost
         if asked := self._asked.pop(canonical(trial.params), None):
             self._study.tell(asked, value, state)
         else:
@@ -95,13 +136,19 @@ class _Study:
                 )
             )
 
+    def _note_binary(self, params: Params) -> None:
+        if self._space.binary_of:
+            self._model.binaries.add(self._space.binary_of(params))
+
     def _is_open(self, params: Params) -> bool:
         return canonical(params) not in self._tried and not self._session.is_closed(
-            self._target.id, self._provider, params
+            self._target.id, self.provider, params
         )
 
     def _make_sampler(self) -> samplers.DistinctSampler:
         settings = self._session.settings
+        if settings.sampler == "model":
+            return ModelSampler(self._space, self._is_open, self._model, self._results)
         if settings.sampler == "tpe":
             return samplers.TpeSampler(self._space, self._is_open, settings.startup_trials)
         kind = samplers.GridSampler if settings.sampler == "grid" else samplers.RandomSampler

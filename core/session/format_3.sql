@@ -1,4 +1,6 @@
--- Format 3 adds what is discovered about a stack.
+-- Format 3 adds what is discovered about a stack, and what the search has learnt.
+
+ALTER TABLE target ADD COLUMN importance JSON_TEXT;
 
 CREATE TABLE discovery (
     id INTEGER PRIMARY KEY, revision INTEGER NOT NULL,

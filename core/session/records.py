@@ -192,6 +192,8 @@ class Target(Controlled):
     recoverable_us: float | None = None
     """What the queue is ordered by; None until something is known of it."""
     server: ServerRun | None = None
+    importance: Metrics = field(default_factory=dict)
+    """Each parameter's share of the variation in time, as the search's model has it."""
 
     @property
     def key(self) -> tuple[str, str]:

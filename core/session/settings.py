@@ -11,10 +11,17 @@ from rocmtune.core.errors import InputError
 DEFAULT_TRIALS = 32
 FIXED_SCHEDULE_SAMPLES = 20
 BUILT_IN_STACK = "builtin"
+Sampler = Literal["model", "tpe", "random", "grid"]
 Stack = Literal["auto", "vllm", "atom", "sglang", "torch", "builtin"]
 
 # Timings taken under different values of these cannot be ranked together.
 TIMING_CONDITIONS = ("cache", "rotate_factor", "bundle", "sample_us", "max_bundle")
+
+PRESETS = {
+    "quick": {"trials": 12, "finalists": 3, "confirm_rounds": 1},
+    "normal": {"trials": DEFAULT_TRIALS, "finalists": 10, "confirm_rounds": 2},
+    "thorough": {"trials": 128, "finalists": 16, "confirm_rounds": 3},
+}
 
 
 class Settings(BaseModel):
@@ -33,7 +40,8 @@ class Settings(BaseModel):
     )
     time_s: float | None = Field(None, gt=0, description="tuning time for the whole session")
     seed: int = Field(0, description="seeds the search and the test data")
-    sampler: Literal["tpe", "random", "grid"] = Field("tpe", description="tpe, random or grid")
+    sampler: Sampler = Field("model", description="model, tpe, random or grid")
+    warm_start: bool = Field(True, description="learn from earlier sessions on this setup too")
     startup_trials: int = Field(6, ge=1, description="results that TPE waits for")
     lookahead: int = Field(6, ge=1, description="candidates compiling or waiting, per target")
 

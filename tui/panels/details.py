@@ -36,6 +36,8 @@ def _about(
             yield f"{failure}\n", "error"
         if trial:
             yield from _about_trial(session, standing, trial)
+        if weights := [f"{n} {w:.0%}" for n, w in standing.target.importance.items() if w >= 0.01]:
+            yield f"importance (modelled): {', '.join(weights)}\n", "accent"
         if (found := session.discoveries.get(standing.target.id)) and found.note:
             yield f"{found.note}{'; --retune tunes it too' * found.is_tuned}\n", "accent"
     if entry:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from rocmtune.core.hardware.architectures import fp8_names
 from rocmtune.core.kernels import triton_options
+from rocmtune.core.kernels.gemm.cost_model import TileCost
 from rocmtune.core.kernels.gemm.triton_space import MAX_SPLIT_K, triton_space
 from rocmtune.core.kernels.gemm.workload import Gemm
 from rocmtune.core.kernels.provider import TritonProvider
@@ -30,7 +32,13 @@ class TritonGemm(TritonProvider[Gemm]):
     def space(self, workload: Gemm, environment: Environment) -> Space | None:
         if not triton_options.has_triton(environment):
             return None
-        return triton_space(workload, environment)
+        if (space := triton_space(workload, environment)) is None:
+            return None
+        return replace(
+            space,
+            estimate=TileCost(workload, environment),
+            binary_of=lambda params: tiles_binary(workload, params, environment),
+        )
 
     def binaries(
         self, workload: Gemm, params: Params, environment: Environment

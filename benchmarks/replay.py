@@ -1,0 +1,37 @@
+"""Best found ÷ true best on recorded landscapes, as a geometric mean over shapes and seeds.
+
+python benchmarks/replay.py TRIALS SEEDS SAMPLER LANDSCAPE...
+"""
+
+import statistics
+import sys
+import time
+from pathlib import Path
+
+from rocmtune.core.formats.landscape import read_landscape
+from rocmtune.core.search.replay import replay
+from rocmtune.core.session.settings import Settings
+
+
+def main(trials: str, seeds: str, sampler: str, *names: str) -> None:
+    """SEEDS is a count, or a range such as 100-110."""
+    first, _, end = seeds.rpartition("-")
+    means = []
+    for path in map(Path, names):
+        landscape, started_at = read_landscape(path), time.process_time()
+        runs = [
+            replay(
+                landscape,
+                Settings().overridden({"trials": trials, "seed": seed, "sampler": sampler}),
+            )
+            for seed in range(int(first or 0), int(end))
+        ]
+        ratios = [each.ratio or float("inf") for run in runs for each in run]
+        means.append(statistics.geometric_mean(ratios))
+        each_ms = 1000 * (time.process_time() - started_at) / sum(e.trials for r in runs for e in r)
+        print(f"{path.name}: {means[-1]:.3f}, at worst {max(ratios):.3f}; {each_ms:.0f} ms a trial")
+    print(f"together: {statistics.geometric_mean(means):.3f}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,107 @@
+"""One model of a provider's times, which learns from the trials of all of its targets."""
+
+import math
+import threading
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rocmtune.core.kernels.space import Estimate
+from rocmtune.core.search.features import Encoder, Floats, Positions
+from rocmtune.core.session.records import Params
+
+FEWEST_RESULTS = 6
+_TREES = 32
+_MOST_ROWS = 3000
+# One new result in a thousand changes little, and a fit grows dearer with their number.
+_GROWTH_BEFORE_A_REFIT = 0.02
+_CAP_QUANTILE = 0.75
+
+
+@dataclass
+class Results:
+    """Those of one target."""
+
+    encoder: Encoder
+    costs: dict[Hashable, tuple[Params, float]] = field(default_factory=dict)
+    """By trial. A failure costs infinity."""
+
+    def best(self, count: int) -> list[Params]:
+        ranked = sorted(self.costs.values(), key=lambda result: result[1])
+        return [params for params, cost in ranked[:count] if cost < math.inf]
+
+
+class Surrogate:
+    def __init__(self, seed: int, *, in_background: bool) -> None:
+        self.targets: dict[Hashable, Results] = {}
+        self.binaries: set[Hashable] = set()
+        """Those that a candidate has already had compiled."""
+        self._seed, self._in_background = seed, in_background
+        self._trees: Sequence[Any] = ()
+        self._fitted_count = 0
+        self._fitting: threading.Thread | None = None
+
+    @property
+    def is_fitted(self) -> bool:
+        return bool(self._trees)
+
+    def forget_the_fit(self) -> None:
+        """After results were taken back or changed, rather than added."""
+        self._fitted_count = 0
+
+    def refresh(self) -> None:
+        """In the background, the last fit goes on serving until the next is ready."""
+        count = sum(len(results.costs) for results in self.targets.values())
+        is_due = count >= FEWEST_RESULTS and count > self._fitted_count * (
+            1 + _GROWTH_BEFORE_A_REFIT
+        )
+        if not is_due or (self._fitting and self._fitting.is_alive()):
+            return
+        self._fitted_count = count
+        known = [(r.encoder, list(r.costs.values())) for r in self.targets.values() if r.costs]
+        if self._in_background:
+            self._fitting = threading.Thread(target=self._fit, args=(known, count), daemon=True)
+            self._fitting.start()
+        else:
+            self._fit(known, count)
+
+    def predict(self, encoder: Encoder, positions: Positions) -> Floats:
+        """Each tree's logarithm of each candidate's time, up to a constant of the target."""
+        features, estimate = encoder.encode(positions)
+        prior = _prior(estimate, len(positions))
+        if not (trees := self._trees):
+            return np.log(estimate.time_us)[None] if estimate else prior[None]
+        gaps: Floats = np.stack([tree.predict(features)[:, 0] for tree in trees])
+        return gaps + prior
+
+    def _fit(self, known: list[tuple[Encoder, list[tuple[Params, float]]]], count: int) -> None:
+        from sklearn.ensemble import ExtraTreesRegressor
+
+        rows, gaps = [], []
+        for encoder, results in known:
+            features, estimate = encoder.encode(encoder.positions_of([p for p, _ in results]))
+            logs = np.log([cost for _, cost in results])
+            finite = logs[np.isfinite(logs)]
+            if estimate is None and finite.size:
+                # How slow the slow ones are would take most of the trees' attention.
+                logs = np.minimum(logs, max(np.quantile(finite, _CAP_QUANTILE), finite.min() + 0.1))
+                logs -= finite.min()
+            rows.append(features)
+            gaps.append(logs - _prior(estimate, len(logs)))
+        features, wanted = np.concatenate(rows)[-_MOST_ROWS:], np.concatenate(gaps)[-_MOST_ROWS:]
+        if np.isfinite(wanted).any():
+            wanted = np.minimum(wanted, wanted[np.isfinite(wanted)].max())
+            forest = ExtraTreesRegressor(
+                _TREES, max_features=0.7, random_state=(self._seed + count) % 2**32
+            )
+            self._trees = [each.tree_ for each in forest.fit(features, wanted).estimators_]
+
+
+def _prior(estimate: Estimate | None, count: int) -> Floats:
+    """The estimate is trusted by half: it has the trends, and overstates them."""
+    if estimate is None:
+        return np.zeros(count)
+    halfway: Floats = np.log(estimate.time_us * estimate.roof_us) / 2
+    return halfway
