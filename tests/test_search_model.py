@@ -168,6 +168,7 @@ def test_a_kernel_tuner_cache_is_read_even_if_its_run_was_cut_off():
         ("a,time_ms\n", "holds no configurations"),
         ("a,time_ms\n1,2\n2,fast\n", "line 3: time_ms is 'fast'"),
         ("a,time_ms\n1\n", "line 2: 1 values under a header of 2"),
+        ("a,Time_ms,Status\n1,2,ok.\n", "line 2: status is 'ok.'"),
         ('{"cache": {}}', "not a Kernel Tuner cache"),
     ],
 )

@@ -18,6 +18,7 @@ Shape = tuple[int, ...] | None
 _SHAPE = ("M", "N", "K")
 _MICROSECONDS = {"time_ms": 1000.0, "time_us": 1.0}
 _NO_PARAMETERS = (*_MICROSECONDS, "time_std_ms", "time_std_us", "compile_ms", "status")
+_SPELLINGS = {name.lower(): name for name in (*_SHAPE, *_NO_PARAMETERS)}
 
 
 @dataclass
@@ -47,7 +48,7 @@ def _of_csv(path: Path, text: str) -> Landscape:
     rows = ([cell.strip() for cell in row] for row in reader if "".join(row).strip())
     landscape = Landscape(path.name)
     try:
-        header = [name.upper() if name.upper() in _SHAPE else name for name in next(rows, [])]
+        header = [_SPELLINGS.get(name.lower(), name) for name in next(rows, [])]
         timed = next((name for name in _MICROSECONDS if name in header), None)
         if timed is None:
             raise ValueError("a landscape's header names its parameters, and time_ms")
@@ -59,7 +60,7 @@ def _of_csv(path: Path, text: str) -> Landscape:
             if len(cells) != len(header):
                 raise ValueError(f"{len(cells)} values under a header of {len(header)} columns")
             row = dict(zip(header, cells, strict=True))
-            has_run = row.get("status", "ok").lower() == "ok" and row[timed] != ""
+            has_run = row[timed] != "" and _is_ok(row.get("status", "ok"))
             time_us = _positive(timed, row[timed]) * _MICROSECONDS[timed] if has_run else math.inf
             shape = tuple(int(_positive(name, row[name], is_size=True)) for name in sizes) or None
             params = {name: _value(row[name]) for name in names}
@@ -67,6 +68,13 @@ def _of_csv(path: Path, text: str) -> Landscape:
     except (ValueError, csv.Error) as error:
         raise InputError(f"{path}, line {max(1, reader.line_num)}: {error}") from None
     return landscape
+
+
+def _is_ok(status: str) -> bool:
+    """Of a row that has a time, which a mistyped "ok" must not discard."""
+    if not (status.isascii() and status.isidentifier()):
+        raise ValueError(f"status is {status[:40]!r}; write ok, or a word such as wrong_result")
+    return status.lower() == "ok"
 
 
 def _positive(name: str, text: str, *, is_size: bool = False) -> float:
