@@ -56,6 +56,14 @@ def test_a_second_shape_starts_where_the_first_has_led(tmp_path):
     assert sum(weights.values()) == pytest.approx(1)
 
 
+def test_a_target_that_ends_before_the_first_fit_still_gets_its_importance(tmp_path):
+    writer = new_session(tmp_path)
+    for a, b in itertools.product((0, 4, 8), (0, 3, 9)):
+        add_trial(writer, slope(point := {"a": a, "b": b, "c": 0}), params=point)
+    found, _ = search(writer, 1, Knowledge(0, in_background=True), 0)
+    assert next(iter(found.importance("cpu"))) == "a"
+
+
 def test_a_flat_list_of_solutions_is_learnt_across_shapes():
     generator = random.Random(0)
     quality = [generator.uniform(1, 3) for _ in range(2000)]

@@ -83,7 +83,16 @@ class Engine:
         worker = self._start_inspecting(cleanup)
         # Imported while the worker imports torch, since Optuna takes a while too.
         from rocmtune.core.engine.scheduler import Scheduler
+        from rocmtune.core.search.surrogate import load_the_library
 
+        settings = self._settings
+        # A CPU's trials are slow enough to hide it, and its cores are better left to the worker.
+        if (
+            settings.sampler == "model"
+            and settings.device != "cpu"
+            and not self._session.server_target
+        ):
+            load_the_library()
         ending = self._await(worker)
         if isinstance(ending, Died) and ending.from_outside:
             worker = self._start_inspecting(cleanup)

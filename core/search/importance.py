@@ -17,6 +17,7 @@ def importance(model: Surrogate, encoder: Encoder) -> dict[str, float]:
     space, generator = encoder.space, random.Random(0)
     draws = (space.random_point(generator) for _ in range(_DRAWS))
     points = encoder.positions_of(list(itertools.islice(filter(space.is_valid, draws), _POINTS)))
+    model.await_a_first_fit()
     if not model.is_fitted or len(points) < 2:
         return {}
     usual, effects = model.predict(encoder, points).mean(axis=0), {}

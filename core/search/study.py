@@ -82,7 +82,8 @@ class _Study:
         return [t for t in self._session.trials_of(self._target) if t.provider == self.provider]
 
     def importance(self) -> dict[str, float]:
-        return {} if self._space.is_ranked else importance(self._model, self._results.encoder)
+        is_modelled = isinstance(self._sampler, ModelSampler) and not self._space.is_ranked
+        return importance(self._model, self._results.encoder) if is_modelled else {}
 
     def learn(self) -> None:
         for trial in self.trials():

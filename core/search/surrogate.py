@@ -1,5 +1,6 @@
 """One model of a provider's times, which learns from the trials of all of its targets."""
 
+import importlib
 import math
 import threading
 from collections.abc import Hashable, Sequence
@@ -31,6 +32,11 @@ class Results:
     def best(self, count: int) -> list[Params]:
         ranked = sorted(self.costs.values(), key=lambda result: result[1])
         return [params for params, cost in ranked[:count] if cost < math.inf]
+
+
+def load_the_library() -> None:
+    """It takes seconds, in which a GPU would finish its first targets without a model."""
+    importlib.import_module("sklearn.ensemble")
 
 
 class Surrogate:
@@ -66,6 +72,12 @@ class Surrogate:
             self._fitting.start()
         else:
             self._fit(known, count)
+
+    def await_a_first_fit(self) -> None:
+        if not self.is_fitted:
+            self.refresh()
+            if self._fitting:
+                self._fitting.join()
 
     def predict(self, encoder: Encoder, positions: Positions) -> Floats:
         """Each tree's logarithm of each candidate's time, up to a constant of the target."""
