@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol, cast
 
-from rocmtune.core.engine import controls, discovering, resuming
+from rocmtune.core.engine import controls, discovering, idle_gpus, resuming
 from rocmtune.core.engine.channel import Listener
 from rocmtune.core.engine.commands import Command, Extend, Reply, Stop
 from rocmtune.core.engine.executor import LocalExecutor, start_worker
@@ -20,7 +20,7 @@ from rocmtune.core.measure.child import Child, Died, Ending, Raised, describe_ex
 from rocmtune.core.measure.jobs import InspectHostJob, InspectJob
 from rocmtune.core.serving.reports import outcome_text
 from rocmtune.core.session import places, ranking
-from rocmtune.core.session.records import Environment
+from rocmtune.core.session.records import Device, Environment
 from rocmtune.core.session.store import Writer
 from rocmtune.core.session.summary import hardware_text, stack_text, summarise
 
@@ -100,7 +100,14 @@ class Engine:
         if ending is None:
             self._record_ending()
             return
-        environment = self._accept_environment(ending)
+        environment, warnings = _inspected(ending)
+        if (
+            self._settings.device == "auto"
+            and environment.other_devices
+            and not self._session.server_target
+        ):
+            environment, warnings = self._on_idle_gpus(worker, environment)
+        environment = self._accept_environment(environment, warnings)
         watcher = cleanup.enter_context(contextlib.closing(Watcher(self._writer, environment)))
         scheduler: _Scheduler
         if target := self._session.server_target:
@@ -147,12 +154,18 @@ class Engine:
             self._wait([worker], _TICK_S)
         return ending
 
-    def _accept_environment(self, ending: Ending) -> Environment:
-        if isinstance(ending, Died):
-            raise RocmtuneError(f"the first worker could not start: {ending.failure.text}")
-        if isinstance(ending, Raised):
-            raise error_for(ending.text, ending.exit_code)
-        environment, warnings = cast(tuple[Environment, list[str]], ending.value)
+    def _on_idle_gpus(self, worker: Child, node: Environment) -> tuple[Environment, list[str]]:
+        def inspect(*devices: Device) -> tuple[Environment, list[str]]:
+            job = InspectJob(",".join(str(device.index) for device in devices))
+            return _inspected(worker.run_to_the_end(job, self._settings.start_timeout_s))
+
+        samples = idle_gpus.read_sensors(node, self._wait)
+        recorded = self._session.run.environment
+        chosen, notes = idle_gpus.choose(node, samples, lambda each: inspect(each)[0], recorded)
+        environment, warnings = inspect(*chosen)
+        return environment, warnings + notes
+
+    def _accept_environment(self, environment: Environment, warnings: list[str]) -> Environment:
         if self._session.server_target:
             # What kernels are compiled and timed with says nothing of a server's own stack.
             found = host.environment() if environment.kind == "cpu" else environment
@@ -260,3 +273,11 @@ class Engine:
                     f"{tuned} target(s) are in the stack's tables already; --retune tunes them too"
                 )
             self._writer.log(f"finished: {summary.verdict_text()}")
+
+
+def _inspected(ending: Ending) -> tuple[Environment, list[str]]:
+    if isinstance(ending, Died):
+        raise RocmtuneError(f"the first worker could not start: {ending.failure.text}")
+    if isinstance(ending, Raised):
+        raise error_for(ending.text, ending.exit_code)
+    return cast(tuple[Environment, list[str]], ending.value)

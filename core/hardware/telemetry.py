@@ -23,7 +23,7 @@ _CLASSES = {
     "sysfs": "sysfs.SysfsSource",
 }
 FIRST_UNSEEN_DEVICE = 100
-_BUSY_FROM_PERCENT = 20
+BUSY_FROM_PERCENT = 20
 _HOT_FROM_PERCENT = 5
 
 
@@ -83,7 +83,7 @@ class Interpreter:
             seen_as = [device for device, place in places.items() if place == position]
             ours = [device for device in seen_as if device in environment.devices]
             others, is_loaded = _other_processes(sample, own_pids, workers=len(ours))
-            is_busy = metrics.get("utilisation_percent", 0) >= _BUSY_FROM_PERCENT
+            is_busy = metrics.get("utilisation_percent", 0) >= BUSY_FROM_PERCENT
             disturbance = None
             if is_loaded or (is_busy and all(device in idle for device in ours)):
                 disturbance = "foreign load"

@@ -1,0 +1,74 @@
+"""Which GPUs of a node `--device auto` takes: the idle ones, all of one kind."""
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+
+from rocmtune.core.engine.executor import GpuLocks
+from rocmtune.core.engine.monitor import Monitor, Sweep
+from rocmtune.core.hardware import telemetry
+from rocmtune.core.hardware.sensors.sample import Sample
+from rocmtune.core.measure.child import Child
+from rocmtune.core.session.records import Device, Environment
+
+_LONGEST_WAIT_S = 15
+_POLL_S = 0.05
+# Above what a driver reserves. A server with no requests shows no load, but holds its weights.
+_HELD_FROM_BYTES = 2 << 30
+
+
+def read_sensors(node: Environment, wait: Callable[[Sequence[Child], float], None]) -> list[Sample]:
+    """Empty if no source answers in time."""
+    deadline = time.monotonic() + _LONGEST_WAIT_S
+    with contextlib.closing(Monitor(node)) as monitor:
+        while (news := monitor.poll()) is None and time.monotonic() < deadline:
+            wait(monitor.children, _POLL_S)
+    return news.samples if isinstance(news, Sweep) else []
+
+
+def choose(
+    node: Environment,
+    samples: Sequence[Sample],
+    describe: Callable[[Device], Environment],
+    recorded: Environment | None,
+) -> tuple[list[Device], list[str]]:
+    """Also why the others are left. `recorded` is what a resumed session was timed on."""
+    kinds: dict[tuple[object, ...], list[Device]] = {}
+    reasons: dict[Device, str] = {}
+    taken_cards: set[int | None] = set()
+    for device in sorted((*node.devices, *node.other_devices), key=lambda each: each.index):
+        card = telemetry.locate(device, samples)
+        if reason := _why_not(device, None if card is None else samples[card]):
+            reasons[device] = reason
+        elif card in taken_cards:
+            # Partitions share their card's power and memory, and would disturb each other.
+            reasons[device] = "on a card that is taken"
+        else:
+            taken_cards.add(card)
+            kinds.setdefault(_kind(describe(device)), []).append(device)
+    most: list[Device] = max(kinds.values(), key=len, default=[])
+    chosen = kinds.get(_kind(recorded), []) if recorded else most
+    reasons |= {d: "of another kind" for kind in kinds.values() if kind != chosen for d in kind}
+    left = "; ".join(
+        f"GPU {','.join(str(d.index) for d in reasons if reasons[d] == reason)} {reason}"
+        for reason in dict.fromkeys(reasons.values())
+    )
+    if not chosen:
+        return list(node.devices), [f"no GPU is known to be idle ({left}), so GPU 0 is used"]
+    return chosen, [f"left alone: {left}; --device overrides this"] if left else []
+
+
+def _kind(gpu: Environment) -> tuple[object, ...]:
+    return gpu.name, gpu.arch, gpu.compute_units, gpu.partition
+
+
+def _why_not(device: Device, sample: Sample | None) -> str | None:
+    metrics = sample.metrics if sample else {}
+    if "utilisation_percent" not in metrics or "memory_used_bytes" not in metrics:
+        return "without telemetry"
+    if metrics["utilisation_percent"] >= telemetry.BUSY_FROM_PERCENT:
+        return "busy"
+    if metrics["memory_used_bytes"] >= _HELD_FROM_BYTES:
+        return "holding memory"
+    with contextlib.closing(GpuLocks()) as locks:
+        return None if locks.take(device) else "in another session"
