@@ -1,7 +1,6 @@
 """Every provider, and whether it can run on this machine."""
 
 import importlib.util
-import re
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -84,7 +83,7 @@ def _why_no_triton(environment: Environment) -> str | None:
 
 def _of_the_stacks(environment: Environment) -> Iterator[Offer]:
     no_triton = _why_no_triton(environment)
-    version = tuple(map(int, re.findall(r"\d+", environment.toolchain["torch"])[:2]))
+    version = environment.version_of("torch")
     too_old = "it needs torch 2.9" if version < _FIRST_TORCH_WITH_A_LOOKUP_TABLE else None
     yield Offer("Inductor", "blocks", no_triton or too_old, "torch", "f.py", _COMPILED_FUNCTION)
     no_gpu = "it needs a GPU" if environment.kind == "cpu" else None

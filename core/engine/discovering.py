@@ -60,8 +60,7 @@ class Discoveries:
                 what = f"of {json.loads(last[0])[0]}, which is left out" if last else "early on"
                 self._writer.log(f"{target.name}: a worker died {what}; going on", "warning")
                 return
-            self._recorder.fail_target(target, ending.failure.text)
-        elif not isinstance(ending, Done):
+        if not isinstance(ending, Done):
             self._recorder.fail_target(target, ending.text)
         elif isinstance(ending.value, Discovered):
             self._save(target, ending.value)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from rocmtune.core.hardware import telemetry
 from rocmtune.core.hardware.sensors.sample import Sample
-from rocmtune.core.measure.child import Child, Died, Done, Ending
+from rocmtune.core.measure.child import Child, Done, Ending
 from rocmtune.core.measure.jobs import SensorJob
 from rocmtune.core.session.records import Environment
 
@@ -62,7 +62,7 @@ class Monitor:
                 return Sweep(self._sources[0], ending.value, self._asked_at)
             problem = "it does not list the GPU"
         else:
-            problem = ending.failure.text if isinstance(ending, Died) else ending.text
+            problem = ending.text
         self.close()
         if self._failures_left:
             self._failures_left -= 1

@@ -19,7 +19,7 @@ from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.formats.display import first_line
 from rocmtune.core.kernels.checking_deployments import CheckDeploymentJob, Deployed
 from rocmtune.core.kernels.checking_winners import CheckWinnersJob
-from rocmtune.core.measure.child import Child, Died, Done
+from rocmtune.core.measure.child import Child, Done
 from rocmtune.core.measure.jobs import Job
 from rocmtune.core.session import ranking, store
 from rocmtune.core.session.records import Environment, Target, Trial
@@ -158,9 +158,7 @@ def _checked(session: Session, folder: Path) -> dict[int, float | str]:
         child.kill()
     if isinstance(ending, Done):
         return cast(dict[int, float | str], ending.value)
-    return dict.fromkeys(
-        session.trials, ending.failure.text if isinstance(ending, Died) else ending.text
-    )
+    return dict.fromkeys(session.trials, ending.text)
 
 
 def _outcome(

@@ -44,6 +44,10 @@ class Died:
     from_outside: bool = False
     """By a signal that code does not earn by faulting, so the job may well be innocent."""
 
+    @property
+    def text(self) -> str:
+        return self.failure.text
+
 
 Ending = Done | Raised | Died
 

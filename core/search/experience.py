@@ -1,13 +1,12 @@
 """Gives the models what was measured before: in this session, and in earlier ones like it."""
 
 import contextlib
-import math
 from collections.abc import Iterator
 
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.kernels import registry
 from rocmtune.core.search.knowledge import Knowledge
-from rocmtune.core.session import places, ranking, store
+from rocmtune.core.session import places, store
 from rocmtune.core.session.records import Environment, Target
 from rocmtune.core.session.settings import TIMING_CONDITIONS
 from rocmtune.core.session.state import Session
@@ -59,10 +58,6 @@ def _take(
     for provider, space in registry.spaces(*routed, environment).items():
         _, results = knowledge.of(target, provider, space, source)
         for trial in session.trials_of(target):
-            has_ended = trial.state in ("complete", "failed") and not trial.is_disturbed
-            if has_ended and trial.provider == provider and trial.params in space:
-                has_run = trial.state == "complete"
-                cost = ranking.cost(target, trial, "coarse") if has_run else math.inf
-                results.costs[trial.id] = trial.params, cost
-                count += 1
+            if not trial.is_disturbed and trial.provider == provider and trial.params in space:
+                count += results.take(target, trial)
     return count

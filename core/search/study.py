@@ -4,7 +4,6 @@ Optuna's storages cannot change a finished trial, as pruning needs, and are slow
 after a kill.
 """
 
-import math
 from collections.abc import Mapping
 
 import optuna
@@ -123,10 +122,7 @@ class _Study:
         self._told.add(trial.id)
         self._note_binary(trial.params)
         # A pruned trial's time is still true of the kernel, and the other targets may use it.
-        if trial.state in ("complete", "failed"):
-            has_run = trial.state == "complete"
-            cost = ranking.cost(self._target, trial, "coarse") if has_run else math.inf
-            self._results.costs[trial.id] = trial.params, cost
+        self._results.take(self._target, trial)
         if asked := self._asked.pop(canonical(trial.params), None):
             self._study.tell(asked, value, state)
         else:

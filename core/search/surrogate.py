@@ -11,7 +11,8 @@ import numpy as np
 
 from rocmtune.core.kernels.space import Estimate
 from rocmtune.core.search.features import Encoder, Floats, Positions
-from rocmtune.core.session.records import Params
+from rocmtune.core.session import ranking
+from rocmtune.core.session.records import Params, Target, Trial
 
 FEWEST_RESULTS = 6
 _TREES = 32
@@ -28,6 +29,14 @@ class Results:
     encoder: Encoder
     costs: dict[Hashable, tuple[Params, float]] = field(default_factory=dict)
     """By trial. A failure costs infinity."""
+
+    def take(self, target: Target, trial: Trial) -> bool:
+        """False for one that has not ended."""
+        if trial.state not in ("complete", "failed"):
+            return False
+        cost = ranking.cost(target, trial, "coarse") if trial.state == "complete" else math.inf
+        self.costs[trial.id] = trial.params, cost
+        return True
 
     def best(self, count: int) -> list[Params]:
         ranked = sorted(self.costs.values(), key=lambda result: result[1])

@@ -1,6 +1,7 @@
 """What a session holds."""
 
 import json
+import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -68,6 +69,10 @@ class Environment:
     stack: str = BUILT_IN_STACK
     stack_setup: dict[str, str] = field(default_factory=dict)
     """The versions of its libraries, and the variables that choose its kernels."""
+
+    def version_of(self, tool: str) -> tuple[int, ...]:
+        """Its major and minor number; empty if it is not in the toolchain."""
+        return tuple(map(int, re.findall(r"\d+", self.toolchain.get(tool, ""))[:2]))
 
     def differences(self, now: "Environment") -> list[str]:
         """What has changed that can move a timing. Another card of the same model has not."""

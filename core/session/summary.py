@@ -79,5 +79,5 @@ def hardware_text(environment: Environment | None) -> str:
 
 def stack_text(environment: Environment | None) -> str:
     """To follow `hardware_text`."""
-    is_named = environment is not None and environment.stack != BUILT_IN_STACK
-    return f" for {environment.stack}" if environment and is_named else ""
+    stack = environment.stack if environment else BUILT_IN_STACK
+    return "" if stack == BUILT_IN_STACK else f" for {stack}"

@@ -139,7 +139,7 @@ class Server:
                 self._drop_client()
                 deaths += 1
                 if not isinstance(ending, Died) or deaths > _CLIENT_DEATHS_FORGIVEN:
-                    text = ending.failure.text if isinstance(ending, Died) else ending.text
+                    text = ending.text
                     raise RocmtuneError(f"the load generator failed: {text}")
             if exit_text := self.process.exit_text:
                 when = doing if self._endpoint else "before its first token"

@@ -15,10 +15,6 @@ _SIZES = {"token": "M", "inter_dim": "N", "model_dim": "K", "expert": "E", "topk
 _OTHERS = [name for name in FAMILIES["fmoe"].shape if name not in _SIZES]
 
 
-def is_moe_list(text: str) -> bool:
-    return table.has_moe_header(text)
-
-
 def read_moe_list(path: Path) -> Iterator[Target]:
     rows = table.read_shapes(path, FAMILIES["fmoe"])
     if not rows:

@@ -48,15 +48,17 @@ def profiles(session: Session, picks: Sequence[Pick], output: Path) -> Deploymen
     deployment = Deployment()
     for family, its_picks, path in _by_family(picks, output, "profile_"):
         rows = [
-            _row(family, pick, _cells_of(trial), trial.metrics.get("time_us", -1))
-            if trial.state == "complete"
-            else _row(family, pick, _cells_of(trial), -1)
+            _row(family, pick, _cells_of(trial), _profiled_us(trial))
             for pick in its_picks
             for trial in session.trials_of(pick.target)
             if trial.state in ("complete", "failed") and not trial.is_baseline
         ]
         deployment.files[path] = table.as_text(_columns(family), [row.cells for row in rows])
     return deployment
+
+
+def _profiled_us(trial: Trial) -> float:
+    return trial.metrics.get("time_us", -1) if trial.state == "complete" else -1
 
 
 def _by_family(

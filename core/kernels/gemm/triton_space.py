@@ -1,7 +1,6 @@
 """Which configurations of the Triton GEMM are worth compiling, decided by arithmetic alone."""
 
 import math
-import re
 from collections.abc import Sequence
 
 from rocmtune.core.hardware.architectures import fp8_names
@@ -22,11 +21,8 @@ def lds_bytes(params: Params, environment: Environment, element_bytes: int = ELE
     block_m, block_n, block_k = (int(params[f"block_{axis}"]) for axis in "mnk")
     stages = int(params["num_stages"])
     tiles = (block_m + block_n) * block_k * element_bytes
-    triton_version = tuple(
-        map(int, re.findall(r"\d+", environment.toolchain.get("triton", ""))[:2])
-    )
     # Loads that go straight to LDS need a buffer per stage. Otherwise one stage is in registers.
-    if environment.arch == "gfx950" and triton_version > (3, 6):
+    if environment.arch == "gfx950" and environment.version_of("triton") > (3, 6):
         return int(tiles * stages * _ASYNC_COPY_PADDING)
     has_warp_groups = environment.kind == "cuda" and int(environment.arch[3:]) >= 90
     if has_warp_groups and block_m >= 64 and int(params["num_warps"]) >= 4:
