@@ -192,6 +192,11 @@ def tune_options(function: F) -> F:
         ),
         click.option("--device", metavar="auto|cpu|0,1", help="Where to tune [auto]."),
         click.option(
+            "--ray",
+            metavar="auto|HOST:PORT|none",
+            help="Tune kernels on a Ray cluster's free GPUs.",
+        ),
+        click.option(
             "--preset",
             type=click.Choice(list(PRESETS)),
             help="12, 32 or 128 trials, with finalists and confirmation to match [normal].",
@@ -255,6 +260,8 @@ def to_request(values: dict[str, Any]) -> TuneRequest:
     )
     overrides: dict[str, object] = {**PRESETS.get(values["preset"], {}), **dict(values["settings"])}
     overrides |= {n: values[n] for n in named if values[n] is not None}
+    if values["ray"] is not None:
+        overrides["ray"] = None if values["ray"].lower() == "none" else values["ray"]
     return TuneRequest(
         to_inputs(values),
         values["session"],

@@ -16,7 +16,7 @@ from rocmtune.core.measure.workbench import Workbench
 
 
 def errors_of(cases):
-    """Each case is a family, a spec and a candidate's parameters."""
+    """Each case is a family, a spec, a candidate's parameters, and perhaps a provider."""
     result = subprocess.run(
         [sys.executable, __file__],
         input=json.dumps(cases),
@@ -34,10 +34,10 @@ def interpret(binary, grid):
     return lambda *arguments: binary.source()[grid](*arguments, **dict(binary.constants))
 
 
-def error_of(family, spec, params):
+def error_of(family, spec, params, provider="triton"):
     # The interpreter's bf16 dot is wrong, so bf16 products are checked on GPUs only.
     workload = registry.workload(family, {"dtype": "fp16", "bias": False} | spec)
-    provider = type(registry.provider(family, "triton"))(interpret)
+    provider = type(registry.provider(family, provider))(interpret)
     kernel = provider.bind(workload, params, amd_environment("gfx950"))
     bench = Workbench(workload, torch.device("cpu"), copies=1, seed=0)
     workspace = bench.workspace_for(kernel)

@@ -12,6 +12,7 @@ from rocmtune.core.engine.disturbances import Disturbances
 from rocmtune.core.engine.scheduler import Scheduler
 from rocmtune.core.measure.child import Done
 from rocmtune.core.measure.jobs import JobResult, Report
+from rocmtune.core.measure.node import HERE
 from rocmtune.core.session import ranking, store
 from rocmtune.core.session.records import Device, Limit, Reading, Roof
 
@@ -24,8 +25,8 @@ class Node:
     def __init__(self, monkeypatch, writer, devices, is_watched=False):
         self.jobs, self.in_use, self.most_in_use, self.workers = [], set(), 0, 0
         self.writer = writer
-        monkeypatch.setattr(executor, "start_worker", lambda settings: Worker(self))
-        self.executor = executor.LocalExecutor(devices, Worker(self))
+        monkeypatch.setattr(executor, "start_worker", lambda settings, node: Worker(self))
+        self.executor = executor.Executor(devices, {HERE: Worker(self)})
         self.disturbances = Disturbances(writer, devices, is_watched=is_watched)
         environment = replace(CPU, devices=devices)
         self.scheduler = Scheduler(writer, environment, self.executor, self.disturbances)
@@ -115,7 +116,7 @@ def test_a_gpu_that_another_session_is_timing_on_is_waited_for(monkeypatch, writ
     monkeypatch.setattr(executor.places, "runtime_folder", lambda: tmp_path)
     devices = (Device(0, uuid="shared"),)
     node = Node(monkeypatch, writer, devices)
-    other_session = executor.LocalExecutor(devices, Worker(node))
+    other_session = executor.Executor(devices, {HERE: Worker(node)})
     assert other_session.lease(devices, 1)
     node.run(most_ticks=20)
     assert not node.jobs

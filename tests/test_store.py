@@ -11,6 +11,7 @@ from rocmtune.core.engine import client
 from rocmtune.core.engine.commands import Control
 from rocmtune.core.errors import InputError
 from rocmtune.core.session import lock, places, store
+from rocmtune.core.session.migrations import FORMAT_VERSION
 from rocmtune.core.session.records import Measurement, Target, Trial
 from rocmtune.sample_sessions import recorded_sessions
 
@@ -130,7 +131,7 @@ def test_an_old_store_reads_the_same_before_and_after_its_migration(tmp_path, na
     version, before = everything()
     assert (version, everything()[0]) == (old_version, old_version)
     store.Writer(tmp_path).close()
-    assert everything() == (3, before)
+    assert everything() == (FORMAT_VERSION, before)
     client.send(tmp_path, Control("pin", trial_id=2))
     assert store.load(tmp_path).trials[2].pinned
 

@@ -6,6 +6,7 @@ import pytest
 from interpreted import errors_of
 from support import amd_environment
 
+from rocmtune.core.kernels.gemm.triton_gemv import TritonGemv
 from rocmtune.core.kernels.gemm.triton_provider import TritonGemm, tiles_binary
 from rocmtune.core.kernels.gemm.triton_space import lds_bytes, triton_space
 from rocmtune.core.kernels.gemm.workload import Gemm
@@ -100,3 +101,37 @@ def test_amd_options_are_offered_only_where_they_mean_something():
 def test_every_shape_has_candidates(arch, shape):
     space = triton_space(Gemm(*shape, "bf16", bias=False), amd_environment(arch))
     assert next(iter(space)) in space
+
+
+def test_the_kernel_for_one_row_is_right_in_the_interpreter():
+    cases = [
+        ("gemm", {"M": 1, "N": n, "K": k, "bias": bias}, {"block_n": rows, "block_k": 512}, "gemv")
+        for n, k, bias, rows in [(1, 1, False, 8), (37, 1030, True, 4), (16, 1024, False, 1)]
+    ]
+    assert max(errors_of(cases)) < 2**-11
+
+
+@pytest.mark.parametrize("arch", ARCHITECTURES)
+def test_the_kernel_for_one_row_compiles_and_is_offered_for_one_row_only(arch):
+    environment, gemm = amd_environment(arch, triton.__version__), replace(DECODE, m=1)
+    space = TritonGemv().space(gemm, environment)
+    [binary] = TritonGemv().binaries(gemm, valid_point(space, arch), environment)
+    assert compile_binary(binary).asm["hsaco"]
+    assert TritonGemv().space(DECODE, environment) is None
+    assert TritonGemv().space(replace(gemm, dtype="int8"), environment) is None
+
+
+def test_two_rows_of_tiles_can_be_walked_together():
+    space = triton_space(Gemm(256, 4096, 4096, "bf16", bias=False), amd_environment())
+    assert {point["group_m"] for point in space if point["block_m"] == 128} == {1, 2}
+
+
+def test_a_binary_from_another_node_is_not_compiled_again(tmp_path, monkeypatch):
+    binary = tiles_binary(DECODE, candidate(), amd_environment(triton=triton.__version__))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "there"))
+    parcel, code = binary.parcel(), compile_binary(binary).asm["hsaco"]
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "here"))
+    parcel.unpack()
+    loaded = compile_binary(binary)
+    assert loaded.asm["hsaco"] == code
+    assert "amdgcn" not in loaded.asm

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from rocmtune.core.engine import planner
 from rocmtune.core.engine.executor import Devices
@@ -12,7 +13,7 @@ from rocmtune.core.kernels.provider import Family
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.measure.compile_pool import CompilePool
 from rocmtune.core.measure.contracts import Binary, Workload
-from rocmtune.core.measure.jobs import Entrant, Job, TimingJob
+from rocmtune.core.measure.jobs import Entrant, Job, JobWithParcels, TimingJob
 from rocmtune.core.measure.reported_times import ReportedTimesJob
 from rocmtune.core.search import experience, verdict
 from rocmtune.core.search.knowledge import Knowledge
@@ -32,7 +33,8 @@ class Candidates:
     ) -> None:
         self._writer = writer
         self._session = writer.session
-        self._environment = environment
+        # Every job carries it, and a cluster's list of devices would outweigh the rest.
+        self._environment = replace(environment, devices=environment.devices[:1])
         self._pool = pool
         self._recorder = recorder
         self._searches: dict[int, TargetSearch] = {}
@@ -43,6 +45,14 @@ class Candidates:
             count := experience.recall(self._knowledge, self._session, environment)
         ):
             writer.log(f"the search starts from {count} results of earlier sessions")
+
+    @property
+    def binaries_ended(self) -> int:
+        return self._pool.ended_count
+
+    @property
+    def fitting_s(self) -> float:
+        return self._knowledge.fitting_s
 
     def learn(self, target: Target) -> None:
         if target.id in self._searches:
@@ -77,22 +87,26 @@ class Candidates:
             trial = Trial(target_id=target.id, provider=provider, params={}, is_baseline=True)
             self._writer.save(trial)
 
-    def propose(self, target: Target) -> bool:
-        """Adds one candidate if the target is short of them, and says whether anything changed."""
+    def top_up(self, target: Target, devices: int) -> bool:
+        """Adds candidates if it is short of them for that many devices. True if it tried to."""
         lookahead = self._session.settings.lookahead
         if not self.need_compiling:
             lookahead = min(lookahead, _LOOKAHEAD_WITHOUT_COMPILING)
+        waiting = planner.waiting_trials(self._session, target)
+        if self.need_compiling:
+            waiting = [trial for trial in waiting if trial.state != "running"]
+        missing = lookahead + devices - 1 - len(waiting)
         baseline = self._session.baseline_of(target)
-        if (
-            baseline is None
-            or baseline.state != "complete"
-            or len(planner.waiting_trials(self._session, target)) >= lookahead
-            or not self.can_propose(target)
-        ):
+        # Several at once cost the sampler hardly more than one.
+        if missing < lookahead / 2 or baseline is None or baseline.state != "complete":
             return False
-        if trial := self._search(target).propose():
-            self._writer.save(trial)
-        return True
+        has_tried = False
+        with self._writer.transaction():
+            while missing and self.can_propose(target):
+                has_tried, missing = True, missing - 1
+                if trial := self._search(target).propose():
+                    self._writer.save(trial)
+        return has_tried
 
     def is_compiled(self, target: Target, step: Step) -> bool:
         """Starts what is missing, and fails the trials whose binaries could not be built."""
@@ -112,7 +126,10 @@ class Candidates:
         workload = self._workload_of(target)
         entrants = tuple(self._entrant(target, trial, step.stage) for trial in step.trials)
         warm_up = functools.partial(family.baseline.warm_up, workload)
-        return TimingJob(workload, step.stage, entrants, *conditions, warm_up)
+        job = TimingJob(workload, step.stage, entrants, *conditions, warm_up)
+        binaries = [binary for trial in step.trials for binary in self._binaries.get(trial.id, ())]
+        parcels = self._pool.parcels_of(binaries)
+        return JobWithParcels(job, parcels) if parcels else job
 
     def _routed(self, target: Target) -> tuple[str, Params]:
         return registry.routed(target, self._session.discoveries.get(target.id))

@@ -52,6 +52,8 @@ class Discoveries:
     def record(self, target: Target, ending: Ending) -> None:
         journal = self._journal(target)
         if isinstance(ending, Died):
+            if ending.with_its_node:
+                return
             sizes = self._journal_bytes_at_deaths.setdefault(target.id, [])
             sizes.append(journal.stat().st_size if journal.exists() else 0)
             # The journal names the kernel that it died of, and the next try goes on after that.

@@ -27,7 +27,7 @@ class _Taken:
 
 class Disturbances:
     def __init__(self, writer: Writer, devices: Devices, *, is_watched: bool) -> None:
-        self.is_watched = is_watched
+        self._watched = set(devices if is_watched else ())
         self._writer = writer
         self._devices = devices
         self._used_until = dict.fromkeys(devices, -math.inf)
@@ -40,12 +40,14 @@ class Disturbances:
     def awaits_a_reading(self) -> bool:
         """Whether the latest results may yet be flagged."""
         overdue = time.monotonic() - _LONGEST_WAIT_FOR_A_READING_S
-        return self.is_watched and any(taken.ended_at > overdue for taken in self._unchecked)
+        return any(taken.ended_at > overdue for taken in self._unchecked)
 
-    def stop_watching(self) -> None:
+    def stop_watching(self, devices: Devices | None = None) -> None:
         """With no sensors left, nothing could ever say that a disturbance has passed."""
-        self.is_watched = False
-        self._disturbed_since.clear()
+        for device in devices or self._devices:
+            self._watched.discard(device)
+            self._disturbed_since.pop(device, None)
+        self._unchecked = [taken for taken in self._unchecked if taken.devices[0] in self._watched]
 
     def note_start(self, devices: Devices) -> None:
         self._used_until |= dict.fromkeys(devices, math.inf)
@@ -60,7 +62,7 @@ class Disturbances:
             self._met_by_running_job[d] for d in devices if d in self._met_by_running_job
         ]:
             self._flag(measurements, causes[0])
-        elif self.is_watched and measurements:
+        elif devices[0] in self._watched and measurements:
             self._unchecked.append(_Taken(devices, measurements, now))
 
     def idle_devices(self, at: float) -> list[Device]:
@@ -69,24 +71,31 @@ class Disturbances:
     def is_quiet(self, device: Device) -> bool:
         """Or disturbed for so long that waiting is no longer worth it."""
         now = time.monotonic()
-        if self.is_watched and now < (self._first_reading_due_at or 0):
+        if device in self._watched and now < (self._first_reading_due_at or 0):
             return False
         since = self._disturbed_since.get(device, -math.inf)
         return now - since >= self._writer.session.settings.quiet_wait_s
 
-    def take_in(self, readings: Sequence[Reading], read_from: float) -> bool:
-        """True if any measurement was flagged."""
+    def take_in(
+        self, readings: Sequence[Reading], read_from: float, devices: Devices | None = None
+    ) -> bool:
+        """The readings of one node's devices. True if any measurement was flagged."""
+        devices = devices or self._devices
         self._first_reading_due_at = None
         causes = {reading.device: reading.disturbance for reading in readings}
         has_flagged = False
-        for device in self._devices:
+        for device in devices:
             cause = causes.get(device.index)
             self._announce(device, cause)
             if cause:
                 self._met_by_running_job[device] = cause
                 for taken in self._unchecked:
                     has_flagged |= device in taken.devices and self._flag(taken.measurements, cause)
-        self._unchecked = [taken for taken in self._unchecked if taken.ended_at > read_from]
+        self._unchecked = [
+            taken
+            for taken in self._unchecked
+            if taken.ended_at > read_from or taken.devices[0] not in devices
+        ]
         return has_flagged
 
     def _announce(self, device: Device, cause: str | None) -> None:

@@ -1,14 +1,15 @@
-"""Leases this machine's devices to jobs, and keeps a replaceable worker for each."""
+"""Leases a session's devices to jobs, and keeps a replaceable worker for each."""
 
 import fcntl
-import itertools
 import os
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-from rocmtune.core.measure.child import Child, Done, Ending, Raised
+from rocmtune.core.measure.child import Done, Ending, JobProcess, Raised
 from rocmtune.core.measure.jobs import Job, JobResult
+from rocmtune.core.measure.node import HERE, Node
 from rocmtune.core.session import lock, places
 from rocmtune.core.session.records import Device
 from rocmtune.core.session.settings import Settings
@@ -16,11 +17,13 @@ from rocmtune.core.session.settings import Settings
 # Most jobs reach a heartbeat sooner, and a new worker takes seconds to start.
 _CANCEL_GRACE_S = 1.0
 
+WORKER_MODULES = ["rocmtune.core.measure.runner"]
+
 Devices = tuple[Device, ...]
 
 
-def start_worker(settings: Settings) -> Child:
-    return Child(["rocmtune.core.measure.runner"], settings.start_timeout_s)
+def start_worker(settings: Settings, node: Node = HERE) -> JobProcess:
+    return node.start(WORKER_MODULES, settings.start_timeout_s)
 
 
 class GpuLocks:
@@ -54,33 +57,41 @@ class Lease:
     devices: Devices
     kill_at: float | None = None
     """Set once the job is cancelled."""
+    taken_at: float = field(default_factory=time.monotonic)
 
 
-class LocalExecutor:
-    def __init__(self, devices: Devices, first_worker: Child) -> None:
+class Executor:
+    def __init__(self, devices: Devices, first_workers: Mapping[Node, JobProcess]) -> None:
+        """Each node has one worker already, which found its devices."""
         self.devices = devices
         self.locks = GpuLocks()
-        self._workers = {devices[0]: first_worker}
+        self._nodes = {node.name: node for node in first_workers}
+        own = {node: [d for d in devices if d.node == node.name] for node in first_workers}
+        self.device_counts = {node: len(its) for node, its in own.items()}
+        self._workers = {own[node][0]: worker for node, worker in first_workers.items()}
         self._leases: list[Lease] = []
+        self._leased: set[Device] = set()
 
     @property
-    def children(self) -> list[Child]:
+    def children(self) -> list[JobProcess]:
         return list(self._workers.values())
 
     @property
     def free_devices(self) -> list[Device]:
-        leased = {device for lease in self._leases for device in lease.devices}
-        return [device for device in self.devices if device not in leased]
+        return [device for device in self.devices if device not in self._leased]
 
     def lease(self, choices: Sequence[Device], count: int) -> Lease | None:
-        """The first `count` of the choices that neither this session nor another is using."""
-        free = self.free_devices
-        usable = (device for device in choices if device in free and self.locks.take(device))
-        lease = Lease(tuple(itertools.islice(usable, count)))
-        if len(lease.devices) < count:
-            return None
-        self._leases.append(lease)
-        return lease
+        """The first `count` of the choices, on one node, that no session is using."""
+        by_node: dict[str | None, list[Device]] = defaultdict(list)
+        for device in choices:
+            is_free = device not in self._leased and not self._nodes[device.node].loss
+            if is_free and self.locks.take(device):
+                by_node[device.node].append(device)
+                if len(by_node[device.node]) == count:
+                    self._leases.append(lease := Lease(tuple(by_node[device.node])))
+                    self._leased.update(lease.devices)
+                    return lease
+        return None
 
     def submit(self, lease: Lease, job: Job, settings: Settings) -> None:
         device = lease.devices[0]
@@ -88,7 +99,7 @@ class LocalExecutor:
         if device in self._workers and self._workers[device].jobs_run >= settings.recycle_after:
             self._workers.pop(device).kill()
         if device not in self._workers:
-            self._workers[device] = start_worker(settings)
+            self._workers[device] = start_worker(settings, self._nodes[device.node])
         self._workers[device].submit(job, settings.run_timeout_s)
 
     def cancel(self, lease: Lease) -> None:
@@ -114,14 +125,25 @@ class LocalExecutor:
                 del self._workers[device]
             if lease and ending:
                 self._leases.remove(lease)
+                self._leased.difference_update(lease.devices)
                 ended.append((lease, ending))
         return ended
+
+    def drop_lost_nodes(self) -> list[Node]:
+        """Each only once its jobs have been collected."""
+        lost = [node for node in self._nodes.values() if node.loss]
+        lost = [node for node in lost if all(d.node != node.name for d in self._workers)]
+        for node in lost:
+            del self._nodes[node.name], self.device_counts[node]
+            self.devices = tuple(device for device in self.devices if device.node != node.name)
+        return lost
 
     def close(self) -> None:
         for worker in self._workers.values():
             worker.kill()
         self._workers.clear()
         self._leases.clear()
+        self._leased.clear()
         self.locks.close()
 
 

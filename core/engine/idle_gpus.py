@@ -8,7 +8,7 @@ from rocmtune.core.engine.executor import GpuLocks
 from rocmtune.core.engine.monitor import Monitor, Sweep
 from rocmtune.core.hardware import telemetry
 from rocmtune.core.hardware.sensors.sample import Sample
-from rocmtune.core.measure.child import Child
+from rocmtune.core.measure.child import JobProcess
 from rocmtune.core.session.records import Device, Environment
 
 _LONGEST_WAIT_S = 15
@@ -17,7 +17,9 @@ _POLL_S = 0.05
 _HELD_FROM_BYTES = 2 << 30
 
 
-def read_sensors(node: Environment, wait: Callable[[Sequence[Child], float], None]) -> list[Sample]:
+def read_sensors(
+    node: Environment, wait: Callable[[Sequence[JobProcess], float], None]
+) -> list[Sample]:
     """Empty if no source answers in time."""
     deadline = time.monotonic() + _LONGEST_WAIT_S
     with contextlib.closing(Monitor(node)) as monitor:

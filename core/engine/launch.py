@@ -135,6 +135,8 @@ def _launch_server(work: ServerWork, folder: Path | None) -> Launched:
 
 
 def _new_run(inputs: list[str], settings: Settings) -> Run:
+    # As with a GPU below, an address is stored once the engine has reached it.
+    settings = settings.overridden({"ray": None})
     if settings.device != "cpu":
         # A GPU is stored once the engine has found it, so that a wrong number does not stick.
         settings = settings.overridden({"device": "auto"})

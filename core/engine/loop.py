@@ -5,22 +5,23 @@ import select
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Protocol, cast
+from typing import Protocol
 
-from rocmtune.core.engine import controls, discovering, idle_gpus, resuming
+import psutil
+
+from rocmtune.core.engine import controls, discovering, resuming
 from rocmtune.core.engine.channel import Listener
 from rocmtune.core.engine.commands import Command, Extend, Reply, Stop
-from rocmtune.core.engine.executor import LocalExecutor, start_worker
+from rocmtune.core.engine.equipping import Equipper, StoppedError
+from rocmtune.core.engine.executor import Executor
 from rocmtune.core.engine.notifying import Notifier
 from rocmtune.core.engine.watching import Watcher
-from rocmtune.core.errors import InputError, RocmtuneError, error_for
-from rocmtune.core.hardware import host, stacks
-from rocmtune.core.kernels import registry
-from rocmtune.core.measure.child import Child, Died, Ending, Raised, describe_exception
-from rocmtune.core.measure.jobs import InspectHostJob, InspectJob
+from rocmtune.core.errors import InputError, RocmtuneError
+from rocmtune.core.measure.child import JobProcess, describe_exception
+from rocmtune.core.measure.node import HERE
 from rocmtune.core.serving.reports import outcome_text
 from rocmtune.core.session import places, ranking
-from rocmtune.core.session.records import Device, Environment
+from rocmtune.core.session.records import Environment
 from rocmtune.core.session.store import Writer
 from rocmtune.core.session.summary import hardware_text, stack_text, summarise
 
@@ -30,11 +31,12 @@ _SAVE_CLOCK_EVERY_S = 1.0
 
 class _Scheduler(Protocol):
     @property
-    def children(self) -> list[Child]: ...
+    def children(self) -> list[JobProcess]: ...
     @property
     def own_pids(self) -> set[int]: ...
     @property
     def has_work(self) -> bool: ...
+    def account_text(self, start_up_s: float) -> str | None: ...
     def reconsider(self) -> None: ...
     def tick(self) -> bool: ...
     def wind_down(self) -> bool: ...
@@ -48,7 +50,9 @@ class Engine:
         self._listener = listener
         self._settings = resuming.settings_with(writer.session, request.overrides)
         resuming.check_targets(writer.session, request)
-        resuming.check_stack_setup(writer.session)
+        resuming.check_cluster(writer.session, self._settings)
+        if not self._settings.ray:
+            resuming.check_stack_setup(writer.session)
         self._notifier = Notifier(writer)
         # Held back until the hardware is known to match, so that a refusal changes nothing.
         self._early_requests: list[Extend] | None = [request]
@@ -80,46 +84,35 @@ class Engine:
             self._notifier.close()
 
     def _tune(self, cleanup: contextlib.ExitStack) -> None:
-        worker = self._start_inspecting(cleanup)
-        # Imported while the worker imports torch, since Optuna takes a while too.
-        from rocmtune.core.engine.scheduler import Scheduler
-        from rocmtune.core.search.surrogate import load_the_library
-
-        settings = self._settings
-        # A CPU's trials are slow enough to hide it, and its cores are better left to the worker.
-        if (
-            settings.sampler == "model"
-            and settings.device != "cpu"
-            and not self._session.server_target
-        ):
-            load_the_library()
-        ending = self._await(worker)
-        if isinstance(ending, Died) and ending.from_outside:
-            worker = self._start_inspecting(cleanup)
-            ending = self._await(worker)
-        if ending is None:
+        target = self._session.server_target
+        equipper = Equipper(
+            self._session, self._settings, cleanup, self._wait, lambda: self._is_stopping
+        )
+        try:
+            found = equipper.for_a_server() if target else equipper.for_kernels()
+        except StoppedError:
             self._record_ending()
             return
-        environment, warnings = _inspected(ending)
-        if (
-            self._settings.device == "auto"
-            and environment.other_devices
-            and not self._session.server_target
-        ):
-            environment, warnings = self._on_idle_gpus(worker, environment)
-        environment = self._accept_environment(environment, warnings)
-        watcher = cleanup.enter_context(contextlib.closing(Watcher(self._writer, environment)))
+        environment = found.environment
+        self._accept_environment(environment, found.warnings)
+        watcher = Watcher(self._writer, environment, list(found.first_workers) or [HERE])
+        cleanup.callback(watcher.close)
+        # Imported late, so that the first worker starts before Optuna is imported.
         scheduler: _Scheduler
-        if target := self._session.server_target:
+        if target:
             from rocmtune.core.engine.servers.scheduler import ServerScheduler
 
-            worker.kill()  # Its context holds memory that the server will want.
             scheduler = ServerScheduler(self._writer, environment, target, watcher.disturbances)
         else:
-            executor = LocalExecutor(environment.devices, worker)
-            scheduler = Scheduler(self._writer, environment, executor, watcher.disturbances)
+            from rocmtune.core.engine.scheduler import Scheduler
+
+            executor = Executor(environment.devices, found.first_workers)
+            scheduler = Scheduler(
+                self._writer, environment, executor, watcher.disturbances, found.pool
+            )
         cleanup.callback(scheduler.close)
 
+        start_up_s = time.time() - psutil.Process().create_time()
         saved_at = time.monotonic()
         while not self._is_stopping:
             has_flagged = watcher.poll(scheduler.own_pids)
@@ -137,45 +130,11 @@ class Engine:
         while scheduler.wind_down():
             watcher.poll(scheduler.own_pids)
             self._wait(watcher.children, _TICK_S)
+        if text := scheduler.account_text(start_up_s):
+            self._writer.log(text)
         self._record_ending()
 
-    def _start_inspecting(self, cleanup: contextlib.ExitStack) -> Child:
-        settings, is_server = self._settings, self._session.server_target is not None
-        worker = Child([], settings.start_timeout_s) if is_server else start_worker(settings)
-        cleanup.callback(worker.kill)
-        needs_no_torch = is_server and settings.device == "cpu"
-        job = InspectHostJob() if needs_no_torch else InspectJob(settings.device)
-        worker.submit(job, settings.start_timeout_s)
-        return worker
-
-    def _await(self, worker: Child) -> Ending | None:
-        """None if the session is stopped first."""
-        while (ending := worker.poll()) is None and not self._is_stopping:
-            self._wait([worker], _TICK_S)
-        return ending
-
-    def _on_idle_gpus(self, worker: Child, node: Environment) -> tuple[Environment, list[str]]:
-        def inspect(*devices: Device) -> tuple[Environment, list[str]]:
-            job = InspectJob(",".join(str(device.index) for device in devices))
-            return _inspected(worker.run_to_the_end(job, self._settings.start_timeout_s))
-
-        samples = idle_gpus.read_sensors(node, self._wait)
-        recorded = self._session.run.environment
-        chosen, notes = idle_gpus.choose(node, samples, lambda each: inspect(each)[0], recorded)
-        environment, warnings = inspect(*chosen)
-        return environment, warnings + notes
-
-    def _accept_environment(self, environment: Environment, warnings: list[str]) -> Environment:
-        if self._session.server_target:
-            # What kernels are compiled and timed with says nothing of a server's own stack.
-            found = host.environment() if environment.kind == "cpu" else environment
-            environment, warnings = replace(found, toolchain={}), []
-        else:
-            environment, about_the_stack = stacks.settled(
-                replace(environment, providers=registry.revisions()),
-                resuming.stack_for(self._session, self._settings),
-            )
-            warnings += about_the_stack
+    def _accept_environment(self, environment: Environment, warnings: list[str]) -> None:
         resuming.check_environment(self._session, environment)
 
         with self._writer.transaction():
@@ -192,13 +151,12 @@ class Engine:
             )
             for warning in filter(None, [*warnings, places.storage_warning(self._session.folder)]):
                 self._writer.log(warning, "warning")
-        return environment
 
-    def _wait(self, children: Sequence[Child], timeout_s: float) -> None:
+    def _wait(self, children: Sequence[JobProcess], timeout_s: float) -> None:
         watched = select.poll()
         watched.register(self._listener, select.POLLIN)
-        for child in children:
-            watched.register(child, select.POLLIN)
+        for descriptor in {child.fileno() for child in children}:
+            watched.register(descriptor, select.POLLIN)
         watched.poll(timeout_s * 1000)
         self._listener.serve_waiting(self._handle)
 
@@ -224,6 +182,8 @@ class Engine:
                 f"the session is running with --device {self._settings.device}; "
                 "stop it before choosing another"
             )
+        if request.overrides.get("ray", self._settings.ray) != self._settings.ray:
+            raise InputError("the session is running; stop it before changing --ray")
         environment, stack = self._session.run.environment, request.overrides.get("stack", "auto")
         if stack not in ("auto", self._settings.stack, environment and environment.stack):
             raise InputError(
@@ -273,11 +233,3 @@ class Engine:
                     f"{tuned} target(s) are in the stack's tables already; --retune tunes them too"
                 )
             self._writer.log(f"finished: {summary.verdict_text()}")
-
-
-def _inspected(ending: Ending) -> tuple[Environment, list[str]]:
-    if isinstance(ending, Died):
-        raise RocmtuneError(f"the first worker could not start: {ending.failure.text}")
-    if isinstance(ending, Raised):
-        raise error_for(ending.text, ending.exit_code)
-    return cast(tuple[Environment, list[str]], ending.value)

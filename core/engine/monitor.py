@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from rocmtune.core.hardware import telemetry
 from rocmtune.core.hardware.sensors.sample import Sample
-from rocmtune.core.measure.child import Child, Done, Ending
+from rocmtune.core.measure.child import Done, Ending, JobProcess
 from rocmtune.core.measure.jobs import SensorJob
+from rocmtune.core.measure.node import HERE, Node
 from rocmtune.core.session.records import Environment
 
 INTERVAL_S = 1.0
@@ -25,16 +26,17 @@ class Sweep:
 
 
 class Monitor:
-    def __init__(self, environment: Environment) -> None:
+    def __init__(self, environment: Environment, node: Node = HERE) -> None:
+        self._node = node
         self._environment = environment
         self._sources = list(telemetry.SOURCES[environment.kind])
         self._problems: list[str] = []
-        self._child: Child | None = None
+        self._child: JobProcess | None = None
         self._failures_left = 0
         self._asked_at = time.monotonic() - INTERVAL_S
 
     @property
-    def children(self) -> list[Child]:
+    def children(self) -> list[JobProcess]:
         return [self._child] if self._child else []
 
     def poll(self) -> Sweep | str | None:
@@ -42,7 +44,7 @@ class Monitor:
         if not self._sources:
             return None
         if self._child is None:
-            self._child = Child([], _TIMEOUT_S)
+            self._child = self._node.start([], _TIMEOUT_S)
         if ending := self._child.poll():
             return self._take(ending)
         if not self._child.is_working and time.monotonic() - self._asked_at >= INTERVAL_S:

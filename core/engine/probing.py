@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any
 
-from rocmtune.core.engine.executor import GpuLocks, start_worker
+from rocmtune.core.engine.executor import WORKER_MODULES, GpuLocks
 from rocmtune.core.errors import RocmtuneError, error_for
 from rocmtune.core.formats.files import write_atomically
 from rocmtune.core.hardware import probe_cache
@@ -17,7 +17,7 @@ from rocmtune.core.session.settings import Settings
 def probe_device(device: str, *, refresh: bool) -> tuple[Environment, Probe, bool]:
     """Also whether it was measured now, and not found in the cache."""
     settings = Settings().overridden({"device": device})
-    worker = start_worker(settings)
+    worker = Child(WORKER_MODULES, settings.start_timeout_s)
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(worker.kill)
         environment, _ = _run(worker, InspectJob(device), settings)
@@ -37,7 +37,7 @@ def probe_device(device: str, *, refresh: bool) -> tuple[Environment, Probe, boo
 
 def detect(device: str) -> Environment:
     settings = Settings().overridden({"device": device})
-    worker = start_worker(settings)
+    worker = Child(WORKER_MODULES, settings.start_timeout_s)
     try:
         environment: Environment = _run(worker, InspectJob(device), settings)[0]
     finally:

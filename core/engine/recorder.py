@@ -69,6 +69,8 @@ class Recorder:
 
     def _record_death(self, target: Target, step: Step, death: Died) -> None:
         suspect = step.trials[0]
+        if death.with_its_node:
+            return
         if death.before_the_job:
             self._failed_starts += not death.from_outside
             if self._failed_starts >= _FAILED_STARTS_ALLOWED:
@@ -79,8 +81,9 @@ class Recorder:
         elif len(step.trials) == 1 or (step.stage == "confirm" and suspect.id in self.suspects):
             self.fail_trial(target, suspect, death.failure)
         else:
+            among = "several candidates" if step.stage == "coarse" else "the finalists"
             self.suspects.update(trial.id for trial in step.trials)
-            self._writer.log(f"{target.name}: a worker died among the finalists", "warning")
+            self._writer.log(f"{target.name}: a worker died among {among}", "warning")
 
     def _record_reports(
         self, target: Target, step: Step, devices: Devices, reports: list[Report]

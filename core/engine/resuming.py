@@ -35,6 +35,17 @@ def check_stack_setup(session: Session) -> None:
             )
 
 
+def check_cluster(session: Session, settings: Settings) -> None:
+    if not settings.ray:
+        return
+    if session.server_target:
+        raise InputError("--ray is for kernels; a server is tuned on the node that it runs on")
+    if settings.device not in ("auto", "cpu"):
+        raise InputError("with --ray, Ray says which GPUs are free; give --device auto, or cpu")
+    if not stacks.is_installed("ray"):
+        raise InputError("--ray needs Ray, here and on every node: pip install 'rocmtune-tui[ray]'")
+
+
 def stack_for(session: Session, settings: Settings) -> str:
     """Installing another stack does not change the one that a session began with."""
     recorded = session.run.environment

@@ -1,30 +1,33 @@
-"""Decides which target's step runs on which devices.
-
-A few targets are open at once, so that one's binaries compile while another's are timed. A target
-stays on the devices that it started on, and has one job at a time.
-"""
+"""Keeps the devices supplied with the open targets' steps, and records what comes back."""
 
 import math
 import time
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from rocmtune.core.engine import planner, queue_order
 from rocmtune.core.engine.candidates import Candidates
 from rocmtune.core.engine.discovering import Discoveries
 from rocmtune.core.engine.disturbances import Disturbances
-from rocmtune.core.engine.executor import Devices, Lease, LocalExecutor
-from rocmtune.core.engine.planner import Plan, Step
+from rocmtune.core.engine.executor import Executor, Lease
+from rocmtune.core.engine.open_targets import Opening, OpenTargets
+from rocmtune.core.engine.placement import Placement
+from rocmtune.core.engine.planner import Step
 from rocmtune.core.engine.recorder import Recorder
+from rocmtune.core.engine.time_account import TimeAccount
 from rocmtune.core.engine.time_budget import TimeBudget
-from rocmtune.core.errors import InputError
-from rocmtune.core.measure.child import Child, Done
+from rocmtune.core.errors import RocmtuneError
+from rocmtune.core.measure.child import Done, Ending, JobProcess
 from rocmtune.core.measure.compile_pool import CompilePool
 from rocmtune.core.measure.jobs import Job, JobResult
 from rocmtune.core.session.records import Device, Environment, Target
 from rocmtune.core.session.store import Writer
 
 _MOST_OPEN_TARGETS_PER_DEVICE = 6
+# With samples this short, the engine's turn between two jobs would rival the jobs themselves.
+_BATCHED_BELOW_S = 0.005
+_MOST_IN_A_BATCH = 4
+_DEVICES_PER_TOP_UP = 8
 
 
 @dataclass(frozen=True)
@@ -38,28 +41,31 @@ class Scheduler:
         self,
         writer: Writer,
         environment: Environment,
-        executor: LocalExecutor,
+        executor: Executor,
         disturbances: Disturbances,
+        pool: CompilePool | None = None,
     ) -> None:
         self._disturbances = disturbances
         self._writer = writer
         self._session = session = writer.session
         self._executor = executor
-        self._pool = CompilePool(session.settings, len(executor.devices))
-        self._recorder = Recorder(writer)
-        self._candidates = Candidates(writer, environment, self._pool, self._recorder)
-        self._discoveries = Discoveries(writer, environment, self._recorder)
-        self._time = TimeBudget(session, len(executor.devices))
+        self._may_batch = environment.kind != "cpu"
+        self._pool = pool or CompilePool(session.settings, executor.device_counts)
+        self._recorder = recorder = Recorder(writer)
+        self._candidates = Candidates(writer, environment, self._pool, recorder)
+        self._discoveries = Discoveries(writer, environment, recorder)
+        self._time = TimeBudget(session)
+        self._queue = OpenTargets(writer, self._candidates, self._discoveries, recorder, self._time)
+        self._placement = Placement(executor)
+        self._account = TimeAccount()
         self._running: dict[Lease, _Running] = {}
-        self._homes: dict[int, Devices] = {}
         self._charged_until = dict.fromkeys(executor.devices, time.monotonic())
         self._last_tick_at = time.monotonic()
         self._said_to_be_shared: set[Device] = set()
-        self._unfinished: list[Target] = []
         self.reconsider()
 
     @property
-    def children(self) -> list[Child]:
+    def children(self) -> list[JobProcess]:
         return [*self._executor.children, *self._pool.children]
 
     @property
@@ -68,15 +74,17 @@ class Scheduler:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._unfinished or self._running) or self._disturbances.awaits_a_reading
+        return bool(self._queue.unfinished or self._running) or self._disturbances.awaits_a_reading
+
+    def account_text(self, start_up_s: float) -> str | None:
+        beside = {"compiling": self._pool.busy_s, "fitting": self._candidates.fitting_s}
+        self._account.beside.seconds |= beside
+        return self._account.text(start_up_s)
 
     def reconsider(self) -> None:
         """To be called after every command, which may have opened or closed any work."""
-        session = self._session
         self._candidates.forget()
-        self._unfinished = queue_order.in_order(
-            session, [t for t in session.targets.values() if not t.pruned]
-        )
+        self._queue.requeue_all()
         for lease, running in self._running.items():
             if not self._is_still_wanted(running):
                 self._executor.cancel(lease)
@@ -85,18 +93,25 @@ class Scheduler:
         """Records what has ended and starts what can. True if there is more to do at once."""
         self._keep_time()
         self._collect()
+        device_count = len(self._executor.devices)
         if self._session.run.paused:
+            self._account.note(0, 0)
             if not self._running:
                 self._executor.locks.close()
             return False
-        self._time.share_among(self._unfinished)
-        plans = self._open_plans()
-        self._dispatch(plans)
+        self._time.share_among(self._queue.unfinished, device_count)
+        running: dict[int, list[Step]] = defaultdict(list)
+        for each in self._running.values():
+            running[each.target.id].append(each.step)
+        widest = max(self._executor.device_counts.values())
+        openings = self._queue.first(self._open_per_device * device_count, running, widest)
+        self._dispatch(openings)
         self._pool.start_waiting()
-        # Last, so that the sampler thinks while the devices work; and one at a time, so that a
-        # device which comes free meanwhile does not wait for many.
-        proposed = any(self._candidates.propose(target) for target, _ in plans)
-        return proposed or any(target.failure for target, _ in plans)
+        is_compiling = any(opening.is_compiling for opening in openings)
+        self._account.note(device_count, len(self._executor.free_devices) * is_compiling)
+        # Last, so that the sampler thinks while the devices work.
+        with self._account.beside.spent("proposing"):
+            return self._top_up(openings)
 
     def wind_down(self) -> bool:
         """A worker is simply killed, so there is nothing to wait for."""
@@ -131,28 +146,46 @@ class Scheduler:
 
     def _collect(self) -> None:
         self._pool.collect()
-        for lease, ending in self._executor.collect():
-            running = self._running.pop(lease)
-            target, now = running.target, time.monotonic()
-            # The wait for a compiler before the job is this target's time too.
-            for device in lease.devices:
-                target.spent_s += now - self._charged_until[device]
-                self._charged_until[device] = now
-            result = ending.value if isinstance(ending, Done) else None
-            if isinstance(result, JobResult) and result.wall_s_per_sample:
+        if ended := self._executor.collect():
+            with self._account.beside.spent("storing"), self._writer.transaction():
+                targets = [self._record(lease, ending) for lease, ending in ended]
+            for target in targets:
+                self._candidates.learn(target)
+            self._queue.reorder()
+        for node in self._executor.drop_lost_nodes():
+            self._placement.forget_lost_homes()
+            if not self._executor.devices:
+                raise RocmtuneError(
+                    f"the last node is lost ({node.loss}); the same command carries on"
+                )
+            self._writer.log(
+                f"node {node.name} is lost ({node.loss}); what it was timing runs again on the "
+                f"{len(self._executor.devices)} device(s) that are left",
+                "warning",
+            )
+
+    def _record(self, lease: Lease, ending: Ending) -> Target:
+        running = self._running.pop(lease)
+        target, now = running.target, time.monotonic()
+        # The wait for a compiler before the job is this target's time too.
+        for device in lease.devices:
+            target.spent_s += now - self._charged_until[device]
+            self._charged_until[device] = now
+        if isinstance(ending, Done) and isinstance(result := ending.value, JobResult):
+            self._account.in_jobs.add(result.phases_s)
+            if result.wall_s_per_sample:
                 self._time.note_sample_cost(target, result.wall_s_per_sample)
-            with self._writer.transaction():
-                if running.step is planner.DISCOVERY:
-                    self._discoveries.record(target, ending)
-                    ending = Done(None)
-                taken = self._recorder.record(target, running.step, lease.devices, ending)
-                queue_order.reassess(self._session, target)
-                self._writer.save(target)
-                # A stopwatch may start processes, which cannot be told from a stranger's.
-                is_watched = taken and not self._candidates.family_of(target).stopwatch
-                self._disturbances.note_end(lease.devices, taken if is_watched else [])
-            self._candidates.learn(target)
-            self._unfinished = queue_order.in_order(self._session, self._unfinished)
+        if running.step is planner.DISCOVERY:
+            self._account.in_jobs.add({"discovering": now - lease.taken_at})
+            self._discoveries.record(target, ending)
+            ending = Done(None)
+        taken = self._recorder.record(target, running.step, lease.devices, ending)
+        queue_order.reassess(self._session, target)
+        self._writer.save(target)
+        # A stopwatch may start processes, which cannot be told from a stranger's.
+        is_watched = taken and not self._candidates.family_of(target).stopwatch
+        self._disturbances.note_end(lease.devices, taken if is_watched else [])
+        return target
 
     @property
     def _open_per_device(self) -> int:
@@ -162,102 +195,74 @@ class Scheduler:
         lookahead = self._session.settings.lookahead * len(self._executor.devices)
         return min(1 + math.ceil(2 * self._pool.size / lookahead), _MOST_OPEN_TARGETS_PER_DEVICE)
 
-    def _open_plans(self) -> list[tuple[Target, Plan]]:
-        plans: list[tuple[Target, Plan]] = []
-        at_rest = set()
-        busy = {running.target.id for running in self._running.values()}
-        for target in self._unfinished:
-            if len(plans) >= self._open_per_device * len(self._executor.devices):
-                break
-            plan = Plan(target.state) if target.id in busy else self._plan(target)
-            if plan.state != target.state:
-                target.state = plan.state
-                self._writer.save(target)
-            if plan.state in planner.AT_REST and target.id not in busy:
-                at_rest.add(target.id)
-                self._candidates.close_search(target)
-            else:
-                plans.append((target, plan))
-        if at_rest:
-            self._unfinished = [target for target in self._unfinished if target.id not in at_rest]
-        return plans
+    def _top_up(self, openings: list[Opening]) -> bool:
+        """Only a few targets at a time, so that a device which comes free does not wait long."""
+        device_count = len(self._executor.devices)
+        searching = [each for each in openings if each.target.state == "searching"]
+        devices_each = math.ceil(device_count / max(1, len(searching)))
+        wanted = left = math.ceil(device_count / _DEVICES_PER_TOP_UP)
+        for opening in sorted(searching, key=lambda each: bool(each.ready or each.is_compiling)):
+            if left and not opening.has_enough_candidates:
+                opening.has_enough_candidates = True
+                if self._candidates.top_up(opening.target, devices_each):
+                    opening.basis = None
+                    left -= 1
+        return left < wanted or any(opening.basis is None for opening in openings)
 
-    def _plan(self, target: Target) -> Plan:
-        if target.failure:
-            return Plan("failed")
-        try:
-            if target.device_count > len(self._executor.devices):
-                raise InputError(
-                    f"it needs {target.device_count} devices, and the session has "
-                    f"{len(self._executor.devices)}"
-                )
-            if not target.search_ended_by:
-                self._discoveries.close_if_nothing_to_tune(target)
-            if not target.search_ended_by and not target.paused:
-                self._end_search_if_due(target)
-            if self._discoveries.is_due(target):
-                return Plan("held") if target.paused else Plan("queued", (planner.DISCOVERY,))
-            self._candidates.add_baseline(target)
-            plan = planner.plan(
-                self._session,
-                target,
-                can_propose=self._candidates.can_propose(target),
-                is_hurried=self._time.is_hurried(target),
-            )
-            compiled = [step for step in plan.steps if self._candidates.is_compiled(target, step)]
-        except InputError as error:
-            self._recorder.fail_target(target, str(error))
-            return Plan("failed")
-        return Plan("failed") if target.failure else replace(plan, steps=tuple(compiled))
-
-    def _end_search_if_due(self, target: Target) -> None:
-        if note := queue_order.saturation_note(self._session, target):
-            target.search_ended_by = "roof"
-            self._writer.log(note)
-        elif self._time.must_stop_searching(target):
-            target.search_ended_by = "time"
-        else:
+    def _dispatch(self, openings: list[Opening]) -> None:
+        free = list(filter(self._disturbances.is_quiet, self._executor.free_devices))
+        if not free:
             return
-        skipped = [t for t in planner.waiting_trials(self._session, target) if not t.pinned]
-        for trial in skipped:
-            trial.state = "skipped"
-        self._writer.save(target, *skipped)
+        self._placement.count_residents(opening.target for opening in openings)
+        is_crowded = len(openings) >= len(self._executor.devices)
+        most_residents = self._open_per_device
 
-    def _dispatch(self, plans: list[tuple[Target, Plan]]) -> None:
-        residents = Counter(d for target, _ in plans for d in self._homes.get(target.id, ()))
-        for target, plan in plans:
-            if not plan.steps:
-                continue
-            choices = self._homes.get(target.id) or [
-                device
-                for device in sorted(self._executor.devices, key=lambda d: residents[d])
-                if residents[device] < self._open_per_device or target.device_count > 1
-            ]
-            quiet = [device for device in choices if self._disturbances.is_quiet(device)]
-            if lease := self._executor.lease(quiet, target.device_count):
-                if target.id not in self._homes:
-                    self._homes[target.id] = lease.devices
-                    residents.update(lease.devices)
-                self._start(target, plan.steps[0], lease)
-            elif target.device_count > 1:
-                # Or smaller jobs would take each device as it came free, and this one never run.
-                break
+        def start(opening: Opening, lease: Lease | None) -> bool:
+            if lease:
+                free[:] = [device for device in free if device not in lease.devices]
+                self._start(opening.target, self._take_step(opening, may_batch=is_crowded), lease)
+            return lease is not None
+
+        for opening in openings:
+            if free and opening.ready:
+                target, step = opening.target, opening.ready[0]
+                lease = self._placement.at_home(target, step, free, most_residents)
+                if not start(opening, lease) and target.device_count > 1:
+                    # Or smaller jobs would take each device as it came free, and this never run.
+                    free.clear()
+        for opening in openings:
+            while free and opening.ready:
+                lease = self._placement.anywhere(opening.target, opening.ready[0], free)
+                if not start(opening, lease):
+                    break
         for device in self._executor.locks.refused - self._said_to_be_shared:
             self._said_to_be_shared.add(device)
             self._writer.log(f"another session is using GPU {device.index}; waiting", "warning")
 
+    def _take_step(self, opening: Opening, *, may_batch: bool) -> Step:
+        """Leaves the opening those steps that may run beside this one."""
+        step, *others = opening.ready
+        suspects = self._recorder.suspects
+        opening.ready = [s for s in others if s.stage == step.stage == "coarse"]
+        if alone := [trial for trial in step.trials if trial.id in suspects]:
+            return step if step.stage == "confirm" else replace(step, trials=(alone[0],))
+        is_quick = self._time.sample_cost_s(opening.target) < _BATCHED_BELOW_S
+        while self._may_batch and may_batch and is_quick and len(step.trials) < _MOST_IN_A_BATCH:
+            if not opening.ready or opening.ready[0].trials[0].id in suspects:
+                break
+            step = replace(step, trials=step.trials + opening.ready.pop(0).trials)
+        return step
+
     def _start(self, target: Target, step: Step, lease: Lease) -> None:
-        suspects = [trial for trial in step.trials if trial.id in self._recorder.suspects]
-        if suspects and step.stage == "precise":
-            step = replace(step, trials=(suspects[0],))
         settings = self._session.settings
         if self._time.is_hurried(target):
             settings = settings.model_copy(update={"confirm_samples": 1})
+        devices = tuple(device.as_its_node_has_it for device in lease.devices)
         job: Job
         if step is planner.DISCOVERY:
-            job = self._discoveries.job_for(target, lease.devices[0])
+            job = self._discoveries.job_for(target, devices[0])
         else:
-            job = self._candidates.job_for(target, step, lease.devices, settings)
+            job = self._candidates.job_for(target, step, devices, settings)
         self._executor.submit(lease, job, settings)
         self._running[lease] = _Running(target, step)
         self._disturbances.note_start(lease.devices)

@@ -7,11 +7,10 @@ from rocmtune.core.session.state import Session
 
 
 class TimeBudget:
-    def __init__(self, session: Session, device_count: int) -> None:
+    def __init__(self, session: Session) -> None:
         self._session = session
-        self._device_count = device_count
         self._fastest_sample_s: dict[int, float] = {}
-        self._pool_s = self._recoverable_us = 0.0
+        self._pool_s = self._left_s = self._recoverable_us = 0.0
         self._sharers = 0
 
     @property
@@ -24,19 +23,20 @@ class TimeBudget:
             wall_s, self._fastest_sample_s.get(target.id, wall_s)
         )
 
-    def share_among(self, unfinished: Sequence[Target]) -> None:
+    def sample_cost_s(self, target: Target) -> float:
+        return self._fastest_sample_s.get(target.id, float("inf"))
+
+    def share_among(self, unfinished: Sequence[Target], device_count: int) -> None:
         """Half equally and half by recoverable time. What one leaves unused goes to the rest."""
         limit_s = self._session.settings.time_s
         if limit_s is not None:
-            devices = min(self._device_count, len(unfinished))
-            left_s = (limit_s - self._session.run.elapsed_s) * devices
+            left_s = (limit_s - self._session.run.elapsed_s) * device_count
             self._pool_s = left_s + sum(target.spent_s for target in unfinished)
             self._sharers = len(unfinished)
+            self._left_s = limit_s - self._session.run.elapsed_s
             self._recoverable_us = sum(target.recoverable_us or 0 for target in unfinished)
 
     def _share_s(self, target: Target) -> float:
-        if self._session.settings.time_s is None or not self._sharers:
-            return float("inf")
         equal = 1 / self._sharers
         earned = (
             (target.recoverable_us or 0) / self._recoverable_us if self._recoverable_us else equal
@@ -52,12 +52,16 @@ class TimeBudget:
         samples += 2 * settings.confirm_samples
         reserve_s = samples * self._fastest_sample_s.get(target.id, 0.0)
         # It takes a baseline and a rival to reach a verdict.
-        return self.is_spent or (
-            measured >= 2 and target.spent_s + reserve_s >= self._share_s(target)
-        )
+        return self.is_spent or (measured >= 2 and not self._has_time_for(target, reserve_s))
 
     def is_hurried(self, target: Target) -> bool:
         """Whether the target is left with time for only the shortest sound confirmation."""
         samples = 2 * self._session.settings.confirm_samples
         needed_s = samples * self._fastest_sample_s.get(target.id, 0.0)
-        return self.is_spent or target.spent_s + needed_s > self._share_s(target)
+        return self.is_spent or not self._has_time_for(target, needed_s)
+
+    def _has_time_for(self, target: Target, needed_s: float) -> bool:
+        """On one device, as finalists need, however many its search has had."""
+        if self._session.settings.time_s is None or not self._sharers:
+            return True
+        return needed_s < min(self._share_s(target) - target.spent_s, self._left_s)

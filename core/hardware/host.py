@@ -78,6 +78,12 @@ def free_memory_bytes() -> int:
     return int(free)
 
 
+def gpu_count() -> int:
+    """A guess that needs no driver call; torch has the last word."""
+    amd = len(amd_gpu_folders()) if Path("/dev/kfd").exists() else 0
+    return amd or len(list(Path("/dev").glob("nvidia[0-9]*")))
+
+
 def amd_gpu_folders() -> list[Path]:
     """The AMD GPUs on the PCI bus, whether or not any library can use them."""
     return [

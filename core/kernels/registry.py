@@ -11,6 +11,7 @@ from rocmtune.core.kernels.attention.sdpa import Sdpa
 from rocmtune.core.kernels.custom.function import UserFunction, UserWorkload
 from rocmtune.core.kernels.custom.timed_command import CommandStopwatch
 from rocmtune.core.kernels.gemm.cpu import CpuGemm
+from rocmtune.core.kernels.gemm.triton_gemv import TritonGemv
 from rocmtune.core.kernels.gemm.triton_provider import TritonGemm
 from rocmtune.core.kernels.gemm.vendor import VendorGemm
 from rocmtune.core.kernels.gemm.workload import Gemm
@@ -61,7 +62,7 @@ def _built_in() -> list[Family]:
         Family(
             "attention", attention.Attention.from_spec, TorchBaseline(attention.in_torch), [Sdpa()]
         ),
-        Family("gemm", Gemm.from_spec, VendorGemm(), [TritonGemm(), CpuGemm()]),
+        Family("gemm", Gemm.from_spec, VendorGemm(), [TritonGemm(), TritonGemv(), CpuGemm()]),
         Family("batched_gemm", Gemm.from_spec, VendorGemm(), [TritonGemm(), CpuGemm()]),
         Family(
             "softmax",

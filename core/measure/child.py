@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 from multiprocessing import Pipe
+from typing import Protocol
 
 from rocmtune.core.measure.contracts import Failure
 from rocmtune.core.measure.jobs import Job
@@ -43,6 +44,7 @@ class Died:
     before_the_job: bool = False
     from_outside: bool = False
     """By a signal that code does not earn by faulting, so the job may well be innocent."""
+    with_its_node: bool = False
 
     @property
     def text(self) -> str:
@@ -69,6 +71,24 @@ def python_environment() -> dict[str, str]:
         entries = environment["PYTHONPATH"].split(os.pathsep)
         environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, entries))
     return environment
+
+
+class JobProcess(Protocol):
+    """A `Child`, here or on another node."""
+
+    jobs_run: int
+
+    @property
+    def pid(self) -> int: ...
+    @property
+    def is_dead(self) -> bool: ...
+    @property
+    def is_working(self) -> bool: ...
+    def fileno(self) -> int: ...
+    def submit(self, job: Job, timeout_s: float) -> None: ...
+    def cancel(self) -> bool: ...
+    def poll(self) -> Ending | None: ...
+    def kill(self) -> None: ...
 
 
 class Child:

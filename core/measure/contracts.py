@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
@@ -53,8 +54,18 @@ class Kernel:
         return [self.prepack[i](t) if i in self.prepack else t for i, t in enumerate(inputs)]
 
 
+class Parcel(ABC):
+    """What was compiled on one node, on its way to another."""
+
+    @abstractmethod
+    def unpack(self) -> None: ...
+
+
 class Binary(Protocol):
-    """Something to compile ahead, without a GPU. Equal binaries are compiled once."""
+    """Something to compile ahead, without a GPU. Equal binaries are compiled once.
+
+    One that can be taken to another node also has `parcel`, which returns a `Parcel`.
+    """
 
     def build(self) -> None: ...
 

@@ -7,7 +7,7 @@ from typing import Protocol
 from rocmtune.core.hardware import host, telemetry
 from rocmtune.core.hardware.probe_cache import Probe
 from rocmtune.core.hardware.sensors.sample import Sample
-from rocmtune.core.measure.contracts import Binary, Failure, Kernel, Workload
+from rocmtune.core.measure.contracts import Binary, Failure, Kernel, Parcel, Workload
 from rocmtune.core.session.records import Device, Environment, Metrics, Params, Stage
 from rocmtune.core.session.settings import Settings
 
@@ -62,9 +62,23 @@ class SensorJob:
 @dataclass(frozen=True)
 class CompileJob:
     binary: Binary
+    is_to_be_shipped: bool = False
 
-    def run(self, heartbeat: Heartbeat) -> None:
+    def run(self, heartbeat: Heartbeat) -> Parcel | None:
         self.binary.build()
+        pack = getattr(self.binary, "parcel", None)
+        return pack() if pack and self.is_to_be_shipped else None
+
+
+@dataclass(frozen=True)
+class JobWithParcels:
+    job: Job
+    parcels: list[Parcel]
+
+    def run(self, heartbeat: Heartbeat) -> object:
+        for parcel in self.parcels:
+            parcel.unpack()
+        return self.job.run(heartbeat)
 
 
 @dataclass(frozen=True)
@@ -97,6 +111,8 @@ class JobResult:
     wall_s_per_sample: float | None = None
     device_is_lost: bool = False
     """A GPU fault spoils the process's context for good, so the worker must be replaced."""
+    phases_s: dict[str, float] = field(default_factory=dict)
+    """Where the worker's time went."""
 
 
 @dataclass(frozen=True)

@@ -50,4 +50,5 @@ class ReportedTimesJob:
         for report in reports:
             report.metrics = schedule.summarise(report.samples) if report.samples else {}
         runs = sum(report.executions for report in reports)
-        return JobResult(reports, (time.monotonic() - started_at) / runs)
+        wall_s = time.monotonic() - started_at
+        return JobResult(reports, wall_s / runs, phases_s={"timing": wall_s})

@@ -15,6 +15,7 @@ from rocmtune.core.measure.accuracy import WrongResultError
 from rocmtune.core.measure.child import describe_exception
 from rocmtune.core.measure.contracts import CandidateError, Failure, Workload
 from rocmtune.core.measure.jobs import Entrant, Heartbeat, JobResult, Report, TimingJob
+from rocmtune.core.measure.phases import Phases
 from rocmtune.core.measure.timers import Call, Timer, shared_timer
 from rocmtune.core.measure.workbench import Workbench
 from rocmtune.core.session.records import Device, Environment
@@ -29,11 +30,14 @@ _trials_run_here: set[int] = set()
 
 def run(job: TimingJob, heartbeat: Heartbeat) -> JobResult:
     """Raises for what is the shape's fault, and reports what is a candidate's."""
-    timer = timer_for(job.settings, job.environment, job.devices[0])
-    if job.warm_up:
-        with patience.patiently(heartbeat, job.settings.library_timeout_s):
-            job.warm_up()
-    result = _Heat(job, timer, _workbench_for(job, timer), heartbeat).run()
+    phases = Phases()
+    with phases.spent("making inputs"):
+        timer = timer_for(job.settings, job.environment, job.devices[0])
+        if job.warm_up:
+            with patience.patiently(heartbeat, job.settings.library_timeout_s):
+                job.warm_up()
+        bench = _workbench_for(job, timer)
+    result = _Heat(job, timer, bench, heartbeat, phases).run()
     out_of_memory = any(r.failure and r.failure.kind == "memory" for r in result.reports)
     if out_of_memory and len(_workbenches) > 1:
         # What we kept of other shapes must not be the reason that a candidate fails.
@@ -86,8 +90,9 @@ class _Runner:
 
 class _Heat:
     def __init__(
-        self, job: TimingJob, timer: Timer, bench: Workbench, heartbeat: Heartbeat
+        self, job: TimingJob, timer: Timer, bench: Workbench, heartbeat: Heartbeat, phases: Phases
     ) -> None:
+        self._phases = phases
         self._bench = bench
         self._job = job
         self._settings = job.settings
@@ -101,18 +106,21 @@ class _Heat:
             for entrant, report in zip(self._job.entrants, self._reports, strict=True):
                 with self._blaming(report):
                     runners.append(self._prepare(entrant, report))
-            wall_s_per_sample = self._sample(runners)
+            with self._phases.spent("confirming" if self._job.stage == "confirm" else "timing"):
+                wall_s_per_sample = self._sample(runners)
         except _DeviceLostError:
             # The others' timings are cut short, so they are left to be taken again.
             return JobResult([r for r in self._reports if r.failure], device_is_lost=True)
-        return JobResult(self._reports, wall_s_per_sample)
+        return JobResult(self._reports, wall_s_per_sample, phases_s=self._phases.seconds)
 
     def _prepare(self, entrant: Entrant, report: Report) -> _Runner:
         bench = self._bench
-        kernel = entrant.bind()
+        with self._phases.spent("loading kernels"):
+            kernel = entrant.bind()
         workspace = bench.workspace_for(kernel)
         report.metrics["workspace_bytes"] = float(workspace.nbytes)
 
+        @self._phases.spent("checking")
         def check(call: Call) -> float:
             if kernel.checked_form:
                 return bench.check_alone(kernel.checked_form, self._settings.tolerance_eps)
@@ -122,7 +130,8 @@ class _Heat:
         if time_us is None:
             (call,) = bench.calls(kernel, workspace, 1)
             report.error = check(call)
-            estimates_us = self._estimate(call)
+            with self._phases.spent("timing"):
+                estimates_us = self._estimate(call)
             time_us = min(estimates_us)
             report.executions = 1 + len(estimates_us)
         elif entrant.trial_id not in _trials_run_here:
@@ -132,7 +141,8 @@ class _Heat:
         _trials_run_here.add(entrant.trial_id)
 
         plan = self._plan(entrant, time_us, entrant.spent + report.executions)
-        replay = self._timer.bundled(bench.calls(kernel, workspace, plan.bundle))
+        with self._phases.spent("capturing graphs"):
+            replay = self._timer.bundled(bench.calls(kernel, workspace, plan.bundle))
         if self._job.stage == "confirm":
             # Catches what only shows when runs follow each other, or under a graph.
             report.error = check(replay)

@@ -7,13 +7,16 @@ keys in Triton's disk cache, so the worker loads what the pool has built.
 import functools
 import importlib
 import inspect
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from rocmtune.core.measure.contracts import CandidateError
+from rocmtune.core.measure.contracts import CandidateError, Parcel
 
 Grid = tuple[int, int, int]
+_NEEDED_TO_LAUNCH = (".json", ".hsaco", ".cubin")
 
 
 @dataclass(frozen=True)
@@ -46,8 +49,34 @@ class TritonBinary:
                 "compile", f"it needs {needed} bytes of LDS; {self.arch} has {self.lds_limit_bytes}"
             )
 
+    def parcel(self) -> Parcel:
+        compiled = compile_binary(self)
+        files = {
+            name: zlib.compress(Path(path).read_bytes())
+            for name, path in compiled.metadata_group.items()
+            if name.endswith(_NEEDED_TO_LAUNCH)
+        }
+        return _CacheEntry(compiled.hash, files)
+
     def source(self) -> Any:
         return getattr(importlib.import_module(self.module), self.function)
+
+
+@dataclass(frozen=True)
+class _CacheEntry(Parcel):
+    """A node whose Triton differs looks under another key, and so compiles for itself."""
+
+    key: str
+    files: dict[str, bytes]
+
+    def unpack(self) -> None:
+        from triton.runtime.cache import get_cache_manager
+
+        cache = get_cache_manager(self.key)
+        index = next(name for name in self.files if name.endswith(".json"))
+        if not cache.get_group(index):
+            paths = {n: cache.put(zlib.decompress(data), n) for n, data in self.files.items()}
+            cache.put_group(index, paths)
 
 
 Launcher = Callable[..., None]

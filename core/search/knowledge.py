@@ -14,6 +14,10 @@ class Knowledge:
         self._seed, self._in_background = seed, in_background
         self._models: dict[Hashable, Surrogate] = {}
 
+    @property
+    def fitting_s(self) -> float:
+        return sum(model.fitting_s for model in self._models.values())
+
     def of(
         self, target: Target, provider: str, space: Space, source: object = None
     ) -> tuple[Surrogate, Results]:

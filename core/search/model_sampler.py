@@ -20,6 +20,8 @@ _LEADERS = 3
 _SHORTLIST = 8
 _MOST_COMPARED = 48
 _BLIND_TRIALS = 12
+_MOST_RUNNERS_UP = 4
+_MOST_NEIGHBOURS = 48
 # A binary takes as long to compile as dozens of candidates take to time.
 _NEW_BINARY_HANDICAP = 0.01
 
@@ -30,6 +32,8 @@ class ModelSampler(DistinctSampler):
     ) -> None:
         super().__init__(space, is_open)
         self._model, self._own, self._encoder = model, own, own.encoder
+        self._runners_up: Sequence[Params] = ()
+        self._results_then = 0
 
     def choose(
         self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
@@ -50,13 +54,21 @@ class ModelSampler(DistinctSampler):
         # Every third trial refines the best, where the model's doubts would lead elsewhere.
         if self.tried % 3 == 2 and (near := self._best_of(self._around(leaders[:1], random))):
             return near[0]
-        their_best = self._encoder.positions_of([p for r in others for p in r.best(2)])
+        # With no new result of its own, the same search would give much the same list.
+        if self._results_then == len(self._own.costs) and (
+            point := self.first_open(self._runners_up)
+        ):
+            return point
+        their_best = self._encoder.positions_of(
+            [p for r in others[-_MOST_NEIGHBOURS:] for p in r.best(2)]
+        )
         # With no estimate, only a trial shows whether what won elsewhere wins here.
         if self.tried % 3 == 0 and not space.estimate and (borrowed := self._best_of(their_best)):
             return borrowed[0]
         everywhere = [self._anywhere(random), self._around(leaders, random), their_best]
         shortlist = self._encoder.positions_of(self._best_of(np.concatenate(everywhere)))
         found = self._best_of(np.concatenate([shortlist, self._around(shortlist[:3], random)]))
+        self._runners_up, self._results_then = found[1 : _MOST_RUNNERS_UP + 1], len(self._own.costs)
         return found[0] if found else self.at_random()
 
     def _anywhere(self, random: np.random.Generator) -> Positions:

@@ -3,6 +3,7 @@
 import importlib
 import math
 import threading
+import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +21,8 @@ _MOST_ROWS = 3000
 # One new result in a thousand changes little, and a fit grows dearer with their number.
 _GROWTH_BEFORE_A_REFIT = 0.02
 _CAP_QUANTILE = 0.75
+# A fit in the background still takes turns with the engine's own thread.
+_REST_PER_FIT_SECOND = 3.0
 
 
 @dataclass
@@ -55,6 +58,7 @@ class Surrogate:
         """Those that a candidate has already had compiled."""
         self._seed, self._in_background = seed, in_background
         self._trees: Sequence[Any] = ()
+        self.fitting_s = self._rested_at = 0.0
         self._fitted_count = 0
         self._fitting: threading.Thread | None = None
 
@@ -73,6 +77,8 @@ class Surrogate:
             1 + _GROWTH_BEFORE_A_REFIT
         )
         if not is_due or (self._fitting and self._fitting.is_alive()):
+            return
+        if self._in_background and self.is_fitted and time.monotonic() < self._rested_at:
             return
         self._fitted_count = count
         known = [(r.encoder, list(r.costs.values())) for r in self.targets.values() if r.costs]
@@ -100,7 +106,7 @@ class Surrogate:
     def _fit(self, known: list[tuple[Encoder, list[tuple[Params, float]]]], count: int) -> None:
         from sklearn.ensemble import ExtraTreesRegressor
 
-        rows, gaps = [], []
+        rows, gaps, started_at = [], [], time.monotonic()
         for encoder, results in known:
             features, estimate = encoder.encode(encoder.positions_of([p for p, _ in results]))
             logs = np.log([cost for _, cost in results])
@@ -118,6 +124,9 @@ class Surrogate:
                 _TREES, max_features=0.7, random_state=(self._seed + count) % 2**32
             )
             self._trees = [each.tree_ for each in forest.fit(features, wanted).estimators_]
+        took_s = time.monotonic() - started_at
+        self.fitting_s += took_s
+        self._rested_at = time.monotonic() + _REST_PER_FIT_SECOND * took_s
 
 
 def _prior(estimate: Estimate | None, count: int) -> Floats:

@@ -39,9 +39,17 @@ def describe(params: Mapping[str, Value]) -> str:
 @dataclass(frozen=True)
 class Device:
     index: int
-    """torch's number for it, under this process's *_VISIBLE_DEVICES."""
+    """torch's number for it, under this process's *_VISIBLE_DEVICES; with Ray, the session's."""
     uuid: str | None = None
     pci_address: str | None = None
+    node: str | None = None
+    """None for the engine's own machine, without Ray."""
+    index_on_node: int | None = None
+
+    @property
+    def as_its_node_has_it(self) -> "Device":
+        index = self.index if self.index_on_node is None else self.index_on_node
+        return Device(index, self.uuid, self.pci_address)
 
 
 @dataclass(frozen=True, kw_only=True)

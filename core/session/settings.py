@@ -30,6 +30,11 @@ class Settings(BaseModel):
     device: str = Field(
         "auto", pattern=r"^(auto|cpu|\d+(,\d+)*)$", description="auto, cpu, or GPU numbers (0,1)"
     )
+    ray: str | None = Field(
+        None,
+        pattern=r"^(auto|[\w.\[\]:-]+:\d{1,5})$",
+        description="auto, or a Ray head's HOST:PORT",
+    )
     stack: Stack = Field("auto", description="what must load the winners; see --stack")
     retune: bool = Field(False, description="also tune shapes that the stack's tables have")
     trials: int | None = Field(
@@ -96,6 +101,9 @@ class Settings(BaseModel):
 
     strategy: Literal["bayesian", "mutate", "grid", "random"] = Field(
         "bayesian", description="servers: bayesian, mutate, grid or random"
+    )
+    side_by_side: int | None = Field(
+        None, ge=1, description="servers: most that are searched at once (as many as fit)"
     )
     baseline_repeats: int = Field(3, ge=1, description="servers: baseline launches in the search")
     server_finalists: int = Field(3, ge=1, description="servers: leaders that are launched again")

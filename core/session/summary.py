@@ -71,10 +71,12 @@ def verdict_text(verdict: Verdict) -> str:
 def hardware_text(environment: Environment | None) -> str:
     if environment is None:
         return "device not inspected yet"
+    nodes = {device.node for device in environment.devices} - {None}
+    where = f" on {len(nodes)} Ray node{'s' * (len(nodes) > 1)}" if nodes else ""
     if environment.kind == "cpu":
-        return f"CPU: {environment.name}"
+        return f"CPU: {environment.name}{where}"
     count = len(environment.devices)
-    return f"{f'{count} x ' if count > 1 else ''}{environment.name or environment.arch}"
+    return f"{f'{count} x ' if count > 1 else ''}{environment.name or environment.arch}{where}"
 
 
 def stack_text(environment: Environment | None) -> str:

@@ -18,7 +18,7 @@ from rocmtune.core.engine.servers.planner import (
 )
 from rocmtune.core.engine.servers.recorder import LaunchRecorder
 from rocmtune.core.errors import InputError
-from rocmtune.core.measure.child import Child
+from rocmtune.core.measure.child import JobProcess
 from rocmtune.core.measure.jobs import Cancelled
 from rocmtune.core.search import server_study
 from rocmtune.core.serving import space
@@ -50,7 +50,7 @@ class ServerScheduler:
         self._last_tick_at = self._pids_found_at = time.monotonic()
 
     @property
-    def children(self) -> list[Child]:
+    def children(self) -> list[JobProcess]:
         server = self._launcher and self._launcher.server
         return [server.client] if server and server.client else []
 
@@ -64,6 +64,9 @@ class ServerScheduler:
     @property
     def has_work(self) -> bool:
         return self._steps is not None or not self._is_at_rest
+
+    def account_text(self, start_up_s: float) -> None:
+        """Each launch records its own times."""
 
     def reconsider(self) -> None:
         self._can_propose, self._is_at_rest = True, False

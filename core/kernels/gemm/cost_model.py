@@ -24,6 +24,8 @@ _CACHE_OVER_MEMORY_BANDWIDTH = 2.5
 _FLOPS_PER_UNIT_PER_US = 4e6
 _BYTES_PER_UNIT_PER_US = 2e4
 _LANES_PER_UNIT = 2048
+_ROWS_THAT_SHARE = 4
+_COST_OF_NO_SHARING = 0.2
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,10 @@ class TileCost:
         resident = np.clip(resident, 1, _LANES_PER_UNIT / lanes)
         loads_in_flight = resident * np.maximum(stages - 1, 1)
 
+        # Neighbouring programs that read one tile of weights fetch it from memory only once.
+        wanted = np.minimum(rows_of_tiles, _ROWS_THAT_SHARE)
+        sharing = np.minimum(columns.get("group_m", wanted) / wanted, 1)
+
         step_us = np.maximum.reduce(
             [
                 2 * tile_m * tile_n * tile_k * units / flops_per_us,
@@ -59,6 +65,7 @@ class TileCost:
         memory_us = (gemm.input_bytes + 2 * gemm.batch * gemm.m * gemm.n) / bytes_per_us
         sum_us = (splits > 1) * (_LAUNCH_US + 8 * gemm.m * gemm.n * splits / bytes_per_us)
         time_us = _LAUNCH_US + np.maximum(rounds * steps * step_us, memory_us) + sum_us
+        time_us *= 1 + _COST_OF_NO_SHARING * (1 - sharing)
         arithmetic_us = 2 * gemm.batch * gemm.m * gemm.n * gemm.k / flops_per_us
         roof_us = _LAUNCH_US + max(memory_us, arithmetic_us)
         quantities = [
@@ -76,7 +83,7 @@ class TileCost:
             tile_m * tile_n / (tile_m + tile_n),
             np.full_like(time_us, arithmetic_us / memory_us),
         ]
-        return Estimate(time_us, roof_us, quantities)
+        return Estimate(time_us, roof_us, quantities + [sharing] * ("group_m" in columns))
 
     def _rates(self) -> tuple[float, float]:
         environment, units = self.environment, self.environment.compute_units

@@ -2,7 +2,7 @@
 
 Only what changes the generated code is a constexpr. The shape, the split count and the tile order
 are run-time arguments, so one binary serves many shapes and many candidates.
-Raise `TritonGemm.revision` with any change here that can move a timing.
+Raise the provider's `revision` with any change here that can move a timing.
 """
 
 import triton
@@ -126,3 +126,33 @@ def sum_slices(
     if ADD_BIAS:
         total += tl.load(bias_ptr + offsets % n, mask=inside, other=0.0).to(tl.float32)
     tl.store(out_ptr + offsets, total.to(out_ptr.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def gemv_rows(
+    x_ptr: tl.tensor,
+    w_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    ADD_BIAS: tl.constexpr,
+) -> None:
+    """A few rows of w times the one row of x. With no matrix instruction to fill, a program can be
+    so small that thousands of them keep loads in flight."""
+    first = tl.program_id(0) * BLOCK_N
+    rows = tl.arange(0, BLOCK_N)
+    w_rows = w_ptr + first.to(tl.int64) * k + tl.minimum(rows, n - 1 - first)[:, None] * k
+    products = tl.zeros((BLOCK_N, BLOCK_K), dtype=tl.float32)
+    for start in range(0, k, BLOCK_K):
+        depths = start + tl.arange(0, BLOCK_K)[None, :]
+        x = tl.load(x_ptr + depths, mask=depths < k, other=0.0, eviction_policy="evict_last")
+        w = tl.load(w_rows + depths, mask=depths < k, other=0.0, eviction_policy="evict_first")
+        products += x.to(tl.float32) * w.to(tl.float32)
+    total = tl.sum(products, axis=1)
+    inside = first + rows < n
+    if ADD_BIAS:
+        total += tl.load(bias_ptr + first + rows, mask=inside, other=0.0).to(tl.float32)
+    tl.store(out_ptr + first + rows, total.to(out_ptr.dtype.element_ty), mask=inside)

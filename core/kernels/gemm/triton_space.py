@@ -49,7 +49,7 @@ def triton_space(gemm: Gemm, environment: Environment) -> Space | None:
         "num_warps": (2, 4, 8) if gemm.m <= 64 else (4, 8),
         "num_stages": (2, 3) if is_amd else (3, 4, 5),
         "split_k": (1,) if is_large or gemm.batch > 1 else (1, 2, 4, 8, MAX_SPLIT_K),
-        "group_m": [size for size in (1, 4, 8, 16) if size == 1 or 64 * size <= gemm.m],
+        "group_m": [size for size in (1, 2, 4, 8, 16) if size == 1 or 32 * size <= gemm.m],
     }
     if is_amd:
         choices |= amd_choices(environment) | {

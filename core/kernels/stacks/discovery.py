@@ -1,5 +1,6 @@
 """Finds out, in a worker, how the stack runs a target and what it could load instead."""
 
+import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -38,14 +39,18 @@ class DiscoveryJob:
         from rocmtune.core.measure.runner import timer_for
 
         timer = timer_for(self.settings, self.environment, self.device)
-        inquiry = Inquiry(
-            self.target, self.settings, self.environment, timer, heartbeat, self.journal
-        )
-        try:
-            by_family = {"moe": _of_moe, "attention": vllm_attention.discover}
-            found = by_family.get(self.target.family, _of_gemm)(inquiry)
-        except NothingToLoadError as error:
-            found = Discovery(note=str(error))
+        with tempfile.TemporaryDirectory() as scratch:
+            # A cluster's node may not have the session's folder.
+            folder = self.journal.parent if self.journal.parent.is_dir() else Path(scratch)
+            journal = folder / self.journal.name
+            inquiry = Inquiry(
+                self.target, self.settings, self.environment, timer, heartbeat, journal
+            )
+            try:
+                by_family = {"moe": _of_moe, "attention": vllm_attention.discover}
+                found = by_family.get(self.target.family, _of_gemm)(inquiry)
+            except NothingToLoadError as error:
+                found = Discovery(note=str(error))
         return Discovered(replace(found, target_id=self.target.id), inquiry.profiled)
 
 

@@ -1,0 +1,59 @@
+"""The shapes, and the one timer that judges every tuner's winners."""
+
+import random
+import statistics
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from rocmtune.core.kernels.gemm.workload import Gemm
+from rocmtune.core.measure.runner import timer_for
+from rocmtune.core.measure.schedule import bundle_for
+from rocmtune.core.measure.workbench import input_copies
+from rocmtune.core.session.records import Environment
+from rocmtune.core.session.settings import Settings
+
+LLAMA_8B_LAYERS = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
+TOKENS = [1, 16, 32, 128, 256, 2048]
+GEMMS = [Gemm(m, n, k, "bf16", False) for n, k in LLAMA_8B_LAYERS for m in TOKENS]
+_ROUNDS = 41
+_TOLERANCE = 0.03
+
+Linear = Callable[[torch.Tensor, torch.Tensor], Any]
+
+
+def inputs_of(gemm: Gemm) -> list[torch.Tensor]:
+    return gemm.make_inputs(torch.Generator("cuda"))
+
+
+def retime(gemm: Gemm, linears: Mapping[str, Linear], here: Environment) -> dict[str, list[float]]:
+    """Samples in µs, taken in alternation, with the weights out of the cache."""
+    settings = Settings()
+    timer = timer_for(settings, here, here.devices[0])
+    copies = [inputs_of(gemm) for _ in range(input_copies(gemm, settings, here))]
+    reference = gemm.reference(copies[0])
+    for name, linear in linears.items():
+        error = (linear(*copies[0]) - reference).norm() / reference.norm()
+        if not error < _TOLERANCE:
+            raise SystemExit(f"{name} is wrong on {gemm}")
+
+    def graph_of(linear: Linear, runs: int) -> Callable[[], object]:
+        def run_all() -> None:
+            for index in range(runs):
+                linear(*copies[index % len(copies)])
+
+        return timer.bundled([run_all])
+
+    once = graph_of(next(iter(linears.values())), 1)
+    bundle = bundle_for(settings, min(timer.sample_us(once) for _ in range(3)))
+    graphs = [(name, graph_of(linear, bundle)) for name, linear in linears.items()]
+    samples_us: dict[str, list[float]] = {name: [] for name in linears}
+    for _ in range(1 + _ROUNDS):
+        for name, graph in random.sample(graphs, len(graphs)):
+            samples_us[name].append(timer.sample_us(graph) / bundle)
+    return {name: samples[1:] for name, samples in samples_us.items()}
+
+
+def medians(samples_us: Mapping[str, list[float]]) -> dict[str, float]:
+    return {name: statistics.median(samples) for name, samples in samples_us.items()}

@@ -1,0 +1,1 @@
+-- Format 4 has new settings, and devices that name their node, inside its JSON columns.
