@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from rocmtune.core.hardware import host
 from rocmtune.core.kernels.gemm.workload import Gemm
 from rocmtune.core.measure.runner import timer_for
 from rocmtune.core.measure.schedule import bundle_for
@@ -25,6 +26,11 @@ Linear = Callable[[torch.Tensor, torch.Tensor], Any]
 
 def inputs_of(gemm: Gemm) -> list[torch.Tensor]:
     return gemm.make_inputs(torch.Generator("cuda"))
+
+
+def say_the_time_so_far(name: str) -> None:
+    torch.cuda.synchronize()
+    print(f"{name}: {host.process_age_s():.1f} s", flush=True)
 
 
 def retime(gemm: Gemm, linears: Mapping[str, Linear], here: Environment) -> dict[str, list[float]]:

@@ -18,19 +18,24 @@ from rocmtune.core.session.state import Session
 
 from .common import Linear
 
-
-def caches_in(folder: Path) -> dict[str, str]:
-    names = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH", "ROCMTUNE_HOME")
-    return {name: str(folder / name.lower()) for name in names}
+SEEDS = ("0", "1")
+_CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH", "ROCMTUNE_HOME")
 
 
-def run_cold(arguments: Sequence[object], folder: Path) -> float:
-    """The wall time of a whole Python process."""
+def folder_of(folder: Path, seed: str) -> Path:
+    return folder / f"rocmtune {seed}"
+
+
+def run_cold(arguments: Sequence[object], folder: Path, output: int | None = None) -> float:
+    """The wall time of a whole Python process, with its caches in a new folder."""
+    caches = folder / "caches"
+    caches.mkdir(parents=True)
     started_at = time.monotonic()
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
-        env=os.environ | caches_in(folder),
-        capture_output=True,
+        env=os.environ | {name: str(caches / name.lower()) for name in _CACHES},
+        stdout=output,
+        stderr=subprocess.PIPE,
         text=True,
     )
     if done.returncode:
@@ -45,7 +50,7 @@ def tune(gemms: Sequence[Gemm], folder: Path, *options: str) -> tuple[Session, f
     command = ["-c", "from rocmtune.cli.main import main; main()", "tune", shapes, *options]
     command += ["--session", folder / "session", "--device", "0", "--stack", "builtin"]
     # Or a shape whose vendor kernel is at the roof would have no Triton winner to compare.
-    wall_s = run_cold([*command, "--set", "saturation=none"], folder)
+    wall_s = run_cold([*command, "--set", "saturation=none"], folder, subprocess.DEVNULL)
     session = store.load(folder / "session")
     account = next(e.text for e in session.events if e.text.startswith(EVENT_START))
     print(f"{folder.name}: {wall_s:.1f} s, {len(session.trials)} trials; {account}", flush=True)

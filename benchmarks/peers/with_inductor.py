@@ -1,24 +1,28 @@
-"""Inductor's max-autotune over its Triton templates. As a script, it tunes every shape."""
+"""Inductor's max-autotune over its Triton templates."""
+
+import sys
+from pathlib import Path
 
 import torch
 
-from .common import GEMMS, Linear, inputs_of
+from .common import GEMMS, inputs_of, say_the_time_so_far
+from .judging import judge
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.linear(x, weight)
 
 
-def compiled() -> Linear:
-    """It tunes each shape at its first call, unless the cache has that shape's winner."""
+def main(folder: Path) -> None:
     torch._dynamo.config.recompile_limit = len(GEMMS) + 1
     options = torch._inductor.list_mode_options("max-autotune-no-cudagraphs")
     options |= {"max_autotune_gemm_backends": "TRITON"}
-    return torch.compile(linear, dynamic=False, fullgraph=True, options=options)
+    compiled = torch.compile(linear, dynamic=False, fullgraph=True, options=options)
+    for gemm in GEMMS:
+        compiled(*inputs_of(gemm))
+    say_the_time_so_far("Inductor")
+    judge([compiled] * len(GEMMS), folder)
 
 
 if __name__ == "__main__":
-    tuning = compiled()
-    for gemm in GEMMS:
-        tuning(*inputs_of(gemm))
-    torch.cuda.synchronize()
+    main(Path(sys.argv[1]))

@@ -1,8 +1,6 @@
-"""`@triton.autotune` over the tiles of our own kernel. As a script, it tunes every shape, and
-writes the winners to the file that is named."""
+"""`@triton.autotune` over the tiles of our own kernel."""
 
 import itertools
-import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,7 +11,8 @@ import triton
 
 from rocmtune.core.kernels.gemm.triton_kernel import gemm_tiles
 
-from .common import GEMMS, Linear, inputs_of
+from .common import GEMMS, Linear, inputs_of, say_the_time_so_far
+from .judging import judge
 
 _MOST_ACCUMULATORS_PER_WARP = 4096
 
@@ -48,17 +47,19 @@ def linear_of(kernel: Any, **config: Any) -> Linear:
     return linear
 
 
-def winners_in(path: Path) -> list[Linear]:
-    return [linear_of(gemm_tiles, **config) for config in json.loads(path.read_text())]
-
-
-if __name__ == "__main__":
+def main(folder: Path) -> None:
     limit = triton.runtime.driver.active.utils.get_device_properties(0)["max_shared_mem"]
+    configs = grid(limit)
     tuner = triton.autotune(
-        grid(limit), key=["m", "n", "k"], prune_configs_by={"early_config_prune": suitable}
+        configs, key=["m", "n", "k"], prune_configs_by={"early_config_prune": suitable}
     )(gemm_tiles)
     winners = []
     for gemm in GEMMS:
         linear_of(tuner)(*inputs_of(gemm))
-        winners.append(tuner.best_config.all_kwargs())
-    Path(sys.argv[1]).write_text(json.dumps(winners))
+        winners.append(linear_of(gemm_tiles, **tuner.best_config.all_kwargs()))
+    say_the_time_so_far(f"@triton.autotune over {len(configs)} configurations")
+    judge(winners, folder)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

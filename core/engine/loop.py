@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
 
-import psutil
-
 from rocmtune.core.engine import controls, discovering, resuming
 from rocmtune.core.engine.channel import Listener
 from rocmtune.core.engine.commands import Command, Extend, Reply, Stop
@@ -17,6 +15,7 @@ from rocmtune.core.engine.executor import Executor
 from rocmtune.core.engine.notifying import Notifier
 from rocmtune.core.engine.watching import Watcher
 from rocmtune.core.errors import InputError, RocmtuneError
+from rocmtune.core.hardware import host
 from rocmtune.core.measure.child import JobProcess, describe_exception
 from rocmtune.core.measure.node import HERE
 from rocmtune.core.serving.reports import outcome_text
@@ -112,7 +111,7 @@ class Engine:
             )
         cleanup.callback(scheduler.close)
 
-        start_up_s = time.time() - psutil.Process().create_time()
+        start_up_s = host.process_age_s()
         saved_at = time.monotonic()
         while not self._is_stopping:
             has_flagged = watcher.poll(scheduler.own_pids)

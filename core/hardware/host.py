@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import time
 from pathlib import Path
 
 import psutil
@@ -76,6 +77,12 @@ def free_memory_bytes() -> int:
         if limit.isdigit() and used:
             free = min(free, int(limit) - int(used[1]))
     return int(free)
+
+
+def process_age_s() -> float:
+    """From the boot's clock, since Linux gives the time of the boot in whole seconds."""
+    started_s = psutil.Process().create_time() - psutil.boot_time()
+    return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)) - started_s
 
 
 def gpu_count() -> int:

@@ -1,0 +1,59 @@
+"""Times a peer's winners in alternation with ours and the vendor library's, and sums that up."""
+
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from rocmtune.core.hardware import identity
+from rocmtune.core.search import verdict
+from rocmtune.core.session import ranking, store
+from rocmtune.core.session.settings import Settings
+
+from . import ours
+from .common import GEMMS, Linear, medians, retime
+
+Samples = dict[str, list[float]]
+
+
+def judge(theirs: Sequence[Linear], folder: Path) -> None:
+    """`triton` is a run's fastest Triton candidate, and `best` what it would export."""
+    here, _ = identity.inspect("0")
+    sessions = [store.load(ours.folder_of(folder, seed) / "session") for seed in ours.SEEDS]
+    samples = []
+    for target_id, (gemm, peer) in enumerate(zip(GEMMS, theirs, strict=True), start=1):
+        linears: dict[str, Linear] = dict.fromkeys(("vendor", "again"), torch.nn.functional.linear)
+        for seed, session in zip(ours.SEEDS, sessions, strict=True):
+            standing = ranking.standing(session, session.targets[target_id])
+            linears[f"triton {seed}"] = ours.linear_of(gemm, standing.challenger, here)
+            linears[f"best {seed}"] = ours.linear_of(gemm, standing.best, here)
+        samples.append(retime(gemm, linears | {"peer": peer}, here))
+        shown = (f"{name} {time_us:.1f}" for name, time_us in medians(samples[-1]).items())
+        print(f"{gemm.m}, {gemm.n}, {gemm.k}:", *shown, sep="  ", flush=True)
+
+    print(here.name, here.toolchain)
+    for seed in ours.SEEDS:
+        print(_speed_up(samples, f"triton {seed}", "peer"))
+        print(_speed_up(samples, f"best {seed}", "vendor"), _verdicts(samples, f"best {seed}"))
+    for kind in ("best", "triton"):
+        print(_speed_up(samples, *(f"{kind} {seed}" for seed in ours.SEEDS)))
+    print(_speed_up(samples, "again", "vendor"), _verdicts(samples, "again"))
+
+
+def _speed_up(samples: list[Samples], name: str, other: str) -> str:
+    ratios = [times_us[other] / times_us[name] for times_us in map(medians, samples)]
+    mean = statistics.geometric_mean(ratios)
+    return f"{name} against {other}: {mean:.3f}x ({min(ratios):.3f} to {max(ratios):.3f})"
+
+
+def _verdicts(samples: list[Samples], name: str) -> dict[str, int]:
+    """Against the vendor library, as a session would judge."""
+    settings = Settings()
+    alpha = verdict.alpha_for(settings, len(samples))
+    found = (
+        verdict.judge(0, each[name], each["vendor"], alpha=alpha, margin=settings.margin)
+        for each in samples
+    )
+    return dict(Counter(each.outcome for each in found))
