@@ -21,7 +21,7 @@ from rocmtune.core.session.ranking import Standings
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import summarise
 
-_POLL_S = 0.25
+_POLL_S = 0.15
 _PROGRESS_EVERY_S = 10
 _SERVER_PROGRESS_EVERY_S = 60
 _WATCH_S = 1.0

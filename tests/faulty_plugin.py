@@ -16,6 +16,7 @@ from rocmtune.core.kernels.space import Space
 from rocmtune.core.measure.contracts import Kernel
 
 HOSTILE_TEXT = "=HYPERLINK(1) [/opt/rocm/lib] [bold]\x1b[2J"
+_first_place = {}
 
 
 def register(families):
@@ -84,6 +85,9 @@ def misbehave(mode, count, inputs, out, kept):
     kind, _, argument = mode.partition("-")
     if kind == "ms":
         time.sleep(float(argument) / 1000)
+    elif kind == "slow_in_one_place":
+        _first_place.setdefault("w", inputs[1].data_ptr())
+        time.sleep(0.02 if inputs[1].data_ptr() == _first_place["w"] else 0)
     elif kind == "gate":
         # Holds the session at a known point, however slow the test's own steps are.
         while not (Path(os.environ["FAULT_FOLDER"]) / "gate-open").exists():

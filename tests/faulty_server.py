@@ -20,6 +20,7 @@ parser.add_argument("--port", type=int)
 parser.add_argument("--fault", default="none")
 parser.add_argument("--token-ms", type=float, default=2)
 parser.add_argument("--max-num-seqs", type=int, default=1)
+parser.add_argument("--tensor-parallel-size", type=int, default=1)
 parser.add_argument("--fits", type=int, default=1 << 30)
 parser.add_argument("--kv-cache-dtype", choices=["auto", "fp8"])
 parser.add_argument("--api-key")
@@ -106,6 +107,10 @@ if fault == "gpu":
 
     held = torch.ones(4 << 30, dtype=torch.uint8, device="cuda")
     square = torch.ones(4096, 4096, dtype=torch.float16, device="cuda")
+if fault == "jealous":
+    others = [json.loads(line)["pid"] for line in Path("launches").read_text().splitlines()]
+    if sum(Path(f"/proc/{pid}").exists() for pid in others) > 1:
+        sys.exit("OSError: [Errno 98] Address already in use")
 if fault == "hangs":
     time.sleep(600)
 if fault == "stubborn":

@@ -4,6 +4,7 @@ import random
 import time
 
 import psutil
+import pytest
 from support import our_processes, wait_for
 
 from rocmtune.core.session import store
@@ -122,3 +123,13 @@ def test_a_worker_that_is_killed_while_it_starts_is_replaced(cli, faults):
     wait_for(engine.children)[0].kill()
     assert tune.wait() == 0
     assert [row["state"] for row in cli.export("trials")] == ["complete"] * 2
+
+
+@pytest.mark.parametrize(("placements", "is_a_gain"), [(1, True), (4, False)])
+def test_a_gain_that_holds_at_one_place_in_memory_is_not_reported(
+    cli, faults, placements, is_a_gain
+):
+    faults("ms-5", baseline="slow_in_one_place")
+    cli.tune(cli.shapes(), "--set", f"placements={placements}", "--set", "confirm_rounds=1")
+    [verdict] = cli.load().verdicts.values()
+    assert (verdict.outcome == "faster") == is_a_gain

@@ -238,3 +238,14 @@ def test_losing_the_sensors_under_load_does_not_flag_everything_after(monkeypatc
     node.disturbances.stop_watching()
     assert node.run() == ["done"]
     assert [m.disturbance for m in store.measurements_of(tmp_path)] == [None] * 4
+
+
+def test_one_target_is_searched_on_every_device_and_judged_on_one(monkeypatch, tmp_path):
+    writer = new_session(tmp_path, [(4, 512, 64)], trials=16, finalists=3, sampler="random")
+    node = Node(monkeypatch, writer, gpus(4))
+    node.time_of = lambda job, entrant: 100.0 - entrant.trial_id
+    assert node.run() == ["done"]
+    coarse = [job for job in node.jobs if job.stage == "coarse"]
+    assert len({job.devices for job in coarse}) > 2
+    assert sorted(job.entrants[0].trial_id for job in coarse) == list(writer.session.trials)
+    assert len({job.devices for job in node.jobs if job.stage != "coarse"}) == 1

@@ -56,3 +56,10 @@ def test_a_session_of_156_equal_pairs_rarely_claims_any_gain():
 
     assert sessions_with_a_gain(verdict.alpha_for(Settings(), 156)) <= 1
     assert sessions_with_a_gain(0.05) >= 10
+
+
+def test_a_gain_must_hold_at_every_placement_of_the_inputs():
+    ours, theirs = [18.2] * 120, [19.0, 19.0, 19.0, 17.5] * 30
+    assert verdict.judge(1, ours, theirs, alpha=0.01, margin=0.01).outcome == "faster"
+    found = verdict.judge(1, ours, theirs, alpha=0.01, margin=0.01, placements=4)
+    assert (found.outcome, found.speedup_low) == ("inconclusive", 17.5 / 18.2)

@@ -18,7 +18,8 @@ from rocmtune.core.session.settings import Settings
 LLAMA_8B_LAYERS = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
 TOKENS = [1, 16, 32, 128, 256, 2048]
 GEMMS = [Gemm(m, n, k, "bf16", False) for n, k in LLAMA_8B_LAYERS for m in TOKENS]
-_ROUNDS = 41
+PLACEMENTS = 4
+_ROUNDS = 40
 _TOLERANCE = 0.03
 
 Linear = Callable[[torch.Tensor, torch.Tensor], Any]
@@ -37,28 +38,29 @@ def retime(gemm: Gemm, linears: Mapping[str, Linear], here: Environment) -> dict
     """Samples in µs, taken in alternation, with the weights out of the cache."""
     settings = Settings()
     timer = timer_for(settings, here, here.devices[0])
-    copies = [inputs_of(gemm) for _ in range(input_copies(gemm, settings, here))]
-    reference = gemm.reference(copies[0])
+    count = input_copies(gemm, settings, here)
+    placements = [[inputs_of(gemm) for _ in range(count)] for _ in range(PLACEMENTS)]
+    reference = gemm.reference(placements[0][0])
     for name, linear in linears.items():
-        error = (linear(*copies[0]) - reference).norm() / reference.norm()
+        error = (linear(*placements[0][0]) - reference).norm() / reference.norm()
         if not error < _TOLERANCE:
             raise SystemExit(f"{name} is wrong on {gemm}")
 
-    def graph_of(linear: Linear, runs: int) -> Callable[[], object]:
+    def graph_of(linear: Linear, copies: list[Any], runs: int) -> Callable[[], object]:
         def run_all() -> None:
             for index in range(runs):
-                linear(*copies[index % len(copies)])
+                linear(*copies[index % count])
 
         return timer.bundled([run_all])
 
-    once = graph_of(next(iter(linears.values())), 1)
+    once = graph_of(next(iter(linears.values())), placements[0], 1)
     bundle = bundle_for(settings, min(timer.sample_us(once) for _ in range(3)))
-    graphs = [(name, graph_of(linear, bundle)) for name, linear in linears.items()]
+    graphs = {n: [graph_of(f, each, bundle) for each in placements] for n, f in linears.items()}
     samples_us: dict[str, list[float]] = {name: [] for name in linears}
-    for _ in range(1 + _ROUNDS):
-        for name, graph in random.sample(graphs, len(graphs)):
-            samples_us[name].append(timer.sample_us(graph) / bundle)
-    return {name: samples[1:] for name, samples in samples_us.items()}
+    for turn in range(PLACEMENTS + _ROUNDS):
+        for name in random.sample(list(graphs), len(graphs)):
+            samples_us[name].append(timer.sample_us(graphs[name][turn % PLACEMENTS]) / bundle)
+    return {name: samples[PLACEMENTS:] for name, samples in samples_us.items()}
 
 
 def medians(samples_us: Mapping[str, list[float]]) -> dict[str, float]:

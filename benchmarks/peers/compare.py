@@ -1,4 +1,4 @@
-"""rocmtune, twice, against Inductor's max-autotune and @triton.autotune, all with empty caches.
+"""rocmtune against Inductor's max-autotune and @triton.autotune, all with empty caches.
 
     python -m benchmarks.peers.compare NEW_FOLDER [rocmtune] [inductor] [triton]
 
@@ -18,8 +18,8 @@ PEERS = {"inductor": "with_inductor", "triton": "with_triton_autotune"}
 def main(folder: Path, steps: list[str]) -> None:
     for step in steps or ["rocmtune", *PEERS]:
         if step == "rocmtune":
-            for seed in ours.SEEDS:
-                ours.tune(GEMMS, ours.folder_of(folder, seed), "--seed", seed)
+            for run, options in ours.RUNS.items():
+                ours.tune(GEMMS, folder / run, *options)
         else:
             ours.run_cold(["-m", f"{__package__}.{PEERS[step]}", folder], folder / step)
 

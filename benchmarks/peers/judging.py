@@ -13,7 +13,7 @@ from rocmtune.core.session import ranking, store
 from rocmtune.core.session.settings import Settings
 
 from . import ours
-from .common import GEMMS, Linear, medians, retime
+from .common import GEMMS, PLACEMENTS, Linear, medians, retime
 
 Samples = dict[str, list[float]]
 
@@ -21,24 +21,24 @@ Samples = dict[str, list[float]]
 def judge(theirs: Sequence[Linear], folder: Path) -> None:
     """`triton` is a run's fastest Triton candidate, and `best` what it would export."""
     here, _ = identity.inspect("0")
-    sessions = [store.load(ours.folder_of(folder, seed) / "session") for seed in ours.SEEDS]
+    sessions = [store.load(folder / run / "session") for run in ours.RUNS]
     samples = []
     for target_id, (gemm, peer) in enumerate(zip(GEMMS, theirs, strict=True), start=1):
         linears: dict[str, Linear] = dict.fromkeys(("vendor", "again"), torch.nn.functional.linear)
-        for seed, session in zip(ours.SEEDS, sessions, strict=True):
+        for run, session in zip(ours.RUNS, sessions, strict=True):
             standing = ranking.standing(session, session.targets[target_id])
-            linears[f"triton {seed}"] = ours.linear_of(gemm, standing.challenger, here)
-            linears[f"best {seed}"] = ours.linear_of(gemm, standing.best, here)
+            linears[f"triton {run}"] = ours.linear_of(gemm, standing.challenger, here)
+            linears[f"best {run}"] = ours.linear_of(gemm, standing.best, here)
         samples.append(retime(gemm, linears | {"peer": peer}, here))
         shown = (f"{name} {time_us:.1f}" for name, time_us in medians(samples[-1]).items())
         print(f"{gemm.m}, {gemm.n}, {gemm.k}:", *shown, sep="  ", flush=True)
 
     print(here.name, here.toolchain)
-    for seed in ours.SEEDS:
-        print(_speed_up(samples, f"triton {seed}", "peer"))
-        print(_speed_up(samples, f"best {seed}", "vendor"), _verdicts(samples, f"best {seed}"))
+    for run in ours.RUNS:
+        print(_speed_up(samples, f"triton {run}", "peer"))
+        print(_speed_up(samples, f"best {run}", "vendor"), _verdicts(samples, f"best {run}"))
     for kind in ("best", "triton"):
-        print(_speed_up(samples, *(f"{kind} {seed}" for seed in ours.SEEDS)))
+        print(_speed_up(samples, *(f"{kind} {run}" for run in ("first", "second"))))
     print(_speed_up(samples, "again", "vendor"), _verdicts(samples, "again"))
 
 
@@ -53,7 +53,14 @@ def _verdicts(samples: list[Samples], name: str) -> dict[str, int]:
     settings = Settings()
     alpha = verdict.alpha_for(settings, len(samples))
     found = (
-        verdict.judge(0, each[name], each["vendor"], alpha=alpha, margin=settings.margin)
+        verdict.judge(
+            0,
+            each[name],
+            each["vendor"],
+            alpha=alpha,
+            margin=settings.margin,
+            placements=PLACEMENTS,
+        )
         for each in samples
     )
     return dict(Counter(each.outcome for each in found))

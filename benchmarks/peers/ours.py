@@ -18,12 +18,8 @@ from rocmtune.core.session.state import Session
 
 from .common import Linear
 
-SEEDS = ("0", "1")
+RUNS = {"first": ["--seed", "0"], "second": ["--seed", "1"], "quick": ["--preset", "quick"]}
 _CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH", "ROCMTUNE_HOME")
-
-
-def folder_of(folder: Path, seed: str) -> Path:
-    return folder / f"rocmtune {seed}"
 
 
 def run_cold(arguments: Sequence[object], folder: Path, output: int | None = None) -> float:

@@ -16,7 +16,7 @@ from rocmtune.core.session.store import Writer
 
 _LOCK_WAIT_S = 10
 # After each write to the store, the engine waits this long for a model's fit to let it go on.
-_THREAD_TURN_S = 0.0002
+THREAD_TURN_S = 0.0002
 
 
 def _answer(reply: Reply) -> None:
@@ -26,7 +26,7 @@ def _answer(reply: Reply) -> None:
 
 
 def main(folder: Path) -> None:
-    sys.setswitchinterval(_THREAD_TURN_S)
+    sys.setswitchinterval(THREAD_TURN_S)
     request = COMMANDS.validate_json(sys.stdin.buffer.read())
     assert isinstance(request, Extend)
     with contextlib.ExitStack() as cleanup:

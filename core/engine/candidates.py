@@ -9,7 +9,7 @@ from rocmtune.core.engine.executor import Devices
 from rocmtune.core.engine.planner import Step
 from rocmtune.core.engine.recorder import Recorder, alpha_of
 from rocmtune.core.kernels import registry
-from rocmtune.core.kernels.provider import Family
+from rocmtune.core.kernels.provider import Family, Provider
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.measure.compile_pool import CompilePool
 from rocmtune.core.measure.contracts import Binary, Workload
@@ -62,6 +62,7 @@ class Candidates:
         """Keeps what the model has made of its leading provider's parameters."""
         leader = ranking.standing(self._session, target).challenger
         search = self._searches.get(target.id)
+        self.learn(target)
         if leader and search and (found := search.importance(leader.provider)):
             target.importance = found
             self._writer.save(target)
@@ -125,7 +126,8 @@ class Candidates:
             return ReportedTimesJob(stopwatch, step.stage, by_trial, *conditions)
         workload = self._workload_of(target)
         entrants = tuple(self._entrant(target, trial, step.stage) for trial in step.trials)
-        warm_up = functools.partial(family.baseline.warm_up, workload)
+        has_one = type(family.baseline).warm_up is not Provider.warm_up
+        warm_up = functools.partial(family.baseline.warm_up, workload) if has_one else None
         job = TimingJob(workload, step.stage, entrants, *conditions, warm_up)
         binaries = [binary for trial in step.trials for binary in self._binaries.get(trial.id, ())]
         parcels = self._pool.parcels_of(binaries)

@@ -52,6 +52,10 @@ class Monitor:
             self._child.submit(SensorJob(self._sources[0]), _TIMEOUT_S)
         return None
 
+    def hurry(self) -> None:
+        if self._child and not self._child.is_working:
+            self._asked_at -= INTERVAL_S
+
     def close(self) -> None:
         if self._child:
             self._child.kill()

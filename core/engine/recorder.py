@@ -110,6 +110,7 @@ class Recorder:
                 margin=session.settings.margin,
                 repeat=step.repeat,
                 maximize=target.maximize,
+                placements=challenger.placements,
             )
             self._writer.save(found)
             self._writer.log(f"{target.name}: trial {found.trial_id} is {verdict_text(found)}")

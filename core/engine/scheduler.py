@@ -57,7 +57,7 @@ class Scheduler:
         self._time = TimeBudget(session)
         self._queue = OpenTargets(writer, self._candidates, self._discoveries, recorder, self._time)
         self._placement = Placement(executor)
-        self._account = TimeAccount()
+        self.account = TimeAccount()
         self._running: dict[Lease, _Running] = {}
         self._charged_until = dict.fromkeys(executor.devices, time.monotonic())
         self._last_tick_at = time.monotonic()
@@ -76,10 +76,14 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self._queue.unfinished or self._running) or self._disturbances.awaits_a_reading
 
+    @property
+    def only_awaits_a_reading(self) -> bool:
+        return self.has_work and not (self._queue.unfinished or self._running)
+
     def account_text(self, start_up_s: float) -> str | None:
         beside = {"compiling": self._pool.busy_s, "fitting": self._candidates.fitting_s}
-        self._account.beside.seconds |= beside
-        return self._account.text(start_up_s)
+        self.account.beside.seconds |= beside
+        return self.account.text(start_up_s)
 
     def reconsider(self) -> None:
         """To be called after every command, which may have opened or closed any work."""
@@ -92,10 +96,10 @@ class Scheduler:
     def tick(self) -> bool:
         """Records what has ended and starts what can. True if there is more to do at once."""
         self._keep_time()
-        self._collect()
+        with_news = self._collect()
         device_count = len(self._executor.devices)
         if self._session.run.paused:
-            self._account.note(0, 0)
+            self.account.note(0, 0)
             if not self._running:
                 self._executor.locks.close()
             return False
@@ -108,9 +112,11 @@ class Scheduler:
         self._dispatch(openings)
         self._pool.start_waiting()
         is_compiling = any(opening.is_compiling for opening in openings)
-        self._account.note(device_count, len(self._executor.free_devices) * is_compiling)
+        self.account.note(device_count, len(self._executor.free_devices) * is_compiling)
         # Last, so that the sampler thinks while the devices work.
-        with self._account.beside.spent("proposing"):
+        with self.account.beside.spent("proposing"):
+            for target in with_news:
+                self._candidates.learn(target)
             return self._top_up(openings)
 
     def wind_down(self) -> bool:
@@ -144,13 +150,12 @@ class Scheduler:
             self._session.run.elapsed_s += now - self._last_tick_at
         self._last_tick_at = now
 
-    def _collect(self) -> None:
+    def _collect(self) -> list[Target]:
         self._pool.collect()
+        targets = []
         if ended := self._executor.collect():
-            with self._account.beside.spent("storing"), self._writer.transaction():
+            with self.account.beside.spent("storing"), self._writer.transaction():
                 targets = [self._record(lease, ending) for lease, ending in ended]
-            for target in targets:
-                self._candidates.learn(target)
             self._queue.reorder()
         for node in self._executor.drop_lost_nodes():
             self._placement.forget_lost_homes()
@@ -163,6 +168,7 @@ class Scheduler:
                 f"{len(self._executor.devices)} device(s) that are left",
                 "warning",
             )
+        return targets
 
     def _record(self, lease: Lease, ending: Ending) -> Target:
         running = self._running.pop(lease)
@@ -172,11 +178,11 @@ class Scheduler:
             target.spent_s += now - self._charged_until[device]
             self._charged_until[device] = now
         if isinstance(ending, Done) and isinstance(result := ending.value, JobResult):
-            self._account.in_jobs.add(result.phases_s)
+            self.account.in_jobs.add(result.phases_s)
             if result.wall_s_per_sample:
                 self._time.note_sample_cost(target, result.wall_s_per_sample)
         if running.step is planner.DISCOVERY:
-            self._account.in_jobs.add({"discovering": now - lease.taken_at})
+            self.account.in_jobs.add({"discovering": now - lease.taken_at})
             self._discoveries.record(target, ending)
             ending = Done(None)
         taken = self._recorder.record(target, running.step, lease.devices, ending)

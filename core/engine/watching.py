@@ -68,6 +68,10 @@ class Watcher:
         """True if measurements were flagged, so that there may be new work."""
         return any([self._poll(watch, worker_pids) for watch in list(self._watches)])  # noqa: C419
 
+    def hurry(self) -> None:
+        for watch in self._watches:
+            watch.monitor.hurry()
+
     def close(self) -> None:
         for watch in self._watches:
             watch.monitor.close()

@@ -100,6 +100,8 @@ class Report:
     error: float | None = None
     bundle: int | None = None
     executions: int = 0
+    placements: int = 1
+    """The samples take these in turn."""
     samples: list[float] = field(default_factory=list)
     metrics: Metrics = field(default_factory=dict)
     conditions: Params = field(default_factory=dict)

@@ -1,12 +1,15 @@
 """Carries out a timing job inside a worker: check, estimate, then interleaved samples."""
 
 import contextlib
+import functools
+import importlib
 import os
 import random
+import threading
 import time
 from collections import OrderedDict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -23,6 +26,8 @@ from rocmtune.core.session.settings import BUILT_IN_STACK, Settings
 
 _WORKBENCHES_KEPT = 8
 _GIB = 1 << 30
+# One kernel's time can differ by 15% with the physical place of its inputs, and another's not.
+_PLACEMENTS_ON_A_GPU = 4
 
 _workbenches: OrderedDict[tuple[Workload, int], Workbench] = OrderedDict()
 _trials_run_here: set[int] = set()
@@ -52,8 +57,22 @@ def timer_for(settings: Settings, environment: Environment, device: Device) -> T
         # They would keep TunableOp on for baselines too, and have it write to the user's file.
         for variable in [name for name in os.environ if name.startswith("PYTORCH_TUNABLEOP_")]:
             os.unsetenv(variable)
+    if "triton" in environment.toolchain and environment.stack == BUILT_IN_STACK:
+        _ready_triton()
     name = "cpu" if environment.kind == "cpu" else f"cuda:{device.index}"
     return shared_timer(name, workbench.rotation_bytes(settings, environment))
+
+
+@functools.cache
+def _ready_triton() -> None:
+    """Its first use hashes its library and runs a C compiler, which the baselines can hide."""
+
+    def work() -> None:
+        with contextlib.suppress(Exception):  # A real fault shows again in the first candidate.
+            importlib.import_module("triton.runtime").driver.active  # noqa: B018
+            importlib.import_module("rocmtune.core.measure.triton_ready")
+
+    threading.Thread(target=work, daemon=True).start()
 
 
 def _workbench_for(job: TimingJob, timer: Timer) -> Workbench:
@@ -85,7 +104,8 @@ class _DeviceLostError(Exception):
 class _Runner:
     report: Report
     plan: schedule.Schedule
-    replay: Call
+    replays: list[Call]
+    """One for each placement of the inputs."""
 
 
 class _Heat:
@@ -99,6 +119,12 @@ class _Heat:
         self._timer = timer
         self._heartbeat = heartbeat
         self._reports = [Report(entrant.trial_id) for entrant in job.entrants]
+        self._elsewhere: list[Workbench] = []
+        if job.stage == "confirm":
+            usual = 1 if job.environment.kind == "cpu" else _PLACEMENTS_ON_A_GPU
+            with phases.spent("making inputs"):
+                more = (job.settings.placements or usual) - 1
+                self._elsewhere = bench.elsewhere(more, timer.free_bytes())
 
     def run(self) -> JobResult:
         try:
@@ -146,14 +172,20 @@ class _Heat:
         if self._job.stage == "confirm":
             # Catches what only shows when runs follow each other, or under a graph.
             report.error = check(replay)
-        report.bundle = plan.bundle
+        with self._phases.spent("capturing graphs"):
+            others = (other.calls(kernel, workspace, plan.bundle) for other in self._elsewhere)
+            replays = [replay, *map(self._timer.bundled, others)]
+        if self._elsewhere:
+            plan = replace(plan, warmups=max(plan.warmups, len(replays)))
+        report.bundle, report.placements = plan.bundle, len(replays)
         report.executions += plan.executions
         report.conditions = {
             "timer": self._timer.name,
             "cache": self._settings.cache,
             "bundle": plan.bundle,
+            "placements": len(replays),
         }
-        return _Runner(report, plan, replay)
+        return _Runner(report, plan, replays)
 
     def _estimate(self, call: Call) -> list[float]:
         """Through a graph, warmed up: the host's share of a plain launch would make the bundle too
@@ -188,7 +220,8 @@ class _Heat:
                 if runner.report.failure or not -runner.plan.warmups <= turn < runner.plan.samples:
                     continue
                 with self._blaming(runner.report):
-                    elapsed_us = schedule.checked(self._timer.sample_us(runner.replay))
+                    replay = runner.replays[turn % len(runner.replays)]
+                    elapsed_us = schedule.checked(self._timer.sample_us(replay))
                     taken += 1
                     if turn >= 0:
                         runner.report.samples.append(elapsed_us / runner.plan.bundle)

@@ -1,5 +1,6 @@
 """One workload's tensors on one device: rotated inputs, a guarded output and the reference."""
 
+import copy
 import functools
 import math
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from rocmtune.core.session.records import Environment
 from rocmtune.core.session.settings import Settings
 
 _GUARD_ELEMENTS = 4096
+_GAP_BYTES = 512 << 20
 # Sums in fp32 differ by many of its epsilons when only their order does.
 _LEAST_EPS = 2.0**-15
 
@@ -55,17 +57,32 @@ class Workbench:
         generator = torch.Generator(device).manual_seed(seed % 2**63)
         self._pristine = workload.make_inputs(generator)
         self._reference = Reference(workload.reference(self._pristine))
-        self._copies = [[tensor.clone() for tensor in self._pristine] for _ in range(copies)]
+        self._copy_the_inputs(copies)
         elements = math.prod(workload.output_shape) + 2 * _GUARD_ELEMENTS
         self._guarded = torch.empty(elements, dtype=workload.output_dtype, device=device)
         self._out = self._guarded[_GUARD_ELEMENTS:-_GUARD_ELEMENTS].view(workload.output_shape)
-        self._input_addresses = {
-            t.untyped_storage().data_ptr() for copy in self._copies for t in copy
-        }
         self._is_exact = getattr(workload, "is_exact", False)
         self._least_eps = getattr(workload, "least_eps", _LEAST_EPS)
         self._returned = WeakTensorKeyDictionary()
         """The latest outputs of each kernel that makes its own, by that kernel's workspace."""
+
+    def elsewhere(self, count: int, free_bytes: int) -> list["Workbench"]:
+        """Up to that many more, with their inputs in other parts of the device's memory."""
+        input_bytes = sum(tensor.nbytes for inputs in self._copies for tensor in inputs)
+        # Neighbouring allocations behave alike. These are never touched.
+        gap_bytes = _GAP_BYTES if self._out.is_cuda else 0
+        gaps, others = [], []
+        for _ in range(min(count, free_bytes // (2 * input_bytes + gap_bytes) // 2)):
+            gaps.append(torch.empty(gap_bytes, dtype=torch.uint8, device=self._out.device))
+            others.append(copy.copy(self))
+            others[-1]._copy_the_inputs(len(self._copies))
+        return others
+
+    def _copy_the_inputs(self, copies: int) -> None:
+        self._copies = [[tensor.clone() for tensor in self._pristine] for _ in range(copies)]
+        self._input_addresses = {
+            tensor.untyped_storage().data_ptr() for inputs in self._copies for tensor in inputs
+        }
 
     def workspace_for(self, kernel: Kernel) -> torch.Tensor:
         return torch.empty(kernel.workspace_floats, dtype=torch.float32, device=self._out.device)

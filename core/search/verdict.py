@@ -2,6 +2,7 @@
 
 The speed-up is the median of the pairs' ratios. Its interval lies between two order statistics (the
 sign test), which assumes nothing about the shape of the noise and ignores a stray slow sample.
+Pairs from one placement of the inputs are not independent, so it also covers each one's median.
 """
 
 import functools
@@ -54,11 +55,15 @@ def judge(
     margin: float,
     repeat: int = 0,
     maximize: bool = False,
+    placements: int = 1,
 ) -> Verdict:
     pairs = zip(samples, baseline_samples, strict=True)
-    ratios = sorted(ours / theirs if maximize else theirs / ours for ours, theirs in pairs)
+    in_order = [ours / theirs if maximize else theirs / ours for ours, theirs in pairs]
+    ratios = sorted(in_order)
     left_out = _ratios_left_out(len(ratios), alpha)
     low, high = ratios[max(left_out, 0)], ratios[-1 - max(left_out, 0)]
+    medians = [statistics.median(in_order[i::placements]) for i in range(placements)[: len(ratios)]]
+    low, high = min(low, *medians), max(high, *medians)
     return Verdict(
         trial_id=trial_id,
         outcome=outcome_of(low, high, margin) if left_out >= 0 else "inconclusive",

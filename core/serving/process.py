@@ -5,6 +5,7 @@ import json
 import signal
 import socket
 import subprocess
+from collections.abc import Collection
 from pathlib import Path
 
 import psutil
@@ -16,12 +17,14 @@ from rocmtune.core.serving.command import LOOPBACK, Invocation
 _END_WAIT_S = 30
 
 
-def free_ports(count: int) -> list[int]:
+def free_ports(count: int, promised: Collection[int] = ()) -> list[int]:
+    """`promised` are those of servers that may have yet to bind them."""
     with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
+        sockets = [stack.enter_context(socket.socket()) for _ in range(count + len(promised))]
         for each in sockets:
             each.bind((LOOPBACK, 0))
-        return [each.getsockname()[1] for each in sockets]
+        ports = [each.getsockname()[1] for each in sockets]
+    return [port for port in ports if port not in promised][:count]
 
 
 class ServerProcess:

@@ -68,7 +68,10 @@ def activity_text(session: Session) -> str | None:
     if launch is None:
         return None
     clock = duration_text(max(0, time.time() - launch.started_at))
-    return f"launch {launch.id}, {launch.activity}, {clock}: {launch_text(session, launch)}"
+    others = len(session.running_launches) - 1
+    beside = f" (and {others} beside it)" if others else ""
+    what = launch_text(session, launch)
+    return f"launch {launch.id}{beside}, {launch.activity}, {clock}: {what}"
 
 
 def outcome_text(session: Session, standing: Standing) -> str:
@@ -106,8 +109,7 @@ def stage_of(session: Session, trial: Trial) -> str:
     status = session.trial_status(trial)
     if status == "failed":
         return f"! {trial.failure_kind}"
-    launch = session.current_launch
-    if status != "pruned" and launch and launch.trial_id == trial.id:
+    if status != "pruned" and any(each.trial_id == trial.id for each in session.running_launches):
         return "running"
     if status != "complete":
         return status

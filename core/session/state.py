@@ -102,8 +102,12 @@ class Session:
 
     @property
     def current_launch(self) -> Launch | None:
-        last = next(reversed(self.launches.values()), None)
-        return last if last and last.state == "running" and self.engine_pid else None
+        return next(iter(self.running_launches), None)
+
+    @property
+    def running_launches(self) -> list[Launch]:
+        launches = self.launches.values() if self.engine_pid else ()
+        return [launch for launch in launches if launch.state == "running"]
 
     @property
     def launch_count(self) -> int:

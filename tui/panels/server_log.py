@@ -21,7 +21,7 @@ class ServerLogPanel(TextPanel):
             self.border_title = "6 Server log"
             self.set_text("none", lambda: [("this trial has not been launched", "faint")])
         elif self.display:
-            live = ", live" if launch is session.current_launch else ""
+            live = ", live" if launch in session.running_launches else ""
             self.border_title = f"6 Server log: trial {launch.trial_id}, launch {launch.id}{live}"
             lines = _LINES_WHEN_ZOOMED if self.is_maximized else _LINES_AT_A_GLANCE
             subject = launch.id, logs.size_of(logs.path_of(session.folder, launch)), lines

@@ -7,6 +7,7 @@ The children end with the actor, and the actor with the engine.
 import os
 import pickle
 import select
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ from rocmtune.core.measure.jobs import Heartbeat
 
 _LONGEST_SILENCE_S = 1.0
 _DEADLINES_EVERY_MS = 100
+_ABANDONED_AFTER_S = 300.0
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,15 @@ class Agent:
         self._children: dict[int, JobProcess] = {}
         self._orders: deque[tuple[int, Order]] = deque()
         self._bell, self._bell_rope = os.pipe()
+        self._asked_at = time.monotonic()
+        threading.Thread(target=self._leave_once_abandoned, daemon=True).start()
+
+    def _leave_once_abandoned(self) -> None:
+        """Ray can leave an actor running after its raylet is killed, and with it the GPUs held."""
+        raylet = os.getppid()
+        while os.getppid() == raylet and time.monotonic() - self._asked_at < _ABANDONED_AFTER_S:
+            time.sleep(_LONGEST_SILENCE_S)
+        os._exit(1)
 
     def tell(self, orders: Sequence[tuple[int, Order]]) -> None:
         self._orders.extend(orders)
@@ -68,7 +79,8 @@ class Agent:
     def listen(self) -> list[tuple[int, News]]:
         """Also returns with no news now and then, which shows that the node is alive."""
         news: list[tuple[int, News]] = []
-        deadline = time.monotonic() + _LONGEST_SILENCE_S
+        self._asked_at = time.monotonic()
+        deadline = self._asked_at + _LONGEST_SILENCE_S
         while not news and time.monotonic() < deadline:
             waiting = select.poll()
             for each in (self._bell, *(child.fileno() for child in self._children.values())):

@@ -27,7 +27,7 @@ def connect(address: str) -> None:
             host, _, port = address.rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), _CONNECT_TIMEOUT_S).close()
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-    except (OSError, OverflowError, RuntimeError, ValueError) as error:
+    except Exception as error:
         cause = getattr(error, "strerror", None) or first_line(str(error))
         raise InputError(f"--ray {address}: cannot join a Ray cluster there: {cause}") from None
 

@@ -8,6 +8,7 @@ from rocmtune.core.engine.servers.lifecycle import LaunchError, OverdueError, Se
 from rocmtune.core.engine.servers.planner import LaunchStep
 from rocmtune.core.engine.servers.recorder import LaunchRecorder
 from rocmtune.core.errors import InputError, RocmtuneError
+from rocmtune.core.formats.display import first_line
 from rocmtune.core.measure.jobs import Cancelled
 from rocmtune.core.serving import cutting, logs
 from rocmtune.core.serving.command import ServerCommand
@@ -19,6 +20,8 @@ from rocmtune.core.session.store import Writer
 _LOG_LINES_STORED = 40
 _RELEASE_WAIT_WHEN_STOPPING_S = 15.0
 _LENGTH_TOLERANCE = 0.1
+# Neighbours share ports, cores and the host's memory, but no GPU.
+_OWN_FAULTS = ("no room", "out of memory", "fault")
 
 
 class Launcher:
@@ -29,10 +32,12 @@ class Launcher:
         target: Target,
         step: LaunchStep,
         devices: Sequence[Device],
+        ports: Sequence[int],
     ) -> None:
+        self._ports = ports
         self.step, self.devices = step, tuple(devices)
         self.server: Server | None = None
-        self.is_ending = self.is_stopping = False
+        self.is_ending = self.is_stopping = self.has_had_neighbours = self.must_run_alone = False
         self._writer, self._session, self._recorder = writer, writer.session, recorder
         self._target, self._run = target, points.server_of(target)
         self._measurements: list[Measurement] = []
@@ -49,7 +54,7 @@ class Launcher:
         self._recorder.begin(launch, trial)
         started_at, log = time.monotonic(), logs.path_of(folder, launch)
         self.server = Server(
-            self._session, ServerCommand(self._run), trial.params, self.devices, log
+            self._session, ServerCommand(self._run), trial.params, self.devices, log, self._ports
         )
         launch.command = self.server.argv
         with contextlib.closing(self.server) as server:
@@ -61,6 +66,13 @@ class Launcher:
                 launch.state = "cancelled"
             except LaunchError as error:
                 launch.state, launch.failure, launch.cause = "failed", str(error), error.cause
+                if self.has_had_neighbours and error.cause not in _OWN_FAULTS:
+                    launch.state, self.must_run_alone = "cancelled", True
+                    self._writer.log(
+                        f"launch {launch.id} failed beside other servers, so it runs again alone: "
+                        f"{first_line(launch.failure)}",
+                        "warning",
+                    )
             except RocmtuneError as error:
                 launch.state, problem = "cancelled", error
             # Recorded before the server is ended, so that a kill meanwhile loses no result.

@@ -18,7 +18,7 @@ from rocmtune.core.serving import diagnosis, logs
 from rocmtune.core.serving.command import LOOPBACK, Invocation, ServerCommand
 from rocmtune.core.serving.diagnosis import Cause
 from rocmtune.core.serving.jobs import ClientJob, Endpoint, LoadJob, LoadReport, ReadyJob
-from rocmtune.core.serving.process import ServerProcess, free_ports
+from rocmtune.core.serving.process import ServerProcess
 from rocmtune.core.session.records import Device, Params
 from rocmtune.core.session.state import Session
 
@@ -65,11 +65,12 @@ class Server:
         params: Params,
         devices: Sequence[Device],
         log: Path,
+        ports: Sequence[int],
     ) -> None:
         self._session, self._run, self._log = session, command.run, log
         self.gpus = len(devices)
         self.senses = Senses(session, devices)
-        self.port, spare_port = free_ports(2)
+        self.ports = self.port, spare_port = ports
         measured = command.measured(params, self.port, spare_port)
         self.argv = measured.argv
         invocation = Invocation(measured.argv, measured.env | device_mask(session, devices))

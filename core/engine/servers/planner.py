@@ -52,7 +52,10 @@ Step = LaunchStep | JudgeStep | ProposeStep | EndSearchStep
 
 
 class Planner:
-    def __init__(self, session: Session, target: Target) -> None:
+    def __init__(
+        self, session: Session, target: Target, running: Sequence[LaunchStep] = ()
+    ) -> None:
+        self._running = running
         self._session, self._target, self._settings = session, target, session.settings
         self._loads = points.server_of(target).traffic.loads
         self._budget = Budget.of(session, target)
@@ -77,9 +80,18 @@ class Planner:
         is_held = any(t.is_pending and not session.is_pruned(t) for t in session.trials_of(target))
         return "held" if is_held or (self._baseline.paused and self._confirm()) else "done", None
 
+    def beside(self, *, can_propose: bool) -> Step | None:
+        """What may start while other launches run. Neighbours share the host's cores and power,
+        so they only search: the first baseline, the finalists and the confirmation run alone."""
+        if self._baseline.is_pending or any(step.stage != "coarse" for step in self._running):
+            return None
+        step = self._search(can_propose)
+        return None if isinstance(step, EndSearchStep) else step
+
     def _search(self, can_propose: bool) -> Step | None:
         session, target = self._session, self._target
-        waiting = waiting_trials(session, target)
+        busy = {step.trial.id for step in self._running}
+        waiting = [trial for trial in waiting_trials(session, target) if trial.id not in busy]
         if asked := [trial for trial in waiting if trial.pinned or trial.by_operator]:
             return LaunchStep(asked[0], "coarse", self._loads)
         if target.search_ended_by:
@@ -94,7 +106,8 @@ class Planner:
 
         repeats = len(points.complete_launches(session, self._baseline, ["coarse"]))
         is_due = rivals >= (repeats - 1) * _RIVALS_BETWEEN_BASELINES or not (waiting or may_propose)
-        if repeats < self._budget.baseline_repeats and is_due and not self._baseline.paused:
+        is_free = not self._baseline.paused and self._baseline.id not in busy
+        if repeats < self._budget.baseline_repeats and is_due and is_free:
             return LaunchStep(self._baseline, "coarse", self._loads, repeats)
         if waiting:
             longest_s = max(self._left_s - reserve_s * 3 / 4, 2 * self._budget.launch_s)

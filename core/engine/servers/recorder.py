@@ -55,7 +55,7 @@ class LaunchRecorder:
 
     def end_search(self, target: Target, step: EndSearchStep) -> None:
         target.search_ended_by = step.by
-        skipped = waiting_trials(self._session, target)
+        skipped = [t for t in waiting_trials(self._session, target) if t.state != "running"]
         for trial in skipped:
             trial.state = "skipped"
         why = {

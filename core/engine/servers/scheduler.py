@@ -1,4 +1,4 @@
-"""Runs a server target's steps, one launch at a time: two servers on a node disturb each other."""
+"""Runs a server target's steps, and searches with as many servers as fit on disjoint GPUs."""
 
 import time
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from rocmtune.core.engine.executor import GpuLocks
 from rocmtune.core.engine.planner import AT_REST
 from rocmtune.core.engine.servers import preparation
 from rocmtune.core.engine.servers.launcher import Launcher
-from rocmtune.core.engine.servers.lifecycle import Steps
+from rocmtune.core.engine.servers.lifecycle import Server, Steps
 from rocmtune.core.engine.servers.planner import (
     EndSearchStep,
     JudgeStep,
@@ -24,14 +24,18 @@ from rocmtune.core.search import server_study
 from rocmtune.core.serving import space
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.help_text import Help
+from rocmtune.core.serving.process import free_ports
 from rocmtune.core.session import points
 from rocmtune.core.session.records import Device, Environment, Target, Trial
 from rocmtune.core.session.store import Writer
 
 _FIND_PROCESSES_EVERY_S = 0.5
+_ENDED = object()
 
 
 class ServerScheduler:
+    only_awaits_a_reading = False
+
     def __init__(
         self, writer: Writer, environment: Environment, target: Target, disturbances: Disturbances
     ) -> None:
@@ -44,43 +48,48 @@ class ServerScheduler:
         self._is_settled = False
         self._can_propose = True
         self._is_at_rest = False
-        self._launcher: Launcher | None = None
-        self._steps: Steps[None] | None = self._prepare()
+        self._may_have_room = True
+        self._loners: set[int] = set()
+        self._launches: dict[Launcher, Steps[None]] = {}
+        self._preparing: Steps[None] | None = self._prepare()
         self._pids: set[int] = set()
         self._last_tick_at = self._pids_found_at = time.monotonic()
 
     @property
+    def _servers(self) -> list[Server]:
+        return [launcher.server for launcher in self._launches if launcher.server]
+
+    @property
     def children(self) -> list[JobProcess]:
-        server = self._launcher and self._launcher.server
-        return [server.client] if server and server.client else []
+        return [server.client for server in self._servers if server.client]
 
     @property
     def own_pids(self) -> set[int]:
-        server = self._launcher and self._launcher.server
-        if server and time.monotonic() - self._pids_found_at > _FIND_PROCESSES_EVERY_S:
-            self._pids, self._pids_found_at = server.process.pids(), time.monotonic()
+        if self._launches and time.monotonic() - self._pids_found_at > _FIND_PROCESSES_EVERY_S:
+            self._pids = {pid for server in self._servers for pid in server.process.pids()}
+            self._pids_found_at = time.monotonic()
         return self._pids
 
     @property
     def has_work(self) -> bool:
-        return self._steps is not None or not self._is_at_rest
+        return bool(self._preparing or self._launches) or not self._is_at_rest
 
     def account_text(self, start_up_s: float) -> None:
         """Each launch records its own times."""
 
     def reconsider(self) -> None:
-        self._can_propose, self._is_at_rest = True, False
-        if self._launcher and not self._is_still_wanted(self._launcher.step):
-            self._cancel()
+        self._can_propose, self._is_at_rest, self._may_have_room = True, False, True
+        for launcher in list(self._launches):
+            if not self._is_still_wanted(launcher.step):
+                self._cancel(launcher)
 
     def wind_down(self) -> bool:
-        """Ends the server in good order. True until that is done."""
-        if self._launcher is None:
-            return False
-        self._launcher.is_stopping = True
-        self._cancel()
-        self._advance()
-        return self._launcher is not None
+        """Ends the servers in good order. True until that is done."""
+        for launcher in list(self._launches):
+            launcher.is_stopping = True
+            self._cancel(launcher)
+            self._advance(launcher)
+        return bool(self._launches)
 
     def tick(self) -> bool:
         now = time.monotonic()
@@ -88,20 +97,26 @@ class ServerScheduler:
             self._session.run.elapsed_s += now - self._last_tick_at
             self._target.spent_s += now - self._last_tick_at
         self._last_tick_at = now
-        self._advance()
-        if self._launcher and self._is_overdue(self._launcher):
-            self._cancel()
+        if self._preparing and next(self._preparing, _ENDED) is not _ENDED:
+            return False
+        self._preparing = None
+        for launcher in list(self._launches):
+            self._advance(launcher)
+        if overdue := list(filter(self._is_overdue, self._launches)):
+            for launcher in overdue:
+                self._cancel(launcher)
             self._recorder.end_search(self._target, EndSearchStep("time"))
-        if self._steps is not None:
-            return False
         if self._session.run.paused:
-            self._locks.close()
+            if not self._launches:
+                self._locks.close()
             return False
+        if self._launches:
+            return self._may_have_room and self._take_a_step_beside()
         return not self._is_at_rest and self._take_next_step()
 
     def close(self) -> None:
-        if self._steps is not None:
-            self._steps.close()
+        for steps in filter(None, (self._preparing, *self._launches.values())):
+            steps.close()
         self._locks.close()
 
     def _prepare(self) -> Steps[None]:
@@ -110,18 +125,20 @@ class ServerScheduler:
             self._writer.log(f"checking the flags against the installed {command.adapter.title}")
         self._help = yield from preparation.read_help(self._session, command)
 
-    def _advance(self, error: BaseException | None = None) -> None:
+    def _advance(self, launcher: Launcher, error: BaseException | None = None) -> None:
         try:
-            if self._steps is not None:
-                next(self._steps) if error is None else self._steps.throw(error)
+            if steps := self._launches.get(launcher):
+                next(steps) if error is None else steps.throw(error)
         except StopIteration:
-            if self._launcher:
-                self._disturbances.note_end(self._launcher.devices, [])
-            self._steps = self._launcher = None
+            self._disturbances.note_end(launcher.devices, [])
+            del self._launches[launcher]
+            if launcher.must_run_alone:
+                self._loners.add(launcher.step.trial.id)
+            self._may_have_room = True
 
-    def _cancel(self) -> None:
-        if self._launcher and not self._launcher.is_ending:
-            self._advance(Cancelled())
+    def _cancel(self, launcher: Launcher) -> None:
+        if not launcher.is_ending:
+            self._advance(launcher, Cancelled())
 
     def _is_overdue(self, launcher: Launcher) -> bool:
         step = launcher.step
@@ -162,6 +179,32 @@ class ServerScheduler:
                 self._recorder.end_search(target, step)
         return step is not None
 
+    def _take_a_step_beside(self) -> bool:
+        """True if there is more to do at once."""
+        target, settings = self._target, self._session.settings
+        # Each mutation builds on the result of the last.
+        is_alone = settings.strategy == "mutate" or any(
+            launcher.step.trial.id in self._loners for launcher in self._launches
+        )
+        most = 1 if is_alone else settings.side_by_side
+        has_room = self._unused_devices and len(self._launches) < (most or len(self._devices))
+        step = None
+        if has_room and not (target.paused or target.pruned or target.failure):
+            planner = Planner(self._session, target, [each.step for each in self._launches])
+            step = planner.beside(can_propose=self._can_propose)
+        if isinstance(step, ProposeStep):
+            self._propose()
+            return True
+        if isinstance(step, LaunchStep) and step.trial.id not in self._loners:
+            return self._launch(step)
+        self._may_have_room = False
+        return False
+
+    @property
+    def _unused_devices(self) -> list[Device]:
+        used = {device for launcher in self._launches for device in launcher.devices}
+        return [device for device in self._devices if device not in used]
+
     def _propose(self) -> None:
         trial = server_study.propose(self._session, self._target, len(self._devices))
         if trial is None:
@@ -175,12 +218,23 @@ class ServerScheduler:
         command = ServerCommand(points.server_of(self._target))
         if self._is_refused(command, step.trial):
             return True
-        devices = self._devices[: command.gpus_needed(step.trial.params)]
-        if self._are_free(devices):
-            self._launcher = Launcher(self._writer, self._recorder, self._target, step, devices)
-            self._steps = self._launcher.run()
+        count, unused = (
+            command.gpus_needed(step.trial.params) or len(self._devices),
+            self._unused_devices,
+        )
+        # In aligned groups, which keep a server's GPUs on one socket wherever that can be.
+        groups = (self._devices[at : at + count] for at in range(0, len(self._devices), count))
+        devices = next((g for g in groups if sum(d in unused for d in g) == count), None)
+        if devices is None:
+            self._may_have_room = False
+        elif self._are_free(devices):
+            ports = free_ports(2, {port for server in self._servers for port in server.ports})
+            launcher = Launcher(self._writer, self._recorder, self._target, step, devices, ports)
+            self._launches[launcher] = launcher.run()
+            for each in self._launches:
+                each.has_had_neighbours |= len(self._launches) > 1
             self._disturbances.note_start(devices)
-            self._advance()
+            self._advance(launcher)
         return False
 
     def _is_refused(self, command: ServerCommand, trial: Trial) -> bool:
@@ -205,7 +259,8 @@ class ServerScheduler:
         for device in devices:
             if not self._locks.take(device):
                 # Or two sessions could each hold what the other waits for.
-                self._locks.close()
+                if not self._launches:
+                    self._locks.close()
                 text = f"another session is using GPU {device.index}; waiting"
                 self._recorder.warn_once(text, text)
                 return False

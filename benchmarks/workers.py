@@ -1,0 +1,103 @@
+"""How busy does one engine keep many workers?
+
+    python -m benchmarks.workers LANDSCAPE.csv.gz [--nodes 8] [--targets 256] [--trials 32]
+
+The scheduler, the search, the store and Ray are real, with 8 workers on each node of a cluster on
+loopback. Workers and compilers only wait for as long as the landscape's recorded costs say.
+"""
+
+import argparse
+import os
+import select
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from rocmtune.core.engine.__main__ import THREAD_TURN_S
+from rocmtune.core.engine.disturbances import Disturbances
+from rocmtune.core.engine.executor import Executor, start_worker
+from rocmtune.core.engine.scheduler import Scheduler
+from rocmtune.core.formats.gemm_shape import GemmShape
+from rocmtune.core.hardware import host
+from rocmtune.core.kernels import registry
+from rocmtune.core.measure.child import JobProcess
+from rocmtune.core.measure.jobs import InspectHostJob
+from rocmtune.core.measure.node import Node
+from rocmtune.core.search.surrogate import load_the_library
+from rocmtune.core.session import store
+from rocmtune.core.session.records import Device, Run
+from rocmtune.core.session.settings import Settings
+
+from . import loopback_cluster
+from .recorded_costs import LANDSCAPE_VARIABLE, RecordedProvider, Sleeper
+
+WORKERS_ON_A_NODE, CORES_ON_A_NODE = 8, 41
+
+
+def started_workers(address: str, settings: Settings) -> dict[Node, JobProcess]:
+    from rocmtune.core.engine.cluster import connecting
+
+    connecting.connect(address)
+    nodes = connecting.take_nodes(on_cpus=False, start_child=Sleeper)
+    workers: dict[Node, JobProcess] = {node: start_worker(settings, node) for node in nodes}
+    for worker in workers.values():
+        worker.submit(InspectHostJob(), settings.start_timeout_s)
+        while worker.poll() is None:
+            time.sleep(0.1)
+    return workers
+
+
+def tune(folder: Path, workers: dict[Node, JobProcess], settings: Settings, targets: int) -> None:
+    places = [(node.name, index) for node in workers for index in range(WORKERS_ON_A_NODE)]
+    devices = tuple(Device(i, None, None, *place) for i, place in enumerate(places))
+    environment = replace(host.environment(), kind="rocm", devices=devices)
+    run = Run(inputs=[], settings=settings, created_by="benchmark", environment=environment)
+    store.create(folder, [run, *(GemmShape(1 + m, 64, 64).target("") for m in range(targets))])
+    writer, executor = store.Writer(folder), Executor(devices, workers)
+    scheduler = Scheduler(
+        writer, environment, executor, Disturbances(writer, devices, is_watched=False)
+    )
+    started_at, progress = time.monotonic(), []
+    while scheduler.has_work:
+        wait_ms = 0 if scheduler.tick() else 100
+        busy_s = scheduler.account.in_jobs.seconds["timing"]
+        progress.append((time.monotonic() - started_at, busy_s))
+        waiting = select.poll()
+        for descriptor in {child.fileno() for child in scheduler.children}:
+            waiting.register(descriptor, select.POLLIN)
+        waiting.poll(wait_ms)
+    wall_s, busy_s = progress[-1]
+    first, last = (next(p for p in progress if p[1] >= share * busy_s) for share in (0.1, 0.9))
+    steady = (last[1] - first[1]) / (last[0] - first[0]) / len(devices)
+    trials = len(writer.session.trials)
+    print(
+        f"{len(devices)} workers, {trials} trials of {busy_s / trials * 1000:.0f} ms in "
+        f"{wall_s:.0f} s ({trials / wall_s:.0f} a second): {busy_s / wall_s / len(devices):.1%} "
+        f"busy, and {steady:.1%} without the first and last tenth of the work"
+    )
+    print(scheduler.account_text(0))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("landscape", type=Path)
+    for name, default in (("nodes", 8), ("targets", 256), ("trials", 32)):
+        parser.add_argument(f"--{name}", type=int, default=default)
+    arguments = parser.parse_args()
+    os.environ[LANDSCAPE_VARIABLE] = str(arguments.landscape.absolute())
+    sys.setswitchinterval(THREAD_TURN_S)
+    load_the_library()
+    family = registry.family("gemm")
+    family.baseline, family.providers = RecordedProvider("first"), [RecordedProvider("recorded")]
+    settings = Settings(trials=arguments.trials, warm_start=False)
+    with loopback_cluster.started() as cluster, tempfile.TemporaryDirectory() as folder:
+        for _ in range(arguments.nodes):
+            cluster.add_node(num_cpus=CORES_ON_A_NODE, num_gpus=WORKERS_ON_A_NODE)
+        workers = started_workers(cluster.address, settings)
+        tune(Path(folder), workers, settings, arguments.targets)
+
+
+if __name__ == "__main__":
+    main()
