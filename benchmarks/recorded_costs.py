@@ -99,7 +99,8 @@ class Sleeper:
         return self._bell
 
     def submit(self, job: Any, timeout_s: float) -> None:
-        opened, result, busy_s = pickle.loads(job.pickled), None, 0.0
+        opened = pickle.loads(getattr(job, "pickled", None) or pickle.dumps(job))
+        result, busy_s = None, 0.0
         if isinstance(opened, CompileJob):
             assert isinstance(opened.binary, RecordedBinary)
             busy_s = recorded()[opened.binary.key][2]

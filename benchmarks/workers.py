@@ -1,17 +1,20 @@
 """How busy does one engine keep many workers?
 
-    python -m benchmarks.workers LANDSCAPE.csv.gz [--nodes 8] [--targets 256] [--trials 32]
+    python -m benchmarks.workers LANDSCAPE.csv.gz [--nodes 8] [--targets 256] [--trials 32] [--ray]
 
-The scheduler, the search, the store and Ray are real, with 8 workers on each node of a cluster on
-loopback. Workers and compilers only wait for as long as the landscape's recorded costs say.
+The scheduler, the search and the store are real, with 8 workers on each node. Workers and compilers
+only wait for as long as the landscape's recorded costs say. With --ray, the nodes are those of a
+real cluster on loopback, whose processes then share this machine's cores with the engine.
 """
 
 import argparse
+import contextlib
 import os
 import select
 import sys
 import tempfile
 import time
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -36,11 +39,28 @@ from .recorded_costs import LANDSCAPE_VARIABLE, RecordedProvider, Sleeper
 WORKERS_ON_A_NODE, CORES_ON_A_NODE = 8, 41
 
 
-def started_workers(address: str, settings: Settings) -> dict[Node, JobProcess]:
+class SleepingNode(Node):
+    cores = CORES_ON_A_NODE
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def start(self, preload: Sequence[str], timeout_s: float, *, niceness: int = 0) -> JobProcess:
+        return Sleeper(preload, timeout_s)
+
+
+def ray_nodes(count: int, cleanup: contextlib.ExitStack) -> Iterable[Node]:
+    cluster = cleanup.enter_context(loopback_cluster.started())
+    for _ in range(count):
+        cluster.add_node(num_cpus=CORES_ON_A_NODE, num_gpus=WORKERS_ON_A_NODE)
+    # Only now, as Ray reads the cluster's variables when it is imported.
     from rocmtune.core.engine.cluster import connecting
 
-    connecting.connect(address)
-    nodes = connecting.take_nodes(on_cpus=False, start_child=Sleeper)
+    connecting.connect(cluster.address)
+    return connecting.take_nodes(on_cpus=False, start_child=Sleeper)
+
+
+def started_workers(nodes: Iterable[Node], settings: Settings) -> dict[Node, JobProcess]:
     workers: dict[Node, JobProcess] = {node: start_worker(settings, node) for node in nodes}
     for worker in workers.values():
         worker.submit(InspectHostJob(), settings.start_timeout_s)
@@ -85,6 +105,7 @@ def main() -> None:
     parser.add_argument("landscape", type=Path)
     for name, default in (("nodes", 8), ("targets", 256), ("trials", 32)):
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--ray", action="store_true")
     arguments = parser.parse_args()
     os.environ[LANDSCAPE_VARIABLE] = str(arguments.landscape.absolute())
     sys.setswitchinterval(THREAD_TURN_S)
@@ -92,11 +113,11 @@ def main() -> None:
     family = registry.family("gemm")
     family.baseline, family.providers = RecordedProvider("first"), [RecordedProvider("recorded")]
     settings = Settings(trials=arguments.trials, warm_start=False)
-    with loopback_cluster.started() as cluster, tempfile.TemporaryDirectory() as folder:
-        for _ in range(arguments.nodes):
-            cluster.add_node(num_cpus=CORES_ON_A_NODE, num_gpus=WORKERS_ON_A_NODE)
-        workers = started_workers(cluster.address, settings)
-        tune(Path(folder), workers, settings, arguments.targets)
+    with contextlib.ExitStack() as cleanup, tempfile.TemporaryDirectory() as folder:
+        nodes: Iterable[Node] = [SleepingNode(str(index)) for index in range(arguments.nodes)]
+        if arguments.ray:
+            nodes = ray_nodes(arguments.nodes, cleanup)
+        tune(Path(folder), started_workers(nodes, settings), settings, arguments.targets)
 
 
 if __name__ == "__main__":

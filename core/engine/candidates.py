@@ -88,7 +88,7 @@ class Candidates:
             trial = Trial(target_id=target.id, provider=provider, params={}, is_baseline=True)
             self._writer.save(trial)
 
-    def top_up(self, target: Target, devices: int) -> bool:
+    def top_up(self, target: Target, devices: int, *, is_hurried: bool) -> bool:
         """Adds candidates if it is short of them for that many devices. True if it tried to."""
         lookahead = self._session.settings.lookahead
         if not self.need_compiling:
@@ -105,7 +105,7 @@ class Candidates:
         with self._writer.transaction():
             while missing and self.can_propose(target):
                 has_tried, missing = True, missing - 1
-                if trial := self._search(target).propose():
+                if trial := self._search(target).propose(is_hurried=is_hurried):
                     self._writer.save(trial)
         return has_tried
 

@@ -25,9 +25,12 @@ from rocmtune.core.session.store import Writer
 
 _MOST_OPEN_TARGETS_PER_DEVICE = 6
 # With samples this short, the engine's turn between two jobs would rival the jobs themselves.
-_BATCHED_BELOW_S = 0.005
+_BATCHED_BELOW_S_PER_DEVICE = 0.005
 _MOST_IN_A_BATCH = 4
 _DEVICES_PER_TOP_UP = 8
+_LONGEST_TOP_UP_S = 0.03
+# Of the engine's own time. Beyond it, its devices would wait for the sampler.
+_MOST_TIME_FOR_PROPOSING = 0.25
 
 
 @dataclass(frozen=True)
@@ -206,13 +209,16 @@ class Scheduler:
         device_count = len(self._executor.devices)
         searching = [each for each in openings if each.target.state == "searching"]
         devices_each = math.ceil(device_count / max(1, len(searching)))
+        is_dear = self.account.share_beside("proposing") > _MOST_TIME_FOR_PROPOSING
+        is_hurried = is_dear and device_count > 1
         wanted = left = math.ceil(device_count / _DEVICES_PER_TOP_UP)
+        deadline = time.monotonic() + _LONGEST_TOP_UP_S
         for opening in sorted(searching, key=lambda each: bool(each.ready or each.is_compiling)):
             if left and not opening.has_enough_candidates:
                 opening.has_enough_candidates = True
-                if self._candidates.top_up(opening.target, devices_each):
+                if self._candidates.top_up(opening.target, devices_each, is_hurried=is_hurried):
                     opening.basis = None
-                    left -= 1
+                    left = left - 1 if time.monotonic() < deadline else 0
         return left < wanted or any(opening.basis is None for opening in openings)
 
     def _dispatch(self, openings: list[Opening]) -> None:
@@ -252,7 +258,8 @@ class Scheduler:
         opening.ready = [s for s in others if s.stage == step.stage == "coarse"]
         if alone := [trial for trial in step.trials if trial.id in suspects]:
             return step if step.stage == "confirm" else replace(step, trials=(alone[0],))
-        is_quick = self._time.sample_cost_s(opening.target) < _BATCHED_BELOW_S
+        quick_s = _BATCHED_BELOW_S_PER_DEVICE * len(self._executor.devices)
+        is_quick = self._time.sample_cost_s(opening.target) < quick_s
         while self._may_batch and may_batch and is_quick and len(step.trials) < _MOST_IN_A_BATCH:
             if not opening.ready or opening.ready[0].trials[0].id in suspects:
                 break

@@ -15,7 +15,7 @@ class TimeAccount:
         self.beside = Phases()
         self._device_s = self._compiler_wait_s = 0.0
         self._devices = self._waiting_for_the_compiler = 0
-        self._noted_at = time.monotonic()
+        self._noted_at = self._started_at = time.monotonic()
 
     def note(self, devices: int, waiting_for_the_compiler: int) -> None:
         """How many devices there are from now on, and how many of those have nothing compiled."""
@@ -24,6 +24,9 @@ class TimeAccount:
         self._compiler_wait_s += self._waiting_for_the_compiler * (now - self._noted_at)
         self._devices, self._waiting_for_the_compiler = devices, waiting_for_the_compiler
         self._noted_at = now
+
+    def share_beside(self, phase: str) -> float:
+        return self.beside.seconds.get(phase, 0.0) / (time.monotonic() - self._started_at)
 
     def text(self, start_up_s: float) -> str | None:
         if not self.in_jobs.seconds:

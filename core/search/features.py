@@ -6,6 +6,7 @@ import json
 import re
 import zlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,8 @@ Positions = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
 _WAVE_LANES = 64
+# Targets often share one space, whose list can have tens of thousands of points.
+_last_listed: dict[str, Any] = {}
 
 
 class Encoder:
@@ -35,7 +38,13 @@ class Encoder:
 
     @functools.cached_property
     def listed(self) -> Positions | None:
-        return None if self.space.listed is None else self.positions_of(self.space.listed)
+        points = self.space.listed
+        if points is None:
+            return None
+        if _last_listed.get("space") is not self.space:
+            _last_listed.update(space=self.space, positions=self.positions_of(points))
+        found: Positions = _last_listed["positions"]
+        return found
 
     def positions_of(self, points: Sequence[Params]) -> Positions:
         """Leaves out the points that are off this grid."""

@@ -20,13 +20,13 @@ def importance(model: Surrogate, encoder: Encoder) -> dict[str, float]:
     model.await_a_first_fit()
     if not model.is_fitted or len(points) < 2:
         return {}
-    usual, effects = model.predict(encoder, points).mean(axis=0), {}
-    for axis, name in enumerate(encoder.names):
-        changed = points.copy()
-        changed[:, axis] = np.roll(points[:, axis], 1)
-        effects[name] = float(
-            np.square(model.predict(encoder, changed).mean(axis=0) - usual).mean()
-        )
+    variants = np.tile(points, (1 + len(encoder.names), 1, 1))
+    for axis in range(len(encoder.names)):
+        variants[1 + axis, :, axis] = np.roll(points[:, axis], 1)
+    predicted = model.predict(encoder, np.concatenate(variants)).mean(axis=0)
+    usual, *changed = predicted.reshape(len(variants), -1)
+    pairs = zip(encoder.names, changed, strict=True)
+    effects = {name: float(np.square(each - usual).mean()) for name, each in pairs}
     total = sum(effects.values())
     ranked = sorted(effects.items(), key=lambda pair: -pair[1])
     return {name: effect / total for name, effect in ranked if effect}

@@ -14,6 +14,7 @@ from rocmtune.core.search.surrogate import Results, Surrogate
 from rocmtune.core.session.records import Params
 
 _RANDOM_CANDIDATES = 2000
+_RANDOM_CANDIDATES_IN_A_HURRY = 300
 _MOST_VALUES_OF_A_PARAMETER = 64
 _OPTIMISM = 1.0
 _LEADERS = 3
@@ -41,7 +42,7 @@ class ModelSampler(DistinctSampler):
         space, model = self.space, self._model
         if space.is_ranked:
             return self.first_open(space)
-        model.refresh()
+        model.refresh(is_hurried=self.is_hurried)
         others = [r for r in model.targets.values() if r is not self._own and r.costs]
         is_new = not model.is_fitted or not (others or space.estimate)
         if is_new and (point := self.first_open(space.starting_points)):
@@ -55,9 +56,8 @@ class ModelSampler(DistinctSampler):
         if self.tried % 3 == 2 and (near := self._best_of(self._around(leaders[:1], random))):
             return near[0]
         # With no new result of its own, the same search would give much the same list.
-        if self._results_then == len(self._own.costs) and (
-            point := self.first_open(self._runners_up)
-        ):
+        is_current = self.is_hurried or self._results_then == len(self._own.costs)
+        if is_current and (point := self.first_open(self._runners_up)):
             return point
         their_best = self._encoder.positions_of(
             [p for r in others[-_MOST_NEIGHBOURS:] for p in r.best(2)]
@@ -66,16 +66,19 @@ class ModelSampler(DistinctSampler):
         if self.tried % 3 == 0 and not space.estimate and (borrowed := self._best_of(their_best)):
             return borrowed[0]
         everywhere = [self._anywhere(random), self._around(leaders, random), their_best]
-        shortlist = self._encoder.positions_of(self._best_of(np.concatenate(everywhere)))
-        found = self._best_of(np.concatenate([shortlist, self._around(shortlist[:3], random)]))
+        found = self._best_of(np.concatenate(everywhere))
+        if not self.is_hurried:
+            shortlist = self._encoder.positions_of(found)
+            found = self._best_of(np.concatenate([shortlist, self._around(shortlist[:3], random)]))
         self._runners_up, self._results_then = found[1 : _MOST_RUNNERS_UP + 1], len(self._own.costs)
         return found[0] if found else self.at_random()
 
     def _anywhere(self, random: np.random.Generator) -> Positions:
         listed, sizes = self._encoder.listed, self._encoder.sizes
+        count = _RANDOM_CANDIDATES_IN_A_HURRY if self.is_hurried else _RANDOM_CANDIDATES
         if listed is None:
-            return random.integers(sizes, size=(_RANDOM_CANDIDATES, len(sizes)))
-        return listed[random.permutation(len(listed))[:_RANDOM_CANDIDATES]]
+            return random.integers(sizes, size=(count, len(sizes)))
+        return listed[random.permutation(len(listed))[:count]]
 
     def _around(self, centres: Positions, random: np.random.Generator) -> Positions:
         """The points that differ from one of these in one parameter, by however much."""

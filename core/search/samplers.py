@@ -50,6 +50,8 @@ class DistinctSampler(BaseSampler):
         self.around: Sequence[Params] = ()
         """Points whose neighbours come before anything else."""
         self.tried = 0
+        self.is_hurried = False
+        """Devices are waiting, so a quick choice is worth more than the best one."""
         self._is_open = is_open
 
     def infer_relative_search_space(

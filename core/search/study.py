@@ -47,11 +47,11 @@ class TargetSearch:
     def is_exhausted(self) -> bool:
         return not self._studies
 
-    def propose(self) -> Trial | None:
+    def propose(self, *, is_hurried: bool = False) -> Trial | None:
         """The next candidate, from the provider that has had the fewest. The caller stores it."""
         while self._studies:
             study = min(self._studies, key=lambda study: len(study.trials()))
-            if trial := study.ask():
+            if trial := study.ask(is_hurried):
                 return trial
             self._studies.remove(study)
         return None
@@ -89,10 +89,10 @@ class _Study:
             if trial.id not in self._told and trial.params in self._space:
                 self._tell(trial)
 
-    def ask(self) -> Trial | None:
+    def ask(self, is_hurried: bool) -> Trial | None:
         self.learn()
         trials = self.trials()
-        self._sampler.tried = len(trials)
+        self._sampler.tried, self._sampler.is_hurried = len(trials), is_hurried
         # Seeded by position, so that neither a restart nor the other targets change the sequence.
         seed = self._session.settings.seed
         self._sampler.generator.seed(f"{seed} {self._target.key} {self.provider} {len(trials)}")

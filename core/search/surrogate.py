@@ -23,6 +23,7 @@ _GROWTH_BEFORE_A_REFIT = 0.02
 _CAP_QUANTILE = 0.75
 # A fit in the background still takes turns with the engine's own thread.
 _REST_PER_FIT_SECOND = 3.0
+_REST_PER_FIT_SECOND_IN_A_HURRY = 20.0
 
 
 @dataclass
@@ -58,7 +59,7 @@ class Surrogate:
         """Those that a candidate has already had compiled."""
         self._seed, self._in_background = seed, in_background
         self._trees: Sequence[Any] = ()
-        self.fitting_s = self._rested_at = 0.0
+        self.fitting_s = self._last_fit_s = self._fitted_at = 0.0
         self._fitted_count = 0
         self._fitting: threading.Thread | None = None
 
@@ -70,7 +71,7 @@ class Surrogate:
         """After results were taken back or changed, rather than added."""
         self._fitted_count = 0
 
-    def refresh(self) -> None:
+    def refresh(self, *, is_hurried: bool = False) -> None:
         """In the background, the last fit goes on serving until the next is ready."""
         count = sum(len(results.costs) for results in self.targets.values())
         is_due = count >= FEWEST_RESULTS and count > self._fitted_count * (
@@ -78,7 +79,9 @@ class Surrogate:
         )
         if not is_due or (self._fitting and self._fitting.is_alive()):
             return
-        if self._in_background and self.is_fitted and time.monotonic() < self._rested_at:
+        rest = _REST_PER_FIT_SECOND_IN_A_HURRY if is_hurried else _REST_PER_FIT_SECOND
+        is_resting = time.monotonic() < self._fitted_at + rest * self._last_fit_s
+        if self._in_background and self.is_fitted and is_resting:
             return
         self._fitted_count = count
         known = [(r.encoder, list(r.costs.values())) for r in self.targets.values() if r.costs]
@@ -124,9 +127,9 @@ class Surrogate:
                 _TREES, max_features=0.7, random_state=(self._seed + count) % 2**32
             )
             self._trees = [each.tree_ for each in forest.fit(features, wanted).estimators_]
-        took_s = time.monotonic() - started_at
-        self.fitting_s += took_s
-        self._rested_at = time.monotonic() + _REST_PER_FIT_SECOND * took_s
+        self._fitted_at = time.monotonic()
+        self._last_fit_s = self._fitted_at - started_at
+        self.fitting_s += self._last_fit_s
 
 
 def _prior(estimate: Estimate | None, count: int) -> Floats:
