@@ -30,7 +30,10 @@ def console(**values: Any) -> None:
     `demo`, or a server's run file. Tuning goes on if the terminal is lost, and the same command
     attaches again.
     """
-    request = options.to_request(values)
+    show(options.to_request(values), values["theme"])
+
+
+def show(request: TuneRequest, theme: str = "dark") -> NoReturn:
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         # A bad input is the more useful thing to report.
         if not request.server_work() and not request.named_session:
@@ -38,7 +41,7 @@ def console(**values: Any) -> None:
         raise InputError("the console needs a terminal; `rocmtune tune` runs without one")
     session, notes = _open(request)
     earlier_refusal = session.run.refusal if session and session.engine_pid is None else None
-    app = Console(session, notes, defaults=request, theme=values["theme"])
+    app = Console(session, notes, defaults=request, theme=theme)
     folder = app.run()
     for note in notes:
         say(f"warning: {note}")

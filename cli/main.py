@@ -11,6 +11,8 @@ from rocmtune.cli import (
     config_commands,
     doctor_command,
     options,
+    perfdb_commands,
+    plan_commands,
     replay_command,
     roofline_commands,
     running,
@@ -71,7 +73,7 @@ def tune(**values: Any) -> None:
         return
     if all(target.state == "failed" for target in session.targets.values()):
         raise RocmtuneError("every target failed")
-    if not session.trials:
+    if not session.trials or session.settings.collect:
         return
     is_for_a_stack = "stack" in exporting.formats_of(session)
     how = "--format stack -o tuned" if is_for_a_stack else "-o best.csv"
@@ -117,7 +119,7 @@ def show_status(folder: Path, as_json: bool, is_watching: bool) -> None:
     type=click.Choice(exporting.FORMAT_NAMES),
     default="best",
     show_default=True,
-    help="A row per target, trial or raw sample; the Pareto front; a server's points or script; "
+    help="A row per target, trial or sample; the Pareto front; a server's points, script or plan; "
     "or the files that your stack loads, all (stack) or of one kind.",
 )
 @click.option(
@@ -206,6 +208,8 @@ _add_control("unpin", "Take a pin off a trial or a target.")
 for _command in (
     *roofline_commands.COMMANDS,
     *server_commands.COMMANDS,
+    *plan_commands.COMMANDS,
+    *perfdb_commands.COMMANDS,
     config_commands.configs,
     doctor_command.doctor,
     replay_command.replay,

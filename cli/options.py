@@ -1,7 +1,7 @@
 """The options that `rocmtune tune` and `rocmtune-tui` share."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -9,7 +9,10 @@ import click
 
 from rocmtune.core.engine.launch import TuneRequest
 from rocmtune.core.errors import InputError
+from rocmtune.core.estimate import system
+from rocmtune.core.estimate.kernel_model import Mode
 from rocmtune.core.formats.display import parse_counts, parse_duration_s
+from rocmtune.core.formats.gemm_shape import dtype_named
 from rocmtune.core.formats.inputs import InputOptions
 from rocmtune.core.hardware.parts import PARTS
 from rocmtune.core.profiles.analysis import TraceOptions
@@ -17,7 +20,14 @@ from rocmtune.core.serving import flags
 from rocmtune.core.serving.adapters import ADAPTERS
 from rocmtune.core.serving.run_file import Tables
 from rocmtune.core.session.server_run import OBJECTIVES
-from rocmtune.core.session.settings import DEFAULT_TRIALS, PRESETS, Sampler, Stack
+from rocmtune.core.session.settings import (
+    DEFAULT_TRIALS,
+    PRESETS,
+    Evaluation,
+    Sampler,
+    Stack,
+    Weights,
+)
 from rocmtune.sample_sessions import input_path
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -64,6 +74,13 @@ def _positive(text: str) -> float:
     return float(text)
 
 
+def _weights(text: str) -> str:
+    if (dtype := dtype_named(text)) not in get_args(Weights):
+        raise InputError(f"{text!r} is not one of {', '.join(get_args(Weights))}")
+    return str(dtype)
+
+
+COUNTS = _Parsed("N,N,...", parse_counts)
 POSITIVE = _Parsed("number", _positive)
 PART = click.Choice(list(PARTS), case_sensitive=False)
 
@@ -181,21 +198,66 @@ def budget_options(function: F) -> F:
     )(function)
 
 
-def tune_options(function: F) -> F:
+def place_options(function: F) -> F:
     return _stacked(
-        click.argument("inputs", nargs=-1, metavar="[INPUT... | SESSION]", type=click.Path()),
         click.option(
             "--session",
             type=click.Path(path_type=Path),
             metavar="DIR",
             help="The session's folder [one named after the inputs, in your data folder].",
         ),
-        click.option("--device", metavar="auto|cpu|0,1", help="Where to tune [auto]."),
+        click.option("--device", metavar="auto|cpu|0,1", help="Where to run [auto]."),
         click.option(
             "--ray",
             metavar="auto|HOST:PORT|none",
-            help="Tune kernels on a Ray cluster's free GPUs.",
+            help="Time kernels on a Ray cluster's free GPUs.",
         ),
+    )(function)
+
+
+set_option = click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    type=_Parsed("NAME=VALUE", _setting),
+    help="Override one of `rocmtune settings`. May be repeated.",
+)
+system_option = click.option(
+    "--system", type=click.Choice(system.NAMES, case_sensitive=False), help="The GPU to model."
+)
+weights_option = click.option(
+    "--weights",
+    type=_Parsed("bf16|fp8|mxfp4|...", _weights),
+    help="The type of the model's weights [its config's].",
+)
+mode_option = click.option(
+    "--mode",
+    type=click.Choice(get_args(Mode), case_sensitive=False),
+    default="hybrid",
+    help="Where kernels' times come from [hybrid].",
+)
+database_option = click.option(
+    "--database",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="A performance database [the one in your data folder].",
+)
+
+
+def models_option(*, required: bool) -> Callable[[F], F]:
+    return click.option(
+        "--models",
+        type=click.Path(path_type=Path),
+        required=required,
+        metavar="DIR",
+        help="Holds the folder that each row's model_config names.",
+    )
+
+
+def tune_options(function: F) -> F:
+    return _stacked(
+        click.argument("inputs", nargs=-1, metavar="[INPUT... | SESSION]", type=click.Path()),
+        place_options,
         click.option(
             "--preset",
             type=click.Choice(list(PRESETS)),
@@ -219,12 +281,13 @@ def tune_options(function: F) -> F:
         ),
         server_options,
         click.option(
-            "--set",
-            "settings",
-            multiple=True,
-            type=_Parsed("NAME=VALUE", _setting),
-            help="Override one of `rocmtune settings`. May be repeated.",
+            "--evaluation",
+            type=click.Choice(get_args(Evaluation)),
+            help="Launch a server's trials, let the estimator lead, or only estimate [real].",
         ),
+        system_option,
+        weights_option,
+        set_option,
     )(function)
 
 
@@ -246,22 +309,20 @@ def to_server_tables(values: dict[str, Any]) -> Tables:
     return flags.as_tables({name: values[name] for name in flags.NAMES})
 
 
-def to_request(values: dict[str, Any]) -> TuneRequest:
-    named = (
-        "device",
-        "trials",
-        "time_s",
-        "seed",
-        "sampler",
-        "strategy",
-        "cache",
-        "stack",
-        "retune",
-    )
-    overrides: dict[str, object] = {**PRESETS.get(values["preset"], {}), **dict(values["settings"])}
-    overrides |= {n: values[n] for n in named if values[n] is not None}
+def to_overrides(values: dict[str, Any], names: Sequence[str]) -> dict[str, object]:
+    overrides: dict[str, object] = {n: values[n] for n in names if values[n] is not None}
     if values["ray"] is not None:
         overrides["ray"] = None if values["ray"].lower() == "none" else values["ray"]
+    return overrides
+
+
+def to_request(values: dict[str, Any]) -> TuneRequest:
+    named = (
+        *("device", "trials", "time_s", "seed", "sampler", "strategy", "cache", "stack", "retune"),
+        *("evaluation", "system", "weights"),
+    )
+    overrides: dict[str, object] = {**PRESETS.get(values["preset"], {}), **dict(values["settings"])}
+    overrides |= to_overrides(values, named)
     return TuneRequest(
         to_inputs(values),
         values["session"],

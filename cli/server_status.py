@@ -3,7 +3,7 @@
 import dataclasses
 import shlex
 
-from rocmtune.cli import tables
+from rocmtune.cli import forecast_report, tables
 from rocmtune.cli.running import say
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.formats.display import duration_text, first_line, shortened
@@ -34,6 +34,8 @@ def as_json(session: Session, target: Target) -> dict[str, object]:
 
 
 def as_text(session: Session, target: Target) -> str:
+    if session.forecast and session.settings.evaluation == "model":
+        return forecast_report.as_text(session.forecast)
     run, standing = points.server_of(target), ranking.standing(session, target)
     shown = [*reversed(points.axes_of(run)), *reports.latency_metrics(run)]
 
@@ -76,6 +78,8 @@ def say_what_next(session: Session, target: Target) -> None:
     if target.failure:
         log = logs.path_of(session.folder, next(reversed(session.launches.values())))
         raise RocmtuneError(f"{first_line(target.failure)}; see {log}")
-    if ranking.standing(session, target).replacement:
-        folder = shlex.quote(str(session.folder))
+    folder = shlex.quote(str(session.folder))
+    if session.settings.evaluation == "model":
+        say(f"to measure the leaders: rocmtune tune {folder} --evaluation hybrid")
+    elif ranking.standing(session, target).replacement:
         say(f"export its launch script: rocmtune export {folder} --format script -o serve.sh")

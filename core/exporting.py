@@ -8,37 +8,46 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.formats import exports
 from rocmtune.core.formats.deployments import formats as deployments
 from rocmtune.core.formats.files import back_up, make_folder, write_atomically
+from rocmtune.core.planning import exports as plan_exports
 from rocmtune.core.serving import script, tables
+from rocmtune.core.session.forecast import Forecast
 from rocmtune.core.session.state import Session
 
-SCRIPT = "script"
+SCRIPT, PLAN, PLAN_SCRIPT = "script", "plan", "plan-script"
 _TRIAL_MISPLACED = "--trial chooses the trial of --format script"
 STACK_FORMATS = deployments.NAMES
 LOADABLE_FORMATS = deployments.LOADABLE
-FORMAT_NAMES = (*dict.fromkeys([*exports.FORMATS, *tables.FORMATS]), SCRIPT, *STACK_FORMATS)
+FORMAT_NAMES = (
+    *dict.fromkeys([*exports.FORMATS, *tables.FORMATS]),
+    SCRIPT,
+    PLAN,
+    PLAN_SCRIPT,
+    *STACK_FORMATS,
+)
 
 
 def formats_of(session: Session) -> list[str]:
     if session.server_target:
-        return [SCRIPT, *tables.FORMATS]
+        return [SCRIPT, *tables.FORMATS, *([PLAN, PLAN_SCRIPT] if session.forecast else [])]
     return [*deployments.names_for(session), *exports.FORMATS]
 
 
 def usual_file_name(format_name: str) -> str:
     if format_name in STACK_FORMATS:
         return "tuned"
-    return "serve.sh" if format_name == SCRIPT else f"{format_name}.csv"
+    return "serve.sh" if format_name in (SCRIPT, PLAN_SCRIPT) else f"{format_name}.csv"
 
 
 def text_of(session: Session, format_name: str, trial_id: int | None = None) -> str:
     if format_name in STACK_FORMATS:
         raise InputError(f"--format {format_name} needs -o, with a file or a folder")
     if format_name not in formats_of(session):
-        raise InputError(
-            f"a kernel session has no {format_name}; it has {', '.join(formats_of(session))}"
-        )
-    if trial_id is not None and format_name != SCRIPT:
+        kind = "a session without --evaluation" if session.server_target else "a kernel session"
+        raise InputError(f"{kind} has no {format_name}; it has {', '.join(formats_of(session))}")
+    if trial_id is not None and format_name not in (SCRIPT, PLAN_SCRIPT):
         raise InputError(_TRIAL_MISPLACED)
+    if session.forecast and format_name in (PLAN, PLAN_SCRIPT):
+        return _text_of_forecast(session.forecast, format_name, trial_id)
     target = session.server_target
     if target is None:
         return exports.FORMATS[format_name](session)
@@ -66,11 +75,26 @@ def write(session: Session, format_name: str, path: Path, trial_id: int | None =
             raise InputError(_TRIAL_MISPLACED)
         return _deploy(session, format_name, path)
     exports.refuse_to_overwrite(session, path)
-    write_atomically(path, text_of(session, format_name, trial_id))
-    if format_name == SCRIPT and path.is_file():
+    _write_text(path, text_of(session, format_name, trial_id), format_name)
+    return Written([path], warnings_of(session, format_name, trial_id))
+
+
+def write_forecast(forecast: Forecast, format_name: str, path: Path, option: int | None) -> Written:
+    _write_text(path, _text_of_forecast(forecast, format_name, option), format_name)
+    return Written([path], [])
+
+
+def _text_of_forecast(forecast: Forecast, format_name: str, option: int | None) -> str:
+    if format_name == PLAN:
+        return plan_exports.as_table(forecast)
+    return plan_exports.script_of(forecast, option)
+
+
+def _write_text(path: Path, text: str, format_name: str) -> None:
+    write_atomically(path, text)
+    if format_name in (SCRIPT, PLAN_SCRIPT) and path.is_file():
         mode = path.stat().st_mode
         path.chmod(mode | stat.S_IXUSR | (mode & 0o044) >> 2)
-    return Written([path], warnings_of(session, format_name, trial_id))
 
 
 def _deploy(session: Session, format_name: str, output: Path) -> Written:

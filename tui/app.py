@@ -11,9 +11,12 @@ from textual.app import App
 from rocmtune import themes
 from rocmtune.core.engine.launch import TuneRequest
 from rocmtune.core.formats.display import printable
+from rocmtune.core.planning.plan import PlanRequest
+from rocmtune.core.session.forecast import Forecast
 from rocmtune.core.session.state import Session
 from rocmtune.tui.home_screen import HomeScreen
-from rocmtune.tui.live_screen import LiveScreen
+from rocmtune.tui.panel_screen import PanelScreen
+from rocmtune.tui.plan_screen import PlanScreen
 from rocmtune.tui.server_screen import ServerScreen
 from rocmtune.tui.session_screen import SessionScreen
 
@@ -33,10 +36,12 @@ class Console(App[Path]):
         *,
         defaults: TuneRequest | None = None,
         theme: str = "dark",
+        plan: tuple[Forecast, PlanRequest] | None = None,
     ) -> None:
         super().__init__()
         self._first_session = session
         self._first_notes = notes
+        self._plan = plan
         self._defaults = defaults or TuneRequest()
         self.register_theme(themes.THEMES[theme])
         self.theme = themes.THEMES[theme].name
@@ -45,7 +50,9 @@ class Console(App[Path]):
     def on_mount(self) -> None:
         if not self.is_headless:
             self.set_interval(_HANG_UP_CHECK_S, _exit_if_hung_up)
-        if self._first_session:
+        if self._plan:
+            self.push_screen(PlanScreen(*self._plan))
+        elif self._first_session:
             self._show(self._first_session, self._first_notes)
         else:
             self.push_screen(HomeScreen(self._defaults))
@@ -55,13 +62,16 @@ class Console(App[Path]):
 
     def _show(self, session: Session, notes: Sequence[str]) -> None:
         server = session.server_target
-        self.push_screen(ServerScreen(session, server) if server else SessionScreen(session))
+        if session.forecast and session.settings.evaluation == "model":
+            self.push_screen(PlanScreen(session.forecast))
+        else:
+            self.push_screen(ServerScreen(session, server) if server else SessionScreen(session))
         for note in notes[:_NOTES_SHOWN]:
             self.notify(printable(note), severity="warning", markup=False, timeout=10)
 
     async def action_quit(self) -> None:
         """Ctrl+Q asks the same question as q."""
-        if isinstance(self.screen, LiveScreen):
+        if isinstance(self.screen, PanelScreen):
             self.screen.action_leave()
         else:
             self.exit()

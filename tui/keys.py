@@ -39,6 +39,16 @@ SERVER: list[BindingType] = [
     _key("6", "focus_panel(6)", "log", "Show the server's own log"),
 ]
 
+_OF_A_PLAN = {"help", "zoom", "switch_axis(0)", "switch_axis(1)"}
+PLAN: list[BindingType] = [
+    *(each for each in _SHARED if isinstance(each, Binding) and each.id in _OF_A_PLAN),
+    _key("e", "export", "export", "Export CSV, a launch script or a run file", show=True),
+    _key("enter", "open", "details", "Show the estimate and its launch command", show=True),
+    _key("escape", "back", "back", "Leave the zoom"),
+    _key("q", "leave", "leave", "Leave", show=True),
+    *(Binding(str(number), f"focus_panel({number})", show=False) for number in range(1, 4)),
+]
+
 TABLE: list[BindingType] = [
     Binding("up,k", "move(-1)", show=False),
     Binding("down,j", "move(1)", show=False),

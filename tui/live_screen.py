@@ -1,30 +1,22 @@
-"""What every session's screen does: follow the store, zoom panels, and send the operator's keys."""
+"""What every session's screen does: follow the store, and send the operator's keys."""
 
 import asyncio
 from collections.abc import Callable
-from typing import ClassVar, Literal, cast
-
-from textual.binding import BindingType
-from textual.screen import Screen
-from textual.widget import Widget
+from typing import Literal, cast
 
 from rocmtune.core.engine import client
 from rocmtune.core.engine.commands import Control, Undo
 from rocmtune.core.errors import RocmtuneError
-from rocmtune.core.exporting import Written
 from rocmtune.core.formats.display import printable
 from rocmtune.core.session import store
 from rocmtune.core.session.ranking import Standings
 from rocmtune.core.session.records import Target, Trial, Verb
 from rocmtune.core.session.state import Session
-from rocmtune.tui import forms, keys
-from rocmtune.tui.dialogs import LeaveDialog, TextDialog, help_dialog
-from rocmtune.tui.panels.pareto import ParetoPanel
-from rocmtune.tui.table import Table
+from rocmtune.tui import forms
+from rocmtune.tui.dialogs import LeaveDialog, TextDialog
+from rocmtune.tui.panel_screen import PanelScreen
 
 _REFRESH_S = 0.5
-_CHARACTERS_READ_PER_S = 12
-_LAYOUTS_BY_WIDTH = [(0, "-narrow"), (160, "-wide")]
 _TOGGLES: dict[str, tuple[str, Verb]] = {
     "pause": ("paused", "resume"),
     "prune": ("pruned", "unprune"),
@@ -32,34 +24,16 @@ _TOGGLES: dict[str, tuple[str, Verb]] = {
 }
 
 
-class LiveScreen(Screen[None]):
-    ALLOW_IN_MAXIMIZED_VIEW = "#headline, Footer"
-    ESCAPE_TO_MINIMIZE = False
-    HORIZONTAL_BREAKPOINTS = _LAYOUTS_BY_WIDTH
-    KEYS: ClassVar[list[BindingType]]
-    LEGEND: ClassVar[str]
-    PANELS: ClassVar[tuple[str, ...]]
-    ZOOMED_WHEN_NARROW: ClassVar[tuple[str, ...]]
-    """Those that a narrow screen has no room for beside the rest."""
-
+class LiveScreen(PanelScreen):
     def __init__(self, session: Session) -> None:
         super().__init__()
         self.session = session
         self._standings = Standings(session)
-        self._is_following = True
         # What an earlier command was refused for is not news.
         self._last_problem = session.run.refusal if session.engine_pid is None else None
 
     def on_mount(self) -> None:
-        self._draw()
         self.set_interval(_REFRESH_S, self._poll)
-
-    def on_resize(self) -> None:
-        self.call_after_refresh(self._draw)
-
-    def on_table_moved(self, event: Table.Moved) -> None:
-        self._is_following = False
-        self._draw()
 
     @property
     def target(self) -> Target | None:
@@ -90,9 +64,6 @@ class LiveScreen(Screen[None]):
             self.app.push_screen(TextDialog("Not tuning (esc closes)", problem))
         self._last_problem = problem
 
-    def _draw(self) -> None:
-        raise NotImplementedError
-
     async def _carry_out(self, work: Callable[[], str]) -> bool:
         """Awaited by the key's action, so that the next key sees this one's result."""
         try:
@@ -103,10 +74,8 @@ class LiveScreen(Screen[None]):
         return True
 
     def _say(self, message: str | None) -> None:
+        super()._say(message)
         if message:
-            self.app.clear_notifications()
-            reading_s = max(3, len(message) / _CHARACTERS_READ_PER_S)
-            self.notify(printable(message), markup=False, timeout=reading_s)
             self._poll()
 
     async def action_pause_session(self) -> None:
@@ -144,52 +113,6 @@ class LiveScreen(Screen[None]):
 
     def action_export(self) -> None:
         self.app.push_screen(forms.export_form(self.session, self.trial), self._exported)
-
-    def _exported(self, written: Written | None) -> None:
-        if written and written.activation:
-            warnings = [f"warning: {warning}" for warning in written.warnings]
-            lines = [f"{written.text}; to load it:", "", *written.activation, "", *warnings]
-            self.app.push_screen(TextDialog("Exported (esc closes)", "\n".join(lines).strip()))
-        elif written:
-            self._say("; ".join([written.text, *written.warnings]))
-
-    def action_help(self) -> None:
-        self.app.push_screen(help_dialog(keys.help_rows(self.KEYS), self.LEGEND))
-
-    def action_focus_panel(self, number: int) -> None:
-        panel = self.query_one(f"#{self.PANELS[number - 1]}")
-        if self.maximized or (panel.id in self.ZOOMED_WHEN_NARROW and self.has_class("-narrow")):
-            self.maximize(panel, container=False)
-        self.call_after_refresh(panel.focus)
-        self.set_focus(panel)
-        self.call_after_refresh(self._draw)
-
-    def action_zoom(self) -> None:
-        if self.maximized:
-            self.action_back()
-        elif self.focused:
-            self.maximize(self.focused, container=False)
-            self.call_after_refresh(self._draw)
-
-    def zoom_to(self, panel: Widget) -> None:
-        self.maximize(panel, container=False)
-        self.action_focus_panel(self.PANELS.index(panel.id or "") + 1)
-
-    def action_switch_axis(self, index: int) -> None:
-        pareto = self.query_one(ParetoPanel)
-        if pareto.display:
-            pareto.switch_axis(index)
-            self._draw()
-
-    def action_back(self) -> None:
-        if self.maximized:
-            zoomed = self.maximized
-            self.minimize()
-            if zoomed.id in ("details", *self.ZOOMED_WHEN_NARROW):
-                self.set_focus(self.query_one(str(self.AUTO_FOCUS)))
-        else:
-            self._is_following = True
-        self.call_after_refresh(self._draw)
 
     def action_leave(self) -> None:
         if self.session.engine_pid is None:

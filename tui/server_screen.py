@@ -4,6 +4,7 @@ from textual.app import ComposeResult
 from textual.containers import Container
 from textual.widgets import Footer
 
+from rocmtune.core.planning.scatter import with_forecast
 from rocmtune.core.serving.comparison import point_at
 from rocmtune.core.serving.scatter import scatter_of
 from rocmtune.core.session.records import Target, Trial
@@ -83,6 +84,7 @@ class ServerScreen(LiveScreen):
         trial = self.trial
         point = point_at(session, trial, self._load) if trial else None
         scatter = scatter_of(session, standing, self._pareto.wanted_axes)
+        scatter = with_forecast(scatter, session.forecast)
         self._pareto.show(scatter, self._trials.selected, point.load if point else None)
         reference = session.trials.get(self._reference_id or 0, standing.baseline)
         self.query_one(ComparisonPanel).show(session, trial, reference, self._load)

@@ -22,6 +22,7 @@ def unloadable_work(session: Session, stack: str) -> list[str]:
         f"{stack} does not load {family} winners, so theirs is a gain only for the Python API"
         for family in sorted(families)
         if stack in SERVING_STACKS and not is_the_stacks(family, stack)
+        if not session.settings.collect
     ]
 
 
@@ -41,7 +42,8 @@ class Discoveries:
 
     def close_if_nothing_to_tune(self, target: Target) -> None:
         found = self._session.discoveries.get(target.id)
-        if found and (found.is_tuned or not found.consumer) and not self.is_due(target):
+        is_tuned = found and found.is_tuned and not self._session.settings.collect
+        if found and (is_tuned or not found.consumer) and not self.is_due(target):
             target.search_ended_by = "stack"
             self._writer.save(target)
 

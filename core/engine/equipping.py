@@ -83,6 +83,7 @@ class Equipper:
         stack = stacks.detect() if self._stack == "auto" else self._stack
         gpus = host.gpu_count() if self._settings.device != "cpu" else 0
         has_work = any(target.state != "done" for target in self._session.targets.values())
+        has_work &= not self._settings.collect
         if not (gpus and has_work and stack == BUILT_IN_STACK and stacks.is_installed("triton")):
             return None
         pool = CompilePool(self._settings, {HERE: gpus})
@@ -109,6 +110,7 @@ class Equipper:
         settings = self._settings
         # A CPU's trials are slow enough to hide it, and its cores are better left to the worker.
         is_modelled = settings.sampler == "model" and not self._session.server_target
+        is_modelled &= not settings.collect
         if is_modelled and settings.device != "cpu":
             importlib.import_module("rocmtune.core.search.surrogate").load_the_library()
 

@@ -1,17 +1,20 @@
 """From a user's inputs and options to a running session."""
 
 import contextlib
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rocmtune.core import __version__
-from rocmtune.core.engine import client
+from rocmtune.core.engine import client, collecting
 from rocmtune.core.engine.commands import Extend, Import
 from rocmtune.core.engine.servers import starting
 from rocmtune.core.engine.servers.starting import ServerWork
 from rocmtune.core.errors import InputError
+from rocmtune.core.estimate.collection import Collection
 from rocmtune.core.formats.inputs import InputOptions, is_tunableop_file
+from rocmtune.core.formats.kernel_names import COLLECTIVES
 from rocmtune.core.hardware import stacks
 from rocmtune.core.kernels import registry
 from rocmtune.core.kernels.stacks.discovery import is_the_stacks
@@ -25,6 +28,7 @@ from rocmtune.core.session.records import Record, Run, Target
 from rocmtune.core.session.settings import BUILT_IN_STACK, TIMING_CONDITIONS, Settings
 
 _LOCK_WAIT_S = 10
+_POLL_S = 0.1
 
 
 @dataclass(frozen=True)
@@ -37,16 +41,18 @@ class TuneRequest:
     trace_options: TraceOptions = field(default_factory=TraceOptions)
     server_tables: Tables = field(default_factory=dict)
     """What flags put in place of a run file's values."""
+    collection: Collection | None = None
+    """The inputs are models, whose kernels are only to be timed."""
 
     def server_work(self) -> ServerWork | None:
-        if self.named_session:
+        if self.named_session or self.collection:
             return None
         return starting.read_server_work(self.inputs, self.server_tables, self.overrides)
 
     @property
     def named_session(self) -> Path | None:
         """The session, where one is named in place of any inputs."""
-        if self.server_tables:
+        if self.server_tables or self.collection:
             return None
         if len(self.inputs) == 1 and database.is_session(Path(self.inputs[0])):
             return Path(self.inputs[0])
@@ -81,9 +87,13 @@ def launch(request: TuneRequest) -> Launched:
     is_open = stack == BUILT_IN_STACK and settings.stack == "auto" and settings.device != "cpu"
     if is_open and is_new and any(map(is_tunableop_file, request.inputs)):
         stack = overrides["stack"] = "torch"
-    found = read_work(
-        request.inputs, options_for(request.input_options, settings), request.trace_options
-    )
+    if request.collection:
+        overrides |= {"collect": True, "saturation": None}
+        settings = settings.overridden(overrides)
+        found = collecting.work_of(request.inputs, request.collection, stack)
+    else:
+        options = options_for(request.input_options, settings)
+        found = read_work(request.inputs, options, request.trace_options)
     if found.profile is None:
         _require_a_tunable_target(found.targets, stack)
     folder = request.session or places.default_session_folder(
@@ -94,6 +104,7 @@ def launch(request: TuneRequest) -> Launched:
             settings.device == "cpu",
             [getattr(settings, name) for name in TIMING_CONDITIONS],
             *([] if stack == BUILT_IN_STACK else [stack]),
+            *(["collect"] if settings.collect else []),
         ],
     )
     names = [store.storable(Path(name).name or name) for name in request.inputs]
@@ -144,15 +155,20 @@ def _new_run(inputs: list[str], settings: Settings) -> Run:
 
 
 def _start(folder: Path, request: Extend, notes: list[str]) -> Launched:
-    events = store.load(folder).events
+    session = store.load(folder)
+    events = session.events
     client.start(folder, request)
+    if request.overrides.get("evaluation", session.settings.evaluation) == "model":
+        # It takes a moment, and there is nothing to watch until it is done.
+        while store.peek(folder).engine_pid is not None:
+            time.sleep(_POLL_S)
     return Launched(folder, notes, events[-1].id + 1 if events else 0)
 
 
 def _require_a_tunable_target(targets: Sequence[Target], stack: str) -> None:
     refusals = []
     for target in targets:
-        if is_the_stacks(target.family, stack):
+        if is_the_stacks(target.family, stack) or target.family in COLLECTIVES:
             return
         try:
             registry.workload(target.family, target.spec)

@@ -13,11 +13,14 @@ from rocmtune.core.engine.commands import Command, Extend, Reply, Stop
 from rocmtune.core.engine.equipping import Equipper, StoppedError
 from rocmtune.core.engine.executor import Executor
 from rocmtune.core.engine.notifying import Notifier
+from rocmtune.core.engine.servers import modelling
 from rocmtune.core.engine.watching import Watcher
 from rocmtune.core.errors import InputError, RocmtuneError
+from rocmtune.core.estimate import database
 from rocmtune.core.hardware import host
 from rocmtune.core.measure.child import JobProcess, describe_exception
 from rocmtune.core.measure.node import HERE
+from rocmtune.core.planning import feeding
 from rocmtune.core.serving.reports import outcome_text
 from rocmtune.core.session import places, ranking
 from rocmtune.core.session.records import Environment
@@ -54,6 +57,7 @@ class Engine:
         resuming.check_cluster(writer.session, self._settings)
         if not self._settings.ray:
             resuming.check_stack_setup(writer.session)
+        resuming.check_purpose(writer.session, self._settings)
         self._notifier = Notifier(writer)
         # Held back until the hardware is known to match, so that a refusal changes nothing.
         self._early_requests: list[Extend] | None = [request]
@@ -86,6 +90,10 @@ class Engine:
 
     def _tune(self, cleanup: contextlib.ExitStack) -> None:
         target = self._session.server_target
+        if target and self._settings.evaluation == "model":
+            self._accept_requests()
+            modelling.forecast_alone(self._writer, target)
+            return
         equipper = Equipper(
             self._session, self._settings, cleanup, self._wait, lambda: self._is_stopping
         )
@@ -135,16 +143,33 @@ class Engine:
             self._wait(watcher.children, _TICK_S)
         if text := scheduler.account_text(start_up_s):
             self._writer.log(text)
+        self._feed_the_database()
         self._record_ending()
+
+    def _accept_requests(self) -> None:
+        for request in self._early_requests or ():
+            resuming.extend(self._writer, request)
+        self._early_requests = None
+
+    def _feed_the_database(self) -> None:
+        """The session keeps its own results, so a failure here loses nothing."""
+        path = database.usual_path()
+        try:
+            if rows := feeding.rows_of_session(self._session):
+                database.add(path, rows)
+                if self._session.settings.collect:
+                    self._writer.log(f"{len(rows)} timing(s) are in {path}")
+        except (RocmtuneError, OSError) as error:
+            self._writer.log(
+                f"{error}; `rocmtune perfdb import` adds this session later", "warning"
+            )
 
     def _accept_environment(self, environment: Environment, warnings: list[str]) -> None:
         resuming.check_environment(self._session, environment)
 
         with self._writer.transaction():
             self._session.run.environment = environment
-            for request in self._early_requests or ():
-                resuming.extend(self._writer, request)
-            self._early_requests = None
+            self._accept_requests()
             resuming.requeue_interrupted_work(self._writer)
             warnings += discovering.unloadable_work(self._session, environment.stack)
             toolchain = ", ".join(f"{k} {v}" for k, v in environment.toolchain.items())
@@ -193,7 +218,10 @@ class Engine:
                 "the session is running for another --stack; give --session a new folder"
             )
         overrides = {name: value for name, value in request.overrides.items() if name != "device"}
-        resuming.settings_with(self._session, overrides)
+        settings = resuming.settings_with(self._session, overrides)
+        resuming.check_purpose(self._session, settings)
+        if (settings.evaluation == "model") != (self._settings.evaluation == "model"):
+            raise InputError("the session is running; stop it before changing --evaluation")
         resuming.check_targets(self._session, request, is_running=True)
         if self._early_requests is None:
             resuming.extend(self._writer, replace(request, overrides=overrides))
@@ -231,7 +259,8 @@ class Engine:
                     "only a larger --time goes further",
                     "warning" if skipped else "info",
                 )
-            if tuned := sum(found.is_tuned for found in self._session.discoveries.values()):
+            tuned = sum(found.is_tuned for found in self._session.discoveries.values())
+            if tuned and not self._session.settings.collect:
                 self._writer.log(
                     f"{tuned} target(s) are in the stack's tables already; --retune tunes them too"
                 )

@@ -14,6 +14,7 @@ from rocmtune.core.engine.planner import Plan, Step
 from rocmtune.core.engine.recorder import Recorder
 from rocmtune.core.engine.time_budget import TimeBudget
 from rocmtune.core.errors import InputError
+from rocmtune.core.formats.kernel_names import COLLECTIVES
 from rocmtune.core.session.records import Target
 from rocmtune.core.session.store import Writer
 
@@ -119,6 +120,9 @@ class OpenTargets:
     def _plan(self, target: Target, widest: int) -> Plan:
         if target.failure:
             return Plan("failed")
+        environment = self._session.run.environment
+        if target.family in COLLECTIVES and environment and environment.kind == "cpu":
+            target.device_count = 1  # Its ranks are processes there.
         if target.device_count > widest:
             raise InputError(
                 f"it needs {target.device_count} devices, and the session has {widest}"

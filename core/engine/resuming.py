@@ -46,6 +46,14 @@ def check_cluster(session: Session, settings: Settings) -> None:
         raise InputError("--ray needs Ray, here and on every node: pip install 'rocmtune-tui[ray]'")
 
 
+def check_purpose(session: Session, settings: Settings) -> None:
+    if settings.collect != session.settings.collect:
+        purpose = "collects timings" if session.settings.collect else "tunes"
+        raise InputError(f"{session.folder} {purpose}; give --session a new folder")
+    if settings.evaluation != "real" and not session.server_target:
+        raise InputError("--evaluation is for servers; kernels are always measured")
+
+
 def stack_for(session: Session, settings: Settings) -> str:
     """Installing another stack does not change the one that a session began with."""
     recorded = session.run.environment
@@ -95,7 +103,8 @@ def _adopt_server(writer: Writer, target: Target, described: Target) -> None:
                 "your shell exports other server variables now; the session keeps its own",
                 "warning",
             )
-        new = new.model_copy(update={"inherited_env": old.inherited_env, "traits": old.traits})
+        traits = old.traits.model_copy(update={"config": old.traits.config or new.traits.config})
+        new = new.model_copy(update={"inherited_env": old.inherited_env, "traits": traits})
     settled = {"searched": old.searched, "negatable": old.negatable}
     if new.model_copy(update=settled) != old:
         target.server, target.spec, target.name = new, described.spec, described.name
@@ -110,7 +119,11 @@ def extend(writer: Writer, request: Extend) -> None:
     known = {target.key for target in session.targets.values()}
     added = [t for t in request.targets if t.key not in known and not t.server]
     server = session.server_target
-    bounds = ["time_s", "patience", "strategy"] if server else ["time_s", "saturation", "retune"]
+    bounds = (
+        ["time_s", "patience", "strategy", "evaluation"]
+        if server
+        else ["time_s", "saturation", "retune"]
+    )
     with writer.transaction():
         if any(getattr(settings, name) != getattr(run.settings, name) for name in bounds):
             _reopen_searches(writer)

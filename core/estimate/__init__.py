@@ -1,1 +1,1 @@
-"""What a model could reach on a GPU, by arithmetic."""
+"""Predicts what kernels and servers will take, without running them."""

@@ -17,6 +17,7 @@ from rocmtune.core.formats.gemm_shape import (
 from rocmtune.core.formats.shape_list import BOOLEANS
 from rocmtune.core.session.records import Cost, Params, Target, Value
 
+COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 SIZES = {
     "gemm": ("M", "N", "K"),
     "batched_gemm": ("B", "M", "N", "K"),
@@ -24,6 +25,7 @@ SIZES = {
     "softmax": ("M", "N"),
     "moe": ("M", "N", "K", "E", "topk"),
     "attention": ("B", "H", "HKV", "M", "N", "K"),
+    **dict.fromkeys(COLLECTIVES, ("ranks", "bytes")),
 }
 _SCALES = {"row": "", "tensor": TENSOR_SCALES, "block": BLOCK_SCALES}
 _NAME = re.compile(r"(\w+):(\w+=.*)")
@@ -94,6 +96,11 @@ def target_of(family: str, spec: Params, source: str) -> Target:
     if family.endswith("gemm"):
         return GemmShape.of(spec).target(source)
     sizes = {name: int(spec[name]) for name in SIZES[family]}
+    if family in COLLECTIVES:
+        name = f"{family} {sizes['bytes']} B on {sizes['ranks']} {spec['dtype']}"
+        return Target(
+            family=family, spec=spec, name=name, source=source, device_count=sizes["ranks"]
+        )
     m, n, dtype = sizes["M"], sizes["N"], str(spec["dtype"])
     name, element_bytes = f"{family} {m}x{n}", ELEMENT_BYTES[dtype]
     if family == "moe":

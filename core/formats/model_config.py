@@ -17,7 +17,7 @@ _NEVER_QUANTISED = ("lm_head", "gate", "router", "shared_expert_gate", "weights_
 class ModelConfig:
     def __init__(self, label: str, text: str) -> None:
         self.label = label
-        self._text = text
+        self.text = text
         try:
             outer = json.loads(text)
         except json.JSONDecodeError as error:
@@ -67,10 +67,10 @@ class ModelConfig:
 
     def error(self, name: str, cause: str) -> InputError:
         # A nested text_config repeats the names of its siblings, so look there first.
-        start = max(self._text.find('"text_config"'), 0)
-        offset = self._text.find(f'"{name}"', start)
-        offset = offset if offset >= 0 else self._text.find(f'"{name}"')
-        line = f", line {self._text.count(chr(10), 0, offset) + 1}" if offset >= 0 else ""
+        start = max(self.text.find('"text_config"'), 0)
+        offset = self.text.find(f'"{name}"', start)
+        offset = offset if offset >= 0 else self.text.find(f'"{name}"')
+        line = f", line {self.text.count(chr(10), 0, offset) + 1}" if offset >= 0 else ""
         return InputError(f"{self.label}{line}: {cause}")
 
     def dtype_of(self, module: str) -> str:

@@ -10,6 +10,7 @@ _GIB = 1 << 30
 class Part:
     name: str
     name_pattern: str
+    arch: str
     compute_units: int
     memory_gib: int
     boost_mhz: int
@@ -17,6 +18,8 @@ class Part:
     tflops: dict[str, float]
     bandwidth_fraction: float | None = None
     """What a streaming read has been measured to reach."""
+    link_gb_s: float | None = None
+    """To the node's other GPUs, in one direction, over all links together."""
 
 
 def _cdna2(half: float) -> dict[str, float]:
@@ -31,23 +34,24 @@ def _cdna4(half: float) -> dict[str, float]:
     return _cdna2(half) | {"fp32": half / 16, "fp8": 2 * half, "int8": 2 * half, "fp4": 4 * half}
 
 
+_MI355X = "MI355X|MI355_OAM"
 _HOPPER = {"fp32": 67, "tf32": 494.5, "bf16": 989, "fp16": 989, "fp8": 1979, "int8": 1979}
 
 PARTS = {
     part.name.lower(): part
     for part in (
-        Part("MI210", "MI210", 104, 64, 1700, 1.6384, _cdna2(181.0)),
+        Part("MI210", "MI210", "gfx90a", 104, 64, 1700, 1.6384, _cdna2(181.0)),
         # One of the card's two dies.
-        Part("MI250X", "MI250X", 110, 64, 1700, 1.6384, _cdna2(191.5)),
-        Part("MI300A", "MI300A", 228, 128, 2100, 5.3, _cdna3(980.6)),
-        Part("MI300X", "MI300X", 304, 192, 2100, 5.3, _cdna3(1307.4)),
+        Part("MI250X", "MI250X", "gfx90a", 110, 64, 1700, 1.6384, _cdna2(191.5), None, 175),
+        Part("MI300A", "MI300A", "gfx942", 228, 128, 2100, 5.3, _cdna3(980.6)),
+        Part("MI300X", "MI300X", "gfx942", 304, 192, 2100, 5.3, _cdna3(1307.4), None, 448),
         # Its clock and matrix rates are not published, so only a probe gives it a compute roof.
-        Part("MI308X", "MI308X", 80, 192, 0, 5.3, {}),
-        Part("MI325X", "MI325X", 304, 256, 2100, 6.0, _cdna3(1307.4)),
-        Part("MI350X", "MI350X", 256, 288, 2200, 8.0, _cdna4(2306.9)),
-        Part("MI355X", "MI355X|MI355_OAM", 256, 288, 2400, 8.0, _cdna4(2516.6), 0.89),
-        Part("H100", "H100 (80GB HBM3|SXM)", 132, 80, 1830, 3.35, _HOPPER),
-        Part("H200", r"\bH200(?! NVL)", 132, 141, 1830, 4.8, _HOPPER, 0.97),
+        Part("MI308X", "MI308X", "gfx942", 80, 192, 0, 5.3, {}),
+        Part("MI325X", "MI325X", "gfx942", 304, 256, 2100, 6.0, _cdna3(1307.4), None, 448),
+        Part("MI350X", "MI350X", "gfx950", 256, 288, 2200, 8.0, _cdna4(2306.9), None, 535.5),
+        Part("MI355X", _MI355X, "gfx950", 256, 288, 2400, 8.0, _cdna4(2516.6), 0.89, 535.5),
+        Part("H100", "H100 (80GB HBM3|SXM)", "sm_90", 132, 80, 1830, 3.35, _HOPPER, None, 450),
+        Part("H200", r"\bH200(?! NVL)", "sm_90", 132, 141, 1830, 4.8, _HOPPER, 0.97, 450),
     )
 }
 

@@ -6,6 +6,8 @@ import importlib
 import re
 from collections.abc import Collection, Sequence
 
+import psutil
+
 from rocmtune.core.hardware.sensors.sample import Sample, Source
 from rocmtune.core.session.records import Device, Environment, Metrics, Reading
 
@@ -117,11 +119,19 @@ class Interpreter:
         }
 
 
+def _is_ours(pid: int, own_pids: Collection[int]) -> bool:
+    """A collective's ranks are a worker's children."""
+    try:
+        return pid in own_pids or psutil.Process(pid).ppid() in own_pids
+    except (psutil.Error, ValueError):
+        return False
+
+
 def _other_processes(
     sample: Sample, own_pids: Collection[int], workers: int
 ) -> tuple[list[str], bool]:
     """The names of those that are not ours, and whether one of them is at work."""
-    others = [process for process in sample.processes if process.pid not in own_pids]
+    others = [process for process in sample.processes if not _is_ours(process.pid, own_pids)]
     # In a container the driver reports the host's process ids, so ours can only be counted.
     unrecognised = workers if len(others) == len(sample.processes) else 0
     is_loaded = sum(process.is_active for process in others) > unrecognised

@@ -59,7 +59,7 @@ class Family:
     name: str
     workload: Callable[[Params], Workload] | None
     """Builds the workload of a target's spec; raises InputError for one that it cannot tune.
-    None where a library's own tuner gives the trials, and a stopwatch times them."""
+    None where a stopwatch times trials that a library's tuner gives, or only the baseline."""
     baseline: Provider[Any]
     """What runs today. Its candidate has no parameters."""
     providers: list[Provider[Any]] = field(default_factory=list)

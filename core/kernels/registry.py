@@ -6,8 +6,10 @@ import os
 from typing import Any
 
 from rocmtune.core.errors import InputError
+from rocmtune.core.formats.kernel_names import COLLECTIVES
 from rocmtune.core.kernels.attention import workload as attention
 from rocmtune.core.kernels.attention.sdpa import Sdpa
+from rocmtune.core.kernels.collective.group import CollectiveStopwatch, Distributed
 from rocmtune.core.kernels.custom.function import UserFunction, UserWorkload
 from rocmtune.core.kernels.custom.timed_command import CommandStopwatch
 from rocmtune.core.kernels.gemm.cpu import CpuGemm
@@ -53,6 +55,10 @@ def _built_in() -> list[Family]:
     return [
         Family("custom", UserWorkload.from_spec, as_today, [varied]),
         Family("command", UserWorkload.from_spec, as_today, [varied], CommandStopwatch),
+        *(
+            Family(name, None, Distributed(), [], functools.partial(CollectiveStopwatch, name))
+            for name in COLLECTIVES
+        ),
         Family(
             "inductor",
             InductorKernel.from_spec,

@@ -9,6 +9,7 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from rocmtune.core.kernels.space import Space
+from rocmtune.core.planning.guide import Guide
 from rocmtune.core.search import samplers
 from rocmtune.core.search.gaussian_sampler import CONSTRAINTS, GaussianSampler
 from rocmtune.core.search.mutation import MutationSampler
@@ -24,7 +25,9 @@ optuna.logging.set_verbosity(optuna.logging.ERROR)
 _MOST_STRAIN = 100.0
 
 
-def propose(session: Session, target: Target, gpus: int) -> Trial | None:
+def propose(
+    session: Session, target: Target, gpus: int, guide: Guide | None = None
+) -> Trial | None:
     """None once the space is exhausted. The caller stores the trial."""
     command = ServerCommand(points.server_of(target))
     space = search_space(command, gpus)
@@ -40,7 +43,12 @@ def propose(session: Session, target: Target, gpus: int) -> Trial | None:
             canonical(command.changes(params)) in tried
             or session.is_closed(target.id, provider, params)
             or failures.dooms(params)
+            or (guide is not None and not guide.allows(params))
         )
+
+    for choice, why in guide.promising() if guide else ():
+        if is_open(choice):
+            return Trial(target_id=target.id, provider=provider, params=choice, reason=why)
 
     strategy = session.settings.strategy
     kinds: dict[str, Callable[..., samplers.DistinctSampler]] = {

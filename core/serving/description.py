@@ -150,6 +150,7 @@ def _traits(run: ServerRun, notes: list[str]) -> ModelTraits:
             has_latent_attention=config.optional("kv_lora_rank") > 0,
             has_draft_layers=config.optional("num_nextn_predict_layers", "mtp_num_hidden_layers")
             > 0,
+            config=config.text,
         )
     except InputError as error:
         cause = first_line(str(error)).partition(" (")[0]

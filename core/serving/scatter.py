@@ -7,7 +7,7 @@ from rocmtune.core.serving import reports
 from rocmtune.core.session import points, ranking
 from rocmtune.core.session.ranking import Standing
 from rocmtune.core.session.records import Metrics, Trial
-from rocmtune.core.session.server_run import OBJECTIVES, ServerRun
+from rocmtune.core.session.server_run import OBJECTIVES
 from rocmtune.core.session.state import Session
 
 _KERNEL_LABELS = {"error": "largest error", "workspace_bytes": "workspace bytes", "time_us": "us"}
@@ -24,10 +24,13 @@ class Dot:
     x: float
     y: float
     is_on_front: bool
-    is_baseline: bool
-    is_pinned: bool
-    is_imported: bool
     meets_limits: bool
+    is_baseline: bool = False
+    is_pinned: bool = False
+    is_imported: bool = False
+    is_modelled: bool = False
+    is_landmark: bool = False
+    """Measured, among points that are modelled."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Scatter:
     """Of every metric that can be an axis."""
     dots: list[Dot]
     limits: tuple[float | None, float | None] = (None, None)
+    backdrop: Sequence[Dot] = ()
+    """Drawn behind the others, and never selected."""
 
 
 @dataclass(frozen=True)
@@ -79,12 +84,13 @@ def scatter_of(session: Session, standing: Standing, wanted: Wanted = (None, Non
     known = {name for result in results for name in result.metrics} | {*axes, *usual}
     offered = [usual[0], *run.limits_ms, *_LATENCIES, *OBJECTIVES]
     labels = {name: reports.label_of(session, name) for name in offered if name in known}
-    return Scatter(axes, labels, _dots(results, axes), (_limit(run, axes[0]), _limit(run, axes[1])))
+    limits = limit_on(run.limits_ms, axes[0]), limit_on(run.limits_ms, axes[1])
+    return Scatter(axes, labels, _dots(results, axes), limits)
 
 
-def _limit(run: ServerRun, axis: str) -> float | None:
-    tpot_ms = run.limits_ms.get("tpot_mean_ms")
-    return 1000 / tpot_ms if axis == "tok_s_per_user" and tpot_ms else run.limits_ms.get(axis)
+def limit_on(limits_ms: Mapping[str, float], axis: str) -> float | None:
+    tpot_ms = limits_ms.get("tpot_mean_ms")
+    return 1000 / tpot_ms if axis == "tok_s_per_user" and tpot_ms else limits_ms.get(axis)
 
 
 def _dots(results: Sequence[_Result], axes: tuple[str, str]) -> list[Dot]:

@@ -104,7 +104,12 @@ def _load(description: Description) -> list[str]:
             is_set=bool(traffic.prompts),
         ),
         _line("output_tokens", traffic.output_tokens),
-        _line("length_spread", 0.2, "lengths from 80% to 100% of the above", is_set=False),
+        _line(
+            "length_spread",
+            traffic.length_spread or 0.2,
+            "0.2 gives lengths from 80% to 100% of the above",
+            is_set=bool(traffic.length_spread),
+        ),
         _line(
             "concurrency",
             [4, 16, 64] if is_open else traffic.loads,
@@ -150,6 +155,8 @@ def _search(description: Description) -> list[str]:
             is_set="trials" in given,
         ),
         _line("strategy", given.get("strategy", "bayesian"), "or mutate, grid, random"),
+        _line("evaluation", given.get("evaluation", "real"), "hybrid lets the estimator lead"),
+        *([_line("weights", given["weights"], "for the estimator")] if "weights" in given else []),
         _line("objective", run.objective, "or tok_s_per_user, goodput_req_s, tokens_per_joule"),
         _line(
             "allow_lossy", run.allow_lossy, "true also searches settings that can change answers"

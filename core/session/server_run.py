@@ -28,6 +28,17 @@ def metric_label(metric: str) -> str:
     return OBJECTIVES.get(metric, metric)
 
 
+def text_of_load(load: float, *, is_rate: bool) -> str:
+    return f"{load:g} req/s" if is_rate else f"{load:g} stream{'s' * (load != 1)}"
+
+
+def text_of_limits(limits_ms: dict[str, float]) -> str:
+    return ", ".join(
+        f"{metric_label(metric).removesuffix(' ms')} <= {limit_ms:g} ms"
+        for metric, limit_ms in limits_ms.items()
+    )
+
+
 class _Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
@@ -47,7 +58,7 @@ class Traffic(_Frozen):
     request: dict[str, Any] = {}
 
     def load_text(self, load: float) -> str:
-        return f"{load:g} req/s" if self.is_open_loop else f"{load:g} stream{'s' * (load != 1)}"
+        return text_of_load(load, is_rate=self.is_open_loop)
 
     @property
     def lengths_text(self) -> str:
@@ -61,6 +72,8 @@ class ModelTraits(_Frozen):
     has_experts: bool = False
     has_latent_attention: bool = False
     has_draft_layers: bool = False
+    config: str | None = None
+    """The text of its config.json, for the estimator."""
 
 
 class ServerRun(_Frozen):
@@ -104,7 +117,4 @@ class ServerRun(_Frozen):
 
     @property
     def limits_text(self) -> str:
-        return ", ".join(
-            f"{metric_label(metric).removesuffix(' ms')} <= {limit_ms:g} ms"
-            for metric, limit_ms in self.limits_ms.items()
-        )
+        return text_of_limits(self.limits_ms)

@@ -12,6 +12,8 @@ DEFAULT_TRIALS = 32
 FIXED_SCHEDULE_SAMPLES = 20
 BUILT_IN_STACK = "builtin"
 Sampler = Literal["model", "tpe", "random", "grid"]
+Evaluation = Literal["real", "hybrid", "model"]
+Weights = Literal["bf16", "fp16", "fp8", "int8", "fp4", "int4"]
 Stack = Literal["auto", "vllm", "atom", "sglang", "torch", "builtin"]
 
 # Timings taken under different values of these cannot be ranked together.
@@ -37,6 +39,7 @@ class Settings(BaseModel):
     )
     stack: Stack = Field("auto", description="what must load the winners; see --stack")
     retune: bool = Field(False, description="also tune shapes that the stack's tables have")
+    collect: bool = Field(False, description="only time what runs today; see `rocmtune collect`")
     trials: int | None = Field(
         None,
         ge=1,
@@ -105,6 +108,9 @@ class Settings(BaseModel):
     strategy: Literal["bayesian", "mutate", "grid", "random"] = Field(
         "bayesian", description="servers: bayesian, mutate, grid or random"
     )
+    evaluation: Evaluation = Field("real", description="servers: real, hybrid or model")
+    system: str | None = Field(None, description="servers: the GPU to model (this machine's)")
+    weights: Weights | None = Field(None, description="servers: the weights' type (the config's)")
     side_by_side: int | None = Field(
         None, ge=1, description="servers: most that are searched at once (as many as fit)"
     )
@@ -152,7 +158,7 @@ class Settings(BaseModel):
 
     @property
     def trial_limit(self) -> int | None:
-        return self.trials or (None if self.time_s else DEFAULT_TRIALS)
+        return 1 if self.collect else self.trials or (None if self.time_s else DEFAULT_TRIALS)
 
     def overridden(self, overrides: Mapping[str, object]) -> "Settings":
         known = list(Settings.model_fields)

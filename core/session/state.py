@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from rocmtune.core.session import rules
+from rocmtune.core.session.forecast import Forecast
 from rocmtune.core.session.records import (
     Action,
     Discovery,
@@ -37,6 +38,7 @@ class Session:
         self.engine_pid: int | None = None
         self.revision = 0
         self.profile: Profile | None = None
+        self.forecast: Forecast | None = None
         self.targets: dict[int, Target] = {}
         self.discoveries: dict[int, Discovery] = {}
         """By target id."""
@@ -59,6 +61,8 @@ class Session:
                 self.run = record
             case Profile():
                 self.profile = record
+            case Forecast():
+                self.forecast = record
             case Target():
                 self.targets[record.id] = record
                 self._changes_by_target[record.id] += 1

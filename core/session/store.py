@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from rocmtune.core.session import database, lock
+from rocmtune.core.session.forecast import Forecast
 from rocmtune.core.session.records import (
     Action,
     Discovery,
@@ -29,7 +30,7 @@ _MOST_DEVICES = 16
 _CHANGED = "revision > ?"
 _IN_MEMORY: dict[type[Record], str] = {
     **dict.fromkeys(
-        (Run, Profile, Target, Discovery, Trial, Launch, Verdict, Rule, Action), _CHANGED
+        (Run, Profile, Forecast, Target, Discovery, Trial, Launch, Verdict, Rule, Action), _CHANGED
     ),
     Event: f"{_CHANGED} AND id > (SELECT max(id) FROM event) - {EVENTS_KEPT}",
     Reading: f"{_CHANGED} AND id > (SELECT max(id) FROM reading) - {READINGS_KEPT * _MOST_DEVICES}",
@@ -101,7 +102,7 @@ def _read_changes(
     changes = [
         change
         for kind, condition in conditions.items()
-        if kind not in (Launch, Discovery) or database.has_table(connection, kind)
+        if kind not in (Launch, Discovery, Forecast) or database.has_table(connection, kind)
         for change in database.read_rows(connection, kind, condition, [session.revision])
     ]
     for revision, record in changes:

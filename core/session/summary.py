@@ -22,6 +22,8 @@ class Summary:
     confirmed_speedup: float | None
     """The geometric mean over the targets with a verdict; one with no proven gain counts as 1."""
 
+    only_collects: bool = False
+
     def progress_text(self) -> str:
         states = self.target_states
         unmeasured = ", ".join(f"{states[s]} {s}" for s in ("failed", "skipped") if s in states)
@@ -32,7 +34,7 @@ class Summary:
         counts = ", ".join(f"{count} {outcome}" for outcome, count in self.verdicts.items())
         at_roof = f"{self.at_roof} at the roof" if self.at_roof else ""
         if self.confirmed_speedup is None:
-            return at_roof or "no verdict yet"
+            return "timed for the estimator" if self.only_collects else at_roof or "no verdict yet"
         counts += f"; {at_roof}" if at_roof else ""
         return f"{counts}; confirmed gain {self.confirmed_speedup:.3f}x (geomean)"
 
@@ -57,6 +59,7 @@ def summarise(session: Session, standings: Standings | None = None) -> Summary:
         },
         at_roof=sum(standing.target.search_ended_by == "roof" for standing in kept),
         confirmed_speedup=statistics.geometric_mean(speedups) if speedups else None,
+        only_collects=session.settings.collect,
     )
 
 

@@ -17,6 +17,7 @@ _PADDING = 0.08
 _LEAST_SPAN = 0.1
 _FARTHEST_LIMIT_IN_SPANS = 2
 _LEGEND = {"B": "baseline", "*": "pin", "o": "front", "·": "behind", "x": "too slow", "i": "import"}
+_LEGEND |= {"~": "modelled", "M": "measured"}
 
 
 class _Round(AxisFormatter):
@@ -92,10 +93,10 @@ class ParetoPanel(PlotPanel):
             self._chosen,
         )
         plot.clear()
-        if scatter is None or not scatter.dots:
+        if scatter is None or not (dots := [*scatter.backdrop, *scatter.dots]):
             return
-        xs = _extent([dot.x for dot in scatter.dots], scatter.limits[0])
-        ys = _extent([dot.y for dot in scatter.dots], scatter.limits[1])
+        xs = _extent([dot.x for dot in dots], scatter.limits[0])
+        ys = _extent([dot.y for dot in dots], scatter.limits[1])
         plot.set_xlimits(*self._window(*xs, chosen.x if chosen else None))
         plot.set_ylimits(*self._window(*ys, chosen.y if chosen else None))
 
@@ -111,9 +112,15 @@ class ParetoPanel(PlotPanel):
             line([(x, limit) for x in xs], theme.error)
         if chosen:
             line([(dot.x, dot.y) for dot in scatter.dots if dot.trial_id == chosen.trial_id], GREY)
-        line(sorted((dot.x, dot.y) for dot in scatter.dots if dot.is_on_front), theme.success)
+        front = [dot for dot in scatter.dots if dot.is_on_front]
+        is_modelled = any(dot.is_modelled for dot in front)
+        line(
+            sorted((dot.x, dot.y) for dot in front), theme.warning if is_modelled else theme.success
+        )
 
         colours: Mapping[str, object] = {
+            "~": f"bold {theme.warning}",
+            "M": f"bold {theme.success}",
             "·": theme.foreground,
             "i": GREY,
             "x": theme.error,
@@ -122,7 +129,7 @@ class ParetoPanel(PlotPanel):
             "*": f"bold {theme.accent}",
         }
         for mark, colour in colours.items():
-            if alike := [dot for dot in scatter.dots if _mark(dot) == mark]:
+            if alike := [dot for dot in dots if _mark(dot) == mark]:
                 plot.scatter([dot.x for dot in alike], [dot.y for dot in alike], mark, str(colour))
         if chosen:
             plot.scatter([chosen.x], [chosen.y], _mark(chosen), f"bold reverse {theme.accent}")
@@ -130,6 +137,8 @@ class ParetoPanel(PlotPanel):
 
 def _mark(dot: Dot) -> str:
     marks = {
+        "~": dot.is_modelled,
+        "M": dot.is_landmark,
         "*": dot.is_pinned,
         "B": dot.is_baseline,
         "x": not dot.meets_limits,
@@ -151,9 +160,9 @@ def _extent(values: Sequence[float], limit: float | None) -> tuple[float, float]
 
 
 def _caption(scatter: Scatter | None, chosen: Dot | None) -> list[Piece]:
-    if scatter is None or not scatter.dots:
+    if scatter is None or not (scatter.dots or scatter.backdrop):
         return [("no results on these axes yet", "faint")]
-    marks = {_mark(dot) for dot in scatter.dots}
+    marks = {_mark(dot) for dot in (*scatter.backdrop, *scatter.dots)}
     legend = " ".join(f"{mark} {meaning}" for mark, meaning in _LEGEND.items() if mark in marks)
     pieces: list[Piece] = [("\n", "plain"), (f"{legend}; a, v: axes", "faint")]
     if chosen is None:
@@ -162,7 +171,10 @@ def _caption(scatter: Scatter | None, chosen: Dot | None) -> list[Piece]:
     remark = " past a limit" if not chosen.meets_limits else ""
     return [
         (chosen.name, "accent"),
-        (f" {_short(chosen.y)} {up}, {_short(chosen.x)} {across}", "plain"),
+        (
+            f" {'~' * chosen.is_modelled}{_short(chosen.y)} {up}, {_short(chosen.x)} {across}",
+            "plain",
+        ),
         (remark, "error"),
         *pieces,
     ]

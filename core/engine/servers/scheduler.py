@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rocmtune.core.engine.disturbances import Disturbances
 from rocmtune.core.engine.executor import GpuLocks
 from rocmtune.core.engine.planner import AT_REST
-from rocmtune.core.engine.servers import preparation
+from rocmtune.core.engine.servers import modelling, preparation
 from rocmtune.core.engine.servers.launcher import Launcher
 from rocmtune.core.engine.servers.lifecycle import Server, Steps
 from rocmtune.core.engine.servers.planner import (
@@ -158,6 +158,7 @@ class ServerScheduler:
         if not self._is_settled or points.server_of(target).searched is None:
             preparation.settle(self._writer, target, self._help)
             self._is_settled = True
+            modelling.check_and_forecast(self._writer, target, len(self._devices))
         state, step = Planner(self._session, target).plan(can_propose=self._can_propose)
         if target.failure:
             state, step = "failed", None
@@ -206,7 +207,9 @@ class ServerScheduler:
         return [device for device in self._devices if device not in used]
 
     def _propose(self) -> None:
-        trial = server_study.propose(self._session, self._target, len(self._devices))
+        gpus = len(self._devices)
+        guide = modelling.guide_of(self._writer, self._target, gpus)
+        trial = server_study.propose(self._session, self._target, gpus, guide)
         if trial is None:
             self._can_propose = False
             return

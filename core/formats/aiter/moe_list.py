@@ -20,18 +20,19 @@ def read_moe_list(path: Path) -> Iterator[Target]:
     if not rows:
         raise InputError(f"{path} has a header but no shapes")
     for row in rows:
-        cells = row.cells
-        spec: Params = {ours: int(cells[theirs]) for theirs, ours in _SIZES.items()}
-        if (dtype := dtype_named(cells["q_dtype_w"])) is None:
-            raise InputError(
-                f"{row.place}: q_dtype_w is {cells['q_dtype_w']}, which is no known type"
-            )
-        spec["dtype"] = dtype
-        if cells["q_type"].endswith("x128"):
-            spec["variant"] = BLOCK_SCALES
-        spec["aiter_key"] = " ".join(cells[name] for name in _OTHERS)
         source = path.name + row.place.removeprefix(str(path))
-        yield kernel_names.target_of("moe", spec, storable(source))
+        yield kernel_names.target_of("moe", spec_of(row), storable(source))
+
+
+def spec_of(row: table.Row) -> Params:
+    cells = row.cells
+    spec: Params = {ours: int(cells[theirs]) for theirs, ours in _SIZES.items()}
+    if (dtype := dtype_named(cells["q_dtype_w"])) is None:
+        raise InputError(f"{row.place}: q_dtype_w is {cells['q_dtype_w']}, which is no known type")
+    spec["dtype"] = dtype
+    if cells["q_type"].endswith("x128"):
+        spec["variant"] = BLOCK_SCALES
+    return spec | {"aiter_key": " ".join(cells[name] for name in _OTHERS)}
 
 
 def key_cells(spec: Params) -> dict[str, str] | None:

@@ -36,7 +36,7 @@ def discover(inquiry: Inquiry) -> Discovery:
         stack = moe_stack(name)
     file_name, today = stack.file_name(moe), stack.configs_today(moe, moe.m)[0]
     is_tuned = moe.m in stack.tuned_counts(moe) and not inquiry.settings.retune
-    if not is_tuned:
+    if not is_tuned or inquiry.settings.collect:
         # SGLang compiles its helpers on their first use.
         kernel = MoeToday().bind(moe, {}, inquiry.environment)
         inquiry.started(moe, kernel, inquiry.inputs_of(moe))

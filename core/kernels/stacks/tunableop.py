@@ -43,6 +43,8 @@ def discover(inquiry: Inquiry, gemm: StackGemm) -> Discovery:
                 "unset PYTORCH_TUNABLEOP_ENABLED"
             )
         return Discovery(consumer=TUNABLEOP, facts=facts, is_tuned=True, note=f"{in_use} has it")
+    if inquiry.settings.collect:
+        return Discovery(consumer=TUNABLEOP, facts=facts)
     if gemm not in _tuned_here:
         _tuned_here[gemm] = _tune(inquiry, gemm)
     entry = _tuned_here[gemm]

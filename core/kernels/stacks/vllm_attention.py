@@ -86,6 +86,8 @@ def discover(inquiry: Inquiry) -> Discovery:
         today = _layer(shape, None).backend
     inputs = inquiry.inputs_of(shape)
     inquiry.started(shape, TODAY.bind(shape, {}, environment), inputs)
+    if inquiry.settings.collect:
+        return Discovery(consumer=CONSUMER, note=f"vLLM chooses {today}")
     listed: list[Params] = []
     notes = [f"vLLM chooses {today}"]
     for name in [name for name in _BACKENDS[environment.kind] if name != today]:

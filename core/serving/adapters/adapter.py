@@ -74,6 +74,9 @@ class Adapter:
     request: Mapping[str, object] = field(default_factory=dict)
     blank_replies_allowed: float = 0.0
     """The share that may have tokens but no text, where special tokens cannot be shown."""
+    disaggregation: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The words of a `prefill` and of a `decode` server, with LINK_PORT for their own port."""
+    link_port_variable: str | None = None
     typical_start_s: float = 180.0
     default_space: Callable[[Situation], Choices] = lambda situation: {}
     first_tries: Sequence[Mapping[str, Setting]] = ()

@@ -56,6 +56,13 @@ ATOM = Adapter(
     switches=("--enable-expert-parallel", "--enforce-eager", "--trust-remote-code"),
     env_prefixes=("ATOM_",),
     blank_replies_allowed=0.1,
+    disaggregation={
+        side: (
+            "--kv-transfer-config",
+            f'{{"kv_connector":"mooncake","kv_role":"{role}","handshake_port":LINK_PORT}}',
+        )
+        for side, role in (("prefill", "kv_producer"), ("decode", "kv_consumer"))
+    },
     default_space=_default_space,
     is_coherent=lambda by_role: (
         by_role.get("ep") is not True or number(by_role, "tp") * number(by_role, "dp") > 1

@@ -62,6 +62,10 @@ SGLANG = Adapter(
     env_prefixes=("SGLANG_", "SGL_"),
     tuning_env={"SGLANG_HOST_IP": "127.0.0.1"},
     request={"skip_special_tokens": False},
+    disaggregation={
+        side: ("--disaggregation-mode", side, "--disaggregation-bootstrap-port", "LINK_PORT")
+        for side in ("prefill", "decode")
+    },
     default_space=_default_space,
     first_tries=({"aiter": 1}, {"aiter": 1, "attention": "aiter"}),
     is_coherent=lambda by_role: number(by_role, "tp") % max(number(by_role, "ep"), 1) == 0,

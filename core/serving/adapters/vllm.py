@@ -86,6 +86,11 @@ VLLM = Adapter(
     env_prefixes=("VLLM_",),
     tuning_env={"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"},
     request={"skip_special_tokens": False},
+    disaggregation={
+        side: ("--kv-transfer-config", f'{{"kv_connector":"NixlConnector","kv_role":"{role}"}}')
+        for side, role in (("prefill", "kv_producer"), ("decode", "kv_consumer"))
+    },
+    link_port_variable="VLLM_NIXL_SIDE_CHANNEL_PORT",
     default_space=_default_space,
     first_tries=(
         {"aiter": 1},

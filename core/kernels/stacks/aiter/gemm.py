@@ -52,10 +52,12 @@ def discover(inquiry: Inquiry, table: str) -> Discovery:
     with inquiry.patiently():
         found = installed.discovery_of(inquiry, CONSUMER, FAMILIES[table], key)
     found.spec = spec
-    if found.is_tuned:
+    if found.is_tuned and not inquiry.settings.collect:
         return found
 
     inquiry.started(gemm, AiterToday().bind(gemm, {}, inquiry.environment), inputs)
+    if inquiry.settings.collect:
+        return found
     with inquiry.patiently():
         if table == "bf16":
             offers = a16w16.offers(gemm, inputs, int(device["cu_num"]))

@@ -1,0 +1,136 @@
+"""The commands that predict how a model will serve."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from rocmtune.cli import forecast_report, options
+from rocmtune.cli.running import say
+from rocmtune.core import exporting
+from rocmtune.core.engine import probing
+from rocmtune.core.errors import InputError
+from rocmtune.core.estimate import batch, system
+from rocmtune.core.estimate.deployment import FRAMEWORKS, Demand
+from rocmtune.core.formats.display import printable
+from rocmtune.core.hardware import host, stacks
+from rocmtune.core.planning import exports, run_files
+from rocmtune.core.planning.plan import PlanRequest, plan
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+_TOKENS = click.IntRange(1, 1 << 24)
+
+
+@click.command(name="plan")
+@click.option("--model", required=True, help="A Hugging Face id, a config.json, or its folder.")
+@options.system_option
+@click.option("--gpus", type=click.IntRange(1, 1024), default=8, help="[8]")
+@click.option("--isl", type=_TOKENS, default=1024, help="Mean tokens in a prompt [1024].")
+@click.option("--osl", type=_TOKENS, default=1024, help="Mean tokens in a reply [1024].")
+@click.option("--ttft", type=options.POSITIVE, metavar="MS", help="Limit on the mean TTFT.")
+@click.option("--tpot", type=options.POSITIVE, metavar="MS", help="Limit on the mean TPOT.")
+@click.option(
+    "--framework",
+    type=click.Choice(list(FRAMEWORKS), case_sensitive=False),
+    help="[the one that is installed, else vllm]",
+)
+@options.weights_option
+@click.option("--kv", type=click.Choice(["bf16", "fp8"]), default="bf16", help="KV cache [bf16].")
+@click.option("--steady", is_flag=True, help="Leave a benchmark's opening burst out of TTFT.")
+@options.mode_option
+@options.database_option
+@click.option("-o", "--output", type=_FILE, metavar="FILE", help="Write all points as CSV.")
+@click.option("--script", type=_FILE, metavar="FILE", help="Write an option's launch script.")
+@click.option("--option", "number", type=int, metavar="N", help="Whose script [1, the best].")
+@click.option("--run-file", type=_FILE, metavar="FILE", help="Write a run file of the leaders.")
+@click.option("--json", "as_json", is_flag=True, help="Print all points, for scripts.")
+@click.option("--table", "as_table", is_flag=True, help="Print the options; open no console.")
+def make_plan(**values: Any) -> None:
+    """Estimate every layout of a model, and show the Pareto front. It needs no GPU."""
+    limits = {f"{name}_mean_ms": values[name] for name in ("ttft", "tpot") if values[name]}
+    rounds = None if values["steady"] else Demand.requests_per_stream
+    installed = stacks.detect()
+    request = PlanRequest(
+        values["model"],
+        values["system"] or _this_system(),
+        values["gpus"],
+        Demand(values["isl"], values["osl"], 1, requests_per_stream=rounds),
+        values["framework"] or (installed if installed in FRAMEWORKS else "vllm"),
+        limits,
+        values["weights"],
+        values["kv"],
+        values["mode"],
+        values["database"],
+    )
+    if values["number"] is not None and not values["script"]:
+        raise InputError("--option chooses the option of --script")
+    forecast = plan(request)
+    is_headless = any(values[n] for n in ("output", "script", "run_file", "as_json", "as_table"))
+    if not is_headless and sys.stdin.isatty() and sys.stdout.isatty():
+        from rocmtune.tui.app import Console
+
+        Console(plan=(forecast, request)).run()
+    if values["as_json"]:
+        report = {"subject": forecast.subject, "notes": forecast.notes}
+        click.echo(json.dumps(report | {"points": exports.rows_of(forecast)}, indent=2))
+    elif str(values["output"]) == "-":
+        click.echo(exports.as_table(forecast), nl=False)
+    else:
+        click.echo(printable(forecast_report.as_text(forecast)))
+    for name, path in (
+        (exporting.PLAN, values["output"]),
+        (exporting.PLAN_SCRIPT, values["script"]),
+    ):
+        if path and str(path) != "-":
+            say(exporting.write_forecast(forecast, name, path, values["number"]).text)
+    if path := values["run_file"]:
+        for note in run_files.write(request, forecast, path):
+            say(f"warning: {note}")
+        say(f"wrote {path}; measure its leaders on the node: rocmtune-tui {shlex.quote(str(path))}")
+
+
+def _this_system() -> str:
+    if name := system.name_of(probing.detect("auto")) if host.gpu_count() else None:
+        return name
+    raise InputError(f"this machine has no GPU to model; give --system {'|'.join(system.NAMES)}")
+
+
+@click.command()
+@click.option("--batch", "rows", type=_FILE, required=True, metavar="ROWS.csv")
+@options.models_option(required=True)
+@options.mode_option
+@options.database_option
+def estimate(rows: Path, models: Path, mode: Any, database: Path | None) -> None:
+    """Print a CSV of serving settings again, with each row's estimates."""
+    text, warnings = batch.estimated_table(rows, models, mode, database)
+    click.echo(text, nl=False)
+    for warning in warnings:
+        say(f"warning: {warning}")
+
+
+@click.command()
+@click.argument("files", nargs=-1, required=True, metavar="RESULTS.csv...", type=_FILE)
+@options.models_option(required=True)
+@click.option("--credit", required=True, help="Whose measurements these are.")
+@click.option("-o", "--output", type=_FILE, required=True, metavar="FILE")
+def calibrate(files: tuple[Path, ...], models: Path, credit: str, output: Path) -> None:
+    """Fit the calibration that rocmtune ships. `perfdb import` adds your own results to it."""
+    from rocmtune.core.estimate import results_table, validation
+    from rocmtune.core.formats.files import write_atomically
+
+    def report(what: str, errors: Any) -> None:
+        shares = " / ".join(f"{error:.1%}" for error in validation.mean_absolute_errors(errors))
+        say(f"with {what} left out, throughput / TPOT / TTFT are off by {shares}")
+
+    observations = [
+        each for path in files for each in results_table.read_observations(path, models)
+    ]
+    found = validation.calibrate(observations, credit, report)
+    write_atomically(output, found.model_dump_json(indent=1) + "\n")
+    say(f"wrote {output}, from {len(observations)} rows")
+
+
+COMMANDS = [make_plan, estimate, calibrate]

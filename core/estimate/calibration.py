@@ -1,0 +1,74 @@
+"""Fitted constants for each GPU and framework, with the errors that they were seen to make."""
+
+import functools
+from importlib import resources
+
+from pydantic import BaseModel, ConfigDict
+
+from rocmtune.core.estimate.constants import Constants
+from rocmtune.core.estimate.simulator import Case
+from rocmtune.core.estimate.system import GPUS_IN_A_NODE
+
+FORMAT_VERSION = 1
+ANY = "*"
+COVERAGE = 0.8
+REPLICAS = "dp"
+ADVANCED_LAYOUTS = {"disaggregated", "pp", "ep", "dp over experts"}
+
+Band = dict[str, tuple[float, float]]
+"""By metric, the measured value over the estimate, at the band's two ends."""
+
+
+class Calibration(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    format_version: int = FORMAT_VERSION
+    credit: str = ""
+    constants: dict[str, Constants]
+    """By `gpu/framework`, where either may be ANY."""
+    models: dict[str, list[str]] = {}
+    """The outlines of those that each pair was measured with."""
+    features: list[str] = []
+    """Those that some measured run had."""
+    band_of_known_models: Band = {}
+    band_of_other_models: Band = {}
+
+    def constants_for(self, gpu: str, framework: str) -> Constants:
+        """A pair with no data gets the pooled values, moved for its GPU and its framework."""
+        if own := self.constants.get(key_of(gpu, framework)):
+            return own
+        pooled = self.constants[key_of(ANY, ANY)]
+        halves = (self.constants.get(k, pooled) for k in (key_of(gpu, ANY), key_of(ANY, framework)))
+        vectors = zip(*(each.as_vector() for each in (pooled, *halves)), strict=True)
+        return Constants.of_vector([first + second - both for both, first, second in vectors])
+
+    def knows(self, case: Case) -> bool:
+        return case.model.outline in self.models.get(key_of(*case.pair), ())
+
+
+def features_of(case: Case) -> list[str]:
+    """What must have been measured for an estimate to count as validated."""
+    layout = case.layout
+    shares_experts = case.model.experts is not None and case.framework.shards_experts_over_replicas
+    features = {
+        "disaggregated": layout.prefill is not None,
+        "pp": layout.pp > 1,
+        "ep": layout.ep,
+        "dp over experts" if shares_experts else REPLICAS: layout.dp > 1 and not layout.prefill,
+        "several nodes": layout.gpus > GPUS_IN_A_NODE,
+        f"{case.model.dtype} weights": True,
+        f"{case.framework.name} on {case.system}": True,
+        "request rates": case.demand.is_rate,
+        "steady state": case.demand.requests_per_stream is None,
+    }
+    return [name for name, is_used in features.items() if is_used]
+
+
+def key_of(gpu: str, framework: str) -> str:
+    return f"{gpu}/{framework}"
+
+
+@functools.cache
+def shipped() -> Calibration:
+    text = resources.files(__package__).joinpath("calibration.json").read_text()
+    return Calibration.model_validate_json(text)

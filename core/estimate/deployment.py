@@ -1,0 +1,86 @@
+"""What an estimate is about: a framework, how the model lies on the GPUs, and the load."""
+
+from dataclasses import dataclass
+
+from rocmtune.core.errors import InputError
+
+
+@dataclass(frozen=True)
+class Framework:
+    """Defaults are those on a GPU of 160 GiB or more."""
+
+    name: str
+    max_seqs: int
+    memory_fraction: float
+    max_batched_tokens: int = 16384
+    mixes_prefill_with_decode: bool = False
+    shards_experts_over_replicas: bool = False
+    fraction_covers_activations: bool = True
+
+
+FRAMEWORKS = {
+    framework.name: framework
+    for framework in (
+        Framework(
+            "vllm", 1024, 0.92, mixes_prefill_with_decode=True, shards_experts_over_replicas=True
+        ),
+        Framework("sglang", 4096, 0.85, fraction_covers_activations=False),
+        Framework("atom", 512, 0.9),
+    )
+}
+
+
+def framework_named(name: str) -> Framework:
+    if name.lower() not in FRAMEWORKS:
+        raise InputError(f"there is no model of {name!r}; there are {', '.join(FRAMEWORKS)}")
+    return FRAMEWORKS[name.lower()]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """None leaves a setting to the framework."""
+
+    tp: int = 1
+    pp: int = 1
+    dp: int = 1
+    ep: bool = False
+    max_batched_tokens: int | None = None
+    max_seqs: int | None = None
+    memory_fraction: float | None = None
+    kv_dtype: str = "bf16"
+    prefill: "Layout | None" = None
+    """Other GPUs that take the prompts, so that these only decode. Each replica is a server."""
+
+    @property
+    def gpus(self) -> int:
+        return self.tp * self.pp * self.dp + (self.prefill.gpus if self.prefill else 0)
+
+    @property
+    def name(self) -> str:
+        if self.prefill:
+            return (
+                f"prefill {self.prefill.dp} x tp={self.prefill.tp}, decode {self.dp} x tp={self.tp}"
+            )
+        words = [
+            f"tp={self.tp}",
+            *(f"{n}={v}" for n, v in (("pp", self.pp), ("dp", self.dp)) if v > 1),
+        ]
+        words += ["ep"] * self.ep
+        if self.max_batched_tokens:
+            words.append(f"tokens={self.max_batched_tokens}")
+        return " ".join(words)
+
+
+@dataclass(frozen=True)
+class Demand:
+    input_tokens: float
+    output_tokens: float
+    """Both are means."""
+    load: float
+    """Streams; or, as a rate, requests a second."""
+    is_rate: bool = False
+    length_spread: float = 0.2
+    requests_per_stream: float | None = 10
+    """All streams open at once, and the mean TTFT includes that. None is the steady state."""
+    is_cold: bool = False
+    """No request came before these."""

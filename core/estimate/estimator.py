@@ -1,0 +1,99 @@
+"""Estimates for one GPU and framework, from the shipped calibration and the operator's own data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rocmtune.core.estimate import calibration, database, kernel_rows, serving_rows
+from rocmtune.core.estimate.calibration import Band, features_of
+from rocmtune.core.estimate.constants import Constants
+from rocmtune.core.estimate.database import KernelRow, ServingRow
+from rocmtune.core.estimate.deployment import Framework
+from rocmtune.core.estimate.kernel_model import KernelModel, Mode
+from rocmtune.core.estimate.simulator import METRICS, Case, Observation, Simulator
+from rocmtune.core.estimate.system import System
+from rocmtune.core.session.records import Metrics
+
+_MOST_OWN_RESULTS = 48
+_TIMED_ORIGINS = {"measured", "interpolated", "extrapolated"}
+
+
+@dataclass(frozen=True)
+class Trust:
+    """What an estimate rests on."""
+
+    band: Band
+    origins: dict[str, float]
+    unvalidated: list[str]
+
+
+class Estimator:
+    def __init__(
+        self,
+        system: System,
+        framework: Framework,
+        mode: Mode = "hybrid",
+        path: Path | None = None,
+        fresh: Sequence[Observation] = (),
+    ) -> None:
+        """`fresh` results come before those in the database."""
+        self.system, self.framework, self.mode = system, framework, mode
+        path, keys = path or database.usual_path(), system.hardware_keys
+        timings = database.read(path, KernelRow, keys) if mode in ("hybrid", "silicon") else []
+        surfaces = kernel_rows.surfaces_of(timings, framework.name)
+        stored = serving_rows.observations_in(database.read(path, ServingRow, keys), framework.name)
+        again = {observation.sweep for observation in fresh}
+        self.own_results = [*fresh, *(each for each in stored if each.sweep not in again)]
+        self._calibration = calibration.shipped()
+        constants = self._calibration.constants_for(system.name, framework.name)
+
+        def kernels_of(constants: Constants) -> KernelModel:
+            return KernelModel(system, constants, mode, surfaces)
+
+        self.refined_by = self.own_results[:_MOST_OWN_RESULTS] if mode != "sol" else []
+        if self.refined_by:
+            from rocmtune.core.estimate import fitting
+
+            constants = fitting.refine(constants, kernels_of, self.refined_by)
+        self.simulator = Simulator(kernels_of(constants))
+
+    def metrics(self, case: Case) -> Metrics:
+        """Under the names of a measured load's. Raises for a layout that cannot run."""
+        flow = self.simulator.flow(case)
+        found = dict(zip(METRICS, (flow.output_tok_s, flow.tpot_ms, flow.ttft_ms), strict=True))
+        return derived(case, found) | {"batch": flow.batch, "kv_cache_requests": flow.capacity}
+
+    def trust(self, case: Case) -> Trust:
+        demand, (decoder, _) = case.demand, self.simulator.replicas(case)
+        context = demand.input_tokens + demand.output_tokens / 2
+        origins = decoder.origins(self.simulator.flow(case).batch, context, demand.input_tokens)
+        if self.mode == "sol":
+            return Trust({}, origins, [])
+        known, own = self._calibration, [each.case for each in self.refined_by]
+        seen = {*known.features, *(feature for each in own for feature in features_of(each))}
+        unvalidated = [feature for feature in features_of(case) if feature not in seen]
+        if _TIMED_ORIGINS & origins.keys() and not own:
+            unvalidated.append("kernel timings")
+        is_known = known.knows(case) or any(e.model.outline == case.model.outline for e in own)
+        is_sure = is_known and not set(unvalidated) - {calibration.REPLICAS}
+        band = known.band_of_known_models if is_sure else known.band_of_other_models
+        return Trust(band, origins, unvalidated)
+
+
+def origins_text(origins: dict[str, float]) -> str:
+    return ", ".join(f"{share:.0%} {origin}" for origin, share in origins.items() if share > 0.005)
+
+
+def derived(case: Case, figures: Metrics) -> Metrics:
+    """The figures, with the other metrics that follow from them."""
+    found, demand = dict(figures), case.demand
+    if rate := figures.get("output_tok_s"):
+        found["tok_s_per_gpu"] = rate / case.layout.gpus
+        found["total_tok_s_per_gpu"] = found["tok_s_per_gpu"] * (
+            1 + demand.input_tokens / demand.output_tokens
+        )
+    if tpot_ms := figures.get("tpot_mean_ms"):
+        found["tok_s_per_user"] = 1000 / tpot_ms
+        if ttft_ms := figures.get("ttft_mean_ms"):
+            found["e2e_mean_ms"] = ttft_ms + tpot_ms * (demand.output_tokens - 1)
+    return found

@@ -1,0 +1,106 @@
+"""One kernel's time, in four modes. Each answer names its origin."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.estimate.constants import IDEAL, Constants
+from rocmtune.core.estimate.operations import Op
+from rocmtune.core.estimate.system import System
+from rocmtune.core.formats.kernel_names import COLLECTIVES
+from rocmtune.core.session.records import Limit
+
+if TYPE_CHECKING:
+    from rocmtune.core.estimate.interpolation import Surface
+
+Mode = Literal["silicon", "hybrid", "empirical", "sol"]
+Origin = Literal["measured", "interpolated", "extrapolated", "empirical", "sol"]
+Surfaces = Mapping[tuple[str, str, str], Sequence["Surface"]]
+"""By the kind of op, the most fitting software first."""
+
+# In doublings of the sizes. What a measurement says of the roofline's error fades with distance.
+_FARTHEST_ANCHOR = 5.0
+
+
+class Answer(NamedTuple):
+    time_us: float
+    origin: Origin
+    surface: "Surface | None" = None
+
+
+class NoDataError(InputError):
+    pass
+
+
+class KernelModel:
+    def __init__(
+        self, system: System, constants: Constants, mode: Mode, surfaces: Surfaces | None = None
+    ) -> None:
+        self.system, self.mode = system, mode
+        self.constants = IDEAL if mode == "sol" else constants
+        self.surfaces = surfaces or {}
+        self._answers: dict[Op, Answer] = {}
+
+    def time_of(self, op: Op) -> Answer:
+        if (answer := self._answers.get(op)) is None:
+            answer = self._answers[op] = self._work_out(op)
+        return answer
+
+    def empirical_us(self, op: Op) -> float:
+        """The two sides are added: real kernels hide little of one behind the other."""
+        fixed_us = (
+            self.constants.collective_us if op.family in COLLECTIVES else self.constants.kernel_us
+        )
+        return fixed_us + sum(self._sides_us(op, self.constants))
+
+    def bound_us(self, op: Op) -> float:
+        return max(self._sides_us(op, IDEAL))
+
+    def _work_out(self, op: Op) -> Answer:
+        if self.mode == "sol":
+            return Answer(self.bound_us(op), "sol")
+        surfaces = () if self.mode == "empirical" else self.surfaces.get(op.kind, ())
+        for surface in surfaces:
+            if op.sizes in surface.times_us:
+                return Answer(surface.times_us[op.sizes], "measured", surface)
+            if time_us := surface.interpolated_us(op.sizes):
+                return Answer(time_us, "interpolated", surface)
+        if self.mode == "silicon":
+            raise NoDataError(
+                f"silicon mode has no timing {'near' if surfaces else 'like'} {op.name} on "
+                f"{self.system.part.name}; `rocmtune collect` takes them; --mode hybrid fills gaps"
+            )
+        if not surfaces:
+            return Answer(self.empirical_us(op), "empirical")
+        surface = min(surfaces, key=lambda each: each.nearest(op.sizes)[1])
+        anchor, distance = surface.nearest(op.sizes)
+        if distance > _FARTHEST_ANCHOR:
+            return Answer(self.empirical_us(op), "empirical")
+        ratio = surface.times_us[anchor.sizes] / self.empirical_us(anchor)
+        time_us = self.empirical_us(op) * ratio ** (1 - (distance / _FARTHEST_ANCHOR) ** 2)
+        return Answer(max(time_us, self.bound_us(op)), "extrapolated", surface)
+
+    def _sides_us(self, op: Op, constants: Constants) -> tuple[float, float]:
+        """Computing, and moving the bytes."""
+        system, roof = self.system, self.system.roof
+        if op.family in COLLECTIVES:
+            return 0, op.bytes * 1e6 / (
+                system.link_bytes_s(op.sizes[0]) * constants.link_efficiency
+            )
+        precision = system.precision_of(op.dtype)
+        computing, reading = constants.gemm_efficiency, constants.weight_read_efficiency
+        if op.family.endswith("attention"):
+            precision, computing = "bf16", constants.attention_efficiency
+            reading = constants.kv_read_efficiency
+        elif op.family == "moe":
+            computing, reading = constants.expert_efficiency, constants.expert_read_efficiency
+        if precision == "fp4":
+            computing *= constants.fp4_efficiency / constants.gemm_efficiency
+        assert roof.vendor_bandwidth is not None
+        flops_s = _capped(computing * roof.vendor_flops[precision], roof.flops[precision])
+        bytes_s = _capped(reading * roof.vendor_bandwidth, roof.bandwidth)
+        return op.flops * 1e6 / flops_s, op.bytes * 1e6 / bytes_s
+
+
+def _capped(rate: float, roof: Limit | None) -> float:
+    return min(rate, roof.value) if roof else rate

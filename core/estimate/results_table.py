@@ -1,0 +1,190 @@
+"""A CSV of serving runs: each row's settings, and its results if it has been measured."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.estimate.architecture import WEIGHT_DTYPES, Architecture
+from rocmtune.core.estimate.deployment import Demand, Layout, framework_named
+from rocmtune.core.estimate.simulator import METRICS, Case, Observation
+from rocmtune.core.estimate.system import system_named
+from rocmtune.core.formats.files import read_text
+from rocmtune.core.formats.gemm_shape import dtype_named
+from rocmtune.core.formats.inputs import read_model
+from rocmtune.core.formats.shape_list import BOOLEANS, COMMENT
+
+_NEEDED = ("model_config", "gpu", "framework", "tp", "isl", "osl", "concurrency")
+_DELIMITERS = ",;\t"
+_LARGEST = 1e9
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str
+    cells: dict[str, str]
+    """As they were written, under the header's own spelling."""
+    case: Case
+    measured: tuple[float | None, ...]
+    sweep: str
+
+
+def is_results_table(text: str) -> bool:
+    return any(_header_in(line) for line in text.splitlines()[:20])
+
+
+def read_rows(path: Path, models: Path) -> tuple[list[str], list[Row]]:
+    """With the header. `models` holds the folder that each `model_config` names."""
+    if not models.is_dir():
+        raise InputError(f"--models {models}: there is no such folder")
+    header, rows = None, []
+    known: dict[tuple[str, str | None], Architecture] = {}
+    for place, values, has_decimal_commas in _records(path):
+        try:
+            if header is None:
+                header = _checked_header(values)
+            elif list(map(_column, values)) != list(map(_column, header)):
+                if any(value.strip() for value in values[len(header) :]):
+                    raise InputError(f"{len(values)} values under {len(header)} columns")
+                if len(values) < len(header):
+                    raise InputError(f"only {len(values)} values under {len(header)} columns")
+                written = dict(zip(header, values, strict=False))
+                cells = _Cells(
+                    {_column(n): v.strip() for n, v in written.items()}, has_decimal_commas
+                )
+                case = _case(cells, models, known)
+                measured = tuple(cells.optional(metric) for metric in METRICS)
+                sweep = cells.text("sweep_id") or repr((case.model.outline, case.pair, case.layout))
+                rows.append(Row(place, written, case, measured, sweep))
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from None
+    if header is None:
+        raise InputError(f"{path} has no header with the columns {', '.join(_NEEDED)}")
+    return header, rows
+
+
+def read_observations(path: Path, models: Path) -> list[Observation]:
+    rows = [row for row in read_rows(path, models)[1] if any(row.measured)]
+    if not rows:
+        raise InputError(f"{path} has no result in any of {', '.join(METRICS)}")
+    return [Observation(row.case, row.measured, row.sweep) for row in rows]
+
+
+def _column(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def _header_in(line: str) -> str | None:
+    """Its delimiter."""
+    names = {_column(name.strip(' "')) for name in re.split(f"[{_DELIMITERS}]", line)}
+    return max(_DELIMITERS, key=line.count) if len(names & set(_NEEDED)) > 2 else None
+
+
+def _records(path: Path) -> Iterator[tuple[str, list[str], bool]]:
+    lines = io.StringIO(read_text(path), newline=None).readlines()
+    first = next((index for index, line in enumerate(lines) if _header_in(line)), len(lines))
+    delimiter = (_header_in(lines[first]) if lines[first:] else None) or ","
+    reader = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        for values in reader:
+            is_comment = values and COMMENT.match(values[0]) and not any(values[len(_NEEDED) :])
+            if any(value.strip() for value in values) and not is_comment:
+                yield f"{path}, line {first + reader.line_num}", values, delimiter != ","
+    except csv.Error as error:
+        raise InputError(f"{path}, line {first + reader.line_num}: {error}") from None
+
+
+def _checked_header(values: list[str]) -> list[str]:
+    while not values[-1].strip():
+        values.pop()
+    names = list(map(_column, values))
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise InputError(f"the column {twice} appears twice")
+    if missing := [name for name in _NEEDED if name not in names]:
+        raise InputError(f"there is no {missing[0]} column")
+    return values
+
+
+@dataclass(frozen=True)
+class _Cells:
+    values: dict[str, str]
+    has_decimal_commas: bool
+
+    def text(self, name: str) -> str:
+        if name in _NEEDED and not self.values[name]:
+            raise InputError(f"{name} is missing")
+        return self.values.get(name, "")
+
+    def optional(self, name: str, most: float = _LARGEST) -> float | None:
+        text = self.text(name)
+        if text.lower() in ("", "default", "nan", "none", "na", "n/a") and name not in _NEEDED:
+            return None
+        digits = text.replace(",", ".") if self.has_decimal_commas else text
+        if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?", digits):
+            digits = digits.replace(",", "")
+        try:
+            value = float(digits)
+        except ValueError:
+            value = math.nan
+        if not 0 < value <= most:
+            raise InputError(f"{name} is {text[:40]!r}, and must be above 0 and at most {most:g}")
+        return value
+
+    def count(self, name: str) -> int | None:
+        value = self.optional(name)
+        # 8.000 may be eight, or eight thousand.
+        if value and (value % 1 or re.fullmatch(r"\d{1,3}[.,]000", self.text(name))):
+            raise InputError(f"{name} is {self.text(name)!r}; write a whole number in plain digits")
+        return int(value) if value else None
+
+    def flag(self, name: str, otherwise: bool) -> bool:
+        if not (text := self.text(name)):
+            return otherwise
+        if text.lower() not in BOOLEANS:
+            raise InputError(f"{name} is {text[:40]!r}, which is neither yes nor no")
+        return BOOLEANS[text.lower()]
+
+    def dtype(self, name: str, allowed: tuple[str, ...]) -> str | None:
+        if (text := self.text(name)).lower() in ("", "auto"):
+            return None
+        if (dtype := dtype_named(text)) not in allowed:
+            raise InputError(f"{name} is {text[:40]!r}, and not one of {', '.join(allowed)}")
+        return dtype
+
+
+def _case(cells: _Cells, models: Path, known: dict[tuple[str, str | None], Architecture]) -> Case:
+    key = cells.text("model_config"), cells.dtype("weight_dtype", WEIGHT_DTYPES)
+    if key not in known:
+        known[key] = Architecture(read_model(str(models.absolute() / key[0])), key[1])
+    tp, pp = cells.count("tp") or 1, cells.count("pp") or 1
+    gpus = cells.count("num_gpus") or tp * pp * (cells.count("dp") or 1)
+    dp = cells.count("dp") or gpus // (tp * pp)
+    if tp * pp * dp != gpus:
+        raise InputError(
+            f"num_gpus is {gpus}, which tp={tp}, pp={pp} and whole replicas do not make"
+        )
+    layout = Layout(
+        tp,
+        pp,
+        dp,
+        cells.flag("ep", False) if not cells.text("ep").isdecimal() else int(cells.text("ep")) > 1,
+        cells.count("max_batched_tokens"),
+        cells.count("max_seqs"),
+        cells.optional("gpu_mem_util", 1),
+        cells.dtype("kv_dtype", ("bf16", "fp16", "fp8")) or "bf16",
+    )
+    spread = 1 - (cells.optional("range_ratio", 1) or 1)
+    isl, osl, streams = (cells.count(name) or 1 for name in ("isl", "osl", "concurrency"))
+    demand = Demand(
+        max(1, isl * (1 - spread / 2)),
+        max(1, osl * (1 - spread / 2)),
+        streams,
+        length_spread=spread,
+        is_cold=not cells.flag("warmed_up", True),
+    )
+    system = system_named(cells.text("gpu"), with_probe=False).name
+    return Case(known[key], system, framework_named(cells.text("framework")), layout, demand)

@@ -1,0 +1,1 @@
+"""Chooses what to launch, from the estimator's forecasts."""

@@ -1,0 +1,92 @@
+"""A forecast's options: making them, and ranking them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.estimate.calibration import ADVANCED_LAYOUTS
+from rocmtune.core.estimate.estimator import Estimator
+from rocmtune.core.estimate.kernel_model import NoDataError
+from rocmtune.core.estimate.simulator import Case
+from rocmtune.core.session import points
+from rocmtune.core.session.forecast import Forecast, Option
+from rocmtune.core.session.points import Point
+from rocmtune.core.session.records import LoadResult
+
+MOST_WORTH_A_LAUNCH = 4
+# Nearer than this, the estimator cannot tell two configurations apart.
+_SMALLEST_GAIN = 1.02
+_WITHIN_REACH = 0.85
+
+
+def points_of(forecast: Forecast, option: Option) -> list[Point]:
+    limits_ms = forecast.limits_ms
+    return [
+        Point(0, result.load, result.metrics, 0, points.strain_of(result.metrics, limits_ms))
+        for result in option.results
+    ]
+
+
+def best_point(forecast: Forecast, option: Option) -> Point | None:
+    return points.operating_point(points_of(forecast, option), forecast.objective)
+
+
+def merit(forecast: Forecast, option: Option) -> tuple[bool, float]:
+    return points.merit(best_point(forecast, option), forecast.objective)
+
+
+def is_clearly_better(forecast: Forecast, option: Option, other: Option) -> bool:
+    return _scaled(merit(forecast, option), 1 / _SMALLEST_GAIN) > merit(forecast, other)
+
+
+def is_within_reach(forecast: Forecast, option: Option, leader: Option) -> bool:
+    """Whether the estimator's usual error could put it ahead."""
+    return _scaled(merit(forecast, option), 1 / _WITHIN_REACH) >= merit(forecast, leader)
+
+
+def _scaled(found: tuple[bool, float], factor: float) -> tuple[bool, float]:
+    meets_limits, value = found
+    return meets_limits, value * factor if meets_limits else value / factor
+
+
+def estimated(case: Case, name: str, results_of: Callable[[Case], list[LoadResult]]) -> Option:
+    try:
+        return Option(name=name, gpus=case.layout.gpus, results=results_of(case))
+    except InputError as error:
+        return Option(name=name, gpus=case.layout.gpus, refusal=_cause(error, case))
+
+
+def _cause(error: InputError, case: Case) -> str:
+    text = str(error)
+    is_about_the_config = not isinstance(error, NoDataError) and case.model.config.label in text
+    return text.rpartition(": ")[2] if is_about_the_config else text
+
+
+def add_trust(forecast: Forecast, option: Option, estimator: Estimator, case: Case) -> None:
+    if point := best_point(forecast, option):
+        trust = estimator.trust(replace(case, demand=replace(case.demand, load=point.load)))
+        option.band, option.origins, option.unvalidated = (
+            trust.band,
+            trust.origins,
+            trust.unvalidated,
+        )
+        option.weight_bytes = estimator.simulator.replicas(case)[0].weight_bytes
+
+
+def ranked(forecast: Forecast, options: Sequence[Option]) -> list[Option]:
+    """Also marks the few that are worth a launch."""
+    found = sorted(options, key=lambda option: merit(forecast, option), reverse=True)
+    for option in found[:MOST_WORTH_A_LAUNCH]:
+        option.is_worth_a_launch = bool(option.results) and is_within_reach(
+            forecast, option, found[0]
+        )
+    if safest := safest_of(found):
+        is_feasible = merit(forecast, safest)[0] or not merit(forecast, found[0])[0]
+        safest.is_worth_a_launch |= is_feasible
+    return found
+
+
+def safest_of(ranked_options: Sequence[Option]) -> Option | None:
+    """The best of a kind of layout that has measurements behind it."""
+    plain = (each for each in ranked_options if not ADVANCED_LAYOUTS & set(each.unvalidated))
+    return next((each for each in plain if each.results and each.origin == "modelled"), None)

@@ -1,0 +1,96 @@
+"""A server session in the estimator's terms: its model, its load and its results."""
+
+from dataclasses import replace
+from functools import cached_property
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.estimate import system
+from rocmtune.core.estimate.deployment import Demand, framework_named
+from rocmtune.core.estimate.serving_rows import architecture_of
+from rocmtune.core.estimate.simulator import METRICS, Case, Observation
+from rocmtune.core.planning import roles
+from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.session import points, ranking, store
+from rocmtune.core.session.records import Params, Target, Trial
+from rocmtune.core.session.server_run import UNSET
+from rocmtune.core.session.state import Session
+
+
+class Subject:
+    def __init__(self, session: Session, target: Target) -> None:
+        """Raises if the estimator cannot model this server."""
+        self._session, self._target = session, target
+        run, environment = points.server_of(target), session.run.environment
+        self.command = ServerCommand(run)
+        self.framework = framework_named(run.framework)
+        self.measured_on = system.name_of(environment) if environment else None
+        if (name := session.settings.system or self.measured_on) is None:
+            raise InputError(f"name the GPU to model with --system: {', '.join(system.NAMES)}")
+        self.system = system.system_named(name, with_probe=False).name
+        if run.traits.config is None:
+            raise InputError(f"the estimator needs the config.json of {run.model}, which is unread")
+        quantisation = str(self.command.baseline_value("--quantization"))
+        weights = session.settings.weights or ("fp8" if "fp8" in quantisation else None)
+        self.model = architecture_of(run.traits.config, weights)
+        if self._speculates({}):
+            raise InputError("the estimator has no model of speculative decoding")
+
+    def case(self, params: Params) -> Case:
+        layout = roles.layout_of(self.command, params)
+        return Case(self.model, self.system, self.framework, layout, self._demand)
+
+    def leader(self) -> Trial | None:
+        ranked = ranking.standing(self._session, self._target).ranked
+        return next((trial for trial in ranked if not self._speculates(trial.params)), None)
+
+    def observations(self) -> list[Observation]:
+        """Of the trials that differ from the leader only in what the estimator can see."""
+        session, leader, found = self._session, self.leader(), []
+        wanted = roles.unmodelled(self.command, leader.params) if leader else None
+        source = store.storable(str(session.folder.resolve()))
+        for trial in session.trials_of(self._target):
+            if (
+                trial.origin == "measured"
+                and roles.unmodelled(self.command, trial.params) == wanted
+            ):
+                case = self.case(trial.params)
+                found += [
+                    Observation(
+                        replace(case, demand=replace(case.demand, load=point.load)),
+                        tuple(point.metrics.get(metric) for metric in METRICS),
+                        source,
+                    )
+                    for point in points.points_of(session, trial)
+                    if not point.is_disturbed
+                ]
+        return found
+
+    def _speculates(self, params: Params) -> bool:
+        return self.command.by_role(params).get("speculative", UNSET) != UNSET
+
+    @cached_property
+    def _demand(self) -> Demand:
+        traffic = self.command.run.traffic
+        mean = 1 - traffic.length_spread / 2
+        counted = (
+            result.metrics.get("input_tokens_mean")
+            for launch in self._session.launches.values()
+            for result in launch.results
+        )
+        prompt = (
+            traffic.input_tokens * mean
+            if traffic.input_tokens
+            else next(filter(None, counted), None)
+        )
+        if prompt is None:
+            raise InputError(
+                "a prompt file's length is known only from a launch; give input_tokens"
+            )
+        return Demand(
+            max(1, prompt),
+            max(1, traffic.output_tokens * mean),
+            traffic.loads[0],
+            traffic.is_open_loop,
+            traffic.length_spread,
+            traffic.requests_per_stream,
+        )

@@ -1,0 +1,101 @@
+"""A forecast in words and cells, as the command line and the console both show it."""
+
+from rocmtune.core.estimate.architecture import Architecture
+from rocmtune.core.estimate.calibration import COVERAGE
+from rocmtune.core.estimate.estimator import Estimator, origins_text
+from rocmtune.core.estimate.simulator import METRICS, Case
+from rocmtune.core.planning import options
+from rocmtune.core.serving.reports import number_text
+from rocmtune.core.session.forecast import Forecast, Option
+from rocmtune.core.session.points import Point
+from rocmtune.core.session.server_run import metric_label, text_of_limits, text_of_load
+
+SHOWN = ("tok_s_per_gpu", "tpot_mean_ms", "ttft_mean_ms")
+
+
+def subject(name: str, case: Case, gpus: int, kv_dtype: str) -> str:
+    model, demand = name.rstrip("/").rpartition("/")[2], case.demand
+    return (
+        f"{model} ({case.model.dtype}, {kv_dtype} KV) on {gpus} x {case.system.upper()}, "
+        f"{case.framework.name}, {demand.input_tokens:.0f}/{demand.output_tokens:.0f} tokens"
+    )
+
+
+def notes(estimator: Estimator, model: Architecture) -> list[str]:
+    found = []
+    if estimator.mode == "sol":
+        found.append("these are bounds, which no server reaches, and not predictions")
+    if count := len(estimator.refined_by):
+        found.append(f"recalibrated on {count} of your own results")
+    if (bandwidth := estimator.system.roof.bandwidth) and bandwidth.layer == "probe":
+        found.append("no rate is above this machine's measured roof")
+    if model.weights and model.dtype != (own := Architecture(model.config).dtype):
+        found.append(f"the config's weights are {own}, so serve a checkpoint in {model.dtype}")
+    return found
+
+
+def heading(forecast: Forecast) -> str:
+    return "; ".join(filter(None, (forecast.subject, text_of_limits(forecast.limits_ms))))
+
+
+def load_text(forecast: Forecast, load: float) -> str:
+    return text_of_load(load, is_rate=forecast.is_open_loop)
+
+
+def state_of(forecast: Forecast, option: Option) -> str:
+    point = options.best_point(forecast, option)
+    if option.origin == "measured":
+        return "measured"
+    if point is None:
+        return "no room" if "not fit" in (option.refusal or "") else "refused"
+    if not point.meets_limits:
+        return "too slow"
+    return "launch" if option.is_worth_a_launch else "behind"
+
+
+def figure_text(option: Option, point: Point | None, metric: str) -> str:
+    """`~` marks what is modelled."""
+    if point is None or metric not in point.metrics:
+        return ""
+    return f"{'~' * (option.origin == 'modelled')}{number_text(point.metrics[metric])}"
+
+
+def band_ends(option: Option, point: Point, metric: str) -> tuple[float, float] | None:
+    ends = option.band.get("output_tok_s" if metric.endswith("per_gpu") else metric)
+    return ends and (point.metrics[metric] * ends[0], point.metrics[metric] * ends[1])
+
+
+def details(forecast: Forecast, option: Option, point: Point | None) -> list[str]:
+    if point is None:
+        return [f"{option.name}: {option.refusal}"]
+    lines = [f"{option.name}, at {load_text(forecast, point.load)} ({option.origin})"]
+    for metric in (SHOWN[0], *METRICS):
+        ends = band_ends(option, point, metric)
+        band = f" ({' to '.join(map(number_text, ends))})" if ends else ""
+        lines.append(f"{metric_label(metric)}: {figure_text(option, point, metric) or 'N/A'}{band}")
+    if option.band:
+        lines.append(f"the bands span {COVERAGE:.0%} of the errors on runs left out of a fit")
+    if option.unvalidated:
+        lines.append(f"UNVALIDATED: {', '.join(option.unvalidated)}; it may be further off")
+    if option.weight_bytes:
+        lines.append(
+            f"memory: {option.weight_bytes / 1e9:.1f} GB of weights on each GPU, and room for "
+            f"{point.metrics['kv_cache_requests']:.0f} requests in each replica"
+        )
+    if option.origins:
+        lines.append(f"kernel times: {origins_text(option.origins)}")
+    return lines
+
+
+def outcome_text(forecast: Forecast) -> str:
+    best = forecast.options[0]
+    point = options.best_point(forecast, best)
+    if point is None:
+        return f"modelled: nothing can run; {best.refusal}"
+    figure = f"{figure_text(best, point, forecast.objective)} {metric_label(forecast.objective)}"
+    found = f"{best.name}, {figure} at {load_text(forecast, point.load)}"
+    return (
+        f"modelled best: {found}"
+        if point.meets_limits
+        else f"nothing meets the limits; nearest: {found}"
+    )
