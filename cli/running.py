@@ -21,6 +21,9 @@ def run(command: click.Command) -> NoReturn:
     except RocmtuneError as error:
         say(f"error: {error}")
         sys.exit(error.exit_code)
+    except UnicodeEncodeError as error:
+        say(f"error: this locale cannot spell {error.object[:200]!a}; set LC_ALL=C.UTF-8")
+        sys.exit(2)
     except OSError as error:
         place = f"{os.fsdecode(error.filename)}: " if error.filename else ""
         say(f"error: {place}{error.strerror or error}")

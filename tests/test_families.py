@@ -155,3 +155,22 @@ def test_block_scales_are_not_tuned_as_row_scales(tmp_path):
     [target] = targets_of("a8w8_blockscale_untuned_gemm.csv")
     with pytest.raises(InputError, match="GEMMs with block scales cannot be tuned"):
         registry.workload(target.family, target.spec)
+
+
+def test_a_large_moe_layer_may_round_three_times_but_not_lose_an_expert():
+    layer = moe.Moe(20000, 32, 64, 4, 2, "bf16")
+    bench = Workbench(layer, torch.device("cpu"), copies=1, seed=0)
+
+    def error_of(route):
+        kernel = torch_routes.TorchBaseline(route).bind(layer, {}, CPU)
+        workspace = bench.workspace_for(kernel)
+        return bench.check(bench.calls(kernel, workspace, 1)[0], workspace, 3)
+
+    def one_pair_short(layer, inputs):
+        weights = inputs[3].clone()
+        weights[7, 1] = 0
+        return moe.expert_by_expert(layer, [*inputs[:3], weights, inputs[4]])
+
+    assert error_of(moe.expert_by_expert) > 3 * torch.finfo(torch.bfloat16).eps
+    with pytest.raises(WrongResultError, match=r"first at \[7, "):
+        error_of(one_pair_short)

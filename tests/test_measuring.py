@@ -96,7 +96,12 @@ def test_cold_runs_never_share_an_input_and_warm_ones_do():
     (report,) = time_together("coarse", (recording(cold),), large_cache, bundle=6)
     time_together("coarse", (recording(warm),), large_cache, bundle=6, cache="warm")
     assert (len(set(cold[-6:])), len(set(warm))) == (6, 1)
-    assert report.conditions == {"timer": "wall clock", "cache": "cold", "bundle": 6, "placements": 1}
+    assert report.conditions == {
+        "timer": "wall clock",
+        "cache": "cold",
+        "bundle": 6,
+        "placements": 1,
+    }
 
 
 def test_rotation_on_mi300_goes_past_the_infinity_cache():

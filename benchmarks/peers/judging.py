@@ -23,19 +23,21 @@ def judge(theirs: Sequence[Linear], folder: Path) -> None:
     here, _ = identity.inspect("0")
     sessions = [store.load(folder / run / "session") for run in ours.RUNS]
     samples = []
-    for target_id, (gemm, peer) in enumerate(zip(GEMMS, theirs, strict=True), start=1):
+    for target_id, gemm in enumerate(GEMMS, start=1):
         linears: dict[str, Linear] = dict.fromkeys(("vendor", "again"), torch.nn.functional.linear)
         for run, session in zip(ours.RUNS, sessions, strict=True):
             standing = ranking.standing(session, session.targets[target_id])
             linears[f"triton {run}"] = ours.linear_of(gemm, standing.challenger, here)
             linears[f"best {run}"] = ours.linear_of(gemm, standing.best, here)
-        samples.append(retime(gemm, linears | {"peer": peer}, here))
+        if theirs:
+            linears["peer"] = theirs[target_id - 1]
+        samples.append(retime(gemm, linears, here))
         shown = (f"{name} {time_us:.1f}" for name, time_us in medians(samples[-1]).items())
         print(f"{gemm.m}, {gemm.n}, {gemm.k}:", *shown, sep="  ", flush=True)
 
     print(here.name, here.toolchain)
     for run in ours.RUNS:
-        print(_speed_up(samples, f"triton {run}", "peer"))
+        print(_speed_up(samples, f"triton {run}", "peer" if theirs else "vendor"))
         print(_speed_up(samples, f"best {run}", "vendor"), _verdicts(samples, f"best {run}"))
     for kind in ("best", "triton"):
         print(_speed_up(samples, *(f"{kind} {run}" for run in ("first", "second"))))

@@ -131,7 +131,8 @@ class _Cells:
         except ValueError:
             value = math.nan
         if not 0 < value <= most:
-            raise InputError(f"{name} is {text[:40]!r}, and must be above 0 and at most {most:g}")
+            wanted = f"a plain number above 0 and at most {most:g}"
+            raise InputError(f"{name} is {text[:40]!r}, and must be {wanted}")
         return value
 
     def count(self, name: str) -> int | None:

@@ -62,6 +62,14 @@ class Moe:
     def output_dtype(self) -> torch.dtype:
         return tensors.torch_dtype(self.dtype)
 
+    @property
+    def least_eps(self) -> float:
+        """Both GEMMs and the activation round, so over millions of elements a right result is
+        three of its dtype's epsilons off."""
+        import torch
+
+        return 2 * torch.finfo(self.output_dtype).eps
+
     def make_inputs(self, generator: torch.Generator) -> list[Tensor]:
         import torch
 

@@ -53,7 +53,7 @@ class StackMoe(Moe):
     @property
     def least_eps(self) -> float:
         """With fp8 weights, the stack rounds the tokens to fp8 before each GEMM."""
-        return _FP8_EPS if self.is_fp8 else 0.0
+        return _FP8_EPS if self.is_fp8 else super().least_eps
 
     def _bytes_with(self, experts: float) -> int:
         return super()._bytes_with(experts / 2 if self.is_fp8 else experts)
