@@ -5,6 +5,7 @@ python -m benchmarks.estimator ../shared/data
 That folder has serving/measured.csv, serving/h100_reference.csv, models/ and aiter/.
 """
 
+import os
 import statistics
 import subprocess
 import sys
@@ -125,9 +126,8 @@ def time_a_plan(models: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
         for _ in range(3):
             started_at = time.monotonic()
-            subprocess.run(
-                [*command, "--database", f"{folder}/none"], check=True, capture_output=True
-            )
+            env = os.environ | {"ROCMTUNE_HOME": folder}
+            subprocess.run(command, env=env, check=True, capture_output=True)
             times_s.append(time.monotonic() - started_at)
     print(f"plan for Llama-3.1-70B on 8 GPUs: {statistics.median(times_s):.1f} s, whole command")
 

@@ -236,11 +236,14 @@ mode_option = click.option(
     default="hybrid",
     help="Where kernels' times come from [hybrid].",
 )
-database_option = click.option(
-    "--database",
-    type=click.Path(dir_okay=False, path_type=Path),
-    metavar="FILE",
-    help="A performance database [the one in your data folder].",
+database_option, new_database_option = (
+    click.option(
+        "--database",
+        type=click.Path(exists=must_exist, dir_okay=False, path_type=Path),
+        metavar="FILE",
+        help="A performance database [the one in your data folder].",
+    )
+    for must_exist in (True, False)
 )
 
 

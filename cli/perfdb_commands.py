@@ -74,7 +74,7 @@ def perfdb() -> None:
 )
 @options.models_option(required=False)
 @options.system_option
-@options.database_option
+@options.new_database_option
 def import_paths(paths: tuple[Path, ...], models: Path | None, **values: Any) -> None:
     """Add AITER's tuned tables, sessions, or a CSV of serving results."""
     only = system_named(values["system"]) if values["system"] else None

@@ -67,6 +67,9 @@ def make_plan(**values: Any) -> None:
     )
     if values["number"] is not None and not values["script"]:
         raise InputError("--option chooses the option of --script")
+    files = [values[name].resolve() for name in ("output", "script", "run_file") if values[name]]
+    if len(set(files)) < len(files):
+        raise InputError("-o, --script and --run-file each need a file of their own")
     forecast = plan(request)
     is_headless = any(values[n] for n in ("output", "script", "run_file", "as_json", "as_table"))
     if not is_headless and sys.stdin.isatty() and sys.stdout.isatty():

@@ -80,6 +80,8 @@ def say_what_next(session: Session, target: Target) -> None:
         raise RocmtuneError(f"{first_line(target.failure)}; see {log}")
     folder = shlex.quote(str(session.folder))
     if session.settings.evaluation == "model":
+        if not (session.forecast and session.forecast.options[0].results):
+            raise RocmtuneError("no layout of this server can run")
         say(f"to measure the leaders: rocmtune tune {folder} --evaluation hybrid")
     elif ranking.standing(session, target).replacement:
         say(f"export its launch script: rocmtune export {folder} --format script -o serve.sh")

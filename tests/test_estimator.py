@@ -126,7 +126,8 @@ def test_past_a_full_kv_cache_load_only_adds_to_the_queue():
 def test_a_rate_is_served_until_the_server_is_saturated():
     light, heavy = (flow_of(load=rate, is_rate=True) for rate in (2, 2000))
     assert light.output_tok_s == pytest.approx(2 * 256, rel=0.01) and light.ttft_ms < 500
-    assert heavy.output_tok_s < 200 * 256 and heavy.ttft_ms > 10_000
+    draining_s = 60 * 2000 * 256 / heavy.output_tok_s
+    assert draining_s > 600 and heavy.ttft_ms / 1000 == pytest.approx(draining_s / 2, rel=0.05)
 
 
 def test_what_does_not_fit_says_how_large_it_is():

@@ -68,6 +68,27 @@ def test_each_command_says_the_layout_that_was_estimated(framework):
         assert sorted(",".join(masks).split(",")) == list("0123")[: option.gpus]
 
 
+def test_a_script_says_what_is_wrong_with_its_plan():
+    short = DENSE | {"max_position_embeddings": 2048}
+    forecast = plan(request_of(short, 2, limits_ms={"tpot_mean_ms": 1}))
+    text = exports.script_of(forecast)
+    assert "MISSES THE LIMITS" in text and "context is 2048 tokens" in text
+
+
+def test_no_load_is_offered_at_which_streams_only_queue():
+    [alone] = plan(request_of(gpus=1)).options
+    assert alone.results[-1].load == int(alone.results[-1].metrics["kv_cache_requests"])
+
+
+def test_each_node_starts_only_its_own_servers():
+    forecast = plan(request_of(gpus=16))
+    number = next(n for n, o in enumerate(forecast.options, 1) if o.name.startswith("prefill"))
+    script = "vllm() { echo $HIP_VISIBLE_DEVICES; }\n" + exports.script_of(forecast, number)
+    for node in ("1", "2"):
+        masks = subprocess.check_output(["bash", "-c", f"NODE={node}\n{script}"], text=True)
+        assert sorted(masks.replace(",", " ").split()) == list("01234567")
+
+
 def test_what_cannot_fit_is_listed_with_its_cause_and_has_no_script():
     forecast = plan(request_of(HUGE, 4))
     assert forecast.options[0].results and "does not fit" in forecast.options[-1].refusal
@@ -144,8 +165,6 @@ async def test_the_console_shows_a_plan_as_modelled_and_exports_the_selected_opt
         await pilot.press("j", "enter")
         await until(pilot, "UNVALIDATED")
         assert forecast.options[1].name in screen_text(app)
-        await pilot.press("escape", "e")
-        app.screen.query_one("#format").value = "plan-script"
-        await pilot.press("enter")
+        await pilot.press("escape", "e", *"serve.sh", "enter")
         await until(pilot, Path("serve.sh").exists)
     assert Path("serve.sh").read_text() == exports.script_of(forecast, 2)

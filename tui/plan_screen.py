@@ -85,7 +85,10 @@ class PlanScreen(PanelScreen):
         forecast, request, number = self._forecast, self._request, self._options.selected
 
         def submit(values: dict[str, str]) -> Written:
-            name = values["format"]
+            by_suffix = {Path(file).suffix: name for name, file in _FILE_NAMES.items()}
+            name = by_suffix.get(Path(values["file"]).suffix.lower(), values["format"])
+            if name == _RUN_FILE and not request:
+                raise InputError("this session has its run file already")
             try:
                 path = Path(values["file"] or _FILE_NAMES[name]).expanduser()
             except RuntimeError:

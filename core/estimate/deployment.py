@@ -84,3 +84,5 @@ class Demand:
     """All streams open at once, and the mean TTFT includes that. None is the steady state."""
     is_cold: bool = False
     """No request came before these."""
+    duration_s: float = 60.0
+    """For how long a rate lasts."""

@@ -62,6 +62,10 @@ def sweep(estimator: Estimator, case: Case, limits_ms: Mapping[str, float]) -> l
         if result.metrics["output_tok_s"] < _SATURATED * results[-1].metrics["output_tok_s"]:
             break
         results.append(result)
+        if (held := int(result.metrics["kv_cache_requests"]) * case.layout.dp) < result.load:
+            # Further streams would only queue.
+            results[-1:] = [at(held)] * (held > results[-2].load)
+            break
     for index, (low, high) in enumerate(itertools.pairwise(results)):
         if is_within(low) and not is_within(high):
             edge = _last(lambda load: is_within(at(load)), int(low.load), int(high.load))

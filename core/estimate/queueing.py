@@ -10,6 +10,7 @@ from rocmtune.core.estimate.system import GPUS_IN_A_NODE, NETWORK_BYTES_S
 
 _BISECTIONS = 14
 _MOST_STREAMS = 1 << 16
+_KEEPS_UP = 0.999
 # A new request waits out the step under way, and the one that was scheduled ahead.
 _STEPS_BEFORE_A_PREFILL = 1.5
 # The last stream to end is this many standard deviations behind, as far as throughput feels it.
@@ -49,7 +50,12 @@ def flow_of(
         math.log2(_MOST_STREAMS),
     )
     found = closed(replace(steady, load=2**doublings))
-    return replace(found, output_tok_s=min(wanted_tok_s, found.output_tok_s))
+    if found.batch < found.capacity or found.output_tok_s >= wanted_tok_s * _KEEPS_UP:
+        return replace(found, output_tok_s=min(wanted_tok_s, found.output_tok_s))
+    # The queue grows steadily while the rate lasts, and the mean request meets half of it.
+    queued_ms = 500 * demand.duration_s * (wanted_tok_s / found.output_tok_s - 1)
+    full = closed(replace(steady, load=found.capacity * servers[0]))
+    return replace(found, ttft_ms=full.ttft_ms + queued_ms)
 
 
 def _aggregated(replica: Replica, demand: Demand) -> Flow:

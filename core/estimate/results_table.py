@@ -165,9 +165,8 @@ def _case(cells: _Cells, models: Path, known: dict[tuple[str, str | None], Archi
     gpus = cells.count("num_gpus") or tp * pp * (cells.count("dp") or 1)
     dp = cells.count("dp") or gpus // (tp * pp)
     if tp * pp * dp != gpus:
-        raise InputError(
-            f"num_gpus is {gpus}, which tp={tp}, pp={pp} and whole replicas do not make"
-        )
+        replicas = f"dp={dp}" if cells.count("dp") else "whole replicas"
+        raise InputError(f"num_gpus is {gpus}, which tp={tp}, pp={pp} and {replicas} do not make")
     layout = Layout(
         tp,
         pp,

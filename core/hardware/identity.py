@@ -35,8 +35,10 @@ def inspect(device_option: str) -> tuple[Environment, list[str]]:
     amd_gpus = host.amd_gpu_folders()
     advice = _amd_advice() if amd_gpus else None
     if device_option != "auto" or any(map(host.is_instinct, amd_gpus)):
-        cause = advice or f"--device {device_option}: torch {torch.__version__} sees no GPU."
-        raise InputError(f"{cause} To tune CPU candidates instead, pass --device cpu.")
+        cause = (
+            advice or f"torch {torch.__version__} sees no GPU, and this needs GPU {device_option}."
+        )
+        raise InputError(f"{cause} To run on the CPU instead, pass --device cpu.")
     return _cpu(), [advice or "no GPU found: tuning CPU candidates"]
 
 

@@ -53,8 +53,12 @@ def launch_of(command: ServerCommand, layout: Layout, *, is_amd: bool) -> tuple[
         env = {f"{'HIP' if is_amd else 'CUDA'}_VISIBLE_DEVICES": gpus, **one.env}
         if adapter.link_port_variable:
             env[adapter.link_port_variable] = link_port
-        where = f", on node {first_gpu // GPUS_IN_A_NODE + 1}" * bool(remarks)
-        lines += [f"# {side}{where}", f'{Invocation([*one.argv, *words], env).as_text()} "$@" &']
+        line = f'{Invocation([*one.argv, *words], env).as_text()} "$@" &'
+        if layout.gpus > GPUS_IN_A_NODE:
+            line = f'if [ "$NODE" = {first_gpu // GPUS_IN_A_NODE + 1} ]; then {line} fi'
+        lines += [f"# {side}", line]
         first_gpu += its_layout.tp
+    if layout.gpus > GPUS_IN_A_NODE:
+        remarks = [': "${NODE:?run this on each node, with NODE=1, 2 and so on}"']
     remarks.append(f"# Put {adapter.title}'s router for disaggregated serving in front of these.")
     return {}, [*remarks, *lines, "wait"]

@@ -66,7 +66,7 @@ def option_numbered(forecast: Forecast, number: int | None) -> Option:
 def script_of(forecast: Forecast, number: int | None = None) -> str:
     option = option_numbered(forecast, number)
     remarks = [
-        f"rocmtune launch script, format {FORMAT_VERSION}: {forecast.subject}.",
+        f"rocmtune launch script, format {FORMAT_VERSION}: {wording.heading(forecast)}.",
         "MODELLED, NOT MEASURED. Any arguments are passed on to the server.",
         *wording.details(forecast, option, options.best_point(forecast, option)),
         *forecast.notes,

@@ -26,7 +26,7 @@ _MOST_LAYOUTS = 200
 class Guide:
     def __init__(self, session: Session, target: Target, gpus: int) -> None:
         """Raises if the estimator cannot model this server."""
-        self._session, self._target = session, target
+        self._session, self._target, self._gpus = session, target, gpus
         self._subject = subject = Subject(session, target)
         self._command, run = subject.command, points.server_of(target)
         self._space = search_space(self._command, gpus)
@@ -45,8 +45,10 @@ class Guide:
             objective=run.objective if run.objective in _ESTIMATED_OBJECTIVES else "tok_s_per_gpu",
             limits_ms=_as_limits_on_means(run.limits_ms),
             is_open_loop=run.traffic.is_open_loop,
-            notes=wording.notes(self._estimator, subject.model),
+            notes=wording.notes(self._estimator, case),
         )
+        if self.forecast.objective != run.objective:
+            self.forecast.notes.append(f"{run.objective} is not estimated; this ranks by tok/s/GPU")
         # The baseline has run, or will before anything else does.
         self._is_credible = self._fits(self._lead if leader else {})
         if not self._is_credible and leader:
@@ -120,9 +122,10 @@ class Guide:
             return [LoadResult(each.demand.load, self._estimator.metrics(each)) for each in cases]
 
         loads, name = self._command.run.traffic.loads, self._command.describe(params) or "baseline"
-        return replace(
-            options.estimated(self._subject.case(params), name, results_of), params=params
-        )
+        case = self._subject.case(params)
+        if case.layout.gpus != self._gpus:
+            name += f" ({case.layout.gpus} GPU{'s' * (case.layout.gpus > 1)})"
+        return replace(options.estimated(case, name, results_of), params=params)
 
 
 def _parallel_part(layout: Layout) -> list[object]:

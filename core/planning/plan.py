@@ -56,7 +56,7 @@ def plan(request: PlanRequest) -> Forecast:
     forecast = Forecast(
         subject=wording.subject(request.served_name, usual, request.gpus, request.kv_dtype),
         limits_ms=request.limits_ms,
-        notes=wording.notes(estimator, model),
+        notes=wording.notes(estimator, usual),
     )
 
     def results_of(case: Case) -> list[LoadResult]:

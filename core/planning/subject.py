@@ -34,6 +34,13 @@ class Subject:
         self.model = architecture_of(run.traits.config, weights)
         if self._speculates({}):
             raise InputError("the estimator has no model of speculative decoding")
+        self._check_the_context()
+
+    def _check_the_context(self) -> None:
+        traffic, limit = self.command.run.traffic, self.command.by_role({}).get("context")
+        longest = (traffic.input_tokens or 0) + traffic.output_tokens
+        if isinstance(limit, int) and 0 < limit < longest:
+            raise InputError(f"the command's context of {limit} cannot hold {longest} tokens")
 
     def case(self, params: Params) -> Case:
         layout = roles.layout_of(self.command, params)
@@ -93,4 +100,5 @@ class Subject:
             traffic.is_open_loop,
             traffic.length_spread,
             traffic.requests_per_stream,
+            duration_s=traffic.duration_s,
         )

@@ -11,6 +11,7 @@ from rocmtune.core.session.points import Point
 from rocmtune.core.session.server_run import metric_label, text_of_limits, text_of_load
 
 SHOWN = ("tok_s_per_gpu", "tpot_mean_ms", "ttft_mean_ms")
+_LONG_WAIT_MS = 5000
 
 
 def subject(name: str, case: Case, gpus: int, kv_dtype: str) -> str:
@@ -21,8 +22,14 @@ def subject(name: str, case: Case, gpus: int, kv_dtype: str) -> str:
     )
 
 
-def notes(estimator: Estimator, model: Architecture) -> list[str]:
-    found = []
+def notes(estimator: Estimator, case: Case) -> list[str]:
+    found, model = [], case.model
+    longest = case.demand.input_tokens + case.demand.output_tokens
+    if 0 < (limit := model.config.optional("max_position_embeddings")) < longest:
+        found.append(
+            f"the model's context is {limit} tokens, so a server refuses requests of {longest:.0f} "
+            "unless you extend it"
+        )
     if estimator.mode == "sol":
         found.append("these are bounds, which no server reaches, and not predictions")
     if count := len(estimator.refined_by):
@@ -73,18 +80,30 @@ def details(forecast: Forecast, option: Option, point: Point | None) -> list[str
         ends = band_ends(option, point, metric)
         band = f" ({' to '.join(map(number_text, ends))})" if ends else ""
         lines.append(f"{metric_label(metric)}: {figure_text(option, point, metric) or 'N/A'}{band}")
+    lines += filter(None, [_caution(forecast, point)])
     if option.band:
         lines.append(f"the bands span {COVERAGE:.0%} of the errors on runs left out of a fit")
     if option.unvalidated:
         lines.append(f"UNVALIDATED: {', '.join(option.unvalidated)}; it may be further off")
     if option.weight_bytes:
         lines.append(
-            f"memory: {option.weight_bytes / 1e9:.1f} GB of weights on each GPU, and room for "
-            f"{point.metrics['kv_cache_requests']:.0f} requests in each replica"
+            f"memory: {option.weight_bytes / 1e9:.1f} GB of weights on each GPU; with the "
+            f"sequence limit, a replica holds {point.metrics['kv_cache_requests']:.0f} requests"
         )
     if option.origins:
         lines.append(f"kernel times: {origins_text(option.origins)}")
     return lines
+
+
+def _caution(forecast: Forecast, point: Point) -> str | None:
+    metrics = point.metrics
+    if not point.meets_limits:
+        return f"it MISSES THE LIMITS ({text_of_limits(forecast.limits_ms)})"
+    if forecast.is_open_loop and metrics.get("batch") == metrics.get("kv_cache_requests", 0):
+        return "it is OVERLOADED at this rate, so its queue grows for as long as the load lasts"
+    if metrics.get("ttft_mean_ms", 0) > _LONG_WAIT_MS and "ttft_mean_ms" not in forecast.limits_ms:
+        return "requests wait long for their first token; --ttft sets a limit"
+    return None
 
 
 def outcome_text(forecast: Forecast) -> str:

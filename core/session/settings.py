@@ -135,6 +135,8 @@ class Settings(BaseModel):
 
     @model_validator(mode="after")
     def _check_counts(self) -> "Settings":
+        if self.ray not in (None, "auto") and not 0 < int(str(self.ray).split(":")[-1]) < 1 << 16:
+            raise ValueError(f"--ray {self.ray}: a port is a number from 1 to 65535")
         for stage in ("coarse", "precise"):
             if getattr(self, f"{stage}_min_samples") > getattr(self, f"{stage}_max_samples"):
                 raise ValueError(f"{stage}_min_samples is above {stage}_max_samples")
