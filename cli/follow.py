@@ -15,6 +15,7 @@ from rocmtune.cli.running import say
 from rocmtune.core.engine import client
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.formats.display import duration_text, first_line, printable
+from rocmtune.core.optimize import wording
 from rocmtune.core.serving.reports import activity_text
 from rocmtune.core.session import store
 from rocmtune.core.session.ranking import Standings
@@ -56,7 +57,11 @@ def watch(session: Session, *, as_json: bool) -> None:
     is_screen, shown = sys.stdout.isatty() and not as_json, None
     with contextlib.suppress(KeyboardInterrupt):
         while True:
-            changes = session.state, [session.change_count(t) for t in session.targets.values()]
+            changes: list[object] = [
+                session.state,
+                *map(session.change_count, session.targets.values()),
+            ]
+            changes += [(each.state, each.activity) for each in session.phases.values()]
             if is_screen:
                 click.clear()
             if is_screen or changes != shown:
@@ -89,7 +94,8 @@ def _report_progress(folder: Path, next_event: int) -> Session:
             return session
         if session.state == "running" and time.monotonic() - said_at > every_s:
             said_at = time.monotonic()
-            progress = activity_text(session) or summarise(session, standings).progress_text()
+            progress = wording.activity_text(session) or activity_text(session)
+            progress = progress or summarise(session, standings).progress_text()
             say(f"[{duration_text(session.run.elapsed_s)}] {progress}")
         time.sleep(_POLL_S)
         store.refresh(session)

@@ -10,9 +10,11 @@ import click
 from rocmtune.cli import (
     config_commands,
     doctor_command,
+    optimize_commands,
     options,
     perfdb_commands,
     plan_commands,
+    profile_command,
     replay_command,
     roofline_commands,
     running,
@@ -68,6 +70,9 @@ def tune(**values: Any) -> None:
     if not session.targets:
         say("warning: nothing in this trace can be tuned, so there is nothing to export")
         return
+    if session.phases:
+        optimize_commands.say_what_next(session)
+        return
     if server := session.server_target:
         server_status.say_what_next(session, server)
         return
@@ -120,7 +125,7 @@ def show_status(folder: Path, as_json: bool, is_watching: bool) -> None:
     default="best",
     show_default=True,
     help="A row per target, trial or sample; the Pareto front; a server's points, script or plan; "
-    "or the files that your stack loads, all (stack) or of one kind.",
+    "the files that your stack loads, all (stack) or of one kind; or the bundle of `optimize`.",
 )
 @click.option(
     "-o",
@@ -208,10 +213,12 @@ _add_control("unpin", "Take a pin off a trial or a target.")
 for _command in (
     *roofline_commands.COMMANDS,
     *server_commands.COMMANDS,
+    *optimize_commands.COMMANDS,
     *plan_commands.COMMANDS,
     *perfdb_commands.COMMANDS,
     config_commands.configs,
     doctor_command.doctor,
+    profile_command.profile,
     replay_command.replay,
 ):
     rocmtune.add_command(_command)

@@ -177,6 +177,25 @@ def server_options(function: F) -> F:
     )(function)
 
 
+time_option = click.option(
+    "--time",
+    "time_s",
+    type=_Parsed("duration", parse_duration_s),
+    help="Time for the whole session, such as 10m or 8h.",
+)
+_command_option = click.option(
+    "--command", metavar="'vllm serve ...'", help="The server's command, in place of a run file."
+)
+_session_option = click.option(
+    "--session",
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help="The session's folder [one named after the inputs, in your data folder].",
+)
+_device_option = click.option("--device", metavar="auto|cpu|0,1", help="Where to run [auto].")
+console_option = click.option("--console", is_flag=True, help="Watch and steer it in the console.")
+
+
 def budget_options(function: F) -> F:
     return _stacked(
         click.option(
@@ -184,12 +203,7 @@ def budget_options(function: F) -> F:
             type=click.IntRange(min=1),
             help=f"Distinct candidates per target, baseline included [{DEFAULT_TRIALS}].",
         ),
-        click.option(
-            "--time",
-            "time_s",
-            type=_Parsed("duration", parse_duration_s),
-            help="Tuning time for the whole session, such as 10m.",
-        ),
+        time_option,
         click.option(
             "--strategy",
             type=click.Choice(["bayesian", "mutate", "grid", "random"]),
@@ -200,13 +214,8 @@ def budget_options(function: F) -> F:
 
 def place_options(function: F) -> F:
     return _stacked(
-        click.option(
-            "--session",
-            type=click.Path(path_type=Path),
-            metavar="DIR",
-            help="The session's folder [one named after the inputs, in your data folder].",
-        ),
-        click.option("--device", metavar="auto|cpu|0,1", help="Where to run [auto]."),
+        _session_option,
+        _device_option,
         click.option(
             "--ray",
             metavar="auto|HOST:PORT|none",
@@ -257,6 +266,52 @@ def models_option(*, required: bool) -> Callable[[F], F]:
     )
 
 
+def evaluation_options(function: F) -> F:
+    return _stacked(
+        click.option(
+            "--evaluation",
+            type=click.Choice(get_args(Evaluation)),
+            help="Launch a server's trials, let the estimator lead, or only estimate "
+            "[real; for optimize, hybrid where it can].",
+        ),
+        system_option,
+        weights_option,
+    )(function)
+
+
+def server_session_options(function: F) -> F:
+    return _stacked(_session_option, _device_option, server_options, set_option, console_option)(
+        function
+    )
+
+
+def phase_options(function: F) -> F:
+    return _stacked(
+        click.argument("inputs", nargs=-1, metavar="[RUN.toml | SESSION]", type=click.Path()),
+        _command_option,
+        server_session_options,
+    )(function)
+
+
+def change_options(function: F) -> F:
+    return _stacked(
+        click.option(
+            "--change",
+            "changes",
+            multiple=True,
+            metavar="NAME=VALUE|PATH",
+            help="A change of your own: settings, exported tables, or a bundle. May be repeated.",
+        ),
+        click.option(
+            "-o",
+            "--output",
+            type=click.Path(path_type=Path),
+            metavar="DIR",
+            help="Write the bundle here too.",
+        ),
+    )(function)
+
+
 def tune_options(function: F) -> F:
     return _stacked(
         click.argument("inputs", nargs=-1, metavar="[INPUT... | SESSION]", type=click.Path()),
@@ -279,17 +334,9 @@ def tune_options(function: F) -> F:
         ),
         input_options,
         trace_options,
-        click.option(
-            "--command", metavar="'vllm serve ...'", help="Tune the server that this starts."
-        ),
+        _command_option,
         server_options,
-        click.option(
-            "--evaluation",
-            type=click.Choice(get_args(Evaluation)),
-            help="Launch a server's trials, let the estimator lead, or only estimate [real].",
-        ),
-        system_option,
-        weights_option,
+        evaluation_options,
         set_option,
     )(function)
 
@@ -317,6 +364,20 @@ def to_overrides(values: dict[str, Any], names: Sequence[str]) -> dict[str, obje
     if values["ray"] is not None:
         overrides["ray"] = None if values["ray"].lower() == "none" else values["ray"]
     return overrides
+
+
+def to_phase_request(values: dict[str, Any]) -> TuneRequest:
+    named = ("device", "trials", "time_s", "strategy", "stack", "evaluation", "system", "weights")
+    overrides = dict(values["settings"]) | {
+        n: values[n] for n in named if values.get(n) is not None
+    }
+    return TuneRequest(
+        values["inputs"],
+        values["session"],
+        overrides=overrides,
+        server_tables=to_server_tables(values),
+        changes=values.get("changes", ()),
+    )
 
 
 def to_request(values: dict[str, Any]) -> TuneRequest:

@@ -36,7 +36,7 @@ from rocmtune.core.session import store
 @options.stack_option
 @options.place_options
 @options.set_option
-@click.option("--console", is_flag=True, help="Watch and steer it in the console.")
+@options.console_option
 def collect(models: tuple[str, ...], **values: Any) -> None:
     """Time the kernels that MODEL needs, for the estimator. The same command carries on."""
     wanted = Collection(

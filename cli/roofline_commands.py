@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,6 @@ from rocmtune.core.formats.display import UNKNOWN, percent_text, printable, rate
 from rocmtune.core.formats.inputs import read_model
 from rocmtune.core.hardware import parts, probe_cache, roofline
 from rocmtune.core.hardware.stacks import SERVING_STACKS
-from rocmtune.core.profiles import recording
 from rocmtune.core.profiles.analysis import analyse
 from rocmtune.core.session.records import Limit
 from rocmtune.core.session.settings import Settings, Stack
@@ -56,23 +54,6 @@ def probe(device: str, refresh: bool, as_json: bool) -> None:
         printable(f"{key.part}, {key.arch}, {key.compute_units} compute units, {key.runtime}")
     )
     click.echo("\n".join(tables.as_table([["", "roof", "from", "vendor peak", "of peak"], *rows])))
-
-
-@click.command(context_settings={"allow_interspersed_args": False})
-@click.argument("command", nargs=-1, required=True, metavar="-- python SCRIPT [ARGUMENT...]")
-@click.option(
-    "-o",
-    "--output",
-    type=click.Path(dir_okay=False, path_type=Path),
-    default="trace.json.gz",
-    show_default=True,
-)
-@click.option("--skip", type=click.IntRange(min=0), default=0, help="Steps to let pass first.")
-@click.option("--steps", type=_COUNT, help="Steps to record [the whole program].")
-def profile(command: tuple[str, ...], output: Path, skip: int, steps: int | None) -> None:
-    """Record a trace of a Python program. Each call of its model begins a step."""
-    recording.record(command, output, skip, steps)
-    say(f"wrote {output}; rank its kernels: rocmtune queue {shlex.quote(str(output))}")
 
 
 @click.command()
@@ -162,4 +143,4 @@ def ceiling(model: str, gpu: str | None, device: str, as_json: bool, **values: A
     click.echo(printable("\n".join(lines)))
 
 
-COMMANDS = [probe, profile, queue, ceiling]
+COMMANDS = [probe, queue, ceiling]

@@ -3,7 +3,7 @@
 import dataclasses
 from collections import Counter
 
-from rocmtune.cli import server_status, tables
+from rocmtune.cli import phase_status, server_status, tables
 from rocmtune.core.formats.display import (
     duration_text,
     first_line,
@@ -41,10 +41,13 @@ def as_json(session: Session) -> dict[str, object]:
         "server": server_status.as_json(session, server)
         if (server := session.server_target)
         else None,
+        "optimization": phase_status.as_json(session) if session.phases else None,
     }
 
 
 def as_text(session: Session) -> str:
+    if session.phases:
+        return phase_status.as_text(session)
     if server := session.server_target:
         return server_status.as_text(session, server)
     run, standings = session.run, Standings(session)
@@ -65,8 +68,7 @@ def _row(session: Session, standings: Standings, entry: Entry) -> list[str]:
     headroom_cells = [percent_text(entry.share, 1), percent_text(entry.attainment)]
     target = entry.target
     if target is None:
-        reason = entry.row.reason if entry.row else None
-        cells = [*headroom_cells, time_text(entry.time_us), "", "", reason or ""]
+        cells = [*headroom_cells, time_text(entry.time_us), "", "", entry.reason]
         return ["", shortened(entry.name, 44), "not tunable", *cells]
 
     standing = standings.of(target)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.aiter.sources import paths_in
-from rocmtune.core.formats.winners import WinnerRow, read_winners
+from rocmtune.core.formats.winners import WINNERS_VARIABLE, WinnerRow, read_winners
 from rocmtune.core.kernels.custom.definitions import CompiledFunction, TimedCommand, Tunable
 from rocmtune.core.kernels.gemm.dispatch import TunedLinear
 from rocmtune.core.kernels.tuned_kernels import TunedKernels
@@ -26,17 +26,20 @@ __all__ = [
 ]
 
 
-def load_linear(path: str | os.PathLike[str], *, pad_m: bool = False) -> TunedLinear:
+def load_linear(path: str | os.PathLike[str] | None = None, *, pad_m: bool = False) -> TunedLinear:
     """A function like `torch.nn.functional.linear`, from a `best` CSV or a session folder.
 
     It runs the confirmed wins and the pins, each on exactly the shape and the kind of device that
     it was tuned for. Every other call goes to torch. With `pad_m`, a GEMM also takes the winner
     of the M that AITER would pad it to. Paths may be joined with `:`, and the last one wins.
+    With no path, it takes those of $ROCMTUNE_WINNERS, as `optimize` and its bundles set it.
     """
     return TunedLinear(Winners(_rows_in(path), pad_m=pad_m))
 
 
-def load_kernels(path: str | os.PathLike[str], *, pad_m: bool = False) -> TunedKernels:
+def load_kernels(
+    path: str | os.PathLike[str] | None = None, *, pad_m: bool = False
+) -> TunedKernels:
     """Likewise for every built-in family: an object with `linear`, `scaled_linear`,
     `batched_linear`, `rms_norm`, `softmax`, `fused_moe` and `attention`."""
     return TunedKernels(Winners(_rows_in(path), pad_m=pad_m))
@@ -56,7 +59,9 @@ def load_config(path: str | os.PathLike[str], name: str, /, **shape: Value) -> P
     return at_shape[-1].params if at_shape and at_shape[-1].replaces_baseline else None
 
 
-def _rows_in(path: str | os.PathLike[str]) -> list[WinnerRow]:
+def _rows_in(path: str | os.PathLike[str] | None) -> list[WinnerRow]:
+    if path is None:
+        return _rows_in(named) if (named := os.environ.get(WINNERS_VARIABLE)) else []
     paths = paths_in([os.fspath(path)]) or [Path(path)]
     rows = [row for each in paths for row in read_winners(each)]
     if rows and all(row.winner.consumer != API_CONSUMER for row in rows):

@@ -8,12 +8,13 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.formats import exports
 from rocmtune.core.formats.deployments import formats as deployments
 from rocmtune.core.formats.files import back_up, make_folder, write_atomically
+from rocmtune.core.optimize import bundle
 from rocmtune.core.planning import exports as plan_exports
 from rocmtune.core.serving import script, tables
 from rocmtune.core.session.forecast import Forecast
 from rocmtune.core.session.state import Session
 
-SCRIPT, PLAN, PLAN_SCRIPT = "script", "plan", "plan-script"
+SCRIPT, PLAN, PLAN_SCRIPT, BUNDLE = "script", "plan", "plan-script", "bundle"
 _TRIAL_MISPLACED = "--trial chooses the trial of --format script"
 STACK_FORMATS = deployments.NAMES
 LOADABLE_FORMATS = deployments.LOADABLE
@@ -22,25 +23,31 @@ FORMAT_NAMES = (
     SCRIPT,
     PLAN,
     PLAN_SCRIPT,
+    BUNDLE,
     *STACK_FORMATS,
 )
 
 
 def formats_of(session: Session) -> list[str]:
     if session.server_target:
-        return [SCRIPT, *tables.FORMATS, *([PLAN, PLAN_SCRIPT] if session.forecast else [])]
+        names = [SCRIPT, *tables.FORMATS, *([PLAN, PLAN_SCRIPT] if session.forecast else [])]
+        return [BUNDLE] * ("bundle" in session.phases) + names
     return [*deployments.names_for(session), *exports.FORMATS]
 
 
 def usual_file_name(format_name: str) -> str:
     if format_name in STACK_FORMATS:
         return "tuned"
+    if format_name == BUNDLE:
+        return BUNDLE
     return "serve.sh" if format_name in (SCRIPT, PLAN_SCRIPT) else f"{format_name}.csv"
 
 
 def text_of(session: Session, format_name: str, trial_id: int | None = None) -> str:
-    if format_name in STACK_FORMATS:
+    if format_name in (*STACK_FORMATS, BUNDLE):
         raise InputError(f"--format {format_name} needs -o, with a file or a folder")
+    if format_name == SCRIPT and trial_id is None and "bundle" in session.phases:
+        raise InputError("its verified script is in --format bundle; --trial gives a trial's")
     if format_name not in formats_of(session):
         kind = "a session without --evaluation" if session.server_target else "a kernel session"
         raise InputError(f"{kind} has no {format_name}; it has {', '.join(formats_of(session))}")
@@ -74,6 +81,10 @@ def write(session: Session, format_name: str, path: Path, trial_id: int | None =
         if trial_id is not None:
             raise InputError(_TRIAL_MISPLACED)
         return _deploy(session, format_name, path)
+    if format_name == BUNDLE:
+        if BUNDLE not in formats_of(session):
+            raise InputError("only `optimize` and `verify` make a bundle")
+        return Written(bundle.write(session, path), [])
     exports.refuse_to_overwrite(session, path)
     _write_text(path, text_of(session, format_name, trial_id), format_name)
     return Written([path], warnings_of(session, format_name, trial_id))

@@ -24,10 +24,14 @@ parser.add_argument("--tensor-parallel-size", type=int, default=1)
 parser.add_argument("--fits", type=int, default=1 << 30)
 parser.add_argument("--kv-cache-dtype", choices=["auto", "fp8"])
 parser.add_argument("--api-key")
+parser.add_argument("--idle")
+parser.add_argument("--profiler-config", type=json.loads)
 parser.add_argument("--enable-prefix-caching", action=argparse.BooleanOptionalAction)
 options = parser.parse_args(["--help" if word == "--help=all" else word for word in sys.argv[1:]])
 fault = options.fault
 asked = 0
+table = os.environ.get("AITER_CONFIG_GEMM_BF16", "")
+has_a_table = fault != "deaf" and Path(table).is_file()
 
 
 def note(name, line):
@@ -61,9 +65,15 @@ async def complete(body, writer):
             print("Memory access fault by GPU node-2", flush=True)
             os._exit(134)
         count = {"short": count - 1, "empty": 0}.get(fault, count)
+    if body.get("temperature") == 0:
+        word = " wrong" if fault == "lies" else " right"
+        writer.write(
+            event(word * count) + event(None, {"prompt_tokens": 1, "completion_tokens": count})
+        )
+        return
     packed = 2 if fault == "packs" and is_load else 1
     for _ in range(count // packed):
-        await asyncio.sleep(options.token_ms * packed / 1000)
+        await asyncio.sleep(options.token_ms * packed / (8000 if has_a_table else 1000))
         if fault == "gpu":
             (square @ square).sum().item()
         data = event("" if fault == "blank" and is_load else " é" * packed)
@@ -82,7 +92,13 @@ async def complete(body, writer):
 
 async def handle(reader, writer):
     head = (await reader.readuntil(b"\r\n\r\n")).decode().lower()
-    if head.startswith("post"):
+    if head.startswith(("post /start_profile", "post /stop_profile")):
+        await reader.readexactly(int(head.partition("content-length:")[2].split()[0]))
+        if "stop" in head[:12] and Path("trace.json").exists():
+            folder = Path(options.profiler_config["torch_profiler_dir"])
+            (folder / "rank0.pt.trace.json").write_bytes(Path("trace.json").read_bytes())
+        writer.write(b"HTTP/1.0 200 OK\r\n\r\n")
+    elif head.startswith("post"):
         length = int(head.partition("content-length:")[2].split()[0])
         await complete(json.loads(await reader.readexactly(length)), writer)
     else:
@@ -99,6 +115,17 @@ async def serve():
 
 note("launches", {"argv": sys.argv[1:], "env": dict(os.environ), "pid": os.getpid()})
 print("starting [/opt/rocm] with", {n: v for n, v in os.environ.items() if "HF_" in n}, flush=True)
+if fault == "old" and "capture_torch_profiler" in (options.profiler_config or {}):
+    sys.exit("ValueError: unexpected keyword argument capture_torch_profiler")
+if os.environ.get("AITER_LOG_TUNED_CONFIG"):
+    shape = "[aiter] shape is M:32, N:320, K:256 dtype='torch.bfloat16' otype='torch.bfloat16'"
+    hit = f"found padded_M: 32, N:320, K:256 is tuned on cu_num = 256 in {table}, libtype is asm"
+    miss = "not found tuned config in bf16_tuned_gemm.csv, will use default config!"
+    print(
+        f"{shape} bias=True, scaleAB=False, bpreshuffle=False",
+        hit if has_a_table else f", {miss}",
+        flush=True,
+    )
 if options.max_num_seqs > options.fits:
     print("(Worker pid=7) ERROR 12-25 10:00:00 [w.py:1] torch.OutOfMemoryError: HIP out of memory")
     sys.exit("unrelated\n" * 60 + "RuntimeError: Engine core initialization failed")

@@ -1,14 +1,21 @@
 """Helpers for server sessions: run files, the faulty server, and launches without a server."""
 
 import json
+import os
+import signal
+import subprocess
 import sys
+import time
 from pathlib import Path
 
-from support import CPU
+import psutil
+from support import CPU, ROCMTUNE, our_processes, wait_for
 
 from rocmtune.core.serving import space
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.description import describe
+from rocmtune.core.serving.jobs import LoadJob, ReadyJob
+from rocmtune.core.serving.process import free_ports
 from rocmtune.core.session import store
 from rocmtune.core.session.records import Launch, LoadResult, Run, Trial
 from rocmtune.core.session.settings import Settings
@@ -70,3 +77,55 @@ def server_session(folder, tables, environment=CPU, **settings):
 def launch_of(trial_id, by_load, stage="confirm"):
     results = [LoadResult(load, metrics) for load, metrics in by_load.items()]
     return Launch(trial_id=trial_id, stage=stage, state="complete", results=results)
+
+
+def optimize_through_kills(cli, phases, *options, timeout_s=300, then_finish=True):
+    """Kills the engine once in each of these phases, and then lets it finish."""
+    command = ["optimize", "run.toml", "--session", cli.session, "--device", "cpu", *options]
+    for name in phases:
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+        process = subprocess.Popen([*ROCMTUNE, *map(str, command)], **quiet)
+        wait_for((cli.session / "session.db").exists)
+        session, deadline = cli.load(), time.monotonic() + timeout_s
+        while not _is_well_into(session, name):
+            assert process.poll() is None, process.stderr.read()
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+            store.refresh(session)
+        os.kill(session.engine_pid, signal.SIGKILL)
+        assert "the engine was killed" in process.communicate()[1]
+        wait_for(lambda: not our_processes())
+        after = cli.load()
+        assert (
+            after.phases[name].state == "running" and after.checks.keys() >= session.checks.keys()
+        )
+    return cli(*command) if then_finish else None
+
+
+def _is_well_into(session, name):
+    phase = session.phases[name]
+    kernels = session.folder / "kernels"
+    is_busy = {
+        "profile": lambda: "recording" in (phase.activity or ""),
+        "kernels": lambda: (kernels / "session.db").exists() and store.load(kernels).trials,
+        "verify": lambda: any(check.results for check in session.checks.values()),
+        "bundle": lambda: True,
+    }.get(name, lambda: "measuring" in getattr(session.current_launch, "activity", ""))
+    return session.engine_pid and phase.state == "running" and is_busy()
+
+
+def serves(script, command):
+    """Starts the script, puts a load on it, and returns its command line."""
+    [port] = free_ports(1)
+    argv = [str(script.absolute()), "--host", "127.0.0.1", "--port", str(port)]
+    with subprocess.Popen(
+        argv, cwd="/", stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL
+    ) as server:
+        try:
+            run = command_of(command, load={"input_tokens": 8, "output_tokens": 4}).run
+            report = LoadJob(ReadyJob(f"http://127.0.0.1:{port}", run, 120)(), run, 2)()
+            started = " ".join(psutil.Process(server.pid).cmdline())
+        finally:
+            server.terminate()
+    assert report.objection is None and report.metrics["requests"] == 10
+    return started

@@ -10,8 +10,8 @@ from pathlib import Path
 MODEL_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def write_gguf(path, layers=None):
-    """With `layers`, only the first few: a real model for a server, if not for a reader."""
+def write_gguf(path, layers=None, words=None):
+    """With `layers` or `words`, only the first few: a model for a server, if not for a reader."""
     import gguf
     from huggingface_hub import snapshot_download
     from safetensors.torch import load_file
@@ -36,20 +36,22 @@ def write_gguf(path, layers=None):
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     vocabulary = tokenizer["model"]["vocab"]
     special = {token["content"] for token in tokenizer["added_tokens"]}
-    tokens = sorted(vocabulary, key=vocabulary.get)
+    tokens = sorted(vocabulary, key=vocabulary.get)[:words]
     kinds = gguf.TokenType
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(tokens)
     writer.add_token_types([kinds.CONTROL if t in special else kinds.NORMAL for t in tokens])
     merges = tokenizer["model"]["merges"]
-    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in merges])
+    merges = [m if isinstance(m, str) else " ".join(m) for m in merges]
+    writer.add_token_merges([m for m in merges if vocabulary[m.replace(" ", "")] < len(tokens)])
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)
     for name, tensor in load_file(folder / "model.safetensors").items():
         if target := names.get_name(name, try_suffixes=[".weight"]):
+            tensor = tensor[:words] if "embed_tokens" in name else tensor
             if count := heads.get(name.split(".")[-2]):
                 # llama.cpp rotates neighbouring pairs, where Hugging Face rotates a head's halves.
                 halves = tensor.unflatten(0, (count, 2, -1))

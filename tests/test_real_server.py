@@ -3,16 +3,12 @@
 import json
 import os
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
-from servers import command_of
+from servers import optimize_through_kills, serves
 from small_model import MODEL_ID, write_gguf
 from support import our_processes, wait_for
-
-from rocmtune.core.serving.jobs import LoadJob, ReadyJob
-from rocmtune.core.serving.process import free_ports
 
 INSTALLED_BY_SCRIPT = Path(__file__).parent.parent / ".venv" / "llama.cpp" / "bin"
 
@@ -28,7 +24,7 @@ def llama(monkeypatch):
         unavailable("no llama-server is installed; scripts/install-llama-cpp installs one")
     try:
         # Its first layers make a server do all that the whole does, in a fraction of the time.
-        write_gguf(Path("smol.gguf"), layers=2)
+        write_gguf(Path("smol.gguf"), layers=2, words=4096)
     except OSError as error:
         unavailable(f"{MODEL_ID} cannot be downloaded: {error}")
     return "llama-server -m smol.gguf -c 1024 -np 1 -t 1 --offline"
@@ -67,13 +63,25 @@ def test_from_a_command_to_a_script_that_starts_a_working_server(cli, llama):
     wait_for(lambda: not our_processes())
 
     cli("export", cli.session, "--format", "script", "-o", "serve.sh")
-    [port] = free_ports(1)
-    script = [str(Path("serve.sh").absolute()), "--host", "127.0.0.1", "--port", str(port)]
-    with subprocess.Popen(script, cwd="/", stderr=subprocess.DEVNULL) as server:
-        try:
-            run = command_of(llama, load={"input_tokens": 8, "output_tokens": 4}).run
-            report = LoadJob(ReadyJob(f"http://127.0.0.1:{port}", run, 60)(), run, 2)()
-            assert "--parallel 4" in " ".join(our_processes()[0].cmdline())
-        finally:
-            server.terminate()
-    assert report.objection is None and report.metrics["requests"] == 10
+    assert "--parallel 4" in serves(Path("serve.sh"), llama)
+
+
+@pytest.mark.timeout(600)
+def test_the_loop_keeps_a_real_gain_and_rejects_two_planted_changes(cli, llama):
+    # One slot makes every stream wait for the others, which no noise can hide.
+    load = ["--isl", 16, "--osl", 8, "--concurrency", 8, "--space", "max_seqs=8"]
+    cli("init", "--from-command", llama, *load)
+    planted = ["--change", "--timeout=601", "--change", "--rope-freq-base=2"]
+    settings = ["confirm_pairs=4", "baseline_repeats=1", "server_finalists=1", "margin=0.15"]
+    options = [word for each in settings for word in ("--set", each)]
+    optimize_through_kills(cli, ["baseline", "settings", "verify"], *planted, *options)
+
+    report = cli.status()["optimization"]
+    fates = {each["name"]: (each["state"], each["reason"]) for each in report["changes"]}
+    assert fates["max_seqs=8"][0] == "kept" and report["is_proven_faster"]
+    assert fates["--timeout=601"][0] == "dropped"
+    assert "it harms answers: log-probabilities" in fates["--rope-freq-base=2"][1]
+    notes = {each["name"]: each["note"] for each in report["phases"]}
+    assert "no profiler" in notes["profile"] and "loads no tuned kernels" in notes["kernels"]
+    started = serves(cli.session / "bundle/serve.sh", llama)
+    assert "--parallel 8" in started and "rope" not in started and "timeout" not in started

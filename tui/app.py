@@ -16,6 +16,7 @@ from rocmtune.core.session.forecast import Forecast
 from rocmtune.core.session.state import Session
 from rocmtune.tui.home_screen import HomeScreen
 from rocmtune.tui.panel_screen import PanelScreen
+from rocmtune.tui.phases_screen import PhasesScreen
 from rocmtune.tui.plan_screen import PlanScreen
 from rocmtune.tui.server_screen import ServerScreen
 from rocmtune.tui.session_screen import SessionScreen
@@ -64,6 +65,8 @@ class Console(App[Path]):
         server = session.server_target
         if session.forecast and session.settings.evaluation == "model":
             self.push_screen(PlanScreen(session.forecast))
+        elif session.phases:
+            self.push_screen(PhasesScreen(session))
         else:
             self.push_screen(ServerScreen(session, server) if server else SessionScreen(session))
         for note in notes[:_NOTES_SHOWN]:

@@ -50,6 +50,18 @@ def help_dialog(rows: Sequence[tuple[str, str]], legend: str = "") -> TextDialog
     return TextDialog("Keys (esc closes)", "\n".join([*lines, "", legend]).strip())
 
 
+class QuestionDialog(Dialog[bool]):
+    BINDINGS: ClassVar[list[BindingType]] = [("y,enter", "dismiss(True)"), ("n,q", "dismiss")]
+
+    def __init__(self, question: str) -> None:
+        super().__init__("y or enter: yes; n or esc: no")
+        self._question = question
+
+    def compose(self) -> ComposeResult:
+        with self.frame():
+            yield Static(Text(printable(self._question)))
+
+
 class LeaveDialog(Dialog[bool]):
     """Answers whether to keep tuning."""
 

@@ -43,7 +43,9 @@ def export_form(session: Session, trial: Trial | None) -> FormDialog[exporting.W
     hint = "A row per target (best), candidate (trials) or raw timing (samples).\n"
     if "stack" in choices:
         hint = "stack writes a folder with all that your stack loads; best, a row per target.\n"
-    if session.server_target:
+    if exporting.BUNDLE in choices:
+        hint = "bundle writes a folder with the verified script, its tables and the way back.\n"
+    elif session.server_target:
         hint = "script starts the proven winner or the pin, or else the baseline.\n"
     return FormDialog("Export", fields, f"{hint}enter writes, tab moves, esc cancels", submit)
 
@@ -76,7 +78,7 @@ def new_run_form(defaults: TuneRequest) -> FormDialog[Launched]:
         if values["tokens"]:
             options = replace(options, tokens=parse_counts(values["tokens"]))
         session = Path(expanded(values["session"])) if values["session"] else defaults.session
-        names = _input_names(values["input"])
+        names = input_names(values["input"])
         return launch(TuneRequest(names, session, options, overrides, defaults.trace_options))
 
     fields = [
@@ -92,7 +94,7 @@ def new_run_form(defaults: TuneRequest) -> FormDialog[Launched]:
     return FormDialog("New run", fields, "enter starts, tab moves, esc cancels", submit)
 
 
-def _input_names(text: str) -> list[str]:
+def input_names(text: str) -> list[str]:
     try:
         names = [text] if os.path.lexists(expanded(text)) else shlex.split(text)
     except ValueError as error:

@@ -24,7 +24,7 @@ from rocmtune.tui.text import Piece, tone_of
 
 _RECENT_SHOWN = 20
 _COLUMNS = [Column("", 6), Column("session", 30), Column("state", 8), Column("")]
-_NEW_RUN, _DEMO, _NEW_SERVER_RUN = 0, 1, 2
+_NEW_RUN, _DEMO, _NEW_SERVER_RUN, _OPTIMIZE = range(4)
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ class HomeScreen(Screen[None]):
             _offer("Tune your own shapes", "a trace, a CSV or a model"),
             _offer("Tune the demo shapes", "SmolLM2-135M, on this machine"),
             _offer("Tune a server", "from the command that starts it"),
+            _offer("Optimize a server", "settings and kernels, verified and bundled"),
             *(_describe("recent", path) for path in places.recent_sessions()[:_RECENT_SHOWN]),
             *(_describe("sample", path) for path in sample_sessions.recorded_sessions()),
         ]
@@ -73,6 +74,9 @@ class HomeScreen(Screen[None]):
     def action_new_server_run(self) -> None:
         self.app.push_screen(server_forms.new_run_form(self._defaults), self._show_launched)
 
+    def action_optimize(self) -> None:
+        self.app.push_screen(server_forms.optimize_form(self._defaults), self._show_launched)
+
     async def action_open(self) -> None:
         index = self.query_one(Table).selected or _NEW_RUN
         try:
@@ -83,6 +87,8 @@ class HomeScreen(Screen[None]):
                 self._show_launched(await asyncio.to_thread(launch, request))
             elif index == _NEW_SERVER_RUN:
                 self.action_new_server_run()
+            elif index == _OPTIMIZE:
+                self.action_optimize()
             else:
                 self.action_new_run()
         except (RocmtuneError, OSError) as error:

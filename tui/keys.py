@@ -49,6 +49,15 @@ PLAN: list[BindingType] = [
     *(Binding(str(number), f"focus_panel({number})", show=False) for number in range(1, 4)),
 ]
 
+_OF_PHASES = {"help", "pause_session", "zoom", "back", "leave"}
+PHASES: list[BindingType] = [
+    *(each for each in _SHARED if isinstance(each, Binding) and each.id in _OF_PHASES),
+    _key("s", "skip", "skip/redo", "Skip the selected phase, or run an ended one again", show=True),
+    _key("enter", "open", "open", "Show the phase's trials or details; q comes back", show=True),
+    _key("e", "export", "export", "Export the bundle, or the search's CSV", show=True),
+    *(Binding(str(number), f"focus_panel({number})", show=False) for number in range(1, 6)),
+]
+
 TABLE: list[BindingType] = [
     Binding("up,k", "move(-1)", show=False),
     Binding("down,j", "move(1)", show=False),
@@ -71,6 +80,7 @@ HOME: list[BindingType] = [
     _key("enter", "open", "open", "Open the selected entry", show=True),
     _key("n", "new_run", "new run", "Tune other shapes, a trace or a run file", show=True),
     _key("s", "new_server_run", "new server run", "Tune a server from its command", show=True),
+    _key("o", "optimize", "optimize", "Optimize, profile or verify a server", show=True),
     _key("question_mark", "help", "help", "Show these keys", show=True),
     _key("q", "app.quit", "leave", "Leave", show=True),
 ]

@@ -28,6 +28,8 @@ class LiveScreen(PanelScreen):
     def __init__(self, session: Session) -> None:
         super().__init__()
         self.session = session
+        self.part_of: Session | None = None
+        """The session of phases that this screen was opened from."""
         self._standings = Standings(session)
         # What an earlier command was refused for is not news.
         self._last_problem = session.run.refusal if session.engine_pid is None else None
@@ -37,16 +39,16 @@ class LiveScreen(PanelScreen):
 
     @property
     def target(self) -> Target | None:
-        raise NotImplementedError
+        return None
 
     @property
     def trial(self) -> Trial | None:
-        raise NotImplementedError
+        return None
 
     @property
     def subject(self) -> Target | Trial | None:
         """What a key acts on."""
-        raise NotImplementedError
+        return self.trial
 
     @property
     def why_no_subject(self) -> str:
@@ -79,10 +81,11 @@ class LiveScreen(PanelScreen):
             self._poll()
 
     async def action_pause_session(self) -> None:
-        folder = self.session.folder
-        if self.session.state == "running":
+        whole = self.part_of or self.session
+        folder = whole.folder
+        if whole.state == "running":
             await self._carry_out(lambda: client.send(folder, Control("pause")))
-        elif self.session.state == "finished" and not client.awaits_confirmation(folder):
+        elif whole.state == "finished" and not client.awaits_confirmation(folder):
             self._say("the session is finished, with nothing left to time")
         else:
             await self._carry_out(lambda: client.resume(folder))
@@ -115,7 +118,9 @@ class LiveScreen(PanelScreen):
         self.app.push_screen(forms.export_form(self.session, self.trial), self._exported)
 
     def action_leave(self) -> None:
-        if self.session.engine_pid is None:
+        if self.part_of:
+            self.dismiss()
+        elif self.session.engine_pid is None:
             self.app.exit(self.session.folder)
         else:
             self.app.push_screen(LeaveDialog("Leave"), self._leave)

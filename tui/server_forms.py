@@ -1,6 +1,8 @@
 """The forms that describe a server's run, and change a trial's settings."""
 
+import os
 import shlex
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,14 +11,15 @@ from rocmtune.core.engine.commands import Edit
 from rocmtune.core.engine.launch import Launched, TuneRequest, launch
 from rocmtune.core.engine.servers.additions import parse_settings
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.display import parse_counts, shortened
+from rocmtune.core.formats.display import parse_counts, parse_duration_s, shortened
 from rocmtune.core.serving import flags, template
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points, store
+from rocmtune.core.session.optimization import PHASES, VERIFYING, PhaseName
 from rocmtune.core.session.records import Trial
 from rocmtune.core.session.state import Session
 from rocmtune.tui.dialogs import Field, FormDialog
-from rocmtune.tui.forms import expanded
+from rocmtune.tui.forms import expanded, input_names
 
 _LABEL_WIDTH = 19
 
@@ -60,6 +63,38 @@ def new_run_form(defaults: TuneRequest) -> FormDialog[Launched]:
     ]
     hint = "enter writes a commented run file and starts, tab moves, esc cancels"
     return FormDialog("New server run", fields, hint, submit)
+
+
+def optimize_form(defaults: TuneRequest) -> FormDialog[Launched]:
+    workflows: dict[str, Sequence[PhaseName]] = {
+        "optimize": PHASES,
+        "verify": VERIFYING,
+        "profile": ["profile"],
+    }
+
+    def submit(values: dict[str, str]) -> Launched:
+        server, overrides = expanded(values["server"]), dict(defaults.overrides)
+        is_a_command = " " in server and not os.path.lexists(server)
+        if values["time"]:
+            overrides["time_s"] = parse_duration_s(values["time"])
+        request = TuneRequest(
+            [] if is_a_command else [server or "run.toml"],
+            Path(expanded(values["session"])) if values["session"] else defaults.session,
+            overrides=overrides,
+            server_tables=flags.as_tables({"command": server}) if is_a_command else {},
+            phases=workflows[values["do"]],
+            changes=input_names(values["changes"]) if values["changes"] else [],
+        )
+        return launch(request)
+
+    fields = [
+        Field("server", placeholder="run.toml; or a command, at the default load"),
+        Field("time", placeholder="no limit; or 8h"),
+        Field("changes", placeholder="none of your own; or max_seqs=128 tuned/"),
+        Field("session", placeholder="a folder named after the server, in your data folder"),
+        Field("do", choices=list(workflows)),
+    ]
+    return FormDialog("Optimize a server", fields, "enter starts, tab moves, esc cancels", submit)
 
 
 def edit_form(session: Session, trial: Trial) -> FormDialog[str]:

@@ -59,10 +59,6 @@ class ServerScreen(LiveScreen):
     def trial(self) -> Trial | None:
         return self.session.trials.get(self._trials.selected or 0)
 
-    @property
-    def subject(self) -> Trial | None:
-        return self.trial
-
     def on_table_moved(self, event: Table.Moved) -> None:
         self._load = None
 

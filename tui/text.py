@@ -13,11 +13,11 @@ Piece = tuple[str, Tone]
 
 _TONES: dict[str, Tone] = {
     **dict.fromkeys(("running", "searching", "finalising", "confirming", "compiling"), "primary"),
-    **dict.fromkeys(("faster", "finished", "launch", "measured"), "success"),
+    **dict.fromkeys(("faster", "finished", "launch", "measured", "kept"), "success"),
     **dict.fromkeys(("paused", "held", "stopped", "skipped", "inconclusive", "warning"), "warning"),
-    **dict.fromkeys(("too slow", "disturbed"), "warning"),
+    **dict.fromkeys(("too slow", "disturbed", "dropped"), "warning"),
     **dict.fromkeys(("failed", "error"), "error"),
-    **dict.fromkeys(("queued", "pruned", "unconfirmed", "no room", "refused"), "faint"),
+    **dict.fromkeys(("queued", "pruned", "unconfirmed", "no room", "refused", "waiting"), "faint"),
 }
 
 

@@ -1,10 +1,11 @@
 """How the commands and the console start an engine and steer a session."""
 
 import contextlib
+import os
 import subprocess
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from rocmtune.core.engine import channel, controls, notifying
@@ -21,6 +22,7 @@ from rocmtune.core.engine.commands import (
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.hardware import stacks
 from rocmtune.core.measure.child import python_command, python_environment
+from rocmtune.core.measure.lifeline import kill_group_at_end_of_file
 from rocmtune.core.session import database, lock, places, points, ranking, store
 from rocmtune.core.session.lock import WriterLock
 
@@ -40,6 +42,18 @@ def start(folder: Path, request: Extend | None = None) -> str:
     message = _deliver(folder, wanted, without_engine=lambda: _spawn_engine(folder, wanted))
     places.remember(folder)
     return message
+
+
+@contextlib.contextmanager
+def tied_engine(folder: Path, request: Extend, variables: Mapping[str, str]) -> Iterator[None]:
+    """An engine that ends with this block, or with this process, however that ends."""
+    lifeline, held = os.pipe()
+    try:
+        _deliver(folder, request, lambda: _spawn_engine(folder, request, variables, lifeline))
+        yield
+    finally:
+        os.close(held)
+        os.close(lifeline)
 
 
 def send(folder: Path, command: StoreCommand) -> str:
@@ -88,11 +102,15 @@ def stop(folder: Path) -> str:
 def awaits_confirmation(folder: Path) -> bool:
     """Whether a pin, a prune or an edit has left a finished session with something to measure."""
     session = store.load(folder)
-    return session.state == "finished" and any(
-        ranking.standing(session, target).outcome == "unconfirmed"
-        or any(trial.by_operator and trial.is_pending for trial in session.trials_of(target))
-        for target in session.targets.values()
-        if not target.pruned and not target.failure
+    return (
+        session.state == "finished"
+        and not session.phases
+        and any(
+            ranking.standing(session, target).outcome == "unconfirmed"
+            or any(trial.by_operator and trial.is_pending for trial in session.trials_of(target))
+            for target in session.targets.values()
+            if not target.pruned and not target.failure
+        )
     )
 
 
@@ -113,7 +131,12 @@ def _deliver(folder: Path, command: Command, without_engine: Callable[[], str | 
     )
 
 
-def _spawn_engine(folder: Path, request: Extend) -> str | None:
+def _spawn_engine(
+    folder: Path,
+    request: Extend,
+    variables: Mapping[str, str] | None = None,
+    lifeline: int | None = None,
+) -> str | None:
     try:
         log = (folder / LOG_NAME).open("ab")
     except OSError as error:
@@ -122,12 +145,15 @@ def _spawn_engine(folder: Path, request: Extend) -> str | None:
         engine = subprocess.Popen(
             [*python_command("rocmtune.core.engine"), str(folder.resolve())],
             cwd="/",
-            env=stacks.with_absolute_paths(python_environment()),
+            env=variables or stacks.with_absolute_paths(python_environment()),
+            pass_fds=() if lifeline is None else (lifeline,),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
             start_new_session=True,
         )
+    if lifeline is not None:
+        kill_group_at_end_of_file(lifeline, engine.pid)
     # The answer ends with the engine's standard output, long before the engine does.
     assert engine.stdin is not None and engine.stdout is not None
     with contextlib.suppress(BrokenPipeError), engine.stdin:

@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field, TypeAdapter
 
 from rocmtune.core.errors import error_for
 from rocmtune.core.serving.bench_results import Sweep
+from rocmtune.core.session.optimization import PhaseName
 from rocmtune.core.session.records import Profile, Target, Verb
 
 
@@ -57,7 +58,16 @@ class Import:
     kind: Literal["import"] = "import"
 
 
-StoreCommand = Control | Undo | Edit | Import
+@dataclass(frozen=True)
+class Steer:
+    """With no phase, it is about the one under way."""
+
+    verb: Literal["skip", "redo"]
+    phase: PhaseName | None = None
+    kind: Literal["steer"] = "steer"
+
+
+StoreCommand = Control | Undo | Edit | Import | Steer
 """Those that change only the store, and so need no engine."""
 
 Command = StoreCommand | Stop | Extend

@@ -3,7 +3,8 @@
 import contextlib
 from typing import Literal
 
-from rocmtune.core.engine.commands import Control, Edit, Import, StoreCommand, Undo
+from rocmtune.core.engine.commands import Control, Edit, Import, Steer, StoreCommand, Undo
+from rocmtune.core.engine.phases import steering
 from rocmtune.core.engine.servers import additions
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.display import first_line
@@ -57,6 +58,8 @@ def carry_out(writer: Writer, command: StoreCommand) -> str:
             return additions.edit(writer, command)
         case Import():
             return additions.add_imported(writer, command)
+        case Steer():
+            return steering.steer(writer, command)
 
 
 def apply(writer: Writer, control: Control) -> str:

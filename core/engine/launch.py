@@ -2,13 +2,14 @@
 
 import contextlib
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rocmtune.core import __version__
 from rocmtune.core.engine import client, collecting
-from rocmtune.core.engine.commands import Extend, Import
+from rocmtune.core.engine.commands import Extend, Import, Steer
+from rocmtune.core.engine.phases.starting import beginning_of
 from rocmtune.core.engine.servers import starting
 from rocmtune.core.engine.servers.starting import ServerWork
 from rocmtune.core.errors import InputError
@@ -21,9 +22,11 @@ from rocmtune.core.kernels.stacks.discovery import is_the_stacks
 from rocmtune.core.profiles.analysis import TraceOptions
 from rocmtune.core.profiles.work import read_work
 from rocmtune.core.serving.bench_results import read_sweeps
+from rocmtune.core.serving.description import EMPTY_SPACE
 from rocmtune.core.serving.run_file import Tables
 from rocmtune.core.session import database, places, store
 from rocmtune.core.session.lock import WriterLock
+from rocmtune.core.session.optimization import PhaseName
 from rocmtune.core.session.records import Record, Run, Target
 from rocmtune.core.session.settings import BUILT_IN_STACK, TIMING_CONDITIONS, Settings
 
@@ -43,6 +46,10 @@ class TuneRequest:
     """What flags put in place of a run file's values."""
     collection: Collection | None = None
     """The inputs are models, whose kernels are only to be timed."""
+    phases: Sequence[PhaseName] = ()
+    """The input is a server, which is to go through these."""
+    changes: Sequence[str] = ()
+    """The operator's own, to be verified."""
 
     def server_work(self) -> ServerWork | None:
         if self.named_session or self.collection:
@@ -73,9 +80,15 @@ def launch(request: TuneRequest) -> Launched:
     if folder := request.named_session:
         if request.session and request.session.resolve() != folder.resolve():
             raise InputError(f"{folder} is a session, and --session names another")
+        if request.phases and not store.load(folder).phases:
+            raise InputError(f"{folder} is a session of `tune`; give its run file")
+        if request.changes:
+            raise InputError("a session keeps its changes; give --change with a run file")
         return _start(folder, Extend(overrides=starting.with_strategy(overrides)), [])
     if work := request.server_work():
-        return _launch_server(work, request.session)
+        return _launch_server(work, request)
+    if request.phases:
+        raise InputError("give a server's run file (`rocmtune init` writes one), or --command")
     if not request.inputs:
         raise InputError(
             "give a trace, a shape list, a model, a run file, or a session to carry on"
@@ -108,7 +121,7 @@ def launch(request: TuneRequest) -> Launched:
         ],
     )
     names = [store.storable(Path(name).name or name) for name in request.inputs]
-    _create(folder, [_new_run(names, settings), *found.targets, *filter(None, [found.profile])])
+    create(folder, [new_run(names, settings), *found.targets, *filter(None, [found.profile])])
     return _start(folder, Extend(names, found.targets, overrides, found.profile), found.notes)
 
 
@@ -128,24 +141,36 @@ def import_results(paths: Sequence[Path], folder: Path, gpus: int) -> str:
     """Into a server's session, or a new one that only shows them."""
     sweeps = read_sweeps(paths, gpus)
     run = replace(
-        _new_run([store.storable(path.name) for path in paths], Settings()), ending="finished"
+        new_run([store.storable(path.name) for path in paths], Settings()), ending="finished"
     )
-    _create(folder, [run, starting.target_for_imports(sweeps)])
+    create(folder, [run, starting.target_for_imports(sweeps)])
     places.remember(folder)
     return client.send(folder, Import(sweeps))
 
 
-def _launch_server(work: ServerWork, folder: Path | None) -> Launched:
+def _launch_server(work: ServerWork, request: TuneRequest) -> Launched:
     settings, target = Settings().overridden(work.overrides), work.target
-    folder = folder or places.default_session_folder(
-        target.name, [target.key, settings.device == "cpu"]
-    )
-    names = [store.storable(work.source)]
-    _create(folder, [_new_run(names, settings), target])
-    return _start(folder, Extend(names, [target], work.overrides), work.description.notes)
+    identity, names = [target.key, settings.device == "cpu"], [store.storable(work.source)]
+    records: list[Record] = [new_run(names, settings), target]
+    if not request.phases:
+        folder = request.session or places.default_session_folder(target.name, identity)
+        create(folder, records)
+    else:
+        beginning = beginning_of(work.description, request.phases, request.changes, work.overrides)
+        identity += [*request.phases, beginning.digest]
+        folder = request.session or places.default_session_folder(target.name, identity)
+        create(folder, records + beginning.records, beginning.copy_files_to)
+        beginning.check_against(session := store.load(folder))
+        if session.state == "finished" and "settings" not in session.phases:
+            # Asked again, `profile` and `verify` measure again.
+            client.send(folder, Steer("redo", request.phases[0]))
+    notes = [
+        note for note in work.description.notes if not (request.phases and note == EMPTY_SPACE)
+    ]
+    return _start(folder, Extend(names, [target], work.overrides), notes)
 
 
-def _new_run(inputs: list[str], settings: Settings) -> Run:
+def new_run(inputs: list[str], settings: Settings) -> Run:
     # As with a GPU below, an address is stored once the engine has reached it.
     settings = settings.overridden({"ray": None})
     if settings.device != "cpu":
@@ -178,7 +203,9 @@ def _require_a_tunable_target(targets: Sequence[Target], stack: str) -> None:
     raise InputError(refusals[0])
 
 
-def _create(folder: Path, records: Sequence[Record]) -> None:
+def create(
+    folder: Path, records: Sequence[Record], prepare: Callable[[Path], None] = lambda _: None
+) -> None:
     """Unless it is a session already."""
     if database.is_session(folder):
         return
@@ -189,4 +216,5 @@ def _create(folder: Path, records: Sequence[Record]) -> None:
     if held := WriterLock.acquire(folder, wait_s=_LOCK_WAIT_S):
         with contextlib.closing(held):
             if not database.is_session(folder):
+                prepare(folder)
                 store.create(folder, [replace(record) for record in records])

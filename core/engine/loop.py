@@ -20,6 +20,7 @@ from rocmtune.core.estimate import database
 from rocmtune.core.hardware import host
 from rocmtune.core.measure.child import JobProcess, describe_exception
 from rocmtune.core.measure.node import HERE
+from rocmtune.core.optimize import wording
 from rocmtune.core.planning import feeding
 from rocmtune.core.serving.reports import outcome_text
 from rocmtune.core.session import places, ranking
@@ -108,7 +109,11 @@ class Engine:
         cleanup.callback(watcher.close)
         # Imported late, so that the first worker starts before Optuna is imported.
         scheduler: _Scheduler
-        if target:
+        if target and self._session.phases:
+            from rocmtune.core.engine.phases.scheduler import PhaseScheduler
+
+            scheduler = PhaseScheduler(self._writer, environment, target, watcher.disturbances)
+        elif target:
             from rocmtune.core.engine.servers.scheduler import ServerScheduler
 
             scheduler = ServerScheduler(self._writer, environment, target, watcher.disturbances)
@@ -242,6 +247,9 @@ class Engine:
             # Whoever starts it again means it to run.
             run.ending, run.paused = "stopped", False
             self._writer.log("stopped; the same command carries on")
+        elif self._session.phases:
+            run.ending = "finished"
+            self._writer.log(f"finished: {wording.outcome_text(self._session)}")
         elif summary.targets_ended < summary.targets:
             run.ending = "held"
             self._writer.log(f"stopped, as only paused work is left: {self._session.paused_work()}")

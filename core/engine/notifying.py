@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.display import first_line
+from rocmtune.core.optimize import wording
 from rocmtune.core.serving import reports
 from rocmtune.core.serving.secrets import NOTIFY_VARIABLE
 from rocmtune.core.session import points, ranking
@@ -144,6 +145,8 @@ def _ending_text(session: Session) -> str:
     run, target = session.run, session.server_target
     if problem := run.failure or run.refusal:
         return f"failed: {first_line(problem)}"
+    if session.phases:
+        return f"{run.ending}: {wording.outcome_text(session)}"
     if target:
         return f"{run.ending}: {reports.outcome_text(session, ranking.standing(session, target))}"
     return f"{run.ending}: {summarise(session).verdict_text()}"

@@ -1,9 +1,11 @@
 """Carrying a session on: with more work, other options, or after its engine was killed."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from rocmtune.core.engine.commands import Extend
+from rocmtune.core.engine.phases import steering
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware import stacks
 from rocmtune.core.session import points
@@ -16,7 +18,9 @@ _ADVICE = "so old and new timings could not be compared; give --session a new fo
 
 
 def _has_timings(session: Session) -> bool:
-    return any(trial.results for trial in session.trials.values())
+    return any(trial.results for trial in session.trials.values()) or any(
+        not check.failure for check in session.checks.values()
+    )
 
 
 def _is_bound_to_its_setup(session: Session) -> bool:
@@ -50,6 +54,8 @@ def check_purpose(session: Session, settings: Settings) -> None:
     if settings.collect != session.settings.collect:
         purpose = "collects timings" if session.settings.collect else "tunes"
         raise InputError(f"{session.folder} {purpose}; give --session a new folder")
+    if settings.evaluation == "model" and session.phases:
+        raise InputError("--evaluation model launches nothing, so nothing could be verified")
     if settings.evaluation != "real" and not session.server_target:
         raise InputError("--evaluation is for servers; kernels are always measured")
 
@@ -129,6 +135,8 @@ def extend(writer: Writer, request: Extend) -> None:
             _reopen_searches(writer)
         if server and request.targets:
             _adopt_server(writer, server, request.targets[0])
+        if (settings.time_s or math.inf) > (run.settings.time_s or math.inf):
+            steering.go_on_with_more_time(writer)
         run.settings = settings
         run.inputs = list(dict.fromkeys(run.inputs + request.inputs))
         writer.save(run, *added)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from rocmtune.core.engine import planner, queue_order
 from rocmtune.core.engine.candidates import Candidates
+from rocmtune.core.engine.clock import Clock
 from rocmtune.core.engine.discovering import Discoveries
 from rocmtune.core.engine.disturbances import Disturbances
 from rocmtune.core.engine.executor import Executor, Lease
@@ -63,7 +64,7 @@ class Scheduler:
         self.account = TimeAccount()
         self._running: dict[Lease, _Running] = {}
         self._charged_until = dict.fromkeys(executor.devices, time.monotonic())
-        self._last_tick_at = time.monotonic()
+        self._clock = Clock(writer.session)
         self._said_to_be_shared: set[Device] = set()
         self.reconsider()
 
@@ -146,12 +147,9 @@ class Scheduler:
         )
 
     def _keep_time(self) -> None:
-        now = time.monotonic()
+        self._clock.tick()
         if self._session.run.paused:
-            self._charged_until = dict.fromkeys(self._charged_until, now)
-        else:
-            self._session.run.elapsed_s += now - self._last_tick_at
-        self._last_tick_at = now
+            self._charged_until = dict.fromkeys(self._charged_until, time.monotonic())
 
     def _collect(self) -> list[Target]:
         self._pool.collect()

@@ -15,6 +15,7 @@ from rocmtune.core.session import database, store
 from rocmtune.core.session.records import Params
 from rocmtune.core.session.state import API_CONSUMER
 
+WINNERS_VARIABLE = "ROCMTUNE_WINNERS"
 _NOT_OF_EVERY_FAMILY = ("M", "N", "K", "B", "E", "topk", "H", "HKV", "bias", "causal", "consumer")
 
 

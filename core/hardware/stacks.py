@@ -5,6 +5,7 @@ import importlib.util
 import os
 import re
 from dataclasses import replace
+from pathlib import Path
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.session.records import Environment
@@ -60,10 +61,12 @@ def settled(environment: Environment, wanted: str) -> tuple[Environment, list[st
     return replace(environment, stack=stack, stack_setup=setup_of(stack)), warnings
 
 
-def with_absolute_paths(variables: dict[str, str]) -> dict[str, str]:
+def with_absolute_paths(variables: dict[str, str], folder: str = ".") -> dict[str, str]:
     """For a process that starts in another folder."""
     return variables | {
-        name: os.pathsep.join(map(os.path.abspath, value.split(os.pathsep)))
+        name: os.pathsep.join(
+            os.path.normpath(Path(folder, each).absolute()) for each in value.split(os.pathsep)
+        )
         for name, value in variables.items()
         if value and _KERNEL_VARIABLES.fullmatch(name) and _PATH_VARIABLES.fullmatch(name)
     }

@@ -1,5 +1,6 @@
 """How far a session's targets are from their roof, and what that is worth."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from rocmtune.core.formats.display import kernel_text, time_text
@@ -7,7 +8,7 @@ from rocmtune.core.hardware import roofline
 from rocmtune.core.hardware.roofline import Attainment
 from rocmtune.core.profiles import priority
 from rocmtune.core.session.ranking import Standing, Standings
-from rocmtune.core.session.records import Cost, KernelRow, Roof, Target, canonical
+from rocmtune.core.session.records import Cost, KernelRow, Profile, Roof, Target, canonical
 from rocmtune.core.session.state import Session
 
 
@@ -52,27 +53,38 @@ class Entry:
     def attainment(self) -> float | None:
         return self.found.value if self.found else None
 
+    @property
+    def reason(self) -> str:
+        """Why nothing can tune it."""
+        return (self.row and self.row.reason) or ""
+
+
+def profiled_entries(profile: Profile) -> list[Entry]:
+    ranked, _ = priority.rank(profile.rows, profile.total_us, profile.roof, 0)
+    return [
+        Entry(
+            -number,
+            f"{_short_name(row)} {row.shape}" if row.shape else kernel_text(row.name),
+            None,
+            row,
+            each.share,
+            each.found,
+            profile.roof,
+            row.cost,
+            row.time_us / max(row.calls, 1),
+        )
+        for number, each in enumerate(ranked, start=1)
+        for row in [each.row]
+    ]
+
 
 def entries(session: Session, standings: Standings) -> list[Entry]:
     """Pins first, then by the time that is left to recover."""
     profile, rows, found = session.profile, {}, []
     if profile:
-        ranked, _ = priority.rank(profile.rows, profile.total_us, profile.roof, 0)
-        for number, ranked_row in enumerate(ranked, start=1):
-            row = ranked_row.row
-            name = f"{_short_name(row)} {row.shape}" if row.shape else kernel_text(row.name)
-            per_call_us = row.time_us / max(row.calls, 1)
-            entry = Entry(
-                -number,
-                name,
-                None,
-                row,
-                ranked_row.share,
-                ranked_row.found,
-                profile.roof,
-                row.cost,
-                per_call_us,
-            )
+        for entry in profiled_entries(profile):
+            row = entry.row
+            assert row is not None
             if row.spec:
                 rows[row.family, canonical(row.spec)] = entry
             else:
@@ -110,12 +122,18 @@ def _target_entry(
     )
 
 
-def saving_per_step_us(session: Session, standings: Standings) -> float | None:
+def saving_per_step_us(
+    session: Session, standings: Standings, consumers: Collection[str] | None = None
+) -> float | None:
     """Confirmed gains applied to the profile's times. None where they do not carry over to it."""
     profile, roof = session.profile, session.run.roof
     if profile is None or roof is None or roof.part != profile.roof.part:
         return None
-    targets = {target.key: target for target in session.targets.values()}
+    targets = {
+        target.key: target
+        for target in session.targets.values()
+        if consumers is None or session.consumer_of(target) in consumers
+    }
     saved_us = 0.0
     for row in profile.rows:
         target = targets.get((row.family or "", canonical(row.spec or {})))

@@ -1,5 +1,6 @@
 """PyTorch (Kineto) traces from ROCm or CUDA: ties each kernel to the op that launched it."""
 
+import socket
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,15 +8,20 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from rocmtune.core.hardware import host
 from rocmtune.core.profiles import costs, graph_captures
 from rocmtune.core.profiles.graph_captures import Graph
 from rocmtune.core.profiles.kineto_events import NONE, KinetoEvents
-from rocmtune.core.profiles.trace import Op, Site, Timeline, Trace
+from rocmtune.core.profiles.trace import Machine, Op, Site, Timeline, Trace
 
 
-def read_kineto(path: Path, captures: Sequence[Path]) -> Trace:
+def read_kineto(path: Path, captures: Sequence[Path], *, may_be_a_cpu: bool = False) -> Trace:
     events = KinetoEvents(path)
     trace = Trace("kineto", events.machine, steps=max(events.steps, 1))
+    if may_be_a_cpu and events.saw_no_gpu and not events.is_cpu:
+        events.is_cpu = True
+        name = host.cpu_name() if events.host == socket.gethostname() else "another machine's CPU"
+        trace.machine = Machine(name, host=events.host)
     if events.is_cpu and not len(events.kernels):
         _add_cpu_ops(trace, events)
         return trace

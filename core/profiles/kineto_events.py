@@ -86,6 +86,8 @@ class KinetoEvents:
                     read(event, event.get("args") or {})
             self.is_cpu = stream.value_at_an_end(CPU_DEVICE_KEY) is not None
             self.machine = _machine(stream)
+            self.saw_no_gpu = stream.value_at_an_end("deviceProperties") == []
+            self.host = stream.value_at_an_end("host_name")
 
     def _times(self, event: dict[str, Any]) -> tuple[float, float]:
         # Since the epoch, a double is too coarse for a kernel's duration.

@@ -32,6 +32,11 @@ def read_traces(paths: Sequence[Path], captures: Sequence[Path] = ()) -> Trace:
                 raise InputError(f"{file} is from another kind of GPU than the traces before it")
             else:
                 whole.absorb_rank(trace)
+    if whole is None and detection.format_of(empty[0]) == "kineto":
+        # Only now, since a GPU's server also writes a trace of its front end.
+        on_a_cpu = read_kineto(empty[0], captures, may_be_a_cpu=True)
+        if on_a_cpu.kernels:
+            return on_a_cpu
     if whole is None:
         raise InputError(f"{empty[0]} holds no GPU kernels; was GPU activity being profiled?")
     whole.notes += notes + [f"{file.name} holds no GPU kernels, and is left out" for file in empty]

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rocmtune.core.formats.display import duration_text
 from rocmtune.core.serving.adapters import ADAPTERS, TEMPLATE
@@ -25,6 +25,8 @@ class Budget:
     """One launch with a whole sweep."""
     space_size: int | None
     is_measured: bool = False
+    is_a_phase: bool = False
+    """Of `optimize`, whose other phases measure the baseline and give the proof."""
 
     @classmethod
     def assumed(cls, run: ServerRun, settings: Settings) -> "Budget":
@@ -40,11 +42,18 @@ class Budget:
     def of(cls, session: Session, target: Target) -> "Budget":
         baseline = session.baseline_of(target)
         swept = points.complete_launches(session, baseline, ["coarse"]) if baseline else []
+        run, settings, phase = (
+            points.server_of(target),
+            session.settings,
+            session.phases.get("settings"),
+        )
+        if phase:
+            settings = settings.model_copy(update={"time_s": phase.budget_s})
         if not swept:
-            return cls.assumed(points.server_of(target), session.settings)
+            return replace(cls.assumed(run, settings), is_a_phase=bool(phase))
         # The first launch also downloads and compiles.
         launch_s = statistics.median_low(each.wall_s for each in swept)
-        return cls(session.settings, launch_s, _space_size(points.server_of(target)), True)
+        return cls(settings, launch_s, _space_size(run), True, bool(phase))
 
     @property
     def launches(self) -> int | None:
@@ -59,6 +68,10 @@ class Budget:
         return max(FEWEST_PAIRS, min(wanted, int(self.launches * _MOST_SHARE_FOR_PROOF) // 3))
 
     @property
+    def confirming_launches(self) -> int:
+        return 0 if self.is_a_phase else 2 * self.pairs
+
+    @property
     def relaunches(self) -> int:
         return self._affordable(self.settings.server_finalists, launches_for_each=8)
 
@@ -68,9 +81,12 @@ class Budget:
 
     @property
     def reserve_s(self) -> float:
-        return (self.relaunches + 2 * self.pairs) * self.launch_s
+        return (self.relaunches + self.confirming_launches) * self.launch_s
 
     def text(self) -> str:
+        if self.is_a_phase:
+            basis = "" if self.is_measured else ", at a guess"
+            return f"a launch takes {duration_text(self.launch_s)}{basis}"
         others = self.baseline_repeats + self.relaunches + 2 * self.pairs
         rivals = [most - 1 for most in (self.settings.trial_limit, self.space_size) if most]
         rivals += [] if self.launches is None else [max(1, self.launches - others)]

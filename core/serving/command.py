@@ -21,7 +21,7 @@ from rocmtune.core.session.server_run import UNSET, ServerRun, Setting
 LOOPBACK = "127.0.0.1"
 _ENV_PREFIXES = (
     *("AITER_", "HSA_", "NCCL_", "RCCL_", "OMP_", "PYTORCH_", "TORCH_BLAS_", "HIPBLASLT_"),
-    *("HIP_FORCE_", "ROCM_QUICK_REDUCE_", "GPU_MAX_HW_QUEUES"),
+    *("HIP_FORCE_", "ROCM_QUICK_REDUCE_", "GPU_MAX_HW_QUEUES", "ROCMTUNE_WINNERS"),
 )
 # They guard or address a deployment, and would only lock out the load on loopback.
 _DEPLOYMENT_FLAGS = (

@@ -20,6 +20,7 @@ from rocmtune.core.session.settings import Settings
 
 _LIMITS = [f"{kind}_{s}_ms" for kind in ("ttft", "tpot", "itl", "e2e") for s in ("mean", "p99")]
 _MOST_GPUS = 64
+EMPTY_SPACE = "the space is empty, so only the baseline is measured"
 
 
 @dataclass(frozen=True)
@@ -250,7 +251,7 @@ def _check_space(source: Source, command: ServerCommand, notes: list[str]) -> No
         if command.role_of(setting) == "speculative" and not run.traffic.prompts:
             notes.append("drafts are accepted differently on random words; give real prompts")
     if not run.space and not (run.default_space and command.adapter.roles):
-        notes.append("the space is empty, so only the baseline is measured")
+        notes.append(EMPTY_SPACE)
 
 
 def _gpus(source: Source, command: ServerCommand, masks: dict[str, str]) -> list[int]:

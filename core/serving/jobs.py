@@ -1,11 +1,12 @@
 """What the engine asks of the load generator's process. Importing this imports no HTTP client."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from rocmtune.core.measure.jobs import Heartbeat
 from rocmtune.core.serving.prompts import TokenScale
+from rocmtune.core.session.optimization import Answer
 from rocmtune.core.session.records import Metrics
 from rocmtune.core.session.server_run import ServerRun
 
@@ -72,8 +73,30 @@ class LoadJob:
 
 
 @dataclass(frozen=True)
+class ProfileJob:
+    load: LoadJob
+    request: Mapping[str, object] | None
+    least_s: float
+
+    def __call__(self) -> str | None:
+        from rocmtune.core.serving import profiling
+
+        return profiling.record(self)
+
+
+@dataclass(frozen=True)
+class AnswersJob:
+    load: LoadJob
+
+    def __call__(self) -> list[Answer] | str:
+        from rocmtune.core.serving import answers
+
+        return answers.ask(self.load)
+
+
+@dataclass(frozen=True)
 class ClientJob:
-    work: ReadyJob | LoadJob
+    work: Callable[[], object]
 
     def run(self, heartbeat: Heartbeat) -> object:
         return self.work()

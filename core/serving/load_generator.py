@@ -58,8 +58,8 @@ def request_count(traffic: Traffic, load: float) -> int:
 
 def measure(job: LoadJob) -> LoadReport:
     traffic = job.run.traffic
-    _allow_many_sockets()
-    requests = _plan(job)
+    allow_many_sockets()
+    requests = plan_of(job)
     streams = None if traffic.is_open_loop else int(job.load)
     allowed_blank = ADAPTERS[job.run.framework].blank_replies_allowed
 
@@ -99,7 +99,7 @@ def bottleneck_warning(found: dict[str, float]) -> str | None:
     )
 
 
-def _plan(job: LoadJob) -> list[_Request]:
+def plan_of(job: LoadJob) -> list[_Request]:
     """Lengths and arrivals are the same in every launch, which keeps them out of the noise."""
     traffic, generator = job.run.traffic, random.Random(f"{job.seed} {job.load}")
     count = request_count(traffic, job.load)
@@ -155,7 +155,7 @@ def _in_processes(job: LoadJob, requests: list[_Request], streams: int | None) -
     return outcomes
 
 
-def _bodies(job: LoadJob, requests: Sequence[_Request]) -> Iterator[bytes]:
+def bodies_of(job: LoadJob, requests: Sequence[_Request]) -> Iterator[bytes]:
     # Not seeded: no prompt may come again, in this launch or any other.
     fresh, endpoint = random.Random(), job.endpoint
     for request in requests:
@@ -174,7 +174,7 @@ async def _drive(
     streams: int | None,
     wait_for_others: Callable[[], object],
 ) -> _Outcome:
-    waiting = iter(list(zip(requests, _bodies(job, requests), strict=True)))
+    waiting = iter(list(zip(requests, bodies_of(job, requests), strict=True)))
     outcome = _Outcome()
 
     async def send(http: aiohttp.ClientSession, request: _Request, body: bytes) -> None:
@@ -223,7 +223,7 @@ def _without_collection() -> Iterator[None]:
         gc.enable()
 
 
-def _allow_many_sockets() -> None:
+def allow_many_sockets() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -42,14 +42,21 @@ def client(silence_s: float) -> aiohttp.ClientSession:
     )
 
 
-async def complete(http: aiohttp.ClientSession, url: str, body: bytes, wanted_tokens: int) -> Reply:
+async def complete(
+    http: aiohttp.ClientSession,
+    url: str,
+    body: bytes,
+    wanted_tokens: int,
+    choices: list[Any] | None = None,
+) -> Reply:
+    """`choices` is filled with what the events hold, which a load has no use for."""
     now, arrivals = time.monotonic, []
     reply = Reply(now(), wanted_tokens)
     try:
         async with http.post(url + ROUTE, data=body, allow_redirects=False) as response:
             reply.status = response.status
             if response.status != 200:
-                reply.error = f"HTTP {response.status}: {_message(await response.read())}"
+                reply.error = f"HTTP {response.status}: {message_in(await response.read())}"
                 return reply
             read = response.content.readany
             while data := await read():
@@ -61,6 +68,8 @@ async def complete(http: aiohttp.ClientSession, url: str, body: bytes, wanted_to
     try:
         for count, (arrived_at, event) in enumerate(_events(arrivals), start=1):
             _take(reply, arrived_at, event)
+            if choices is not None:
+                choices += event.get("choices") or ()
             if count % _EVENTS_BETWEEN_BREAKS == 0:
                 await asyncio.sleep(0)
     except (ValueError, TypeError, AttributeError, LookupError):
@@ -81,7 +90,7 @@ def _events(arrivals: Sequence[tuple[float, bytes]]) -> Iterator[tuple[float, An
 
 def _take(reply: Reply, arrived_at: float, event: Any) -> None:
     if error := event.get("error"):
-        reply.error = f"the stream reported: {_message(json.dumps(error).encode())}"
+        reply.error = f"the stream reported: {message_in(json.dumps(error).encode())}"
     if usage := event.get("usage"):
         reply.input_tokens = int(usage["prompt_tokens"])
         reply.output_tokens = int(usage["completion_tokens"])
@@ -98,7 +107,7 @@ def _take(reply: Reply, arrived_at: float, event: Any) -> None:
     reply.last_at = arrived_at
 
 
-def _message(body: bytes) -> str:
+def message_in(body: bytes) -> str:
     found: Any = body.decode(errors="replace")
     try:
         found = json.loads(found)

@@ -84,6 +84,8 @@ def outcome_text(session: Session, standing: Standing) -> str:
         kept = "" if standing.best is challenger else "; the baseline stays"
         pinned = " (pinned)" * challenger.pinned
         return f"trial {challenger.id}{pinned} is {verdict_text(standing.verdict)}{kept}"
+    if challenger and session.phases:
+        return f"trial {challenger.id} {'is pinned' if challenger.pinned else 'leads'}, unconfirmed"
     if challenger and challenger.pinned:
         return f"trial {challenger.id} is pinned, unconfirmed"
     if challenger:

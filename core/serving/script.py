@@ -3,6 +3,7 @@
 import re
 import shlex
 import textwrap
+from collections.abc import Sequence
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.display import first_line, printable
@@ -11,7 +12,7 @@ from rocmtune.core.serving import reports, secrets, words
 from rocmtune.core.serving.adapters import TEMPLATE
 from rocmtune.core.serving.command import LOOPBACK, ServerCommand
 from rocmtune.core.session import points, ranking
-from rocmtune.core.session.records import Target, Trial
+from rocmtune.core.session.records import Params, Target, Trial
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import hardware_text, verdict_text
 
@@ -51,32 +52,47 @@ def warnings_of(session: Session, target: Target, trial_id: int | None) -> list[
 
 
 def script_of(session: Session, target: Target, trial: Trial) -> str:
-    run = points.server_of(target)
-    command = ServerCommand(run)
-    deployed = command.deployed(trial.params, **_ADDRESS)
+    command = ServerCommand(points.server_of(target))
+    return script_for(session, command, trial.params, _remarks(session, command, trial))
+
+
+def shell_text(text: str) -> str:
+    """Marks a part of a value that the script's shell is to expand."""
+    return f"\0{text}\0"
+
+
+def script_for(
+    session: Session,
+    command: ServerCommand,
+    params: Params,
+    remarks: Sequence[str],
+    first_lines: Sequence[str] = (),
+) -> str:
+    run, deployed = command.run, command.deployed(params, **_ADDRESS)
+    has_address = command.adapter is TEMPLATE or any("{port}" in word for word in run.command)
+    usage = "HOST and PORT set its address; any" if has_address else "Any"
     comments = [
         f"# {line}"
-        for text in _remarks(session, command, trial)
+        for text in (*remarks, f"{usage} arguments are passed on to the server.")
         for line in textwrap.wrap(" ".join(printable(text).split()), 98, subsequent_indent="  ")
     ]
-    lines = ["#!/usr/bin/env bash", *comments, "set -euo pipefail", f"cd {shlex.quote(run.folder)}"]
+    lines = ["#!/usr/bin/env bash", *comments, "set -euo pipefail", *first_lines]
+    lines.append(f"cd {shlex.quote(run.folder)}")
     lines += [f': "${{{name}:?export it first}}"' for name in run.secret_env if name.isidentifier()]
     lines += [
         f"unset {n}"
-        for n in command.changes(trial.params)
+        for n in command.changes(params)
         if words.is_variable(n) and n not in deployed.env
     ]
     environment = session.run.environment
     if environment and environment.kind != "cpu":
-        devices = environment.devices[: command.gpus_needed(trial.params)]
+        devices = environment.devices[: command.gpus_needed(params)]
         mask = visible_devices([device.index for device in devices], environment.kind)
         # A server that is told its parallel sizes takes the first GPUs by itself.
         takes_the_first = [device.index for device in devices] == list(range(len(devices)))
-        if not takes_the_first or command.gpus_needed(trial.params) is None:
+        if not takes_the_first or command.gpus_needed(params) is None:
             lines += [f"export {name}={shlex.quote(value)}" for name, value in mask.items()]
-    lines += [
-        f"export {shlex.quote(name)}={_quoted(value)}" for name, value in deployed.env.items()
-    ]
+    lines += exports_of(deployed.env)
 
     rows = ["exec"]
     for index, word in enumerate(deployed.argv):
@@ -87,6 +103,10 @@ def script_of(session: Session, target: Target, trial: Trial) -> str:
             rows.append("   ")
         rows[-1] += f" {_quoted(word)}"
     return "\n".join([*lines, " \\\n".join([*rows, '    "$@"'])]) + "\n"
+
+
+def exports_of(variables: dict[str, str]) -> list[str]:
+    return [f"export {shlex.quote(name)}={_quoted(value)}" for name, value in variables.items()]
 
 
 def _quoted(word: str) -> str:
@@ -119,6 +139,4 @@ def _remarks(session: Session, command: ServerCommand, trial: Trial) -> list[str
         remarks.insert(1, f"Changes: {command.describe(trial.params)}")
     if lossy := command.lossy_changes(trial.params):
         remarks.append(f"LOSSY: {', '.join(lossy)} can change answers, which were not compared.")
-    has_address = command.adapter is TEMPLATE or any("{port}" in word for word in run.command)
-    usage = "HOST and PORT set its address; any" if has_address else "Any"
-    return [*remarks, f"{usage} arguments are passed on to the server."]
+    return remarks

@@ -125,6 +125,15 @@ class Settings(BaseModel):
     hopeless: float | None = Field(
         0.25, gt=0, lt=1, description="servers: a sweep this far behind, or past a limit, is cut"
     )
+    kernel_trials: int | None = Field(
+        None, ge=1, description="optimize: candidates per kernel (32; 128 with a time budget)"
+    )
+    profile_s: float = Field(
+        2.0, gt=0, le=600, description="servers: least time that the profiler records"
+    )
+    answer_tolerance: float = Field(
+        0.06, ge=0, description="servers: a mean shift in log-probabilities that is still rounding"
+    )
     launch_timeout_s: float = Field(
         2700.0, gt=0, description="servers: longest wait for the first token"
     )

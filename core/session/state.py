@@ -6,6 +6,7 @@ from typing import Literal
 
 from rocmtune.core.session import rules
 from rocmtune.core.session.forecast import Forecast
+from rocmtune.core.session.optimization import Change, CheckLaunch, Phase, PhaseName
 from rocmtune.core.session.records import (
     Action,
     Discovery,
@@ -39,6 +40,10 @@ class Session:
         self.revision = 0
         self.profile: Profile | None = None
         self.forecast: Forecast | None = None
+        self.phases: dict[PhaseName, Phase] = {}
+        """In their order. Only `optimize`, `profile` and `verify` have any."""
+        self.changes: dict[int, Change] = {}
+        self.checks: dict[int, CheckLaunch] = {}
         self.targets: dict[int, Target] = {}
         self.discoveries: dict[int, Discovery] = {}
         """By target id."""
@@ -63,6 +68,12 @@ class Session:
                 self.profile = record
             case Forecast():
                 self.forecast = record
+            case Phase():
+                self.phases[record.name] = record
+            case Change():
+                self.changes[record.id] = record
+            case CheckLaunch():
+                self.checks[record.id] = record
             case Target():
                 self.targets[record.id] = record
                 self._changes_by_target[record.id] += 1
@@ -103,6 +114,10 @@ class Session:
     @property
     def server_target(self) -> Target | None:
         return next((target for target in self.targets.values() if target.server), None)
+
+    @property
+    def current_phase(self) -> Phase | None:
+        return next((phase for phase in self.phases.values() if phase.is_open), None)
 
     @property
     def current_launch(self) -> Launch | None:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rocmtune.core.session import database, lock
 from rocmtune.core.session.forecast import Forecast
+from rocmtune.core.session.optimization import Change, CheckLaunch, Phase
 from rocmtune.core.session.records import (
     Action,
     Discovery,
@@ -28,10 +29,10 @@ from rocmtune.core.session.state import EVENTS_KEPT, READINGS_KEPT, Session
 
 _MOST_DEVICES = 16
 _CHANGED = "revision > ?"
+_ADDED_IN_LATER_FORMATS = (Launch, Discovery, Forecast, Phase, Change, CheckLaunch)
 _IN_MEMORY: dict[type[Record], str] = {
-    **dict.fromkeys(
-        (Run, Profile, Forecast, Target, Discovery, Trial, Launch, Verdict, Rule, Action), _CHANGED
-    ),
+    **dict.fromkeys((Run, Profile, Target, Trial, Verdict, Rule, Action), _CHANGED),
+    **dict.fromkeys(_ADDED_IN_LATER_FORMATS, _CHANGED),
     Event: f"{_CHANGED} AND id > (SELECT max(id) FROM event) - {EVENTS_KEPT}",
     Reading: f"{_CHANGED} AND id > (SELECT max(id) FROM reading) - {READINGS_KEPT * _MOST_DEVICES}",
 }
@@ -102,7 +103,7 @@ def _read_changes(
     changes = [
         change
         for kind, condition in conditions.items()
-        if kind not in (Launch, Discovery, Forecast) or database.has_table(connection, kind)
+        if kind not in _ADDED_IN_LATER_FORMATS or database.has_table(connection, kind)
         for change in database.read_rows(connection, kind, condition, [session.revision])
     ]
     for revision, record in changes:

@@ -3,6 +3,7 @@
 from textual.widgets import Static
 
 from rocmtune.core.formats.display import duration_text, first_line
+from rocmtune.core.optimize import wording
 from rocmtune.core.serving import budget, reports
 from rocmtune.core.session import points
 from rocmtune.core.session.ranking import Standing
@@ -56,6 +57,21 @@ class Headline(Static):
                 ),
                 (f"  {outlook}" if outlook and activity else "", "faint"),
                 (f"\n {activity or outlook or ''}", "plain" if activity else "faint"),
+            ),
+            layout=False,
+        )
+
+    def show_phases(self, session: Session) -> None:
+        target, is_proven = session.server_target, wording.verdict_of(session) is not None
+        self.update(
+            styled(
+                self.app.current_theme,
+                (f" {session.state.upper()} ", tone_of(session.state)),
+                (f" {_clock(session)}  ", "plain"),
+                (hardware_text(session.run.environment), "strong"),
+                (f"  {target and target.name}\n ", "faint"),
+                *_notice(session),
+                (wording.outcome_text(session), "success" if is_proven else "plain"),
             ),
             layout=False,
         )

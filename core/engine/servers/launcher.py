@@ -14,7 +14,7 @@ from rocmtune.core.serving import cutting, logs
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.jobs import LoadReport
 from rocmtune.core.session import points
-from rocmtune.core.session.records import Device, Launch, LoadResult, Measurement, Target
+from rocmtune.core.session.records import Device, Launch, Measurement, Target
 from rocmtune.core.session.store import Writer
 
 _LOG_LINES_STORED = 40
@@ -102,11 +102,6 @@ class Launcher:
         endpoint = yield from server.wait_for_a_token()
         launch.start_s, launch.version = time.monotonic() - started_at, endpoint.version
         self._check_version()
-        if address := server.process.exposed_address(server.port):
-            raise InputError(
-                f"the server listens on {address}, where other machines could reach it and disturb "
-                "it; make its command take {host}"
-            )
         for load in self.step.loads:
             launch.activity = f"measuring at {self._run.traffic.load_text(load)}"
             self._writer.save(launch)
@@ -158,24 +153,14 @@ class Launcher:
     def _measure(self, server: Server, load: float) -> Steps[None]:
         baseline_gpus = ServerCommand(self._run).gpus_needed({}) or server.gpus
         longest_s = cutting.longest_load_s(self._baseline_points, load, baseline_gpus / server.gpus)
-        for retakes_left in range(self._session.settings.retakes, -1, -1):
-            report = yield from server.measure(load, longest_s)
-            disturbance = server.senses.disturbance(report.window)
-            if not disturbance or not retakes_left:
-                break
-            self._writer.log(
-                f"{disturbance} in launch {self._launch.id}; measuring again", "warning"
-            )
-        metrics = dict(report.metrics)
-        if power_w := server.senses.power_w(report.window):
-            metrics |= {"power_w": power_w, "tokens_per_joule": metrics["output_tok_s"] / power_w}
-        if self._run.objective not in metrics:
-            raise InputError(
-                f"{self._run.objective} was not measured: a load must last a few seconds, and "
-                "power needs a sensor on every GPU"
-            )
+
+        def warn(cause: str) -> None:
+            self._writer.log(f"{cause} in launch {self._launch.id}; measuring again", "warning")
+
+        report, result = yield from server.measure_undisturbed(load, longest_s, warn)
+        metrics, disturbance = result.metrics, result.disturbance
         self._warn_of(report)
-        self._launch.results.append(LoadResult(load, metrics, disturbance))
+        self._launch.results.append(result)
         self._measurements.append(
             Measurement(
                 trial_id=self._launch.trial_id,

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 from rocmtune.core.engine.servers.sensing import Senses
-from rocmtune.core.errors import RocmtuneError
+from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.formats.display import duration_text
 from rocmtune.core.hardware.visibility import visible_devices
 from rocmtune.core.measure.child import Child, Died, Done
@@ -19,7 +19,7 @@ from rocmtune.core.serving.command import LOOPBACK, Invocation, ServerCommand
 from rocmtune.core.serving.diagnosis import Cause
 from rocmtune.core.serving.jobs import ClientJob, Endpoint, LoadJob, LoadReport, ReadyJob
 from rocmtune.core.serving.process import ServerProcess
-from rocmtune.core.session.records import Device, Params
+from rocmtune.core.session.records import Device, LoadResult, Params
 from rocmtune.core.session.state import Session
 
 T = TypeVar("T")
@@ -79,26 +79,55 @@ class Server:
         self._endpoint: Endpoint | None = None
         self._log_start = 0
 
-    def wait_for_a_token(self) -> Steps[Endpoint]:
+    def wait_for_a_token(self, longest_s: float | None = None) -> Steps[Endpoint]:
         settings = self._session.settings
         job = ReadyJob(f"http://{LOOPBACK}:{self.port}", self._run, settings.request_timeout_s)
-        found = yield from self._ask(job, settings.launch_timeout_s, "to give a first token")
+        longest_s = longest_s or settings.launch_timeout_s
+        found = yield from self.ask(job, longest_s, "to give a first token")
         if isinstance(found, str):
             raise self._failure(found)
+        if address := self.process.exposed_address(self.port):
+            raise InputError(
+                f"the server listens on {address}, where other machines could reach it and disturb "
+                "it; make its command take {host}"
+            )
         self._endpoint, self._log_start = cast(Endpoint, found), logs.size_of(self._log)
         return self._endpoint
 
-    def measure(self, load: float, longest_s: float | None = None) -> Steps[LoadReport]:
+    def load_job(self, load: float) -> LoadJob:
         assert self._endpoint is not None
-        settings, at = self._session.settings, self._run.traffic.load_text(load)
-        job = LoadJob(
+        settings = self._session.settings
+        return LoadJob(
             self._endpoint, self._run, load, self.gpus, settings.seed, settings.request_timeout_s
         )
-        report = cast(LoadReport, (yield from self._ask(job, longest_s, f"at {at}")))
+
+    def measure(self, load: float, longest_s: float | None = None) -> Steps[LoadReport]:
+        at = self._run.traffic.load_text(load)
+        report = cast(LoadReport, (yield from self.ask(self.load_job(load), longest_s, f"at {at}")))
         if report.objection:
             yield from pause_for(_LAST_WORDS_S)
             raise self._failure(f"at {at}, {self.process.exit_text or report.objection}")
         return report
+
+    def measure_undisturbed(
+        self, load: float, longest_s: float | None, warn: Callable[[str], None]
+    ) -> Steps[tuple[LoadReport, LoadResult]]:
+        """Or the last attempt, flagged. The result has the power too."""
+        for retakes_left in range(self._session.settings.retakes, -1, -1):
+            report = yield from self.measure(load, longest_s)
+            disturbance = self.senses.disturbance(report.window)
+            if not disturbance or not retakes_left:
+                break
+            warn(disturbance)
+        metrics = dict(report.metrics)
+        if power_w := self.senses.power_w(report.window):
+            metrics |= {"power_w": power_w, "tokens_per_joule": metrics["output_tok_s"] / power_w}
+        if self._run.objective not in metrics:
+            raise InputError(
+                f"{self._run.objective} was not measured: a load must last a few seconds, and "
+                "power needs a sensor on every GPU"
+            )
+        return report, LoadResult(load, metrics, disturbance)
 
     def end(self, longest_wait_s: Callable[[], float]) -> Steps[str | None]:
         """Returns once nothing of it is left, with what is wrong if its memory is still held."""
@@ -123,7 +152,7 @@ class Server:
             self.client.kill()
             self.client = None
 
-    def _ask(self, job: ReadyJob | LoadJob, longest_s: float | None, doing: str) -> Steps[object]:
+    def ask(self, job: Callable[[], object], longest_s: float | None, doing: str) -> Steps[object]:
         started_at = time.monotonic()
         watch, deaths = _LogWatch(self._log, self._log_start), 0
         while True:

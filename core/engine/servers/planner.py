@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rocmtune.core.engine.planner import trials_left, waiting_trials
+from rocmtune.core.optimize.time_plan import baseline_repeats
 from rocmtune.core.search.server_study import trials_since_the_front_moved
 from rocmtune.core.search.server_verdict import deserves_more_pairs
 from rocmtune.core.serving.budget import FEWEST_PAIRS, Budget
@@ -65,12 +66,20 @@ class Planner:
         self._baseline = baseline
         limit_s = self._settings.time_s
         self._left_s = float("inf") if limit_s is None else limit_s - session.run.elapsed_s
+        self._phase = session.current_phase
+        if self._phase:
+            self._left_s = self._phase.left_s
 
     def plan(self, *, can_propose: bool) -> tuple[TargetState, Step | None]:
         session, target = self._session, self._target
         if self._baseline.is_pending:
             step = LaunchStep(self._baseline, "coarse", self._loads)
             return ("held", None) if self._baseline.paused else ("searching", step)
+        if self._phase and self._phase.name == "baseline":
+            done = len(points.complete_launches(session, self._baseline, ["coarse"]))
+            is_due = done < baseline_repeats(session) and not self._baseline.paused
+            step = LaunchStep(self._baseline, "coarse", self._loads, done)
+            return "searching", step if is_due else None
         if search_step := self._search(can_propose):
             return "searching", search_step
         if relaunch := self._relaunch():
@@ -84,6 +93,8 @@ class Planner:
         """What may start while other launches run. Neighbours share the host's cores and power,
         so they only search: the first baseline, the finalists and the confirmation run alone."""
         if self._baseline.is_pending or any(step.stage != "coarse" for step in self._running):
+            return None
+        if self._phase and self._phase.name == "baseline":
             return None
         step = self._search(can_propose)
         return None if isinstance(step, EndSearchStep) else step
@@ -107,7 +118,7 @@ class Planner:
         repeats = len(points.complete_launches(session, self._baseline, ["coarse"]))
         is_due = rivals >= (repeats - 1) * _RIVALS_BETWEEN_BASELINES or not (waiting or may_propose)
         is_free = not self._baseline.paused and self._baseline.id not in busy
-        if repeats < self._budget.baseline_repeats and is_due and is_free:
+        if repeats < self._budget.baseline_repeats and is_due and is_free and not self._phase:
             return LaunchStep(self._baseline, "coarse", self._loads, repeats)
         if waiting:
             longest_s = max(self._left_s - reserve_s * 3 / 4, 2 * self._budget.launch_s)
@@ -129,7 +140,7 @@ class Planner:
         session = self._session
         leaders = [trial for trial in self._rivals if ranking.is_ahead(session, trial, "coarse")]
         leaders.sort(key=lambda t: ranking.search_merit(session, t, "coarse"), reverse=True)
-        needed_s = (2 * self._budget.pairs + 1) * self._budget.launch_s
+        needed_s = (self._budget.confirming_launches + 1) * self._budget.launch_s
         leaders = leaders[: self._budget.relaunches if self._left_s >= needed_s else 0]
         pins = [trial for trial in self._rivals if trial.pinned]
         untimed = [trial for trial in pins + leaders if "precise" not in trial.results]
@@ -137,6 +148,8 @@ class Planner:
 
     def _confirm(self) -> Step | None:
         """The leader, and while none is proven the next; or the fastest pin alone."""
+        if self._phase:
+            return None
         session = self._session
         finalists = [trial for trial in self._rivals if trial.pinned][:1]
         if not finalists:
@@ -173,7 +186,7 @@ class Planner:
         ):
             return None
         taken = ours + theirs
-        loads = tuple(r.load for r in taken[0].results) if taken else self._loads_to_confirm(trial)
+        loads = tuple(r.load for r in taken[0].results) if taken else self.loads_to_confirm(trial)
         if len(ours) != len(theirs):
             side = trial if len(ours) < len(theirs) else self._baseline
             return LaunchStep(side, "confirm", loads, pairs, trial)
@@ -193,7 +206,7 @@ class Planner:
             return JudgeStep(trial, ours, theirs, repeat)
         return None
 
-    def _loads_to_confirm(self, trial: Trial) -> tuple[float, ...]:
+    def loads_to_confirm(self, trial: Trial) -> tuple[float, ...]:
         """Both sides run each one's best load, and any that may in truth be the baseline's best."""
         objective = self._target.objective
         its_sweep = points.points_of(self._session, trial, points.SEARCH_STAGES)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 
+from rocmtune.core.engine.clock import Clock
 from rocmtune.core.engine.disturbances import Disturbances
 from rocmtune.core.engine.executor import GpuLocks
 from rocmtune.core.engine.planner import AT_REST
@@ -37,7 +38,12 @@ class ServerScheduler:
     only_awaits_a_reading = False
 
     def __init__(
-        self, writer: Writer, environment: Environment, target: Target, disturbances: Disturbances
+        self,
+        writer: Writer,
+        environment: Environment,
+        target: Target,
+        disturbances: Disturbances,
+        clock: Clock | None = None,
     ) -> None:
         self._writer, self._session, self._target = writer, writer.session, target
         self._devices = environment.devices
@@ -53,7 +59,8 @@ class ServerScheduler:
         self._launches: dict[Launcher, Steps[None]] = {}
         self._preparing: Steps[None] | None = self._prepare()
         self._pids: set[int] = set()
-        self._last_tick_at = self._pids_found_at = time.monotonic()
+        self._clock = clock or Clock(writer.session)
+        self._pids_found_at = time.monotonic()
 
     @property
     def _servers(self) -> list[Server]:
@@ -92,11 +99,7 @@ class ServerScheduler:
         return bool(self._launches)
 
     def tick(self) -> bool:
-        now = time.monotonic()
-        if not self._session.run.paused:
-            self._session.run.elapsed_s += now - self._last_tick_at
-            self._target.spent_s += now - self._last_tick_at
-        self._last_tick_at = now
+        self._target.spent_s += self._clock.tick()
         if self._preparing and next(self._preparing, _ENDED) is not _ENDED:
             return False
         self._preparing = None
@@ -113,6 +116,9 @@ class ServerScheduler:
         if self._launches:
             return self._may_have_room and self._take_a_step_beside()
         return not self._is_at_rest and self._take_next_step()
+
+    def release_the_gpus(self) -> None:
+        self._locks.close()
 
     def close(self) -> None:
         for steps in filter(None, (self._preparing, *self._launches.values())):

@@ -34,6 +34,10 @@ NAMES = (EVERYTHING, *_FORMATS)
 LOADABLE = tuple(name for name in _FORMATS if name != PROFILE)
 
 
+def consumers_of(name: str) -> Sequence[str]:
+    return _FORMATS[name].consumers
+
+
 def names_for(session: Session) -> list[str]:
     consumers = {session.consumer_of(t) for t in session.targets.values() if not t.pruned}
     names = [name for name, each in _FORMATS.items() if consumers & set(each.consumers)]

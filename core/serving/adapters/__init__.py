@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rocmtune.core.serving.adapters.adapter import Adapter
+from rocmtune.core.serving.adapters.adapter import Adapter, Profiler
 from rocmtune.core.serving.adapters.atom import ATOM
 from rocmtune.core.serving.adapters.llama_cpp import LLAMA_CPP
 from rocmtune.core.serving.adapters.sglang import SGLANG
@@ -13,6 +13,7 @@ TEMPLATE = Adapter(
     title="server",
     marker=r"(?s:.*)",
     help_flags=(),
+    profilers=(Profiler(lambda folder: {"ROCMTUNE_PROFILE_DIR": folder}),),
     typical_start_s=60.0,
 )
 """Any program that streams OpenAI completions, with {port} in its command."""

@@ -49,6 +49,16 @@ class Situation:
         return [2048, 4096, 8192, 16384, 32768, *([65536] if self.memory_gib > 200 else [])]
 
 
+@dataclass(frozen=True)
+class Profiler:
+    """How a server is made to answer /start_profile and /stop_profile."""
+
+    settings: Callable[[str], Mapping[str, Setting]]
+    """Its flags and variables, given the folder for its traces."""
+    request: Mapping[str, object] | None = None
+    capture_folder: str = "capture_traces"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Adapter:
     name: str
@@ -77,6 +87,8 @@ class Adapter:
     disaggregation: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The words of a `prefill` and of a `decode` server, with LINK_PORT for their own port."""
     link_port_variable: str | None = None
+    profilers: Sequence[Profiler] = ()
+    """Tried in turn, since earlier releases lack some settings."""
     typical_start_s: float = 180.0
     default_space: Callable[[Situation], Choices] = lambda situation: {}
     first_tries: Sequence[Mapping[str, Setting]] = ()

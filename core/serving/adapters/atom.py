@@ -1,6 +1,6 @@
 """ROCm's ATOM. Flags and variables are those of August 2026, in the spelling of older builds."""
 
-from rocmtune.core.serving.adapters.adapter import Adapter, Choices, Situation, number
+from rocmtune.core.serving.adapters.adapter import Adapter, Choices, Profiler, Situation, number
 from rocmtune.core.session.server_run import UNSET
 
 
@@ -63,6 +63,15 @@ ATOM = Adapter(
         )
         for side, role in (("prefill", "kv_producer"), ("decode", "kv_consumer"))
     },
+    profilers=(
+        Profiler(
+            lambda folder: {
+                "--torch-profiler-dir": folder,
+                "--mark-trace": True,
+                "ATOM_PROFILER_MORE": 1,
+            }
+        ),
+    ),
     default_space=_default_space,
     is_coherent=lambda by_role: (
         by_role.get("ep") is not True or number(by_role, "tp") * number(by_role, "dp") > 1

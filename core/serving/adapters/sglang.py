@@ -1,6 +1,6 @@
 """SGLang. Flags and variables are those of release 1.0."""
 
-from rocmtune.core.serving.adapters.adapter import Adapter, Choices, Situation, number
+from rocmtune.core.serving.adapters.adapter import Adapter, Choices, Profiler, Situation, number
 from rocmtune.core.session.server_run import UNSET
 
 
@@ -66,6 +66,17 @@ SGLANG = Adapter(
         side: ("--disaggregation-mode", side, "--disaggregation-bootstrap-port", "LINK_PORT")
         for side in ("prefill", "decode")
     },
+    profilers=(
+        Profiler(
+            lambda folder: {
+                "SGLANG_TORCH_PROFILER_DIR": folder,
+                "SGLANG_GRAPH_BATCH_CAPTURE": 1,
+                "--enable-profile-cuda-graph": True,
+            },
+            {"record_shapes": True, "with_stack": False},
+            "graph_capture_profile",
+        ),
+    ),
     default_space=_default_space,
     first_tries=({"aiter": 1}, {"aiter": 1, "attention": "aiter"}),
     is_coherent=lambda by_role: number(by_role, "tp") % max(number(by_role, "ep"), 1) == 0,

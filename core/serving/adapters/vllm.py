@@ -1,8 +1,10 @@
 """vLLM. Flags and variables are those of releases 0.32 to 0.35."""
 
+import functools
+import json
 from collections.abc import Mapping
 
-from rocmtune.core.serving.adapters.adapter import Adapter, Choices, Situation, number
+from rocmtune.core.serving.adapters.adapter import Adapter, Choices, Profiler, Situation, number
 from rocmtune.core.session.server_run import UNSET, Setting
 
 
@@ -38,6 +40,12 @@ def _is_coherent(by_role: Mapping[str, Setting]) -> bool:
     )
     holds_a_step = number(by_role, "max_batched_tokens", 1 << 30) >= number(by_role, "max_seqs")
     return holds_a_step and not lacks_aiter and not spreads_nothing
+
+
+def _profiling(folder: str, **more: bool) -> dict[str, Setting]:
+    config = {"profiler": "torch", "torch_profiler_dir": folder, "ignore_frontend": True, **more}
+    config |= {"torch_profiler_record_shapes": True, "torch_profiler_with_stack": False}
+    return {"--profiler-config": json.dumps(config)}
 
 
 VLLM = Adapter(
@@ -91,6 +99,10 @@ VLLM = Adapter(
         for side, role in (("prefill", "kv_producer"), ("decode", "kv_consumer"))
     },
     link_port_variable="VLLM_NIXL_SIDE_CHANNEL_PORT",
+    profilers=(
+        Profiler(functools.partial(_profiling, capture_torch_profiler=True)),
+        Profiler(_profiling),
+    ),
     default_space=_default_space,
     first_tries=(
         {"aiter": 1},

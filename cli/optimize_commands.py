@@ -1,0 +1,100 @@
+"""The commands that take a running deployment to a verified one."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from rocmtune.cli import options, status
+from rocmtune.cli.follow import follow
+from rocmtune.cli.running import say
+from rocmtune.core import exporting
+from rocmtune.core.engine import client
+from rocmtune.core.engine.commands import Steer
+from rocmtune.core.engine.launch import launch
+from rocmtune.core.errors import RocmtuneError
+from rocmtune.core.formats.display import printable
+from rocmtune.core.optimize import bundle, gathering
+from rocmtune.core.session import store
+from rocmtune.core.session.optimization import BUNDLE_FOLDER, PHASES, VERIFYING, PhaseName
+from rocmtune.core.session.state import Session
+
+_FOLDER = click.Path(path_type=Path)
+
+
+@click.command()
+@options.phase_options
+@options.budget_options
+@options.stack_option
+@options.evaluation_options
+@options.change_options
+def optimize(**values: Any) -> None:
+    """Tune a server's settings and kernels, verify each change, and write a bundle.
+
+    RUN.toml is from `rocmtune init`. The same command carries on.
+    """
+    run_phases(PHASES, values)
+
+
+@click.command()
+@options.phase_options
+@options.time_option
+@options.change_options
+def verify(**values: Any) -> None:
+    """Run a server with and without some changes, and keep those that gain and do no harm."""
+    run_phases(VERIFYING, values)
+
+
+def run_phases(phases: Sequence[PhaseName], values: dict[str, Any]) -> None:
+    request = replace(options.to_phase_request(values), phases=phases)
+    if output := values.get("output"):
+        bundle.check_the_place(output)
+    if values["console"]:
+        from rocmtune.cli.console import show
+
+        show(request)
+    launched = launch(request)
+    for note in launched.notes:
+        say(f"warning: {note}")
+    say(f"session: {launched.folder}; rocmtune-tui {shlex.quote(str(launched.folder))} shows it")
+    session = follow(launched.folder, launched.first_new_event)
+    click.echo(printable(status.as_text(session)))
+    if output:
+        say(exporting.write(session, exporting.BUNDLE, output).text)
+    else:
+        say_what_next(session)
+
+
+def say_what_next(session: Session) -> None:
+    if "bundle" in session.phases:
+        say(f"the bundle is {session.folder / BUNDLE_FOLDER}; its README.md says how to use it")
+        return
+    phase = session.phases["profile"]
+    if phase.state != "done":
+        raise RocmtuneError(f"nothing was recorded: {phase.note}")
+    inputs = [str(session.folder / gathering.FOLDER / name) for name in phase.facts["inputs"]]
+    say(f"tune its kernels: {shlex.join(['rocmtune-tui', *inputs])}")
+
+
+@click.command()
+@click.argument("folder", metavar="DIR", type=_FOLDER)
+@click.argument("phase", type=click.Choice(PHASES), required=False, metavar="[PHASE]")
+def skip(folder: Path, phase: PhaseName | None) -> None:
+    """Leave out a phase of `optimize`, or end the one under way with what it has found."""
+    say(client.send(folder, Steer("skip", phase)))
+
+
+@click.command()
+@click.argument("folder", metavar="DIR", type=_FOLDER)
+@click.argument("phase", type=click.Choice(PHASES), metavar="PHASE")
+def redo(folder: Path, phase: PhaseName) -> None:
+    """Run a phase that was skipped or has ended, and those after it."""
+    say(client.send(folder, Steer("redo", phase)))
+    if store.peek(folder).engine_pid is None:
+        say(f"`rocmtune optimize {shlex.quote(str(folder))}` carries on; --time gives it more time")
+
+
+COMMANDS = [optimize, verify, skip, redo]

@@ -1,0 +1,54 @@
+"""The status of a session with phases, as tables for people and as JSON for scripts."""
+
+import dataclasses
+
+from rocmtune.cli import tables
+from rocmtune.core.formats.display import duration_text, percent_text, shortened
+from rocmtune.core.optimize import changes, wording
+from rocmtune.core.profiles import headroom
+from rocmtune.core.session.state import Session
+from rocmtune.core.session.summary import hardware_text
+
+_WIDEST_CELL = 110
+
+
+def as_json(session: Session) -> dict[str, object]:
+    verify = session.phases.get("verify")
+    fields = ("name", "state", "spent_s", "budget_s", "note")
+    return {
+        "outcome": wording.outcome_text(session),
+        "is_proven_faster": wording.verdict_of(session) is not None,
+        "verdict": verify and verify.verdict and dataclasses.asdict(verify.verdict),
+        "projected_gain": wording.projected_gain(session),
+        "phases": [
+            {name: getattr(each, name) for name in fields} for each in session.phases.values()
+        ],
+        "changes": [dataclasses.asdict(each) for each in changes.in_play(session)],
+    }
+
+
+def as_text(session: Session) -> str:
+    phases = [wording.phase_cells(session, each) for each in session.phases.values()]
+    blocks = [_table(wording.PHASE_HEADER, phases)]
+    if listed := changes.in_play(session):
+        blocks.append(_table(wording.CHANGE_HEADER, list(map(wording.change_cells, listed))))
+    elif session.profile and "verify" not in session.phases:
+        rows = [
+            [e.name, percent_text(e.share, 1), percent_text(e.attainment), e.reason]
+            for e in headroom.profiled_entries(session.profile)
+        ]
+        blocks.append(_table(("kernel", "share", "of roof", ""), rows))
+    run, target = session.run, session.server_target
+    closing = [
+        f"{session.state} on {hardware_text(run.environment)}: {target and target.name}, "
+        f"{duration_text(run.elapsed_s)}",
+        wording.end_text(session) if session.engine_pid else None,
+        wording.outcome_text(session) if "verify" in session.phases else None,
+        run.failure or run.refusal,
+    ]
+    return "\n\n".join([*blocks, "\n".join(filter(None, closing))])
+
+
+def _table(header: tuple[str, ...], rows: list[list[str]]) -> str:
+    cells = [[shortened(cell, _WIDEST_CELL) for cell in row] for row in rows]
+    return "\n".join(tables.as_table([header, *cells]))

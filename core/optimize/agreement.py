@@ -1,0 +1,100 @@
+"""Whether a server's answers differ from the baseline's by more than the baseline's own do.
+
+Two replies share a context only up to their first different token, so they are compared that far.
+"""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from rocmtune.core.session.optimization import Answer
+
+Passes = Mapping[int, Sequence[Answer]]
+"""One launch's answers, by the number of streams that asked."""
+
+_TIMES_ITS_OWN = 2.0
+# Another kernel's rounding decides near ties otherwise, even where the baseline never varies.
+_PARTINGS_OF_ROUNDING = 0.08
+_SIGNIFICANCE = 0.001
+_SHIFT_OF_A_MISSING_TOKEN = 5.0
+
+
+@dataclass(frozen=True)
+class Finding:
+    is_harmed: bool
+    text: str
+
+
+@dataclass(frozen=True)
+class _Distance:
+    shift: float | None
+    """The mean change of log-probabilities; None if a side gave none."""
+    partings: float
+    positions: float
+
+    @property
+    def parting_rate(self) -> float:
+        return self.partings / self.positions if self.positions else 0.0
+
+
+def compare(ours: Passes, baselines: Sequence[Passes], tolerance: float) -> Finding:
+    """By the worst batch size, as a tuned kernel may run at only one."""
+    passes = [answers for launch in baselines for answers in launch.values()]
+    own = [_distance(*pair) for pair in itertools.combinations(passes, 2)]
+    found = [_distance(answers, baselines[0][streams]) for streams, answers in ours.items()]
+    shifts = [each.shift for each in found if each.shift is not None]
+    if len(shifts) == len(found):
+        own_shift = max((each.shift or 0.0 for each in own), default=0.0)
+        return Finding(
+            max(shifts) > max(tolerance, _TIMES_ITS_OWN * own_shift),
+            f"log-probabilities move by {max(shifts):.3f}; the baseline's own by {own_shift:.3f}",
+        )
+    from scipy.stats import binom
+
+    own_rate = max((each.parting_rate for each in own), default=0.0)
+    allowed = min(0.9, max(_PARTINGS_OF_ROUNDING, tolerance, _TIMES_ITS_OWN * own_rate))
+    worst = max(found, key=lambda each: each.parting_rate)
+    chance = binom.sf(round(worst.partings) - 1, round(worst.positions), allowed)
+    return Finding(
+        bool(chance < _SIGNIFICANCE),
+        f"greedy replies part at {worst.parting_rate:.0%} of words; the baseline's own at "
+        f"{own_rate:.0%}",
+    )
+
+
+def _distance(ours: Sequence[Answer], theirs: Sequence[Answer]) -> _Distance:
+    by_prompt = {answer.prompt: answer for answer in reversed(theirs)}
+    pairs = [(answer, by_prompt[answer.prompt]) for answer in ours]
+    has_logprobs = all(any(each.likeliest for each in side) for side in (ours, theirs))
+    shifts, partings, positions = [], 0, 0
+    for mine, reference in pairs:
+        is_by_token = bool(mine.likeliest and reference.likeliest)
+        sides = [e.tokens if is_by_token else "".join(e.tokens).split() for e in (mine, reference)]
+        for position, (token, expected) in enumerate(itertools.zip_longest(*sides)):
+            positions += 1
+            if is_by_token and None not in (token, expected):
+                shifts.append(
+                    _shift(token, mine.likeliest[position], reference.likeliest[position])
+                )
+            elif token != expected:
+                shifts.append(_SHIFT_OF_A_MISSING_TOKEN)
+            if token != expected:
+                partings += 1
+                break
+    # A prompt that was asked again, to fill a batch, is no further evidence.
+    weight = len(by_prompt) / len(pairs)
+    shift = sum(shifts) / len(shifts) if has_logprobs and shifts else None
+    return _Distance(shift, partings * weight, positions * weight)
+
+
+def _shift(token: str, ours: dict[str, float], theirs: dict[str, float]) -> float:
+    """Weighted by the baseline's probabilities, plus how much less likely it found our token.
+    A token that a side does not list is at most as likely as its last."""
+    our_least, their_least = min(ours.values()), min(theirs.values())
+    weights = {name: math.exp(value) for name, value in theirs.items()}
+    moved = sum(
+        weights[name] * abs(value - ours.get(name, min(our_least, value)))
+        for name, value in theirs.items()
+    )
+    return moved / sum(weights.values()) + max(theirs.values()) - theirs.get(token, their_least)

@@ -1,0 +1,77 @@
+"""Changes as a server takes them, and the signs in its log that it uses a tuned table."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.serving import space
+from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.session.optimization import FILES, Change
+from rocmtune.core.session.records import Params
+from rocmtune.core.session.state import Session
+
+TUNED_FOLDER = "tuned"
+BUILD_VARIABLE = "AITER_JIT_DIR"
+LOGGING: Params = {"AITER_LOG_TUNED_CONFIG": 1, "AITER_LOG_LEVEL": "INFO"}
+_LONGEST_LINE_BYTES = 1 << 16
+
+
+def in_play(session: Session) -> list[Change]:
+    """Settings first, since tables count on them."""
+    found = [change for change in session.changes.values() if change.state != "withdrawn"]
+    return sorted(found, key=lambda change: bool(change.files))
+
+
+def kept(session: Session) -> list[Change]:
+    return [change for change in in_play(session) if change.state == "kept"]
+
+
+def folder_of(change: Change, root: Path | str) -> str:
+    """`root` is the session's folder, or the bundle's."""
+    parts = Path(change.files or "").parts
+    if len(parts) != 2 or parts[0] != TUNED_FOLDER or parts[1].startswith("."):
+        raise InputError(f"the session names the folder {change.files!r}, which is not its own")
+    return f"{root}/{change.files}"
+
+
+def params_of(changes: Iterable[Change], root: Path | str) -> Params:
+    return {
+        name: value.replace(FILES, folder_of(change, root))
+        if change.files and isinstance(value, str)
+        else value
+        for change in changes
+        for name, value in change.params.items()
+    }
+
+
+def can_run(command: ServerCommand, changes: Iterable[Change], gpus: int) -> bool:
+    return space.search_space(command, gpus).is_valid(params_of(changes, ""))
+
+
+def logging_for(changes: Iterable[Change]) -> Params:
+    names = [name for change in changes if change.signs for name in change.params]
+    # At this level TunableOp writes a line for every call.
+    tunableop: Params = {"PYTORCH_TUNABLEOP_VERBOSE": 3}
+    has_tunableop = "PYTORCH_TUNABLEOP_FILENAME" in names
+    return (LOGGING if names else {}) | (tunableop if has_tunableop else {})
+
+
+def signs_in(log: Path, changes: Sequence[Change], root: Path) -> dict[int, int]:
+    """By change, how many of its signs the log has."""
+    wanted = [
+        (change.id, [_filled(fragment, change, root) for fragment in sign])
+        for change in changes
+        for sign in change.signs
+    ]
+    seen, earlier = set(), set()
+    with log.open("rb") as file:
+        for line in iter(lambda: file.readline(_LONGEST_LINE_BYTES), b"") if wanted else ():
+            if (digest := hash(line)) not in earlier:
+                earlier.add(digest)
+                seen |= {i for i, (_, sign) in enumerate(wanted) if all(f in line for f in sign)}
+    return {c.id: sum(wanted[index][0] == c.id for index in seen) for c in changes if c.signs}
+
+
+def _filled(fragment: str, change: Change, root: Path) -> bytes:
+    text = fragment.replace(FILES, folder_of(change, root)) if change.files else fragment
+    return text.encode(errors="replace")

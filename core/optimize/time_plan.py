@@ -1,0 +1,101 @@
+"""Divides a session's time among its phases. Time that one leaves goes to those after it."""
+
+import statistics
+
+from rocmtune.core.optimize import support
+from rocmtune.core.planning import options
+from rocmtune.core.serving.budget import FEWEST_PAIRS, Budget
+from rocmtune.core.session.optimization import PhaseName
+from rocmtune.core.session.state import Session
+
+_TAKERS_OF_THE_REST: tuple[PhaseName, ...] = ("settings", "kernels", "verify", "profile")
+AUDITS = 3
+FEWEST_TO_VERIFY = 2 + 2 * FEWEST_PAIRS
+# Assumptions, until something is known: settings usually gain several times what kernels do.
+_GAIN_OF_SETTINGS, _GAIN_OF_UNMODELLED_SETTINGS, _GAIN_OF_KERNELS = 0.2, 0.1, 0.05
+_LEAST_SHARE = 0.15
+_USUAL_SETTINGS_IN_A_WINNER = 3
+_MOST_SHARE_TO_VERIFY = 0.5
+_LAUNCHES_FOR_EACH_BASELINE = 8
+_LAUNCHES_TO_PROFILE, _READING_S = 2, 60.0
+_AITER_BUILD_S, _MOST_SHARE_TO_BUILD = 1800.0, 0.1
+# Ending a server that the deadline has caught, and writing the bundle.
+_CLOSING_S, _MOST_SHARE_TO_CLOSE = 40.0, 0.1
+
+
+def launch_s(session: Session) -> float:
+    if timed := [e.wall_s for e in session.checks.values() if e.results and e.stage != "audit"]:
+        return statistics.median(timed)
+    target = session.server_target
+    assert target is not None
+    budget, audits = Budget.of(session, target), [e.wall_s for e in session.checks.values()]
+    return budget.launch_s if budget.is_measured or not audits else min(audits)
+
+
+def baseline_repeats(session: Session) -> int:
+    wanted, limit_s = session.settings.baseline_repeats, session.settings.time_s
+    if limit_s is None:
+        return wanted
+    return max(1, min(wanted, int(limit_s / launch_s(session) / _LAUNCHES_FOR_EACH_BASELINE)))
+
+
+def left_s(session: Session) -> float:
+    """Until whatever runs must end."""
+    if (limit_s := session.settings.time_s) is None:
+        return float("inf")
+    closing_s = min(_CLOSING_S, _MOST_SHARE_TO_CLOSE * limit_s) * ("bundle" in session.phases)
+    return limit_s - closing_s - session.run.elapsed_s
+
+
+def divide(session: Session) -> dict[PhaseName, float | None]:
+    """For each phase that has not ended, its whole time, with what it has spent."""
+    phases = {name: phase for name, phase in session.phases.items() if phase.is_open}
+    if session.settings.time_s is None:
+        return dict.fromkeys(phases)
+    wanted: list[PhaseName] = [
+        n for n in phases if n != "bundle" and support.why_not(session, n) is None
+    ]
+    total_s = spare_s = max(0.0, left_s(session) + sum(each.spent_s for each in phases.values()))
+    each_s, found = launch_s(session), dict.fromkeys(phases, 0.0)
+
+    def give(name: PhaseName, time_s: float) -> None:
+        nonlocal spare_s
+        if name in wanted:
+            time_s = max(0.0, min(time_s, spare_s))
+            found[name], spare_s = found[name] + time_s, spare_s - time_s
+
+    give("baseline", baseline_repeats(session) * each_s)
+    most_s = max(_MOST_SHARE_TO_VERIFY * total_s, (FEWEST_TO_VERIFY + 1) * each_s)
+    give("verify", min(_launches_to_verify(session, wanted) * each_s, most_s))
+    environment = session.run.environment
+    if "kernels" in wanted and environment and environment.kind == "rocm":
+        give("verify", min(_AITER_BUILD_S, _MOST_SHARE_TO_BUILD * total_s))
+    profile_s = _LAUNCHES_TO_PROFILE * each_s + _READING_S
+    if spare_s >= 2 * profile_s or "settings" not in wanted:
+        give("profile", profile_s)
+    if "profile" in wanted and not found["profile"] and "kernels" in wanted:
+        wanted.remove("kernels")
+    if "kernels" in wanted and "settings" in wanted:
+        share = _GAIN_OF_KERNELS / (_GAIN_OF_KERNELS + _gain_of_settings(session))
+        give("kernels", spare_s * max(share, _LEAST_SHARE))
+    for name in _TAKERS_OF_THE_REST:
+        give(name, spare_s)
+    return {name: None if name == "bundle" else time_s for name, time_s in found.items()}
+
+
+def _launches_to_verify(session: Session, wanted: list[PhaseName]) -> int:
+    changes = sum(each.state != "withdrawn" for each in session.changes.values())
+    changes += _USUAL_SETTINGS_IN_A_WINNER * ("settings" in wanted) + ("kernels" in wanted)
+    # A round has the baseline, all changes, and all but each; then what is kept is run again.
+    return AUDITS + session.settings.confirm_pairs * (changes + 4 if changes > 1 else 2)
+
+
+def _gain_of_settings(session: Session) -> float:
+    forecast = session.forecast
+    values = [options.merit(forecast, each) for each in forecast.options] if forecast else []
+    today = [
+        each for each in (forecast.options if forecast else []) if each.name.startswith("baseline")
+    ]
+    if not forecast or not today or not (base := options.merit(forecast, today[0]))[0]:
+        return _GAIN_OF_SETTINGS
+    return max(values)[1] / base[1] - 1 + _GAIN_OF_UNMODELLED_SETTINGS

@@ -1,0 +1,94 @@
+"""The records of `optimize`, `profile` and `verify`: phases, changes and their launches."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+from rocmtune.core.session.records import LoadResult, Params, Record, Verdict
+
+PhaseName = Literal["baseline", "settings", "profile", "kernels", "verify", "bundle"]
+PHASES: tuple[PhaseName, ...] = get_args(PhaseName)
+VERIFYING: tuple[PhaseName, ...] = ("verify", "bundle")
+KERNELS_FOLDER, BUNDLE_FOLDER = "kernels", "bundle"
+CHOOSES_EVALUATION = "chooses_evaluation"
+"""Among the first facts of the settings phase: the operator has named no --evaluation."""
+FILES = "{files}"
+"""In a change's values, this stands for the folder of its files, wherever that is."""
+
+
+@dataclass(kw_only=True)
+class Phase(Record):
+    name: PhaseName
+    state: Literal["waiting", "running", "done", "skipped", "failed"] = "waiting"
+    budget_s: float | None = None
+    spent_s: float = 0.0
+    note: str | None = None
+    """What it found, or why it did not run."""
+    activity: str | None = None
+    attempt: int = 0
+    is_skipped_by_operator: bool = False
+    was_short_of_time: bool = False
+    facts: dict[str, Any] = field(default_factory=dict)
+    """What it leaves for later phases, and for itself after a restart."""
+    verdict: Verdict | None = None
+    """Of the verification: the changes that are kept, against the baseline."""
+
+    @property
+    def is_open(self) -> bool:
+        return self.state in ("waiting", "running")
+
+    @property
+    def left_s(self) -> float:
+        return float("inf") if self.budget_s is None else self.budget_s - self.spent_s
+
+
+@dataclass(kw_only=True)
+class Change(Record):
+    """One setting, or one kind of tuned table, that may go into the bundle."""
+
+    name: str
+    source: Literal["settings", "kernels", "operator"]
+    params: Params
+    files: str | None = None
+    """Their folder, within the session's."""
+    signs: list[list[str]] = field(default_factory=list)
+    """For each thing that it tunes, the fragments of the log's line when the server uses that."""
+    projected: float | None = None
+    state: Literal["proposed", "kept", "dropped", "withdrawn"] = "proposed"
+    reason: str | None = None
+    answers: str | None = None
+    use: str | None = None
+    verdict: Verdict | None = None
+    """All changes against all but this one."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A greedy reply to one of the fixed prompts."""
+
+    prompt: int
+    tokens: list[str]
+    """Or words, from a server that gives only text."""
+    likeliest: list[dict[str, float]] = field(default_factory=list)
+    """At each position, the log-probabilities of the leading tokens."""
+
+
+@dataclass(kw_only=True)
+class CheckLaunch(Record):
+    """One launch of the verification. An audit asks for answers and reads the log; it is not
+    timed, since that logging costs time."""
+
+    attempt: int
+    stage: Literal["audit", "each", "whole"]
+    change_ids: list[int]
+    repeat: int
+    gpus: int = 1
+    version: str | None = None
+    results: list[LoadResult] = field(default_factory=list)
+    answers: dict[int, list[Answer]] = field(default_factory=dict)
+    """By the number of streams that asked."""
+    signs_seen: dict[int, int] = field(default_factory=dict)
+    """By change."""
+    failure: str | None = None
+    wall_s: float = 0.0
+    ended_at: float = field(default_factory=time.time)
