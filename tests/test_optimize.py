@@ -132,7 +132,7 @@ def test_shapes_that_the_log_calls_untuned_are_tuned_for_aiter_and_reach_the_ser
 
 
 def test_each_frameworks_traces_are_put_where_the_queue_finds_their_captures(shared_data, tmp_path):
-    [replayed] = [p for p in shared_data.glob("traces/*vllm*/*.json.gz")]
+    [replayed] = shared_data.glob("traces/*vllm*/*.json.gz")
     raw = tmp_path / "profile/raw"
     for rank in ("rank_0", "rank_1"):
         shutil.copytree(replayed.parent, raw / rank)

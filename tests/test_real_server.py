@@ -18,13 +18,13 @@ def unavailable(reason):
 
 
 @pytest.fixture
-def llama(monkeypatch):
+def llama(request, monkeypatch):
     monkeypatch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{INSTALLED_BY_SCRIPT}")
     if shutil.which("llama-server") is None:
         unavailable("no llama-server is installed; scripts/install-llama-cpp installs one")
     try:
         # Its first layers make a server do all that the whole does, in a fraction of the time.
-        write_gguf(Path("smol.gguf"), layers=2, words=4096)
+        write_gguf(Path("smol.gguf"), layers=2, words=getattr(request, "param", None))
     except OSError as error:
         unavailable(f"{MODEL_ID} cannot be downloaded: {error}")
     return "llama-server -m smol.gguf -c 1024 -np 1 -t 1 --offline"
@@ -67,21 +67,22 @@ def test_from_a_command_to_a_script_that_starts_a_working_server(cli, llama):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.parametrize("llama", [2048], indirect=True)
 def test_the_loop_keeps_a_real_gain_and_rejects_two_planted_changes(cli, llama):
-    # One slot makes every stream wait for the others, which no noise can hide.
-    load = ["--isl", 16, "--osl", 8, "--concurrency", 8, "--space", "max_seqs=8"]
-    cli("init", "--from-command", llama, *load)
+    # Reading a prompt one token at a time is slower than any noise can hide.
+    load = ["--isl", 40, "--osl", 2, "--concurrency", 1, "--space", "max_batched_tokens=64"]
+    cli("init", "--from-command", f"{llama} -ub 1", *load)
     planted = ["--change", "--timeout=601", "--change", "--rope-freq-base=2"]
-    settings = ["confirm_pairs=4", "baseline_repeats=1", "server_finalists=1", "margin=0.15"]
+    settings = ["confirm_pairs=5", "baseline_repeats=1", "server_finalists=1", "margin=0.25"]
     options = [word for each in settings for word in ("--set", each)]
-    optimize_through_kills(cli, ["baseline", "settings", "verify"], *planted, *options)
+    optimize_through_kills(cli, ["settings", "verify"], *planted, *options)
 
     report = cli.status()["optimization"]
     fates = {each["name"]: (each["state"], each["reason"]) for each in report["changes"]}
-    assert fates["max_seqs=8"][0] == "kept" and report["is_proven_faster"]
+    assert fates["max_batched_tokens=64"][0] == "kept" and report["is_proven_faster"]
     assert fates["--timeout=601"][0] == "dropped"
     assert "it harms answers: log-probabilities" in fates["--rope-freq-base=2"][1]
     notes = {each["name"]: each["note"] for each in report["phases"]}
     assert "no profiler" in notes["profile"] and "loads no tuned kernels" in notes["kernels"]
     started = serves(cli.session / "bundle/serve.sh", llama)
-    assert "--parallel 8" in started and "rope" not in started and "timeout" not in started
+    assert "--ubatch-size 64" in started and "rope" not in started and "timeout" not in started
