@@ -10,7 +10,7 @@ from rocmtune.core.session.optimization import Change, Phase
 from rocmtune.core.session.records import Verdict
 from rocmtune.core.session.state import Session
 
-PHASE_HEADER = ("phase", "state", "time", "of", "")
+PHASE_HEADER = ("phase", "state", "time", "budget", "")
 CHANGE_HEADER = ("change", "state", "projected", "measured", "")
 PURPOSES = {
     "baseline": "measures your command, and its noise",
@@ -95,10 +95,10 @@ def change_details(change: Change) -> list[str]:
     lines = [
         change.reason,
         verdict and f"with it against without: {gain_text(verdict)}, in {verdict.pairs} pairs",
-        change.answers and f"answers {change.answers}",
+        change.answers and f"answers {change.answers}" * change.answers.startswith("hold"),
         change.use and f"tuned entries seen in use: {change.use}",
     ]
-    return [line for line in lines if isinstance(line, str)]
+    return [line for line in lines if isinstance(line, str) and line]
 
 
 def names_text(session: Session, ids: Sequence[int]) -> str:

@@ -22,7 +22,7 @@ class PhasesPanel(Table):
             return [(name, "strong"), (state, tone_of(state)), *times, (remark, "plain")]
 
         pairs = zip(wording.PHASE_HEADER, _PHASE_WIDTHS, strict=True)
-        columns = [Column(title, width, title in ("time", "of")) for title, width in pairs]
+        columns = [Column(title, width, title in ("time", "budget")) for title, width in pairs]
         self.styles.height = len(phases) + 2
         self.set_rows(columns, list(phases), cells_of)
 
@@ -36,6 +36,8 @@ class ChangesPanel(Table):
             name, state, projected, measured, reason = wording.change_cells(
                 session.changes[change_id]
             )
+            if self.size.width < _ROOM_FOR_REASONS:
+                measured = measured or reason
             gains: list[Piece] = [(projected, "faint"), (measured, "plain")]
             return [(name, "plain"), (state, tone_of(state)), *gains, (reason, "plain")]
 

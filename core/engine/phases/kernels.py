@@ -23,7 +23,6 @@ from rocmtune.core.hardware import stacks
 from rocmtune.core.measure.jobs import Cancelled, Heartbeat
 from rocmtune.core.optimize import changes, gathering, support, tables
 from rocmtune.core.optimize.verification import OutOfTimeError
-from rocmtune.core.profiles import headroom
 from rocmtune.core.profiles.analysis import TraceOptions
 from rocmtune.core.profiles.work import read_work
 from rocmtune.core.session import database, lock, rules, store
@@ -113,8 +112,7 @@ def tune(site: Site) -> Steps[str]:
         raise RocmtuneError(f"{first_line(problem)}; see {folder / client.LOG_NAME}")
     phase.was_short_of_time |= any(t.search_ended_by == "time" for t in kernels.targets.values())
     summary = summarise(kernels)
-    remarks = [summary.verdict_text(), headroom.projection_text(kernels, Standings(kernels))]
-    return "; ".join(filter(None, [*remarks, summary.progress_text()]))
+    return f"{summary.verdict_text()}; {summary.progress_text()}"
 
 
 def propose_the_winners(site: Site) -> None:
