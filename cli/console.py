@@ -1,5 +1,6 @@
 """The `rocmtune-tui` command."""
 
+import os
 import shlex
 import sys
 from dataclasses import replace
@@ -11,17 +12,27 @@ from rocmtune import sample_sessions, themes
 from rocmtune.cli import options, running
 from rocmtune.cli.running import say
 from rocmtune.core import __version__
+from rocmtune.core.engine import client
 from rocmtune.core.engine.launch import TuneRequest, launch
 from rocmtune.core.errors import InputError
 from rocmtune.core.profiles.work import read_work
 from rocmtune.core.session import database, places, store
 from rocmtune.core.session.state import Session
+from rocmtune.tui import preferences
 from rocmtune.tui.app import Console
+from rocmtune.tui.preferences import Preferences
 
 
 @click.command(name="rocmtune-tui", context_settings=options.CONTEXT)
 @options.tune_options
-@click.option("--theme", type=click.Choice(list(themes.THEMES)), default="dark", help="[dark]")
+@click.option(
+    "--theme", metavar="NAME|FILE", help=f"{', '.join(themes.THEMES)}, or a .toml file [dark]."
+)
+@click.option("--ascii", "is_ascii", is_flag=True, help="Draw with ASCII characters only.")
+@click.option(
+    "--refresh", type=click.FloatRange(0.1, 3600), metavar="SECONDS", help="Between updates [0.5]."
+)
+@click.option("--readonly", is_flag=True, help="Watch a session; start and change nothing.")
 @click.version_option(__version__, prog_name="rocmtune-tui")
 def console(**values: Any) -> None:
     """Tune in a live console, attach to a session, or (with no arguments) browse.
@@ -30,10 +41,14 @@ def console(**values: Any) -> None:
     `demo`, or a server's run file. Tuning goes on if the terminal is lost, and the same command
     attaches again.
     """
-    show(options.to_request(values), values["theme"])
+    if values["readonly"]:
+        os.environ[client.READ_ONLY_VARIABLE] = "1"
+    wanted = preferences.load(values["theme"], values["refresh"], is_ascii=values["is_ascii"])
+    show(options.to_request(values), wanted)
 
 
-def show(request: TuneRequest, theme: str = "dark") -> NoReturn:
+def show(request: TuneRequest, wanted: Preferences | None = None) -> NoReturn:
+    wanted = wanted or preferences.load()
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         # A bad input is the more useful thing to report.
         if not request.server_work() and not request.named_session:
@@ -41,7 +56,7 @@ def show(request: TuneRequest, theme: str = "dark") -> NoReturn:
         raise InputError("the console needs a terminal; `rocmtune tune` runs without one")
     session, notes = _open(request)
     earlier_refusal = session.run.refusal if session and session.engine_pid is None else None
-    app = Console(session, notes, defaults=request, theme=theme)
+    app = Console(session, notes, defaults=request, preferences=wanted)
     folder = app.run()
     for note in notes:
         say(f"warning: {note}")
@@ -60,7 +75,7 @@ def _open(request: TuneRequest) -> tuple[Session | None, list[str]]:
         return None, []
     if folder:
         copy = sample_sessions.working_copy(folder)
-        if not request.overrides:
+        if not request.overrides and not request.phases:
             # Looking at a session starts nothing; `p` does.
             session = store.load(copy)
             places.remember(copy)

@@ -14,8 +14,9 @@ from rocmtune.cli import status
 from rocmtune.cli.running import say
 from rocmtune.core.engine import client
 from rocmtune.core.errors import InputError, RocmtuneError
-from rocmtune.core.formats.display import duration_text, first_line, printable
+from rocmtune.core.formats.display import first_line, printable
 from rocmtune.core.optimize import wording
+from rocmtune.core.reports import outlook
 from rocmtune.core.serving.reports import activity_text
 from rocmtune.core.session import store
 from rocmtune.core.session.ranking import Standings
@@ -96,6 +97,7 @@ def _report_progress(folder: Path, next_event: int) -> Session:
             said_at = time.monotonic()
             progress = wording.activity_text(session) or activity_text(session)
             progress = progress or summarise(session, standings).progress_text()
-            say(f"[{duration_text(session.run.elapsed_s)}] {progress}")
+            clock = outlook.clock_text(session, outlook.progress_of(session, standings))
+            say(f"[{clock}] {progress}")
         time.sleep(_POLL_S)
         store.refresh(session)

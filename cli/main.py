@@ -16,6 +16,7 @@ from rocmtune.cli import (
     plan_commands,
     profile_command,
     replay_command,
+    report_commands,
     roofline_commands,
     running,
     server_commands,
@@ -125,7 +126,8 @@ def show_status(folder: Path, as_json: bool, is_watching: bool) -> None:
     default="best",
     show_default=True,
     help="A row per target, trial or sample; the Pareto front; a server's points, script or plan; "
-    "the files that your stack loads, all (stack) or of one kind; or the bundle of `optimize`.",
+    "the files that your stack loads, all (stack) or of one kind; the bundle of `optimize`; "
+    "a report; or Optuna's storage.",
 )
 @click.option(
     "-o",
@@ -215,6 +217,7 @@ for _command in (
     *server_commands.COMMANDS,
     *optimize_commands.COMMANDS,
     *plan_commands.COMMANDS,
+    *report_commands.COMMANDS,
     *perfdb_commands.COMMANDS,
     config_commands.configs,
     doctor_command.doctor,

@@ -3,9 +3,9 @@
 import dataclasses
 
 from rocmtune.cli import tables
-from rocmtune.core.formats.display import duration_text, percent_text, shortened
+from rocmtune.core.formats.display import duration_text, shortened
 from rocmtune.core.optimize import changes, wording
-from rocmtune.core.profiles import headroom
+from rocmtune.core.reports.tables import of_changes, of_phases, of_profile
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import hardware_text
 
@@ -28,16 +28,11 @@ def as_json(session: Session) -> dict[str, object]:
 
 
 def as_text(session: Session) -> str:
-    phases = [wording.phase_cells(session, each) for each in session.phases.values()]
-    blocks = [_table(wording.PHASE_HEADER, phases)]
-    if listed := changes.in_play(session):
-        blocks.append(_table(wording.CHANGE_HEADER, list(map(wording.change_cells, listed))))
+    blocks = [_table(of_phases(session))]
+    if changes.in_play(session):
+        blocks.append(_table(of_changes(session)))
     elif session.profile and "verify" not in session.phases:
-        rows = [
-            [e.name, percent_text(e.share, 1), percent_text(e.attainment), e.reason]
-            for e in headroom.profiled_entries(session.profile)
-        ]
-        blocks.append(_table(("kernel", "share", "of roof", ""), rows))
+        blocks.append(_table(of_profile(session.profile)))
     run, target = session.run, session.server_target
     closing = [
         f"{session.state} on {hardware_text(run.environment)}: {target and target.name}, "
@@ -49,6 +44,6 @@ def as_text(session: Session) -> str:
     return "\n\n".join([*blocks, "\n".join(filter(None, closing))])
 
 
-def _table(header: tuple[str, ...], rows: list[list[str]]) -> str:
+def _table(rows: list[list[str]]) -> str:
     cells = [[shortened(cell, _WIDEST_CELL) for cell in row] for row in rows]
-    return "\n".join(tables.as_table([header, *cells]))
+    return "\n".join(tables.as_table(cells))

@@ -73,9 +73,10 @@ def make_plan(**values: Any) -> None:
     forecast = plan(request)
     is_headless = any(values[n] for n in ("output", "script", "run_file", "as_json", "as_table"))
     if not is_headless and sys.stdin.isatty() and sys.stdout.isatty():
+        from rocmtune.tui import preferences
         from rocmtune.tui.app import Console
 
-        Console(plan=(forecast, request)).run()
+        Console(plan=(forecast, request), preferences=preferences.load()).run()
     if values["as_json"]:
         report = {"subject": forecast.subject, "notes": forecast.notes}
         click.echo(json.dumps(report | {"points": exports.rows_of(forecast)}, indent=2))

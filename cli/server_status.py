@@ -6,10 +6,11 @@ import shlex
 from rocmtune.cli import forecast_report, tables
 from rocmtune.cli.running import say
 from rocmtune.core.errors import RocmtuneError
-from rocmtune.core.formats.display import duration_text, first_line, shortened
+from rocmtune.core.formats.display import duration_text, first_line
+from rocmtune.core.reports.tables import of_server_trials
 from rocmtune.core.serving import budget, logs, reports
 from rocmtune.core.session import points, ranking
-from rocmtune.core.session.records import Target, Trial
+from rocmtune.core.session.records import Target
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import hardware_text
 
@@ -37,29 +38,6 @@ def as_text(session: Session, target: Target) -> str:
     if session.forecast and session.settings.evaluation == "model":
         return forecast_report.as_text(session.forecast)
     run, standing = points.server_of(target), ranking.standing(session, target)
-    shown = [*reversed(points.axes_of(run)), *reports.latency_metrics(run)]
-
-    def row(trial: Trial) -> list[str]:
-        point = points.operating_point_of(session, trial)
-        figures = [reports.number_text(point.metrics.get(m)) if point else "" for m in shown]
-        remarks = [reports.settings_text(session, trial), shortened(first_line(trial.failure), 90)]
-        return [
-            f"{'*' * trial.pinned}{trial.id}",
-            reports.stage_of(session, trial),
-            f"{point.load:g}" if point else "",
-            *figures,
-            reports.gain_text(session, trial),
-            ": ".join(filter(None, remarks)),
-        ]
-
-    header = [
-        "trial",
-        "state",
-        "load",
-        *(reports.label_of(session, m) for m in shown),
-        "gain",
-        "settings",
-    ]
     where = f" on {hardware_text(session.run.environment)}" * points.has_command(target)
     closing = [
         f"{session.state}{where}: {target.name}, {standing.trials_used} trials, "
@@ -70,8 +48,9 @@ def as_text(session: Session, target: Target) -> str:
         reports.outcome_text(session, standing),
         session.run.failure or session.run.refusal,
     ]
-    rows = [row(trial) for trial in reports.listed_trials(session, standing)]
-    return "\n".join([*tables.as_table([header, *rows]), "", *filter(None, closing)])
+    return "\n".join(
+        [*tables.as_table(of_server_trials(session, standing)), "", *filter(None, closing)]
+    )
 
 
 def say_what_next(session: Session, target: Target) -> None:

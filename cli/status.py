@@ -6,20 +6,14 @@ from collections import Counter
 from rocmtune.cli import phase_status, server_status, tables
 from rocmtune.core.formats.display import (
     duration_text,
-    first_line,
-    percent_text,
-    shortened,
-    time_text,
 )
 from rocmtune.core.profiles import headroom
-from rocmtune.core.profiles.headroom import Entry
+from rocmtune.core.reports import outlook
+from rocmtune.core.reports.tables import of_targets
 from rocmtune.core.session import rules
 from rocmtune.core.session.ranking import Standings
-from rocmtune.core.session.records import describe
 from rocmtune.core.session.state import Session
-from rocmtune.core.session.summary import hardware_text, stack_text, summarise, verdict_text
-
-_HEADER = ("id", "target", "state", "share", "of roof", "baseline", "best", "trial", "verdict")
+from rocmtune.core.session.summary import hardware_text, stack_text, summarise
 
 
 def as_json(session: Session) -> dict[str, object]:
@@ -31,6 +25,7 @@ def as_json(session: Session) -> dict[str, object]:
         "failure": run.failure,
         "last_refusal": run.refusal,
         "elapsed_s": round(run.elapsed_s, 3),
+        "left_s": outlook.left_s(session, outlook.progress_of(session, standings)),
         **dataclasses.asdict(summarise(session, standings)),
         "saving_per_step_us": headroom.saving_per_step_us(session, standings),
         "trial_states": Counter(map(session.trial_status, session.trials.values())),
@@ -51,7 +46,6 @@ def as_text(session: Session) -> str:
     if server := session.server_target:
         return server_status.as_text(session, server)
     run, standings = session.run, Standings(session)
-    rows = [_row(session, standings, entry) for entry in headroom.entries(session, standings)]
     summary = summarise(session, standings)
     closing = [
         f"{session.state} on {hardware_text(run.environment)}{stack_text(run.environment)}: "
@@ -61,33 +55,4 @@ def as_text(session: Session) -> str:
         run.failure,
         run.refusal and f"its last start was refused: {run.refusal}",
     ]
-    return "\n".join([*tables.as_table([_HEADER, *rows]), "", *filter(None, closing)])
-
-
-def _row(session: Session, standings: Standings, entry: Entry) -> list[str]:
-    headroom_cells = [percent_text(entry.share, 1), percent_text(entry.attainment)]
-    target = entry.target
-    if target is None:
-        cells = [*headroom_cells, time_text(entry.time_us), "", "", entry.reason]
-        return ["", shortened(entry.name, 44), "not tunable", *cells]
-
-    standing = standings.of(target)
-    best, verdict = standing.best, standing.verdict
-    discovery = session.discoveries.get(target.id)
-    remarks = [
-        first_line(target.failure),
-        first_line(discovery.note) if discovery and not standing.challenger else None,
-        verdict_text(verdict) if verdict else standing.outcome,
-        "at the roof" if verdict and target.search_ended_by == "roof" else None,
-        f"pinned: {describe(best.params) or best.provider}" if best and best.pinned else None,
-    ]
-    return [
-        str(target.id),
-        target.name,
-        session.target_status(target),
-        *headroom_cells,
-        time_text(entry.time_us),
-        time_text(standing.value_of(best)),
-        str(best.id) if best else "",
-        "; ".join(filter(None, remarks)),
-    ]
+    return "\n".join([*tables.as_table(of_targets(session, standings)), "", *filter(None, closing)])

@@ -1,5 +1,6 @@
 """Every format that a session is exported in, whatever it tunes."""
 
+import shlex
 import stat
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,11 +11,19 @@ from rocmtune.core.formats.deployments import formats as deployments
 from rocmtune.core.formats.files import back_up, make_folder, write_atomically
 from rocmtune.core.optimize import bundle
 from rocmtune.core.planning import exports as plan_exports
+from rocmtune.core.reports import report
 from rocmtune.core.serving import script, tables
 from rocmtune.core.session.forecast import Forecast
 from rocmtune.core.session.state import Session
 
 SCRIPT, PLAN, PLAN_SCRIPT, BUNDLE = "script", "plan", "plan-script", "bundle"
+OPTUNA = "optuna"
+_REPORTS = {"html": report.as_html, "markdown": report.as_markdown}
+_FILE_NAMES = {
+    **dict.fromkeys((SCRIPT, PLAN_SCRIPT), "serve.sh"),
+    **dict.fromkeys(deployments.NAMES, "tuned"),
+    **{BUNDLE: "bundle", "html": "report.html", "markdown": "report.md", OPTUNA: "study.db"},
+}
 _TRIAL_MISPLACED = "--trial chooses the trial of --format script"
 STACK_FORMATS = deployments.NAMES
 LOADABLE_FORMATS = deployments.LOADABLE
@@ -25,26 +34,24 @@ FORMAT_NAMES = (
     PLAN_SCRIPT,
     BUNDLE,
     *STACK_FORMATS,
+    *_REPORTS,
+    OPTUNA,
 )
 
 
 def formats_of(session: Session) -> list[str]:
     if session.server_target:
         names = [SCRIPT, *tables.FORMATS, *([PLAN, PLAN_SCRIPT] if session.forecast else [])]
-        return [BUNDLE] * ("bundle" in session.phases) + names
-    return [*deployments.names_for(session), *exports.FORMATS]
+        return [BUNDLE] * ("bundle" in session.phases) + [*names, *_REPORTS, OPTUNA]
+    return [*deployments.names_for(session), *exports.FORMATS, *_REPORTS, OPTUNA]
 
 
 def usual_file_name(format_name: str) -> str:
-    if format_name in STACK_FORMATS:
-        return "tuned"
-    if format_name == BUNDLE:
-        return BUNDLE
-    return "serve.sh" if format_name in (SCRIPT, PLAN_SCRIPT) else f"{format_name}.csv"
+    return _FILE_NAMES.get(format_name, f"{format_name}.csv")
 
 
 def text_of(session: Session, format_name: str, trial_id: int | None = None) -> str:
-    if format_name in (*STACK_FORMATS, BUNDLE):
+    if format_name in (*STACK_FORMATS, BUNDLE, OPTUNA):
         raise InputError(f"--format {format_name} needs -o, with a file or a folder")
     if format_name == SCRIPT and trial_id is None and "bundle" in session.phases:
         raise InputError("its verified script is in --format bundle; --trial gives a trial's")
@@ -53,6 +60,8 @@ def text_of(session: Session, format_name: str, trial_id: int | None = None) -> 
         raise InputError(f"{kind} has no {format_name}; it has {', '.join(formats_of(session))}")
     if trial_id is not None and format_name not in (SCRIPT, PLAN_SCRIPT):
         raise InputError(_TRIAL_MISPLACED)
+    if format_name in _REPORTS:
+        return _REPORTS[format_name](session)
     if session.forecast and format_name in (PLAN, PLAN_SCRIPT):
         return _text_of_forecast(session.forecast, format_name, trial_id)
     target = session.server_target
@@ -86,6 +95,12 @@ def write(session: Session, format_name: str, path: Path, trial_id: int | None =
             raise InputError("only `optimize` and `verify` make a bundle")
         return Written(bundle.write(session, path), [])
     exports.refuse_to_overwrite(session, path)
+    if format_name == OPTUNA:
+        from rocmtune.core.reports import optuna_storage
+
+        earlier = optuna_storage.write(session, path)
+        opening = shlex.join(["optuna-dashboard", f"sqlite:///{path}"])
+        return Written([path], [f"the earlier file is {earlier}"] * bool(earlier), [opening])
     _write_text(path, text_of(session, format_name, trial_id), format_name)
     return Written([path], warnings_of(session, format_name, trial_id))
 

@@ -3,21 +3,28 @@
 import os
 import select
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
-from textual.app import App
+from textual.app import App, SystemCommand
+from textual.filter import LineFilter, NoColor
+from textual.screen import Screen
 
 from rocmtune import themes
-from rocmtune.core.engine.launch import TuneRequest
+from rocmtune.core.engine.launch import Launched, TuneRequest
 from rocmtune.core.formats.display import printable
 from rocmtune.core.planning.plan import PlanRequest
+from rocmtune.core.session import store
 from rocmtune.core.session.forecast import Forecast
 from rocmtune.core.session.state import Session
+from rocmtune.tui import palette
+from rocmtune.tui.ascii_filter import AsciiFilter
 from rocmtune.tui.home_screen import HomeScreen
 from rocmtune.tui.panel_screen import PanelScreen
 from rocmtune.tui.phases_screen import PhasesScreen
 from rocmtune.tui.plan_screen import PlanScreen
+from rocmtune.tui.preferences import Preferences
 from rocmtune.tui.server_screen import ServerScreen
 from rocmtune.tui.session_screen import SessionScreen
 
@@ -28,7 +35,6 @@ _NOTES_SHOWN = 3
 class Console(App[Path]):
     TITLE = "rocmtune"
     CSS_PATH = themes.STYLESHEET
-    ENABLE_COMMAND_PALETTE = False
 
     def __init__(
         self,
@@ -36,21 +42,26 @@ class Console(App[Path]):
         notes: Sequence[str] = (),
         *,
         defaults: TuneRequest | None = None,
-        theme: str = "dark",
+        preferences: Preferences | None = None,
         plan: tuple[Forecast, PlanRequest] | None = None,
     ) -> None:
+        self.preferences = preferences or Preferences()
+        self._own_filters: list[LineFilter] = [AsciiFilter()] * self.preferences.is_ascii
         super().__init__()
-        self._first_session = session
-        self._first_notes = notes
-        self._plan = plan
+        self._own_filters += [NoColor()] * self.no_color
+        self._first_session, self._first_notes, self._plan = session, notes, plan
         self._defaults = defaults or TuneRequest()
-        self.register_theme(themes.THEMES[theme])
-        self.theme = themes.THEMES[theme].name
+        self._themes = themes.THEMES | {self.preferences.theme.name: self.preferences.theme}
+        for theme in self._themes.values():
+            self.register_theme(theme)
+        self.theme = self.preferences.theme.name
         self.animation_level = "none"
 
     def on_mount(self) -> None:
         if not self.is_headless:
             self.set_interval(_HANG_UP_CHECK_S, _exit_if_hung_up)
+        if self.preferences.keymap:
+            self.set_keymap(self.preferences.keymap)
         if self._plan:
             self.push_screen(PlanScreen(*self._plan))
         elif self._first_session:
@@ -58,8 +69,20 @@ class Console(App[Path]):
         else:
             self.push_screen(HomeScreen(self._defaults))
 
-    def on_home_screen_chosen(self, message: HomeScreen.Chosen) -> None:
-        self._show(message.session, message.notes)
+    def get_line_filters(self) -> Sequence[LineFilter]:
+        return [*super().get_line_filters(), *self._own_filters]
+
+    def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
+        return palette.commands_of(self, screen, self.preferences.keymap, list(self._themes))
+
+    def on_panel_screen_opened(self, message: PanelScreen.Opened) -> None:
+        match message.subject:
+            case Launched() as launched:
+                self._show(store.load(launched.folder), launched.notes)
+            case Session() as session:
+                self._show(session, [])
+            case Screen() as screen:
+                self.push_screen(screen)
 
     def _show(self, session: Session, notes: Sequence[str]) -> None:
         server = session.server_target
@@ -71,6 +94,13 @@ class Console(App[Path]):
             self.push_screen(ServerScreen(session, server) if server else SessionScreen(session))
         for note in notes[:_NOTES_SHOWN]:
             self.notify(printable(note), severity="warning", markup=False, timeout=10)
+
+    def action_home(self) -> None:
+        while len(self.screen_stack) > 1:
+            self.pop_screen()
+        # The first session's folder was for that session alone.
+        defaults = TuneRequest(overrides=self._defaults.overrides)
+        self.push_screen(HomeScreen(defaults))
 
     async def action_quit(self) -> None:
         """Ctrl+Q asks the same question as q."""

@@ -50,6 +50,28 @@ def help_dialog(rows: Sequence[tuple[str, str]], legend: str = "") -> TextDialog
     return TextDialog("Keys (esc closes)", "\n".join([*lines, "", legend]).strip())
 
 
+class PromptDialog(ModalScreen[str | None]):
+    """One line in the footer's place, over a screen that stays in view."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [("escape", "dismiss")]
+
+    def __init__(self, label: str, text: str, while_typing: Callable[[str], None] | None) -> None:
+        super().__init__()
+        self._label, self._text, self._while_typing = label, text, while_typing
+
+    def compose(self) -> ComposeResult:
+        with Horizontal():
+            yield Label(self._label)
+            yield Input(self._text, "words, !word or a rule; enter keeps it", compact=True)
+
+    def on_input_changed(self, event: Input.Changed) -> None:
+        if self._while_typing:
+            self._while_typing(event.value)
+
+    def on_input_submitted(self, event: Input.Submitted) -> None:
+        self.dismiss(event.value)
+
+
 class QuestionDialog(Dialog[bool]):
     BINDINGS: ClassVar[list[BindingType]] = [("y,enter", "dismiss(True)"), ("n,q", "dismiss")]
 

@@ -10,13 +10,16 @@ from rocmtune.core.engine import client
 from rocmtune.core.engine.commands import Control
 from rocmtune.core.engine.launch import Launched, TuneRequest, launch
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.display import parse_counts, parse_duration_s
+from rocmtune.core.formats.display import duration_text, parse_counts, parse_duration_s
+from rocmtune.core.formats.files import write_atomically
 from rocmtune.core.session import store
 from rocmtune.core.session.records import Target, Trial
 from rocmtune.core.session.settings import DEFAULT_TRIALS
 from rocmtune.core.session.state import Session
 from rocmtune.sample_sessions import input_path
 from rocmtune.tui.dialogs import Field, FormDialog
+
+_FORMAT_OF_SUFFIX = {".html": "html", ".md": "markdown", ".db": exporting.OPTUNA}
 
 
 def export_form(session: Session, trial: Trial | None) -> FormDialog[exporting.Written]:
@@ -29,11 +32,12 @@ def export_form(session: Session, trial: Trial | None) -> FormDialog[exporting.W
 
     def submit(values: dict[str, str]) -> exporting.Written:
         format_name, trial_id = choices[values["format"]]
+        by_suffix = _FORMAT_OF_SUFFIX.get(Path(values["file"]).suffix.lower())
+        if by_suffix in choices and trial_id is None and values["format"] == next(iter(choices)):
+            format_name = by_suffix
         path = Path(expanded(values["file"]) or exporting.usual_file_name(format_name)).absolute()
         is_taken = path.is_dir() if format_name in exporting.STACK_FORMATS else False
-        if (is_taken or path.is_file()) and path not in warned_of:
-            warned_of.add(path)
-            raise InputError(f"{path} exists. Press enter again to replace it.")
+        _warn_once_if_taken(path, is_taken or path.is_file(), warned_of)
         return exporting.write(store.load(session.folder), format_name, path, trial_id)
 
     fields = [
@@ -48,6 +52,62 @@ def export_form(session: Session, trial: Trial | None) -> FormDialog[exporting.W
     elif session.server_target:
         hint = "script starts the proven winner or the pin, or else the baseline.\n"
     return FormDialog("Export", fields, f"{hint}enter writes, tab moves, esc cancels", submit)
+
+
+def text_form(usual_name: str, text: str) -> FormDialog[str]:
+    warned_of: set[Path] = set()
+
+    def submit(values: dict[str, str]) -> str:
+        path = Path(expanded(values["file"]) or usual_name).absolute()
+        _warn_once_if_taken(path, path.is_file(), warned_of)
+        write_atomically(path, text)
+        return f"wrote {path}"
+
+    return FormDialog("Export", [Field("file", placeholder=usual_name)], "enter writes", submit)
+
+
+def _warn_once_if_taken(path: Path, is_taken: bool, warned_of: set[Path]) -> None:
+    if is_taken and path not in warned_of:
+        warned_of.add(path)
+        raise InputError(f"{path} exists. Press enter again to replace it.")
+
+
+def addition_form(session: Session) -> FormDialog[str]:
+    def submit(values: dict[str, str]) -> str:
+        now = store.peek(session.folder)
+        settings, overrides = now.settings, dict[str, object]()
+        if values["time"]:
+            so_far_s = max(settings.time_s or 0, now.run.elapsed_s)
+            overrides |= {"time_s": so_far_s + parse_duration_s(values["time"])}
+        if values["trials"] and settings.trial_limit is None:
+            raise InputError("only its time limits this session, so add time")
+        if values["trials"]:
+            overrides["trials"] = (settings.trial_limit or 0) + parse_counts(values["trials"])[0]
+        names = input_names(values["targets"]) if values.get("targets") else []
+        if not overrides and not names:
+            raise InputError("there is nothing to add")
+        launched = launch(TuneRequest(names, session.folder, overrides=overrides))
+        return "; ".join(["added; the session goes on", *launched.notes])
+
+    settings = session.settings
+    limit = duration_text(settings.time_s) if settings.time_s else "no limit"
+    fields = [
+        Field("time", label="More time", placeholder=f"such as 30m; it has {limit}"),
+        Field(
+            "trials",
+            label="More trials",
+            placeholder=f"each target has {settings.trial_limit or 'no limit'}",
+        ),
+    ]
+    if not session.server_target and not settings.collect:
+        fields.append(
+            Field(
+                "targets",
+                label="More targets",
+                placeholder="gemm:M=8,N=4096,K=4096, a CSV or a trace",
+            )
+        )
+    return FormDialog("Add to the session", fields, "enter adds, tab moves, esc cancels", submit)
 
 
 def rule_form(folder: Path, target: Target | None, parameters: list[str]) -> FormDialog[str]:

@@ -1,100 +1,153 @@
-"""The one table of keys. The bindings, the footer and the help all come from it."""
+"""The one table of keys. The bindings, the footer, the help and the palette all come from it."""
+
+from collections.abc import Iterable, Mapping
 
 from textual.binding import Binding, BindingType
+from textual.keys import key_to_character
 
 
-def _key(keys: str, action: str, label: str, meaning: str, *, show: bool = False) -> Binding:
-    display = {"question_mark": "?", "escape": "esc"}.get(keys.split(",")[0])
-    return Binding(keys, action, label, show, display, tooltip=meaning, id=action)
+def _key(keys: str, name: str, action: str, meaning: str, footer: str | None = None) -> Binding:
+    """`name` is what the operator's file calls it."""
+    return Binding(keys, action, footer or name, footer is not None, tooltip=meaning, id=name)
 
 
-_SHARED: list[BindingType] = [
-    _key("question_mark", "help", "help", "Show these keys", show=True),
-    _key("p", "pause_session", "pause", "Pause, resume or restart the session", show=True),
-    _key("h", "mark('pause')", "hold", "Pause or resume only the selection", show=True),
-    _key("x", "mark('prune')", "prune", "Prune or restore the selection", show=True),
-    _key("b", "mark('pin')", "pin", "Pin or unpin the selection", show=True),
-    _key("r", "prune_by_rule", "rule", "Prune a region, such as block_m=16 or tp=1"),
-    _key("z,u", "undo", "undo", "Undo the last pause, prune or pin", show=True),
-    _key("e", "export", "export", "Export CSV, your stack's files, or a launch script", show=True),
+def _panels(count: int) -> list[BindingType]:
+    return [Binding(str(n), f"focus_panel({n})", show=False) for n in range(1, count + 1)]
+
+
+_HELP = _key("question_mark", "help", "help", "Show these keys", "help")
+_PALETTE = _key("colon", "palette", "app.command_palette", "Find an action or a theme by name")
+_LEAVE = _key("q", "leave", "leave", "Leave, or go back; asks whether tuning goes on", "leave")
+_EXPORT = _key("e", "export", "export", "Export CSV, a report, or what your stack loads", "export")
+_PAUSE = _key("p", "pause", "pause_session", "Pause, resume or restart the session", "pause")
+_OPEN = _key("enter", "open", "open", "Go into the selection, or show its details")
+
+_OF_PANELS: list[BindingType] = [
     _key("f", "zoom", "zoom", "Fill the screen with this panel, or go back"),
-    _key("escape", "back", "back", "Leave the zoom; otherwise follow the tuning again"),
-    _key("enter", "open", "open", "Show the target's trials, or the trial's details"),
-    _key("a", "switch_axis(0)", "across", "Put another metric across the Pareto plot"),
-    _key("v", "switch_axis(1)", "up", "Put another metric on its vertical axis"),
-    _key("q", "leave", "leave", "Leave, and choose whether tuning goes on", show=True),
-    *(Binding(str(number), f"focus_panel({number})", show=False) for number in range(1, 6)),
+    _key("escape", "back", "back", "Drop marks, the filter, the zoom; then follow again"),
+    _PALETTE,
+    _key("H", "home", "app.home", "Go to the first screen; tuning goes on"),
+    _LEAVE,
+]
+_OF_A_SESSION: list[BindingType] = [
+    _key("t", "add", "add", "Add time, trials or targets"),
+    _key("C", "compare_sessions", "compare_sessions", "Compare this session with another"),
+    *_OF_PANELS,
+]
+_OF_TRIALS: list[BindingType] = [
+    _HELP,
+    _PAUSE,
+    _key("h", "hold", "mark('pause')", "Pause or resume only the selection", "hold"),
+    _key("x", "prune", "mark('prune')", "Prune or restore the selection", "prune"),
+    _key("b", "pin", "mark('pin')", "Pin or unpin the selection", "pin"),
+    _key("r", "rule", "prune_by_rule", "Prune a region, such as block_m=16 or tp=1"),
+    _key("z,u", "undo", "undo", "Undo the last pause, prune or pin", "undo"),
+    _EXPORT,
+    _OPEN,
+]
+_AXES: list[BindingType] = [
+    _key("a", "axis_across", "switch_axis(0)", "Put another metric across the Pareto plot"),
+    _key("v", "axis_up", "switch_axis(1)", "Put another metric on its vertical axis"),
 ]
 
 SESSION: list[BindingType] = [
-    *_SHARED,
-    _key("6", "focus_panel(6)", "roof", "Show the roofline; + and - magnify it", show=True),
-    _key("7", "focus_panel(7)", "pareto", "Show the target's Pareto plot in its place"),
+    *_OF_TRIALS,
+    _key("6", "roofline", "focus_panel(6)", "Show the roofline; + and - magnify it", "roof"),
+    _key("7", "pareto", "focus_panel(7)", "Show the target's Pareto plot"),
+    *_AXES,
+    *_OF_A_SESSION,
+    *_panels(5),
 ]
-
 SERVER: list[BindingType] = [
-    *_SHARED,
-    _key("m", "edit", "edit", "Modify the trial's settings, and queue the result", show=True),
+    *_OF_TRIALS,
+    _key("m", "edit", "edit", "Modify the trial's settings, and queue the result", "edit"),
     _key("c", "compare", "compare", "Compare others with this trial, or the baseline again"),
-    _key("6", "focus_panel(6)", "log", "Show the server's own log"),
+    _key("6", "server_log", "focus_panel(6)", "Show the server's own log"),
+    *_AXES,
+    *_OF_A_SESSION,
+    *_panels(5),
 ]
-
-_OF_A_PLAN = {"help", "zoom", "switch_axis(0)", "switch_axis(1)"}
-PLAN: list[BindingType] = [
-    *(each for each in _SHARED if isinstance(each, Binding) and each.id in _OF_A_PLAN),
-    _key("e", "export", "export", "Export CSV, a launch script or a run file", show=True),
-    _key("enter", "open", "details", "Show the estimate and its launch command", show=True),
-    _key("escape", "back", "back", "Leave the zoom"),
-    _key("q", "leave", "leave", "Leave", show=True),
-    *(Binding(str(number), f"focus_panel({number})", show=False) for number in range(1, 4)),
-]
-
-_OF_PHASES = {"help", "pause_session", "zoom", "back", "leave"}
 PHASES: list[BindingType] = [
-    *(each for each in _SHARED if isinstance(each, Binding) and each.id in _OF_PHASES),
-    _key("s", "skip", "skip/redo", "Skip the selected phase, or run an ended one again", show=True),
-    _key("enter", "open", "open", "Show the phase's trials or details; q comes back", show=True),
-    _key("e", "export", "export", "Export the bundle, or the search's CSV", show=True),
-    *(Binding(str(number), f"focus_panel({number})", show=False) for number in range(1, 6)),
+    _HELP,
+    _PAUSE,
+    _key("s", "skip", "skip", "Skip the selected phase, or run an ended one again", "skip/redo"),
+    _key("enter", "open", "open", "Show the phase's trials or details", "open"),
+    _EXPORT,
+    *_OF_A_SESSION,
+    *_panels(5),
+]
+PLAN: list[BindingType] = [_HELP, _EXPORT, _OPEN, *_AXES, *_OF_PANELS, *_panels(3)]
+COMPARISON: list[BindingType] = [_HELP, _EXPORT, *_OF_PANELS, *_panels(2)]
+OUTPUT: list[BindingType] = [_HELP, _EXPORT, _PALETTE, _LEAVE]
+
+HOME: list[BindingType] = [
+    _key("enter", "open", "open", "Open the selected entry", "open"),
+    _key("n", "new_run", "new_run", "Tune other shapes, a trace or a run file", "new run"),
+    _key("s", "new_server", "new_server_run", "Tune a server from its command", "server"),
+    _key("o", "optimize", "optimize", "Optimize, profile or verify a server", "optimize"),
+    _key("exclamation_mark", "command", "command", "Run any other rocmtune command"),
+    _key("C", "compare_sessions", "compare_sessions", "Compare two sessions, marked with space"),
+    _PALETTE,
+    _HELP,
+    _key("q", "leave", "app.quit", "Leave", "leave"),
+]
+
+MOVES: list[BindingType] = [
+    Binding("up,k", "move(-1)", show=False, id="up"),
+    Binding("down,j", "move(1)", show=False, id="down"),
+    Binding("pageup", "page(-1)", show=False, id="page_up"),
+    Binding("pagedown", "page(1)", show=False, id="page_down"),
+    Binding("home,g", "jump(0)", show=False, id="top"),
+    Binding("end,G", "jump(-1)", show=False, id="bottom"),
 ]
 
 TABLE: list[BindingType] = [
-    Binding("up,k", "move(-1)", show=False),
-    Binding("down,j", "move(1)", show=False),
-    Binding("pageup", "page(-1)", show=False),
-    Binding("pagedown", "page(1)", show=False),
-    Binding("home,g", "jump(0)", show=False),
-    Binding("end,G", "jump(-1)", show=False),
+    _key("slash", "filter", "filter", "Filter a table by words, !word, or a rule such as tp>=4"),
+    _key("greater_than_sign", "sort", "sort", "Sort it by the next column"),
+    _key("I", "invert", "invert", "Turn its order round"),
+    _key("space", "mark", "toggle_mark", "Mark a row; hold, prune and pin then take all marked"),
+    _key("A", "mark_all", "mark_all", "Mark every row that is shown"),
+    _key("w", "save_table", "save", "Write the rows that are shown as CSV"),
+    _key("y", "copy", "copy", "Copy the row, through the terminal"),
+    *MOVES,
 ]
 
 PLOT: list[BindingType] = [
-    Binding("up,k", "step(-1, False)", show=False),
-    Binding("down,j", "step(1, False)", show=False),
-    Binding("left", "step(-1, True)", show=False),
-    Binding("right", "step(1, True)", show=False),
-    Binding("plus,equals_sign", "magnify(3)", show=False),
-    Binding("minus", "magnify(0.3333)", show=False),
+    Binding("up,k", "step(-1, False)", show=False, id="up"),
+    Binding("down,j", "step(1, False)", show=False, id="down"),
+    Binding("left", "step(-1, True)", show=False, id="left"),
+    Binding("right", "step(1, True)", show=False, id="right"),
+    Binding("plus,equals_sign", "magnify(3)", show=False, id="magnify"),
+    Binding("minus", "magnify(0.3333)", show=False, id="shrink"),
 ]
 
-HOME: list[BindingType] = [
-    _key("enter", "open", "open", "Open the selected entry", show=True),
-    _key("n", "new_run", "new run", "Tune other shapes, a trace or a run file", show=True),
-    _key("s", "new_server_run", "new server run", "Tune a server from its command", show=True),
-    _key("o", "optimize", "optimize", "Optimize, profile or verify a server", show=True),
-    _key("question_mark", "help", "help", "Show these keys", show=True),
-    _key("q", "app.quit", "leave", "Leave", show=True),
-]
-
-_MOVING = [
-    ("tab, 1 2 3 …", "Go to a panel"),
-    ("j k g G, arrows", "Move in a table, or from point to point"),
-]
+SCREENS = (SESSION, SERVER, PHASES, PLAN, COMPARISON, OUTPUT, HOME)
 
 
-def help_rows(bindings: list[BindingType]) -> list[tuple[str, str]]:
+def bindings_in(*tables: Iterable[BindingType]) -> list[Binding]:
+    return [each for table in tables for each in table if isinstance(each, Binding)]
+
+
+def keys_of(binding: Binding, keymap: Mapping[str, str]) -> list[str]:
+    return keymap.get(binding.id or "", binding.key).split(",")
+
+
+def shown(key: str) -> str:
+    character = key_to_character(key) or ""
+    is_visible = character.isprintable() and character.strip()
+    return character if is_visible else {"escape": "esc"}.get(key, key)
+
+
+def help_rows(bindings: list[BindingType], keymap: Mapping[str, str]) -> list[tuple[str, str]]:
+    def text_of(*names: str) -> str:
+        listed = (each for each in bindings_in(TABLE) if each.id in names)
+        return " ".join(shown(keys_of(each, keymap)[-1]) for each in listed)
+
     rows = [
-        (binding.key_display or binding.key.replace(",", ", "), binding.tooltip)
-        for binding in bindings
-        if isinstance(binding, Binding) and binding.tooltip
+        (", ".join(map(shown, keys_of(each, keymap))), each.tooltip)
+        for each in bindings_in(bindings, TABLE if bindings is not OUTPUT else [])
+        if each.tooltip
     ]
-    return rows + (_MOVING[1:] if bindings is HOME else _MOVING)
+    moving = f"{text_of('up', 'down', 'top', 'bottom')}, arrows"
+    rows.append((moving, "Move in a table, or from point to point"))
+    return rows + [("tab, 1 2 3 ...", "Go to a panel")] * (bindings not in (HOME, OUTPUT))

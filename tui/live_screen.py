@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Literal, cast
 
 from rocmtune.core.engine import client
-from rocmtune.core.engine.commands import Control, Undo
+from rocmtune.core.engine.commands import Batch, Control, Undo
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.formats.display import printable
 from rocmtune.core.session import store
@@ -13,10 +13,11 @@ from rocmtune.core.session.ranking import Standings
 from rocmtune.core.session.records import Target, Trial, Verb
 from rocmtune.core.session.state import Session
 from rocmtune.tui import forms
+from rocmtune.tui.browsable_table import BrowsableTable
+from rocmtune.tui.comparison_screen import comparison_form
 from rocmtune.tui.dialogs import LeaveDialog, TextDialog
 from rocmtune.tui.panel_screen import PanelScreen
 
-_REFRESH_S = 0.5
 _TOGGLES: dict[str, tuple[str, Verb]] = {
     "pause": ("paused", "resume"),
     "prune": ("pruned", "unprune"),
@@ -35,7 +36,7 @@ class LiveScreen(PanelScreen):
         self._last_problem = session.run.refusal if session.engine_pid is None else None
 
     def on_mount(self) -> None:
-        self.set_interval(_REFRESH_S, self._poll)
+        self.set_interval(self.preferences.refresh_s, self._poll)
 
     @property
     def target(self) -> Target | None:
@@ -49,6 +50,11 @@ class LiveScreen(PanelScreen):
     def subject(self) -> Target | Trial | None:
         """What a key acts on."""
         return self.trial
+
+    @property
+    def marked(self) -> list[Target | Trial]:
+        """What a key acts on instead, if there are any."""
+        return []
 
     @property
     def why_no_subject(self) -> str:
@@ -92,20 +98,35 @@ class LiveScreen(PanelScreen):
 
     async def action_mark(self, verb: Literal["pause", "prune", "pin"]) -> None:
         self._is_following = False
-        subject = self.subject
-        if subject is None:
+        subjects = self.marked or [each for each in [self.subject] if each]
+        if not subjects:
             self._say(self.why_no_subject)
             return
         mark, opposite = _TOGGLES[verb]
-        is_on = getattr(subject, mark)
-        if verb == "prune" and isinstance(subject, Trial):
-            is_on = self.session.is_pruned(subject)
-        chosen = opposite if is_on else cast(Verb, verb)
-        if isinstance(subject, Trial):
-            control = Control(chosen, trial_id=subject.id)
-        else:
-            control = Control(chosen, target_id=subject.id)
-        await self._carry_out(lambda: client.send(self.session.folder, control))
+
+        def is_on(subject: Target | Trial) -> bool:
+            if verb == "prune" and isinstance(subject, Trial):
+                return self.session.is_pruned(subject)
+            return bool(getattr(subject, mark))
+
+        chosen = opposite if all(map(is_on, subjects)) else cast(Verb, verb)
+        controls = [
+            Control(chosen, trial_id=each.id)
+            if isinstance(each, Trial)
+            else Control(chosen, target_id=each.id)
+            for each in subjects
+        ]
+        command = Batch(controls) if len(controls) > 1 else controls[0]
+        if await self._carry_out(lambda: client.send(self.session.folder, command)):
+            for table in self.query(BrowsableTable):
+                if table.marks:
+                    table.drop_marks_or_filter()
+
+    def action_add(self) -> None:
+        self.app.push_screen(forms.addition_form(self.part_of or self.session), self._say)
+
+    def action_compare_sessions(self) -> None:
+        self.app.push_screen(comparison_form(None, self.session.folder), self.open)
 
     async def action_undo(self) -> None:
         await self._carry_out(lambda: client.send(self.session.folder, Undo()))
@@ -120,7 +141,7 @@ class LiveScreen(PanelScreen):
     def action_leave(self) -> None:
         if self.part_of:
             self.dismiss()
-        elif self.session.engine_pid is None:
+        elif self.session.engine_pid is None or client.is_read_only():
             self.app.exit(self.session.folder)
         else:
             self.app.push_screen(LeaveDialog("Leave"), self._leave)

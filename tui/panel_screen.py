@@ -1,16 +1,20 @@
 """A screen of numbered panels that zoom, with help and messages."""
 
+from dataclasses import dataclass
 from typing import ClassVar
 
 from textual.binding import BindingType
+from textual.message import Message
 from textual.screen import Screen
 from textual.widget import Widget
 
 from rocmtune.core.exporting import Written
 from rocmtune.core.formats.display import printable
 from rocmtune.tui import keys
+from rocmtune.tui.browsable_table import BrowsableTable
 from rocmtune.tui.dialogs import TextDialog, help_dialog
 from rocmtune.tui.panels.pareto import ParetoPanel
+from rocmtune.tui.preferences import Preferences
 from rocmtune.tui.table import Table
 
 _CHARACTERS_READ_PER_S = 12
@@ -27,11 +31,26 @@ class PanelScreen(Screen[None]):
     ZOOMED_WHEN_NARROW: ClassVar[tuple[str, ...]]
     """Those that a narrow screen has no room for beside the rest."""
 
+    @dataclass
+    class Opened(Message):
+        """A session, one that was just launched, or a screen."""
+
+        subject: object
+
     def __init__(self) -> None:
         super().__init__()
         self._is_following = True
 
+    @property
+    def preferences(self) -> Preferences:
+        return getattr(self.app, "preferences", None) or Preferences()
+
+    def open(self, subject: object) -> None:
+        if subject is not None:
+            self.post_message(self.Opened(subject))
+
     def on_mount(self) -> None:
+        self.app.theme_changed_signal.subscribe(self, lambda _: self._draw())
         self._draw()
 
     def on_resize(self) -> None:
@@ -59,7 +78,9 @@ class PanelScreen(Screen[None]):
             self._say("; ".join([written.text, *written.warnings]))
 
     def action_help(self) -> None:
-        self.app.push_screen(help_dialog(keys.help_rows(self.KEYS), self.LEGEND))
+        self.app.push_screen(
+            help_dialog(keys.help_rows(self.KEYS, self.preferences.keymap), self.LEGEND)
+        )
 
     def action_focus_panel(self, number: int) -> None:
         panel = self.query_one(f"#{self.PANELS[number - 1]}")
@@ -71,7 +92,7 @@ class PanelScreen(Screen[None]):
 
     def action_zoom(self) -> None:
         if self.maximized:
-            self.action_back()
+            self._leave_the_zoom()
         elif self.focused:
             self.maximize(self.focused, container=False)
             self.call_after_refresh(self._draw)
@@ -87,14 +108,24 @@ class PanelScreen(Screen[None]):
             self._draw()
 
     def action_back(self) -> None:
+        if isinstance(self.focused, BrowsableTable) and self.focused.drop_marks_or_filter():
+            return
         if self.maximized:
-            zoomed = self.maximized
-            self.minimize()
-            if zoomed.id in ("details", *self.ZOOMED_WHEN_NARROW):
-                self.set_focus(self.query_one(str(self.AUTO_FOCUS)))
+            self._leave_the_zoom()
         else:
             self._is_following = True
+            self._draw()
+
+    def _leave_the_zoom(self) -> None:
+        zoomed = self.maximized
+        self.minimize()
+        if zoomed and zoomed.id in ("details", *self.ZOOMED_WHEN_NARROW):
+            self.set_focus(self.query_one(str(self.AUTO_FOCUS)))
         self.call_after_refresh(self._draw)
 
     def action_leave(self) -> None:
-        raise NotImplementedError
+        """To the screen that opened it, if any."""
+        if any(isinstance(each, PanelScreen) for each in self.app.screen_stack[:-1]):
+            self.dismiss()
+        else:
+            self.app.exit()

@@ -52,7 +52,7 @@ class PhasesScreen(LiveScreen):
         with Horizontal(id="remarks"):
             yield self._details
             yield LogPanel()
-        yield Footer()
+        yield Footer(show_command_palette=False)
 
     @property
     def phase(self) -> Phase:

@@ -49,7 +49,7 @@ class PlanScreen(PanelScreen):
             yield self._options
             yield self._pareto
             yield TextPanel(id="details", title="3 Estimate")
-        yield Footer()
+        yield Footer(show_command_palette=False)
 
     def on_table_moved(self, event: Table.Moved) -> None:
         self._load = None
@@ -107,6 +107,3 @@ class PlanScreen(PanelScreen):
         hint = f"plan: all points as CSV. plan-script: starts option {number}."
         hint += " run file: has `rocmtune-tui run.toml` measure the leaders." * bool(request)
         self.app.push_screen(FormDialog("Export", fields, hint, submit), self._exported)
-
-    def action_leave(self) -> None:
-        self.app.exit()

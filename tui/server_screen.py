@@ -49,7 +49,7 @@ class ServerScreen(LiveScreen):
             yield ComparisonPanel()
             yield LogPanel()
             yield ServerLogPanel()
-        yield Footer()
+        yield Footer(show_command_palette=False)
 
     @property
     def target(self) -> Target:
@@ -58,6 +58,10 @@ class ServerScreen(LiveScreen):
     @property
     def trial(self) -> Trial | None:
         return self.session.trials.get(self._trials.selected or 0)
+
+    @property
+    def marked(self) -> list[Target | Trial]:
+        return [self.session.trials[key] for key in self._trials.marked]
 
     def on_table_moved(self, event: Table.Moved) -> None:
         self._load = None
@@ -69,7 +73,7 @@ class ServerScreen(LiveScreen):
 
     def _draw(self) -> None:
         session, standing = self.session, self._standings.of(self.target)
-        self.query_one(Headline).show_server(session, standing)
+        self.query_one(Headline).show_server(session, self._standings, standing)
         self.query_one(TelemetryPanel).show(session)
         self._trials.show(session, standing, is_following=self._is_following)
         if self._is_following and (

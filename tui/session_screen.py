@@ -4,12 +4,11 @@ from textual.app import ComposeResult
 from textual.containers import Container, Horizontal
 from textual.widgets import Footer
 
-from rocmtune.core.profiles import headroom
 from rocmtune.core.profiles.headroom import Entry
+from rocmtune.core.reports.overview import Overview
 from rocmtune.core.serving.scatter import scatter_of
 from rocmtune.core.session.records import Target, Trial
 from rocmtune.core.session.state import Session
-from rocmtune.core.session.summary import summarise
 from rocmtune.tui import keys
 from rocmtune.tui.live_screen import LiveScreen
 from rocmtune.tui.panels.candidates import CandidatesPanel
@@ -41,6 +40,7 @@ class SessionScreen(LiveScreen):
         self._roofline = RooflinePanel()
         self._pareto = ParetoPanel(7)
         self._entries: dict[int, Entry] = {}
+        self._overview: Overview | None = None
 
     def compose(self) -> ComposeResult:
         yield Headline(id="headline")
@@ -54,7 +54,7 @@ class SessionScreen(LiveScreen):
                 yield LogPanel()
             yield self._roofline
             yield self._pareto
-        yield Footer()
+        yield Footer(show_command_palette=False)
 
     def on_roofline_panel_picked(self, event: RooflinePanel.Picked) -> None:
         self._is_following = False
@@ -83,18 +83,26 @@ class SessionScreen(LiveScreen):
         return self.target if self.focused in (self._queue, self._roofline) else self.trial
 
     @property
+    def marked(self) -> list[Target | Trial]:
+        if self.focused in (self._queue, self._roofline):
+            return [t for key in self._queue.marked if (t := self._entries[key].target)]
+        return [self.session.trials[key] for key in self._candidates.marked]
+
+    @property
     def why_no_subject(self) -> str:
         no_trial = "this target has no trial yet; press 2 to act on the target"
         return no_trial if self.target else "nothing can tune this row"
 
     def _draw(self) -> None:
         session, standings = self.session, self._standings
-        projection = headroom.projection_text(session, standings)
-        self.query_one(Headline).show(session, summarise(session, standings), projection)
+        overview = self._overview
+        if overview is None or not overview.is_current():
+            overview = self._overview = Overview(session, standings)
+        self._entries = overview.by_key
+        self.query_one(Headline).show(session, overview)
         self.query_one(TelemetryPanel).show(session)
-        self._entries = {entry.key: entry for entry in headroom.entries(session, standings)}
         self._queue.show(session, standings, self._entries, is_following=self._is_following)
-        if self._is_following and (working_on := session.first_target_underway()):
+        if self._is_following and (working_on := overview.working_on):
             self._queue.select(working_on.id)
         standing = standings.of(self.target) if self.target else None
         self._candidates.show(session, standing)
@@ -102,7 +110,7 @@ class SessionScreen(LiveScreen):
             self._candidates.select(standing.ranked[0].id)
         self.query_one(DetailsPanel).show(session, self.entry, standing, self.trial)
         self.query_one(LogPanel).show(session)
-        self._roofline.show(list(self._entries.values()), self.entry)
+        self._roofline.show(overview.entries, self.entry)
         if self._pareto.display:
             scatter = scatter_of(session, standing, self._pareto.wanted_axes) if standing else None
             self._pareto.show(scatter, self._candidates.selected)
@@ -120,8 +128,8 @@ class SessionScreen(LiveScreen):
         elif self.focused in (self._queue, self._roofline, self._candidates, self._pareto):
             self.zoom_to(self.query_one(DetailsPanel))
 
-    def action_back(self) -> None:
+    def _leave_the_zoom(self) -> None:
         was_on_the_roofline = self.maximized is self._roofline
-        super().action_back()
+        super()._leave_the_zoom()
         if was_on_the_roofline:
             self.set_focus(self._queue)

@@ -10,7 +10,7 @@ from rich.cells import cell_len, set_cell_size
 from rich.segment import Segment
 from rich.style import Style
 from textual import events
-from textual.geometry import Size
+from textual.geometry import Region, Size
 from textual.message import Message
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
@@ -30,7 +30,7 @@ class Column:
 
 class Table(ScrollView, can_focus=True, inherit_bindings=False):
     ALLOW_MAXIMIZE = True
-    BINDINGS = keys.TABLE
+    BINDINGS = keys.MOVES
     DEFAULT_CSS = "Table { overflow-x: hidden; }"
 
     class Moved(Message):
@@ -44,10 +44,13 @@ class Table(ScrollView, can_focus=True, inherit_bindings=False):
         super().__init__(id=id, classes="panel")
         self.border_title = title
         self.selected: int | None = None
+        self.marks: set[int] = set()
+        self.columns: Sequence[Column] = ()
+        self.ids: Sequence[int] = ()
+        self.cells_of: Callable[[int], Sequence[Piece]] = lambda _: ()
         self._header_rows = int(has_header)
-        self._columns: Sequence[Column] = ()
-        self._ids: Sequence[int] = ()
-        self._cells_of: Callable[[int], Sequence[Piece]] = lambda _: ()
+        self._positions: dict[int, int] = {}
+        self._drawn: dict[int, object] = {}
 
     def set_rows(
         self,
@@ -56,30 +59,32 @@ class Table(ScrollView, can_focus=True, inherit_bindings=False):
         cells_of: Callable[[int], Sequence[Piece]],
     ) -> None:
         """`cells_of` is asked only for the rows on the screen."""
-        was_visible = self.selected not in self._ids or self._is_visible(self._cursor)
-        self._columns, self._ids, self._cells_of = columns, ids, cells_of
+        was_visible = self._is_visible(self._cursor)
+        if ids is not self.ids:
+            self._positions = {row_id: position for position, row_id in enumerate(ids)}
+        self.columns, self.ids, self.cells_of = columns, ids, cells_of
         self.virtual_size = Size(0, len(ids) + self._header_rows)
-        if self.selected not in ids:
+        if self.selected not in self._positions:
             self.selected, was_visible = (ids[0] if ids else None), True
         if was_visible:
             self._reveal()
-        self.refresh()
+        self._refresh_what_has_changed()
 
     def select(self, row_id: int) -> None:
-        if row_id in self._ids:
+        if row_id in self._positions and row_id != self.selected:
             self.selected = row_id
             self._reveal()
-            self.refresh()
+            self._refresh_what_has_changed()
 
     def action_move(self, rows: int) -> None:
-        self.action_jump(max(0, min(self._cursor + rows, len(self._ids) - 1)))
+        self.action_jump(max(0, min(self._cursor + rows, len(self.ids) - 1)))
 
     def action_page(self, direction: int) -> None:
         self.action_move(direction * self._page_rows)
 
     def action_jump(self, index: int) -> None:
-        if self._ids:
-            self.select(self._ids[index])
+        if self.ids:
+            self.select(self.ids[index])
             self.post_message(self.Moved(self))
 
     def on_click(self, event: events.Click) -> None:
@@ -95,22 +100,37 @@ class Table(ScrollView, can_focus=True, inherit_bindings=False):
         self.refresh()
 
     def render_line(self, y: int) -> Strip:
-        if y < self._header_rows:
-            return self._line(" ", [(column.title, "faint") for column in self._columns], Style())
-        index = y - self._header_rows + self.scroll_offset.y
-        if index >= len(self._ids):
+        content = self._drawn[y] = self._content_at(y)
+        if content is None:
             return Strip.blank(self.size.width, self.rich_style)
-        cells = self._cells_of(self._ids[index])
-        if self._ids[index] != self.selected:
-            return self._line(" ", cells, Style())
-        highlight = Style(bgcolor=self.app.current_theme.panel, bold=True)
-        return self._line(">", cells, highlight if self.has_focus else Style())
+        marker, cells, is_highlighted, _ = content
+        theme = self.app.current_theme
+        is_plain = theme.ansi or self.app.no_color
+        highlight = Style(reverse=True) if is_plain else Style(bgcolor=theme.panel, bold=True)
+        return self._line(marker, cells, highlight if is_highlighted else Style())
+
+    def _content_at(self, y: int) -> tuple[str, Sequence[Piece], bool, object] | None:
+        if y < self._header_rows:
+            return " ", [(column.title, "faint") for column in self.columns], False, self.columns
+        index = y - self._header_rows + self.scroll_offset.y
+        if index >= len(self.ids):
+            return None
+        row_id = self.ids[index]
+        is_selected = row_id == self.selected
+        marker = "+" if row_id in self.marks else ">" if is_selected else " "
+        return marker, self.cells_of(row_id), is_selected and self.has_focus, self.columns
+
+    def _refresh_what_has_changed(self) -> None:
+        """Textual sends a line that is refreshed, even if it is the same."""
+        for y in range(self.size.height):
+            if self._content_at(y) != self._drawn.get(y):
+                self.refresh(Region(0, y, self.size.width, 1))
 
     def _line(self, marker: str, cells: Sequence[Piece], row_style: Style) -> Strip:
         base, theme = self.rich_style + row_style, self.app.current_theme
         width = self.scrollable_content_region.width
         segments, left = [Segment(marker, base)], width - 1
-        for column, (text, tone) in zip(self._columns, cells, strict=False):
+        for column, (text, tone) in zip(self.columns, cells, strict=False):
             text = printable(text).replace("\n", " ").replace("\t", " ")
             room = max(1, left if column.width is None else column.width)
             if cell_len(text) > room:
@@ -122,7 +142,7 @@ class Table(ScrollView, can_focus=True, inherit_bindings=False):
 
     @property
     def _cursor(self) -> int:
-        return self._ids.index(self.selected) if self.selected in self._ids else 0
+        return 0 if self.selected is None else self._positions.get(self.selected, 0)
 
     @property
     def _page_rows(self) -> int:
@@ -133,5 +153,5 @@ class Table(ScrollView, can_focus=True, inherit_bindings=False):
 
     def _reveal(self) -> None:
         top = max(min(self.scroll_offset.y, self._cursor), self._cursor - self._page_rows + 1)
-        top = max(0, min(top, len(self._ids) - self._page_rows))
+        top = max(0, min(top, len(self.ids) - self._page_rows))
         self.scroll_to(y=top, animate=False, force=True, immediate=True)

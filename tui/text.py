@@ -28,8 +28,16 @@ def tone_of(word: str | None) -> Tone:
 
 def style_of(tone: Tone, theme: Theme) -> Style:
     if tone in ("plain", "strong", "faint"):
-        return Style(bold=tone == "strong" or None, dim=tone == "faint" or None)
-    return Style(color=getattr(theme, tone))
+        is_dim = tone == "faint" and theme.name != "high-contrast"
+        return Style(bold=tone == "strong" or None, dim=is_dim or None)
+    return Style(color=colour_of(theme, tone))
+
+
+def colour_of(theme: Theme, name: str) -> str:
+    """As Rich spells it."""
+    if name == "grey":
+        return "bright_black" if theme.ansi else "#808080"
+    return str(getattr(theme, name)).removeprefix("ansi_")
 
 
 def styled(theme: Theme, *pieces: Piece) -> Text:

@@ -45,7 +45,11 @@ def main(folder: Path) -> None:
             signal.signal(number, lambda *_: engine.stop())
         lock.announce_engine()
         _answer(Reply("started the engine"))
-        engine.run()
+        try:
+            engine.run()
+        except Exception as error:
+            lock.leave_word(writer.session.run.failure or str(error))
+            raise
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from rocmtune.core.engine import channel, controls, notifying
 from rocmtune.core.engine.commands import (
     COMMANDS,
     REPLIES,
+    Batch,
     Command,
     Control,
     Edit,
@@ -27,9 +28,21 @@ from rocmtune.core.session import database, lock, places, points, ranking, store
 from rocmtune.core.session.lock import WriterLock
 
 LOG_NAME = "engine.log"
+READ_ONLY_VARIABLE = "ROCMTUNE_READONLY"
 _POLL_S = 0.05
 _REACH_TIMEOUT_S = 15
 _STOP_TIMEOUT_S = 60
+
+
+def is_read_only() -> bool:
+    return os.environ.get(READ_ONLY_VARIABLE, "0") not in ("", "0")
+
+
+def refuse_if_read_only() -> None:
+    if is_read_only():
+        raise InputError(
+            f"this is read-only (--readonly, or ${READ_ONLY_VARIABLE}), so nothing is changed"
+        )
 
 
 def start(folder: Path, request: Extend | None = None) -> str:
@@ -71,7 +84,8 @@ def send(folder: Path, command: StoreCommand) -> str:
     message = _deliver(folder, command, without_engine=apply_here)
     # An engine that left because only paused work remained has work again.
     run = store.load(folder).run
-    if run.ending == "held" and isinstance(command, Control) and command.verb == "resume":
+    first = command.controls[0] if isinstance(command, Batch) else command
+    if run.ending == "held" and isinstance(first, Control) and first.verb == "resume":
         return f"{message}; {start(folder)}"
     if isinstance(command, Edit) and lock.engine_pid(folder) is None:
         return f"{message}; it runs when the session is resumed"
@@ -116,6 +130,7 @@ def awaits_confirmation(folder: Path) -> bool:
 
 def _deliver(folder: Path, command: Command, without_engine: Callable[[], str | None]) -> str:
     """An engine can start or leave between any two steps, so each is simply tried again."""
+    refuse_if_read_only()
     database.require_session(folder)
     deadline = time.monotonic() + _REACH_TIMEOUT_S
     while time.monotonic() < deadline:

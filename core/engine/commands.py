@@ -23,6 +23,14 @@ class Control:
 
 
 @dataclass(frozen=True)
+class Batch:
+    """Carried out, and undone, as one."""
+
+    controls: list[Control]
+    kind: Literal["batch"] = "batch"
+
+
+@dataclass(frozen=True)
 class Undo:
     kind: Literal["undo"] = "undo"
 
@@ -67,7 +75,7 @@ class Steer:
     kind: Literal["steer"] = "steer"
 
 
-StoreCommand = Control | Undo | Edit | Import | Steer
+StoreCommand = Control | Batch | Undo | Edit | Import | Steer
 """Those that change only the store, and so need no engine."""
 
 Command = StoreCommand | Stop | Extend

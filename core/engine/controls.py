@@ -1,9 +1,10 @@
 """Pause, prune, pin and undo. They change only the store, so they need no engine."""
 
 import contextlib
+import time
 from typing import Literal
 
-from rocmtune.core.engine.commands import Control, Edit, Import, Steer, StoreCommand, Undo
+from rocmtune.core.engine.commands import Batch, Control, Edit, Import, Steer, StoreCommand, Undo
 from rocmtune.core.engine.phases import steering
 from rocmtune.core.engine.servers import additions
 from rocmtune.core.errors import InputError
@@ -52,6 +53,8 @@ def carry_out(writer: Writer, command: StoreCommand) -> str:
     match command:
         case Control():
             return apply(writer, command)
+        case Batch():
+            return _apply_all(writer, command.controls)
         case Undo():
             return undo(writer)
         case Edit():
@@ -62,7 +65,24 @@ def carry_out(writer: Writer, command: StoreCommand) -> str:
             return steering.steer(writer, command)
 
 
-def apply(writer: Writer, control: Control) -> str:
+def _apply_all(writer: Writer, controls: list[Control]) -> str:
+    """One that is refused does not hold up the others."""
+    taken_at, before, refusals = time.time(), len(writer.session.actions), []
+    with writer.transaction():
+        for control in controls:
+            try:
+                apply(writer, control, taken_at)
+            except InputError as error:
+                refusals.append(str(error))
+        noun = "trial" if controls[0].trial_id else "target"
+        message = (
+            f"{_PAST_TENSE[controls[0].verb]} {len(writer.session.actions) - before} {noun}(s)"
+        )
+        writer.log(message)
+    return message + (f"; not {len(refusals)}: {refusals[0]}" if refusals else "")
+
+
+def apply(writer: Writer, control: Control, with_others_at: float | None = None) -> str:
     subject = _find(writer.session, control)
     marks = {mark: on for mark, on in _EFFECTS[control.verb].items() if hasattr(subject, mark)}
     if next(iter(_EFFECTS[control.verb])) not in marks:
@@ -79,10 +99,11 @@ def apply(writer: Writer, control: Control) -> str:
     with writer.transaction():
         _set_marks(writer, subject, marks)
         kind = _KINDS[type(subject)]
-        writer.save(
-            Action(verb=control.verb, subject_kind=kind, subject_id=subject.id, before=before)
-        )
-        writer.log(message)
+        action = Action(verb=control.verb, subject_kind=kind, subject_id=subject.id, before=before)
+        action.taken_at = with_others_at or action.taken_at
+        writer.save(action)
+        if with_others_at is None:
+            writer.log(message)
     return message
 
 
@@ -91,12 +112,18 @@ def undo(writer: Writer) -> str:
     action = next((a for a in reversed(session.actions.values()) if not a.undone), None)
     if action is None:
         raise InputError("there is nothing to undo")
-    subject = subject_of(session, action)
-    message = f"undid the {action.verb} of {_name(subject)}"
-    action.undone = True
+    batch = [a for a in session.actions.values() if a.taken_at == action.taken_at and not a.undone]
+    what = (
+        _name(subject_of(session, action))
+        if len(batch) == 1
+        else f"{len(batch)} {action.subject_kind}s"
+    )
+    message = f"undid the {action.verb} of {what}"
     with writer.transaction():
-        _set_marks(writer, subject, action.before)
-        writer.save(action)
+        for each in reversed(batch):
+            each.undone = True
+            _set_marks(writer, subject_of(session, each), each.before)
+            writer.save(each)
         writer.log(message)
     return message
 

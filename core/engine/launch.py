@@ -207,6 +207,7 @@ def create(
     folder: Path, records: Sequence[Record], prepare: Callable[[Path], None] = lambda _: None
 ) -> None:
     """Unless it is a session already."""
+    client.refuse_if_read_only()
     if database.is_session(folder):
         return
     try:

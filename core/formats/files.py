@@ -3,9 +3,11 @@
 import contextlib
 import itertools
 import os
+import re
 import shutil
 import uuid
 from pathlib import Path
+from typing import Any
 
 import charset_normalizer
 
@@ -34,6 +36,23 @@ def read_text(path: Path) -> str:
             f"{path}: not a text file; save a spreadsheet as CSV, or unpack an archive"
         )
     return str(match).removeprefix("\ufeff")
+
+
+def read_toml(path: Path, format_version: int) -> dict[str, Any]:
+    """Its tables, less the `format` key."""
+    import tomlkit
+
+    try:
+        tables = tomlkit.parse(read_text(path).replace("\r\n", "\n").replace("\r", "\n")).unwrap()
+    except (tomlkit.exceptions.TOMLKitError, RecursionError) as error:
+        line = f", line {error.line}" if hasattr(error, "line") else ""
+        cause = re.sub(r" at line \d+ col \d+$", "", str(error))
+        raise InputError(f"{path}{line}: not valid TOML: {cause}") from None
+    if (version := tables.pop("format", format_version)) != format_version:
+        raise InputError(
+            f"{path}: format = {version!r}, and this rocmtune reads format {format_version}"
+        )
+    return tables
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -20,6 +20,7 @@ from rocmtune.core.kernels.winner_log import log_lookup
 from rocmtune.core.measure.contracts import Kernel, Workload
 from rocmtune.core.session.records import Environment
 
+_MOST_MISSES_KEPT = 10_000
 DTYPE_NAMES = {getattr(torch, torch_name): name for name, torch_name in TORCH_DTYPE_NAMES.items()}
 
 
@@ -44,6 +45,9 @@ class Winners:
             tuned = next((each for each in self._stand_ins(workload) if each in self.rows), None)
             row = self.rows[tuned] if tuned else None
             kernel = _bind(row, tuned, workload, _environment_of(device)) if row and tuned else None
+            if len(self._bound) > len(self.rows) + _MOST_MISSES_KEPT:
+                # A server meets a new M with nearly every prompt.
+                self._bound = {key: each for key, each in self._bound.items() if each}
             self._bound[workload, device] = kernel
             log_lookup(workload, row if kernel else None)
         return self._bound[workload, device]

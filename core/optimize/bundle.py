@@ -12,8 +12,8 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from rocmtune.core import __version__
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.display import printable
 from rocmtune.core.formats.files import read_text
+from rocmtune.core.formats.markdown import plain
 from rocmtune.core.optimize import changes, setup_check, support, tables, wording
 from rocmtune.core.serving import reports, script
 from rocmtune.core.serving.command import ServerCommand
@@ -152,7 +152,7 @@ def _manifest(session: Session, command: ServerCommand, files: dict[str, str]) -
 
 def _readme(session: Session, command: ServerCommand, manifest: dict[str, Any]) -> str:
     run, verdict, outcome = command.run, wording.verdict_of(session), wording.outcome_text(session)
-    lines = [f"# {_plain(run.model)}: {outcome}", ""]
+    lines = [f"# {plain(run.model)}: {outcome}", ""]
     if verdict:
         label = reports.label_of(session, verdict.metric or "")
         sides = [
@@ -180,8 +180,8 @@ def _readme(session: Session, command: ServerCommand, manifest: dict[str, Any]) 
     lines += ["", "## Changes", ""]
     for change in changes.in_play(session):
         projected = f" (projected ~{change.projected:.3f}x)" if change.projected else ""
-        lines.append(f"- {change.state.upper()} {_plain(change.name)}{projected}")
-        lines += [f"  - {_plain(detail)}" for detail in wording.change_details(change)]
+        lines.append(f"- {change.state.upper()} {plain(change.name)}{projected}")
+        lines += [f"  - {plain(detail)}" for detail in wording.change_details(change)]
     lines += ["None was proposed."] * (not changes.in_play(session))
     lines += [
         "",
@@ -190,19 +190,13 @@ def _readme(session: Session, command: ServerCommand, manifest: dict[str, Any]) 
     ]
     facts = {"CPU" if manifest["device_kind"] == "cpu" else "GPUs": manifest["hardware"]}
     facts |= {command.adapter.title: manifest["server_version"], **manifest["holds_for"]}
-    lines += [f"- {_plain(f'{name}: {value}')}" for name, value in facts.items() if value]
+    lines += [f"- {plain(f'{name}: {value}')}" for name, value in facts.items() if value]
     again = "rocmtune verify RUN.toml --change THIS_FOLDER"
     lines += ["", f"Elsewhere `serve.sh` warns, and `{again}` measures it again."] * bool(verdict)
     lines += ["", "## Phases", ""]
     lines += [
-        f"- {phase.name}: {phase.state}. {_plain(phase.note or '')}"
+        f"- {phase.name}: {phase.state}. {plain(phase.note or '')}"
         for phase in session.phases.values()
         if phase.name != "bundle"
     ]
     return "\n".join(lines) + "\n"
-
-
-def _plain(text: str) -> str:
-    """So that Markdown shows it as it is."""
-    words = " ".join(printable(text).split())
-    return "".join(f"\\{c}" if c in "\\`*[]<>&~" else c for c in words)

@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.files import read_text
+from rocmtune.core.formats.files import read_text, read_toml
 from rocmtune.core.serving.secrets import NOTIFY_VARIABLE
 from rocmtune.core.session.server_run import Setting
 
@@ -93,8 +93,8 @@ class Source:
 
     def __init__(self, path: Path | None, given: Tables) -> None:
         self.path, self._given = path, given
-        self._text = read_text(path) if path else ""
-        tables = self._parse()
+        self._text = "\n".join(read_text(path).splitlines()) if path else ""
+        tables = read_toml(path, FORMAT_VERSION) if path else {}
         for table, values in given.items():
             if isinstance(found := tables.setdefault(table, {}), dict):
                 for rivals in (("concurrency", "rate"), ("input_tokens", "prompts")):
@@ -118,24 +118,6 @@ class Source:
         found = (key and heading and pattern.search(self._text, heading.start())) or heading
         line = f", line {self._text.count(chr(10), 0, found.start()) + 1}" if found else ""
         return InputError(f"{self.path}{line}: {cause}")
-
-    def _parse(self) -> dict[str, Any]:
-        if self.path is None:
-            return {}
-        import tomlkit
-
-        self._text = self._text.replace("\r\n", "\n").replace("\r", "\n")
-        try:
-            tables = tomlkit.parse(self._text).unwrap()
-        except (tomlkit.exceptions.TOMLKitError, RecursionError) as error:
-            line = f", line {error.line}" if hasattr(error, "line") else ""
-            cause = re.sub(r" at line \d+ col \d+$", "", str(error))
-            raise InputError(f"{self.path}{line}: not valid TOML: {cause}") from None
-        version = tables.pop("format", FORMAT_VERSION)
-        if version != FORMAT_VERSION:
-            cause = f"format = {version!r}, and this rocmtune reads format {FORMAT_VERSION}"
-            raise self.error("format", "", cause)
-        return tables
 
     def _validated(self, tables: Mapping[str, Any]) -> RunFile:
         try:

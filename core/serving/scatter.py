@@ -13,6 +13,7 @@ from rocmtune.core.session.state import Session
 _KERNEL_LABELS = {"error": "largest error", "workspace_bytes": "workspace bytes", "time_us": "us"}
 _LATENCIES = ("ttft_mean_ms", "ttft_p99_ms", "tpot_mean_ms", "itl_p99_ms", "e2e_mean_ms")
 
+_MOST_TRIALS_PLOTTED = 500
 Wanted = tuple[str | None, str | None]
 
 
@@ -31,6 +32,19 @@ class Dot:
     is_modelled: bool = False
     is_landmark: bool = False
     """Measured, among points that are modelled."""
+
+    @property
+    def kind(self) -> str:
+        kinds = {
+            "modelled": self.is_modelled,
+            "measured": self.is_landmark,
+            "pin": self.is_pinned,
+            "baseline": self.is_baseline,
+            "too slow": not self.meets_limits,
+            "import": self.is_imported,
+            "front": self.is_on_front,
+        }
+        return next((kind for kind, holds in kinds.items() if holds), "behind")
 
 
 @dataclass(frozen=True)
@@ -57,9 +71,10 @@ class _Result:
 def scatter_of(session: Session, standing: Standing, wanted: Wanted = (None, None)) -> Scatter:
     target = standing.target
     if target.server is None:
-        results = [_Result(t, ranking.kernel_metrics(t), f"trial {t.id}") for t in standing.ranked]
+        fastest = standing.ranked[:_MOST_TRIALS_PLOTTED]
+        results = [_Result(t, ranking.kernel_metrics(t), f"trial {t.id}") for t in fastest]
         # Right answers often round to the very same error, which leaves nothing to plot.
-        usual_axis = "error" if len({t.error for t in standing.ranked}) > 1 else "workspace_bytes"
+        usual_axis = "error" if len({t.error for t in fastest}) > 1 else "workspace_bytes"
         axes = wanted[0] or usual_axis, wanted[1] or "time_us"
         return Scatter(axes, _KERNEL_LABELS, _dots(results, axes))
 

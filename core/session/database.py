@@ -35,6 +35,8 @@ def require_session(folder: Path) -> None:
 
 
 def create(path: Path) -> sqlite3.Connection:
+    # Whatever the umask: a store holds a command that its owner will run.
+    path.touch(mode=0o644)
     connection = sqlite3.connect(path)
     connection.execute(f"PRAGMA application_id={_APPLICATION_ID}")
     bring_up_to_date(connection)
@@ -83,9 +85,14 @@ def explained(folder: Path) -> Iterator[None]:
     try:
         yield
     except sqlite3.OperationalError as error:
-        raise RocmtuneError(f"cannot use {folder / FILE_NAME}: {error}") from error
+        is_full = "disk is full" in str(error) or "disk I/O" in str(error)
+        advice = "; if the disk or your quota is full, make room: nothing stored is lost" * is_full
+        raise RocmtuneError(f"cannot use {folder / FILE_NAME}: {error}{advice}") from error
     except sqlite3.DatabaseError as error:
-        raise InputError(f"{folder / FILE_NAME} is damaged: {error}") from error
+        raise InputError(
+            f"{folder / FILE_NAME} is damaged: {error}. It is left as it is; if it is a copy, copy "
+            "the whole folder again, or else try sqlite3's .recover on a copy"
+        ) from error
 
 
 def write_row(connection: sqlite3.Connection, record: Record, revision: int) -> None:

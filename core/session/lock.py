@@ -4,15 +4,18 @@ The kernel drops it when its holder dies, so it is never stale, and a copied fol
 taken for a running one.
 """
 
+import contextlib
 import fcntl
 import os
 import time
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
+from rocmtune.core.session import database
 
 FILE_NAME = "engine.lock"
 _RETRY_S = 0.01
+_BLOCK_BYTES = 512
 
 
 class WriterLock:
@@ -22,6 +25,7 @@ class WriterLock:
     @classmethod
     def acquire(cls, folder: Path, *, wait_s: float) -> "WriterLock | None":
         """None if an engine holds it, or another writer still does after `wait_s`."""
+        _refuse_another_users(folder)
         try:
             descriptor = os.open(folder / FILE_NAME, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644)
         except OSError as error:
@@ -41,6 +45,16 @@ class WriterLock:
     def announce_engine(self) -> None:
         os.pwrite(self._descriptor, f"{os.getpid()}\n".encode(), 0)
 
+    def leave_word(self, text: str) -> None:
+        """Why the engine could not even store its failure. This file has its block already, so a
+        full disk takes it too."""
+        with contextlib.suppress(OSError):
+            os.pwrite(
+                self._descriptor,
+                f"{os.getpid()}\n{text}".encode(errors="replace")[:_BLOCK_BYTES],
+                0,
+            )
+
     def close(self) -> None:
         os.close(self._descriptor)
 
@@ -53,10 +67,29 @@ def engine_pid(folder: Path) -> int | None:
     try:
         if try_lock(descriptor, fcntl.LOCK_SH):
             return None
-        text = os.read(descriptor, 32).strip()
+        text = os.read(descriptor, 32).partition(b"\n")[0]
         return int(text) if text.isdigit() else None
     finally:
         os.close(descriptor)
+
+
+def last_word(folder: Path) -> str | None:
+    try:
+        with (folder / FILE_NAME).open("rb") as file:
+            return file.read(_BLOCK_BYTES).partition(b"\n")[2].decode(errors="replace") or None
+    except OSError:
+        return None
+
+
+def _refuse_another_users(folder: Path) -> None:
+    """Whatever a shared folder's modes allow."""
+    with contextlib.suppress(OSError):
+        owner = (folder / database.FILE_NAME).stat().st_uid
+        if os.geteuid() not in (0, owner):
+            raise InputError(
+                f"{folder} is the session of user {owner}; you can watch and export it, or "
+                "change a copy of it"
+            )
 
 
 def try_lock(descriptor: int, mode: int) -> bool:

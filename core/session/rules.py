@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.session.records import Condition, Rule, Value
+from rocmtune.core.session.records import Condition, Rule, Trial, Value
 
 _CONDITION = re.compile(r"\s*([\w-]+)\s*(==|!=|<=|>=|=|<|>)\s*([\w.+-]+)\s*(?:,|\s|$)")
 _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
@@ -44,6 +44,10 @@ def as_text(conditions: Sequence[Condition]) -> str:
 def covers(rule: Rule, target_id: int, provider: str, params: Mapping[str, Value]) -> bool:
     in_scope = rule.target_id in (None, target_id)
     return in_scope and matches(rule.conditions, {**params, "provider": provider})
+
+
+def values_of(trial: Trial) -> dict[str, Value]:
+    return {**trial.params, "provider": trial.provider}
 
 
 def matches(conditions: Sequence[Condition], params: Mapping[str, Value]) -> bool:

@@ -38,6 +38,8 @@ class Session:
         self.folder = folder
         self.engine_pid: int | None = None
         self.revision = 0
+        self.results_seen = 0
+        """Unlike the revision, it stands still while only the clock and the sensors move."""
         self.profile: Profile | None = None
         self.forecast: Forecast | None = None
         self.phases: dict[PhaseName, Phase] = {}
@@ -61,6 +63,7 @@ class Session:
         self._changes_to_all = 0
 
     def absorb(self, record: Record) -> None:
+        self.results_seen += not isinstance(record, Run | Event | Reading)
         match record:
             case Run():
                 self.run = record

@@ -76,6 +76,13 @@ def refresh(session: Session) -> bool:
     session.engine_pid = lock.engine_pid(session.folder)
     with _reading(session.folder) as connection:
         _read_changes(connection, session)
+    run = session.run
+    if (
+        session.engine_pid is None
+        and run.ending is None
+        and (word := lock.last_word(session.folder))
+    ):
+        run.ending, run.failure = "failed", word
     return (session.revision, session.engine_pid) != before
 
 

@@ -2,37 +2,39 @@
 
 from collections.abc import Sequence
 
-from rich.text import Text
-
-from rocmtune.core.formats.display import printable, time_text
+from rocmtune.core.formats.display import time_text
+from rocmtune.core.session import rules
 from rocmtune.core.session.ranking import Standing
 from rocmtune.core.session.records import Trial
 from rocmtune.core.session.state import Session
-from rocmtune.tui.table import Column, Table
+from rocmtune.tui.browsable_table import BrowsableTable
+from rocmtune.tui.table import Column
 from rocmtune.tui.text import Piece, tone_of
 
 _NOT_RANKED_ORDER = ("running", "compiling", "queued", "paused", "failed", "skipped", "pruned")
 
 
-class CandidatesPanel(Table):
+class CandidatesPanel(BrowsableTable):
     def __init__(self) -> None:
         super().__init__(id="candidates", title="3 Candidates: none")
+        self._standing: Standing | None = None
+        self._trial_ids: list[int] = []
+        self._widths: dict[str, int] = {}
 
     def show(self, session: Session, standing: Standing | None) -> None:
         if standing is None:
-            self.border_title = "3 Candidates: none"
+            self.set_title("3 Candidates: none")
             self.set_rows([], [], lambda _: [])
             return
-        self.border_title = Text(printable(f"3 Candidates of {standing.target.name}"))
-        # A pruned trial keeps its place while it is selected, so that the cursor does not leap.
-        placed = [t for t in standing.measured if t.id == self.selected or not session.is_pruned(t)]
-        placed_ids = {trial.id for trial in placed}
-        others = [t for t in session.trials_of(standing.target) if t.id not in placed_ids]
-        others.sort(key=lambda trial: _NOT_RANKED_ORDER.index(session.trial_status(trial)))
-        trials = [*placed, *others]
+        self.set_title(f"3 Candidates of {standing.target.name}")
         # AITER's libraries each have settings of their own, some of them long names.
         is_mixed = (session.consumer_of(standing.target) or "").startswith("aiter")
-        widths = {} if is_mixed else _parameter_widths(trials)
+        if standing is not self._standing:
+            trials = self._in_order(session, standing)
+            self._standing, self._trial_ids = standing, [trial.id for trial in trials]
+            self._widths = {} if is_mixed else _parameter_widths(trials)
+            self.values_of = lambda key: rules.values_of(session.trials[key])
+        widths = self._widths
         columns = [
             Column("trial", max(5, 1 + len(str(len(session.trials)))), is_number=True),
             Column("stage", 9),
@@ -67,7 +69,15 @@ class CandidatesPanel(Table):
             ]
             return [(text, "faint") for text, _ in cells] if session.is_pruned(trial) else cells
 
-        self.set_rows(columns, [trial.id for trial in trials], cells_of)
+        self.set_rows(columns, self._trial_ids, cells_of)
+
+    def _in_order(self, session: Session, standing: Standing) -> list[Trial]:
+        # A pruned trial keeps its place while it is selected, so that the cursor does not leap.
+        placed = [t for t in standing.measured if t.id == self.selected or not session.is_pruned(t)]
+        placed_ids = {trial.id for trial in placed}
+        others = [t for t in session.trials_of(standing.target) if t.id not in placed_ids]
+        others.sort(key=lambda trial: _NOT_RANKED_ORDER.index(session.trial_status(trial)))
+        return [*placed, *others]
 
 
 def _stage(session: Session, trial: Trial) -> Piece:
@@ -96,9 +106,8 @@ def _gain(session: Session, standing: Standing, trial: Trial) -> Piece:
 
 def _parameter_widths(trials: Sequence[Trial]) -> dict[str, int]:
     widths: dict[str, int] = {}
-    for trial in trials:
-        for name, value in trial.params.items():
-            widths[name] = max(widths.get(name) or len(_initials(name)), len(str(value)))
+    for name, value in dict.fromkeys(pair for trial in trials for pair in trial.params.items()):
+        widths[name] = max(widths.get(name) or len(_initials(name)), len(str(value)))
     return widths
 
 

@@ -2,39 +2,47 @@
 
 from textual.widgets import Static
 
-from rocmtune.core.formats.display import duration_text, first_line
+from rocmtune.core.engine import client
+from rocmtune.core.formats.display import first_line
 from rocmtune.core.optimize import wording
+from rocmtune.core.reports.outlook import clock_text, progress_of
+from rocmtune.core.reports.overview import Overview
 from rocmtune.core.serving import budget, reports
 from rocmtune.core.session import points
-from rocmtune.core.session.ranking import Standing
+from rocmtune.core.session.ranking import Standing, Standings
 from rocmtune.core.session.state import Session
-from rocmtune.core.session.summary import Summary, hardware_text, stack_text
+from rocmtune.core.session.summary import hardware_text, stack_text
 from rocmtune.tui.text import Piece, styled, tone_of
 
 
 class Headline(Static):
     DEFAULT_CSS = "Headline { text-wrap: nowrap; text-overflow: ellipsis; }"
 
-    def show(self, session: Session, summary: Summary, projection: str | None) -> None:
-        run = session.run
+    _shown: object = None
+
+    def _set(self, session: Session, *pieces: Piece) -> None:
+        state: list[Piece] = [(f" {session.state.upper()} ", tone_of(session.state))]
+        state += [(" READ-ONLY ", "warning")] * client.is_read_only()
+        if (showing := (state, pieces, self.app.theme)) != self._shown:
+            self._shown = showing
+            self.update(styled(self.app.current_theme, *state, *pieces), layout=False)
+
+    def show(self, session: Session, overview: Overview) -> None:
+        run, summary, projection = session.run, overview.summary, overview.projection
         self.styles.height = 3 if projection else 2
         progress = summary.progress_text()
         cache = ", warm cache" if session.settings.cache == "warm" else ""
-        self.update(
-            styled(
-                self.app.current_theme,
-                (f" {session.state.upper()} ", tone_of(session.state)),
-                (f" {progress}, {_clock(session)}  ", "plain"),
-                (f"{hardware_text(run.environment)}{stack_text(run.environment)}{cache}", "strong"),
-                (f"  {', '.join(run.inputs)}\n ", "faint"),
-                *_notice(session),
-                (summary.verdict_text(), "plain"),
-                (f"\n {projection}" if projection else "", "plain"),
-            ),
-            layout=False,
+        self._set(
+            session,
+            (f" {progress}, {clock_text(session, overview.progress)}  ", "plain"),
+            (f"{hardware_text(run.environment)}{stack_text(run.environment)}{cache}", "strong"),
+            (f"  {', '.join(run.inputs)}\n ", "faint"),
+            *_notice(session),
+            (summary.verdict_text(), "plain"),
+            (f"\n {projection}" if projection else "", "plain"),
         )
 
-    def show_server(self, session: Session, standing: Standing) -> None:
+    def show_server(self, session: Session, standings: Standings, standing: Standing) -> None:
         target = standing.target
         self.styles.height = 3
         progress = f"{standing.trials_used} trials, {session.launch_count} launches"
@@ -43,45 +51,30 @@ class Headline(Static):
         has_launched = any(launch.state == "complete" for launch in session.launches.values())
         outlook = noise if has_launched else budget.Budget.of(session, target).text()
         activity = reports.activity_text(session)
-        self.update(
-            styled(
-                self.app.current_theme,
-                (f" {session.state.upper()} ", tone_of(session.state)),
-                (f" {progress}, {_clock(session)}  ", "plain"),
-                (hardware, "strong"),
-                (f"  {target.name}  {limits}\n ", "faint"),
-                *_notice(session),
-                (
-                    reports.outcome_text(session, standing),
-                    "error" if target.failure else tone_of(standing.outcome),
-                ),
-                (f"  {outlook}" if outlook and activity else "", "faint"),
-                (f"\n {activity or outlook or ''}", "plain" if activity else "faint"),
+        self._set(
+            session,
+            (f" {progress}, {clock_text(session, progress_of(session, standings))}  ", "plain"),
+            (hardware, "strong"),
+            (f"  {target.name}  {limits}\n ", "faint"),
+            *_notice(session),
+            (
+                reports.outcome_text(session, standing),
+                "error" if target.failure else tone_of(standing.outcome),
             ),
-            layout=False,
+            (f"  {outlook}" if outlook and activity else "", "faint"),
+            (f"\n {activity or outlook or ''}", "plain" if activity else "faint"),
         )
 
     def show_phases(self, session: Session) -> None:
         target, is_proven = session.server_target, wording.verdict_of(session) is not None
-        self.update(
-            styled(
-                self.app.current_theme,
-                (f" {session.state.upper()} ", tone_of(session.state)),
-                (f" {_clock(session)}  ", "plain"),
-                (hardware_text(session.run.environment), "strong"),
-                (f"  {target and target.name}\n ", "faint"),
-                *_notice(session),
-                (wording.outcome_text(session), "success" if is_proven else "plain"),
-            ),
-            layout=False,
+        self._set(
+            session,
+            (f" {clock_text(session, None)}  ", "plain"),
+            (hardware_text(session.run.environment), "strong"),
+            (f"  {target and target.name}\n ", "faint"),
+            *_notice(session),
+            (wording.outcome_text(session), "success" if is_proven else "plain"),
         )
-
-
-def _clock(session: Session) -> str:
-    limit_s = session.settings.time_s
-    return duration_text(session.run.elapsed_s) + (
-        f" of {duration_text(limit_s)}" if limit_s else ""
-    )
 
 
 def _notice(session: Session) -> list[Piece]:

@@ -2,7 +2,8 @@
 
 from rocmtune.core.planning import options, wording
 from rocmtune.core.session.forecast import Forecast
-from rocmtune.tui.table import Column, Table
+from rocmtune.tui.browsable_table import BrowsableTable
+from rocmtune.tui.table import Column
 from rocmtune.tui.text import Piece, tone_of
 
 _FIGURES = (Column("tok/s/GPU", 9, True), Column("TPOT ms", 7, True), Column("TTFT ms", 7, True))
@@ -10,7 +11,7 @@ _WIDEST_NAME = 60
 _ROOM_FOR_REMARKS = 110
 
 
-class OptionsPanel(Table):
+class OptionsPanel(BrowsableTable):
     def __init__(self) -> None:
         super().__init__(id="trials", title="1 Options")
 

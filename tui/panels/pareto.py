@@ -10,7 +10,7 @@ from textual_plot import AxisFormatter, HiResMode
 
 from rocmtune.core.serving.scatter import Dot, Scatter
 from rocmtune.tui import keys
-from rocmtune.tui.panels.plot_panel import GREY, PlotPanel
+from rocmtune.tui.panels.plot_panel import PlotPanel
 from rocmtune.tui.text import Piece
 
 _PADDING = 0.08
@@ -18,6 +18,7 @@ _LEAST_SPAN = 0.1
 _FARTHEST_LIMIT_IN_SPANS = 2
 _LEGEND = {"B": "baseline", "*": "pin", "o": "front", "·": "behind", "x": "too slow", "i": "import"}
 _LEGEND |= {"~": "modelled", "M": "measured"}
+_MARKS = {meaning: mark for mark, meaning in _LEGEND.items()}
 
 
 class _Round(AxisFormatter):
@@ -52,6 +53,7 @@ class ParetoPanel(PlotPanel):
         self._scatter: Scatter | None = None
         self._chosen: Dot | None = None
         self._axes: list[str | None] = [None, None]
+        self._theme = ""
 
     @property
     def wanted_axes(self) -> tuple[str | None, str | None]:
@@ -69,8 +71,13 @@ class ParetoPanel(PlotPanel):
     ) -> None:
         dots = scatter.dots if scatter else []
         chosen = next((dot for dot in dots if (dot.trial_id, dot.load) == (trial_id, load)), None)
-        if (scatter, chosen) == (self._scatter, self._chosen) and scatter:
+        if scatter and (scatter, chosen, self.app.theme) == (
+            self._scatter,
+            self._chosen,
+            self._theme,
+        ):
             return
+        self._theme = self.app.theme
         self._scatter, self._chosen = scatter, chosen
         if scatter:
             across, up = (scatter.labels[axis] for axis in scatter.axes)
@@ -86,12 +93,7 @@ class ParetoPanel(PlotPanel):
             self.post_message(self.Picked(order[max(0, min(index, len(order) - 1))]))
 
     def _draw(self) -> None:
-        plot, theme, scatter, chosen = (
-            self._plot,
-            self.app.current_theme,
-            self._scatter,
-            self._chosen,
-        )
+        plot, scatter, chosen = self._plot, self._scatter, self._chosen
         plot.clear()
         if scatter is None or not (dots := [*scatter.backdrop, *scatter.dots]):
             return
@@ -107,45 +109,42 @@ class ParetoPanel(PlotPanel):
                 )
 
         if (limit := scatter.limits[0]) is not None and xs[0] < limit < xs[1]:
-            line([(limit, y) for y in ys], theme.error)
+            line([(limit, y) for y in ys], self.colour("error"))
         if (limit := scatter.limits[1]) is not None and ys[0] < limit < ys[1]:
-            line([(x, limit) for x in xs], theme.error)
+            line([(x, limit) for x in xs], self.colour("error"))
         if chosen:
-            line([(dot.x, dot.y) for dot in scatter.dots if dot.trial_id == chosen.trial_id], GREY)
+            line(
+                [(dot.x, dot.y) for dot in scatter.dots if dot.trial_id == chosen.trial_id],
+                self.colour("grey"),
+            )
         front = [dot for dot in scatter.dots if dot.is_on_front]
         is_modelled = any(dot.is_modelled for dot in front)
         line(
-            sorted((dot.x, dot.y) for dot in front), theme.warning if is_modelled else theme.success
+            sorted((dot.x, dot.y) for dot in front),
+            self.colour("warning") if is_modelled else self.colour("success"),
         )
 
         colours: Mapping[str, object] = {
-            "~": f"bold {theme.warning}",
-            "M": f"bold {theme.success}",
-            "·": theme.foreground,
-            "i": GREY,
-            "x": theme.error,
-            "o": f"bold {theme.success}",
-            "B": f"bold {theme.primary}",
-            "*": f"bold {theme.accent}",
+            "~": f"bold {self.colour('warning')}",
+            "M": f"bold {self.colour('success')}",
+            "·": self.colour("foreground"),
+            "i": self.colour("grey"),
+            "x": self.colour("error"),
+            "o": f"bold {self.colour('success')}",
+            "B": f"bold {self.colour('primary')}",
+            "*": f"bold {self.colour('accent')}",
         }
         for mark, colour in colours.items():
             if alike := [dot for dot in dots if _mark(dot) == mark]:
                 plot.scatter([dot.x for dot in alike], [dot.y for dot in alike], mark, str(colour))
         if chosen:
-            plot.scatter([chosen.x], [chosen.y], _mark(chosen), f"bold reverse {theme.accent}")
+            plot.scatter(
+                [chosen.x], [chosen.y], _mark(chosen), f"bold reverse {self.colour('accent')}"
+            )
 
 
 def _mark(dot: Dot) -> str:
-    marks = {
-        "~": dot.is_modelled,
-        "M": dot.is_landmark,
-        "*": dot.is_pinned,
-        "B": dot.is_baseline,
-        "x": not dot.meets_limits,
-        "i": dot.is_imported,
-        "o": dot.is_on_front,
-    }
-    return next((mark for mark, holds in marks.items() if holds), "·")
+    return _MARKS[dot.kind]
 
 
 def _extent(values: Sequence[float], limit: float | None) -> tuple[float, float]:

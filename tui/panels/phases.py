@@ -2,14 +2,15 @@
 
 from rocmtune.core.optimize import changes, wording
 from rocmtune.core.session.state import Session
-from rocmtune.tui.table import Column, Table
+from rocmtune.tui.browsable_table import BrowsableTable
+from rocmtune.tui.table import Column
 from rocmtune.tui.text import Piece, tone_of
 
 _PHASE_WIDTHS = (8, 8, 7, 7, None)
 _ROOM_FOR_REASONS = 110
 
 
-class PhasesPanel(Table):
+class PhasesPanel(BrowsableTable):
     def __init__(self) -> None:
         super().__init__(id="phases", title="2 Phases")
 
@@ -27,7 +28,7 @@ class PhasesPanel(Table):
         self.set_rows(columns, list(phases), cells_of)
 
 
-class ChangesPanel(Table):
+class ChangesPanel(BrowsableTable):
     def __init__(self) -> None:
         super().__init__(id="changes", title="3 Changes")
 

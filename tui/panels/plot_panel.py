@@ -5,9 +5,8 @@ from textual.containers import Vertical
 from textual.widgets import Static
 from textual_plot import AxisFormatter, PlotWidget
 
-from rocmtune.tui.text import Piece, styled
+from rocmtune.tui.text import Piece, colour_of, styled
 
-GREY = "#808080"
 _MOST_MAGNIFICATION = 27
 
 
@@ -44,8 +43,11 @@ class PlotPanel(Vertical, can_focus=True, can_focus_children=False):
         self._plot.set_x_formatter(self._ticks)
         self._plot.set_y_formatter(self._ticks)
 
+    def colour(self, name: str) -> str:
+        return colour_of(self.app.current_theme, name)
+
     def set_caption(self, pieces: list[Piece]) -> None:
-        self._caption.update(styled(self.app.current_theme, *pieces))
+        self._caption.update(styled(self.app.current_theme, *pieces), layout=False)
 
     def action_magnify(self, factor: float) -> None:
         self._magnification = min(max(self._magnification * factor, 1), _MOST_MAGNIFICATION)

@@ -7,7 +7,8 @@ from rocmtune.core.profiles.headroom import Entry
 from rocmtune.core.session.ranking import Standing, Standings
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import verdict_text
-from rocmtune.tui.table import Column, Table
+from rocmtune.tui.browsable_table import BrowsableTable
+from rocmtune.tui.table import Column
 from rocmtune.tui.text import Piece, bar, tone_of
 
 _ROOM_FOR_LONG_NAMES = 95
@@ -15,9 +16,12 @@ _ROOM_FOR_A_BAR = 115
 _ROOM_FOR_AN_INTERVAL = 30
 
 
-class QueuePanel(Table):
+class QueuePanel(BrowsableTable):
     def __init__(self) -> None:
         super().__init__(id="queue", title="2 Queue")
+        self._entries: Mapping[int, Entry] | None = None
+        self._keys: list[int] = []
+        self._longest_name = 0
 
     def show(
         self,
@@ -28,10 +32,14 @@ class QueuePanel(Table):
         is_following: bool,
     ) -> None:
         is_following = is_following and session.engine_pid is not None
-        self.border_title = "2 Queue" + (" (following)" if is_following else "")
+        self.set_title("2 Queue" + (" (following)" if is_following else ""))
         width, limit = self.size.width, session.settings.trial_limit
         bar_width = 8 if limit and width >= _ROOM_FOR_A_BAR else 0
-        longest_name = max((len(entry.name) for entry in entries.values()), default=0)
+        if entries is not self._entries:
+            self._entries, self._keys = entries, list(entries)
+            self._longest_name = max((len(entry.name) for entry in entries.values()), default=0)
+            self.values_of = lambda key: target.spec if (target := entries[key].target) else {}
+        longest_name = self._longest_name
         columns = [
             Column("id", 1 + len(str(len(session.targets))), is_number=True),
             Column(
@@ -56,7 +64,6 @@ class QueuePanel(Table):
             best_us = standing.value_of(standing.best) if standing else None
             time: Piece = time_text(best_us or entry.time_us), "plain"
             if target is None or standing is None:
-                reason = entry.row.reason if entry.row else None
                 blank: Piece = "", "plain"
                 return [
                     blank,
@@ -65,7 +72,7 @@ class QueuePanel(Table):
                     *headroom,
                     blank,
                     time,
-                    (reason or "", "faint"),
+                    (entry.reason, "faint"),
                 ]
             progress = str(standing.trials_used)
             if limit:
@@ -81,7 +88,7 @@ class QueuePanel(Table):
                 _verdict(standing, with_interval=room >= _ROOM_FOR_AN_INTERVAL),
             ]
 
-        self.set_rows([*columns, Column("verdict")], list(entries), cells_of)
+        self.set_rows([*columns, Column("verdict")], self._keys, cells_of)
 
 
 def _state(session: Session, standing: Standing) -> Piece:

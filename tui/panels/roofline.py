@@ -11,7 +11,7 @@ from rocmtune.core.formats.display import rate_text, roof_text, shortened, time_
 from rocmtune.core.profiles.headroom import Entry, attainment_text
 from rocmtune.core.session.records import Roof
 from rocmtune.tui import keys
-from rocmtune.tui.panels.plot_panel import GREY, PlotPanel
+from rocmtune.tui.panels.plot_panel import PlotPanel
 from rocmtune.tui.text import Piece
 
 _TERA = 1e12
@@ -66,15 +66,23 @@ class RooflinePanel(PlotPanel):
         self._shown: object = None
         self._roof: Roof | None = None
         self._precision = "bf16"
+        self._entries: Sequence[Entry] = ()
+        self._part: str | None = None
 
     def show(self, entries: Sequence[Entry], selected: Entry | None) -> None:
         roof = selected.roof if selected else None
-        # Only one machine's points belong under its roof.
-        alike = [e for e in entries if (e.roof and e.roof.part) == (roof and roof.part)]
-        self._points = [point for entry in alike if (point := _Point.of(entry))]
+        if not self.display:
+            self._shown = None
+            return
+        part = roof.part if roof else None
+        if entries is not self._entries or part != self._part:
+            # Only one machine's points belong under its roof.
+            alike = [entry for entry in entries if (entry.roof and entry.roof.part) == part]
+            self._entries, self._part = entries, part
+            self._points = [point for entry in alike if (point := _Point.of(entry))]
         self._selected = selected.key if selected else None
-        showing = self._points, roof, self._selected, self.display
-        if showing == self._shown or not self.display:
+        showing = self._points, roof, self._selected, self.app.theme
+        if showing == self._shown:
             return
         self._shown = showing
         precision = _precision_to_draw(roof, selected)
@@ -92,14 +100,18 @@ class RooflinePanel(PlotPanel):
     def _draw(self) -> None:
         roof, precision = self._roof, self._precision
         chosen = next((point for point in self._points if point.key == self._selected), None)
-        plot, theme = self._plot, self.app.current_theme
+        plot = self._plot
         plot.clear()
         lines = []
         if roof and roof.vendor_bandwidth:
-            lines.append((roof.vendor_bandwidth, roof.vendor_flops.get(precision), GREY))
+            lines.append(
+                (roof.vendor_bandwidth, roof.vendor_flops.get(precision), self.colour("grey"))
+            )
         if roof and roof.bandwidth:
             compute = roof.flops.get(precision)
-            lines.append((roof.bandwidth.value, compute.value if compute else None, theme.primary))
+            lines.append(
+                (roof.bandwidth.value, compute.value if compute else None, self.colour("primary"))
+            )
         xs = [point.x for point in self._points] + [math.log10(f / b) for b, f, _ in lines if f]
         left, right = min(xs, default=0) - 0.5, max(xs, default=2) + 0.5
         ys = [y for point in self._points for y in (point.y, point.tuned_y or point.y)]
@@ -112,19 +124,22 @@ class RooflinePanel(PlotPanel):
         bottom, top = min(ys, default=0) - 0.2, max(ys, default=2) + 0.2
         plot.set_ylimits(*self._window(bottom, top, chosen.y if chosen else None))
 
-        for point in sorted(self._points, key=lambda point: point.key == self._selected):
-            is_selected = point.key == self._selected
-            plain = str(theme.foreground) if point.key > 0 else GREY
-            colour = f"bold reverse {theme.accent}" if is_selected else plain
-            if point.tuned_y is not None:
-                plot.plot(
-                    [point.x] * 2, [point.y, point.tuned_y], str(theme.success), HiResMode.BRAILLE
-                )
-            plot.scatter([point.x], [point.y], "o" if point.key > 0 else "x", colour)
-            if point.tuned_y is not None:
+        tuned = [point for point in self._points if point.tuned_y is not None]
+        for marker, colour, dots in (
+            ("x", "grey", [(p.x, p.y) for p in self._points if p.key < 0]),
+            ("o", "foreground", [(p.x, p.y) for p in self._points if p.key > 0]),
+            ("^", "success", [(p.x, p.tuned_y or 0) for p in tuned]),
+        ):
+            # Shapes that are alike fall on one cell.
+            if cells := {(round(x, 2), round(y, 2)) for x, y in dots}:
                 plot.scatter(
-                    [point.x], [point.tuned_y], "^", colour if is_selected else str(theme.success)
+                    [x for x, _ in cells], [y for _, y in cells], marker, self.colour(colour)
                 )
+        if chosen:
+            lit = f"bold reverse {self.colour('accent')}"
+            plot.scatter([chosen.x], [chosen.y], "o" if chosen.key > 0 else "x", lit)
+            if chosen.tuned_y is not None:
+                plot.scatter([chosen.x], [chosen.tuned_y], "^", lit)
 
 
 def _precision_to_draw(roof: Roof | None, selected: Entry | None) -> str:

@@ -1,23 +1,27 @@
 """A server's trials, best first, each at its best load within the limits."""
 
 from rocmtune.core.serving import reports
+from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points
 from rocmtune.core.session.ranking import Standing
 from rocmtune.core.session.state import Session
-from rocmtune.tui.table import Column, Table
+from rocmtune.tui.browsable_table import BrowsableTable
+from rocmtune.tui.table import Column
 from rocmtune.tui.text import Piece, tone_of
 
 _ROOM_FOR_LATENCIES = 100
 
 
-class ServerTrialsPanel(Table):
+class ServerTrialsPanel(BrowsableTable):
     def __init__(self) -> None:
         super().__init__(id="trials", title="2 Trials")
+        self._standing: Standing | None = None
+        self._trial_ids: list[int] = []
 
     def show(self, session: Session, standing: Standing, *, is_following: bool) -> None:
         run = points.server_of(standing.target)
         following = " (following)" if is_following and session.engine_pid else ""
-        self.border_title = f"2 Trials, each at its best load{following}"
+        self.set_title(f"2 Trials, each at its best load{following}")
         shown = list(reversed(points.axes_of(run)))
         if self.size.width >= _ROOM_FOR_LATENCIES:
             shown += reports.latency_metrics(run)
@@ -65,5 +69,11 @@ class ServerTrialsPanel(Table):
             ]
             return [(text, "faint") for text, _ in cells] if session.is_pruned(trial) else cells
 
-        listed = reports.listed_trials(session, standing, keep_in_place=self.selected)
-        self.set_rows(columns, [trial.id for trial in listed], cells_of)
+        if standing is not self._standing:
+            listed = reports.listed_trials(session, standing, keep_in_place=self.selected)
+            self._standing, self._trial_ids = standing, [trial.id for trial in listed]
+            command = ServerCommand(run)
+            self.values_of = lambda key: (
+                (params := session.trials[key].params) | command.by_role(params)
+            )
+        self.set_rows(columns, self._trial_ids, cells_of)

@@ -17,6 +17,7 @@ _FULL_SCALE_C = 110
 class TelemetryPanel(Table):
     def __init__(self) -> None:
         super().__init__(id="telemetry", title="1 Telemetry", has_header=False)
+        self._title = ""
 
     def show(self, session: Session) -> None:
         environment = session.run.environment
@@ -25,7 +26,8 @@ class TelemetryPanel(Table):
             i for i, known in session.readings.items() if known and i not in ours
         )
         self.styles.height = 1 + max(1, len(indices))
-        self.border_title = _title(session, len(indices), self.size.height)
+        if (title := _title(session, len(indices), self.size.height)) != self._title:
+            self.border_title = self._title = title
         is_wide = self.size.width >= _ROOM_FOR_EVERYTHING
         spark = (self.size.width - 95) // 3 if is_wide else max(6, self.size.width - 74)
         widths = [5, spark, 9, 8, 11, 5, 13] + ([] if not is_wide else [13, spark, spark])

@@ -21,6 +21,6 @@ class TextPanel(VerticalScroll):
         yield Static()
 
     def set_text(self, subject: object, pieces: Callable[[], Iterable[Piece]]) -> None:
-        if subject != self._shown:
-            self._shown = subject
+        if (subject, self.app.theme) != self._shown:
+            self._shown = subject, self.app.theme
             self.query_one(Static).update(styled(self.app.current_theme, *pieces()))

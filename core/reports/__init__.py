@@ -1,0 +1,1 @@
+"""Sessions for readers: status tables, reports, comparisons, and Optuna's storage."""

@@ -1,0 +1,111 @@
+"""A session as Optuna's SQLite storage, with a study for each target and provider."""
+
+import sqlite3
+import tempfile
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution
+from optuna.trial import FrozenTrial, TrialState
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.formats.files import back_up
+from rocmtune.core.session import points, ranking
+from rocmtune.core.session.records import Target, Trial, Value
+from rocmtune.core.session.state import Session
+from rocmtune.core.session.summary import hardware_text
+
+
+def write(session: Session, path: Path) -> Path | None:
+    """Returns where a file that was there has been kept, since a dashboard stores notes in it."""
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        with tempfile.TemporaryDirectory(prefix=".rocmtune-", dir=path.parent) as folder:
+            _fill(session, draft := Path(folder, "study.db"))
+            earlier = back_up(path, unless_it_is="")
+            draft.replace(path)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
+    return earlier
+
+
+def _fill(session: Session, path: Path) -> None:
+    def connect() -> sqlite3.Connection:
+        connection = sqlite3.connect(path, check_same_thread=False)
+        connection.executescript("PRAGMA synchronous=OFF; PRAGMA journal_mode=MEMORY")
+        return connection
+
+    # The address only says that it is SQLite, so no character of the path needs quoting.
+    storage = optuna.storages.RDBStorage("sqlite:///study.db", {"creator": connect})
+    for target in session.targets.values():
+        ended = [t for t in session.trials_of(target) if t.state in ("complete", "failed")]
+        by_provider = defaultdict(list)
+        for trial in ended:
+            by_provider[trial.provider].append(trial)
+        for provider, trials in by_provider.items():
+            if any(trial.params for trial in trials) or len(by_provider) == 1:
+                _add_study(storage, session, target, provider, trials)
+    storage.remove_session()
+    storage.engine.dispose()
+
+
+def _add_study(
+    storage: optuna.storages.BaseStorage,
+    session: Session,
+    target: Target,
+    provider: str,
+    trials: Sequence[Trial],
+) -> None:
+    metrics = list(reversed(points.axes_of(target.server))) if target.server else ["time_us"]
+    study = optuna.create_study(
+        storage=storage,
+        study_name=f"{target.id} {target.name} ({provider})",
+        directions=["maximize" if target.server else "minimize"] * len(metrics),
+    )
+    standing = ranking.standing(session, target)
+    about: dict[str, object] = {
+        "hardware": hardware_text(session.run.environment),
+        "objectives": metrics,
+    }
+    about |= {"baseline": standing.value_of(standing.baseline), "verdict": standing.outcome}
+    for name, fact in about.items():
+        study.set_user_attr(name, fact)
+    values: dict[str, dict[Value, None]] = defaultdict(dict)
+    for name, value in (pair for trial in trials for pair in trial.params.items()):
+        values[name][value] = None
+    distributions: dict[str, BaseDistribution] = {
+        name: CategoricalDistribution(sorted(found, key=lambda v: (isinstance(v, str), v)))
+        for name, found in values.items()
+    }
+    study.add_trials(_frozen(session, trial, metrics, distributions) for trial in trials)
+
+
+def _frozen(
+    session: Session, trial: Trial, metrics: list[str], distributions: dict[str, BaseDistribution]
+) -> FrozenTrial:
+    point = points.operating_point_of(session, trial) if session.server_target else None
+    figures, verdict = point.metrics if point else trial.metrics, session.verdicts.get(trial.id)
+    state = TrialState.COMPLETE
+    if trial.state == "failed" or not figures.keys() >= set(metrics):
+        state = TrialState.FAIL
+    elif session.is_pruned(trial):
+        state = TrialState.PRUNED
+    attributes = {
+        "trial": trial.id,
+        "origin": trial.origin,
+        "pinned": trial.pinned or None,
+        "is_baseline": trial.is_baseline or None,
+        "verdict": verdict and verdict.outcome,
+        "failure": trial.failure,
+        "load": point and point.load,
+    }
+    return optuna.trial.create_trial(
+        state=state,
+        values=[figures[name] for name in metrics] if state == TrialState.COMPLETE else None,
+        params=dict(trial.params),
+        distributions={name: distributions[name] for name in trial.params},
+        user_attrs={name: value for name, value in attributes.items() if value is not None},
+        system_attrs={"constraints": [min(point.strain, 100) - 1]} if point else {},
+    )

@@ -1,0 +1,134 @@
+"""A table that the operator can filter, sort, mark, save and copy from."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from rich.text import Text
+
+from rocmtune.core.errors import RocmtuneError
+from rocmtune.core.formats.csv_table import as_csv
+from rocmtune.core.formats.display import printable
+from rocmtune.core.formats.files import write_atomically
+from rocmtune.core.session.records import Value
+from rocmtune.tui import keys
+from rocmtune.tui.arrangement import Arrangement
+from rocmtune.tui.dialogs import PromptDialog
+from rocmtune.tui.table import Column, Table
+from rocmtune.tui.text import Piece
+
+_MOST_ROWS_FILTERED_WHILE_TYPING = 2000
+
+
+class BrowsableTable(Table):
+    BINDINGS = keys.TABLE
+
+    def __init__(self, *, id: str, title: str) -> None:
+        super().__init__(id=id, title=title)
+        self.values_of: Callable[[int], Mapping[str, Value]] = lambda _: {}
+        """What a rule in the filter can name."""
+        self._title = self._title_shown = title
+        self._arrangement = Arrangement()
+        self._all_ids: Sequence[int] = ()
+        self._arranged: tuple[Sequence[int], Arrangement] | None = None
+
+    @property
+    def marked(self) -> list[int]:
+        """Only those that are shown, so that a key never acts on what cannot be seen."""
+        return [each for each in self.ids if each in self.marks] if self.marks else []
+
+    def set_title(self, title: str) -> None:
+        arrangement, remarks = self._arrangement, []
+        if arrangement.filter:
+            remarks.append(f"/{arrangement.filter}: {len(self.ids)} of {len(self._all_ids)}")
+        if arrangement.column is not None and self.columns[arrangement.column :]:
+            remarks.append(f"by {self.columns[arrangement.column].title or 'its last column'}")
+        remarks += ["inverted"] * arrangement.is_inverted
+        remarks += [f"{len(self.marked)} marked"] * bool(self.marks)
+        text = printable(title + (f" [{', '.join(remarks)}]" if remarks else ""))
+        if (title, text) != (self._title, self._title_shown):
+            self._title, self._title_shown, self.border_title = title, text, Text(text)
+
+    def set_rows(
+        self,
+        columns: Sequence[Column],
+        ids: Sequence[int],
+        cells_of: Callable[[int], Sequence[Piece]],
+    ) -> None:
+        """Rows are arranged again only when `ids` is another object."""
+        self.cells_of, self._all_ids, shown = cells_of, ids, self.ids
+        if (
+            not self._arranged
+            or self._arranged[0] is not ids
+            or self._arranged[1] != self._arrangement
+        ):
+            self._arranged = ids, self._arrangement
+            shown = self._arrangement.of(ids, self._texts_of, self.values_of)
+            self.marks = self.marks.intersection(ids) if self.marks else self.marks
+        super().set_rows(columns, shown, cells_of)
+        self.set_title(self._title)
+
+    def drop_marks_or_filter(self) -> bool:
+        """False if it has neither, and is in its own order."""
+        if not self.marks and self._arrangement == Arrangement():
+            return False
+        had_marks, self.marks = bool(self.marks), set()
+        self._arrange(self._arrangement if had_marks else Arrangement())
+        return True
+
+    def action_filter(self) -> None:
+        before = self._arrangement
+
+        def apply(text: str | None) -> None:
+            self._arrange(before if text is None else replace(before, filter=text.strip()))
+
+        is_small = len(self._all_ids) <= _MOST_ROWS_FILTERED_WHILE_TYPING
+        self.app.push_screen(PromptDialog("/", before.filter, apply if is_small else None), apply)
+
+    def action_sort(self) -> None:
+        column = 0 if self._arrangement.column is None else self._arrangement.column + 1
+        self._arrange(replace(self._arrangement, column=column if self.columns[column:] else None))
+
+    def action_invert(self) -> None:
+        self._arrange(replace(self._arrangement, is_inverted=not self._arrangement.is_inverted))
+
+    def action_toggle_mark(self) -> None:
+        if self.selected is not None:
+            self.marks ^= {self.selected}
+            self.action_move(1)
+            self._arrange(self._arrangement)
+
+    def action_mark_all(self) -> None:
+        self.marks = set() if self.marks else set(self.ids)
+        self._arrange(self._arrangement)
+
+    def action_save(self) -> None:
+        names = (Path(f"{self.id}-{number}.csv").absolute() for number in itertools.count(1))
+        titles = [
+            each.title.strip() or f"column {n}" for n, each in enumerate(self.columns, start=1)
+        ]
+        titles = [f"{t} {n}" if t in titles[:n] else t for n, t in enumerate(titles)]
+        rows = [
+            dict(zip(titles, map(str.strip, self._texts_of(e)), strict=False)) for e in self.ids
+        ]
+        try:
+            write_atomically(path := next(n for n in names if not n.exists()), as_csv(titles, rows))
+        except (RocmtuneError, OSError) as error:
+            self.notify(printable(str(error)), severity="error", markup=False)
+        else:
+            self.notify(printable(f"wrote {len(rows)} row(s) to {path}"), markup=False)
+
+    def action_copy(self) -> None:
+        if rows := self.marked or [each for each in [self.selected] if each is not None]:
+            lines = ("\t".join(map(str.strip, self._texts_of(each))) for each in rows)
+            self.app.copy_to_clipboard(printable("\n".join(lines)))
+            self.notify(f"sent {len(rows)} row(s) to the terminal's clipboard")
+
+    def _texts_of(self, row_id: int) -> list[str]:
+        return [text for text, _ in self.cells_of(row_id)]
+
+    def _arrange(self, arrangement: Arrangement) -> None:
+        self._arrangement = arrangement
+        self.set_rows(self.columns, self._all_ids, self.cells_of)
+        self.post_message(self.Moved(self))

@@ -1,0 +1,76 @@
+"""The forms that plan a deployment, and collect timings for that."""
+
+from dataclasses import replace
+
+from rocmtune.core.engine.launch import Launched, TuneRequest, launch
+from rocmtune.core.errors import InputError
+from rocmtune.core.estimate import collection, system
+from rocmtune.core.estimate.collection import Collection
+from rocmtune.core.estimate.deployment import FRAMEWORKS, Demand
+from rocmtune.core.formats.display import parse_counts
+from rocmtune.core.planning.plan import PlanRequest, plan
+from rocmtune.tui.dialogs import Field, FormDialog
+from rocmtune.tui.forms import expanded
+from rocmtune.tui.plan_screen import PlanScreen
+
+_MODEL = Field("model", placeholder="org/model, a config.json, or its folder")
+_AS_THE_CONFIG = "the config's"
+_MOST_GPUS = 1024
+
+
+def plan_form() -> FormDialog[PlanScreen]:
+    def submit(values: dict[str, str]) -> PlanScreen:
+        def count(name: str, otherwise: int) -> int:
+            return parse_counts(values[name])[0] if values[name] else otherwise
+
+        if count("gpus", 8) > _MOST_GPUS:
+            raise InputError(f"a plan is for up to {_MOST_GPUS} GPUs")
+        request = PlanRequest(
+            _model_in(values),
+            values["system"],
+            count("gpus", 8),
+            Demand(count("isl", 1024), count("osl", 1024), 1),
+            values["framework"],
+            {f"{name}_mean_ms": count(name, 0) for name in ("ttft", "tpot") if values[name]},
+            None if values["weights"] == _AS_THE_CONFIG else values["weights"],
+            values["kv"],
+        )
+        return PlanScreen(plan(request), request)
+
+    fields = [
+        _MODEL,
+        Field("system", label="GPU", choices=sorted(system.NAMES, key=lambda n: n != "mi300x")),
+        Field("gpus", label="GPUs", placeholder="8"),
+        Field("isl", label="Input tokens", placeholder="1024"),
+        Field("osl", label="Output tokens", placeholder="1024"),
+        Field("ttft", label="TTFT limit, ms", placeholder="none"),
+        Field("tpot", label="TPOT limit, ms", placeholder="none"),
+        Field("framework", choices=list(FRAMEWORKS)),
+        Field("weights", choices=[_AS_THE_CONFIG, "bf16", "fp8", "fp4"]),
+        Field("kv", label="KV cache", choices=["bf16", "fp8"]),
+    ]
+    return FormDialog(
+        "Plan a deployment", fields, "enter estimates, tab moves, esc cancels", submit
+    )
+
+
+def collect_form(defaults: TuneRequest) -> FormDialog[Launched]:
+    def submit(values: dict[str, str]) -> Launched:
+        usual = {"TP": (1,), "tokens": collection.TOKENS, "contexts": collection.CONTEXTS}
+        tp, tokens, contexts = (parse_counts(values[n]) if values[n] else usual[n] for n in usual)
+        wanted = Collection(tp, tokens, contexts)
+        return launch(replace(defaults, inputs=[_model_in(values)], collection=wanted))
+
+    fields = [
+        _MODEL,
+        Field("TP", placeholder="1; or 4,8"),
+        Field("tokens", placeholder="1,2,4,...,16384"),
+        Field("contexts", placeholder="256,512,...,16384"),
+    ]
+    return FormDialog("Collect timings", fields, "enter starts, tab moves, esc cancels", submit)
+
+
+def _model_in(values: dict[str, str]) -> str:
+    if not values["model"]:
+        raise InputError("name a model")
+    return expanded(values["model"])
