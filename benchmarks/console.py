@@ -36,7 +36,8 @@ from rocmtune.core.session.settings import Settings
 SIZES = ((80, 24), (200, 60))
 TRIALS, TRIALS_A_SECOND, GPUS = 100_000, 35, 8
 _CURSOR = b"48;2;48;48;48m>"
-_WATCHED_S, _QUIET_S, _KEYS = 10, 0.06, 100
+_WATCHED_S, _KEYS = 6, 60
+_BETWEEN_KEYS_S = 0.03, 0.3
 
 
 class Terminal:
@@ -73,7 +74,7 @@ class Terminal:
             os.write(self._ours, bytes([key]))
             self._until(_CURSOR)
             times_ms.append(1000 * (time.monotonic() - pressed_at))
-            self.bytes_in(_QUIET_S + random.random() * _QUIET_S)
+            self.bytes_in(random.uniform(*_BETWEEN_KEYS_S))
         high = statistics.quantiles(times_ms, n=20)[-1]
         return f"{statistics.median(times_ms):.0f} / {high:.0f} ms"
 

@@ -1,9 +1,11 @@
 """The `rocmtune-tui` command."""
 
+import gc
 import os
 import shlex
 import sys
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NoReturn
 
 import click
@@ -17,9 +19,9 @@ from rocmtune.core.engine.launch import TuneRequest, launch
 from rocmtune.core.errors import InputError
 from rocmtune.core.profiles.work import read_work
 from rocmtune.core.session import database, places, store
-from rocmtune.core.session.state import Session
 from rocmtune.tui import preferences
 from rocmtune.tui.app import Console
+from rocmtune.tui.loading_screen import is_slow_to_read
 from rocmtune.tui.preferences import Preferences
 
 
@@ -30,7 +32,10 @@ from rocmtune.tui.preferences import Preferences
 )
 @click.option("--ascii", "is_ascii", is_flag=True, help="Draw with ASCII characters only.")
 @click.option(
-    "--refresh", type=click.FloatRange(0.1, 3600), metavar="SECONDS", help="Between updates [0.5]."
+    "--refresh",
+    type=click.FloatRange(0.1, 3600),
+    metavar="SECONDS",
+    help="Between updates [0.5 to 2, by the terminal's size].",
 )
 @click.option("--readonly", is_flag=True, help="Watch a session; start and change nothing.")
 @click.version_option(__version__, prog_name="rocmtune-tui")
@@ -54,10 +59,15 @@ def show(request: TuneRequest, wanted: Preferences | None = None) -> NoReturn:
         if not request.server_work() and not request.named_session:
             read_work(request.inputs, request.input_options, request.trace_options)
         raise InputError("the console needs a terminal; `rocmtune tune` runs without one")
-    session, notes = _open(request)
+    first, notes = _open(request)
+    session = store.peek(first) if first else None
     earlier_refusal = session.run.refusal if session and session.engine_pid is None else None
-    app = Console(session, notes, defaults=request, preferences=wanted)
+    source = store.load(first) if first and not is_slow_to_read(first) else first
+    app = Console(source, notes, defaults=request, preferences=wanted)
+    gc.freeze()
     folder = app.run()
+    if app.failure:
+        raise app.failure
     for note in notes:
         say(f"warning: {note}")
     if folder and database.is_session(folder):
@@ -69,7 +79,7 @@ def show(request: TuneRequest, wanted: Preferences | None = None) -> NoReturn:
     sys.exit(app.return_code)
 
 
-def _open(request: TuneRequest) -> tuple[Session | None, list[str]]:
+def _open(request: TuneRequest) -> tuple[Path | None, list[str]]:
     folder = request.named_session
     if folder is None and not request.inputs and not request.server_tables:
         return None, []
@@ -77,13 +87,13 @@ def _open(request: TuneRequest) -> tuple[Session | None, list[str]]:
         copy = sample_sessions.working_copy(folder)
         if not request.overrides and not request.phases:
             # Looking at a session starts nothing; `p` does.
-            session = store.load(copy)
+            store.peek(copy)
             places.remember(copy)
-            return session, []
+            return copy, []
         if copy != folder:
             request = replace(request, inputs=[], session=copy)
     launched = launch(request)
-    return store.load(launched.folder), launched.notes
+    return launched.folder, launched.notes
 
 
 def main() -> NoReturn:

@@ -13,14 +13,15 @@ from textual.screen import Screen
 
 from rocmtune import themes
 from rocmtune.core.engine.launch import Launched, TuneRequest
+from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.formats.display import printable
 from rocmtune.core.planning.plan import PlanRequest
-from rocmtune.core.session import store
 from rocmtune.core.session.forecast import Forecast
 from rocmtune.core.session.state import Session
 from rocmtune.tui import palette
 from rocmtune.tui.ascii_filter import AsciiFilter
 from rocmtune.tui.home_screen import HomeScreen
+from rocmtune.tui.loading_screen import LoadingScreen
 from rocmtune.tui.panel_screen import PanelScreen
 from rocmtune.tui.phases_screen import PhasesScreen
 from rocmtune.tui.plan_screen import PlanScreen
@@ -38,7 +39,7 @@ class Console(App[Path]):
 
     def __init__(
         self,
-        session: Session | None = None,
+        session: Session | Path | None = None,
         notes: Sequence[str] = (),
         *,
         defaults: TuneRequest | None = None,
@@ -50,6 +51,8 @@ class Console(App[Path]):
         super().__init__()
         self._own_filters += [NoColor()] * self.no_color
         self._first_session, self._first_notes, self._plan = session, notes, plan
+        self.failure: RocmtuneError | None = None
+        """Why the first session could not be read."""
         self._defaults = defaults or TuneRequest()
         self._themes = themes.THEMES | {self.preferences.theme.name: self.preferences.theme}
         for theme in self._themes.values():
@@ -78,13 +81,23 @@ class Console(App[Path]):
     def on_panel_screen_opened(self, message: PanelScreen.Opened) -> None:
         match message.subject:
             case Launched() as launched:
-                self._show(store.load(launched.folder), launched.notes)
-            case Session() as session:
+                self._show(launched.folder, launched.notes)
+            case Session() | Path() as session:
                 self._show(session, [])
             case Screen() as screen:
                 self.push_screen(screen)
 
-    def _show(self, session: Session, notes: Sequence[str]) -> None:
+    def _show(self, session: Session | Path | RocmtuneError | None, notes: Sequence[str]) -> None:
+        if isinstance(session, Path):
+            self.push_screen(LoadingScreen(session), lambda read: self._show(read, notes))
+            return
+        if not isinstance(session, Session):
+            if len(self.screen_stack) == 1:
+                self.failure = session
+                self.exit()
+            else:
+                self.notify(printable(str(session)), severity="error", markup=False)
+            return
         server = session.server_target
         if session.forecast and session.settings.evaluation == "model":
             self.push_screen(PlanScreen(session.forecast))

@@ -111,9 +111,7 @@ class HomeScreen(PanelScreen):
         entry = self._entries[self._table.selected]
         try:
             if entry.folder:
-                self.open(
-                    await asyncio.to_thread(store.load, sample_sessions.working_copy(entry.folder))
-                )
+                self.open(sample_sessions.working_copy(entry.folder))
             else:
                 await self.run_action(entry.action)
         except (RocmtuneError, OSError) as error:

@@ -1,6 +1,7 @@
 """What every session's screen does: follow the store, and send the operator's keys."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from typing import Literal, cast
 
@@ -18,6 +19,8 @@ from rocmtune.tui.comparison_screen import comparison_form
 from rocmtune.tui.dialogs import LeaveDialog, TextDialog
 from rocmtune.tui.panel_screen import PanelScreen
 
+_CELLS_SENT_PER_S = 7500
+_PAUSE_IN_TYPING_S, _UNNOTICED_S, _STALEST_S = 0.5, 0.02, 10
 _TOGGLES: dict[str, tuple[str, Verb]] = {
     "pause": ("paused", "resume"),
     "prune": ("pruned", "unprune"),
@@ -32,11 +35,29 @@ class LiveScreen(PanelScreen):
         self.part_of: Session | None = None
         """The session of phases that this screen was opened from."""
         self._standings = Standings(session)
+        self._last_key_at = self._polled_at = self._poll_took_s = 0.0
         # What an earlier command was refused for is not news.
         self._last_problem = session.run.refusal if session.engine_pid is None else None
 
     def on_mount(self) -> None:
-        self.set_interval(self.preferences.refresh_s, self._poll)
+        self.set_timer(self._refresh_s, self._tick)
+
+    @property
+    def _refresh_s(self) -> float:
+        """A large terminal is updated less often, so that it needs no faster link."""
+        by_size_s = self.app.size.area / _CELLS_SENT_PER_S
+        return self.preferences.refresh_s or min(max(by_size_s, 0.5), 2)
+
+    def on_key(self) -> None:
+        self._last_key_at = time.monotonic()
+
+    def _tick(self) -> None:
+        now = time.monotonic()
+        is_typing = now - self._last_key_at < _PAUSE_IN_TYPING_S
+        would_hold_up_a_key = is_typing and self._poll_took_s > _UNNOTICED_S
+        if not would_hold_up_a_key or now - self._polled_at > _STALEST_S:
+            self._poll()
+        self.set_timer(self._refresh_s, self._tick)
 
     @property
     def target(self) -> Target | None:
@@ -61,10 +82,11 @@ class LiveScreen(PanelScreen):
         return "there is no trial yet"
 
     def _poll(self) -> None:
-        problem = None
+        problem, self._polled_at = None, time.monotonic()
         try:
             if store.refresh(self.session):
                 self._draw()
+                self._poll_took_s = time.monotonic() - self._polled_at
             problem = self.session.run.refusal or self.session.run.failure
         except RocmtuneError as error:
             problem = str(error)

@@ -28,7 +28,8 @@ _WITH_A_MODIFIER = re.compile(r"((ctrl|alt|shift)\+)+\w+")
 class Preferences:
     theme: Theme = field(default_factory=lambda: themes.DARK)
     keymap: dict[str, str] = field(default_factory=dict)
-    refresh_s: float = 0.5
+    refresh_s: float | None = None
+    """None goes by the size of the terminal."""
     is_ascii: bool = False
 
 
@@ -37,7 +38,7 @@ class _File(BaseModel):
 
     theme: str | None = None
     ascii: bool | None = None
-    refresh: float = Field(Preferences.refresh_s, ge=0.1, le=3600)
+    refresh: float | None = Field(None, ge=0.1, le=3600)
     colours: dict[str, str] = {}
     keys: dict[str, str | list[str]] = {}
 

@@ -138,7 +138,8 @@ class Table(ScrollView, can_focus=True, inherit_bindings=False):
             text = text.rjust(room) if column.is_number else set_cell_size(text, room)
             segments.append(Segment(f"{text} ", base + style_of(tone, theme)))
             left -= room + 1
-        return Strip(segments).adjust_cell_length(width, base)
+        # Fewer changes of style are fewer bytes over the link.
+        return Strip(segments).adjust_cell_length(width, base).simplify()
 
     @property
     def _cursor(self) -> int:

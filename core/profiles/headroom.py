@@ -96,7 +96,7 @@ def entries(session: Session, standings: Standings) -> list[Entry]:
     for standing, weight in zip(queue, weights, strict=True):
         target = standing.target
         share = weight / total_us if weight and (target.profiled_us or not profile) else None
-        entry = _target_entry(session, standing, share, rows.get(target.key))
+        entry = _target_entry(session, standing, share, rows.get(target.key) if rows else None)
         found.append((target.pinned, target.recoverable_us or 0, entry))
     found.sort(key=lambda item: (not item[0], -item[1]))
     return [entry for *_, entry in found]

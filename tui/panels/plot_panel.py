@@ -2,12 +2,14 @@
 
 from textual.app import ComposeResult
 from textual.containers import Vertical
+from textual.timer import Timer
 from textual.widgets import Static
 from textual_plot import AxisFormatter, PlotWidget
 
 from rocmtune.tui.text import Piece, colour_of, styled
 
 _MOST_MAGNIFICATION = 27
+_PAUSE_IN_TYPING_S = 0.35
 
 
 class PlotPanel(Vertical, can_focus=True, can_focus_children=False):
@@ -33,6 +35,7 @@ class PlotPanel(Vertical, can_focus=True, can_focus_children=False):
         self._caption = Static()
         self._ticks = ticks
         self._magnification = 1.0
+        self._drawing: Timer | None = None
 
     def compose(self) -> ComposeResult:
         yield self._plot
@@ -58,6 +61,15 @@ class PlotPanel(Vertical, can_focus=True, can_focus_children=False):
             return low, high
         reach = (high - low) / 2 / self._magnification
         return centre - reach, centre + reach
+
+    def _draw_soon(self, *, has_moved: bool) -> None:
+        """A plot takes 50 ms or more, so it waits while a table's cursor is on the move."""
+        if self._drawing:
+            self._drawing.stop()
+        if has_moved and not self.has_focus:
+            self._drawing = self.set_timer(_PAUSE_IN_TYPING_S, self._draw)
+        else:
+            self._draw()
 
     def _draw(self) -> None:
         raise NotImplementedError

@@ -80,7 +80,7 @@ class RooflinePanel(PlotPanel):
             alike = [entry for entry in entries if (entry.roof and entry.roof.part) == part]
             self._entries, self._part = entries, part
             self._points = [point for entry in alike if (point := _Point.of(entry))]
-        self._selected = selected.key if selected else None
+        before, self._selected = self._selected, selected.key if selected else None
         showing = self._points, roof, self._selected, self.app.theme
         if showing == self._shown:
             return
@@ -88,7 +88,7 @@ class RooflinePanel(PlotPanel):
         precision = _precision_to_draw(roof, selected)
         self._roof, self._precision = roof, precision
         self.set_caption(_caption(selected, precision))
-        self._draw()
+        self._draw_soon(has_moved=before not in (None, self._selected))
 
     def action_step(self, steps: int, by_intensity: bool) -> None:
         points = sorted(self._points, key=lambda p: (p.x, p.y)) if by_intensity else self._points
