@@ -1,6 +1,6 @@
 """How quick and how light is the console, on a real pseudo-terminal?
 
-    python -m benchmarks.console
+    python -m benchmarks.console [80] [200]
 
 The large sessions are made up, and so is the one that tunes: a writer adds trials at an H100's
 pace, with eight GPUs' readings, since a CPU's tuning would be far slower.
@@ -51,9 +51,9 @@ class Terminal:
             [*program, folder], stdin=theirs, stdout=theirs, stderr=theirs, env=env
         )
         os.close(theirs)
-        self._until(b"rocmtune", b"Telemetry")
+        seen = self._until(b"rocmtune", b"Telemetry")
         self.first_frame_s = time.monotonic() - started_at
-        self._until(_CURSOR)
+        self._until(_CURSOR, seen=seen)
         self.ready_s = time.monotonic() - started_at
         self.bytes_in(1)
 
@@ -89,10 +89,12 @@ class Terminal:
         os.close(self._ours)
         self.process.wait()
 
-    def _until(self, *texts: bytes) -> None:
-        seen = b""
+    def _until(self, *texts: bytes, seen: bytes = b"") -> bytes:
         while not any(text in seen for text in texts):
+            if not select.select([self._ours], [], [], 20)[0]:
+                raise TimeoutError(f"the console never showed {texts}")
             seen = seen[-64:] + os.read(self._ours, 1 << 16)
+        return seen
 
 
 def trial_of(target_id: int, number: int) -> Trial:
@@ -170,7 +172,7 @@ def main(scratch: Path) -> None:
     one = make_session(scratch / "one", 1, TRIALS)
     usual = make_session(scratch / "usual", 24, 32, unbegun=132)
     print("keys: median / 95th percentile, in the candidates and in the queue")
-    for size in SIZES:
+    for size in [size for size in SIZES if str(size[0]) in sys.argv[1:] or not sys.argv[1:]]:
         print("{} x {}".format(*size))
         frames_s = []
         for last in (False, False, True):

@@ -1,14 +1,10 @@
 """The console, by pressing keys against a real engine."""
 
-import asyncio
-import os
-import subprocess
-import sys
-import time
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from consoles import SETTINGS, SIZE, OnATerminal, screen_text, start, until
 from support import QUICK, add_trial, amd_environment, new_session, our_processes, rows_of, wait_for
 from traces import Kineto
 
@@ -19,25 +15,7 @@ from rocmtune.core.session.records import Device, Reading
 from rocmtune.sample_sessions import recorded_sessions
 from rocmtune.tui.app import Console
 
-SIZE = (80, 24)
-SETTINGS = {"device": "cpu", "cache": "warm", "sampler": "grid", "warmup_ms": 0}
 SLOW = [f"ms-{10 + i / 100}" for i in range(10)]
-
-
-def screen_text(app):
-    return "\n".join(strip.text for strip in app.screen._compositor.render_strips())
-
-
-async def until(pilot, condition):
-    deadline = time.monotonic() + 90
-    while not (condition in screen_text(pilot.app) if isinstance(condition, str) else condition()):
-        assert time.monotonic() < deadline, screen_text(pilot.app)
-        await asyncio.sleep(0.05)
-
-
-def start(cli, *shapes):
-    launch(TuneRequest([str(cli.shapes(*shapes))], cli.session, overrides=SETTINGS))
-    return Console(cli.load())
 
 
 async def test_pause_prune_pin_undo_and_export_while_tuning(cli, faults):
@@ -143,34 +121,23 @@ async def test_with_no_arguments_it_offers_recent_sessions_samples_and_a_new_run
 @pytest.mark.parametrize("loss", ["closed terminal", "kill -9"])
 def test_losing_the_console_leaves_the_engine_and_the_same_command_attaches(cli, faults, loss):
     runs = faults("hang")
-    program = [sys.executable, "-c", "from rocmtune.cli.console import main; main()"]
 
     def open_console():
-        """The terminal is not its controlling one, so closing it sends no SIGHUP."""
-        ours, theirs = os.openpty()
-        streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
-        process = subprocess.Popen(
-            [*program, cli.shapes(), *QUICK], start_new_session=True, **streams
-        )
-        os.close(theirs)
-        shown = b""
-        while b"Candidates" not in shown:
-            shown += os.read(ours, 1 << 16)
-        return process, ours
+        console = OnATerminal(cli.shapes(), *QUICK)
+        wait_for(lambda: b"Candidates" in console.shown)
+        return console
 
-    console, terminal = open_console()
+    console = open_console()
     wait_for(lambda: runs("ran-hang"))
     (cli.session,) = places.recent_sessions()
     engine_pid = cli.load().engine_pid
     if loss == "kill -9":
-        console.kill()
-    os.close(terminal)
-    console.wait(30)
+        console.process.kill()
+    console.close()
 
-    console, terminal = open_console()
+    console = open_console()
     assert (places.recent_sessions(), cli.load().engine_pid) == ([cli.session], engine_pid)
-    os.close(terminal)
-    console.wait(30)
+    console.close()
     cli("stop", cli.session)
     wait_for(lambda: not our_processes())
 

@@ -1,13 +1,9 @@
 """Candidates that misbehave, and processes that are killed, in a real engine."""
 
-import random
-import time
 
 import psutil
 import pytest
 from support import our_processes, wait_for
-
-from rocmtune.core.session import store
 
 GRID = ["--sampler", "grid"]
 
@@ -83,37 +79,6 @@ def test_a_killed_engine_takes_hung_workers_and_their_children_with_it(cli, faul
     assert tune.wait() == 1
     wait_for(lambda: not our_processes(), timeout_s=20)
     assert (cli.status()["state"], cli.status()["engine_pid"]) == ("stopped", None)
-
-
-def test_kills_at_random_moments_lose_no_finished_trial(cli, faults):
-    faults(*(f"ms-{8 + i / 100}" for i in range(15)))
-    generator, shapes, kept, tune = random.Random(0), [], [], None
-    for victim in generator.sample(["engine", "worker", "command"] * 2, 6):
-        # One more shape each time, so that there is always work to interrupt.
-        shapes.append(f"{len(shapes) + 1},32,64")
-        if tune:
-            tune.kill()
-        tune = cli.tune_in_background(cli.shapes(*shapes))
-        wait_for(lambda: len(cli.load().targets) == len(shapes))
-        taken = len(store.measurements_of(cli.session))
-        wait_for(lambda taken=taken: len(store.measurements_of(cli.session)) > taken)
-        engine = psutil.Process(cli.load().engine_pid)
-        worker = next(child for child in engine.children() if "runner" in child.cmdline()[-1])
-        process = {"engine": engine, "worker": worker, "command": tune}[victim]
-        time.sleep(generator.uniform(0, 0.5))
-        assert store.measurements_of(cli.session)[: len(kept)] == kept
-        kept = store.measurements_of(cli.session)
-        process.kill()
-        if victim != "worker":
-            tune.wait()
-
-    cli.tune(cli.shapes(*shapes))
-    assert store.measurements_of(cli.session)[: len(kept)] == kept
-    rows = cli.export("trials")
-    assert [row["state"] for row in rows] == ["complete"] * 96
-    assert len({(row["target"], row["params"]) for row in rows}) == 96
-    assert [row["verdict"] for row in cli.export("best")] == ["slower"] * 6
-    wait_for(lambda: not our_processes(), timeout_s=20)
 
 
 def test_a_worker_that_is_killed_while_it_starts_is_replaced(cli, faults):

@@ -5,7 +5,7 @@ import select
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from textual.app import App, SystemCommand
 from textual.filter import LineFilter, NoColor
@@ -15,19 +15,16 @@ from rocmtune import themes
 from rocmtune.core.engine.launch import Launched, TuneRequest
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.formats.display import printable
-from rocmtune.core.planning.plan import PlanRequest
 from rocmtune.core.session.forecast import Forecast
 from rocmtune.core.session.state import Session
-from rocmtune.tui import palette
+from rocmtune.tui import palette, screens
 from rocmtune.tui.ascii_filter import AsciiFilter
-from rocmtune.tui.home_screen import HomeScreen
 from rocmtune.tui.loading_screen import LoadingScreen
 from rocmtune.tui.panel_screen import PanelScreen
-from rocmtune.tui.phases_screen import PhasesScreen
-from rocmtune.tui.plan_screen import PlanScreen
 from rocmtune.tui.preferences import Preferences
-from rocmtune.tui.server_screen import ServerScreen
-from rocmtune.tui.session_screen import SessionScreen
+
+if TYPE_CHECKING:
+    from rocmtune.core.planning.plan import PlanRequest
 
 _HANG_UP_CHECK_S = 0.5
 _NOTES_SHOWN = 3
@@ -44,7 +41,7 @@ class Console(App[Path]):
         *,
         defaults: TuneRequest | None = None,
         preferences: Preferences | None = None,
-        plan: tuple[Forecast, PlanRequest] | None = None,
+        plan: "tuple[Forecast, PlanRequest] | None" = None,
     ) -> None:
         self.preferences = preferences or Preferences()
         self._own_filters: list[LineFilter] = [AsciiFilter()] * self.preferences.is_ascii
@@ -66,11 +63,11 @@ class Console(App[Path]):
         if self.preferences.keymap:
             self.set_keymap(self.preferences.keymap)
         if self._plan:
-            self.push_screen(PlanScreen(*self._plan))
+            self.push_screen(screens.of_a_plan(*self._plan))
         elif self._first_session:
             self._show(self._first_session, self._first_notes)
         else:
-            self.push_screen(HomeScreen(self._defaults))
+            self.push_screen(screens.home(self._defaults))
 
     def get_line_filters(self) -> Sequence[LineFilter]:
         return [*super().get_line_filters(), *self._own_filters]
@@ -98,13 +95,7 @@ class Console(App[Path]):
             else:
                 self.notify(printable(str(session)), severity="error", markup=False)
             return
-        server = session.server_target
-        if session.forecast and session.settings.evaluation == "model":
-            self.push_screen(PlanScreen(session.forecast))
-        elif session.phases:
-            self.push_screen(PhasesScreen(session))
-        else:
-            self.push_screen(ServerScreen(session, server) if server else SessionScreen(session))
+        self.push_screen(screens.of_a_session(session))
         for note in notes[:_NOTES_SHOWN]:
             self.notify(printable(note), severity="warning", markup=False, timeout=10)
 
@@ -113,7 +104,7 @@ class Console(App[Path]):
             self.pop_screen()
         # The first session's folder was for that session alone.
         defaults = TuneRequest(overrides=self._defaults.overrides)
-        self.push_screen(HomeScreen(defaults))
+        self.push_screen(screens.home(defaults))
 
     async def action_quit(self) -> None:
         """Ctrl+Q asks the same question as q."""

@@ -102,10 +102,10 @@ MOVES: list[BindingType] = [
 ]
 
 TABLE: list[BindingType] = [
-    _key("slash", "filter", "filter", "Filter a table by words, !word, or a rule such as tp>=4"),
+    _key("slash", "filter", "filter", "Filter a table by words, !word, or a rule like tp>=4"),
     _key("greater_than_sign", "sort", "sort", "Sort it by the next column"),
     _key("I", "invert", "invert", "Turn its order round"),
-    _key("space", "mark", "toggle_mark", "Mark a row; hold, prune and pin then take all marked"),
+    _key("space", "mark", "toggle_mark", "Mark a row, to hold, prune or pin several"),
     _key("A", "mark_all", "mark_all", "Mark every row that is shown"),
     _key("w", "save_table", "save", "Write the rows that are shown as CSV"),
     _key("y", "copy", "copy", "Copy the row, through the terminal"),
@@ -133,7 +133,7 @@ def keys_of(binding: Binding, keymap: Mapping[str, str]) -> list[str]:
 
 
 def shown(key: str) -> str:
-    character = key_to_character(key) or ""
+    character = key_to_character(key) or {"slash": "/", "backslash": "\\"}.get(key, "")
     is_visible = character.isprintable() and character.strip()
     return character if is_visible else {"escape": "esc"}.get(key, key)
 

@@ -19,7 +19,7 @@ from rocmtune.tui.comparison_screen import comparison_form
 from rocmtune.tui.dialogs import LeaveDialog, TextDialog
 from rocmtune.tui.panel_screen import PanelScreen
 
-_CELLS_SENT_PER_S = 7500
+_CELLS_SENT_PER_S = 6000
 _PAUSE_IN_TYPING_S, _UNNOTICED_S, _STALEST_S = 0.5, 0.02, 10
 _TOGGLES: dict[str, tuple[str, Verb]] = {
     "pause": ("paused", "resume"),

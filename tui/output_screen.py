@@ -43,7 +43,6 @@ class OutputScreen(PanelScreen):
         yield Footer(show_command_palette=False)
 
     def on_mount(self) -> None:
-        self.query_one(TextPanel).anchor()
         self.run_worker(self._run())
 
     async def _run(self) -> None:
@@ -84,6 +83,7 @@ class OutputScreen(PanelScreen):
         lines = self._everything[-_LINES_SHOWN * 400 :].decode(errors="replace").splitlines()
         pieces: list[Piece] = [("\n".join(lines[-_LINES_SHOWN:]), "plain")]
         self.query_one(TextPanel).set_text(pieces, lambda: pieces)
+        self.query_one(TextPanel).scroll_end(animate=False, x_axis=False)
 
     def action_export(self) -> None:
         form = forms.text_form("output.txt", self._data.decode(errors="replace"))

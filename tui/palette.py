@@ -20,11 +20,8 @@ def commands_of(
             if binding.tooltip and binding.id != "palette":
                 key = keys.shown(keys.keys_of(binding, keymap)[0])
                 action = partial(app.run_action, binding.action, owner)
-                yield SystemCommand(
-                    binding.tooltip,
-                    f"key {key}; {binding.id} in [keys]".replace("[", "\\["),
-                    action,
-                )
+                remark = f"{key}  (console.toml calls it {binding.id})".replace("[", "\\[")
+                yield SystemCommand(binding.tooltip, remark, action)
     for name in themes:
         yield SystemCommand(
             f"Theme: {name}", "until you leave", partial(setattr, app, "theme", name)

@@ -1,11 +1,13 @@
 """Reading a user's text file, and writing one so that no reader sees half of it."""
 
 import contextlib
+import gzip
 import itertools
 import os
 import re
 import shutil
 import uuid
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -14,24 +16,29 @@ import charset_normalizer
 from rocmtune.core.errors import InputError
 
 LARGEST_INPUT_BYTES = 32 << 20
+_LARGEST_TOML_BYTES = 1 << 20
+_GZIP_MAGIC = b"\x1f\x8b"
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most_bytes: int = LARGEST_INPUT_BYTES, *, unpack: bool = False) -> str:
+    """With `unpack` it may be gzipped, and the limit is on what it holds."""
     try:
         with path.open("rb") as file:
-            data = file.read(LARGEST_INPUT_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"{path}: cannot read it: {error.strerror}") from error
-    if len(data) > LARGEST_INPUT_BYTES:
-        raise InputError(f"{path}: larger than the limit of {LARGEST_INPUT_BYTES >> 20} MiB")
+            is_packed = unpack and file.peek(2).startswith(_GZIP_MAGIC)
+            data = (gzip.GzipFile(fileobj=file) if is_packed else file).read(most_bytes + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"{path}: cannot read it: {cause}") from error
+    if len(data) > most_bytes:
+        raise InputError(f"{path}: larger than the limit of {most_bytes >> 20} MiB")
     # Text that is valid UTF-8 is UTF-8; a short line of it can score better as cp1252.
     with contextlib.suppress(UnicodeDecodeError):
         if b"\0" not in data:
             return data.decode("utf-8-sig")
     # The threshold is about prose; a table of numbers and commas would count as noise.
     match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=10).best()
-    if match is None or "\0" in str(match) or data.startswith((b"PK\3\4", b"\x1f\x8b")):
+    if match is None or "\0" in str(match) or data.startswith((b"PK\3\4", _GZIP_MAGIC)):
         raise InputError(
             f"{path}: not a text file; save a spreadsheet as CSV, or unpack an archive"
         )
@@ -42,8 +49,9 @@ def read_toml(path: Path, format_version: int) -> dict[str, Any]:
     """Its tables, less the `format` key."""
     import tomlkit
 
+    text = read_text(path, _LARGEST_TOML_BYTES)
     try:
-        tables = tomlkit.parse(read_text(path).replace("\r\n", "\n").replace("\r", "\n")).unwrap()
+        tables = tomlkit.parse(text.replace("\r\n", "\n").replace("\r", "\n")).unwrap()
     except (tomlkit.exceptions.TOMLKitError, RecursionError) as error:
         line = f", line {error.line}" if hasattr(error, "line") else ""
         cause = re.sub(r" at line \d+ col \d+$", "", str(error))

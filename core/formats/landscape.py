@@ -2,20 +2,20 @@
 
 import contextlib
 import csv
-import gzip
 import io
 import json
 import math
-import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from rocmtune.core.errors import InputError
+from rocmtune.core.formats.files import read_text
 from rocmtune.core.session.records import Params, Value
 
 Shape = tuple[int, ...] | None
 _SHAPE = ("M", "N", "K")
+_LARGEST_BYTES = 256 << 20
 _MICROSECONDS = {"time_ms": 1000.0, "time_us": 1.0}
 _NO_PARAMETERS = (*_MICROSECONDS, "time_std_ms", "time_std_us", "compile_ms", "status")
 _SPELLINGS = {name.lower(): name for name in (*_SHAPE, *_NO_PARAMETERS)}
@@ -30,12 +30,7 @@ class Landscape:
 
 
 def read_landscape(path: Path) -> Landscape:
-    try:
-        data = path.read_bytes()
-        text = (gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data).decode("utf-8-sig")
-    except (OSError, EOFError, zlib.error, UnicodeDecodeError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InputError(f"{path}: cannot read it: {cause}") from None
+    text = read_text(path, _LARGEST_BYTES, unpack=True)
     landscape = _of_cache(path, text) if text.lstrip().startswith("{") else _of_csv(path, text)
     if not landscape.times_us:
         raise InputError(f"{path} holds no configurations")

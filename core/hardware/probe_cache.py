@@ -51,6 +51,7 @@ class Probe:
     notes: list[str] = field(default_factory=list)
 
 
+_LARGEST_BYTES = 1 << 20
 _PROBES = TypeAdapter(Probe)
 
 
@@ -64,7 +65,11 @@ def as_json(probe: Probe) -> str:
 
 def read(path: Path) -> Probe:
     try:
-        probe = _PROBES.validate_json(path.read_bytes().removeprefix(b"\xef\xbb\xbf"))
+        with path.open("rb") as file:
+            data = file.read(_LARGEST_BYTES + 1)
+        if len(data) > _LARGEST_BYTES:
+            raise InputError(f"{path}: larger than the limit of {_LARGEST_BYTES >> 20} MiB")
+        probe = _PROBES.validate_json(data.removeprefix(b"\xef\xbb\xbf"))
     except OSError as error:
         raise InputError(f"{path}: cannot read it: {error.strerror}") from error
     except ValidationError as error:

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
+from rocmtune.core.errors import InputError
+from rocmtune.core.formats.files import read_text
 from rocmtune.core.profiles.kineto_events import NONE, KinetoEvents
 from rocmtune.core.profiles.trace import Op
 
@@ -55,9 +57,9 @@ def capture_files(place: Path, batch_sizes: set[int]) -> list[Path]:
     if not place.is_dir():
         return [place]
     try:
-        index = json.loads((place / _INDEX_NAME).read_bytes())
+        index = json.loads(read_text(place / _INDEX_NAME))
         sizes = {Path(entry["file"]).name: int(entry["batch_size"]) for entry in index}
-    except (OSError, LookupError, TypeError, ValueError):
+    except (InputError, LookupError, TypeError, ValueError):
         sizes = {}
     padded = {min((s for s in sizes.values() if s >= batch), default=None) for batch in batch_sizes}
     files = sorted(path for path in place.glob("*.json*") if path.name != _INDEX_NAME)

@@ -30,6 +30,7 @@ from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import hardware_text, stack_text, summarise
 
 _ROWS_IN_A_SUMMARY = 20
+_WHAT_A_VERDICT_IS = "A verdict is on the best rival. Unless that is faster, the baseline stays."
 
 
 @dataclass(frozen=True)
@@ -114,11 +115,13 @@ def _of_kernels(session: Session) -> list[_Section]:
     found = [
         _Section("", markdown.bullets(lines)),
         _Section("Verdicts", tables.of_targets(session, standings)),
+        _Section("", _WHAT_A_VERDICT_IS),
         _Section("Roofline", entries, False),
     ]
     if winners:
         found.append(_Section("Winners", [["target", "provider", "parameters"], *winners], False))
-    if leading := next((each for each in listed if len(each.ranked) > 1), None):
+    searched = [each for each in listed if len(each.ranked) > 1]
+    if leading := max(searched, key=lambda each: each.confirmed_speedup, default=None):
         title = f"Pareto front of {printable(leading.target.name)}"
         found.append(_Section(title, scatter_of(session, leading), False))
     folder = shlex.quote(session.folder.resolve().name)
@@ -162,7 +165,9 @@ def _of_phases(session: Session, target: Target) -> list[_Section]:
     ]
     if database.is_session(folder := session.folder / KERNELS_FOLDER):
         inner = _of_kernels(store.load(folder))[1:-1]
-        found += [_Section(f"Kernels: {each.title}", each.content, False) for each in inner]
+        found += [
+            _Section(each.title and f"Kernels: {each.title}", each.content, False) for each in inner
+        ]
     elif profile := session.profile:
         found.append(
             _Section("Profile", tables.of_profile(profile), "verify" not in session.phases)

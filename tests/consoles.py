@@ -1,0 +1,62 @@
+"""Helpers that start the console, in this process or on a terminal of its own."""
+
+import asyncio
+import contextlib
+import os
+import subprocess
+import sys
+import threading
+import time
+
+from rocmtune.core.engine.launch import TuneRequest, launch
+from rocmtune.tui.app import Console
+
+PROGRAM = [sys.executable, "-c", "from rocmtune.cli.console import main; main()"]
+SIZE = (80, 24)
+SETTINGS = {"device": "cpu", "cache": "warm", "sampler": "grid", "warmup_ms": 0}
+
+
+def screen_text(app):
+    return "\n".join(strip.text for strip in app.screen._compositor.render_strips())
+
+
+async def until(pilot, condition):
+    deadline = time.monotonic() + 90
+    while not (condition in screen_text(pilot.app) if isinstance(condition, str) else condition()):
+        assert time.monotonic() < deadline, screen_text(pilot.app)
+        await asyncio.sleep(0.05)
+
+
+def start(cli, *shapes):
+    launch(TuneRequest([str(cli.shapes(*shapes))], cli.session, overrides=SETTINGS))
+    return Console(cli.load())
+
+
+class OnATerminal:
+    """It is not the console's controlling terminal, so closing it sends no SIGHUP."""
+
+    def __init__(self, *arguments, **variables):
+        self.terminal, theirs = os.openpty()
+        self.shown, self._is_open = b"", True
+        self.process = subprocess.Popen(
+            [*PROGRAM, *map(str, arguments)],
+            start_new_session=True,
+            env=os.environ | variables,
+            **dict.fromkeys(("stdin", "stdout", "stderr"), theirs),
+        )
+        os.close(theirs)
+        os.set_blocking(self.terminal, False)
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def _read(self):
+        while self._is_open:
+            time.sleep(0.02)
+            with contextlib.suppress(OSError):
+                self.shown += os.read(self.terminal, 1 << 16)
+
+    def close(self):
+        self._is_open = False
+        self._reader.join()
+        os.close(self.terminal)
+        self.process.wait(30)
