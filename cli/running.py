@@ -17,7 +17,7 @@ def say(text: str) -> None:
 
 def run(command: click.Command) -> NoReturn:
     try:
-        command.main()
+        command.main(prog_name=command.name)
     except RocmtuneError as error:
         say(f"error: {error}")
         sys.exit(error.exit_code)

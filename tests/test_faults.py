@@ -1,6 +1,5 @@
 """Candidates that misbehave, and processes that are killed, in a real engine."""
 
-
 import psutil
 import pytest
 from support import our_processes, wait_for

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 import pytest
+from consoles import SIZE, until
 from estimates import DENSE, HUGE, TINY, folder_of
 from servers import faulty_run, launch_of, noted, server_session
 from simulated_server import NODE
-from test_console import SIZE, until
 
 from rocmtune.core.engine.servers import modelling
 from rocmtune.core.engine.servers.recorder import LaunchRecorder

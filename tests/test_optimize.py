@@ -9,9 +9,9 @@ from pathlib import Path
 
 import installed_aiter
 import pytest
+from consoles import SIZE, screen_text, until
 from servers import faulty_run, noted, optimize_through_kills
 from support import our_processes, wait_for
-from test_console import SIZE, screen_text, until
 
 from rocmtune.core.engine.launch import TuneRequest
 from rocmtune.core.optimize import setup_check

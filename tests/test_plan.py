@@ -5,9 +5,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from consoles import SIZE, screen_text, until
 from estimates import DENSE, HUGE, SPARSE, folder_of
 from support import rows_of
-from test_console import SIZE, screen_text, until
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.estimate import batch

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from consoles import SIZE, screen_text, until
 from servers import FAULTY, faulty_run, noted
 from simulated_server import simulate
 from support import add_trial, new_session, rows_of
-from test_console import SIZE, screen_text, until
 
 from rocmtune.core.engine import client
 from rocmtune.core.engine.launch import TuneRequest, launch

@@ -21,6 +21,11 @@ def timings(session):
     return {t.id: t.results["coarse"] for t in session.trials.values() if "coarse" in t.results}
 
 
+def has_moved_on(folder, count):
+    time.sleep(0.1)
+    return len(store.measurements_of(folder)) > count or not store.peek(folder).engine_pid
+
+
 def workers_of(engine):
     found = []
     for child in engine.children():
@@ -39,7 +44,8 @@ def test_kills_at_random_moments_lose_no_finished_trial_and_leave_no_process(cli
 
     while victims:
         session = cli.load() if console else None
-        open_targets = sum(t.state != "done" for t in session.targets.values()) if session else 2
+        done = sum(t.state == "done" for t in session.targets.values()) if session else 0
+        open_targets = len(shapes) - done
         if not console or console.process.poll() or not session.engine_pid or open_targets < 2:
             if console:
                 console.close()
@@ -47,8 +53,11 @@ def test_kills_at_random_moments_lose_no_finished_trial_and_leave_no_process(cli
             shapes += [f"{len(shapes) + 1 + n},32,64" for n in range(2 * (open_targets < 2))]
             console = OnATerminal(cli.shapes(*shapes), "--session", cli.session, *QUICK)
             wait_for(lambda console=console: b"Candidates" in console.shown)
-        # From the start of a worker to well into its timings.
-        time.sleep(generator.uniform(0, 3.5))
+        # Most kills fall among the timings, and the rest while processes start.
+        if generator.random() < 0.7:
+            count = len(store.measurements_of(cli.session))
+            wait_for(lambda count=count: has_moved_on(cli.session, count))
+        time.sleep(generator.uniform(0, 0.8))
 
         session = cli.load()
         taken = store.measurements_of(cli.session)

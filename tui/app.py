@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from textual.app import App, SystemCommand
-from textual.filter import LineFilter, NoColor
+from textual.filter import LineFilter, Monochrome, NoColor
 from textual.screen import Screen
 
 from rocmtune import themes
@@ -70,7 +70,9 @@ class Console(App[Path]):
             self.push_screen(screens.home(self._defaults))
 
     def get_line_filters(self) -> Sequence[LineFilter]:
-        return [*super().get_line_filters(), *self._own_filters]
+        # Monochrome keeps shades of grey, which are colours too, and fails on a plot's blank cells.
+        usual = [each for each in super().get_line_filters() if not isinstance(each, Monochrome)]
+        return [*usual, *self._own_filters]
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
         return palette.commands_of(self, screen, self.preferences.keymap, list(self._themes))

@@ -2,6 +2,7 @@
 
 import os
 import re
+import string
 import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -148,7 +149,7 @@ def _key_named(text: str) -> str:
     if (
         name in {key.value for key in Keys}
         or _WITH_A_MODIFIER.fullmatch(name)
-        or key_to_character(name)
+        or key_to_character(name) in set(string.punctuation)
     ):
         return name
     raise InputError(f"{text!r} is not a key, such as 'd', 'f5' or 'ctrl+d'")

@@ -1,4 +1,4 @@
-"""Which screen shows what. Each is imported when it is needed, so that the console starts sooner."""
+"""Which screen shows what. Each is imported when needed, so that the console starts sooner."""
 
 from __future__ import annotations
 

@@ -56,6 +56,9 @@ def connect(folder: Path, *, write: bool) -> sqlite3.Connection:
         connection.execute("PRAGMA trusted_schema=OFF")
         _check_format(connection, path)
         if write:
+            # Before anything is written, so that what can be recovered stays as it is.
+            if (finding := connection.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+                raise sqlite3.DatabaseError(finding.splitlines()[-1])
             connection.execute("PRAGMA journal_mode=WAL")
             # In WAL mode this survives any process's death without an fsync per trial.
             connection.execute("PRAGMA synchronous=NORMAL")

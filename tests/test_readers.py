@@ -1,0 +1,119 @@
+"""What holds for every reader of users' files: damage gives an InputError, and size a limit."""
+
+import contextlib
+import gzip
+import json
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.estimate import results_table
+from rocmtune.core.formats import tunableop
+from rocmtune.core.formats.aiter import table
+from rocmtune.core.formats.aiter.moe_list import read_moe_list
+from rocmtune.core.formats.inputs import InputOptions, read_inputs
+from rocmtune.core.formats.landscape import read_landscape
+from rocmtune.core.formats.winners import read_winners
+from rocmtune.core.hardware import probe_cache
+from rocmtune.core.optimize import bundle
+from rocmtune.core.profiles.reading import read_traces
+from rocmtune.core.serving.bench_results import read_sweeps
+from rocmtune.core.serving.description import describe
+from rocmtune.core.serving.prompts import read_prompts
+from rocmtune.tui import preferences
+
+SAMPLES = Path(__file__).parent / "inputs"
+READERS = {
+    "shapes.csv": lambda path: read_inputs([str(path)], InputOptions()),
+    "config.json": lambda path: read_inputs([str(path)], InputOptions()),
+    "bf16_tuned_gemm.csv": table.read_table,
+    "untuned_fmoe.csv": lambda path: list(read_moe_list(path)),
+    "tunableop_results0.csv": tunableop.read_results,
+    "best.csv": read_winners,
+    "landscape.csv": read_landscape,
+    "cache.json": read_landscape,
+    "run.toml": lambda path: describe(path, {}),
+    "console.toml": lambda path: preferences.load(str(path)),
+    "prompts.jsonl": read_prompts,
+    "bench.json": lambda path: read_sweeps([path], 1),
+    "rows.csv": lambda path: results_table.read_rows(path, SAMPLES),
+    "probe.json": probe_cache.read,
+    "bundle.json": lambda path: bundle.changes_in(path.parent),
+    "trace.json": lambda path: read_traces([path]),
+    "kernel_trace.csv": lambda path: read_traces([path]),
+}
+STREAMED = {"trace.json", "kernel_trace.csv"}
+ODD_VALUES = [None, True, 0, -1, 1e300, 10**30, 0.5, "", "x", "nan", [], [[]], {}, {"a": 1}]
+ODD_WORDS = [
+    *(json.dumps(each) for each in ODD_VALUES),
+    "",
+    "inf",
+    "NaN",
+    "\u0661",
+    "\0",
+    '"',
+    "\n",
+    ",",
+]
+
+
+def places_in(value):
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    for key, inner in items:
+        yield value, key
+        if isinstance(inner, dict | list):
+            yield from places_in(inner)
+
+
+@st.composite
+def damaged(draw, name):
+    text = (SAMPLES / name).read_text()
+    if name.endswith(".json") and draw(st.booleans()):
+        whole = json.loads(text)
+        places = list(places_in(whole))
+        parent, key = places[draw(st.integers(0, len(places) - 1))]
+        parent[key] = draw(st.sampled_from(ODD_VALUES))
+        if draw(st.booleans()):
+            del parent[key]
+        return json.dumps(whole).encode()
+    words = re.split(r'("[^"\n]*"|[\w.]+)', text)
+    for _ in range(draw(st.integers(1, 2))):
+        words[draw(st.integers(0, len(words) - 1))] = draw(st.sampled_from(ODD_WORDS))
+    data = "".join(words).encode(draw(st.sampled_from(["utf-8", "utf-8", "utf-8-sig", "utf-16"])))
+    return data[: draw(st.none() | st.integers(0, len(data)))]
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_the_sample_is_read(name):
+    assert READERS[name](SAMPLES / name)
+
+
+@pytest.mark.parametrize("name", READERS)
+@settings(max_examples=60, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(data=st.data())
+def test_a_damaged_file_is_read_or_refused_and_never_changed(name, data):
+    content = data.draw(damaged(name))
+    Path(name).write_bytes(content)
+    with contextlib.suppress(InputError):
+        READERS[name](Path(name))
+    assert Path(name).read_bytes() == content
+
+
+@pytest.mark.parametrize("name", sorted(READERS.keys() - STREAMED))
+def test_a_huge_file_is_refused_without_being_read_whole(name):
+    with Path(name).open("wb") as file:
+        file.write((SAMPLES / name).read_bytes())
+        file.truncate(1 << 40)
+    with pytest.raises(InputError, match=r"larger than the limit of \d+ MiB"):
+        READERS[name](Path(name))
+    Path(name).unlink()
+
+
+def test_the_limit_is_on_what_a_gzipped_file_holds():
+    Path("landscape.csv.gz").write_bytes(gzip.compress(bytes(1 << 20)) * 300)
+    with pytest.raises(InputError, match="limit of 256 MiB"):
+        read_landscape(Path("landscape.csv.gz"))
