@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import click
 
 from rocmtune import sample_sessions, themes
-from rocmtune.cli import options, running
+from rocmtune.cli import options, requests, running
 from rocmtune.cli.running import say
 from rocmtune.core import __version__
 from rocmtune.core.engine import client
@@ -49,7 +49,7 @@ def console(**values: Any) -> None:
     if values["readonly"]:
         os.environ[client.READ_ONLY_VARIABLE] = "1"
     wanted = preferences.load(values["theme"], values["refresh"], is_ascii=values["is_ascii"])
-    show(options.to_request(values), wanted)
+    show(requests.to_request(values), wanted)
 
 
 def show(request: TuneRequest, wanted: Preferences | None = None) -> NoReturn:

@@ -17,6 +17,7 @@ from rocmtune.cli import (
     profile_command,
     replay_command,
     report_commands,
+    requests,
     roofline_commands,
     running,
     server_commands,
@@ -56,7 +57,7 @@ def tune(**values: Any) -> None:
     Hugging Face id; a kernel such as softmax:M=64,N=4096; a Python file of your own kernels;
     `demo`; or a server's run file.
     """
-    request = options.to_request(values)
+    request = requests.to_request(values)
     if values["dry_run"]:
         server_commands.show_plan(request, values["gpu"])
         return
@@ -93,9 +94,9 @@ def tune(**values: Any) -> None:
 def shapes(**values: Any) -> None:
     """Print the distinct targets of the inputs as CSV."""
     found = read_work(
-        options.to_inputs(values),
-        options_for(options.to_input_options(values), Settings(stack=values["stack"] or "auto")),
-        options.to_trace_options(values),
+        requests.to_inputs(values),
+        options_for(requests.to_input_options(values), Settings(stack=values["stack"] or "auto")),
+        requests.to_trace_options(values),
     )
     for note in found.notes:
         say(f"warning: {note}")

@@ -8,15 +8,12 @@ from typing import Any
 
 import click
 
-from rocmtune.cli import options, status
-from rocmtune.cli.follow import follow
+from rocmtune.cli import foreground, options, requests
 from rocmtune.cli.running import say
 from rocmtune.core import exporting
 from rocmtune.core.engine import client
 from rocmtune.core.engine.commands import Steer
-from rocmtune.core.engine.launch import launch
 from rocmtune.core.errors import RocmtuneError
-from rocmtune.core.formats.display import printable
 from rocmtune.core.optimize import bundle, gathering
 from rocmtune.core.session import store
 from rocmtune.core.session.optimization import BUNDLE_FOLDER, PHASES, VERIFYING, PhaseName
@@ -49,19 +46,10 @@ def verify(**values: Any) -> None:
 
 
 def run_phases(phases: Sequence[PhaseName], values: dict[str, Any]) -> None:
-    request = replace(options.to_phase_request(values), phases=phases)
+    request = replace(requests.to_phase_request(values), phases=phases)
     if output := values.get("output"):
         bundle.check_the_place(output)
-    if values["console"]:
-        from rocmtune.cli.console import show
-
-        show(request)
-    launched = launch(request)
-    for note in launched.notes:
-        say(f"warning: {note}")
-    say(f"session: {launched.folder}; rocmtune-tui {shlex.quote(str(launched.folder))} shows it")
-    session = follow(launched.folder, launched.first_new_event)
-    click.echo(printable(status.as_text(session)))
+    session = foreground.run(request, in_the_console=values["console"])
     if output:
         say(exporting.write(session, exporting.BUNDLE, output).text)
     else:

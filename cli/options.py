@@ -1,24 +1,19 @@
-"""The options that `rocmtune tune` and `rocmtune-tui` share."""
+"""The options that commands share."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 import click
 
-from rocmtune.core.engine.launch import TuneRequest
 from rocmtune.core.errors import InputError
 from rocmtune.core.estimate import system
 from rocmtune.core.estimate.kernel_model import Mode
 from rocmtune.core.formats.display import parse_counts, parse_duration_s
 from rocmtune.core.formats.gemm_shape import dtype_named
-from rocmtune.core.formats.inputs import InputOptions
 from rocmtune.core.hardware.parts import PARTS
-from rocmtune.core.profiles.analysis import TraceOptions
-from rocmtune.core.serving import flags
 from rocmtune.core.serving.adapters import ADAPTERS
-from rocmtune.core.serving.run_file import Tables
 from rocmtune.core.session.server_run import OBJECTIVES
 from rocmtune.core.session.settings import (
     DEFAULT_TRIALS,
@@ -28,7 +23,6 @@ from rocmtune.core.session.settings import (
     Stack,
     Weights,
 )
-from rocmtune.sample_sessions import input_path
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -339,59 +333,3 @@ def tune_options(function: F) -> F:
         evaluation_options,
         set_option,
     )(function)
-
-
-def to_input_options(values: dict[str, Any]) -> InputOptions:
-    return InputOptions(values["tp"], values["tokens"] or (), values["dtype"])
-
-
-def to_trace_options(values: dict[str, Any]) -> TraceOptions:
-    return TraceOptions(
-        *(values[name] for name in ("min_share", "capture", "gpu", "probe", "clock"))
-    )
-
-
-def to_inputs(values: dict[str, Any]) -> list[str]:
-    return [input_path(name) for name in values["inputs"]]
-
-
-def to_server_tables(values: dict[str, Any]) -> Tables:
-    return flags.as_tables({name: values[name] for name in flags.NAMES})
-
-
-def to_overrides(values: dict[str, Any], names: Sequence[str]) -> dict[str, object]:
-    overrides: dict[str, object] = {n: values[n] for n in names if values[n] is not None}
-    if values["ray"] is not None:
-        overrides["ray"] = None if values["ray"].lower() == "none" else values["ray"]
-    return overrides
-
-
-def to_phase_request(values: dict[str, Any]) -> TuneRequest:
-    named = ("device", "trials", "time_s", "strategy", "stack", "evaluation", "system", "weights")
-    overrides = dict(values["settings"]) | {
-        n: values[n] for n in named if values.get(n) is not None
-    }
-    return TuneRequest(
-        values["inputs"],
-        values["session"],
-        overrides=overrides,
-        server_tables=to_server_tables(values),
-        changes=values.get("changes", ()),
-    )
-
-
-def to_request(values: dict[str, Any]) -> TuneRequest:
-    named = (
-        *("device", "trials", "time_s", "seed", "sampler", "strategy", "cache", "stack", "retune"),
-        *("evaluation", "system", "weights"),
-    )
-    overrides: dict[str, object] = {**PRESETS.get(values["preset"], {}), **dict(values["settings"])}
-    overrides |= to_overrides(values, named)
-    return TuneRequest(
-        to_inputs(values),
-        values["session"],
-        to_input_options(values),
-        overrides,
-        to_trace_options(values),
-        to_server_tables(values),
-    )

@@ -1,16 +1,14 @@
 """The commands that fill the performance database, and look into it."""
 
-import shlex
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import click
 
-from rocmtune.cli import options, status, tables
-from rocmtune.cli.follow import follow
+from rocmtune.cli import foreground, options, requests, tables
 from rocmtune.cli.running import say
-from rocmtune.core.engine.launch import TuneRequest, launch
+from rocmtune.core.engine.launch import TuneRequest
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.estimate import collection, database, operations
 from rocmtune.core.estimate.collection import Collection
@@ -19,7 +17,6 @@ from rocmtune.core.estimate.deployment import FRAMEWORKS
 from rocmtune.core.estimate.estimator import Estimator
 from rocmtune.core.estimate.system import system_named
 from rocmtune.core.formats.csv_table import as_csv
-from rocmtune.core.formats.display import printable
 from rocmtune.core.formats.kernel_names import targets_named
 from rocmtune.core.planning import feeding
 from rocmtune.core.session import store
@@ -47,18 +44,9 @@ def collect(models: tuple[str, ...], **values: Any) -> None:
         values["weights"],
         values["ep"],
     )
-    overrides = dict(values["settings"]) | options.to_overrides(values, ("device", "stack"))
+    overrides = dict(values["settings"]) | requests.to_overrides(values, ("device", "stack"))
     request = TuneRequest(models, values["session"], overrides=overrides, collection=wanted)
-    if values["console"]:
-        from rocmtune.cli.console import show
-
-        show(request)
-    launched = launch(request)
-    for note in launched.notes:
-        say(f"warning: {note}")
-    say(f"session: {launched.folder}; rocmtune-tui {shlex.quote(str(launched.folder))} shows it")
-    session = follow(launched.folder, launched.first_new_event)
-    click.echo(printable(status.as_text(session)))
+    session = foreground.run(request, in_the_console=values["console"])
     if not any(trial.state == "complete" for trial in session.trials.values()):
         raise RocmtuneError("nothing could be timed")
 

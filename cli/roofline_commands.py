@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from rocmtune.cli import options, queue_report, tables
+from rocmtune.cli import options, queue_report, requests, tables
 from rocmtune.cli.running import say
 from rocmtune.core.engine import probing
 from rocmtune.core.engine.launch import likely_stack
@@ -69,7 +69,7 @@ def queue(traces: tuple[Path, ...], stack: Stack | None, as_json: bool, **values
     TRACE is PyTorch profiler JSON, rocprofv3's JSON, CSV or rocpd, or a folder of ranks.
     """
     is_serving = likely_stack(Settings(stack=stack or "auto")) in SERVING_STACKS
-    analysis = analyse(traces, replace(options.to_trace_options(values), with_experts=is_serving))
+    analysis = analyse(traces, replace(requests.to_trace_options(values), with_experts=is_serving))
     if as_json:
         click.echo(json.dumps(queue_report.as_json(analysis), indent=2))
     else:

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from rocmtune.cli import options
+from rocmtune.cli import options, requests
 from rocmtune.cli.running import say
 from rocmtune.core.engine import client, notifying
 from rocmtune.core.engine.commands import Edit
@@ -33,7 +33,7 @@ _PATH = click.Path(path_type=Path)
 @click.option("--force", is_flag=True, help="Replace the file if it exists.")
 def init(output: Path, force: bool, gpu: str | None, **values: Any) -> None:
     """Write a commented run file for a server, from your own launch command."""
-    tables = options.to_server_tables(values)
+    tables = requests.to_server_tables(values)
     if "server" not in tables:
         raise InputError("give --from-command 'vllm serve …', or --framework and --model")
     budget = {"time": values["time_s"], "trials": values["trials"], "strategy": values["strategy"]}

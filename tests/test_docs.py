@@ -18,7 +18,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # These have tests of their own, or need a GPU, a serving stack, a cluster or somebody's account.
 ONLY_PARSED = re.compile(
     r"rocmtune (optimize|verify|profile|probe|collect|calibrate|notify|configs|prune)"
-    r"|--ray|--selftest|--command|HuggingFace|runs/(model|llama|misses|compiled|night|ops|first)"
+    r"|--ray|--selftest|--run-file|--command|HuggingFace|runs/(model|llama|misses|compiled|night|ops|first)"
     r"|rocmtune-tui (path|rms_norm|\S+\.\w)"
 )
 STAND_INS = {
@@ -47,8 +47,12 @@ def test_the_commands_parse_and_run(page, cli):
     Path("run.toml").unlink()
     for command in commands_in(page):
         program, *words = words_of(command)
-        parser = rocmtune.get_command(None, words.pop(0)) if program == "rocmtune" else console
-        parser.make_parser(parser.context_class(parser)).parse_args(list(words))
+        parser = rocmtune if program == "rocmtune" else console
+        if parser is rocmtune and not words[0].startswith("-"):
+            parser = rocmtune.commands[words.pop(0)]
+        parser.make_parser(parser.context_class(parser, **parser.context_settings)).parse_args(
+            words
+        )
         if ONLY_PARSED.search(command):
             continue
         for placeholder, stand_in in STAND_INS.items():

@@ -158,6 +158,22 @@ def test_a_confirmation_alternates_with_one_bundle_size():
     assert (first.bundle, len(first.samples)) == (second.bundle, len(second.samples)) == (1, 40)
 
 
+def test_the_warm_up_goes_by_time():
+    assert schedule.warmups_for(5.0) > schedule.warmups_for(50_000.0)
+    log = []
+    pair = (
+        replace(recording(log, "a"), time_us=1000.0),
+        replace(recording(log, "b"), time_us=1000.0),
+    )
+    runs = []
+    for warmup_ms in (0, 100):
+        settings = Settings(warmup_ms=warmup_ms, placements=1)
+        TimingJob(GEMM, "confirm", pair, settings, CPU, CPU.devices, 9).run(lambda: None)
+        runs.append(log.count("a"))
+        log.clear()
+    assert runs[1] - runs[0] >= 49
+
+
 @pytest.mark.parametrize("reading", [0.0, -3.0, math.nan, math.inf])
 def test_a_broken_timer_fails_the_trial(monkeypatch, reading):
     monkeypatch.setattr(timers.WallClockTimer, "_elapsed_us", lambda self, call: reading)

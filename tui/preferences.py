@@ -54,7 +54,7 @@ def load(
     theme: str | None = None, refresh_s: float | None = None, *, is_ascii: bool = False
 ) -> Preferences:
     """`theme` is a name, or a file to read in place of the usual one."""
-    is_a_file = theme is not None and theme not in themes.THEMES and theme.endswith(".toml")
+    is_a_file = theme is not None and theme not in themes.THEMES and theme.lower().endswith(".toml")
     path, name = (Path(str(theme)), None) if is_a_file else (usual_path(), theme)
     if name and name not in themes.THEMES:
         raise InputError(f"there is no theme {name!r}; {suggestion(name, list(themes.THEMES))}")

@@ -3,6 +3,8 @@
 from rocmtune.core.measure.triton_binary import Argument
 from rocmtune.core.session.records import Environment, Params
 
+MOST_LANES = 1024
+"""Of a workgroup."""
 _COMPILER_OPTIONS = ("num_warps", "num_stages", "waves_per_eu", "matrix_instr_nonkdim", "kpack")
 
 

@@ -7,6 +7,7 @@ from rocmtune.core.hardware.architectures import fp8_names
 from rocmtune.core.kernels.gemm.workload import Gemm
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.kernels.tensors import ELEMENT_BYTES
+from rocmtune.core.kernels.triton_options import next_power_of_two
 from rocmtune.core.session.records import Environment, Params, Value
 
 MAX_SPLIT_K = 16
@@ -76,7 +77,7 @@ def amd_choices(environment: Environment) -> dict[str, Sequence[Value]]:
 
 def blocks(size: int, smallest: int) -> list[int]:
     """Powers of two, up to the first that covers `size`."""
-    covering = max(16, 1 << (size - 1).bit_length())
+    covering = max(16, next_power_of_two(size))
     return [
         b for b in (16, 32, 64, 128, _LARGEST_BLOCK) if min(smallest, covering) <= b <= covering
     ]

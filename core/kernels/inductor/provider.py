@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 
     from rocmtune.core.kernels.inductor.capture import Captured
 
-_MOST_LANES = 1024
 # More than this spills registers, and takes seconds to compile.
 _MOST_ELEMENTS_PER_LANE = 64
 _SMALLEST_TILE = 128
@@ -121,7 +120,7 @@ class InductorBlocks(Provider[InductorKernel]):
         )
         lanes = triton_options.lanes_per_warp(environment)
         choices = {name: _powers_of_two(most) for name, most in largest.items()}
-        choices["num_warps"] = _powers_of_two(_MOST_LANES // lanes)
+        choices["num_warps"] = _powers_of_two(triton_options.MOST_LANES // lanes)
 
         def tile(params: Params) -> int:
             return row * math.prod(int(params[name]) for name in largest)
@@ -142,7 +141,7 @@ class InductorBlocks(Provider[InductorKernel]):
             for name in sorted(largest, key=lambda name: not name.startswith("R")):
                 params[name] = max(1, min(largest[name], wanted // tile(params)))
             warps = max(1, tile(params) // (per_lane * lanes))
-            return params | {"num_warps": min(warps, _MOST_LANES // lanes)}
+            return params | {"num_warps": min(warps, triton_options.MOST_LANES // lanes)}
 
         # The tiny tile of PyTorch's PR 163908 comes first.
         tiny = guess(2 * _TINY_ROW if row <= _TINY_ROW else row, 4)

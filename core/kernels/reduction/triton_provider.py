@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 _MODULE = "rocmtune.core.kernels.reduction.triton_kernel"
 # Inductor stops at 4,096 elements to a program, which can leave the best tile out.
 _MOST_ELEMENTS = 32_768
-_MOST_LANES = 1024
 _MOST_ELEMENTS_PER_LANE = 128
 
 
@@ -35,7 +34,11 @@ class TritonReduction(TritonProvider[Softmax]):
         most_rows = min(triton_options.next_power_of_two(workload.m), _MOST_ELEMENTS // width, 512)
         choices: dict[str, Sequence[Value]] = {
             "rows": [1 << power for power in range(most_rows.bit_length())],
-            "num_warps": [warps for warps in (1, 2, 4, 8, 16, 32) if warps * lanes <= _MOST_LANES],
+            "num_warps": [
+                warps
+                for warps in (1, 2, 4, 8, 16, 32)
+                if warps * lanes <= triton_options.MOST_LANES
+            ],
             "stream": (0, 1),
         }
         if environment.kind == "rocm":
@@ -50,7 +53,9 @@ class TritonReduction(TritonProvider[Softmax]):
 
         def point(elements: int, per_lane: int) -> Params:
             rows = min(max(elements // width, 1), most_rows)
-            warps = min(max(rows * width // (per_lane * lanes), 1), _MOST_LANES // lanes)
+            warps = min(
+                max(rows * width // (per_lane * lanes), 1), triton_options.MOST_LANES // lanes
+            )
             return {name: values[0] for name, values in choices.items()} | {
                 "rows": rows,
                 "num_warps": warps,

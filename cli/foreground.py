@@ -1,0 +1,26 @@
+"""Starts a session, and stays with it until its engine ends."""
+
+import shlex
+
+import click
+
+from rocmtune.cli import status
+from rocmtune.cli.follow import follow
+from rocmtune.cli.running import say
+from rocmtune.core.engine.launch import TuneRequest, launch
+from rocmtune.core.formats.display import printable
+from rocmtune.core.session.state import Session
+
+
+def run(request: TuneRequest, *, in_the_console: bool) -> Session:
+    if in_the_console:
+        from rocmtune.cli.console import show
+
+        show(request)
+    launched = launch(request)
+    for note in launched.notes:
+        say(f"warning: {note}")
+    say(f"session: {launched.folder}; rocmtune-tui {shlex.quote(str(launched.folder))} shows it")
+    session = follow(launched.folder, launched.first_new_event)
+    click.echo(printable(status.as_text(session)))
+    return session
