@@ -1,5 +1,6 @@
 """Runs a click command under the exit-code contract, and prints text that came from outside."""
 
+import gc
 import os
 import sys
 from typing import NoReturn
@@ -28,3 +29,5 @@ def run(command: click.Command) -> NoReturn:
         place = f"{os.fsdecode(error.filename)}: " if error.filename else ""
         say(f"error: {place}{error.strerror or error}")
         sys.exit(1)
+    finally:
+        gc.freeze()  # The last search for garbage would take a third of a quick command's time.

@@ -2,6 +2,7 @@
 once it holds the session. With no answer and status 0, another engine holds it."""
 
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -54,3 +55,5 @@ def main(folder: Path) -> None:
 
 if __name__ == "__main__":
     main(Path(sys.argv[1]))
+    # The last search for garbage would take half a second, while others wait for the lock.
+    gc.freeze()
