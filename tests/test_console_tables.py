@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from consoles import SIZE, screen_text, until
 from support import add_trial, new_session, rows_of
+from textual import events
 
 from rocmtune.core.engine import client
 from rocmtune.core.session import store
@@ -82,7 +83,7 @@ async def test_a_read_only_console_changes_nothing(cli, monkeypatch):
     app = Console(session)
     async with app.run_test(size=SIZE, notifications=True) as pilot:
         await until(pilot, "READ-ONLY")
-        await pilot.press("x", "b", "p", "t", "5", "m", "enter")
+        await pilot.press("x", "b", "p", "t")
         await until(pilot, "read-only")
     assert (cli.session / "session.db").read_bytes() == before
     assert cli.load().engine_pid is None
@@ -125,3 +126,15 @@ async def test_a_store_that_fails_while_it_is_read_ends_the_console_with_the_cau
     async with app.run_test(size=SIZE) as pilot:
         await until(pilot, lambda: app.failure)
     assert str(cli.session) in str(app.failure)
+
+
+async def test_a_burst_of_keys_from_any_panel_reaches_the_filter_in_order(cli):
+    app = Console(with_trials(cli.session))
+    async with app.run_test(size=SIZE, notifications=True) as pilot:
+        await pilot.press("enter", "/")
+        for key in [*"abc", *["backspace"] * 3, *"bm=1"]:
+            app.post_message(events.Key(key, key if len(key) == 1 else None))
+        await until(pilot, "/bm=1: 0 of 5")
+        await pilot.press("enter")
+        await until(pilot, "block_m")
+    assert not any(trial.pinned for trial in cli.load().trials.values())

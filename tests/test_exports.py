@@ -12,6 +12,7 @@ from rocmtune.core.api import InputError, load_linear
 from rocmtune.core.formats import files
 from rocmtune.core.formats.csv_table import as_csv
 from rocmtune.core.hardware import identity
+from rocmtune.core.session import ranking
 
 PARAMS = {"layout": "kn", "compute": "fp32", "blocks": 2, "threads": 1}
 
@@ -130,3 +131,14 @@ def test_a_wrong_or_edited_file_is_refused(writer):
     path.write_text(path.read_text().replace('""blocks"": 2', '""blocks"": 3'))
     with pytest.raises(InputError, match=r"line 2: .* is not a cpu candidate"):
         load_linear(path)(*operands(4))
+
+
+def test_a_newer_leader_that_is_not_confirmed_leaves_the_proven_winner(tmp_path):
+    writer = new_session(tmp_path)
+    add_trial(writer, 20, 20, is_baseline=True)
+    add_verdict(writer, proven := add_trial(writer, 15, 15), "faster")
+    add_verdict(writer, leader := add_trial(writer, 14, 14), "slower", 0.8)
+    target = writer.session.targets[1]
+    assert ranking.standing(writer.session, target).replacement is proven
+    add_verdict(writer, leader, "faster", 1.4)
+    assert ranking.standing(writer.session, target).replacement is leader

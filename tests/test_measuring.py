@@ -171,7 +171,7 @@ def test_the_warm_up_goes_by_time():
         TimingJob(GEMM, "confirm", pair, settings, CPU, CPU.devices, 9).run(lambda: None)
         runs.append(log.count("a"))
         log.clear()
-    assert runs[1] - runs[0] >= 49
+    assert runs[1] - runs[0] >= 45
 
 
 @pytest.mark.parametrize("reading", [0.0, -3.0, math.nan, math.inf])

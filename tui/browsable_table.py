@@ -83,8 +83,16 @@ class BrowsableTable(Table):
         def apply(text: str | None) -> None:
             self._arrange(before if text is None else replace(before, filter=text.strip()))
 
+        def keep(text: str | None) -> None:
+            apply(text)
+            if text and self._all_ids and not self.ids:
+                ends = (self._all_ids[0], self._all_ids[len(self._all_ids) // 2], self._all_ids[-1])
+                names = ", ".join(dict.fromkeys(name for e in ends for name in self.values_of(e)))
+                hint = f"; a rule in this table can name {names}" * bool(names)
+                self.notify(printable(f"no row matches{hint}"), markup=False, timeout=10)
+
         is_small = len(self._all_ids) <= _MOST_ROWS_FILTERED_WHILE_TYPING
-        self.app.push_screen(PromptDialog("/", before.filter, apply if is_small else None), apply)
+        self.app.push_screen(PromptDialog("/", before.filter, apply if is_small else None), keep)
 
     def action_sort(self) -> None:
         column = 0 if self._arrangement.column is None else self._arrangement.column + 1

@@ -60,7 +60,9 @@ class ComparisonScreen(PanelScreen):
         longest = max(len(pair.name) for pair in found.pairs)
         name = Column("", min(longest, _WIDEST_NAME, max(12, self.size.width - _ROOM_FOR_FIGURES)))
         figures = [Column(HEADER[index], width, True) for index, width in _FIGURES]
-        self._table.set_rows([name, *figures, Column(HEADER[-1])], self._rows, cells_of)
+        # The panel below has the winners in full.
+        winner = [Column(HEADER[-1])] * self.has_class("-wide")
+        self._table.set_rows([name, *figures, *winner], self._rows, cells_of)
         cells = found.pairs[self._table.selected or 0].cells
         pieces: list[Piece] = [(f"{cells[0]}: {cells[-1]}", "accent")]
         pieces += [(f"\n{e}", "plain") for e in found.differences or ["the setups are the same"]]

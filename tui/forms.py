@@ -51,6 +51,7 @@ def export_form(session: Session, trial: Trial | None) -> FormDialog[exporting.W
         hint = "bundle writes a folder with the verified script, its tables and the way back.\n"
     elif session.server_target:
         hint = "script starts the proven winner or the pin, or else the baseline.\n"
+    hint += "A name that ends in .html or .md writes a report.\n"
     return FormDialog("Export", fields, f"{hint}enter writes, tab moves, esc cancels", submit)
 
 
@@ -81,8 +82,10 @@ def addition_form(session: Session) -> FormDialog[str]:
             overrides |= {"time_s": so_far_s + parse_duration_s(values["time"])}
         if values["trials"] and settings.trial_limit is None:
             raise InputError("only its time limits this session, so add time")
-        if values["trials"]:
-            overrides["trials"] = (settings.trial_limit or 0) + parse_counts(values["trials"])[0]
+        if more := values["trials"]:
+            if not (more.isdecimal() and len(more) < 10 and int(more)):
+                raise InputError(f"{more!r} is not a number of trials, such as 16")
+            overrides["trials"] = (settings.trial_limit or 0) + int(more)
         names = input_names(values["targets"]) if values.get("targets") else []
         if not overrides and not names:
             raise InputError("there is nothing to add")

@@ -23,6 +23,7 @@ from rocmtune.tui.table import Column
 from rocmtune.tui.text import Piece, tone_of
 
 _RECENT_SHOWN = 20
+_REFRESH_S = 2
 _COLUMNS = [Column("", 6), Column("session", 30), Column("state", 8), Column("")]
 _WORKFLOWS = [
     ("new_run", "Tune your own shapes", "a trace, a CSV or a model"),
@@ -67,6 +68,15 @@ class HomeScreen(PanelScreen):
         yield Static(text, id="welcome")
         yield self._table
         yield Footer(show_command_palette=False)
+
+    def on_mount(self) -> None:
+        self.set_interval(_REFRESH_S, self._look_again)
+
+    def _look_again(self) -> None:
+        for index, entry in enumerate(self._entries):
+            if entry.folder and entry.cells[2][0] in ("running", "paused"):
+                self._entries[index] = _describe("recent", entry.folder)
+        self._draw()
 
     def _draw(self) -> None:
         self._table.set_rows(_COLUMNS, self._rows, lambda index: self._entries[index].cells)

@@ -25,6 +25,7 @@ _OPEN = _key("enter", "open", "open", "Go into the selection, or show its detail
 _OF_PANELS: list[BindingType] = [
     _key("f", "zoom", "zoom", "Fill the screen with this panel, or go back"),
     _key("escape", "back", "back", "Drop marks, the filter, the zoom; then follow again"),
+    Binding("slash", "filter", show=False, id="filter"),
     _PALETTE,
     _key("H", "home", "app.home", "Go to the first screen; tuning goes on"),
     _LEAVE,
@@ -105,7 +106,7 @@ TABLE: list[BindingType] = [
     _key("slash", "filter", "filter", "Filter a table by words, !word, or a rule like tp>=4"),
     _key("greater_than_sign", "sort", "sort", "Sort it by the next column"),
     _key("I", "invert", "invert", "Turn its order round"),
-    _key("space", "mark", "toggle_mark", "Mark a row, to hold, prune or pin several"),
+    _key("space", "mark", "toggle_mark", "Mark a row, for a key to act on several"),
     _key("A", "mark_all", "mark_all", "Mark every row that is shown"),
     _key("w", "save_table", "save", "Write the rows that are shown as CSV"),
     _key("y", "copy", "copy", "Copy the row, through the terminal"),

@@ -145,7 +145,10 @@ class LiveScreen(PanelScreen):
                     table.drop_marks_or_filter()
 
     def action_add(self) -> None:
-        self.app.push_screen(forms.addition_form(self.part_of or self.session), self._say)
+        if client.is_read_only():
+            self._say("this console is read-only")
+        else:
+            self.app.push_screen(forms.addition_form(self.part_of or self.session), self._say)
 
     def action_compare_sessions(self) -> None:
         self.app.push_screen(comparison_form(None, self.session.folder), self.open)

@@ -107,6 +107,12 @@ class PanelScreen(Screen[None]):
             pareto.switch_axis(index)
             self._draw()
 
+    def action_filter(self) -> None:
+        """Outside a table too, or what is typed next would be taken for commands."""
+        table = self.query_one(str(self.AUTO_FOCUS), BrowsableTable)
+        self.action_focus_panel(self.PANELS.index(table.id or "") + 1)
+        table.action_filter()
+
     def action_back(self) -> None:
         if isinstance(self.focused, BrowsableTable) and self.focused.drop_marks_or_filter():
             return

@@ -119,7 +119,7 @@ class PhasesScreen(LiveScreen):
                 await self._carry_out(lambda: client.send(folder, command))
 
         question = (
-            f"Skip the {phase.name} phase? What it has found is kept."
+            f"Skip the {phase.name} phase?" + " What it has found is kept." * bool(phase.spent_s)
             if phase.is_open
             else f"Run the {phase.name} phase again, and all after it?"
         )

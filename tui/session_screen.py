@@ -90,6 +90,8 @@ class SessionScreen(LiveScreen):
 
     @property
     def why_no_subject(self) -> str:
+        if (self.target and self.session.trials_of(self.target)) or not self._queue.ids:
+            return "no row is shown; esc drops the filter"
         no_trial = "this target has no trial yet; press 2 to act on the target"
         return no_trial if self.target else "nothing can tune this row"
 

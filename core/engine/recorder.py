@@ -27,6 +27,7 @@ class Recorder:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
         self._failed_starts = 0
+        self._others = OtherPrograms()
         self._outside_kills: Counter[int] = Counter()
         self.suspects: set[int] = set()
         """Trials that were timed together when a worker died. Each is next timed alone."""
@@ -112,8 +113,11 @@ class Recorder:
                 maximize=target.maximize,
                 placements=challenger.placements,
             )
+            environment = session.run.environment
+            if environment and environment.kind == "cpu" and self._others.kept_the_cpu_busy():
+                found.note = "but other programs kept the CPU busy"
             self._writer.save(found)
-            self._writer.log(f"{target.name}: trial {found.trial_id} is {verdict_text(found)}")
+            self._writer.log(f"{target.name}: trial {found.trial_id}: {verdict_text(found)}")
         return measurements
 
     def _record_timing(

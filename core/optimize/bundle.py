@@ -188,7 +188,7 @@ def _readme(session: Session, command: ServerCommand, manifest: dict[str, Any]) 
         "## It holds for",
         "",
     ]
-    facts = {"CPU" if manifest["device_kind"] == "cpu" else "GPUs": manifest["hardware"]}
+    facts = {"Hardware": manifest["hardware"]}
     facts |= {command.adapter.title: manifest["server_version"], **manifest["holds_for"]}
     lines += [f"- {plain(f'{name}: {value}')}" for name, value in facts.items() if value]
     again = "rocmtune verify RUN.toml --change THIS_FOLDER"

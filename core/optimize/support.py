@@ -46,9 +46,9 @@ def _why_no_kernels(session: Session) -> str | None:
         return f"{adapter.title} loads no tuned kernels"
     if adapter is TEMPLATE and profile.is_open:
         return None
-    if is_cpu and stack == "torch":
+    if is_cpu and stack == "torch" and profile.state == "done":
         return "TunableOp needs a GPU, and the server does not call rocmtune's load_linear"
-    if is_cpu and stack != BUILT_IN_STACK and session.settings.stack == "auto":
+    if is_cpu and stack not in (BUILT_IN_STACK, "torch") and session.settings.stack == "auto":
         return f"on a CPU, {adapter.title} loads no tuned kernels"
     if cause := stacks.why_not(stack):
         return f"{cause}; install rocmtune in the server's own Python"

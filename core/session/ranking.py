@@ -39,7 +39,8 @@ class Standing:
     """Those of `measured` that can win."""
     baseline: Trial | None
     challenger: Trial | None
-    """The trial to compare with the baseline: the fastest pin, or else the fastest."""
+    """The trial to compare with the baseline: the fastest pin, or else the fastest, or if that
+    is not confirmed, one that was."""
     verdict: Verdict | None
     """On the challenger."""
     best: Trial | None
@@ -100,6 +101,12 @@ def standing(session: Session, target: Target) -> Standing:
     free = [t for t in rivals if not t.paused or t.id in session.verdicts]
     challenger = next(iter([t for t in rivals if t.pinned] or free), None)
     verdict = session.verdicts.get(challenger.id) if challenger else None
+    if challenger and verdict and verdict.outcome != "faster" and not challenger.pinned:
+        # A newer leader that fails its confirmation takes nothing from an earlier, proven one.
+        for trial in rivals:
+            if (earlier := session.verdicts.get(trial.id)) and earlier.outcome == "faster":
+                challenger, verdict = trial, earlier
+                break
 
     pins = [trial for trial in order if trial.pinned]
     best: Trial | None

@@ -23,6 +23,8 @@ class Summary:
     """The geometric mean over the targets with a verdict; one with no proven gain counts as 1."""
 
     only_collects: bool = False
+    reservation: str | None = None
+    """About one of the gains."""
 
     def progress_text(self) -> str:
         states = self.target_states
@@ -36,7 +38,8 @@ class Summary:
         if self.confirmed_speedup is None:
             return "timed for the estimator" if self.only_collects else at_roof or "no verdict yet"
         counts += f"; {at_roof}" if at_roof else ""
-        return f"{counts}; confirmed gain {self.confirmed_speedup:.3f}x (geomean)"
+        reservation = f", {self.reservation}" if self.reservation else ""
+        return f"{counts}; confirmed gain {self.confirmed_speedup:.3f}x (geomean){reservation}"
 
 
 def summarise(session: Session, standings: Standings | None = None) -> Summary:
@@ -49,6 +52,7 @@ def summarise(session: Session, standings: Standings | None = None) -> Summary:
     backend = attention_choice.choose(shared, session.settings.margin).params
     unused = {s.target.id for s in shared if s.replacement and s.replacement.params != backend}
     speedups = [1.0 if s.target.id in unused else s.confirmed_speedup for s in judged]
+    won = [s for s in judged if s.outcome == "faster" and not s.target.server]
     return Summary(
         targets=len(kept),
         targets_ended=states["done"] + states["failed"] + states["skipped"],
@@ -60,6 +64,7 @@ def summarise(session: Session, standings: Standings | None = None) -> Summary:
         at_roof=sum(standing.target.search_ended_by == "roof" for standing in kept),
         confirmed_speedup=statistics.geometric_mean(speedups) if speedups else None,
         only_collects=session.settings.collect,
+        reservation=next((s.verdict.note for s in won if s.verdict and s.verdict.note), None),
     )
 
 

@@ -60,7 +60,7 @@ class CandidatesPanel(BrowsableTable):
                     time_text(metrics["time_us"]) if "time_us" in metrics else "",
                     "strong" if trial is standing.best else "plain",
                 ),
-                (f"{metrics['spread']:.1%}" if "spread" in metrics else "", "plain"),
+                (_spread(metrics["spread"]) if "spread" in metrics else "", "plain"),
                 ("" if trial.error is None else f"{trial.error:.1e}", "plain"),
                 _gain(session, standing, trial),
                 (f"{trial.provider} (baseline)", "accent")
@@ -98,10 +98,18 @@ def _gain(session: Session, standing: Standing, trial: Trial) -> Piece:
         return "", "plain"
     if verdict := session.verdicts.get(trial.id):
         if verdict.outcome != "inconclusive":
-            return f"{verdict.speedup:.2f}x", tone_of(verdict.outcome)
-        return f"~{verdict.speedup:.2f}x", "faint"
+            return _ratio(verdict.speedup), tone_of(verdict.outcome)
+        return f"~{_ratio(verdict.speedup)}", "faint"
     speedup = standing.speedup_of(trial)
-    return "" if speedup is None else f"~{speedup:.2f}x", "faint"
+    return "" if speedup is None else f"~{_ratio(speedup)}", "faint"
+
+
+def _ratio(value: float) -> str:
+    return f"{value:.{2 if value < 9.99 else 1 if value < 99.9 else 0}f}x"
+
+
+def _spread(value: float) -> str:
+    return f"{value:.1%}" if value < 9.99 else ">999%"
 
 
 def _parameter_widths(trials: Sequence[Trial]) -> dict[str, int]:
