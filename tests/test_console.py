@@ -186,7 +186,7 @@ async def test_a_trace_with_nothing_to_tune_still_opens(cli):
         await until(pilot, "not tunable: collective: no provider")
 
 
-async def test_eight_gpus_fit_and_the_hidden_ones_are_announced(cli):
+async def test_eight_gpus_fit_a_small_screen(cli):
     environment = replace(amd_environment(), devices=tuple(map(Device, range(8))))
     writer = new_session(cli.session, environment=environment)
     for index in range(8):
@@ -198,9 +198,8 @@ async def test_eight_gpus_fit_and_the_hidden_ones_are_announced(cli):
     writer.close()
     app = Console(cli.load())
     async with app.run_test(size=SIZE) as pilot:
-        await until(pilot, "of 8; 1 then f shows all")
-        assert all(
-            part in screen_text(app) for part in ("700/750 W", "N/A°C", "foreign load", "Events")
-        )
+        await until(pilot, "7: 97% 700W N/A°C")
+        assert all(part in screen_text(app) for part in ("0: 90%", "1! 91%", "Events"))
         await pilot.press("1", "f")
         await until(pilot, "97% busy")
+        assert all(part in screen_text(app) for part in ("700/750 W", "foreign load"))

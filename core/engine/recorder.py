@@ -6,6 +6,7 @@ from rocmtune.core.engine.executor import Devices
 from rocmtune.core.engine.planner import Step
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.formats.display import first_line
+from rocmtune.core.hardware.other_programs import OtherPrograms
 from rocmtune.core.measure.child import Died, Ending, Raised
 from rocmtune.core.measure.contracts import Failure
 from rocmtune.core.measure.jobs import JobResult, Report

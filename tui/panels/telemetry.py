@@ -12,6 +12,8 @@ _SPARKS = "▁▂▃▄▅▆▇█"
 _GIB = 1 << 30
 _ROOM_FOR_EVERYTHING = 140
 _FULL_SCALE_C = 110
+_MOST_OF_THE_SCREEN = 0.2
+_BRIEF_WIDTH = 18
 
 
 class TelemetryPanel(Table):
@@ -25,9 +27,38 @@ class TelemetryPanel(Table):
         indices = ours + sorted(
             i for i, known in session.readings.items() if known and i not in ours
         )
-        self.styles.height = 1 + max(1, len(indices))
-        if (title := _title(session, len(indices), self.size.height)) != self._title:
+        room = int(self.screen.size.height * _MOST_OF_THE_SCREEN) - 1
+        is_brief = 0 < room < len(indices) and not self.is_maximized
+        if (title := _title(session, is_brief)) != self._title:
             self.border_title = self._title = title
+        if is_brief:
+            self._show_several_to_a_line(session, indices, ours)
+        else:
+            self._show_one_to_a_line(session, indices, ours)
+        self.styles.height = "1fr" if self.is_maximized else 1 + max(1, len(self.ids))
+
+    def _show_several_to_a_line(
+        self, session: Session, indices: list[int], ours: list[int]
+    ) -> None:
+        across = max(1, (self.size.width - 2) // (_BRIEF_WIDTH + 1))
+
+        def cell_of(index: int) -> Piece:
+            reading = session.readings[index][-1] if session.readings[index] else None
+            now, (trouble, tone) = reading.metrics if reading else {}, _trouble(reading)
+            values = (("%", "utilisation_percent"), ("W", "power_w"), ("°C", "temperature_c"))
+            figures = " ".join(f"{_value(now, *each):>4}" for each in values)
+            if trouble:
+                return f"{index}!{figures}", tone
+            return f"{index}:{figures}", "plain" if index in ours else "faint"
+
+        self.set_rows(
+            [Column("", _BRIEF_WIDTH)] * across,
+            range(0, len(indices), across),
+            lambda first: [cell_of(index) for index in indices[first : first + across]],
+        )
+
+    def _show_one_to_a_line(self, session: Session, indices: list[int], ours: list[int]) -> None:
+        environment = session.run.environment
         is_wide = self.size.width >= _ROOM_FOR_EVERYTHING
         spark = (self.size.width - 95) // 3 if is_wide else max(6, self.size.width - 74)
         widths = [5, spark, 9, 8, 11, 5, 13] + ([] if not is_wide else [13, spark, spark])
@@ -61,11 +92,10 @@ class TelemetryPanel(Table):
         self.set_rows([*columns, Column("")], indices, cells_of)
 
 
-def _title(session: Session, count: int, rows: int) -> str:
+def _title(session: Session, is_brief: bool) -> str:
     sources = {readings[-1].source for readings in session.readings.values() if readings}
     remarks = [*sources, *([] if session.engine_pid else ["last recorded"])]
-    if 0 < rows < count and count > 1:
-        remarks.append(f"{rows} of {count}; 1 then f shows all")
+    remarks += ["1 then f shows more"] * is_brief
     return "1 Telemetry" + (f" ({', '.join(remarks)})" if remarks else "")
 
 
