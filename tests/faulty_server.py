@@ -134,10 +134,21 @@ if fault == "gpu":
 
     held = torch.ones(4 << 30, dtype=torch.uint8, device="cuda")
     square = torch.ones(4096, 4096, dtype=torch.float16, device="cuda")
-if fault == "jealous":
+
+
+def has_company():
     others = [json.loads(line)["pid"] for line in Path("launches").read_text().splitlines()]
-    if sum(Path(f"/proc/{pid}").exists() for pid in others) > 1:
-        sys.exit("OSError: [Errno 98] Address already in use")
+    return sum(Path(f"/proc/{pid}").exists() for pid in others) > 1
+
+
+# These two wait for each other, so that they meet however the machine schedules them.
+while fault == "lingers" and not Path("met").exists():
+    time.sleep(0.05)
+while fault == "jealous" and not Path("met").exists() and not has_company():
+    time.sleep(0.05)
+if fault == "jealous" and has_company():
+    Path("met").touch()
+    sys.exit("OSError: [Errno 98] Address already in use")
 if fault == "hangs":
     time.sleep(600)
 if fault == "stubborn":

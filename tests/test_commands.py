@@ -178,5 +178,5 @@ def test_bad_input_exits_with_2_and_makes_no_session(cli, arguments, message):
 
 
 def test_a_gpu_that_is_not_there_is_refused_and_not_remembered(cli):
-    assert "--device 99" in cli.tune(cli.shapes(), "--device", "99", code=2).stderr
+    assert "GPU 99" in cli.tune(cli.shapes(), "--device", "99", code=2).stderr
     assert cli.load().settings.device == "auto"

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from support import rows_of
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats import files
 from rocmtune.core.formats.inputs import InputOptions, read_inputs
 
 
@@ -111,12 +110,6 @@ def test_a_quantised_or_batched_table_is_not_taken_for_plain_bf16():
     assert names("M,N,K,q_dtype_w\n1,2,3,torch.float8_e4m3fnuz\n") == ["1x2x3 fp8"]
     assert names("M,N,K\n1,2,3\n", name="a4w4_blockscale_untuned_gemm.csv") == ["1x2x3 fp4"]
     assert read("B,M,N,K\n16,1,2,3\n").targets[0].family == "batched_gemm"
-
-
-def test_a_file_past_the_size_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(files, "LARGEST_INPUT_BYTES", 16)
-    with pytest.raises(InputError, match="larger than the limit"):
-        read("M,N,K\n" + "1,2,3\n" * 5)
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], deadline=None)

@@ -54,7 +54,7 @@ def test_the_search_runs_servers_on_disjoint_gpus_and_the_proof_runs_alone(tmp_p
 
 
 def test_a_server_that_fails_beside_another_is_judged_alone(tmp_path):
-    session, _ = tuned(tmp_path / "s", {"--fault": ["loading", "jealous"]}, margin=0.9)
+    session, _ = tuned(tmp_path / "s", {"--fault": ["lingers", "jealous"]}, margin=0.9)
     jealous = next(t for t in session.trials.values() if t.params["--fault"] == "jealous")
     assert [each.state for each in session.launches_of(jealous)] == ["cancelled", "complete"]
 

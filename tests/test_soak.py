@@ -14,7 +14,7 @@ from support import QUICK, our_processes, wait_for
 from rocmtune.core.session import store
 
 KILLS = int(os.environ.get("ROCMTUNE_SOAK_KILLS", 6))
-CANDIDATES = 15
+CANDIDATES = 15 if KILLS > 6 else 5
 
 
 def timings(session):

@@ -57,8 +57,10 @@ def read_toml(path: Path, format_version: int) -> dict[str, Any]:
         cause = re.sub(r" at line \d+ col \d+$", "", str(error))
         raise InputError(f"{path}{line}: not valid TOML: {cause}") from None
     if (version := tables.pop("format", format_version)) != format_version:
+        start = re.search(r"^[ \t]*format\b", text, re.MULTILINE)
+        number = text.count("\n", 0, start.start() if start else 0) + 1
         raise InputError(
-            f"{path}: format = {version!r}, and this rocmtune reads format {format_version}"
+            f"{path}, line {number}: format = {version!r}, and this rocmtune reads format {format_version}"
         )
     return tables
 
