@@ -60,7 +60,8 @@ def read_toml(path: Path, format_version: int) -> dict[str, Any]:
         start = re.search(r"^[ \t]*format\b", text, re.MULTILINE)
         number = text.count("\n", 0, start.start() if start else 0) + 1
         raise InputError(
-            f"{path}, line {number}: format = {version!r}, and this rocmtune reads format {format_version}"
+            f"{path}, line {number}: format = {version!r}, "
+            f"and this rocmtune reads format {format_version}"
         )
     return tables
 
