@@ -46,7 +46,9 @@ def trial_of(session, target_id, provider, **params):
     return next(t for t in trials if t.provider == provider and params.items() <= t.params.items())
 
 
-def test_bf16_goes_from_a_list_to_a_table_that_aiter_runs(cli, aiter):
+def test_bf16_goes_from_a_list_to_a_table_that_aiter_runs(cli, aiter, monkeypatch):
+    # The screening times each kernel briefly, and a busy machine can hold one up for milliseconds.
+    monkeypatch.setenv("SLOW_KERNEL_S", "0.015")
     Path("s.csv").write_text("M,N,K,bias\n32,320,256,True\n24,320,256,True\n128,128,2880,True\n")
     result = cli.tune("s.csv", *ATOM, "--trials", 8)
     assert "1 target(s) are in the stack's tables already; --retune" in result.stderr

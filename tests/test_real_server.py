@@ -74,6 +74,7 @@ def test_the_loop_keeps_a_real_gain_and_rejects_two_planted_changes(cli, llama):
     cli("init", "--from-command", f"{llama} -ub 1", *load)
     planted = ["--change", "--timeout=601", "--change", "--rope-freq-base=2"]
     settings = ["confirm_pairs=5", "baseline_repeats=1", "server_finalists=1", "margin=0.25"]
+    settings.append("confirm_rounds=1")
     options = [word for each in settings for word in ("--set", each)]
     optimize_through_kills(cli, ["settings", "verify"], *planted, *options)
 

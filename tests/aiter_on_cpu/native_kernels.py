@@ -32,7 +32,7 @@ def unshuffled(tensor, shuffle_name="shuffle_weight"):
 
 
 def finish(product, out, number):
-    time.sleep(0 if number == FAST else 0.002)
+    time.sleep(0 if number == FAST else float(os.environ.get("SLOW_KERNEL_S", 0.002)))
     out[..., : product.shape[-2], :] = product
     return out
 
