@@ -8,9 +8,7 @@ from rocmtune.core.formats.inputs import InputOptions
 from rocmtune.core.profiles.analysis import TraceOptions
 from rocmtune.core.serving import flags
 from rocmtune.core.serving.run_file import Tables
-from rocmtune.core.session.settings import (
-    PRESETS,
-)
+from rocmtune.core.session.settings import PRESETS
 from rocmtune.sample_sessions import input_path
 
 
@@ -33,17 +31,15 @@ def to_server_tables(values: dict[str, Any]) -> Tables:
 
 
 def to_overrides(values: dict[str, Any], names: Sequence[str]) -> dict[str, object]:
-    overrides: dict[str, object] = {n: values[n] for n in names if values[n] is not None}
-    if values["ray"] is not None:
+    overrides: dict[str, object] = {n: values[n] for n in names if values.get(n) is not None}
+    if values.get("ray") is not None:
         overrides["ray"] = None if values["ray"].lower() == "none" else values["ray"]
     return overrides
 
 
 def to_phase_request(values: dict[str, Any]) -> TuneRequest:
     named = ("device", "trials", "time_s", "strategy", "stack", "evaluation", "system", "weights")
-    overrides = dict(values["settings"]) | {
-        n: values[n] for n in named if values.get(n) is not None
-    }
+    overrides = dict(values["settings"]) | to_overrides(values, named)
     return TuneRequest(
         values["inputs"],
         values["session"],

@@ -1,5 +1,6 @@
 """The families beyond the plain GEMM: on a CPU, in Triton's interpreter, and compiled for AMD."""
 
+import functools
 import json
 import re
 from pathlib import Path
@@ -108,14 +109,16 @@ def test_a_reduction_is_searched_past_inductors_cap_and_from_the_tiny_tile():
     assert space.starting_points[0]["rows"] == 2 * (256 // 64) and space.starting_points[0] in space
 
 
+def error_on(bench, layer, route):
+    kernel = torch_routes.TorchBaseline(route).bind(layer, {}, CPU)
+    workspace = bench.workspace_for(kernel)
+    return bench.check(bench.calls(kernel, workspace, 1)[0], workspace, 3)
+
+
 def test_the_routes_that_a_gpu_baseline_takes_are_right():
     layer = moe.Moe(9, 48, 80, 5, 2, "bf16")
     bench = Workbench(layer, torch.device("cpu"), copies=1, seed=0)
-
-    def error_of(route):
-        kernel = torch_routes.TorchBaseline(route).bind(layer, {}, CPU)
-        workspace = bench.workspace_for(kernel)
-        return bench.check(bench.calls(kernel, workspace, 1)[0], workspace, 3)
+    error_of = functools.partial(error_on, bench, layer)
 
     assert 0 < error_of(moe.every_expert) < 0.02
     if hasattr(torch, "_grouped_mm"):
@@ -160,11 +163,7 @@ def test_block_scales_are_not_tuned_as_row_scales(tmp_path):
 def test_a_large_moe_layer_may_round_three_times_but_not_lose_an_expert():
     layer = moe.Moe(20000, 32, 64, 4, 2, "bf16")
     bench = Workbench(layer, torch.device("cpu"), copies=1, seed=0)
-
-    def error_of(route):
-        kernel = torch_routes.TorchBaseline(route).bind(layer, {}, CPU)
-        workspace = bench.workspace_for(kernel)
-        return bench.check(bench.calls(kernel, workspace, 1)[0], workspace, 3)
+    error_of = functools.partial(error_on, bench, layer)
 
     def one_pair_short(layer, inputs):
         weights = inputs[3].clone()

@@ -2,6 +2,7 @@
 
 from rocmtune.core.hardware import stacks
 from rocmtune.core.serving.adapters import ADAPTERS, TEMPLATE
+from rocmtune.core.session import points
 from rocmtune.core.session.optimization import PhaseName
 from rocmtune.core.session.server_run import ServerRun
 from rocmtune.core.session.settings import BUILT_IN_STACK
@@ -9,9 +10,8 @@ from rocmtune.core.session.state import Session
 
 
 def run_of(session: Session) -> ServerRun:
-    target = session.server_target
-    assert target is not None and target.server is not None
-    return target.server
+    assert session.server_target is not None
+    return points.server_of(session.server_target)
 
 
 def why_not(session: Session, name: PhaseName) -> str | None:
