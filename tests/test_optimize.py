@@ -90,7 +90,7 @@ def test_an_amd_gpu_and_its_software_are_told_without_any_library(tmp_path):
 def test_a_pytorch_server_goes_from_its_profile_to_a_verdict_on_its_kernels(cli):
     text = (EXAMPLES / "torch_server.toml").read_text()
     text = text.replace("python torch_server.py", f"{sys.executable} {EXAMPLES}/torch_server.py")
-    Path("run.toml").write_text(text.replace("= 48", "= 8").replace("stream = 3", "stream = 1"))
+    Path("run.toml").write_text(text.replace("= 48", "= 8").replace("stream = 20", "stream = 1"))
     settings = ["baseline_repeats=1", "confirm_pairs=3", "confirm_rounds=1", "profile_s=0.1"]
     settings += ["kernel_trials=2", "cache=warm", "warmup_ms=0", "confirm_samples=12"]
     options = [word for each in settings for word in ("--set", each)]
