@@ -12,8 +12,10 @@ import pytest
 from consoles import SIZE, screen_text, until
 from servers import faulty_run, noted, optimize_through_kills
 from support import our_processes, wait_for
+from traces import Kineto
 
 from rocmtune.core.engine.launch import TuneRequest
+from rocmtune.core.engine.phases.kernels import PrepareJob
 from rocmtune.core.optimize import setup_check
 from rocmtune.core.optimize.gathering import GatherJob
 from rocmtune.core.session import store
@@ -140,6 +142,22 @@ def test_each_frameworks_traces_are_put_where_the_queue_finds_their_captures(sha
     found = GatherJob(raw.parent, Path("log"), "capture_traces", False, True).run(lambda: None)
     assert found.inputs == [f"traces/rank_0-{replayed.name}"] and not raw.exists()
     assert sum(row.spec is not None for row in found.profile.rows) >= 2
+
+
+@pytest.mark.parametrize(("idle_us", "tuned"), [(0, {16, 32}), (200, {16})])
+def test_where_the_host_is_the_limit_only_what_runs_in_a_graph_is_tuned(idle_us, tuned):
+    capture, trace = Kineto(), Kineto()
+    capture.event("cuda_runtime", "hipStreamBeginCapture")
+    capture.linear(16, 512, 64, {"gemm": 0}, captured=True)
+    capture.event("cuda_runtime", "hipStreamEndCapture")
+    capture.write(Path("raw/graphs/16.json"))
+    for _ in range(3):
+        trace.replay(("gemm", 10)).linear(32, 512, 64, {"gemm": 10}).now_us += idle_us
+    trace.write(Path("raw/trace.json"))
+    Path("log").touch()
+    found = GatherJob(Path(), Path("log"), "graphs", False, False).run(lambda: None)
+    job = PrepareJob(Path("kernels"), found.inputs, {}, 16, found.hidden_by_graphs)
+    assert {target.spec["M"] for target in job.run(lambda: None).targets} == tuned
 
 
 def test_the_time_is_kept_and_more_of_it_carries_on(cli):

@@ -99,7 +99,7 @@ def test_only_the_real_gain_is_kept_and_a_kill_after_every_launch_changes_nothin
     assert outcomes[0] == outcomes[1]
     assert [name for name, (state, _) in fates.items() if state == "kept"] == ["GAINS"]
     assert "it harms answers" in fates["CORRUPTS"][1] and "out of memory" in fates["CRASHES"][1]
-    assert "gives nothing" in fates["SLOWS"][1] and "no use of it" in fates["UNUSED"][1]
+    assert "is slower" in fates["SLOWS"][1] and "no use of it" in fates["UNUSED"][1]
     verdict = outcomes[0][2]
     assert verdict.speedup_low < 1.2 < verdict.speedup_high
 

@@ -12,7 +12,7 @@ from rocmtune.core.measure.jobs import Heartbeat
 from rocmtune.core.profiles import detection
 from rocmtune.core.profiles.analysis import TraceOptions, analyse
 from rocmtune.core.serving import logs
-from rocmtune.core.session.records import Profile
+from rocmtune.core.session.records import Profile, canonical
 
 FOLDER, RAW_FOLDER, TRACES_FOLDER, UNTUNED_FOLDER = "profile", "raw", "traces", "untuned"
 _CAPTURES = "capture_traces"
@@ -31,6 +31,8 @@ class Gathered:
     recoverable_share: float | None = None
     """The most that tuning could save; None if the log has shapes whose time is not known."""
     uses_the_api: bool = False
+    hidden_by_graphs: list[str] = field(default_factory=list)
+    """Where the GPU mostly waits for the host, the specs whose launches cost the host nothing."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,12 @@ class GatherJob:
         found.inputs.append(str(path.relative_to(self.folder)))
         if (timeline := analysis.trace.timeline) and timeline.span_us:
             found.busy_share = min(1.0, timeline.busy_us / timeline.span_us)
+        if analysis.is_mostly_idle:
+            # Imported here so that commands which read no trace start without numpy.
+            from rocmtune.core.profiles.rows import rows_of
+
+            rows = rows_of(analysis.trace.replayed())
+            found.hidden_by_graphs = [canonical(row.spec) for row in rows if row.spec]
         priorities = (entry.priority for entry in analysis.ranked if entry.row.spec)
         found.recoverable_share = found.busy_share * sum(priorities)
 

@@ -145,10 +145,11 @@ class Verification:
         together = f" ({len(group)} changes were timed as one)" if len(group) > 1 else ""
         if verdict.speedup_low > least:
             return True, together.strip(" ()") or None
-        is_nothing = verdict.speedup_high <= least or verdict.speedup <= 1
-        return False, (
-            "it gives nothing end to end" if is_nothing else "its gain is not proven"
-        ) + together
+        if verdict.outcome == "slower":
+            return False, f"it is slower end to end{together}"
+        if verdict.speedup_high <= least or verdict.speedup <= 1:
+            return False, f"it gives nothing end to end{together}"
+        return False, f"its gain is not proven{together}"
 
     def _prove(
         self, chosen: Ids, every: Ids, earlier: Rounds, *, may_restore: bool

@@ -98,6 +98,7 @@ def _add_replayed(
         calls = {(launch.op, launch.call) for launch in graph or ()}
         for op, count in Counter(op for op, _ in calls if op).items():
             trace.op_calls[op] = trace.op_calls.get(op, 0) + count
+            trace.replayed_ops.add(op)
         unmatched += 0 if graph else len(sequence)
     if unmatched:
         cause = "no single capture fits them" if graphs else "no trace of the capture was found"

@@ -1,7 +1,7 @@
 """What every trace reader gives: GPU time by kernel and op, and the machine that it ran on."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,6 +69,8 @@ class Trace:
     machine: Machine | None = None
     kernels: dict[Site, Total] = field(default_factory=dict)
     op_calls: dict[Op, int] = field(default_factory=dict)
+    replayed_ops: set[Op] = field(default_factory=set)
+    """Those that ran from a graph."""
     timeline: Timeline | None = None
     steps: int = 1
     """Over all ranks."""
@@ -77,6 +79,13 @@ class Trace:
 
     def add(self, site: Site, count: int, time_us: float) -> None:
         self.kernels.setdefault(site, Total()).add(count, time_us)
+
+    def replayed(self) -> "Trace":
+        """The part of it that ran from graphs."""
+        kernels = {
+            site: each for site, each in self.kernels.items() if site.op in self.replayed_ops
+        }
+        return replace(self, kernels=kernels, timeline=None)
 
     def totals_by_name(self, in_step: bool | None = None) -> dict[str, Total]:
         """Longest first; of all kernels, or of those inside or outside the profiled step."""
@@ -91,6 +100,7 @@ class Trace:
             self.add(site, total.count, total.time_us)
         for op, calls in other.op_calls.items():
             self.op_calls[op] = self.op_calls.get(op, 0) + calls
+        self.replayed_ops |= other.replayed_ops
         if self.timeline and (theirs := other.timeline):
             self.timeline = Timeline(
                 self.timeline.busy_us + theirs.busy_us,

@@ -30,7 +30,7 @@ from rocmtune.core.session.optimization import KERNELS_FOLDER
 from rocmtune.core.session.ranking import Standings
 from rocmtune.core.session.records import Rule, Target, canonical
 from rocmtune.core.session.server_run import UNSET
-from rocmtune.core.session.settings import DEFAULT_TRIALS, PRESETS, Settings
+from rocmtune.core.session.settings import BUILT_IN_STACK, DEFAULT_TRIALS, PRESETS, Settings
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import summarise
 
@@ -43,17 +43,22 @@ _LONGEST_STOP_S = 10
 
 
 @dataclass(frozen=True)
-class _PrepareJob:
+class PrepareJob:
     folder: Path
     inputs: list[str]
     overrides: dict[str, object]
     load: float
+    only_specs: list[str]
+    """If there are any."""
 
     def run(self, heartbeat: Heartbeat) -> Extend | None:
         settings = Settings().overridden(self.overrides)
         options = launch.options_for(InputOptions(), settings)
         work = read_work(self.inputs, options, TraceOptions())
-        if not (targets := _worth_tuning(work.targets, self.load)):
+        targets = _worth_tuning(work.targets, self.load)
+        if self.only_specs:
+            targets = [target for target in targets if canonical(target.spec) in self.only_specs]
+        if not targets:
             return None
         names = [Path(name).name for name in self.inputs]
         records = [launch.new_run(names, settings), *targets, *filter(None, [work.profile])]
@@ -92,7 +97,7 @@ def tune(site: Site) -> Steps[str]:
     _make_room(site, folder, {n: v for n, v in settled.items() if n.isidentifier()})
     site.say("listing the kernels")
     inputs = [str(session.folder / gathering.FOLDER / name) for name in profile["inputs"]]
-    job = _PrepareJob(folder, inputs, _overrides(site, folder), profile["load"])
+    job = PrepareJob(folder, inputs, _overrides(site, folder), profile["load"], _only_specs(site))
     request = cast(Extend | None, (yield from site.in_a_child(job)))
     if request is None:
         raise SkippedError("nothing in the profile can be tuned")
@@ -113,6 +118,15 @@ def tune(site: Site) -> Steps[str]:
     phase.was_short_of_time |= any(t.search_ended_by == "time" for t in kernels.targets.values())
     summary = summarise(kernels)
     return f"{summary.verdict_text()}; {summary.progress_text()}"
+
+
+def _only_specs(site: Site) -> list[str]:
+    """Our kernels take the host longer to launch than torch's do, by more than they save."""
+    specs: list[str] = site.session.phases["profile"].facts.get("hidden_by_graphs", [])
+    if not specs or support.stack_of(site.session) != BUILT_IN_STACK:
+        return []
+    site.writer.log("the GPU mostly waits for the host, so only what runs in a graph is tuned")
+    return specs
 
 
 def propose_the_winners(site: Site) -> None:

@@ -54,6 +54,7 @@ def profile(site: Site) -> Steps[str]:
     phase.facts |= {
         "inputs": gathered.inputs,
         "uses_the_api": gathered.uses_the_api,
+        "hidden_by_graphs": gathered.hidden_by_graphs,
         "busy_share": gathered.busy_share,
         "recoverable_share": gathered.recoverable_share,
         "load": load,
