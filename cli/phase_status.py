@@ -39,6 +39,7 @@ def as_text(session: Session) -> str:
         f"{duration_text(run.elapsed_s)}",
         wording.end_text(session) if session.engine_pid else None,
         wording.outcome_text(session) if "verify" in session.phases else None,
+        wording.shortage_text(session),
         run.failure or run.refusal,
     ]
     return "\n\n".join([*blocks, "\n".join(filter(None, closing))])

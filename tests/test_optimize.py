@@ -1,6 +1,7 @@
 """`optimize`, `profile` and `verify` with real engines, on the faulty server and the example."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -163,14 +164,16 @@ def test_where_the_host_is_the_limit_only_what_runs_in_a_graph_is_tuned(idle_us,
 def test_the_time_is_kept_and_more_of_it_carries_on(cli):
     path = faulty_run(*SLOW, "--fault", "gate", space='"--token-ms" = [2]')
     started_at = time.monotonic()
-    cli("optimize", path, "--session", cli.session, *CPU, "--time", "6s")
+    said = cli("optimize", path, "--session", cli.session, *CPU, "--time", "6s").stdout
+    advised = re.search(r"carries on with --time (\d+m)", said)[1]
     assert cli.load().run.elapsed_s < 6.5 and time.monotonic() - started_at < 30
     assert "nothing is proven faster" in (cli.session / "bundle/README.md").read_text()
     wait_for(lambda: not our_processes())
 
     Path("gate-open").touch()
     cli("skip", cli.session, "profile", code=2)
-    cli("optimize", cli.session, "--time", "1h", "--set", "profile_s=0.05")
+    cli("optimize", cli.session, "--time", advised, "--set", "profile_s=0.05")
+    assert "too short" not in cli("status", cli.session).stdout
     assert cli.status()["optimization"]["is_proven_faster"]
     assert (cli.session / "bundle.1.bak/README.md").exists()
     assert "--format bundle" in cli("export", cli.session, "--format", "script", code=2).stderr

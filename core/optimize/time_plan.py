@@ -16,7 +16,7 @@ _GAIN_OF_SETTINGS, _GAIN_OF_UNMODELLED_SETTINGS, _GAIN_OF_KERNELS = 0.2, 0.1, 0.
 _LEAST_SHARE = 0.15
 _USUAL_SETTINGS_IN_A_WINNER = 3
 _MOST_SHARE_TO_VERIFY = 0.5
-_LAUNCHES_FOR_EACH_BASELINE = 8
+_LAUNCHES_FOR_EACH_BASELINE, _LAUNCHES_FOR_THE_LOOP = 8, 40
 _LAUNCHES_TO_PROFILE, _READING_S = 2, 60.0
 _AITER_BUILD_S, _MOST_SHARE_TO_BUILD = 1800.0, 0.1
 # Ending a server that the deadline has caught, and writing the bundle.
@@ -81,6 +81,19 @@ def divide(session: Session) -> dict[PhaseName, float | None]:
     for name in _TAKERS_OF_THE_REST:
         give(name, spare_s)
     return {name: None if name == "bundle" else time_s for name, time_s in found.items()}
+
+
+def enough_s(session: Session) -> float | None:
+    """A `--time` that would do, for a session that has ended without the time for a verdict."""
+    phases, verify = session.phases.values(), session.phases.get("verify")
+    if verify is None or verify.is_open:
+        return None
+    was_cut = verify.was_short_of_time and verify.verdict is None
+    if not was_cut and not any(e.was_short_of_time and e.state == "skipped" for e in phases):
+        return None
+    has_a_search = "settings" in session.phases
+    launches = _LAUNCHES_FOR_THE_LOOP if has_a_search else _launches_to_verify(session, [])
+    return session.run.elapsed_s + _CLOSING_S + launches * launch_s(session)
 
 
 def _launches_to_verify(session: Session, wanted: list[PhaseName]) -> int:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from rocmtune.core.formats.display import duration_text, first_line
-from rocmtune.core.optimize import changes
+from rocmtune.core.optimize import changes, time_plan
 from rocmtune.core.serving import reports
 from rocmtune.core.session.optimization import Change, Phase
 from rocmtune.core.session.records import Verdict
@@ -55,6 +55,12 @@ def outcome_text(session: Session) -> str:
     if phase.verdict and phase.state == "done":
         return f"nothing is proven faster: measured {gain_text(phase.verdict)}{beside}"
     return f"nothing is proven faster: {first_line(phase.note)}{beside}"
+
+
+def shortage_text(session: Session) -> str | None:
+    if (enough_s := time_plan.enough_s(session)) is None:
+        return None
+    return f"its time was too short; it carries on with --time {math.ceil(enough_s / 60)}m or more"
 
 
 def activity_text(session: Session) -> str | None:
