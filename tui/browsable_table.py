@@ -1,6 +1,5 @@
 """A table that the operator can filter, sort, mark, save and copy from."""
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,7 @@ from rich.text import Text
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.formats.csv_table import as_csv
 from rocmtune.core.formats.display import printable
-from rocmtune.core.formats.files import write_atomically
+from rocmtune.core.formats.files import numbered, write_atomically
 from rocmtune.core.session.records import Value
 from rocmtune.tui import keys
 from rocmtune.tui.arrangement import Arrangement
@@ -112,7 +111,6 @@ class BrowsableTable(Table):
         self._arrange(self._arrangement)
 
     def action_save(self) -> None:
-        names = (Path(f"{self.id}-{number}.csv").absolute() for number in itertools.count(1))
         titles = [
             each.title.strip() or f"column {n}" for n, each in enumerate(self.columns, start=1)
         ]
@@ -121,7 +119,8 @@ class BrowsableTable(Table):
             dict(zip(titles, map(str.strip, self._texts_of(e)), strict=False)) for e in self.ids
         ]
         try:
-            write_atomically(path := next(n for n in names if not n.exists()), as_csv(titles, rows))
+            path = numbered(Path(str(self.id)).absolute(), "-", ".csv")
+            write_atomically(path, as_csv(titles, rows))
         except (RocmtuneError, OSError) as error:
             self.notify(printable(str(error)), severity="error", markup=False)
         else:

@@ -2,12 +2,14 @@
 
 import contextlib
 import gzip
+import io
 import itertools
 import os
 import re
 import shutil
 import uuid
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,15 +23,24 @@ _GZIP_MAGIC = b"\x1f\x8b"
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 
 
-def read_text(path: Path, most_bytes: int = LARGEST_INPUT_BYTES, *, unpack: bool = False) -> str:
-    """With `unpack` it may be gzipped, and the limit is on what it holds."""
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[io.BufferedReader]:
     try:
         with path.open("rb") as file:
-            is_packed = unpack and file.peek(2).startswith(_GZIP_MAGIC)
-            data = (gzip.GzipFile(fileobj=file) if is_packed else file).read(most_bytes + 1)
+            yield file
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"{path}: cannot read it: {cause}") from error
+
+
+def unpacked(file: io.BufferedReader) -> io.BufferedReader | gzip.GzipFile:
+    return gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
+
+
+def read_text(path: Path, most_bytes: int = LARGEST_INPUT_BYTES, *, unpack: bool = False) -> str:
+    """With `unpack` it may be gzipped, and the limit is on what it holds."""
+    with reading(path) as file:
+        data = (unpacked(file) if unpack else file).read(most_bytes + 1)
     if len(data) > most_bytes:
         raise InputError(f"{path}: larger than the limit of {most_bytes >> 20} MiB")
     # Text that is valid UTF-8 is UTF-8; a short line of it can score better as cp1252.
@@ -83,12 +94,17 @@ def make_folder(path: Path) -> None:
         raise InputError(f"cannot make the folder {path}: {error.strerror}") from None
 
 
+def numbered(path: Path, before: str, after: str = "") -> Path:
+    """Its name with the lowest number that is free, as `table.csv.1.bak`."""
+    names = (path.with_name(f"{path.name}{before}{number}{after}") for number in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))
+
+
 def back_up(path: Path, *, unless_it_is: str) -> Path | None:
     try:
         if not path.is_file() or path.read_bytes() == unless_it_is.encode():
             return None
-        names = (path.with_name(f"{path.name}.{number}.bak") for number in itertools.count(1))
-        return Path(shutil.copy2(path, next(name for name in names if not os.path.lexists(name))))
+        return Path(shutil.copy2(path, numbered(path, ".", ".bak")))
     except OSError as error:
         raise InputError(f"cannot keep a copy of {path}: {error.strerror}") from error
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from rocmtune.core import __version__
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.files import read_text
+from rocmtune.core.formats.files import numbered, read_text
 from rocmtune.core.formats.markdown import plain
 from rocmtune.core.optimize import changes, setup_check, support, tables, wording
 from rocmtune.core.serving import reports, script
@@ -40,8 +40,7 @@ def write(session: Session, folder: Path) -> list[Path]:
         draft.mkdir(parents=True)
         _fill(session, draft)
         if is_bundle(folder) and tables.contents_of(folder) != tables.contents_of(draft):
-            names = (folder.with_name(f"{folder.name}.{n}.bak") for n in range(1, 1 << 20))
-            folder.rename(next(name for name in names if not name.exists()))
+            folder.rename(numbered(folder, ".", ".bak"))
         shutil.rmtree(folder, ignore_errors=True)
         draft.rename(folder)
     except OSError as error:

@@ -13,9 +13,9 @@ from typing import IO, Any
 import ijson
 
 from rocmtune.core.errors import InputError
+from rocmtune.core.formats.files import unpacked
 
 _EDGE_BYTES = 1 << 18
-_GZIP_MAGIC = b"\x1f\x8b"
 
 
 @contextlib.contextmanager
@@ -23,7 +23,7 @@ def opened(path: Path) -> Iterator[IO[bytes] | gzip.GzipFile]:
     """Whatever goes wrong while it is read is reported as a fault of this file."""
     try:
         with path.open("rb") as file:
-            yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
+            yield unpacked(file)
     except (EOFError, ijson.JSONError) as error:
         cause = str(error).partition("\n")[0]
         if isinstance(error, EOFError) or "EOF" in cause or "Incomplete JSON" in cause:

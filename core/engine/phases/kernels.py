@@ -4,7 +4,6 @@ Its engine runs with the best server's variables, since they decide which kernel
 """
 
 import contextlib
-import itertools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from rocmtune.core.engine.phases.site import Site, SkippedError
 from rocmtune.core.engine.servers.lifecycle import Steps, pause_for
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.formats.display import first_line
+from rocmtune.core.formats.files import numbered
 from rocmtune.core.formats.inputs import InputOptions
 from rocmtune.core.formats.winners import WINNERS_VARIABLE
 from rocmtune.core.hardware import stacks
@@ -154,8 +154,7 @@ def _make_room(site: Site, folder: Path, variables: dict[str, object]) -> None:
     marker = folder / "variables.json"
     text = canonical({name: str(value) for name, value in variables.items()})
     if marker.is_file() and marker.read_text() != text:
-        names = (folder.with_name(f"{folder.name}.{number}") for number in itertools.count(1))
-        folder.rename(next(name for name in names if not name.exists()))
+        folder.rename(numbered(folder, "."))
     folder.mkdir(exist_ok=True)
     marker.write_text(text)
     site.phase.facts["variables"] = variables

@@ -1,8 +1,6 @@
 """The shapes that AITER found no tuned row for, from a server's log."""
 
-import gzip
 import re
-import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,6 +8,7 @@ from pathlib import Path
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.aiter import cells, families
 from rocmtune.core.formats.aiter.families import FAMILIES, Family
+from rocmtune.core.formats.files import reading, unpacked
 
 Shape = dict[str, str]
 
@@ -42,16 +41,11 @@ def harvest(
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
     """A log can be of any size, and in any mix of encodings."""
-    try:
-        with path.open("rb") as raw:
-            file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE_BYTES), b""), 1):
-                if b"default" in (plain := line.replace(b"\0", b"")):
-                    yield number, plain.decode(errors="replace")
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(
-            f"{path}: cannot read it: {getattr(error, 'strerror', None) or error}"
-        ) from None
+    with reading(path) as raw:
+        file = unpacked(raw)
+        for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE_BYTES), b""), 1):
+            if b"default" in (plain := line.replace(b"\0", b"")):
+                yield number, plain.decode(errors="replace")
 
 
 def _misses_in(line: str, wanted: Family | None) -> Iterator[tuple[Family, Shape]]:
