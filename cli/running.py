@@ -10,6 +10,9 @@ import click
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.formats.display import printable
 
+# Far above the default, since a session's records are many and all stay.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+
 
 def say(text: str) -> None:
     """Progress and warnings, which go to standard error."""
@@ -17,6 +20,8 @@ def say(text: str) -> None:
 
 
 def run(command: click.Command) -> NoReturn:
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         command.main(prog_name=command.name)
     except RocmtuneError as error:

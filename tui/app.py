@@ -81,8 +81,8 @@ class Console(App[Path]):
         match message.subject:
             case Launched() as launched:
                 self._show(launched.folder, launched.notes)
-            case Session() | Path() as session:
-                self._show(session, [])
+            case Path() as folder:
+                self._show(folder, [])
             case Screen() as screen:
                 self.push_screen(screen)
 

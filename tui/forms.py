@@ -5,7 +5,6 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from rocmtune.core import exporting
 from rocmtune.core.engine import client
 from rocmtune.core.engine.commands import Control
 from rocmtune.core.engine.launch import Launched, TuneRequest, launch
@@ -13,46 +12,11 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.formats.display import duration_text, parse_counts, parse_duration_s
 from rocmtune.core.formats.files import write_atomically
 from rocmtune.core.session import store
-from rocmtune.core.session.records import Target, Trial
+from rocmtune.core.session.records import Target
 from rocmtune.core.session.settings import DEFAULT_TRIALS
 from rocmtune.core.session.state import Session
 from rocmtune.sample_sessions import input_path
 from rocmtune.tui.dialogs import Field, FormDialog
-
-_FORMAT_OF_SUFFIX = {".html": "html", ".md": "markdown", ".db": exporting.OPTUNA}
-
-
-def export_form(session: Session, trial: Trial | None) -> FormDialog[exporting.Written]:
-    warned_of: set[Path] = set()
-    choices: dict[str, tuple[str, int | None]] = {
-        n: (n, None) for n in exporting.formats_of(session)
-    }
-    if session.server_target and trial:
-        choices[f"script of trial {trial.id}"] = exporting.SCRIPT, trial.id
-
-    def submit(values: dict[str, str]) -> exporting.Written:
-        format_name, trial_id = choices[values["format"]]
-        by_suffix = _FORMAT_OF_SUFFIX.get(Path(values["file"]).suffix.lower())
-        if by_suffix in choices and trial_id is None and values["format"] == next(iter(choices)):
-            format_name = by_suffix
-        path = Path(expanded(values["file"]) or exporting.usual_file_name(format_name)).absolute()
-        is_taken = path.is_dir() if format_name in exporting.STACK_FORMATS else False
-        _warn_once_if_taken(path, is_taken or path.is_file(), warned_of)
-        return exporting.write(store.load(session.folder), format_name, path, trial_id)
-
-    fields = [
-        Field("file", placeholder="named after the format, in the current folder"),
-        Field("format", choices=list(choices)),
-    ]
-    hint = "A row per target (best), candidate (trials) or raw timing (samples).\n"
-    if "stack" in choices:
-        hint = "stack writes a folder with all that your stack loads; best, a row per target.\n"
-    if exporting.BUNDLE in choices:
-        hint = "bundle writes a folder with the verified script, its tables and the way back.\n"
-    elif session.server_target:
-        hint = "script starts the proven winner or the pin, or else the baseline.\n"
-    hint += "A name that ends in .html or .md writes a report.\n"
-    return FormDialog("Export", fields, f"{hint}enter writes, tab moves, esc cancels", submit)
 
 
 def text_form(usual_name: str, text: str) -> FormDialog[str]:
@@ -60,14 +24,14 @@ def text_form(usual_name: str, text: str) -> FormDialog[str]:
 
     def submit(values: dict[str, str]) -> str:
         path = Path(expanded(values["file"]) or usual_name).absolute()
-        _warn_once_if_taken(path, path.is_file(), warned_of)
+        warn_once_if_taken(path, path.is_file(), warned_of)
         write_atomically(path, text)
         return f"wrote {path}"
 
     return FormDialog("Export", [Field("file", placeholder=usual_name)], "enter writes", submit)
 
 
-def _warn_once_if_taken(path: Path, is_taken: bool, warned_of: set[Path]) -> None:
+def warn_once_if_taken(path: Path, is_taken: bool, warned_of: set[Path]) -> None:
     if is_taken and path not in warned_of:
         warned_of.add(path)
         raise InputError(f"{path} exists. Press enter again to replace it.")

@@ -161,7 +161,10 @@ class LiveScreen(PanelScreen):
         self.app.push_screen(form, self._say)
 
     def action_export(self) -> None:
-        self.app.push_screen(forms.export_form(self.session, self.trial), self._exported)
+        # Imported here so that the console starts without every format.
+        from rocmtune.tui.export_form import export_form
+
+        self.app.push_screen(export_form(self.session, self.trial), self._exported)
 
     def action_leave(self) -> None:
         if self.part_of:

@@ -1,14 +1,13 @@
 """A screen of numbered panels that zoom, with help and messages."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from textual.binding import BindingType
 from textual.message import Message
 from textual.screen import Screen
 from textual.widget import Widget
 
-from rocmtune.core.exporting import Written
 from rocmtune.core.formats.display import printable
 from rocmtune.tui import keys
 from rocmtune.tui.browsable_table import BrowsableTable
@@ -16,6 +15,9 @@ from rocmtune.tui.dialogs import TextDialog, help_dialog
 from rocmtune.tui.panels.pareto import ParetoPanel
 from rocmtune.tui.preferences import Preferences
 from rocmtune.tui.table import Table
+
+if TYPE_CHECKING:
+    from rocmtune.core.exporting import Written
 
 _CHARACTERS_READ_PER_S = 12
 _LAYOUTS_BY_WIDTH = [(0, "-narrow"), (160, "-wide")]
@@ -33,7 +35,7 @@ class PanelScreen(Screen[None]):
 
     @dataclass
     class Opened(Message):
-        """A session, one that was just launched, or a screen."""
+        """A session's folder, one that was just launched, or a screen."""
 
         subject: object
 
@@ -69,7 +71,7 @@ class PanelScreen(Screen[None]):
             reading_s = max(3, len(message) / _CHARACTERS_READ_PER_S)
             self.notify(printable(message), markup=False, timeout=reading_s)
 
-    def _exported(self, written: Written | None) -> None:
+    def _exported(self, written: "Written | None") -> None:
         if written and written.activation:
             warnings = [f"warning: {warning}" for warning in written.warnings]
             lines = [f"{written.text}; to load it:", "", *written.activation, "", *warnings]

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from rocmtune.core.engine import channel, controls, notifying
+from rocmtune.core.engine import channel
 from rocmtune.core.engine.commands import (
     COMMANDS,
     REPLIES,
@@ -48,6 +48,9 @@ def refuse_if_read_only() -> None:
 def start(folder: Path, request: Extend | None = None) -> str:
     """Starts a detached engine, or hands the request to the one that is running."""
     wanted = request or Extend()
+    # Imported here, as `controls` is, since watching a session needs neither.
+    from rocmtune.core.engine import notifying
+
     notifying.channels()  # Raises for a bad address, while someone is still there to read it.
     target = store.load(folder).server_target
     if target and not points.has_command(target):
@@ -79,6 +82,8 @@ def send(folder: Path, command: StoreCommand) -> str:
         if held is None:
             return None
         with contextlib.closing(held), contextlib.closing(store.Writer(folder)) as writer:
+            from rocmtune.core.engine import controls
+
             return controls.carry_out(writer, command)
 
     message = _deliver(folder, command, without_engine=apply_here)

@@ -74,10 +74,9 @@ def _apply_all(writer: Writer, controls: list[Control]) -> str:
                 apply(writer, control, taken_at)
             except InputError as error:
                 refusals.append(str(error))
-        noun = "trial" if controls[0].trial_id else "target"
-        message = (
-            f"{_PAST_TENSE[controls[0].verb]} {len(writer.session.actions) - before} {noun}(s)"
-        )
+        count = len(writer.session.actions) - before
+        noun = ("trial" if controls[0].trial_id else "target") + "s" * (count != 1)
+        message = f"{_PAST_TENSE[controls[0].verb]} {count} {noun}"
         writer.log(message)
     return message + (f"; not {len(refusals)}: {refusals[0]}" if refusals else "")
 
@@ -217,7 +216,8 @@ def _possible_values(session: Session, name: str) -> list[Value]:
         return list(dict.fromkeys(values))
     for target in session.targets.values():
         with contextlib.suppress(InputError):
-            for space in registry.spaces(target.family, target.spec, environment).values():
+            family, spec = registry.routed(target, session.discoveries.get(target.id))
+            for space in registry.spaces(family, spec, environment).values():
                 values += space.choices.get(name, ())
     return list(dict.fromkeys(values))
 

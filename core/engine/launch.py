@@ -1,4 +1,7 @@
-"""From a user's inputs and options to a running session."""
+"""From a user's inputs and options to a running session.
+
+What only one kind of work needs is imported where it is used, so that the console starts sooner.
+"""
 
 import contextlib
 import time
@@ -7,9 +10,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rocmtune.core import __version__
-from rocmtune.core.engine import client, collecting
+from rocmtune.core.engine import client
 from rocmtune.core.engine.commands import Extend, Import, Steer
-from rocmtune.core.engine.phases.starting import beginning_of
 from rocmtune.core.engine.servers import starting
 from rocmtune.core.engine.servers.starting import ServerWork
 from rocmtune.core.errors import InputError
@@ -17,8 +19,6 @@ from rocmtune.core.estimate.collection import Collection
 from rocmtune.core.formats.inputs import InputOptions, is_tunableop_file
 from rocmtune.core.formats.kernel_names import COLLECTIVES
 from rocmtune.core.hardware import stacks
-from rocmtune.core.kernels import registry
-from rocmtune.core.kernels.stacks.discovery import is_the_stacks
 from rocmtune.core.profiles.analysis import TraceOptions
 from rocmtune.core.profiles.work import read_work
 from rocmtune.core.serving.bench_results import read_sweeps
@@ -101,6 +101,8 @@ def launch(request: TuneRequest) -> Launched:
     if is_open and is_new and any(map(is_tunableop_file, request.inputs)):
         stack = overrides["stack"] = "torch"
     if request.collection:
+        from rocmtune.core.engine import collecting
+
         overrides |= {"collect": True, "saturation": None}
         settings = settings.overridden(overrides)
         found = collecting.work_of(request.inputs, request.collection, stack)
@@ -156,6 +158,8 @@ def _launch_server(work: ServerWork, request: TuneRequest) -> Launched:
         folder = request.session or places.default_session_folder(target.name, identity)
         create(folder, records)
     else:
+        from rocmtune.core.engine.phases.starting import beginning_of
+
         beginning = beginning_of(work.description, request.phases, request.changes, work.overrides)
         identity += [*request.phases, beginning.digest]
         folder = request.session or places.default_session_folder(target.name, identity)
@@ -191,6 +195,9 @@ def _start(folder: Path, request: Extend, notes: list[str]) -> Launched:
 
 
 def _require_a_tunable_target(targets: Sequence[Target], stack: str) -> None:
+    from rocmtune.core.kernels import registry
+    from rocmtune.core.kernels.stacks.discovery import is_the_stacks
+
     refusals = []
     for target in targets:
         if is_the_stacks(target.family, stack) or target.family in COLLECTIVES:

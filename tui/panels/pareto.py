@@ -3,15 +3,18 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from rich.text import Text
 from textual.message import Message
-from textual_plot import AxisFormatter, HiResMode
 
 from rocmtune.core.serving.scatter import Dot, Scatter
 from rocmtune.tui import keys
 from rocmtune.tui.panels.plot_panel import PlotPanel
 from rocmtune.tui.text import Piece
+
+if TYPE_CHECKING:
+    from rocmtune.tui.panels.canvas import Canvas
 
 _PADDING = 0.08
 _LEAST_SPAN = 0.1
@@ -21,15 +24,11 @@ _LEGEND |= {"~": "modelled", "M": "measured"}
 _MARKS = {meaning: mark for mark, meaning in _LEGEND.items()}
 
 
-class _Round(AxisFormatter):
-    def get_ticks(self, min_: float, max_: float, max_ticks: int = 8) -> list[float]:
-        rough = (max_ - min_) / 4
-        decade = 10 ** math.floor(math.log10(rough))
-        step = next(decade * n for n in (1, 2, 5, 10) if decade * n >= rough)
-        return [step * n for n in range(math.ceil(min_ / step), math.floor(max_ / step) + 1)]
-
-    def get_labels_for_ticks(self, ticks: Sequence[float]) -> list[str]:
-        return [_short(tick) for tick in ticks]
+def _round_ticks(low: float, high: float) -> list[float]:
+    rough = (high - low) / 4
+    decade = 10 ** math.floor(math.log10(rough))
+    step = next(decade * n for n in (1, 2, 5, 10) if decade * n >= rough)
+    return [step * n for n in range(math.ceil(low / step), math.floor(high / step) + 1)]
 
 
 def _short(value: float) -> str:
@@ -48,7 +47,9 @@ class ParetoPanel(PlotPanel):
         dot: Dot
 
     def __init__(self, number: int) -> None:
-        super().__init__(id="pareto", title=f"{number} Pareto", ticks=_Round())
+        super().__init__(
+            id="pareto", title=f"{number} Pareto", ticks_in=_round_ticks, label_of=_short
+        )
         self._number = number
         self._scatter: Scatter | None = None
         self._chosen: Dot | None = None
@@ -92,9 +93,8 @@ class ParetoPanel(PlotPanel):
             index = order.index(self._chosen) + steps if self._chosen in order else 0
             self.post_message(self.Picked(order[max(0, min(index, len(order) - 1))]))
 
-    def _draw(self) -> None:
-        plot, scatter, chosen = self._plot, self._scatter, self._chosen
-        plot.clear()
+    def _paint(self, plot: "Canvas") -> None:
+        scatter, chosen = self._scatter, self._chosen
         if scatter is None or not (dots := [*scatter.backdrop, *scatter.dots]):
             return
         xs = _extent([dot.x for dot in dots], scatter.limits[0])
@@ -102,24 +102,18 @@ class ParetoPanel(PlotPanel):
         plot.set_xlimits(*self._window(*xs, chosen.x if chosen else None))
         plot.set_ylimits(*self._window(*ys, chosen.y if chosen else None))
 
-        def line(through: Sequence[tuple[float, float]], colour: object) -> None:
-            if len(through) > 1:
-                plot.plot(
-                    [x for x, _ in through], [y for _, y in through], str(colour), HiResMode.BRAILLE
-                )
-
         if (limit := scatter.limits[0]) is not None and xs[0] < limit < xs[1]:
-            line([(limit, y) for y in ys], self.colour("error"))
+            plot.line([(limit, y) for y in ys], self.colour("error"))
         if (limit := scatter.limits[1]) is not None and ys[0] < limit < ys[1]:
-            line([(x, limit) for x in xs], self.colour("error"))
+            plot.line([(x, limit) for x in xs], self.colour("error"))
         if chosen:
-            line(
+            plot.line(
                 [(dot.x, dot.y) for dot in scatter.dots if dot.trial_id == chosen.trial_id],
                 self.colour("grey"),
             )
         front = [dot for dot in scatter.dots if dot.is_on_front]
         is_modelled = any(dot.is_modelled for dot in front)
-        line(
+        plot.line(
             sorted((dot.x, dot.y) for dot in front),
             self.colour("warning") if is_modelled else self.colour("success"),
         )

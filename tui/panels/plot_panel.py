@@ -1,12 +1,17 @@
 """What the plots share: a canvas with a caption, which takes the focus as one panel."""
 
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
 from textual.app import ComposeResult
 from textual.containers import Vertical
 from textual.timer import Timer
 from textual.widgets import Static
-from textual_plot import AxisFormatter, PlotWidget
 
 from rocmtune.tui.text import Piece, colour_of, styled
+
+if TYPE_CHECKING:
+    from rocmtune.tui.panels.canvas import Canvas
 
 _MOST_MAGNIFICATION = 27
 _PAUSE_IN_TYPING_S = 0.35
@@ -17,6 +22,7 @@ class PlotPanel(Vertical, can_focus=True, can_focus_children=False):
     DEFAULT_CSS = """
     PlotPanel PlotWidget { height: 1fr; }
     PlotPanel > Static {
+        dock: bottom;
         height: 3;
         padding-left: 1;
         text-wrap: nowrap;
@@ -28,23 +34,24 @@ class PlotPanel(Vertical, can_focus=True, can_focus_children=False):
     }
     """
 
-    def __init__(self, *, id: str, title: str, ticks: AxisFormatter) -> None:
+    def __init__(
+        self,
+        *,
+        id: str,
+        title: str,
+        ticks_in: Callable[[float, float], list[float]],
+        label_of: Callable[[float], str],
+    ) -> None:
         super().__init__(id=id, classes="panel")
         self.border_title = title
-        self._plot = PlotWidget(allow_pan_and_zoom=False)
+        self._canvas: Canvas | None = None
         self._caption = Static()
-        self._ticks = ticks
+        self._ticks_in, self._label_of = ticks_in, label_of
         self._magnification = 1.0
         self._drawing: Timer | None = None
 
     def compose(self) -> ComposeResult:
-        yield self._plot
         yield self._caption
-
-    def on_mount(self) -> None:
-        self._plot.margin_top, self._plot.margin_bottom, self._plot.margin_left = 0, 1, 7
-        self._plot.set_x_formatter(self._ticks)
-        self._plot.set_y_formatter(self._ticks)
 
     def colour(self, name: str) -> str:
         return colour_of(self.app.current_theme, name)
@@ -72,4 +79,20 @@ class PlotPanel(Vertical, can_focus=True, can_focus_children=False):
             self._draw()
 
     def _draw(self) -> None:
+        if self._canvas is None:
+            self.call_after_refresh(self._draw_at_first)
+        elif self._canvas.is_mounted:
+            self._canvas.clear()
+            self._paint(self._canvas)
+
+    async def _draw_at_first(self) -> None:
+        from rocmtune.tui.panels.canvas import Canvas
+
+        if self._canvas is None and self.is_attached:
+            self._canvas = Canvas()
+            await self.mount(self._canvas)
+            self._canvas.set_axes(self._ticks_in, self._label_of)
+            self._paint(self._canvas)
+
+    def _paint(self, plot: "Canvas") -> None:
         raise NotImplementedError

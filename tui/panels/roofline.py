@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from textual.message import Message
-from textual_plot import AxisFormatter, HiResMode
 
 from rocmtune.core.formats.display import rate_text, roof_text, shortened, time_text
 from rocmtune.core.profiles.headroom import Entry, attainment_text
@@ -14,19 +14,21 @@ from rocmtune.tui import keys
 from rocmtune.tui.panels.plot_panel import PlotPanel
 from rocmtune.tui.text import Piece
 
+if TYPE_CHECKING:
+    from rocmtune.tui.panels.canvas import Canvas
+
 _TERA = 1e12
 
 
-class _Decades(AxisFormatter):
+def _decades(low: float, high: float) -> list[float]:
     """The plot has no log scale, so it is given logarithms."""
+    if high - low < 2:
+        return [low + (high - low) * eighths / 8 for eighths in (1, 4, 7)]
+    return [float(decade) for decade in range(math.ceil(low), math.floor(high) + 1)]
 
-    def get_ticks(self, min_: float, max_: float, max_ticks: int = 8) -> list[float]:
-        if max_ - min_ < 2:
-            return [min_ + (max_ - min_) * eighths / 8 for eighths in (1, 4, 7)]
-        return [float(decade) for decade in range(math.ceil(min_), math.floor(max_) + 1)]
 
-    def get_labels_for_ticks(self, ticks: Sequence[float]) -> list[str]:
-        return [f"{float(format(10**tick, '.3g')):g}" for tick in ticks]
+def _power_text(exponent: float) -> str:
+    return f"{float(format(10**exponent, '.3g')):g}"
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class RooflinePanel(PlotPanel):
 
     def __init__(self) -> None:
         title = "6 Roofline: TFLOP/s against FLOPs per byte"
-        super().__init__(id="roofline", title=title, ticks=_Decades())
+        super().__init__(id="roofline", title=title, ticks_in=_decades, label_of=_power_text)
         self._points: list[_Point] = []
         self._selected: int | None = None
         self._shown: object = None
@@ -97,11 +99,9 @@ class RooflinePanel(PlotPanel):
             index = order.index(self._selected) + steps if self._selected in order else 0
             self.post_message(self.Picked(order[max(0, min(index, len(order) - 1))]))
 
-    def _draw(self) -> None:
+    def _paint(self, plot: "Canvas") -> None:
         roof, precision = self._roof, self._precision
         chosen = next((point for point in self._points if point.key == self._selected), None)
-        plot = self._plot
-        plot.clear()
         lines = []
         if roof and roof.vendor_bandwidth:
             lines.append(
@@ -118,7 +118,7 @@ class RooflinePanel(PlotPanel):
         for bandwidth, flops, colour in lines:
             ridge = math.log10(flops / bandwidth) if flops else right
             heights = [min(x, ridge) + math.log10(bandwidth / _TERA) for x in (left, ridge, right)]
-            plot.plot([left, ridge, right], heights, colour, HiResMode.BRAILLE)
+            plot.line(list(zip((left, ridge, right), heights, strict=True)), colour)
             ys += heights
         plot.set_xlimits(*self._window(left, right, chosen.x if chosen else None))
         bottom, top = min(ys, default=0) - 0.2, max(ys, default=2) + 0.2
