@@ -7,7 +7,6 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.files import read_text
 from rocmtune.core.hardware import parts
 from rocmtune.core.session import places
 from rocmtune.core.session.records import Environment, Limit
@@ -66,7 +65,13 @@ def as_json(probe: Probe) -> str:
 
 def read(path: Path) -> Probe:
     try:
-        probe = _PROBES.validate_json(read_text(path, _LARGEST_BYTES))
+        with path.open("rb") as file:
+            data = file.read(_LARGEST_BYTES + 1)
+        if len(data) > _LARGEST_BYTES:
+            raise InputError(f"{path}: larger than the limit of {_LARGEST_BYTES >> 20} MiB")
+        probe = _PROBES.validate_json(data.removeprefix(b"\xef\xbb\xbf"))
+    except OSError as error:
+        raise InputError(f"{path}: cannot read it: {error.strerror}") from error
     except ValidationError as error:
         cause = error.errors()[0]["msg"]
         raise InputError(f"{path} is not the output of `rocmtune probe --json`: {cause}") from None
