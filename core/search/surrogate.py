@@ -25,6 +25,8 @@ _CAP_QUANTILE = 0.75
 _REST_PER_FIT_SECOND = 3.0
 _REST_PER_FIT_SECOND_IN_A_HURRY = 20.0
 
+_Known = list[tuple[Encoder, list[tuple[Params, float]]]]
+
 
 @dataclass
 class Results:
@@ -84,12 +86,22 @@ class Surrogate:
         if self._in_background and self.is_fitted and is_resting:
             return
         self._fitted_count = count
-        known = [(r.encoder, list(r.costs.values())) for r in self.targets.values() if r.costs]
+        known = self._latest_results()
         if self._in_background:
             self._fitting = threading.Thread(target=self._fit, args=(known, count), daemon=True)
             self._fitting.start()
         else:
             self._fit(known, count)
+
+    def _latest_results(self) -> _Known:
+        """Of as many targets as a fit has room for."""
+        known: _Known = []
+        rows = 0
+        for results in reversed(self.targets.values()):
+            if results.costs and rows < _MOST_ROWS:
+                known.append((results.encoder, list(results.costs.values())))
+                rows += len(results.costs)
+        return known[::-1]
 
     def await_a_first_fit(self) -> None:
         if not self.is_fitted:
@@ -106,7 +118,7 @@ class Surrogate:
         gaps: Floats = np.stack([tree.predict(features)[:, 0] for tree in trees])
         return gaps + prior
 
-    def _fit(self, known: list[tuple[Encoder, list[tuple[Params, float]]]], count: int) -> None:
+    def _fit(self, known: _Known, count: int) -> None:
         from sklearn.ensemble import ExtraTreesRegressor
 
         rows, gaps, started_at = [], [], time.monotonic()
