@@ -1,18 +1,14 @@
 """The options that commands share."""
 
-import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 import click
 
-from rocmtune.core.errors import InputError
+from rocmtune.cli.value_types import DURATION, PART, POSITIVE, SETTING, SHARE, TOKEN_COUNTS, WEIGHTS
 from rocmtune.core.estimate import system
 from rocmtune.core.estimate.kernel_model import Mode
-from rocmtune.core.formats.display import parse_counts, parse_duration_s
-from rocmtune.core.formats.gemm_shape import dtype_named
-from rocmtune.core.hardware.parts import PARTS
 from rocmtune.core.serving.adapters import ADAPTERS
 from rocmtune.core.session.server_run import OBJECTIVES
 from rocmtune.core.session.settings import (
@@ -21,62 +17,11 @@ from rocmtune.core.session.settings import (
     Evaluation,
     Sampler,
     Stack,
-    Weights,
 )
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
-
-
-class _Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
-    def __init__(self, name: str, parse: Callable[[str], object]) -> None:
-        self.name = name
-        self._parse = parse
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        try:
-            return self._parse(value)
-        except InputError as error:
-            self.fail(str(error), param, ctx)
-
-
-def _setting(text: str) -> tuple[str, str | None]:
-    name, equals, value = text.partition("=")
-    if not equals:
-        raise InputError(f"{text!r} should be NAME=VALUE")
-    return name.strip().replace("-", "_"), None if value.lower() == "none" else value
-
-
-def _number(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        return math.nan
-
-
-def _share(text: str) -> float:
-    share = _number(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-    if not 0 <= share < 1:
-        raise InputError(f"{text!r} is not a share, such as 0.5% or 0.005")
-    return share
-
-
-def _positive(text: str) -> float:
-    if not 0 < _number(text) < math.inf:
-        raise InputError(f"{text!r} is not a positive number")
-    return float(text)
-
-
-def _weights(text: str) -> str:
-    if (dtype := dtype_named(text)) not in get_args(Weights):
-        raise InputError(f"{text!r} is not one of {', '.join(get_args(Weights))}")
-    return str(dtype)
-
-
-COUNTS = _Parsed("N,N,...", parse_counts)
-POSITIVE = _Parsed("number", _positive)
-PART = click.Choice(list(PARTS), case_sensitive=False)
 
 
 def _stacked(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
@@ -106,7 +51,7 @@ def input_options(function: F) -> F:
         click.option("--tp", type=click.IntRange(min=1), help="Tensor parallelism of a model [1]."),
         click.option(
             "--tokens",
-            type=_Parsed("M,M,...", parse_counts),
+            type=TOKEN_COUNTS,
             help="Token counts to expand a model at [1,16,32,64,128,256,512,2048].",
         ),
         click.option(
@@ -121,7 +66,7 @@ def trace_options(function: F) -> F:
     return _stacked(
         click.option(
             "--min-share",
-            type=_Parsed("share", _share),
+            type=SHARE,
             default="1%",
             help="Leave out of a trace's queue what has less of its time [1%].",
         ),
@@ -174,7 +119,7 @@ def server_options(function: F) -> F:
 time_option = click.option(
     "--time",
     "time_s",
-    type=_Parsed("duration", parse_duration_s),
+    type=DURATION,
     help="Time for the whole session, such as 10m or 8h.",
 )
 _command_option = click.option(
@@ -222,7 +167,7 @@ set_option = click.option(
     "--set",
     "settings",
     multiple=True,
-    type=_Parsed("NAME=VALUE", _setting),
+    type=SETTING,
     help="Override one of `rocmtune settings`. May be repeated.",
 )
 system_option = click.option(
@@ -230,7 +175,7 @@ system_option = click.option(
 )
 weights_option = click.option(
     "--weights",
-    type=_Parsed("bf16|fp8|mxfp4|...", _weights),
+    type=WEIGHTS,
     help="The type of the model's weights [its config's].",
 )
 mode_option = click.option(

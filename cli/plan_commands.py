@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from rocmtune.cli import forecast_report, options
+from rocmtune.cli import forecast_report, options, value_types
 from rocmtune.cli.running import say
 from rocmtune.core import exporting
 from rocmtune.core.engine import probing
@@ -30,8 +30,8 @@ _TOKENS = click.IntRange(1, 1 << 24)
 @click.option("--gpus", type=click.IntRange(1, 1024), default=8, help="[8]")
 @click.option("--isl", type=_TOKENS, default=1024, help="Mean tokens in a prompt [1024].")
 @click.option("--osl", type=_TOKENS, default=1024, help="Mean tokens in a reply [1024].")
-@click.option("--ttft", type=options.POSITIVE, metavar="MS", help="Limit on the mean TTFT.")
-@click.option("--tpot", type=options.POSITIVE, metavar="MS", help="Limit on the mean TPOT.")
+@click.option("--ttft", type=value_types.POSITIVE, metavar="MS", help="Limit on the mean TTFT.")
+@click.option("--tpot", type=value_types.POSITIVE, metavar="MS", help="Limit on the mean TPOT.")
 @click.option(
     "--framework",
     type=click.Choice(list(FRAMEWORKS), case_sensitive=False),

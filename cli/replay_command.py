@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from rocmtune.cli import options, tables
+from rocmtune.cli import options, tables, value_types
 from rocmtune.core.formats.display import printable, time_text
 from rocmtune.core.formats.landscape import read_landscape
 from rocmtune.core.session.records import describe
@@ -24,7 +24,7 @@ from rocmtune.core.session.settings import DEFAULT_TRIALS, Settings
 @click.option("--seed", type=int, default=0, help="[0]")
 @options.sampler_option
 @click.option(
-    "--gpu", type=options.PART, help="The part that it is from, if its name does not say."
+    "--gpu", type=value_types.PART, help="The part that it is from, if its name does not say."
 )
 @click.option("--json", "as_json", is_flag=True, help="For scripts.")
 def replay(

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from rocmtune.cli import options, queue_report, requests, tables
+from rocmtune.cli import options, queue_report, requests, tables, value_types
 from rocmtune.cli.running import say
 from rocmtune.core.engine import probing
 from rocmtune.core.engine.launch import likely_stack
@@ -78,7 +78,7 @@ def queue(traces: tuple[Path, ...], stack: Stack | None, as_json: bool, **values
 
 @click.command()
 @click.argument("model")
-@click.option("--gpu", type=options.PART, help="Use this part's table [this machine's roof].")
+@click.option("--gpu", type=value_types.PART, help="Use this part's table [this machine's roof].")
 @_device_option
 @click.option("--gpus", type=_COUNT, default=1, show_default=True)
 @click.option("--concurrency", type=_COUNT, default=1, show_default=True)
@@ -92,7 +92,7 @@ def queue(traces: tuple[Path, ...], stack: Stack | None, as_json: bool, **values
 @click.option("--kv", type=click.Choice(["bf16", "fp16", "fp8"]), default="bf16", show_default=True)
 @click.option(
     "--measured",
-    type=options.POSITIVE,
+    type=value_types.POSITIVE,
     metavar="TOK/S",
     help="Output rate of all GPUs, to compare.",
 )

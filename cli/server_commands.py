@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from rocmtune.cli import options, requests
+from rocmtune.cli import options, requests, value_types
 from rocmtune.cli.running import say
 from rocmtune.core.engine import client, notifying
 from rocmtune.core.engine.commands import Edit
@@ -28,7 +28,9 @@ _PATH = click.Path(path_type=Path)
 @click.option("--from-command", "command", metavar="'vllm serve ...'", help="What you run today.")
 @options.server_options
 @options.budget_options
-@click.option("--gpu", type=options.PART, help="The part whose default space it shows [mi300x].")
+@click.option(
+    "--gpu", type=value_types.PART, help="The part whose default space it shows [mi300x]."
+)
 @click.option("-o", "--output", type=_PATH, default="run.toml", metavar="FILE", help="[run.toml]")
 @click.option("--force", is_flag=True, help="Replace the file if it exists.")
 def init(output: Path, force: bool, gpu: str | None, **values: Any) -> None:

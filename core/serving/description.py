@@ -9,7 +9,7 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.formats.display import first_line, parse_duration_s
 from rocmtune.core.formats.inputs import read_model
 from rocmtune.core.hardware.visibility import VISIBILITY_VARIABLES
-from rocmtune.core.serving import adapters, prompts, secrets, shell_words, space, words
+from rocmtune.core.serving import adapters, prompts, secrets, shell_words, space, space_table
 from rocmtune.core.serving.adapters.adapter import Adapter
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.run_file import SearchTable, Source, Tables, suggestion
@@ -20,7 +20,6 @@ from rocmtune.core.session.settings import Settings
 
 _LIMITS = [f"{kind}_{s}_ms" for kind in ("ttft", "tpot", "itl", "e2e") for s in ("mean", "p99")]
 _MOST_GPUS = 64
-EMPTY_SPACE = "the space is empty, so only the baseline is measured"
 
 
 @dataclass(frozen=True)
@@ -83,8 +82,8 @@ def describe(path: Path | None, given: Tables) -> Description:
     reads = ServerCommand(run).reads
     inherited = {name: value for name, value in os.environ.items() if reads(name)}
     run = run.model_copy(update={"inherited_env": inherited, "traits": _traits(run, notes)})
-    run = run.model_copy(update={"space": _space(source, ServerCommand(run))})
-    _check_space(source, ServerCommand(run), notes)
+    run = run.model_copy(update={"space": space_table.read(source, ServerCommand(run))})
+    space_table.check(source, ServerCommand(run), notes)
     gpus = _gpus(source, ServerCommand(run), masks)
     overrides = _overrides(source)
     if gpus != [0]:
@@ -201,57 +200,6 @@ def _limits(source: Source) -> dict[str, float]:
             raise source.error("limits", name, f"no limit {name!r}; {suggestion(name, _LIMITS)}")
         found[metric] = limit_ms
     return found
-
-
-def _space(source: Source, command: ServerCommand) -> space.Choices:
-    found = {}
-    for name, values in source.tables.space.items():
-        with source.at("space", name):
-            setting = command.setting_named(name)
-            if setting in found:
-                raise InputError(f"{setting} is in the space twice")
-            found[setting] = tuple(command.spelled(setting, value) for value in values)
-            check_values(command, setting, found[setting])
-    for placeholder in command.placeholders:
-        if placeholder not in found:
-            cause = f"{placeholder} needs its values under [space], the present one first"
-            raise source.error("server", "command", cause)
-    return found
-
-
-def check_values(command: ServerCommand, setting: str, values: tuple[object, ...]) -> None:
-    role = command.role_of(setting)
-    takes_a_count = role in ("tp", "pp", "dp", "max_seqs", "block_size") or setting == "--ep-size"
-    for value in values:
-        if value == "default" and setting.startswith("{"):
-            raise InputError(f"{setting} is part of the command, so it needs a value")
-        if value == "default":
-            continue
-        if takes_a_count and (type(value) is not int or value < 1):
-            raise InputError(f"{command.label(setting)} takes whole numbers from 1, not {value!r}")
-        if role == "memory_fraction" and not (isinstance(value, int | float) and 0 < value <= 1):
-            raise InputError(f"memory_fraction takes fractions up to 1, not {value!r}")
-        if setting in command.adapter.switches and not isinstance(value, bool):
-            raise InputError(f"{command.label(setting)} takes true or false, not {value!r}")
-        if isinstance(value, str) and (
-            (words.is_flag(value) and words.is_flag(setting)) or "\0" in value
-        ):
-            raise InputError(f"{value!r} would not be read as a value of {setting}")
-
-
-def _check_space(source: Source, command: ServerCommand, notes: list[str]) -> None:
-    run = command.run
-    for name, (setting, values) in zip(source.tables.space, run.space.items(), strict=True):
-        if not run.allow_lossy and any(command.lossy_changes({setting: v}) for v in values):
-            cause = (
-                f"{name} can change the model's answers; to search it, set allow_lossy = true "
-                "under [search], or pass --allow-lossy"
-            )
-            raise source.error("space", name, cause)
-        if command.role_of(setting) == "speculative" and not run.traffic.prompts:
-            notes.append("drafts are accepted differently on random words; give real prompts")
-    if not run.space and not (run.default_space and command.adapter.roles):
-        notes.append(EMPTY_SPACE)
 
 
 def _gpus(source: Source, command: ServerCommand, masks: dict[str, str]) -> list[int]:

@@ -11,7 +11,8 @@ from rocmtune.core.formats.files import make_folder
 from rocmtune.core.optimize import bundle, changes, support, tables
 from rocmtune.core.serving import space, words
 from rocmtune.core.serving.command import ServerCommand
-from rocmtune.core.serving.description import Description, check_values
+from rocmtune.core.serving.description import Description
+from rocmtune.core.serving.space_table import check_values
 from rocmtune.core.session import places
 from rocmtune.core.session.optimization import CHOOSES_EVALUATION, Change, Phase, PhaseName
 from rocmtune.core.session.records import Params, Record
