@@ -195,7 +195,8 @@ def main(scratch: Path) -> None:
                 )
         with being_tuned(many), contextlib.closing(Terminal(many, size)) as terminal:
             load = terminal.load()
-            keys = ", ".join(terminal.key_to_screen_ms(bytes([panel])) for panel in b"32")
+            # First to a finished target: the one being tuned may have too few rows to move in.
+            keys = ", ".join(map(terminal.key_to_screen_ms, (b"2g3", b"2")))
             print(f"  the same, tuning: keys {keys}; {load}")
 
 

@@ -24,6 +24,9 @@ from rocmtune.tui.app import Console
 from rocmtune.tui.loading_screen import is_slow_to_read
 from rocmtune.tui.preferences import Preferences
 
+# Fewer than other commands allow, since a key waits for a collection to end.
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000
+
 
 @click.command(name="rocmtune-tui", context_settings=options.CONTEXT)
 @options.tune_options
@@ -65,6 +68,7 @@ def show(request: TuneRequest, wanted: Preferences | None = None) -> NoReturn:
     source = store.load(first) if first and not is_slow_to_read(first) else first
     app = Console(source, notes, defaults=request, preferences=wanted)
     gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     folder = app.run()
     if app.failure:
         raise app.failure

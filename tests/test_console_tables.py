@@ -63,6 +63,25 @@ async def test_the_selection_stays_on_its_trial_when_the_order_changes(cli):
         assert app.screen.trial.params == {"block_m": 16}
 
 
+async def test_a_move_of_the_cursor_does_not_walk_all_the_trials(cli):
+    walks = []
+
+    class WatchedTrials(dict):
+        def values(self):
+            walks.append("values")
+            return super().values()
+
+    session = with_trials(cli.session)
+    session.trials = WatchedTrials(session.trials)
+    app = Console(session)
+    async with app.run_test(size=SIZE) as pilot:
+        await until(pilot, "STOPPED")
+        walks.clear()
+        await pilot.press("j", "j", "k", "2", "3")
+        assert app.screen.trial.params == {"block_m": 16}
+    assert not walks
+
+
 async def test_the_palette_runs_an_action_and_changes_the_theme(cli):
     app = Console(with_trials(cli.session))
     async with app.run_test(size=SIZE) as pilot:

@@ -34,6 +34,7 @@ class LoadingScreen(Screen[Session | RocmtuneError]):
         self.call_after_refresh(self.run_worker, self._read())
 
     async def _read(self) -> None:
+        gc.disable()  # Every record stays, so a search for garbage would only slow the reading.
         try:
             session = await asyncio.to_thread(store.load, self._folder)
         except RocmtuneError as error:
@@ -42,3 +43,5 @@ class LoadingScreen(Screen[Session | RocmtuneError]):
             # A full collection would walk every trial again, and hold up a key for 300 ms.
             gc.freeze()
             self.dismiss(session)
+        finally:
+            gc.enable()

@@ -60,10 +60,14 @@ class PanelScreen(Screen[None]):
 
     def on_table_moved(self, event: Table.Moved) -> None:
         self._is_following = False
-        self._draw()
+        self._draw_selection()
 
     def _draw(self) -> None:
         raise NotImplementedError
+
+    def _draw_selection(self) -> None:
+        """What follows the cursor. The next key waits for it."""
+        self._draw()
 
     def _say(self, message: str | None) -> None:
         if message:

@@ -95,14 +95,20 @@ class SessionScreen(LiveScreen):
         no_trial = "this target has no trial yet; press 2 to act on the target"
         return no_trial if self.target else "nothing can tune this row"
 
+    def _current_overview(self) -> Overview:
+        if self._overview is None or not self._overview.is_current():
+            self._overview = Overview(self.session, self._standings)
+        return self._overview
+
     def _draw(self) -> None:
-        session, standings = self.session, self._standings
-        overview = self._overview
-        if overview is None or not overview.is_current():
-            overview = self._overview = Overview(session, standings)
+        self.query_one(Headline).show(self.session, self._current_overview())
+        self.query_one(TelemetryPanel).show(self.session)
+        self.query_one(LogPanel).show(self.session)
+        self._draw_selection()
+
+    def _draw_selection(self) -> None:
+        session, standings, overview = self.session, self._standings, self._current_overview()
         self._entries = overview.by_key
-        self.query_one(Headline).show(session, overview)
-        self.query_one(TelemetryPanel).show(session)
         self._queue.show(session, standings, self._entries, is_following=self._is_following)
         if self._is_following and (working_on := overview.working_on):
             self._queue.select(working_on.id)
@@ -111,7 +117,6 @@ class SessionScreen(LiveScreen):
         if self._is_following and standing and standing.ranked:
             self._candidates.select(standing.ranked[0].id)
         self.query_one(DetailsPanel).show(session, self.entry, standing, self.trial)
-        self.query_one(LogPanel).show(session)
         self._roofline.show(overview.entries, self.entry)
         if self._pareto.display:
             scatter = scatter_of(session, standing, self._pareto.wanted_axes) if standing else None

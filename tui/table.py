@@ -51,6 +51,7 @@ class Table(ScrollView, can_focus=True, inherit_bindings=False):
         self._header_rows = int(has_header)
         self._positions: dict[int, int] = {}
         self._drawn: dict[int, object] = {}
+        self._base_style, self._line_width = Style(), 0
 
     def set_rows(
         self,
@@ -99,15 +100,22 @@ class Table(ScrollView, can_focus=True, inherit_bindings=False):
         super().watch_has_focus(_has_focus)
         self.refresh()
 
+    def render_lines(self, crop: Region) -> list[Strip]:
+        # Textual works these out from all the widget's ancestors, which is too slow for each line.
+        self._base_style, self._line_width = self.rich_style, self.scrollable_content_region.width
+        return super().render_lines(crop)
+
     def render_line(self, y: int) -> Strip:
         content = self._drawn[y] = self._content_at(y)
         if content is None:
-            return Strip.blank(self.size.width, self.rich_style)
+            return Strip.blank(self._line_width, self._base_style)
         marker, cells, is_highlighted, _ = content
+        if not is_highlighted:
+            return self._line(marker, cells, self._base_style)
         theme = self.app.current_theme
         is_plain = theme.ansi or self.app.no_color
         highlight = Style(reverse=True) if is_plain else Style(bgcolor=theme.panel, bold=True)
-        return self._line(marker, cells, highlight if is_highlighted else Style())
+        return self._line(marker, cells, self._base_style + highlight)
 
     def _content_at(self, y: int) -> tuple[str, Sequence[Piece], bool, object] | None:
         if y < self._header_rows:
@@ -122,13 +130,13 @@ class Table(ScrollView, can_focus=True, inherit_bindings=False):
 
     def _refresh_what_has_changed(self) -> None:
         """Textual sends a line that is refreshed, even if it is the same."""
-        for y in range(self.size.height):
-            if self._content_at(y) != self._drawn.get(y):
-                self.refresh(Region(0, y, self.size.width, 1))
+        width, height = self.size
+        changed = [y for y in range(height) if self._content_at(y) != self._drawn.get(y)]
+        if changed:
+            self.refresh(*(Region(0, y, width, 1) for y in changed))
 
-    def _line(self, marker: str, cells: Sequence[Piece], row_style: Style) -> Strip:
-        base, theme = self.rich_style + row_style, self.app.current_theme
-        width = self.scrollable_content_region.width
+    def _line(self, marker: str, cells: Sequence[Piece], base: Style) -> Strip:
+        width, theme = self._line_width, self.app.current_theme
         segments, left = [Segment(marker, base)], width - 1
         for column, (text, tone) in zip(self.columns, cells, strict=False):
             text = printable(text).replace("\n", " ").replace("\t", " ")

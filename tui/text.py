@@ -19,6 +19,11 @@ _TONES: dict[str, Tone] = {
     **dict.fromkeys(("failed", "error"), "error"),
     **dict.fromkeys(("queued", "pruned", "unconfirmed", "no room", "refused", "waiting"), "faint"),
 }
+_WEIGHTS: dict[Tone, Style] = {
+    "plain": Style(),
+    "strong": Style(bold=True),
+    "faint": Style(dim=True),
+}
 
 
 def tone_of(word: str | None) -> Tone:
@@ -27,10 +32,9 @@ def tone_of(word: str | None) -> Tone:
 
 
 def style_of(tone: Tone, theme: Theme) -> Style:
-    if tone in ("plain", "strong", "faint"):
-        is_dim = tone == "faint" and theme.name != "high-contrast"
-        return Style(bold=tone == "strong" or None, dim=is_dim or None)
-    return Style(color=colour_of(theme, tone))
+    if tone in _WEIGHTS:
+        return _WEIGHTS["plain" if (tone, theme.name) == ("faint", "high-contrast") else tone]
+    return Style.parse(colour_of(theme, tone))
 
 
 def colour_of(theme: Theme, name: str) -> str:

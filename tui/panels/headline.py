@@ -84,9 +84,8 @@ def _notice(session: Session) -> list[Piece]:
     if session.state == "paused":
         return [("p resumes.  ", "warning")]
     if session.state == "stopped":
-        hints = {
-            None: "The engine is gone; p restarts it.",
-            "held": f"h resumes {session.paused_work()}.",
-        }
-        return [(f"{hints.get(run.ending, 'p carries on.')}  ", "warning")]
+        if run.ending == "held":
+            return [(f"h resumes {session.paused_work()}.  ", "warning")]
+        hint = "p carries on." if run.ending else "The engine is gone; p restarts it."
+        return [(f"{hint}  ", "warning")]
     return []
