@@ -157,3 +157,19 @@ async def test_a_burst_of_keys_from_any_panel_reaches_the_filter_in_order(cli):
         await pilot.press("enter")
         await until(pilot, "block_m")
     assert not any(trial.pinned for trial in cli.load().trials.values())
+
+
+async def test_a_key_in_a_burst_acts_on_what_the_keys_before_it_selected(cli):
+    writer = new_session(cli.session, shapes=((4, 32, 64), (8, 32, 64)))
+    for target_id in (1, 2):
+        add_trial(writer, 1500, target_id=target_id, is_baseline=True)
+        for block_m, time_us in ((16, 900), (32, 1000)):
+            add_trial(writer, time_us, target_id=target_id, params={"block_m": block_m * target_id})
+    writer.close()
+    app = Console(cli.load())
+    async with app.run_test(size=SIZE) as pilot:
+        await until(pilot, "(baseline)")
+        for key in "2j3jx":
+            app.post_message(events.Key(key, key))
+        await until(pilot, lambda: pruned_in(cli.session))
+    assert pruned_in(cli.session) == [64]

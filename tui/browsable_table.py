@@ -138,4 +138,4 @@ class BrowsableTable(Table):
     def _arrange(self, arrangement: Arrangement) -> None:
         self._arrangement = arrangement
         self.set_rows(self.columns, self._all_ids, self.cells_of)
-        self.post_message(self.Moved(self))
+        self.when_moved()

@@ -52,13 +52,15 @@ class PanelScreen(Screen[None]):
             self.post_message(self.Opened(subject))
 
     def on_mount(self) -> None:
+        for table in self.query(Table):
+            table.when_moved = self._table_moved
         self.app.theme_changed_signal.subscribe(self, lambda _: self._draw())
         self._draw()
 
     def on_resize(self) -> None:
         self.call_after_refresh(self._draw)
 
-    def on_table_moved(self, event: Table.Moved) -> None:
+    def _table_moved(self) -> None:
         self._is_following = False
         self._draw_selection()
 

@@ -12,6 +12,7 @@ from rocmtune.core.exporting import Written
 from rocmtune.core.planning import options, run_files, wording
 from rocmtune.core.planning.plan import PlanRequest
 from rocmtune.core.planning.scatter import scatter_of
+from rocmtune.core.serving.scatter import Dot
 from rocmtune.core.session.forecast import Forecast
 from rocmtune.tui import keys
 from rocmtune.tui.dialogs import Field, FormDialog
@@ -19,7 +20,6 @@ from rocmtune.tui.panel_screen import PanelScreen
 from rocmtune.tui.panels.options import OptionsPanel
 from rocmtune.tui.panels.pareto import ParetoPanel
 from rocmtune.tui.panels.text_panel import TextPanel
-from rocmtune.tui.table import Table
 from rocmtune.tui.text import Piece, styled
 
 _RUN_FILE = "run file"
@@ -40,7 +40,7 @@ class PlanScreen(PanelScreen):
         """Without the request, it is a session's, which has its run file already."""
         super().__init__()
         self._forecast, self._request = forecast, request
-        self._options, self._pareto = OptionsPanel(), ParetoPanel(2)
+        self._options, self._pareto = OptionsPanel(), ParetoPanel(2, self._pick_dot)
         self._load: float | None = None
 
     def compose(self) -> ComposeResult:
@@ -51,12 +51,13 @@ class PlanScreen(PanelScreen):
             yield TextPanel(id="details", title="3 Estimate")
         yield Footer(show_command_palette=False)
 
-    def on_table_moved(self, event: Table.Moved) -> None:
+    def _table_moved(self) -> None:
         self._load = None
+        super()._table_moved()
 
-    def on_pareto_panel_picked(self, event: ParetoPanel.Picked) -> None:
-        self._load = event.dot.load
-        self._options.select(event.dot.trial_id)
+    def _pick_dot(self, dot: Dot) -> None:
+        self._load = dot.load
+        self._options.select(dot.trial_id)
         self._draw()
 
     def _draw(self) -> None:

@@ -6,7 +6,7 @@ from textual.widgets import Footer
 
 from rocmtune.core.planning.scatter import with_forecast
 from rocmtune.core.serving.comparison import point_at
-from rocmtune.core.serving.scatter import scatter_of
+from rocmtune.core.serving.scatter import Dot, scatter_of
 from rocmtune.core.session.records import Target, Trial
 from rocmtune.core.session.state import Session
 from rocmtune.tui import keys, server_forms
@@ -18,7 +18,6 @@ from rocmtune.tui.panels.pareto import ParetoPanel
 from rocmtune.tui.panels.server_log import ServerLogPanel
 from rocmtune.tui.panels.server_trials import ServerTrialsPanel
 from rocmtune.tui.panels.telemetry import TelemetryPanel
-from rocmtune.tui.table import Table
 
 
 class ServerScreen(LiveScreen):
@@ -36,7 +35,7 @@ class ServerScreen(LiveScreen):
         super().__init__(session)
         self._target_id = target.id
         self._trials = ServerTrialsPanel()
-        self._pareto = ParetoPanel(3)
+        self._pareto = ParetoPanel(3, self._pick_dot)
         self._load: float | None = None
         self._reference_id: int | None = None
 
@@ -63,12 +62,13 @@ class ServerScreen(LiveScreen):
     def marked(self) -> list[Target | Trial]:
         return [self.session.trials[key] for key in self._trials.marked]
 
-    def on_table_moved(self, event: Table.Moved) -> None:
+    def _table_moved(self) -> None:
         self._load = None
+        super()._table_moved()
 
-    def on_pareto_panel_picked(self, event: ParetoPanel.Picked) -> None:
-        self._is_following, self._load = False, event.dot.load
-        self._trials.select(event.dot.trial_id)
+    def _pick_dot(self, dot: Dot) -> None:
+        self._is_following, self._load = False, dot.load
+        self._trials.select(dot.trial_id)
         self._draw()
 
     def _draw(self) -> None:

@@ -6,7 +6,7 @@ from textual.widgets import Footer
 
 from rocmtune.core.profiles.headroom import Entry
 from rocmtune.core.reports.overview import Overview
-from rocmtune.core.serving.scatter import scatter_of
+from rocmtune.core.serving.scatter import Dot, scatter_of
 from rocmtune.core.session.records import Target, Trial
 from rocmtune.core.session.state import Session
 from rocmtune.tui import keys
@@ -37,8 +37,8 @@ class SessionScreen(LiveScreen):
         super().__init__(session)
         self._queue = QueuePanel()
         self._candidates = CandidatesPanel()
-        self._roofline = RooflinePanel()
-        self._pareto = ParetoPanel(7)
+        self._roofline = RooflinePanel(self._pick_entry)
+        self._pareto = ParetoPanel(7, self._pick_dot)
         self._entries: dict[int, Entry] = {}
         self._overview: Overview | None = None
 
@@ -56,14 +56,14 @@ class SessionScreen(LiveScreen):
             yield self._pareto
         yield Footer(show_command_palette=False)
 
-    def on_roofline_panel_picked(self, event: RooflinePanel.Picked) -> None:
+    def _pick_entry(self, key: int) -> None:
         self._is_following = False
-        self._queue.select(event.key)
+        self._queue.select(key)
         self._draw()
 
-    def on_pareto_panel_picked(self, event: ParetoPanel.Picked) -> None:
+    def _pick_dot(self, dot: Dot) -> None:
         self._is_following = False
-        self._candidates.select(event.dot.trial_id)
+        self._candidates.select(dot.trial_id)
         self._draw()
 
     @property

@@ -11,7 +11,6 @@ from rich.segment import Segment
 from rich.style import Style
 from textual import events
 from textual.geometry import Region, Size
-from textual.message import Message
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
@@ -33,13 +32,6 @@ class Table(ScrollView, can_focus=True, inherit_bindings=False):
     BINDINGS = keys.MOVES
     DEFAULT_CSS = "Table { overflow-x: hidden; }"
 
-    class Moved(Message):
-        """The operator has moved the cursor."""
-
-        def __init__(self, table: "Table") -> None:
-            super().__init__()
-            self.table = table
-
     def __init__(self, *, id: str, title: str, has_header: bool = True) -> None:
         super().__init__(id=id, classes="panel")
         self.border_title = title
@@ -48,6 +40,8 @@ class Table(ScrollView, can_focus=True, inherit_bindings=False):
         self.columns: Sequence[Column] = ()
         self.ids: Sequence[int] = ()
         self.cells_of: Callable[[int], Sequence[Piece]] = lambda _: ()
+        self.when_moved: Callable[[], None] = lambda: None
+        """Not a message, which could arrive after the next key or a draw that undoes the move."""
         self._header_rows = int(has_header)
         self._positions: dict[int, int] = {}
         self._drawn: dict[int, object] = {}
@@ -86,7 +80,7 @@ class Table(ScrollView, can_focus=True, inherit_bindings=False):
     def action_jump(self, index: int) -> None:
         if self.ids:
             self.select(self.ids[index])
-            self.post_message(self.Moved(self))
+            self.when_moved()
 
     def on_click(self, event: events.Click) -> None:
         offset = event.get_content_offset(self)

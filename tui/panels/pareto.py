@@ -1,12 +1,10 @@
 """A scatter of two metrics with its Pareto front, for servers' points and for kernels' trials."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from rich.text import Text
-from textual.message import Message
 
 from rocmtune.core.serving.scatter import Dot, Scatter
 from rocmtune.tui import keys
@@ -42,15 +40,11 @@ class ParetoPanel(PlotPanel):
     BINDINGS = keys.PLOT
     DEFAULT_CSS = "ParetoPanel > Static { height: 2; }"
 
-    @dataclass
-    class Picked(Message):
-        dot: Dot
-
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int, pick: Callable[[Dot], None]) -> None:
         super().__init__(
             id="pareto", title=f"{number} Pareto", ticks_in=_round_ticks, label_of=_short
         )
-        self._number = number
+        self._number, self._pick = number, pick
         self._scatter: Scatter | None = None
         self._chosen: Dot | None = None
         self._axes: list[str | None] = [None, None]
@@ -91,7 +85,7 @@ class ParetoPanel(PlotPanel):
         order = sorted(dots, key=lambda dot: (dot.x, dot.y) if across else (-dot.y, dot.x))
         if order:
             index = order.index(self._chosen) + steps if self._chosen in order else 0
-            self.post_message(self.Picked(order[max(0, min(index, len(order) - 1))]))
+            self._pick(order[max(0, min(index, len(order) - 1))])
 
     def _paint(self, plot: "Canvas") -> None:
         scatter, chosen = self._scatter, self._chosen

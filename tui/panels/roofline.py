@@ -1,11 +1,9 @@
 """The log-log roofline, with a point for each line of the queue whose cost is known."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
-
-from textual.message import Message
 
 from rocmtune.core.formats.display import rate_text, roof_text, shortened, time_text
 from rocmtune.core.profiles.headroom import Entry, attainment_text
@@ -56,13 +54,10 @@ class _Point:
 class RooflinePanel(PlotPanel):
     BINDINGS = keys.PLOT
 
-    @dataclass
-    class Picked(Message):
-        key: int
-
-    def __init__(self) -> None:
+    def __init__(self, pick: Callable[[int], None]) -> None:
         title = "6 Roofline: TFLOP/s against FLOPs per byte"
         super().__init__(id="roofline", title=title, ticks_in=_decades, label_of=_power_text)
+        self._pick = pick
         self._points: list[_Point] = []
         self._selected: int | None = None
         self._shown: object = None
@@ -97,7 +92,7 @@ class RooflinePanel(PlotPanel):
         order = [point.key for point in points]
         if order:
             index = order.index(self._selected) + steps if self._selected in order else 0
-            self.post_message(self.Picked(order[max(0, min(index, len(order) - 1))]))
+            self._pick(order[max(0, min(index, len(order) - 1))])
 
     def _paint(self, plot: "Canvas") -> None:
         roof, precision = self._roof, self._precision
