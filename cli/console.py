@@ -4,6 +4,7 @@ import gc
 import os
 import shlex
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -55,7 +56,12 @@ def console(**values: Any) -> None:
     show(requests.to_request(values), wanted)
 
 
-def show(request: TuneRequest, wanted: Preferences | None = None) -> NoReturn:
+def show(
+    request: TuneRequest,
+    wanted: Preferences | None = None,
+    afterwards: Callable[[Path], None] | None = None,
+) -> NoReturn:
+    """`afterwards` is given the request's session, once the console has closed."""
     wanted = wanted or preferences.load()
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         # A bad input is the more useful thing to report.
@@ -80,6 +86,8 @@ def show(request: TuneRequest, wanted: Preferences | None = None) -> NoReturn:
             raise InputError(shown.run.refusal)
         state = shown.state
         say(f"the session is {state}; open it again with: rocmtune-tui {shlex.quote(str(folder))}")
+    if afterwards and first:
+        afterwards(first)
     sys.exit(app.return_code)
 
 

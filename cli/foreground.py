@@ -1,6 +1,8 @@
 """Starts a session, and stays with it until its engine ends."""
 
 import shlex
+from collections.abc import Callable
+from pathlib import Path
 
 import click
 
@@ -12,11 +14,16 @@ from rocmtune.core.formats.display import printable
 from rocmtune.core.session.state import Session
 
 
-def run(request: TuneRequest, *, in_the_console: bool) -> Session:
+def run(
+    request: TuneRequest,
+    *,
+    in_the_console: bool,
+    after_the_console: Callable[[Path], None] | None = None,
+) -> Session:
     if in_the_console:
         from rocmtune.cli.console import show
 
-        show(request)
+        show(request, afterwards=after_the_console)
     launched = launch(request)
     for note in launched.notes:
         say(f"warning: {note}")

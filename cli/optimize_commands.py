@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -49,11 +50,21 @@ def run_phases(phases: Sequence[PhaseName], values: dict[str, Any]) -> None:
     request = replace(requests.to_phase_request(values), phases=phases)
     if output := values.get("output"):
         bundle.check_the_place(output)
-    session = foreground.run(request, in_the_console=values["console"])
-    if output:
-        say(exporting.write(session, exporting.BUNDLE, output).text)
+    copy = partial(_copy_the_bundle, output=output) if output else None
+    session = foreground.run(request, in_the_console=values["console"], after_the_console=copy)
+    if copy:
+        copy(session.folder)
     else:
         say_what_next(session)
+
+
+def _copy_the_bundle(folder: Path, output: Path) -> None:
+    session = store.load(folder)
+    if session.phases["verify"].is_open:
+        command = ["rocmtune", "export", str(folder), "--format", "bundle", "-o", str(output)]
+        say(f"warning: there is no bundle yet; once it has ended, run: {shlex.join(command)}")
+    else:
+        say(exporting.write(session, exporting.BUNDLE, output).text)
 
 
 def say_what_next(session: Session) -> None:

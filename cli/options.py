@@ -110,7 +110,8 @@ def server_options(function: F) -> F:
             "--space",
             multiple=True,
             metavar="NAME=V,V,...",
-            help="Search this setting, flag or variable, not the default space. May be repeated.",
+            help="Search this setting, flag or variable; and the default space only if the run "
+            "file has default_space = true. May be repeated.",
         ),
         click.option("--allow-lossy", is_flag=True, help="Also search what can change answers."),
     )(function)

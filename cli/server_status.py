@@ -40,8 +40,8 @@ def as_text(session: Session, target: Target) -> str:
     run, standing = points.server_of(target), ranking.standing(session, target)
     where = f" on {hardware_text(session.run.environment)}" * points.has_command(target)
     closing = [
-        f"{session.state}{where}: {target.name}, {standing.trials_used} trials, "
-        f"{session.launch_count} launches, {duration_text(session.run.elapsed_s)}",
+        f"{session.state}{where}: {target.name}, {reports.progress_text(session, standing)}, "
+        f"{duration_text(session.run.elapsed_s)}",
         run.limits_text and f"limits: {run.limits_text}",
         reports.activity_text(session),
         budget.noise_text(session, target),

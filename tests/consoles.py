@@ -35,11 +35,11 @@ def start(cli, *shapes):
 class OnATerminal:
     """It is not the console's controlling terminal, so closing it sends no SIGHUP."""
 
-    def __init__(self, *arguments, **variables):
+    def __init__(self, *arguments, program=PROGRAM, **variables):
         self.terminal, theirs = os.openpty()
         self.shown, self._is_open = b"", True
         self.process = subprocess.Popen(
-            [*PROGRAM, *map(str, arguments)],
+            [*program, *map(str, arguments)],
             start_new_session=True,
             env=os.environ | variables,
             **dict.fromkeys(("stdin", "stdout", "stderr"), theirs),

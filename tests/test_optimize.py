@@ -1,6 +1,7 @@
 """`optimize`, `profile` and `verify` with real engines, on the faulty server and the example."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -10,9 +11,9 @@ from pathlib import Path
 
 import installed_aiter
 import pytest
-from consoles import SIZE, screen_text, until
+from consoles import SIZE, OnATerminal, screen_text, until
 from servers import faulty_run, noted, optimize_through_kills
-from support import our_processes, wait_for
+from support import ROCMTUNE, our_processes, wait_for
 from traces import Kineto
 
 from rocmtune.core.engine.launch import TuneRequest
@@ -167,8 +168,14 @@ def test_the_time_is_kept_and_more_of_it_carries_on(cli):
     said = cli("optimize", path, "--session", cli.session, *CPU, "--time", "6s").stdout
     advised = re.search(r"carries on with --time (\d+m)", said)[1]
     assert cli.load().run.elapsed_s < 6.5 and time.monotonic() - started_at < 30
-    assert "nothing is proven faster" in (cli.session / "bundle/README.md").read_text()
+    readme = (cli.session / "bundle/README.md").read_text()
+    assert "nothing is proven faster" in readme and f"time {advised}" in readme
     wait_for(lambda: not our_processes())
+    console = OnATerminal("optimize", cli.session, "--console", "-o", "copy", program=ROCMTUNE)
+    wait_for(lambda: all(each.encode() in console.shown for each in (advised, "FINISHED")))
+    os.write(console.terminal, b"q")
+    assert console.process.wait(60) == 0 and Path("copy/README.md").read_text() == readme
+    console.close()
 
     Path("gate-open").touch()
     cli("skip", cli.session, "profile", code=2)

@@ -5,7 +5,7 @@ import random
 from dataclasses import replace
 
 import pytest
-from servers import model_folder, server_session
+from servers import launch_of, model_folder, server_session
 from simulated_server import NODE, figures
 
 from rocmtune.core.optimize import agreement, changes, time_plan, wording
@@ -206,3 +206,38 @@ def test_a_night_is_divided_by_expected_gain_and_what_one_phase_leaves_goes_on(
     assert time_plan.divide(session)["kernels"] > plan["kernels"] + plan["settings"]
     monkeypatch.setattr("rocmtune.core.hardware.stacks.why_not", lambda stack: "no vllm")
     assert time_plan.divide(session)["kernels"] == 0
+
+
+def test_the_time_to_answer_the_prompts_is_set_aside_on_a_slow_server(tmp_path):
+    def plan_at(ttft_ms):
+        command = "llama-server -m {}"
+        writer = session_of(tmp_path / str(ttft_ms), [], PHASES, command, time_s=600)
+        launch = launch_of(1, {4: figures(4, 1) | {"ttft_mean_ms": ttft_ms}}, "coarse")
+        writer.session.trials[1].state, launch.wall_s = "complete", 10
+        writer.save(launch)
+        return time_plan.divide(writer.session)
+
+    quick, slow = plan_at(0), plan_at(6000)
+    # Three checks, each of 24 prompts four and then two at a time, and eight timed launches.
+    assert slow["verify"] > 3 * (6 + 12) * 6 + 8 * 10 > quick["verify"]
+
+
+def test_a_wide_interval_is_called_noise_and_not_a_lack_of_gain(tmp_path):
+    for seed in range(4):
+        writer = session_of(tmp_path / str(seed), ["IDLE"], confirm_rounds=1)
+        assert "too noisy to tell" in verify(writer, planted, noise=0.5, seed=seed)["IDLE"][1]
+
+
+@pytest.mark.parametrize(
+    ("phase", "fields", "cause"),
+    [
+        ("settings", {"was_short_of_time": True}, "the search was skipped for lack of time"),
+        ("verify", {"is_skipped_by_operator": True}, "the verification was skipped"),
+    ],
+)
+def test_what_was_never_tried_does_not_read_as_a_result(tmp_path, phase, fields, cause):
+    session = session_of(tmp_path, [], PHASES).session
+    for each in session.phases.values():
+        each.state = "done"
+    session.phases[phase] = replace(session.phases[phase], state="skipped", **fields)
+    assert wording.outcome_text(session) == f"nothing is proven faster: {cause}"

@@ -176,6 +176,8 @@ def _readme(session: Session, command: ServerCommand, manifest: dict[str, Any]) 
         lines.append(
             "Keep what you run today: `serve.sh` and `rollback.sh` both start the baseline."
         )
+    if shortage := wording.shortage_text(session):
+        lines += ["", f"The session is incomplete: {shortage}."]
     lines += ["", "## Changes", ""]
     for change in changes.in_play(session):
         projected = f" (projected ~{change.projected:.3f}x)" if change.projected else ""
@@ -189,6 +191,9 @@ def _readme(session: Session, command: ServerCommand, manifest: dict[str, Any]) 
     ]
     facts = {"Hardware": manifest["hardware"]}
     facts |= {command.adapter.title: manifest["server_version"], **manifest["holds_for"]}
+    facts.pop("CPU", None)  # Only where it is the hardware.
+    loads = ", ".join(map(run.traffic.load_text, run.traffic.loads))
+    facts["Load"] = f"{run.traffic.lengths_text} tokens at {loads}"
     lines += [f"- {plain(f'{name}: {value}')}" for name, value in facts.items() if value]
     again = "rocmtune verify RUN.toml --change THIS_FOLDER"
     lines += ["", f"Elsewhere `serve.sh` warns, and `{again}` measures it again."] * bool(verdict)

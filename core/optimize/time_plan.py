@@ -4,7 +4,9 @@ import statistics
 
 from rocmtune.core.optimize import support
 from rocmtune.core.planning import options
+from rocmtune.core.serving import questions
 from rocmtune.core.serving.budget import FEWEST_PAIRS, Budget
+from rocmtune.core.session import points
 from rocmtune.core.session.optimization import PhaseName
 from rocmtune.core.session.state import Session
 
@@ -30,6 +32,17 @@ def launch_s(session: Session) -> float:
     assert target is not None
     budget, audits = Budget.of(session, target), [e.wall_s for e in session.checks.values()]
     return budget.launch_s if budget.is_measured or not audits else min(audits)
+
+
+def _answering_s(session: Session) -> float:
+    """What the checks of answers add to their launches: much, if a slow server has few streams."""
+    if audits := [each.wall_s for each in session.checks.values() if each.answers]:
+        return AUDITS * max(0.0, statistics.median(audits) - launch_s(session))
+    target = session.server_target
+    baseline = session.baseline_of(target) if target else None
+    if baseline is None or (point := points.operating_point_of(session, baseline)) is None:
+        return 0.0
+    return AUDITS * questions.expected_s(support.run_of(session).traffic, point.load, point.metrics)
 
 
 def baseline_repeats(session: Session) -> int:
@@ -65,8 +78,9 @@ def divide(session: Session) -> dict[PhaseName, float | None]:
             found[name], spare_s = found[name] + time_s, spare_s - time_s
 
     give("baseline", baseline_repeats(session) * each_s)
-    most_s = max(_MOST_SHARE_TO_VERIFY * total_s, (FEWEST_TO_VERIFY + 1) * each_s)
-    give("verify", min(_launches_to_verify(session, wanted) * each_s, most_s))
+    answering_s = _answering_s(session)
+    most_s = max(_MOST_SHARE_TO_VERIFY * total_s, (FEWEST_TO_VERIFY + 1) * each_s + answering_s)
+    give("verify", min(_launches_to_verify(session, wanted) * each_s + answering_s, most_s))
     environment = session.run.environment
     if "kernels" in wanted and environment and environment.kind == "rocm":
         give("verify", min(_AITER_BUILD_S, _MOST_SHARE_TO_BUILD * total_s))
@@ -93,7 +107,7 @@ def enough_s(session: Session) -> float | None:
         return None
     has_a_search = "settings" in session.phases
     launches = _LAUNCHES_FOR_THE_LOOP if has_a_search else _launches_to_verify(session, [])
-    return session.run.elapsed_s + _CLOSING_S + launches * launch_s(session)
+    return session.run.elapsed_s + _CLOSING_S + launches * launch_s(session) + _answering_s(session)
 
 
 def _launches_to_verify(session: Session, wanted: list[PhaseName]) -> int:

@@ -27,6 +27,7 @@ Rounds = dict[Ids, list[CheckLaunch]]
 """By the changes that a server had. One that cannot run has only its failure."""
 
 _TRIES = 2
+_WIDEST_USEFUL_INTERVAL = 1.5
 _LAUNCHES_FOR_THE_WHOLE = 1 + 2 * FEWEST_PAIRS
 
 
@@ -147,8 +148,11 @@ class Verification:
             return True, together.strip(" ()") or None
         if verdict.outcome == "slower":
             return False, f"it is slower end to end{together}"
-        if verdict.speedup_high <= least or verdict.speedup <= 1:
+        if verdict.speedup_high <= least:
             return False, f"it gives nothing end to end{together}"
+        if verdict.speedup_high > _WIDEST_USEFUL_INTERVAL * verdict.speedup_low:
+            advice = "a longer load or more confirm_pairs would help"
+            return False, f"the launches are too noisy to tell{together}; {advice}"
         return False, f"its gain is not proven{together}"
 
     def _prove(

@@ -54,7 +54,16 @@ def outcome_text(session: Session) -> str:
         return f"nothing is proven yet{beside}"
     if phase.verdict and phase.state == "done":
         return f"nothing is proven faster: measured {gain_text(phase.verdict)}{beside}"
-    return f"nothing is proven faster: {first_line(phase.note)}{beside}"
+    return f"nothing is proven faster: {_why_unverified(session, phase)}{beside}"
+
+
+def _why_unverified(session: Session, verify: Phase) -> str:
+    search = session.phases.get("settings")
+    if verify.is_skipped_by_operator:
+        return "the verification was skipped"
+    if search and search.state == "skipped" and not changes.in_play(session):
+        return "the search was skipped" + " for lack of time" * search.was_short_of_time
+    return first_line(verify.note)
 
 
 def shortage_text(session: Session) -> str | None:

@@ -156,11 +156,12 @@ def _of_the_search(session: Session, target: Target) -> list[_Section]:
 
 
 def _of_phases(session: Session, target: Target) -> list[_Section]:
-    found = [_Section("", markdown.bullets([wording.outcome_text(session)]))]
+    lines = [wording.outcome_text(session), wording.shortage_text(session)]
+    found = [_Section("", markdown.bullets(lines))]
     if changes.in_play(session):
         found.append(_Section("Changes", tables.of_changes(session)))
     found += [
-        _Section("Phases", tables.of_phases(session), False),
+        _Section("Phases", tables.of_phases(session)),
         *_of_the_search(session, target),
     ]
     if database.is_session(folder := session.folder / KERNELS_FOLDER):

@@ -11,35 +11,9 @@ import aiohttp
 
 from rocmtune.core.serving import load_generator, prompts, replies
 from rocmtune.core.serving.jobs import LoadJob
+from rocmtune.core.serving.questions import OPENINGS, TOKENS
 from rocmtune.core.session.optimization import Answer
 
-_OPENINGS = (
-    "The river that flows through Paris is",
-    "def fibonacci(n):\n    if n < 2:",
-    "Water freezes at a temperature of",
-    "1, 2, 4, 8, 16, 32,",
-    "Dear customer, we are sorry that your",
-    "The three primary colours are",
-    "SELECT name FROM employees WHERE",
-    "To make bread, first mix the",
-    "Monday, Tuesday, Wednesday,",
-    "Der Hund läuft schnell durch den",
-    "The largest planet in the solar system is",
-    '{"name": "Ada", "age":',
-    "Plants turn sunlight into energy through",
-    "Twelve plus thirty equals",
-    "Once upon a time, in a small",
-    "for (int i = 0; i <",
-    "The opposite of cold is",
-    "La capital de España es",
-    "A triangle has three sides, and a square",
-    "Question: Why is the sky blue? Answer:",
-    "The patient was admitted to the",
-    "import numpy as",
-    "Interest rates rose because the",
-    "She opened the door and saw",
-)
-_TOKENS = 12
 _LEADING_TOKENS = 5
 _IMPOSSIBLE = -30.0
 
@@ -56,10 +30,10 @@ async def _ask(job: LoadJob) -> list[Answer] | str:
     fields: dict[str, object] = {"temperature": 0, "logprobs": _LEADING_TOKENS}
 
     async def answer(http: aiohttp.ClientSession, number: int) -> Answer | str:
-        body = json.dumps(json.loads(job.endpoint.body(texts[number], _TOKENS)) | fields).encode()
+        body = json.dumps(json.loads(job.endpoint.body(texts[number], TOKENS)) | fields).encode()
         choices: list[Any] = []
         async with slots:
-            reply = await replies.complete(http, job.endpoint.url, body, _TOKENS, choices)
+            reply = await replies.complete(http, job.endpoint.url, body, TOKENS, choices)
         return reply.error or _answer_in(number, choices)
 
     async with replies.client(job.silence_s) as http:
@@ -76,14 +50,14 @@ def _prompts_for(job: LoadJob) -> list[str]:
     traffic, generator = job.run.traffic, random.Random(0)
     own = prompts.read_prompts(Path(traffic.prompts)) if traffic.prompts else []
     # By words, since tokens are counted a little differently from launch to launch.
-    words = max(0, (traffic.input_tokens or 0) * 3 // 4 - 2 * _TOKENS)
+    words = max(0, (traffic.input_tokens or 0) * 3 // 4 - 2 * TOKENS)
 
     def long(opening: str) -> str:
         return (
             generator.choice(own) if own else f"{prompts.random_words(words, generator)}\n{opening}"
         )
 
-    return [opening if index % 3 else long(opening) for index, opening in enumerate(_OPENINGS)]
+    return [opening if index % 3 else long(opening) for index, opening in enumerate(OPENINGS)]
 
 
 def _answer_in(number: int, choices: list[Any]) -> Answer:

@@ -74,6 +74,11 @@ def activity_text(session: Session) -> str | None:
     return f"launch {launch.id}{beside}, {launch.activity}, {clock}: {what}"
 
 
+def progress_text(session: Session, standing: Standing) -> str:
+    trials, launches = standing.trials_used, session.launch_count
+    return f"{trials} trial{'s' * (trials != 1)}, {launches} launch{'es' * (launches != 1)}"
+
+
 def outcome_text(session: Session, standing: Standing) -> str:
     target, challenger = standing.target, standing.challenger
     if target.failure:

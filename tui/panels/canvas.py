@@ -22,6 +22,11 @@ class Canvas(PlotWidget):
     def __init__(self) -> None:
         super().__init__(allow_pan_and_zoom=False)
 
+    @property
+    def is_usable(self) -> bool:
+        """On a screen that is closing, its parts are gone or were never made."""
+        return self.is_mounted and bool(self.query("#plot"))
+
     def set_axes(
         self, ticks_in: Callable[[float, float], list[float]], label_of: Callable[[float], str]
     ) -> None:

@@ -45,7 +45,7 @@ class Headline(Static):
     def show_server(self, session: Session, standings: Standings, standing: Standing) -> None:
         target = standing.target
         self.styles.height = 3
-        progress = f"{standing.trials_used} trials, {session.launch_count} launches"
+        progress = reports.progress_text(session, standing)
         hardware = hardware_text(session.run.environment) * points.has_command(target)
         limits, noise = points.server_of(target).limits_text, budget.noise_text(session, target)
         has_launched = any(launch.state == "complete" for launch in session.launches.values())
@@ -67,6 +67,8 @@ class Headline(Static):
 
     def show_phases(self, session: Session) -> None:
         target, is_proven = session.server_target, wording.verdict_of(session) is not None
+        shortage = wording.shortage_text(session)
+        self.styles.height = 3 if shortage else 2
         self._set(
             session,
             (f" {clock_text(session, None)}  ", "plain"),
@@ -74,6 +76,7 @@ class Headline(Static):
             (f"  {target and target.name}\n ", "faint"),
             *_notice(session),
             (wording.outcome_text(session), "success" if is_proven else "plain"),
+            (f"\n {shortage}" if shortage else "", "warning"),
         )
 
 

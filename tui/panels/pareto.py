@@ -26,7 +26,7 @@ def _round_ticks(low: float, high: float) -> list[float]:
     rough = (high - low) / 4
     decade = 10 ** math.floor(math.log10(rough))
     step = next(decade * n for n in (1, 2, 5, 10) if decade * n >= rough)
-    return [step * n for n in range(math.ceil(low / step), math.floor(high / step) + 1)]
+    return [step * n for n in range(math.ceil(max(low, 0) / step), math.floor(high / step) + 1)]
 
 
 def _short(value: float) -> str:

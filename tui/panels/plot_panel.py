@@ -81,7 +81,7 @@ class PlotPanel(Vertical, can_focus=True, can_focus_children=False):
     def _draw(self) -> None:
         if self._canvas is None:
             self.call_after_refresh(self._draw_at_first)
-        elif self._canvas.is_mounted:
+        elif self._canvas.is_usable:
             self._canvas.clear()
             self._paint(self._canvas)
 
@@ -91,8 +91,9 @@ class PlotPanel(Vertical, can_focus=True, can_focus_children=False):
         if self._canvas is None and self.is_attached:
             self._canvas = Canvas()
             await self.mount(self._canvas)
-            self._canvas.set_axes(self._ticks_in, self._label_of)
-            self._paint(self._canvas)
+            if self._canvas.is_usable:
+                self._canvas.set_axes(self._ticks_in, self._label_of)
+                self._paint(self._canvas)
 
     def _paint(self, plot: "Canvas") -> None:
         raise NotImplementedError

@@ -24,7 +24,7 @@ def measure_the_baseline(site: Site) -> Steps[str]:
         yield from _until_at_rest(site)
         baseline = session.baseline_of(site.target)
         if baseline and (point := points.operating_point_of(session, baseline)):
-            noise = budget.noise_text(session, site.target) or "one launch shows no noise"
+            noise = budget.noise_text(session, site.target) or "noise unknown after one launch"
             return f"{reports.point_text(session, point)}; {noise}"
         site.say("the baseline is held; resume its trial")
         yield

@@ -51,7 +51,11 @@ class Beginning:
             for name, data in self.files.items()
         )
         if list(session.phases) != list(self.phases):
-            raise InputError(f"{session.folder} is another command's; give --session a new folder")
+            owners = {"settings": "optimize", "verify": "verify", "profile": "profile"}
+            owner = next((owners[name] for name in owners if name in session.phases), "tune")
+            raise InputError(
+                f"{session.folder} is a session of `rocmtune {owner}`; give --session a new folder"
+            )
         if self.changes and is_changed:
             raise InputError(f"{session.folder} has other changes; give --session a new folder")
 

@@ -1,6 +1,5 @@
 """The last two phases: the verification's launches, and the bundle."""
 
-import math
 import time
 from pathlib import Path
 from typing import cast
@@ -12,14 +11,11 @@ from rocmtune.core.engine.servers.lifecycle import LaunchError, Server, Steps
 from rocmtune.core.formats.display import first_line
 from rocmtune.core.optimize import bundle, changes, setup_check, time_plan, wording
 from rocmtune.core.optimize.verification import OutOfTimeError, Verification
-from rocmtune.core.serving import reports, space, words
+from rocmtune.core.serving import questions, reports, space, words
 from rocmtune.core.serving.jobs import AnswersJob
 from rocmtune.core.session import points
 from rocmtune.core.session.optimization import BUNDLE_FOLDER, Answer, Change, CheckLaunch
 from rocmtune.core.session.records import Launch
-
-_MOST_STREAMS_THAT_ASK = 256
-_MOST_STREAMS_FOR_A_RATE = 32
 
 
 def verify(site: Site) -> Steps[str]:
@@ -114,11 +110,7 @@ def _loads(site: Site) -> list[float]:
 def _audit(
     site: Site, server: Server, check: CheckLaunch, applied: list[Change], log: Path
 ) -> Steps[None]:
-    is_rate = site.command.run.traffic.is_open_loop
-    most = _MOST_STREAMS_FOR_A_RATE if is_rate else _MOST_STREAMS_THAT_ASK
-    # Two batch sizes at least, since their difference is the baseline's own variation.
-    sizes = {min(math.ceil(load), most) for load in _loads(site)}
-    for streams in sorted(sizes if len(sizes) > 1 else sizes | {max(sizes) // 2 or 2}):
+    for streams in questions.batch_sizes(site.command.run.traffic, _loads(site)):
         found = yield from server.ask(AnswersJob(server.load_job(streams)), None, "when asked")
         if isinstance(found, str):
             raise LaunchError(f"a request failed: {found}")
