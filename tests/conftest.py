@@ -1,8 +1,10 @@
 import contextlib
 import os
+import time
 import uuid
 from pathlib import Path
 
+import forked_command
 import psutil
 import pytest
 from support import Cli, our_processes
@@ -10,6 +12,23 @@ from support import Cli, our_processes
 from rocmtune.core.kernels import registry
 
 TESTS = Path(__file__).parent
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.get_closest_marker("long") is not None)
+
+
+def pytest_runtest_setup(item):
+    until = float(os.environ.get("ROCMTUNE_LONG_TESTS_UNTIL", "inf"))
+    if item.get_closest_marker("long") and time.time() > until:
+        pytest.skip(
+            "this machine is too slow for every long test; `scripts/test -m long` runs them"
+        )
+
+
+@pytest.fixture(autouse=True, scope="session")
+def fork_server():
+    forked_command.start_the_server()
 
 
 @pytest.fixture(autouse=True)

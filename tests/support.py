@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 
+import forked_command
 import psutil
 
 from rocmtune.core.formats.gemm_shape import GemmShape
@@ -91,7 +92,7 @@ class Cli:
         return path
 
     def __call__(self, *arguments, code=0):
-        result = subprocess.run([*ROCMTUNE, *map(str, arguments)], capture_output=True, text=True)
+        result = forked_command.run(list(map(str, arguments)))
         assert result.returncode == code, result.stderr
         assert "Traceback" not in result.stderr
         return result

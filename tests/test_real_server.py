@@ -18,13 +18,13 @@ def unavailable(reason):
 
 
 @pytest.fixture
-def llama(request, monkeypatch):
+def llama(monkeypatch):
     monkeypatch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{INSTALLED_BY_SCRIPT}")
     if shutil.which("llama-server") is None:
         unavailable("no llama-server is installed; scripts/install-llama-cpp installs one")
     try:
-        # Its first layers make a server do all that the whole does, in a fraction of the time.
-        write_gguf(Path("smol.gguf"), layers=2, words=getattr(request, "param", None))
+        # Its first layers and words make a server do all that the whole does, in far less time.
+        write_gguf(Path("smol.gguf"), layers=2, words=2048)
     except OSError as error:
         unavailable(f"{MODEL_ID} cannot be downloaded: {error}")
     return "llama-server -m smol.gguf -c 1024 -np 1 -t 1 --offline"
@@ -67,7 +67,6 @@ def test_from_a_command_to_a_script_that_starts_a_working_server(cli, llama):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("llama", [2048], indirect=True)
 def test_the_loop_keeps_a_real_gain_and_rejects_two_planted_changes(cli, llama):
     # Reading a prompt one token at a time is slower than any noise can hide.
     load = ["--isl", 40, "--osl", 2, "--concurrency", 1, "--space", "max_batched_tokens=64"]

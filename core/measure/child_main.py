@@ -1,6 +1,7 @@
 """The program of a worker or a compiling process: run jobs until the engine is gone."""
 
 import contextlib
+import gc
 import importlib
 import os
 import resource
@@ -51,8 +52,11 @@ def main(descriptor: str, niceness: str, *preload: str) -> None:
     os.nice(int(niceness))
     # Crashes are routine here, and the core dump of a GPU process takes minutes to write.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    gc.disable()  # What imports make stays, and searching it for garbage is a fifth of the start.
     for module in preload:
         importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
     channel = Connection(int(descriptor))
     with contextlib.suppress(EOFError, ConnectionError):
         channel.send(READY)

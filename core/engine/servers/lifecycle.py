@@ -29,6 +29,7 @@ _NO_DEADLINE_S = 10 * 365 * 86400.0
 _SILENCE_AFTER_A_FAULT_S = 60.0
 _LAST_WORDS_S = 1.0
 _CLIENT_DEATHS_FORGIVEN = 2
+_CLIENT_MODULES = ["rocmtune.core.serving.readiness", "rocmtune.core.serving.load_generator"]
 
 
 class LaunchError(Exception):
@@ -157,7 +158,7 @@ class Server:
         watch, deaths = _LogWatch(self._log, self._log_start), 0
         while True:
             if self.client is None:
-                self.client = Child([], self._session.settings.start_timeout_s)
+                self.client = Child(_CLIENT_MODULES, self._session.settings.start_timeout_s)
             if not self.client.is_working:
                 self.client.submit(ClientJob(job), _NO_DEADLINE_S)
             yield
