@@ -18,13 +18,13 @@ def unavailable(reason):
 
 
 @pytest.fixture
-def llama(monkeypatch):
+def llama(request, monkeypatch):
     monkeypatch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{INSTALLED_BY_SCRIPT}")
     if shutil.which("llama-server") is None:
         unavailable("no llama-server is installed; scripts/install-llama-cpp installs one")
     try:
-        # Its first layers and words make a server do all that the whole does, in far less time.
-        write_gguf(Path("smol.gguf"), layers=2, words=2048)
+        # Its first layers make a server do all that the whole does, in far less time.
+        write_gguf(Path("smol.gguf"), layers=2, words=getattr(request, "param", None))
     except OSError as error:
         unavailable(f"{MODEL_ID} cannot be downloaded: {error}")
     return "llama-server -m smol.gguf -c 1024 -np 1 -t 1 --offline"
@@ -32,7 +32,7 @@ def llama(monkeypatch):
 
 @pytest.mark.timeout(600)
 def test_from_a_command_to_a_script_that_starts_a_working_server(cli, llama):
-    load = ["--isl", 16, "--osl", 6, "--concurrency", "1,4", "--ttft", "p99:60000"]
+    load = ["--isl", 16, "--osl", 3, "--concurrency", "1,4", "--ttft", "p99:60000"]
     space = ["--space", "max_seqs=4", "--space", "--model=smol.gguf,missing.gguf"]
     cli("init", "--from-command", llama, *load, *space, "--strategy", "grid")
     run_file = Path("run.toml")
@@ -51,7 +51,7 @@ def test_from_a_command_to_a_script_that_starts_a_working_server(cli, llama):
     rows = {row["changes"].lstrip("'"): row for row in cli.export("trials")}
     assert "it could not load the model" in rows["--model=missing.gguf"]["failure"]
     batched = rows["max_seqs=4"]
-    assert (batched["state"], batched["output_tokens_mean"]) == ("complete", "6.0")
+    assert (batched["state"], batched["output_tokens_mean"]) == ("complete", "3.0")
     assert float(batched["input_tokens_mean"]) == pytest.approx(16, abs=0.5)
     assert batched["server_version"] and cli.export("front")
 
@@ -67,6 +67,7 @@ def test_from_a_command_to_a_script_that_starts_a_working_server(cli, llama):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.parametrize("llama", [2048], indirect=True)
 def test_the_loop_keeps_a_real_gain_and_rejects_two_planted_changes(cli, llama):
     # Reading a prompt one token at a time is slower than any noise can hide.
     load = ["--isl", 40, "--osl", 2, "--concurrency", 1, "--space", "max_batched_tokens=64"]
