@@ -20,6 +20,7 @@ from rocmtune.core.engine.launch import TuneRequest, launch
 from rocmtune.core.errors import InputError
 from rocmtune.core.profiles.work import read_work
 from rocmtune.core.session import database, places, store
+from rocmtune.core.session.state import Session
 from rocmtune.tui import preferences
 from rocmtune.tui.app import Console
 from rocmtune.tui.loading_screen import is_slow_to_read
@@ -59,7 +60,7 @@ def console(**values: Any) -> None:
 def show(
     request: TuneRequest,
     wanted: Preferences | None = None,
-    afterwards: Callable[[Path], None] | None = None,
+    afterwards: Callable[[Session], None] | None = None,
 ) -> NoReturn:
     """`afterwards` is given the request's session, once the console has closed."""
     wanted = wanted or preferences.load()
@@ -87,7 +88,7 @@ def show(
         state = shown.state
         say(f"the session is {state}; open it again with: rocmtune-tui {shlex.quote(str(folder))}")
     if afterwards and first:
-        afterwards(first)
+        afterwards(store.load(first))
     sys.exit(app.return_code)
 
 

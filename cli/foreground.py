@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Callable
-from pathlib import Path
 
 import click
 
@@ -18,7 +17,7 @@ def run(
     request: TuneRequest,
     *,
     in_the_console: bool,
-    after_the_console: Callable[[Path], None] | None = None,
+    after_the_console: Callable[[Session], None] | None = None,
 ) -> Session:
     if in_the_console:
         from rocmtune.cli.console import show

@@ -53,15 +53,15 @@ def run_phases(phases: Sequence[PhaseName], values: dict[str, Any]) -> None:
     copy = partial(_copy_the_bundle, output=output) if output else None
     session = foreground.run(request, in_the_console=values["console"], after_the_console=copy)
     if copy:
-        copy(session.folder)
+        copy(session)
     else:
         say_what_next(session)
 
 
-def _copy_the_bundle(folder: Path, output: Path) -> None:
-    session = store.load(folder)
+def _copy_the_bundle(session: Session, output: Path) -> None:
     if session.phases["verify"].is_open:
-        command = ["rocmtune", "export", str(folder), "--format", "bundle", "-o", str(output)]
+        folder = str(session.folder)
+        command = ["rocmtune", "export", folder, "--format", "bundle", "-o", str(output)]
         say(f"warning: there is no bundle yet; once it has ended, run: {shlex.join(command)}")
     else:
         say(exporting.write(session, exporting.BUNDLE, output).text)

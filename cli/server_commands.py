@@ -92,11 +92,10 @@ def show_plan(request: TuneRequest, part_name: str | None) -> None:
     )
     for note in work.description.notes:
         say(f"warning: {note}")
-    loads = ", ".join(map(run.traffic.load_text, run.traffic.loads))
     settings = Settings().overridden(work.overrides)
     lines = [
         f"baseline: {command.deployed({}).as_text()}",
-        f"load: {run.traffic.lengths_text} tokens at {loads}",
+        f"load: {run.traffic.text}",
         f"limits: {run.limits_text or 'none'}",
         f"space{where}: {space.describe(command, choices) or 'empty'}",
         Budget.assumed(run.model_copy(update={"searched": choices}), settings).text(),

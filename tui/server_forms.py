@@ -2,7 +2,6 @@
 
 import os
 import shlex
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from rocmtune.core.formats.display import parse_counts, parse_duration_s, shorte
 from rocmtune.core.serving import flags, template
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points, store
-from rocmtune.core.session.optimization import PHASES, VERIFYING, PhaseName
+from rocmtune.core.session.optimization import PHASES_OF_COMMAND
 from rocmtune.core.session.records import Trial
 from rocmtune.core.session.state import Session
 from rocmtune.tui.dialogs import Field, FormDialog
@@ -66,12 +65,6 @@ def new_run_form(defaults: TuneRequest) -> FormDialog[Launched]:
 
 
 def optimize_form(defaults: TuneRequest) -> FormDialog[Launched]:
-    workflows: dict[str, Sequence[PhaseName]] = {
-        "optimize": PHASES,
-        "verify": VERIFYING,
-        "profile": ["profile"],
-    }
-
     def submit(values: dict[str, str]) -> Launched:
         server, overrides = expanded(values["server"]), dict(defaults.overrides)
         is_a_command = " " in server and not os.path.lexists(server)
@@ -82,7 +75,7 @@ def optimize_form(defaults: TuneRequest) -> FormDialog[Launched]:
             Path(expanded(values["session"])) if values["session"] else defaults.session,
             overrides=overrides,
             server_tables=flags.as_tables({"command": server}) if is_a_command else {},
-            phases=workflows[values["do"]],
+            phases=PHASES_OF_COMMAND[values["do"]],
             changes=input_names(values["changes"]) if values["changes"] else [],
         )
         return launch(request)
@@ -92,7 +85,7 @@ def optimize_form(defaults: TuneRequest) -> FormDialog[Launched]:
         Field("time", placeholder="no limit; or 8h"),
         Field("changes", placeholder="none of your own; or max_seqs=128 tuned/"),
         Field("session", placeholder="a folder named after the server, in your data folder"),
-        Field("do", choices=list(workflows)),
+        Field("do", choices=list(PHASES_OF_COMMAND)),
     ]
     return FormDialog("Optimize a server", fields, "enter starts, tab moves, esc cancels", submit)
 

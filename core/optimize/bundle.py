@@ -192,8 +192,7 @@ def _readme(session: Session, command: ServerCommand, manifest: dict[str, Any]) 
     facts = {"Hardware": manifest["hardware"]}
     facts |= {command.adapter.title: manifest["server_version"], **manifest["holds_for"]}
     facts.pop("CPU", None)  # Only where it is the hardware.
-    loads = ", ".join(map(run.traffic.load_text, run.traffic.loads))
-    facts["Load"] = f"{run.traffic.lengths_text} tokens at {loads}"
+    facts["Load"] = run.traffic.text
     lines += [f"- {plain(f'{name}: {value}')}" for name, value in facts.items() if value]
     again = "rocmtune verify RUN.toml --change THIS_FOLDER"
     lines += ["", f"Elsewhere `serve.sh` warns, and `{again}` measures it again."] * bool(verdict)

@@ -207,11 +207,10 @@ def _environment(session: Session) -> list[str | None]:
         command = ServerCommand(server)
         ran = [*session.launches.values(), *session.checks.values()]
         version = next((each.version for each in ran if each.version), None)  # type: ignore[attr-defined]
-        loads = ", ".join(map(server.traffic.load_text, server.traffic.loads))
         lines += [
             version and f"{command.adapter.title} {version}",
             f"baseline: {command.deployed({}).as_text()}" if server.command else None,
-            f"load: {server.traffic.lengths_text} tokens at {loads}",
+            f"load: {server.traffic.text}",
             server.limits_text and f"limits: {server.limits_text}",
         ]
     else:

@@ -9,6 +9,11 @@ from rocmtune.core.session.records import LoadResult, Params, Record, Verdict
 PhaseName = Literal["baseline", "settings", "profile", "kernels", "verify", "bundle"]
 PHASES: tuple[PhaseName, ...] = get_args(PhaseName)
 VERIFYING: tuple[PhaseName, ...] = ("verify", "bundle")
+PHASES_OF_COMMAND: dict[str, tuple[PhaseName, ...]] = {
+    "optimize": PHASES,
+    "verify": VERIFYING,
+    "profile": ("profile",),
+}
 KERNELS_FOLDER, BUNDLE_FOLDER = "kernels", "bundle"
 CHOOSES_EVALUATION = "chooses_evaluation"
 """Among the first facts of the settings phase: the operator has named no --evaluation."""

@@ -64,6 +64,10 @@ class Traffic(_Frozen):
     def lengths_text(self) -> str:
         return f"{self.input_tokens or 'file'}/{self.output_tokens}"
 
+    @property
+    def text(self) -> str:
+        return f"{self.lengths_text} tokens at {', '.join(map(self.load_text, self.loads))}"
+
 
 class ModelTraits(_Frozen):
     """What a default space needs to know of the model."""

@@ -14,7 +14,13 @@ from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.description import Description
 from rocmtune.core.serving.space_table import check_values
 from rocmtune.core.session import places
-from rocmtune.core.session.optimization import CHOOSES_EVALUATION, Change, Phase, PhaseName
+from rocmtune.core.session.optimization import (
+    CHOOSES_EVALUATION,
+    PHASES_OF_COMMAND,
+    Change,
+    Phase,
+    PhaseName,
+)
 from rocmtune.core.session.records import Params, Record
 from rocmtune.core.session.state import Session
 
@@ -51,8 +57,8 @@ class Beginning:
             for name, data in self.files.items()
         )
         if list(session.phases) != list(self.phases):
-            owners = {"settings": "optimize", "verify": "verify", "profile": "profile"}
-            owner = next((owners[name] for name in owners if name in session.phases), "tune")
+            owners = {phases: name for name, phases in PHASES_OF_COMMAND.items()}
+            owner = owners.get(tuple(session.phases), "tune")
             raise InputError(
                 f"{session.folder} is a session of `rocmtune {owner}`; give --session a new folder"
             )
