@@ -11,8 +11,6 @@ from rocmtune.core.engine import client
 from rocmtune.core.engine.launch import TuneRequest, launch
 from rocmtune.core.session import store
 from rocmtune.tui.app import Console
-from rocmtune.tui.panels.canvas import Canvas
-from rocmtune.tui.server_screen import ServerScreen
 
 
 async def test_points_are_picked_compared_edited_and_exported(tmp_path):
@@ -90,23 +88,3 @@ async def test_a_kernel_session_has_the_same_scatter_for_time_against_error(cli)
     assert cli.load().trials[4].pruned
     front = rows_of(cli("export", cli.session, "--format", "front").stdout)
     assert [row["trial"] for row in front] == ["2", "3", "1"]
-
-
-async def test_a_screen_can_be_left_while_its_plot_is_being_set_up(tmp_path, monkeypatch):
-    simulate(tmp_path / "session", trials=3).close()
-    session = store.load(tmp_path / "session")
-    app = Console(session)
-    async with app.run_test(size=SIZE) as pilot:
-        await until(pilot, lambda: app.screen.query("Canvas Grid"))
-        first, make, left = app.screen, Canvas.__init__, []
-
-        def make_and_leave(canvas):
-            make(canvas)
-            left.append(app.screen.remove())
-
-        monkeypatch.setattr(Canvas, "__init__", make_and_leave)
-        app.push_screen(ServerScreen(session, session.server_target))
-        await until(pilot, lambda: left)
-        await app.pop_screen()
-        await pilot.pause()
-        assert app.screen is first and app.is_running

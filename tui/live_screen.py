@@ -16,7 +16,7 @@ from rocmtune.core.session.state import Session
 from rocmtune.tui import forms
 from rocmtune.tui.browsable_table import BrowsableTable
 from rocmtune.tui.comparison_screen import comparison_form
-from rocmtune.tui.dialogs import LeaveDialog, TextDialog
+from rocmtune.tui.dialogs import Dialog, LeaveDialog, TextDialog
 from rocmtune.tui.panel_screen import PanelScreen
 
 _CELLS_SENT_PER_S = 6000
@@ -82,6 +82,8 @@ class LiveScreen(PanelScreen):
         return "there is no trial yet"
 
     def _poll(self) -> None:
+        if not self.is_running:
+            return  # A command's answer can come after the screen has closed.
         problem, self._polled_at = None, time.monotonic()
         try:
             if store.refresh(self.session):
@@ -90,6 +92,8 @@ class LiveScreen(PanelScreen):
             problem = self.session.run.refusal or self.session.run.failure
         except RocmtuneError as error:
             problem = str(error)
+        if isinstance(self.app.screen, Dialog):
+            return  # A second dialog would take the first one's keys, and be closed in its place.
         if problem and problem != self._last_problem:
             self.app.push_screen(TextDialog("Not tuning (esc closes)", problem))
         self._last_problem = problem

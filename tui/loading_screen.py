@@ -35,13 +35,14 @@ class LoadingScreen(Screen[Session | RocmtuneError]):
 
     async def _read(self) -> None:
         gc.disable()  # Every record stays, so a search for garbage would only slow the reading.
+        read: Session | RocmtuneError
         try:
-            session = await asyncio.to_thread(store.load, self._folder)
-        except RocmtuneError as error:
-            self.dismiss(error)
-        else:
+            read = await asyncio.to_thread(store.load, self._folder)
             # A full collection would walk every trial again, and hold up a key for 300 ms.
             gc.freeze()
-            self.dismiss(session)
+        except RocmtuneError as error:
+            read = error
         finally:
             gc.enable()
+        if self.is_running:
+            self.dismiss(read)

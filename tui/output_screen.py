@@ -72,6 +72,8 @@ class OutputScreen(PanelScreen):
                     os.killpg(process.pid, signal.SIGHUP)
 
     def _draw(self) -> None:
+        if not self.is_running:
+            return  # A closing screen loses its panels before its worker is cancelled.
         states: dict[int | None, Piece] = {None: ("RUNNING", "primary"), 0: ("FINISHED", "success")}
         state, tone = states.get(self._status, ("FAILED", "error"))
         heading = styled(
