@@ -20,6 +20,7 @@ from rocmtune.core.reports import outlook
 from rocmtune.core.serving.reports import activity_text
 from rocmtune.core.session import store
 from rocmtune.core.session.ranking import Standings
+from rocmtune.core.session.records import Event
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import summarise
 
@@ -43,8 +44,12 @@ def follow(folder: Path, first_new_event: int) -> Session:
     if run.refusal:
         raise InputError(run.refusal)
     if run.ending == "failed":
+        cause = first_line(run.failure)
+        is_the_whole_cause = cause == run.failure
         raise RocmtuneError(
-            f"the engine failed: {first_line(run.failure)}; see {folder / client.LOG_NAME}"
+            cause
+            if is_the_whole_cause
+            else f"the engine failed: {cause}; see {folder / client.LOG_NAME}"
         )
     if run.ending is None:
         raise RocmtuneError("the engine was killed; the same command carries on")
@@ -79,6 +84,11 @@ def watch(session: Session, *, as_json: bool) -> None:
             store.refresh(session)
 
 
+def _is_the_final_error(session: Session, event: Event) -> bool:
+    """The command ends with it, so it is not also a warning."""
+    return event.level == "error" and event.text == session.run.failure
+
+
 def _report_progress(folder: Path, next_event: int) -> Session:
     session = store.load(folder)
     standings = Standings(session)
@@ -89,8 +99,9 @@ def _report_progress(folder: Path, next_event: int) -> Session:
     while True:
         for event in session.events:
             if event.id >= next_event:
-                say(event.text if event.level == "info" else f"warning: {event.text}")
                 next_event = event.id + 1
+                if not _is_the_final_error(session, event):
+                    say(event.text if event.level == "info" else f"warning: {event.text}")
         if session.engine_pid is None:
             return session
         if session.state == "running" and time.monotonic() - said_at > every_s:

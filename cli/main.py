@@ -49,7 +49,7 @@ def rocmtune() -> None:
 
 @rocmtune.command()
 @options.tune_options
-@click.option("--dry-run", is_flag=True, help="Show a server's plan, and start nothing.")
+@options.dry_run_option
 def tune(**values: Any) -> None:
     """Tune to the end, in the foreground. The same command carries on.
 

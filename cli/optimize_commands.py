@@ -11,6 +11,7 @@ import click
 
 from rocmtune.cli import foreground, options, requests
 from rocmtune.cli.running import say
+from rocmtune.cli.server_commands import show_plan
 from rocmtune.core import exporting
 from rocmtune.core.engine import client
 from rocmtune.core.engine.commands import Steer
@@ -29,6 +30,7 @@ _FOLDER = click.Path(path_type=Path)
 @options.stack_option
 @options.evaluation_options
 @options.change_options
+@options.dry_run_option
 def optimize(**values: Any) -> None:
     """Tune a server's settings and kernels, verify each change, and write a bundle.
 
@@ -50,6 +52,9 @@ def run_phases(phases: Sequence[PhaseName], values: dict[str, Any]) -> None:
     request = replace(requests.to_phase_request(values), phases=phases)
     if output := values.get("output"):
         bundle.check_the_place(output)
+    if values.get("dry_run"):
+        show_plan(request, values["system"])
+        return
     copy = partial(_copy_the_bundle, output=output) if output else None
     session = foreground.run(request, in_the_console=values["console"], after_the_console=copy)
     if copy:

@@ -117,6 +117,9 @@ def server_options(function: F) -> F:
     )(function)
 
 
+dry_run_option = click.option(
+    "--dry-run", is_flag=True, help="Show a server's plan, and start nothing."
+)
 time_option = click.option(
     "--time",
     "time_s",

@@ -15,6 +15,7 @@ from rocmtune.core.engine.servers.additions import settings_in
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.formats.display import printable
 from rocmtune.core.hardware.parts import PARTS
+from rocmtune.core.optimize.time_plan import outlook_text
 from rocmtune.core.serving import space, template
 from rocmtune.core.serving.budget import Budget
 from rocmtune.core.serving.command import ServerCommand
@@ -83,7 +84,10 @@ def notify() -> None:
 def show_plan(request: TuneRequest, part_name: str | None) -> None:
     work = request.server_work()
     if work is None:
-        raise InputError("--dry-run shows a server's plan; `rocmtune shapes` lists kernel targets")
+        raise InputError(
+            "--dry-run shows the plan of a server's run file; `rocmtune status` shows a session, "
+            "and `rocmtune shapes` lists kernel targets"
+        )
     run, gpus = work.description.run, len(work.description.gpus)
     command, part = ServerCommand(run), PARTS[part_name or "mi300x"]
     choices, _ = space.resolve(command, space.situation_on_part(run, part, gpus), None)
@@ -93,12 +97,13 @@ def show_plan(request: TuneRequest, part_name: str | None) -> None:
     for note in work.description.notes:
         say(f"warning: {note}")
     settings = Settings().overridden(work.overrides)
+    budget = Budget.assumed(run.model_copy(update={"searched": choices}), settings)
     lines = [
         f"baseline: {command.deployed({}).as_text()}",
         f"load: {run.traffic.text}",
         f"limits: {run.limits_text or 'none'}",
         f"space{where}: {space.describe(command, choices) or 'empty'}",
-        Budget.assumed(run.model_copy(update={"searched": choices}), settings).text(),
+        outlook_text(budget.launch_s, settings.time_s) if request.phases else budget.text(),
     ]
     click.echo(printable("\n".join(lines)))
 

@@ -35,6 +35,14 @@ def faulty_run(*arguments, space="", more="", search="", loads="[2]"):
     return path
 
 
+def export_of_a_table():
+    Path("tuned").mkdir()
+    Path("tuned/bf16_tuned_gemm.csv").write_text("M,N,K\n")
+    line = f"export AITER_CONFIG_GEMM_BF16={Path('tuned/bf16_tuned_gemm.csv').absolute()}\n"
+    Path("tuned/activate.sh").write_text(line)
+    return "tuned"
+
+
 def noted(name):
     lines = Path(name).read_text().splitlines() if Path(name).exists() else []
     return [json.loads(line) for line in lines]

@@ -12,7 +12,7 @@ from pathlib import Path
 import installed_aiter
 import pytest
 from consoles import SIZE, OnATerminal, screen_text, until
-from servers import faulty_run, noted, optimize_through_kills
+from servers import export_of_a_table, faulty_run, noted, optimize_through_kills
 from support import ROCMTUNE, our_processes, wait_for
 from traces import Kineto
 
@@ -30,14 +30,6 @@ SLOW = ["--token-ms", "40"]
 
 def changes_of(cli):
     return {each["name"]: each for each in cli.status()["optimization"]["changes"]}
-
-
-def export_of_a_table():
-    Path("tuned").mkdir()
-    Path("tuned/bf16_tuned_gemm.csv").write_text("M,N,K\n")
-    line = f"export AITER_CONFIG_GEMM_BF16={Path('tuned/bf16_tuned_gemm.csv').absolute()}\n"
-    Path("tuned/activate.sh").write_text(line)
-    return "tuned"
 
 
 def test_a_verified_table_travels_in_its_bundle_which_warns_elsewhere(cli):
@@ -206,6 +198,25 @@ def test_the_time_is_kept_and_more_of_it_carries_on(cli):
 def test_bad_input_is_named_before_any_launch(cli, arguments, cause):
     faulty_run(*SLOW), cli.shapes()
     assert cause in cli(*arguments, *CPU, code=2).stderr and not noted("launches")
+
+
+@pytest.mark.parametrize(
+    ("limit", "lack"), [("10m", "a verdict"), ("1h", "a full search"), ("8h", "")]
+)
+def test_a_dry_run_says_whether_the_time_will_do_and_starts_nothing(cli, limit, lack):
+    path = faulty_run(space="max_seqs = [2]")
+    plan = cli("optimize", path, "--time", limit, "--dry-run", "--session", cli.session).stdout
+    assert "max_seqs" in plan and "the whole loop needs about" in plan
+    assert plan.strip().partition("probably too short for ")[2] == lack
+    assert not cli.session.exists() and not noted("launches")
+
+
+def test_a_baseline_that_cannot_start_is_the_servers_failure_with_its_log(cli):
+    said = cli("optimize", faulty_run("--fits", "0"), *CPU, code=1).stderr
+    last = said.splitlines()[-1]
+    assert last.startswith("error: the baseline failed: it ran out of memory")
+    assert "engine" not in said and said.count("launch-1.log") == 1
+    assert "OutOfMemoryError" in Path(last.rpartition("; see ")[2]).read_text()
 
 
 @pytest.mark.long

@@ -83,7 +83,9 @@ class Engine:
             is_explained = isinstance(error, RocmtuneError)
             run.ending = "failed"
             run.failure = str(error) if is_explained else describe_exception(error)
-            self._writer.log(f"the engine failed: {run.failure}", "error")
+            with self._writer.transaction():
+                self._writer.save(run)
+                self._writer.log("the engine failed: " * (not is_explained) + run.failure, "error")
             raise
         finally:
             self._writer.save(run)

@@ -1,4 +1,4 @@
-"""The kernel families. A new family or provider is one module and one entry here."""
+"""The kernel families. docs/extending.md says how to add one."""
 
 import functools
 

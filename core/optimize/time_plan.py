@@ -2,6 +2,7 @@
 
 import statistics
 
+from rocmtune.core.formats.display import duration_text
 from rocmtune.core.optimize import support
 from rocmtune.core.planning import options
 from rocmtune.core.serving import questions
@@ -19,6 +20,7 @@ _LEAST_SHARE = 0.15
 _USUAL_SETTINGS_IN_A_WINNER = 3
 _MOST_SHARE_TO_VERIFY = 0.5
 _LAUNCHES_FOR_EACH_BASELINE, _LAUNCHES_FOR_THE_LOOP = 8, 40
+_LAUNCHES_FOR_A_VERDICT = FEWEST_TO_VERIFY + 2
 _LAUNCHES_TO_PROFILE, _READING_S = 2, 60.0
 _AITER_BUILD_S, _MOST_SHARE_TO_BUILD = 1800.0, 0.1
 # Ending a server that the deadline has caught, and writing the bundle.
@@ -108,6 +110,22 @@ def enough_s(session: Session) -> float | None:
     has_a_search = "settings" in session.phases
     launches = _LAUNCHES_FOR_THE_LOOP if has_a_search else _launches_to_verify(session, [])
     return session.run.elapsed_s + _CLOSING_S + launches * launch_s(session) + _answering_s(session)
+
+
+def outlook_text(launch_s: float, time_s: float | None) -> str:
+    """What the loop would need, before anything is measured."""
+    loop_s, verdict_s = (
+        launches * launch_s + _CLOSING_S
+        for launches in (_LAUNCHES_FOR_THE_LOOP, _LAUNCHES_FOR_A_VERDICT)
+    )
+    text = (
+        f"at a guess of {duration_text(launch_s)} a launch, the whole loop needs about "
+        f"{duration_text(loop_s)}, and a verdict alone {duration_text(verdict_s)}"
+    )
+    if time_s is None or time_s >= loop_s:
+        return text
+    lack = "a verdict" if time_s < verdict_s else "a full search"
+    return f"{text}; {duration_text(time_s)} is probably too short for {lack}"
 
 
 def _launches_to_verify(session: Session, wanted: list[PhaseName]) -> int:
