@@ -1,13 +1,11 @@
-import contextlib
 import os
 import time
 import uuid
 from pathlib import Path
 
 import forked_command
-import psutil
 import pytest
-from support import Cli, our_processes
+from support import Cli, end_our_processes
 
 from rocmtune.core.kernels import registry
 
@@ -41,9 +39,7 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     yield
     registry.families.cache_clear()
-    for process in our_processes():
-        with contextlib.suppress(psutil.Error):
-            process.kill()
+    end_our_processes()
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import forked_command
 import psutil
@@ -17,6 +18,8 @@ from rocmtune.core.session import store
 from rocmtune.core.session.records import Environment, Run, Trial, Verdict
 from rocmtune.core.session.settings import Settings
 
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 ROCMTUNE = [sys.executable, "-c", "from rocmtune.cli.main import main; main()"]
 QUICK = [
     "--device",
@@ -79,6 +82,12 @@ def our_processes():
             if is_ours and process.pid != os.getpid():
                 found.append(process)
     return found
+
+
+def end_our_processes():
+    for process in our_processes():
+        with contextlib.suppress(psutil.Error):
+            process.kill()
 
 
 class Cli:

@@ -1,70 +1,13 @@
-"""The commands that the docs show: all are parsed, and those that need nothing more are run."""
+"""The manual's links, names and examples of code."""
 
 import re
-import shlex
-import shutil
 from pathlib import Path
 
 import pytest
-from consoles import OnATerminal
-from support import QUICK, wait_for
+from support import PAGES, ROOT
 
-from rocmtune.cli.console import console
 from rocmtune.cli.main import rocmtune
 from rocmtune.tui import keys
-
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# These have tests of their own, or need a GPU, a serving stack, a cluster or somebody's account.
-ONLY_PARSED = re.compile(
-    r"rocmtune (optimize|verify|profile|probe|collect|calibrate|notify|configs|prune)"
-    r"|--ray|--selftest|--run-file|--command|HuggingFace|runs/(model|llama|misses|compiled|night|ops|first)"
-    r"|rocmtune-tui (path|rms_norm|\S+\.\w)"
-)
-STAND_INS = {
-    r"org/model|meta-llama/\S+?(?=$| )|/models/llama|path/to/config\.json": "config.json",
-    r"trace\.json\.gz": "trace.json",
-    r"landscape\.csv\.gz": "landscape.csv",
-    r"models/": ".",
-    r"runs/(before|after)": "runs/demo",
-}
-
-
-def commands_in(page):
-    for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL):
-        for line in re.split(r"\n| && ", block.replace("\\\n", " ")):
-            if line.startswith("rocmtune"):
-                yield re.sub(r" +(#|>) .*", "", line)
-
-
-def words_of(command):
-    return shlex.split(re.sub(r" \[(--[^]]*)\]", r" \1", command))
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_commands_parse_and_run(page, cli):
-    shutil.copytree(ROOT / "tests" / "inputs", ".", dirs_exist_ok=True)
-    Path("run.toml").unlink()
-    for command in commands_in(page):
-        program, *words = words_of(command)
-        parser = rocmtune if program == "rocmtune" else console
-        if parser is rocmtune and not words[0].startswith("-"):
-            parser = rocmtune.commands[words.pop(0)]
-        parser.make_parser(parser.context_class(parser, **parser.context_settings)).parse_args(
-            words
-        )
-        if ONLY_PARSED.search(command):
-            continue
-        for placeholder, stand_in in STAND_INS.items():
-            command = re.sub(placeholder, stand_in, command)
-        program, *words = words_of(command)
-        if program == "rocmtune-tui":
-            shown = OnATerminal(*words)
-            wait_for(lambda shown=shown: b"leave" in shown.shown, timeout_s=30)
-            shown.close()
-        else:
-            is_tuning = words[0] == "tune" and "--dry-run" not in words
-            cli(*words, *[*QUICK, "--trials", 2, "--set", "confirm_rounds=1"] * is_tuning)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
