@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from consoles import SETTINGS, SIZE, OnATerminal, screen_text, start, until
+from consoles import SETTINGS, SIZE, OnATerminal, start, until
 from support import QUICK, add_trial, amd_environment, new_session, our_processes, rows_of, wait_for
 from traces import Kineto
 
@@ -28,7 +28,7 @@ async def test_pause_prune_pin_undo_and_export_while_tuning(cli, faults):
         assert cli.load().state == "paused"
         await until(pilot, "% busy")
         for part in ("Telemetry", "Queue", "Candidates of 4x32x64", "Details", "Events", "q leave"):
-            assert part in screen_text(app)
+            await until(pilot, part)
 
         await pilot.press("j")
         pruned = app.screen.trial.id
@@ -65,9 +65,9 @@ async def test_leaving_asks_whether_to_keep_tuning(cli, faults, key, state):
     app = start(cli)
     async with app.run_test(size=SIZE) as pilot:
         await pilot.press("question_mark")
-        assert "Prune or restore the selection" in screen_text(app)
+        await until(pilot, "Prune or restore the selection")
         await pilot.press("escape", "q")
-        assert "Keep tuning after you leave?" in screen_text(app)
+        await until(pilot, "Keep tuning after you leave?")
         await pilot.press("escape", "q", key)
         await until(pilot, lambda: app.return_value)
     assert cli.load().state == state
@@ -83,7 +83,7 @@ async def test_failure_text_is_shown_as_text_and_a_failure_cannot_be_pinned(cli,
         await until(pilot, "cannot be pinned")
         await pilot.press("enter")
         await until(pilot, "=HYPERLINK(1) [/opt/rocm/lib] [bold]\ufffd[2J")
-        assert "Traceback" in screen_text(app)
+        await until(pilot, "Traceback")
     assert not cli.by_mode()["raises"].pinned
 
 
@@ -109,8 +109,8 @@ async def test_with_no_arguments_it_offers_recent_sessions_samples_and_a_new_run
     cli.shapes()
     app = Console(defaults=TuneRequest(overrides=SETTINGS))
     async with app.run_test(size=SIZE) as pilot:
-        assert "recent [red]earlier" in screen_text(app)
-        assert "sample transformer-nvidia-h" in screen_text(app)
+        await until(pilot, "recent [red]earlier")
+        await until(pilot, "sample transformer-nvidia-h")
         await pilot.press("enter", *"absent.csv", "enter")
         await until(pilot, "absent.csv: cannot read it")
         await pilot.press("ctrl+u", *"shapes.csv", "enter")
@@ -148,7 +148,7 @@ async def test_a_sample_opens_as_a_copy_and_names_its_hardware():
     async with app.run_test(size=SIZE) as pilot:
         await pilot.press("G", "enter")
         await until(pilot, "FINISHED")
-        assert "NVIDIA H" in screen_text(app)
+        await until(pilot, "NVIDIA H")
         await pilot.press("j", "b")
         await until(pilot, "pinned")
     assert recorded == {folder: (folder / "session.db").read_bytes() for folder in recorded}
@@ -165,11 +165,11 @@ async def test_a_profile_shows_its_queue_and_a_roofline_that_shares_the_selectio
         await until(pilot, "FINISHED")
         await pilot.press("2", "g", "x")
         await until(pilot, "nothing can tune this row")
-        assert "[bold]mystery" in screen_text(app)
+        await until(pilot, "[bold]mystery")
         app.clear_notifications()
         await pilot.press("6", "j", "plus")
         await until(pilot, "silu 64x64 bf16 30.00 us, at 0% of the bandwidth roof (table)")
-        assert "roof of MI300X: 1307 TFLOP/s bf16 (table), 5.30 TB/s" in screen_text(app)
+        await until(pilot, "roof of MI300X: 1307 TFLOP/s bf16 (table), 5.30 TB/s")
         await pilot.press("escape")
         await until(pilot, ">   silu 64x64 bf16")
 
@@ -199,7 +199,9 @@ async def test_eight_gpus_fit_a_small_screen(cli):
     app = Console(cli.load())
     async with app.run_test(size=SIZE) as pilot:
         await until(pilot, "7: 97% 700W N/A°C")
-        assert all(part in screen_text(app) for part in ("0: 90%", "1! 91%", "Events"))
+        for part in ("0: 90%", "1! 91%", "Events"):
+            await until(pilot, part)
         await pilot.press("1", "f")
         await until(pilot, "97% busy")
-        assert all(part in screen_text(app) for part in ("700/750 W", "foreign load"))
+        for part in ("700/750 W", "foreign load"):
+            await until(pilot, part)

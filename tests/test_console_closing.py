@@ -92,6 +92,7 @@ async def test_a_failure_waits_for_an_open_form_to_close(session, monkeypatch):
     async with app.run_test(size=SIZE) as pilot:
         await until(pilot, "(baseline)")
         await pilot.press("e")
+        await until(pilot, lambda: app.screen.is_modal)
         form = app.screen
         monkeypatch.setattr(store, "refresh", refuse)
         await until(pilot, lambda: len(looks) > 1)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import installed_aiter
 import pytest
-from consoles import SIZE, OnATerminal, screen_text, until
+from consoles import SIZE, OnATerminal, until
 from servers import export_of_a_table, faulty_run, noted, optimize_through_kills
 from support import ROCMTUNE, our_processes, wait_for
 from traces import Kineto
@@ -245,7 +245,7 @@ async def test_the_console_starts_pauses_skips_opens_and_exports(cli):
         await until(pilot, "FINISHED")
         await pilot.press("3")
         await until(pilot, "with it against without")
-        assert "kept" in screen_text(app)
+        await until(pilot, "kept")
         await pilot.press("e", "enter")
         await until(pilot, Path("bundle/serve.sh").exists)
     assert "--token-ms 2" in Path("bundle/serve.sh").read_text()

@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from consoles import SIZE, screen_text, until
+from consoles import SIZE, until
 from estimates import DENSE, HUGE, SPARSE, folder_of
 from support import rows_of
 
@@ -164,7 +164,7 @@ async def test_the_console_shows_a_plan_as_modelled_and_exports_the_selected_opt
         await until(pilot, "modelled best: tp=2, ~")
         await pilot.press("j", "enter")
         await until(pilot, "UNVALIDATED")
-        assert forecast.options[1].name in screen_text(app)
+        await until(pilot, forecast.options[1].name)
         await pilot.press("escape", "e", *"serve.sh", "enter")
         await until(pilot, Path("serve.sh").exists)
     assert Path("serve.sh").read_text() == exports.script_of(forecast, 2)

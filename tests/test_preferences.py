@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from consoles import SIZE, OnATerminal, screen_text, until
+from consoles import SIZE, OnATerminal, until
 from support import add_trial, new_session, wait_for
 
 from rocmtune.core.errors import InputError
@@ -29,7 +29,7 @@ async def test_a_file_moves_keys_and_sets_colours(cli):
     async with app.run_test(size=SIZE) as pilot:
         await until(pilot, "d prune")
         await pilot.press("x", "J", "d", "?")
-        assert "d, f5" in screen_text(app)
+        await until(pilot, "d, f5")
     assert [trial.pruned for trial in cli.load().trials.values()] == [False, True]
     assert (app.current_theme.success, app.current_theme.dark) == ("#0000FF", False)
 

@@ -20,9 +20,9 @@ async def test_points_are_picked_compared_edited_and_exported(tmp_path):
     async with app.run_test(size=SIZE, notifications=True) as pilot:
         await until(pilot, "Pareto: tok/s/GPU against tok/s/user")
         winner = app.screen.trial.id
-        assert f"trial {winner} is faster" in screen_text(app)
-        assert f"Trial {winner} against the baseline" in screen_text(app)
-        assert f"trial {winner}, 64 streams:" in screen_text(app)
+        await until(pilot, f"trial {winner} is faster")
+        await until(pilot, f"Trial {winner} against the baseline")
+        await until(pilot, f"trial {winner}, 64 streams:")
         await pilot.press("3", "right")
         await until(pilot, lambda: f"trial {winner}, 64 streams:" not in screen_text(app))
         await pilot.press("left")
