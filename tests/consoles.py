@@ -16,6 +16,26 @@ SIZE = (80, 24)
 SETTINGS = {"device": "cpu", "cache": "warm", "sampler": "grid", "warmup_ms": 0}
 
 
+@contextlib.asynccontextmanager
+async def opened(app, **options):
+    """Textual's pilot does not wait for an action that awaits a command; this one does."""
+    async with app.run_test(**{"size": SIZE} | options) as pilot:
+        press = pilot.press
+
+        async def catch_up():
+            is_done = asyncio.Event()
+            app.call_later(is_done.set)
+            await until(pilot, lambda: is_done.is_set() or app._exit)
+
+        async def press_and_catch_up(*keys):
+            await press(*keys)
+            await catch_up()
+
+        pilot.press = press_and_catch_up
+        yield pilot
+        await catch_up()
+
+
 def screen_text(app):
     return "\n".join(strip.text for strip in app.screen._compositor.render_strips())
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from consoles import SETTINGS, SIZE, OnATerminal, start, until
+from consoles import SETTINGS, OnATerminal, opened, start, until
 from support import QUICK, add_trial, amd_environment, new_session, our_processes, rows_of, wait_for
 from traces import Kineto
 
@@ -21,7 +21,7 @@ SLOW = [f"ms-{10 + i / 100}" for i in range(10)]
 async def test_pause_prune_pin_undo_and_export_while_tuning(cli, faults):
     runs = faults(*SLOW[:5], "gate", *SLOW[5:])
     app = start(cli, "4,32,64", "8,32,64")
-    async with app.run_test(size=SIZE, notifications=True) as pilot:
+    async with opened(app, notifications=True) as pilot:
         await until(pilot, lambda: runs("ran-gate"))
         await pilot.press("p")
         await until(pilot, "PAUSED")
@@ -63,7 +63,7 @@ async def test_pause_prune_pin_undo_and_export_while_tuning(cli, faults):
 async def test_leaving_asks_whether_to_keep_tuning(cli, faults, key, state):
     faults("hang")
     app = start(cli)
-    async with app.run_test(size=SIZE) as pilot:
+    async with opened(app) as pilot:
         await pilot.press("question_mark")
         await until(pilot, "Prune or restore the selection")
         await pilot.press("escape", "q")
@@ -77,7 +77,7 @@ async def test_leaving_asks_whether_to_keep_tuning(cli, faults, key, state):
 async def test_failure_text_is_shown_as_text_and_a_failure_cannot_be_pinned(cli, faults):
     faults("raises")
     app = start(cli)
-    async with app.run_test(size=SIZE, notifications=True) as pilot:
+    async with opened(app, notifications=True) as pilot:
         await until(pilot, "FINISHED")
         await pilot.press("G", "b")
         await until(pilot, "cannot be pinned")
@@ -92,7 +92,7 @@ async def test_the_cursor_stays_on_its_trial_when_the_ranking_changes(cli):
     for time_us in (30, 20, 10):
         add_trial(writer, time_us)
     app = Console(cli.load())
-    async with app.run_test(size=SIZE) as pilot:
+    async with opened(app) as pilot:
         await pilot.press("j")
         add_trial(writer, 5)
         writer.close()
@@ -108,7 +108,7 @@ async def test_with_no_arguments_it_offers_recent_sessions_samples_and_a_new_run
     places.remember(cli.folder / "[red]earlier")
     cli.shapes()
     app = Console(defaults=TuneRequest(overrides=SETTINGS))
-    async with app.run_test(size=SIZE) as pilot:
+    async with opened(app) as pilot:
         await until(pilot, "recent [red]earlier")
         await until(pilot, "sample transformer-nvidia-h")
         await pilot.press("enter", *"absent.csv", "enter")
@@ -145,7 +145,7 @@ def test_losing_the_console_leaves_the_engine_and_the_same_command_attaches(cli,
 async def test_a_sample_opens_as_a_copy_and_names_its_hardware():
     recorded = {folder: (folder / "session.db").read_bytes() for folder in recorded_sessions()}
     app = Console()
-    async with app.run_test(size=SIZE) as pilot:
+    async with opened(app) as pilot:
         await pilot.press("G", "enter")
         await until(pilot, "FINISHED")
         await until(pilot, "NVIDIA H")
@@ -160,7 +160,7 @@ async def test_a_profile_shows_its_queue_and_a_roofline_that_shares_the_selectio
     path = trace.write(cli.folder / "trace.json")
     launch(TuneRequest([str(path)], cli.session, overrides=SETTINGS | {"trials": 2}))
     app = Console(cli.load())
-    async with app.run_test(size=SIZE, notifications=True) as pilot:
+    async with opened(app, notifications=True) as pilot:
         await until(pilot, "20% is tunable")
         await until(pilot, "FINISHED")
         await pilot.press("2", "g", "x")
@@ -180,7 +180,7 @@ async def test_a_trace_with_nothing_to_tune_still_opens(cli):
     )
     launch(TuneRequest([str(path)], cli.session, overrides=SETTINGS))
     app = Console(cli.load())
-    async with app.run_test(size=(200, 50)) as pilot:
+    async with opened(app, size=(200, 50)) as pilot:
         await until(pilot, "FINISHED")
         await pilot.press("b", "r", "escape", "6", "j", "enter")
         await until(pilot, "not tunable: collective: no provider")
@@ -197,7 +197,7 @@ async def test_eight_gpus_fit_a_small_screen(cli):
         )
     writer.close()
     app = Console(cli.load())
-    async with app.run_test(size=SIZE) as pilot:
+    async with opened(app) as pilot:
         await until(pilot, "7: 97% 700W N/A°C")
         for part in ("0: 90%", "1! 91%", "Events"):
             await until(pilot, part)

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from pathlib import Path
 
 import pytest
 from consoles import SIZE, screen_text, until
@@ -9,6 +10,7 @@ from simulated_server import simulate
 from support import add_trial, new_session
 from textual import events
 
+from rocmtune.core import exporting
 from rocmtune.core.engine import client
 from rocmtune.core.errors import InputError
 from rocmtune.core.session import store
@@ -27,10 +29,10 @@ class HeldUp:
         self.has_started, self.may_end = threading.Event(), threading.Event()
         monkeypatch.setattr(module, name, self)
 
-    def __call__(self, *arguments):
+    def __call__(self, *arguments, **options):
         self.has_started.set()
         assert self.may_end.wait(60)
-        return self._function(*arguments)
+        return self._function(*arguments, **options)
 
 
 def type_without_waiting(app, *keys):
@@ -63,6 +65,21 @@ async def test_a_command_may_be_answered_after_the_console_has_closed(cli, sessi
         answering = asyncio.create_task(answer_once_closed(app.screen))
     await answering
     assert [trial.pruned for trial in cli.load().trials.values()] == [False, True]
+
+
+async def test_the_console_may_be_quit_while_a_form_is_at_work(session, monkeypatch):
+    writing = HeldUp(monkeypatch, exporting, "write")
+    app = Console(session)
+    async with app.run_test(size=SIZE) as pilot:
+        await until(pilot, "(baseline)")
+        await pilot.press("e")
+        await until(pilot, lambda: app.screen.is_modal and app.focused)
+        type_without_waiting(app, "enter")
+        await until(pilot, writing.has_started.is_set)
+        type_without_waiting(app, "ctrl+q")
+        await until(pilot, lambda: app._exit)
+        asyncio.get_running_loop().call_later(0.2, writing.may_end.set)
+    assert Path("best.csv").exists()
 
 
 async def test_a_command_may_print_while_its_screen_closes(monkeypatch):

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from consoles import SIZE, screen_text, until
+from consoles import opened, screen_text, until
 from support import add_trial, new_session, rows_of
 from textual import events
 
@@ -42,7 +42,7 @@ def test_cells_sort_by_what_they_mean(in_order):
 
 async def test_filtered_rows_are_marked_pruned_and_restored_together(cli):
     app = Console(with_trials(cli.session))
-    async with app.run_test(size=SIZE) as pilot:
+    async with opened(app) as pilot:
         await pilot.press("/", *"block_m>=64", "enter", "A")
         await until(pilot, "2 of 5, 2 marked")
         await pilot.press("w")
@@ -57,7 +57,7 @@ async def test_filtered_rows_are_marked_pruned_and_restored_together(cli):
 
 async def test_the_selection_stays_on_its_trial_when_the_order_changes(cli):
     app = Console(with_trials(cli.session))
-    async with app.run_test(size=SIZE) as pilot:
+    async with opened(app) as pilot:
         await pilot.press("j", ">", "I")
         assert list(app.screen.focused.ids) == [5, 4, 3, 2, 1]
         assert app.screen.trial.params == {"block_m": 16}
@@ -74,7 +74,7 @@ async def test_a_move_of_the_cursor_does_not_walk_all_the_trials(cli):
     session = with_trials(cli.session)
     session.trials = WatchedTrials(session.trials)
     app = Console(session)
-    async with app.run_test(size=SIZE) as pilot:
+    async with opened(app) as pilot:
         await until(pilot, "STOPPED")
         walks.clear()
         await pilot.press("j", "j", "k", "2", "3")
@@ -84,7 +84,7 @@ async def test_a_move_of_the_cursor_does_not_walk_all_the_trials(cli):
 
 async def test_the_palette_runs_an_action_and_changes_the_theme(cli):
     app = Console(with_trials(cli.session))
-    async with app.run_test(size=SIZE) as pilot:
+    async with opened(app) as pilot:
         for typed, shown, has_happened in (
             ("prune or", "Prune or restore", lambda: pruned_in(cli.session) == [128]),
             ("blind", "Theme: colour-blind", lambda: "blind" in app.theme),
@@ -100,7 +100,7 @@ async def test_a_read_only_console_changes_nothing(cli, monkeypatch):
     before = (cli.session / "session.db").read_bytes()
     monkeypatch.setenv(client.READ_ONLY_VARIABLE, "1")
     app = Console(session)
-    async with app.run_test(size=SIZE, notifications=True) as pilot:
+    async with opened(app, notifications=True) as pilot:
         await until(pilot, "READ-ONLY")
         await pilot.press("x", "b", "p", "t")
         await until(pilot, "read-only")
@@ -113,7 +113,7 @@ async def test_a_target_and_trials_are_added_to_a_running_session(cli, faults):
     cli.tune_in_background(cli.shapes(), "--trials", "4")
     engine_pid = cli.load().engine_pid
     app = Console(cli.load())
-    async with app.run_test(size=SIZE) as pilot:
+    async with opened(app) as pilot:
         await pilot.press("t", "tab", "3", "tab", *"gemm:M=7,N=8,K=8", "enter")
         await until(pilot, "7x8x8")
     assert (cli.load().settings.trial_limit, cli.load().engine_pid) == (7, engine_pid)
@@ -122,7 +122,7 @@ async def test_a_target_and_trials_are_added_to_a_running_session(cli, faults):
 async def test_two_sessions_are_compared_and_exported(cli):
     with_trials(Path("old"), baseline_us=3000)
     app = Console(with_trials(cli.session))
-    async with app.run_test(size=SIZE) as pilot:
+    async with opened(app) as pilot:
         await pilot.press("C", *"old", "enter")
         await until(pilot, "~2.000x as it runs today")
         await pilot.press("e", "enter")
@@ -132,7 +132,7 @@ async def test_two_sessions_are_compared_and_exported(cli):
 
 async def test_any_command_runs_from_the_first_screen():
     app = Console()
-    async with app.run_test(size=SIZE) as pilot:
+    async with opened(app) as pilot:
         await pilot.press("!", *"shapes demo", "enter")
         await until(pilot, "FINISHED")
         await pilot.press("e", "enter")
@@ -142,14 +142,14 @@ async def test_any_command_runs_from_the_first_screen():
 
 async def test_a_store_that_fails_while_it_is_read_ends_the_console_with_the_cause(cli):
     app = Console(cli.session)
-    async with app.run_test(size=SIZE) as pilot:
+    async with opened(app) as pilot:
         await until(pilot, lambda: app.failure)
     assert str(cli.session) in str(app.failure)
 
 
 async def test_a_burst_of_keys_from_any_panel_reaches_the_filter_in_order(cli):
     app = Console(with_trials(cli.session))
-    async with app.run_test(size=SIZE, notifications=True) as pilot:
+    async with opened(app, notifications=True) as pilot:
         await pilot.press("enter", "/")
         for key in [*"abc", *["backspace"] * 3, *"bm=1"]:
             app.post_message(events.Key(key, key if len(key) == 1 else None))
@@ -167,7 +167,7 @@ async def test_a_key_in_a_burst_acts_on_what_the_keys_before_it_selected(cli):
             add_trial(writer, time_us, target_id=target_id, params={"block_m": block_m * target_id})
     writer.close()
     app = Console(cli.load())
-    async with app.run_test(size=SIZE) as pilot:
+    async with opened(app) as pilot:
         await until(pilot, "(baseline)")
         for key in "2j3jx":
             app.post_message(events.Key(key, key))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from consoles import SIZE, until
+from consoles import opened, until
 from estimates import DENSE, HUGE, TINY, folder_of
 from servers import faulty_run, launch_of, noted, server_session
 from simulated_server import NODE
@@ -78,7 +78,7 @@ async def test_the_model_alone_launches_nothing_and_the_same_session_is_then_mea
     cli.tune(path, "--evaluation", "model", "--system", "mi355x")
     assert not noted("launches") and cli.status()["state"] == "finished"
     assert {row["origin"] for row in cli.export("plan")} == {"modelled"}
-    async with Console(cli.load()).run_test(size=SIZE) as pilot:
+    async with opened(Console(cli.load())) as pilot:
         await until(pilot, "modelled best: baseline, ~")
 
     cli.tune(path, "--evaluation", "hybrid")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import installed_aiter
 import pytest
-from consoles import SIZE, OnATerminal, until
+from consoles import OnATerminal, opened, until
 from servers import export_of_a_table, faulty_run, noted, optimize_through_kills
 from support import ROCMTUNE, our_processes, wait_for
 from traces import Kineto
@@ -225,7 +225,7 @@ async def test_the_console_starts_pauses_skips_opens_and_exports(cli):
     app = Console(
         defaults=TuneRequest(session=cli.session, overrides={"device": "cpu", "profile_s": 0.05})
     )
-    async with app.run_test(size=SIZE) as pilot:
+    async with opened(app) as pilot:
         await pilot.press("o", "tab", "tab", *"--token-ms=2", "enter")
         await until(pilot, Path("at-gate").exists)
         await until(

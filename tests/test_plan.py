@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from consoles import SIZE, until
+from consoles import opened, until
 from estimates import DENSE, HUGE, SPARSE, folder_of
 from support import rows_of
 
@@ -160,7 +160,7 @@ async def test_the_console_shows_a_plan_as_modelled_and_exports_the_selected_opt
     request = request_of(gpus=2, limits_ms=LIMITS)
     forecast = plan(request)
     app = Console(plan=(forecast, request))
-    async with app.run_test(size=SIZE) as pilot:
+    async with opened(app) as pilot:
         await until(pilot, "modelled best: tp=2, ~")
         await pilot.press("j", "enter")
         await until(pilot, "UNVALIDATED")

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from consoles import SIZE, OnATerminal, until
+from consoles import OnATerminal, opened, until
 from support import add_trial, new_session, wait_for
 
 from rocmtune.core.errors import InputError
@@ -26,7 +26,7 @@ async def test_a_file_moves_keys_and_sets_colours(cli):
     add_trial(writer, 10), add_trial(writer, 20)
     writer.close()
     app = Console(cli.load(), preferences=wanted)
-    async with app.run_test(size=SIZE) as pilot:
+    async with opened(app) as pilot:
         await until(pilot, "d prune")
         await pilot.press("x", "J", "d", "?")
         await until(pilot, "d, f5")

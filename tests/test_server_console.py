@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from consoles import SIZE, screen_text, until
+from consoles import opened, screen_text, until
 from servers import FAULTY, faulty_run, noted
 from simulated_server import simulate
 from support import add_trial, new_session, rows_of
@@ -17,7 +17,7 @@ async def test_points_are_picked_compared_edited_and_exported(tmp_path):
     folder = tmp_path / "session"
     simulate(folder, tables={"limits": {"tpot_mean_ms": 20}}, trials=6).close()
     app = Console(store.load(folder))
-    async with app.run_test(size=SIZE, notifications=True) as pilot:
+    async with opened(app, notifications=True) as pilot:
         await until(pilot, "Pareto: tok/s/GPU against tok/s/user")
         winner = app.screen.trial.id
         await until(pilot, f"trial {winner} is faster")
@@ -50,7 +50,7 @@ async def test_the_log_is_live_and_a_prune_ends_the_server(cli):
     path = faulty_run(space='"--fault" = ["gate"]')
     launch(TuneRequest([str(path)], cli.session, overrides={"device": "cpu"}))
     app = Console(cli.load())
-    async with app.run_test(size=(170, 45)) as pilot:
+    async with opened(app, size=(170, 45)) as pilot:
         await until(pilot, Path("at-gate").exists)
         await until(pilot, "Server log: trial 2, launch 2, live")
         await until(pilot, "starting [/opt/rocm]")
@@ -61,7 +61,7 @@ async def test_the_log_is_live_and_a_prune_ends_the_server(cli):
 
 async def test_the_form_writes_a_run_file_and_starts_it():
     app = Console(defaults=TuneRequest(overrides={"device": "cpu"}))
-    async with app.run_test(size=SIZE) as pilot:
+    async with opened(app) as pilot:
         await pilot.press("s", *"vllm serve m | x", "enter")
         await until(pilot, "no shell runs it")
         for name, text in [("command", " ".join([*FAULTY, "--port", "{port}"])), ("osl", "2")]:
@@ -78,7 +78,7 @@ async def test_a_kernel_session_has_the_same_scatter_for_time_against_error(cli)
         add_trial(writer, time_us, error=error, is_baseline=time_us == 30)
     writer.close()
     app = Console(cli.load())
-    async with app.run_test(size=SIZE) as pilot:
+    async with opened(app) as pilot:
         await pilot.press("7")
         await until(pilot, "Pareto: us against largest error")
         await pilot.press("left")
