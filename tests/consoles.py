@@ -8,6 +8,8 @@ import sys
 import threading
 import time
 
+from textual import events
+
 from rocmtune.core.engine.launch import TuneRequest, launch
 from rocmtune.tui.app import Console
 
@@ -25,7 +27,9 @@ async def opened(app, **options):
         async def catch_up():
             is_done = asyncio.Event()
             app.call_later(is_done.set)
-            await until(pilot, lambda: is_done.is_set() or app._exit)
+            await until(
+                pilot, lambda: (is_done.is_set() and not app.is_handling_a_key) or app._exit
+            )
 
         async def press_and_catch_up(*keys):
             await press(*keys)
@@ -34,6 +38,11 @@ async def opened(app, **options):
         pilot.press = press_and_catch_up
         yield pilot
         await catch_up()
+
+
+def type_without_waiting(app, *keys):
+    for key in keys:
+        app.post_message(events.Key(key, key if len(key) == 1 else None))
 
 
 def screen_text(app):

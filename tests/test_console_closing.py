@@ -5,10 +5,9 @@ import threading
 from pathlib import Path
 
 import pytest
-from consoles import SIZE, screen_text, until
+from consoles import SIZE, screen_text, type_without_waiting, until
 from simulated_server import simulate
 from support import add_trial, new_session
-from textual import events
 
 from rocmtune.core import exporting
 from rocmtune.core.engine import client
@@ -33,11 +32,6 @@ class HeldUp:
         self.has_started.set()
         assert self.may_end.wait(60)
         return self._function(*arguments, **options)
-
-
-def type_without_waiting(app, *keys):
-    for key in keys:
-        app.post_message(events.Key(key, key if len(key) == 1 else None))
 
 
 @pytest.fixture
@@ -76,7 +70,7 @@ async def test_the_console_may_be_quit_while_a_form_is_at_work(session, monkeypa
         await until(pilot, lambda: app.screen.is_modal and app.focused)
         type_without_waiting(app, "enter")
         await until(pilot, writing.has_started.is_set)
-        type_without_waiting(app, "ctrl+q")
+        type_without_waiting(app, *"more", "ctrl+q")
         await until(pilot, lambda: app._exit)
         asyncio.get_running_loop().call_later(0.2, writing.may_end.set)
     assert Path("best.csv").exists()

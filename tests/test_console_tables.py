@@ -3,12 +3,13 @@
 from pathlib import Path
 
 import pytest
-from consoles import opened, screen_text, until
+from consoles import opened, screen_text, type_without_waiting, until
 from support import add_trial, new_session, rows_of
 from textual import events
 
 from rocmtune.core.engine import client
 from rocmtune.core.session import store
+from rocmtune.tui import type_ahead
 from rocmtune.tui.app import Console
 from rocmtune.tui.arrangement import Arrangement
 
@@ -23,7 +24,8 @@ def with_trials(folder, baseline_us=1500):
 
 
 def pruned_in(folder):
-    return [trial.params["block_m"] for trial in store.load(folder).trials.values() if trial.pruned]
+    session = store.load(folder)
+    return [each.params["block_m"] for each in session.trials.values() if session.is_pruned(each)]
 
 
 @pytest.mark.parametrize(
@@ -150,9 +152,8 @@ async def test_a_store_that_fails_while_it_is_read_ends_the_console_with_the_cau
 async def test_a_burst_of_keys_from_any_panel_reaches_the_filter_in_order(cli):
     app = Console(with_trials(cli.session))
     async with opened(app, notifications=True) as pilot:
-        await pilot.press("enter", "/")
-        for key in [*"abc", *["backspace"] * 3, *"bm=1"]:
-            app.post_message(events.Key(key, key if len(key) == 1 else None))
+        await until(pilot, "(baseline)")
+        type_without_waiting(app, "enter", "slash", *"abc", *["backspace"] * 3, *"bm=1")
         await until(pilot, "/bm=1: 0 of 5")
         await pilot.press("enter")
         await until(pilot, "block_m")
@@ -169,7 +170,19 @@ async def test_a_key_in_a_burst_acts_on_what_the_keys_before_it_selected(cli):
     app = Console(cli.load())
     async with opened(app) as pilot:
         await until(pilot, "(baseline)")
-        for key in "2j3jx":
-            app.post_message(events.Key(key, key))
+        type_without_waiting(app, *"2j3jx")
         await until(pilot, lambda: pruned_in(cli.session))
     assert pruned_in(cli.session) == [64]
+
+
+async def test_a_burst_of_keys_goes_into_a_form_and_out_of_it_again(cli, monkeypatch):
+    monkeypatch.setattr(type_ahead, "LONGEST_HOLD_S", 60)
+    app = Console(with_trials(cli.session))
+    async with opened(app) as pilot:
+        await until(pilot, "(baseline)")
+        type_without_waiting(app, *"jb", "r", *"block_m=32", "tab", "shift+tab", "enter")
+        type_without_waiting(app, "e")
+        app.post_message(events.Paste("from a burst"))
+        type_without_waiting(app, *".csv", "enter")
+        await until(pilot, Path("from a burst.csv").exists)
+    assert pruned_in(cli.session) == [32]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from textual.app import App, SystemCommand
+from textual.app import SystemCommand
 from textual.filter import LineFilter, Monochrome, NoColor
 from textual.screen import Screen
 
@@ -22,6 +22,7 @@ from rocmtune.tui.ascii_filter import AsciiFilter
 from rocmtune.tui.loading_screen import LoadingScreen
 from rocmtune.tui.panel_screen import PanelScreen
 from rocmtune.tui.preferences import Preferences
+from rocmtune.tui.type_ahead import TypeAheadApp
 
 if TYPE_CHECKING:
     from rocmtune.core.planning.plan import PlanRequest
@@ -30,7 +31,7 @@ _HANG_UP_CHECK_S = 0.5
 _NOTES_SHOWN = 3
 
 
-class Console(App[Path]):
+class Console(TypeAheadApp[Path]):
     TITLE = "rocmtune"
     CSS_PATH = themes.STYLESHEET
 

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeVar
 
 from rich.text import Text
-from textual import events
 from textual.app import ComposeResult
-from textual.binding import Binding, BindingType
+from textual.binding import BindingType
 from textual.containers import Horizontal, VerticalScroll
 from textual.screen import ModalScreen
 from textual.widgets import Input, Label, OptionList, Select, Static
@@ -19,16 +18,6 @@ from rocmtune.core.formats.display import printable
 T = TypeVar("T")
 
 _MOST_SPACED_FIELDS = 7
-
-
-class OrderedInput(Input):
-    """Over a slow link keys come in bursts, and Input's bindings would act after later letters."""
-
-    async def on_key(self, event: events.Key) -> None:
-        for binding in Binding.make_bindings(Input.BINDINGS):
-            if event.key == binding.key and event.key != "ctrl+c":
-                event.stop()
-                await self.run_action(binding.action)
 
 
 class Dialog(ModalScreen[T | None], Generic[T]):
@@ -73,7 +62,7 @@ class PromptDialog(ModalScreen[str | None]):
     def compose(self) -> ComposeResult:
         with Horizontal():
             yield Label(self._label)
-            yield OrderedInput(self._text, "words, !word or a rule; enter keeps it", compact=True)
+            yield Input(self._text, "words, !word or a rule; enter keeps it", compact=True)
 
     def on_input_changed(self, event: Input.Changed) -> None:
         if self._while_typing:
@@ -133,11 +122,6 @@ class FormDialog(Dialog[T]):
     """Stays open, with what was typed, for as long as `submit` refuses it."""
 
     AUTO_FOCUS = "Input"
-    # Before the next key is routed: over a slow link, keys arrive in bursts.
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("tab", "app.focus_next", priority=True),
-        Binding("shift+tab", "app.focus_previous", priority=True),
-    ]
 
     def __init__(
         self,
@@ -163,9 +147,7 @@ class FormDialog(Dialog[T]):
                         options = [(Text(choice), choice) for choice in field.choices]
                         yield Select(options, allow_blank=False, compact=True, id=field.name)
                     else:
-                        yield OrderedInput(
-                            field.value, field.placeholder, compact=True, id=field.name
-                        )
+                        yield Input(field.value, field.placeholder, compact=True, id=field.name)
             yield Static(Text(printable(self._hint)), classes="hint")
             yield Static(classes="problem")
 
