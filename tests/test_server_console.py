@@ -11,6 +11,7 @@ from rocmtune.core.engine import client
 from rocmtune.core.engine.launch import TuneRequest, launch
 from rocmtune.core.session import store
 from rocmtune.tui.app import Console
+from rocmtune.tui.server_screen import ServerScreen
 
 
 async def test_points_are_picked_compared_edited_and_exported(tmp_path):
@@ -67,7 +68,7 @@ async def test_the_form_writes_a_run_file_and_starts_it():
         for name, text in [("command", " ".join([*FAULTY, "--port", "{port}"])), ("osl", "2")]:
             app.screen.query_one(f"#{name}").value = text
         await pilot.press("enter")
-        await until(pilot, lambda: noted("launches"))
+        await until(pilot, lambda: noted("launches") and isinstance(app.screen, ServerScreen))
         client.stop(app.screen.session.folder)
     assert "output_tokens = 2" in Path("run.toml").read_text()
 
