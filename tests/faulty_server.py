@@ -65,7 +65,14 @@ async def complete(body, writer):
             print("Memory access fault by GPU node-2", flush=True)
             os._exit(134)
         count = {"short": count - 1, "empty": 0}.get(fault, count)
-    if body.get("temperature") == 0:
+    is_greedy = body.get("temperature") == 0
+    if fault.startswith("splits") and (
+        is_greedy or asked in (2, 12) or (is_load and fault == "splits-all")
+    ):
+        error = b'data: {"error": {"message": "Failed to parse input at pos 0: \xe2"}}\n\n'
+        writer.write(event(" half") + error)
+        return
+    if is_greedy:
         word = " wrong" if fault == "lies" else " right"
         writer.write(
             event(word * count) + event(None, {"prompt_tokens": 1, "completion_tokens": count})

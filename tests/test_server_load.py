@@ -11,7 +11,7 @@ from servers import FAULTY, command_of, noted
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.serving import bench_results, load_generator, metrics, prompts
-from rocmtune.core.serving.jobs import LoadJob, ReadyJob
+from rocmtune.core.serving.jobs import AnswersJob, LoadJob, ReadyJob
 from rocmtune.core.serving.process import free_ports
 from rocmtune.core.serving.replies import Reply
 
@@ -38,6 +38,7 @@ def job_against():
     [
         ("errors", "failed: HTTP 503: not [now]"),
         ("breaks", "failed: the stream reported: engine dead"),
+        ("splits-all", "keeps writing text that is not UTF-8"),
         ("short", "were short (5 of 6 tokens)"),
         ("empty", "were empty"),
         ("blank", "were empty"),
@@ -47,6 +48,13 @@ def job_against():
 def test_bad_replies_give_no_figures(job_against, fault, objection):
     report = job_against("--fault", fault)()
     assert objection in report.objection and not report.metrics
+
+
+def test_a_character_that_the_model_splits_by_chance_fails_nothing(job_against):
+    job = job_against("--fault", "splits")
+    found = job().metrics
+    assert (found["requests"], found["input_tokens_mean"]) == (8, 41)
+    assert {tuple(answer.tokens) for answer in AnswersJob(job)()} == {(" half",)}
 
 
 def test_a_reply_that_stalls_is_given_up(job_against):

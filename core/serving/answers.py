@@ -34,6 +34,8 @@ async def _ask(job: LoadJob) -> list[Answer] | str:
         choices: list[Any] = []
         async with slots:
             reply = await replies.complete(http, job.endpoint.url, body, TOKENS, choices)
+        if choices and replies.tells_of_a_broken_character(reply.error):
+            reply.error = None  # Asking again would give the same, so its start is the answer.
         return reply.error or _answer_in(number, choices)
 
     async with replies.client(job.silence_s) as http:

@@ -57,6 +57,14 @@ def request_count(traffic: Traffic, load: float) -> int:
 
 
 def measure(job: LoadJob) -> LoadReport:
+    for _ in range(replies.ATTEMPTS_AT_WHOLE_CHARACTERS):
+        report = _measure_once(job)
+        if not replies.tells_of_a_broken_character(report.objection):
+            return report
+    return LoadReport(f"the model keeps writing text that is not UTF-8: {report.objection}")
+
+
+def _measure_once(job: LoadJob) -> LoadReport:
     traffic = job.run.traffic
     allow_many_sockets()
     requests = plan_of(job)

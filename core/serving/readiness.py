@@ -68,6 +68,12 @@ async def _token_scale(
     counts = []
     for count in (few, many):
         body = endpoint.body(random_words(count, random.Random(count)), 1)
-        counts.append((await replies.complete(http, endpoint.url, body, 1)).input_tokens or 0)
+        for _ in range(replies.ATTEMPTS_AT_WHOLE_CHARACTERS):
+            reply = await replies.complete(http, endpoint.url, body, 1)
+            if not replies.tells_of_a_broken_character(reply.error):
+                break
+        if reply.input_tokens is None:
+            return TokenScale()
+        counts.append(reply.input_tokens)
     per_word = (counts[1] - counts[0]) / (many - few)
     return TokenScale(per_word, counts[0] - few * per_word) if per_word > 0 else TokenScale()
