@@ -11,6 +11,7 @@ from small_model import MODEL_ID, write_gguf
 from support import our_processes, wait_for
 
 INSTALLED_BY_SCRIPT = Path(__file__).parent.parent / ".venv" / "llama.cpp" / "bin"
+CORRUPTING = "--override-kv=gpt2.attention.layer_norm_epsilon=float:1"
 
 
 def unavailable(reason):
@@ -23,17 +24,17 @@ def llama(request, monkeypatch):
     if shutil.which("llama-server") is None:
         unavailable("no llama-server is installed; scripts/install-llama-cpp installs one")
     try:
-        # Its first layers make a server do all that the whole does, in far less time.
-        write_gguf(Path("smol.gguf"), layers=2, words=getattr(request, "param", None))
+        # Its first layer makes a server do all that the whole does, in far less time.
+        write_gguf(Path("small.gguf"), layers=1, words=getattr(request, "param", None))
     except OSError as error:
         unavailable(f"{MODEL_ID} cannot be downloaded: {error}")
-    return "llama-server -m smol.gguf -c 1024 -np 1 -t 1 --offline"
+    return "llama-server -m small.gguf -c 1024 -np 1 -t 1 --offline"
 
 
 @pytest.mark.timeout(600)
 def test_from_a_command_to_a_script_that_starts_a_working_server(cli, llama):
     load = ["--isl", 16, "--osl", 3, "--concurrency", "1,4", "--ttft", "p99:60000"]
-    space = ["--space", "max_seqs=4", "--space", "--model=smol.gguf,missing.gguf"]
+    space = ["--space", "max_seqs=4", "--space", "--model=small.gguf,missing.gguf"]
     cli("init", "--from-command", llama, *load, *space, "--strategy", "grid")
     run_file = Path("run.toml")
     run_file.write_text(run_file.read_text().replace("per_stream = 5", "per_stream = 2"))
@@ -72,7 +73,7 @@ def test_the_loop_keeps_a_real_gain_and_rejects_two_planted_changes(cli, llama):
     # Reading a prompt one token at a time is slower than any noise can hide.
     load = ["--isl", 40, "--osl", 2, "--concurrency", 1, "--space", "max_batched_tokens=64"]
     cli("init", "--from-command", f"{llama} -ub 1", *load)
-    planted = ["--change", "--timeout=601", "--change", "--rope-freq-base=2"]
+    planted = ["--change", "--timeout=601", "--change", CORRUPTING]
     settings = ["confirm_pairs=5", "baseline_repeats=1", "server_finalists=1", "margin=0.25"]
     settings.append("confirm_rounds=1")
     options = [word for each in settings for word in ("--set", each)]
@@ -82,8 +83,8 @@ def test_the_loop_keeps_a_real_gain_and_rejects_two_planted_changes(cli, llama):
     fates = {each["name"]: (each["state"], each["reason"]) for each in report["changes"]}
     assert fates["max_batched_tokens=64"][0] == "kept" and report["is_proven_faster"]
     assert fates["--timeout=601"][0] == "dropped"
-    assert "it harms answers: log-probabilities" in fates["--rope-freq-base=2"][1]
+    assert "it harms answers: log-probabilities" in fates[CORRUPTING][1]
     notes = {each["name"]: each["note"] for each in report["phases"]}
     assert "no profiler" in notes["profile"] and "loads no tuned kernels" in notes["kernels"]
     started = serves(cli.session / "bundle/serve.sh", llama)
-    assert "--ubatch-size 64" in started and "rope" not in started and "timeout" not in started
+    assert "--ubatch-size 64" in started and "override" not in started and "timeout" not in started

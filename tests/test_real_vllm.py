@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from servers import optimize_through_kills, serves
-from small_model import MODEL_ID
+from small_model import download_model
 
 from rocmtune.core.session.optimization import PHASES
 
@@ -20,9 +20,7 @@ VARIABLES = (
 @pytest.mark.skipif(not PYTHON, reason="needs ROCMTUNE_VLLM_PYTHON")
 @pytest.mark.timeout(5400)
 def test_the_loop_survives_a_kill_in_each_phase_and_its_bundle_serves(cli):
-    from huggingface_hub import snapshot_download
-
-    model = snapshot_download(MODEL_ID, allow_patterns=["*.json", "model.safetensors", "*.txt"])
+    model = download_model()
     command = (
         f"{VARIABLES} {PYTHON} -m vllm.entrypoints.openai.api_server --model {model} "
         "--dtype bfloat16 --max-model-len 512 --max-num-seqs 1 --enforce-eager"
