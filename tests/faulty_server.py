@@ -66,6 +66,7 @@ async def complete(body, writer):
             os._exit(134)
         count = {"short": count - 1, "empty": 0}.get(fault, count)
     is_greedy = body.get("temperature") == 0
+    # The second request counts a prompt's tokens, and the twelfth is in the first measured load.
     if fault.startswith("splits") and (
         is_greedy or asked in (2, 12) or (is_load and fault == "splits-all")
     ):
