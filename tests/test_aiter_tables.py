@@ -12,6 +12,7 @@ from rocmtune.core.formats.aiter import checking, merging, misses, sources
 from rocmtune.core.formats.aiter.families import FAMILIES
 from rocmtune.core.formats.aiter.lookup import Index, sizes_tried
 from rocmtune.core.formats.aiter.table import read_table
+from rocmtune.core.formats.inputs import InputOptions, read_inputs
 
 BF16 = (
     "gfx,cu_num,M,N,K,bias,dtype,outdtype,scaleAB,bpreshuffle,libtype,solidx,splitK,us,kernelName"
@@ -236,3 +237,130 @@ def test_every_real_table_is_recognised_without_its_name_and_written_back_whole(
         assert not [
             f for f in checking.check(sources.read_tables([str(path)])) if f.level == "error"
         ]
+
+
+PRESHUFFLED = "gfx,cu_num,M,N,K,q_dtype_w,libtype,kernelId,splitK,us,kernelName,errRatio"
+
+
+def preshuffled(name, us, error, m=128):
+    return f"gfx942,304,{m},128,5120,torch.int8,ck,3,0,{us},a8w8_bpreshuffle_{name},{error}"
+
+
+@pytest.mark.parametrize("error", ["0.97", "0.06", "12%", "inf", "-1"])
+@pytest.mark.parametrize("accurate_us", [9, 0])
+def test_a_faster_row_with_wrong_results_never_wins_a_merge(error, accurate_us):
+    good = written("good.csv", PRESHUFFLED, preshuffled("good", accurate_us, 0.01))
+    bad = written("bad.csv", PRESHUFFLED, preshuffled("bad", 2, error))
+    for names in ((good, bad), (bad, good)):
+        assert [row["kernelName"] for row in merged(*names)] == ["a8w8_bpreshuffle_good"]
+    over_shipped = merging.merge(sources.read_tables([bad]), [read_table(Path(good))])
+    assert [row.cells["kernelName"] for row in over_shipped.rows] == ["a8w8_bpreshuffle_good"]
+
+
+def test_either_stage_of_a_moe_row_and_either_spelling_of_the_error_count():
+    header = f"cu_num,{MOE_KEY},kernelName1,err1,err2,us"
+    rows = [f"304,{moe(4)},{cells}" for cells in ("a,0%,30%,1", "b,9%,0%,2", "c,1%,2%,3")]
+    assert [r["kernelName1"] for r in merged(written("m.csv", header, *rows))] == ["c"]
+    assert [r["kernelName1"] for r in merged(written("m.csv", header, *rows[:2]))] == ["b"]
+    table = written("b.csv", f"{BF16},err_ratio", f"{bf16(1, 1, 1)},0.2", f"{bf16(1, 2, 2)},0")
+    assert [row["solidx"] for row in merged(table)] == ["2"]
+
+
+def test_a_row_that_is_mostly_wrong_is_left_out_even_without_a_rival(cli):
+    rows = preshuffled("bad", 2, 0.97), preshuffled("rough", 2, 0.16, m=64)
+    result = cli("configs", "merge", written("t.csv", PRESHUFFLED, *rows))
+    assert [row["M"] for row in rows_of(result.stdout)] == ["64"]
+    assert (
+        "1 row(s) gave mostly wrong results and were left out, such as t.csv, line 2"
+        in result.stderr
+    )
+    assert "line 2: error: 97% of its outputs" in cli("configs", "check", "t.csv", code=1).stdout
+
+
+def test_a_given_moe_row_goes_before_a_shipped_one_of_another_activation():
+    header = f"cu_num,{MOE_KEY},us"
+    shipped = written("s.csv", header, f"304,{moe(2)},1", f"304,{moe(4, 'Gelu')},2")
+    given = sources.read_tables([written("g.csv", header, f"304,{moe(4)},3")])
+    rows = merging.merge(given, [read_table(Path(shipped))]).rows
+    [hit] = Index(rows, given.family).hits({"token": "4"})
+    assert (hit.row.time_us, len(rows)) == (3, 3)
+
+
+MX_BATCHED = "gfx,b,m,n,k,libtype,kernelId,splitK,us,kernelName", "gfx950,4,8,64,128,opus,7,1,5,k"
+OTHER_TABLES = [
+    ("t.csv", MX_BATCHED, "MX-scale batched GEMMs"),
+    ("batched_gemm_a8w8_blockscale_mxscale_untuned.csv", ("b,m,n,k", "4,8,64,128"), "MX-scale ba"),
+    ("t.csv", (f"cu_num,{MOE_KEY},gate_mode", f",{moe(8)},GateMode.SEPARATED"), "grouped MoE"),
+    ("t.csv", ("A title", f"cu_num;{MOE_KEY.replace(',', ';')};max_m;us"), "grouped MoE"),
+    ("untuned_fhmoe.csv", (f"gfx,cu_num,{MOE_KEY}",), "MoE with a fused shared expert"),
+    ("t.csv", (f"{MOE_KEY},shared_expert_id,gate_mode",), "MoE with a fused shared expert"),
+    ("t.csv", ("dtype,K,V,BT,H,Hg,is_varlen", "torch.bfloat16,8,8,8,8,8,True"), "gated delta net"),
+    (
+        "t.csv",
+        (f"{BLOCKSCALE},w_scale_block", "gfx950,256,1,2,3,ck,1,0,1,k,1x32"),
+        "MX-scale GEMMs",
+    ),
+    ("t.csv", (BLOCKSCALE, "gfx950,256,1,2,3,opus,1,0,1,a8w8_mxscale_x"), "MX-scale GEMMs"),
+    ("m_a8w8_blockscale_group32_untuned_gemm.csv", ("M,N,K", "1,2,3"), "MX-scale GEMMs"),
+    ("a6w6_blockscale_untuned_gemm.csv", ("M,N,K", "1,2,3"), "fp6 GEMMs"),
+]
+
+
+@pytest.mark.parametrize(("name", "lines", "title"), OTHER_TABLES)
+def test_aiters_other_tables_are_refused_by_name_as_tables_and_as_shapes(name, lines, title):
+    written(name, *lines)
+    for read in (sources.read_tables, lambda names: read_inputs(names, InputOptions())):
+        with pytest.raises(InputError, match=f"{name}: this is a table of {title}"):
+            read([name])
+
+
+def test_a_model_that_is_named_after_its_format_keeps_its_tables():
+    name = written("m3_mxfp8_tuned_fmoe.csv", f"cu_num,{MOE_KEY},us", f"304,{moe(4)},1")
+    shapes = written("mxscale_shapes.csv", "M,N,K,note", "1,2,3,from a8w8_mxscale")
+    assert len(read_inputs([name, shapes], InputOptions()).targets) == 2
+
+
+def harvested(*lines):
+    found, notes = misses.harvest([Path(written("log", *lines))])
+    sizes = {family.name: [int(s["M"]) for s in shapes] for family, shapes in found.items()}
+    return sizes, "\n".join(notes)
+
+
+def test_misses_of_a_table_that_is_not_read_are_counted_and_hide_no_others():
+    batched = (
+        "[aiter] shape is B:4, M:24, N:512, K:2048, not found tuned/padded config in "
+        "/c/batched_gemm_a8w8_blockscale_mxscale_tuned.csv, the caller will fall back!"
+    )
+    sizes, notes = harvested(
+        batched + miss("M:24, N:512, K:2048", "/c/a8w8_blockscale_tuned_gemm.csv"),
+        batched,
+        miss("M:8, N:512, K:2048", "/c/a8w8_blockscale_group32_tuned_gemm.csv"),
+    )
+    assert sizes == {"a8w8_blockscale": [24]}
+    assert "line 1: this is a table of MX-scale batched GEMMs, which rocmtune does not " in notes
+    assert "2 miss(es) are left out" in notes and "line 3: this is a table of MX-scale G" in notes
+
+
+def test_vllms_questions_about_a_per_token_layer_are_not_taken_for_calls():
+    asked = [1, 2, 4, *range(8, 513, 8), 1024, 1536, *(2**i for i in range(11, 19))]
+
+    def misses_of(n, sizes, table):
+        heads = (f"M:{m}, N:{n}, K:512, q_dtype_w:torch.float8_e4m3fnuz" for m in sizes)
+        return [miss(head, f"/c/{table}_tuned_gemm.csv") for head in heads]
+
+    sizes, notes = harvested(
+        *misses_of(64, asked, "a8w8_bpreshuffle"),
+        *misses_of(64, asked, "a8w8"),
+        *misses_of(128, [1, 2, 37], "a8w8"),
+    )
+    assert sizes == {"a8w8_bpreshuffle": [2**i for i in range(15)], "a8w8": [1, 2, 37]}
+    assert "vLLM only asked AITER's tables about 1 per-token fp8 layer" in notes
+
+
+def test_a_miss_that_is_logged_once_for_a_layer_stands_for_the_servers_batch_sizes():
+    line = miss("M:24, N:512, K:2048", "/c/a4w4_blockscale_tuned_gemm.csv")
+    sizes, notes = harvested(
+        "Chunked prefill is enabled with max_num_batched_tokens=48.",
+        line.replace("config in", "config on AMD Instinct MI355X (gfx950) in"),
+    )
+    assert sizes == {"a4w4": [1, 2, 4, 8, 16, 24, 32, 64]} and "only the first M" in notes

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from rocmtune.core.formats.aiter import cells
 from rocmtune.core.formats.aiter.families import TAG, Family
 from rocmtune.core.formats.aiter.sources import Tables
 from rocmtune.core.formats.aiter.table import Row
 
 IGNORED_TAG = "flydsl_fallback"
-_TOLERATED_ERROR_RATIO = 0.05
+TOLERATED_ERROR_RATIO = 0.05
+"""The default of AITER's GEMM tuners."""
 # Whole GPUs, and their partitions.
 _CU_COUNTS = {
     "gfx90a": (104, 110),
@@ -32,6 +32,11 @@ class Finding:
     level: Literal["error", "warning"]
     place: str
     text: str
+
+
+def is_wrong(row: Row) -> bool:
+    """Whether most of its outputs were wrong. No row that AITER ships has more than a quarter."""
+    return row.error_ratio > 0.5
 
 
 def why_it_cannot_dispatch(row: Row, family: Family) -> str | None:
@@ -98,7 +103,7 @@ def _duplicates(found: Tables) -> Iterator[Finding]:
         elif first is not row:
             yield Finding("warning", row.place, f"the same key as {first.place}, which is used")
         elif family.name == "fmoe" and row.cells.get(TAG) != IGNORED_TAG:
-            loose = Row(row.cells | {"act_type": "", TAG: ""}, "").key(family)
+            loose = row.key_of_any_activation(family)
             if (first := first_of_any_activation.setdefault(loose, row)) is not row:
                 text = f"it differs from {first.place} only in act_type or {TAG}, so that is used"
                 yield Finding("warning", row.place, text)
@@ -127,13 +132,9 @@ def _faults_of(row: Row, family: Family) -> Iterator[Finding]:
             row.place,
             f"its tuning failed (us is {row.cells['us']}), and it is still used",
         )
-    ratios = [
-        cells.number(row.cells.get(name, "")) or 0
-        for name in ("errRatio", "err_ratio", "err1", "err2")
-    ]
-    if max(ratios) > _TOLERATED_ERROR_RATIO:
+    if row.error_ratio > TOLERATED_ERROR_RATIO:
         yield Finding(
-            "warning",
+            "error" if is_wrong(row) else "warning",
             row.place,
-            f"{max(ratios):.0%} of its outputs were outside the tuner's tolerance",
+            f"{row.error_ratio:.0%} of its outputs were outside the tuner's tolerance",
         )

@@ -130,12 +130,6 @@ FAMILIES = {
         Family("fmoe", "AITER_CONFIG_FMOE", "tuned_fmoe", _MOE, "moe"),
     )
 }
-OTHER_FAMILIES = {
-    "shared_expert_id": "FHMOE",
-    "max_m": "GROUPED_FMOE",
-    "total_chunks": "GDN_K5_OPT",
-}
-"""Those that are not read, by a column that only they have."""
 
 
 def named_in(file_name: str) -> Family | None:

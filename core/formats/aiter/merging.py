@@ -7,7 +7,11 @@ from pathlib import Path
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.aiter import table
-from rocmtune.core.formats.aiter.checking import why_it_cannot_dispatch
+from rocmtune.core.formats.aiter.checking import (
+    TOLERATED_ERROR_RATIO,
+    is_wrong,
+    why_it_cannot_dispatch,
+)
 from rocmtune.core.formats.aiter.families import DEVICE_COLUMNS, TAG, Family
 from rocmtune.core.formats.aiter.sources import Tables
 from rocmtune.core.formats.aiter.table import Row, Table
@@ -20,16 +24,21 @@ class Merged:
     text: str
     rows: list[Row]
     dropped: int
+    """How many rows lost to another with their key."""
+    wrong: list[Row]
+    """The rows that are left out whatever their rivals, because their results were wrong."""
     needs_rebuild: bool
 
 
-def _soundness(row: Row, family: Family) -> tuple[bool, bool, bool]:
-    """Lower is better. AITER's own merge would let a time of 0 or -1 win."""
-    return why_it_cannot_dispatch(row, family) is not None, row.time_us is None, row.has_failed
+def _soundness(row: Row, family: Family) -> tuple[bool, float, bool, bool]:
+    """Lower is better. AITER's own merge looks only at the time, and lets 0 or -1 win."""
+    excess_error = row.error_ratio if row.error_ratio > TOLERATED_ERROR_RATIO else 0
+    cannot_dispatch = why_it_cannot_dispatch(row, family) is not None
+    return cannot_dispatch, excess_error, row.time_us is None, row.has_failed
 
 
 def winners(rows: Iterable[Row], family: Family) -> dict[tuple[str, ...], Row]:
-    """The fastest measured row of each key; of equals, the first."""
+    """The fastest measured row of each key, among the most accurate; of equals, the first."""
     found: dict[tuple[str, ...], Row] = {}
     for row in rows:
         rivals = found.get(row.key(family), row), row
@@ -40,18 +49,38 @@ def winners(rows: Iterable[Row], family: Family) -> dict[tuple[str, ...], Row]:
 def merge(given: Tables, shipped: Sequence[Table] = ()) -> Merged:
     """A given row replaces a shipped one whatever their times, which are from other machines."""
     family, tables = given.family, [*given.tables, *shipped]
-    ours = winners(given.rows, family)
+    ours = winners((row for row in given.rows if not is_wrong(row)), family)
     kept = winners((row for each in shipped for row in each.rows), family)
     for key, row in ours.items():
         kept[key] = min(row, kept.get(key, row), key=lambda each: _soundness(each, family))
     columns = _columns(tables, family)
     rows = list(kept.values())
+    taken = [row for key, row in ours.items() if kept[key] is row]
+    if family.name == "fmoe":
+        rows = _ahead_of_other_activations(rows, taken, family)
+    wrong = [row for row in given.rows if is_wrong(row)]
     return Merged(
         table.as_text(columns, [_filled(row, columns, family) for row in rows]),
         rows,
-        sum(len(each.rows) for each in tables) - len(rows),
-        any(family.is_compiled_in(row.cells) for row in ours.values()),
+        sum(len(each.rows) for each in tables) - len(rows) - len(wrong),
+        wrong,
+        any(family.is_compiled_in(row.cells) for row in taken),
     )
+
+
+def _ahead_of_other_activations(rows: list[Row], given: list[Row], family: Family) -> list[Row]:
+    """AITER takes the first MoE row of any activation, so a given row goes before shipped ones."""
+    given_ids = set(map(id, given))
+    first_shipped: dict[tuple[str, ...], int] = {}
+    places = []
+    for position, row in enumerate(rows):
+        key = row.key_of_any_activation(family)
+        if id(row) in given_ids:
+            places.append((first_shipped.get(key, position), 0, position))
+        else:
+            first_shipped.setdefault(key, position)
+            places.append((position, 1, position))
+    return [rows[position] for *_, position in sorted(places)]
 
 
 def activation(families: Sequence[Family], path: Path, merged: Merged) -> list[str]:

@@ -9,12 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.aiter import cells, families
+from rocmtune.core.formats.aiter import cells, families, other_tables
 from rocmtune.core.formats.aiter.families import DEVICE_COLUMNS, GFX_BY_CU_COUNT, TAG, Family
 from rocmtune.core.formats.files import read_text
 from rocmtune.core.formats.shape_list import COMMENT
 
 _DELIMITERS = ",;\t"
+_FIRST_LINES = 20
+_ERROR_COLUMNS = ("errRatio", "err_ratio", "err", "err1", "err2")
 _NO_GFX = ("", "0", "nan", "none")
 # What a row meant before its family had the column.
 _IMPLIED = {"bpreshuffle": "False", "scaleAB": "False", "bias": "False"}
@@ -36,6 +38,18 @@ class Row:
     def has_failed(self) -> bool:
         value = cells.number(self.cells.get("us", ""))
         return value is not None and (value < 0 or value == math.inf)
+
+    @property
+    def error_ratio(self) -> float:
+        """The share of its outputs that its tuner found out of tolerance, in the worse stage."""
+        ratios = [cells.number(self.cells.get(name, "")) or 0 for name in _ERROR_COLUMNS]
+        # A negative ratio marks a check that could not be made because the kernel failed.
+        return 1.0 if min(ratios) < 0 else min(1.0, max(ratios))
+
+    def key_of_any_activation(self, family: Family) -> tuple[str, ...]:
+        """What AITER's MoE lookup really compares; it takes the first row that has it."""
+        names = (*DEVICE_COLUMNS, *family.shape)
+        return tuple(self.cells.get(name, "") for name in names if name != "act_type")
 
     def key(self, family: Family) -> tuple[str, ...]:
         return tuple(self.cells.get(name, "") for name in (*DEVICE_COLUMNS, *family.shape, TAG))
@@ -81,9 +95,24 @@ def has_moe_header(text: str) -> bool:
     )
 
 
+def refuse_other_tables(path: Path, text: str) -> None:
+    """Raises InputError if the text is one of AITER's tables that rocmtune does not read."""
+    # A title or a note may stand above the header, so each of the first lines is tried as one.
+    lines = [line for line in text.splitlines() if line.strip() and not COMMENT.match(line)]
+    cells_by_line = [re.findall(r"[^,;\t|\"\s]+", line) for line in lines[:_FIRST_LINES]]
+    names_kernels = any("kernelName" in map(cells.column_named, each) for each in cells_by_line)
+    try:
+        for columns in cells_by_line:
+            other_tables.refuse(path.name, columns)
+        other_tables.refuse(path.name, kernel_names=text if names_kernels else "")
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
 def _parsed(path: Path, needed: Sequence[str]) -> Table:
-    table, header = Table(path), None
-    for place, delimiter, values in _records(table):
+    table, header, text = Table(path), None, read_text(path)
+    refuse_other_tables(path, text)
+    for place, delimiter, values in _records(table, text):
         names = [cells.column_named(value) for value in values]
         try:
             if _is_header(names):
@@ -108,8 +137,8 @@ def as_text(columns: Sequence[str], rows: Sequence[Mapping[str, str]]) -> str:
     return text.getvalue()
 
 
-def _records(table: Table) -> Iterator[tuple[str, str, list[str]]]:
-    lines = io.StringIO(read_text(table.path), newline=None).read().split("\n")
+def _records(table: Table, text: str) -> Iterator[tuple[str, str, list[str]]]:
+    lines = io.StringIO(text, newline=None).read().split("\n")
     delimiter = None
     for number, line in enumerate(lines, start=1):
         place = f"{table.path}, line {number}"
@@ -143,8 +172,11 @@ def _is_header(names: Sequence[str]) -> bool:
 def _take_header(
     table: Table, place: str, values: list[str], names: list[str], needed: Sequence[str]
 ) -> list[str]:
-    if other := next((f for c, f in families.OTHER_FAMILIES.items() if c in names), None):
-        raise InputError(f"this is a table of {other}, which rocmtune does not read")
+    if "us" in needed and {"outdtype", "splitK"} <= set(names) and "dtype" not in names:
+        raise InputError(
+            "this is the former table of asm int8 GEMMs, which AITER no longer loads; "
+            "`rocmtune tune` takes its shapes"
+        )
     named = [name for name in names if name]
     if twice := next((name for name in named if named.count(name) > 1), None):
         raise InputError(f"the column {twice} appears twice")
