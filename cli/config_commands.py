@@ -51,6 +51,11 @@ def merge(
     merged = merging.merge(given, shipped)
     is_file = _put(merged.text, output, [each.path for each in (*given.tables, *shipped)])
     say(f"{len(merged.rows)} rows; {merged.dropped} with the key of a better one were left out")
+    if merged.wrong:
+        say(
+            f"warning: {len(merged.wrong)} row(s) gave mostly wrong results and were left out, "
+            f"such as {merged.wrong[0].place}"
+        )
     if unsound := [
         row for row in merged.rows if checking.why_it_cannot_dispatch(row, given.family)
     ]:

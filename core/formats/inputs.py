@@ -10,7 +10,7 @@ from pathlib import Path
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats import kernel_names, model_config, tunableop
 from rocmtune.core.formats.aiter import moe_list
-from rocmtune.core.formats.aiter.table import has_moe_header
+from rocmtune.core.formats.aiter.table import has_moe_header, refuse_other_tables
 from rocmtune.core.formats.files import read_text
 from rocmtune.core.formats.gemm_shape import BLOCK_SCALES, GemmShape
 from rocmtune.core.formats.model_config import ModelConfig
@@ -100,6 +100,7 @@ def _listed_in(name: str, options: InputOptions, notes: list[str]) -> Iterator[T
         return
     if options.tp or options.tokens:
         notes.append(f"{path}: --tp and --tokens apply to models, not to a list of shapes")
+    refuse_other_tables(path, text)
     if has_moe_header(text):
         yield from moe_list.read_moe_list(path)
         return
