@@ -10,8 +10,8 @@ from simulated_server import NODE, figures
 
 from rocmtune.core.optimize import agreement, changes, time_plan, wording
 from rocmtune.core.optimize.verification import OutOfTimeError, Verification
-from rocmtune.core.session.optimization import PHASES, VERIFYING, Answer, Change, Phase
-from rocmtune.core.session.records import LoadResult
+from rocmtune.core.session.optimization import PHASES, VERIFYING, Change, Phase
+from rocmtune.core.session.records import Answer, LoadResult
 
 LAUNCH_S = 300
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from rocmtune.core.session.optimization import Answer
+from rocmtune.core.session.records import Answer
 
 Passes = Mapping[int, Sequence[Answer]]
 """One launch's answers, by the number of streams that asked."""

@@ -12,7 +12,7 @@ import aiohttp
 from rocmtune.core.serving import load_generator, prompts, replies
 from rocmtune.core.serving.jobs import LoadJob
 from rocmtune.core.serving.questions import OPENINGS, TOKENS
-from rocmtune.core.session.optimization import Answer
+from rocmtune.core.session.records import Answer
 
 _LEADING_TOKENS = 5
 _IMPOSSIBLE = -30.0

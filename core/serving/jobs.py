@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 
 from rocmtune.core.measure.jobs import Heartbeat
 from rocmtune.core.serving.prompts import TokenScale
-from rocmtune.core.session.optimization import Answer
-from rocmtune.core.session.records import Metrics
+from rocmtune.core.session.records import Answer, Metrics
 from rocmtune.core.session.server_run import ServerRun
 
 

@@ -7,7 +7,7 @@ that is missing as empty, and gives a missing column its field's default.
 import sqlite3
 from importlib import resources
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 
 def bring_up_to_date(connection: sqlite3.Connection) -> None:

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
-from rocmtune.core.session.records import LoadResult, Params, Record, Verdict
+from rocmtune.core.session.records import Answer, LoadResult, Params, Record, Verdict
 
 PhaseName = Literal["baseline", "settings", "profile", "kernels", "verify", "bundle"]
 PHASES: tuple[PhaseName, ...] = get_args(PhaseName)
@@ -67,17 +67,6 @@ class Change(Record):
     """All changes against all but this one."""
 
 
-@dataclass(frozen=True)
-class Answer:
-    """A greedy reply to one of the fixed prompts."""
-
-    prompt: int
-    tokens: list[str]
-    """Or words, from a server that gives only text."""
-    likeliest: list[dict[str, float]] = field(default_factory=list)
-    """At each position, the log-probabilities of the leading tokens."""
-
-
 @dataclass(kw_only=True)
 class CheckLaunch(Record):
     """One launch of the verification. An audit asks for answers and reads the log; it is not
@@ -95,5 +84,7 @@ class CheckLaunch(Record):
     signs_seen: dict[int, int] = field(default_factory=dict)
     """By change."""
     failure: str | None = None
+    cause: str | None = None
+    """The kind of its failure; see serving/diagnosis.py."""
     wall_s: float = 0.0
     ended_at: float = field(default_factory=time.time)

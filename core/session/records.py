@@ -14,7 +14,8 @@ Value = bool | int | float | str
 Params = dict[str, Value]
 Metrics = dict[str, float]
 
-Stage = Literal["coarse", "precise", "confirm"]
+Stage = Literal["coarse", "precise", "trim", "confirm"]
+"""Only a server has `trim`, which finds the settings of a leader that do not matter."""
 Origin = Literal["measured", "imported", "replayed", "interpolated", "modelled"]
 FailureKind = Literal["compile", "wrong", "crash", "timeout", "memory", "error"]
 Outcome = Literal["faster", "tie", "slower", "inconclusive"]
@@ -254,6 +255,14 @@ class Trial(Controlled):
     reason: str | None = None
     """Why it was proposed."""
     by_operator: bool = False
+    retries: int = 0
+    """How often the operator has asked for it again after it failed."""
+    answers: str | None = None
+    """For a server, how its answers compare with the baseline's; None until they are compared."""
+    trimmed_from: int | None = None
+    """The leader that this trial repeats with some settings left out."""
+    trimmed_to: int | None = None
+    """For a leader, the trial that has only those of its settings that matter. It may be itself."""
 
     @property
     def stage(self) -> Stage | None:
@@ -302,6 +311,17 @@ class LoadResult:
     disturbance: str | None = None
 
 
+@dataclass(frozen=True)
+class Answer:
+    """A greedy reply to one of the fixed prompts."""
+
+    prompt: int
+    tokens: list[str]
+    """Or pieces of text, from a server that gives no log-probabilities."""
+    likeliest: list[dict[str, float]] = field(default_factory=list)
+    """At each position, the log-probabilities of the leading tokens."""
+
+
 @dataclass(kw_only=True)
 class Launch(Record):
     """One life of a server. Launches, not requests, are the unit of its noise."""
@@ -320,6 +340,8 @@ class Launch(Record):
     """Until its first token."""
     wall_s: float = 0.0
     results: list[LoadResult] = field(default_factory=list)
+    answers: dict[int, list[Answer]] = field(default_factory=dict)
+    """By the number of streams that asked."""
     cut: str | None = None
     """Why its sweep ended before the highest load."""
     cause: str | None = None
@@ -349,6 +371,9 @@ class Verdict(Record):
     load: float | None = None
     baseline_load: float | None = None
     note: str | None = None
+    metrics: Metrics = field(default_factory=dict)
+    """For a server, all figures of each side at its load, from the launches that were compared."""
+    baseline_metrics: Metrics = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

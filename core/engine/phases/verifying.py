@@ -14,8 +14,8 @@ from rocmtune.core.optimize.verification import OutOfTimeError, Verification
 from rocmtune.core.serving import questions, reports, space, words
 from rocmtune.core.serving.jobs import AnswersJob
 from rocmtune.core.session import points
-from rocmtune.core.session.optimization import BUNDLE_FOLDER, Answer, Change, CheckLaunch
-from rocmtune.core.session.records import Launch
+from rocmtune.core.session.optimization import BUNDLE_FOLDER, Change, CheckLaunch
+from rocmtune.core.session.records import Answer, Launch
 
 
 def verify(site: Site) -> Steps[str]:

@@ -1,0 +1,12 @@
+-- Format 5 adds what makes a server's winner safe to export: its answers, the trials that leave out
+-- its idle settings, and the figures that a verdict came from. A server's JSON also holds its
+-- config file's flags and the limits that it reported.
+
+ALTER TABLE launch ADD COLUMN answers JSON_TEXT;
+ALTER TABLE trial ADD COLUMN answers TEXT;
+ALTER TABLE trial ADD COLUMN trimmed_from INTEGER REFERENCES trial;
+ALTER TABLE trial ADD COLUMN trimmed_to INTEGER REFERENCES trial;
+ALTER TABLE trial ADD COLUMN retries INTEGER DEFAULT 0;
+ALTER TABLE verdict ADD COLUMN metrics JSON_TEXT;
+ALTER TABLE verdict ADD COLUMN baseline_metrics JSON_TEXT;
+ALTER TABLE checklaunch ADD COLUMN cause TEXT;
