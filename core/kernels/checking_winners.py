@@ -27,7 +27,7 @@ class CheckWinnersJob:
 
         from rocmtune.core.kernels.tuned_kernels import TunedKernels
         from rocmtune.core.kernels.winners import Winners
-        from rocmtune.core.measure.accuracy import Reference
+        from rocmtune.core.measure.accuracy import Reference, tolerance_for
 
         # Or torch's own kernel would run in the winner's place, and pass.
         warnings.filterwarnings("error", "these winners were tuned elsewhere")
@@ -48,8 +48,8 @@ class CheckWinnersJob:
                 inputs = workload.make_inputs(torch.Generator(device).manual_seed(winner.trial))
                 result = getattr(kernels, name)(*inputs, *[True] * winner.causal)
                 out = torch.stack(result) if isinstance(result, tuple) else result
-                tolerance = self.tolerance_eps * torch.finfo(workload.output_dtype).eps
-                found[winner.trial] = Reference(workload.reference(inputs)).check(out, tolerance)
+                tolerance = tolerance_for(workload, self.tolerance_eps)
+                found[winner.trial] = Reference.of(workload, inputs).check(out, tolerance)
             except Exception as error:
                 found[winner.trial] = first_line(describe_exception(error))
         return found

@@ -150,7 +150,7 @@ class _Heat:
         def check(call: Call) -> float:
             if kernel.checked_form:
                 return bench.check_alone(kernel.checked_form, self._settings.tolerance_eps)
-            return bench.check(call, workspace, self._settings.tolerance_eps)
+            return bench.check(call, workspace, self._settings.tolerance_eps, self._heartbeat)
 
         time_us = entrant.time_us
         if time_us is None:

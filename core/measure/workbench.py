@@ -9,16 +9,20 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from rocmtune.core.measure.accuracy import CHUNK_ELEMENTS, Reference, WrongResultError
+from rocmtune.core.measure.accuracy import (
+    CHUNK_ELEMENTS,
+    Reference,
+    WrongResultError,
+    tolerance_for,
+)
 from rocmtune.core.measure.contracts import Kernel, Workload
+from rocmtune.core.measure.jobs import Heartbeat
 from rocmtune.core.measure.timers import Call
 from rocmtune.core.session.records import Environment
 from rocmtune.core.session.settings import Settings
 
 _GUARD_ELEMENTS = 4096
 _GAP_BYTES = 512 << 20
-# Sums in fp32 differ by many of its epsilons when only their order does.
-_LEAST_EPS = 2.0**-15
 
 
 def rotation_bytes(settings: Settings, environment: Environment) -> int:
@@ -41,7 +45,7 @@ def bytes_needed(workload: Workload, copies: int) -> int:
     """The copies, the pristine inputs, their fp32 form, the output, and the check's tensors."""
     elements = math.prod(workload.output_shape)
     output_and_reference = elements * (workload.output_dtype.itemsize + 4)
-    temporaries = 3 * 4 * min(elements, CHUNK_ELEMENTS)
+    temporaries = 4 * 4 * min(elements, CHUNK_ELEMENTS)
     return (copies + 3) * workload.input_bytes + output_and_reference + temporaries
 
 
@@ -56,13 +60,12 @@ class Workbench:
     def __init__(self, workload: Workload, device: torch.device, copies: int, seed: int) -> None:
         generator = torch.Generator(device).manual_seed(seed % 2**63)
         self._pristine = workload.make_inputs(generator)
-        self._reference = Reference(workload.reference(self._pristine))
+        self._reference = Reference.of(workload, self._pristine)
         self._copy_the_inputs(copies)
         elements = math.prod(workload.output_shape) + 2 * _GUARD_ELEMENTS
         self._guarded = torch.empty(elements, dtype=workload.output_dtype, device=device)
         self._out = self._guarded[_GUARD_ELEMENTS:-_GUARD_ELEMENTS].view(workload.output_shape)
-        self._is_exact = getattr(workload, "is_exact", False)
-        self._least_eps = getattr(workload, "least_eps", _LEAST_EPS)
+        self._workload = workload
         self._returned = WeakTensorKeyDictionary()
         """The latest outputs of each kernel that makes its own, by that kernel's workspace."""
 
@@ -106,7 +109,13 @@ class Workbench:
         workspace = self.workspace_for(kernel)
         return self.check(self.calls(kernel, workspace, 1)[0], workspace, tolerance_eps)
 
-    def check(self, call: Call, workspace: torch.Tensor, tolerance_eps: float) -> float:
+    def check(
+        self,
+        call: Call,
+        workspace: torch.Tensor,
+        tolerance_eps: float,
+        heartbeat: Heartbeat = lambda: None,
+    ) -> float:
         """Makes the call, and returns its error. Raises if it is wrong in any way."""
         # Or an earlier candidate's right answer would stand in for a write that is missing.
         self._guarded.fill_(math.nan)
@@ -132,8 +141,8 @@ class Workbench:
         )
         if not torch.cat(list(guards)).isnan().all():
             raise WrongResultError("it wrote outside its output")
-        eps = max(torch.finfo(self._out.dtype).eps, self._least_eps)
-        return self._reference.check(self._out, 0 if self._is_exact else tolerance_eps * eps)
+        tolerance = tolerance_for(self._workload, tolerance_eps)
+        return self._reference.check(self._out, tolerance, heartbeat)
 
     def _restore_inputs(self) -> None:
         for inputs in self._copies:
