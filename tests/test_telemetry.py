@@ -142,6 +142,18 @@ def test_amd_smi_json_of_both_generations(tool, wrap):
     )
 
 
+@pytest.mark.parametrize(("in_force", "cap_w"), [({"value": 700}, 700), ("N/A", 750)])
+def test_amd_smi_gives_the_sustained_power_cap_of_rocm_7_2(tool, in_force, cap_w):
+    limit = {
+        "ppt0": {"max_power_limit": {"value": 750}, "socket_power_limit": in_force},
+        "ppt1": {"socket_power_limit": {"value": 900}},
+    }
+    gpus = [{"gpu": 0}]
+    static = {"gpu_data": [{"gpu": 0, "limit": limit}]}
+    tool("amd-smi", {"list": gpus, "static": static, "metric": gpus, "process": gpus})
+    assert [each.metrics for each in AmdSmiCommand().read()] == [{"power_cap_w": cap_w}]
+
+
 def test_a_real_rocm_smi_capture(tool, shared_data):
     capture = shared_data / "telemetry/rocm-smi_mi100_rocm6.0.2.json"
     tool("rocm-smi", {"--showuse": json.loads(capture.read_text())})

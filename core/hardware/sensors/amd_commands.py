@@ -49,6 +49,16 @@ def _by_gpu(*arguments: str) -> dict[int, Any]:
     return {entry["gpu"]: entry for entry in entries}
 
 
+def _power_cap_w(limit: Any) -> float | None:
+    """The cap in force, or else the highest that can be set.
+
+    Since ROCm 7.2 they are under `ppt0`, the sustained limit. `ppt1` only bounds short peaks.
+    """
+    sections = (_at(limit, "ppt0"), limit)
+    names = ("socket_power_limit", "socket_power", "max_power_limit", "max_power")
+    return first_number(*(_at(section, name) for name in names for section in sections))
+
+
 class AmdSmiCommand:
     def __init__(self) -> None:
         self._identities = _by_gpu("list")
@@ -66,7 +76,7 @@ class AmdSmiCommand:
             "clock_mhz": mean_number([_at(entry, "clock", f"gfx_{i}", "clk") for i in range(8)]),
             "memory_clock_mhz": number(_at(entry, "clock", "mem_0", "clk")),
             "power_w": number(_at(entry, "power", "socket_power")),
-            "power_cap_w": first_number(_at(limit, "socket_power"), _at(limit, "max_power")),
+            "power_cap_w": _power_cap_w(limit),
             "temperature_c": number(_at(entry, "temperature", "hotspot")),
             "memory_used_bytes": number(_at(entry, "mem_usage", "used_vram"), MIB),
             "memory_total_bytes": number(_at(entry, "mem_usage", "total_vram"), MIB),
