@@ -7,14 +7,14 @@ from pathlib import Path
 import click
 
 from rocmtune.cli import value_types
-from rocmtune.cli.running import say
+from rocmtune.cli.running import say, warn
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.formats.aiter import cells, checking, difference, merging, misses, sources, table
 from rocmtune.core.formats.aiter.families import DEVICE_COLUMNS, FAMILIES, GFX_BY_CU_COUNT, Family
 from rocmtune.core.formats.aiter.lookup import Index, size_column, sizes_tried
 from rocmtune.core.formats.csv_table import as_csv
 from rocmtune.core.formats.display import printable
-from rocmtune.core.formats.files import make_folder, write_atomically
+from rocmtune.core.formats.files import CSV, make_folder, save
 from rocmtune.core.hardware.parts import PARTS
 
 _family_option = click.option(
@@ -181,9 +181,7 @@ def _put(text: str, output: Path | None, inputs: list[Path]) -> bool:
     if output is None or str(output) == "-":
         click.echo(text, nl=False)
         return False
-    if output.exists() and any(output.samefile(path) for path in inputs):
-        raise InputError(f"{output} is one of the inputs, and is not overwritten")
-    write_atomically(output, text)
+    warn(save(output, text, CSV, inputs))
     say(f"wrote {output}")
     return True
 

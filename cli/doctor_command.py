@@ -7,12 +7,12 @@ from pathlib import Path
 import click
 
 from rocmtune.cli import options, tables
-from rocmtune.cli.running import say
+from rocmtune.cli.running import say, warn
 from rocmtune.core.engine import probing
 from rocmtune.core.engine.availability import offers
 from rocmtune.core.engine.selftest import self_test
 from rocmtune.core.errors import RocmtuneError
-from rocmtune.core.formats.files import write_atomically
+from rocmtune.core.formats.files import JSON, check_output, save
 from rocmtune.core.hardware import stacks
 from rocmtune.core.session.summary import hardware_text
 
@@ -47,6 +47,7 @@ def doctor(stack: str | None, device: str, selftest: bool, output: Path) -> None
     click.echo("\n".join(tables.as_table([("for", "provider", "available"), *rows])))
     if not selftest:
         return
+    check_output(output, JSON)
     say("running the self-test; with AITER, its first builds can take an hour")
     with tempfile.TemporaryDirectory(prefix="rocmtune-selftest-") as folder:
         outcomes, report = self_test(environment, device, stack or "auto", Path(folder))
@@ -59,7 +60,7 @@ def doctor(stack: str | None, device: str, selftest: bool, output: Path) -> None
         for o in outcomes
     ]
     click.echo("\n".join(["", *tables.as_table([("for", "provider", "self-test"), *rows])]))
-    write_atomically(output, json.dumps(report, indent=2) + "\n")
+    warn(save(output, json.dumps(report, indent=2) + "\n", JSON))
     say(f"wrote {output}")
     if failed := sum(outcome.problem is not None for outcome in outcomes):
         raise RocmtuneError(f"{failed} of {len(outcomes)} failed; please send us that report")

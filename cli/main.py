@@ -25,7 +25,7 @@ from rocmtune.cli import (
     status,
 )
 from rocmtune.cli.follow import follow, watch
-from rocmtune.cli.running import say
+from rocmtune.cli.running import say, warn
 from rocmtune.core import __version__, exporting
 from rocmtune.core.engine import client
 from rocmtune.core.engine.commands import Control, Undo
@@ -62,8 +62,7 @@ def tune(**values: Any) -> None:
         server_commands.show_plan(request, values["gpu"])
         return
     launched = launch(request)
-    for note in launched.notes:
-        say(f"warning: {note}")
+    warn(launched.notes)
     say(f"session: {launched.folder}")
     if profile := store.load(launched.folder).profile:
         say("\n".join(profile.notes))
@@ -98,8 +97,7 @@ def shapes(**values: Any) -> None:
         options_for(requests.to_input_options(values), Settings(stack=values["stack"] or "auto")),
         requests.to_trace_options(values),
     )
-    for note in found.notes:
-        say(f"warning: {note}")
+    warn(found.notes)
     click.echo(exports.shapes_csv(found.targets), nl=False)
 
 
@@ -124,11 +122,9 @@ def show_status(folder: Path, as_json: bool, is_watching: bool) -> None:
     "--format",
     "format_name",
     type=click.Choice(exporting.FORMAT_NAMES),
-    default="best",
-    show_default=True,
     help="A row per target, trial or sample; the Pareto front; a server's points, script or plan; "
     "the files that your stack loads, all (stack) or of one kind; the bundle of `optimize`; "
-    "a report; or Optuna's storage.",
+    "a report; or Optuna's storage [best, unless the name of -o says otherwise].",
 )
 @click.option(
     "-o",
@@ -140,9 +136,10 @@ def show_status(folder: Path, as_json: bool, is_watching: bool) -> None:
 @click.option(
     "--trial", type=int, metavar="ID", help="Whose script [the proven winner, else the baseline]."
 )
-def export(folder: Path, format_name: str, output: Path | None, trial: int | None) -> None:
+def export(folder: Path, format_name: str | None, output: Path | None, trial: int | None) -> None:
     """Write a session's results as CSV, as the files that a stack loads, or as a launch script."""
     session = store.load(folder)
+    format_name = format_name or exporting.format_for(session, output or Path(), "best")
     if output is None or str(output) == "-":
         click.echo(exporting.text_of(session, format_name, trial), nl=False)
         warnings = exporting.warnings_of(session, format_name, trial)
@@ -151,8 +148,7 @@ def export(folder: Path, format_name: str, output: Path | None, trial: int | Non
         say(written.text + "; to load it:" * bool(written.activation))
         click.echo("".join(f"{line}\n" for line in written.activation), nl=False)
         warnings = written.warnings
-    for warning in warnings:
-        say(f"warning: {warning}")
+    warn(warnings)
     if session.state != "finished":
         say(f"warning: the session is {session.state}, so these results are not final")
 

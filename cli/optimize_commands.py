@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from rocmtune.cli import foreground, options, requests
-from rocmtune.cli.running import say
+from rocmtune.cli.running import say, warn
 from rocmtune.cli.server_commands import show_plan
 from rocmtune.core import exporting
 from rocmtune.core.engine import client
@@ -69,7 +69,9 @@ def _copy_the_bundle(session: Session, output: Path) -> None:
         command = ["rocmtune", "export", folder, "--format", "bundle", "-o", str(output)]
         say(f"warning: there is no bundle yet; once it has ended, run: {shlex.join(command)}")
     else:
-        say(exporting.write(session, exporting.BUNDLE, output).text)
+        written = exporting.write(session, exporting.BUNDLE, output)
+        warn(written.warnings)
+        say(written.text)
 
 
 def say_what_next(session: Session) -> None:

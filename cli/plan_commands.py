@@ -9,13 +9,14 @@ from typing import Any
 import click
 
 from rocmtune.cli import forecast_report, options, value_types
-from rocmtune.cli.running import say
+from rocmtune.cli.running import say, warn
 from rocmtune.core import exporting
 from rocmtune.core.engine import probing
 from rocmtune.core.errors import InputError
 from rocmtune.core.estimate import batch, system
 from rocmtune.core.estimate.deployment import FRAMEWORKS, Demand
 from rocmtune.core.formats.display import printable
+from rocmtune.core.formats.files import CSV, JSON, SHELL_SCRIPT, check_output, save
 from rocmtune.core.hardware import host, stacks
 from rocmtune.core.planning import exports, run_files
 from rocmtune.core.planning.plan import PlanRequest, plan
@@ -70,6 +71,9 @@ def make_plan(**values: Any) -> None:
     files = [values[name].resolve() for name in ("output", "script", "run_file") if values[name]]
     if len(set(files)) < len(files):
         raise InputError("-o, --script and --run-file each need a file of their own")
+    for name, kind in (("output", CSV), ("script", SHELL_SCRIPT)):
+        if values[name]:
+            check_output(values[name], kind)
     forecast = plan(request)
     is_headless = any(values[n] for n in ("output", "script", "run_file", "as_json", "as_table"))
     if not is_headless and sys.stdin.isatty() and sys.stdout.isatty():
@@ -89,10 +93,11 @@ def make_plan(**values: Any) -> None:
         (exporting.PLAN_SCRIPT, values["script"]),
     ):
         if path and str(path) != "-":
-            say(exporting.write_forecast(forecast, name, path, values["number"]).text)
+            written = exporting.write_forecast(forecast, name, path, values["number"])
+            warn(written.warnings)
+            say(written.text)
     if path := values["run_file"]:
-        for note in run_files.write(request, forecast, path):
-            say(f"warning: {note}")
+        warn(run_files.write(request, forecast, path))
         say(f"wrote {path}; measure its leaders on the node: rocmtune-tui {shlex.quote(str(path))}")
 
 
@@ -123,17 +128,17 @@ def estimate(rows: Path, models: Path, mode: Any, database: Path | None) -> None
 def calibrate(files: tuple[Path, ...], models: Path, credit: str, output: Path) -> None:
     """Fit the calibration that rocmtune ships. `perfdb import` adds your own results to it."""
     from rocmtune.core.estimate import results_table, validation
-    from rocmtune.core.formats.files import write_atomically
 
     def report(what: str, errors: Any) -> None:
         shares = " / ".join(f"{error:.1%}" for error in validation.mean_absolute_errors(errors))
         say(f"with {what} left out, throughput / TPOT / TTFT are off by {shares}")
 
+    check_output(output, JSON, files)
     observations = [
         each for path in files for each in results_table.read_observations(path, models)
     ]
     found = validation.calibrate(observations, credit, report)
-    write_atomically(output, found.model_dump_json(indent=1) + "\n")
+    warn(save(output, found.model_dump_json(indent=1) + "\n", JSON))
     say(f"wrote {output}, from {len(observations)} rows")
 
 

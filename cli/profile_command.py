@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from rocmtune.cli import optimize_commands, options
-from rocmtune.cli.running import say
+from rocmtune.cli.running import say, warn
 from rocmtune.core.errors import InputError
 from rocmtune.core.profiles import recording
 from rocmtune.core.serving.run_file import is_run_file
@@ -44,5 +44,5 @@ def profile(command: tuple[str, ...], output: Path | None, skip: int, steps: int
             raise InputError("-o, --skip and --steps are a program's; a server takes --session DIR")
         _profile_a_server.main(command, "rocmtune profile")
     output = output or Path("trace.json.gz")
-    recording.record(command, output, skip, steps)
+    warn(recording.record(command, output, skip, steps))
     say(f"wrote {output}; rank its kernels: rocmtune queue {shlex.quote(str(output))}")

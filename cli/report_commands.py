@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from rocmtune.cli import tables
-from rocmtune.cli.running import say
+from rocmtune.cli.running import say, warn
 from rocmtune.core import exporting
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.csv_table import as_csv
@@ -35,7 +35,9 @@ def report(folder: Path, output: Path | None) -> None:
         name = {".html": "html", ".htm": "html", ".md": "markdown"}.get(path.suffix.lower())
         if name is None:
             raise InputError(f"{path}: a report's name ends in .html or .md")
-        say(exporting.write(session, name, path).text)
+        written = exporting.write(session, name, path)
+        warn(written.warnings)
+        say(written.text)
 
 
 @click.command()

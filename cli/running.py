@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+from collections.abc import Iterable
 from typing import NoReturn
 
 import click
@@ -17,6 +18,11 @@ _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 def say(text: str) -> None:
     """Progress and warnings, which go to standard error."""
     click.echo(printable(text), err=True)
+
+
+def warn(notes: Iterable[str]) -> None:
+    for note in notes:
+        say(f"warning: {note}")
 
 
 def run(command: click.Command) -> NoReturn:

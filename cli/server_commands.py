@@ -33,15 +33,14 @@ _PATH = click.Path(path_type=Path)
     "--gpu", type=value_types.PART, help="The part whose default space it shows [mi300x]."
 )
 @click.option("-o", "--output", type=_PATH, default="run.toml", metavar="FILE", help="[run.toml]")
-@click.option("--force", is_flag=True, help="Replace the file if it exists.")
-def init(output: Path, force: bool, gpu: str | None, **values: Any) -> None:
+def init(output: Path, gpu: str | None, **values: Any) -> None:
     """Write a commented run file for a server, from your own launch command."""
     tables = requests.to_server_tables(values)
     if "server" not in tables:
         raise InputError("give --from-command 'vllm serve …', or --framework and --model")
     budget = {"time": values["time_s"], "trials": values["trials"], "strategy": values["strategy"]}
     tables["search"] = tables.get("search", {}) | {n: v for n, v in budget.items() if v}
-    for note in template.write(output, tables, PARTS.get(gpu or ""), replace=force):
+    for note in template.write(output, tables, PARTS.get(gpu or "")):
         say(f"warning: {note}")
     say(f"wrote {output}; check its load and limits, then: rocmtune-tui {shlex.quote(str(output))}")
 

@@ -1,14 +1,12 @@
 """Every format that a session is exported in, whatever it tunes."""
 
 import shlex
-import stat
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats import exports
+from rocmtune.core.formats import exports, files
 from rocmtune.core.formats.deployments import formats as deployments
-from rocmtune.core.formats.files import back_up, make_folder, write_atomically
 from rocmtune.core.optimize import bundle
 from rocmtune.core.planning import exports as plan_exports
 from rocmtune.core.reports import report
@@ -23,6 +21,11 @@ _FILE_NAMES = {
     **dict.fromkeys((SCRIPT, PLAN_SCRIPT), "serve.sh"),
     **dict.fromkeys(deployments.NAMES, "tuned"),
     **{BUNDLE: "bundle", "html": "report.html", "markdown": "report.md", OPTUNA: "study.db"},
+}
+_FILE_KINDS = {
+    **dict.fromkeys((SCRIPT, PLAN_SCRIPT), files.SHELL_SCRIPT),
+    **dict.fromkeys((BUNDLE, *deployments.NAMES), files.FOLDER),
+    **{"html": files.HTML, "markdown": files.MARKDOWN, OPTUNA: files.SQLITE},
 }
 _TRIAL_MISPLACED = "--trial chooses the trial of --format script"
 STACK_FORMATS = deployments.NAMES
@@ -48,6 +51,18 @@ def formats_of(session: Session) -> list[str]:
 
 def usual_file_name(format_name: str) -> str:
     return _FILE_NAMES.get(format_name, f"{format_name}.csv")
+
+
+def format_for(session: Session, path: Path, usual: str) -> str:
+    """The format for a file whose user has chosen none: `usual`, unless its name says otherwise."""
+    if _kind_of(usual).fits(path):
+        return usual
+    suffix = path.suffix.lower()
+    return next((n for n in formats_of(session) if suffix in _kind_of(n).suffixes), usual)
+
+
+def _kind_of(format_name: str) -> files.FileKind:
+    return _FILE_KINDS.get(format_name, files.CSV)
 
 
 def text_of(session: Session, format_name: str, trial_id: int | None = None) -> str:
@@ -86,28 +101,33 @@ class Written:
 
 
 def write(session: Session, format_name: str, path: Path, trial_id: int | None = None) -> Written:
+    """Exports to a file or folder. What had to make way for it is named in the warnings."""
+    if trial_id is not None and format_name not in (SCRIPT, PLAN_SCRIPT):
+        raise InputError(_TRIAL_MISPLACED)
     if format_name in STACK_FORMATS:
-        if trial_id is not None:
-            raise InputError(_TRIAL_MISPLACED)
         return _deploy(session, format_name, path)
     if format_name == BUNDLE:
         if BUNDLE not in formats_of(session):
             raise InputError("only `optimize` and `verify` make a bundle")
-        return Written(bundle.write(session, path), [])
-    exports.refuse_to_overwrite(session, path)
+        notes = bundle.write(session, path)
+        return Written([path], notes)
     if format_name == OPTUNA:
         from rocmtune.core.reports import optuna_storage
 
-        earlier = optuna_storage.write(session, path)
-        opening = shlex.join(["optuna-dashboard", f"sqlite:///{path}"])
-        return Written([path], [f"the earlier file is {earlier}"] * bool(earlier), [opening])
-    _write_text(path, text_of(session, format_name, trial_id), format_name)
-    return Written([path], warnings_of(session, format_name, trial_id))
+        files.check_output(path, files.SQLITE)
+        with files.drafting(path) as draft:
+            optuna_storage.write(session, draft)
+            notes = files.save_draft(draft, path)
+        return Written([path], notes, [shlex.join(["optuna-dashboard", f"sqlite:///{path}"])])
+    text = text_of(session, format_name, trial_id)
+    _check_output(session, path, text)
+    notes = files.save(path, text, _kind_of(format_name))
+    return Written([path], [*notes, *warnings_of(session, format_name, trial_id)])
 
 
 def write_forecast(forecast: Forecast, format_name: str, path: Path, option: int | None) -> Written:
-    _write_text(path, _text_of_forecast(forecast, format_name, option), format_name)
-    return Written([path], [])
+    text = _text_of_forecast(forecast, format_name, option)
+    return Written([path], files.save(path, text, _kind_of(format_name)))
 
 
 def _text_of_forecast(forecast: Forecast, format_name: str, option: int | None) -> str:
@@ -116,24 +136,27 @@ def _text_of_forecast(forecast: Forecast, format_name: str, option: int | None) 
     return plan_exports.script_of(forecast, option)
 
 
-def _write_text(path: Path, text: str, format_name: str) -> None:
-    write_atomically(path, text)
-    if format_name in (SCRIPT, PLAN_SCRIPT) and path.is_file():
-        mode = path.stat().st_mode
-        path.chmod(mode | stat.S_IXUSR | (mode & 0o044) >> 2)
+def _check_output(session: Session, path: Path, text: str) -> None:
+    """A session keeps only its inputs' names, so a file of such a name is taken for the input,
+    unless it is an export."""
+    files.check_output(path)
+    if path.name in session.run.inputs and path.is_file():
+        present = path.read_bytes()
+        if b"format_version" not in present and present != text.encode():
+            raise InputError(f"{path} is an input of this session, and is not overwritten")
 
 
 def _deploy(session: Session, format_name: str, output: Path) -> Written:
     if not str(output).isprintable():
         raise InputError(f"{str(output)!r} cannot stand in a line of shell; choose another path")
     deployment = deployments.deployment_of(session, format_name, output)
-    for path in deployment.files:
-        exports.refuse_to_overwrite(session, path)
+    if output.absolute() not in deployment.files:
+        files.FOLDER.check_name(output)
     for path, text in deployment.files.items():
-        make_folder(path.parent)
-        if path in deployment.backed_up and (copy := back_up(path, unless_it_is=text)):
-            deployment.warnings.append(f"{path.name} is replaced; the earlier one is {copy.name}")
-        write_atomically(path, text)
+        _check_output(session, path, text)
+    for path, text in deployment.files.items():
+        files.make_folder(path.parent)
+        deployment.warnings += files.save(path, text)
     return Written(list(deployment.files), deployment.warnings, deployment.activation)
 
 

@@ -184,8 +184,8 @@ def test_sessions_that_export_to_one_folder_keep_each_others_winners():
     Path("out/E=8.json").write_text("mine")
     facts = {"file": "E=8.json", "today": [[1, [{}]]]}
     written = export(session_of("moe_json", "fused_moe", (8, {"a": 1}, "faster", {"facts": facts})))
-    assert [path.read_text() for path in Path("out").glob("*.bak")] == ["mine"]
-    assert "E=8.json.1.bak" in written.warnings[0]
+    assert [path.read_text() for path in Path("out").glob("E=*.bak")] == ["mine"]
+    assert any("E=8.json.1.bak" in warning for warning in written.warnings)
 
 
 def test_an_aiter_table_is_refused_where_the_rows_in_use_cannot_be_kept():

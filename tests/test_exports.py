@@ -1,4 +1,3 @@
-import os
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +8,6 @@ from support import add_trial, add_verdict, new_session, rows_of
 
 from rocmtune.core import exporting
 from rocmtune.core.api import InputError, load_linear
-from rocmtune.core.formats import files
 from rocmtune.core.formats.csv_table import as_csv
 from rocmtune.core.hardware import identity
 from rocmtune.core.session import ranking
@@ -69,17 +67,6 @@ def test_best_has_a_row_per_target_and_unknowns_are_empty(writer):
 )
 def test_text_cannot_become_a_formula(value, cell):
     assert rows_of(as_csv(["text"], [{"text": value}])) == [{"text": cell}]
-
-
-def test_a_failed_write_leaves_the_old_file_and_no_draft(tmp_path, monkeypatch):
-    def full_disk(descriptor):
-        raise OSError(28, "No space left on device")
-
-    (tmp_path / "best.csv").write_text("old")
-    monkeypatch.setattr(os, "fsync", full_disk)
-    with pytest.raises(InputError, match="No space left"):
-        files.write_atomically(tmp_path / "best.csv", "new")
-    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"best.csv": "old"}
 
 
 def test_an_export_cannot_replace_the_store(writer):

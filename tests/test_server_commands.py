@@ -165,7 +165,6 @@ def test_init_writes_the_run_that_was_described_and_every_suggestion_in_it_is_va
     command = """HF_TOKEN=hf_x vllm serve ./model -tp 2 --hf-overrides '{"a": "it'"'"'s é"}'"""
     options = ["--gpus", 8, "--rate", "0.5,2", "--ttft", "p99:900", "--space", "--block-size=16,32"]
     cli("init", "--from-command", command, *options, "--time", "90m")
-    assert "exists" in cli("init", "--from-command", command, code=2).stderr
     text = Path("run.toml").read_text()
     assert "hf_x" not in text
     found = describe(Path("run.toml"), {})

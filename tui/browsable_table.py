@@ -9,7 +9,7 @@ from rich.text import Text
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.formats.csv_table import as_csv
 from rocmtune.core.formats.display import printable
-from rocmtune.core.formats.files import numbered, write_atomically
+from rocmtune.core.formats.files import numbered, save
 from rocmtune.core.session.records import Value
 from rocmtune.tui import keys
 from rocmtune.tui.arrangement import Arrangement
@@ -120,7 +120,7 @@ class BrowsableTable(Table):
         ]
         try:
             path = numbered(Path(str(self.id)).absolute(), "-", ".csv")
-            write_atomically(path, as_csv(titles, rows))
+            save(path, as_csv(titles, rows))
         except (RocmtuneError, OSError) as error:
             self.notify(printable(str(error)), severity="error", markup=False)
         else:

@@ -7,6 +7,7 @@ from textual.widgets import Footer, Static
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.csv_table import as_csv
+from rocmtune.core.formats.files import CSV
 from rocmtune.core.reports.comparison import HEADER, Comparison, compare
 from rocmtune.core.session import places, store
 from rocmtune.tui import forms, keys
@@ -69,7 +70,7 @@ class ComparisonScreen(PanelScreen):
         self.query_one(TextPanel).set_text(pieces, lambda: pieces)
 
     def action_export(self) -> None:
-        form = forms.text_form("comparison.csv", as_csv([], self._comparison.records))
+        form = forms.text_form("comparison.csv", as_csv([], self._comparison.records), CSV)
         self.app.push_screen(form, self._say)
 
 

@@ -7,13 +7,10 @@ from rocmtune.core.session import store
 from rocmtune.core.session.records import Trial
 from rocmtune.core.session.state import Session
 from rocmtune.tui.dialogs import Field, FormDialog
-from rocmtune.tui.forms import expanded, warn_once_if_taken
-
-_FORMAT_OF_SUFFIX = {".html": "html", ".md": "markdown", ".db": exporting.OPTUNA}
+from rocmtune.tui.forms import expanded
 
 
 def export_form(session: Session, trial: Trial | None) -> FormDialog[exporting.Written]:
-    warned_of: set[Path] = set()
     choices: dict[str, tuple[str, int | None]] = {
         n: (n, None) for n in exporting.formats_of(session)
     }
@@ -22,12 +19,10 @@ def export_form(session: Session, trial: Trial | None) -> FormDialog[exporting.W
 
     def submit(values: dict[str, str]) -> exporting.Written:
         format_name, trial_id = choices[values["format"]]
-        by_suffix = _FORMAT_OF_SUFFIX.get(Path(values["file"]).suffix.lower())
-        if by_suffix in choices and trial_id is None and values["format"] == next(iter(choices)):
-            format_name = by_suffix
+        if values["format"] == next(iter(choices)):
+            # The user may not have looked at the format, so the file's name decides.
+            format_name = exporting.format_for(session, Path(values["file"]), format_name)
         path = Path(expanded(values["file"]) or exporting.usual_file_name(format_name)).absolute()
-        is_taken = path.is_dir() if format_name in exporting.STACK_FORMATS else False
-        warn_once_if_taken(path, is_taken or path.is_file(), warned_of)
         return exporting.write(store.load(session.folder), format_name, path, trial_id)
 
     fields = [
@@ -41,5 +36,5 @@ def export_form(session: Session, trial: Trial | None) -> FormDialog[exporting.W
         hint = "bundle writes a folder with the verified script, its tables and the way back.\n"
     elif session.server_target:
         hint = "script starts the proven winner or the pin, or else the baseline.\n"
-    hint += "A name that ends in .html or .md writes a report.\n"
+    hint += "A name that ends in .csv writes a table; in .html or .md, a report.\n"
     return FormDialog("Export", fields, f"{hint}enter writes, tab moves, esc cancels", submit)

@@ -9,8 +9,8 @@ from rocmtune.core.engine import client
 from rocmtune.core.engine.commands import Control
 from rocmtune.core.engine.launch import Launched, TuneRequest, launch
 from rocmtune.core.errors import InputError
+from rocmtune.core.formats import files
 from rocmtune.core.formats.display import duration_text, parse_counts, parse_duration_s
-from rocmtune.core.formats.files import write_atomically
 from rocmtune.core.session import store
 from rocmtune.core.session.records import Target
 from rocmtune.core.session.settings import DEFAULT_TRIALS
@@ -19,22 +19,12 @@ from rocmtune.sample_sessions import input_path
 from rocmtune.tui.dialogs import Field, FormDialog
 
 
-def text_form(usual_name: str, text: str) -> FormDialog[str]:
-    warned_of: set[Path] = set()
-
+def text_form(usual_name: str, text: str, kind: files.FileKind | None = None) -> FormDialog[str]:
     def submit(values: dict[str, str]) -> str:
         path = Path(expanded(values["file"]) or usual_name).absolute()
-        warn_once_if_taken(path, path.is_file(), warned_of)
-        write_atomically(path, text)
-        return f"wrote {path}"
+        return "; ".join([f"wrote {path}", *files.save(path, text, kind)])
 
     return FormDialog("Export", [Field("file", placeholder=usual_name)], "enter writes", submit)
-
-
-def warn_once_if_taken(path: Path, is_taken: bool, warned_of: set[Path]) -> None:
-    if is_taken and path not in warned_of:
-        warned_of.add(path)
-        raise InputError(f"{path} exists. Press enter again to replace it.")
 
 
 def addition_form(session: Session) -> FormDialog[str]:

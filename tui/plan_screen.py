@@ -94,8 +94,6 @@ class PlanScreen(PanelScreen):
                 path = Path(values["file"] or _FILE_NAMES[name]).expanduser()
             except RuntimeError:
                 raise InputError(f"{values['file']}: there is no such home folder") from None
-            if not values["file"] and path.exists():
-                raise InputError(f"{path} exists; type its name to replace it")
             if request and name == _RUN_FILE:
                 return Written([path], run_files.write(request, forecast, path))
             return exporting.write_forecast(forecast, name, path, number)

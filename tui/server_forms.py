@@ -24,8 +24,6 @@ _LABEL_WIDTH = 19
 
 
 def new_run_form(defaults: TuneRequest) -> FormDialog[Launched]:
-    written: set[Path] = set()
-
     def submit(values: dict[str, str]) -> Launched:
         given: dict[str, object] = {
             n: values[n] for n in ("command", "prompts", "concurrency") if values[n]
@@ -41,10 +39,10 @@ def new_run_form(defaults: TuneRequest) -> FormDialog[Launched]:
         if values["trials"]:
             tables["search"]["trials"] = parse_counts(values["trials"])[0]
         path = Path(expanded(values["file"]) or "run.toml").absolute()
-        template.write(path, tables, replace=path in written)
-        written.add(path)
+        # The launch below repeats the notes on the command.
+        written = [f"wrote {path}", *template.write(path, tables)]
         launched = launch(replace(defaults, inputs=[str(path)], server_tables={}))
-        return replace(launched, notes=[f"wrote {path}", *launched.notes])
+        return replace(launched, notes=list(dict.fromkeys([*written, *launched.notes])))
 
     fields = [
         Field("command", placeholder="vllm serve org/model -tp 8"),

@@ -2,12 +2,10 @@
 
 import json
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
-from rocmtune.core.errors import InputError
 from rocmtune.core.formats.csv_table import Row, as_csv
 from rocmtune.core.hardware import roofline
-from rocmtune.core.session import database, lock, points, ranking, store
+from rocmtune.core.session import points, ranking, store
 from rocmtune.core.session.ranking import Standing
 from rocmtune.core.session.records import Target, Trial, Verdict
 from rocmtune.core.session.state import Session
@@ -97,17 +95,6 @@ FORMATS: dict[str, Callable[[Session], str]] = {
     "samples": samples_csv,
     "front": front_csv,
 }
-
-
-def refuse_to_overwrite(session: Session, path: Path) -> None:
-    resolved = path.resolve()
-    if database.is_session(resolved.parent) and resolved.name.startswith(
-        (database.FILE_NAME, lock.FILE_NAME)
-    ):
-        raise InputError(f"{path} is part of a session, and is not overwritten")
-    is_named_like_an_input = path.name in session.run.inputs and path.is_file()
-    if is_named_like_an_input and b"format_version" not in path.read_bytes():
-        raise InputError(f"{path} is an input of this session, and is not overwritten")
 
 
 def verdict_columns(verdict: Verdict) -> Row:

@@ -1,24 +1,35 @@
-"""Reading a user's text file, and writing one so that no reader sees half of it."""
+"""Reads a user's text files, and writes files without destroying any of theirs.
+
+Every command and console key writes through `save`, `save_draft` or `save_folder`, which follow one
+rule. What already has the right content is left alone. Anything else that is there is kept beside
+it as `NAME.1.bak`, `NAME.2.bak` and so on, and the returned note tells the user so. No reader ever
+sees half of a file.
+"""
 
 import contextlib
+import filecmp
 import gzip
 import io
 import itertools
 import os
 import re
 import shutil
-import uuid
+import stat
+import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import charset_normalizer
 
 from rocmtune.core.errors import InputError
+from rocmtune.core.session import database, lock
 
 LARGEST_INPUT_BYTES = 32 << 20
 _LARGEST_TOML_BYTES = 1 << 20
+_STORE_FILE = re.compile(rf"{re.escape(database.FILE_NAME)}(-\w+)?|{re.escape(lock.FILE_NAME)}")
 _GZIP_MAGIC = b"\x1f\x8b"
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 
@@ -77,14 +88,128 @@ def read_toml(path: Path, format_version: int) -> dict[str, Any]:
     return tables
 
 
-def write_atomically(path: Path, text: str) -> None:
-    try:
+@dataclass(frozen=True)
+class FileKind:
+    """A kind of output, with the endings that say so in a file's name."""
+
+    title: str
+    suffixes: tuple[str, ...]
+
+    def fits(self, path: Path) -> bool:
+        """False if the name promises another kind. An unknown ending, or `.txt`, promises none."""
+        suffix = path.suffix.lower()
+        return suffix in self.suffixes or suffix not in _TELLING_SUFFIXES
+
+    def check_name(self, path: Path) -> None:
+        """Refuses a name that promises another kind, such as `best.csv` for a shell script."""
+        if not self.fits(path) and not os.path.isdir(path):  # noqa: PTH112
+            fix = f"end the name in {self.suffixes[0]}" if self.suffixes else "leave that out"
+            raise InputError(f"{path}: this is {self.title}, not a {path.suffix} file; {fix}")
+
+
+CSV = FileKind("a CSV table", (".csv",))
+SHELL_SCRIPT = FileKind("a shell script", (".sh", ".bash"))
+HTML = FileKind("an HTML page", (".html", ".htm"))
+MARKDOWN = FileKind("Markdown", (".md", ".markdown"))
+JSON = FileKind("JSON", (".json",))
+TRACE = FileKind("a trace in JSON", (".json", ".gz"))
+SQLITE = FileKind("an SQLite database", (".db", ".sqlite", ".sqlite3"))
+FOLDER = FileKind("a folder", ())
+_TELLING_SUFFIXES = {
+    *(s for kind in (CSV, SHELL_SCRIPT, HTML, MARKDOWN, TRACE, SQLITE) for s in kind.suffixes),
+    *(".tsv", ".xls", ".xlsx", ".ods", ".parquet", ".jsonl", ".toml", ".yaml", ".yml", ".xml"),
+    *(".py", ".pdf", ".png", ".svg", ".zip", ".tar", ".tgz"),
+}
+
+
+def save(
+    path: Path, text: str, kind: FileKind | None = None, inputs: Iterable[Path] = ()
+) -> list[str]:
+    """Writes a file that the user has named, and returns a note if another had to make way.
+
+    A name that belies `kind` is refused, as is a path that is one of the command's `inputs`.
+    A shell script is made executable.
+    """
+    check_output(path, kind, inputs)
+    with _explained(path):
         if path.exists() and not path.is_file():
             path.write_text(text, encoding="utf-8")  # A pipe or device cannot be replaced.
-            return
-        _replace(path.resolve(), text)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
+            return []
+        with drafting(path) as draft:
+            _write_to_disk(draft, text)
+            notes = save_draft(draft, path)
+        if kind is SHELL_SCRIPT:
+            make_executable(path)
+    return notes
+
+
+def check_output(path: Path, kind: FileKind | None = None, inputs: Iterable[Path] = ()) -> None:
+    """Refuses what `save` would, so that a command can do so before its work."""
+    with _explained(path):
+        real = Path(os.path.realpath(path))
+        if database.is_session(real.parent) and _STORE_FILE.fullmatch(real.name):
+            raise InputError(f"{path} is part of a session, and is not overwritten")
+        if path.exists() and any(each.exists() and path.samefile(each) for each in inputs):
+            raise InputError(f"{path} is one of the inputs, and is not overwritten")
+        if path.is_dir() and kind is not FOLDER:
+            raise InputError(f"cannot write {path}: it is a folder; name a file")
+        if kind:
+            kind.check_name(path)
+
+
+@contextlib.contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """Gives a free path beside `path` for a file or folder, and removes what is left there."""
+    with _explained(path):
+        real = Path(os.path.realpath(path))
+        holder = tempfile.TemporaryDirectory(prefix=".rocmtune-", dir=real.parent)
+    with holder as folder:
+        yield Path(folder, path.name or real.name)
+
+
+def save_draft(draft: Path, path: Path) -> list[str]:
+    """Moves a finished file from `drafting` into place, under the same rule as `save`."""
+    with _explained(path):
+        real = Path(os.path.realpath(path))
+        if real.exists() and not real.is_file():
+            with draft.open("rb") as source, path.open("wb") as device:
+                shutil.copyfileobj(source, device)
+            return []
+        if real.exists():
+            if _is_copy(real, draft):
+                return []
+            shutil.copymode(real, draft)
+            if real.stat().st_size:
+                return _swap_in(draft, real)
+        draft.replace(real)
+    return []
+
+
+def save_folder(draft: Path, path: Path) -> list[str]:
+    """Moves a finished folder from `drafting` into place, under the same rule as `save`.
+
+    A folder that already holds all of the draft is left alone, with whatever was added to it.
+    """
+    with _explained(path):
+        real = Path(os.path.realpath(path))
+        drafted = [file for file in draft.rglob("*") if file.is_file()]
+        if all(_is_copy(real / file.relative_to(draft), file) for file in drafted):
+            return []
+        if not real.exists():
+            draft.rename(real)
+        elif any(real.iterdir()):
+            return _swap_in(draft, real)
+        else:
+            # An empty folder may be a mount point or someone's working folder, so it stays.
+            shutil.copytree(draft, real, dirs_exist_ok=True)
+    return []
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Replaces a file that is rocmtune's own, such as a cache. For a user's path, use `save`."""
+    with _explained(path), drafting(path) as draft:
+        _write_to_disk(draft, text)
+        draft.replace(path)
 
 
 def make_folder(path: Path) -> None:
@@ -94,30 +219,51 @@ def make_folder(path: Path) -> None:
         raise InputError(f"cannot make the folder {path}: {error.strerror}") from None
 
 
+def make_executable(path: Path) -> None:
+    """Lets those who may read the file run it."""
+    mode = stat.S_IMODE(path.stat().st_mode)
+    if (wanted := mode | (mode & 0o444) >> 2) != mode:
+        path.chmod(wanted)
+
+
 def numbered(path: Path, before: str, after: str = "") -> Path:
     """Its name with the lowest number that is free, as `table.csv.1.bak`."""
     names = (path.with_name(f"{path.name}{before}{number}{after}") for number in itertools.count(1))
     return next(name for name in names if not os.path.lexists(name))
 
 
-def back_up(path: Path, *, unless_it_is: str) -> Path | None:
+def _swap_in(draft: Path, path: Path) -> list[str]:
+    """Renames what is at `path` to a backup, and puts the draft in its place."""
+    is_folder = draft.is_dir()
+    while True:
+        backup = numbered(path, ".", ".bak")
+        # The name is reserved first, or two commands could choose the same one.
+        with contextlib.suppress(FileExistsError):
+            backup.mkdir() if is_folder else backup.touch(exist_ok=False)
+            break
     try:
-        if not path.is_file() or path.read_bytes() == unless_it_is.encode():
-            return None
-        return Path(shutil.copy2(path, numbered(path, ".", ".bak")))
+        path.replace(backup)
+    except OSError:
+        backup.rmdir() if is_folder else backup.unlink()
+        raise
+    draft.replace(path)
+    return [f"the earlier {path.name} is kept as {backup}"]
+
+
+def _is_copy(path: Path, original: Path) -> bool:
+    return path.is_file() and filecmp.cmp(path, original, shallow=False)
+
+
+def _write_to_disk(path: Path, text: str) -> None:
+    with path.open("x", encoding="utf-8", newline="") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        raise InputError(f"cannot keep a copy of {path}: {error.strerror}") from error
-
-
-def _replace(path: Path, text: str) -> None:
-    draft = path.with_name(f".rocmtune-{uuid.uuid4().hex}")
-    try:
-        with draft.open("x", encoding="utf-8", newline="") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from error

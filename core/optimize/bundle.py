@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import shutil
 import time
 from importlib import resources
 from pathlib import Path
@@ -12,7 +11,14 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from rocmtune.core import __version__
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.files import numbered, read_text
+from rocmtune.core.formats.files import (
+    FOLDER,
+    drafting,
+    make_executable,
+    make_folder,
+    read_text,
+    save_folder,
+)
 from rocmtune.core.formats.markdown import plain
 from rocmtune.core.optimize import changes, setup_check, support, tables, wording
 from rocmtune.core.serving import reports, script
@@ -28,32 +34,23 @@ _ABOUT_THE_VARIABLES = "# The variables that serve.sh adds, for a launcher of yo
 _CHECK = 'python3 "$BUNDLE/check.py" || echo "warning: starting all the same" >&2'
 
 
-def write(session: Session, folder: Path) -> list[Path]:
-    """Whole or not at all. An earlier bundle there is moved aside."""
+def write(session: Session, folder: Path) -> list[str]:
+    """Writes it whole or not at all. Returns a note if another bundle had to be moved aside."""
     if (phase := session.phases.get("verify")) is None or phase.is_open:
         raise InputError("there is no bundle until the verification has ended")
-    folder = folder.resolve()
     check_the_place(folder)
-    draft = folder.with_name(f".{folder.name}.new")
-    try:
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
-        _fill(session, draft)
-        if is_bundle(folder) and tables.contents_of(folder) != tables.contents_of(draft):
-            folder.rename(numbered(folder, ".", ".bak"))
-        shutil.rmtree(folder, ignore_errors=True)
-        draft.rename(folder)
-    except OSError as error:
-        raise InputError(f"cannot write the bundle {folder}: {error.strerror}") from error
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-    return [
-        folder / "serve.sh",
-        *(folder / n for n in tables.contents_of(folder) if n != "serve.sh"),
-    ]
+    make_folder(folder.resolve().parent)
+    with drafting(folder) as draft:
+        try:
+            draft.mkdir()
+            _fill(session, draft)
+        except OSError as error:
+            raise InputError(f"cannot write the bundle {folder}: {error.strerror}") from error
+        return save_folder(draft, folder)
 
 
 def check_the_place(folder: Path) -> None:
+    FOLDER.check_name(folder)
     if folder.exists() and not is_bundle(folder) and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} holds something other than a bundle; name a new folder")
 
@@ -122,7 +119,7 @@ def _fill(session: Session, folder: Path) -> None:
     for name, text in texts.items():
         (folder / name).write_text(text, encoding="utf-8")
     for name in ("serve.sh", "rollback.sh"):
-        (folder / name).chmod(0o755)
+        make_executable(folder / name)
 
 
 def _manifest(session: Session, command: ServerCommand, files: dict[str, str]) -> dict[str, Any]:

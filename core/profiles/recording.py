@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rocmtune.core.errors import InputError, RocmtuneError
+from rocmtune.core.formats import files
 from rocmtune.core.hardware import host
 
 _RECORDER = Path(__file__).with_name("recorder.py")
 
 
-def record(command: Sequence[str], output: Path, skip: int, steps: int | None) -> None:
+def record(command: Sequence[str], output: Path, skip: int, steps: int | None) -> list[str]:
+    """Runs the program and saves its trace. Returns a note if an earlier file had to make way."""
     interpreter, *arguments = command
     if not re.fullmatch(r"python[\d.]*", Path(interpreter).name) or not arguments:
         raise InputError(
@@ -30,16 +32,17 @@ def record(command: Sequence[str], output: Path, skip: int, steps: int | None) -
             f"{' '.join(arguments[:1])}: no such script; give one, -m MODULE or -c CODE"
         )
 
-    output.parent.mkdir(parents=True, exist_ok=True)
-    # Written apart, so that a failed run leaves an earlier trace as it was.
-    draft = output.absolute().with_name(f".recording-{output.name}")
-    request = {"output": str(draft), "skip": skip, "steps": steps, "cpu": host.cpu_name()}
+    files.check_output(output, files.TRACE, [Path(arguments[0])])
+    files.make_folder(output.parent)
     # Through -c, so that this folder's modules are not on the program's path.
     start = f"import runpy; runpy.run_path({str(_RECORDER)!r}, run_name='__main__')"
-    try:
-        status = subprocess.run(
-            [interpreter, *flags, "-c", start, json.dumps(request), *arguments], stdout=sys.stderr
-        ).returncode
+    with files.drafting(output) as draft:
+        request = {"output": str(draft), "skip": skip, "steps": steps, "cpu": host.cpu_name()}
+        program = [interpreter, *flags, "-c", start, json.dumps(request), *arguments]
+        try:
+            status = subprocess.run(program, stdout=sys.stderr).returncode
+        except FileNotFoundError as error:
+            raise InputError(f"cannot run {interpreter}: {error.strerror}") from error
         if status != 0:
             raise RocmtuneError(f"the program exited with status {status}; no trace was kept")
         if not draft.exists():
@@ -47,8 +50,4 @@ def record(command: Sequence[str], output: Path, skip: int, steps: int | None) -
                 f"nothing was recorded: the program ended before step {skip + 1}, "
                 "where each call of its model (a torch.nn.Module) begins a step"
             )
-        draft.replace(output)
-    except FileNotFoundError as error:
-        raise InputError(f"cannot run {interpreter}: {error.strerror}") from error
-    finally:
-        draft.unlink(missing_ok=True)
+        return files.save_draft(draft, output)

@@ -1,7 +1,6 @@
 """A session as Optuna's SQLite storage, with a study for each target and provider."""
 
 import sqlite3
-import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,28 +9,16 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.trial import FrozenTrial, TrialState
 
-from rocmtune.core.errors import InputError
-from rocmtune.core.formats.files import back_up
 from rocmtune.core.session import points, ranking
 from rocmtune.core.session.records import Target, Trial, Value
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import hardware_text
 
 
-def write(session: Session, path: Path) -> Path | None:
-    """Returns where a file that was there has been kept, since a dashboard stores notes in it."""
+def write(session: Session, path: Path) -> None:
+    """Makes a new storage at a path that is free."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    try:
-        with tempfile.TemporaryDirectory(prefix=".rocmtune-", dir=path.parent) as folder:
-            _fill(session, draft := Path(folder, "study.db"))
-            earlier = back_up(path, unless_it_is="")
-            draft.replace(path)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from error
-    return earlier
 
-
-def _fill(session: Session, path: Path) -> None:
     def connect() -> sqlite3.Connection:
         connection = sqlite3.connect(path, check_same_thread=False)
         connection.executescript("PRAGMA synchronous=OFF; PRAGMA journal_mode=MEMORY")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.files import write_atomically
+from rocmtune.core.formats.files import save
 from rocmtune.core.hardware.parts import PARTS, Part
 from rocmtune.core.serving import run_file, space
 from rocmtune.core.serving.command import ServerCommand
@@ -18,17 +18,12 @@ _COMMENT_COLUMN = 34
 _EXAMPLE_PART = PARTS["mi300x"]
 
 
-def write(
-    path: Path, given: Tables, part: Part | None = None, *, replace: bool = False
-) -> list[str]:
-    """Returns what was noticed in the command."""
+def write(path: Path, given: Tables, part: Part | None = None) -> list[str]:
+    """Returns what was noticed in the command, and where an earlier file has been kept."""
     if not run_file.is_run_file(path.name):
         raise InputError(f"{path}: a run file's name ends in .toml")
-    if path.exists() and not replace:
-        raise InputError(f"{path} exists, and is not overwritten; name another")
     description = describe(None, given)
-    write_atomically(path, text_of(description, path.absolute().parent, part))
-    return description.notes
+    return [*save(path, text_of(description, path.absolute().parent, part)), *description.notes]
 
 
 def text_of(description: Description, home: Path, part: Part | None = None) -> str:

@@ -35,7 +35,6 @@ def tiles(picks: Sequence[Pick], folder: Path) -> tuple[Deployment, list[Pick]]:
     for destination, buckets in files.items():
         path = folder / plain_name(Path(destination).name)
         deployment.files[path] = json.dumps(buckets, indent=4) + "\n"
-        deployment.backed_up.add(path)
         deployment.activation.append(
             f"cp --backup=numbered {shlex.quote(str(path))} {shlex.quote(destination)}"
             "  # AITER reads tiles only from its own folder"

@@ -35,13 +35,10 @@ class Deployment:
     files: dict[Path, str] = field(default_factory=dict)
     activation: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    backed_up: set[Path] = field(default_factory=set)
-    """The files that cannot take in what an earlier one of the same name holds."""
 
     def include(self, other: "Deployment") -> None:
         self.files |= other.files
         self.activation += [line for line in other.activation if line not in self.activation]
-        self.backed_up |= other.backed_up
         self.warnings += other.warnings
 
 

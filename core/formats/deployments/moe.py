@@ -59,7 +59,6 @@ def configs(session: Session, picks: Sequence[Pick], output: Path) -> Deployment
             deployment.warnings.append(
                 f"{before} will no longer be read; copy its other layers' files"
             )
-    deployment.backed_up = set(deployment.files)
     return deployment
 
 

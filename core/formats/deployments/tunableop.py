@@ -37,7 +37,4 @@ def results(session: Session, picks: Sequence[Pick], output: Path) -> Deployment
     copies = [tunableop.file_of_gpu(path, ordinal) for ordinal in range(gpus)]
     settings = {"ENABLED": 1, "TUNING": 0, "FILENAME": path}
     activation = [exported(f"PYTORCH_TUNABLEOP_{name}", value) for name, value in settings.items()]
-    # torch may have tuned into a GPU's copy since the last export.
-    last = path.read_bytes() if path.is_file() else None
-    changed = {copy for copy in copies if copy.is_file() and copy.read_bytes() != last}
-    return Deployment(dict.fromkeys([path, *copies], text), activation, backed_up=changed)
+    return Deployment(dict.fromkeys([path, *copies], text), activation)
