@@ -34,7 +34,7 @@ from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.formats import exports
 from rocmtune.core.formats.display import printable
 from rocmtune.core.profiles.work import read_work
-from rocmtune.core.session import store
+from rocmtune.core.session import access, database, store
 from rocmtune.core.session.records import Verb
 from rocmtune.core.session.settings import Settings
 
@@ -158,6 +158,30 @@ def export(folder: Path, format_name: str | None, output: Path | None, trial: in
 def stop(folder: Path) -> None:
     """End the engine and its workers. `tune` or `resume` carries on."""
     say(client.stop(folder))
+
+
+@rocmtune.command()
+@_session_argument
+@click.option("--group", metavar="NAME", help="Only with this group [every user of this machine].")
+def share(folder: Path, group: str | None) -> None:
+    """Let other users watch and export a session. They can never change it."""
+    client.refuse_if_read_only()
+    database.require_session(folder)
+    closed = access.share(folder, group)
+    readers = f"the group {group}" if group else "every user of this machine"
+    say(f"{readers} can read it: rocmtune-tui --readonly {shlex.quote(str(folder.resolve()))}")
+    if closed:
+        warn([f"they cannot enter {closed}; open that folder to them, or move the session"])
+
+
+@rocmtune.command()
+@_session_argument
+def unshare(folder: Path) -> None:
+    """Make a session readable by its owner alone, as a new one is."""
+    client.refuse_if_read_only()
+    database.require_session(folder)
+    access.unshare(folder)
+    say("only its owner can read it")
 
 
 @rocmtune.command()

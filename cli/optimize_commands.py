@@ -52,26 +52,27 @@ def run_phases(phases: Sequence[PhaseName], values: dict[str, Any]) -> None:
     request = replace(requests.to_phase_request(values), phases=phases)
     if output := values.get("output"):
         bundle.check_the_place(output)
+        request = replace(request, bundle_output=str(output.absolute()))
     if values.get("dry_run"):
         show_plan(request, values["system"])
         return
-    copy = partial(_copy_the_bundle, output=output) if output else None
-    session = foreground.run(request, in_the_console=values["console"], after_the_console=copy)
-    if copy:
-        copy(session)
+    afterwards = partial(_report_the_copy, output=output) if output else None
+    session = foreground.run(
+        request, in_the_console=values["console"], after_the_console=afterwards
+    )
+    if afterwards:
+        afterwards(session)
     else:
         say_what_next(session)
 
 
-def _copy_the_bundle(session: Session, output: Path) -> None:
-    if session.phases["verify"].is_open:
-        folder = str(session.folder)
-        command = ["rocmtune", "export", folder, "--format", "bundle", "-o", str(output)]
-        say(f"warning: there is no bundle yet; once it has ended, run: {shlex.join(command)}")
-    else:
-        written = exporting.write(session, exporting.BUNDLE, output)
-        warn(written.warnings)
-        say(written.text)
+def _report_the_copy(session: Session, output: Path) -> None:
+    if "verify" in session.phases and session.phases["verify"].is_open:
+        say(f"the bundle will be written to {output} when the session finishes")
+        return
+    # The engine has normally written it. If that failed, this fails the command with the cause.
+    warn(exporting.write(session, exporting.BUNDLE, output).warnings)
+    say(f"the bundle is {output}; its README.md says how to use it")
 
 
 def say_what_next(session: Session) -> None:

@@ -12,6 +12,7 @@ from rocmtune.core.engine.channel import Listener
 from rocmtune.core.engine.commands import COMMANDS, REPLIES, Extend, Reply
 from rocmtune.core.engine.loop import Engine
 from rocmtune.core.errors import RocmtuneError
+from rocmtune.core.session import access
 from rocmtune.core.session.lock import WriterLock
 from rocmtune.core.session.store import Writer
 
@@ -30,12 +31,14 @@ def main(folder: Path) -> None:
     sys.setswitchinterval(THREAD_TURN_S)
     request = COMMANDS.validate_json(sys.stdin.buffer.read())
     assert isinstance(request, Extend)
+    access.follow_the_store(folder)
     with contextlib.ExitStack() as cleanup:
         try:
             # Never closed: it must last until the process is gone.
             lock = WriterLock.acquire(folder, wait_s=_LOCK_WAIT_S)
             if lock is None:
                 return
+            cleanup.callback(access.bring_into_line, folder)
             writer = cleanup.enter_context(contextlib.closing(Writer(folder)))
             listener = cleanup.enter_context(contextlib.closing(Listener(folder)))
             engine = Engine(writer, listener, request)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from rocmtune.core.engine import channel
+from rocmtune.core.engine import channel, stopping
 from rocmtune.core.engine.commands import (
     COMMANDS,
     REPLIES,
@@ -24,14 +24,13 @@ from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.hardware import stacks
 from rocmtune.core.measure.child import python_command, python_environment
 from rocmtune.core.measure.lifeline import kill_group_at_end_of_file
-from rocmtune.core.session import database, lock, places, points, ranking, store
+from rocmtune.core.session import access, database, lock, places, points, ranking, store
 from rocmtune.core.session.lock import WriterLock
 
 LOG_NAME = "engine.log"
 READ_ONLY_VARIABLE = "ROCMTUNE_READONLY"
 _POLL_S = 0.05
 _REACH_TIMEOUT_S = 15
-_STOP_TIMEOUT_S = 60
 
 
 def is_read_only() -> bool:
@@ -108,12 +107,22 @@ def resume(folder: Path) -> str:
 
 
 def stop(folder: Path) -> str:
-    """Returns once the engine and its workers are gone."""
+    """Returns once the engine and its workers are gone, even if the engine is frozen or hangs."""
+    refuse_if_read_only()
+    database.require_session(folder)
+    if engine := stopping.engine_of(folder):
+        if stopping.end(engine):
+            return "stopped the session"
+        return (
+            f"killed the engine, which had not stopped in {stopping.PATIENCE_S} s; "
+            "no finished trial is lost"
+        )
+    # An engine in another container cannot be signalled from here, but it may share the socket.
     message = _deliver(folder, Stop(), without_engine=lambda: "no engine is running")
-    deadline = time.monotonic() + _STOP_TIMEOUT_S
-    while (pid := lock.engine_pid(folder)) is not None:
+    deadline = time.monotonic() + stopping.PATIENCE_S
+    while lock.engine_pid(folder) is not None:
         if time.monotonic() > deadline:
-            raise RocmtuneError(f"the engine (pid {pid}) has not stopped in {_STOP_TIMEOUT_S} s")
+            raise RocmtuneError(f"the engine has not stopped in {stopping.PATIENCE_S} s")
         time.sleep(_POLL_S)
     return message
 
@@ -142,6 +151,11 @@ def _deliver(folder: Path, command: Command, without_engine: Callable[[], str | 
         if lock.engine_pid(folder) is None:
             if (message := without_engine()) is not None:
                 return message
+        elif (engine := stopping.engine_of(folder)) and stopping.is_frozen(engine):
+            raise RocmtuneError(
+                f"the engine of {folder} is frozen; `kill -CONT {engine.pid}` wakes it, and "
+                "`rocmtune stop` ends it"
+            )
         elif reply := channel.ask(folder, command):
             return reply.unwrap()
         time.sleep(_POLL_S)
@@ -158,12 +172,14 @@ def _spawn_engine(
     lifeline: int | None = None,
 ) -> str | None:
     try:
+        with contextlib.suppress(FileExistsError):
+            (folder / LOG_NAME).touch(access.file_mode_of(folder), exist_ok=False)
         log = (folder / LOG_NAME).open("ab")
     except OSError as error:
         raise InputError(f"cannot write to the session {folder}: {error.strerror}") from error
     with log:
         engine = subprocess.Popen(
-            [*python_command("rocmtune.core.engine"), str(folder.resolve())],
+            [*python_command(stopping.ENGINE_MODULE), str(folder.resolve())],
             cwd="/",
             env=variables or stacks.with_absolute_paths(python_environment()),
             pass_fds=() if lifeline is None else (lifeline,),

@@ -48,6 +48,7 @@ class Extend:
     targets: list[Target] = field(default_factory=list)
     overrides: dict[str, Any] = field(default_factory=dict)
     profile: Profile | None = None
+    bundle_output: str | None = None
     kind: Literal["extend"] = "extend"
 
 

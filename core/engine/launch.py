@@ -24,7 +24,7 @@ from rocmtune.core.profiles.work import read_work
 from rocmtune.core.serving.bench_results import read_sweeps
 from rocmtune.core.serving.run_file import Tables
 from rocmtune.core.serving.space_table import EMPTY_SPACE
-from rocmtune.core.session import database, places, store
+from rocmtune.core.session import access, database, places, store
 from rocmtune.core.session.lock import WriterLock
 from rocmtune.core.session.optimization import PhaseName
 from rocmtune.core.session.records import Record, Run, Target
@@ -50,6 +50,8 @@ class TuneRequest:
     """The input is a server, which is to go through these."""
     changes: Sequence[str] = ()
     """The operator's own, to be verified."""
+    bundle_output: str | None = None
+    """An absolute path, where the engine is to write a copy of the bundle when it finishes."""
 
     def server_work(self) -> ServerWork | None:
         if self.named_session or self.collection:
@@ -84,7 +86,8 @@ def launch(request: TuneRequest) -> Launched:
             raise InputError(f"{folder} is a session of `tune`; give its run file")
         if request.changes:
             raise InputError("a session keeps its changes; give --change with a run file")
-        return _start(folder, Extend(overrides=starting.with_strategy(overrides)), [])
+        overrides = starting.with_strategy(overrides)
+        return _start(folder, Extend(overrides=overrides, bundle_output=request.bundle_output), [])
     if work := request.server_work():
         return _launch_server(work, request)
     if request.phases:
@@ -171,7 +174,8 @@ def _launch_server(work: ServerWork, request: TuneRequest) -> Launched:
     notes = [
         note for note in work.description.notes if not (request.phases and note == EMPTY_SPACE)
     ]
-    return _start(folder, Extend(names, [target], work.overrides), notes)
+    wanted = Extend(names, [target], work.overrides, bundle_output=request.bundle_output)
+    return _start(folder, wanted, notes)
 
 
 def new_run(inputs: list[str], settings: Settings) -> Run:
@@ -213,16 +217,14 @@ def _require_a_tunable_target(targets: Sequence[Target], stack: str) -> None:
 def create(
     folder: Path, records: Sequence[Record], prepare: Callable[[Path], None] = lambda _: None
 ) -> None:
-    """Unless it is a session already."""
+    """Creates a session that only its owner can read. An existing session is left as it is."""
     client.refuse_if_read_only()
     if database.is_session(folder):
         return
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot make the session folder {folder}: {error.strerror}") from error
+    access.make_session_folder(folder)
     if held := WriterLock.acquire(folder, wait_s=_LOCK_WAIT_S):
         with contextlib.closing(held):
             if not database.is_session(folder):
                 prepare(folder)
                 store.create(folder, [replace(record) for record in records])
+                access.bring_into_line(folder)

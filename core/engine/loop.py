@@ -13,6 +13,7 @@ from rocmtune.core.engine.commands import Command, Extend, Reply, Stop
 from rocmtune.core.engine.equipping import Equipper, StoppedError
 from rocmtune.core.engine.executor import Executor
 from rocmtune.core.engine.notifying import Notifier
+from rocmtune.core.engine.phases import delivering
 from rocmtune.core.engine.servers import modelling
 from rocmtune.core.engine.watching import Watcher
 from rocmtune.core.errors import InputError, RocmtuneError
@@ -23,7 +24,7 @@ from rocmtune.core.measure.node import HERE
 from rocmtune.core.optimize import wording
 from rocmtune.core.planning import feeding
 from rocmtune.core.serving.reports import outcome_text
-from rocmtune.core.session import places, ranking
+from rocmtune.core.session import access, places, ranking
 from rocmtune.core.session.records import Environment
 from rocmtune.core.session.store import Writer
 from rocmtune.core.session.summary import hardware_text, stack_text, summarise
@@ -144,12 +145,14 @@ class Engine:
                 saved_at = time.monotonic()
                 self._writer.save(self._session.run)
                 self._notifier.poll()
+                access.follow_the_store(self._session.folder)
             self._wait(scheduler.children + watcher.children, 0 if has_more_now else _TICK_S)
         while scheduler.wind_down():
             watcher.poll(scheduler.own_pids)
             self._wait(watcher.children, _TICK_S)
         if text := scheduler.account_text(start_up_s):
             self._writer.log(text)
+        delivering.copy_the_bundle(self._writer)
         self._feed_the_database()
         self._record_ending()
 

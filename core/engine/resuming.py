@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from rocmtune.core.engine.commands import Extend
-from rocmtune.core.engine.phases import steering
+from rocmtune.core.engine.phases import delivering, steering
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware import stacks
 from rocmtune.core.session import points
@@ -137,6 +137,8 @@ def extend(writer: Writer, request: Extend) -> None:
             _adopt_server(writer, server, request.targets[0])
         if (settings.time_s or math.inf) > (run.settings.time_s or math.inf):
             steering.go_on_with_more_time(writer)
+        if request.bundle_output:
+            delivering.order_a_copy(writer, request.bundle_output)
         run.settings = settings
         run.inputs = list(dict.fromkeys(run.inputs + request.inputs))
         writer.save(run, *added)

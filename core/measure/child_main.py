@@ -20,6 +20,7 @@ from rocmtune.core.measure.child import (
 )
 from rocmtune.core.measure.contracts import CandidateError
 from rocmtune.core.measure.jobs import Cancelled, Job
+from rocmtune.core.session import access
 
 # Each one wakes the engine, which on a small machine takes a core from the measurement.
 _HEARTBEAT_INTERVAL_S = 0.25
@@ -50,6 +51,7 @@ def _run(job: Job, channel: Connection) -> Done | Raised:
 
 def main(descriptor: str, niceness: str, *preload: str) -> None:
     os.nice(int(niceness))
+    access.restore_usual_umask()
     # Crashes are routine here, and the core dump of a GPU process takes minutes to write.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     gc.disable()  # What imports make stays, and searching it for garbage is a fifth of the start.

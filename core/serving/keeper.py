@@ -23,6 +23,7 @@ import psutil
 
 from rocmtune.core.measure.lifeline import kill_group_at_end_of_file
 from rocmtune.core.serving import secrets
+from rocmtune.core.session import access
 
 STOP = b"stop\n"
 _PR_SET_CHILD_SUBREAPER = 36
@@ -74,6 +75,7 @@ def _copy_without_secrets(output: IO[bytes]) -> None:
 def main() -> int:
     # Unbuffered, or a request to stop could be read along with it, and never seen.
     request = json.loads(io.FileIO(0, closefd=False).readline())
+    access.restore_usual_umask()
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     # The core dump of a GPU process takes minutes to write.

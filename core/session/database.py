@@ -14,10 +14,11 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter
 
 from rocmtune.core.errors import InputError, RocmtuneError
+from rocmtune.core.session import access
 from rocmtune.core.session.migrations import FORMAT_VERSION, bring_up_to_date
 from rocmtune.core.session.records import Record
 
-FILE_NAME = "session.db"
+FILE_NAME = access.STORE_NAME
 _APPLICATION_ID = int.from_bytes(b"RTun", "big")
 _BUSY_TIMEOUT_S = 30
 
@@ -29,14 +30,20 @@ def is_session(folder: Path) -> bool:
 
 
 def require_session(folder: Path) -> None:
+    store = folder / FILE_NAME
+    is_closed = os.path.isdir(folder) and not os.access(folder, os.X_OK)  # noqa: PTH112
+    if is_closed or (is_session(folder) and not os.access(store, os.R_OK)):
+        raise InputError(
+            f"you may not read {folder}; a session is private until its owner runs `rocmtune share`"
+        )
     if not is_session(folder):
         cause = f"it holds no {FILE_NAME}" if folder.is_dir() else "there is no such folder"
         raise InputError(f"{folder} is not a session: {cause}")
 
 
 def create(path: Path) -> sqlite3.Connection:
-    # Whatever the umask: a store holds a command that its owner will run.
-    path.touch(mode=0o644)
+    # SQLite gives its side files the same mode.
+    path.touch(mode=access.file_mode_of(path.parent))
     connection = sqlite3.connect(path)
     connection.execute(f"PRAGMA application_id={_APPLICATION_ID}")
     bring_up_to_date(connection)
@@ -48,7 +55,7 @@ def connect(folder: Path, *, write: bool) -> sqlite3.Connection:
     path = folder.absolute() / FILE_NAME
     # Even a reader asks for write access where it can: only then does SQLite roll back what a
     # killed writer left, and remove its side files afterwards.
-    mode = "rw" if write or os.access(folder, os.W_OK) else "ro"
+    mode = "rw" if write or (os.access(folder, os.W_OK) and os.access(path, os.W_OK)) else "ro"
     if mode == "ro" and not path.with_name(f"{FILE_NAME}-wal").exists():
         mode += "&immutable=1"
     connection = sqlite3.connect(f"{path.as_uri()}?mode={mode}", uri=True, timeout=_BUSY_TIMEOUT_S)

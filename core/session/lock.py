@@ -8,12 +8,13 @@ import contextlib
 import fcntl
 import os
 import time
+import uuid
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.session import database
+from rocmtune.core.session import access, database
 
-FILE_NAME = "engine.lock"
+FILE_NAME = access.LOCK_NAME
 _RETRY_S = 0.01
 _BLOCK_BYTES = 512
 
@@ -21,13 +22,15 @@ _BLOCK_BYTES = 512
 class WriterLock:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
+        self._announcement = f"{os.getpid()} {uuid.uuid4().hex}\n"
 
     @classmethod
     def acquire(cls, folder: Path, *, wait_s: float) -> "WriterLock | None":
         """None if an engine holds it, or another writer still does after `wait_s`."""
         _refuse_another_users(folder)
         try:
-            descriptor = os.open(folder / FILE_NAME, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644)
+            flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+            descriptor = os.open(folder / FILE_NAME, flags, access.file_mode_of(folder))
         except OSError as error:
             raise InputError(
                 f"cannot change the session {folder}: {error.strerror}; "
@@ -43,7 +46,8 @@ class WriterLock:
         return cls(descriptor)
 
     def announce_engine(self) -> None:
-        os.pwrite(self._descriptor, f"{os.getpid()}\n".encode(), 0)
+        """Writes this process's id, and a random word that tells it from any other of that id."""
+        os.pwrite(self._descriptor, self._announcement.encode(), 0)
 
     def leave_word(self, text: str) -> None:
         """Why the engine could not even store its failure. This file has its block already, so a
@@ -51,7 +55,7 @@ class WriterLock:
         with contextlib.suppress(OSError):
             os.pwrite(
                 self._descriptor,
-                f"{os.getpid()}\n{text}".encode(errors="replace")[:_BLOCK_BYTES],
+                f"{self._announcement}{text}".encode(errors="replace")[:_BLOCK_BYTES],
                 0,
             )
 
@@ -67,10 +71,16 @@ def engine_pid(folder: Path) -> int | None:
     try:
         if try_lock(descriptor, fcntl.LOCK_SH):
             return None
-        text = os.read(descriptor, 32).partition(b"\n")[0]
-        return int(text) if text.isdigit() else None
+        words = os.read(descriptor, _BLOCK_BYTES).split()
+        return int(words[0]) if words and words[0].isdigit() else None
     finally:
         os.close(descriptor)
+
+
+def announcement_in(path: Path) -> bytes:
+    """The first line of a lock file, which begins with the process id of the last engine."""
+    with path.open("rb") as file:
+        return file.readline(_BLOCK_BYTES).strip()
 
 
 def last_word(folder: Path) -> str | None:
