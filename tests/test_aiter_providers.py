@@ -6,6 +6,8 @@ lookups, dispatch, kernel lists and signatures.
 
 import ast
 import json
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -17,15 +19,17 @@ from support import rows_of
 
 from rocmtune.core import exporting
 from rocmtune.core.api import load_linear
+from rocmtune.core.errors import InputError
 from rocmtune.core.formats.aiter import checking, sources
 from rocmtune.core.formats.aiter.families import FAMILIES, MOE_RESULTS
 from rocmtune.core.kernels.stacks.aiter import fused_moe
+from rocmtune.core.optimize import tables
 from rocmtune.core.session import ranking
 
 needs_source = pytest.mark.skipif(not SOURCE, reason="needs ROCMTUNE_AITER_SOURCE")
 ATOM = ["--stack", "atom"]
 MOE_LIST = f"""{",".join(FAMILIES["fmoe"].shape)}
-48,512,256,8,2,ActivationType.Swiglu,torch.bfloat16,torch.bfloat16,torch.float4_e2m1fn_x2,QuantType.per_1x32,1,0
+48,512,256,8,2,ActivationType.Silu,torch.bfloat16,torch.float8_e4m3fn,torch.float4_e2m1fn_x2,QuantType.per_1x32,1,0
 """
 
 
@@ -140,7 +144,11 @@ def test_the_rarer_forms_of_a_gemm_are_given_their_layouts(cli, aiter):
     assert trial_of(session, 4, "asm").state == "complete"
 
 
-def test_moe_takes_the_tuners_profile_as_trials_and_confirms_the_whole_operator(cli, stand_in):
+def test_moe_takes_the_tuners_profile_as_trials_and_confirms_the_whole_operator(
+    cli, stand_in, monkeypatch
+):
+    # These are MXFP4 weights with fp8 activations, which the operator takes only in one gate mode.
+    monkeypatch.setenv("AITER_BF16_FP8_MOE_BOUND", "0")
     Path("untuned_fmoe.csv").write_text(MOE_LIST)
     cli.tune("untuned_fmoe.csv", *ATOM)
     session = cli.load()
@@ -148,12 +156,118 @@ def test_moe_takes_the_tuners_profile_as_trials_and_confirms_the_whole_operator(
     assert (standing.best.params["kernelName1"], standing.outcome) == ("good", "faster")
     assert standing.verdict.speedup == pytest.approx(2, rel=0.02)
     assert trial_of(session, 1, "tuner", kernelName1="broken").failure_kind == "wrong"
+    discarded = trial_of(session, 1, "tuner", kernelName1="discarded")
+    assert "the operator did not run this row" in discarded.failure
     assert not (stand_in / "aiter/configs/profile_fmoe.csv").exists()
 
     written = exporting.write(session, "stack", Path("out"))
     assert written.activation == [f"export AITER_CONFIG_FMOE={cli.folder}/out/tuned_fmoe.csv"]
     shipped, ours = rows_of(Path("out/tuned_fmoe.csv").read_text())
     assert (shipped["token"], ours["token"], ours["block_m"]) == ("1", "64", "32")
+
+
+def test_moe_keys_that_the_benchmark_cannot_run_as_a_server_does_are_refused(cli, stand_in):
+    gpt_oss = (
+        MOE_LIST.splitlines()[1].replace("Silu", "Swiglu").replace("float8_e4m3fn", "bfloat16")
+    )
+    Path("untuned_fmoe.csv").write_text(f"{MOE_LIST}{gpt_oss}\n")
+    cli.tune("untuned_fmoe.csv", *ATOM)
+    session = cli.load()
+    assert not session.trials
+    assert "looked up activations of torch.bfloat16, not of" in session.discoveries[1].note
+    assert "with a bias and with padding" in session.discoveries[2].note
+
+
+def printed_by(program, activation=()):
+    """In a new process, after those lines of shell."""
+    command = "\n".join([*activation, 'exec "$0" -c "$1"'])
+    ran = subprocess.run(
+        ["bash", "-c", command, sys.executable, program], capture_output=True, text=True
+    )
+    assert ran.returncode == 0, ran.stderr
+    return ran.stdout.strip(), ran.stderr
+
+
+def test_the_moe_tuners_default_device_does_not_outlast_its_calls(stand_in):
+    key = dict(zip(*(line.split(",") for line in MOE_LIST.splitlines()), strict=True))
+    key["token"] = "512"
+    program = f"""import torch
+from rocmtune.core.kernels.stacks.aiter import fused_moe
+fused_moe.operator_time_us({key}, {{}})
+print(torch.empty(1).device)"""
+    assert printed_by(program)[0] == "cpu"
+
+
+def test_a_provider_that_this_aiter_lacks_costs_only_that_provider(cli, stand_in):
+    (stand_in / "aiter/ops/triton/utils/config_utils.py").unlink()
+    (stand_in / "hsa/gfx950/bf16gemm/bf16gemm_fp32bf16.csv").write_text("other,columns\n1,2\n")
+    said = cli.tune(cli.shapes("32,320,256"), *ATOM, "--trials", 3).stderr
+    assert {t.provider for t in cli.load().trials.values()} == {"as_today", "hipblaslt", "torch"}
+    assert "AITER's triton kernels are left out of its bf16 table: ImportError" in said
+    assert "AITER's asm kernels are left out" in said
+
+
+def test_rows_are_for_the_gpu_that_each_lookup_names_when_aiter_is_built_for_several(
+    cli, stand_in, monkeypatch
+):
+    monkeypatch.setenv("STAND_IN_GFX", "gfx942")
+    monkeypatch.setenv("GPU_ARCHS", "gfx942;gfx950")
+    shutil.rmtree(stand_in / "hsa/gfx950")
+    cli.tune("gemm:M=32,N=320,K=256,dtype=int8,bf16", *ATOM, "--trials", 1)
+    int8, bf16 = (cli.load().discoveries[target] for target in (1, 2))
+    assert (int8.facts["key"]["gfx"], bf16.facts["key"]["gfx"]) == ("gfx942", "gfx950")
+    assert bf16.listed["asm"]
+
+
+def test_a_hipblaslt_row_names_its_kernel_and_is_not_activated_on_another_build(
+    cli, stand_in, monkeypatch
+):
+    library = stand_in / "libhipblaslt.so.1.2"
+    library.write_text("one build")
+    monkeypatch.setenv("STAND_IN_HIPBLASLT", str(library))
+    cli.tune(cli.shapes("32,320,256"), *ATOM, "--trials", 12)
+    cli("pin", cli.session, trial_of(cli.load(), 1, "hipblaslt", solidx=7).id)
+    exporting.write(cli.load(), "stack", Path("out"))
+    assert rows_of(Path("out/bf16_tuned_gemm.csv").read_text())[-1]["kernelName"] == "Cijk_7"
+
+    program = "import os; print(os.environ.get('AITER_CONFIG_GEMM_BF16'))"
+    assert printed_by(program, [". out/activate.sh"])[0].endswith("out/bf16_tuned_gemm.csv")
+    library.write_text("another build")
+    variable, said = printed_by(program, [". out/activate.sh"])
+    assert variable == "None" and "were tuned with another build" in said
+    with pytest.raises(InputError, match="were tuned with another build"):
+        tables.prepare(Path("out"))
+
+
+def test_a_ck_row_rebuilds_only_its_own_module_and_leaves_the_package_as_it_is(cli, stand_in):
+    def built_after_a_start():
+        program = """import aiter, torch
+x, w = (torch.zeros(rows, 256, dtype=torch.int8) for rows in (32, 320))
+aiter.gemm_a8w8(x, w, torch.ones(32, 1), torch.ones(320, 1))
+aiter.batched_gemm_bf16_CK(torch.ones(2, 8, 8), torch.ones(2, 8, 8))"""
+        printed_by(program, [". out/activate.sh"])
+        return (stand_in / "builds.log").read_text().split()
+
+    def export(kernel):
+        cli("pin", cli.session, trial_of(cli.load(), 1, "ck", kernelName=kernel).id)
+        exporting.write(cli.load(), "stack", Path("out"))
+
+    installed = {path: path.read_bytes() for path in stand_in.glob("aiter/jit/*.so")}
+    cli.tune("gemm:M=32,N=320,K=256,dtype=int8", *ATOM, "--trials", 12)
+    export("ck_6")
+    assert built_after_a_start() == built_after_a_start() == ["module_gemm_a8w8"]
+    # A later export has another kernel, which the module that was built lacks.
+    export("ck_7")
+    assert built_after_a_start() == ["module_gemm_a8w8"] * 2
+    assert installed == {path: path.read_bytes() for path in stand_in.glob("aiter/jit/*.so")}
+    change, files = tables.of_export(Path("out"), 1)
+    assert change.params["AITER_JIT_DIR"].endswith("/aiter-jit")
+    assert [name for name in files if name.endswith(".so")] == ["aiter-jit/module_gemm_a8w8.so"]
+
+
+def test_the_stand_ins_import_nothing_of_ours():
+    for path in (*installed_aiter.HERE.rglob("*.py"), Path(installed_aiter.__file__)):
+        assert not re.search(r"(from|import) rocmtune", path.read_text()), path
 
 
 @needs_source

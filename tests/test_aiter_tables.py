@@ -87,7 +87,9 @@ def test_merge_leaves_its_inputs_and_keeps_the_shipped_rows_on_request(cli, monk
     assert "one of the inputs" in cli("configs", "merge", mine, "-o", "./mine.csv", code=2).stderr
     said = cli("configs", "merge", mine, "--with-shipped", "-o", "my table.csv").stderr
     assert f"export AITER_CONFIG_GEMM_A8W8_BLOCKSCALE='{tmp_path}/my table.csv'" in said
-    assert "export AITER_REBUILD=1" in said and Path(mine).read_bytes() == before
+    assert "AITER_REBUILD" not in said and "AITER_JIT_DIR" in said
+    assert "module_gemm_a8w8_blockscale" in Path("my table.prepare.py").read_text()
+    assert Path(mine).read_bytes() == before
     rows = rows_of(Path("my table.csv").read_text())
     assert [row["kernelName"] for row in rows] == ["a8w8_blockscale_1x128", "kept"]
     changes = rows_of(

@@ -16,6 +16,7 @@ from rocmtune.core import exporting
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats import tunableop
 from rocmtune.core.formats.deployments import moe
+from rocmtune.core.optimize import tables
 from rocmtune.core.session.records import Discovery, Target
 from rocmtune.core.session.summary import summarise
 
@@ -149,13 +150,16 @@ def test_aiters_triton_needs_a_row_and_a_bucket_and_two_winners_cannot_share_one
     assert "12x64x128 bf16 is left out" in written.warnings[0]
 
 
-def test_a_ck_winner_asks_for_a_rebuild_and_warns_of_a_shape_that_it_captures():
+def test_a_ck_winner_gets_a_folder_to_be_built_in_and_warns_of_a_shape_that_it_captures():
     row = {"kernelId": 3, "splitK": 0, "kernelName": "ck_3"}
     cases = [aiter_case(m, row, o, "a8w8_blockscale") for m, o in ((32, "faster"), (24, "tie"))]
     written = exporting.write(session_of("aiter", "ck", *cases).session, "stack", Path("out"))
-    variable, rebuild = written.activation
-    assert Path("out/activate.sh").read_text() == f"{variable}\n# once: {rebuild}\n"
-    assert written.activation[1].startswith("export AITER_REBUILD=1")
+    out = Path("out").absolute()
+    assert Path("out/activate.sh").read_text().splitlines()[1:] == [
+        f"export AITER_JIT_DIR={out}/aiter-jit",
+        f"python3 {out}/a8w8_blockscale_tuned_gemm.prepare.py"
+        " || unset AITER_CONFIG_GEMM_A8W8_BLOCKSCALE AITER_JIT_DIR",
+    ]
     assert "24x64x128 bf16 has no win of its own" in written.warnings[0]
 
 
@@ -205,6 +209,12 @@ def test_an_attention_back_end_must_be_behind_on_no_shape(elsewhere, flags):
     )
     assert len(written.warnings) == 1 - flags
     assert (summarise(session).confirmed_speedup > 1) == flags
+
+
+def test_an_attention_change_needs_no_line_in_the_servers_log():
+    case = 1, {"backend": "ROCM_AITER_FA"}, "faster", {}
+    [change] = tables.of_session(session_of("vllm_attention", "backend", case).session, Path(), 1)
+    assert (change.params, change.signs) == ({"--attention-backend": "ROCM_AITER_FA"}, [])
 
 
 def test_inductors_own_lookup_takes_the_table_from_the_printed_lines(monkeypatch):

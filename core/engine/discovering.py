@@ -82,6 +82,9 @@ class Discoveries:
         if found.consumer is None and found.note and found.note not in self._said:
             self._said.add(found.note)
             self._writer.log(f"{target.name} is skipped: {found.note}", "warning")
+        for warning in [each for each in discovered.warnings if each not in self._said]:
+            self._said.add(warning)
+            self._writer.log(warning, "warning")
 
     def _journal(self, target: Target) -> Path:
         return self._session.folder.absolute() / f"screening-{target.id}.jsonl"

@@ -150,7 +150,7 @@ def _checked(session: Session, folder: Path) -> dict[int, float | str]:
         ]
         formats = [n for n in exporting.formats_of(session) if n in exporting.LOADABLE_FORMATS]
         lines = [line for n in formats for line in exporting.write(session, n, folder).activation]
-        job = CheckDeploymentJob(deployed, lines, folder / "rebuilt", environment, settings)
+        job = CheckDeploymentJob(deployed, lines, environment, settings)
     child = Child([], settings.start_timeout_s)
     try:
         ending = child.run_to_the_end(job, settings.library_timeout_s)

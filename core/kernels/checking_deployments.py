@@ -7,9 +7,10 @@ import logging
 import logging.handlers
 import os
 import shlex
+import subprocess
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rocmtune.core.formats.aiter.families import FAMILIES
@@ -42,8 +43,6 @@ class Deployed:
 class CheckDeploymentJob:
     deployed: Sequence[Deployed]
     activation: Sequence[str]
-    build_folder: Path
-    """Where AITER rebuilds, so that the installed package stays as it is."""
     environment: Environment
     settings: Settings
 
@@ -65,11 +64,11 @@ class CheckDeploymentJob:
         os.environ["AITER_LOG_TUNED_CONFIG"] = "1"
         names: dict[str, object] = {}
         for line in self.activation:
-            if line.startswith("export AITER_REBUILD"):
-                os.environ["AITER_JIT_DIR"] = str(self.build_folder)
-            elif line.startswith("export "):
+            if line.startswith("export "):
                 variable, _, value = shlex.split(line)[1].partition("=")
                 os.environ[variable] = value
+            elif line.startswith("python3 "):
+                subprocess.run([sys.executable, shlex.split(line)[1]], check=True)
             elif not line.startswith("cp "):
                 exec(line, names)
 
@@ -90,10 +89,7 @@ class CheckDeploymentJob:
         if name == "inductor":
             return self._error_of_compiled(spec, params)
         if name == fused_moe.CONSUMER:
-            key = json.loads(str(spec["key"]))
-            hit = installed.row_today(FAMILIES["fmoe"], key)
-            _require(hit is not None and hit.row.cells["kernelName1"] == params["kernelName1"])
-            fused_moe.operator_time_us(key, {})
+            fused_moe.operator_time_us(json.loads(str(spec["key"])), {}, expected=params)
             return 0.0
 
         workload, baseline = registry.workload(name, spec), registry.family(name).baseline

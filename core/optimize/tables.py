@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats import exports
+from rocmtune.core.formats.aiter import activating
 from rocmtune.core.formats.deployments import formats
 from rocmtune.core.formats.deployments.deployment import Pick, picks_of
 from rocmtune.core.formats.files import make_folder, read_text, write_atomically
@@ -50,7 +51,8 @@ def of_session(kernels: Session, root: Path, busy_share: float) -> Iterator[Chan
                 continue
             change.name = f"attention={chosen['backend']}"
             change.params = {"--attention-backend": chosen["backend"]}
-            change.signs = [["Using", f"{chosen['backend']} backend"]]
+            # It has no sign in the log: vLLM names its choice only at debug level, and refuses to
+            # start with a back end that it cannot use.
         else:
             change.files, change.params = files, _write(kernels, name, root / files)
             change.signs = [sign for pick in winners for sign in _signs_of(pick, change)]
@@ -70,7 +72,20 @@ def _write(kernels: Session, name: str, folder: Path) -> Params:
     for path, text in deployment.files.items():
         make_folder(path.parent)
         write_atomically(path, text)
+    prepare(folder)
     return _variables_in(deployment.activation, folder)
+
+
+def prepare(folder: Path) -> None:
+    """Makes AITER ready for the tables in a change's folder. Raises if one of them is unsafe here."""
+    for table in sorted(folder.glob("*.csv")):
+        activating.prepare(table)
+
+
+def preparing_lines(folder: Path, named: str) -> list[str]:
+    """The same for a shell script, where `named` is the folder as a word of that script."""
+    scripts = sorted(folder.glob(f"*{activating.SCRIPT_SUFFIX}"))
+    return [f"python3 {named}/{shlex.quote(script.name)} || exit" for script in scripts]
 
 
 def _signs_of(pick: Pick, change: Change) -> list[list[str]]:
@@ -124,16 +139,20 @@ def of_export(path: Path, number: int) -> tuple[Change, dict[str, bytes]]:
 
 
 def contents_of(folder: Path) -> dict[str, bytes]:
-    """Without the intermediate files of AITER's builds."""
+    """Without the intermediate files of AITER's builds, and the links to its prebuilt modules."""
     paths = {file.relative_to(folder): file for file in sorted(folder.rglob("*")) if file.is_file()}
-    return {str(n): file.read_bytes() for n, file in paths.items() if "build" not in n.parts[:-1]}
+    return {
+        str(name): file.read_bytes()
+        for name, file in paths.items()
+        if "build" not in name.parts[:-1] and not (file.is_symlink() and file.suffix == ".so")
+    }
 
 
 def _variables_in(activation: Iterable[str], folder: Path) -> Params:
     found: Params = {}
     for line in activation:
         if line.startswith(_REBUILD):
-            # A build of its own leaves the installed AITER, and so the baseline, as it is.
+            # Exports of release 0.1 have this line, which would change the baseline's AITER too.
             found[BUILD_VARIABLE] = f"{FILES}/modules"
         elif line.startswith("export "):
             try:

@@ -5,8 +5,11 @@ refuses the shape and one kills its process.
 """
 
 import functools
+import math
+import mmap
 import os
 import time
+from pathlib import Path
 
 import torch
 
@@ -29,6 +32,23 @@ def unshuffled(tensor, shuffle_name="shuffle_weight"):
     places = origins(raw.shape, raw.dtype, shuffle_name)
     restored = torch.empty_like(raw).flatten().index_copy_(0, places, raw.flatten())
     return restored.view(raw.shape).view(tensor.dtype)
+
+
+def padded_m(m, n, k, level):
+    """AITER's getPaddedM, which is native code too."""
+    if level == 0:
+        step = 16 if m <= 256 else 32 if m <= 1024 else 64 if m <= 4096 else 128
+        return math.ceil(m / step) * step
+    return 8192 if m > 8192 and n > 4096 else 2 ** math.ceil(math.log2(m))
+
+
+@functools.cache
+def load_hipblaslt():
+    """Maps the file that stands for the library, as the loader would."""
+    if path := os.environ.get("STAND_IN_HIPBLASLT"):
+        with Path(path).open("rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return None
 
 
 def finish(product, out, number):
@@ -68,6 +88,7 @@ def in_fp4(x, w, x_scale, w_scale, out, number=0):
 
 
 def hipb_mm(x, w_t, solution, bias, dtype, x_scale, w_scale, out_scale, is_shuffled, *_):
+    load_hipblaslt()
     if solution == ABORTING:
         os.abort()
     if solution == REFUSING:
@@ -96,6 +117,7 @@ KERNELS = {
     "hipb_create_extension": lambda: None,
     "hipb_findallsols": lambda *_: [5, ABORTING, REFUSING, WRONG, FAST, 6],
     "hipb_mm": hipb_mm,
+    "getHipblasltKernelName": lambda solution: f"Cijk_{solution}" if solution >= 0 else os.abort(),
     "gemm_a16w16_asm": lambda x, w, out, bias, split, name, is_shuffled: linear(
         x, w, bias, out, is_shuffled, 0
     ),

@@ -22,6 +22,15 @@ _MOE = (
     *("q_dtype_w", "q_type", "use_g1u1", "doweight_stage1"),
 )
 _CK = ("ck", "cktile")
+_MODULES = {
+    "a8w8": "module_gemm_a8w8",
+    "a8w8_bpreshuffle": "module_gemm_a8w8_bpreshuffle",
+    "a8w8_blockscale": "module_gemm_a8w8_blockscale",
+    "a8w8_blockscale_bpreshuffle": "module_gemm_a8w8_blockscale_bpreshuffle",
+    "a4w4": "module_gemm_a4w4_blockscale",
+    "a8w8_batched": "module_batched_gemm_a8w8",
+    "bf16_batched": "module_batched_gemm_bf16",
+}
 MOE_RESULTS = (
     *("block_m", "ksplit", "us1", "kernelName1", "err1", "us2", "kernelName2", "err2", "us"),
     *("run_1stage", "xbf16", "flat", "tflops", "bw"),
@@ -54,13 +63,13 @@ class Family:
     def untuned_name(self) -> str:
         return "untuned".join(self.stem.rsplit("tuned", 1)) + ".csv"
 
-    def is_compiled_in(self, row: Mapping[str, str]) -> bool:
-        """Whether the row takes effect only after AITER's module is rebuilt."""
-        if self.name in ("bf16", "fmoe"):
-            return False
-        if self.name == "a4w4":
-            return "_ZN" not in row.get("kernelName", "")
-        return row.get("libtype", "ck") in _CK
+    def module_of(self, row: Mapping[str, str]) -> str | None:
+        """The module that must be built again for the row to take effect; None if it needs none."""
+        libtype = row.get("libtype", "ck")
+        is_asm = self.name == "a4w4" and "_ZN" in row.get("kernelName", "")
+        if self.name not in _MODULES or libtype not in _CK or is_asm:
+            return None
+        return _MODULES[self.name] + ("_cktile" if libtype == "cktile" else "")
 
 
 FAMILIES = {

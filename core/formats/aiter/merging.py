@@ -1,9 +1,7 @@
 """Several tables as one, with one row for each key."""
 
-import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.aiter import table
@@ -27,7 +25,8 @@ class Merged:
     """How many rows lost to another with their key."""
     wrong: list[Row]
     """The rows that are left out whatever their rivals, because their results were wrong."""
-    needs_rebuild: bool
+    modules: list[str]
+    """Those of AITER's that the given rows are compiled into."""
 
 
 def _soundness(row: Row, family: Family) -> tuple[bool, float, bool, bool]:
@@ -64,7 +63,7 @@ def merge(given: Tables, shipped: Sequence[Table] = ()) -> Merged:
         rows,
         sum(len(each.rows) for each in tables) - len(rows) - len(wrong),
         wrong,
-        any(family.is_compiled_in(row.cells) for row in taken),
+        sorted({module for row in taken if (module := family.module_of(row.cells))}),
     )
 
 
@@ -81,16 +80,6 @@ def _ahead_of_other_activations(rows: list[Row], given: list[Row], family: Famil
             first_shipped.setdefault(key, position)
             places.append((position, 1, position))
     return [rows[position] for *_, position in sorted(places)]
-
-
-def activation(families: Sequence[Family], path: Path, merged: Merged) -> list[str]:
-    """The lines that make AITER load it."""
-    lines = [f"export {family.variable}={shlex.quote(str(path.absolute()))}" for family in families]
-    if len(families) > 1:
-        lines = ["# one of these; --family says which", *(f"# {line}" for line in lines)]
-    if merged.needs_rebuild:
-        lines.append("export AITER_REBUILD=1  # for one start: CK rows are compiled in")
-    return lines
 
 
 def _columns(tables: Sequence[Table], family: Family) -> list[str]:

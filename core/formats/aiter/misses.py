@@ -80,7 +80,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
 
 def _add(miss: re.Match[str], wanted: Family | None, layers: dict[tuple[str, ...], _Layer]) -> None:
     if miss.re is _MOE:
-        family, fields, is_logged_once = FAMILIES["fmoe"], _moe_fields(miss[1]), False
+        family, fields, is_logged_once = FAMILIES["fmoe"], moe_fields(miss[1]), False
     else:
         fields = {"scaleAB": "False", "bpreshuffle": "False", **dict(_FIELD.findall(miss["head"]))}
         family = _gemm_family(miss["head"], fields, miss["file"], wanted)
@@ -93,7 +93,8 @@ def _add(miss: re.Match[str], wanted: Family | None, layers: dict[tuple[str, ...
     layer.is_logged_once |= is_logged_once
 
 
-def _moe_fields(key: str) -> Shape:
+def moe_fields(key: str) -> Shape:
+    """The columns of a key as AITER logs it, given without its brackets."""
     names = FAMILIES["fmoe"].shape
     # An enum is printed as <ActivationType.Silu: 0>.
     values = [value.strip(" '<").partition(":")[0] for value in key.split(",")]

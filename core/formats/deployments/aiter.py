@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.aiter import cells, lookup, merging, sources, table
+from rocmtune.core.formats.aiter import activating, cells, lookup, merging, sources, table
 from rocmtune.core.formats.aiter.families import DEVICE_COLUMNS, FAMILIES, Family
 from rocmtune.core.formats.aiter.table import Row, Table
 from rocmtune.core.formats.deployments import aiter_triton
@@ -36,11 +36,27 @@ def tables(session: Session, picks: Sequence[Pick], output: Path) -> Deployment:
                 _hold_back(family, pick, rows, deployment)
         ours = Table(path, _columns(family), list(rows.values()), [family])
         merged = merging.merge(sources.Tables([ours], [family]), in_use)
-        deployment.include(
-            Deployment({path: merged.text}, merging.activation([family], path, merged))
-        )
+        built_in = its_picks[0].discovery.facts.get("built_in", "")
+        needs = activating.Needs(merged.modules, built_in, _hipblaslt_of(winners, deployment))
+        files, lines = activating.activation(family, path, needs, [t.path for t in in_use])
+        deployment.include(Deployment({path: merged.text, **files}, lines))
         deployment.include(tiles)
     return deployment
+
+
+def _hipblaslt_of(winners: Sequence[Pick], deployment: Deployment) -> dict[str, str] | None:
+    """The build of hipBLASLt that the winners' solution numbers belong to."""
+    builds = [
+        pick.discovery.facts.get("hipblaslt")
+        for pick in winners
+        if pick.winner and pick.winner.provider == "hipblaslt"
+    ]
+    if builds and not any(builds):
+        deployment.warnings.append(
+            "the session does not say which hipBLASLt it ran, and another build gives the same "
+            "solution numbers to other kernels; use this table only where you tuned it"
+        )
+    return next(filter(None, builds), None)
 
 
 def profiles(session: Session, picks: Sequence[Pick], output: Path) -> Deployment:

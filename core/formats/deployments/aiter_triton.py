@@ -20,7 +20,8 @@ def tiles(picks: Sequence[Pick], folder: Path) -> tuple[Deployment, list[Pick]]:
         if pick.winner is None or pick.winner.provider != "triton":
             continue
         facts, m = pick.discovery.facts["triton"], int(pick.target.spec["M"])
-        bucket = next((f"M_LEQ_{b}" for b in _BOUNDS if m <= b), f"M_GEQ_{_BOUNDS[-1]}")
+        bounds = _bounds_of(facts["today"])
+        bucket = next((f"M_LEQ_{b}" for b in bounds if m <= b), f"M_GEQ_{bounds[-1]}")
         owner = owners.setdefault((facts["path"], bucket), pick)
         if owner.winner and owner.winner.params != pick.winner.params:
             left_out.append(pick)
@@ -42,13 +43,20 @@ def tiles(picks: Sequence[Pick], folder: Path) -> tuple[Deployment, list[Pick]]:
     return deployment, left_out
 
 
+def _bounds_of(today: dict[str, Any]) -> Sequence[int]:
+    """In later releases a file may name its own."""
+    bounds: Sequence[int] = today.get("M_BOUNDS", _BOUNDS)
+    return bounds
+
+
 def _every_bucket(today: dict[str, Any]) -> dict[str, Any]:
     """The file replaces the default one whole, and a bucket reaches down to the next below it."""
+    bounds = _bounds_of(today)
 
     def config_at(m: int) -> Any:
-        names = [f"M_LEQ_{bound}" for bound in _BOUNDS if m <= bound]
-        names += [f"M_GEQ_{bound}" for bound in reversed(_BOUNDS) if m >= bound]
+        names = [f"M_LEQ_{bound}" for bound in bounds if m <= bound]
+        names += [f"M_GEQ_{bound}" for bound in reversed(bounds) if m >= bound]
         return next((today[name] for name in (*names, "any") if name in today), None)
 
-    filled = {f"M_LEQ_{bound}": config_at(bound) for bound in _BOUNDS}
+    filled = {f"M_LEQ_{bound}": config_at(bound) for bound in bounds}
     return {name: config for name, config in filled.items() if config} | today

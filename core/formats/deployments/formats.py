@@ -13,7 +13,7 @@ from rocmtune.core.session.state import Session
 EVERYTHING = "stack"
 PROFILE = "aiter-profile"
 ACTIVATION_FILE = "activate.sh"
-_ONCE = ("cp ", "export AITER_REBUILD")
+_ONCE = "cp "
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def deployment_of(session: Session, name: str, output: Path) -> Deployment:
 
 
 def _script_of(activation: Sequence[str], path: Path) -> str:
-    """For every start, so it neither rebuilds nor copies. Another session's tables stay active."""
+    """For every start, so it copies nothing. Another session's tables stay active."""
     lines = [f"# once: {line}" if line.startswith(_ONCE) else line for line in activation]
     ours = {line.partition("=")[0] for line in lines}
     earlier = read_text(path).splitlines() if path.is_file() else []

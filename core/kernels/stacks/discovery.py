@@ -25,6 +25,7 @@ def is_the_stacks(family: str, stack: str) -> bool:
 class Discovered:
     discovery: Discovery
     profiled: list[Trial]
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,9 @@ class DiscoveryJob:
                 found = by_family.get(self.target.family, _of_gemm)(inquiry)
             except NothingToLoadError as error:
                 found = Discovery(note=str(error))
-        return Discovered(replace(found, target_id=self.target.id), inquiry.profiled)
+        return Discovered(
+            replace(found, target_id=self.target.id), inquiry.profiled, inquiry.warnings
+        )
 
 
 def _of_moe(inquiry: Inquiry) -> Discovery:

@@ -46,6 +46,8 @@ class StackGemm:
     """None for a linear layer's."""
     table: str = ""
     """AITER's family, or TunableOp's op and signature."""
+    has_triton: bool = True
+    """False where the discovery found that AITER's Triton GEMM cannot be used."""
 
     @classmethod
     def from_spec(cls, spec: Params) -> StackGemm:
@@ -60,7 +62,11 @@ class StackGemm:
             raise InputError(f"K is {shape.k}, which its blocks of scales do not divide")
         usual = shape.dtype if scales == "none" else "bf16"
         result = next((_RESULTS[name] for name in traits & _RESULTS.keys()), usual)
-        return cls(shape, scales, result, PRESHUFFLED in traits, layout, str(spec.get("table", "")))
+        return cls(
+            *(shape, scales, result, PRESHUFFLED in traits, layout),
+            table=str(spec.get("table", "")),
+            has_triton=bool(spec.get("has_triton", True)),
+        )
 
     @property
     def input_bytes(self) -> int:

@@ -34,6 +34,8 @@ class Inquiry:
     """Outlives a worker, so that a discovery goes on past a kernel that kills one."""
     profiled: list[Trial] = field(default_factory=list)
     """Gathers the trials that a library's own tuner has timed."""
+    warnings: list[str] = field(default_factory=list)
+    """Gathers what the operator should hear of once, such as a provider that cannot be used."""
 
     def patiently(self) -> AbstractContextManager[None]:
         return patiently(self.heartbeat, self.settings.library_timeout_s)

@@ -8,7 +8,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from rocmtune.core.formats.display import first_line
@@ -17,7 +17,21 @@ from rocmtune.core.kernels.stacks.inquiry import Inquiry
 from rocmtune.core.measure.contracts import Workload
 from rocmtune.core.session.records import Params, canonical
 
+Listers = dict[str, Callable[[], Iterable[Params]]]
+"""By provider, a function that asks a library for its candidates."""
+
 _SAMPLES = 2
+
+
+def listed_by(listers: Listers) -> tuple[dict[str, list[Params]], dict[str, str]]:
+    """The candidates of each provider that answered, and why each of the others did not."""
+    offers, failures = {}, {}
+    for name, lister in listers.items():
+        try:
+            offers[name] = list(lister())
+        except Exception as error:
+            failures[name] = first_line(f"{type(error).__name__}: {error}")
+    return offers, failures
 
 
 def screened(

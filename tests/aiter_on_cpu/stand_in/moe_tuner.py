@@ -2,12 +2,21 @@
 
 import argparse
 import csv
-import os
 import random
 from pathlib import Path
 
-KERNELS = {"flattering": (10, 130), "good": (20, 50), "broken": (30, None), "failed": (-1, None)}
+import torch
+
+# Each kernel's time in the profile, and in the whole operator, which discards one of them.
+KERNELS = {
+    "discarded": (5, None),
+    "flattering": (10, 130),
+    "good": (20, 50),
+    "broken": (30, None),
+    "failed": (-1, None),
+}
 DEFAULT_US = 100
+torch.set_default_device("meta")  # As the real script makes the GPU the default.
 
 
 def rows_of(path):
@@ -24,14 +33,15 @@ class FmoeTuner:
         return rows_of(path)
 
     def _clear_op_caches(self):
-        self.table = os.environ.get("AITER_CONFIG_FMOE")
+        pass
 
     def run_config(self, arguments):
+        from aiter.fused_moe import fused_moe
+
+        assert torch.empty(0).is_meta
         [shape] = self.untunedf
-        rows = [
-            r for r in (rows_of(self.table) if self.table else []) if shape.items() <= r.items()
-        ]
-        time_us = KERNELS[rows[0]["kernelName1"]][1] if rows else DEFAULT_US
+        row = fused_moe(shape)
+        time_us = KERNELS[row["kernelName1"]][1] if row else DEFAULT_US
         if time_us is None:
             return [{"e2e_us": 5.0, "status": "mismatch:err_ratio=0.9"}]
         return [{"e2e_us": time_us + random.random(), "status": "ok"}]
@@ -46,4 +56,4 @@ if __name__ == "__main__":
     for name, (time_us, _) in KERNELS.items():
         lines.append(f"gfx950,256,{','.join(shape.values())},32.0,0,{name},0.3%,,{time_us},1")
     Path(arguments.o2).write_text("\n".join(lines) + "\n")
-    (Path(os.environ["STAND_IN_AITER"]) / "aiter/configs/profile_fmoe.csv").write_text("a log")
+    (Path(__file__).parents[2] / "aiter/configs/profile_fmoe.csv").write_text("a log")

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import psutil
+
+from rocmtune.core.formats.aiter import prepare_script
 from rocmtune.core.kernels.allocating import allocating_kernel
 from rocmtune.core.kernels.stacks.aiter import installed
 from rocmtune.core.kernels.stacks.gemm_workload import StackGemm
+from rocmtune.core.kernels.stacks.screening import Listers
 from rocmtune.core.measure.contracts import Kernel
 from rocmtune.core.session.records import Params
 
@@ -50,15 +57,38 @@ def candidate(gemm: StackGemm, libtype: str, row: Params) -> Kernel:
     return allocating_kernel(run, _prepack(gemm))
 
 
-def offers(gemm: StackGemm, inputs: Sequence[Tensor], cu_count: int) -> dict[str, list[Params]]:
+def offers(gemm: StackGemm, inputs: Sequence[Tensor], cu_count: int) -> Listers:
+    """For each libtype that could run it, a function that lists its candidates."""
     shape, is_plain = gemm.shape, gemm.scales == "none" and not gemm.is_preshuffled
-    found = {"hipblaslt": _hipblaslt(gemm, inputs), "asm": list(_asm(gemm, cu_count))}
-    if is_plain and gemm.result_dtype == shape.dtype:
-        found["torch"] = [{"kernelName": "native"}]
+
+    def skinny() -> list[Params]:
         fits = installed.module("tuned_gemm").is_skinny_default_shape
-        if fits(shape.m, shape.n, shape.k, inputs[0].dtype):
-            found["skinny"] = [{"solidx": 2}]
+        return [{"solidx": 2}] if fits(shape.m, shape.n, shape.k, inputs[0].dtype) else []
+
+    found: Listers = {
+        "hipblaslt": lambda: _hipblaslt(gemm, inputs),
+        "asm": lambda: _asm(gemm, cu_count),
+    }
+    if is_plain and gemm.result_dtype == shape.dtype:
+        found |= {"torch": lambda: [{"kernelName": "native"}], "skinny": skinny}
     return found
+
+
+def name_the_kernels(solutions: Sequence[Params]) -> None:
+    """Adds the name of each hipBLASLt solution's kernel, by which later releases check a row."""
+    with contextlib.suppress(AttributeError, RuntimeError, TypeError):
+        for params in solutions:
+            # Asking for the name of the default, which has none, would end the process.
+            if params["solidx"] != _DEFAULT_SOLUTION:
+                params["kernelName"] = installed.module().getHipblasltKernelName(params["solidx"])
+
+
+@functools.cache
+def hipblaslt_build() -> dict[str, str] | None:
+    """Identifies the hipBLASLt that this process has loaded. Its solution numbers are its own."""
+    paths = [Path(each.path) for each in psutil.Process().memory_maps()]
+    loaded = next((p for p in paths if p.name.startswith("libhipblaslt.so") and p.is_file()), None)
+    return prepare_script.build_of(loaded) if loaded else None
 
 
 def _hipblaslt(gemm: StackGemm, inputs: Sequence[Tensor]) -> list[Params]:
@@ -82,7 +112,7 @@ def _hipblaslt(gemm: StackGemm, inputs: Sequence[Tensor]) -> list[Params]:
 
 def _asm(gemm: StackGemm, cu_count: int) -> Iterator[Params]:
     shape = gemm.shape
-    is_gfx950 = installed.device_cells()["gfx"] == "gfx950"
+    is_gfx950 = installed.gfx_of_the_gpu() == "gfx950"
     if shape.dtype != "bf16" or shape.k % 64 or (is_gfx950 and shape.n % 64):
         return
     for kernel in installed.asm_kernels("bf16gemm/bf16gemm_fp32bf16.csv"):

@@ -1,7 +1,8 @@
 """AITER's fused MoE, whose many kernels and layouts only its tuner script knows.
 
 The script's profile gives the trials. The finalists and the baseline are then timed in alternation
-by the script's own benchmark of the whole operator, which also checks the result.
+by the script's own benchmark of the whole operator, which also checks the result. The operator
+makes its own key and may discard a row, so its log must show that it ran what was meant.
 """
 
 import contextlib
@@ -16,8 +17,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-from rocmtune.core.formats.aiter import lookup, moe_list, table
+from rocmtune.core.formats.aiter import lookup, misses, moe_list, table
 from rocmtune.core.formats.aiter.families import DEVICE_COLUMNS, FAMILIES, MOE_RESULTS
 from rocmtune.core.hardware.visibility import visible_devices
 from rocmtune.core.kernels.stacks.aiter import installed
@@ -36,6 +38,8 @@ _FAMILY = FAMILIES["fmoe"]
 _NAMES = ("kernelName1", "kernelName2")
 _NUMBERS = ("block_m", "ksplit", "run_1stage", "xbf16", "flat")
 _OUTPUT_SHOWN = 1500
+_CHOICE = "[fused_moe] using "
+_FP4 = "torch.float4_e2m1fn_x2"
 
 
 def discover(inquiry: Inquiry) -> Discovery:
@@ -46,15 +50,29 @@ def discover(inquiry: Inquiry) -> Discovery:
         )
     [padded] = lookup.sizes_tried(_FAMILY, int(cells["token"]), 0)
     with inquiry.patiently():
-        key = installed.device_cells() | cells | {"token": str(padded)}
+        key = installed.device_cells(_FAMILY) | cells | {"token": str(padded)}
         found = installed.discovery_of(inquiry, CONSUMER, _FAMILY, key)
         if found.is_tuned:
             return found
+        _require_a_true_benchmark(key)
         rows = _profile_of(inquiry, key)
     trials = {canonical(trial.params): trial for trial in map(_trial_of, reversed(rows))}
     inquiry.profiled.extend(reversed(trials.values()))
     found.spec, found.note = {"key": json.dumps(key)}, f"AITER's tuner timed {len(trials)} kernels"
     return found
+
+
+def _require_a_true_benchmark(key: dict[str, str]) -> None:
+    """Refuses a key that the benchmark cannot run as a server does, before an hour of tuning."""
+    if key["q_dtype_w"] == _FP4 != key["q_dtype_a"] and key["act_type"].endswith("Swiglu"):
+        raise NothingToLoadError(
+            "a server runs gpt-oss's MXFP4 experts with a bias and with padding, which AITER's "
+            "key does not record and its benchmark cannot apply, so a gain there might not be real"
+        )
+    try:
+        operator_time_us(key, {})
+    except CandidateError as error:
+        raise NothingToLoadError(f"AITER's benchmark cannot time this layer: {error}") from None
 
 
 def _profile_of(inquiry: Inquiry, key: dict[str, str]) -> list[table.Row]:
@@ -120,28 +138,76 @@ class OperatorStopwatch:
             return operator_time_us(json.loads(str(self.spec["key"])), params)
 
 
-def operator_time_us(key: dict[str, str], params: Params) -> float:
-    """With the row that `params` make; if they are empty, with the tables in use."""
-    tuner = _tuner()
+def operator_time_us(key: dict[str, str], params: Params, expected: Params | None = None) -> float:
+    """With the row that `params` make; if they are empty, with the tables in use.
+
+    Raises CandidateError unless the operator ran the kernels of `expected`, or else of `params`.
+    """
+    tuner, device = _tuner()
     with tempfile.TemporaryDirectory() as name:
         untuned, tuned = Path(name) / "in.csv", Path(name) / "out.csv"
         untuned.write_text(table.as_text(_FAMILY.shape, [key]))
         row = dict.fromkeys(MOE_RESULTS, "0") | key | {n: str(v) for n, v in params.items()}
         tuned.write_text(table.as_text([*key, *MOE_RESULTS], [row]))
         tuner.untunedf = tuner.get_untuned_gemm_list(str(untuned))
-        with _reading(tuned if params else None):
+        with (
+            _reading(tuned if params else None),
+            _in_the_servers_gate_mode(key),
+            installed.log_lines() as lines,
+            device,
+        ):
             [result] = tuner.run_config(tuner.parser.parse_args([]))
-    if (status := str(result["status"])) != "ok" or not result["e2e_us"] > 0:
+    choices = [line for line in lines if _CHOICE in line]
+    status = str(result["status"])
+    if choices or status == "ok":
+        _require_the_row(choices, key, expected or params)
+    if status != "ok" or not result["e2e_us"] > 0:
         raise CandidateError("wrong" if status.startswith("mismatch") else "error", status)
     return float(result["e2e_us"])
 
 
+def _require_the_row(choices: list[str], key: dict[str, str], params: Params) -> None:
+    if not choices:
+        raise CandidateError("error", "the operator did not log which kernels it ran")
+    looked_up = misses.moe_fields(choices[-1].rpartition(" for (")[2].rpartition(")")[0])
+    if looked_up["q_dtype_a"] != key["q_dtype_a"]:
+        raise CandidateError(
+            "error",
+            f"the operator looked up activations of {looked_up['q_dtype_a']}, not of "
+            f"{key['q_dtype_a']}; export the server's variables, such as AITER_BF16_FP8_MOE_BOUND",
+        )
+    if any(f"{name}={params[name]!r}" not in choices[-1] for name in _NAMES if params.get(name)):
+        raise CandidateError("error", f"the operator did not run this row: {choices[-1].strip()}")
+
+
+@contextlib.contextmanager
+def _in_the_servers_gate_mode(key: dict[str, str]) -> Iterator[None]:
+    """The benchmark never passes a gate mode, and the operator reaches these keys in only one."""
+    activations, is_mx = key["q_dtype_a"], key["q_type"].endswith("per_1x32")
+    is_a16w4 = key["q_dtype_w"] == _FP4 != activations and "Situ" not in key["act_type"]
+    if not is_mx or not (is_a16w4 or "float8" in activations):
+        yield
+        return
+    operators = installed.module("fused_moe")
+    interleaved = functools.partial(operators.fused_moe, gate_mode="interleave")
+    with mock.patch.object(operators, "fused_moe", interleaved):
+        yield
+
+
 @functools.cache
-def _tuner() -> Any:
+def _tuner() -> tuple[Any, Any]:
+    """The script's tuner, and the default device that its methods count on."""
+    import torch
+
     script = installed.source_path(SCRIPT)
     sys.path.insert(0, str(script.parent))
-    kind = runpy.run_path(str(script))["FmoeTuner"]
-    return kind("fmoeTuner", [*DEVICE_COLUMNS, *_FAMILY.shape], list(MOE_RESULTS), "")
+    try:
+        kind = runpy.run_path(str(script))["FmoeTuner"]
+        tuner = kind("fmoeTuner", [*DEVICE_COLUMNS, *_FAMILY.shape], list(MOE_RESULTS), "")
+        return tuner, torch.get_default_device()
+    finally:
+        # Loading it sets that for the whole process, where later targets make tensors on the CPU.
+        torch.set_default_device(None)
 
 
 @contextlib.contextmanager
@@ -151,7 +217,7 @@ def _reading(path: Path | None) -> Iterator[None]:
     if path:
         os.environ[_FAMILY.variable] = str(path)
     installed.module("jit.core").AITER_CONFIGS.get_config_file.cache_clear()
-    _tuner()._clear_op_caches()
+    _tuner()[0]._clear_op_caches()
     try:
         yield
     finally:

@@ -1,15 +1,18 @@
 """AITER's GEMM tables as providers, one for each libtype, and the discovery of their candidates."""
 
 from rocmtune.core.formats.aiter.families import FAMILIES
+from rocmtune.core.formats.display import first_line
 from rocmtune.core.kernels.provider import ListedProvider
 from rocmtune.core.kernels.stacks.aiter import a16w16, installed, quantised, triton_gemm
 from rocmtune.core.kernels.stacks.gemm_workload import StackGemm
 from rocmtune.core.kernels.stacks.inquiry import Inquiry, NothingToLoadError
-from rocmtune.core.kernels.stacks.screening import screened
+from rocmtune.core.kernels.stacks.screening import listed_by, screened
 from rocmtune.core.measure.contracts import Kernel
 from rocmtune.core.session.records import Discovery, Environment, Params
 
 CONSUMER = "aiter"
+# A name is some 500 characters, and a search seldom gets further down the list than this.
+_FEWEST_NAMED_SOLUTIONS = 128
 
 
 class AiterToday(ListedProvider[StackGemm]):
@@ -42,8 +45,8 @@ def discover(inquiry: Inquiry, table: str) -> Discovery:
     gemm = StackGemm.from_spec(inquiry.target.spec | spec)
     with inquiry.patiently():
         AiterToday().warm_up(gemm)
-    device = installed.device_cells()
-    if table == "a4w4" and device["gfx"] == "gfx942":
+    device = installed.device_cells(FAMILIES[table])
+    if table == "a4w4" and installed.gfx_of_the_gpu() == "gfx942":
         raise NothingToLoadError("gfx942 has no fp4 GEMM")
     if "B" in FAMILIES[table].shape and gemm.shape.batch == 1:
         raise NothingToLoadError("a batch of 1 is not tuned as a batched GEMM")
@@ -58,17 +61,30 @@ def discover(inquiry: Inquiry, table: str) -> Discovery:
     inquiry.started(gemm, AiterToday().bind(gemm, {}, inquiry.environment), inputs)
     if inquiry.settings.collect:
         return found
+    cu_count = int(device["cu_num"])
     with inquiry.patiently():
         if table == "bf16":
-            offers = a16w16.offers(gemm, inputs, int(device["cu_num"]))
+            offers, failures = listed_by(a16w16.offers(gemm, inputs, cu_count))
             found.facts["today"] = a16w16.row_today(gemm, key)
         else:
-            offers = quantised.offers(gemm, int(device["cu_num"]))
+            offers, failures = listed_by(quantised.offers(gemm, cu_count))
     if triton_gemm.applies_to(gemm):
-        found.facts["triton"] = triton_gemm.facts_of(gemm, device["gfx"])
+        try:
+            found.facts["triton"] = triton_gemm.facts_of(gemm)
+        except Exception as error:
+            failures["triton"] = first_line(f"{type(error).__name__}: {error}")
+            found.spec["has_triton"] = False
     del inputs
     found.listed, note = screened(inquiry, gemm, {LIBTYPES[n]: p for n, p in offers.items()})
-    found.note = f"AITER's {table} table: {note}"
+    if solutions := found.listed.get("hipblaslt"):
+        named = max(_FEWEST_NAMED_SOLUTIONS, inquiry.settings.trials or 0)
+        a16w16.name_the_kernels(solutions[:named])
+        found.facts["hipblaslt"] = a16w16.hipblaslt_build()
+    inquiry.warnings.extend(
+        f"AITER's {name} kernels are left out of its {table} table: {cause}"
+        for name, cause in failures.items()
+    )
+    found.note = "\n".join([f"AITER's {table} table: {note}", *inquiry.warnings])
     return found
 
 

@@ -1,11 +1,15 @@
 """The AITER that this process has: its device, its folders, and the rows that it loads today."""
 
+import contextlib
 import csv
 import functools
 import importlib
+import logging
+import logging.handlers
 import os
 import runpy
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +24,34 @@ def module(name: str = "") -> Any:
     return importlib.import_module(f"aiter.{name}" if name else "aiter")
 
 
-def device_cells() -> dict[str, str]:
-    """Asked of AITER, since its variables can override what the GPU says."""
+def gfx_of_the_gpu() -> str:
+    """Not `get_gfx`, which names the last of GPU_ARCHS; that is all that older releases have."""
     chip = module("jit.utils.chip_info")
-    return {"gfx": str(chip.get_gfx()), "cu_num": str(chip.get_cu_num())}
+    return str(getattr(chip, "get_gfx_runtime", chip.get_gfx)())
+
+
+def device_cells(family: Family) -> dict[str, str]:
+    """The device as that family's lookup names it, which AITER's variables can override."""
+    # The bf16 lookup has used either function, under one name.
+    bf16_lookups = getattr(module("tuned_gemm"), "get_gfx", None) if family.name == "bf16" else None
+    gfx = str(bf16_lookups()) if bf16_lookups else gfx_of_the_gpu()
+    return {"gfx": gfx, "cu_num": str(module("jit.utils.chip_info").get_cu_num())}
+
+
+@contextlib.contextmanager
+def log_lines() -> Iterator[list[str]]:
+    """Gives a list that, after the block, holds what AITER logged in it, whatever its level."""
+    logger, handler = logging.getLogger("aiter"), logging.handlers.BufferingHandler(sys.maxsize)
+    level = logger.level
+    lines: list[str] = []
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield lines
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        lines += [record.getMessage() for record in handler.buffer]
 
 
 def source_path(name: str) -> Path:
@@ -39,7 +67,7 @@ def ck_kernels(file: str, variable: str) -> dict[int, str]:
 
 def asm_kernels(file: str) -> list[dict[str, str]]:
     """With the columns in lower case and without `_`, as their spelling differs between lists."""
-    path = Path(module("jit.core").get_asm_dir()) / file
+    path = Path(module("jit.core").get_asm_dir()).with_name(gfx_of_the_gpu()) / file
     if not path.is_file():
         return []
     with path.open(newline="") as lines:
@@ -64,6 +92,7 @@ def discovery_of(inquiry: Inquiry, consumer: str, family: Family, key: dict[str,
         "family": family.name,
         "key": key,
         "base": os.environ.get(family.variable, ""),
+        "built_in": os.environ.get("AITER_JIT_DIR", ""),
         "digest": _loaded(family)[1],
         "today": hit.row.cells if hit else None,
     }

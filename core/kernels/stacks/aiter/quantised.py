@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from rocmtune.core.kernels.stacks.aiter import installed
 from rocmtune.core.kernels.stacks.gemm_workload import StackGemm
+from rocmtune.core.kernels.stacks.screening import Listers
 from rocmtune.core.measure.contracts import Kernel
 from rocmtune.core.session.records import Params
 
@@ -108,21 +109,24 @@ def today(gemm: StackGemm) -> Kernel:
     return Kernel(run, prepack=_prepack(gemm), returns_outputs=True)
 
 
-def offers(gemm: StackGemm, cu_count: int) -> dict[str, list[Params]]:
+def offers(gemm: StackGemm, cu_count: int) -> Listers:
+    """For each libtype of its table, a function that lists its candidates."""
     table, shape = _table_of(gemm), gemm.shape
     tiles = math.ceil(shape.m / _USUAL_TILE) * math.ceil(shape.n / _USUAL_TILE)
     exponents = [e for e in range(4) if not e or 2**e * tiles <= cu_count]
-    found: dict[str, list[Params]] = {
-        libtype: [
-            {"kernelId": number, "splitK": exponent, "kernelName": name}
-            for number, name in installed.ck_kernels(ck.file, ck.variable).items()
-            for exponent in (exponents if table.splits_k else [0])
-        ]
+    found: Listers = {
+        libtype: functools.partial(_ck_offers, ck, exponents if table.splits_k else [0])
         for libtype, ck in table.ck.items()
     }
     if table.asm_list:
-        found["asm"] = list(_asm_offers(gemm, table.asm_list, exponents))
+        found["asm"] = functools.partial(_asm_offers, gemm, table.asm_list, exponents)
     return found
+
+
+def _ck_offers(ck: Ck, exponents: Sequence[int]) -> Iterator[Params]:
+    for number, name in installed.ck_kernels(ck.file, ck.variable).items():
+        for exponent in exponents:
+            yield {"kernelId": number, "splitK": exponent, "kernelName": name}
 
 
 def _asm_offers(gemm: StackGemm, file: str, exponents: Sequence[int]) -> Iterator[Params]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,26 +20,40 @@ from rocmtune.core.session.records import Environment, Params, Value
 if TYPE_CHECKING:
     from torch import Tensor
 
-_CONFIG_NAME = "GEMM-A16W16"
-_UTILITIES = "ops.triton.utils.gemm_config_utils"
+CONFIG_NAME = "GEMM-A16W16"
+CONFIG_MODULES = ("ops.triton.utils.config_utils", "ops.triton.utils.core")
 
 
 def applies_to(gemm: StackGemm) -> bool:
     is_plain = gemm.table == "bf16" and not gemm.is_preshuffled
-    return is_plain and gemm.shape.dtype == gemm.result_dtype == "bf16"
+    return gemm.has_triton and is_plain and gemm.shape.dtype == gemm.result_dtype == "bf16"
 
 
-def facts_of(gemm: StackGemm, gfx: str) -> dict[str, Any]:
-    """The file that AITER would look for, and the buckets that it has in its place today."""
-    root = Path(installed.module("ops.triton.utils.core").AITER_TRITON_CONFIGS_PATH)
-    name = f"{_CONFIG_NAME}-N={gemm.shape.n}-K={gemm.shape.k}.json"
+def facts_of(gemm: StackGemm) -> dict[str, Any]:
+    """The file that AITER would look for, and the buckets that it has in its place today.
+
+    Raises if this AITER lacks anything that the provider needs.
+    """
+    installed.module("ops.triton.gemm.basic.gemm_a16w16")
+    root, gfx = _configs_folder(), installed.gfx_of_the_gpu()
+    name = f"{CONFIG_NAME}-N={gemm.shape.n}-K={gemm.shape.k}.json"
     nested = root / gfx / "triton" / "gemm" / "gemm_a16w16"
     if (default := nested / "DEFAULT.json").exists():
         path = nested / name
     else:
-        default, path = (root / "gemm" / f"{gfx}-{n}" for n in (f"{_CONFIG_NAME}.json", name))
-    in_use = next((each for each in (path, default) if each.exists()), None)
-    return {"path": str(path), "today": json.loads(in_use.read_text())} if in_use else {}
+        default, path = (root / "gemm" / f"{gfx}-{n}" for n in (f"{CONFIG_NAME}.json", name))
+    return {
+        "path": str(path),
+        "today": json.loads((path if path.exists() else default).read_text()),
+    }
+
+
+def _configs_folder() -> Path:
+    """The constant moved from `core` to `config_utils` in September 2026."""
+    for name in CONFIG_MODULES:
+        with contextlib.suppress(ImportError, AttributeError):
+            return Path(installed.module(name).AITER_TRITON_CONFIGS_PATH)
+    raise ImportError(f"none of {', '.join(CONFIG_MODULES)} has AITER_TRITON_CONFIGS_PATH")
 
 
 class AiterTriton(Provider[StackGemm]):
@@ -81,8 +96,9 @@ class AiterTriton(Provider[StackGemm]):
 
     def bind(self, workload: StackGemm, params: Params, environment: Environment) -> Kernel:
         gemm = installed.module("ops.triton.gemm.basic.gemm_a16w16").gemm_a16w16
+        utilities = installed.module("ops.triton.utils.gemm_config_utils")
         config = {**params, "cache_modifier": params["cache_modifier"] or None}
-        config = installed.module(_UTILITIES).compute_splitk_params(config, workload.shape.k)
+        config = utilities.compute_splitk_params(config, workload.shape.k)
 
         def run(inputs: Sequence[Tensor], out: Tensor, workspace: Tensor) -> list[Tensor]:
             bias = workload.bias_in(inputs)

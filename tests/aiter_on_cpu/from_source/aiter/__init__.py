@@ -17,9 +17,6 @@ from unittest import mock
 import native_kernels
 import torch
 
-from rocmtune.core.formats.aiter import lookup
-from rocmtune.core.formats.aiter.families import FAMILIES
-
 os.environ |= {"GPU_ARCHS": "gfx950", "CU_NUM": "256"}
 __path__[:] = __spec__.submodule_search_locations[:] = [
     f"{os.environ['ROCMTUNE_AITER_SOURCE']}/aiter"
@@ -50,18 +47,13 @@ def _bound_to(signature, kernel):
     return call
 
 
-def _padded_m(m, n, k, level):
-    sizes = list(lookup.sizes_tried(FAMILIES["bf16"], m, n))
-    return sizes[-1] if level else sizes[min(1, len(sizes) - 1)]
-
-
 sys.modules["cpp_extension"] = mock.MagicMock()  # Its compiler, which looks for ROCm.
 _core = _load("jit.core")
 _core.compile_ops = _load("jit.utils.torch_guard").torch_compile_guard = _unwrapped
 for _chip in (_load("jit.utils.chip_info"), sys.modules["chip_info"]):
     _chip._detect_native = lambda: ["gfx950"]
 _stand_in("ops.enum", **{n: enum.Enum(n, "No") for n in ("ActivationType", "QuantType")})
-_stand_in("ops.gemm_op_common", get_padded_m=_padded_m)
+_stand_in("ops.gemm_op_common", get_padded_m=native_kernels.padded_m)
 _stand_in("ops.triton.utils._triton.arch_info", get_arch=lambda: "gfx950")
 dtypes = _load("utility.dtypes")
 for _name in (
@@ -74,11 +66,15 @@ for _name in (
     "batched_gemm_op_bf16",
 ):
     _ops = vars(_load(f"ops.{_name}"))
-    for _kernel in _ops.keys() & native_kernels.KERNELS.keys():
+    for _kernel in (_ops.keys() & native_kernels.KERNELS.keys()) - {"getHipblasltKernelName"}:
         _ops[_kernel] = _bound_to(inspect.signature(_ops[_kernel]), native_kernels.KERNELS[_kernel])
     globals().update(
         {name: value for name, value in _ops.items() if re.search("gemm|hipb|wv_", name)}
     )
+
+
+# Its Python signature is only a placeholder for the native one.
+getHipblasltKernelName = native_kernels.KERNELS["getHipblasltKernelName"]
 
 
 def _triton_gemm(x, w, bias, dtype, y, config, *_):
