@@ -17,7 +17,7 @@ from rocmtune.core.formats.aiter.families import FAMILIES
 from rocmtune.core.formats.display import first_line
 from rocmtune.core.kernels import registry
 from rocmtune.core.kernels.stacks import gemm_routes, triton_moe, tunableop, vllm_attention
-from rocmtune.core.kernels.stacks.aiter import fused_moe, installed
+from rocmtune.core.kernels.stacks.aiter import fused_moe
 from rocmtune.core.kernels.stacks.moe_stacks import moe_stack
 from rocmtune.core.kernels.stacks.moe_workload import StackMoe
 from rocmtune.core.measure.child import describe_exception

@@ -77,7 +77,7 @@ def _write(kernels: Session, name: str, folder: Path) -> Params:
 
 
 def prepare(folder: Path) -> None:
-    """Makes AITER ready for the tables in a change's folder. Raises if one of them is unsafe here."""
+    """Makes AITER ready for the tables in a change's folder. Raises if one is unsafe here."""
     for table in sorted(folder.glob("*.csv")):
         activating.prepare(table)
 

@@ -28,7 +28,7 @@ def tables(session: Session, picks: Sequence[Pick], output: Path) -> Deployment:
         rows = {}
         for pick in winners:
             assert pick.winner is not None
-            row = _row(family, pick, _cells_of(pick.winner), pick.time_us_of(pick.winner))
+            row = _row(family, pick, _cells_of(pick, pick.winner), pick.time_us_of(pick.winner))
             rows[row.key(family)] = row
         in_use = _tables_in_use(family, its_picks, path, deployment)
         for pick in its_picks:
@@ -64,7 +64,7 @@ def profiles(session: Session, picks: Sequence[Pick], output: Path) -> Deploymen
     deployment = Deployment()
     for family, its_picks, path in _by_family(picks, output, "profile_"):
         rows = [
-            _row(family, pick, _cells_of(trial), _profiled_us(trial))
+            _row(family, pick, _cells_of(pick, trial), _profiled_us(trial))
             for pick in its_picks
             for trial in session.trials_of(pick.target)
             if trial.state in ("complete", "failed") and not trial.is_baseline
@@ -124,11 +124,15 @@ def _columns(family: Family) -> list[str]:
     return [*DEVICE_COLUMNS, *family.shape, *family.results]
 
 
-def _cells_of(trial: Trial) -> dict[str, object]:
-    return {
+def _cells_of(pick: Pick, trial: Trial) -> dict[str, object]:
+    found = {
         "libtype": trial.provider,
         **(_TRITON_ROW if trial.provider == "triton" else trial.params),
     }
+    if trial.provider == "hipblaslt":
+        names = pick.discovery.facts.get("hipblaslt_names", {})
+        found["kernelName"] = names.get(str(trial.params["solidx"]), "")
+    return found
 
 
 def _row(family: Family, pick: Pick, kernel: dict[str, object], time_us: float) -> Row:

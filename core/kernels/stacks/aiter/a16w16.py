@@ -74,13 +74,15 @@ def offers(gemm: StackGemm, inputs: Sequence[Tensor], cu_count: int) -> Listers:
     return found
 
 
-def name_the_kernels(solutions: Sequence[Params]) -> None:
-    """Adds the name of each hipBLASLt solution's kernel, by which later releases check a row."""
+def kernel_names(solutions: Sequence[Params]) -> dict[str, str]:
+    """By hipBLASLt's solution number, the name by which later releases of AITER check a row."""
+    # Asking for the name of the default, which has none, would end the process.
+    numbers = [each["solidx"] for each in solutions if each["solidx"] != _DEFAULT_SOLUTION]
     with contextlib.suppress(AttributeError, RuntimeError, TypeError):
-        for params in solutions:
-            # Asking for the name of the default, which has none, would end the process.
-            if params["solidx"] != _DEFAULT_SOLUTION:
-                params["kernelName"] = installed.module().getHipblasltKernelName(params["solidx"])
+        return {
+            str(number): installed.module().getHipblasltKernelName(number) for number in numbers
+        }
+    return {}
 
 
 @functools.cache

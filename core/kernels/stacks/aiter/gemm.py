@@ -78,7 +78,7 @@ def discover(inquiry: Inquiry, table: str) -> Discovery:
     found.listed, note = screened(inquiry, gemm, {LIBTYPES[n]: p for n, p in offers.items()})
     if solutions := found.listed.get("hipblaslt"):
         named = max(_FEWEST_NAMED_SOLUTIONS, inquiry.settings.trials or 0)
-        a16w16.name_the_kernels(solutions[:named])
+        found.facts["hipblaslt_names"] = a16w16.kernel_names(solutions[:named])
         found.facts["hipblaslt"] = a16w16.hipblaslt_build()
     inquiry.warnings.extend(
         f"AITER's {name} kernels are left out of its {table} table: {cause}"

@@ -10,9 +10,8 @@ import logging
 import os
 from pathlib import Path
 
-from native_kernels import padded_m
-
 from aiter.jit.utils.chip_info import get_cu_num, get_gfx, get_gfx_runtime
+from native_kernels import padded_m
 
 AITER_ROOT_DIR = str(Path(__file__).parents[2])
 AITER_CSRC_DIR = f"{AITER_ROOT_DIR}/csrc"

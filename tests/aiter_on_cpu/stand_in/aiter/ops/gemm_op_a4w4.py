@@ -1,7 +1,6 @@
 import torch
-from native_kernels import KERNELS
-
 from aiter.jit.core import AITER_CONFIGS, find_row
+from native_kernels import KERNELS
 
 gemm_a4w4_blockscale_tune = KERNELS["gemm_a4w4_blockscale_tune"]
 

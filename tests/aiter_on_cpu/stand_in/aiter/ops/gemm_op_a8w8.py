@@ -1,7 +1,6 @@
 import torch
-from native_kernels import KERNELS
-
 from aiter.jit.core import AITER_CONFIGS, find_row, kernels_in
+from native_kernels import KERNELS
 
 gemm_a8w8_tune = KERNELS["gemm_a8w8_tune"]
 gemm_a8w8_bpreshuffle_tune = KERNELS["gemm_a8w8_bpreshuffle_tune"]

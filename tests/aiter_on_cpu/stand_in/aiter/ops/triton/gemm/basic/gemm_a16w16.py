@@ -1,7 +1,6 @@
 import torch
-from native_kernels import linear
-
 from aiter.ops.triton.utils.gemm_config_utils import get_gemm_config
+from native_kernels import linear
 
 
 def gemm_a16w16(x, w, bias=None, dtype=torch.bfloat16, config=None):
