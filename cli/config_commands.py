@@ -9,7 +9,16 @@ import click
 from rocmtune.cli import value_types
 from rocmtune.cli.running import say, warn
 from rocmtune.core.errors import InputError, RocmtuneError
-from rocmtune.core.formats.aiter import cells, checking, difference, merging, misses, sources, table
+from rocmtune.core.formats.aiter import (
+    activating,
+    cells,
+    checking,
+    difference,
+    merging,
+    misses,
+    sources,
+    table,
+)
 from rocmtune.core.formats.aiter.families import DEVICE_COLUMNS, FAMILIES, GFX_BY_CU_COUNT, Family
 from rocmtune.core.formats.aiter.lookup import Index, size_column, sizes_tried
 from rocmtune.core.formats.csv_table import as_csv
@@ -49,7 +58,15 @@ def merge(
     paths = sources.shipped_paths(given.family) if with_shipped else []
     shipped = [table.read_table(path, given.family) for path in paths]
     merged = merging.merge(given, shipped)
-    is_file = _put(merged.text, output, [each.path for each in (*given.tables, *shipped)])
+    inputs = [each.path for each in (*given.tables, *shipped)]
+    needs = activating.Needs(merged.modules)
+    scripts, lines = activating.activation(given.family, output or Path("-"), needs, inputs)
+    if len(given.families) > 1:
+        names = " or ".join(each.name for each in given.families)
+        scripts, lines = {}, [f"# merge again with --family {names}, which have other variables"]
+    is_file = _put(merged.text, output, inputs)
+    for path, text in scripts.items() if is_file else ():
+        warn(save(path, text))
     say(f"{len(merged.rows)} rows; {merged.dropped} with the key of a better one were left out")
     if merged.wrong:
         say(
@@ -63,11 +80,7 @@ def merge(
     for finding in checking.missing_keys(given):
         say(f"warning: {finding.place}: {finding.text}")
     if is_file and output:
-        say(
-            "\n".join(
-                ["AITER loads it after:", *merging.activation(given.families, output, merged)]
-            )
-        )
+        say("\n".join(["AITER loads it after:", *lines]))
         if not with_shipped:
             say("warning: that variable drops AITER's own rows; --with-shipped keeps them")
 

@@ -104,6 +104,9 @@ def _fill(session: Session, folder: Path) -> None:
     title = f"rocmtune bundle, format {FORMAT_VERSION}:"
     remarks = [f"{title} {wording.outcome_text(session)}.", "README.md says more."]
     first_lines = [_FIND_THE_BUNDLE, _CHECK] if kept else []
+    for change in filter(lambda each: each.files, kept):
+        named = f'"$BUNDLE"/{shlex.quote(str(change.files))}'
+        first_lines += tables.preparing_lines(folder / str(change.files), named)
     manifest = _manifest(session, command, files)
     exports = script.exports_of({n: str(v) for n, v in params.items() if n.isidentifier()})
     texts = {

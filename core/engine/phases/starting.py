@@ -47,6 +47,8 @@ class Beginning:
         for name, data in self.files.items():
             make_folder((folder / name).parent)
             (folder / name).write_bytes(data)
+        for change in filter(lambda each: each.files, self.changes):
+            tables.prepare(Path(changes.folder_of(change, folder)))
 
     def check_against(self, session: Session) -> None:
         given = [each for each in session.changes.values() if each.source == "operator"]
