@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.hardware import architectures, host, identity, other_programs
+from rocmtune.core.hardware import architectures, host, identity
 
 
 @pytest.fixture
@@ -96,11 +96,3 @@ def test_unlike_or_absent_gpus_are_refused(rocm, option, message):
 )
 def test_xcds_follow_the_part_and_its_partition(arch, units, xcds):
     assert architectures.xcd_count(arch, units) == xcds
-
-
-@pytest.mark.parametrize(("theirs_s", "is_busy"), [(0.5, False), (6.0, True)])
-def test_other_programs_use_of_the_cpu_is_noticed(monkeypatch, theirs_s, is_busy):
-    readings = iter([(100.0, 50.0), (110.0, 50 + theirs_s), (110.1, 50 + theirs_s)])
-    monkeypatch.setattr(other_programs, "_cpu_times_s", lambda: next(readings))
-    others = other_programs.OtherPrograms()
-    assert [others.kept_the_cpu_busy(), others.kept_the_cpu_busy()] == [is_busy] * 2

@@ -12,9 +12,11 @@ from dataclasses import dataclass
 from rocmtune.core.engine.executor import Devices
 from rocmtune.core.session.records import Device, Measurement, Reading
 from rocmtune.core.session.store import Writer
+from rocmtune.core.session.summary import verdict_text
 
 # Utilisation is an average over up to a second, so our own last job lingers in it.
 _SETTLING_S = 1.5
+_FOREIGN_LOAD = "foreign load"
 _LONGEST_WAIT_FOR_A_READING_S = 5.0
 
 
@@ -23,6 +25,7 @@ class _Taken:
     devices: Devices
     measurements: Sequence[Measurement]
     ended_at: float
+    may_look_foreign: bool
 
 
 class Disturbances:
@@ -33,6 +36,7 @@ class Disturbances:
         self._used_until = dict.fromkeys(devices, -math.inf)
         self._disturbed_since: dict[Device, float] = {}
         self._met_by_running_job: dict[Device, str] = {}
+        self._disturbed_at_start: set[Device] = set()
         self._unchecked: list[_Taken] = []
         self._first_reading_due_at: float | None = time.monotonic() + _LONGEST_WAIT_FOR_A_READING_S
 
@@ -52,18 +56,29 @@ class Disturbances:
     def note_start(self, devices: Devices) -> None:
         self._used_until |= dict.fromkeys(devices, math.inf)
         for device in devices:
-            if device not in self._disturbed_since:
+            if device in self._disturbed_since:
+                self._disturbed_at_start.add(device)
+            else:
+                self._disturbed_at_start.discard(device)
                 self._met_by_running_job.pop(device, None)
 
-    def note_end(self, devices: Devices, measurements: Sequence[Measurement]) -> None:
+    def note_end(
+        self,
+        devices: Devices,
+        measurements: Sequence[Measurement],
+        *,
+        may_look_foreign: bool = False,
+    ) -> None:
+        """`may_look_foreign` is for a job that starts programs, whose load cannot be told from a
+        stranger's. Foreign load then counts only if it was there before the job."""
         now = time.monotonic()
+        may_look_foreign &= self._disturbed_at_start.isdisjoint(devices)
         self._used_until |= dict.fromkeys(devices, now)
-        if causes := [
-            self._met_by_running_job[d] for d in devices if d in self._met_by_running_job
-        ]:
+        met = [self._met_by_running_job[d] for d in devices if d in self._met_by_running_job]
+        if causes := [cause for cause in met if cause != _FOREIGN_LOAD or not may_look_foreign]:
             self._flag(measurements, causes[0])
         elif devices[0] in self._watched and measurements:
-            self._unchecked.append(_Taken(devices, measurements, now))
+            self._unchecked.append(_Taken(devices, measurements, now, may_look_foreign))
 
     def idle_devices(self, at: float) -> list[Device]:
         return [device for device, until in self._used_until.items() if until + _SETTLING_S < at]
@@ -90,7 +105,9 @@ class Disturbances:
             if cause:
                 self._met_by_running_job[device] = cause
                 for taken in self._unchecked:
-                    has_flagged |= device in taken.devices and self._flag(taken.measurements, cause)
+                    is_excused = cause == _FOREIGN_LOAD and taken.may_look_foreign
+                    if device in taken.devices and not is_excused:
+                        has_flagged |= self._flag(taken.measurements, cause)
         self._unchecked = [
             taken
             for taken in self._unchecked
@@ -117,12 +134,11 @@ class Disturbances:
         for measurement in fresh:
             measurement.disturbance = cause
             trial = session.trials[measurement.trial_id]
-            trial.disturbed = [*{*trial.disturbed, measurement.stage}]
-            trial.times_disturbed[measurement.stage] = (
-                trial.times_disturbed.get(measurement.stage, 0) + 1
-            )
+            trial.mark_disturbed(measurement.stage)
             self._writer.save(measurement, trial)
             if measurement.stage == "confirm" and (verdict := session.verdicts.get(trial.id)):
-                verdict.outcome = "inconclusive"
+                verdict.mark_disturbed(cause)
                 self._writer.save(verdict)
+                name = session.targets[trial.target_id].name
+                self._writer.log(f"{name}: trial {trial.id}: {verdict_text(verdict)}", "warning")
         return bool(fresh)

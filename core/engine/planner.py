@@ -16,6 +16,8 @@ class Step:
     stage: Stage
     trials: tuple[Trial, ...]
     repeat: int = 0
+    is_control: bool = False
+    """Runs only to see whether the device still works, so its timing is not kept."""
 
 
 DISCOVERY = Step("coarse", ())
@@ -104,13 +106,18 @@ def _plan(session: Session, target: Target, can_propose: bool, is_hurried: bool)
     if untimed:
         return Plan("finalising", (Step("precise", tuple(untimed.values())),))
 
+    # An earlier, proven trial stands in as the challenger while the leader's verdict is disturbed.
+    leader = next((trial for trial in standing.ranked if not trial.is_baseline), None)
+    for rival in (standing.challenger, leader):
+        spoilt = session.verdicts.get(rival.id) if rival and "confirm" in rival.disturbed else None
+        if rival and spoilt and not rival.paused and _needs(session, rival, "confirm"):
+            return Plan("confirming", (Step("confirm", (rival, baseline), spoilt.repeat),))
+
     if standing.challenger and not standing.challenger.paused:
         verdict = standing.verdict
         repeat = verdict.repeat + 1 if verdict else 0
         if verdict and "confirm" in standing.challenger.disturbed:
-            is_due = _needs(session, standing.challenger, "confirm")
-            step = Step("confirm", (standing.challenger, baseline), verdict.repeat)
-            return Plan("confirming", (step,)) if is_due else Plan("done")
+            return Plan("done")
         may_repeat = repeat < session.settings.confirm_rounds and not is_hurried
         if verdict is None or (verdict.outcome == "inconclusive" and may_repeat):
             return Plan("confirming", (Step("confirm", (standing.challenger, baseline), repeat),))

@@ -3,7 +3,9 @@
 import math
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from rocmtune.core.engine import planner, queue_order
 from rocmtune.core.engine.candidates import Candidates
@@ -18,9 +20,11 @@ from rocmtune.core.engine.recorder import Recorder
 from rocmtune.core.engine.time_account import TimeAccount
 from rocmtune.core.engine.time_budget import TimeBudget
 from rocmtune.core.errors import RocmtuneError
-from rocmtune.core.measure.child import Done, Ending, JobProcess
+from rocmtune.core.measure import build_locks
+from rocmtune.core.measure.child import Died, Done, Ending, JobProcess
 from rocmtune.core.measure.compile_pool import CompilePool
 from rocmtune.core.measure.jobs import Job, JobResult
+from rocmtune.core.search import inert_parameters
 from rocmtune.core.session.records import Device, Environment, Target
 from rocmtune.core.session.store import Writer
 
@@ -66,6 +70,10 @@ class Scheduler:
         self._charged_until = dict.fromkeys(executor.devices, time.monotonic())
         self._clock = Clock(writer.session)
         self._said_to_be_shared: set[Device] = set()
+        if session.trials:
+            # The last engine may have been killed together with its builds.
+            self._release_build_locks(session.targets.values())
+            recorder.requeue_what_the_machine_spoilt()
         self.reconsider()
 
     @property
@@ -101,6 +109,7 @@ class Scheduler:
         """Records what has ended and starts what can. True if there is more to do at once."""
         self._keep_time()
         with_news = self._collect()
+        self._stop_if_broken_down()
         device_count = len(self._executor.devices)
         if self._session.run.paused:
             self.account.note(0, 0)
@@ -113,6 +122,7 @@ class Scheduler:
             running[each.target.id].append(each.step)
         widest = max(self._executor.device_counts.values())
         openings = self._queue.first(self._open_per_device * device_count, running, widest)
+        self._stop_if_broken_down()
         self._dispatch(openings)
         self._pool.start_waiting()
         is_compiling = any(opening.is_compiling for opening in openings)
@@ -124,7 +134,13 @@ class Scheduler:
             return self._top_up(openings)
 
     def wind_down(self) -> bool:
-        """A worker is simply killed, so there is nothing to wait for."""
+        """Gives the warnings that need all results. A worker is simply killed, so there is nothing
+        to wait for."""
+        if not self.has_work:
+            said = {event.text for event in self._session.events}
+            for warning in inert_parameters.warnings_about(self._session):
+                if warning not in said:
+                    self._writer.log(warning, "warning")
         return False
 
     def close(self) -> None:
@@ -133,6 +149,16 @@ class Scheduler:
         for lease, running in self._running.items():
             self._recorder.record(running.target, running.step, lease.devices, Done(None))
         self._running.clear()
+
+    def _stop_if_broken_down(self) -> None:
+        if self._recorder.breakdown:
+            raise RocmtuneError(self._recorder.breakdown.diagnosis)
+
+    def _release_build_locks(self, targets: Iterable[Target]) -> None:
+        """Also looks beside the users' files, where a dead worker can no longer say that it ran."""
+        folders = {Path(str(t.spec["_file"])).parent for t in targets if "_file" in t.spec}
+        for path in build_locks.release_build_locks(self._session.run.created_at, folders=folders):
+            self._writer.log(f"removed {path}, the lock of a build that was killed")
 
     def _is_still_wanted(self, running: _Running) -> bool:
         session, target = self._session, running.target
@@ -186,12 +212,13 @@ class Scheduler:
             self.account.in_jobs.add({"discovering": now - lease.taken_at})
             self._discoveries.record(target, ending)
             ending = Done(None)
+        if isinstance(ending, Died):
+            self._release_build_locks([target])
         taken = self._recorder.record(target, running.step, lease.devices, ending)
         queue_order.reassess(self._session, target)
         self._writer.save(target)
-        # A stopwatch may start processes, which cannot be told from a stranger's.
-        is_watched = taken and not self._candidates.family_of(target).stopwatch
-        self._disturbances.note_end(lease.devices, taken if is_watched else [])
+        starts_programs = bool(taken and self._candidates.family_of(target).stopwatch)
+        self._disturbances.note_end(lease.devices, taken, may_look_foreign=starts_programs)
         return target
 
     @property
@@ -230,7 +257,9 @@ class Scheduler:
         def start(opening: Opening, lease: Lease | None) -> bool:
             if lease:
                 free[:] = [device for device in free if device not in lease.devices]
-                self._start(opening.target, self._take_step(opening, may_batch=is_crowded), lease)
+                step = self._recorder.control_for(opening.target, lease.devices[0])
+                step = step or self._take_step(opening, may_batch=is_crowded)
+                self._start(opening.target, step, lease)
             return lease is not None
 
         for opening in openings:

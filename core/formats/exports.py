@@ -21,7 +21,7 @@ _COLUMNS = (
     *_SHAPE_COLUMNS,
     *("failure_kind", "failure", "origin", "cache", "device_kind", "device", "arch"),
     *("compute_units", "xcds", "toolchain", "kernel_revisions", "source", "format_version"),
-    *("stack", "consumer"),
+    *("stack", "consumer", "verdict_note"),
 )
 
 
@@ -51,7 +51,7 @@ def best_csv(session: Session) -> str:
                 **_row(session, standing, standing.best, challenger),
                 "verdict": standing.outcome,
                 "challenger": challenger.id if challenger else None,
-                "challenger_time_us": challenger.metrics.get("time_us") if challenger else None,
+                "challenger_time_us": standing.value_of(challenger),
             }
         )
     return as_csv(_COLUMNS, rows)
@@ -146,14 +146,23 @@ def _row(session: Session, standing: Standing, trial: Trial | None, judged: Tria
             "failure": trial.failure or target.failure,
         }
         if trial.state == "complete":
-            row |= {**trial.metrics, "stage": trial.stage, "origin": trial.origin}
-            row |= {"disturbed": trial.is_disturbed, **_against_the_roof(session, target, trial)}
+            stage, metrics = standing.shown_timing_of(trial)
+            row |= {**metrics, "stage": stage, "origin": trial.origin}
+            row |= _against_the_roof(session, target, metrics.get("time_us"))
+            row["disturbed"] = stage in trial.disturbed
+            if trial.is_baseline:
+                row["baseline_time_us"] = metrics.get("time_us")
     if judged and judged.state == "complete" and (verdict := session.verdicts.get(judged.id)):
-        row |= {
-            **verdict_columns(verdict),
-            "confirm_time_us": verdict.value,
-            "confirm_baseline_time_us": verdict.baseline_value,
-        }
+        row["verdict_note"] = verdict.note
+        if verdict.disturbance:
+            row |= {"verdict": verdict.outcome, "disturbed": True}
+        else:
+            row |= {
+                **verdict_columns(verdict),
+                "baseline_time_us": verdict.baseline_value,
+                "confirm_time_us": verdict.value,
+                "confirm_baseline_time_us": verdict.baseline_value,
+            }
     return row
 
 
@@ -161,6 +170,6 @@ def _shown(target: Target) -> Row:
     return {name: value for name, value in target.spec.items() if not name.startswith("_")}
 
 
-def _against_the_roof(session: Session, target: Target, trial: Trial) -> Row:
-    found = roofline.attainment_in(session, target, trial.metrics.get("time_us"))
+def _against_the_roof(session: Session, target: Target, time_us: float | None) -> Row:
+    found = roofline.attainment_in(session, target, time_us)
     return {"attainment": found.value, "roof_layer": found.limit.layer} if found else {}

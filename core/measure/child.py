@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from multiprocessing import Pipe
 from typing import Protocol
 
+from rocmtune.core.measure import build_locks
 from rocmtune.core.measure.contracts import Failure
 from rocmtune.core.measure.jobs import Job
 from rocmtune.core.measure.lifeline import kill_group_at_end_of_file
@@ -106,10 +107,13 @@ class Child:
         self._channel, far_end = Pipe()
         lifeline, self._lifeline = os.pipe()
         command = python_command("rocmtune.core.measure.child_main")
+        environment = python_environment()
+        # With it, each new process would delete and rebuild every module of AITER's that it calls.
+        environment.pop("AITER_REBUILD", None)
         self._process = subprocess.Popen(
             [*command, str(far_end.fileno()), str(niceness), *preload],
             cwd="/",
-            env=python_environment(),
+            env=environment,
             stdin=subprocess.DEVNULL,
             stdout=self._output,
             stderr=self._output,
@@ -120,6 +124,7 @@ class Child:
         kill_group_at_end_of_file(lifeline, self._process.pid)
         os.close(lifeline)
         self._is_ready = False
+        self._submitted_at = time.time()
         self._waiting_job: Job | None = None
         self._timeout_s: float | None = None
         self._start_timeout_s = start_timeout_s
@@ -143,6 +148,7 @@ class Child:
     def submit(self, job: Job, timeout_s: float) -> None:
         """`timeout_s` is the longest silence, counted from when the child is ready."""
         self.jobs_run += 1
+        self._submitted_at = time.time()
         self._timeout_s = timeout_s
         self._waiting_job = job
         if self._is_ready:
@@ -190,8 +196,11 @@ class Child:
         return None
 
     def kill(self) -> None:
+        """Ends the child and whatever it started. A job's build leaves no lock behind."""
         if self.is_dead:
             return
+        if self.is_working:
+            build_locks.kill_builder(self._process.pid, self._submitted_at)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
         # A process that is stuck in a GPU driver cannot be waited for.

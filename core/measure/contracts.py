@@ -12,6 +12,9 @@ from rocmtune.core.session.records import FailureKind
 if TYPE_CHECKING:
     import torch
 
+OCCUPIED_GPU = "the GPU is occupied"
+"""In a failure's text, this says that the candidate would have had room but for other processes."""
+
 
 class Workload(Protocol):
     """One shape of one family. It is hashable, and is sent to the worker by pickle.

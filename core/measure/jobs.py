@@ -103,6 +103,9 @@ class Report:
     placements: int = 1
     """The samples take these in turn."""
     samples: list[float] = field(default_factory=list)
+    waits_us: list[float] = field(default_factory=list)
+    """For each sample, how much of it may have been spent waiting for a CPU."""
+    disturbance: str | None = None
     metrics: Metrics = field(default_factory=dict)
     conditions: Params = field(default_factory=dict)
 

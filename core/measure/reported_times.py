@@ -1,16 +1,20 @@
 """A job whose samples are times that something else reports, such as a user's command."""
 
+import functools
 import random
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
-from rocmtune.core.measure import schedule
+from rocmtune.core.measure import cpu_waits, sampling
 from rocmtune.core.measure.contracts import CandidateError
 from rocmtune.core.measure.jobs import Heartbeat, JobResult, Report
 from rocmtune.core.session.records import Device, Environment, Params, Stage
 from rocmtune.core.session.settings import Settings
+
+# Starting a program waits about this long on a busy machine, before it begins to time anything.
+_START_UP_WAIT_US = 200_000
 
 
 class Stopwatch(Protocol):
@@ -37,18 +41,34 @@ class ReportedTimesJob:
             "confirm": self.fewest_pairs * 3**self.repeat,
         }
         reports = [Report(trial_id, conditions={"timer": "its own"}) for trial_id in self.entrants]
-        order, started_at = random.Random(self.settings.seed), time.monotonic()
-        for _ in range(counts[self.stage]):
-            for report in order.sample(reports, len(reports)):
-                try:
-                    if not report.failure:
-                        report.executions += 1
-                        params = self.entrants[report.trial_id]
-                        report.samples.append(self.stopwatch.time_us(params, self, heartbeat))
-                except CandidateError as error:
-                    report.failure = error.failure
-        for report in reports:
-            report.metrics = schedule.summarise(report.samples) if report.samples else {}
+        series = [
+            sampling.Series(r, 0, counts[self.stage], functools.partial(self._take, r, heartbeat))
+            for r in reports
+        ]
+        started_at = time.monotonic()
+        sampling.take_in_turns(self.stage, series, random.Random(self.settings.seed))
         runs = sum(report.executions for report in reports)
         wall_s = time.monotonic() - started_at
         return JobResult(reports, wall_s / runs, phases_s={"timing": wall_s})
+
+    def _take(self, report: Report, heartbeat: Heartbeat, turn: int) -> sampling.Sample | None:
+        # A program that times a GPU does so by the GPU's own clock, whatever its threads wait for.
+        is_watched = self.stage == "confirm" and self.environment.kind == "cpu"
+        waits = cpu_waits.ChildWaits()
+
+        def watch_and_beat() -> None:
+            if is_watched:
+                waits.look()
+            heartbeat()
+
+        report.executions += 1
+        try:
+            time_us = self.stopwatch.time_us(self.entrants[report.trial_id], self, watch_and_beat)
+        except CandidateError as error:
+            report.failure = error.failure
+            return None
+        waited_us, elapsed_us = waits.waited_and_elapsed_us()
+        if not is_watched or waited_us < _START_UP_WAIT_US:
+            return sampling.Sample(time_us)
+        # Which part of its run it timed is unknown, so that part is given its share of the wait.
+        return sampling.Sample(time_us, time_us * waited_us / elapsed_us)

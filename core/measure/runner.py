@@ -13,10 +13,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from rocmtune.core.measure import patience, schedule, workbench
+from rocmtune.core.measure import patience, sampling, schedule, workbench
 from rocmtune.core.measure.accuracy import WrongResultError
 from rocmtune.core.measure.child import describe_exception
-from rocmtune.core.measure.contracts import CandidateError, Failure, Workload
+from rocmtune.core.measure.contracts import OCCUPIED_GPU, CandidateError, Failure, Workload
 from rocmtune.core.measure.jobs import Entrant, Heartbeat, JobResult, Report, TimingJob
 from rocmtune.core.measure.phases import Phases
 from rocmtune.core.measure.timers import Call, Timer, shared_timer
@@ -41,7 +41,12 @@ def run(job: TimingJob, heartbeat: Heartbeat) -> JobResult:
         if job.warm_up:
             with patience.patiently(heartbeat, job.settings.library_timeout_s):
                 job.warm_up()
-        bench = _workbench_for(job, timer)
+        try:
+            bench = _workbench_for(job, timer)
+        except Exception as error:
+            if not _is_out_of_memory(error):
+                raise
+            raise CandidateError("memory", _failure_of(error, timer).text) from None
     result = _Heat(job, timer, bench, heartbeat, phases).run()
     out_of_memory = any(r.failure and r.failure.kind == "memory" for r in result.reports)
     if out_of_memory and len(_workbenches) > 1:
@@ -86,10 +91,12 @@ def _workbench_for(job: TimingJob, timer: Timer) -> Workbench:
             _workbenches.popitem(last=False)
         free = timer.free_bytes()
         if needed > free:
+            would_fit = needed <= free + timer.foreign_bytes()
             raise CandidateError(
                 "memory",
                 f"out of memory: this shape needs {needed / _GIB:,.1f} GiB for its inputs, output "
-                f"and reference, and {free / _GIB:,.1f} GiB are free",
+                f"and reference, and {free / _GIB:,.1f} GiB are free"
+                + (_occupation(timer) if would_fit else ""),
             )
         _workbenches[key] = Workbench(job.workload, timer.device, copies, job.settings.seed)
     _workbenches.move_to_end(key)
@@ -207,27 +214,29 @@ class _Heat:
         return schedule.plan(job.settings, job.stage, bundle, time_us, spent)
 
     def _sample(self, runners: list[_Runner]) -> float | None:
-        """Each round runs every entrant once, in a new order, so that drift favours none."""
+        """Takes every entrant's samples, and returns the wall time that one sample cost."""
         if not runners:
             return None
         self._timer.wake(self._settings.warmup_ms)
-        order = random.Random(f"{self._settings.seed} {self._reports[0].trial_id}")
         started_at, taken = time.monotonic(), 0
-        for turn in range(
-            -max(r.plan.warmups for r in runners), max(r.plan.samples for r in runners)
-        ):
-            for runner in order.sample(runners, len(runners)):
-                if runner.report.failure or not -runner.plan.warmups <= turn < runner.plan.samples:
-                    continue
-                with self._blaming(runner.report):
-                    replay = runner.replays[turn % len(runner.replays)]
-                    elapsed_us = schedule.checked(self._timer.sample_us(replay))
-                    taken += 1
-                    if turn >= 0:
-                        runner.report.samples.append(elapsed_us / runner.plan.bundle)
-        for runner in runners:
-            if not runner.report.failure:
-                runner.report.metrics |= schedule.summarise(runner.report.samples)
+
+        def take(runner: _Runner, turn: int) -> sampling.Sample | None:
+            nonlocal taken
+            with self._blaming(runner.report):
+                replay = runner.replays[turn % len(runner.replays)]
+                elapsed_us = schedule.checked(self._timer.sample_us(replay))
+                taken += 1
+            if runner.report.failure:
+                return None
+            bundle = runner.plan.bundle
+            return sampling.Sample(elapsed_us / bundle, self._timer.waited_us / bundle)
+
+        series = [
+            sampling.Series(r.report, r.plan.warmups, r.plan.samples, functools.partial(take, r))
+            for r in runners
+        ]
+        order = random.Random(f"{self._settings.seed} {self._reports[0].trial_id}")
+        sampling.take_in_turns(self._job.stage, series, order)
         return (time.monotonic() - started_at) / taken if taken else None
 
     @contextlib.contextmanager
@@ -237,7 +246,7 @@ class _Heat:
             yield
             self._timer.synchronize()
         except Exception as error:
-            report.failure = _failure_of(error)
+            report.failure = _failure_of(error, self._timer)
             if isinstance(error, WrongResultError):
                 report.error = error.error
             try:
@@ -247,9 +256,24 @@ class _Heat:
                 raise _DeviceLostError from error
 
 
-def _failure_of(error: Exception) -> Failure:
+def _failure_of(error: Exception, timer: Timer) -> Failure:
     if isinstance(error, CandidateError):
         return error.failure
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
-        return Failure("memory", f"out of memory: {error}")
+    if _is_out_of_memory(error):
+        return Failure("memory", f"out of memory{_occupation(timer)}: {error}")
     return Failure("error", describe_exception(error))
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """Libraries that allocate for themselves raise a plain RuntimeError."""
+    signs = ("allocate memory", "error: out of memory", "_ALLOC_FAILED")
+    is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return is_typed or any(sign in str(error) for sign in signs)
+
+
+def _occupation(timer: Timer) -> str:
+    """A remark on the memory that other processes hold, or nothing if they hold little."""
+    with contextlib.suppress(RuntimeError):  # The device may be lost.
+        if foreign := timer.foreign_bytes():
+            return f" ({OCCUPIED_GPU}: other processes hold {foreign / _GIB:,.1f} GiB)"
+    return ""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from rocmtune.core.hardware import host
+from rocmtune.core.measure import cpu_waits
 
 Call = Callable[[], object]
 
@@ -24,6 +25,8 @@ class Timer(ABC):
         # Ones, because untouched CPU pages are all the same page.
         self._sweep = torch.ones(sweep_bytes // 4, device=device)
         self._last_used_at = 0.0
+        self.waited_us = 0.0
+        """How much of the latest sample may have been spent waiting for a CPU."""
 
     def sample_us(self, call: Call) -> float:
         """One timing of `call`, with its inputs out of the cache unless the cache mode is warm."""
@@ -58,6 +61,10 @@ class Timer(ABC):
     @abstractmethod
     def free_bytes(self) -> int: ...
 
+    def foreign_bytes(self) -> int:
+        """The memory that other processes hold on a GPU, if that is a large part of it."""
+        return 0
+
 
 class WallClockTimer(Timer):
     name = "wall clock"
@@ -74,9 +81,12 @@ class WallClockTimer(Timer):
         return run_all
 
     def _elapsed_us(self, call: Call) -> float:
+        before = cpu_waits.WaitCounters.now()
         start_ns = time.perf_counter_ns()
         call()
-        return (time.perf_counter_ns() - start_ns) / 1000
+        elapsed_us = (time.perf_counter_ns() - start_ns) / 1000
+        self.waited_us = cpu_waits.WaitCounters.now().waited_since_us(before)
+        return elapsed_us
 
     def synchronize(self) -> None:
         """CPU calls return when they are done."""
@@ -99,6 +109,7 @@ class GraphTimer(Timer):
         self._start = torch.cuda.Event(enable_timing=True)
         self._end = torch.cuda.Event(enable_timing=True)
         self._spin_cycles: float = _SHORTEST_SPIN_CYCLES
+        self._wait_before_us = 0.0
 
     def bundled(self, calls: Sequence[Call]) -> Call:
         # Not `torch.cuda.graph`, which collects garbage and empties the allocator every time.
@@ -117,6 +128,7 @@ class GraphTimer(Timer):
         return replay
 
     def _lead_in(self) -> None:
+        self._wait_before_us = cpu_waits.own_thread_wait_us()
         # The GPU must still be busy when the launch arrives, or the events would time Python.
         torch.cuda._sleep(int(self._spin_cycles))
         super()._lead_in()
@@ -125,8 +137,11 @@ class GraphTimer(Timer):
         self._start.record()
         call()
         self._end.record()
+        # Only if the GPU reached the first event before all was queued can it have timed the host.
+        was_late = self._start.query()
+        self.waited_us = cpu_waits.own_thread_wait_us() - self._wait_before_us if was_late else 0.0
         # A slow host needs a longer lead-in. A needless one lets a power-capped GPU cool down.
-        self._spin_cycles *= 2 if self._start.query() else 0.95
+        self._spin_cycles *= 2 if was_late else 0.95
         self._spin_cycles = min(max(self._spin_cycles, _SHORTEST_SPIN_CYCLES), _LONGEST_SPIN_CYCLES)
         self._end.synchronize()
         return float(self._start.elapsed_time(self._end)) * 1000
@@ -137,6 +152,12 @@ class GraphTimer(Timer):
     def free_bytes(self) -> int:
         cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
         return torch.cuda.mem_get_info()[0] + cached
+
+    def foreign_bytes(self) -> int:
+        free, total = torch.cuda.mem_get_info()
+        # Our own context and loaded kernels are in this too, and are far below the threshold.
+        foreign = total - free - torch.cuda.memory_reserved()
+        return foreign if foreign > total / 4 else 0
 
 
 @functools.cache

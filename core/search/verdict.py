@@ -1,8 +1,9 @@
 """Judges a candidate against the baseline from paired samples.
 
-The speed-up is the median of the pairs' ratios. Its interval lies between two order statistics (the
-sign test), which assumes nothing about the shape of the noise and ignores a stray slow sample.
-Pairs from one placement of the inputs are not independent, so it also covers each one's median.
+The speed-up is the ratio of the two sides' medians. Its interval lies between two order statistics
+of the pairs' ratios (the sign test), which assumes nothing about the shape of the noise and ignores
+a stray slow sample. Pairs from one placement of the tensors are not independent, so the interval
+also covers each placement's median.
 """
 
 import functools
@@ -56,23 +57,46 @@ def judge(
     repeat: int = 0,
     maximize: bool = False,
     placements: int = 1,
+    waits_us: Sequence[float] = (),
+    baseline_waits_us: Sequence[float] = (),
 ) -> Verdict:
-    pairs = zip(samples, baseline_samples, strict=True)
-    in_order = [ours / theirs if maximize else theirs / ours for ours, theirs in pairs]
-    ratios = sorted(in_order)
-    left_out = _ratios_left_out(len(ratios), alpha)
-    low, high = ratios[max(left_out, 0)], ratios[-1 - max(left_out, 0)]
-    medians = [statistics.median(in_order[i::placements]) for i in range(placements)[: len(ratios)]]
-    low, high = min(low, *medians), max(high, *medians)
+    """Compares samples that were taken in pairs, with the placements taking turns.
+
+    The waits say how much of each sample may have been spent waiting for a CPU. Each end of the
+    interval takes them out of the side that this makes look better, so no verdict rests on them.
+    """
+
+    def speedups(ours: Sequence[float], theirs: Sequence[float]) -> list[float]:
+        pairs = zip(ours, theirs, strict=True)
+        return [our / their if maximize else their / our for our, their in pairs]
+
+    def placement_medians(ratios: list[float]) -> list[float]:
+        return [statistics.median(ratios[i::placements]) for i in range(placements)[: len(ratios)]]
+
+    least = speedups(samples, _without_waits(baseline_samples, baseline_waits_us))
+    most = speedups(_without_waits(samples, waits_us), baseline_samples)
+    left_out = _ratios_left_out(len(samples), alpha)
+    value, baseline_value = statistics.median(samples), statistics.median(baseline_samples)
+    low = min(sorted(least)[max(left_out, 0)], *placement_medians(least))
+    high = max(sorted(most)[-1 - max(left_out, 0)], *placement_medians(most))
+    # If both sides drift, the medians' ratio can stray from what the pairs show, and they decide.
+    speedup = min(max(speedups([value], [baseline_value])[0], low), high)
     return Verdict(
         trial_id=trial_id,
         outcome=outcome_of(low, high, margin) if left_out >= 0 else "inconclusive",
-        speedup=statistics.median(ratios),
+        speedup=speedup,
         speedup_low=low,
         speedup_high=high,
-        value=statistics.median(samples),
-        baseline_value=statistics.median(baseline_samples),
-        pairs=len(ratios),
+        value=value,
+        baseline_value=baseline_value,
+        pairs=len(samples),
         repeat=repeat,
         alpha=alpha,
     )
+
+
+def _without_waits(samples: Sequence[float], waits_us: Sequence[float]) -> Sequence[float]:
+    """Several threads' waits can add up to more than the sample, so a little is always left."""
+    if not waits_us:
+        return samples
+    return [max(each - wait, each / 1000) for each, wait in zip(samples, waits_us, strict=True)]

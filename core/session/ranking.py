@@ -1,7 +1,8 @@
 """The order of a target's trials, and which of them is exported."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from rocmtune.core.session import points
 from rocmtune.core.session.records import Metrics, Stage, Target, Trial, Verdict
@@ -46,6 +47,8 @@ class Standing:
     best: Trial | None
     """What is exported."""
     trials_used: int
+    verdicts: Mapping[int, Verdict] = field(default_factory=dict)
+    """By trial. A kernel's earlier challengers keep theirs."""
 
     @property
     def outcome(self) -> str | None:
@@ -62,15 +65,27 @@ class Standing:
             return self.verdict.speedup
         return 1.0
 
+    def confirmed_value_of(self, trial: Trial) -> float | None:
+        """Its objective in the confirmation behind its verdict, unless that was disturbed. The
+        baseline's is from the challenger's confirmation."""
+        is_current = trial is self.challenger or trial is self.baseline
+        verdict = self.verdict if is_current else self.verdicts.get(trial.id)
+        if verdict is None or verdict.disturbance or trial.state != "complete":
+            return None
+        return verdict.baseline_value if trial is self.baseline else verdict.value
+
     def value_of(self, trial: Trial | None) -> float | None:
         """Its objective; the confirmation's figure where there is one, which fits the verdict."""
         if trial is None or trial.state != "complete":
             return None
-        if self.verdict and trial is self.challenger:
-            return self.verdict.value
-        if self.verdict and trial is self.baseline:
-            return self.verdict.baseline_value
-        return trial.metrics.get(self.target.objective)
+        return self.confirmed_value_of(trial) or trial.metrics.get(self.target.objective)
+
+    def shown_timing_of(self, trial: Trial) -> tuple[Stage | None, Metrics]:
+        """The stage and the metrics to show for a kernel's trial, which fit any verdict on it."""
+        if (value := self.confirmed_value_of(trial)) is None:
+            return trial.stage, trial.metrics
+        confirmed = trial.results.get("confirm", {})
+        return "confirm", trial.metrics | confirmed | {self.target.objective: value}
 
     @property
     def replacement(self) -> Trial | None:
@@ -86,6 +101,11 @@ class Standing:
             return None
         if trial.origin != self.baseline.origin:
             return None  # Another timer gave it.
+        baseline_stage = (
+            trial.stage if trial.stage in self.baseline.results else self.baseline.stage
+        )
+        if trial.is_disturbed or baseline_stage in self.baseline.disturbed:
+            return None
         ratio = cost(self.target, self.baseline, trial.stage) / cost(self.target, trial)
         return 1 / ratio if self.target.maximize else ratio
 
@@ -119,7 +139,8 @@ def standing(session: Session, target: Target) -> Standing:
     else:
         best = challenger
     used = sum(t.state in ("complete", "failed") for t in session.trials_of(target))
-    return Standing(target, measured, order, baseline, challenger, verdict, best, used)
+    verdicts = {t.id: session.verdicts[t.id] for t in measured if t.id in session.verdicts}
+    return Standing(target, measured, order, baseline, challenger, verdict, best, used, verdicts)
 
 
 def search_merit(session: Session, trial: Trial, *stages: Stage) -> tuple[bool, float]:

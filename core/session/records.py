@@ -27,6 +27,8 @@ Level = Literal["info", "warning", "error"]
 Verb = Literal["pause", "resume", "prune", "unprune", "pin", "unpin"]
 SubjectKind = Literal["session", "target", "trial", "rule"]
 
+_DISTURBED_BY = "disturbed by "
+
 
 def canonical(values: Mapping[str, Value]) -> str:
     """The same text for the same values, whatever their order."""
@@ -284,6 +286,11 @@ class Trial(Controlled):
     def is_pending(self) -> bool:
         return self.state in ("queued", "compiling", "running")
 
+    def mark_disturbed(self, stage: Stage) -> None:
+        """Flags the latest measurement of the stage, so that it is taken again."""
+        self.disturbed = sorted({*self.disturbed, stage})
+        self.times_disturbed[stage] = self.times_disturbed.get(stage, 0) + 1
+
 
 @dataclass(kw_only=True)
 class Measurement(Record):
@@ -374,6 +381,15 @@ class Verdict(Record):
     metrics: Metrics = field(default_factory=dict)
     """For a server, all figures of each side at its load, from the launches that were compared."""
     baseline_metrics: Metrics = field(default_factory=dict)
+
+    @property
+    def disturbance(self) -> str | None:
+        """What spoilt its samples, if anything did. Its figures then mean nothing."""
+        note = self.note or ""
+        return note.removeprefix(_DISTURBED_BY) if note.startswith(_DISTURBED_BY) else None
+
+    def mark_disturbed(self, cause: str) -> None:
+        self.outcome, self.note = "inconclusive", _DISTURBED_BY + cause
 
 
 @dataclass(frozen=True)

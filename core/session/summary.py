@@ -25,6 +25,8 @@ class Summary:
     only_collects: bool = False
     reservation: str | None = None
     """About one of the gains."""
+    disturbed: int = 0
+    """How many of the inconclusive verdicts are so because their samples were disturbed."""
 
     def progress_text(self) -> str:
         states = self.target_states
@@ -37,6 +39,8 @@ class Summary:
         at_roof = f"{self.at_roof} at the roof" if self.at_roof else ""
         if self.confirmed_speedup is None:
             return "timed for the estimator" if self.only_collects else at_roof or "no verdict yet"
+        if self.disturbed:
+            counts += f" ({self.disturbed} disturbed, which the same command takes again)"
         counts += f"; {at_roof}" if at_roof else ""
         reservation = f", {self.reservation}" if self.reservation else ""
         return f"{counts}; confirmed gain {self.confirmed_speedup:.3f}x (geomean){reservation}"
@@ -65,10 +69,14 @@ def summarise(session: Session, standings: Standings | None = None) -> Summary:
         confirmed_speedup=statistics.geometric_mean(speedups) if speedups else None,
         only_collects=session.settings.collect,
         reservation=next((s.verdict.note for s in won if s.verdict and s.verdict.note), None),
+        disturbed=sum(bool(s.verdict and s.verdict.disturbance) for s in judged),
     )
 
 
 def verdict_text(verdict: Verdict) -> str:
+    """The outcome, with the speed-up and its interval unless the samples were disturbed."""
+    if verdict.disturbance:
+        return f"{verdict.outcome}, {verdict.note}"
     interval = f"{verdict.speedup_low:.3f} to {verdict.speedup_high:.3f}"
     note = f", {verdict.note}" if verdict.note else ""
     if verdict.load != verdict.baseline_load:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rocmtune.core.formats.display import time_text
 from rocmtune.core.session import rules
 from rocmtune.core.session.ranking import Standing
-from rocmtune.core.session.records import Trial
+from rocmtune.core.session.records import Stage, Trial
 from rocmtune.core.session.state import Session
 from rocmtune.tui.browsable_table import BrowsableTable
 from rocmtune.tui.table import Column
@@ -49,13 +49,15 @@ class CandidatesPanel(BrowsableTable):
 
         def cells_of(trial_id: int) -> list[Piece]:
             trial = session.trials[trial_id]
-            metrics = trial.metrics if trial.state == "complete" else {}
+            stage, metrics = standing.shown_timing_of(trial)
+            if trial.state != "complete":
+                metrics = {}
             values = " ".join(str(trial.params.get(n, "")).rjust(w) for n, w in widths.items())
             if is_mixed:
                 values = " ".join([trial.provider, *map(str, trial.params.values())])
             cells: list[Piece] = [
                 (f"{'*' * trial.pinned}{trial.id}", "accent" if trial.pinned else "plain"),
-                _stage(session, trial),
+                _stage(session, trial, stage),
                 (
                     time_text(metrics["time_us"]) if "time_us" in metrics else "",
                     "strong" if trial is standing.best else "plain",
@@ -80,7 +82,7 @@ class CandidatesPanel(BrowsableTable):
         return [*placed, *others]
 
 
-def _stage(session: Session, trial: Trial) -> Piece:
+def _stage(session: Session, trial: Trial, stage: Stage | None) -> Piece:
     status = session.trial_status(trial)
     if status == "failed":
         return f"! {trial.failure_kind}", "error"
@@ -88,15 +90,17 @@ def _stage(session: Session, trial: Trial) -> Piece:
         return "paused", "warning"
     if trial.origin == "imported" and status == "complete":
         return "imported", "faint"
-    if trial.is_disturbed and status == "complete":
+    if stage in trial.disturbed and status == "complete":
         return "disturbed", "warning"
-    return (trial.stage or status) if status == "complete" else status, tone_of(status)
+    return (stage or status) if status == "complete" else status, tone_of(status)
 
 
 def _gain(session: Session, standing: Standing, trial: Trial) -> Piece:
     if session.trial_status(trial) != "complete" or trial.is_baseline:
         return "", "plain"
     if verdict := session.verdicts.get(trial.id):
+        if verdict.disturbance:
+            return "N/A", "warning"
         if verdict.outcome != "inconclusive":
             return _ratio(verdict.speedup), tone_of(verdict.outcome)
         return f"~{_ratio(verdict.speedup)}", "faint"

@@ -76,7 +76,10 @@ def _about_trial(session: Session, standing: Standing, trial: Trial) -> Iterator
     if headline:
         yield f"\n{trial.failure_kind}: {headline}", "error"
     if verdict := session.verdicts.get(trial.id):
-        yield f"\n{verdict_text(verdict)}, {verdict.pairs} pairs", tone_of(verdict.outcome)
+        yield f"\n{verdict_text(verdict)}", tone_of(verdict.outcome)
+        if not verdict.disturbance:
+            times = f"{time_text(verdict.value)} against {time_text(verdict.baseline_value)}"
+            yield f", {verdict.pairs} pairs: {times}", tone_of(verdict.outcome)
     yield f"\n{trial.provider} {describe(trial.params)}\n", "plain"
     if trial.error is not None:
         yield (

@@ -107,5 +107,7 @@ def _verdict(standing: Standing, *, with_interval: bool) -> Piece:
         return first_line(standing.target.failure), "error"
     if verdict := standing.verdict:
         short = f"{verdict.outcome} {verdict.speedup:.2f}x"
+        if verdict.disturbance:
+            return "inconclusive, disturbed" if with_interval else "disturbed", "warning"
         return verdict_text(verdict) if with_interval else short, tone_of(verdict.outcome)
     return standing.outcome or "", "faint"

@@ -1,10 +1,10 @@
 """A user's `TimedCommand`. Each sample is one run of it, and the time that it prints."""
 
-import contextlib
 import json
 import math
 import os
 import re
+import signal
 import subprocess
 import tempfile
 import time
@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from rocmtune.core.hardware.visibility import visible_devices
+from rocmtune.core.measure import build_locks
 from rocmtune.core.measure.contracts import CandidateError
 from rocmtune.core.measure.jobs import Heartbeat
 from rocmtune.core.measure.reported_times import ReportedTimesJob
@@ -23,6 +24,7 @@ _GROUPED = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _POLL_S = 0.1
 _OUTPUT_READ_BYTES = 1 << 20
 _OUTPUT_SHOWN = 1000
+_OUTSIDE_KILLS_FORGIVEN = 2
 
 
 @dataclass(frozen=True)
@@ -57,27 +59,11 @@ class CommandStopwatch:
     def _output_of(
         self, words: list[str], env: dict[str, str], timeout_s: float, heartbeat: Heartbeat
     ) -> str:
-        folder, deadline = (
-            Path(str(self.spec["_file"])).parent,
-            time.monotonic() + timeout_s,
-        )
-        with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as errors:
-            try:
-                process = psutil.Popen(
-                    words, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=errors
-                )
-            except OSError as error:
-                raise CandidateError("error", f"cannot run {words[0]}: {error.strerror}") from None
-            try:
-                while (code := _exit_code(process)) is None:
-                    heartbeat()
-                    if time.monotonic() > deadline:
-                        raise CandidateError("timeout", f"it ran for over {timeout_s:g} s")
-            finally:
-                _end(process)
-            for file in (out, errors):
-                file.seek(max(0, file.seek(0, os.SEEK_END) - _OUTPUT_READ_BYTES))
-            printed, complaints = (file.read().decode(errors="replace") for file in (out, errors))
+        folder = Path(str(self.spec["_file"])).parent
+        for _ in range(1 + _OUTSIDE_KILLS_FORGIVEN):
+            code, printed, complaints = _run(words, folder, env, timeout_s, heartbeat)
+            if code not in (-signal.SIGKILL, -signal.SIGTERM):
+                break
         if code:
             raise CandidateError(
                 "crash", f"it exited with status {code}\n{(printed + complaints)[-_OUTPUT_SHOWN:]}"
@@ -85,16 +71,38 @@ class CommandStopwatch:
         return printed if printed.strip() else complaints
 
 
+def _run(
+    words: list[str], folder: Path, env: dict[str, str], timeout_s: float, heartbeat: Heartbeat
+) -> tuple[int, str, str]:
+    """Runs the command once, and returns its exit status, standard output and standard error."""
+    started_at, deadline = time.time(), time.monotonic() + timeout_s
+    with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as errors:
+        try:
+            process = psutil.Popen(
+                words, cwd=folder, env=env, stdin=subprocess.DEVNULL, stdout=out, stderr=errors
+            )
+        except OSError as error:
+            raise CandidateError("error", f"cannot run {words[0]}: {error.strerror}") from None
+        code = None
+        try:
+            while (code := _exit_code(process)) is None:
+                heartbeat()
+                if time.monotonic() > deadline:
+                    raise CandidateError("timeout", f"it ran for over {timeout_s:g} s")
+        finally:
+            if code is None:
+                build_locks.kill_builder(process.pid, started_at, env)
+                process.wait()
+            elif code:
+                build_locks.release_build_locks(started_at, env, [folder])
+        for file in (out, errors):
+            file.seek(max(0, file.seek(0, os.SEEK_END) - _OUTPUT_READ_BYTES))
+        printed, complaints = (file.read().decode(errors="replace") for file in (out, errors))
+    return code, printed, complaints
+
+
 def _exit_code(process: psutil.Popen) -> int | None:
     try:
         return process.wait(_POLL_S) or 0
     except psutil.TimeoutExpired:
         return None
-
-
-def _end(process: psutil.Popen) -> None:
-    if process.is_running():
-        for each in [*process.children(recursive=True), process]:
-            with contextlib.suppress(psutil.Error):
-                each.kill()
-        process.wait()
