@@ -28,7 +28,7 @@ from rocmtune.cli.follow import follow, watch
 from rocmtune.cli.running import say, warn
 from rocmtune.core import __version__, exporting
 from rocmtune.core.engine import client
-from rocmtune.core.engine.commands import Control, Undo
+from rocmtune.core.engine.commands import Control, Retry, Undo
 from rocmtune.core.engine.launch import launch, options_for
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.formats import exports
@@ -189,6 +189,14 @@ def unshare(folder: Path) -> None:
 def undo(folder: Path) -> None:
     """Take back the last pause, resume, prune or pin."""
     say(client.send(folder, Undo()))
+
+
+@rocmtune.command()
+@_session_argument
+@click.argument("trial", type=int)
+def retry(folder: Path, trial: int) -> None:
+    """Run a failed trial again."""
+    say(client.send(folder, Retry(trial)))
 
 
 @rocmtune.command()

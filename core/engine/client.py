@@ -17,6 +17,7 @@ from rocmtune.core.engine.commands import (
     Control,
     Edit,
     Extend,
+    Retry,
     Stop,
     StoreCommand,
 )
@@ -91,7 +92,7 @@ def send(folder: Path, command: StoreCommand) -> str:
     first = command.controls[0] if isinstance(command, Batch) else command
     if run.ending == "held" and isinstance(first, Control) and first.verb == "resume":
         return f"{message}; {start(folder)}"
-    if isinstance(command, Edit) and lock.engine_pid(folder) is None:
+    if isinstance(command, Edit | Retry) and lock.engine_pid(folder) is None:
         return f"{message}; it runs when the session is resumed"
     return message
 
@@ -128,14 +129,14 @@ def stop(folder: Path) -> str:
 
 
 def awaits_confirmation(folder: Path) -> bool:
-    """Whether a pin, a prune or an edit has left a finished session with something to measure."""
+    """Whether a control has left a finished session with something to measure."""
     session = store.load(folder)
     return (
         session.state == "finished"
         and not session.phases
         and any(
             ranking.standing(session, target).outcome == "unconfirmed"
-            or any(trial.by_operator and trial.is_pending for trial in session.trials_of(target))
+            or any(t.is_pending and (t.by_operator or t.retries) for t in session.trials_of(target))
             for target in session.targets.values()
             if not target.pruned and not target.failure
         )

@@ -49,6 +49,8 @@ class Extend:
     overrides: dict[str, Any] = field(default_factory=dict)
     profile: Profile | None = None
     bundle_output: str | None = None
+    secret_values: dict[str, str] = field(default_factory=dict, repr=False)
+    """What was withheld from a server's description. The engine keeps it in memory alone."""
     kind: Literal["extend"] = "extend"
 
 
@@ -59,6 +61,14 @@ class Edit:
     trial_id: int
     settings: dict[str, str]
     kind: Literal["edit"] = "edit"
+
+
+@dataclass(frozen=True)
+class Retry:
+    """Queues a failed trial again."""
+
+    trial_id: int
+    kind: Literal["retry"] = "retry"
 
 
 @dataclass(frozen=True)
@@ -76,7 +86,7 @@ class Steer:
     kind: Literal["steer"] = "steer"
 
 
-StoreCommand = Control | Batch | Undo | Edit | Import | Steer
+StoreCommand = Control | Batch | Undo | Edit | Retry | Import | Steer
 """Those that change only the store, and so need no engine."""
 
 Command = StoreCommand | Stop | Extend

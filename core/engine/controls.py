@@ -4,7 +4,17 @@ import contextlib
 import time
 from typing import Literal
 
-from rocmtune.core.engine.commands import Batch, Control, Edit, Import, Steer, StoreCommand, Undo
+from rocmtune.core.engine import retrying
+from rocmtune.core.engine.commands import (
+    Batch,
+    Control,
+    Edit,
+    Import,
+    Retry,
+    Steer,
+    StoreCommand,
+    Undo,
+)
 from rocmtune.core.engine.phases import steering
 from rocmtune.core.engine.servers import additions
 from rocmtune.core.errors import InputError
@@ -59,6 +69,8 @@ def carry_out(writer: Writer, command: StoreCommand) -> str:
             return undo(writer)
         case Edit():
             return additions.edit(writer, command)
+        case Retry():
+            return retrying.retry(writer, command.trial_id)
         case Import():
             return additions.add_imported(writer, command)
         case Steer():

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -11,8 +12,9 @@ from typing import TypeVar, cast
 from rocmtune.core.engine import idle_gpus, resuming
 from rocmtune.core.engine.cluster import choosing
 from rocmtune.core.engine.executor import start_worker
-from rocmtune.core.errors import RocmtuneError, error_for
+from rocmtune.core.errors import InputError, RocmtuneError, error_for
 from rocmtune.core.hardware import host, stacks
+from rocmtune.core.hardware.visibility import VISIBILITY_VARIABLES
 from rocmtune.core.kernels import registry
 from rocmtune.core.measure.child import Child, Died, Ending, JobProcess, Raised
 from rocmtune.core.measure.compile_pool import CompilePool
@@ -127,7 +129,14 @@ class Equipper:
         return environment, warnings + notes
 
     def _in_the_cluster(self, address: str) -> Equipment:
-        from rocmtune.core.engine.cluster import connecting
+        # Some releases of Ray raise on import under such a mask, as Slurm sets. The engine uses no
+        # GPU itself, and each node's own Ray says which of its GPUs are free.
+        for name in VISIBILITY_VARIABLES:
+            os.environ.pop(name, None)
+        try:
+            from rocmtune.core.engine.cluster import connecting
+        except Exception as error:
+            raise InputError(f"--ray: the installed Ray cannot be used: {error}") from None
 
         on_cpus, workers = self._settings.device == "cpu", {}
         self._in_a_thread(lambda: connecting.connect(address))

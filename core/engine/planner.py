@@ -44,7 +44,7 @@ def waiting_trials(session: Session, target: Target) -> list[Trial]:
 
 def trials_left(session: Session, target: Target) -> int | None:
     """How many more may be proposed; None for no limit. One pruned before it ran is not counted,
-    and nor is one that the operator added."""
+    and nor is one that the operator added, or that repeats a leader with fewer settings."""
     if target.search_ended_by:
         return 0
     limit = session.settings.trial_limit
@@ -54,7 +54,7 @@ def trials_left(session: Session, target: Target) -> int | None:
         trial
         for trial in session.trials_of(target)
         if trial.is_baseline or not (trial.is_pending and session.is_pruned(trial))
-        if trial.origin == "measured" and not trial.by_operator
+        if trial.origin == "measured" and not trial.by_operator and not trial.trimmed_from
     ]
     return max(0, limit - len(counted))
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from rocmtune.core import secrets
 from rocmtune.core.engine.commands import Extend
 from rocmtune.core.engine.phases import delivering, steering
 from rocmtune.core.errors import InputError
@@ -121,6 +122,7 @@ def _adopt_server(writer: Writer, target: Target, described: Target) -> None:
 
 def extend(writer: Writer, request: Extend) -> None:
     session, run = writer.session, writer.session.run
+    secrets.remember(request.secret_values)
     settings = settings_with(session, request.overrides)
     known = {target.key for target in session.targets.values()}
     added = [t for t in request.targets if t.key not in known and not t.server]

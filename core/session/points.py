@@ -95,6 +95,16 @@ def complete_launches(
     ]
 
 
+def fills_the_gpus(session: Session, trial: Trial) -> bool:
+    """Sessions of format 4 and earlier hold servers that ran on fewer GPUs than their baseline.
+
+    Those had more load for each GPU, and would leave the others idle, so they cannot win.
+    """
+    baseline = session.baseline_of(session.targets[trial.target_id])
+    ours, theirs = (complete_launches(session, t) if t else [] for t in (trial, baseline))
+    return not (ours and theirs) or ours[0].gpus >= theirs[0].gpus
+
+
 def points_of(
     session: Session, trial: Trial, stages: Collection[Stage] | None = None
 ) -> list[Point]:

@@ -167,14 +167,17 @@ def _server_standing(session: Session, target: Target) -> Standing:
         key=lambda trial: search_merit(session, trial),
         reverse=True,
     )
-    order = [trial for trial in measured if not session.is_pruned(trial)]
+    order = [t for t in measured if not session.is_pruned(t) and points.fills_the_gpus(session, t)]
     baseline = session.baseline_of(target)
     rivals = [trial for trial in order if not trial.is_baseline]
     judged = [trial for trial in rivals if trial.id in session.verdicts]
+    judged.sort(key=lambda trial: session.verdicts[trial.id].speedup, reverse=True)
     proven = [trial for trial in judged if session.verdicts[trial.id].outcome == "faster"]
     hopefuls = [trial for trial in rivals if not trial.paused and is_ahead(session, trial)]
     # Among those that were launched again, so that one lucky launch does not lead.
     hopefuls.sort(key=lambda trial: "precise" not in trial.results)
+    stand_ins = (session.trials[trial.trimmed_to or trial.id] for trial in hopefuls)
+    hopefuls = [trial for trial in stand_ins if trial in rivals]
     pinned_rivals = [trial for trial in rivals if trial.pinned]
     challenger = next(iter(pinned_rivals or proven or judged or hopefuls), None)
     verdict = session.verdicts.get(challenger.id) if challenger else None

@@ -139,7 +139,7 @@ class Settings(BaseModel):
     )
     request_timeout_s: float = Field(600.0, gt=0, description="servers: longest silence of a reply")
     release_timeout_s: float = Field(
-        120.0, gt=0, description="servers: longest wait for GPU memory to come back"
+        900.0, gt=0, description="servers: longest wait for GPU memory that has stopped falling"
     )
 
     @model_validator(mode="after")

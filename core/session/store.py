@@ -6,6 +6,7 @@ import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from rocmtune.core import secrets
 from rocmtune.core.session import database, lock
 from rocmtune.core.session.forecast import Forecast
 from rocmtune.core.session.optimization import Change, CheckLaunch, Phase
@@ -28,6 +29,7 @@ from rocmtune.core.session.records import (
 from rocmtune.core.session.state import EVENTS_KEPT, READINGS_KEPT, Session
 
 _MOST_DEVICES = 16
+_QUOTING_FIELDS = ("text", "failure", "refusal", "log_tail", "note", "reason")
 _CHANGED = "revision > ?"
 _ADDED_IN_LATER_FORMATS = (Launch, Discovery, Forecast, Phase, Change, CheckLaunch)
 _IN_MEMORY: dict[type[Record], str] = {
@@ -147,6 +149,7 @@ class Writer:
     def save(self, *records: Record) -> None:
         with self.transaction():
             for record in records:
+                _scrub(record)
                 database.write_row(self._connection, record, self.session.revision)
                 self.session.absorb(record)
 
@@ -160,6 +163,13 @@ class Writer:
             self._connection.execute("PRAGMA busy_timeout=200")
             self._connection.execute("PRAGMA journal_mode=DELETE")
         self._connection.close()
+
+
+def _scrub(record: Record) -> None:
+    """Whatever another program has written may quote a secret, and none may reach the store."""
+    for name in _QUOTING_FIELDS:
+        if text := getattr(record, name, None):
+            setattr(record, name, secrets.scrubbed(text))
 
 
 def storable(text: str) -> str:
