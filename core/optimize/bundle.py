@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shlex
 import time
 from importlib import resources
 from pathlib import Path
