@@ -49,7 +49,7 @@ def test_routed_experts_are_not_gemms_and_quantised_layers_say_so():
     }
     config = DENSE | {"model_type": "mixtral", "num_local_experts": 8}
     assert layers(config | {"quantization_config": quantisation}) == {
-        "qkv_proj": "768x512 fp8",
+        "qkv_proj": "768x512 fp8 scaleAB",
         "o_proj": "512x512 bf16",
         "router": "8x512 bf16",
         "lm_head": "1024x512 bf16",
@@ -83,6 +83,8 @@ def test_only_a_model_id_goes_to_the_hub(monkeypatch):
     asked = []
 
     def download(model_id, name):
+        if name != "config.json":
+            raise huggingface_hub.errors.EntryNotFoundError(name)
         asked.append(model_id)
         if model_id != "org/model":
             raise OSError("404")

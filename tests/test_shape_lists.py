@@ -29,7 +29,7 @@ def names(content, **options):
         "M,N,K\r1,4096,512\r16,128,2880\r",
         "sep=;\nM;N;K\n1;4096,0;512\n16;128;2880\n",
         "M\tN\tK\n1\t4096\t512\n16\t128\t2880\n".encode("utf-16"),
-        "Größen für Llama 3.1, 2026\n\nM;N;K;Notiz\n1;4096;512;é\n16;128;2880;\n".encode("cp1252"),
+        "Größen für Llama 3.1, 2026\n\nM;N;K;Notiz\n1;4096;512;é\n16;128;2880;\n",
         "The M N K of our model\nM,N,K\n1,4096,512\n1,4096,512\nM,N,K\n16,128,2880\n",
         "M,N,K\n1,4096,512\nK,N,M\n2880,128,16\n",
         ',M,N,K,note\n0,1.0,"4,096",512,"two\nlines"\n1,16,128,2880,"a, b"\n',
@@ -75,6 +75,10 @@ def test_a_list_reads_the_same_however_it_was_saved(content):
         ("1,2,3,4\n", "line 1: expected three whole numbers"),
         ("M,N,K\n", "has a header but no shapes"),
         ("", "holds no M, N, K shapes"),
+        ("M;N;K;Notiz\n1;2;3;Größe\n".encode("cp1252"), "line 2: not valid UTF-8"),
+        ("hipblaslt-bench -m 8 -k 8\n", "line 1: n is missing"),
+        ("hipblaslt-bench -m 8 -n 8 -k 8 -r f64_r\n", "line 1: a GEMM of f64 and f64 cannot"),
+        ("transA,transB,m,n,k\nT,N,1,2\n", "line 2: 4 values under a header of 5"),
         (b"PK\3\4\0\0", "not a text file"),
     ],
 )
@@ -88,6 +92,52 @@ def test_a_title_between_rows_is_skipped_aloud():
     found = read("M,N,K\n1,2,3\nprefill shapes\n4,5,6\n")
     assert [target.source for target in found.targets] == [f"shapes.csv, line {n}" for n in (2, 4)]
     assert found.notes == ["shapes.csv, line 3: skipped as a title: 'prefill shapes'"]
+
+
+def test_a_name_that_begins_with_a_hash_is_read_or_skipped_aloud():
+    found = read('name,M,N,K\n#1 qkv,1,2,3\n"#o",2,2,3\n# old,3,2,3\n# a remark\nup,4,2,3\n')
+    assert [target.spec["M"] for target in found.targets] == [1, 2, 4]
+    assert found.notes == ["shapes.csv, line 4: skipped as a comment: '# old,3,2,3'"]
+    assert read("M,N,K\n#1,2,3\n4,5,6\n").notes == []
+
+
+BENCH = "hipblaslt-bench -m 512 -n 16 -k 256 --transA T --transB N"
+FP8 = "--a_type f8_fnuz_r --b_type f8_fnuz_r --d_type bf16_r"
+
+
+@pytest.mark.parametrize(
+    ("content", "name"),
+    [
+        (
+            f"INFO up\n  42 {BENCH} --lda 256 --alpha -1 \\\n -r bf16_r\nINFO down",
+            "16x512x256 bf16",
+        ),
+        (f"{BENCH} --bias_vector --batch_count=4", "4x16x512x256 fp16+bias"),
+        (f"{BENCH} {FP8} --scaleA 2", "16x512x256 fp8"),
+        (f"{BENCH} {FP8} --scaleA 1 --lda 512", "16x512x256 fp8 layout tn 512 256 512 and scaleAB"),
+        ("./rocblas-bench -f gemm -m 512 -n 16 -k 256", "16x512x256 fp32 layout nn 512 256 512"),
+        (
+            "- {function: matmul, M: 512, N: 16, K: 256, transA: T, transB: N, bias_vector: false, "
+            "a_type: bf16_r, b_type: bf16_r, d_type: f32_r, call_count: 7}",
+            "16x512x256 bf16 fp32 output",
+        ),
+        (
+            "Is supported 1, of 2, or 3\n[0]:transA,transB,m,n,k,a_type,b_type,d_type,us\n"
+            "    T,N,512,16,256,f16_r,f16_r,f16_r,3.7\n    --Solution index: 7, of 8, or 9\n",
+            "16x512x256 fp16",
+        ),
+        ("transA;transB;batch_count;m;n;k\nT;N;8;512;16;256\n", "8x16x512x256 bf16"),
+        (f"# from {BENCH}\nM,N,K\n16,512,256\n", "16x512x256 bf16"),
+    ],
+)
+def test_blas_counts_by_columns_so_its_m_is_our_n(content, name):
+    assert names(content) == [name]
+
+
+def test_calls_of_a_log_that_cannot_be_tuned_are_left_out_aloud():
+    found = read(f"{BENCH}\n{BENCH} --grouped_gemm\nrocblas-bench -f axpy -n 4\n")
+    assert len(found.targets) == 1
+    assert "2 call(s) are left out, such as line 2: a grouped GEMM" in found.notes[0]
 
 
 def test_aiter_columns_tell_gemms_of_one_size_apart():

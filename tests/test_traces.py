@@ -144,6 +144,20 @@ def test_rocprofs_formats_agree(tmp_path):
     )
 
 
+def test_a_dispatch_counts_once_however_many_counters_and_tables_have_it(tmp_path):
+    header = "Dispatch_Id,Kernel_Name,Counter_Name,Counter_Value,Start_Timestamp,End_Timestamp\n"
+    rows = [f"{n},k,{counter},1,{n}000,{n}500\n" for counter in ("WAVES", "VALU") for n in (1, 2)]
+    Path("1_counter_collection.csv").write_text(header + "".join(rows), "utf-16")
+    Path("1_hip_api_trace.csv").write_text("Domain,Function,Start_Timestamp\nHIP,hipMalloc,1\n")
+    Path("1_marker_api_stats.csv").write_text("Name,Calls,TotalDurationNs\nmy range,1,5\n")
+    for _ in range(2):
+        assert [(row["calls"], row["time_us"]) for row in queue(tmp_path)["rows"]] == [(2, 1)]
+        trace = "Kernel_Name,Start_Timestamp,End_Timestamp\nk,1000,1500\nk,2000,2500\n"
+        Path("1_kernel_trace.csv").write_text(trace)
+    with pytest.raises(InputError, match="table of API calls, markers or copies"):
+        queue("1_marker_api_stats.csv")
+
+
 WHOLE = json.dumps({"traceEvents": Kineto().linear(8, 8, 8, {"gemm": 1}).events * 50}).encode()
 
 
@@ -165,6 +179,14 @@ WHOLE = json.dumps({"traceEvents": Kineto().linear(8, 8, 8, {"gemm": 1}).events 
         (b"Name,Calls,TotalDurationNs\nk,1,5\nk,1,1.2E+09\n", "line 3: totaldurationns is '1.2E"),
         (b"Name,Calls,TotalDurationNs\n,1,5\n", "line 2: the kernel's name is missing"),
         (b"Name,Calls,TotalDurationNs\nhipMalloc,1,5\n", "lists API calls"),
+        (b"Name,Calls,TotalDurationNs\nncclAllReduce,1,5\n", "lists API calls"),
+        (b"Name,Calls,TotalDurationNs\nMEMORY_COPY_HOST_TO_DEVICE,1,5\n", "lists copies"),
+        (b"Name,Calls,TotalDurationNs\nKERNEL_DISPATCH,1,5\nHIP_API,1,5\n", "totals by domain"),
+        (b"Name,Calls,TotalDurationNs\nk,1,5\n\xe9,1,5\n", "line 3: not valid UTF-8"),
+        (b"Domain,Function,Start_Timestamp,End_Timestamp\n", "table of API calls or markers"),
+        (b"Kind,Direction,Start_Timestamp,End_Timestamp\n", "table of memory copies"),
+        (b"Node_Id,Logical_Node_Id,Agent_Type\n", "table of the machine's agents"),
+        (b"Kernel_Name,Counter_Name,Counter_Value\n", "table of counters without times"),
     ],
 )
 def test_a_truncated_or_foreign_file_is_named_with_the_cause(content, message):

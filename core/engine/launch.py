@@ -150,7 +150,8 @@ def import_results(paths: Sequence[Path], folder: Path, gpus: int) -> str:
     )
     create(folder, [run, starting.target_for_imports(sweeps)])
     places.remember(folder)
-    return client.send(folder, Import(sweeps))
+    warnings = [f"warning: {note}" for sweep in sweeps for note in sweep.notes]
+    return "\n".join([client.send(folder, Import(sweeps)), *warnings])
 
 
 def _launch_server(work: ServerWork, request: TuneRequest) -> Launched:

@@ -7,7 +7,14 @@ from typing import get_args
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.gemm_shape import BLOCK_SCALES, ELEMENT_BYTES
 from rocmtune.core.formats.model_config import ModelConfig
-from rocmtune.core.formats.model_layers import MODEL_TYPES, LayerCounts, Linear, linear_layers
+from rocmtune.core.formats.model_layers import (
+    MODEL_TYPES,
+    LayerCounts,
+    Linear,
+    expert_scheme,
+    linear_layers,
+    readable,
+)
 from rocmtune.core.session.settings import Weights
 
 WEIGHT_DTYPES: tuple[str, ...] = get_args(Weights)
@@ -36,6 +43,7 @@ class Latent:
 class Architecture:
     def __init__(self, config: ModelConfig, weights: str | None = None) -> None:
         """`weights` replaces the config's own type. Raises for a model that cannot be estimated."""
+        config = readable(config) if weights else config
         self.config, self.weights = config, weights
         _refuse_the_unknown(config)
         counts = LayerCounts.of(config)
@@ -57,7 +65,7 @@ class Architecture:
                 config.experts,
                 config.size("num_experts_per_tok", "experts_per_token"),
                 config.size("moe_intermediate_size", "intermediate_size"),
-                weights or config.dtype_of("mlp.experts.0.up_proj"),
+                weights or expert_scheme(config).dtype,
             )
         self.linears = functools.cache(self._linears)
         if not self.head_dim or counts.sliding > counts.total:
@@ -75,7 +83,13 @@ class Architecture:
         return f"{self.config.model_type} {self.layers}x{self.hidden} {self.dtype}"
 
     def variant_of(self, dtype: str) -> str:
-        return BLOCK_SCALES if dtype == "fp8" and self.config.has_block_scales else ""
+        """The estimator tells only block scales from all others."""
+        return BLOCK_SCALES if dtype == "fp8" and self._has_block_scales else ""
+
+    @functools.cached_property
+    def _has_block_scales(self) -> bool:
+        variants = {layer.variant for layer in self.linears(1)}
+        return BLOCK_SCALES in variants | {expert_scheme(self.config).variant}
 
     def weight_bytes(self, tp: int, expert_ranks: int) -> float:
         """On one rank, over all layers."""

@@ -6,7 +6,7 @@ from typing import Literal
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.gemm_shape import ELEMENT_BYTES, experts_touched
 from rocmtune.core.formats.model_config import ModelConfig
-from rocmtune.core.formats.model_layers import LayerCounts, linear_layers
+from rocmtune.core.formats.model_layers import LayerCounts, expert_scheme, linear_layers, readable
 from rocmtune.core.session.records import Limit, Roof
 
 
@@ -61,6 +61,7 @@ class Ceiling:
 
 
 def model_size(config: ModelConfig, weight_dtype: str | None = None) -> ModelSize:
+    config = readable(config) if weight_dtype else config
     counts = LayerCounts.of(config)
     dense_bytes, active = 0.0, dict[str, float]()
     for layer in linear_layers(config, tp=1):
@@ -74,7 +75,7 @@ def model_size(config: ModelConfig, weight_dtype: str | None = None) -> ModelSiz
         top_k = config.size("num_experts_per_tok", "experts_per_token")
         width = config.size("moe_intermediate_size", "intermediate_size")
         per_expert = counts.with_experts * 3 * config.size("hidden_size") * width
-        dtype = weight_dtype or config.dtype_of("mlp.experts.0.up_proj")
+        dtype = weight_dtype or expert_scheme(config).dtype
         expert_bytes = experts * per_expert * ELEMENT_BYTES[dtype]
         active[dtype] = active.get(dtype, 0) + top_k * per_expert
 

@@ -22,7 +22,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
+import webencodings
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.session import database, lock
@@ -30,8 +30,8 @@ from rocmtune.core.session import database, lock
 LARGEST_INPUT_BYTES = 32 << 20
 _LARGEST_TOML_BYTES = 1 << 20
 _STORE_FILE = re.compile(rf"{re.escape(database.FILE_NAME)}(-\w+)?|{re.escape(lock.FILE_NAME)}")
+_NOT_TEXT = "not a text file in UTF-8; save a spreadsheet as CSV UTF-8, or unpack an archive"
 _GZIP_MAGIC = b"\x1f\x8b"
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 
 
 @contextlib.contextmanager
@@ -49,22 +49,38 @@ def unpacked(file: io.BufferedReader) -> io.BufferedReader | gzip.GzipFile:
 
 
 def read_text(path: Path, most_bytes: int = LARGEST_INPUT_BYTES, *, unpack: bool = False) -> str:
-    """With `unpack` it may be gzipped, and the limit is on what it holds."""
+    """The file's text. With `unpack` it may be gzipped, and the limit is on what it holds."""
     with reading(path) as file:
         data = (unpacked(file) if unpack else file).read(most_bytes + 1)
     if len(data) > most_bytes:
         raise InputError(f"{path}: larger than the limit of {most_bytes >> 20} MiB")
-    # Text that is valid UTF-8 is UTF-8; a short line of it can score better as cp1252.
-    with contextlib.suppress(UnicodeDecodeError):
-        if b"\0" not in data:
-            return data.decode("utf-8-sig")
-    # The threshold is about prose; a table of numbers and commas would count as noise.
-    match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=10).best()
-    if match is None or "\0" in str(match) or data.startswith((b"PK\3\4", _GZIP_MAGIC)):
+    return "".join(decoded([data], path))
+
+
+def decoded(pieces: Iterable[bytes], path: Path) -> Iterator[str]:
+    """Decodes UTF-8, or the UTF-16 that a byte order mark declares.
+
+    No other encoding is guessed at, because a wrong guess would change prompts and names unseen.
+    """
+    line = 1
+    try:
+        for text in webencodings.iter_decode(pieces, "utf-8", errors="strict")[0]:
+            if "\0" in text:
+                raise InputError(f"{path}: {_NOT_TEXT}")
+            line += _line_ends(text)
+            yield text
+    except UnicodeDecodeError as error:
+        if error.encoding == "utf-8" and b"\0" in error.object:
+            raise InputError(f"{path}: {_NOT_TEXT}") from None
+        line += _line_ends(error.object[: error.start].decode(error.encoding))
         raise InputError(
-            f"{path}: not a text file; save a spreadsheet as CSV, or unpack an archive"
-        )
-    return str(match).removeprefix("\ufeff")
+            f"{path}, line {line}: not valid {error.encoding.upper()} ({error.reason}); save the "
+            "file as UTF-8, or convert it with `iconv -f ITS_ENCODING -t UTF-8`"
+        ) from None
+
+
+def _line_ends(text: str) -> int:
+    return text.count("\n") or text.count("\r")
 
 
 def read_toml(path: Path, format_version: int) -> dict[str, Any]:

@@ -4,17 +4,17 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats import kernel_names, model_config, tunableop
+from rocmtune.core.formats import blas_log, kernel_names, model_config, tunableop
 from rocmtune.core.formats.aiter import moe_list
 from rocmtune.core.formats.aiter.table import has_moe_header, refuse_other_tables
 from rocmtune.core.formats.files import read_text
-from rocmtune.core.formats.gemm_shape import BLOCK_SCALES, GemmShape
+from rocmtune.core.formats.gemm_shape import GemmShape
 from rocmtune.core.formats.model_config import ModelConfig
-from rocmtune.core.formats.model_layers import expert_layer, linear_layers
+from rocmtune.core.formats.model_layers import expert_layers, linear_layers, readable
 from rocmtune.core.formats.shape_list import read_shape_list
 from rocmtune.core.session import database, store
 from rocmtune.core.session.records import Target
@@ -96,7 +96,7 @@ def _listed_in(name: str, options: InputOptions, notes: list[str]) -> Iterator[T
     text = read_text(path)
     if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
         label = path.resolve().parent.name if path.name == model_config.FILE_NAME else path.name
-        yield from _model_targets(ModelConfig(str(path), text), label, options)
+        yield from _model_targets(model_config.read_config(path, text), label, options)
         return
     if options.tp or options.tokens:
         notes.append(f"{path}: --tp and --tokens apply to models, not to a list of shapes")
@@ -104,10 +104,13 @@ def _listed_in(name: str, options: InputOptions, notes: list[str]) -> Iterator[T
     if has_moe_header(text):
         yield from moe_list.read_moe_list(path)
         return
-    is_recorded = tunableop.is_tunableop_file(text)
-    for line, shape in (
-        tunableop.read_shapes(path) if is_recorded else read_shape_list(path, text, notes)
-    ):
+    if tunableop.is_tunableop_file(text):
+        shapes = tunableop.read_shapes(path)
+    elif blas_log.is_blas_log(text):
+        shapes = blas_log.read_shapes(path, text, notes)
+    else:
+        shapes = read_shape_list(path, text, notes)
+    for line, shape in shapes:
         yield shape.target(f"{path.name}, line {line}")
 
 
@@ -124,19 +127,18 @@ def read_model(name: str) -> ModelConfig:
     if _is_model_id(name):
         return model_config.fetch(name)
     path = Path(name) / model_config.FILE_NAME if Path(name).is_dir() else Path(name)
-    return ModelConfig(str(path), read_text(path))
+    return model_config.read_config(path)
 
 
 def _model_targets(config: ModelConfig, label: str, options: InputOptions) -> Iterator[Target]:
+    config = readable(config) if options.dtype else config
     for layer in linear_layers(config, options.tp or 1):
         if layer.n < 1 or layer.k < 1:
             raise InputError(f"{config.label}: its sizes leave {layer.name} empty")
         for tokens in options.tokens or DEFAULT_TOKENS:
-            shape = GemmShape(tokens, layer.n, layer.k, layer.dtype, layer.bias)
-            if layer.dtype == "fp8" and config.has_block_scales:
-                shape = replace(shape, variant=BLOCK_SCALES)
+            shape = GemmShape(tokens, layer.n, layer.k, layer.dtype, layer.bias, 1, layer.variant)
             yield shape.target(f"{label} {layer.name}")
-    if options.with_experts and (spec := expert_layer(config, options.tp or 1)):
+    for spec in expert_layers(config, options.tp or 1) if options.with_experts else ():
         for tokens in options.tokens or DEFAULT_TOKENS:
             source = store.storable(f"{label} experts")
             yield kernel_names.target_of("moe", {"M": tokens, **spec}, source)

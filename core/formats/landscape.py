@@ -11,6 +11,7 @@ from typing import Any
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.files import read_text
+from rocmtune.core.formats.json_text import parse_json
 from rocmtune.core.session.records import Params, Value
 
 Shape = tuple[int, ...] | None
@@ -91,8 +92,8 @@ def _value(text: str) -> Value:
 def _of_cache(path: Path, text: str) -> Landscape:
     # Kernel Tuner closes its file only when a run ends.
     closed = text.rstrip()[:-1] + "}}" if text.rstrip().endswith(",") else text
+    cache = parse_json(closed, path)
     try:
-        cache = json.loads(closed)
         names, objective = cache["tune_params_keys"], cache.get("objective") or "time"
         entries = [
             ({name: _plain(entry[name]) for name in names}, _time_us(entry, objective))
@@ -100,9 +101,7 @@ def _of_cache(path: Path, text: str) -> Landscape:
             # It breaks the kernel's restrictions, and so is no part of the space.
             if "InvalidConfig" not in (entry.get(objective), entry.get("__error__"))
         ]
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
-    except (KeyError, TypeError, AttributeError, RecursionError) as error:
+    except (KeyError, TypeError, AttributeError) as error:
         raise InputError(
             f"{path}: not a Kernel Tuner cache ({type(error).__name__}: {error})"
         ) from None

@@ -1,34 +1,50 @@
 """A Hugging Face config.json, from a file or the hub, with checked access to its fields."""
 
 import json
-import re
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.files import read_text
 from rocmtune.core.formats.gemm_shape import LARGEST_DIMENSION, dtype_named
+from rocmtune.core.formats.json_text import parse_json
+from rocmtune.core.formats.quantisation import (
+    Module,
+    Quantisation,
+    QuantisationError,
+    Scheme,
+    read_quantisation,
+)
 
 FILE_NAME = "config.json"
-# What quantisers leave alone unless told otherwise.
-_NEVER_QUANTISED = ("lm_head", "gate", "router", "shared_expert_gate", "weights_proj")
+# Where ModelOpt, GPTQ and AWQ describe a checkpoint whose config.json does not.
+_SIDE_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+_QUANTISATION_KEY = "quantization_config"
 
 
 class ModelConfig:
+    """A model's fields. Those of a multimodal model's `text_config` count as its own."""
+
     def __init__(self, label: str, text: str) -> None:
         self.label = label
         self.text = text
-        try:
-            outer = json.loads(text)
-        except json.JSONDecodeError as error:
-            raise InputError(f"{label}, line {error.lineno}: not valid JSON: {error.msg}") from None
-        except (RecursionError, ValueError):
-            raise InputError(f"{label}: not valid JSON") from None
+        """JSON from which the same config can be made again, a side file's content included."""
+        self._source = text
+        outer = parse_json(text, label)
         inner = outer.get("text_config") if isinstance(outer, dict) else None
         self._fields: dict[str, Any] = outer | inner if isinstance(inner, dict) else outer
         if not isinstance(outer, dict) or not isinstance(self._fields.get("model_type"), str):
             raise InputError(f"{label}: not a Hugging Face model config, as it has no model_type")
         self.model_type: str = self._fields["model_type"]
+        self._fields[_QUANTISATION_KEY] = (
+            self.get(_QUANTISATION_KEY)
+            or outer.get(_QUANTISATION_KEY)
+            or self.get("compression_config")
+        )
+        self._schemes: dict[tuple[Module, int | None], Scheme] = {}
 
     def get(self, name: str) -> Any:
         return self._fields.get(name)
@@ -59,67 +75,91 @@ class ModelConfig:
             "num_attention_heads"
         )
 
-    @property
-    def has_block_scales(self) -> bool:
-        """Rather than one scale for each row, or for the whole weight."""
-        text = json.dumps(self.get("quantization_config"))
-        return re.search(r'"(weight_block_size|block_structure)": \[|per_block', text) is not None
-
     def error(self, name: str, cause: str) -> InputError:
         # A nested text_config repeats the names of its siblings, so look there first.
-        start = max(self.text.find('"text_config"'), 0)
-        offset = self.text.find(f'"{name}"', start)
-        offset = offset if offset >= 0 else self.text.find(f'"{name}"')
-        line = f", line {self.text.count(chr(10), 0, offset) + 1}" if offset >= 0 else ""
+        text = self._source
+        offset = text.find(f'"{name}"', max(text.find('"text_config"'), 0))
+        offset = offset if offset >= 0 else text.find(f'"{name}"')
+        line = f", line {text.count(chr(10), 0, offset) + 1}" if offset >= 0 else ""
         return InputError(f"{self.label}{line}: {cause}")
 
-    def dtype_of(self, module: str) -> str:
-        """The type of a linear layer's weights; `module` is as in `self_attn.q_proj`."""
-        quantisation = self.get("quantization_config")
-        if isinstance(quantisation, dict) and quantisation and _is_quantised(module, quantisation):
-            return _quantised_dtype(quantisation)
+    def schemes_of(self, module: Module, layers: Iterable[int | None]) -> Counter[Scheme]:
+        """How many of these layers have the module in each type, quantised or not."""
         dtype = dtype_named(str(self.get("dtype") or self.get("torch_dtype")))
         # Servers run fp32 checkpoints in 16 bits.
-        return "fp16" if dtype == "fp16" else "bf16"
+        plain, found = Scheme("fp16" if dtype == "fp16" else "bf16"), Counter[Scheme]()
+        for layer in layers:
+            if (module, layer) not in self._schemes:
+                try:
+                    scheme = self._quantisation.scheme_of(module, layer)
+                except QuantisationError as error:
+                    raise self.error(error.name, str(error)) from None
+                self._schemes[module, layer] = scheme or plain
+            found[self._schemes[module, layer]] += 1
+        return found
+
+    @cached_property
+    def _quantisation(self) -> Quantisation:
+        return read_quantisation(self.get(_QUANTISATION_KEY))
+
+    def with_quantisation(self, quantisation: object) -> "ModelConfig":
+        """A copy with this `quantization_config`, or with none."""
+        left_out = ("text_config", "compression_config")
+        fields = {name: value for name, value in self._fields.items() if name not in left_out}
+        copy = ModelConfig(self.label, json.dumps(fields | {_QUANTISATION_KEY: quantisation}))
+        copy._source = self._source
+        return copy
 
 
-def _is_quantised(module: str, quantisation: dict[str, Any]) -> bool:
-    if module.rpartition(".")[2] in _NEVER_QUANTISED:
-        return False
-    # A middle layer stands for all, as the first and last are often treated apart.
-    full_name = f"model.layers.5.{module}"
-    for key in ("modules_to_not_convert", "ignore", "ignored_layers", "exclude"):
-        patterns = quantisation.get(key)
-        for pattern in map(str, patterns if isinstance(patterns, list) else ()):
-            if pattern.startswith("re:"):
-                expression = pattern.removeprefix("re:")
-            else:
-                expression = rf"(.*\.)?{re.escape(pattern).replace(re.escape('*'), '.*')}(\.|$)"
-            try:
-                if re.match(expression, full_name):
-                    return False
-            except re.error:
-                continue
-    return True
-
-
-def _quantised_dtype(quantisation: dict[str, Any]) -> str:
-    text = json.dumps(quantisation).lower()
-    is_4_bit = re.search(r'bits": 4|4bit": true|[a-z]p4', text)
-    is_float = re.search(r'fp[48]|"type": "float"', text)
-    return f"{'fp' if is_float else 'int'}{4 if is_4_bit else 8}"
+def read_config(path: Path, text: str | None = None) -> ModelConfig:
+    """From a file, whose text may have been read already, and from a side file beside it."""
+    config = ModelConfig(str(path), read_text(path) if text is None else text)
+    if not path.name.endswith(FILE_NAME):
+        return config
+    # Collections of configs put the model's name in front of each file's.
+    prefix = path.name.removesuffix(FILE_NAME)
+    return _with_side_file(config, lambda name: path.with_name(prefix + name))
 
 
 def fetch(model_id: str) -> ModelConfig:
-    """From the local Hugging Face cache if the hub cannot be reached."""
+    """From the hub, or from the local Hugging Face cache if the hub cannot be reached."""
     import huggingface_hub
+    from huggingface_hub import errors
 
-    try:
-        path = huggingface_hub.hf_hub_download(model_id, FILE_NAME)
-    except Exception as error:  # Its errors share no base class across releases.
-        cause = next((line for line in str(error).splitlines() if line), type(error).__name__)
-        raise InputError(
-            f"{model_id}: no such file, and the Hugging Face hub gave no {FILE_NAME} for it "
-            f"({cause}). A gated model needs HF_TOKEN; offline, give the path of its {FILE_NAME}"
-        ) from error
-    return ModelConfig(model_id, read_text(Path(path)))
+    is_offline = False
+
+    def download(name: str) -> Path:
+        nonlocal is_offline
+        try:
+            if name == FILE_NAME or not is_offline:
+                return Path(huggingface_hub.hf_hub_download(model_id, name))
+        except Exception as error:  # Its errors share no base class across releases.
+            is_offline = isinstance(error, errors.LocalEntryNotFoundError)
+            if name == FILE_NAME or not isinstance(error, errors.EntryNotFoundError):
+                cause = next(filter(None, str(error).splitlines()), type(error).__name__)
+                raise InputError(
+                    f"{model_id}: no such file, and the Hugging Face hub gave no {name} for it "
+                    f"({cause}). A gated model needs HF_TOKEN; offline, give the path of its "
+                    f"{FILE_NAME}"
+                ) from error
+        # It is not on the hub, or the hub is out of reach; the cache may have it all the same.
+        return path.with_name(name)
+
+    path = download(FILE_NAME)
+    return _with_side_file(ModelConfig(model_id, read_text(path)), download)
+
+
+def _with_side_file(config: ModelConfig, path_of: Callable[[str], Path]) -> ModelConfig:
+    """As in vLLM, a side file counts only where the config itself does not describe its layers."""
+    own = config.get(_QUANTISATION_KEY)
+    # Some ModelOpt checkpoints name the method here, and their layers only in the side file.
+    is_a_stub = (
+        isinstance(own, dict)
+        and str(own.get("quant_method")).startswith("modelopt")
+        and not own.keys() & {"ignore", "exclude_modules", "quantized_layers", "quantization"}
+    )
+    for name in _SIDE_FILES[:1] if is_a_stub else () if own else _SIDE_FILES:
+        if (path := path_of(name)).is_file():
+            quantisation = parse_json(read_text(path), path)
+            return config.with_quantisation(quantisation)
+    return config

@@ -4,14 +4,16 @@ Routed experts are apart: they run in a fused MoE kernel, not as GEMMs.
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-from rocmtune.core.formats.gemm_shape import BLOCK_SCALES
+from rocmtune.core.errors import InputError
 from rocmtune.core.formats.model_config import ModelConfig
+from rocmtune.core.formats.quantisation import Module, Scheme
 from rocmtune.core.session.records import Params
 
 _VOCABULARY_PADDING = 64
+_MOST_LAYERS = 1024
 _HYBRID_TYPES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 MODEL_TYPES = (
     *("llama", "mistral", "mixtral", "phi3", "granite", "olmo2", "gpt_oss", "minimax_m2"),
@@ -19,10 +21,30 @@ MODEL_TYPES = (
     *("deepseek_v2", "deepseek_v3", "deepseek_v32", "kimi_k2", "glm_moe_dsa"),
     *_HYBRID_TYPES,
 )
+# The layers of a checkpoint that vLLM runs as one GEMM.
+_SHARDS = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
+}
+# Checkpoints name the routed experts as a whole, one by one, or as stacked weights.
+_EXPERTS = Module(
+    (
+        *("mlp.experts", "mlp.experts.0.up_proj", "mlp.experts.down_proj"),
+        *("block_sparse_moe.experts", "block_sparse_moe.experts.0.w3"),
+    ),
+    kind="experts",
+)
+_ROUTER = Module(("mlp.gate",), kind="router")
+_HEAD = Module(("lm_head",), kind="head")
 
 
 @dataclass(frozen=True)
 class Linear:
+    """A layer that is quantised in several ways is a Linear for each."""
+
     name: str
     n: int
     k: int
@@ -30,6 +52,17 @@ class Linear:
     bias: bool
     count: int = 1
     """How many of the model's layers have it."""
+    variant: str = ""
+    """Its scales, as in a GEMM target."""
+
+
+@dataclass(frozen=True)
+class _Projection:
+    name: str
+    module: Module
+    n: int
+    k: int
+    bias: bool
 
 
 @dataclass(frozen=True)
@@ -41,26 +74,40 @@ class LayerCounts:
 
     @classmethod
     def of(cls, config: ModelConfig) -> "LayerCounts":
-        total = config.size("num_hidden_layers")
-        kinds = config.get("layer_types")
+        total, kinds = len(_all_layers(config)), config.get("layer_types")
         if isinstance(kinds, list):
-            linear, sliding = kinds.count("linear_attention"), kinds.count("sliding_attention")
+            sliding = kinds.count("sliding_attention")
         else:
-            interval = config.optional("full_attention_interval") or 1
-            linear = total - total // interval
             # Gemma keeps every second or sixth layer global; Mistral keeps none.
             period = config.optional("sliding_window_pattern") or 2 * (
                 config.model_type == "gemma2"
             )
             slides = config.get("sliding_window") and config.get("use_sliding_window") is not False
             sliding = total - (total // period if period else 0) if slides else 0
-        with_experts = 0
-        if config.experts:
-            dense = config.get("mlp_only_layers")
-            with_experts = total // (config.optional("decoder_sparse_step") or 1)
-            with_experts -= config.optional("first_k_dense_replace")
-            with_experts -= len(dense) if isinstance(dense, list) else 0
-        return cls(total, total - linear, sliding, with_experts)
+        linear = len(_with_linear_attention(config))
+        return cls(total, total - linear, sliding, len(_with_experts(config)))
+
+
+def _all_layers(config: ModelConfig) -> range:
+    if (total := config.size("num_hidden_layers")) > _MOST_LAYERS:
+        raise config.error("num_hidden_layers", f"it has more than {_MOST_LAYERS} layers")
+    return range(total)
+
+
+def _with_linear_attention(config: ModelConfig) -> list[int]:
+    if isinstance(kinds := config.get("layer_types"), list):
+        return [i for i in _all_layers(config) if kinds[i : i + 1] == ["linear_attention"]]
+    interval = config.optional("full_attention_interval") or 1
+    return [i for i in _all_layers(config) if (i + 1) % interval]
+
+
+def _with_experts(config: ModelConfig) -> list[int]:
+    if not config.experts:
+        return []
+    first, listed = config.optional("first_k_dense_replace"), config.get("mlp_only_layers")
+    step = config.optional("decoder_sparse_step") or 1
+    dense = listed if isinstance(listed, list) else []
+    return [i for i in _all_layers(config)[first:] if (i + 1) % step == 0 and i not in dense]
 
 
 def linear_layers(config: ModelConfig, tp: int) -> list[Linear]:
@@ -73,19 +120,34 @@ def linear_layers(config: ModelConfig, tp: int) -> list[Linear]:
     return list(_Rank(config, tp).layers())
 
 
-def expert_layer(config: ModelConfig, tp: int) -> Params | None:
-    """The spec of a `moe` target, less its tokens, without expert parallelism."""
-    if LayerCounts.of(config).with_experts < 1:
-        return None
-    spec: Params = {
+def expert_layers(config: ModelConfig, tp: int) -> list[Params]:
+    """The specs of the `moe` targets, less their tokens, without expert parallelism."""
+    if not (layers := _with_experts(config)):
+        return []
+    sizes: Params = {
         "N": _Rank(config, tp).shard("moe_intermediate_size", "intermediate_size"),
         "K": config.size("hidden_size"),
         "E": config.experts,
         "topk": config.size("num_experts_per_tok", "experts_per_token"),
-        "dtype": config.dtype_of("mlp.experts.0.up_proj"),
     }
-    has_blocks = spec["dtype"] == "fp8" and config.has_block_scales
-    return spec | {"variant": BLOCK_SCALES} if has_blocks else spec
+    return [
+        {**sizes, "dtype": scheme.dtype, **({"variant": scheme.variant} if scheme.variant else {})}
+        for scheme in config.schemes_of(_EXPERTS, layers)
+    ]
+
+
+def expert_scheme(config: ModelConfig) -> Scheme:
+    """That of the routed experts in most layers."""
+    return config.schemes_of(_EXPERTS, _with_experts(config) or [0]).most_common(1)[0][0]
+
+
+def readable(config: ModelConfig) -> ModelConfig:
+    """The config, less any quantisation that cannot be read, for a user who names the type."""
+    try:
+        linear_layers(config, 1), expert_scheme(config)
+    except InputError:
+        return config.with_quantisation(None)
+    return config
 
 
 class _Rank:
@@ -95,20 +157,30 @@ class _Rank:
         self._hidden = config.size("hidden_size")
 
     def layers(self) -> Iterator[Linear]:
-        config, counts = self._config, LayerCounts.of(self._config)
+        config, every = self._config, _all_layers(self._config)
+        linear, sparse = _with_linear_attention(config), _with_experts(config)
         attention = self._latent_attention if config.get("kv_lora_rank") else self._attention
-        for count, block in (
-            (counts.with_kv_cache, attention),
-            (counts.total - counts.with_kv_cache, self._linear_attention),
-            (counts.total - counts.with_experts, self._dense_mlp),
-            (counts.with_experts, self._beside_the_experts),
+        for layers, block in (
+            ([i for i in every if i not in linear], attention),
+            (linear, self._linear_attention),
+            ([i for i in every if i not in sparse], self._dense_mlp),
+            (sparse, self._beside_the_experts),
         ):
-            yield from (replace(layer, count=count) for layer in (block() if count > 0 else ()))
+            for projection in block() if layers else ():
+                yield from self._by_scheme(projection, layers)
         padded = math.ceil(config.size("vocab_size") / _VOCABULARY_PADDING) * _VOCABULARY_PADDING
-        yield self._linear("lm_head", "lm_head", math.ceil(padded / self._tp), self._hidden)
+        head = _Projection("lm_head", _HEAD, math.ceil(padded / self._tp), self._hidden, False)
+        yield from self._by_scheme(head, [None])
 
-    def _linear(self, name: str, module: str, n: int, k: int, bias: object = False) -> Linear:
-        return Linear(name, n, k, self._config.dtype_of(module), bool(bias))
+    def _by_scheme(self, each: _Projection, layers: Sequence[int | None]) -> Iterator[Linear]:
+        for scheme, count in self._config.schemes_of(each.module, layers).most_common():
+            yield Linear(each.name, each.n, each.k, scheme.dtype, each.bias, count, scheme.variant)
+
+    def _linear(self, name: str, path: str, n: int, k: int, bias: object = False) -> _Projection:
+        """`path` is the module's name within a decoder layer."""
+        parent, _, last = path.rpartition(".")
+        shards = tuple(f"{parent}.{shard}" for shard in _SHARDS.get(last, ()))
+        return _Projection(name, Module((path,), shards), n, k, bool(bias))
 
     def shard(self, *names: str, times: int = 1) -> int:
         size = self._config.size(*names) * times
@@ -118,7 +190,7 @@ class _Rank:
             )
         return size // self._tp
 
-    def _attention(self) -> Iterator[Linear]:
+    def _attention(self) -> Iterator[_Projection]:
         config, kind = self._config, self._config.model_type
         heads = self.shard("num_attention_heads")
         head_dim = config.head_dim
@@ -129,11 +201,11 @@ class _Rank:
         bias = config.get("attention_bias") or kind == "gpt_oss"
         n = (heads * (1 + has_output_gate) + 2 * kv_heads) * head_dim
         qkv_bias = bias or kind.startswith("qwen2")
-        yield self._linear("qkv_proj", "self_attn.q_proj", n, self._hidden, qkv_bias)
+        yield self._linear("qkv_proj", "self_attn.qkv_proj", n, self._hidden, qkv_bias)
         out_bias = bias and not kind.startswith("qwen")
         yield self._linear("o_proj", "self_attn.o_proj", self._hidden, heads * head_dim, out_bias)
 
-    def _latent_attention(self) -> Iterator[Linear]:
+    def _latent_attention(self) -> Iterator[_Projection]:
         config, hidden = self._config, self._hidden
         heads = self.shard("num_attention_heads")
         kv_rank, q_rank = config.size("kv_lora_rank"), config.optional("q_lora_rank")
@@ -149,35 +221,38 @@ class _Rank:
             index_dim = config.size("index_head_dim")
             sizes["indexer.wq_b"] = index_heads * index_dim, config.size("q_lora_rank")
         for name, (n, k) in sizes.items():
-            yield self._linear(name, f"self_attn.{name}", n, k)
+            path = "kv_a_proj_with_mqa" if name == "kv_a_proj" else name
+            yield self._linear(name, f"self_attn.{path}", n, k)
 
-    def _linear_attention(self) -> Iterator[Linear]:
+    def _linear_attention(self) -> Iterator[_Projection]:
         config, hidden = self._config, self._hidden
         value_heads = self.shard("linear_num_value_heads")
         keys = self.shard("linear_num_key_heads") * config.size("linear_key_head_dim")
         values = value_heads * config.size("linear_value_head_dim")
-        yield self._linear("in_proj_qkvz", "linear_attn.in_proj_qkv", 2 * (keys + values), hidden)
-        yield self._linear("in_proj_ba", "linear_attn.in_proj_a", 2 * value_heads, hidden)
+        yield self._linear("in_proj_qkvz", "linear_attn.in_proj_qkvz", 2 * (keys + values), hidden)
+        yield self._linear("in_proj_ba", "linear_attn.in_proj_ba", 2 * value_heads, hidden)
         yield self._linear("out_proj", "linear_attn.out_proj", hidden, values)
 
-    def _dense_mlp(self) -> Iterator[Linear]:
+    def _dense_mlp(self) -> Iterator[_Projection]:
         return self._gated_mlp("mlp", self.shard("intermediate_size"))
 
-    def _beside_the_experts(self) -> Iterator[Linear]:
+    def _beside_the_experts(self) -> Iterator[_Projection]:
         config = self._config
         # MiniMax routes in fp32.
         if config.model_type != "minimax_m2":
             has_bias = config.model_type == "gpt_oss"
-            yield self._linear("router", "mlp.gate", config.experts, self._hidden, has_bias)
+            yield _Projection("router", _ROUTER, config.experts, self._hidden, has_bias)
         if shared := config.optional("n_shared_experts"):
             width = self.shard("moe_intermediate_size", times=shared)
             yield from self._gated_mlp("mlp.shared_experts", width)
         elif config.optional("shared_expert_intermediate_size"):
             width = self.shard("shared_expert_intermediate_size")
             yield from self._gated_mlp("mlp.shared_expert", width)
-            yield self._linear("shared_expert_gate", "mlp.shared_expert_gate", 1, self._hidden)
+            yield _Projection("shared_expert_gate", _ROUTER, 1, self._hidden, False)
 
-    def _gated_mlp(self, module: str, width: int) -> Iterator[Linear]:
+    def _gated_mlp(self, module: str, width: int) -> Iterator[_Projection]:
         bias, hidden = self._config.get("mlp_bias"), self._hidden
-        yield self._linear(f"{module}.gate_up_proj", f"{module}.up_proj", 2 * width, hidden, bias)
+        yield self._linear(
+            f"{module}.gate_up_proj", f"{module}.gate_up_proj", 2 * width, hidden, bias
+        )
         yield self._linear(f"{module}.down_proj", f"{module}.down_proj", hidden, width, bias)

@@ -1,5 +1,6 @@
 """AITER's untuned and tuned GEMM tables, and plain lists of M, N and K."""
 
+import contextlib
 import csv
 import io
 import re
@@ -28,6 +29,7 @@ _COLUMNS = {
     "qdtypew": "q_dtype_w",
     "datatype": "dtype",
     "hasbias": "bias",
+    "batchcount": "b",
 }
 _WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,30})(?:[.,]0{1,2}|[.,]0{4,})?")
 _GROUPED_NUMBER = re.compile(
@@ -47,8 +49,8 @@ class _Header:
     width: int
 
 
-class _BadRowError(Exception):
-    pass
+class BadRowError(Exception):
+    """What is wrong with a row. Whoever catches it adds the file and the line."""
 
 
 def read_shape_list(path: Path, text: str, notes: list[str]) -> Iterator[tuple[int, GemmShape]]:
@@ -62,6 +64,12 @@ def read_shape_list(path: Path, text: str, notes: list[str]) -> Iterator[tuple[i
             shape = None
             if _is_header(line):
                 header = _parse_header(lines[index])
+            elif header and (hidden := _behind_a_hash(lines[index], header, path.name)):
+                # A name such as "#1 qkv" is data, and any other row is commented out.
+                if re.match(r'"#|#\d+\b(?![,;\t|])', line):
+                    shape = hidden
+                else:
+                    notes.append(f"{path}, line {number}: skipped as a comment: {line[:60]!r}")
             elif not line.strip(",;|\t\"' -:") or COMMENT.match(line):
                 pass
             elif header:
@@ -72,7 +80,7 @@ def read_shape_list(path: Path, text: str, notes: list[str]) -> Iterator[tuple[i
                     notes.append(f"{path}, line {number}: skipped as a title: {line[:60]!r}")
             else:
                 shape = _parse_bare_row(line, may_be_title=header_line < len(lines) or not found)
-        except (_BadRowError, csv.Error) as error:
+        except (BadRowError, csv.Error) as error:
             raise InputError(f"{path}, line {number}: {error}") from None
         if shape:
             found += 1
@@ -81,6 +89,14 @@ def read_shape_list(path: Path, text: str, notes: list[str]) -> Iterator[tuple[i
     if not found:
         cause = "has a header but no shapes" if header else "holds no M, N, K shapes"
         raise InputError(f"{path} {cause}")
+
+
+def _behind_a_hash(line: str, header: _Header, file_name: str) -> GemmShape | None:
+    """The shape of a row that looks like a comment only because its name begins with `#`."""
+    if COMMENT.match(line.strip()) and 0 not in header.positions.values():
+        with contextlib.suppress(BadRowError, csv.Error):
+            return _parse_row(_cells(line, header.delimiter), header, file_name)
+    return None
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -116,7 +132,7 @@ def _parse_header(line: str) -> _Header:
     for position, cell in enumerate(cells):
         if column := _column(cell):
             if column in positions:
-                raise _BadRowError(f"the column {cell} appears twice")
+                raise BadRowError(f"the column {cell} appears twice")
             positions[column] = position
     return _Header(delimiter, positions, len(cells))
 
@@ -131,7 +147,7 @@ def _split_row(lines: list[str], index: int, delimiter: str) -> tuple[list[str],
     # A stray quote would swallow the rows after it without a word.
     swallowed = lines[index + 1 : index + reader.line_num]
     if any(re.match(rf"\s*\d+\s*{re.escape(delimiter)}\s*\d", line) for line in swallowed):
-        raise _BadRowError("a quote opens here and is not closed")
+        raise BadRowError("a quote opens here and is not closed")
     return cells, reader.line_num - 1
 
 
@@ -144,17 +160,17 @@ def _parse_bare_row(line: str, *, may_be_title: bool) -> GemmShape | None:
         cells = re.split(r"\s*(?<=\d|\s)[x×]\s*|\s+", unwrapped)
     named = {_column(cell) for cell in cells} & {"m", "n", "k"}
     if len(named) == 2:
-        raise _BadRowError(f"the header has no {({'m', 'n', 'k'} - named).pop().upper()} column")
+        raise BadRowError(f"the header has no {({'m', 'n', 'k'} - named).pop().upper()} column")
     if "model_dim" in cells:
-        raise _BadRowError("this is a fused-MoE table's header, which also needs a token column")
+        raise BadRowError("this is a fused-MoE table's header, which also needs a token column")
     numbers = sum(bool(re.fullmatch(r"[-+]?\d[\d\W_Ee]*", cell)) for cell in cells)
     if may_be_title and (numbers < 2 or 2 * numbers <= len(cells)):
         return None
     if len(cells) != 3:
-        raise _BadRowError(
+        raise BadRowError(
             f"expected three whole numbers (M, N, K), or a header naming them; found {line[:60]!r}"
         )
-    m, n, k = (_dimension(name, cell) for name, cell in zip("MNK", cells, strict=True))
+    m, n, k = (dimension(name, cell) for name, cell in zip("MNK", cells, strict=True))
     return GemmShape(m, n, k)
 
 
@@ -168,9 +184,9 @@ def _parse_row(cells: list[str], header: _Header, file_name: str) -> GemmShape |
     if is_title:
         return None
     if any(cells[header.width :]):
-        raise _BadRowError(f"{len(cells)} values under a header of {header.width} columns")
+        raise BadRowError(f"{len(cells)} values under a header of {header.width} columns")
     row = {name: cells[i] if i < len(cells) else "" for name, i in header.positions.items()}
-    m, n, k = (_dimension(name, row[name.lower()]) for name in "MNK")
+    m, n, k = (dimension(name, row[name.lower()]) for name in "MNK")
 
     dtype = _dtype(row, "q_dtype_w") or _dtype(row, "dtype") or _implied_dtype(row, file_name)
     variants = [name for name in (TENSOR_SCALES, PRESHUFFLED) if _boolean(row, name)]
@@ -179,38 +195,39 @@ def _parse_row(cells: list[str], header: _Header, file_name: str) -> GemmShape |
     out_dtype = _dtype(row, "outdtype")
     if out_dtype not in (None, dtype):
         variants.append(f"{out_dtype} output")
-    batch = _dimension("B", row["b"]) if row.get("b") else 1
+    batch = dimension("B", row["b"]) if row.get("b") else 1
     variant = row.get("variant") or " and ".join(variants)
     return GemmShape(m, n, k, dtype, _boolean(row, "bias"), batch, variant)
 
 
-def _dimension(name: str, text: str) -> int:
+def dimension(name: str, text: str) -> int:
+    """A size as people and spreadsheets write it. One that could be read two ways is refused."""
     if not text:
-        raise _BadRowError(f"{name} is missing")
+        raise BadRowError(f"{name} is missing")
     if match := _WHOLE_NUMBER.fullmatch(text):
         value = int(match[1])
     elif re.fullmatch(r"\d{1,3}(\.\d{3}|,000)", text):
-        raise _BadRowError(f"{name} is {text!r}, which could be a fraction; write plain digits")
+        raise BadRowError(f"{name} is {text!r}, which could be a fraction; write plain digits")
     elif match := _EXPONENT.fullmatch(text):
         digits, length = match[1] + (match[2] or ""), int(match[3]) + 1
         if len(digits) < length or digits[length:].strip("0"):
-            raise _BadRowError(f"{name} is {text!r}, which may be rounded; write plain digits")
+            raise BadRowError(f"{name} is {text!r}, which may be rounded; write plain digits")
         value = int(digits[:length])
     elif _GROUPED_NUMBER.fullmatch(text):
         value = int(re.sub(r"\D", "", text))
     elif re.fullmatch(r"\d{4,30}[.,]000", text):
         value = int(text[:-4])
     else:
-        raise _BadRowError(f"{name} is {text[:40]!r}, which is not a positive whole number")
+        raise BadRowError(f"{name} is {text[:40]!r}, which is not a positive whole number")
     if not 1 <= value <= LARGEST_DIMENSION:
-        raise _BadRowError(f"{name} is {value}, and must be from 1 to {LARGEST_DIMENSION}")
+        raise BadRowError(f"{name} is {value}, and must be from 1 to {LARGEST_DIMENSION}")
     return value
 
 
 def _boolean(row: dict[str, str], name: str) -> bool:
     text = row.get(name.lower(), "")
     if text.lower() not in BOOLEANS:
-        raise _BadRowError(f"{name} is {text[:40]!r}, which is neither True nor False")
+        raise BadRowError(f"{name} is {text[:40]!r}, which is neither True nor False")
     return BOOLEANS[text.lower()]
 
 
@@ -219,9 +236,7 @@ def _dtype(row: dict[str, str], name: str) -> str | None:
         return None
     if dtype := dtype_named(row[name]):
         return dtype
-    raise _BadRowError(
-        f"{name} is {row[name][:40]!r}, which is no known type, such as bf16 or fp16"
-    )
+    raise BadRowError(f"{name} is {row[name][:40]!r}, which is no known type, such as bf16 or fp16")
 
 
 def _implied_dtype(row: dict[str, str], file_name: str) -> str:

@@ -20,6 +20,7 @@ from rocmtune.core.formats.files import (
     read_text,
     save_folder,
 )
+from rocmtune.core.formats.json_text import parse_json
 from rocmtune.core.formats.markdown import plain
 from rocmtune.core.optimize import changes, setup_check, support, tables, wording
 from rocmtune.core.serving import reports, script
@@ -70,10 +71,10 @@ def changes_in(folder: Path) -> list[Change]:
     path = folder / MANIFEST
     try:
         text = read_text(path)
-        if (version := json.loads(text)["format_version"]) != FORMAT_VERSION:
+        if (version := parse_json(text, path)["format_version"]) != FORMAT_VERSION:
             raise InputError(f"{path} has format {version!r}; upgrade rocmtune to read it")
         found = _Readable.model_validate_json(text).changes
-    except (ValidationError, ValueError, LookupError, TypeError, RecursionError):
+    except (ValidationError, ValueError, LookupError, TypeError):
         raise InputError(f"{path} is not a bundle's manifest, or is damaged") from None
     return [
         Change(

@@ -1,21 +1,40 @@
 """Tells a trace from other inputs by its content, without loading the readers."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
 from typing import Literal, get_args
+
+import webencodings
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.profiles.streams import head_of
 from rocmtune.core.session import database
 
 # In order of preference: rocprofv3 can write one run in several of them at once.
-Format = Literal["kineto", "rocprof json", "rocpd", "trace csv", "stats csv"]
+Format = Literal["kineto", "rocprof json", "rocpd", "trace csv", "stats csv", "counter csv"]
 
 _SUFFIXES = (".json", ".gz", ".csv", ".db")
+# The other tables that rocprofv3 writes, each told by columns that only it has.
+_OTHER_TABLES = {
+    "API calls or markers": {"domain", "function", "start_timestamp"},
+    "memory copies": {"direction", "start_timestamp"},
+    "memory allocations": {"operation", "start_timestamp"},
+    "the machine's agents": {"node_id", "logical_node_id"},
+    "samples of the program counter": {"sample_timestamp", "instruction"},
+    "counters without times": {"counter_name", "counter_value"},
+}
+# The rows of markers' statistics have the user's own names, so only the file's name tells.
+_OTHER_STATISTICS = re.compile(r"(_api|domain|memory_\w+|scratch_memory)_stats\.csv")
+
+
+class _OtherTableError(InputError):
+    pass
 
 
 def format_of(path: Path) -> Format | None:
+    """None for a file that is no trace. Raises for a table of rocprofv3's that has no kernels."""
     head = head_of(path)
     if head.startswith(b"SQLite format 3"):
         return "rocpd"
@@ -23,10 +42,22 @@ def format_of(path: Path) -> Format | None:
         if b'"rocprofiler-sdk-tool"' in head:
             return "rocprof json"
         return "kineto" if re.search(rb'"(traceEvents|deviceProperties)"', head) else None
-    first_lines = b"\n".join(head.lower().splitlines()[:10])
-    if b"kernel_name" in first_lines and b"start_timestamp" in first_lines:
-        return "trace csv"
-    return "stats csv" if b"totaldurationns" in first_lines else None
+    text = webencodings.decode(head, "utf-8")[0]
+    for line in text.lower().splitlines()[:10]:
+        columns = set(re.findall(r"\w+", line))
+        if {"kernel_name", "start_timestamp"} <= columns:
+            return "counter csv" if "counter_name" in columns else "trace csv"
+        other = next((kind for kind, own in _OTHER_TABLES.items() if own <= columns), None)
+        if "totaldurationns" in columns:
+            if not _OTHER_STATISTICS.search(path.name):
+                return "stats csv"
+            other = "API calls, markers or copies"
+        if other:
+            raise _OtherTableError(
+                f"{path} is rocprofv3's table of {other}, which has no kernel times; give the "
+                "kernel_trace.csv or kernel_stats.csv that `rocprofv3 --kernel-trace` writes"
+            )
+    return None
 
 
 def trace_files(path: Path) -> list[tuple[Path, Format]]:
@@ -37,13 +68,12 @@ def trace_files(path: Path) -> list[tuple[Path, Format]]:
         return [(path, found)] if found else []
     if database.is_session(path) or (path / "config.json").exists():
         return []
-    files = [
-        (file, format_of(file))
-        for file in sorted(path.iterdir())
-        if file.is_file()
-        and file.name.endswith(_SUFFIXES)
-        and (not file.name.endswith("_stats.csv") or file.name.endswith("kernel_stats.csv"))
-    ]
+    files = []
+    for file in sorted(path.iterdir()):
+        if file.is_file() and file.name.endswith(_SUFFIXES):
+            is_other = file.name.endswith("_stats.csv") and "kernel_stats" not in file.name
+            with contextlib.suppress(_OtherTableError):
+                files.append((file, None if is_other else format_of(file)))
     for wanted in get_args(Format):
         if ranks := [(file, wanted) for file, found in files if found == wanted]:
             return ranks

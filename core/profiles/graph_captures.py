@@ -4,7 +4,6 @@ A replayed kernel has neither op nor shapes. The launches that were captured hav
 """
 
 import itertools
-import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ import numpy as np
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.files import read_text
+from rocmtune.core.formats.json_text import parse_json
 from rocmtune.core.profiles.kineto_events import NONE, KinetoEvents
 from rocmtune.core.profiles.trace import Op
 
@@ -57,7 +57,7 @@ def capture_files(place: Path, batch_sizes: set[int]) -> list[Path]:
     if not place.is_dir():
         return [place]
     try:
-        index = json.loads(read_text(place / _INDEX_NAME))
+        index = parse_json(read_text(place / _INDEX_NAME), _INDEX_NAME)
         sizes = {Path(entry["file"]).name: int(entry["batch_size"]) for entry in index}
     except (InputError, LookupError, TypeError, ValueError):
         sizes = {}

@@ -13,12 +13,13 @@ from rocmtune.core.profiles.streams import JsonStream, opened
 from rocmtune.core.profiles.trace import Machine, Op
 
 NONE = -1
+_EVENT_DEPTH = 3
 CPU_DEVICE_KEY = "rocmtune_cpu"
 _STEP = re.compile(r"ProfilerStep#|execute_\w*context")
 _BATCH_SIZE = re.compile(r"^execute_(\d+)_|\bbs=(\d+)")
 # Nine tenths of a trace with stacks. One that this misses is parsed, and then ignored.
 _PYTHON_FRAME = re.compile(
-    rb'\{\s*"ph": "X", "cat": "python_function", "name": "[^"]*", "pid"[^{]*\{[^}]*\}\s*\},'
+    rb'\{\s*"ph": "X", "cat": "python_function", "name": "[^"]*", "pid"[^{]*\{[^{}]*\}\s*\},'
 )
 _OPS_WITH_SETTINGS = re.compile("attention|convolution")
 
@@ -80,7 +81,7 @@ class KinetoEvents:
             "user_annotation": self._add_annotation,
         }
         with opened(path) as file:
-            stream = JsonStream(file, skip=_PYTHON_FRAME)
+            stream = JsonStream(file, _EVENT_DEPTH, skip=_PYTHON_FRAME)
             for event in stream.items("traceEvents.item"):
                 if read := readers.get(event.get("cat")):
                     read(event, event.get("args") or {})

@@ -2,7 +2,7 @@
 
 import contextlib
 import csv
-import io
+import re
 import sqlite3
 from array import array
 from collections import Counter
@@ -11,10 +11,22 @@ from pathlib import Path
 from typing import Any
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.profiles.streams import JsonStream, opened
+from rocmtune.core.profiles.streams import JsonStream, lines_of, opened
 from rocmtune.core.profiles.trace import Machine, Site, Timeline, Total, Trace
 
 JSON_ROOT = "rocprofiler-sdk-tool"
+_DISPATCH_DEPTH = 6
+_DISPATCH_COLUMNS = ("process_id", "agent_id", "dispatch_id", "kernel_name", "start_timestamp")
+# All of rocprofv3's statistics have one header, so only the rows tell kernels from the rest.
+_OTHER_ROWS = {
+    "API calls": re.compile(
+        r"_*hip[A-Z_]\w*|hsa_\w+|nccl(?!Dev|Kernel)[A-Z]\w*|roc(tx|Dec|Jpeg)\w+"
+    ),
+    "copies or allocations": re.compile(r"(MEMORY_(COPY|ALLOCATION)|SCRATCH_MEMORY)_[A-Z_]+"),
+    "totals by domain": re.compile(
+        r"KERNEL_DISPATCH|MEMORY_(COPY|ALLOCATION)|SCRATCH_MEMORY|COUNTER_COLLECTION|[A-Z_]+_API\w*"
+    ),
+}
 
 
 class _Dispatches:
@@ -63,13 +75,16 @@ def read_json(path: Path) -> Trace:
 @contextlib.contextmanager
 def _array(path: Path, name: str) -> Iterator[Iterator[Any]]:
     with opened(path) as file:
-        yield JsonStream(file).items(f"{JSON_ROOT}.item.{name}.item")
+        yield JsonStream(file, _DISPATCH_DEPTH).items(f"{JSON_ROOT}.item.{name}.item")
 
 
 def read_csv(path: Path) -> Trace:
+    """A kernel trace, kernel statistics, or a counter collection, which has a row for each counter
+    of each dispatch."""
     dispatches, stats = _Dispatches(), Trace("rocprofv3 statistics CSV")
+    counted: set[tuple[str | None, ...]] = set()
     with opened(path) as file:
-        lines = io.TextIOWrapper(file, encoding="utf-8-sig", errors="replace", newline="")
+        lines = lines_of(file, path)
         header, skipped = "", 0
         while "kernel_name" not in header and "totaldurationns" not in header:
             header, skipped = next(lines).lower(), skipped + 1
@@ -91,6 +106,10 @@ def read_csv(path: Path) -> Trace:
                     continue  # Added in a spreadsheet.
                 if not name:
                     raise ValueError("the kernel's name is missing")
+                if "counter_name" in row:
+                    if (dispatch := tuple(map(row.get, _DISPATCH_COLUMNS))) in counted:
+                        continue
+                    counted.add(dispatch)
                 if "kernel_name" in row:
                     times_ns = _count(row, "start_timestamp"), _count(row, "end_timestamp")
                     dispatches.add(name, *times_ns)
@@ -99,12 +118,24 @@ def read_csv(path: Path) -> Trace:
                     stats.add(Site(name), _count(row, "calls"), time_us)
         except (csv.Error, ValueError) as error:
             raise InputError(f"{path}, line {skipped + rows.line_num}: {error}") from None
-    # The statistics of HIP's API calls have the same header.
-    if stats.kernels and all(s.kernel.startswith(("hip", "__hip", "hsa_")) for s in stats.kernels):
-        raise InputError(
-            f"{path} lists API calls, not kernels; give the kernel_stats.csv beside it"
+    if stats.kernels:
+        _refuse_other_statistics(path, [site.kernel for site in stats.kernels])
+        return stats
+    trace = dispatches.as_trace(f"rocprofv3 {'counter' if counted else 'trace'} CSV")
+    if counted:
+        trace.notes.append(
+            "counters were being collected, which runs kernels one at a time and slows them; "
+            "`rocprofv3 --kernel-trace` alone gives truer times"
         )
-    return stats if stats.kernels else dispatches.as_trace("rocprofv3 trace CSV")
+    return trace
+
+
+def _refuse_other_statistics(path: Path, names: list[str]) -> None:
+    for kind, pattern in _OTHER_ROWS.items():
+        if all(map(pattern.fullmatch, names)):
+            raise InputError(
+                f"{path} lists {kind}, not kernels; give the kernel_stats.csv beside it"
+            )
 
 
 def _count(row: dict[str, str], column: str) -> int:

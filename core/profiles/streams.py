@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import gzip
+import io
 import json
 import re
 import zlib
@@ -13,9 +14,11 @@ from typing import IO, Any
 import ijson
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.files import unpacked
+from rocmtune.core.formats.files import decoded, unpacked
+from rocmtune.core.formats.json_text import LONGEST_VALUE_BYTES, VALUE_TOO_LONG, LimitError, Outline
 
 _EDGE_BYTES = 1 << 18
+_LONGEST_LINE = 1 << 20
 
 
 @contextlib.contextmanager
@@ -31,11 +34,13 @@ def opened(path: Path) -> Iterator[IO[bytes] | gzip.GzipFile]:
                 f"{path} is truncated; was the profiler still writing it, or the copy cut short?"
             ) from None
         raise InputError(f"{path} is not valid JSON: {cause}") from None
+    except LimitError as error:
+        raise InputError(f"{path}: {error}; no profiler writes that") from None
     except (gzip.BadGzipFile, zlib.error) as error:
         raise InputError(f"{path} is a damaged gzip file: {error}") from None
     except OSError as error:
         raise InputError(f"{path}: cannot read it: {error.strerror}") from None
-    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         cause = f"{type(error).__name__}: {error}"
         raise InputError(f"{path} holds a record that no profiler writes ({cause})") from error
 
@@ -45,29 +50,63 @@ def head_of(path: Path) -> bytes:
         return file.read(_EDGE_BYTES)
 
 
+def lines_of(file: IO[bytes] | gzip.GzipFile, path: Path) -> Iterator[str]:
+    """The lines of a text file, each with its ending. One past the limit on a value is refused."""
+    rest = ""
+    for text in decoded(iter(lambda: file.read(_EDGE_BYTES), b""), path):
+        *lines, rest = io.StringIO(rest + text, newline="").readlines()
+        yield from lines
+        if len(rest) > _LONGEST_LINE:
+            raise InputError(f"{path}: a line is longer than the limit of 1 MiB")
+    yield rest
+
+
 class JsonStream:
-    """One pass over one array. The small keys around it are then found at the file's two ends."""
+    """One pass over one array. The small keys around it are then found at the file's two ends.
+
+    The parser is given whole records only, once they are known to be within the limits on JSON.
+    It would otherwise scan a long value again for every piece of it.
+    """
 
     def __init__(
-        self, file: IO[bytes] | gzip.GzipFile, skip: re.Pattern[bytes] | None = None
+        self,
+        file: IO[bytes] | gzip.GzipFile,
+        record_depth: int,
+        skip: re.Pattern[bytes] | None = None,
     ) -> None:
-        """`skip` matches items, with their commas, that need not be parsed at all."""
+        """Whatever is nested `record_depth` deep counts as one value. `skip` matches items, with
+        their commas, that need not be parsed at all."""
         self._file = file
+        self._record_depth = record_depth
         self._skip = skip
         # Kineto writes names as it gets them, which is not always UTF-8.
         self._decoder = codecs.getincrementaldecoder("utf-8-sig")(errors="replace")
-        self._head = self._tail = b""
+        self._head = self._tail = self._unfinished = b""
+        self._depth = 0
 
     def read(self, size: int) -> bytes:
-        while data := self._file.read(size):
-            if len(self._head) < _EDGE_BYTES:
-                self._head += data
-            self._tail = self._tail[-_EDGE_BYTES:] + data
-            kept = self._skip.sub(b"", data) if self._skip else data
-            # ijson would take an empty piece for the end of the file.
-            if piece := self._decoder.decode(kept).encode():
+        """Called by ijson, which would take an empty piece for the end of the file."""
+        while size and (data := self._read_more(size)):
+            outline = Outline(data, self._depth)
+            end, self._depth = outline.last_break(self._record_depth)
+            self._unfinished = data[end:].lstrip()
+            if len(self._unfinished) > LONGEST_VALUE_BYTES:
+                raise LimitError(VALUE_TOO_LONG, end)
+            if piece := self._decoder.decode(data[:end]).encode():
                 return piece
-        return b""
+        rest, self._unfinished = self._unfinished, b""
+        return self._decoder.decode(rest).encode()
+
+    def _read_more(self, size: int) -> bytes:
+        """What is unfinished, and more. It doubles up to the limit, which keeps the cost linear."""
+        held = len(self._unfinished)
+        if not (data := self._file.read(max(size, min(held, LONGEST_VALUE_BYTES - held)))):
+            return b""
+        if len(self._head) < _EDGE_BYTES:
+            self._head += data
+        self._tail = self._tail[-_EDGE_BYTES:] + data[-_EDGE_BYTES:]
+        kept = self._skip.sub(b"", data) if self._skip else data
+        return self._unfinished + kept or b" "
 
     def items(self, prefix: str) -> Iterator[Any]:
         """Fractions come as Decimal: ijson's floats would make any unsigned 64-bit id an error."""
@@ -78,6 +117,6 @@ class JsonStream:
         for edge in (self._head, self._tail):
             text = edge.decode(errors="replace")
             if match := re.search(rf'"{key}"\s*:\s*', text):
-                with contextlib.suppress(ValueError):
+                with contextlib.suppress(ValueError, RecursionError):
                     return json.JSONDecoder().raw_decode(text, match.end())[0]
         return None

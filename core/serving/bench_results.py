@@ -1,23 +1,24 @@
-"""Result files of `vllm bench serve` and of its forerunner benchmark_serving.py."""
+"""Result files of `vllm bench serve`, its forerunner benchmark_serving.py, and SGLang's fork."""
 
 import contextlib
-import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.files import read_text
+from rocmtune.core.formats.json_text import json_entries
 from rocmtune.core.serving import throughput
-from rocmtune.core.serving.prompts import parsed_json
 from rocmtune.core.session import places
 from rocmtune.core.session.records import LoadResult, Metrics, Params
 
-_LATENCY = re.compile(r"(mean|median|p\d\d?(?:\.\d+)?)_(ttft|tpot|itl|e2el)_ms")
+_LATENCY = re.compile(r"(mean|median|p\d\d?(?:\.\d+)?)_(ttft|tpot|itl|e2el|e2e_latency)_ms")
+# SGLang records how many requests were sent only in its default file name, after the date.
+_SGLANG_FILE_NAME = re.compile(r"[a-z][a-z-]*_[01]\d[0-3]\d_(\d{1,9})_.+\.jsonl")
 _COUNTS = ("completed", "total_input_tokens", "total_output_tokens", "duration")
 
 
@@ -29,6 +30,8 @@ class Sweep:
     is_open_loop: bool
     gpus: int
     results: list[LoadResult]
+    notes: list[str] = field(default_factory=list)
+    """What the files leave in doubt."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class _Result:
     is_open_loop: bool
     load: float
     metrics: Metrics
+    notes: list[str]
 
     @property
     def group(self) -> tuple[object, ...]:
@@ -50,7 +54,9 @@ class _Result:
 def read_sweeps(paths: Sequence[Path], gpus: int) -> list[Sweep]:
     groups = defaultdict(list)
     for path in dict.fromkeys(paths):
-        for place, fields in _objects(path):
+        if not (entries := list(json_entries(read_text(path), path))):
+            raise InputError(f"{path}: it holds no results")
+        for place, fields in entries:
             result = _result(path, place, fields, gpus)
             groups[result.group].append(result)
     return [
@@ -64,26 +70,10 @@ def read_sweeps(paths: Sequence[Path], gpus: int) -> list[Sweep]:
             results[0].is_open_loop,
             gpus,
             [LoadResult(r.load, r.metrics) for r in sorted(results, key=lambda r: r.load)],
+            [note for result in results for note in result.notes],
         )
         for results in groups.values()
     ]
-
-
-def _objects(path: Path) -> Iterator[tuple[str, object]]:
-    """`--append-result` writes an object on each line."""
-    text = read_text(path)
-    lines = [(n, line) for n, line in enumerate(text.split("\n"), start=1) if line.strip()]
-    is_appended = False
-    with contextlib.suppress(ValueError, RecursionError):
-        is_appended = len(lines) > 1 and isinstance(json.loads(lines[0][1]), dict)
-    if is_appended:
-        yield from ((f"{path}, line {n}", parsed_json(line, path, n)) for n, line in lines)
-        return
-    found = parsed_json(text, path)
-    if isinstance(found, list) and found:
-        yield from ((f"{path}, entry {n}", each) for n, each in enumerate(found, start=1))
-    else:
-        yield str(path), found
 
 
 def _positive(value: Any) -> float | None:
@@ -95,9 +85,10 @@ def _positive(value: Any) -> float | None:
 def _result(path: Path, place: str, fields: object, gpus: int) -> _Result:
     if not isinstance(fields, dict) or not all(name in fields for name in _COUNTS):
         raise InputError(
-            f"{place}: not a result of `vllm bench serve`, which has {', '.join(_COUNTS)}"
+            f"{place}: not a result of `vllm bench serve` or of SGLang's, which have "
+            + ", ".join(_COUNTS)
         )
-    asked = _positive(fields.get("num_prompts")) or 0
+    asked = _requests_sent(path, fields) or 0
     failed = max(
         _positive(fields.get("failed")) or 0, asked - (_positive(fields["completed"]) or 0)
     )
@@ -113,18 +104,39 @@ def _result(path: Path, place: str, fields: object, gpus: int) -> _Result:
     found = throughput.totals(round(counts[0]) or 1, counts[1], counts[2], counts[3], gpus)
     for name, value in fields.items():
         if (match := _LATENCY.fullmatch(name)) and (latency_ms := _positive(value)):
-            found[f"{match[2].replace('e2el', 'e2e')}_{match[1].replace('median', 'p50')}_ms"] = (
-                latency_ms
-            )
+            metric = "e2e" if match[2].startswith("e2e") else match[2]
+            found[f"{metric}_{match[1].replace('median', 'p50')}_ms"] = latency_ms
     # The older client's key ends in a colon.
     if goodput := _positive(fields.get("request_goodput") or fields.get("request_goodput:")):
         found["goodput_req_s"] = goodput
-    rate = _positive(fields.get("request_rate"))
+    if fields.get("request_rate") == "trace":
+        raise InputError(f"{place}: it replayed a trace's times, so it has no one load to rank at")
+    rate, streams = (_positive(fields.get(name)) for name in ("request_rate", "max_concurrency"))
+    notes = []
+    if not asked and "failed" not in fields:
+        notes.append(
+            f"{place}: it does not say how many requests were sent, so failed ones would go unseen"
+            + ("" if rate or streams else f", and its load is taken as the {counts[0]:g} completed")
+            + "; SGLang records them with --output-details"
+        )
+    server = fields.get("server_info")
+    model = fields.get("model_id") or (isinstance(server, dict) and server.get("model_path"))
     return _Result(
         path.name,
-        str(fields.get("model_id") or "model"),
-        str(fields.get("label") or ""),
+        str(model or "model"),
+        str(fields.get("label") or fields.get("tag") or ""),
         rate is not None,
-        rate or _positive(fields.get("max_concurrency")) or counts[0],
+        rate or streams or counts[0],
         throughput.with_interactivity(found),
+        notes,
     )
+
+
+def _requests_sent(path: Path, fields: dict[str, Any]) -> float | None:
+    if count := _positive(fields.get("num_prompts")):
+        return count
+    for name in ("errors", "output_lens"):
+        if isinstance(fields.get(name), list):
+            return len(fields[name])
+    by_name = _SGLANG_FILE_NAME.fullmatch(path.name)
+    return int(by_name[1]) if by_name else None

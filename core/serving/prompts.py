@@ -1,13 +1,12 @@
 """Prompts that no server has seen before, so that its prefix cache cannot help."""
 
-import json
 import random
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.files import read_text
+from rocmtune.core.serving.prompt_files import prompts_in
 
 # Short, common words, which the usual tokenizers take as one token each after a space.
 _WORDS = """
@@ -38,8 +37,6 @@ voice wait walk wall war warm watch water wave way week weight west white whole 
 window winter woman wood word work world write year young
 """.split()  # noqa: SIM905
 _NONCE_WORDS = 6
-_TEXT_KEYS = ("prompt", "text", "input", "question", "content", "value")
-_LIST_KEYS = ("messages", "conversations")
 
 
 @dataclass(frozen=True)
@@ -63,58 +60,8 @@ def freshened(prompt: str, generator: random.Random) -> str:
 
 
 def read_prompts(path: Path) -> list[str]:
-    """One on each line of a text file; or JSON or JSON Lines, of strings, objects or chats."""
-    text = read_text(path)
-    lines = list(enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), start=1))
-    if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
-        prompts = [
-            _prompt_in(entry, f"{path}, {place}") for place, entry in _entries(path, text, lines)
-        ]
-    else:
-        prompts = [line.strip() for _, line in lines]
-    if not any(prompt.strip() for prompt in prompts):
+    """The prompts of a text file, a table, or JSON. Raises InputError if there are none."""
+    found = prompts_in(read_text(path, unpack=True), path)
+    if not (prompts := [prompt for prompt in found if prompt.strip()]):
         raise InputError(f"{path}: it holds no prompts")
-    return [prompt for prompt in prompts if prompt.strip()]
-
-
-def _entries(path: Path, text: str, lines: list[tuple[int, str]]) -> Iterator[tuple[str, object]]:
-    if text.lstrip().startswith("["):
-        listed = parsed_json(text, path)
-        assert isinstance(listed, list)
-        yield from ((f"entry {number}", entry) for number, entry in enumerate(listed, start=1))
-    else:
-        yield from ((f"line {n}", parsed_json(line, path, n)) for n, line in lines if line.strip())
-
-
-def parsed_json(text: str, path: Path, first_line: int = 1) -> object:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        line = first_line + error.lineno - 1
-        raise InputError(f"{path}, line {line}: not valid JSON: {error.msg}") from None
-    except (RecursionError, ValueError):
-        raise InputError(f"{path}, line {first_line}: not valid JSON") from None
-
-
-def _prompt_in(entry: object, place: str) -> str:
-    if isinstance(entry, str):
-        return entry
-    if isinstance(entry, dict):
-        for key in _TEXT_KEYS:
-            if isinstance(entry.get(key), str):
-                return str(entry[key])
-        for key in _LIST_KEYS:
-            if isinstance(entry.get(key), list):
-                return _opening_of(entry[key], place)
-    raise InputError(f'{place}: expected a string, or an object with "prompt" or "messages"')
-
-
-def _opening_of(turns: list[object], place: str) -> str:
-    """A chat up to the model's first answer."""
-    asked = []
-    for turn in turns:
-        role = turn.get("role", turn.get("from")) if isinstance(turn, dict) else None
-        if role in ("assistant", "gpt"):
-            break
-        asked.append(_prompt_in(turn, place))
-    return "\n".join(asked)
+    return prompts

@@ -9,6 +9,7 @@ from typing import Any
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.deployments.deployment import Deployment, Pick, file_at
 from rocmtune.core.formats.files import read_text
+from rocmtune.core.formats.json_text import parse_json
 from rocmtune.core.session.state import Session
 
 CONSUMERS = ("inductor",)
@@ -38,8 +39,8 @@ def lookup_table(session: Session, picks: Sequence[Pick], output: Path) -> Deplo
 def _earlier_entries(path: Path) -> dict[str, Any]:
     if not path.is_file():
         return {}
-    with contextlib.suppress(ValueError, RecursionError):
-        entries = json.loads(read_text(path))
+    with contextlib.suppress(InputError):
+        entries = parse_json(read_text(path), path)
         if isinstance(entries, dict) and all(isinstance(each, dict) for each in entries.values()):
             return entries
     raise InputError(f"{path} is not a lookup table of Inductor's, and is not overwritten")
