@@ -18,7 +18,7 @@ from rocmtune.core.session.settings import Settings
 LLAMA_8B_LAYERS = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
 TOKENS = [1, 16, 32, 128, 256, 2048]
 GEMMS = [Gemm(m, n, k, "bf16", False) for n, k in LLAMA_8B_LAYERS for m in TOKENS]
-PLACEMENTS = 4
+PLACEMENTS = 8
 _ROUNDS = 40
 _TOLERANCE = 0.03
 

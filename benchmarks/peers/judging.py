@@ -22,7 +22,7 @@ def judge(theirs: Sequence[Linear], folder: Path) -> None:
     """`triton` is a run's fastest Triton candidate, and `best` what it would export."""
     here, _ = identity.inspect("0")
     sessions = [store.load(folder / run / "session") for run in ours.RUNS]
-    samples = []
+    samples, gains = [], []
     for target_id, gemm in enumerate(GEMMS, start=1):
         linears: dict[str, Linear] = dict.fromkeys(("vendor", "again"), torch.nn.functional.linear)
         for run, session in zip(ours.RUNS, sessions, strict=True):
@@ -34,11 +34,25 @@ def judge(theirs: Sequence[Linear], folder: Path) -> None:
         samples.append(retime(gemm, linears, here))
         shown = (f"{name} {time_us:.1f}" for name, time_us in medians(samples[-1]).items())
         print(f"{gemm.m}, {gemm.n}, {gemm.k}:", *shown, sep="  ", flush=True)
+        for run, session in zip(ours.RUNS, sessions, strict=True):
+            standing = ranking.standing(session, session.targets[target_id])
+            if standing.replacement:
+                times_us = medians(samples[-1])
+                gains.append(
+                    (standing.confirmed_speedup, times_us["vendor"] / times_us[f"best {run}"])
+                )
 
     print(here.name, here.toolchain)
     for run in ours.RUNS:
         print(_speed_up(samples, f"triton {run}", "peer" if theirs else "vendor"))
         print(_speed_up(samples, f"best {run}", "vendor"), _verdicts(samples, f"best {run}"))
+    if gains:
+        kept = [again / confirmed for confirmed, again in gains]
+        print(
+            f"{len(gains)} exported winners, timed again: the least gain is "
+            f"{min(again for _, again in gains):.3f}x, and each is {min(kept):.3f} to "
+            f"{max(kept):.3f} of its confirmed gain"
+        )
     for kind in ("best", "triton"):
         print(_speed_up(samples, *(f"{kind} {run}" for run in ("first", "second"))))
     print(_speed_up(samples, "again", "vendor"), _verdicts(samples, "again"))

@@ -26,8 +26,6 @@ from rocmtune.core.session.settings import BUILT_IN_STACK, Settings
 
 _WORKBENCHES_KEPT = 8
 _GIB = 1 << 30
-# One kernel's time can differ by 15% with the physical place of its inputs, and another's not.
-_PLACEMENTS_ON_A_GPU = 4
 
 _workbenches: OrderedDict[tuple[Workload, int], Workbench] = OrderedDict()
 _trials_run_here: set[int] = set()
@@ -112,7 +110,7 @@ class _Runner:
     report: Report
     plan: schedule.Schedule
     replays: list[Call]
-    """One for each placement of the inputs."""
+    """One for each placement of the tensors."""
 
 
 class _Heat:
@@ -128,7 +126,8 @@ class _Heat:
         self._reports = [Report(entrant.trial_id) for entrant in job.entrants]
         self._elsewhere: list[Workbench] = []
         if job.stage == "confirm":
-            usual = 1 if job.environment.kind == "cpu" else _PLACEMENTS_ON_A_GPU
+            pairs = self._plan_confirmation(time_us=job.settings.sample_us).samples
+            usual = 1 if job.environment.kind == "cpu" else schedule.placements_for(pairs)
             with phases.spent("making inputs"):
                 more = (job.settings.placements or usual) - 1
                 self._elsewhere = bench.elsewhere(more, timer.free_bytes())
@@ -180,7 +179,10 @@ class _Heat:
             # Catches what only shows when runs follow each other, or under a graph.
             report.error = check(replay)
         with self._phases.spent("capturing graphs"):
-            others = (other.calls(kernel, workspace, plan.bundle) for other in self._elsewhere)
+            others = (
+                other.calls(kernel, other.workspace_for(kernel), plan.bundle)
+                for other in self._elsewhere
+            )
             replays = [replay, *map(self._timer.bundled, others)]
         if self._elsewhere:
             plan = replace(plan, warmups=max(plan.warmups, len(replays)))
@@ -208,10 +210,15 @@ class _Heat:
     def _plan(self, entrant: Entrant, time_us: float, spent: int) -> schedule.Schedule:
         job = self._job
         if job.stage == "confirm":
-            times_us = [other.time_us or time_us for other in job.entrants]
-            return schedule.plan_confirmation(job.settings, times_us, job.fewest_pairs, job.repeat)
+            return self._plan_confirmation(time_us)
         bundle = entrant.bundle or schedule.bundle_for(job.settings, time_us)
         return schedule.plan(job.settings, job.stage, bundle, time_us, spent)
+
+    def _plan_confirmation(self, time_us: float) -> schedule.Schedule:
+        """`time_us` stands in for the time of an entrant that has none yet."""
+        job = self._job
+        times_us = [entrant.time_us or time_us for entrant in job.entrants]
+        return schedule.plan_confirmation(job.settings, times_us, job.fewest_pairs, job.repeat)
 
     def _sample(self, runners: list[_Runner]) -> float | None:
         """Takes every entrant's samples, and returns the wall time that one sample cost."""

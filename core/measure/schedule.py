@@ -16,6 +16,9 @@ from rocmtune.core.session.settings import Settings
 
 # A first replay also uploads the graph, which a sample this long does not notice.
 _SKIP_WARMUP_ABOVE_US = 5000.0
+# One kernel's time can differ by 15% with the place of its tensors, and another's not at all.
+_FEWEST_PLACEMENTS, _MOST_PLACEMENTS = 4, 8
+_PAIRS_PER_PLACEMENT = 4
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,11 @@ def plan_confirmation(
     pairs = min(int(settings.confirm_ms * 1000 / pair_us), settings.confirm_samples)
     warmups = max(1, int(settings.warmup_ms * 1000 / pair_us))
     return Schedule(bundle, warmups, max(pairs, fewest_pairs) * 3**repeat)
+
+
+def placements_for(pairs: int) -> int:
+    """How many places in a GPU's memory a confirmation uses: as many as get a steady median."""
+    return min(max(pairs // _PAIRS_PER_PLACEMENT, _FEWEST_PLACEMENTS), _MOST_PLACEMENTS)
 
 
 def checked(time_us: float) -> float:

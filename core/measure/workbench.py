@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+import random
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,7 +23,8 @@ from rocmtune.core.session.records import Environment
 from rocmtune.core.session.settings import Settings
 
 _GUARD_ELEMENTS = 4096
-_GAP_BYTES = 512 << 20
+_MIB = 1 << 20
+_SMALLEST_GAP_MIB, _LARGEST_GAP_MIB = 64, 512
 
 
 def rotation_bytes(settings: Settings, environment: Environment) -> int:
@@ -70,15 +72,26 @@ class Workbench:
         """The latest outputs of each kernel that makes its own, by that kernel's workspace."""
 
     def elsewhere(self, count: int, free_bytes: int) -> list["Workbench"]:
-        """Up to that many more, with their inputs in other parts of the device's memory."""
-        input_bytes = sum(tensor.nbytes for inputs in self._copies for tensor in inputs)
-        # Neighbouring allocations behave alike. These are never touched.
-        gap_bytes = _GAP_BYTES if self._out.is_cuda else 0
+        """Up to that many more for timing, each with its inputs and output in other memory.
+
+        Their outputs have no guards, and so are aligned as a program's own would be.
+        """
+        own_bytes = self._out.nbytes + sum(t.nbytes for inputs in self._copies for t in inputs)
+        gap_bytes = _LARGEST_GAP_MIB * _MIB if self._out.is_cuda else 0
+        count = min(count, free_bytes // (2 * own_bytes + gap_bytes) // 2)
+        if count and self._out.is_cuda:
+            # Or they would all be cut from the blocks that earlier shapes have left behind.
+            torch.cuda.empty_cache()
         gaps, others = [], []
-        for _ in range(min(count, free_bytes // (2 * input_bytes + gap_bytes) // 2)):
-            gaps.append(torch.empty(gap_bytes, dtype=torch.uint8, device=self._out.device))
-            others.append(copy.copy(self))
-            others[-1]._copy_the_inputs(len(self._copies))
+        for _ in range(count):
+            if self._out.is_cuda:
+                # Neighbouring allocations behave alike, and evenly spaced ones may too.
+                size = random.randint(_SMALLEST_GAP_MIB, _LARGEST_GAP_MIB) * _MIB
+                gaps.append(torch.empty(size, dtype=torch.uint8, device=self._out.device))
+            other = copy.copy(self)
+            other._copy_the_inputs(len(self._copies))
+            other._out = torch.empty_like(self._out)
+            others.append(other)
         return others
 
     def _copy_the_inputs(self, copies: int) -> None:
