@@ -54,6 +54,24 @@ def test_best_has_a_row_per_target_and_unknowns_are_empty(writer):
     ]
 
 
+def test_the_times_beside_a_verdict_are_the_confirmations(tmp_path):
+    writer = new_session(tmp_path / "session")
+    add_trial(writer, 30, 30, is_baseline=True)
+    add_verdict(writer, add_trial(writer, 21, 21), "faster", 1.1)
+    add_verdict(writer, add_trial(writer, 20, 20), "faster", 1.2)
+    add_trial(writer, 25)
+    columns = ("stage", "time_us", "baseline_time_us", "speedup")
+    trials, [best] = (rows_of(exported(writer, name).read_text()) for name in ("trials", "best"))
+    assert [[row[c] for c in columns] for row in trials] == [
+        ["confirm", "12.0", "12.0", ""],
+        ["confirm", "10.0", "11.0", "1.1"],
+        ["confirm", "10.0", "12.0", "1.2"],
+        ["coarse", "25.0", "30.0", ""],
+    ]
+    assert [best[c] for c in columns] == ["confirm", "10.0", "12.0", "1.2"]
+    assert best["challenger_time_us"] == "10.0"
+
+
 @pytest.mark.parametrize(
     ("value", "cell"),
     [

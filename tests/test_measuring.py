@@ -16,7 +16,7 @@ from rocmtune.core.hardware import identity
 from rocmtune.core.kernels.gemm.cpu import CpuGemm
 from rocmtune.core.kernels.gemm.vendor import VendorGemm
 from rocmtune.core.kernels.gemm.workload import Gemm
-from rocmtune.core.measure import schedule, timers, workbench
+from rocmtune.core.measure import cpu_waits, schedule, timers, workbench
 from rocmtune.core.measure.accuracy import WrongResultError
 from rocmtune.core.measure.contracts import Kernel
 from rocmtune.core.measure.jobs import Entrant, TimingJob
@@ -24,6 +24,12 @@ from rocmtune.core.session.settings import Settings
 
 GEMM = Gemm(8, 48, 64, "bf16", bias=True)
 trial_ids = itertools.count(1)
+
+
+@pytest.fixture(autouse=True)
+def idle_machine(monkeypatch):
+    """These tests count runs, and a disturbed pair would be run again."""
+    monkeypatch.setattr(cpu_waits.WaitCounters, "waited_since_us", lambda self, before: 0.0)
 
 
 def check(gemm, *kernels):
@@ -156,6 +162,19 @@ def test_a_confirmation_alternates_with_one_bundle_size():
     rounds = [tuple(log[i : i + 2]) for i in range(len(log) - 80, len(log), 2)]
     assert set(rounds) == {("a", "b"), ("b", "a")}
     assert (first.bundle, len(first.samples)) == (second.bundle, len(second.samples)) == (1, 40)
+
+
+def test_each_placement_of_a_confirmation_has_its_own_inputs_output_and_workspace():
+    places = set()
+
+    def run(inputs, out, workspace):
+        places.add(tuple(tensor.data_ptr() for tensor in (*inputs, out, workspace)))
+        vendor(GEMM).run(inputs, out, workspace)
+
+    entrant = Entrant(next(trial_ids), lambda: Kernel(run, workspace_floats=8), time_us=900.0)
+    (report,) = time_together("confirm", (entrant,), placements=5)
+    assert report.placements == 5
+    assert [len(set(addresses)) for addresses in zip(*places, strict=True)] == [5] * 5
 
 
 def test_the_warm_up_goes_by_time():

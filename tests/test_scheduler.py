@@ -31,6 +31,8 @@ class Node:
         environment = replace(CPU, devices=devices)
         self.scheduler = Scheduler(writer, environment, self.executor, self.disturbances)
         self.time_of = lambda job, entrant: 10.0
+        self.failure_of = self.disturbance_of = lambda job, entrant: None
+        self.ending_of = lambda job: None
 
     def run(self, most_ticks=5000):
         for _ in range(most_ticks):
@@ -62,12 +64,20 @@ class Worker:
             return None
         job, self.job = self.job, None
         self.node.in_use -= set(job.devices)
-        times_us = {entrant.trial_id: self.node.time_of(job, entrant) for entrant in job.entrants}
-        reports = [
-            Report(trial_id, samples=[time_us] * 30, metrics={"time_us": time_us}, bundle=1)
-            for trial_id, time_us in times_us.items()
-        ]
-        return Done(JobResult(reports))
+        reports = [self._report(job, entrant) for entrant in job.entrants]
+        return self.node.ending_of(job) or Done(JobResult(reports))
+
+    def _report(self, job, entrant):
+        if failure := self.node.failure_of(job, entrant):
+            return Report(entrant.trial_id, failure)
+        time_us = self.node.time_of(job, entrant)
+        return Report(
+            entrant.trial_id,
+            samples=[time_us] * 30,
+            metrics={"time_us": time_us},
+            bundle=1,
+            disturbance=self.node.disturbance_of(job, entrant),
+        )
 
     def kill(self):
         self.is_dead = True

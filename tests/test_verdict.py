@@ -63,3 +63,10 @@ def test_a_gain_must_hold_at_every_placement_of_the_inputs():
     assert verdict.judge(1, ours, theirs, alpha=0.01, margin=0.01).outcome == "faster"
     found = verdict.judge(1, ours, theirs, alpha=0.01, margin=0.01, placements=4)
     assert (found.outcome, found.speedup_low) == ("inconclusive", 17.5 / 18.2)
+
+
+def test_the_speed_up_is_the_ratio_of_the_two_times_beside_it():
+    generator = random.Random(0)
+    ours, theirs = ([t * generator.lognormvariate(0, 0.1) for _ in range(40)] for t in (80, 100))
+    found = verdict.judge(1, ours, theirs, alpha=0.05, margin=0.01)
+    assert found.speedup == found.baseline_value / found.value

@@ -65,9 +65,16 @@ class FailureStreaks:
 
     def __init__(self) -> None:
         self._streaks: dict[Device | None, list[tuple[Trial, Failure]]] = defaultdict(list)
+        self._in_doubt: set[Device] = set()
 
-    def note_success(self, device: Device) -> None:
+    def end_streak(self, device: Device) -> None:
         self._streaks.pop(device, None)
+        self._in_doubt.discard(device)
+
+    def ask_for_a_control(self, device: Device, trial: Trial, failure: Failure) -> None:
+        """For a failure that must not be held against the trial until the device has passed one."""
+        self._streaks[device].append((trial, failure))
+        self._in_doubt.add(device)
 
     def note_failure(
         self, device: Device | None, trial: Trial, failure: Failure
@@ -87,12 +94,13 @@ class FailureStreaks:
 
     def needs_a_control(self, device: Device) -> bool:
         streak = self._streaks[device]
-        return bool(streak) and len(self._alike(device, streak[-1][1])) >= STREAK_LENGTH
+        is_long = bool(streak) and len(self._alike(device, streak[-1][1])) >= STREAK_LENGTH
+        return is_long or device in self._in_doubt
 
     def note_failed_control(self, device: Device, failure: Failure) -> Breakdown | None:
         """A control that fails in another way than the streak proves nothing about it."""
         alike = self._alike(device, failure)
-        del self._streaks[device]
+        self.end_streak(device)
         cause = machine_fault_in(failure.text) or _verdict_of_the_control(failure)
         return _breakdown(device, alike, cause, failure) if alike else None
 

@@ -134,7 +134,7 @@ class Recorder:
         if failure:
             self._note(self._streaks.note_failed_control(device, failure))
         else:
-            self._streaks.note_success(device)
+            self._streaks.end_streak(device)
 
     def _gets_a_second_chance(self, trial: Trial, failure: Failure) -> bool:
         """A trial that has run before may have failed by chance. A wrong result never is."""
@@ -177,6 +177,9 @@ class Recorder:
             among = "several candidates" if step.stage == "coarse" else "the finalists"
             self.suspects.update(trial.id for trial in step.trials)
             self._writer.log(f"{target.name}: a worker died among {among}", "warning")
+            if step.stage == "confirm":
+                # A confirmation cannot be split, so a second death would be put down to the leader.
+                self._streaks.ask_for_a_control(device, suspect, death.failure)
 
     def _record_outside_kill(self, trial: Trial, death: Died) -> None:
         self._outside_kills[trial.id] += 1
@@ -233,7 +236,7 @@ class Recorder:
     ) -> Measurement:
         self.suspects.discard(trial.id)
         del self._outside_kills[trial.id]
-        self._streaks.note_success(devices[0])
+        self._streaks.end_streak(devices[0])
         trial.state, trial.origin = "complete", "measured"
         trial.results[step.stage] = report.metrics
         if step.stage in trial.disturbed:

@@ -19,7 +19,7 @@ from rocmtune.core.session import store
 from rocmtune.core.session.records import Measurement, Params, Target, Trial, Value, canonical
 from rocmtune.core.session.state import Session
 
-_SIGNIFICANCE = 0.02
+_SIGNIFICANCE = 0.01
 _LARGEST_STANDARD_SCORE = 3.5
 _EFFECT_THAT_MUST_SHOW = 0.04
 # Times that repeat exactly are still told apart only to this relative precision.
@@ -96,15 +96,21 @@ def _inert_values(name: str, results: Sequence[_Result]) -> set[Value]:
     comparisons = sum(len(group) - 1 for group in groups)
     if not is_covered or comparisons < (1 if is_alone else _FEWEST_COMPARISONS):
         return set()
-    return compared if _differ_only_by_noise(groups) else set()
+    return compared if _differ_only_by_noise(name, groups) else set()
 
 
-def _differ_only_by_noise(groups: Sequence[Sequence[_Result]]) -> bool:
-    """A chi-squared test on the logarithms of the times, within each group, stage and round."""
-    scores, degrees, precision = [], 0, 0.0
+def _differ_only_by_noise(name: str, groups: Sequence[Sequence[_Result]]) -> bool:
+    """Compares the logarithms of the times within each group, stage and round.
+
+    It looks for one time that stands out, for more scatter than the noise explains, and for a small
+    effect that a value has throughout.
+    """
+    by_value: dict[Value, list[float]] = defaultdict(list)
+    degrees, precision = 0, 0.0
     for group in groups:
         if (noise := _noise_of(group)) is None:
             continue
+        values = {result.trial.id: result.params[name] for result in group}
         alongside: dict[tuple[str, int], dict[int, Measurement]] = defaultdict(dict)
         for measurement in (each for result in group for each in result.measurements):
             alongside[measurement.stage, measurement.repeat][measurement.trial_id] = measurement
@@ -112,14 +118,19 @@ def _differ_only_by_noise(groups: Sequence[Sequence[_Result]]) -> bool:
             times = [math.log(statistics.median(each.samples)) for each in block]
             weights = [_standard_error(each, noise) ** -2 for each in block]
             mean = sum(map(math.prod, zip(times, weights, strict=True))) / sum(weights)
-            scores += [(t - mean) * math.sqrt(w) for t, w in zip(times, weights, strict=True)]
+            for each, time, weight in zip(block, times, weights, strict=True):
+                by_value[values[each.trial_id]].append((time - mean) * math.sqrt(weight))
             degrees += len(block) - 1
             precision += sum(weights) - max(weights)
+    scores = list(itertools.chain(*by_value.values()))
     if not degrees or max(map(abs, scores)) > _LARGEST_STANDARD_SCORE:
         return False
     allowed_excess = chdtri(degrees, _SIGNIFICANCE) - degrees
     would_show = precision * _EFFECT_THAT_MUST_SHOW**2 > 2 * allowed_excess
-    return bool(would_show and chdtrc(degrees, sum(s**2 for s in scores)) > _SIGNIFICANCE)
+    scatter = sum(score**2 for score in scores)
+    throughout = sum(sum(each) ** 2 / len(each) for each in by_value.values())
+    p_value = min(chdtrc(degrees, scatter), chdtrc(max(1, len(by_value) - 1), throughout))
+    return bool(would_show and p_value > _SIGNIFICANCE)
 
 
 def _noise_of(group: Sequence[_Result]) -> float | None:
