@@ -30,7 +30,11 @@ def sessions():
 
 
 def contents(pattern="*"):
-    return {path.name: path.read_text() for path in Path().glob(pattern) if path.is_file()}
+    return {
+        path.name: path.read_text(errors="replace")
+        for path in Path().glob(pattern)
+        if path.is_file()
+    }
 
 
 @pytest.mark.parametrize(
@@ -38,6 +42,7 @@ def contents(pattern="*"):
     [
         ["export", "kernels", "-o", "out.csv"],
         ["export", "server", "--format", "script", "-o", "out.sh"],
+        ["export", "kernels", "--format", "optuna", "-o", "out.db"],
         ["report", "kernels", "-o", "out.md"],
         ["report", "kernels", "-o", "out.html"],
         ["configs", "merge", TABLE, "-o", "out.csv"],

@@ -88,6 +88,9 @@ class Outline:
                 raise LimitError(cause, start)
 
     def _check_numbers(self) -> None:
+        # So long a run of digits also shows in every 16th byte, which is far quicker to look at.
+        if b"0" * (LONGEST_NUMBER_DIGITS // 16) not in self._data[::16].translate(_DIGITS_TO_ZERO):
+            return
         zeros, offset = self._data.translate(_DIGITS_TO_ZERO), 0
         while (offset := zeros.find(b"0" * (LONGEST_NUMBER_DIGITS + 1), offset)) >= 0:
             if (string := self._string_around(offset)) is None:

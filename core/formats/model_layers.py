@@ -252,7 +252,5 @@ class _Rank:
 
     def _gated_mlp(self, module: str, width: int) -> Iterator[_Projection]:
         bias, hidden = self._config.get("mlp_bias"), self._hidden
-        yield self._linear(
-            f"{module}.gate_up_proj", f"{module}.gate_up_proj", 2 * width, hidden, bias
-        )
-        yield self._linear(f"{module}.down_proj", f"{module}.down_proj", hidden, width, bias)
+        for name, n, k in (("gate_up_proj", 2 * width, hidden), ("down_proj", hidden, width)):
+            yield self._linear(f"{module}.{name}", f"{module}.{name}", n, k, bias)

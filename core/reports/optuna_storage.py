@@ -3,6 +3,7 @@
 import sqlite3
 from collections import defaultdict
 from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path
 
 import optuna
@@ -88,7 +89,7 @@ def _frozen(
         "failure": trial.failure,
         "load": point and point.load,
     }
-    return optuna.trial.create_trial(
+    frozen = optuna.trial.create_trial(
         state=state,
         values=[figures[name] for name in metrics] if state == TrialState.COMPLETE else None,
         params=dict(trial.params),
@@ -96,3 +97,8 @@ def _frozen(
         user_attrs={name: value for name, value in attributes.items() if value is not None},
         system_attrs={"constraints": [min(point.strain, 100) - 1]} if point else {},
     )
+    # Not the present time, or every export of one session would differ from the last.
+    frozen.datetime_start = frozen.datetime_complete = datetime.fromtimestamp(
+        session.run.created_at
+    )
+    return frozen
