@@ -14,6 +14,7 @@ from rocmtune.core.formats.model_config import ModelConfig
 from rocmtune.core.formats.model_layers import expert_layers, linear_layers
 
 MOE = DENSE | {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 2}
+MOE |= {"moe_intermediate_size": 256}
 HYBRID = DENSE | {"model_type": "qwen3_5_text", "full_attention_interval": 4}
 HYBRID |= {"linear_num_value_heads": 4, "linear_num_key_heads": 2}
 HYBRID |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
@@ -173,6 +174,17 @@ def test_what_cannot_be_read_is_refused_by_name_unless_the_type_is_given(quantis
     with pytest.raises(InputError, match=f"^config.json, line 1: .*{message}"):
         read_inputs(["config.json"], InputOptions())
     assert read_inputs(["config.json"], InputOptions(dtype="fp16")).targets
+
+
+def test_experts_whose_scales_no_kernel_of_ours_takes_are_not_tuned_as_if_it_did():
+    from rocmtune.core.kernels.stacks.moe_workload import StackMoe
+
+    [per_tensor], [in_groups] = (
+        expert_layers(config_of(each, MOE), 1) for each in (FP8, {"quant_method": "mxfp8"})
+    )
+    assert StackMoe.from_spec(per_tensor | {"M": 1}).is_fp8
+    with pytest.raises(InputError, match="experts with MX scales cannot be tuned"):
+        StackMoe.from_spec(in_groups | {"M": 1})
 
 
 def test_a_side_file_counts_where_the_config_is_silent_and_is_kept_with_it():

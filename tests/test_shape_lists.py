@@ -98,6 +98,9 @@ def test_a_name_that_begins_with_a_hash_is_read_or_skipped_aloud():
     found = read('name,M,N,K\n#1 qkv,1,2,3\n"#o",2,2,3\n# old,3,2,3\n# a remark\nup,4,2,3\n')
     assert [target.spec["M"] for target in found.targets] == [1, 2, 4]
     assert found.notes == ["shapes.csv, line 4: skipped as a comment: '# old,3,2,3'"]
+    assert "skipped as a total" in read("name,M,N,K\nup,1,2,3\nTotal,1,2,3\n").notes[0]
+    with pytest.raises(InputError, match="line 2: M is 'n/a'"):
+        read("name,M,N,K\n#1 qkv,n/a,2,3\nup,4,2,3\n")
     assert read("M,N,K\n#1,2,3\n4,5,6\n").notes == []
 
 
@@ -127,6 +130,7 @@ FP8 = "--a_type f8_fnuz_r --b_type f8_fnuz_r --d_type bf16_r"
             "16x512x256 fp16",
         ),
         ("transA;transB;batch_count;m;n;k\nT;N;8;512;16;256\n", "8x16x512x256 bf16"),
+        ('"[0]:transA","m","n","k","Trans B"\n"T","512","16","256","N"\n', "16x512x256 bf16"),
         (f"# from {BENCH}\nM,N,K\n16,512,256\n", "16x512x256 bf16"),
     ],
 )

@@ -21,7 +21,7 @@ _COMMAND = re.compile(r"\b(hipblaslt|rocblas)-bench(?=\s+-)")
 _FLAG = re.compile(r"(?<!\S)--?([A-Za-z]\w*)(?:(?:=|\s+)(?!--?[A-Za-z])(\S+))?")
 _PROFILE = re.compile(r'-\s*\{\s*(?:function: "?matmul|rocblas_function:)')
 _PAIR = re.compile(r"""\b(\w+):\s*['"]?([^,'"}\s]*)""")
-_HEADER = re.compile(r"\btrans_?a\b\W+trans_?b\b", re.IGNORECASE)
+_HEADER = re.compile(r"\btrans[_ ]?a\b", re.IGNORECASE)
 _NAMES = {
     **{"transposea": "transa", "transposeb": "transb", "trans_a": "transa", "trans_b": "transb"},
     **{"sizem": "m", "sizen": "n", "sizek": "k", "r": "precision", "input_type": "a_type"},
@@ -83,7 +83,9 @@ def _calls(path: Path, text: str) -> Iterator[tuple[int, Fields]]:
 def _header_of(line: str) -> list[str] | None:
     if not _HEADER.search(line):
         return None
-    columns = [cell.lower() for cell in _cells(re.sub(r"^\s*\[\d+\]:", "", line))]
+    # hipBLASLt numbers each result in front of its header.
+    cells = [re.sub(r"^\[\d+\]:", "", cell.lower()) for cell in _cells(line)]
+    columns = [cell.replace(" ", "_") for cell in cells]
     return columns if {"m", "n", "k"} <= set(columns) else None
 
 
@@ -98,6 +100,8 @@ def _cells(line: str) -> list[str]:
 def _is_a_row(cells: list[str], header: list[str]) -> bool:
     """Between its rows a benchmark prints prose, which has neither transposes nor sizes."""
     fields = _named(list(zip(header, cells, strict=False)))
+    if cells[0].lower() in ("total", "sum"):
+        return False  # Added in a spreadsheet.
     return len(fields.get("transa", "")) == 1 or fields.get("m", "").isdigit()
 
 
@@ -109,7 +113,7 @@ def _why_left_out(fields: Fields) -> str | None:
     function = fields.get("function", "matmul")
     if "gemm" not in function and function != "matmul":
         return f"{function[:40]} is not a GEMM"
-    if fields.get("grouped_gemm", "0").lower() not in ("0", "false"):
+    if BOOLEANS.get(fields.get("grouped_gemm", "").lower(), True):
         return "a grouped GEMM cannot be tuned"
     if "0" in (fields.get(name) for name in ("m", "n", "k", "batch_count")):
         return "the GEMM is empty"

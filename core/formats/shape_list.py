@@ -1,6 +1,5 @@
 """AITER's untuned and tuned GEMM tables, and plain lists of M, N and K."""
 
-import contextlib
 import csv
 import io
 import re
@@ -38,6 +37,7 @@ _GROUPED_NUMBER = re.compile(
 _EXPONENT = re.compile(r"([1-9])(?:[.,]([0-9]{1,20}))?[eE]\+?([0-9]{1,2})")
 # Not a spreadsheet's error value, such as #REF!, which stands where a number should.
 COMMENT = re.compile(r'"?(//|```|#(?!N/A|#+[,;\t]|[A-Z/0]+[!?]))')
+_NAME_WITH_A_HASH = re.compile(r'"#|#\d+\b(?![,;\t|])')
 # These AITER tables name their operands' type only in the file's name and in the kernels' names.
 _DTYPES_BY_NAME = (("a4w4", "fp4"), ("fp4", "fp4"), ("blockscale", "fp8"), ("a8w8", "int8"))
 
@@ -64,13 +64,9 @@ def read_shape_list(path: Path, text: str, notes: list[str]) -> Iterator[tuple[i
             shape = None
             if _is_header(line):
                 header = _parse_header(lines[index])
-            elif header and (hidden := _behind_a_hash(lines[index], header, path.name)):
-                # A name such as "#1 qkv" is data, and any other row is commented out.
-                if re.match(r'"#|#\d+\b(?![,;\t|])', line):
-                    shape = hidden
-                else:
-                    notes.append(f"{path}, line {number}: skipped as a comment: {line[:60]!r}")
-            elif not line.strip(",;|\t\"' -:") or COMMENT.match(line):
+            elif header and (kind := _kind_of_named_row(lines[index], header)):
+                notes.append(f"{path}, line {number}: skipped as {kind}: {line[:60]!r}")
+            elif not line.strip(",;|\t\"' -:") or _is_comment(line, header):
                 pass
             elif header:
                 cells, extra_lines = _split_row(lines, index, header.delimiter)
@@ -91,12 +87,27 @@ def read_shape_list(path: Path, text: str, notes: list[str]) -> Iterator[tuple[i
         raise InputError(f"{path} {cause}")
 
 
-def _behind_a_hash(line: str, header: _Header, file_name: str) -> GemmShape | None:
-    """The shape of a row that looks like a comment only because its name begins with `#`."""
-    if COMMENT.match(line.strip()) and 0 not in header.positions.values():
-        with contextlib.suppress(BadRowError, csv.Error):
-            return _parse_row(_cells(line, header.delimiter), header, file_name)
+def _is_comment(line: str, header: _Header | None) -> bool:
+    """Not a row whose first column is a name, such as `#1 qkv`, that begins with a hash."""
+    if not COMMENT.match(line):
+        return False
+    return not (header and _NAME_WITH_A_HASH.match(line) and _has_a_name_and_sizes(line, header))
+
+
+def _kind_of_named_row(line: str, header: _Header) -> str | None:
+    """What a row with sizes is, where its name shows that it is no shape."""
+    name = line.strip()
+    is_total = re.match(r'"?(total|sum)"?\s*[,;\t]', name, re.IGNORECASE)
+    if (is_total or _is_comment(name, header)) and _has_a_name_and_sizes(line, header):
+        return "a total" if is_total else "a comment"
     return None
+
+
+def _has_a_name_and_sizes(line: str, header: _Header) -> bool:
+    if 0 in header.positions.values():
+        return False
+    cells = dict(enumerate(_cells(line, header.delimiter)))
+    return sum(cells.get(header.positions[axis], "")[:1].isdigit() for axis in "mnk") >= 2
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

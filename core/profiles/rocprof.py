@@ -106,7 +106,7 @@ def read_csv(path: Path) -> Trace:
                     continue  # Added in a spreadsheet.
                 if not name:
                     raise ValueError("the kernel's name is missing")
-                if "counter_name" in row:
+                if "counter_name" in row or "counter_value" in row:
                     if (dispatch := tuple(map(row.get, _DISPATCH_COLUMNS))) in counted:
                         continue
                     counted.add(dispatch)

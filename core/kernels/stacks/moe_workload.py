@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.gemm_shape import BLOCK_SCALES
+from rocmtune.core.formats.gemm_shape import BLOCK_SCALES, TENSOR_SCALES
 from rocmtune.core.kernels import tensors
 from rocmtune.core.kernels.moe.workload import Moe
 from rocmtune.core.session.records import Params
@@ -34,6 +34,8 @@ class StackMoe(Moe):
     def from_spec(cls, spec: Params) -> StackMoe:
         if spec["dtype"] not in (*tensors.TORCH_DTYPE_NAMES, "fp8"):
             raise InputError(f"{spec['dtype']} experts cannot be tuned; only bf16, fp16 and fp8")
+        if (variant := spec.get("variant")) and variant not in (BLOCK_SCALES, TENSOR_SCALES):
+            raise InputError(f"experts with {variant} cannot be tuned")
         is_fp8 = spec["dtype"] == "fp8"
         moe = Moe.from_spec(spec | {"dtype": "bf16"} if is_fp8 else spec)
         has_blocks = is_fp8 and spec.get("variant") == BLOCK_SCALES
