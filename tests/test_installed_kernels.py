@@ -1,8 +1,6 @@
 """Our calls into vLLM and SGLang against those packages themselves, where they are installed."""
 
-import ast
 import dataclasses
-import importlib.util
 import inspect
 import json
 from pathlib import Path
@@ -23,25 +21,6 @@ LAYER = {"M": 48, "N": 128, "K": 256, "E": 6, "topk": 2, "dtype": "fp8", "varian
 
 def needs(stack):
     return pytest.mark.skipif(not stacks.is_installed(stack), reason=f"needs {stack}")
-
-
-@needs("vllm")
-@pytest.mark.parametrize(
-    ("file", "function", "parameters"),
-    [
-        ("model_executor/layers/utils.py", "rocm_unquantized_gemm_impl", "x weight bias"),
-        ("_aiter_ops.py", "is_linear_enabled", "cls"),
-        ("_aiter_ops.py", "is_fused_moe_enabled", "cls"),
-        ("_aiter_ops.py", "is_shuffled_per_token_w8a8_gemm_tuned", "N K q_dtype_w"),
-        ("_aiter_ops.py", "is_per_token_w8a8_gemm_tuned", "N K q_dtype_w"),
-        ("_aiter_ops.py", "is_triton_gemm_w8a8_tuned", "n k"),
-    ],
-)
-def test_vllms_rocm_functions_take_what_we_pass(file, function, parameters):
-    source = Path(importlib.util.find_spec("vllm").origin).parent / file
-    nodes = ast.walk(ast.parse(source.read_text()))
-    found = next(n for n in nodes if isinstance(n, ast.FunctionDef) and n.name == function)
-    assert [argument.arg for argument in found.args.args] == parameters.split()
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=needs(n)) for n in ("vllm", "sglang")])

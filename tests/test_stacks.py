@@ -3,10 +3,7 @@
 import dataclasses
 import json
 import logging
-import sys
-import types
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -24,10 +21,8 @@ from rocmtune.core.formats.inputs import InputOptions, read_inputs
 from rocmtune.core.hardware import identity, stacks
 from rocmtune.core.kernels import registry
 from rocmtune.core.kernels.inductor.provider import comparable
-from rocmtune.core.kernels.stacks import gemm_routes
 from rocmtune.core.kernels.stacks import tunableop as tunable_provider
 from rocmtune.core.kernels.stacks.gemm_workload import StackGemm
-from rocmtune.core.kernels.stacks.inquiry import Inquiry, NothingToLoadError
 from rocmtune.core.kernels.stacks.moe_workload import StackMoe
 from rocmtune.core.measure.accuracy import Reference, WrongResultError
 from rocmtune.core.session.settings import Settings
@@ -78,72 +73,6 @@ def test_a_session_keeps_its_stack_and_the_tables_that_its_baselines_ran_with(mo
 def test_relative_tables_are_still_found_from_the_engines_folder():
     found = stacks.with_absolute_paths({"AITER_CONFIG_FMOE": "a.csv:/b.csv", "MY_DIR": "x"})
     assert found == {"AITER_CONFIG_FMOE": f"{Path.cwd()}/a.csv:/b.csv", "MY_DIR": "x"}
-
-
-@pytest.fixture
-def route(monkeypatch):
-    """With a vLLM that keeps M <= 4 for its own kernels, and has AITER rows for N=4096."""
-    tgemm = types.SimpleNamespace(mm=lambda *_: None)
-
-    def find(stack, name, *, aiter=True, arch="gfx942", source=""):
-        def linear(x, w, bias):
-            if len(x) > 4:
-                (tgemm.mm if aiter and arch == "gfx950" else torch.nn.functional.linear)(x, w, bias)
-
-        ops = types.SimpleNamespace(
-            is_linear_enabled=lambda: aiter,
-            is_shuffled_per_token_w8a8_gemm_tuned=lambda n, k, dtype: n == 4096,
-            is_per_token_w8a8_gemm_tuned=lambda n, k, dtype: False,
-            is_triton_gemm_w8a8_tuned=lambda n, k: n == 4096,
-        )
-        platform = types.SimpleNamespace(is_cpu=lambda: False, is_rocm=lambda: True)
-        modules = {
-            "vllm._aiter_ops": {"rocm_aiter_ops": ops},
-            "vllm.model_executor.layers.utils": {
-                "current_platform": platform,
-                "rocm_unquantized_gemm_impl": linear,
-            },
-            "aiter.tuned_gemm": {"tgemm": tgemm},
-        }
-        for module, contents in modules.items():
-            monkeypatch.setitem(sys.modules, module, types.SimpleNamespace(**contents))
-        monkeypatch.setattr(stacks, "is_installed", lambda name: True)
-        monkeypatch.setenv("SGLANG_USE_AITER", str(int(aiter)))
-        target = dataclasses.replace(targets_of(name)[0], source=source)
-        environment = dataclasses.replace(amd_environment(arch), stack=stack)
-        timer = mock.Mock(device=torch.device("cpu"))
-        inquiry = Inquiry(target, Settings(), environment, timer, lambda: None, Path("journal"))
-        try:
-            return gemm_routes.route_of(inquiry, StackGemm.from_spec(target.spec))
-        except NothingToLoadError:
-            return None
-
-    return find
-
-
-@pytest.mark.parametrize(
-    ("stack", "shape", "setup", "table"),
-    [
-        ("vllm", "M=16,N=64", {}, "tunableop"),
-        ("vllm", "M=16,N=64", {"source": "bf16_untuned_gemm.csv, line 2"}, "tunableop"),
-        ("vllm", "M=16,N=64", {"arch": "gfx950"}, "bf16"),
-        ("vllm", "M=16,N=64", {"arch": "gfx950", "aiter": False}, "tunableop"),
-        ("vllm", "M=2,N=64", {"arch": "gfx950"}, "vllm_own"),
-        ("vllm", "M=16,N=64,dtype=fp8", {}, "tunableop"),
-        ("vllm", "M=16,N=4096,dtype=fp8", {}, "a8w8_bpreshuffle"),
-        ("vllm", "M=16,N=4096,dtype=fp8,scales=block", {}, "a8w8_blockscale"),
-        ("vllm", "M=16,N=4096,dtype=fp8,scales=block", {"arch": "gfx950"}, None),
-        ("vllm", "M=16,N=64,dtype=int8", {"aiter": False}, None),
-        ("sglang", "M=16,N=64", {}, "bf16"),
-        ("sglang", "M=16,N=64", {"aiter": False}, "tunableop"),
-        ("sglang", "M=16,N=64,dtype=fp4", {}, None),
-        ("sglang", "M=16,N=64,dtype=fp4", {"source": "a4w4_blockscale_untuned_gemm.csv"}, "a4w4"),
-        ("atom", "M=16,N=64", {"source": "a4w4_blockscale_untuned_gemm.csv"}, "bf16"),
-        ("torch", "M=16,N=64,dtype=fp8", {"source": "a8w8_untuned_gemm.csv"}, "tunableop"),
-    ],
-)
-def test_a_gemm_goes_to_the_table_that_its_stack_reads(route, stack, shape, setup, table):
-    assert route(stack, f"gemm:{shape},K=128", **setup) == table
 
 
 @pytest.mark.parametrize(

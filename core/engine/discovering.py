@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from rocmtune.core.engine.recorder import Recorder
+from rocmtune.core.formats.files import write_atomically
 from rocmtune.core.formats.kernel_names import SIZES
 from rocmtune.core.hardware.stacks import SERVING_STACKS
 from rocmtune.core.kernels.stacks.discovery import Discovered, DiscoveryJob, is_the_stacks
@@ -77,6 +78,10 @@ class Discoveries:
         found.id = earlier.id if earlier else 0
         for trial in discovered.profiled:
             trial.target_id = target.id
+        for name, data in discovered.files.items():
+            # Its name has its digest, so one that is there already is the same.
+            if not (path := self._session.folder / name).exists():
+                write_atomically(path, data.decode())
         self._writer.save(found, *discovered.profiled)
         # A model's many shapes mostly share one reason.
         if found.consumer is None and found.note and found.note not in self._said:

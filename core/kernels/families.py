@@ -25,6 +25,7 @@ from rocmtune.core.kernels.stacks.aiter import gemm as aiter_gemm
 from rocmtune.core.kernels.stacks.aiter.triton_gemm import AiterTriton
 from rocmtune.core.kernels.stacks.gemm_workload import StackGemm
 from rocmtune.core.kernels.stacks.moe_workload import StackMoe
+from rocmtune.core.kernels.stacks.stack_layers import StackLayer
 from rocmtune.core.kernels.stacks.tunableop import TorchGemm, TunableOp
 from rocmtune.core.kernels.torch_routes import CpuRoutes, TorchBaseline
 
@@ -85,7 +86,11 @@ def of_the_stacks() -> list[Family]:
     aiter_kernels = [*aiter_gemm.LIBTYPES.values(), AiterTriton()]
     return [
         Family(gemm_routes.TUNABLEOP, StackGemm.from_spec, TorchGemm(), [TunableOp()]),
-        Family(gemm_routes.VLLM_OWN, StackGemm.from_spec, gemm_routes.VllmLinear()),
+        Family(gemm_routes.VLLM_OWN, StackGemm.from_spec, StackLayer("vllm", "vllm")),
+        Family(gemm_routes.SGLANG_OWN, StackGemm.from_spec, StackLayer("sglang", "sglang")),
+        Family(
+            gemm_routes.AITER_TRITON, StackGemm.from_spec, StackLayer("as_today"), [AiterTriton()]
+        ),
         Family(aiter_gemm.CONSUMER, StackGemm.from_spec, aiter_gemm.AiterToday(), aiter_kernels),
         Family(
             triton_moe.CONSUMER, StackMoe.from_spec, triton_moe.MoeToday(), [triton_moe.FusedMoe()]

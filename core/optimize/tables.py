@@ -40,7 +40,8 @@ def of_session(kernels: Session, root: Path, busy_share: float) -> Iterator[Chan
     names = [name for name in formats.names_for(kernels) if name in formats.LOADABLE]
     for name in (*names, API):
         consumers = (API_CONSUMER,) if name == API else formats.consumers_of(name)
-        picks = picks_of(kernels, *consumers)
+        # Tiles alone would have to be copied into AITER, where the baseline would read them too.
+        picks = [p for p in picks_of(kernels, *consumers) if p.discovery.consumer != "aiter_triton"]
         if not (winners := [pick for pick in picks if pick.winner]):
             continue
         files = f"{TUNED_FOLDER}/{name}"
@@ -90,7 +91,8 @@ def preparing_lines(folder: Path, named: str) -> list[str]:
 
 def _signs_of(pick: Pick, change: Change) -> list[list[str]]:
     assert pick.winner is not None
-    spec, found = pick.target.spec, pick.discovery
+    found = pick.discovery
+    spec = pick.target.spec | found.spec
     sizes = f"M:{spec.get('M')}, N:{spec.get('N')}, K:{spec.get('K')}"
     if found.consumer == "aiter":
         # A shape that is padded up to the row uses it too.

@@ -4,7 +4,7 @@ import statistics
 from collections import Counter
 from dataclasses import dataclass
 
-from rocmtune.core.session import attention_choice
+from rocmtune.core.session import attention_choice, layer_moves
 from rocmtune.core.session.ranking import Standings
 from rocmtune.core.session.records import Environment, Verdict
 from rocmtune.core.session.settings import BUILT_IN_STACK
@@ -55,6 +55,7 @@ def summarise(session: Session, standings: Standings | None = None) -> Summary:
     shared = [s for s in kept if session.consumer_of(s.target) == attention_choice.CONSUMER]
     backend = attention_choice.choose(shared, session.settings.margin).params
     unused = {s.target.id for s in shared if s.replacement and s.replacement.params != backend}
+    unused |= {each for each, row in layer_moves.decide(session, kept).rows.items() if not row}
     speedups = [1.0 if s.target.id in unused else s.confirmed_speedup for s in judged]
     won = [s for s in judged if s.outcome == "faster" and not s.target.server]
     return Summary(

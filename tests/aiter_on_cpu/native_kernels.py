@@ -8,6 +8,7 @@ import functools
 import math
 import mmap
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -98,6 +99,15 @@ def hipb_mm(x, w_t, solution, bias, dtype, x_scale, w_scale, out_scale, is_shuff
         x = x.float() * x_scale * w_scale
     linear(x, w_t.t(), bias, out, is_shuffled, FAST if solution == WRONG else solution)
     return out * 2 if solution == WRONG else out
+
+
+def scaled_mm(x, w_t, scale_a, scale_b, bias=None, out_dtype=None):
+    """torch._scaled_mm with scales by rows, which it lacks on a CPU. It counts its calls."""
+    with Path(sys.modules["aiter"].__file__).parent.with_name("scaled_mm.log").open("a") as log:
+        log.write(".")
+    product = x.float() @ w_t.float() * scale_a * scale_b
+    out = torch.empty_like(product, dtype=out_dtype)
+    return finish(product if bias is None else product + bias, out, 0)
 
 
 def shuffled(kernel):

@@ -10,8 +10,6 @@ from rocmtune.core.formats.aiter.table import Row
 
 _STEPS_BY_LARGEST_M = ((256, 16), (1024, 32), (4096, 64))
 _MOE_TIERS = (32768, 131072)
-COVERING_SIZES = tuple(2**exponent for exponent in range(15))
-"""With a row at each of these M, a GEMM finds one at every M up to a server's usual largest."""
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from pathlib import Path
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.aiter import cells, families, other_tables
 from rocmtune.core.formats.aiter.families import FAMILIES, Family
-from rocmtune.core.formats.aiter.lookup import COVERING_SIZES
 from rocmtune.core.formats.files import reading, unpacked
+from rocmtune.core.session.layer_moves import COVERING_SIZES
 
 Shape = dict[str, str]
 

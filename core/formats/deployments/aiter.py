@@ -10,27 +10,32 @@ from rocmtune.core.formats.aiter import activating, cells, lookup, merging, sour
 from rocmtune.core.formats.aiter.families import DEVICE_COLUMNS, FAMILIES, Family
 from rocmtune.core.formats.aiter.table import Row, Table
 from rocmtune.core.formats.deployments import aiter_triton
-from rocmtune.core.formats.deployments.deployment import Deployment, Pick, file_at
+from rocmtune.core.formats.deployments.deployment import Deployment, Pick, file_at, plain_name
+from rocmtune.core.session import layer_moves
 from rocmtune.core.session.records import Trial
 from rocmtune.core.session.state import Session
 
-CONSUMERS = ("aiter", "aiter_moe")
+_TILES_ALONE = "aiter_triton"
+CONSUMERS = ("aiter", "aiter_moe", _TILES_ALONE)
 _TRITON_ROW = {"solidx": 0, "splitK": 0, "kernelName": "auto"}
 
 
 def tables(session: Session, picks: Sequence[Pick], output: Path) -> Deployment:
-    deployment = Deployment()
+    deployment = Deployment(
+        warnings=layer_moves.decide(session, [p.standing for p in picks]).doubts
+    )
+    # A layer's tiles are in one file, whether a row leads to them or the stack calls the kernel.
+    tiles, left_out = aiter_triton.tiles(picks, file_at(output, "table.csv").parent)
     for family, its_picks, path in _by_family(picks, output, ""):
         if os.pathsep in str(path):
             raise InputError(f"AITER would split {path} at its {os.pathsep!r}; choose another path")
-        tiles, left_out = aiter_triton.tiles(its_picks, path.parent)
         winners = [p for p in its_picks if p.winner and p not in left_out]
         rows = {}
         for pick in winners:
             assert pick.winner is not None
             row = _row(family, pick, _cells_of(pick, pick.winner), pick.time_us_of(pick.winner))
             rows[row.key(family)] = row
-        in_use = _tables_in_use(family, its_picks, path, deployment)
+        in_use = _tables_in_use(session, family, its_picks, path, deployment)
         for pick in its_picks:
             if pick not in winners and _is_captured(family, pick, list(rows.values()), in_use):
                 _hold_back(family, pick, rows, deployment)
@@ -40,7 +45,7 @@ def tables(session: Session, picks: Sequence[Pick], output: Path) -> Deployment:
         needs = activating.Needs(merged.modules, built_in, _hipblaslt_of(winners, deployment))
         files, lines = activating.activation(family, path, needs, [t.path for t in in_use])
         deployment.include(Deployment({path: merged.text, **files}, lines))
-        deployment.include(tiles)
+    deployment.include(tiles)
     return deployment
 
 
@@ -82,7 +87,8 @@ def _by_family(
 ) -> list[tuple[Family, list[Pick], Path]]:
     groups: dict[Family, list[Pick]] = defaultdict(list)
     for pick in picks:
-        groups[FAMILIES[pick.discovery.facts["family"]]].append(pick)
+        if pick.discovery.consumer != _TILES_ALONE:
+            groups[FAMILIES[pick.discovery.facts["family"]]].append(pick)
     found = [(f, p, file_at(output, f"{prefix}{f.stem}.csv")) for f, p in groups.items()]
     if len({path for _, _, path in found}) < len(found):
         names = " and ".join(family.name for family in groups)
@@ -91,13 +97,18 @@ def _by_family(
 
 
 def _tables_in_use(
-    family: Family, picks: Sequence[Pick], output: Path, deployment: Deployment
+    session: Session, family: Family, picks: Sequence[Pick], output: Path, deployment: Deployment
 ) -> list[Table]:
     """Those that the baseline was timed with, since setting AITER's variable drops all others; and
     over them, what the output holds already for other shapes."""
     facts = picks[0].discovery.facts
     try:
-        paths = sources.paths_in([facts["base"]]) or sources.shipped_paths(family)
+        base = (
+            session.folder / plain_name(facts["base_copy"])
+            if "base_copy" in facts
+            else facts["base"]
+        )
+        paths = sources.paths_in([str(base)]) or sources.shipped_paths(family)
         found = [table.read_table(path, family) for path in paths]
     except InputError as error:
         raise InputError(

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.session import ranking
+from rocmtune.core.session import layer_moves, ranking
 from rocmtune.core.session.ranking import Standing
 from rocmtune.core.session.records import Discovery, Target, Trial
 from rocmtune.core.session.state import Session
@@ -17,14 +17,12 @@ FILE_SUFFIXES = (".csv", ".json", ".txt", ".sh")
 class Pick:
     standing: Standing
     discovery: Discovery
+    winner: Trial | None
+    """What is exported: a pin or a confirmed win, or a tie in a layer that moves as a whole."""
 
     @property
     def target(self) -> Target:
         return self.standing.target
-
-    @property
-    def winner(self) -> Trial | None:
-        return self.standing.replacement
 
     def time_us_of(self, trial: Trial | None) -> float:
         return self.standing.value_of(trial) or 0.0
@@ -44,10 +42,19 @@ class Deployment:
 
 def picks_of(session: Session, *consumers: str) -> list[Pick]:
     """In rising order of their claim to a key that several share: pins, then larger shapes."""
-    picks = [
-        Pick(ranking.standing(session, target), session.discoveries.get(target.id) or Discovery())
+    standings = [
+        ranking.standing(session, target)
         for target in session.targets.values()
         if session.consumer_of(target) in consumers and not target.pruned
+    ]
+    moves = layer_moves.decide(session, standings)
+    picks = [
+        Pick(
+            each,
+            session.discoveries.get(each.target.id) or Discovery(),
+            moves.rows.get(each.target.id, each.replacement),
+        )
+        for each in standings
     ]
     return sorted(
         picks, key=lambda p: (bool(p.winner and p.winner.pinned), int(p.target.spec.get("M", 0)))

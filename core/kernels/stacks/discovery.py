@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rocmtune.core.hardware.stacks import SERVING_STACKS
 from rocmtune.core.kernels.stacks import gemm_routes, triton_moe, tunableop, vllm_attention
-from rocmtune.core.kernels.stacks.aiter import fused_moe, gemm
+from rocmtune.core.kernels.stacks.aiter import fused_moe, gemm, triton_gemm
 from rocmtune.core.kernels.stacks.gemm_workload import StackGemm
 from rocmtune.core.kernels.stacks.inquiry import Inquiry, NothingToLoadError
 from rocmtune.core.measure.jobs import Heartbeat
@@ -26,6 +26,7 @@ class Discovered:
     discovery: Discovery
     profiled: list[Trial]
     warnings: list[str]
+    files: dict[str, bytes]
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,8 @@ class DiscoveryJob:
                 found = by_family.get(self.target.family, _of_gemm)(inquiry)
             except NothingToLoadError as error:
                 found = Discovery(note=str(error))
-        return Discovered(
-            replace(found, target_id=self.target.id), inquiry.profiled, inquiry.warnings
-        )
+        found = replace(found, target_id=self.target.id)
+        return Discovered(found, inquiry.profiled, inquiry.warnings, inquiry.files)
 
 
 def _of_moe(inquiry: Inquiry) -> Discovery:
@@ -64,11 +64,20 @@ def _of_moe(inquiry: Inquiry) -> Discovery:
 
 
 def _of_gemm(inquiry: Inquiry) -> Discovery:
-    workload = StackGemm.from_spec(inquiry.target.spec)
+    stack = inquiry.environment.stack
     with inquiry.patiently():
-        route = gemm_routes.route_of(inquiry, workload)
-    if route == gemm_routes.VLLM_OWN:
-        return Discovery(consumer=route, note="vLLM runs its own kernel here, and reads no table")
-    if route == gemm_routes.TUNABLEOP:
-        return tunableop.discover(inquiry, workload)
-    return gemm.discover(inquiry, route)
+        route = gemm_routes.route_of(inquiry, StackGemm.from_spec(inquiry.target.spec))
+    spec = route.spec | {"stack": stack}
+    workload = StackGemm.from_spec(inquiry.target.spec | spec)
+    if route.name in (gemm_routes.VLLM_OWN, gemm_routes.SGLANG_OWN):
+        note = f"{stack} runs a kernel here that reads no table that rocmtune can tune"
+        found = Discovery(consumer=route.name, note=note)
+    elif route.name == gemm_routes.TUNABLEOP:
+        found = tunableop.discover(inquiry, workload)
+    elif route.name == gemm_routes.AITER_TRITON:
+        facts = {"triton": triton_gemm.facts_of(workload)}
+        note = f"{stack} calls AITER's Triton GEMM itself, so only its tiles are tuned"
+        found = Discovery(consumer=route.name, facts=facts, note=note)
+    else:
+        found = gemm.discover(inquiry, route.name, spec)
+    return replace(found, spec=spec | found.spec)

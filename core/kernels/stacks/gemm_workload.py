@@ -22,6 +22,7 @@ from rocmtune.core.formats.gemm_shape import (
 )
 from rocmtune.core.formats.tunableop import Layout
 from rocmtune.core.kernels import tensors
+from rocmtune.core.session.layer_moves import WATCHED
 from rocmtune.core.session.records import Params
 
 if TYPE_CHECKING:
@@ -48,6 +49,11 @@ class StackGemm:
     """AITER's family, or TunableOp's op and signature."""
     has_triton: bool = True
     """False where the discovery found that AITER's Triton GEMM cannot be used."""
+    stack: str = ""
+    is_watched: bool = False
+    """The stack's own layer was seen to run it, and is its baseline."""
+    weight_row_stride: int = 0
+    """Where the stack pads each row of the weight, which can change the kernels' order."""
 
     @classmethod
     def from_spec(cls, spec: Params) -> StackGemm:
@@ -66,6 +72,9 @@ class StackGemm:
             *(shape, scales, result, PRESHUFFLED in traits, layout),
             table=str(spec.get("table", "")),
             has_triton=bool(spec.get("has_triton", True)),
+            stack=str(spec.get("stack", "")),
+            is_watched=bool(spec.get(WATCHED)),
+            weight_row_stride=int(spec.get("weight_row_stride", 0)),
         )
 
     @property
@@ -158,6 +167,12 @@ class StackGemm:
         codes = torch.stack([values & 15, values >> 4], dim=-1).flatten(-2)
         factors = (scales.float() - _E8M0_BIAS).exp2().repeat_interleave(_MX_BLOCK, dim=-1)
         return table[codes.int()].mul_(factors)
+
+
+def with_row_stride(tensor: Tensor, stride: int) -> Tensor:
+    """The same values, with each row padded to that many elements."""
+    padded = tensor.new_zeros(*tensor.shape[:-1], stride)[..., : tensor.shape[-1]]
+    return padded.copy_(tensor)
 
 
 def _scales_of(dtype: str, traits: set[str]) -> Scales:

@@ -36,6 +36,8 @@ class Inquiry:
     """Gathers the trials that a library's own tuner has timed."""
     warnings: list[str] = field(default_factory=list)
     """Gathers what the operator should hear of once, such as a provider that cannot be used."""
+    files: dict[str, bytes] = field(default_factory=dict)
+    """Gathers, by name, the files that the session's folder must keep for an export."""
 
     def patiently(self) -> AbstractContextManager[None]:
         return patiently(self.heartbeat, self.settings.library_timeout_s)

@@ -1,14 +1,16 @@
-"""The calls into vLLM 0.35's and SGLang 1.0.1's fused-MoE Triton kernels."""
+"""The calls into vLLM's and SGLang's fused-MoE Triton kernels."""
 
 from __future__ import annotations
 
 import functools
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from rocmtune.core.kernels.stacks.gemm_workload import with_row_stride
 from rocmtune.core.kernels.stacks.moe_workload import StackMoe
+from rocmtune.core.kernels.stacks.stack_layers import publish_sglangs_defaults
 from rocmtune.core.session.records import Params
 
 if TYPE_CHECKING:
@@ -43,6 +45,10 @@ class MoeStack(ABC):
         finally:
             holding.__exit__(None, None, None)
 
+    def prepack(self, moe: StackMoe) -> dict[int, Callable[[Tensor], Tensor]]:
+        """By input, what the stack does to a weight when it loads it."""
+        return {}
+
     def _optimal(self, moe: StackMoe, tokens: int, **options: bool) -> Any:
         return self._configs.try_get_optimal_moe_config(
             *moe.weight_shapes,
@@ -64,6 +70,11 @@ class _Vllm(MoeStack):
         super().__init__(self._PACKAGE, "fused_moe")
         self._fp8 = importlib.import_module(f"{self._PACKAGE}.config").fp8_w8a8_moe_quant_config
 
+    def prepack(self, moe: StackMoe) -> dict[int, Callable[[Tensor], Tensor]]:
+        is_rocm = importlib.import_module("vllm.platforms").current_platform.is_rocm()
+        pads = is_rocm and importlib.import_module("vllm.envs").VLLM_ROCM_MOE_PADDING
+        return dict.fromkeys((1, 2), _padded_as_by_vllm) if pads and not moe.is_fp8 else {}
+
     def _experts(self, moe: StackMoe, inputs: Sequence[Tensor]) -> Tensor:
         fp8 = self._fp8(*inputs[5:], block_shape=moe.block_shape) if moe.is_fp8 else None
         out: Tensor = self._configs.fused_experts(*inputs[:5], quant_config=fp8)
@@ -72,9 +83,7 @@ class _Vllm(MoeStack):
 
 class _Sglang(MoeStack):
     def __init__(self) -> None:
-        # Its kernels read a server's settings. The model "dummy" stands for the defaults.
-        arguments = importlib.import_module("sglang.srt.server_args").ServerArgs(model_path="dummy")
-        importlib.import_module("sglang.srt.runtime_context").publish(arguments, role="scheduler")
+        publish_sglangs_defaults()
         runner = "sglang.srt.layers.moe.moe_runner"
         super().__init__(f"{runner}.triton_utils", "fused_moe_triton_config")
         self._layer = importlib.import_module(f"{runner}.base").MoeRunnerConfig
@@ -99,6 +108,12 @@ class _Sglang(MoeStack):
             **fp8,
         )
         return out
+
+
+def _padded_as_by_vllm(weight: Tensor) -> Tensor:
+    """Rows that are a multiple of 512 bytes get 256 more, which changes how fast they are read."""
+    columns, size = weight.shape[-1], weight.element_size()
+    return weight if columns * size % 512 else with_row_stride(weight, columns + 256 // size)
 
 
 def _dtype(moe: StackMoe) -> str | None:

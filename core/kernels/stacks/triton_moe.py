@@ -65,7 +65,9 @@ class MoeToday(ListedProvider[StackMoe]):
 
     def bind(self, workload: StackMoe, params: Params, environment: Environment) -> Kernel:
         stack = moe_stack(workload.stack)
-        return allocating_kernel(lambda inputs, *_: [stack.run(workload, inputs, params)])
+        return allocating_kernel(
+            lambda inputs, *_: [stack.run(workload, inputs, params)], stack.prepack(workload)
+        )
 
 
 class FusedMoe(Provider[StackMoe]):

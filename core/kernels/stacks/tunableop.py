@@ -16,7 +16,7 @@ from rocmtune.core.formats.tunableop import Entry
 from rocmtune.core.kernels.allocating import allocating_kernel
 from rocmtune.core.kernels.provider import ListedProvider
 from rocmtune.core.kernels.stacks.gemm_routes import TUNABLEOP
-from rocmtune.core.kernels.stacks.gemm_workload import StackGemm
+from rocmtune.core.kernels.stacks.gemm_workload import StackGemm, with_row_stride
 from rocmtune.core.kernels.stacks.inquiry import Inquiry, NothingToLoadError
 from rocmtune.core.measure.contracts import CandidateError, Kernel
 from rocmtune.core.session.records import Discovery, Environment, Params
@@ -125,9 +125,7 @@ def _in_torch(gemm: StackGemm, inputs: Sequence[Tensor]) -> list[Tensor]:
 
 def _relayouts(gemm: StackGemm) -> dict[int, Callable[[Tensor], Tensor]]:
     def stored_as(is_transposed: bool, leading: int, tensor: Tensor) -> Tensor:
-        stored = tensor.transpose(-1, -2) if is_transposed else tensor
-        padded = stored.new_zeros(*stored.shape[:-1], leading)[..., : stored.shape[-1]]
-        padded.copy_(stored)
+        padded = with_row_stride(tensor.transpose(-1, -2) if is_transposed else tensor, leading)
         return padded.transpose(-1, -2) if is_transposed else padded
 
     if (layout := gemm.layout) is None:

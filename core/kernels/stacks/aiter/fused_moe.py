@@ -135,6 +135,7 @@ class OperatorStopwatch:
         heartbeat()
         timer_for(job.settings, job.environment, job.devices[0])
         with patiently(heartbeat, job.settings.library_timeout_s):
+            installed.use_the_tables_of(job.environment.stack)
             return operator_time_us(json.loads(str(self.spec["key"])), params)
 
 

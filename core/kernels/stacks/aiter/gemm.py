@@ -3,11 +3,13 @@
 from rocmtune.core.formats.aiter.families import FAMILIES
 from rocmtune.core.formats.display import first_line
 from rocmtune.core.kernels.provider import ListedProvider
+from rocmtune.core.kernels.stacks import stack_layers
 from rocmtune.core.kernels.stacks.aiter import a16w16, installed, quantised, triton_gemm
 from rocmtune.core.kernels.stacks.gemm_workload import StackGemm
 from rocmtune.core.kernels.stacks.inquiry import Inquiry, NothingToLoadError
 from rocmtune.core.kernels.stacks.screening import listed_by, screened
 from rocmtune.core.measure.contracts import Kernel
+from rocmtune.core.session import layer_moves
 from rocmtune.core.session.records import Discovery, Environment, Params
 
 CONSUMER = "aiter"
@@ -19,9 +21,15 @@ class AiterToday(ListedProvider[StackGemm]):
     name = "as_today"
 
     def warm_up(self, workload: StackGemm) -> None:
+        installed.use_the_tables_of(workload.stack)
         installed.module("tuned_gemm" if workload.table == "bf16" else "")
+        if workload.is_watched:
+            stack_layers.warm_up(workload.stack, workload)
 
     def bind(self, workload: StackGemm, params: Params, environment: Environment) -> Kernel:
+        if workload.is_watched:
+            return stack_layers.kernel_of(workload.stack, workload)
+        installed.use_the_tables_of(workload.stack)
         return (a16w16.today if workload.table == "bf16" else quantised.today)(workload)
 
 
@@ -39,9 +47,12 @@ class Libtype(ListedProvider[StackGemm]):
 LIBTYPES = {n: Libtype(n) for n in ("hipblaslt", "asm", "ck", "cktile", "skinny", "torch")}
 
 
-def discover(inquiry: Inquiry, table: str) -> Discovery:
-    # Only the bf16 table's kernels take a bias.
-    spec: Params = {"table": table} if table == "bf16" else {"table": table, "bias": False}
+def discover(inquiry: Inquiry, table: str, of_the_route: Params) -> Discovery:
+    spec = of_the_route | {"table": table}
+    # Only the bf16 table's kernels take a bias, so elsewhere it costs both sides the same. The
+    # exception is a layer that would move from torch, which adds it inside the GEMM.
+    if table != "bf16" and not spec.get(layer_moves.MOVES):
+        spec["bias"] = False
     gemm = StackGemm.from_spec(inquiry.target.spec | spec)
     with inquiry.patiently():
         AiterToday().warm_up(gemm)
@@ -84,6 +95,8 @@ def discover(inquiry: Inquiry, table: str) -> Discovery:
         f"AITER's {name} kernels are left out of its {table} table: {cause}"
         for name, cause in failures.items()
     )
+    if spec.get(layer_moves.MOVES):
+        note += "; the baseline is vLLM's present kernel, and the layer moves only as a whole"
     found.note = "\n".join([f"AITER's {table} table: {note}", *inquiry.warnings])
     return found
 

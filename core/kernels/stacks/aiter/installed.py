@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from rocmtune.core.formats.aiter import sources
-from rocmtune.core.formats.aiter.families import Family
+from rocmtune.core.formats.aiter.families import FAMILIES, Family
 from rocmtune.core.formats.aiter.lookup import Hit, Index
 from rocmtune.core.kernels.stacks.inquiry import Inquiry
 from rocmtune.core.session.records import Discovery
@@ -22,6 +22,26 @@ from rocmtune.core.session.records import Discovery
 
 def module(name: str = "") -> Any:
     return importlib.import_module(f"aiter.{name}" if name else "aiter")
+
+
+@functools.cache
+def use_the_tables_of(stack: str) -> None:
+    """Lays SGLang's own rows over AITER's tables, as its server does before the first lookup.
+
+    SGLang does that by setting AITER's variables, and leaves alone any that is set already.
+    """
+    if stack != "sglang":
+        return
+    try:
+        tables = importlib.import_module("sglang.srt.utils.aiter_tuned_tables")
+    except ModuleNotFoundError:
+        return  # Earlier releases have no rows of their own.
+    is_on = importlib.import_module("sglang.srt.utils.aiter").use_aiter()
+    # A model can bring more rows, for shapes of its own. An export must not drop those either.
+    of_models = sorted(Path(str(tables.__file__)).parents[1].glob("models/**/*bf16_tuned_gemm.csv"))
+    if is_on and of_models and FAMILIES["bf16"].variable not in os.environ:
+        tables.install_intree_table(tables.GEMM_BF16, tuple(map(str, of_models)))
+    tables.install_aiter_tuned_tables()
 
 
 def gfx_of_the_gpu() -> str:
@@ -87,6 +107,7 @@ def row_today(family: Family, key: Mapping[str, str]) -> Hit | None:
 
 def discovery_of(inquiry: Inquiry, consumer: str, family: Family, key: dict[str, str]) -> Discovery:
     """What every family's has, before any candidate is listed."""
+    use_the_tables_of(inquiry.environment.stack)
     hit = row_today(family, key)
     facts = {
         "family": family.name,
@@ -96,6 +117,10 @@ def discovery_of(inquiry: Inquiry, consumer: str, family: Family, key: dict[str,
         "digest": _loaded(family)[1],
         "today": hit.row.cells if hit else None,
     }
+    if facts["base"] and not inquiry.environment.stack_setup.get(family.variable):
+        # The stack made this table, in a temporary folder that an export cannot count on.
+        facts["base_copy"] = name = f"{family.stem}.{_loaded(family)[1]}.csv"
+        inquiry.files[name] = Path(os.environ[family.variable]).read_bytes()
     is_exact = hit is not None and hit.how == "exact" and not hit.row.has_failed
     is_tuned = is_exact and not inquiry.settings.retune
     note = f"{hit.row.place} has it" if hit and is_tuned else None

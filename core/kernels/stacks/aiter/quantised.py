@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from rocmtune.core.kernels.stacks.aiter import installed
-from rocmtune.core.kernels.stacks.gemm_workload import StackGemm
+from rocmtune.core.kernels.stacks.gemm_workload import StackGemm, with_row_stride
 from rocmtune.core.kernels.stacks.screening import Listers
 from rocmtune.core.measure.contracts import Kernel
 from rocmtune.core.session.records import Params
@@ -144,8 +144,10 @@ def candidate(gemm: StackGemm, libtype: str, row: Params) -> Kernel:
     def into(inputs: Sequence[Tensor], out: Tensor, workspace: Tensor) -> None:
         if libtype != "asm":
             getattr(aiter, _table_of(gemm).ck[libtype].function)(
-                *inputs, out, row["kernelId"], split
+                *inputs[:4], out, row["kernelId"], split
             )
+            if gemm.shape.bias:
+                out.add_(inputs[-1])
         elif gemm.table == "a4w4":
             aiter.gemm_a4w4_asm(*inputs, out, name, bpreshuffle=True, log2_k_split=split)
         elif _table_of(gemm) is INT8_ASM:
@@ -192,6 +194,8 @@ def _prepack(gemm: StackGemm) -> dict[int, Callable[[Tensor], Tensor]]:
         return {1: shuffle.shuffle_weight, 2: lambda s: s.t().contiguous().view(s.shape)}
     if gemm.table == "a8w8_bpreshuffle":
         return {1: shuffle.shuffle_weight}
+    if gemm.weight_row_stride:
+        return {1: functools.partial(with_row_stride, stride=gemm.weight_row_stride)}
     if gemm.shape.dtype == "int8":
         # The tuning entries have their int8 kernels only for these scales.
         return {2: lambda s: s.bfloat16(), 3: lambda s: s.bfloat16().transpose(-1, -2).contiguous()}

@@ -1,0 +1,2 @@
+def publish(arguments, role):
+    pass

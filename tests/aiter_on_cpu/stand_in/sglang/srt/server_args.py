@@ -1,0 +1,1 @@
+ServerArgs = dict

@@ -1,0 +1,4 @@
+import contextlib
+
+VllmConfig = object
+set_current_vllm_config = contextlib.nullcontext
