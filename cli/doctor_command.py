@@ -9,11 +9,12 @@ import click
 from rocmtune.cli import options, tables
 from rocmtune.cli.running import say, warn
 from rocmtune.core.engine import probing
-from rocmtune.core.engine.availability import offers
+from rocmtune.core.engine.availability import Offer, offers
 from rocmtune.core.engine.selftest import self_test
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.formats.files import JSON, check_output, save
 from rocmtune.core.hardware import stacks
+from rocmtune.core.kernels.stacks.reliances import checking
 from rocmtune.core.session.summary import hardware_text
 
 
@@ -34,23 +35,27 @@ from rocmtune.core.session.summary import hardware_text
 def doctor(stack: str | None, device: str, selftest: bool, output: Path) -> None:
     """List each provider as available here or not, with the reason.
 
-    With --stack, the self-test takes only that stack's providers.
+    The source of the installed vLLM, SGLang, AITER and ATOM is checked for everything that
+    rocmtune uses in it. With --stack, the self-test takes only that stack's providers.
     """
     environment, _ = stacks.settled(probing.detect(device), stack or "auto")
     toolchain = ", ".join(f"{name} {version}" for name, version in environment.toolchain.items())
     say(f"{hardware_text(environment)} ({environment.arch}; {toolchain})")
     say(f"stack: {environment.stack}")
-    rows = [
-        (o.subject, o.provider, f"no: {o.why_not}" if o.why_not else "yes")
-        for o in offers(environment)
-    ]
+    packages = checking.check_the_installed()
+    for package in packages:
+        say(package.summary)
+    rows = [(o.subject, o.provider, _availability(o, packages)) for o in offers(environment)]
     click.echo("\n".join(tables.as_table([("for", "provider", "available"), *rows])))
+    doubts = [warning for package in packages for warning in package.warnings]
+    warn(doubts)
     if not selftest:
         return
     check_output(output, JSON)
     say("running the self-test; with AITER, its first builds can take an hour")
     with tempfile.TemporaryDirectory(prefix="rocmtune-selftest-") as folder:
         outcomes, report = self_test(environment, device, stack or "auto", Path(folder))
+    report["doubts"] = doubts
     rows = [
         (
             o.subject,
@@ -64,3 +69,8 @@ def doctor(stack: str | None, device: str, selftest: bool, output: Path) -> None
     say(f"wrote {output}")
     if failed := sum(outcome.problem is not None for outcome in outcomes):
         raise RocmtuneError(f"{failed} of {len(outcomes)} failed; please send us that report")
+
+
+def _availability(offer: Offer, packages: list[checking.Checked]) -> str:
+    causes = [offer.why_not, *(each.why_not(offer.subject, offer.provider) for each in packages)]
+    return next((f"no: {cause}" for cause in causes if cause), "yes")

@@ -271,21 +271,6 @@ def test_the_stand_ins_import_nothing_of_ours():
 
 
 @needs_source
-def test_the_moe_tuner_has_what_rocmtune_calls():
+def test_the_moe_tuner_has_the_columns_that_rocmtune_gives_it():
     script = (Path(SOURCE) / "csrc" / fused_moe.SCRIPT).read_text()
-    base = (Path(SOURCE) / "aiter/utility/base_tuner.py").read_text()
-    methods = {
-        method.name: [argument.arg for argument in method.args.args][1:]
-        for text, name in ((base, "TunerCommon"), (script, "FmoeTuner"))
-        for node in ast.parse(text).body
-        if getattr(node, "name", "") == name
-        for method in node.body
-        if isinstance(method, ast.FunctionDef)
-    }
-    assert methods["__init__"] == ["name", "key", "resultList", "description"]
-    assert [
-        len(methods[n]) for n in ("get_untuned_gemm_list", "run_config", "_clear_op_caches")
-    ] == [1, 1, 0]
-    assert all(f'"{flag}",' in base for flag in ("-i", "-o", "-o2", "--mp"))
-    assert '"e2e_us": us' in script and 'status = "ok"' in script
     assert f"resultList = {list(MOE_RESULTS)}" in ast.unparse(ast.parse(script))

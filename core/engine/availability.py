@@ -90,9 +90,11 @@ def _of_the_stacks(environment: Environment) -> Iterator[Offer]:
     yield Offer("TunableOp", "tunableop", no_gpu, "torch", "gemm:M=19,N=264,K=520")
     moe, attention = "moe:M=19,N=128,K=256,E=5,topk=2", "attention:B=3,H=8,HKV=2,M=1,N=200,K=128"
     no_vllm, no_sglang = (stacks.why_not(stack) or no_triton for stack in ("vllm", "sglang"))
+    yield Offer("vLLM GEMM", "layer", no_vllm, "vllm")
     yield Offer("vLLM moe", "fused_moe", no_vllm, "vllm", moe)
     yield Offer("vLLM MXFP4 moe", "_matmul_ogs", "no file or variable can set its tiles", "vllm")
     yield Offer("vLLM attention", "backend", no_vllm, "vllm", attention)
+    yield Offer("SGLang GEMM", "layer", no_sglang, "sglang")
     yield Offer("SGLang moe", "fused_moe", no_sglang, "sglang", moe)
     yield Offer("SGLang attention", "backend", "only a server's session compares them", "sglang")
     yield from _of_aiter(environment)

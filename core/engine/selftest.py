@@ -175,11 +175,13 @@ def _outcome(
     is_ours = offer.provider != "sdpa" and discovery is None
     if isinstance(result, float) and not (is_ours and any(failures)):
         return Outcome(offer.subject, offer.provider, None, result)
+    notes = (discovery.note or "").splitlines() if discovery else []
     causes = [target.failure, session.run.failure, session.run.refusal]
     causes += [
         result if isinstance(result, str) else None,
         *failures,
-        discovery.note if discovery else None,
+        *(line for line in notes if f"'s {offer.provider} kernels" in line),
+        *notes,
     ]
     return Outcome(
         offer.subject, offer.provider, first_line(next(filter(None, causes), "nothing was tuned"))

@@ -76,7 +76,12 @@ def with_absolute_paths(variables: dict[str, str], folder: str = ".") -> dict[st
 def setup_of(stack: str) -> dict[str, str]:
     setup = {name: value for name, value in os.environ.items() if _KERNEL_VARIABLES.fullmatch(name)}
     for module in (stack, "aiter") if stack in SERVING_STACKS else ():
-        for name in _DISTRIBUTIONS.get(module, (module,)):
-            for found in importlib.metadata.distributions(name=name):
-                setup.setdefault(module, found.version)
+        if version := version_of(module):
+            setup[module] = version
     return setup
+
+
+def version_of(module: str) -> str | None:
+    names = _DISTRIBUTIONS.get(module, (module,))
+    found = (each for name in names for each in importlib.metadata.distributions(name=name))
+    return next((each.version for each in found), None)

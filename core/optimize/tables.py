@@ -100,7 +100,7 @@ def _signs_of(pick: Pick, change: Change) -> list[list[str]]:
             [sizes if "B" in spec else f"padded_M: {sizes.removeprefix('M:')} ", "is tuned", FILES]
         ]
     if found.consumer == "aiter_moe":
-        return [["[fused_moe] using", f"kernelName1={pick.winner.params.get('kernelName1')!r}"]]
+        return [["[fused_moe] using", repr(pick.winner.params.get("kernelName1"))]]
     if found.consumer == "tunableop":
         return [[f"ResultEntry found for {found.spec['table']}"]]
     if found.consumer == "moe_json":

@@ -1,7 +1,7 @@
 """Which table a stack reads for a GEMM.
 
 Wherever the stack's own layer can be built, a call of it is watched. The other routes are written
-here by hand, and `WRITTEN_ROUTES` says which versions they hold for. Where a stack's choice turns
+here by hand, and reliances.toml says which versions they hold for. Where a stack's choice turns
 on more than the shape, only its log can tell, and a list harvested from it has the table's name.
 """
 
@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import importlib
 import os
-import re
 from dataclasses import dataclass, field
 
 from rocmtune.core.formats.aiter import families
@@ -39,31 +38,6 @@ _TABLES_OF_THE_LAYER = {
     ("sglang", "row"): ("a8w8_bpreshuffle",),
     ("atom", "row"): ("a8w8_bpreshuffle",),
     ("atom", "mx"): ("a4w4",),
-}
-
-
-@dataclass(frozen=True)
-class WrittenRoutes:
-    """Rules of one package that are restated here, because it cannot be asked."""
-
-    what: str
-    versions: str
-    """Those that they were checked against, in words."""
-    version_pattern: str
-
-    def hold_for(self, version: str) -> bool:
-        return re.search(self.version_pattern, version) is not None
-
-
-WRITTEN_ROUTES = {
-    "vllm": WrittenRoutes(
-        "int8 and fp4 GEMMs, and the padding of experts", "0.26 and 0.36", r"^0\.[23]6\."
-    ),
-    "sglang": WrittenRoutes("MoE, and whether AITER is on", "1.0.1", r"^1\.0\.1(?!\d)"),
-    "atom": WrittenRoutes("every GEMM", "commit ffdf3bb5", r"\+gffdf3bb"),
-    "aiter": WrittenRoutes(
-        "the padding of M, and MoE's gate mode", "commit e4048607", r"\+ge404860"
-    ),
 }
 
 

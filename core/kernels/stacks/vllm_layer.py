@@ -1,6 +1,6 @@
 """One of vLLM's attention layers with its paged cache, outside any model or server.
 
-It is set up as vLLM 0.35's engine and model runner set it up, through their private functions.
+It is set up as the engine and model runner of vLLM 0.35 and 0.36 do, through private functions.
 """
 
 import functools
@@ -83,6 +83,9 @@ class PagedLayer:
         groups = kv_cache_planning.get_global_kv_cache_groups(config, [layers])
         tokens = (shape.batch + 1) * (shape.n + _MOST_BLOCK_TOKENS)
         size = tokens * 2 * shape.kv_heads * shape.k * tensors.ELEMENT_BYTES
+        if hasattr(kv_cache_planning, "plan_kv_cache"):
+            _, of_the_workers = kv_cache_planning.plan_kv_cache(config, [layers], [size], groups)
+            return of_the_workers[0]
         return kv_cache_planning.get_kv_cache_configs(config, [layers], [size], groups)[0]
 
     def _plan_step(self, block_tokens: int) -> tuple[Tensor, Tensor, Any]:

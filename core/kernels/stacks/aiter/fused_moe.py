@@ -177,7 +177,8 @@ def _require_the_row(choices: list[str], key: dict[str, str], params: Params) ->
             f"the operator looked up activations of {looked_up['q_dtype_a']}, not of "
             f"{key['q_dtype_a']}; export the server's variables, such as AITER_BF16_FP8_MOE_BOUND",
         )
-    if any(f"{name}={params[name]!r}" not in choices[-1] for name in _NAMES if params.get(name)):
+    # Later releases log a kernel that does the whole layer without the name of its column.
+    if any(repr(params[name]) not in choices[-1] for name in _NAMES if params.get(name)):
         raise CandidateError("error", f"the operator did not run this row: {choices[-1].strip()}")
 
 
