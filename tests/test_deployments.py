@@ -5,6 +5,7 @@ import json
 import shlex
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,9 @@ from rocmtune.core import exporting
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats import tunableop
 from rocmtune.core.formats.deployments import moe
+from rocmtune.core.kernels.stacks import tunableop as tunableop_provider
+from rocmtune.core.kernels.stacks.gemm_workload import StackGemm
+from rocmtune.core.measure.workbench import Workbench
 from rocmtune.core.optimize import tables
 from rocmtune.core.session.records import Discovery, Target
 from rocmtune.core.session.summary import summarise
@@ -253,3 +257,23 @@ def test_an_output_that_would_not_load_is_refused(format_name, path, cause):
     writer = session_of("tunableop", "tunableop", tunable(1, "faster"))
     with pytest.raises(InputError, match=cause):
         exporting.write(writer.session, format_name, Path(path))
+
+
+@pytest.mark.parametrize("spec", [{}, {"bias": True}, {"B": 2}])
+def test_a_tunableop_winner_is_checked_in_fresh_memory_and_with_atomics_allowed(monkeypatch, spec):
+    monkeypatch.setattr(tunableop_provider, "_tunable", lambda: mock.Mock(get_validators=dict))
+    monkeypatch.setattr(tunableop_provider, "is_loaded", lambda *_: True)
+    usual = {"M": 4, "N": 8, "K": 16, "dtype": "bf16", "bias": False, "table": "a,b"}
+    gemm = StackGemm.from_spec(usual | spec)
+    kernel = tunableop_provider.TunableOp().bind(gemm, {"solution": "Gemm_Rocblas_1"}, None)
+    owner, name = (torch, "bmm") if "B" in spec else (torch.nn.functional, "linear")
+    real, seen = getattr(owner, name), []
+
+    def spy(*arguments, **options):
+        is_fresh = "out" in options and bool(options["out"].isnan().all())
+        seen.append((torch.are_deterministic_algorithms_enabled(), is_fresh))
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(owner, name, spy)
+    Workbench(gemm, torch.device("cpu"), 1, 1).check_alone(kernel, 3)
+    assert seen == [(False, True)]

@@ -1,15 +1,17 @@
 """AMD's sources against synthetic stand-ins laid out as their source code has them, and one real
 capture. None of these values is a measurement of ours."""
 
+import importlib
 import json
 import os
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from support import amd_environment, wait_for
 
 from rocmtune.core.engine.monitor import Monitor
-from rocmtune.core.hardware import host, telemetry
+from rocmtune.core.hardware import host, parts, telemetry
 from rocmtune.core.hardware.sensors.amd_commands import AmdSmiCommand, RocmSmiCommand
 from rocmtune.core.hardware.sensors.sample import GpuProcess, Sample
 from rocmtune.core.hardware.sensors.sysfs import SysfsSource
@@ -241,3 +243,50 @@ def test_the_power_cap_is_normal_and_heat_is_not():
         (reading,) = interpreter.readings("test", [sample], set(), [])
         found.append((reading.metrics.get("power_throttle_percent"), reading.disturbance))
     assert found == [(None, None), (80, None), (0, "thermal throttling")]
+
+
+def test_work_on_one_of_our_partitions_is_no_foreign_load_on_the_first():
+    first, second = (Device(i, f"GPU-{i + 1:016x}", "0000:c5:00") for i in range(2))
+    interpreter = telemetry.Interpreter(replace(NODE, devices=(first, second), other_devices=()))
+
+    def disturbances(idle, ticks, heat=0):
+        counters = {"ticks": ticks, "heat": heat}
+        samples = [
+            Sample({"utilisation_percent": 99}, "0000:c5:00.0", first.uuid, counters=counters),
+            Sample({}, "0000:c5:00.1", second.uuid),
+        ]
+        return [each.disturbance for each in interpreter.readings("test", samples, set(), idle)]
+
+    assert disturbances([first], 100) == [None, None]
+    assert disturbances([first, second], 200) == ["foreign load", None]
+    assert disturbances([], 300, heat=50) == ["thermal throttling"] * 2
+
+
+@pytest.mark.parametrize(
+    ("reported", "device_id", "part"),
+    [
+        ("", "0x75a0", "MI350X"),
+        ("AMD Radeon Graphics", "0x75a3", "MI355X"),
+        ("", "0x75b3", "MI355X"),
+        ("", "0x75ff", None),
+        ("AMD Instinct MI350X", "0x75ff", "MI350X"),
+    ],
+)
+def test_an_unnamed_gfx950_is_told_by_its_pci_id(tmp_path, monkeypatch, reported, device_id, part):
+    (folder := tmp_path / "bus/pci/devices/0000:c5:00.0").mkdir(parents=True)
+    (folder / "device").write_text(f"{device_id}\n")
+    properties = SimpleNamespace(
+        name=reported,
+        gcnArchName="gfx950:sramecc+:xnack-",
+        multi_processor_count=256,
+        total_memory=288 << 30,
+        pci_domain_id=0,
+        pci_bus_id=0xC5,
+        pci_device_id=0,
+    )
+    monkeypatch.setattr(host, "SYSFS", tmp_path)
+    monkeypatch.setattr("torch.version.hip", "7.2")
+    monkeypatch.setattr("torch.cuda.get_device_properties", lambda number: properties)
+    found = importlib.import_module("rocmtune.core.hardware.identity")._gpu(0)
+    assert getattr(parts.identify(found.name, 256, found.memory_bytes), "name", None) == part
+    assert replace(found, name=reported).differences(found) == []

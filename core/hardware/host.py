@@ -107,6 +107,10 @@ def partition_of(pci_address: str | None) -> str | None:
     return "/".join(filter(None, modes)) or None
 
 
+def pci_device_id_of(pci_address: str | None) -> str:
+    return read_line(SYSFS / f"bus/pci/devices/{pci_address}.0/device")
+
+
 def is_instinct(folder: Path) -> bool:
     return _INSTINCT_DEVICE_ID.fullmatch(read_line(folder / "device")) is not None
 

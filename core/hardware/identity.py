@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.hardware import architectures, host
+from rocmtune.core.hardware import architectures, host, parts
 from rocmtune.core.session.records import Device, Environment
 
 # These change which vendor kernel is the baseline.
@@ -99,9 +99,10 @@ def _device(number: int) -> Device:
 
 def _gpu(number: int) -> Environment:
     properties = torch.cuda.get_device_properties(number)
-    units = properties.multi_processor_count
+    name, units = properties.name, properties.multi_processor_count
     lds_bytes: int | None
     if torch.version.hip:
+        name = parts.name_of_amd_gpu(name, host.pci_device_id_of(_pci_address(properties)))
         arch = properties.gcnArchName.split(":")[0]
         known = architectures.AMD.get(arch, architectures.UNKNOWN_AMD)
         lds_bytes, cache_bytes = known.lds_bytes, known.last_level_cache_bytes
@@ -110,7 +111,7 @@ def _gpu(number: int) -> Environment:
         lds_bytes, cache_bytes = _shared_memory_bytes(number, properties), properties.L2_cache_size
     return Environment(
         kind="rocm" if torch.version.hip else "cuda",
-        name=properties.name,
+        name=name,
         arch=arch,
         compute_units=units,
         memory_bytes=properties.total_memory,

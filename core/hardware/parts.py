@@ -3,6 +3,8 @@
 import re
 from dataclasses import dataclass
 
+from rocmtune.core.session.records import UNNAMED_GPUS
+
 _GIB = 1 << 30
 
 
@@ -55,13 +57,33 @@ PARTS = {
     )
 }
 
+# Of each card and of its virtual function, as the amdgpu driver lists them.
+_PCI_DEVICE_IDS = {
+    "MI210": ("0x740f",),
+    "MI250X": ("0x7408",),
+    "MI300A": ("0x74a0", "0x74b4"),
+    "MI300X": ("0x74a1", "0x74b5", "0x74a9"),
+    "MI308X": ("0x74a2", "0x74b6", "0x74a8"),
+    "MI325X": ("0x74a5", "0x74b9"),
+    "MI350X": ("0x75a0", "0x75b0"),
+    "MI355X": ("0x75a3", "0x75b3"),
+}
+
+
+def name_of_amd_gpu(reported: str, pci_device_id: str) -> str:
+    """Where the driver gives no name, the PCI id tells: MI350X and MI355X look alike otherwise."""
+    if reported not in UNNAMED_GPUS:
+        return reported
+    known = (name for name, ids in _PCI_DEVICE_IDS.items() if pci_device_id in ids)
+    return next((f"AMD Instinct {name}" for name in known), reported)
+
 
 def identify(name: str, compute_units: int | None, memory_bytes: int | None) -> Part | None:
     """By name; or, since drivers sometimes give none, by CUs and memory where they tell."""
     for part in PARTS.values():
         if re.search(part.name_pattern, name, re.IGNORECASE):
             return part
-    if name not in ("", "AMD Radeon Graphics") or not memory_bytes:
+    if name not in UNNAMED_GPUS or not memory_bytes:
         return None
     alike = [
         part

@@ -79,21 +79,26 @@ class Interpreter:
         if environment.kind == "cpu":
             return [Reading(device=0, name="CPU", source=source, metrics=samples[0].metrics)]
         places = {d: locate(d, samples) for d in (*environment.devices, *environment.other_devices)}
+        throttling = [self._throttling(i, sample.counters) for i, sample in enumerate(samples)]
         readings = []
         for position, sample in enumerate(samples):
-            metrics = sample.metrics | self._throttling(position, sample.counters)
+            # A card's first partition has the sensors of them all, so it also shows their work.
+            slot = _pci_slot(sample.pci_address)
+            card = [i for i, s in enumerate(samples) if slot and _pci_slot(s.pci_address) == slot]
+            card = card or [position]
+            is_left_alone = all(d in idle for d in environment.devices if places[d] in card)
+            metrics = sample.metrics | throttling[card[0]] | throttling[position]
             seen_as = [device for device, place in places.items() if place == position]
             ours = [device for device in seen_as if device in environment.devices]
             others, is_loaded = _other_processes(sample, own_pids, workers=len(ours))
             is_busy = metrics.get("utilisation_percent", 0) >= BUSY_FROM_PERCENT
             disturbance = None
-            if is_loaded or (is_busy and all(device in idle for device in ours)):
+            if is_loaded or (is_busy and is_left_alone):
                 disturbance = "foreign load"
             elif metrics.get("heat_throttle_percent", 0) >= _HOT_FROM_PERCENT:
                 # Reaching the power cap is how a busy GPU normally runs; heat is not.
                 disturbance = "thermal throttling"
             names = {device.index: f"GPU {device.index}" for device in seen_as}
-            slot = _pci_slot(sample.pci_address)
             unseen = {FIRST_UNSEEN_DEVICE + position: f"@{slot[1]:02x}" if slot else "GPU ?"}
             readings += [
                 Reading(

@@ -20,14 +20,14 @@ def allocating_kernel(
 
     def guarded(inputs: Sequence[Tensor], out: Tensor, workspace: Tensor) -> Sequence[Tensor]:
         nonlocal is_first
-        with _new_tensors_poisoned(is_first and not _is_capturing(out)):
+        with _new_tensors_poisoned(is_first and not is_capturing(out)):
             is_first = False
             return run(inputs, out, workspace)
 
     return Kernel(guarded, prepack=prepack or {}, returns_outputs=True)
 
 
-def _is_capturing(out: Tensor) -> bool:
+def is_capturing(out: Tensor) -> bool:
     import torch
 
     return out.is_cuda and torch.cuda.is_current_stream_capturing()

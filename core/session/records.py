@@ -55,6 +55,10 @@ class Device:
         return Device(index, self.uuid, self.pci_address)
 
 
+UNNAMED_GPUS = ("", "AMD Radeon Graphics")
+"""What AMD's driver calls a card that its list of names lacks."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Environment:
     """The hardware and software that a session's timings hold for."""
@@ -88,7 +92,8 @@ class Environment:
     def differences(self, now: "Environment") -> list[str]:
         """What has changed that can move a timing. Another card of the same model has not."""
         pairs: list[tuple[str, object, object]] = [
-            ("device", self.name, now.name),
+            # A session that was recorded without its GPU's name can go on once that is known.
+            ("device", now.name if self.name in UNNAMED_GPUS else self.name, now.name),
             ("architecture", self.arch, now.arch),
             ("compute units", self.compute_units, now.compute_units),
             ("partition", self.partition or now.partition, now.partition or self.partition),

@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from rocmtune.core.formats import tunableop
 from rocmtune.core.formats.tunableop import Entry
-from rocmtune.core.kernels.allocating import allocating_kernel
+from rocmtune.core.kernels.allocating import is_capturing
 from rocmtune.core.kernels.provider import ListedProvider
 from rocmtune.core.kernels.stacks.gemm_routes import TUNABLEOP
 from rocmtune.core.kernels.stacks.gemm_workload import StackGemm, with_row_stride
@@ -111,16 +112,17 @@ def _enabled(*, may_tune: bool = False) -> Iterator[None]:
         _tunable().enable(False)
 
 
-def _in_torch(gemm: StackGemm, inputs: Sequence[Tensor]) -> list[Tensor]:
+def _in_torch(gemm: StackGemm, inputs: Sequence[Tensor], out: Tensor | None = None) -> list[Tensor]:
     import torch
 
     x, w, bias = inputs[0], inputs[1], gemm.bias_in(inputs)
+    into: dict[str, Any] = {} if out is None else {"out": out}
     if gemm.scales != "none":
         scales = inputs[2], inputs[3].t()
-        return [torch._scaled_mm(x, w.t(), *scales, bias=bias, out_dtype=gemm.output_dtype)]
+        return [torch._scaled_mm(x, w.t(), *scales, bias=bias, out_dtype=gemm.output_dtype, **into)]
     if gemm.shape.batch > 1:
-        return [torch.bmm(x, w.transpose(1, 2))]
-    return [torch.nn.functional.linear(x, w, bias)]
+        return [torch.bmm(x, w.transpose(1, 2), **into)]
+    return [torch.nn.functional.linear(x, w, bias, **into)]
 
 
 def _relayouts(gemm: StackGemm) -> dict[int, Callable[[Tensor], Tensor]]:
@@ -162,8 +164,16 @@ class TunableOp(ListedProvider[StackGemm]):
         if not is_loaded(entry.key, entry.solution):
             raise CandidateError("error", f"torch did not take {entry.solution} for {entry.key}")
 
-        def run(inputs: Sequence[Tensor], out: Tensor, workspace: Tensor) -> list[Tensor]:
-            with _enabled():
-                return _in_torch(workload, inputs)
+        is_first = True
 
-        return allocating_kernel(run, _relayouts(workload))
+        def run(inputs: Sequence[Tensor], out: Tensor, workspace: Tensor) -> list[Tensor]:
+            # The first call is checked, and must not get memory that holds an earlier right answer.
+            # `allocating_kernel` sees to that through torch's deterministic mode, but there ROCm
+            # forbids the atomics that some of rocBLAS's solutions need.
+            nonlocal is_first
+            is_checked, is_first = is_first and not is_capturing(out), False
+            poisoned = out.new_full(out.shape, math.nan) if is_checked else None
+            with _enabled():
+                return _in_torch(workload, inputs, poisoned)
+
+        return Kernel(run, prepack=_relayouts(workload), returns_outputs=True)
