@@ -65,6 +65,33 @@ def test_whenever_the_machine_breaks_the_session_stops_and_loses_nothing(
     assert_the_last_trial_wins(writer)
 
 
+def test_a_trial_that_breaks_the_machine_twice_stays_failed(monkeypatch, writer):
+    def mended_node():
+        node = node_for(monkeypatch, writer)
+        node.failure_of = lambda job, entrant: (
+            HANG if any(e.trial_id == 4 for each in node.jobs for e in each.entrants) else None
+        )
+        return node
+
+    with pytest.raises(RocmtuneError, match=r"runs those trials again\."):
+        mended_node().run()
+    with pytest.raises(RocmtuneError, match="but not trial 4"):
+        mended_node().run()
+    assert mended_node().run() == ["done"]
+    assert [trial.id for trial in writer.session.trials.values() if trial.failure] == [4]
+    assert ranking.standing(writer.session, writer.session.targets[1]).replacement.id == 12
+
+
+def test_resuming_on_a_machine_that_is_still_broken_costs_no_trial(monkeypatch, writer):
+    for onset in (3, 0, 0):
+        node = node_for(monkeypatch, writer)
+        node.failure_of = lambda job, e, n=node, at=onset: HANG if len(n.jobs) > at else None
+        with pytest.raises(RocmtuneError, match="leftover lock"):
+            node.run()
+    node_for(monkeypatch, writer).run()
+    assert_the_last_trial_wins(writer)
+
+
 def test_an_occupied_gpu_is_named_even_if_the_baseline_still_fits(monkeypatch, writer):
     node = node_for(monkeypatch, writer)
     node.failure_of = lambda job, entrant: OCCUPIED if entrant.trial_id > 1 else None

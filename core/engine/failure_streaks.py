@@ -66,10 +66,18 @@ class FailureStreaks:
     def __init__(self) -> None:
         self._streaks: dict[Device | None, list[tuple[Trial, Failure]]] = defaultdict(list)
         self._in_doubt: set[Device] = set()
+        self._is_working: dict[Device, bool] = {}
+        self._starts_with_controls = False
 
-    def end_streak(self, device: Device) -> None:
+    def start_with_controls(self) -> None:
+        """After a breakdown, this tells a device that is still broken from one that a trial breaks
+        anew."""
+        self._starts_with_controls = True
+
+    def end_streak(self, device: Device, *, is_working: bool = True) -> None:
         self._streaks.pop(device, None)
         self._in_doubt.discard(device)
+        self._is_working[device] = is_working
 
     def ask_for_a_control(self, device: Device, trial: Trial, failure: Failure) -> None:
         """For a failure that must not be held against the trial until the device has passed one."""
@@ -95,14 +103,22 @@ class FailureStreaks:
     def needs_a_control(self, device: Device) -> bool:
         streak = self._streaks[device]
         is_long = bool(streak) and len(self._alike(device, streak[-1][1])) >= STREAK_LENGTH
-        return is_long or device in self._in_doubt
+        is_untried = self._starts_with_controls and device not in self._is_working
+        return is_long or is_untried or device in self._in_doubt
 
     def note_failed_control(self, device: Device, failure: Failure) -> Breakdown | None:
         """A control that fails in another way than the streak proves nothing about it."""
         alike = self._alike(device, failure)
-        self.end_streak(device)
-        cause = machine_fault_in(failure.text) or _verdict_of_the_control(failure)
-        return _breakdown(device, alike, cause, failure) if alike else None
+        was_working = self._is_working.get(device, False)
+        self.end_streak(device, is_working=False)
+        if not alike:
+            return None
+        if fault := machine_fault_in(failure.text):
+            return _breakdown(device, alike, fault, failure)
+        # Were it to run again, as the others do, the session could never get past it.
+        first = alike[0]
+        culprit = first if was_working and first.retries and not first.results else None
+        return _breakdown(device, alike, _verdict_of_the_control(failure), failure, culprit)
 
     def _alike(self, device: Device | None, failure: Failure) -> list[Trial]:
         cause = _cause_of(failure)
@@ -115,12 +131,17 @@ def _verdict_of_the_control(failure: Failure) -> str:
 
 
 def _breakdown(
-    device: Device | None, trials: list[Trial], cause: str, failure: Failure
+    device: Device | None,
+    trials: list[Trial],
+    cause: str,
+    failure: Failure,
+    culprit: Trial | None = None,
 ) -> Breakdown:
     where = f" on GPU {device.index}" if device and device.uuid else ""
+    exception = f", but not trial {culprit.id}, with which this has begun twice" if culprit else ""
     return Breakdown(
         f"tuning stopped after {len(trials)} failed trial(s){where}: {cause}. When that is "
-        "mended, the same command carries on and runs those trials again. The last failure was: "
-        + failure.text,
-        trials,
+        f"mended, the same command carries on and runs those trials again{exception}. "
+        f"The last failure was: {failure.text}",
+        [trial for trial in trials if trial is not culprit],
     )

@@ -46,6 +46,8 @@ class Recorder:
             for trial in session.trials.values():
                 if trial.state == "failed" and machine_fault_in(trial.failure or ""):
                     self._acquit(trial)
+                elif trial.is_pending and trial.retries:
+                    self._streaks.start_with_controls()
             for target in session.targets.values():
                 trials = session.trials_of(target)
                 if any("confirm" in trial.disturbed for trial in trials):
@@ -114,6 +116,7 @@ class Recorder:
         if trial.state == "failed":
             trial.state = "complete" if trial.results else "queued"
             trial.failure_kind = trial.failure = None
+            trial.retries += 1
         target = self._writer.session.targets[trial.target_id]
         if target.failure:
             target.state, target.failure = "queued", None

@@ -263,7 +263,7 @@ class Trial(Controlled):
     """Why it was proposed."""
     by_operator: bool = False
     retries: int = 0
-    """How often the operator has asked for it again after it failed."""
+    """How often it was queued again after a failure, by the operator or after a breakdown."""
     answers: str | None = None
     """For a server, how its answers compare with the baseline's; None until they are compared."""
     trimmed_from: int | None = None
