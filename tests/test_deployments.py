@@ -215,6 +215,15 @@ def test_an_attention_back_end_must_be_behind_on_no_shape(elsewhere, flags):
     assert (summarise(session).confirmed_speedup > 1) == flags
 
 
+def test_a_back_end_that_only_the_search_found_ahead_is_judged_by_its_verdict():
+    cases = [(m, {"backend": "ROCM_AITER_FA"}, "faster", {}) for m in (1, 2)]
+    writer = session_of("vllm_attention", "backend", *cases)
+    verdict = writer.session.verdicts[max(writer.session.verdicts)]
+    verdict.outcome, verdict.speedup = "slower", 0.8
+    writer.save(verdict)
+    assert exporting.write(writer.session, "attention", Path("out")).activation == []
+
+
 def test_an_attention_change_needs_no_line_in_the_servers_log():
     case = 1, {"backend": "ROCM_AITER_FA"}, "faster", {}
     [change] = tables.of_session(session_of("vllm_attention", "backend", case).session, Path(), 1)

@@ -35,4 +35,7 @@ def choose(standings: Sequence[Standing], margin: float) -> Choice:
 def _is_behind(standing: Standing, params: Params, margin: float) -> bool:
     trial = next((trial for trial in standing.ranked if trial.params == params), None)
     speedup = standing.speedup_of(trial) if trial else None
+    if trial and (verdict := standing.verdicts.get(trial.id)):
+        # A confirmation's figure is surer than the search's.
+        speedup = None if verdict.disturbance or verdict.outcome == "slower" else verdict.speedup
     return bool(standing.measured) and (speedup is None or speedup < 1 - margin)
