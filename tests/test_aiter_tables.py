@@ -328,6 +328,16 @@ def harvested(*lines):
     return sizes, "\n".join(notes)
 
 
+@pytest.mark.parametrize(
+    ("encoding", "damage"), [("utf-16", b""), ("utf-8", b"\xff\xe9 cut\0\0\n"), ("utf-8-sig", b"")]
+)
+def test_a_log_is_harvested_however_it_was_saved_and_whatever_else_wrote_to_it(encoding, damage):
+    line = miss("M:24, N:512, K:2048", "/c/a8w8_blockscale_tuned_gemm.csv")
+    Path("log").write_bytes(damage + f"é {'x' * 3_000_000}\r\n{line}".encode(encoding))
+    found, _ = misses.harvest([Path("log")])
+    assert list(found.values()) == [[{"M": "24", "N": "512", "K": "2048"}]]
+
+
 def test_misses_of_a_table_that_is_not_read_are_counted_and_hide_no_others():
     batched = (
         "[aiter] shape is B:4, M:24, N:512, K:2048, not found tuned/padded config in "

@@ -59,6 +59,7 @@ def test_a_record_gives_what_is_asked_and_never_the_answer(name, entry, prompt):
         ("p.txt", "[a] é,\r拦刊\r"),
         ("p.csv", 'id,Prompt\r\n1,"[a] é,"\r\n,\r\n2,拦刊\r\n'),
         ("p.csv", "Our prompts\nprompt;kind\n[a] é,;x\n拦刊;y\n"),
+        ("p.csv", '```csv\nprompt\n"[a] é,"\n拦刊\n```\n'),
         ("p.tsv", "text\n[a] é,\n拦刊"),
         ("p.json", '{"prompts":\n["[a] é,", "拦刊"]}'),
         ("p.jsonl.gz", gzip.compress('"[a] é,"\n"拦刊"'.encode(), mtime=0)),

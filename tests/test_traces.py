@@ -112,6 +112,9 @@ def test_rocprofs_formats_agree(tmp_path):
     Path("stats.csv").write_text(
         '"Name","Calls","TotalDurationNs"\n"a<1, 2>",2,6500\n\n"b",1,2000\nTotal,3,8500\n'
     )
+    Path("sheet.txt").write_text(
+        '```\nName,Calls,TotalDurationNs\n"a<1, 2>",2.0,"6,500"\nb,1,2.000E+03\n```\n'
+    )
     with contextlib.closing(sqlite3.connect("run.db")) as connection, connection:
         connection.execute('CREATE TABLE kernels (name, start, "end")')
         connection.executemany("INSERT INTO kernels VALUES (?, ?, ?)", runs)
@@ -132,7 +135,7 @@ def test_rocprofs_formats_agree(tmp_path):
     }
     Path("run.json").write_text(json.dumps({"rocprofiler-sdk-tool": [tool]}))
 
-    for name in ("trace.csv", "stats.csv", "run.db", "run.json", tmp_path):
+    for name in ("trace.csv", "stats.csv", "sheet.txt", "run.db", "run.json", tmp_path):
         rows = [
             (row["name"], row["calls"], row["time_us"], row["attainment"])
             for row in queue(name)["rows"]

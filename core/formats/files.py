@@ -29,6 +29,7 @@ from rocmtune.core.session import database, lock
 
 LARGEST_INPUT_BYTES = 32 << 20
 _LARGEST_TOML_BYTES = 1 << 20
+_LOG_PIECE_BYTES = 1 << 20
 _STORE_FILE = re.compile(rf"{re.escape(database.FILE_NAME)}(-\w+)?|{re.escape(lock.FILE_NAME)}")
 _NOT_TEXT = "not a text file in UTF-8; save a spreadsheet as CSV UTF-8, or unpack an archive"
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -77,6 +78,22 @@ def decoded(pieces: Iterable[bytes], path: Path) -> Iterator[str]:
             f"{path}, line {line}: not valid {error.encoding.upper()} ({error.reason}); save the "
             "file as UTF-8, or convert it with `iconv -f ITS_ENCODING -t UTF-8`"
         ) from None
+
+
+def log_lines(file: io.BufferedReader | gzip.GzipFile) -> Iterator[str]:
+    """The lines of a log, in UTF-8 or the UTF-16 that a byte order mark declares.
+
+    Many programs write to one log at once, so a damaged character is replaced and not refused.
+    A very long line comes in parts.
+    """
+    pieces, rest = iter(lambda: file.read(_LOG_PIECE_BYTES), b""), ""
+    for text in webencodings.iter_decode(pieces, "utf-8", errors="replace")[0]:
+        *lines, rest = (rest + text).split("\n")
+        yield from lines
+        if len(rest) > _LOG_PIECE_BYTES:
+            yield rest
+            rest = ""
+    yield rest
 
 
 def _line_ends(text: str) -> int:

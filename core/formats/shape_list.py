@@ -212,7 +212,14 @@ def _parse_row(cells: list[str], header: _Header, file_name: str) -> GemmShape |
 
 
 def dimension(name: str, text: str) -> int:
-    """A size as people and spreadsheets write it. One that could be read two ways is refused."""
+    value = whole_number(name, text)
+    if not 1 <= value <= LARGEST_DIMENSION:
+        raise BadRowError(f"{name} is {value}, and must be from 1 to {LARGEST_DIMENSION}")
+    return value
+
+
+def whole_number(name: str, text: str) -> int:
+    """As people and spreadsheets write it. One that could be read two ways is refused."""
     if not text:
         raise BadRowError(f"{name} is missing")
     if match := _WHOLE_NUMBER.fullmatch(text):
@@ -230,8 +237,6 @@ def dimension(name: str, text: str) -> int:
         value = int(text[:-4])
     else:
         raise BadRowError(f"{name} is {text[:40]!r}, which is not a positive whole number")
-    if not 1 <= value <= LARGEST_DIMENSION:
-        raise BadRowError(f"{name} is {value}, and must be from 1 to {LARGEST_DIMENSION}")
     return value
 
 

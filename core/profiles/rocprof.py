@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rocmtune.core.errors import InputError
+from rocmtune.core.formats.shape_list import BadRowError, whole_number
 from rocmtune.core.profiles.streams import JsonStream, lines_of, opened
 from rocmtune.core.profiles.trace import Machine, Site, Timeline, Total, Trace
 
@@ -96,7 +97,7 @@ def read_csv(path: Path) -> Trace:
         rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
         try:
             for cells in rows:
-                if not "".join(cells).strip():
+                if "".join(cells).strip() in ("", "```"):
                     continue
                 if len(cells) < len(columns) or any(cells[len(columns) :]):
                     raise ValueError(f"{len(cells)} values under {len(columns)} columns")
@@ -116,7 +117,7 @@ def read_csv(path: Path) -> Trace:
                 else:
                     time_us = _count(row, "totaldurationns") / 1000
                     stats.add(Site(name), _count(row, "calls"), time_us)
-        except (csv.Error, ValueError) as error:
+        except (csv.Error, BadRowError, ValueError) as error:
             raise InputError(f"{path}, line {skipped + rows.line_num}: {error}") from None
     if stats.kernels:
         _refuse_other_statistics(path, [site.kernel for site in stats.kernels])
@@ -139,10 +140,8 @@ def _refuse_other_statistics(path: Path, names: list[str]) -> None:
 
 
 def _count(row: dict[str, str], column: str) -> int:
-    text = row.get(column, "").removesuffix(".0")
-    if not (text.isascii() and text.isdigit()):
-        raise ValueError(f"{column} is {text[:40]!r}, which is not a whole number in plain digits")
-    return int(text)
+    text = row.get(column, "")
+    return int(text) if text.isascii() and text.isdigit() else whole_number(column, text)
 
 
 def read_rocpd(path: Path) -> Trace:

@@ -63,6 +63,9 @@ def _of_json(text: str, path: Path) -> Iterator[str]:
 def _of_table(text: str, path: Path) -> Iterator[str]:
     """The header is the first row that names a column of prompts; a title may come before it."""
     lines = io.StringIO(text, newline=None).readlines()
+    if text.lstrip().startswith("```") and text.rstrip().endswith("\n```"):
+        # It was pasted with the fence of a Markdown code block.
+        lines = io.StringIO(text.rstrip().removesuffix("```"), newline=None).readlines()
     usual = "\t" if ".tsv" in path.name.lower() else ","
     headers = (
         (number, delimiter, [cell.strip(' "\t\n').lower() for cell in line.split(delimiter)])

@@ -9,7 +9,7 @@ from pathlib import Path
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.aiter import cells, families, other_tables
 from rocmtune.core.formats.aiter.families import FAMILIES, Family
-from rocmtune.core.formats.files import reading, unpacked
+from rocmtune.core.formats.files import log_lines, reading, unpacked
 from rocmtune.core.session.layer_moves import COVERING_SIZES
 
 Shape = dict[str, str]
@@ -22,8 +22,7 @@ _GEMM = re.compile(
 _FIELD = re.compile(r"(\w+)[:=] ?'?([\w.]+)")
 _MOE = re.compile(r"\[fused_moe\] using [12]stage(?: xbf16)? default for \((.{1,1000}?)\)")
 _LARGEST_BATCH = re.compile(r"(?:max_num_batched_tokens|chunked_prefill_size)'?[=:] ?(\d{1,9})")
-_WORTH_READING = re.compile(rb"not found|default for|max_num_batched_tokens|chunked_prefill_size")
-_LONGEST_LINE_BYTES = 1 << 20
+_WORTH_READING = re.compile(r"not found|default for|max_num_batched_tokens|chunked_prefill_size")
 _PLAIN = ("a8w8_blockscale", "a8w8_blockscale_bpreshuffle", "a4w4")
 _QUANTISED = ("a8w8", "a8w8_bpreshuffle")
 # vLLM asks both of those tables about these M for each per-token fp8 layer, until it gets a row.
@@ -70,12 +69,11 @@ def harvest(
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    """A log can be of any size, and in any mix of encodings."""
+    """The lines that may matter, from a log of any size."""
     with reading(path) as raw:
-        file = unpacked(raw)
-        for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE_BYTES), b""), 1):
-            if _WORTH_READING.search(plain := line.replace(b"\0", b"")):
-                yield number, plain.decode(errors="replace")
+        for number, line in enumerate(log_lines(unpacked(raw)), start=1):
+            if _WORTH_READING.search(line):
+                yield number, line
 
 
 def _add(miss: re.Match[str], wanted: Family | None, layers: dict[tuple[str, ...], _Layer]) -> None:
