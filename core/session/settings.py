@@ -82,7 +82,10 @@ class Settings(BaseModel):
         2, ge=1, le=4, description="rounds, each 3 times the last, while it is inconclusive"
     )
     placements: int | None = Field(
-        None, ge=1, le=8, description="places in memory that a confirmation uses (4; 1 on a CPU)"
+        None,
+        ge=1,
+        le=8,
+        description="places in memory that a confirmation uses (4 to 8; 1 on a CPU)",
     )
     margin: float = Field(0.01, ge=0, lt=1, description="a smaller difference is a tie")
     confidence: float = Field(0.95, ge=0.5, lt=1, description="holds for all verdicts together")
