@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 import time
+import types
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,13 @@ counts_waits = pytest.mark.skipif(
 )
 
 
+@pytest.fixture(autouse=True)
+def pauses_s(monkeypatch):
+    taken = []
+    monkeypatch.setattr(sampling, "time", types.SimpleNamespace(sleep=taken.append))
+    return taken
+
+
 def take(stage, ours, theirs, samples=12):
     def series(number, taken):
         taken = iter(taken)
@@ -52,6 +60,12 @@ def test_a_disturbed_pair_is_taken_again():
 def test_a_confirmation_that_gets_no_clean_pairs_soon_gives_up():
     reports = take("confirm", [CLEAN] * 15, [STALLED] * 15, samples=120)
     assert [report.disturbance for report in reports] == [CPU_CONTENTION] * 2
+
+
+def test_a_burst_of_load_is_waited_out(pauses_s):
+    theirs = (CLEAN if sum(pauses_s) > 1.5 else STALLED for _ in itertools.count())
+    reports = take("confirm", itertools.repeat(CLEAN), theirs)
+    assert [(r.samples, r.disturbance) for r in reports] == [([100] * 12, None)] * 2
 
 
 def test_the_search_flags_only_a_disturbed_median():

@@ -1,6 +1,7 @@
 """Takes the samples of several candidates in alternation, and sets disturbed ones aside."""
 
 import random
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -14,6 +15,8 @@ _MOST_WAITING = {"coarse": 0.25, "precise": 0.25, "confirm": 0.1}
 # A confirmation gives up once it has lost this many pairs, and this many more for each one kept.
 _PAIRS_LOST_AT_FIRST = 8
 _PAIRS_LOST_FOR_EACH_KEPT = 4
+# Those pairs may take only milliseconds, so it pauses before it gives up, for a burst to pass.
+_PAUSES_S = (0.1, 0.3, 0.6, 1.0)
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ def take_in_turns(stage: Stage, all_series: Sequence[Series], order: random.Rand
         return waited_us > _MOST_WAITING[stage] * time_us
 
     turn, turns_lost = -max(each.warmups for each in all_series), 0
-    has_given_up = False
+    has_given_up, pauses_s = False, iter(_PAUSES_S)
     while turn < max(each.samples for each in all_series) and not has_given_up:
         taken = [
             (each.report, sample)
@@ -62,6 +65,8 @@ def take_in_turns(stage: Stage, all_series: Sequence[Series], order: random.Rand
             allowed = _PAIRS_LOST_AT_FIRST + _PAIRS_LOST_FOR_EACH_KEPT * turn
             has_given_up = turns_lost > allowed
             if not has_given_up:
+                if 2 * turns_lost > allowed:
+                    time.sleep(next(pauses_s, 0.0))
                 continue
         for report, sample in taken if turn >= 0 else ():
             report.samples.append(sample.time_us)
