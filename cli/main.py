@@ -27,7 +27,7 @@ from rocmtune.cli import (
 from rocmtune.cli.follow import follow, watch
 from rocmtune.cli.running import say, warn
 from rocmtune.core import __version__, exporting
-from rocmtune.core.engine import client
+from rocmtune.core.engine import client, export_check
 from rocmtune.core.engine.commands import Control, Retry, Undo
 from rocmtune.core.engine.launch import launch, options_for
 from rocmtune.core.errors import InputError, RocmtuneError
@@ -136,7 +136,14 @@ def show_status(folder: Path, as_json: bool, is_watching: bool) -> None:
 @click.option(
     "--trial", type=int, metavar="ID", help="Whose script [the proven winner, else the baseline]."
 )
-def export(folder: Path, format_name: str | None, output: Path | None, trial: int | None) -> None:
+@click.option(
+    "--check/--no-check",
+    default=True,
+    help="Try a stack's tables in a new process first, and leave out a winner that fails [check].",
+)
+def export(
+    folder: Path, format_name: str | None, output: Path | None, trial: int | None, check: bool
+) -> None:
     """Write a session's results as CSV, as the files that a stack loads, or as a launch script."""
     session = store.load(folder)
     format_name = format_name or exporting.format_for(session, output or Path(), "best")
@@ -144,10 +151,11 @@ def export(folder: Path, format_name: str | None, output: Path | None, trial: in
         click.echo(exporting.text_of(session, format_name, trial), nl=False)
         warnings = exporting.warnings_of(session, format_name, trial)
     else:
+        doubts = export_check.hold_back_failures(session, format_name, say) if check else []
         written = exporting.write(session, format_name, output, trial)
         say(written.text + "; to load it:" * bool(written.activation))
         click.echo("".join(f"{line}\n" for line in written.activation), nl=False)
-        warnings = written.warnings
+        warnings = [*doubts, *written.warnings]
     warn(warnings)
     if session.state != "finished":
         say(f"warning: the session is {session.state}, so these results are not final")

@@ -19,10 +19,12 @@ from support import rows_of
 
 from rocmtune.core import exporting
 from rocmtune.core.api import load_linear
+from rocmtune.core.engine import export_check
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.aiter import checking, sources
 from rocmtune.core.formats.aiter.families import FAMILIES, MOE_RESULTS
 from rocmtune.core.kernels.stacks.aiter import fused_moe
+from rocmtune.core.measure.contracts import CandidateError
 from rocmtune.core.optimize import tables
 from rocmtune.core.session import ranking
 
@@ -160,6 +162,7 @@ def test_moe_takes_the_tuners_profile_as_trials_and_confirms_the_whole_operator(
     assert "the operator did not run this row" in discarded.failure
     assert not (stand_in / "aiter/configs/profile_fmoe.csv").exists()
 
+    assert export_check.hold_back_failures(session, "stack", print) == []
     written = exporting.write(session, "stack", Path("out"))
     assert written.activation == [f"export AITER_CONFIG_FMOE={cli.folder}/out/tuned_fmoe.csv"]
     shipped, ours = rows_of(Path("out/tuned_fmoe.csv").read_text())
@@ -196,6 +199,25 @@ from rocmtune.core.kernels.stacks.aiter import fused_moe
 fused_moe.operator_time_us({key}, {{}})
 print(torch.empty(1).device)"""
     assert printed_by(program)[0] == "cpu"
+
+
+def test_a_moe_tuner_that_leaves_the_default_device_alone_still_gets_the_gpu(stand_in):
+    script = stand_in / "csrc" / fused_moe.SCRIPT
+    script.write_text(script.read_text().replace('torch.set_default_device("meta")', ""))
+    program = """import torch
+from rocmtune.core.kernels.stacks.aiter import fused_moe
+torch.cuda.is_available = lambda: True
+print(fused_moe._tuner()[1])"""
+    assert printed_by(program)[0] == "cuda"
+
+
+@pytest.mark.parametrize("kernel", ["(kernelName1='whole', kernelName2='')", "'whole'"])
+def test_either_form_of_the_operators_log_shows_which_kernel_ran(kernel):
+    key = dict(zip(*(line.split(",") for line in MOE_LIST.splitlines()), strict=True))
+    lines = [f"[fused_moe] using {kernel} for {tuple(key.values())}"]
+    fused_moe._require_the_row(lines, key, {"kernelName1": "whole"})
+    with pytest.raises(CandidateError, match="did not run this row"):
+        fused_moe._require_the_row(lines, key, {"kernelName1": "who"})
 
 
 def test_a_provider_that_this_aiter_lacks_costs_only_that_provider(cli, stand_in):

@@ -227,6 +227,10 @@ def test_a_gemm_that_vllm_gives_to_aiters_triton_kernel_gets_tiles_and_no_row(cl
     session = cli.load()
     assert [trial.provider for trial in session.trials.values()] == ["as_today", "triton"]
     cli("pin", cli.session, 2)
+    before = sorted(site.rglob("*.json"))
+    said = cli("export", cli.session, "--format", "aiter", "-o", "checked").stderr
+    assert "trying the aiter export" in said and "not tried" not in said
+    assert sorted(site.rglob("*.json")) == before
     written = exporting.write(cli.load(), "aiter", Path("out"))
     assert [path.name for path in written.paths] == ["GEMM-A16W16-N=128-K=2880.json"]
     [line] = written.activation

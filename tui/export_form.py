@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from rocmtune.core import exporting
+from rocmtune.core.formats.deployments import formats as stack_formats
 from rocmtune.core.session import store
 from rocmtune.core.session.records import Trial
 from rocmtune.core.session.state import Session
@@ -23,7 +24,12 @@ def export_form(session: Session, trial: Trial | None) -> FormDialog[exporting.W
             # The user may not have looked at the format, so the file's name decides.
             format_name = exporting.format_for(session, Path(values["file"]), format_name)
         path = Path(expanded(values["file"]) or exporting.usual_file_name(format_name)).absolute()
-        return exporting.write(store.load(session.folder), format_name, path, trial_id)
+        latest = store.load(session.folder)
+        written = exporting.write(latest, format_name, path, trial_id)
+        if stack_formats.checkable_in(latest, format_name):
+            # The check can take minutes of builds, and the console must stay responsive.
+            written.warnings.append(f"{stack_formats.UNCHECKED}; `rocmtune export` does that")
+        return written
 
     fields = [
         Field("file", placeholder="named after the format, in the current folder"),

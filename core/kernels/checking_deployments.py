@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import logging
 import logging.handlers
@@ -11,13 +12,22 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rocmtune.core.formats.aiter.families import FAMILIES
 from rocmtune.core.formats.display import first_line
 from rocmtune.core.kernels import registry
-from rocmtune.core.kernels.stacks import gemm_routes, triton_moe, tunableop, vllm_attention
-from rocmtune.core.kernels.stacks.aiter import fused_moe
+from rocmtune.core.kernels.stacks import (
+    gemm_routes,
+    stack_layers,
+    triton_moe,
+    tunableop,
+    vllm_attention,
+    watching,
+)
+from rocmtune.core.kernels.stacks.aiter import fused_moe, installed, triton_gemm
+from rocmtune.core.kernels.stacks.gemm_workload import StackGemm
 from rocmtune.core.kernels.stacks.moe_stacks import moe_stack
 from rocmtune.core.kernels.stacks.moe_workload import StackMoe
 from rocmtune.core.measure.child import describe_exception
@@ -28,8 +38,6 @@ from rocmtune.core.session.settings import Settings
 
 if TYPE_CHECKING:
     import torch
-
-_MOST_LOG_RECORDS = 10_000
 
 
 @dataclass(frozen=True)
@@ -63,14 +71,19 @@ class CheckDeploymentJob:
     def _activate(self) -> None:
         os.environ["AITER_LOG_TUNED_CONFIG"] = "1"
         names: dict[str, object] = {}
+        copies = []
         for line in self.activation:
             if line.startswith("export "):
                 variable, _, value = shlex.split(line)[1].partition("=")
                 os.environ[variable] = value
             elif line.startswith("python3 "):
                 subprocess.run([sys.executable, shlex.split(line)[1]], check=True)
-            elif not line.startswith("cp "):
+            elif line.startswith("cp "):
+                copies.append(tuple(map(Path, shlex.split(line, comments=True)[-2:])))
+            else:
                 exec(line, names)
+        if copies:
+            triton_gemm.read_as_if_copied(copies)
 
     def _device(self) -> torch.device:
         import torch
@@ -89,16 +102,19 @@ class CheckDeploymentJob:
         if name == "inductor":
             return self._error_of_compiled(spec, params)
         if name == fused_moe.CONSUMER:
+            installed.use_the_tables_of(self.environment.stack)
             fused_moe.operator_time_us(json.loads(str(spec["key"])), {}, expected=params)
             return 0.0
 
         workload, baseline = registry.workload(name, spec), registry.family(name).baseline
         baseline.warm_up(workload)
-        log = logging.handlers.BufferingHandler(_MOST_LOG_RECORDS)
-        logging.getLogger("aiter").addHandler(log)
+        log = _aiters_log()
         # A flag is no part of the environment, so it is handed over as a server's would be.
         is_flagged = name == vllm_attention.CONSUMER
         kernel = baseline.bind(workload, params if is_flagged else {}, self.environment)
+        if isinstance(workload, StackGemm) and workload.is_watched:
+            kernel = stack_layers.kernel_of(workload.stack, workload)
+            _require(_layer_reaches(name, workload, device))
         error = Workbench(workload, device, 1, 1).check_alone(kernel, self.settings.tolerance_eps)
         if is_flagged:
             _require(any(line.endswith(f" {params['backend']}") for line in self.activation))
@@ -107,10 +123,13 @@ class CheckDeploymentJob:
         elif name == triton_moe.CONSUMER:
             assert isinstance(workload, StackMoe)
             _require(moe_stack(workload.stack).configs_today(workload, workload.m)[0] == params)
-        else:
+        elif name != gemm_routes.AITER_TRITON:
             ours = os.environ[FAMILIES[str(spec["table"])].variable]
+            signs = "is tuned", ours, f"M:{spec['M']}, N:{spec['N']}, K:{spec['K']}"
             lines = [record.getMessage() for record in log.buffer]
-            _require(any("is tuned" in line and ours in line for line in lines))
+            _require(any(all(sign in line for sign in signs) for line in lines))
+        if isinstance(workload, StackGemm) and each.winner.provider == "triton":
+            _require(triton_gemm.has_the_tiles(workload, params))
         return error
 
     def _error_of_compiled(self, spec: Params, params: Params) -> float:
@@ -125,6 +144,29 @@ class CheckDeploymentJob:
         _require(capture.config_in_use(kernels[str(spec["_key"])]) == params)
         expected = capture.definition_of(source).function(*capture.inputs_of(source))
         return Reference(expected.float()).check(out, self.settings.tolerance_eps * 2.0**-15)
+
+
+@functools.cache
+def _aiters_log() -> logging.handlers.BufferingHandler:
+    """For the whole process, since AITER logs a shape only once, and a stack may ask early."""
+    logger, handler = logging.getLogger("aiter"), logging.handlers.BufferingHandler(sys.maxsize)
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    return handler
+
+
+def _layer_reaches(route: str, gemm: StackGemm, device: torch.device) -> bool:
+    """A stack can look a row up, as vLLM does to choose a kernel, and then run something else."""
+    import torch
+
+    inputs = gemm.make_inputs(torch.Generator(device).manual_seed(0))
+    layer = stack_layers.load(gemm.stack, gemm, inputs)
+    reached = watching.watch(layer.call, gemm_routes.uses_aiter(gemm.stack))
+    if route == gemm_routes.TUNABLEOP:
+        return reached.torch_call is not None
+    if route == gemm_routes.AITER_TRITON:
+        return reached.tiles == triton_gemm.CONFIG_NAME
+    return reached.table == gemm.table
 
 
 def _require(is_in_use: bool) -> None:

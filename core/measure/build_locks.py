@@ -22,7 +22,7 @@ _LOCK_NAME = re.compile(r"lock|lock_\w+|.+\.lock")
 # torch leaves its lock empty. AITER writes the id of its process and the name of its host.
 _OWNER = re.compile(r"(\d+)\n(.+)\n")
 _LARGEST_LOCK_BYTES = 300
-_TORCH_LOCKS = ("lock", "*/lock", "*/*/lock")
+_TORCH_LOCKS: tuple[str, ...] = ("lock", "*/lock", "*/*/lock")
 _AITER_LOCKS = ("lock_*", "*/lock", "*/build/lock", "*/*.lock")
 # File times come from a coarser clock than `time.time()`, and some file systems round them.
 _CLOCK_SLACK_S = 2.0

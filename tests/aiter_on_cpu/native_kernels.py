@@ -54,6 +54,10 @@ def load_hipblaslt():
 
 def finish(product, out, number):
     time.sleep(0 if number == FAST else float(os.environ.get("SLOW_KERNEL_S", 0.002)))
+    if number == FAST and product.shape[-2] == int(os.environ.get("FAST_KERNEL_STALLS_AT_M", 0)):
+        time.sleep(0.05)
+    if number == FAST and product.shape[-2] == int(os.environ.get("FAST_KERNEL_ERRS_AT_M", 0)):
+        product = product * 2
     out[..., : product.shape[-2], :] = product
     return out
 

@@ -1,15 +1,16 @@
 """AITER's tuned tables, and its profile files."""
 
+import functools
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.aiter import activating, cells, lookup, merging, sources, table
 from rocmtune.core.formats.aiter.families import DEVICE_COLUMNS, FAMILIES, Family
 from rocmtune.core.formats.aiter.table import Row, Table
-from rocmtune.core.formats.deployments import aiter_triton
+from rocmtune.core.formats.deployments import aiter_triton, reach
 from rocmtune.core.formats.deployments.deployment import Deployment, Pick, file_at, plain_name
 from rocmtune.core.session import layer_moves
 from rocmtune.core.session.records import Trial
@@ -41,12 +42,34 @@ def tables(session: Session, picks: Sequence[Pick], output: Path) -> Deployment:
                 _hold_back(family, pick, rows, deployment)
         ours = Table(path, _columns(family), list(rows.values()), [family])
         merged = merging.merge(sources.Tables([ours], [family]), in_use)
+        loaded = [*rows.values(), *(row for each in in_use for row in each.rows)]
+        for pick in winners:
+            gets_it = _gets_the_row_of(pick, family, loaded)
+            deployment.reach[pick.target.id] = reach.to_check(pick, its_picks, gets_it)
         built_in = its_picks[0].discovery.facts.get("built_in", "")
         needs = activating.Needs(merged.modules, built_in, _hipblaslt_of(winners, deployment))
         files, lines = activating.activation(family, path, needs, [t.path for t in in_use])
         deployment.include(Deployment({path: merged.text, **files}, lines))
+    # Where a row leads to the tiles, only the counts that get the row get them.
+    tiles.reach |= deployment.reach
     deployment.include(tiles)
     return deployment
+
+
+def _gets_the_row_of(pick: Pick, family: Family, rows: Sequence[Row]) -> Callable[[int], bool]:
+    key, size = pick.discovery.facts["key"], lookup.size_column(family)
+    width = "N" if "N" in key else "inter_dim"
+
+    @functools.cache
+    def index() -> lookup.Index:
+        return lookup.Index((row for row in rows if row.cells[width] == key[width]), family)
+
+    def gets_it(count: int) -> bool:
+        if int(key[size]) not in lookup.sizes_tried(family, count, int(key.get("N", 0))):
+            return False
+        return any(hit.row.cells[size] == key[size] for hit in index().hits(key | {size: count}))
+
+    return gets_it
 
 
 def _hipblaslt_of(winners: Sequence[Pick], deployment: Deployment) -> dict[str, str] | None:

@@ -1,11 +1,13 @@
 """The JSON files that give AITER's Triton GEMM its tiles."""
 
+import functools
 import json
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from rocmtune.core.formats.deployments import reach
 from rocmtune.core.formats.deployments.deployment import Deployment, Pick, plain_name
 
 _BOUNDS = (1, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
@@ -21,7 +23,7 @@ def tiles(picks: Sequence[Pick], folder: Path) -> tuple[Deployment, list[Pick]]:
             continue
         facts, m = pick.discovery.facts["triton"], int(pick.target.spec["M"])
         bounds = _bounds_of(facts["today"])
-        bucket = next((f"M_LEQ_{b}" for b in bounds if m <= b), f"M_GEQ_{bounds[-1]}")
+        bucket = _bucket_of(m, bounds)
         owner = owners.setdefault((facts["path"], bucket), pick)
         if owner.winner and owner.winner.params != pick.winner.params:
             left_out.append(pick)
@@ -33,6 +35,8 @@ def tiles(picks: Sequence[Pick], folder: Path) -> tuple[Deployment, list[Pick]]:
             "cache_modifier": pick.winner.params["cache_modifier"] or None
         }
         files.setdefault(facts["path"], _every_bucket(facts["today"]))[bucket] = config
+        gets_it = functools.partial(_is_in, bucket, bounds)
+        deployment.reach[pick.target.id] = reach.to_check(pick, picks, gets_it)
     for destination, buckets in files.items():
         path = folder / plain_name(Path(destination).name)
         deployment.files[path] = json.dumps(buckets, indent=4) + "\n"
@@ -41,6 +45,14 @@ def tiles(picks: Sequence[Pick], folder: Path) -> tuple[Deployment, list[Pick]]:
             "  # AITER reads tiles only from its own folder"
         )
     return deployment, left_out
+
+
+def _bucket_of(m: int, bounds: Sequence[int]) -> str:
+    return next((f"M_LEQ_{bound}" for bound in bounds if m <= bound), f"M_GEQ_{bounds[-1]}")
+
+
+def _is_in(bucket: str, bounds: Sequence[int], m: int) -> bool:
+    return _bucket_of(m, bounds) == bucket
 
 
 def _bounds_of(today: dict[str, Any]) -> Sequence[int]:

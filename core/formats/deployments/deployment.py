@@ -1,6 +1,7 @@
 """What every export to a stack starts from, and what it gives."""
 
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -33,11 +34,15 @@ class Deployment:
     files: dict[Path, str] = field(default_factory=dict)
     activation: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    reach: dict[int, Callable[[], list[int]]] = field(default_factory=dict)
+    """By the target of each winner that it holds, a function that lists other token counts to check
+    that winner at. Finding them takes time, which an export that is not checked can save."""
 
     def include(self, other: "Deployment") -> None:
         self.files |= other.files
         self.activation += [line for line in other.activation if line not in self.activation]
         self.warnings += other.warnings
+        self.reach |= other.reach
 
 
 def picks_of(session: Session, *consumers: str) -> list[Pick]:

@@ -13,6 +13,7 @@ from rocmtune.core.session.state import Session
 EVERYTHING = "stack"
 PROFILE = "aiter-profile"
 ACTIVATION_FILE = "activate.sh"
+UNCHECKED = "this export was not tried in a new process, nor at the token counts in between"
 _ONCE = "cp "
 
 
@@ -42,6 +43,16 @@ def names_for(session: Session) -> list[str]:
     consumers = {session.consumer_of(t) for t in session.targets.values() if not t.pruned}
     names = [name for name, each in _FORMATS.items() if consumers & set(each.consumers)]
     return [EVERYTHING, *names] if names else []
+
+
+def checkable_in(session: Session, name: str) -> list[str]:
+    """The tables in that export which have a winner, and so can be tried in a new process."""
+    return [
+        each
+        for each in ("aiter", "tunableop", "moe")
+        if name in (each, EVERYTHING)
+        and any(pick.winner for pick in picks_of(session, *_FORMATS[each].consumers))
+    ]
 
 
 def deployment_of(session: Session, name: str, output: Path) -> Deployment:

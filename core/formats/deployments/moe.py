@@ -5,6 +5,7 @@ count. Each file therefore spells out today's choice wherever no winner holds.
 """
 
 import bisect
+import functools
 import itertools
 import json
 from collections import defaultdict
@@ -12,6 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
+from rocmtune.core.formats.deployments import reach
 from rocmtune.core.formats.deployments.deployment import (
     FILE_SUFFIXES,
     Deployment,
@@ -51,6 +53,10 @@ def configs(session: Session, picks: Sequence[Pick], output: Path) -> Deployment
         wins = {tokens: winner.params if winner else None for tokens, winner in measured.items()}
         up, down = (entries([(first, each[i]) for first, each in today], wins) for i in (0, -1))
         deployment.files[folder / name] = json.dumps(up, indent=4) + "\n"
+        for pick in its_picks:
+            if pick.winner:
+                gets_it = functools.partial(_holds_at, reach.token_count_of(pick), sorted(wins))
+                deployment.reach[pick.target.id] = reach.to_check(pick, [], gets_it)
         if down != up:
             down_name = f"{name.removesuffix('.json')}_down.json"
             deployment.files[folder / down_name] = json.dumps(down, indent=4) + "\n"
@@ -62,6 +68,16 @@ def configs(session: Session, picks: Sequence[Pick], output: Path) -> Deployment
     return deployment
 
 
+def _nearest(counts: Sequence[int], tokens: int) -> int | None:
+    """The measured count whose result holds for that many tokens."""
+    near = [count for count in counts if count / REACH <= tokens <= count * REACH]
+    return min(near, key=lambda count: abs(count - tokens), default=None)
+
+
+def _holds_at(count: int, counts: Sequence[int], tokens: int) -> bool:
+    return _nearest(counts, tokens) == count
+
+
 def entries(
     today: Sequence[tuple[int, Params]], wins: dict[int, Params | None]
 ) -> dict[int, Params]:
@@ -69,8 +85,8 @@ def entries(
     firsts, counts = [first for first, _ in today], sorted(wins)
 
     def config_at(tokens: int) -> Params:
-        near = [count for count in counts if count / REACH <= tokens <= count * REACH]
-        win = wins[min(near, key=lambda count: abs(count - tokens))] if near else None
+        nearest = _nearest(counts, tokens)
+        win = wins[nearest] if nearest else None
         return win or today[bisect.bisect(firsts, tokens) - 1][1]
 
     found: dict[int, Params] = {}

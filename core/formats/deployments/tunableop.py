@@ -37,4 +37,6 @@ def results(session: Session, picks: Sequence[Pick], output: Path) -> Deployment
     copies = [tunableop.file_of_gpu(path, ordinal) for ordinal in range(gpus)]
     settings = {"ENABLED": 1, "TUNING": 0, "FILENAME": path}
     activation = [exported(f"PYTORCH_TUNABLEOP_{name}", value) for name, value in settings.items()]
-    return Deployment(dict.fromkeys([path, *copies], text), activation)
+    deployment = Deployment(dict.fromkeys([path, *copies], text), activation)
+    deployment.reach = {pick.target.id: list for pick in picks if pick.winner}
+    return deployment

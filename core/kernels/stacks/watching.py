@@ -30,7 +30,7 @@ class TorchCall:
     """A call of `linear` or `_scaled_mm`, which TunableOp would see."""
 
     weight_row_stride: int
-    result_dtype: torch.dtype
+    result_dtype: torch.dtype | None
 
 
 @dataclass(frozen=True)

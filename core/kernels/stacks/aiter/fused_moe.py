@@ -206,7 +206,9 @@ def _tuner() -> tuple[Any, Any]:
     try:
         kind = runpy.run_path(str(script))["FmoeTuner"]
         tuner = kind("fmoeTuner", [*DEVICE_COLUMNS, *_FAMILY.shape], list(MOE_RESULTS), "")
-        return tuner, torch.get_default_device()
+        # Later revisions make the GPU the default only when they are run as a program.
+        has_gpu = torch.cuda.is_available()
+        return tuner, torch.device("cuda") if has_gpu else torch.get_default_device()
     finally:
         # Loading it sets that for the whole process, where later targets make tensors on the CPU.
         torch.set_default_device(None)

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
+import shutil
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -54,6 +57,31 @@ def _configs_folder() -> Path:
         with contextlib.suppress(ImportError, AttributeError):
             return Path(installed.module(name).AITER_TRITON_CONFIGS_PATH)
     raise ImportError(f"none of {', '.join(CONFIG_MODULES)} has AITER_TRITON_CONFIGS_PATH")
+
+
+def read_as_if_copied(copies: Sequence[Sequence[Path]]) -> None:
+    """Makes this process read each file as if it were at its destination, inside AITER's package.
+
+    The package stays as it is: the process gets a folder of links beside the first file.
+    """
+    root, shadow = _configs_folder(), Path(tempfile.mkdtemp(dir=copies[0][0].parent))
+    shutil.copytree(root, shadow, copy_function=os.symlink, dirs_exist_ok=True)
+    for file, destination in copies:
+        link = shadow / destination.relative_to(root)
+        link.parent.chmod(0o700)
+        link.unlink(missing_ok=True)
+        link.symlink_to(file)
+    # Some releases import the constant into the module that uses it.
+    for name in (*CONFIG_MODULES, "ops.triton.utils.gemm_config_utils"):
+        with contextlib.suppress(ImportError):
+            installed.module(name).AITER_TRITON_CONFIGS_PATH = str(shadow)
+
+
+def has_the_tiles(gemm: StackGemm, params: Params) -> bool:
+    """Whether AITER's own lookup gives these for the shape."""
+    utilities, shape = installed.module("ops.triton.utils.gemm_config_utils"), gemm.shape
+    config, _ = utilities.get_gemm_config(CONFIG_NAME, shape.m, shape.n, shape.k)
+    return all((config.get(name) or None) == (value or None) for name, value in params.items())
 
 
 class AiterTriton(Provider[StackGemm]):

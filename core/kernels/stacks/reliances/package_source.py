@@ -90,9 +90,8 @@ class PackageSource:
             path = self._path_of(name)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # They are about another project's escapes.
-                self._trees[name] = path and ast.parse(
-                    b"" if path.is_dir() else path.read_bytes(), str(path)
-                )
+                code = path.read_bytes() if path and path.is_file() else b""
+                self._trees[name] = ast.parse(code, str(path)) if path else None
         tree = self._trees[name]
         return Definition(name, tree) if tree else None
 

@@ -9,7 +9,7 @@ FP4, FP8, BF16 = "torch.float4_e2m1fn_x2", "torch.float8_e4m3fn", "torch.bfloat1
 
 
 def fused_moe(shape, gate_mode="separated"):
-    key = dict(shape)
+    key = shape | {"token": str(2 ** (int(shape["token"]) - 1).bit_length())}
     if key["q_dtype_w"] == FP4:
         # The operator picks the activations' type itself.
         is_small = int(key["token"]) < int(os.environ.get("AITER_BF16_FP8_MOE_BOUND", 256))
