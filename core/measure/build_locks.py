@@ -72,17 +72,18 @@ def release_build_locks(
 def _tree_of(pid: int) -> list[psutil.Process]:
     """A child, its descendants, and the orphans in the session that it leads.
 
-    Its process group is not enough, since Ninja gives each compiler a group of its own.
+    Its process group is not enough, since Ninja gives each compiler a group of its own. Parents
+    come first, or one could see its child die and go on to start another.
     """
-    tree = set()
+    tree = []
     with contextlib.suppress(psutil.Error):
         if (child := psutil.Process(pid)).ppid() == os.getpid():
-            tree = {child, *child.children(recursive=True)}
+            tree = [child, *child.children(recursive=True)]
     for other in psutil.pids():
         with contextlib.suppress(OSError, psutil.Error):
             if os.getsid(other) == pid:
-                tree.add(psutil.Process(other))
-    return list(tree)
+                tree.append(psutil.Process(other))
+    return list(dict.fromkeys(tree))
 
 
 def _possible_locks(environment: Mapping[str, str], folders: Iterable[Path]) -> Iterator[Path]:
@@ -90,7 +91,9 @@ def _possible_locks(environment: Mapping[str, str], folders: Iterable[Path]) -> 
     caches = Path(environment.get("XDG_CACHE_HOME") or home / ".cache")
     extensions = Path(environment.get("TORCH_EXTENSIONS_DIR") or caches / "torch_extensions")
     # A program may also name a build folder of its own, which is usually beside it.
-    searches = [(folder, _TORCH_LOCKS) for folder in (extensions, *folders)]
+    searches: list[tuple[Path, tuple[str, ...]]] = [
+        (folder, _TORCH_LOCKS) for folder in (extensions, *folders)
+    ]
 
     aiter_roots = [environment.get("AITER_JIT_DIR"), environment.get("AITER_ROOT_DIR")]
     aiter_roots += [str(home / ".aiter"), str(home / ".aiter/jit")]
