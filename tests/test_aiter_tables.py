@@ -376,3 +376,9 @@ def test_a_miss_that_is_logged_once_for_a_layer_stands_for_the_servers_batch_siz
         line.replace("config in", "config on AMD Instinct MI355X (gfx950) in"),
     )
     assert sizes == {"a4w4": [1, 2, 4, 8, 16, 24, 32, 64]} and "only the first M" in notes
+
+
+def test_sizes_with_grouped_digits_are_written_back_plain(cli):
+    name = written("a4w4_blockscale_tuned_gemm.csv", "cu_num,M,N,K,us", '256,1,"1,280",8 192,3')
+    [row] = rows_of(cli("configs", "merge", name).stdout)
+    assert (row["N"], row["K"]) == ("1280", "8192")

@@ -117,3 +117,18 @@ def test_the_limit_is_on_what_a_gzipped_file_holds():
     Path("landscape.csv.gz").write_bytes(gzip.compress(bytes(1 << 20)) * 300)
     with pytest.raises(InputError, match="limit of 256 MiB"):
         read_landscape(Path("landscape.csv.gz"))
+
+
+@pytest.mark.parametrize(
+    "resaved",
+    [
+        lambda header, rows: f"sep=,\nOur winners\n\n{header}\n{rows}",
+        lambda header, rows: f"{header.upper().replace(',', ' , ')}\n{rows}",
+    ],
+    ids=["title", "header"],
+)
+def test_winners_read_the_same_after_a_spreadsheet(resaved):
+    original = Path(__file__).parent / "inputs/best.csv"
+    Path("best.csv").write_text(resaved(*original.read_text().split("\n", 1)))
+    [found], [expected] = read_winners(Path("best.csv")), read_winners(original)
+    assert found.winner == expected.winner

@@ -66,6 +66,9 @@ class Winner(BaseModel):
         return is_chosen and self.consumer == API_CONSUMER
 
 
+_SPELLINGS = {name.lower(): name for name in Winner.model_fields}
+
+
 @dataclass(frozen=True)
 class WinnerRow:
     place: str
@@ -75,18 +78,22 @@ class WinnerRow:
 def read_winners(path: Path) -> list[WinnerRow]:
     """From a `best` CSV, or straight from a session folder. Rows without a result are left out."""
     text = best_csv(store.load(path)) if database.is_session(path) else read_text(path)
-    # A spreadsheet may have saved it again with its own separator.
-    delimiter = max(",;\t", key=text.partition("\n")[0].count)
-    reader = csv.DictReader(io.StringIO(text, newline=None), delimiter=delimiter, restval="")
+    # A spreadsheet may have saved it again with its own separator, or with a title above it.
+    lines = io.StringIO(text, newline=None).readlines()
+    skipped = next((i for i, line in enumerate(lines) if "format_version" in line.lower()), 0)
+    delimiter = max(",;\t", key="".join(lines[skipped : skipped + 1]).count)
+    reader = csv.DictReader(lines[skipped:], delimiter=delimiter, restval="", skipinitialspace=True)
     rows = []
     try:
-        if not {"challenger", "format_version"} <= set(reader.fieldnames or ()):
+        names = (name.strip().lower() for name in reader.fieldnames or ())
+        reader.fieldnames = [_SPELLINGS.get(name, name) for name in names]
+        if not {"challenger", "format_version"} <= set(reader.fieldnames):
             raise InputError(f"{path} was not written by `rocmtune export --format best`")
         for row in reader:
-            place = f"{path}, line {reader.line_num}"
+            place = f"{path}, line {skipped + reader.line_num}"
             if not any(row.values()):
                 continue
-            if row["format_version"] != str(FORMAT_VERSION):
+            if row["format_version"].removesuffix(".0") != str(FORMAT_VERSION):
                 raise InputError(
                     f"{place}: format_version is {row['format_version']!r}, "
                     f"and this rocmtune reads {FORMAT_VERSION}"
@@ -95,9 +102,9 @@ def read_winners(path: Path) -> list[WinnerRow]:
                 filled = {n: v for n, v in row.items() if v or n not in _NOT_OF_EVERY_FAMILY}
                 rows.append(WinnerRow(place, Winner.model_validate(filled)))
     except csv.Error as error:
-        raise InputError(f"{path}, line {reader.line_num}: {error}") from None
+        raise InputError(f"{path}, line {skipped + reader.line_num}: {error}") from None
     except ValidationError as error:
         problem = error.errors()[0]
         cause = ": ".join([*map(str, problem["loc"][:1]), problem["msg"]])
-        raise InputError(f"{path}, line {reader.line_num}: {cause}") from None
+        raise InputError(f"{path}, line {skipped + reader.line_num}: {cause}") from None
     return rows

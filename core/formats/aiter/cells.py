@@ -1,11 +1,12 @@
 """A cell as AITER must find it, from a cell as people and spreadsheets leave it."""
 
+import contextlib
 import math
 import re
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.gemm_shape import dtype_named
-from rocmtune.core.formats.shape_list import BOOLEANS
+from rocmtune.core.formats.shape_list import BOOLEANS, BadRowError, whole_number
 
 SIZES = ("cu_num", "B", "M", "N", "K", "token", "model_dim", "inter_dim", "expert", "topk")
 _WORDED_SWITCHES = ("bias", "scaleAB", "bpreshuffle")
@@ -17,6 +18,7 @@ _TORCH_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "int8"
 _ENUMS = {"act_type": "ActivationType", "q_type": "QuantType"}
 _NAMES = ("gfx", "libtype", "kernelName", "kernelName1", "kernelName2", "_tag")
 _WHOLE = re.compile(r"\+?(-?[0-9]{1,12})(?:[.,]0{1,2})?")
+_SIZE_LIMIT = 10**12
 _KNOWN = (
     *SIZES,
     *_WORDED_SWITCHES,
@@ -42,9 +44,10 @@ def canonical(column: str, text: str, *, has_decimal_commas: bool = False) -> st
     text = text.strip()
     whole = _WHOLE.fullmatch(text)
     if column in SIZES:
-        if not whole or int(whole[1]) < 1:
-            raise InputError(f"{column} is {_shown(text)}, and should be a positive whole number")
-        return str(int(whole[1]))
+        with contextlib.suppress(BadRowError):
+            if 0 < (size := whole_number(column, text)) < _SIZE_LIMIT:
+                return str(size)
+        raise InputError(f"{column} is {_shown(text)}, and should be a positive whole number")
     if column in (*_WORDED_SWITCHES, *_NUMBERED_SWITCHES):
         if not text or text.lower() not in BOOLEANS:
             raise InputError(f"{column} is {_shown(text)}, which is neither True nor False")
