@@ -12,6 +12,8 @@ from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.formats.aiter.families import FAMILIES
 from rocmtune.core.formats.deployments import formats
 from rocmtune.core.hardware import stacks
+from rocmtune.core.kernels.stacks.aiter import fused_moe
+from rocmtune.core.measure.contracts import CandidateError
 from rocmtune.core.session import ranking
 from rocmtune.core.session.records import Discovery
 
@@ -107,3 +109,16 @@ def test_on_another_setup_the_export_is_written_and_says_that_it_is_unchecked(
     said = cli(*EXPORT).stderr
     assert formats.UNCHECKED in said and "VLLM_ROCM_USE_AITER was 1, is 0" in said
     assert exported_counts() == [32] and FAMILIES["bf16"].variable not in os.environ
+
+
+def test_a_session_cannot_name_modules_for_the_check_to_load(site):
+    session = session_with({32: True})
+    session.discoveries[1].facts["built_in"] = "/theirs"
+    [warning] = export_check.hold_back_failures(session, "aiter", print)
+    assert warning == f"{formats.UNCHECKED}: it was tuned with AITER_JIT_DIR=/theirs"
+
+
+def test_a_moe_key_that_is_not_plain_never_reaches_aiters_script():
+    key = dict.fromkeys(FAMILIES["fmoe"].shape, "1") | {"act_type": "ActivationType.Silu or f()"}
+    with pytest.raises(CandidateError, match="no value of AITER's"):
+        fused_moe._list_of(key)

@@ -6,6 +6,7 @@ give right results, and not be slower than today at the counts in between.
 
 import contextlib
 import functools
+import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from rocmtune.core.engine import probing
 from rocmtune.core.engine.executor import GpuLocks
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.formats import files
+from rocmtune.core.formats.aiter.activating import JIT_VARIABLE
 from rocmtune.core.formats.deployments import formats, reach
 from rocmtune.core.formats.deployments.deployment import Pick, picks_of
 from rocmtune.core.formats.display import first_line
@@ -80,6 +82,10 @@ def _environment_like(session: Session) -> Environment:
         raise _CannotCheckError(first_line(str(error))) from None
     if differences := recorded.differences(here):
         raise _CannotCheckError(f"this is not the setup that was tuned ({'; '.join(differences)})")
+    # The export links to the modules in that folder, and only the operator may name code to run.
+    folders = {found.facts.get("built_in") or "" for found in session.discoveries.values()}
+    if other := folders - {"", os.environ.get(JIT_VARIABLE)}:
+        raise _CannotCheckError(f"it was tuned with {JIT_VARIABLE}={min(other)}")
     return here
 
 

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -75,6 +76,14 @@ def _require_a_true_benchmark(key: dict[str, str]) -> None:
         raise NothingToLoadError(f"AITER's benchmark cannot time this layer: {error}") from None
 
 
+def _list_of(key: dict[str, str]) -> str:
+    """The script evaluates these cells as Python, and a session or a list can be anybody's."""
+    for name in _FAMILY.shape:
+        if not re.fullmatch(r"\w+(\.\w+)?", key[name]):
+            raise CandidateError("error", f"{name} is {key[name]!r}, which is no value of AITER's")
+    return table.as_text(_FAMILY.shape, [key])
+
+
 def _profile_of(inquiry: Inquiry, key: dict[str, str]) -> list[table.Row]:
     """The rows that ran, fastest first."""
     env = dict(os.environ)
@@ -82,7 +91,7 @@ def _profile_of(inquiry: Inquiry, key: dict[str, str]) -> list[table.Row]:
         env |= visible_devices([inquiry.timer.device.index], inquiry.environment.kind)
     with tempfile.TemporaryDirectory() as name, _package_log_restored():
         untuned, tuned, profile = (Path(name) / f"{n}.csv" for n in ("in", "out", "profile"))
-        untuned.write_text(table.as_text(_FAMILY.shape, [key]))
+        untuned.write_text(_list_of(key))
         command = [sys.executable, installed.source_path(SCRIPT), "--mp", "1"]
         command += ["-i", untuned, "-o", tuned, "-o2", profile]
         ran = subprocess.run(
@@ -147,7 +156,7 @@ def operator_time_us(key: dict[str, str], params: Params, expected: Params | Non
     tuner, device = _tuner()
     with tempfile.TemporaryDirectory() as name:
         untuned, tuned = Path(name) / "in.csv", Path(name) / "out.csv"
-        untuned.write_text(table.as_text(_FAMILY.shape, [key]))
+        untuned.write_text(_list_of(key))
         row = dict.fromkeys(MOE_RESULTS, "0") | key | {n: str(v) for n, v in params.items()}
         tuned.write_text(table.as_text([*key, *MOE_RESULTS], [row]))
         tuner.untunedf = tuner.get_untuned_gemm_list(str(untuned))

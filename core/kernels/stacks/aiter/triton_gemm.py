@@ -67,7 +67,7 @@ def read_as_if_copied(copies: Sequence[Sequence[Path]]) -> None:
     root, shadow = _configs_folder(), Path(tempfile.mkdtemp(dir=copies[0][0].parent))
     shutil.copytree(root, shadow, copy_function=os.symlink, dirs_exist_ok=True)
     for file, destination in copies:
-        link = shadow / destination.relative_to(root)
+        link = shadow / destination.parent.resolve().relative_to(root.resolve()) / destination.name
         link.parent.chmod(0o700)
         link.unlink(missing_ok=True)
         link.symlink_to(file)
