@@ -6,6 +6,7 @@ from rocmtune.cli import tables
 from rocmtune.core.formats.display import duration_text, shortened
 from rocmtune.core.optimize import changes, wording
 from rocmtune.core.reports.tables import of_changes, of_phases, of_profile
+from rocmtune.core.serving.reports import sides_of
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import hardware_text
 
@@ -38,6 +39,7 @@ def as_text(session: Session) -> str:
         f"{session.state} on {hardware_text(run.environment)}: {target and target.name}, "
         f"{duration_text(run.elapsed_s)}",
         wording.end_text(session) if session.engine_pid else None,
+        *sides_of(session, wording.verdict_of(session)),
         wording.outcome_text(session) if "verify" in session.phases else None,
         wording.shortage_text(session),
         run.failure or run.refusal,

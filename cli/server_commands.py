@@ -16,10 +16,10 @@ from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.formats.display import printable
 from rocmtune.core.hardware.parts import PARTS
 from rocmtune.core.optimize.time_plan import outlook_text
+from rocmtune.core.secrets import NOTIFY_VARIABLE
 from rocmtune.core.serving import space, template
 from rocmtune.core.serving.budget import Budget
 from rocmtune.core.serving.command import ServerCommand
-from rocmtune.core.serving.secrets import NOTIFY_VARIABLE
 from rocmtune.core.session.settings import Settings
 
 _PATH = click.Path(path_type=Path)

@@ -45,6 +45,7 @@ def as_text(session: Session, target: Target) -> str:
         run.limits_text and f"limits: {run.limits_text}",
         reports.activity_text(session),
         budget.noise_text(session, target),
+        *reports.sides_of(session, standing.verdict),
         reports.outcome_text(session, standing),
         session.run.failure or session.run.refusal,
     ]

@@ -139,6 +139,7 @@ class Withholder:
                 continue
             withheld.append(name)
             if value and value != reference(name):
+                self._names[name] = value
                 self._keep(name, value)
         return plain, withheld
 
@@ -174,7 +175,7 @@ class Withholder:
 
 def known_values() -> dict[str, str]:
     """Returns each secret that this process knows, with the name to show in its place."""
-    found = {}
+    found: dict[str, str] = {}
     for name, value in [*os.environ.items(), *_remembered.items()]:
         found |= _parts_of(name, value)
     return found

@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import time
+import zlib
 from pathlib import Path
 
 parser = argparse.ArgumentParser()
@@ -21,9 +22,13 @@ parser.add_argument("--fault", default="none")
 parser.add_argument("--token-ms", type=float, default=2)
 parser.add_argument("--max-num-seqs", type=int, default=1)
 parser.add_argument("--tensor-parallel-size", type=int, default=1)
+parser.add_argument("--data-parallel-size", type=int, default=1)
+parser.add_argument("--config")
+parser.add_argument("--context", type=int, help="shared by the sequences, as in llama.cpp")
+parser.add_argument("--async-scheduling", action=argparse.BooleanOptionalAction)
 parser.add_argument("--fits", type=int, default=1 << 30)
 parser.add_argument("--kv-cache-dtype", choices=["auto", "fp8"])
-parser.add_argument("--api-key")
+parser.add_argument("--api-key", nargs="+")
 parser.add_argument("--idle")
 parser.add_argument("--profiler-config", type=json.loads)
 parser.add_argument("--enable-prefix-caching", action=argparse.BooleanOptionalAction)
@@ -61,6 +66,12 @@ async def complete(body, writer):
         while fault in ("gate", "stubborn", "gpu") and not Path("gate-open").exists():
             Path("at-gate").touch()
             await asyncio.sleep(0.02)
+        if fault == "builds" and not Path("built").exists():
+            Path("built").touch()
+            print("[aiter] start build [module_attention] under /build", flush=True)
+            while not Path("gate-open").exists():
+                await asyncio.sleep(0.02)
+            print("[aiter] finish build [module_attention], cost 45s", flush=True)
         if fault == "crashes":
             print("Memory access fault by GPU node-2", flush=True)
             os._exit(134)
@@ -74,7 +85,8 @@ async def complete(body, writer):
         writer.write(event(" half") + error)
         return
     if is_greedy:
-        word = " wrong" if fault == "lies" else " right"
+        is_hit = fault == "lies-often" and zlib.crc32(body["prompt"].encode()) % 10 < 7
+        word = " wrong" if fault == "lies" or is_hit else " right"
         writer.write(
             event(word * count) + event(None, {"prompt_tokens": 1, "completion_tokens": count})
         )
@@ -111,7 +123,9 @@ async def handle(reader, writer):
         await complete(json.loads(await reader.readexactly(length)), writer)
     else:
         version = Path("version").read_text() if Path("version").exists() else "1"
-        writer.write(b"HTTP/1.0 200 OK\r\n\r\n" + json.dumps({"version": version}).encode())
+        context = options.context and options.context // options.max_num_seqs
+        found = {"version": version, "data": [{"max_model_len": context}]}
+        writer.write(b"HTTP/1.0 200 OK\r\n\r\n" + json.dumps(found).encode())
     await writer.drain()
     writer.close()
 
@@ -134,6 +148,9 @@ if os.environ.get("AITER_LOG_TUNED_CONFIG"):
         hit if has_a_table else f", {miss}",
         flush=True,
     )
+if fault == "tells":
+    print("non-default args:", sys.argv[1:], {n: v for n, v in os.environ.items() if "URL" in n})
+    sys.exit(f"RuntimeError: cannot reach {options.idle}")
 if options.max_num_seqs > options.fits:
     print("(Worker pid=7) ERROR 12-25 10:00:00 [w.py:1] torch.OutOfMemoryError: HIP out of memory")
     sys.exit("unrelated\n" * 60 + "RuntimeError: Engine core initialization failed")

@@ -19,10 +19,10 @@ from rocmtune.tui.app import Console
 MI300X = replace(NODE, name="AMD Instinct MI300X")
 
 
-def hybrid_session(folder, config, environment=MI300X, **settings):
+def hybrid_session(folder, config, environment=MI300X, streams=16, **settings):
     tables = {
         "server": {"command": f"vllm serve {folder_of(config)} -tp 8"},
-        "load": {"concurrency": [16]},
+        "load": {"concurrency": [streams]},
     }
     return server_session(folder, tables, environment, evaluation="hybrid", **settings)
 
@@ -42,7 +42,7 @@ def measure(writer, trial, metrics):
 
 
 def test_the_most_promising_layout_comes_first_and_none_that_cannot_fit_comes_at_all(tmp_path):
-    writer = hybrid_session(tmp_path / "s", HUGE, strategy="random")
+    writer = hybrid_session(tmp_path / "s", HUGE, streams=256, strategy="random")
     session, target, guide = writer.session, writer.session.server_target, guide_of(writer)
     command = ServerCommand(target.server)
     assert {1, 2} <= set(target.server.searched["--tensor-parallel-size"])

@@ -38,7 +38,7 @@ def test_a_verified_table_travels_in_its_bundle_which_warns_elsewhere(cli):
     cli("verify", path, *given, "--session", cli.session, *CPU, "-o", "out")
     found = changes_of(cli)
     assert (found["tuned"]["state"], found["tuned"]["use"]) == ("kept", "1 of 1 in the log")
-    assert "greedy replies part at 100% of words" in found["--fault=lies"]["reason"]
+    assert "100% of 72 greedy replies differ" in found["--fault=lies"]["reason"]
     is_logging = ["AITER_LOG_TUNED_CONFIG" in each["env"] for each in noted("launches")]
     assert any(is_logging) and not any(is_logging[-6:])
 

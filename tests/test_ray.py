@@ -116,3 +116,14 @@ def test_a_resumed_session_keeps_to_its_kind():
     assert {device.node for device in chosen.environment.devices} == {"a"}
     with pytest.raises(InputError, match="c: GPU 0 and GPU 1 differ"):
         choosing.choose({"c": NODES["c"]}, None)
+
+
+def test_ray_is_imported_without_a_job_schedulers_gpu_mask(cli, tmp_path, monkeypatch):
+    (package := tmp_path / "site/ray").mkdir(parents=True)
+    (package / "__init__.py").write_text(
+        "import os\nraise RuntimeError(f\"its mask is {os.getenv('ROCR_VISIBLE_DEVICES')}\")"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(package.parent), prepend=os.pathsep)
+    monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "0")
+    result = cli("tune", "demo", "--session", cli.session, "--ray", "127.0.0.1:1", code=2)
+    assert "the installed Ray cannot be used: its mask is None" in result.stderr

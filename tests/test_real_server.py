@@ -34,7 +34,7 @@ def llama(request, monkeypatch):
 @pytest.mark.timeout(600)
 def test_from_a_command_to_a_script_that_starts_a_working_server(cli, llama):
     load = ["--isl", 16, "--osl", 3, "--concurrency", "1,4", "--ttft", "p99:60000"]
-    space = ["--space", "max_seqs=4", "--space", "--model=small.gguf,missing.gguf"]
+    space = ["--space", "max_seqs=4", "--space", "--model=small.gguf,missing.gguf", "--allow-lossy"]
     cli("init", "--from-command", llama, *load, *space, "--strategy", "grid")
     run_file = Path("run.toml")
     run_file.write_text(run_file.read_text().replace("per_stream = 5", "per_stream = 2"))

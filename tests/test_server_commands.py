@@ -1,7 +1,6 @@
 """From the operator's command and run file to each trial's command."""
 
 import re
-import shlex
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from support import amd_environment
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware.parts import PARTS
 from rocmtune.core.hardware.visibility import visible_devices
-from rocmtune.core.serving import diagnosis, secrets, shell_words, space, template
+from rocmtune.core.serving import diagnosis, space, template
 from rocmtune.core.serving.description import describe
 from rocmtune.core.serving.help_text import Help
 
@@ -39,7 +38,8 @@ def measured(command, **changes):
         (
             "python -m sglang.launch_server --model-path ./model --tp 1 --api-key a b",
             "python -m sglang.launch_server --model-path ./model --tensor-parallel-size 4 "
-            "--max-running-requests 64 --kv-cache-dtype fp8_e4m3 --host 127.0.0.1 --port 1",
+            "--max-running-requests 64 --kv-cache-dtype fp8_e4m3 --host 127.0.0.1 --port 1 "
+            "--watchdog-timeout 7200",
         ),
         (
             "python -m atom.entrypoints.openai_server --model ./model --kv-cache-dtype bf16",
@@ -72,32 +72,6 @@ def test_gpus_are_counted_within_the_mask_that_rocmtune_has(monkeypatch):
         "HIP_VISIBLE_DEVICES": "6,7",
         "CUDA_VISIBLE_DEVICES": "6,7",
     }
-
-
-def test_a_pasted_command_is_split_as_a_shell_would(monkeypatch):
-    monkeypatch.setenv("M", "my model")
-    text = """A=1 HF_TOKEN=$NONE vllm\xa0serve $M \\\n --x '{"a": "$b|c"}' """
-    text += """--y "${M}s"#1 --api-key $K # why"""
-    words = [
-        "vllm",
-        "serve",
-        "my model",
-        "--x",
-        '{"a": "$b|c"}',
-        "--y",
-        "my models#1",
-        "--api-key",
-        "${API_KEY}",
-    ]
-    assert shell_words.split(text) == (words, {"A": "1", "HF_TOKEN": ""})
-
-
-def test_only_a_secrets_value_is_withheld():
-    words = shlex.split("s --use-key --hf-token=a model --api-key -b c {port} --admin-api-key d e")
-    assert " ".join(secrets.withheld(words)) == (
-        "s --use-key --hf-token ${HF_TOKEN} model --api-key ${API_KEY} {port} "
-        "--admin-api-key ${ADMIN_API_KEY} e"
-    )
 
 
 SERVER = '[server]\ncommand = "vllm serve ./model"\n'
@@ -220,7 +194,7 @@ def test_the_default_space_loses_what_the_installed_release_lacks():
         "VLLM_ROCM_USE_AITER": (0, 1),
         "--attention-backend": ("default", "TRITON_ATTN"),
     }
-    assert any("it has no --max-num-seqs" in note for note in notes)
+    assert any("it has no --max-num-batched-tokens" in note for note in notes)
     assert server_help.objection("--draft-n") and not server_help.objection("--tensor-parallel")
 
 
@@ -238,6 +212,8 @@ def test_the_default_space_loses_what_the_installed_release_lacks():
             "occupied",
         ),
         ("RuntimeError: CUDA out of memory occurred when warming up sampler", "out of memory"),
+        ("ValueError: max_num_seqs (9) exceeds available Mamba cache blocks (4).", "no room"),
+        ("ValueError: Free memory on startup is less than the engine's budget after", "occupied"),
         ("ValueError: heads (9) must be divisible by tensor parallel size (2)", "layout"),
         ("vllm: error: unrecognized arguments: --x", "flag"),
         ("KeyError: 'the first error'", "other"),

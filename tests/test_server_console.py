@@ -42,8 +42,8 @@ async def test_points_are_picked_compared_edited_and_exported(tmp_path):
         await pilot.press("m", "shift+tab", *"tp=3", "enter")
         await until(pilot, "do not divide by tp=3")
         await pilot.press("ctrl+u", *"X_Y=[b]", "enter")
-        await until(pilot, "queued trial 7")
-    edited = store.load(folder).trials[7]
+        await until(pilot, "queued trial")
+    *_, edited = store.load(folder).trials.values()
     assert edited.params == store.load(folder).trials[other].params | {"X_Y": "[b]"}
 
 

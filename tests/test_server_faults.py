@@ -62,8 +62,8 @@ def test_a_flag_that_the_server_lacks_costs_no_launch_and_the_fixed_file_carries
     assert "it has no --kv-cache-dtipe; did you mean --kv-cache-dtype?" in error
     assert not noted("launches")
 
-    tune(cli, faulty_run("--enable-prefix-caching", space='"--enable-prefix-caching" = [false]'))
-    assert "--no-enable-prefix-caching" in noted("launches")[1]["argv"]
+    tune(cli, faulty_run("--async-scheduling", space='"--async-scheduling" = [false]'))
+    assert "--no-async-scheduling" in noted("launches")[1]["argv"]
     error = tune(cli, faulty_run("--token-ms", "3"), code=2).stderr
     assert "was measured with another command" in error
 
@@ -89,7 +89,8 @@ def test_nothing_of_a_server_survives(cli, how):
     path = faulty_run(space='"--fault" = ["stubborn"]')
     following = cli.tune_in_background(path)
     wait_for(Path("at-gate").exists)
-    assert any(process.cmdline() == ["sleep", "600"] for process in server_processes())
+    running = server_processes()
+    assert any(process.cmdline() == ["sleep", "600"] for process in running)
     if how == "engine":
         os.kill(cli.load().engine_pid, signal.SIGKILL)
     elif how == "keeper":
@@ -97,7 +98,11 @@ def test_nothing_of_a_server_survives(cli, how):
         psutil.Process(noted("launches")[-1]["pid"]).parent().kill()
     else:
         cli(how, cli.session, *([2] if how == "prune" else []))
-    wait_for(lambda: not server_processes(), timeout_s=20)
+    wait_for(lambda: not set(running) & set(server_processes()), timeout_s=20)
+    if how == "keeper":
+        Path("gate-open").touch()
+        wait_for(lambda: cli.load().state == "finished")
+        assert [each.cause for each in cli.load().launches.values()] == [None, "killed", None]
     if how in ("pause", "engine"):
         Path("gate-open").touch()
         cli("resume", cli.session)

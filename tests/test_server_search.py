@@ -102,13 +102,14 @@ def test_pins_prunes_rules_and_edits_steer_a_finished_search(tmp_path):
     for settings, message in [({"tp": "16"}, "needs 16 GPUs"), ({"tp": "8"}, "already has")]:
         with pytest.raises(InputError, match=message):
             controls.carry_out(writer, Edit(1, settings))
-    controls.carry_out(writer, Control("pin", trial_id=7))
+    edited = max(session.trials)
+    controls.carry_out(writer, Control("pin", trial_id=edited))
     controls.carry_out(writer, Control("prune", rule="tp<=4"))
     session.run.settings = session.settings.overridden({"trials": 10})
     carry_on(writer)
-    assert {roles_of(writer, t)["tp"] for t in session.trials.values() if t.id > 7} == {8}
+    assert {roles_of(writer, t)["tp"] for t in session.trials.values() if t.id > edited} == {8}
     standing = standing_of(writer)
-    assert (standing.best.id, standing.outcome) == (7, "slower")
+    assert (standing.best.id, standing.outcome) == (edited, "slower")
     script = exporting.text_of(session, "script")
     assert all(
         part in script for part in ("slower 0.", "LOSSY: --kv-cache-dtype", "export MY_SWITCH=1")
@@ -174,8 +175,8 @@ def test_limits_decide_which_loads_are_compared():
     assert judged(run, launches(0.6), launches(0.3)).outcome == "inconclusive"
 
 
-@pytest.mark.parametrize(("growth", "gpus", "speedup"), [(1, 8, 1), (1, 4, 2), (3, 8, 1.05)])
-def test_a_rate_that_the_baseline_keeps_up_with_shows_no_gain_but_in_gpus(growth, gpus, speedup):
+@pytest.mark.parametrize(("growth", "gpus", "speedup"), [(1, 8, 1), (3, 8, 1.05)])
+def test_a_rate_that_the_baseline_keeps_up_with_shows_no_gain(growth, gpus, speedup):
     run = command_of("any {port}", load={"rate": [10]}).run
 
     def launches(tok_s, gpus):

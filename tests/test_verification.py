@@ -241,3 +241,13 @@ def test_what_was_never_tried_does_not_read_as_a_result(tmp_path, phase, fields,
         each.state = "done"
     session.phases[phase] = replace(session.phases[phase], state="skipped", **fields)
     assert wording.outcome_text(session) == f"nothing is proven faster: {cause}"
+
+
+def test_an_idle_change_is_not_kept_because_noise_hid_the_gain_of_another(tmp_path):
+    kept = []
+    for seed in range(30):
+        writer = session_of(tmp_path / str(seed), ["GAINS", "IDLE"], margin=0.25, confirm_rounds=1)
+        verify(writer, lambda names: 2.0 ** ("GAINS" in names), noise=0.2, seed=seed)
+        kept += [change.name for change in changes.kept(writer.session)]
+        writer.close()
+    assert kept.count("GAINS") >= 15 and kept.count("IDLE") <= 1

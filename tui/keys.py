@@ -41,6 +41,7 @@ _OF_TRIALS: list[BindingType] = [
     _key("h", "hold", "mark('pause')", "Pause or resume only the selection", "hold"),
     _key("x", "prune", "mark('prune')", "Prune or restore the selection", "prune"),
     _key("b", "pin", "mark('pin')", "Pin or unpin the selection", "pin"),
+    _key("R", "retry", "retry", "Run the selected trial again, if it has failed"),
     _key("r", "rule", "prune_by_rule", "Prune a region, such as block_m=16 or tp=1"),
     _key("z,u", "undo", "undo", "Undo the last pause, prune or pin", "undo"),
     _EXPORT,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Literal, cast
 
 from rocmtune.core.engine import client
-from rocmtune.core.engine.commands import Batch, Control, Undo
+from rocmtune.core.engine.commands import Batch, Control, Retry, Undo
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.formats.display import printable
 from rocmtune.core.session import store
@@ -159,6 +159,12 @@ class LiveScreen(PanelScreen):
 
     async def action_undo(self) -> None:
         await self._carry_out(lambda: client.send(self.session.folder, Undo()))
+
+    async def action_retry(self) -> None:
+        if (trial := self.trial) is None:
+            self._say(self.why_no_subject)
+        else:
+            await self._carry_out(lambda: client.send(self.session.folder, Retry(trial.id)))
 
     def action_prune_by_rule(self) -> None:
         form = forms.rule_form(self.session.folder, self.target, self.session.parameter_names())

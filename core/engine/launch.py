@@ -175,7 +175,13 @@ def _launch_server(work: ServerWork, request: TuneRequest) -> Launched:
     notes = [
         note for note in work.description.notes if not (request.phases and note == EMPTY_SPACE)
     ]
-    wanted = Extend(names, [target], work.overrides, bundle_output=request.bundle_output)
+    wanted = Extend(
+        names,
+        [target],
+        work.overrides,
+        bundle_output=request.bundle_output,
+        secret_values=work.description.secret_values,
+    )
     return _start(folder, wanted, notes)
 
 

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.display import first_line
 from rocmtune.core.optimize import wording
+from rocmtune.core.secrets import NOTIFY_VARIABLE, scrubbed
 from rocmtune.core.serving import reports
-from rocmtune.core.serving.secrets import NOTIFY_VARIABLE
 from rocmtune.core.session import points, ranking
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.store import Writer
@@ -96,7 +96,9 @@ class Notifier:
         assert self._channels is not None
         while (text := self._outbox.get()) is not None:
             try:
-                is_sent = send(self._channels, f"rocmtune: {self._session.folder.name}", text)
+                is_sent = send(
+                    self._channels, f"rocmtune: {self._session.folder.name}", scrubbed(text)
+                )
             except Exception:  # Its text may quote an address.
                 is_sent = False
             if not is_sent:
@@ -116,7 +118,8 @@ def _best(session: Session) -> dict[str, str]:
     if standing.challenger and standing.outcome == "faster":
         settings = reports.settings_text(session, standing.challenger)
         text = f"{reports.outcome_text(session, standing)}: {settings}"
-        return {f"proven {standing.challenger.id}": text}
+        sides = reports.sides_of(session, standing.verdict)
+        return {f"proven {standing.challenger.id}": "\n".join([text, *sides])}
     gain = reports.gain_of(session, leader) if leader else None
     if leader is None or not ranking.is_ahead(session, leader) or leader.id in session.verdicts:
         return {}

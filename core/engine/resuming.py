@@ -111,8 +111,12 @@ def _adopt_server(writer: Writer, target: Target, described: Target) -> None:
                 "warning",
             )
         traits = old.traits.model_copy(update={"config": old.traits.config or new.traits.config})
-        new = new.model_copy(update={"inherited_env": old.inherited_env, "traits": traits})
-    settled = {"searched": old.searched, "negatable": old.negatable}
+        kept = {
+            name: getattr(old, name) for name in ("inherited_env", "inherited_masks", "capacities")
+        }
+        secret_env = tuple(dict.fromkeys([*old.secret_env, *new.secret_env]))
+        new = new.model_copy(update={**kept, "secret_env": secret_env, "traits": traits})
+    settled = {name: getattr(old, name) for name in ("searched", "negatable", "listed_flags")}
     if new.model_copy(update=settled) != old:
         target.server, target.spec, target.name = new, described.spec, described.name
         target.objective, target.device_count = described.objective, described.device_count

@@ -5,6 +5,7 @@ Two replies share a context only up to their first different token, so they are 
 
 import itertools
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -16,7 +17,10 @@ Passes = Mapping[int, Sequence[Answer]]
 _TIMES_ITS_OWN = 2.0
 # Another kernel's rounding decides near ties otherwise, even where the baseline never varies.
 _PARTINGS_OF_ROUNDING = 0.08
+_DIFFERING_REPLIES_OF_ROUNDING = 0.4
 _SIGNIFICANCE = 0.001
+# Close to a token each, also in scripts that put no space between words.
+_WORD = re.compile(r"[A-Za-z0-9]+|\S")
 _SHIFT_OF_A_MISSING_TOKEN = 5.0
 
 
@@ -32,6 +36,11 @@ class _Distance:
     """The mean change of log-probabilities; None if a side gave none."""
     partings: float
     positions: float
+    replies: int
+
+    @property
+    def differing_share(self) -> float:
+        return self.partings / self.replies
 
     @property
     def parting_rate(self) -> float:
@@ -50,27 +59,44 @@ def compare(ours: Passes, baselines: Sequence[Passes], tolerance: float) -> Find
             max(shifts) > max(tolerance, _TIMES_ITS_OWN * own_shift),
             f"log-probabilities move by {max(shifts):.3f}; the baseline's own by {own_shift:.3f}",
         )
+    return _compare_texts(found, own, tolerance)
+
+
+def _compare_texts(
+    found: Sequence[_Distance], own: Sequence[_Distance], tolerance: float
+) -> Finding:
+    """Harm shows in how many replies differ, or, where the baseline's own often do, in how soon."""
     from scipy.stats import binom
 
+    own_share = max((each.differing_share for each in own), default=0.0)
     own_rate = max((each.parting_rate for each in own), default=0.0)
-    allowed = min(0.9, max(_PARTINGS_OF_ROUNDING, tolerance, _TIMES_ITS_OWN * own_rate))
-    worst = max(found, key=lambda each: each.parting_rate)
-    chance = binom.sf(round(worst.partings) - 1, round(worst.positions), allowed)
+    allowed_rate = min(0.9, max(_PARTINGS_OF_ROUNDING, tolerance, _TIMES_ITS_OWN * own_rate))
+    # An operator who raises the tolerance past rounding accepts that many replies differ.
+    of_rounding = _DIFFERING_REPLIES_OF_ROUNDING * max(1, tolerance / _PARTINGS_OF_ROUNDING)
+    allowed_share = min(1, max(of_rounding, 1 - (1 - own_share) ** _TIMES_ITS_OWN))
+    chances = [
+        binom.sf(round(each.partings) - 1, round(count), allowed)
+        for each in found
+        for count, allowed in ((each.replies, allowed_share), (each.positions, allowed_rate))
+    ]
+    worst = max(found, key=lambda each: each.differing_share)
     return Finding(
-        bool(chance < _SIGNIFICANCE),
-        f"greedy replies part at {worst.parting_rate:.0%} of words; the baseline's own at "
-        f"{own_rate:.0%}",
+        bool(min(chances) < _SIGNIFICANCE),
+        f"{worst.differing_share:.0%} of {worst.replies} greedy replies differ, and "
+        f"{own_share:.0%} of the baseline's own (text alone shows only gross harm)",
     )
 
 
 def _distance(ours: Sequence[Answer], theirs: Sequence[Answer]) -> _Distance:
     by_prompt = {answer.prompt: answer for answer in reversed(theirs)}
-    pairs = [(answer, by_prompt[answer.prompt]) for answer in ours]
+    pairs = [(answer, by_prompt[answer.prompt]) for answer in ours if answer.prompt in by_prompt]
     has_logprobs = all(any(each.likeliest for each in side) for side in (ours, theirs))
     shifts, partings, positions = [], 0, 0
     for mine, reference in pairs:
         is_by_token = bool(mine.likeliest and reference.likeliest)
-        sides = [e.tokens if is_by_token else "".join(e.tokens).split() for e in (mine, reference)]
+        sides = [
+            e.tokens if is_by_token else _WORD.findall("".join(e.tokens)) for e in (mine, reference)
+        ]
         for position, (token, expected) in enumerate(itertools.zip_longest(*sides)):
             positions += 1
             if is_by_token and None not in (token, expected):
@@ -83,9 +109,10 @@ def _distance(ours: Sequence[Answer], theirs: Sequence[Answer]) -> _Distance:
                 partings += 1
                 break
     # A prompt that was asked again, to fill a batch, is no further evidence.
-    weight = len(by_prompt) / len(pairs)
+    replies = len({mine.prompt for mine, _ in pairs})
+    weight = replies / len(pairs)
     shift = sum(shifts) / len(shifts) if has_logprobs and shifts else None
-    return _Distance(shift, partings * weight, positions * weight)
+    return _Distance(shift, partings * weight, positions * weight, replies)
 
 
 def _shift(token: str, ours: dict[str, float], theirs: dict[str, float]) -> float:

@@ -105,6 +105,7 @@ def _fill(session: Session, folder: Path) -> None:
     params = changes.params_of(kept, script.shell_text("${BUNDLE}"))
     title = f"rocmtune bundle, format {FORMAT_VERSION}:"
     remarks = [f"{title} {wording.outcome_text(session)}.", "README.md says more."]
+    remarks[1:1] = [f"- {line}" for line in reports.sides_of(session, wording.verdict_of(session))]
     first_lines = [_FIND_THE_BUNDLE, _CHECK] if kept else []
     for change in filter(lambda each: each.files, kept):
         named = f'"$BUNDLE"/{shlex.quote(str(change.files))}'
@@ -168,6 +169,8 @@ def _readme(session: Session, command: ServerCommand, manifest: dict[str, Any]) 
             f"launches, with {run.traffic.lengths_text} tokens: {sides[0]}, against the baseline's "
             f"{sides[1]}. The interval has {1 - verdict.alpha:.1%} confidence."
             + (f" Limits: {run.limits_text}." if run.limits_ms else ""),
+            "",
+            *(f"- {plain(line)}" for line in reports.sides_of(session, verdict)),
             "",
             "## Apply and roll back",
             "",

@@ -31,6 +31,7 @@ class Gathered:
     recoverable_share: float | None = None
     """The most that tuning could save; None if the log has shapes whose time is not known."""
     uses_the_api: bool = False
+    has_captures: bool = False
     hidden_by_graphs: list[str] = field(default_factory=list)
     """Where the GPU mostly waits for the host, the specs whose launches cost the host nothing."""
 
@@ -65,6 +66,7 @@ class GatherJob:
     def _read_traces(self, found: Gathered) -> None:
         traces = self.folder / TRACES_FOLDER
         self._put_in_order(traces)
+        found.has_captures = (traces / _CAPTURES).is_dir()
         if not (files := [file for file, _ in detection.trace_files(traces)]):
             raise InputError("the server's profiler wrote no trace")
         path = (

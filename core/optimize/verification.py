@@ -12,6 +12,7 @@ from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.formats.display import first_line
 from rocmtune.core.optimize import agreement, changes, support, time_plan
 from rocmtune.core.search import server_verdict
+from rocmtune.core.serving import drop_in, retries
 from rocmtune.core.serving.budget import FEWEST_PAIRS, alpha_for
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session.optimization import Change, CheckLaunch
@@ -27,6 +28,7 @@ Rounds = dict[Ids, list[CheckLaunch]]
 """By the changes that a server had. One that cannot run has only its failure."""
 
 _TRIES = 2
+_NO_ATTEMPT = -1
 _WIDEST_USEFUL_INTERVAL = 1.5
 _LAUNCHES_FOR_THE_WHOLE = 1 + 2 * FEWEST_PAIRS
 
@@ -80,8 +82,9 @@ class Verification:
                     continue
                 if cause := (yield from self._objection(tried)):
                     causes[each] = cause
-                    if not (check := (yield from self._check("audit", tried, 0))).failure:
-                        text = (yield from self._answers_of(check)).text
+                    ran = [check for check in self._stored("audit", tried, 0) if not check.failure]
+                    if ran:
+                        text = (yield from self._answers_of(ran[0])).text
                         self._session.changes[each].answers = f"HARMED: {text}"
                         harmful.add(each)
                 else:
@@ -95,6 +98,9 @@ class Verification:
         yield from self._check("audit", (), 0)
         if not self._can_run(ids):
             return "these settings do not go together"
+        params = changes.params_of([self._session.changes[each] for each in ids], "")
+        if reason := drop_in.why_unproven(ServerCommand(self._run), params):
+            return reason
         check = yield from self._check("audit", ids, 0)
         if check.failure:
             return f"the server fails with it: {first_line(check.failure)}"
@@ -123,16 +129,26 @@ class Verification:
             return
         reasons = {group: self._effect_of(group, rounds, every, without[group]) for group in groups}
         idle = [group for group in groups if reasons[group][0] is False]
-        chosen = self._without(every, tuple(itertools.chain(*idle))) or every
+        # Where noise hides every single gain, the proof is tried on those that at least lead.
+        behind = [group for group in idle if not self._leads(group)]
+        chosen = (
+            self._without(every, tuple(itertools.chain(*idle)))
+            or self._without(every, tuple(itertools.chain(*behind)))
+            or every
+        )
         whole, verdict = yield from self._prove(chosen, every, rounds, may_restore=len(idle) > 1)
         self._phase.verdict = verdict
         for group, (does_gain, reason) in reasons.items():
             is_kept = verdict is not None and verdict.outcome == "faster" and group[0] in whole
             if is_kept and not does_gain:
-                reason = "it gains only together with other changes"
+                reason = None if whole == group else "it gains only together with other changes"
             elif does_gain and not is_kept:
                 reason = "with it, the server is not proven faster than the baseline"
             self._settle(group, "kept" if is_kept else "dropped", reason)
+
+    def _leads(self, group: Ids) -> bool:
+        verdict = self._session.changes[group[0]].verdict
+        return verdict is not None and verdict.speedup > 1 + self._settings.margin
 
     def _effect_of(
         self, group: Ids, rounds: Rounds, every: Ids, rest: Ids
@@ -241,18 +257,29 @@ class Verification:
         return rounds
 
     def _check(self, stage: Stage, ids: Ids, repeat: int) -> Steps[CheckLaunch]:
-        """A change that fails its audit is not launched again; any other failure may be chance."""
-        tries = 1 if stage == "audit" and ids else _TRIES
-        while len(found := self._stored(stage, ids, repeat)) < tries and all(
-            e.failure for e in found
+        """Returns that launch, after as many tries as its failures deserve."""
+        has_run = any(
+            e.change_ids == list(ids) and not e.failure for e in self._session.checks.values()
+        )
+        while not (found := self._stored(stage, ids, repeat)) or (
+            found[-1].failure
+            and retries.deserves_another_try([e.cause for e in found], has_run=has_run or not ids)
         ):
             attempt = self._phase.attempt
             yield from self._launch(
                 CheckLaunch(attempt=attempt, stage=stage, change_ids=list(ids), repeat=repeat)
             )
         if found[-1].failure and not ids:
+            self._forget_the_latest_failures()
             raise RocmtuneError(f"the baseline failed: {first_line(found[-1].failure)}")
         return found[-1]
+
+    def _forget_the_latest_failures(self) -> None:
+        """Where even the baseline fails, the machine is at fault, and resuming launches anew."""
+        latest = itertools.takewhile(lambda e: e.failure, reversed(self._session.checks.values()))
+        for check in list(latest):
+            check.attempt = _NO_ATTEMPT
+            self._writer.save(check)
 
     def _stored(self, stage: Stage, ids: Ids, repeat: int) -> list[CheckLaunch]:
         wanted = self._phase.attempt, stage, list(ids), repeat

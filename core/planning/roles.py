@@ -1,24 +1,22 @@
 """Between a server's own flags and the estimator's layouts."""
 
-import re
 from collections.abc import Mapping
 
 from rocmtune.core.estimate.deployment import Layout
 from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.serving.words import count_in
 from rocmtune.core.session.records import Params
 from rocmtune.core.session.server_run import Setting
 
 PARALLEL_ROLES = ("tp", "pp", "dp", "ep", "kv_dtype")
 SCHEDULING_ROLES = ("max_batched_tokens", "max_seqs", "memory_fraction")
-_MULTIPLES = {"": 1, "k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
 
 
 def layout_of(command: ServerCommand, params: Mapping[str, Setting]) -> Layout:
     by_role = command.by_role(params)
 
     def count(role: str) -> int | None:
-        match = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM]?)", str(by_role.get(role)))
-        return (int(float(match[1]) * _MULTIPLES[match[2]]) or None) if match else None
+        return count_in(by_role.get(role))
 
     fraction = by_role.get("memory_fraction")
     return Layout(

@@ -128,7 +128,7 @@ def _of_servers(first: Session, second: Session, differences: list[str]) -> list
     def figures(session: Session, target: Target) -> tuple[dict[str, float], dict[str, float], str]:
         standing = ranking.standing(session, target)
         best = standing.replacement or standing.baseline
-        found = [t and points.operating_point_of(session, t) for t in (standing.baseline, best)]
+        found = [t and points.shown_point_of(session, t) for t in (standing.baseline, best)]
         today, tuned = (point.metrics if point else {} for point in found)
         return today, tuned, reports.settings_text(session, best) if best else ""
 

@@ -139,7 +139,11 @@ def _of_kernels(session: Session) -> list[_Section]:
 
 def _of_a_server(session: Session, target: Target) -> list[_Section]:
     standing = ranking.standing(session, target)
-    lines = [reports.outcome_text(session, standing), budget.noise_text(session, target)]
+    lines = [
+        reports.outcome_text(session, standing),
+        *reports.sides_of(session, standing.verdict),
+        budget.noise_text(session, target),
+    ]
     found = [_Section("", markdown.bullets(lines)), *_of_the_search(session, target)]
     if standing.replacement:
         how = markdown.code(script.script_of(session, target, standing.replacement))
@@ -156,7 +160,11 @@ def _of_the_search(session: Session, target: Target) -> list[_Section]:
 
 
 def _of_phases(session: Session, target: Target) -> list[_Section]:
-    lines = [wording.outcome_text(session), wording.shortage_text(session)]
+    lines = [
+        wording.outcome_text(session),
+        *reports.sides_of(session, wording.verdict_of(session)),
+        wording.shortage_text(session),
+    ]
     found = [_Section("", markdown.bullets(lines))]
     if changes.in_play(session):
         found.append(_Section("Changes", tables.of_changes(session)))

@@ -55,7 +55,7 @@ def of_server_trials(session: Session, standing: Standing) -> Rows:
     shown = [*reversed(points.axes_of(run)), *reports.latency_metrics(run)]
 
     def row(trial: Trial) -> list[str]:
-        point = points.operating_point_of(session, trial)
+        point = points.shown_point_of(session, trial)
         figures = [reports.number_text(point.metrics.get(m)) if point else "" for m in shown]
         remarks = [reports.settings_text(session, trial), shortened(first_line(trial.failure), 90)]
         return [

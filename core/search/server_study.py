@@ -35,12 +35,12 @@ def propose(
         return None
     provider = command.run.framework
     trials = [trial for trial in session.trials_of(target) if trial.origin == "measured"]
-    tried = {canonical(command.changes(trial.params)) for trial in trials}
+    tried = {canonical(command.applied(trial.params)) for trial in trials}
     failures = MemoryFailures(session, target, command)
 
     def is_open(params: Params) -> bool:
         return not (
-            canonical(command.changes(params)) in tried
+            canonical(command.applied(params)) in tried
             or session.is_closed(target.id, provider, params)
             or failures.dooms(params)
             or (guide is not None and not guide.allows(params))

@@ -13,10 +13,12 @@ from rocmtune.core.search.verdict import outcome_of
 from rocmtune.core.serving.budget import t_quantile
 from rocmtune.core.session import points
 from rocmtune.core.session.points import Point
-from rocmtune.core.session.records import Launch, Verdict
+from rocmtune.core.session.records import Launch, Metrics, Verdict
 from rocmtune.core.session.server_run import ServerRun, metric_label
 
 MISSES_LIMITS = "it misses the limits in confirmation"
+DOES_LESS_WORK = "it serves fewer tokens in all than the baseline"
+_OBJECTIVES_THAT_IDLING_RAISES = ("tok_s_per_user", "tokens_per_joule")
 _SMALLEST = 1e-9
 
 
@@ -30,7 +32,7 @@ def interval(values: Sequence[float], alpha: float) -> tuple[float, float, float
 
 def deserves_more_pairs(verdict: Verdict, more: int, margin: float) -> bool:
     """Not if the gain is so small against its noise that they could hardly prove it."""
-    if verdict.outcome != "inconclusive" or verdict.note == MISSES_LIMITS:
+    if verdict.outcome != "inconclusive" or verdict.note in (MISSES_LIMITS, DOES_LESS_WORK):
         return False
     share, pairs = 1 - verdict.alpha / 2, verdict.pairs
     narrowing = t_quantile(share, pairs + more) / t_quantile(share, pairs)
@@ -56,6 +58,14 @@ def judge(
         results = (result for launch in launches for result in launch.results)
         return [result.metrics.get(metric, 0.0) for result in results if result.load == load]
 
+    def figures(launches: Sequence[Launch], point: Point) -> Metrics:
+        """Geometric means, so that the ratio of two sides' figures is the verdict's speed-up."""
+        every = {name: series(launches, point.load, name) for name in point.metrics}
+        return {
+            name: statistics.geometric_mean(values) if min(values) > 0 else point.metrics[name]
+            for name, values in every.items()
+        }
+
     def compared(point: Point, against: Point, metric: str) -> Verdict:
         mine, other = series(ours, point.load, metric), series(theirs, against.load, metric)
         sign = 1 if points.is_maximized(metric) else -1
@@ -75,8 +85,10 @@ def judge(
             speedup=speedup,
             speedup_low=low,
             speedup_high=high,
-            value=statistics.fmean(mine),
-            baseline_value=statistics.fmean(other),
+            value=figures(ours, point)[metric],
+            baseline_value=figures(theirs, against)[metric],
+            metrics=figures(ours, point),
+            baseline_metrics=figures(theirs, against),
             pairs=len(ratios),
             repeat=repeat,
             alpha=alpha,
@@ -113,6 +125,12 @@ def judge(
             verdict.outcome = "inconclusive"
             at = run.traffic.load_text(generous.load)
             verdict.note = f"the baseline is within noise of a limit at {at}"
+        if verdict.outcome == "faster" and run.objective in _OBJECTIVES_THAT_IDLING_RAISES:
+            # Keeping requests waiting speeds up the others, and serves fewer in all.
+            same_load = next(each for each in baseline_points if each.load == point.load)
+            work = compared(point, same_load, "output_tok_s")
+            if work.speedup < 1 / (1 + margin) and work.speedup_high < 1:
+                verdict.outcome, verdict.note = "inconclusive", DOES_LESS_WORK
     if any(result.disturbance for launch in (*ours, *theirs) for result in launch.results):
         verdict.outcome, verdict.note = "inconclusive", "a launch was disturbed"
     return verdict

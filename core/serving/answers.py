@@ -11,7 +11,7 @@ import aiohttp
 
 from rocmtune.core.serving import load_generator, prompts, replies
 from rocmtune.core.serving.jobs import LoadJob
-from rocmtune.core.serving.questions import OPENINGS, TOKENS
+from rocmtune.core.serving.questions import LEAD_INS, OPENINGS, TOKENS
 from rocmtune.core.session.records import Answer
 
 _LEADING_TOKENS = 5
@@ -41,7 +41,9 @@ async def _ask(job: LoadJob) -> list[Answer] | str:
     async with replies.client(job.silence_s) as http:
         if isinstance(await answer(http, 0), str):
             del fields["logprobs"]  # Speculative decoding, for one, may refuse them.
-        numbers = [index % len(texts) for index in range(max(streams, len(texts)))]
+        first = await answer(http, 0)
+        count = len(OPENINGS) if isinstance(first, Answer) and first.likeliest else len(texts)
+        numbers = [index % count for index in range(max(streams, count))]
         found = await asyncio.gather(*(answer(http, number) for number in numbers))
     problem = next((each for each in found if isinstance(each, str)), None)
     return problem or [each for each in found if isinstance(each, Answer)]
@@ -59,7 +61,8 @@ def _prompts_for(job: LoadJob) -> list[str]:
             generator.choice(own) if own else f"{prompts.random_words(words, generator)}\n{opening}"
         )
 
-    return [opening if index % 3 else long(opening) for index, opening in enumerate(OPENINGS)]
+    first = [opening if index % 3 else long(opening) for index, opening in enumerate(OPENINGS)]
+    return first + [lead_in + opening for lead_in in LEAD_INS[1:] for opening in OPENINGS]
 
 
 def _answer_in(number: int, choices: list[Any]) -> Answer:

@@ -6,12 +6,14 @@ import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 
+from rocmtune.core import secrets
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware.visibility import VISIBILITY_VARIABLES
-from rocmtune.core.serving import secrets, words
+from rocmtune.core.serving import config_file, lossy, variables, words
 from rocmtune.core.serving.adapters import ADAPTERS, TEMPLATE
 from rocmtune.core.serving.adapters.adapter import ROLES, number
 from rocmtune.core.session import rules
@@ -19,24 +21,20 @@ from rocmtune.core.session.records import Params
 from rocmtune.core.session.server_run import UNSET, ServerRun, Setting
 
 LOOPBACK = "127.0.0.1"
-_ENV_PREFIXES = (
-    *("AITER_", "HSA_", "NCCL_", "RCCL_", "OMP_", "PYTORCH_", "TORCH_BLAS_", "HIPBLASLT_"),
-    *("HIP_FORCE_", "ROCM_QUICK_REDUCE_", "GPU_MAX_HW_QUEUES", "ROCMTUNE_WINNERS"),
-)
-# They guard or address a deployment, and would only lock out the load on loopback.
+RAISED_TIME_OUT_S = 7200
 _DEPLOYMENT_FLAGS = (
-    *("--host", "--uds", "--api-prefix", "--api-key-file", "--ssl-keyfile", "--ssl-certfile"),
+    *("--uds", "--api-prefix", "--api-key-file", "--ssl-keyfile", "--ssl-certfile"),
     *("--ssl-key-file", "--ssl-cert-file", "--ssl-ca-certs", "--ssl-cert-reqs"),
 )
-_LOSSY_SETTING = re.compile(
-    r"(kv|index)_cache_dtype|cache_type_[kv]$|quant|^dtype$|load_dummy|fake_eplb|acceptance"
-)
-_EXACT_VALUES = (UNSET, "auto", "none", "0", "false", "bf16", "bfloat16", "f16", "f32", "float32")
+_GUARDS_THE_SERVER = re.compile(r"--ssl.*|(?!--hf-token$)[^.]*(keys?|token|auth)")
 _PLACEHOLDER = re.compile(r"(?<!\$)\{\w+\}")
+_WHEN_UNSET: dict[str | None, Setting] = {"tp": 1, "pp": 1, "dp": 1, "aiter": 0}
 
 
 @dataclass(frozen=True)
 class Invocation:
+    """A program's words and variables. A secret in them is still a `${NAME}` reference."""
+
     argv: list[str]
     env: dict[str, str]
 
@@ -46,40 +44,77 @@ class Invocation:
 
 
 class ServerCommand:
+    """Understands a run's command as its server does, and applies a trial's settings to it."""
+
     def __init__(self, run: ServerRun) -> None:
         self.run = run
         self.adapter = ADAPTERS.get(run.framework, TEMPLATE)
         self.dialect = self.adapter.dialect
+        if run.listed_flags and self.adapter.takes_abbreviations:
+            listed = (flag.replace("_", "-") for flag in run.listed_flags)
+            self.dialect = replace(self.dialect, known=self.dialect.known.union(listed))
         start = self.adapter.first_argument(run.command) or _first_flag(run.command)
         self.program, self.arguments = list(run.command[:start]), list(run.command[start:])
-        self.env = run.inherited_env | run.env
+        self.env = {n: v for n, v in run.inherited_env.items() if self.reads(n)} | run.env
         self._baseline_values: Params = {}
 
     @cached_property
+    def all_arguments(self) -> list[str]:
+        """The arguments, with the flags of a config file in its place. The command's own win."""
+        if not self.run.config_flags:
+            return self.arguments
+        own = self.dialect.without(self.arguments, config_file.FLAG)
+        from_file: list[str] = []
+        overridden = {use.flag for use in self.dialect.uses(own)}
+        uses = list(self.dialect.uses(self.run.config_flags))
+        for use, end in zip(uses, [*(each.start for each in uses[1:]), None], strict=True):
+            # A switch that is false in the file is left out where the server has no twin for it.
+            is_real = not use.flag.startswith("--no-") or use.flag in self.dialect.known
+            if is_real and use.flag not in overridden:
+                from_file += self.run.config_flags[use.start : end]
+        first = next((index for index, word in enumerate(own) if words.is_flag(word)), len(own))
+        if first:  # The command names the model itself.
+            from_file = self.dialect.without(from_file, "--model")
+        return [*own[:first], *from_file, *own[first:]]
+
+    def reread_config_file(self) -> None:
+        """Takes the file's secrets into memory, and refuses a file that has changed."""
+        withholder, run = secrets.Withholder(), self.run
+        now = config_file.flags_of(self.adapter, run.command, Path(run.folder), withholder)
+        if tuple(now) != run.config_flags:
+            raise InputError(
+                "the server's --config file is not as it was when the session began, so old and "
+                "new results could not be compared; restore it, or give --session a new folder"
+            )
+        secrets.remember(withholder.values)
+
+    @cached_property
     def placeholders(self) -> list[str]:
-        found = [
-            n
-            for word in [*self.run.command, *self.env.values()]
-            for n in _PLACEHOLDER.findall(word)
-        ]
-        return [
-            name for name in dict.fromkeys(found) if name not in ("{host}", "{port}", "{model}")
-        ]
+        texts = [*self.run.command, *self.env.values()]
+        found = dict.fromkeys(name for text in texts for name in _PLACEHOLDER.findall(text))
+        return [name for name in found if name not in ("{host}", "{port}", "{model}")]
 
     def reads(self, variable: str) -> bool:
-        """Whether a variable that happens to be exported is part of the server's settings."""
-        is_known = variable.startswith(_ENV_PREFIXES + self.adapter.env_prefixes)
-        return is_known and not secrets.is_secret(variable)
+        """Whether a variable that happens to be exported is one of the server's settings."""
+        if variable in VISIBILITY_VARIABLES:
+            return False
+        return variable in self.run.space or variables.is_setting(
+            variable, self.adapter.env_prefixes
+        )
 
     def setting_named(self, name: str) -> str:
-        """The flag, variable or placeholder that the operator means."""
+        """Returns the flag, variable or placeholder that the operator means."""
         roles = self.adapter.roles
         if f"{{{name.strip('{}')}}}" in self.placeholders:
             return f"{{{name.strip('{}')}}}"
         if name in roles:
             return roles[name]
         if words.is_flag(name) and "=" not in name:
-            return self._tunable(self.dialect.canonical(name))
+            flag = self.dialect.canonical(name)
+            own_flags = {
+                key: own for own, key in self.adapter.keys.items() if own in roles.values()
+            }
+            return self._tunable(own_flags.get(flag, flag))
         if words.is_variable(name):
             return self._tunable(name)
         own = {rules.word(s): s for s in [*roles.values(), *(self.run.searched or ())]}
@@ -95,16 +130,21 @@ class ServerCommand:
         )
 
     def _tunable(self, setting: str) -> str:
-        ours = (*_DEPLOYMENT_FLAGS, "--port", self.adapter.port_flag, *VISIBILITY_VARIABLES)
+        ours = ["--host", "--port", self.adapter.port_flag, *_DEPLOYMENT_FLAGS]
+        ours += [*VISIBILITY_VARIABLES, *self.run.secret_env]
         if setting in ours or secrets.is_secret(setting):
             raise InputError(f"{setting} cannot be tuned")
+        if setting == config_file.FLAG and self.adapter.takes_a_config_file:
+            raise InputError(
+                f"{setting} cannot be tuned; list the settings in which the files differ"
+            )
         return setting
 
     def role_of(self, setting: str) -> str | None:
         return next((role for role, name in self.adapter.roles.items() if name == setting), None)
 
     def spelled(self, setting: str, value: Setting) -> Setting:
-        """As the server takes it."""
+        """Returns the value as the server takes it."""
         value = self.adapter.role_values.get(self.role_of(setting) or "", {}).get(value, value)
         if isinstance(value, bool) and not words.is_flag(setting):
             return int(value)
@@ -120,27 +160,50 @@ class ServerCommand:
             return self.run.space[setting][0]
         value: Setting | None
         if words.is_flag(setting):
-            value = self.dialect.value_of(self.arguments, setting)
+            value = self.dialect.value_of(self.all_arguments, setting)
         else:
             value = words.typed(self.env[setting]) if setting in self.env else None
-        if value is None:
-            unset: dict[str | None, Setting] = {"tp": 1, "pp": 1, "dp": 1, "aiter": 0}
-            # A file of settings may give what the flags do not.
-            has_file = self.dialect.value_of(self.arguments, "--config") is not None
-            return UNSET if has_file else unset.get(self.role_of(setting), UNSET)
-        return value
+        return _WHEN_UNSET.get(self.role_of(setting), UNSET) if value is None else value
 
     def changes(self, params: Mapping[str, Setting]) -> Params:
-        return {name: value for name, value in params.items() if value != self.baseline_value(name)}
+        """Returns the settings that a trial chooses otherwise than the baseline."""
+        return {name: value for name, value in params.items() if self._differs(name, value)}
+
+    def _differs(self, setting: str, value: Setting) -> bool:
+        today = self.baseline_value(setting)
+        if isinstance(value, str) and value.startswith("{") and words.json_object(value):
+            return words.json_object(value) != words.json_object(today)
+        return value != today
+
+    def implied(self, params: Mapping[str, Setting]) -> Params:
+        """Returns the settings that must follow a trial's, for it to replace the baseline.
+
+        A server on fewer GPUs is replicated to fill the baseline's, and no capacity may shrink.
+        """
+        baseline, trial = self._chosen_by_role({}), self._chosen_by_role(params)
+        found = dict(self.adapter.keeping_capacity(baseline, trial, self.run.capacities))
+        ours, theirs = self._gpus(trial, params), self._gpus(baseline, {})
+        if ours and theirs and ours < theirs and theirs % ours == 0:
+            found["dp"] = int(number(trial, "dp")) * theirs // ours
+        return {self.adapter.roles[role]: value for role, value in found.items()}
+
+    def applied(self, params: Mapping[str, Setting]) -> Params:
+        """Returns every way in which a trial's server differs from the baseline."""
+        return self.changes({**params, **self.implied(params)})
 
     def by_role(self, params: Mapping[str, Setting]) -> Params:
+        return self._chosen_by_role({**params, **self.implied(params)})
+
+    def _chosen_by_role(self, params: Mapping[str, Setting]) -> Params:
         roles = self.adapter.roles.items()
         return {role: params.get(name, self.baseline_value(name)) for role, name in roles}
 
     def gpus_needed(self, params: Mapping[str, Setting]) -> int | None:
-        """None for a server that spreads itself over whatever it sees."""
-        by_role = self.by_role(params)
-        if "tp" not in by_role or by_role["tp"] == UNSET:
+        """Returns None for a server that spreads itself over whatever it sees."""
+        return self._gpus(self.by_role(params), params)
+
+    def _gpus(self, by_role: Params, params: Mapping[str, Setting]) -> int | None:
+        if "tp" not in by_role:
             return None
         sizes = [number(by_role, role) for role in ("tp", "pp", "dp")]
         shared, ranks = (
@@ -153,20 +216,16 @@ class ServerCommand:
         return int(math.prod(sizes)) * (ranks if isinstance(ranks, int) else 1)
 
     def lossy_changes(self, params: Mapping[str, Setting]) -> list[str]:
-        """The changes that can alter answers by more than rounding does."""
-        return [
-            name
-            for name, value in self.changes(params).items()
-            if _LOSSY_SETTING.search(rules.word(name)) and str(value).lower() not in _EXACT_VALUES
-        ]
+        """Returns the changes that can alter answers by more than rounding does."""
+        return [name for name, value in self.changes(params).items() if lossy.is_lossy(name, value)]
 
     def label(self, setting: str) -> str:
         return self.role_of(setting) or setting.strip("{}")
 
-    def describe(self, params: Mapping[str, Setting]) -> str:
-        """Its changes, as the operator would type them."""
+    def describe(self, params: Mapping[str, Setting], *, with_implied: bool = True) -> str:
+        """Returns a trial's changes, and those that they imply, as one would type them."""
         pieces = []
-        for name, value in self.changes(params).items():
+        for name, value in (self.applied(params) if with_implied else self.changes(params)).items():
             common = self.adapter.role_values.get(self.role_of(name) or "", {})
             short = next((k for k, v in common.items() if v == value and isinstance(k, str)), value)
             pieces.append(
@@ -175,10 +234,12 @@ class ServerCommand:
         return " ".join(pieces)
 
     def deployed(self, params: Mapping[str, Setting], **fixed: str) -> Invocation:
-        arguments, env = self.arguments, dict(self.env)
-        for name, value in self.changes(params).items():
+        """Returns the trial's server as it is exported. `fixed` fills in {host} and {port}."""
+        applied, env = self.applied(params), dict(self.env)
+        arguments = self.all_arguments if self._outgrows_its_file(applied) else self.arguments
+        for name, value in applied.items():
             if words.is_flag(name):
-                arguments = self.dialect.without(arguments, name) + self._flag_words(name, value)
+                arguments = self._with_flag(arguments, name, value)
             elif words.is_variable(name):
                 env.pop(name, None)
                 env |= {} if value == UNSET else {name: str(value)}
@@ -195,29 +256,61 @@ class ServerCommand:
             {name: filled(value) for name, value in env.items()},
         )
 
+    def _outgrows_its_file(self, applied: Params) -> bool:
+        """A flag can override a plain value in a config file, but cannot take one away."""
+        in_file = list(self.run.config_flags)
+        removed = [use.flag for use in self.dialect.uses(in_file) if self._is_a_guard(use)]
+        for name, value in applied.items():
+            is_a_key = "." in name or name in self.adapter.keys
+            if words.is_flag(name) and (is_a_key or value is False or value == UNSET):
+                removed += [name, name.partition(".")[0]]
+        return self.dialect.without(in_file, *removed) != in_file
+
+    def _with_flag(self, arguments: Sequence[str], flag: str, value: Setting) -> list[str]:
+        if value == UNSET or (value is False and "." not in flag):
+            twin = [words.negation(flag)] if value is False and flag in self.run.negatable else []
+            return self.dialect.without(arguments, flag) + twin
+        return self.dialect.with_value(arguments, flag, value)
+
+    def _is_a_guard(self, use: words.Use) -> bool:
+        """Whether a flag guards or addresses a deployment, and would only lock out our load."""
+        if secrets.is_secret(use.flag) and secrets.references_in(str(use.value)):
+            return bool(_GUARDS_THE_SERVER.fullmatch(use.flag))
+        return use.flag in _DEPLOYMENT_FLAGS and self.adapter is not TEMPLATE
+
     def measured(self, params: Mapping[str, Setting], port: int, spare_port: int) -> Invocation:
-        """On loopback, with the whole environment of its process."""
+        """Returns the trial's server on loopback, with the whole environment of its process."""
         adapter, deployed = self.adapter, self.deployed(params, host=LOOPBACK, port=str(port))
-        arguments = deployed.argv[len(self.program) :]
-        keys = [use.flag for use in self.dialect.uses(arguments) if secrets.is_secret(use.flag)]
-        arguments = self.dialect.without(arguments, *keys)
+        arguments, env = deployed.argv[len(self.program) :], self._environment(params)
+        for use in list(self.dialect.uses(arguments)):
+            # A model that is at hand needs no token, so that flag goes if its value is not known.
+            tokens = secrets.references_in(str(use.value)) if use.flag == "--hf-token" else []
+            if self._is_a_guard(use) or not all(map(secrets.value_of, tokens)):
+                arguments = self.dialect.without(arguments, use.flag)
         if adapter is not TEMPLATE:
             address = {"--host": LOOPBACK, adapter.port_flag: str(port)}
             if adapter.internal_port_flag:
                 address[adapter.internal_port_flag] = str(spare_port)
-            arguments = self.dialect.without(arguments, *_DEPLOYMENT_FLAGS, *address)
+            arguments = self.dialect.without(arguments, *address)
             arguments += [word for pair in address.items() for word in pair]
-        hidden = (secrets.NOTIFY_VARIABLE, *secrets.API_KEY_VARIABLES, *self.changes(params))
-        ambient = {n: v for n, v in os.environ.items() if n not in hidden and not self.reads(n)}
-        env = ambient | {"PYTHONUNBUFFERED": "1", **adapter.tuning_env} | deployed.env
-        return Invocation(deployed.argv[: len(self.program)] + arguments, env)
+        for name in adapter.time_outs:
+            if params.get(name, self.baseline_value(name)) != UNSET:
+                continue
+            if words.is_variable(name):
+                env[name] = str(RAISED_TIME_OUT_S)
+            elif name in self.run.listed_flags or not self.run.listed_flags:
+                arguments += [name, str(RAISED_TIME_OUT_S)]
+        return Invocation(deployed.argv[: len(self.program)] + arguments, env | deployed.env)
 
-    def _flag_words(self, flag: str, value: Setting) -> list[str]:
-        if value is False and flag in self.run.negatable:
-            return [words.negation(flag)]
-        if value is False or value == UNSET:
-            return []
-        return [flag] if value is True else [flag, str(value)]
+    def _environment(self, params: Mapping[str, Setting]) -> dict[str, str]:
+        """A setting that the shell exports now, and the baseline did not have, is left out."""
+        hidden = [secrets.NOTIFY_VARIABLE, *secrets.API_KEY_VARIABLES, *self.run.unset_env]
+        hidden += self.changes(params)
+        found = {n: v for n, v in os.environ.items() if not self.reads(n) or secrets.is_secret(n)}
+        for name in self.run.secret_env:
+            found |= {name: value} if (value := secrets.value_of(name)) else {}
+        kept = {name: value for name, value in found.items() if name not in hidden}
+        return kept | {"PYTHONUNBUFFERED": "1", **self.adapter.tuning_env}
 
 
 def _first_flag(command: Sequence[str]) -> int:

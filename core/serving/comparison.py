@@ -29,7 +29,7 @@ class Line:
 def point_at(session: Session, trial: Trial, load: float | None) -> Point | None:
     """At this load; or with none, or none there, at its best."""
     found = (point for point in points.points_of(session, trial) if point.load == load)
-    return next(found, None) or points.operating_point_of(session, trial)
+    return next(found, None) or points.shown_point_of(session, trial)
 
 
 def compare(session: Session, ours: Trial, theirs: Trial, load: float | None) -> list[Line]:
@@ -43,6 +43,9 @@ def compare(session: Session, ours: Trial, theirs: Trial, load: float | None) ->
                 lossy = any(command.lossy_changes({name: value}) for value in (a, b))
                 lines.append(Line(command.label(name) + " LOSSY" * lossy, str(a), str(b)))
     mine, other = point_at(session, ours, load), point_at(session, theirs, load)
+    verdict = session.verdicts.get(ours.id) if ours.state == "complete" else None
+    if verdict and theirs.is_baseline and load in (None, verdict.load):
+        mine, other = points.compared_points(session, verdict) or (mine, other)
     if mine is None:
         return lines
     lines.append(Line("load", f"{mine.load:g}", f"{other.load:g}" if other else ""))

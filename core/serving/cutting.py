@@ -48,9 +48,8 @@ def far_behind(
     return None
 
 
-def longest_load_s(baseline: Sequence[Point], load: float, gpu_ratio: float) -> float | None:
-    """`gpu_ratio` is the baseline's GPUs over the trial's, which may rightly make it slower."""
+def longest_load_s(baseline: Sequence[Point], load: float) -> float | None:
     durations = [point.metrics["duration_s"] for point in baseline if point.load == load]
     if not durations:
         return None
-    return _LONGEST_LOAD_IN_BASELINES * max(1.0, gpu_ratio) * durations[0] + _SLACK_S
+    return _LONGEST_LOAD_IN_BASELINES * durations[0] + _SLACK_S

@@ -2,14 +2,24 @@
 
 import json
 import os
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from rocmtune.core import secrets
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.display import first_line, parse_duration_s
 from rocmtune.core.formats.inputs import read_model
 from rocmtune.core.hardware.visibility import VISIBILITY_VARIABLES
-from rocmtune.core.serving import adapters, prompts, secrets, shell_words, space, space_table
+from rocmtune.core.serving import (
+    adapters,
+    config_file,
+    drop_in,
+    prompts,
+    shell_words,
+    space,
+    space_table,
+)
 from rocmtune.core.serving.adapters.adapter import Adapter
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.run_file import SearchTable, Source, Tables, suggestion
@@ -24,10 +34,16 @@ _MOST_GPUS = 64
 
 @dataclass(frozen=True)
 class Description:
+    """A server's run as the operator described it, before anything is launched."""
+
     run: ServerRun
     overrides: dict[str, object]
     gpus: list[int]
     notes: list[str]
+    secret_values: dict[str, str] = field(default_factory=dict, repr=False)
+    """What was withheld from the run. It goes to the engine's memory, and nowhere else."""
+    own_secrets: tuple[str, ...] = ()
+    """The secret variables that the command sets, as opposed to those of the shell."""
 
     def target(self, source: str) -> Target:
         run = self.run
@@ -48,29 +64,33 @@ def describe(path: Path | None, given: Tables) -> Description:
     source = Source(path, given)
     server, search = source.tables.server, source.tables.search
     home = path.parent.absolute() if path else Path.cwd()
-    folder = (home / os.path.expanduser(server.folder)).resolve()  # noqa: PTH111
-    if not folder.is_dir():
-        raise source.error("server", "folder", f"there is no folder {folder}")
     if search.objective not in OBJECTIVES:
         hint = suggestion(search.objective, list(OBJECTIVES))
         raise source.error("search", "objective", f"no objective {search.objective!r}; {hint}")
+    adapter, pasted = _command(source)
+    folder = (home / os.path.expanduser(server.folder) / pasted.folder).resolve()  # noqa: PTH111
+    if not folder.is_dir():
+        raise source.error("server", "folder", f"there is no folder {folder}")
 
     notes: list[str] = []
-    adapter, argv, env = _command(source)
-    masks = {name: env.pop(name) for name in VISIBILITY_VARIABLES if name in env}
-    secret_env = tuple(name for name in env if secrets.is_secret(name))
-    for name in secret_env:
-        del env[name]
-        if name not in os.environ and name not in secrets.API_KEY_VARIABLES:
-            notes.append(f"{name} is a secret, so it is not stored; export it before you tune")
+    withholder = secrets.Withholder()
+    masks = {name: pasted.env.pop(name) for name in VISIBILITY_VARIABLES if name in pasted.env}
+    with source.at("server", "command"):
+        config_flags = config_file.flags_of(adapter, pasted.words, folder, withholder)
+        env, secret_env = withholder.in_variables(pasted.env)
+        argv = withholder.in_command(pasted.words, adapter.dialect.canonical)
+        shell_words.require_known(*argv, *env.values(), *masks.values())
     run = ServerRun(
         framework=adapter.name,
-        model=_model(source, adapter, argv),
+        model=withholder.in_text(_model(source, adapter, [*argv, *config_flags]), "MODEL"),
         command=tuple(argv),
+        config_flags=tuple(config_flags),
         env=env,
-        secret_env=secret_env,
+        unset_env=tuple(name for name in pasted.unset if name not in pasted.env),
+        inherited_masks={n: os.environ[n] for n in VISIBILITY_VARIABLES if os.environ.get(n)},
+        secret_env=tuple(secret_env),
         folder=str(folder),
-        traffic=_traffic(source, home),
+        traffic=_traffic(source, home, withholder),
         limits_ms=_limits(source),
         objective=search.objective,
         default_space=not source.tables.space
@@ -79,19 +99,33 @@ def describe(path: Path | None, given: Tables) -> Description:
         allow_lossy=search.allow_lossy,
         check_flags=server.check_flags,
     )
-    reads = ServerCommand(run).reads
-    inherited = {name: value for name, value in os.environ.items() if reads(name)}
-    run = run.model_copy(update={"inherited_env": inherited, "traits": _traits(run, notes)})
+    for name in secret_env:
+        if name not in {*withholder.values, *os.environ, *secrets.API_KEY_VARIABLES}:
+            notes.append(f"{name} is a secret, so it is not stored; export it before you tune")
     run = run.model_copy(update={"space": space_table.read(source, ServerCommand(run))})
-    space_table.check(source, ServerCommand(run), notes)
-    gpus = _gpus(source, ServerCommand(run), masks)
+    run = _with_inherited_variables(run).model_copy(update={"traits": _traits(run, notes)})
+    command = ServerCommand(run)
+    space_table.check(source, command, notes)
+    with source.at("load", "input_tokens"):
+        drop_in.check_the_load_fits(run, drop_in.stated_context(command))
+    gpus = _gpus(source, command, masks)
     overrides = _overrides(source)
     if gpus != [0]:
         overrides.setdefault("device", ",".join(map(str, gpus)))
-    return Description(run, overrides, gpus, notes)
+    return Description(run, overrides, gpus, notes, withholder.values, tuple(secret_env))
 
 
-def _command(source: Source) -> tuple[Adapter, list[str], dict[str, str]]:
+def _with_inherited_variables(run: ServerRun) -> ServerRun:
+    """What the shell exports is part of the baseline, unless the command overrides it."""
+    command, own = ServerCommand(run), {*run.env, *run.secret_env, *run.unset_env}
+    exported = {n: v for n, v in os.environ.items() if command.reads(n) and n not in own}
+    inherited, secret = secrets.Withholder().in_variables(exported)
+    return run.model_copy(
+        update={"inherited_env": inherited, "secret_env": (*run.secret_env, *secret)}
+    )
+
+
+def _command(source: Source) -> tuple[Adapter, shell_words.PastedCommand]:
     server = source.tables.server
     named = None
     if server.framework is not None:
@@ -99,27 +133,25 @@ def _command(source: Source) -> tuple[Adapter, list[str], dict[str, str]]:
         if named is None:
             hint = suggestion(server.framework, list(adapters.ADAPTERS))
             raise source.error("server", "framework", f"no framework {server.framework!r}; {hint}")
-    env: dict[str, str] = {}
     with source.at("server", "command"):
         if isinstance(server.command, str):
-            argv, env = shell_words.split(server.command)
+            pasted = shell_words.split(server.command)
         elif server.command is not None:
-            argv = secrets.withheld(server.command)
+            pasted = shell_words.PastedCommand(list(server.command))
         elif named and named.program and server.model:
-            argv = [*named.program, server.model]
+            pasted = shell_words.PastedCommand([*named.program, server.model])
         else:
             raise InputError("give the server's command, or a framework and a model")
-        shell_words.check_program(argv)
-        adapter = named or adapters.detect(argv)
-        if adapter is adapters.TEMPLATE and "{port}" not in " ".join(
-            [*argv, *map(str, server.env.values()), *env.values()]
-        ):
+        shell_words.check_program(pasted.words)
+        pasted.env |= {n: str(int(v) if isinstance(v, bool) else v) for n, v in server.env.items()}
+        adapter = named or adapters.detect(pasted.words)
+        has_a_port = "{port}" in " ".join([*pasted.words, *pasted.env.values()])
+        if adapter is adapters.TEMPLATE and not has_a_port:
             raise InputError(
                 "this is not a vLLM, SGLang, ATOM or llama.cpp command; name its framework, or "
                 "write {host} and {port} where it takes its address"
             )
-    env |= {n: str(int(v) if isinstance(v, bool) else v) for n, v in server.env.items()}
-    return adapter, argv, env
+    return adapter, pasted
 
 
 def _model(source: Source, adapter: Adapter, argv: list[str]) -> str:
@@ -128,11 +160,14 @@ def _model(source: Source, adapter: Adapter, argv: list[str]) -> str:
     found = [adapter.dialect.value_of(arguments, flag) for flag in adapter.model_flags]
     if adapter is not adapters.TEMPLATE:
         taken = {i for use in adapter.dialect.uses(arguments) for i in range(use.start, use.end)}
-        found += [word for index, word in enumerate(arguments) if index not in taken][:1]
+        loose = [word for index, word in enumerate(arguments) if index not in taken][:1]
+        # A model that stands first in the command overrides that of a config file.
+        is_first = adapter.first_argument(argv) and loose == arguments[:1]
+        found = [*loose, *found] if is_first else [*found, *loose]
     in_command = next((str(value) for value in found if isinstance(value, str)), "{model}")
     if named and in_command not in ("{model}", named) and adapter is not adapters.TEMPLATE:
         cause = f"the command serves {in_command}, not {named}; write {{model}} in it"
-        raise source.error("server", "model", cause)
+        raise source.error("server", "model", secrets.scrubbed(cause))
     if not named and any("{model}" in word for word in argv):
         raise source.error("server", "command", "the command has {model}, but no model is given")
     return named or in_command.replace("{model}", "model")
@@ -148,6 +183,11 @@ def _traits(run: ServerRun, notes: list[str]) -> ModelTraits:
             attention_heads=config.optional("num_attention_heads") or None,
             has_experts=config.experts > 0,
             has_latent_attention=config.optional("kv_lora_rank") > 0,
+            has_sparse_attention=config.optional("index_topk") > 0,
+            # Scaled positions stretch the context by rules that differ from model to model.
+            context_tokens=None
+            if re.search(r'"(factor|model_max_length|max_seq_len|seq_length)"', config.text)
+            else config.optional("max_position_embeddings") or None,
             has_draft_layers=config.optional("num_nextn_predict_layers", "mtp_num_hidden_layers")
             > 0,
             config=config.text,
@@ -160,7 +200,7 @@ def _traits(run: ServerRun, notes: list[str]) -> ModelTraits:
         return ModelTraits()
 
 
-def _traffic(source: Source, home: Path) -> Traffic:
+def _traffic(source: Source, home: Path, withholder: secrets.Withholder) -> Traffic:
     load = source.tables.load
     for first, second in (("concurrency", "rate"), ("input_tokens", "prompts")):
         if {first, second} <= load.model_fields_set:
@@ -170,7 +210,7 @@ def _traffic(source: Source, home: Path) -> Traffic:
         path = home / os.path.expanduser(load.prompts)  # noqa: PTH111
         digest = places.digest(json.dumps(prompts.read_prompts(path)).encode())
     try:
-        json.dumps(load.request, allow_nan=False)
+        request = json.loads(withholder.in_text(json.dumps(load.request, allow_nan=False)))
     except (TypeError, ValueError) as error:
         raise source.error("load", "request", f"request: {error}") from None
     return Traffic(
@@ -179,14 +219,9 @@ def _traffic(source: Source, home: Path) -> Traffic:
         prompts_digest=digest,
         is_open_loop=load.rate is not None,
         loads=tuple(sorted(set(load.rate or load.concurrency))),
+        request=request,
         **load.model_dump(
-            include={
-                "output_tokens",
-                "length_spread",
-                "requests_per_stream",
-                "duration_s",
-                "request",
-            }
+            include={"output_tokens", "length_spread", "requests_per_stream", "duration_s"}
         ),
     )
 

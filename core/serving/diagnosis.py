@@ -6,7 +6,22 @@ from typing import Literal
 
 from rocmtune.core.formats.display import shortened
 
-Cause = Literal["no room", "out of memory", "occupied", "layout", "flag", "model", "fault", "other"]
+Cause = Literal[
+    "no room",
+    "out of memory",
+    "occupied",
+    "layout",
+    "flag",
+    "model",
+    "fault",
+    "other",
+    "killed",
+    "timeout",
+    "slow",
+    "replies",
+    "capacity",
+]
+"""Those from `killed` on are seen from outside, and not in the log."""
 
 _LONGEST_LINE = 400
 
@@ -23,14 +38,15 @@ _SIGNATURES: list[tuple[Cause, str, str]] = [
     (
         "occupied",
         "another process holds GPU memory",
-        "less than desired (GPU|CPU) memory utilization|memory capacity is unbalanced",
+        "less than desired (GPU|CPU) memory utilization|memory capacity is unbalanced|"
+        "is less than the engine's budget",
     ),
     (
         "no room",
         "too little memory is left for the KV cache",
         "Not enough memory for KV cache|exceeds available KV budget|No available memory for the "
         "cache blocks|larger than the available KV cache memory|increase --mem-fraction-static|"
-        "leave no GPU memory for the KV cache",
+        "leave no GPU memory for the KV cache|exceeds available Mamba cache",
     ),
     (
         "out of memory",
@@ -61,6 +77,8 @@ _SIGNATURES: list[tuple[Cause, str, str]] = [
     ("no room", "a request does not fit the KV cache", "will never be scheduled"),
 ]
 _EXCEPTION = re.compile(r"\b\w*(Error|Exception): ")
+# SGLang writes "failed to load model config" and "gated repo" where it goes on without them.
+_HARMLESS = re.compile(r"(?i)failed to load model (config|info)|gated repo \S+; skipping")
 _WRAPPERS = re.compile(r"Engine core initialization failed|See root cause above|\bWARNING\b")
 _PREFIX = re.compile(
     r"^(\x1b\[[0-9;]*m|\([\w ]+ pid=\d+\) ?|(ERROR|INFO|WARNING) [\d-]+ [\d:]+ |\[[^\]]*\] ?|\s)*"
@@ -68,7 +86,7 @@ _PREFIX = re.compile(
 
 
 def diagnose(log: str) -> Diagnosis | None:
-    lines = [line for line in log.splitlines() if line.strip()]
+    lines = [line for line in log.splitlines() if line.strip() and not _HARMLESS.search(line)]
     # A traceback quotes the source of a message just before the message itself.
     errors_first = sorted(lines, key=lambda line: not _EXCEPTION.search(line))
     for cause, meaning, pattern in _SIGNATURES:

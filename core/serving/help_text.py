@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rocmtune.core.serving.words import Dialect, negation
 from rocmtune.core.session.server_run import UNSET, Setting
@@ -24,12 +24,12 @@ class Help:
 
     @classmethod
     def parse(cls, text: str, dialect: Dialect) -> "Help | None":
-        choices = {}
+        choices, whole = {}, replace(dialect, known=frozenset())
         for definition, remark in _DEFINITION.findall(_COLOURS.sub("", text)):
             if "has been removed" not in remark:
                 listed = _CHOICES.search(definition)
                 for flag in _FLAG.findall(definition):
-                    choices[dialect.canonical(flag)] = tuple(listed[1].split(",") if listed else ())
+                    choices[whole.canonical(flag)] = tuple(listed[1].split(",") if listed else ())
         return cls(dialect, choices) if len(choices) >= _FEWEST_FLAGS else None
 
     @property
@@ -37,14 +37,17 @@ class Help:
         return tuple(flag for flag in self.choices if negation(flag) in self.choices)
 
     def objection(self, flag: str, value: Setting = UNSET) -> str | None:
-        name, dot, _ = self.dialect.canonical(flag).partition(".")
+        name, dot, _ = replace(self.dialect, known=frozenset()).canonical(flag).partition(".")
         if name not in self.choices:
-            # argparse takes any prefix that is not ambiguous, and vLLM takes -O3.
+            # argparse takes any prefix that is not ambiguous, and vLLM takes -O3. A flag that the
+            # server once had is refused all the same.
             longer = [known for known in self.choices if known.startswith(name)]
-            if len(longer) == 1 or re.fullmatch(r"-O\d?", name):
+            may_be_short = self.dialect.known and name not in self.dialect.known
+            if (len(longer) == 1 and may_be_short) or re.fullmatch(r"-O\d?", name):
                 return None
             close = longer or difflib.get_close_matches(name, self.choices, n=1, cutoff=0.7)
-            return f"it has no {flag}" + (f"; did you mean {' or '.join(close[:2])}?" * bool(close))
+            hint = f"; did you mean {' or '.join(close[:2])}?" if close else ""
+            return f"it has no {flag}{hint}"
         allowed = () if dot or value == UNSET or isinstance(value, bool) else self.choices[name]
         if allowed and str(value) not in allowed:
             return f"its {flag} takes {', '.join(allowed)}, not {value}"

@@ -19,6 +19,8 @@ class Endpoint:
     request: Mapping[str, object] = field(default_factory=dict)
     scale: TokenScale = field(default_factory=TokenScale)
     version: str | None = None
+    capacities: Mapping[str, int] = field(default_factory=dict)
+    """The limits that it reports, by role."""
 
     def body(self, prompt: str, output_tokens: int) -> bytes:
         fixed = {
@@ -38,6 +40,8 @@ class ReadyJob:
     url: str
     run: ServerRun
     silence_s: float
+    request: Mapping[str, object] | None = field(default=None, repr=False)
+    """The run's own fields of a request with their secrets put back, where it has any."""
 
     def __call__(self) -> Endpoint | str:
         from rocmtune.core.serving import readiness
@@ -64,11 +68,23 @@ class LoadJob:
     seed: int = 0
     silence_s: float = 600.0
     processes: int | None = None
+    is_warm: bool = False
+    """Whether a `WarmUpJob` has been run at this load. If not, this job warms up first."""
 
     def __call__(self) -> LoadReport:
         from rocmtune.core.serving import load_generator
 
         return load_generator.measure(self)
+
+
+@dataclass(frozen=True)
+class WarmUpJob:
+    load: LoadJob
+
+    def __call__(self) -> str | None:
+        from rocmtune.core.serving import load_generator
+
+        return load_generator.warm_up(self.load)
 
 
 @dataclass(frozen=True)

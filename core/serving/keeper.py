@@ -21,8 +21,8 @@ from typing import IO
 
 import psutil
 
+from rocmtune.core import secrets
 from rocmtune.core.measure.lifeline import kill_group_at_end_of_file
-from rocmtune.core.serving import secrets
 from rocmtune.core.session import access
 
 STOP = b"stop\n"
@@ -33,6 +33,7 @@ _GRACE_WITHOUT_ENGINE_S = 1.0
 _LONGEST_END_S = 120.0
 _CANNOT_RUN = 127
 _CHUNK_BYTES = 1 << 16
+_LONGEST_LINE_BYTES = 1 << 20
 
 
 def _end_tree(server: subprocess.Popen[bytes], grace_s: float) -> None:
@@ -55,19 +56,17 @@ def _end_tree(server: subprocess.Popen[bytes], grace_s: float) -> None:
         time.sleep(_POLL_S)
 
 
-def _copy_without_secrets(output: IO[bytes]) -> None:
+def _copy_without_secrets(output: IO[bytes], known: dict[str, str]) -> None:
     """A server may print its environment. A full disk must not make it block on its output."""
-    hidden, rest = secrets.in_environment(), b""
+    rest = b""
     while True:
         data = os.read(output.fileno(), _CHUNK_BYTES)
         rest += data
-        is_whole = not data or len(rest) > _CHUNK_BYTES
+        is_whole = not data or len(rest) > _LONGEST_LINE_BYTES
         end = len(rest) if is_whole else max(rest.rfind(b"\n"), rest.rfind(b"\r")) + 1
         lines, rest = rest[:end], rest[end:]
-        for value, name in hidden.items():
-            lines = lines.replace(value, name)
         with contextlib.suppress(OSError):
-            os.write(1, lines)
+            os.write(1, os.fsencode(secrets.scrubbed(os.fsdecode(lines), known)))
         if not data:
             return
 
@@ -101,7 +100,9 @@ def main() -> int:
         return _CANNOT_RUN
     kill_group_at_end_of_file(lifeline, server.pid)
     os.close(lifeline)
-    copier = threading.Thread(target=_copy_without_secrets, args=(server.stdout,), daemon=True)
+    copier = threading.Thread(
+        target=_copy_without_secrets, args=(server.stdout, request["secrets"]), daemon=True
+    )
     copier.start()
 
     grace_s = _GRACE_WITHOUT_ENGINE_S

@@ -56,7 +56,29 @@ def request_count(traffic: Traffic, load: float) -> int:
     return int(load) * traffic.requests_per_stream
 
 
+def warm_up(job: LoadJob) -> str | None:
+    """Sends one wave at this load, as servers build and capture on meeting a new batch size.
+
+    Returns what was wrong with the replies, if anything was.
+    """
+    allow_many_sockets()
+    is_open_loop = job.run.traffic.is_open_loop
+    wave = (
+        min(math.ceil(job.load), _MOST_WARM_UP_STREAMS_IN_OPEN_LOOP)
+        if is_open_loop
+        else int(job.load)
+    )
+    requests = [
+        replace(r, output_tokens=min(r.output_tokens, _WARM_UP_TOKENS)) for r in plan_of(job)
+    ]
+    warmed = asyncio.run(_drive(job, requests[:wave], wave, lambda: None))
+    objection = metrics.objection(warmed.replies, blank_share_allowed=1)
+    return None if replies.tells_of_a_broken_character(objection) else objection
+
+
 def measure(job: LoadJob) -> LoadReport:
+    if not job.is_warm and (objection := warm_up(job)):
+        return LoadReport(objection)
     for _ in range(replies.ATTEMPTS_AT_WHOLE_CHARACTERS):
         report = _measure_once(job)
         if not replies.tells_of_a_broken_character(report.objection):
@@ -70,14 +92,6 @@ def _measure_once(job: LoadJob) -> LoadReport:
     requests = plan_of(job)
     streams = None if traffic.is_open_loop else int(job.load)
     allowed_blank = ADAPTERS[job.run.framework].blank_replies_allowed
-
-    # A wave at this load first, as servers compile and capture on meeting a new batch size.
-    wave = streams or min(math.ceil(job.load), _MOST_WARM_UP_STREAMS_IN_OPEN_LOOP)
-    warm_up = [replace(r, output_tokens=min(r.output_tokens, _WARM_UP_TOKENS)) for r in requests]
-    warmed = asyncio.run(_drive(job, warm_up[:wave], wave, lambda: None))
-    if objection := metrics.objection(warmed.replies, blank_share_allowed=1):
-        return LoadReport(objection)
-
     outcomes = _in_processes(job, requests, streams)
     taken = sorted((r for outcome in outcomes for r in outcome.replies), key=lambda r: r.sent_at)
     if objection := metrics.objection(taken, allowed_blank):

@@ -2,33 +2,45 @@
 
 import contextlib
 import json
+import random
 import signal
 import socket
 import subprocess
+import time
 from collections.abc import Collection
 from pathlib import Path
 
 import psutil
 
+from rocmtune.core import secrets
+from rocmtune.core.errors import RocmtuneError
+from rocmtune.core.measure.build_locks import release_build_locks
 from rocmtune.core.measure.child import python_command, python_environment
 from rocmtune.core.serving import keeper
 from rocmtune.core.serving.command import LOOPBACK, Invocation
 
 _END_WAIT_S = 30
+# A server binds its port minutes after it starts. From 32768 up, the kernel could meanwhile give
+# the port to one of the many listeners that collectives open.
+_PORTS, _PORTS_TRIED = range(20000, 29000), 200
 
 
 def free_ports(count: int, promised: Collection[int] = ()) -> list[int]:
     """`promised` are those of servers that may have yet to bind them."""
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.socket()) for _ in range(count + len(promised))]
-        for each in sockets:
-            each.bind((LOOPBACK, 0))
-        ports = [each.getsockname()[1] for each in sockets]
-    return [port for port in ports if port not in promised][:count]
+    found: list[int] = []
+    for port in random.SystemRandom().sample(_PORTS, _PORTS_TRIED):
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind((LOOPBACK, port))
+            found += [] if port in promised else [port]
+        if len(found) == count:
+            return found
+    raise RocmtuneError(f"no port from {_PORTS[0]} to {_PORTS[-1]} is free for the server")
 
 
 class ServerProcess:
     def __init__(self, invocation: Invocation, folder: str, log: Path) -> None:
+        argv = list(map(secrets.revealed, invocation.argv))
+        request = {"argv": argv, "env": invocation.env, "folder": folder}
         log.parent.mkdir(exist_ok=True)
         with log.open("wb") as output:
             self._keeper = subprocess.Popen(
@@ -40,9 +52,15 @@ class ServerProcess:
                 stderr=output,
                 start_new_session=True,
             )
+        self._invocation, self._folder, self._started_at = invocation, Path(folder), time.time()
         self._seen: set[psutil.Process] = set()
-        request = {"argv": invocation.argv, "env": invocation.env, "folder": folder}
-        self._tell(json.dumps(request).encode() + b"\n")
+        self._tell(json.dumps(request | {"secrets": secrets.known_values()}).encode() + b"\n")
+
+    @property
+    def was_killed(self) -> bool:
+        """Whether someone ended the keeper or the server, as opposed to a crash."""
+        code = self._keeper.poll() or 0
+        return code < 0 or code - 128 in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
 
     @property
     def exit_text(self) -> str | None:
@@ -60,6 +78,15 @@ class ServerProcess:
             with contextlib.suppress(psutil.Error):
                 self._seen.update(psutil.Process(self._keeper.pid).children(recursive=True))
         return {process.pid for process in self._seen}
+
+    def program_names(self) -> list[str]:
+        """Returns the name of each of its processes that is running now."""
+        names = []
+        with contextlib.suppress(psutil.Error):
+            for process in psutil.Process(self._keeper.pid).children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    names += [] if process.status() == psutil.STATUS_ZOMBIE else [process.name()]
+        return names
 
     def exposed_address(self, port: int) -> str | None:
         """Where it listens on this port, if that is beyond loopback."""
@@ -90,6 +117,8 @@ class ServerProcess:
         for process in self._seen:
             with contextlib.suppress(psutil.Error):
                 process.kill()
+        # A server that is ended in the middle of a build would make the next wait for ever.
+        release_build_locks(self._started_at, self._invocation.env, [self._folder])
 
     def _tell(self, line: bytes) -> None:
         assert self._keeper.stdin is not None

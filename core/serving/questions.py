@@ -31,6 +31,9 @@ OPENINGS = (
     "Interest rates rose because the",
     "She opened the door and saw",
 )
+# Text alone shows far less than log-probabilities do, so a server that has none is asked each
+# opening after each of these.
+LEAD_INS = ("", "Complete this sentence.\n", "An example from a textbook:\n")
 TOKENS = 12
 _MOST_STREAMS = 256
 _MOST_STREAMS_FOR_A_RATE = 32

@@ -3,7 +3,7 @@
 import asyncio
 import random
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import aiohttp
 
@@ -11,6 +11,8 @@ from rocmtune.core.serving import replies
 from rocmtune.core.serving.adapters import ADAPTERS
 from rocmtune.core.serving.jobs import Endpoint, ReadyJob
 from rocmtune.core.serving.prompts import TokenScale, random_words
+
+T = TypeVar("T")
 
 _POLL_S = 0.2
 # A server that is still loading answers 5xx or not at all; one that says 4xx means it.
@@ -25,11 +27,11 @@ def wait_for_a_token(job: ReadyJob) -> Endpoint | str:
 
 async def _wait(job: ReadyJob) -> Endpoint | str:
     adapter = ADAPTERS[job.run.framework]
-    request = {**adapter.request, **job.run.traffic.request}
+    request = {**adapter.request, **(job.request or job.run.traffic.request)}
     refusals = 0
     async with replies.client(job.silence_s) as http:
         while True:
-            listed = await _field(http, f"{job.url}/v1/models", "data", 0, "id")
+            listed = await _field(http, f"{job.url}/v1/models", str, "data", 0, "id")
             endpoint = Endpoint(job.url, listed or job.run.model, request)
             reply = await replies.complete(http, job.url, endpoint.body("Hello", 1), 1)
             if reply.first_at is not None and not reply.error:
@@ -39,14 +41,21 @@ async def _wait(job: ReadyJob) -> Endpoint | str:
                 return f"it answers {replies.ROUTE} with {reply.error or 'no streamed token'}"
             await asyncio.sleep(_POLL_S)
         versions = [
-            await _field(http, job.url + route, key)
+            await _field(http, job.url + route, str, key)
             for route, key in adapter.version_routes.items()
         ]
+        capacities: dict[str, int] = {}
+        for report in adapter.capacity_reports:
+            if found := await _field(http, job.url + report.route, int, *report.path):
+                capacities[report.role] = min(found, capacities.get(report.role, found))
         scale = await _token_scale(http, endpoint, job.run.traffic.input_tokens)
-        return replace(endpoint, scale=scale, version=next(filter(None, versions), None))
+        version = next(filter(None, versions), None)
+        return replace(endpoint, scale=scale, version=version, capacities=capacities)
 
 
-async def _field(http: aiohttp.ClientSession, url: str, *path: str | int) -> str | None:
+async def _field(
+    http: aiohttp.ClientSession, url: str, kind: type[T], *path: str | int
+) -> T | None:
     try:
         async with http.get(url, allow_redirects=False) as response:
             found: Any = await response.json(content_type=None)
@@ -54,7 +63,7 @@ async def _field(http: aiohttp.ClientSession, url: str, *path: str | int) -> str
             found = found[key]
     except (aiohttp.ClientError, OSError, asyncio.TimeoutError, ValueError, LookupError, TypeError):
         return None
-    return found if isinstance(found, str) else None
+    return found if isinstance(found, kind) else None
 
 
 async def _token_scale(

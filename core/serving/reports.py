@@ -8,12 +8,13 @@ from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points
 from rocmtune.core.session.points import Point
 from rocmtune.core.session.ranking import Standing
-from rocmtune.core.session.records import Launch, Trial
+from rocmtune.core.session.records import Launch, Metrics, Trial, Verdict
 from rocmtune.core.session.server_run import ServerRun, metric_label
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import verdict_text
 
-_PURPOSES = {"coarse": "", "precise": " again"}
+_PURPOSES = {"coarse": "", "precise": " again", "trim": ", to see which settings matter"}
+_LATENCY_WORTH_A_WARNING = 1.25
 
 
 def number_text(value: float | None) -> str:
@@ -41,8 +42,20 @@ def settings_text(session: Session, trial: Trial) -> str:
     if trial.origin == "imported":
         return f"imported: {trial.params['label'] or trial.params['files']}"
     command = ServerCommand(points.server_of(session.targets[trial.target_id]))
-    lossy = "LOSSY " * bool(command.lossy_changes(trial.params))
-    return "baseline" if trial.is_baseline else lossy + command.describe(trial.params)
+    lossy = "LOSSY " if command.lossy_changes(trial.params) else ""
+    text = command.describe(trial.params, with_implied=not unmeasured_settings(session, trial))
+    return "baseline" if trial.is_baseline else lossy + text
+
+
+def unmeasured_settings(session: Session, trial: Trial) -> list[str]:
+    """Returns the implied flags that a trial of an earlier release was launched without."""
+    command = ServerCommand(points.server_of(session.targets[trial.target_id]))
+    launched = [each.command for each in points.complete_launches(session, trial) if each.command]
+    return [
+        flag
+        for flag, value in command.implied(trial.params).items()
+        if launched and command.dialect.value_of(launched[-1], flag) != value
+    ]
 
 
 def launch_text(session: Session, launch: Launch) -> str:
@@ -56,11 +69,41 @@ def launch_text(session: Session, launch: Launch) -> str:
 
 
 def point_text(session: Session, point: Point) -> str:
-    run = points.server_of(session.targets[session.trials[point.trial_id].target_id])
-    shown = dict.fromkeys([*reversed(points.axes_of(run)), *latency_metrics(run)])
-    figures = [f"{number_text(point.metrics.get(m))} {label_of(session, m)}" for m in shown]
     remark = "" if point.meets_limits else ", past the limits"
-    return f"at {run.traffic.load_text(point.load)}, {', '.join(figures)}{remark}"
+    return _figures_text(session, point.load, point.metrics) + remark
+
+
+def _figures_text(session: Session, load: float, metrics: Metrics) -> str:
+    assert session.server_target is not None
+    run = points.server_of(session.server_target)
+    shown = dict.fromkeys([*reversed(points.axes_of(run)), *latency_metrics(run)])
+    figures = [f"{number_text(metrics.get(m))} {label_of(session, m)}" for m in shown]
+    return f"at {run.traffic.load_text(load)}, {', '.join(figures)}"
+
+
+def sides_of(session: Session, verdict: Verdict | None) -> list[str]:
+    """Returns a line with each side's throughput and latency, and one on what latency is lost."""
+    if verdict is None or session.server_target is None:
+        return []
+    ours, theirs = verdict.metrics, verdict.baseline_metrics
+    if not ours and verdict.trial_id and (pair := points.compared_points(session, verdict)):
+        ours, theirs = pair[0].metrics, pair[1].metrics
+    if not ours:
+        return []
+    name = f"trial {verdict.trial_id}" if verdict.trial_id else "changed"
+    lines = [
+        f"{name}: {_figures_text(session, verdict.load or 0, ours)}",
+        f"baseline: {_figures_text(session, verdict.baseline_load or 0, theirs)}",
+    ]
+    run = points.server_of(session.server_target)
+    prices = [
+        f"{ours[metric] / theirs[metric]:.1f} times the baseline's {metric[:4].upper()}"
+        for metric in latency_metrics(run)
+        if theirs.get(metric) and ours.get(metric, 0) > _LATENCY_WORTH_A_WARNING * theirs[metric]
+    ]
+    if prices and verdict.outcome == "faster":
+        lines.append(f"this gain comes with {' and '.join(prices)}; --ttft and --tpot set limits")
+    return lines
 
 
 def activity_text(session: Session) -> str | None:
@@ -104,12 +147,33 @@ def outcome_text(session: Session, standing: Standing) -> str:
         return "nothing meets the limits" + " yet" * (not is_over)
     if not is_over:
         return "no verdict yet"
+    if lost := _lost_leader(session, standing):
+        advice = "" if lost.failure_kind == "wrong" else "; `rocmtune retry` runs it again"
+        return f"the baseline stays: trial {lost.id} led, but {_fate_text(lost)}{advice}"
     if len(standing.ranked) < len(standing.measured):
         return "no candidate that is not pruned beat the baseline"
     if standing.trials_used < 2:
         return "no candidate was tried"
     in_time = f" ({standing.trials_used - 1} tried in the time)"
     return "no candidate beat the baseline" + in_time * (target.search_ended_by == "time")
+
+
+def _lost_leader(session: Session, standing: Standing) -> Trial | None:
+    """Returns the best trial that was ahead of the baseline until it failed."""
+    run = points.server_of(standing.target)
+
+    def merit(trial: Trial) -> tuple[bool, float]:
+        swept = points.pooled(run, points.complete_launches(session, trial, points.SEARCH_STAGES))
+        return points.merit(points.operating_point(swept, run.objective), run.objective)
+
+    failed = [t for t in session.trials_of(standing.target) if t.state == "failed" and not t.pruned]
+    best = max(failed, key=merit, default=None)
+    return best if best and standing.baseline and merit(best) > merit(standing.baseline) else None
+
+
+def _fate_text(trial: Trial) -> str:
+    cause = first_line(trial.failure)
+    return cause if trial.failure_kind == "wrong" else f"then failed ({cause})"
 
 
 def stage_of(session: Session, trial: Trial) -> str:
@@ -120,7 +184,7 @@ def stage_of(session: Session, trial: Trial) -> str:
         return "running"
     if status != "complete":
         return status
-    point = points.operating_point_of(session, trial)
+    point = points.shown_point_of(session, trial)
     conditions = {
         "paused": trial.paused,
         "imported": trial.origin == "imported",
@@ -139,9 +203,7 @@ def gain_of(session: Session, trial: Trial) -> tuple[float, bool] | None:
     if verdict and verdict.metric == target.objective:
         return verdict.speedup, verdict.outcome != "inconclusive"
     assert baseline is not None
-    ours, theirs = (
-        points.operating_point_of(session, each, points.SEARCH_STAGES) for each in (trial, baseline)
-    )
+    ours, theirs = (points.shown_point_of(session, each) for each in (trial, baseline))
     if not (ours and theirs and ours.meets_limits and theirs.meets_limits):
         return None
     base = theirs.metrics.get(target.objective)

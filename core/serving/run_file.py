@@ -11,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.files import read_text, read_toml
-from rocmtune.core.serving.secrets import NOTIFY_VARIABLE
+from rocmtune.core.secrets import NOTIFY_VARIABLE
 from rocmtune.core.session.server_run import Setting
 
 FORMAT_VERSION = 1

@@ -5,14 +5,15 @@ import shlex
 import textwrap
 from collections.abc import Sequence
 
+from rocmtune.core import secrets
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.display import first_line, printable
 from rocmtune.core.hardware.visibility import visible_devices
-from rocmtune.core.serving import reports, secrets, words
+from rocmtune.core.serving import private_home, reports, words
 from rocmtune.core.serving.adapters import TEMPLATE
-from rocmtune.core.serving.command import LOOPBACK, ServerCommand
+from rocmtune.core.serving.command import LOOPBACK, RAISED_TIME_OUT_S, ServerCommand
 from rocmtune.core.session import points, ranking
-from rocmtune.core.session.records import Params, Target, Trial
+from rocmtune.core.session.records import Params, Target, Trial, Verdict
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import hardware_text, verdict_text
 
@@ -47,7 +48,19 @@ def warnings_of(session: Session, target: Target, trial_id: int | None) -> list[
     elif not trial.is_baseline and (verdict is None or verdict.outcome != "faster"):
         found.append(f"trial {trial.id} is not proven faster than the baseline")
     if lossy := ServerCommand(points.server_of(target)).lossy_changes(trial.params):
-        found.append(f"{', '.join(lossy)} can change answers, which were not compared")
+        found.append(f"{', '.join(lossy)} can change answers")
+    return found + _reservations(session, trial)
+
+
+def _reservations(session: Session, trial: Trial) -> list[str]:
+    """Returns what has not been shown of a trial, as of one that is asked for by its number."""
+    found = []
+    if not trial.is_baseline and trial.answers is None:
+        found.append("its answers were not compared with the baseline's")
+    if flags := reports.unmeasured_settings(session, trial):
+        found.append(
+            f"{', '.join(flags)} is added to keep the baseline's capacity, and was not measured"
+        )
     return found
 
 
@@ -79,30 +92,48 @@ def script_for(
     lines = ["#!/usr/bin/env bash", *comments, "set -euo pipefail", *first_lines]
     lines.append(f"cd {shlex.quote(run.folder)}")
     lines += [f': "${{{name}:?export it first}}"' for name in run.secret_env if name.isidentifier()]
-    lines += [
-        f"unset {n}"
-        for n in command.changes(params)
-        if words.is_variable(n) and n not in deployed.env
-    ]
-    environment = session.run.environment
-    if environment and environment.kind != "cpu":
-        devices = environment.devices[: command.gpus_needed(params)]
-        mask = visible_devices([device.index for device in devices], environment.kind)
-        # A server that is told its parallel sizes takes the first GPUs by itself.
-        takes_the_first = [device.index for device in devices] == list(range(len(devices)))
-        if not takes_the_first or command.gpus_needed(params) is None:
-            lines += [f"export {name}={shlex.quote(value)}" for name, value in mask.items()]
-    lines += exports_of(deployed.env)
+    unset = [n for n in [*run.unset_env, *command.changes(params)] if n not in deployed.env]
+    lines += [f"unset {name}" for name in unset if name.isidentifier()]
+    lines += _masks(session, command, params) + exports_of(deployed.env)
+    if command.changes(params):
+        lines += _longer_start(session, command) + private_home.shell_lines(command, params)
 
     rows = ["exec"]
     for index, word in enumerate(deployed.argv):
-        flag = deployed.argv[index - 1] if index else ""
-        if secrets.is_secret(flag) and word == f"${{{secrets.variable_for(flag)}}}":
-            word = f"\0${{{secrets.variable_for(flag)}:?export it first}}\0"
         if index >= len(command.program) and words.is_flag(word):
             rows.append("   ")
+        word = secrets.with_references_replaced(
+            word, lambda n: shell_text(f"${{{n}:?export it first}}")
+        )
         rows[-1] += f" {_quoted(word)}"
     return "\n".join([*lines, " \\\n".join([*rows, '    "$@"'])]) + "\n"
+
+
+def _masks(session: Session, command: ServerCommand, params: Params) -> list[str]:
+    """Returns the lines that give the server the GPUs that it was measured on."""
+    environment, inherited = session.run.environment, command.run.inherited_masks
+    if environment is None or environment.kind == "cpu":
+        return []
+    # A job scheduler may give the next job other GPUs, so a mask that is set then still holds.
+    lines = [f"export {name}=${{{name}-{shlex.quote(mask)}}}" for name, mask in inherited.items()]
+    needed = command.gpus_needed(params)
+    indices = [device.index for device in environment.devices[:needed]]
+    # A server that is told its parallel sizes takes the first GPUs by itself.
+    if needed is None or indices != list(range(len(indices))):
+        masks = visible_devices(indices, environment.kind, inherited)
+        lines += [f"export {name}={shlex.quote(mask)}" for name, mask in masks.items()]
+    return lines
+
+
+def _longer_start(session: Session, command: ServerCommand) -> list[str]:
+    """The server's own time-out was raised for tuning. A slow starter needs that here too."""
+    if command.adapter.start_time_out is None:
+        return []
+    name, default_s = command.adapter.start_time_out
+    starts_s = [launch.start_s or 0 for launch in session.launches.values()]
+    starts_s += [check.wall_s for check in session.checks.values() if check.answers]
+    is_slow = max(starts_s, default=0) > default_s / 2
+    return [f"export {name}=${{{name}:-{RAISED_TIME_OUT_S}}}"] if is_slow else []
 
 
 def exports_of(variables: dict[str, str]) -> list[str]:
@@ -119,24 +150,39 @@ def _remarks(session: Session, command: ServerCommand, trial: Trial) -> list[str
     run, verdict = command.run, session.verdicts.get(trial.id)
     launches = points.complete_launches(session, trial)
     version = next((f" {launch.version}" for launch in launches if launch.version), "")
-    if trial.is_baseline:
-        standing = "This is the baseline, unchanged."
-    elif verdict:
-        standing = (
-            f"Against the baseline: {verdict_text(verdict)}, in {verdict.pairs} pairs of launches."
-        )
-    else:
-        standing = "NOT CONFIRMED against the baseline: any gain below may be noise."
     name, hardware = session.targets[trial.target_id].name, hardware_text(session.run.environment)
-    remarks = [
-        f"rocmtune launch script, format {FORMAT_VERSION}: trial {trial.id} of {name}.",
-        standing,
-        f"Measured with {command.adapter.title}{version} on {hardware}"
-        + (f", under {run.limits_text}:" if run.limits_ms else ":"),
-        *(f"- {reports.point_text(session, point)}" for point in points.points_of(session, trial)),
-    ]
-    if not trial.is_baseline:
-        remarks.insert(1, f"Changes: {command.describe(trial.params)}")
+    remarks = [f"rocmtune launch script, format {FORMAT_VERSION}: trial {trial.id} of {name}."]
+    if trial.is_baseline:
+        remarks.append("This is the baseline, unchanged.")
+    else:
+        remarks.append(f"Changes: {command.describe(trial.params)}")
+        remarks += _evidence(session, command, trial, verdict)
+    limits = f", under {run.limits_text}" if run.limits_ms else ""
+    measured = f"Measured with {command.adapter.title}{version} on {hardware}{limits}"
+    if sides := reports.sides_of(session, verdict):
+        remarks += [f"{measured}, in those launches:", *(f"- {line}" for line in sides)]
+    else:
+        swept = points.points_of(session, trial)
+        remarks += [f"{measured}:", *(f"- {reports.point_text(session, each)}" for each in swept)]
     if lossy := command.lossy_changes(trial.params):
-        remarks.append(f"LOSSY: {', '.join(lossy)} can change answers, which were not compared.")
+        remarks.append(f"LOSSY: {', '.join(lossy)} can change answers.")
     return remarks
+
+
+def _evidence(
+    session: Session, command: ServerCommand, trial: Trial, verdict: Verdict | None
+) -> list[str]:
+    if verdict is None or not points.fills_the_gpus(session, trial):
+        found = ["NOT CONFIRMED against the baseline: any gain below may be noise."]
+    else:
+        found = [
+            f"Against the baseline: {verdict_text(verdict)}, in {verdict.pairs} pairs of launches."
+        ]
+    if trial.answers:
+        found.append(f"Its answers hold: {trial.answers}.")
+    is_trimmed = any(each.trimmed_to == trial.id for each in session.trials.values())
+    if verdict and len(command.changes(trial.params)) > 1 and not is_trimmed:
+        found.append("Its changes were timed as one, so some of them may not matter.")
+    if failures := sum(launch.state == "failed" for launch in session.launches_of(trial)):
+        found.append(f"{failures} of its launches failed, and were made again.")
+    return found + [f"Note that {text}." for text in _reservations(session, trial)]

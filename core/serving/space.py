@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware.parts import Part
 from rocmtune.core.kernels.space import Space
-from rocmtune.core.serving import words
+from rocmtune.core.serving import drop_in, words
 from rocmtune.core.serving.adapters.adapter import Situation, number
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.help_text import Help
 from rocmtune.core.session.records import Environment, Params
-from rocmtune.core.session.server_run import ServerRun, Setting
+from rocmtune.core.session.server_run import UNSET, ServerRun, Setting
 
 Choices = dict[str, tuple[Setting, ...]]
 
@@ -49,6 +49,7 @@ def _situation(run: ServerRun, kind: str, gpus: int, memory_gib: float, cores: i
 
 
 def defaults(command: ServerCommand, situation: Situation) -> Choices:
+    """Returns the framework's default space, without the values that are unsafe to deploy."""
     found = {}
     for name, values in command.adapter.default_space(situation).items():
         setting = command.setting_named(name)
@@ -57,6 +58,7 @@ def defaults(command: ServerCommand, situation: Situation) -> Choices:
             value
             for value in spelled
             if command.run.allow_lossy or not command.lossy_changes({setting: value})
+            if not drop_in.lowers_a_capacity(command, setting, value)
         ]
         if any(value != command.baseline_value(setting) for value in allowed):
             found[setting] = tuple(allowed)
@@ -69,7 +71,7 @@ def resolve(
     """The space with the baseline's values in it, and what was left out of the default one."""
     run, title, notes = command.run, command.adapter.title, []
     if server_help:
-        used = [(use.flag, use.value) for use in command.dialect.uses(command.arguments)]
+        used = [(use.flag, use.value) for use in command.dialect.uses(command.all_arguments)]
         used += [(name, value) for name, values in run.space.items() for value in values]
         check_against(server_help, command, used)
     wanted = (defaults(command, situation) if run.default_space else {}) | run.space
@@ -83,6 +85,10 @@ def resolve(
         for objection in dict.fromkeys(filter(None, objections.values())):
             notes.append(f"left out of the default space for the installed {title}: {objection}")
         kept = [value for value in values if not objections.get(value)]
+        for value in list(kept):
+            if reason := drop_in.why_unproven(command, {setting: value}):
+                kept.remove(value)
+                notes.append(f"{command.describe({setting: value})} is not tried: {reason}")
         ordered = _in_order([command.baseline_value(setting), *kept])
         if len(ordered) > 1:
             found[setting] = ordered
@@ -116,6 +122,8 @@ def why_invalid(command: ServerCommand, params: Mapping[str, Setting], gpus: int
         return f"it needs {needed} GPUs, and the session has {gpus}"
     if heads and heads % number(by_role, "tp"):
         return f"the model's {heads} attention heads do not divide by tp={by_role['tp']}"
+    if needed < (today := command.gpus_needed({}) or 1):
+        return f"copies of a server on {needed} GPU(s) cannot fill the baseline's {today}"
     return None
 
 
@@ -126,8 +134,16 @@ def search_space(command: ServerCommand, gpus: int) -> Space:
     # The operator's own command runs, whatever we believe of it.
     is_trusted = not adapter.is_coherent(command.by_role({}))
 
+    listed = command.run.listed_flags
+
     def is_valid(params: Params) -> bool:
-        is_coherent = is_trusted or adapter.is_coherent(command.by_role(params))
+        by_role = command.by_role(params)
+        drafts = "--num-speculative-tokens" in command.changes(params)
+        drafts_nothing = drafts and by_role.get("speculative") == UNSET
+        lacks_a_flag = listed and any(name not in listed for name in command.implied(params))
+        if drafts_nothing or lacks_a_flag:
+            return False
+        is_coherent = is_trusted or adapter.is_coherent(by_role)
         return is_coherent and why_invalid(command, params, gpus) is None
 
     first_tries = [
@@ -140,6 +156,6 @@ def search_space(command: ServerCommand, gpus: int) -> Space:
 def describe(command: ServerCommand, choices: Mapping[str, Sequence[Setting]]) -> str:
     return "; ".join(
         f"{command.label(setting)} {', '.join(map(str, values))}"
-        + " (lossy)" * any(command.lossy_changes({setting: value}) for value in values)
+        + (" (lossy)" if any(command.lossy_changes({setting: v}) for v in values) else "")
         for setting, values in choices.items()
     )

@@ -1,5 +1,6 @@
 """A run file's [space], in the server's own words and checked."""
 
+from rocmtune.core import secrets
 from rocmtune.core.errors import InputError
 from rocmtune.core.serving import space, words
 from rocmtune.core.serving.command import ServerCommand
@@ -32,6 +33,11 @@ def check_values(command: ServerCommand, setting: str, values: tuple[object, ...
             raise InputError(f"{setting} is part of the command, so it needs a value")
         if value == "default":
             continue
+        if isinstance(value, str) and secrets.holds_a_secret(setting, value):
+            raise InputError(
+                f"a value of {setting} holds a secret, which would be stored; write "
+                "${MY_PASSWORD} in its place, and export that variable"
+            )
         if takes_a_count and (type(value) is not int or value < 1):
             raise InputError(f"{command.label(setting)} takes whole numbers from 1, not {value!r}")
         if role == "memory_fraction" and not (isinstance(value, int | float) and 0 < value <= 1):

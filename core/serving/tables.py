@@ -18,6 +18,8 @@ _COLUMNS = (
     *("output_tok_s", "total_tok_s", "goodput_req_s", "tokens_per_joule", "launches", "disturbed"),
     *("cut", "failure_kind", "failure", "reason", "provider", "params", "command", "origin"),
     *("device_kind", "device", "server_version", "format_version"),
+    *("answers", "baseline_load", "baseline_tok_s_per_gpu", "baseline_tok_s_per_user"),
+    *("baseline_output_tok_s", "baseline_ttft_mean_ms", "baseline_tpot_mean_ms"),
 )
 
 
@@ -40,6 +42,7 @@ class _Rows:
             "failure_kind": trial.failure_kind,
             "failure": trial.failure,
             "reason": trial.reason,
+            "answers": trial.answers,
             "provider": trial.provider,
             "params": json.dumps(trial.params),
             "origin": trial.origin,
@@ -58,7 +61,7 @@ class _Rows:
                 "load": point.load if self._command.run.traffic.is_open_loop else int(point.load),
                 "load_unit": "req/s" if self._command.run.traffic.is_open_loop else "streams",
                 "meets_limits": point.meets_limits,
-                "on_front": point in self.front,
+                "on_front": any((p.trial_id, p.load) == (trial.id, point.load) for p in self.front),
                 "launches": point.launches,
                 "disturbed": point.is_disturbed,
             }
@@ -70,8 +73,14 @@ class _Rows:
         )
         if verdict is None:
             return {}
+        pair = points.compared_points(self._session, verdict)
+        theirs = (
+            {f"baseline_{name}": value for name, value in pair[1].metrics.items()} if pair else {}
+        )
         return {
             **verdict_columns(verdict),
+            **{name: value for name, value in theirs.items() if name in _COLUMNS},
+            "baseline_load": verdict.baseline_load,
             "verdict_metric": verdict.metric,
             "verdict_note": verdict.note,
         }
@@ -91,7 +100,7 @@ def trials_csv(session: Session, target: Target) -> str:
     """Each trial at its best load."""
     rows = _Rows(session, target)
     trials = session.trials_of(target)
-    return as_csv(_COLUMNS, [rows.of(t, points.operating_point_of(session, t)) for t in trials])
+    return as_csv(_COLUMNS, [rows.of(t, points.shown_point_of(session, t)) for t in trials])
 
 
 def points_csv(session: Session, target: Target) -> str:
@@ -116,7 +125,7 @@ def best_csv(session: Session, target: Target) -> str:
         "format_version": FORMAT_VERSION,
     }
     if best:
-        row = rows.of(best, points.operating_point_of(session, best))
+        row = rows.of(best, points.shown_point_of(session, best))
     judged = {"verdict": standing.outcome, "challenger": challenger and challenger.id}
     return as_csv(
         _COLUMNS, [] if target.pruned else [{**row, **rows.verdict_on(challenger), **judged}]

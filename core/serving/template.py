@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from rocmtune.core import secrets
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.files import save
 from rocmtune.core.hardware.parts import PARTS, Part
@@ -15,6 +16,7 @@ from rocmtune.core.serving.run_file import Tables
 from rocmtune.core.session.server_run import UNSET, Setting
 
 _COMMENT_COLUMN = 34
+_USUAL_SPREAD = 0.2
 _EXAMPLE_PART = PARTS["mi300x"]
 
 
@@ -22,8 +24,13 @@ def write(path: Path, given: Tables, part: Part | None = None) -> list[str]:
     """Returns what was noticed in the command, and where an earlier file has been kept."""
     if not run_file.is_run_file(path.name):
         raise InputError(f"{path}: a run file's name ends in .toml")
+    # Replies of one length would keep the streams in step, and bring their prompts in bursts.
+    given = given | {"load": {"length_spread": _USUAL_SPREAD} | given.get("load", {})}
     description = describe(None, given)
-    return [*save(path, text_of(description, path.absolute().parent, part)), *description.notes]
+    notes = [*save(path, text_of(description, path.absolute().parent, part)), *description.notes]
+    if exports := ", ".join(description.secret_values):
+        notes.append(f"secrets are not written to the file; export {exports} before you tune")
+    return notes
 
 
 def text_of(description: Description, home: Path, part: Part | None = None) -> str:
@@ -68,13 +75,13 @@ def _server(description: Description, home: Path) -> list[str]:
     lines = [
         "[server]",
         "# The baseline: what you run today. No shell runs it, and it is measured on loopback.",
-        _line("command", shlex.join(run.command)),
+        _line("command", "".join(f"unset {n}; " for n in run.unset_env) + shlex.join(run.command)),
         _line("framework", run.framework),
     ]
     if any("{model}" in word for word in run.command):
         lines.append(_line("model", run.model))
-    if env := run.env | dict.fromkeys(run.secret_env, ""):
-        remark = "export each secret; none is stored" if run.secret_env else ""
+    if env := run.env | {name: secrets.reference(name) for name in description.own_secrets}:
+        remark = "export each secret; none is stored" if description.own_secrets else ""
         lines.append(_line("env", env, remark))
     if home.resolve() != Path(run.folder):
         lines.append(_line("folder", run.folder, "where the command runs"))
@@ -101,7 +108,7 @@ def _load(description: Description) -> list[str]:
         _line("output_tokens", traffic.output_tokens),
         _line(
             "length_spread",
-            traffic.length_spread or 0.2,
+            traffic.length_spread or _USUAL_SPREAD,
             "0.2 gives lengths from 80% to 100% of the above",
             is_set=bool(traffic.length_spread),
         ),

@@ -4,10 +4,10 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from rocmtune.core.session.records import Launch, Metrics, Stage, Target, Trial
+from rocmtune.core.session.records import Launch, Metrics, Stage, Target, Trial, Verdict
 from rocmtune.core.session.server_run import OBJECTIVES, ServerRun
 from rocmtune.core.session.state import Session
 
@@ -133,6 +133,44 @@ def operating_point_of(
 ) -> Point | None:
     objective = session.targets[trial.target_id].objective
     return operating_point(points_of(session, trial, stages), objective)
+
+
+def compared_points(session: Session, verdict: Verdict) -> tuple[Point, Point] | None:
+    """Returns the trial's and the baseline's figures that a verdict came from."""
+    trial = session.trials[verdict.trial_id]
+    target = session.targets[trial.target_id]
+    run, baseline, found = server_of(target), session.baseline_of(target), []
+    sides = (
+        (trial, verdict.load, verdict.metrics),
+        (baseline, verdict.baseline_load, verdict.baseline_metrics),
+    )
+    for side, load, metrics in sides:
+        launches = complete_launches(session, side, ["confirm"]) if side else []
+        compared = [launch for launch in launches if launch.rival_id == trial.id][: verdict.pairs]
+        point = next((each for each in pooled(run, compared) if each.load == load), None)
+        if point is None:
+            return None
+        # A verdict of format 4 or earlier has no figures of its own.
+        found.append(replace(point, metrics=metrics or point.metrics))
+    return found[0], found[1]
+
+
+def shown_point_of(session: Session, trial: Trial) -> Point | None:
+    """Returns the figures to show beside a trial's gain, which are those that it came from.
+
+    The baseline's are those of the verdict that the session's result rests on.
+    """
+    judged = {i: v for i, v in session.verdicts.items() if session.trials[i].state == "complete"}
+    verdict = judged.get(trial.id)
+    if trial.is_baseline:
+        verdict = max(
+            (each for i, each in judged.items() if not session.is_pruned(session.trials[i])),
+            key=lambda v: (session.trials[v.trial_id].pinned, v.outcome == "faster", v.speedup),
+            default=None,
+        )
+    if verdict and (pair := compared_points(session, verdict)):
+        return pair[trial.is_baseline]
+    return operating_point_of(session, trial, SEARCH_STAGES) or operating_point_of(session, trial)
 
 
 def candidate_points(session: Session, target: Target) -> list[Point]:

@@ -75,7 +75,10 @@ class ModelTraits(_Frozen):
     attention_heads: int | None = None
     has_experts: bool = False
     has_latent_attention: bool = False
+    has_sparse_attention: bool = False
     has_draft_layers: bool = False
+    context_tokens: int | None = None
+    """The longest sequence that its config allows, where that is plain."""
     config: str | None = None
     """The text of its config.json, for the estimator."""
 
@@ -85,11 +88,17 @@ class ServerRun(_Frozen):
     model: str
     command: tuple[str, ...]
     """The operator's own, which is the baseline. A secret's value is replaced by a variable."""
+    config_flags: tuple[str, ...] = ()
+    """What the command's `--config` file holds, as flags."""
     env: dict[str, str] = {}
+    unset_env: tuple[str, ...] = ()
+    """Variables that the command's own lines unset."""
     inherited_env: dict[str, str] = {}
     """What the operator's shell had set that the server reads."""
+    inherited_masks: dict[str, str] = {}
+    """The variables with which that shell hid some of the node's GPUs."""
     secret_env: tuple[str, ...] = ()
-    """Variables that the command set, whose values are not stored."""
+    """Variables of the server that hold a secret, so that their values are not stored."""
     folder: str = "/"
     traffic: Traffic
     limits_ms: dict[str, float] = {}
@@ -106,11 +115,15 @@ class ServerRun(_Frozen):
     """The space in use, once the hardware and the server's help are known."""
     negatable: tuple[str, ...] = ()
     """Flags that the server's help lists with a `--no-` twin."""
+    listed_flags: tuple[str, ...] = ()
+    """All flags that the server's help lists; empty until it is read."""
+    capacities: dict[str, int] = {}
+    """What the running baseline said that it can hold, by role: `context` and `max_seqs`."""
 
     def identity(self) -> dict[str, object]:
         """Results taken under different values of these cannot be compared."""
         return {
-            "command": self.command,
+            "command": self.command + self.config_flags,
             # A template's first values are its baseline.
             "baseline": sorted((n, v[0]) for n, v in self.space.items() if n.startswith("{")),
             "env": sorted(self.env.items()),

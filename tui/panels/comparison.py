@@ -40,17 +40,21 @@ class ComparisonPanel(TextPanel):
         self.set_text(
             subject,
             lambda: [
-                *_verdict(session, trial),
+                *_verdict(session, trial, other, load),
                 *_side_by_side(session, trial, other, load, width),
                 *_history(session, trial),
             ],
         )
 
 
-def _verdict(session: Session, trial: Trial) -> Iterator[Piece]:
+def _verdict(
+    session: Session, trial: Trial, other: Trial | None, load: float | None
+) -> Iterator[Piece]:
+    """A verdict heads only the figures that it came from."""
+    verdict = session.verdicts.get(trial.id)
     if trial.failure:
         yield f"{trial.failure}\n", "error"
-    elif verdict := session.verdicts.get(trial.id):
+    elif verdict and other and other.is_baseline and load in (None, verdict.load):
         yield f"{verdict_text(verdict)}, {verdict.pairs} pairs\n", tone_of(verdict.outcome)
 
 
@@ -79,7 +83,11 @@ def _side_by_side(
 def _history(session: Session, trial: Trial) -> Iterator[Piece]:
     if trial.reason:
         yield f"\nwhy: {trial.reason}\n", "plain"
-    for point in points.points_of(session, trial):
+    if trial.answers:
+        yield f"\nanswers hold: {trial.answers}\n", "plain"
+    swept = points.points_of(session, trial)
+    yield "\nmeans over all of its launches:" if swept else "", "faint"
+    for point in swept:
         yield f"\n{reports.point_text(session, point)}", "plain"
     if trial.origin != "measured":
         yield f"\n\n{trial.params['model']}, imported from {trial.params['files']}", "faint"

@@ -38,7 +38,7 @@ class ServerTrialsPanel(BrowsableTable):
         def cells_of(trial_id: int) -> list[Piece]:
             trial = session.trials[trial_id]
             point, stage = (
-                points.operating_point_of(session, trial),
+                points.shown_point_of(session, trial),
                 reports.stage_of(session, trial),
             )
             verdict = session.verdicts.get(trial_id)

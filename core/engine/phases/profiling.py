@@ -14,6 +14,7 @@ from rocmtune.core.hardware.stacks import SERVING_STACKS
 from rocmtune.core.optimize import changes, gathering
 from rocmtune.core.optimize.gathering import Gathered, GatherJob
 from rocmtune.core.serving.jobs import ProfileJob
+from rocmtune.core.session.records import Params
 
 # The servers answer once they have written, but a rank may be a little behind.
 _LONGEST_WAIT_FOR_A_FILE_S = 3
@@ -26,8 +27,56 @@ def profile(site: Site) -> Steps[str]:
     load = searched.get("load", command.run.traffic.loads[-1])
     found = [each for each in changes.in_play(session) if each.source == "settings"]
     params = changes.params_of(found, session.folder) | changes.LOGGING
+    gathered = yield from _profile_with(site, params, load, folder, log)
+    if _needs_a_launch_without_graphs(site, params, gathered):
+        site.writer.log(
+            "the server wrote no trace of its graphs' captures, so it is profiled again "
+            "without graphs, which shows the shapes"
+        )
+        phase.facts = {"busy_share_with_graphs": gathered.busy_share}
+        site.writer.save(phase)
+        gathered = yield from _profile_with(site, params, load, folder, log)
+    if "busy_share_with_graphs" in phase.facts:
+        # Without graphs the GPU waits for the host, as it does not in the real server.
+        busy_share, most = phase.facts["busy_share_with_graphs"], gathered.recoverable_share
+        gathered.recoverable_share = most and most * busy_share / gathered.busy_share
+        gathered.busy_share = busy_share
+    if not gathered.inputs:
+        raise SkippedError(phase.facts["problem"] or gathered.notes[0])
+    phase.facts |= {
+        "inputs": gathered.inputs,
+        "uses_the_api": gathered.uses_the_api,
+        "hidden_by_graphs": gathered.hidden_by_graphs,
+        "busy_share": gathered.busy_share,
+        "recoverable_share": gathered.recoverable_share,
+        "load": load,
+    }
+    if gathered.profile:
+        gathered.profile.id = session.profile.id if session.profile else 0
+        site.writer.save(gathered.profile)
+    for note in filter(None, [phase.facts["problem"], *gathered.notes[1:]]):
+        site.writer.log(note, "warning")
+    return f"at {command.run.traffic.load_text(load)}, {gathered.notes[0]}"
+
+
+def _needs_a_launch_without_graphs(site: Site, params: Params, gathered: Gathered) -> bool:
+    """A replayed kernel has no shapes of its own, and vLLM 0.36 no longer records the captures."""
+    command = site.command
+    is_first = "busy_share_with_graphs" not in site.phase.facts
+    is_eager = params.get("--enforce-eager", command.baseline_value("--enforce-eager")) is True
+    has_graphs = command.adapter.without_graphs and site.environment.kind != "cpu" and not is_eager
+    return bool(is_first and has_graphs and gathered.profile and not gathered.has_captures)
+
+
+def _profile_with(
+    site: Site, params: Params, load: float, folder: Path, log: Path
+) -> Steps[Gathered]:
+    phase, command = site.phase, site.command
+    if "busy_share_with_graphs" in phase.facts:
+        params = {**params, **command.adapter.without_graphs}
     if "capture_folder" not in phase.facts:
-        _move_aside(folder, phase.attempt)
+        if "busy_share_with_graphs" not in phase.facts:
+            _move_aside(folder, phase.attempt)
         for profiler in command.adapter.profilers:
             shutil.rmtree(folder, ignore_errors=True)
             (raw := folder / gathering.RAW_FOLDER).mkdir(parents=True)
@@ -48,23 +97,7 @@ def profile(site: Site) -> Steps[str]:
     has_stages = command.by_role(params).get("pp", 1) != 1
     is_serving = command.run.framework in SERVING_STACKS
     job = GatherJob(folder, log, phase.facts["capture_folder"], has_stages, is_serving)
-    gathered = cast(Gathered, (yield from site.in_a_child(job)))
-    if not gathered.inputs:
-        raise SkippedError(phase.facts["problem"] or gathered.notes[0])
-    phase.facts |= {
-        "inputs": gathered.inputs,
-        "uses_the_api": gathered.uses_the_api,
-        "hidden_by_graphs": gathered.hidden_by_graphs,
-        "busy_share": gathered.busy_share,
-        "recoverable_share": gathered.recoverable_share,
-        "load": load,
-    }
-    if gathered.profile:
-        gathered.profile.id = session.profile.id if session.profile else 0
-        site.writer.save(gathered.profile)
-    for note in filter(None, [phase.facts["problem"], *gathered.notes[1:]]):
-        site.writer.log(note, "warning")
-    return f"at {command.run.traffic.load_text(load)}, {gathered.notes[0]}"
+    return cast(Gathered, (yield from site.in_a_child(job)))
 
 
 def _record(

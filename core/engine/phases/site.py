@@ -29,7 +29,6 @@ from rocmtune.core.session.store import Writer
 
 T = TypeVar("T")
 
-_RELEASE_WAIT_WHEN_STOPPING_S = 15.0
 _NO_DEADLINE_S = 365 * 86400.0
 # In launches. A phase that is nearly done is worth more than the time that it takes from the next.
 _OVERRUNS = {"baseline": float("inf"), "settings": 1.0, "profile": 3.0}
@@ -113,13 +112,13 @@ class Site:
             yield
         self.check()
         self.disturbances.note_start(devices)
-        self._server = server = Server(self.session, command, params, devices, log, free_ports(2))
+        self._server = server = Server(self.writer, params, devices, log, free_ports(2))
         with contextlib.closing(server):
             try:
                 outcome: T | BaseException = yield from self.watching(work(server))
             except (Exception, Cancelled) as error:
                 outcome = error
-            held = yield from server.end(self._longest_release_s)
+            held = yield from server.end(lambda: self.is_stopping)
         self._server = None
         self.disturbances.note_end(devices, [])
         if held:
@@ -147,7 +146,3 @@ class Site:
         self._locks.close()
         self._locks.refused.clear()
         self.search.release_the_gpus()
-
-    def _longest_release_s(self) -> float:
-        longest_s = self.session.settings.release_timeout_s
-        return min(longest_s, _RELEASE_WAIT_WHEN_STOPPING_S) if self.is_stopping else longest_s

@@ -2,7 +2,6 @@
 
 import time
 from pathlib import Path
-from typing import cast
 
 from rocmtune.core.engine.phases import steering
 from rocmtune.core.engine.phases.site import Site
@@ -11,11 +10,10 @@ from rocmtune.core.engine.servers.lifecycle import LaunchError, Server, Steps
 from rocmtune.core.formats.display import first_line
 from rocmtune.core.optimize import bundle, changes, setup_check, time_plan, wording
 from rocmtune.core.optimize.verification import OutOfTimeError, Verification
-from rocmtune.core.serving import questions, reports, space, words
-from rocmtune.core.serving.jobs import AnswersJob
+from rocmtune.core.serving import reports, space, words
 from rocmtune.core.session import points
 from rocmtune.core.session.optimization import BUNDLE_FOLDER, Change, CheckLaunch
-from rocmtune.core.session.records import Answer, Launch
+from rocmtune.core.session.records import Launch
 
 
 def verify(site: Site) -> Steps[str]:
@@ -51,7 +49,7 @@ def _check_the_flags(site: Site) -> Steps[None]:
         site.say("reading the server's help")
         if found := (yield from site.watching(preparation.read_help(site.session, command))):
             space.check_against(found, command, list(given.items()))
-            site.target.server = command.run.model_copy(update={"negatable": found.negatable})
+            site.target.server = preparation.with_help(command.run, found)
             site.writer.save(site.target)
 
 
@@ -80,9 +78,7 @@ def _launch(site: Site, check: CheckLaunch) -> Steps[None]:
     started_at = time.monotonic()
 
     def work(server: Server) -> Steps[None]:
-        must_build = is_audit and changes.BUILD_VARIABLE in params
-        longest_s = session.settings.library_timeout_s if must_build else None
-        check.version = (yield from server.wait_for_a_token(longest_s)).version
+        check.version = (yield from server.wait_for_a_token()).version
         check.gpus = server.gpus
         yield from (
             _audit(site, server, check, applied, log) if is_audit else _time(site, server, check)
@@ -91,7 +87,7 @@ def _launch(site: Site, check: CheckLaunch) -> Steps[None]:
     try:
         yield from site.launch(params, log, work)
     except LaunchError as error:
-        check.failure, check.results = str(error), []
+        check.failure, check.cause, check.results = str(error), error.cause, []
     check.wall_s, check.ended_at = time.monotonic() - started_at, time.time()
     with site.writer.transaction():
         site.writer.save(check)
@@ -110,11 +106,7 @@ def _loads(site: Site) -> list[float]:
 def _audit(
     site: Site, server: Server, check: CheckLaunch, applied: list[Change], log: Path
 ) -> Steps[None]:
-    for streams in questions.batch_sizes(site.command.run.traffic, _loads(site)):
-        found = yield from server.ask(AnswersJob(server.load_job(streams)), None, "when asked")
-        if isinstance(found, str):
-            raise LaunchError(f"a request failed: {found}")
-        check.answers[streams] = cast(list[Answer], found)
+    check.answers = yield from server.answer(_loads(site))
     check.signs_seen = changes.signs_in(log, applied, site.session.folder)
     if any(check.signs_seen[each.id] < len(each.signs) for each in applied if each.signs):
         for load in _loads(site):

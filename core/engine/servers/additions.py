@@ -4,7 +4,8 @@ import shlex
 
 from rocmtune.core.engine.commands import Edit, Import
 from rocmtune.core.errors import InputError
-from rocmtune.core.serving import logs, space, words
+from rocmtune.core.search.server_trimming import trial_with
+from rocmtune.core.serving import drop_in, logs, space, words
 from rocmtune.core.serving.bench_results import Sweep
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.help_text import Help
@@ -56,10 +57,11 @@ def edit(writer: Writer, request: Edit) -> str:
     environment = session.run.environment
     if reason := space.why_invalid(command, params, len(environment.devices) if environment else 1):
         raise InputError(reason)
-    changes = command.changes(params)
-    for other in session.trials_of(target):
-        if other.origin == "measured" and command.changes(other.params) == changes:
-            raise InputError(f"trial {other.id} already has these settings")
+    if reason := drop_in.why_unproven(command, params):
+        raise InputError(reason)
+    if other := trial_with(session, target, params):
+        again = "; `rocmtune retry` runs it again" if other.state == "failed" else ""
+        raise InputError(f"trial {other.id} already has these settings{again}")
     trial = Trial(
         target_id=target.id,
         provider=original.provider,

@@ -4,24 +4,23 @@ import contextlib
 import time
 from collections.abc import Sequence
 
-from rocmtune.core.engine.servers.lifecycle import LaunchError, OverdueError, Server, Steps
+from rocmtune.core.engine.servers import answer_checks
+from rocmtune.core.engine.servers.lifecycle import LaunchError, Server, Steps
 from rocmtune.core.engine.servers.planner import LaunchStep
 from rocmtune.core.engine.servers.recorder import LaunchRecorder
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.formats.display import first_line
 from rocmtune.core.measure.jobs import Cancelled
 from rocmtune.core.serving import cutting, logs
-from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.jobs import LoadReport
 from rocmtune.core.session import points
 from rocmtune.core.session.records import Device, Launch, Measurement, Target
 from rocmtune.core.session.store import Writer
 
 _LOG_LINES_STORED = 40
-_RELEASE_WAIT_WHEN_STOPPING_S = 15.0
 _LENGTH_TOLERANCE = 0.1
 # Neighbours share ports, cores and the host's memory, but no GPU.
-_OWN_FAULTS = ("no room", "out of memory", "fault")
+_OWN_FAULTS = ("no room", "out of memory", "fault", "capacity")
 
 
 class Launcher:
@@ -53,14 +52,19 @@ class Launcher:
         launch, trial, folder = self._launch, self.step.trial, self._session.folder
         self._recorder.begin(launch, trial)
         started_at, log = time.monotonic(), logs.path_of(folder, launch)
-        self.server = Server(
-            self._session, ServerCommand(self._run), trial.params, self.devices, log, self._ports
-        )
+        try:
+            self.server = Server(self._writer, trial.params, self.devices, log, self._ports)
+        except InputError:
+            launch.state, launch.activity = "cancelled", "ended"
+            self._recorder.finish(self._target, launch, [])
+            raise
         launch.command = self.server.argv
         with contextlib.closing(self.server) as server:
             problem = None
             try:
                 yield from self._sweep(server)
+                # Few launches answer, so that time is kept out of what a launch is said to take.
+                started_at += yield from self._ask_for_answers(server)
                 launch.state = "complete"
             except Cancelled:
                 launch.state = "cancelled"
@@ -80,8 +84,10 @@ class Launcher:
             launch.wall_s = time.monotonic() - started_at
             launch.log_tail = logs.tail(folder, launch, _LOG_LINES_STORED)
             self._recorder.finish(self._target, launch, self._measurements)
-            held = yield from server.end(self._longest_release_s)
-        launch.memory_returned = held is None if server.senses.knows_memory else None
+            held = yield from server.end(lambda: self.is_stopping)
+        launch.memory_returned = (
+            held is None if server.senses.knows_memory and not self.is_stopping else None
+        )
         launch.wall_s, launch.activity = time.monotonic() - started_at, "ended"
         self._writer.save(launch)
         if held:
@@ -92,23 +98,29 @@ class Launcher:
         if problem:
             raise problem
 
-    def _longest_release_s(self) -> float:
-        longest_s = self._session.settings.release_timeout_s
-        return min(longest_s, _RELEASE_WAIT_WHEN_STOPPING_S) if self.is_stopping else longest_s
+    def _ask_for_answers(self, server: Server) -> Steps[float]:
+        """Returns the seconds that it took."""
+        launch, started_at = self._launch, time.monotonic()
+        if answer_checks.is_to_be_asked(self._session, self.step.trial, launch):
+            launch.activity = "answering the fixed prompts"
+            self._writer.save(launch)
+            launch.answers = yield from server.answer(self._run.traffic.loads)
+        return time.monotonic() - started_at
 
     def _sweep(self, server: Server) -> Steps[None]:
         launch, started_at = self._launch, time.monotonic()
         self._writer.save(launch)
         endpoint = yield from server.wait_for_a_token()
         launch.start_s, launch.version = time.monotonic() - started_at, endpoint.version
+        launch.gpus = server.gpus
         self._check_version()
         for load in self.step.loads:
             launch.activity = f"measuring at {self._run.traffic.load_text(load)}"
             self._writer.save(launch)
             try:
                 yield from self._measure(server, load)
-            except OverdueError as error:
-                if not launch.results:
+            except LaunchError as error:
+                if error.cause != "slow" or not launch.results:
                     raise
                 launch.cut = f"{error}, several times the baseline's time"
             if load != self.step.loads[-1]:
@@ -151,8 +163,7 @@ class Launcher:
         )
 
     def _measure(self, server: Server, load: float) -> Steps[None]:
-        baseline_gpus = ServerCommand(self._run).gpus_needed({}) or server.gpus
-        longest_s = cutting.longest_load_s(self._baseline_points, load, baseline_gpus / server.gpus)
+        longest_s = cutting.longest_load_s(self._baseline_points, load)
 
         def warn(cause: str) -> None:
             self._writer.log(f"{cause} in launch {self._launch.id}; measuring again", "warning")

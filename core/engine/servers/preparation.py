@@ -12,6 +12,7 @@ from rocmtune.core.serving.help_text import Help
 from rocmtune.core.serving.process import ServerProcess
 from rocmtune.core.session import points
 from rocmtune.core.session.records import Target, Trial
+from rocmtune.core.session.server_run import ServerRun
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.store import Writer
 
@@ -38,21 +39,30 @@ def read_help(session: Session, command: ServerCommand) -> Steps[Help | None]:
     )
 
 
+def with_help(run: ServerRun, server_help: Help) -> ServerRun:
+    """Returns the run with what the help says of its flags, which settles any abbreviation."""
+    return run.model_copy(
+        update={"negatable": server_help.negatable, "listed_flags": tuple(server_help.choices)}
+    )
+
+
 def settle(writer: Writer, target: Target, server_help: Help | None) -> None:
     session, run = writer.session, points.server_of(target)
     environment = session.run.environment
     assert environment is not None
+    if server_help:
+        run = with_help(run, server_help)
     command = ServerCommand(run)
     if reason := space.why_invalid(command, {}, len(environment.devices)):
         raise InputError(f"the baseline cannot run: {reason}")
     before = points.complete_launches(session, ran) if (ran := session.baseline_of(target)) else []
-    if before and before[0].gpus != (command.gpus_needed({}) or len(environment.devices)):
+    expected = command.gpus_needed({}) or run.capacities.get("gpus", len(environment.devices))
+    if before and before[0].gpus != expected:
         raise InputError(f"the baseline was measured on {before[0].gpus} GPU(s); give it as many")
     if run.objective == "tokens_per_joule" and environment.kind == "cpu":
         raise InputError("tokens_per_joule needs a GPU's power sensor; choose another objective")
     searched, notes = space.resolve(command, space.situation_on(run, environment), server_help)
-    negatable = server_help.negatable if server_help else ()
-    target.server = run.model_copy(update={"searched": searched, "negatable": negatable})
+    target.server = run.model_copy(update={"searched": searched})
     baseline = session.baseline_of(target) or Trial(
         target_id=target.id, provider=run.framework, params={}, is_baseline=True
     )

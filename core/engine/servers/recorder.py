@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+from rocmtune.core.engine import retrying
 from rocmtune.core.engine.planner import waiting_trials
-from rocmtune.core.engine.servers.planner import EndSearchStep, JudgeStep
+from rocmtune.core.engine.servers import answer_checks
+from rocmtune.core.engine.servers.planner import EndSearchStep, JudgeStep, TrimStep
 from rocmtune.core.formats.display import first_line
-from rocmtune.core.search import mutation, server_verdict
-from rocmtune.core.serving import budget, reports
+from rocmtune.core.search import mutation, server_trimming, server_verdict
+from rocmtune.core.serving import budget, reports, retries
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.memory_failures import MemoryFailures
 from rocmtune.core.session import points
@@ -16,9 +18,8 @@ from rocmtune.core.session.summary import verdict_text
 
 _FAILURE_KINDS: dict[str | None, FailureKind] = {
     **dict.fromkeys(("no room", "out of memory", "occupied"), "memory"),
-    "timeout": "timeout",
-    "fault": "crash",
-    "other": "crash",
+    **dict.fromkeys(("timeout", "slow"), "timeout"),
+    **dict.fromkeys(("fault", "other", "killed"), "crash"),
 }
 
 
@@ -44,9 +45,10 @@ class LaunchRecorder:
             if launch.state == "complete":
                 self._complete(target, trial, launch)
                 self._writer.save(*measurements)
+                answer_checks.judge(self._writer, target)
             elif launch.state == "failed":
                 self._fail(target, trial, launch)
-            elif trial.state == "running":
+            if trial.state == "running":
                 trial.state = "queued"
                 self._writer.save(trial)
             is_news = launch.stage == "coarse" and launch.state != "cancelled"
@@ -81,6 +83,48 @@ class LaunchRecorder:
         with self._writer.transaction():
             self._writer.save(verdict)
             self._writer.log(f"trial {verdict.trial_id} is {verdict_text(verdict)}")
+            for line in reports.sides_of(session, verdict):
+                self._writer.log(line)
+
+    def trim(self, target: Target, step: TrimStep) -> None:
+        """Adds the trial that the trimming needs next, or else records where it has ended."""
+        leader, kept = step.leader, step.trimming.kept
+        command = ServerCommand(points.server_of(target))
+        params = step.trimming.new_params or kept.params
+        left = command.changes(params)
+        gone = command.describe(
+            {n: v for n, v in leader.params.items() if n not in left}, with_implied=False
+        )
+        if step.trimming.new_params:
+            reason = f"trial {leader.id} without {gone}, to see whether that matters"
+            trial = Trial(
+                target_id=target.id,
+                provider=leader.provider,
+                params=params,
+                trimmed_from=leader.id,
+                reason=reason,
+            )
+            self._writer.save(trial)
+            self._writer.log(f"trial {trial.id} is {reason}")
+            return
+        leader.trimmed_to = kept.id
+        with self._writer.transaction():
+            self._writer.save(leader)
+            if kept is not leader:
+                self._writer.log(
+                    f"trial {leader.id} gains nothing that can be shown from {gone}, so trial "
+                    f"{kept.id} is confirmed in its place"
+                )
+
+    def report_idle_settings(self, target: Target) -> None:
+        names, bound = server_trimming.settings_without_effect(self._session, target)
+        command = ServerCommand(points.server_of(target))
+        for name in names:
+            self._writer.log(
+                f"{command.label(name)} seems to have no effect under this load: wherever it alone "
+                f"changed, no figure moved by more than {bound:.1%}",
+                "warning",
+            )
 
     def _complete(self, target: Target, trial: Trial, launch: Launch) -> None:
         run = points.server_of(target)
@@ -96,7 +140,7 @@ class LaunchRecorder:
             if is_at_the_top and points.is_held_by_the_rate(run, point):
                 self.warn_once(
                     "rate",
-                    "the baseline keeps up with the highest rate, so only fewer GPUs can gain; "
+                    "the baseline keeps up with the highest rate, so no throughput can be gained; "
                     "add higher rates, or make tok_s_per_user the objective",
                 )
             noise = budget.noise_text(self._session, target)
@@ -104,29 +148,41 @@ class LaunchRecorder:
 
     def _fail(self, target: Target, trial: Trial, launch: Launch) -> None:
         headline = first_line(launch.failure)
-        ended = [each for each in self._session.launches_of(trial) if each.state != "cancelled"]
-        if trial.is_baseline and trial.state == "complete":
-            # It has run before, so one failure must not cost the night.
-            if ended[-2].state == "complete":
-                self._writer.log(
-                    f"the baseline failed, and is launched again: {headline}", "warning"
-                )
-                return
-        else:
+        what = reports.launch_text(self._session, launch)
+        if retries.trial_deserves_another_try(self._session, trial):
+            self._writer.log(f"{what} failed, and is launched again: {headline}", "warning")
+            return
+        if not (trial.is_baseline and trial.state == "complete"):
             trial.state, trial.failure = "failed", launch.failure
             trial.failure_kind = _FAILURE_KINDS.get(launch.cause, "error")
             self._writer.save(trial)
         if trial.is_baseline:
-            target.state, target.failure = "failed", f"the baseline failed: {launch.failure}"
-            self._writer.save(target)
-            self._writer.log(f"the baseline failed: {headline}", "error")
+            self._stop(target, launch)
             return
-        self._writer.log(
-            f"{reports.launch_text(self._session, launch)} failed: {headline}", "warning"
-        )
+        self._writer.log(f"{what} failed: {headline}", "warning")
         command = ServerCommand(points.server_of(target))
         if trial.id in MemoryFailures(self._session, target, command).trial_ids:
             self._writer.log(f"nothing that asks as much memory as trial {trial.id} will be tried")
+
+    def _stop(self, target: Target, launch: Launch) -> None:
+        """If even the baseline fails, the trials that failed just before it are not to blame."""
+        session = self._session
+        failures = retries.latest_failures(list(session.launches.values()))
+        victims = {each.trial_id: session.trials[each.trial_id] for each in failures}
+        for trial in victims.values():
+            if trial.state == "failed" and not trial.is_baseline:
+                retrying.requeue(self._writer, trial)
+        for each in failures:
+            each.state = "cancelled"
+        others = len(victims) - 1
+        again = (
+            f"; {others} trial(s) that failed just before it run again on resuming"
+            if others
+            else ""
+        )
+        target.state, target.failure = "failed", f"the baseline failed: {launch.failure}"
+        self._writer.save(target, *failures)
+        self._writer.log(f"the baseline failed: {first_line(launch.failure)}{again}", "error")
 
     def _log_decision(self, target: Target, trial: Trial) -> None:
         for decision in mutation.decisions(self._session, target):

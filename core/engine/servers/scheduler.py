@@ -16,13 +16,14 @@ from rocmtune.core.engine.servers.planner import (
     LaunchStep,
     Planner,
     ProposeStep,
+    TrimStep,
 )
 from rocmtune.core.engine.servers.recorder import LaunchRecorder
 from rocmtune.core.errors import InputError
 from rocmtune.core.measure.child import JobProcess
 from rocmtune.core.measure.jobs import Cancelled
 from rocmtune.core.search import server_study
-from rocmtune.core.serving import space
+from rocmtune.core.serving import drop_in, space
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.help_text import Help
 from rocmtune.core.serving.process import free_ports
@@ -173,6 +174,8 @@ class ServerScheduler:
         if state != target.state:
             target.state = state
             self._writer.save(target)
+            if state == "done":
+                self._recorder.report_idle_settings(target)
         match step:
             case None:
                 self._is_at_rest = True
@@ -180,6 +183,8 @@ class ServerScheduler:
                 return self._launch(step)
             case JudgeStep():
                 self._recorder.judge(target, step)
+            case TrimStep():
+                self._recorder.trim(target, step)
             case ProposeStep():
                 self._propose()
             case EndSearchStep():
@@ -249,11 +254,12 @@ class ServerScheduler:
     def _is_refused(self, command: ServerCommand, trial: Trial) -> bool:
         """For the operator's own trials, and those of a session that has lost GPUs."""
         try:
-            if reason := space.why_invalid(command, trial.params, len(self._devices)):
+            reason = space.why_invalid(command, trial.params, len(self._devices))
+            if reason := reason or drop_in.why_unproven(command, trial.params):
                 raise InputError(reason)
             if self._help:
                 space.check_against(
-                    self._help, command, list(command.changes(trial.params).items())
+                    self._help, command, list(command.applied(trial.params).items())
                 )
         except InputError as error:
             if not trial.is_pending:

@@ -11,6 +11,10 @@ from rocmtune.core.session.state import Session
 _GIB = 1 << 30
 _MEMORY_SLACK_BYTES = _GIB // 2
 _STALE_AFTER_S = 10
+# A server may open every GPU that it sees, which takes far less than a share of the model does.
+_SHARE_OF_A_GPU_IN_USE = 0.25
+_SHARE_OF_AN_OCCUPIED_GPU = 0.1
+_SHARE_THAT_MAY_LINGER = 0.01
 
 
 class Senses:
@@ -20,6 +24,7 @@ class Senses:
         environment = session.run.environment
         is_gpu = environment is not None and environment.kind != "cpu"
         self._session = session
+        self._memory_bytes = environment.memory_bytes if environment else 0
         self._indices = [device.index for device in devices] if is_gpu else []
         self._taken: dict[int, Reading] = {}
         self._memory_before = self._memory_since(time.time() - _STALE_AFTER_S)
@@ -48,13 +53,35 @@ class Senses:
     def knows_memory(self) -> bool:
         return bool(self._memory_before) and bool(self._memory_since(time.time() - _STALE_AFTER_S))
 
-    def memory_still_held(self, ended_at: float) -> str | None:
-        now = self._memory_since(ended_at)
+    def has_read_since(self, moment: float) -> bool:
+        return self._memory_since(moment).keys() >= self._memory_before.keys()
+
+    def memory_taken_bytes(self) -> dict[int, float]:
+        """Returns, by GPU, how much more memory is in use now than before the launch."""
+        now = self._memory_since(0)
+        return {i: now[i] - before for i, before in self._memory_before.items() if i in now}
+
+    def gpus_in_use(self) -> int | None:
+        """Returns how many of its GPUs the server has filled; None if the sensors cannot say."""
+        taken = self.memory_taken_bytes().values()
+        if len(taken) < max(1, len(self._indices)) or max(taken) < 2 * _MEMORY_SLACK_BYTES:
+            return None
+        return sum(each >= _SHARE_OF_A_GPU_IN_USE * max(taken) for each in taken)
+
+    def occupation(self) -> str | None:
+        """Describes the memory that another process held when the launch began, if it was much."""
         for index, before in self._memory_before.items():
-            if index not in now:
-                return f"GPU {index} has not been read since"
-            if now[index] > before + _MEMORY_SLACK_BYTES:
-                return f"GPU {index} holds {(now[index] - before) / _GIB:.1f} GiB more than before"
+            if before > _SHARE_OF_AN_OCCUPIED_GPU * self._memory_bytes > 0:
+                return f"another process held {before / _GIB:.1f} GiB of GPU {index}"
+        return None
+
+    def memory_still_held(self, ended_at: float) -> str | None:
+        if not self.has_read_since(ended_at):
+            return "the GPUs have not been read since"
+        slack_bytes = max(_MEMORY_SLACK_BYTES, _SHARE_THAT_MAY_LINGER * self._memory_bytes)
+        for index, taken in self.memory_taken_bytes().items():
+            if taken > slack_bytes:
+                return f"GPU {index} holds {taken / _GIB:.1f} GiB more than before"
         return None
 
     def _memory_since(self, moment: float) -> dict[int, float]:

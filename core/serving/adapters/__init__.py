@@ -13,6 +13,7 @@ TEMPLATE = Adapter(
     title="server",
     marker=r"(?s:.*)",
     help_flags=(),
+    takes_abbreviations=False,
     profilers=(Profiler(lambda folder: {"ROCMTUNE_PROFILE_DIR": folder}),),
     typical_start_s=60.0,
 )

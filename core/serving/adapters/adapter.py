@@ -10,10 +10,12 @@ from rocmtune.core.session.server_run import ModelTraits, Setting
 
 Choices = dict[str, Sequence[Setting]]
 """By role, flag or variable."""
+Roles = Mapping[str, Setting]
 
 ROLES = (
     *("tp", "pp", "dp", "ep", "max_seqs", "max_batched_tokens", "memory_fraction", "context"),
     *("block_size", "kv_dtype", "attention", "aiter", "speculative", "quantised_all_reduce"),
+    "dp_attention",
 )
 """Names that mean the same for every framework that has them."""
 
@@ -59,8 +61,19 @@ class Profiler:
     capture_folder: str = "capture_traces"
 
 
+@dataclass(frozen=True)
+class Report:
+    """Where a running server states one of its limits, in the JSON of a route."""
+
+    role: str
+    route: str
+    path: tuple[str | int, ...]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Adapter:
+    """One serving framework: its flags, its default space, and its peculiarities."""
+
     name: str
     title: str
     marker: str
@@ -79,8 +92,28 @@ class Adapter:
     """The framework's own spelling of common values, such as fp8."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     switches: Sequence[str] = ()
+    lists: Sequence[str] = ("--api-key",)
+    """Flags that take several words."""
+    keys: Mapping[str, str] = field(default_factory=dict)
+    """Flags that stand for one key of a JSON flag."""
+    takes_abbreviations: bool = True
+    takes_a_config_file: bool = False
     env_prefixes: tuple[str, ...] = ()
     tuning_env: Mapping[str, str] = field(default_factory=dict)
+    time_outs: Sequence[str] = ()
+    """The flags and variables, in seconds, after which the server gives up on a slow build."""
+    start_time_out: tuple[str, float] | None = None
+    """The one of them that bounds its start, and its default."""
+    capacity_reports: Sequence[Report] = (
+        Report("context", "/v1/models", ("data", 0, "max_model_len")),
+    )
+    default_capacities: Mapping[str, float] = field(default_factory=dict)
+    """By role, the most that the server takes where the command does not say."""
+    keeping_capacity: Callable[[Roles, Roles, Mapping[str, int]], Roles] = lambda *_: {}
+    """Given the baseline's roles, a trial's, and the capacities that the baseline reported, returns
+    the roles that must change too, so that the trial can hold as much."""
+    shared_cache: str | None = None
+    """A compile cache, within the home folder, whose key leaves out settings that change graphs."""
     request: Mapping[str, object] = field(default_factory=dict)
     blank_replies_allowed: float = 0.0
     """The share that may have tokens but no text, where special tokens cannot be shown."""
@@ -89,6 +122,8 @@ class Adapter:
     link_port_variable: str | None = None
     profilers: Sequence[Profiler] = ()
     """Tried in turn, since earlier releases lack some settings."""
+    without_graphs: Mapping[str, Setting] = field(default_factory=dict)
+    """Settings that run the same kernels outside graphs, where a profile shows their shapes."""
     typical_start_s: float = 180.0
     default_space: Callable[[Situation], Choices] = lambda situation: {}
     first_tries: Sequence[Mapping[str, Setting]] = ()
@@ -97,7 +132,18 @@ class Adapter:
 
     @cached_property
     def dialect(self) -> Dialect:
-        return Dialect(self.aliases, frozenset(self.switches))
+        """It knows the flags that rocmtune acts on. The server's help adds the others."""
+        named = [*self.roles.values(), *self.aliases, *self.aliases.values(), *self.switches]
+        named += [*self.lists, *self.keys, *self.model_flags, *self.time_outs]
+        named += [self.port_flag, "--host", "--port", "--hf-token"]
+        known = named if self.takes_abbreviations else []
+        return Dialect(
+            self.aliases,
+            frozenset(self.switches),
+            frozenset(self.lists),
+            self.keys,
+            frozenset(flag.replace("_", "-") for flag in known if flag.startswith("--")),
+        )
 
     def first_argument(self, command: Sequence[str]) -> int | None:
         """Its index, past wrappers such as numactl and python; None in another's command."""

@@ -21,7 +21,7 @@ def _default_space(situation: Situation) -> Choices:
         if traits.has_experts:
             space["ep"] = [True]
     if situation.has_real_prompts and traits.has_draft_layers:
-        space["speculative"] = ["mtp"]
+        space |= {"speculative": ["mtp"], "--num-speculative-tokens": [2, 3]}
     return space
 
 
@@ -37,6 +37,7 @@ ATOM = Adapter(
         "pp": "--pipeline-parallel-size",
         "dp": "--data-parallel-size",
         "ep": "--enable-expert-parallel",
+        "dp_attention": "--enable-dp-attention",
         "max_seqs": "--max-num-seqs",
         "max_batched_tokens": "--max-num-batched-tokens",
         "memory_fraction": "--gpu-memory-utilization",
@@ -53,8 +54,15 @@ ATOM = Adapter(
         "-dp": "--data-parallel-size",
         "--kv-cache-dtype": "--kv_cache_dtype",
     },
-    switches=("--enable-expert-parallel", "--enforce-eager", "--trust-remote-code"),
+    switches=(
+        "--enable-expert-parallel",
+        "--enable-dp-attention",
+        "--enforce-eager",
+        "--trust-remote-code",
+    ),
     env_prefixes=("ATOM_",),
+    default_capacities={"max_seqs": 512, "memory_fraction": 0.9},
+    shared_cache=".cache/atom",
     blank_replies_allowed=0.1,
     disaggregation={
         side: (
@@ -69,6 +77,8 @@ ATOM = Adapter(
                 "--torch-profiler-dir": folder,
                 "--mark-trace": True,
                 "ATOM_PROFILER_MORE": 1,
+                # Shapes come only with stacks, and a rank's trace can then take gigabytes.
+                "ATOM_PROFILER_TIMEOUT": 1800,
             }
         ),
     ),

@@ -1,6 +1,15 @@
 """llama.cpp's server. Flags are those of build 9222."""
 
-from rocmtune.core.serving.adapters.adapter import Adapter, Choices, Situation
+from collections.abc import Mapping
+
+from rocmtune.core.serving.adapters.adapter import (
+    Adapter,
+    Choices,
+    Report,
+    Roles,
+    Situation,
+    number,
+)
 from rocmtune.core.session.server_run import UNSET
 
 
@@ -15,9 +24,17 @@ def _default_space(situation: Situation) -> Choices:
         space["--threads"] = sorted({max(1, situation.cores // 2), situation.cores})
     if situation.gpus > 1:
         space["--split-mode"] = ["layer", "row"]
-    if situation.has_real_prompts:
-        space["speculative"] = ["ngram"]
     return space
+
+
+def _keeping_capacity(baseline: Roles, trial: Roles, reported: Mapping[str, int]) -> Roles:
+    """A given number of slots divide the context among them, so it must grow with their number."""
+    slots = int(number(trial, "max_seqs"))
+    if trial["max_seqs"] == baseline["max_seqs"] or trial["context"] != baseline["context"]:
+        return {}
+    total = int(number(baseline, "context", 0))
+    each = reported.get("context") or total // max(1, int(number(baseline, "max_seqs")))
+    return {"context": each * slots} if each * slots > total else {}
 
 
 LLAMA_CPP = Adapter(
@@ -56,6 +73,10 @@ LLAMA_CPP = Adapter(
         "-ngl": "--gpu-layers",
         "--n-gpu-layers": "--gpu-layers",
     },
+    takes_abbreviations=False,
+    capacity_reports=(Report("context", "/props", ("default_generation_settings", "n_ctx")),),
+    default_capacities={"max_seqs": 4},
+    keeping_capacity=_keeping_capacity,
     env_prefixes=("LLAMA_ARG_", "GGML_"),
     typical_start_s=10.0,
     default_space=_default_space,

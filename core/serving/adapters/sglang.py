@@ -1,6 +1,17 @@
 """SGLang. Flags and variables are those of release 1.0."""
 
-from rocmtune.core.serving.adapters.adapter import Adapter, Choices, Profiler, Situation, number
+import math
+from collections.abc import Mapping
+
+from rocmtune.core.serving.adapters.adapter import (
+    Adapter,
+    Choices,
+    Profiler,
+    Report,
+    Roles,
+    Situation,
+    number,
+)
 from rocmtune.core.session.server_run import UNSET
 
 
@@ -12,8 +23,9 @@ def _default_space(situation: Situation) -> Choices:
     space["max_seqs"] = situation.sequence_limits
     if situation.is_gpu:
         space["tp"] = situation.tensor_parallel_sizes
-        # Unlike vLLM's fraction, this one leaves activations and graphs out.
-        space["memory_fraction"] = [0.8, 0.85, 0.9]
+        # Unlike vLLM's fraction, this one leaves activations and graphs out. With AITER's attention
+        # and a long context SGLang takes only 0.85 of it, which makes room for the largest.
+        space["memory_fraction"] = [0.8, 0.85, 0.9, 0.95]
         space["kv_dtype"] = ["fp8"]
     if situation.gpus > 1 and situation.traits.has_experts:
         space["ep"] = situation.tensor_parallel_sizes
@@ -22,6 +34,14 @@ def _default_space(situation: Situation) -> Choices:
     if situation.has_real_prompts and situation.traits.has_draft_layers:
         space["speculative"] = ["mtp"]
     return space
+
+
+def _keeping_capacity(baseline: Roles, trial: Roles, reported: Mapping[str, int]) -> Roles:
+    """With speculation SGLang runs only 48 requests at once, unless it is told otherwise."""
+    starts_to_speculate = baseline["speculative"] == UNSET != trial["speculative"]
+    if starts_to_speculate and trial["max_seqs"] == UNSET and "max_seqs" in reported:
+        return {"max_seqs": reported["max_seqs"]}
+    return {}
 
 
 SGLANG = Adapter(
@@ -36,6 +56,7 @@ SGLANG = Adapter(
         "pp": "--pipeline-parallel-size",
         "dp": "--data-parallel-size",
         "ep": "--ep-size",
+        "dp_attention": "--attn-dp-size",
         "max_seqs": "--max-running-requests",
         "max_batched_tokens": "--chunked-prefill-size",
         "memory_fraction": "--mem-fraction-static",
@@ -57,10 +78,26 @@ SGLANG = Adapter(
         **dict.fromkeys(("--pp", "--pp-size"), "--pipeline-parallel-size"),
         **dict.fromkeys(("--dp", "--dp-size"), "--data-parallel-size"),
         **dict.fromkeys(("--ep", "--expert-parallel-size"), "--ep-size"),
+        "--attention-data-parallel-size": "--attn-dp-size",
     },
+    takes_a_config_file=True,
     switches=("--trust-remote-code", "--disable-radix-cache", "--enable-dp-attention"),
     env_prefixes=("SGLANG_", "SGL_"),
     tuning_env={"SGLANG_HOST_IP": "127.0.0.1"},
+    time_outs=("--watchdog-timeout",),
+    capacity_reports=(
+        Report("context", "/v1/models", ("data", 0, "max_model_len")),
+        # A request must also fit the cache.
+        Report("context", "/server_info", ("max_total_num_tokens",)),
+        Report(
+            "max_seqs",
+            "/server_info",
+            ("internal_states", 0, "effective_max_running_requests_per_dp"),
+        ),
+    ),
+    # It works both out from the memory, so no value is known to be above its own.
+    default_capacities={"max_seqs": math.inf, "memory_fraction": math.inf},
+    keeping_capacity=_keeping_capacity,
     request={"skip_special_tokens": False},
     disaggregation={
         side: ("--disaggregation-mode", side, "--disaggregation-bootstrap-port", "LINK_PORT")
@@ -79,5 +116,9 @@ SGLANG = Adapter(
     ),
     default_space=_default_space,
     first_tries=({"aiter": 1}, {"aiter": 1, "attention": "aiter"}),
-    is_coherent=lambda by_role: number(by_role, "tp") % max(number(by_role, "ep"), 1) == 0,
+    is_coherent=lambda by_role: (
+        not any(
+            number(by_role, "tp") % max(number(by_role, role), 1) for role in ("ep", "dp_attention")
+        )
+    ),
 )

@@ -1,4 +1,4 @@
-"""vLLM. Flags and variables are those of releases 0.32 to 0.35."""
+"""vLLM. Flags and variables are those of releases 0.26 to 0.36."""
 
 import functools
 import json
@@ -8,16 +8,22 @@ from rocmtune.core.serving.adapters.adapter import Adapter, Choices, Profiler, S
 from rocmtune.core.session.server_run import UNSET, Setting
 
 
+def _mtp(draft_tokens: int) -> str:
+    return f'{{"method":"mtp","num_speculative_tokens":{draft_tokens}}}'
+
+
 def _default_space(situation: Situation) -> Choices:
     traits = situation.traits
     space: Choices = {}
     if situation.is_amd:
         space["aiter"] = [0, 1]
-        space["attention"] = (
-            ["ROCM_AITER_MLA", "TRITON_MLA"]
-            if traits.has_latent_attention
-            else ["ROCM_AITER_FA", "ROCM_AITER_UNIFIED_ATTN", "TRITON_ATTN"]
-        )
+        # For sparse attention vLLM has one back end, and refuses the others.
+        if not traits.has_sparse_attention:
+            space["attention"] = (
+                ["ROCM_AITER_MLA", "TRITON_MLA"]
+                if traits.has_latent_attention
+                else ["ROCM_AITER_FA", "ROCM_AITER_UNIFIED_ATTN", "TRITON_ATTN"]
+            )
     space["max_batched_tokens"] = situation.token_budgets
     space["max_seqs"] = situation.sequence_limits
     if situation.is_gpu:
@@ -28,8 +34,8 @@ def _default_space(situation: Situation) -> Choices:
         space |= {"ep": [True], "dp": situation.tensor_parallel_sizes}
     if situation.is_amd and situation.gpus > 1:
         space["quantised_all_reduce"] = ["INT4"]
-    if situation.has_real_prompts:
-        space["speculative"] = ["mtp" if traits.has_draft_layers else "ngram"]
+    if situation.has_real_prompts and traits.has_draft_layers:
+        space["speculative"] = ["mtp", _mtp(2), _mtp(3)]
     return space
 
 
@@ -76,7 +82,7 @@ VLLM = Adapter(
         "speculative": {
             "off": UNSET,
             "ngram": '{"method":"ngram","num_speculative_tokens":3,"prompt_lookup_max":4}',
-            "mtp": '{"method":"mtp","num_speculative_tokens":1}',
+            "mtp": _mtp(1),
         },
     },
     aliases={
@@ -86,13 +92,31 @@ VLLM = Adapter(
         "-ep": "--enable-expert-parallel",
         "-sc": "--speculative-config",
         "-q": "--quantization",
+        "-pcp": "--prefill-context-parallel-size",
+        "-cc": "--compilation-config",
+        "-ac": "--attention-config",
+        "-O": "--optimization-level",
     },
+    lists=("--api-key", "--served-model-name", "--lora-modules"),
+    keys={
+        "--attention-backend": "--attention-config.backend",
+        "--cudagraph-capture-sizes": "--compilation-config.cudagraph_capture_sizes",
+        "--max-cudagraph-capture-size": "--compilation-config.max_cudagraph_capture_size",
+        "--spec-method": "--speculative-config.method",
+        "--spec-model": "--speculative-config.model",
+        "--spec-tokens": "--speculative-config.num_speculative_tokens",
+    },
+    takes_a_config_file=True,
     switches=(
         *("--enable-expert-parallel", "--enforce-eager", "--trust-remote-code"),
         *("--enable-prefix-caching", "--no-enable-prefix-caching", "--async-scheduling"),
     ),
     env_prefixes=("VLLM_",),
     tuning_env={"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"},
+    time_outs=("VLLM_ENGINE_READY_TIMEOUT_S", "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"),
+    start_time_out=("VLLM_ENGINE_READY_TIMEOUT_S", 600),
+    # From release 0.36 it takes all the memory that it finds free.
+    default_capacities={"max_seqs": 1024, "memory_fraction": 1.0},
     request={"skip_special_tokens": False},
     disaggregation={
         side: ("--kv-transfer-config", f'{{"kv_connector":"NixlConnector","kv_role":"{role}"}}')
@@ -103,6 +127,7 @@ VLLM = Adapter(
         Profiler(functools.partial(_profiling, capture_torch_profiler=True)),
         Profiler(_profiling),
     ),
+    without_graphs={"--compilation-config.cudagraph_mode": "NONE"},
     default_space=_default_space,
     first_tries=(
         {"aiter": 1},

@@ -1,0 +1,78 @@
+"""What a server must keep of the baseline's abilities, to be deployed in its place."""
+
+import re
+from collections.abc import Mapping
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.serving import words
+from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.session.server_run import UNSET, ServerRun, Setting
+
+_PREFIX_CACHE = re.compile(r"prefix.?cach|radix.?cache|cache.prompt|cache.reuse|cache.ram", re.I)
+_NEGATIVE_NAME = re.compile(r"(^|[^a-z])(no|disable)[^a-z]", re.IGNORECASE)
+
+
+def lowers_a_capacity(command: ServerCommand, setting: str, value: Setting) -> bool:
+    """Whether the value would cap traffic that the baseline takes, and the test never sends."""
+    role = command.role_of(setting) or ""
+    # Without chunked prefill, the token budget is also the longest prompt.
+    is_whole = command.baseline_value("--enable-chunked-prefill") is False
+    if role not in ("max_seqs", "memory_fraction", "context") and not (
+        role == "max_batched_tokens" and is_whole
+    ):
+        return False
+    today = command.baseline_value(setting)
+    if isinstance(today, str) or today <= 0:
+        today = words.count_in(today) or command.adapter.default_capacities.get(role, float("inf"))
+    return not isinstance(value, str) and value < today
+
+
+def why_unproven(command: ServerCommand, params: Mapping[str, Setting]) -> str | None:
+    """Returns why no measurement of ours could show that these settings are a gain."""
+    for name, value in command.changes(params).items():
+        is_false = str(value).lower() in ("0", "false", "off")
+        is_negative = bool(_NEGATIVE_NAME.search(name))
+        is_off = (value != UNSET and not is_false) if is_negative else is_false
+        if _PREFIX_CACHE.search(name) and is_off:
+            return (
+                "no prompt of the load shares a prefix, so it would show the prefix cache's cost "
+                "and none of its gain; if your traffic shares none either, turn the cache off in "
+                "your own command"
+            )
+    return None
+
+
+def lost_context(
+    command: ServerCommand, params: Mapping[str, Setting], reported: Mapping[str, int]
+) -> str | None:
+    """Returns what a running server has lost of the baseline's context, unless that was asked."""
+    ours, theirs = reported.get("context"), command.run.capacities.get("context")
+    was_asked = command.adapter.roles.get("context") in command.changes(params)
+    if ours and theirs and ours < theirs and not was_asked:
+        return f"it would refuse long requests: it takes {ours} tokens, and the baseline {theirs}"
+    return None
+
+
+def stated_context(command: ServerCommand) -> int | None:
+    """Returns the most tokens that a request can have, going by the command or the model."""
+    by_role = command.by_role({})
+    if tokens := words.count_in(by_role.get("context")):
+        is_shared = command.adapter.name != "llama.cpp" or {"-kvu", "--kv-unified"} & {
+            *command.arguments
+        }
+        # llama.cpp rounds a slot's share up to a multiple of 256.
+        slots = 1 if is_shared else words.count_in(by_role["max_seqs"]) or 1
+        return tokens if slots == 1 else -(-tokens // slots // 256) * 256
+    overrides = re.search("override|rope", " ".join(command.all_arguments))
+    return None if overrides else command.run.traits.context_tokens
+
+
+def check_the_load_fits(run: ServerRun, context_tokens: int | None) -> None:
+    traffic = run.traffic
+    if context_tokens and (traffic.input_tokens or 1) + traffic.output_tokens > context_tokens:
+        prompt = f"{traffic.input_tokens} input and " if traffic.input_tokens else ""
+        raise InputError(
+            f"a request of the load has {prompt}{traffic.output_tokens} output tokens, and the "
+            f"server's context holds {context_tokens}; shorten the load with input_tokens and "
+            "output_tokens (--isl, --osl), or give the server a longer context"
+        )
