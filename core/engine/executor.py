@@ -1,6 +1,7 @@
 """Leases a session's devices to jobs, and keeps a replaceable worker for each."""
 
 import fcntl
+import math
 import os
 import time
 from collections import defaultdict
@@ -69,6 +70,7 @@ class Executor:
         own = {node: [d for d in devices if d.node == node.name] for node in first_workers}
         self.device_counts = {node: len(its) for node, its in own.items()}
         self._workers = {own[node][0]: worker for node, worker in first_workers.items()}
+        self._started_at = dict.fromkeys(self._workers, time.monotonic())
         self._leases: list[Lease] = []
         self._leased: set[Device] = set()
 
@@ -93,12 +95,19 @@ class Executor:
                     return lease
         return None
 
-    def submit(self, lease: Lease, job: Job, settings: Settings) -> None:
+    def submit(
+        self, lease: Lease, job: Job, settings: Settings, *, started_after: float = -math.inf
+    ) -> None:
+        """A worker that is older than the monotonic time `started_after` is replaced first."""
         device = lease.devices[0]
         # Loaded kernels and graph pools pile up in a process until it ends.
-        if device in self._workers and self._workers[device].jobs_run >= settings.recycle_after:
+        if device in self._workers and (
+            self._workers[device].jobs_run >= settings.recycle_after
+            or self._started_at[device] < started_after
+        ):
             self._workers.pop(device).kill()
         if device not in self._workers:
+            self._started_at[device] = time.monotonic()
             self._workers[device] = start_worker(settings, self._nodes[device.node])
         self._workers[device].submit(job, settings.run_timeout_s)
 

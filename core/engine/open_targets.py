@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from rocmtune.core.engine import planner, queue_order
+from rocmtune.core.engine import planner, queue_order, repeating
 from rocmtune.core.engine.candidates import Candidates
 from rocmtune.core.engine.discovering import Discoveries
 from rocmtune.core.engine.planner import Plan, Step
@@ -67,6 +67,8 @@ class OpenTargets:
         for target in self.unfinished:
             if len(found) >= count:
                 break
+            if found and self._can_wait(target) and not self._can_wait(found[0].target):
+                break
             opening = self._known.get(target.id)
             if opening is None or not self._still_holds(opening):
                 opening = self._known[target.id] = self._open(
@@ -81,6 +83,9 @@ class OpenTargets:
         if at_rest:
             self.unfinished = [target for target in self.unfinished if target.id not in at_rest]
         return found
+
+    def _can_wait(self, target: Target) -> bool:
+        return repeating.can_wait(self._session, target)
 
     def _basis(self, opening: Opening) -> tuple[int, int]:
         compiled = self._candidates.binaries_ended if opening.is_compiling else 0

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from rocmtune.core.engine import repeating
 from rocmtune.core.session import ranking
 from rocmtune.core.session.records import Stage, Target, TargetState, Trial
 from rocmtune.core.session.state import Session
@@ -113,12 +114,18 @@ def _plan(session: Session, target: Target, can_propose: bool, is_hurried: bool)
         if rival and spoilt and not rival.paused and _needs(session, rival, "confirm"):
             return Plan("confirming", (Step("confirm", (rival, baseline), spoilt.repeat),))
 
+    # It also does while the leader's gain awaits its repeat.
+    pending = session.verdicts.get(leader.id) if leader and not leader.paused else None
+    if leader and pending and repeating.is_due(pending):
+        return Plan("confirming", (Step("confirm", (leader, baseline), pending.repeat + 1),))
+
     if standing.challenger and not standing.challenger.paused:
         verdict = standing.verdict
         repeat = verdict.repeat + 1 if verdict else 0
         if verdict and "confirm" in standing.challenger.disturbed:
             return Plan("done")
         may_repeat = repeat < session.settings.confirm_rounds and not is_hurried
+        may_repeat |= repeating.is_due(verdict)
         if verdict is None or (verdict.outcome == "inconclusive" and may_repeat):
             return Plan("confirming", (Step("confirm", (standing.challenger, baseline), repeat),))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from rocmtune.core.engine import repeating
 from rocmtune.core.hardware import roofline
 from rocmtune.core.profiles import headroom
 from rocmtune.core.session import ranking
@@ -35,13 +36,14 @@ def saturation_note(session: Session, target: Target) -> str | None:
 
 def in_order(session: Session, targets: Sequence[Target]) -> list[Target]:
     """Pins; then whatever is near its verdict; then baselines, without which a listed shape has no
-    rank; then the most time to recover."""
+    rank; then the most time to recover. Repeats of a confirmation come last."""
     survey_s = _MOST_TIME_FOR_THE_SURVEY * (session.settings.time_s or float("inf"))
     is_surveying = has_roof(session) and session.run.elapsed_s < survey_s
     return sorted(
         targets,
         key=lambda target: (
             not target.pinned,
+            repeating.can_wait(session, target),
             target.state not in ("finalising", "confirming"),
             not (is_surveying and target.recoverable_us is None),
             -(target.recoverable_us or 0),

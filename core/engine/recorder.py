@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from rocmtune.core.engine import repeating
 from rocmtune.core.engine.executor import Devices
 from rocmtune.core.engine.failure_streaks import Breakdown, FailureStreaks, machine_fault_in
 from rocmtune.core.engine.planner import Step
@@ -10,6 +11,7 @@ from rocmtune.core.formats.display import first_line
 from rocmtune.core.measure.child import Died, Ending, Raised
 from rocmtune.core.measure.contracts import Failure
 from rocmtune.core.measure.jobs import JobResult, Report
+from rocmtune.core.measure.reported_times import OWN_TIMER
 from rocmtune.core.search import verdict
 from rocmtune.core.session.records import Device, FailureKind, Measurement, Target, Trial
 from rocmtune.core.session.state import Session
@@ -25,6 +27,13 @@ _OUTSIDE_KILLS_ENDURED = 5
 
 def alpha_of(session: Session) -> float:
     return verdict.alpha_for(session.settings, len(session.targets))
+
+
+def _was_timed_in_a_gpus_worker(session: Session, report: Report) -> bool:
+    """A command is not: each of its samples comes from a process of its own."""
+    environment = session.run.environment
+    is_a_command = report.conditions.get("timer") == OWN_TIMER
+    return environment is not None and environment.kind != "cpu" and not is_a_command
 
 
 class Recorder:
@@ -231,6 +240,9 @@ class Recorder:
         )
         if cause := ours.disturbance or baseline.disturbance:
             found.mark_disturbed(cause)
+        elif _was_timed_in_a_gpus_worker(session, ours):
+            earlier = session.verdicts.get(ours.trial_id)
+            repeating.hold_to_both_rounds(found, earlier, session.settings)
         self._writer.save(found)
         self._writer.log(f"{target.name}: trial {found.trial_id}: {verdict_text(found)}")
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rocmtune.core.engine import planner, queue_order
+from rocmtune.core.engine import planner, queue_order, repeating
 from rocmtune.core.engine.candidates import Candidates
 from rocmtune.core.engine.clock import Clock
 from rocmtune.core.engine.discovering import Discoveries
@@ -70,6 +70,7 @@ class Scheduler:
         self._charged_until = dict.fromkeys(executor.devices, time.monotonic())
         self._clock = Clock(writer.session)
         self._said_to_be_shared: set[Device] = set()
+        self._confirmed_at: dict[int, float] = {}
         if session.trials:
             # The last engine may have been killed together with its builds.
             self._release_build_locks(session.targets.values())
@@ -215,6 +216,8 @@ class Scheduler:
         if isinstance(ending, Died):
             self._release_build_locks([target])
         taken = self._recorder.record(target, running.step, lease.devices, ending)
+        if taken and running.step.stage == "confirm":
+            self._confirmed_at[target.id] = now
         queue_order.reassess(self._session, target)
         self._writer.save(target)
         starts_programs = bool(taken and self._candidates.family_of(target).stopwatch)
@@ -303,7 +306,11 @@ class Scheduler:
             job = self._discoveries.job_for(target, devices[0])
         else:
             job = self._candidates.job_for(target, step, devices, settings)
-        self._executor.submit(lease, job, settings)
+        started_after = -math.inf
+        earlier = self._session.verdicts.get(step.trials[0].id) if step.stage == "confirm" else None
+        if repeating.is_due(earlier):
+            started_after = self._confirmed_at.get(target.id, -math.inf)
+        self._executor.submit(lease, job, settings, started_after=started_after)
         self._running[lease] = _Running(target, step)
         self._disturbances.note_start(lease.devices)
         starting = [trial for trial in step.trials if trial.is_pending]

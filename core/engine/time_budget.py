@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from rocmtune.core.engine import repeating
 from rocmtune.core.session.records import Target
 from rocmtune.core.session.state import Session
 
@@ -30,6 +31,7 @@ class TimeBudget:
         """Half equally and half by recoverable time. What one leaves unused goes to the rest."""
         limit_s = self._session.settings.time_s
         if limit_s is not None:
+            unfinished = [t for t in unfinished if not repeating.can_wait(self._session, t)]
             left_s = (limit_s - self._session.run.elapsed_s) * device_count
             self._pool_s = left_s + sum(target.spent_s for target in unfinished)
             self._sharers = len(unfinished)

@@ -13,6 +13,7 @@ from rocmtune.core.measure.jobs import Heartbeat, JobResult, Report
 from rocmtune.core.session.records import Device, Environment, Params, Stage
 from rocmtune.core.session.settings import Settings
 
+OWN_TIMER = "its own"
 # Starting a program waits about this long on a busy machine, before it begins to time anything.
 _START_UP_WAIT_US = 200_000
 
@@ -40,7 +41,7 @@ class ReportedTimesJob:
             "precise": self.settings.runs or self.settings.precise_min_samples,
             "confirm": self.fewest_pairs * 3**self.repeat,
         }
-        reports = [Report(trial_id, conditions={"timer": "its own"}) for trial_id in self.entrants]
+        reports = [Report(trial_id, conditions={"timer": OWN_TIMER}) for trial_id in self.entrants]
         series = [
             sampling.Series(r, 0, counts[self.stage], functools.partial(self._take, r, heartbeat))
             for r in reports
