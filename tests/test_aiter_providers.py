@@ -19,7 +19,8 @@ from support import rows_of
 
 from rocmtune.core import exporting
 from rocmtune.core.api import load_linear
-from rocmtune.core.engine import export_check
+from rocmtune.core.engine import export_check, selftest
+from rocmtune.core.engine.availability import Offer
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.aiter import checking, sources
 from rocmtune.core.formats.aiter.families import FAMILIES, MOE_RESULTS
@@ -225,7 +226,10 @@ def test_a_provider_that_this_aiter_lacks_costs_only_that_provider(cli, stand_in
     (stand_in / "hsa/gfx950/bf16gemm/bf16gemm_fp32bf16.csv").write_text("other,columns\n1,2\n")
     said = cli.tune(cli.shapes("32,320,256"), *ATOM, "--trials", 3).stderr
     assert {t.provider for t in cli.load().trials.values()} == {"as_today", "hipblaslt", "torch"}
-    assert "AITER's triton kernels are left out of its bf16 table: ImportError" in said
+    reason = "AITER's triton kernels are left out of its bf16 table: ModuleNotFoundError"
+    assert reason in said
+    session, offer = cli.load(), Offer("AITER bf16", "triton", None)
+    assert reason in selftest._outcome(session, offer, session.targets[1], None, {}).problem
     assert "AITER's asm kernels are left out" in said
 
 
