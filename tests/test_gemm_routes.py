@@ -94,6 +94,7 @@ UNSHUFFLED = {"ATOM_FP8_BLOCKSCALE_WEIGHT_PRESHUFFLE": "0"}
             {},
             "vllm_own",
         ),
+        ("vllm", "M=16,N=4096,K=256,dtype=fp8,scales=block", "", {}, "vllm_own"),
         ("vllm", "M=16,N=64,dtype=int8", "", {}, "a8w8"),
         ("vllm", "M=16,N=64,dtype=int8", "", NO_AITER, None),
         ("vllm", "M=128,N=256,dtype=fp4", "", {}, "a4w4"),

@@ -112,6 +112,8 @@ def _vllm_fp8(gemm: StackGemm, inputs: Sequence[Tensor]) -> LoadedLayer:
             weight_shape=(gemm.shape.n, gemm.shape.k),
         )
         kernel.process_weights_after_loading(layer)
+    if kernel.quant_fp8.column_major_scales:
+        x_scale = x_scale.t().contiguous().t()
     # The kernel quantises its input through this, and reads only the input's shape besides.
     kernel.quant_fp8 = lambda *_, **__: (x, x_scale)
     unquantised = x.new_empty(1, dtype=gemm.output_dtype).expand(x.shape)

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import aiter
 import torch
 from aiter.ops.shuffle import shuffle_weight
@@ -12,6 +14,8 @@ torch._scaled_mm = scaled_mm
 class Kernel:
     def __init__(self, scales, weight_shape):
         self.scales, self.shape = scales, weight_shape
+        self.is_by_columns = scales == "block" and weight_shape[0] == 4096
+        self.quant_fp8 = SimpleNamespace(column_major_scales=self.is_by_columns)
         self.is_shuffled = (
             scales == "row"
             and rocm_aiter_ops.is_linear_enabled()
@@ -33,7 +37,9 @@ class Kernel:
         if self.is_shuffled:
             out = aiter.gemm_a8w8_bpreshuffle(x, w, x_scale, w_scale)
             return out if bias is None else out + bias
-        if self.scales == "block" and self.shape[0] == 4096:
+        if self.is_by_columns:
+            # As a native kernel does, it takes the layout for granted.
+            x_scale = x_scale.as_strided(x_scale.shape, (1, len(x)))
             get_gemm_config("GEMM-A8W8_BLOCKSCALE", len(x), *self.shape)
             return by_blocks(x, w, x_scale, w_scale, out)
         if self.scales == "block":
