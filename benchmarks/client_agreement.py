@@ -15,7 +15,7 @@ from pathlib import Path
 
 from rocmtune.core.serving.bench_results import read_sweeps
 from rocmtune.core.serving.command import LOOPBACK
-from rocmtune.core.serving.jobs import Endpoint, LoadJob, ReadyJob
+from rocmtune.core.serving.load.jobs import Endpoint, LoadJob, ReadyJob
 from rocmtune.core.session.records import Metrics
 from rocmtune.core.session.server_run import ServerRun, Traffic
 

@@ -26,8 +26,8 @@ from pathlib import Path
 import psutil
 
 from rocmtune import sample_sessions
-from rocmtune.core.formats.gemm_shape import GemmShape
 from rocmtune.core.hardware import parts, roofline
+from rocmtune.core.inputs.gemm_shape import GemmShape
 from rocmtune.core.session import store
 from rocmtune.core.session.lock import WriterLock
 from rocmtune.core.session.records import Device, Environment, Params, Reading, Run, Target, Trial

@@ -17,10 +17,10 @@ from pathlib import Path
 
 import numpy as np
 
-from rocmtune.core.estimate import calibration, fitting, kernel_rows, results_table, validation
+from rocmtune.core.estimate import calibration, fit, kernel_rows, results_table, validation
 from rocmtune.core.estimate.constants import IDEAL
 from rocmtune.core.estimate.database import KernelRow
-from rocmtune.core.estimate.fitting import Floats
+from rocmtune.core.estimate.fit import Floats
 from rocmtune.core.estimate.kernel_model import KernelModel, Mode, Surfaces
 from rocmtune.core.estimate.simulator import METRICS, Observation
 from rocmtune.core.estimate.system import system_named
@@ -71,7 +71,7 @@ def serving(amd: list[Observation], nvidia: list[Observation]) -> None:
 def errors_in(mode: Mode, row: Observation, surfaces: Surfaces | None = None) -> Floats:
     constants = calibration.shipped().constants_for(*row.case.pair)
     system = system_named(row.case.system, with_probe=False)
-    return fitting.log_errors(KernelModel(system, constants, mode, surfaces), [row])
+    return fit.log_errors(KernelModel(system, constants, mode, surfaces), [row])
 
 
 def bounds(rows: list[Observation]) -> None:

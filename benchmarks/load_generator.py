@@ -10,7 +10,7 @@ import time
 
 from rocmtune.core.hardware import host
 from rocmtune.core.serving.command import LOOPBACK
-from rocmtune.core.serving.jobs import Endpoint, LoadJob
+from rocmtune.core.serving.load.jobs import Endpoint, LoadJob
 from rocmtune.core.serving.process import free_ports
 from rocmtune.core.session.server_run import ServerRun, Traffic
 

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rocmtune.core.formats.landscape import read_landscape
+from rocmtune.core.inputs.landscape import read_landscape
 from rocmtune.core.kernels.provider import Provider
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.measure import schedule
-from rocmtune.core.measure.child import Done, Ending
 from rocmtune.core.measure.jobs import CompileJob, JobResult, Report, TimingJob
 from rocmtune.core.session.records import Environment, Params, canonical
+from rocmtune.core.workers.process import Done, Ending
 
 LANDSCAPE_VARIABLE = "RECORDED_LANDSCAPE"
 # To check, load and capture one candidate, as measured on an H100.

@@ -15,7 +15,7 @@ import torch
 
 from rocmtune.core.kernels import registry
 from rocmtune.core.kernels.reduction import workload as reduction
-from rocmtune.core.measure import workbench
+from rocmtune.core.measure import buffers
 from rocmtune.core.measure.contracts import Kernel
 from rocmtune.core.measure.timers import shared_timer
 from rocmtune.core.session import ranking, store
@@ -41,11 +41,11 @@ def main(folder: Path) -> None:
     session = store.load(folder)
     settings, environment = session.settings, session.run.environment
     assert environment is not None
-    timer = shared_timer("cuda:0", workbench.rotation_bytes(settings, environment))
+    timer = shared_timer("cuda:0", buffers.rotation_bytes(settings, environment))
     gains: dict[str, list[float]] = {name: [] for name in ("eager", *MODES)}
     for target in session.targets.values():
         workload = registry.workload(target.family, target.spec)
-        leader = ranking.standing(session, target).challenger
+        leader = ranking.leaderboard_of(session, target).challenger
         assert leader is not None
         torch.compiler.reset()
         kernels = {
@@ -55,10 +55,10 @@ def main(folder: Path) -> None:
             "eager": registry.family(target.family).baseline.bind(workload, {}, environment),
             **{name: compiled(target.family, workload, mode) for name, mode in MODES.items()},
         }
-        bench = workbench.Workbench(
+        bench = buffers.BenchmarkBuffers(
             workload,
             timer.device,
-            min(BUNDLE, workbench.input_copies(workload, settings, environment)),
+            min(BUNDLE, buffers.input_copies(workload, settings, environment)),
             seed=0,
         )
         replays = {}

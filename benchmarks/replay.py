@@ -8,9 +8,9 @@ import sys
 import time
 from pathlib import Path
 
-from rocmtune.core.formats.landscape import read_landscape
-from rocmtune.core.search.replay import replay
+from rocmtune.core.inputs.landscape import read_landscape
 from rocmtune.core.session.settings import Settings
+from rocmtune.core.tuning.kernels.replay import replay
 
 
 def main(trials: str, seeds: str, sampler: str, *names: str) -> None:

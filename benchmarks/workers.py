@@ -19,19 +19,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from rocmtune.core.engine.__main__ import THREAD_TURN_S
-from rocmtune.core.engine.disturbances import Disturbances
-from rocmtune.core.engine.executor import Executor, start_worker
-from rocmtune.core.engine.scheduler import Scheduler
-from rocmtune.core.formats.gemm_shape import GemmShape
 from rocmtune.core.hardware import host
+from rocmtune.core.inputs.gemm_shape import GemmShape
 from rocmtune.core.kernels import registry
-from rocmtune.core.measure.child import JobProcess
 from rocmtune.core.measure.jobs import InspectHostJob
-from rocmtune.core.measure.node import Node
 from rocmtune.core.search.surrogate import load_the_library
 from rocmtune.core.session import store
 from rocmtune.core.session.records import Device, Run
 from rocmtune.core.session.settings import Settings
+from rocmtune.core.tuning.interference import InterferenceMonitor
+from rocmtune.core.tuning.kernels.scheduler import KernelScheduler
+from rocmtune.core.workers.executor import Executor, start_worker
+from rocmtune.core.workers.node import Node
+from rocmtune.core.workers.process import JobProcess
 
 from . import loopback_cluster
 from .recorded_costs import LANDSCAPE_VARIABLE, RecordedProvider, Sleeper
@@ -54,10 +54,10 @@ def ray_nodes(count: int, cleanup: contextlib.ExitStack) -> Iterable[Node]:
     for _ in range(count):
         cluster.add_node(num_cpus=CORES_ON_A_NODE, num_gpus=WORKERS_ON_A_NODE)
     # Only now, as Ray reads the cluster's variables when it is imported.
-    from rocmtune.core.engine.cluster import connecting
+    from rocmtune.core.workers.ray import connection
 
-    connecting.connect(cluster.address)
-    return connecting.take_nodes(on_cpus=False, start_child=Sleeper)
+    connection.connect(cluster.address)
+    return connection.take_nodes(on_cpus=False, start_child=Sleeper)
 
 
 def started_workers(nodes: Iterable[Node], settings: Settings) -> dict[Node, JobProcess]:
@@ -76,8 +76,8 @@ def tune(folder: Path, workers: dict[Node, JobProcess], settings: Settings, targ
     run = Run(inputs=[], settings=settings, created_by="benchmark", environment=environment)
     store.create(folder, [run, *(GemmShape(1 + m, 64, 64).target("") for m in range(targets))])
     writer, executor = store.Writer(folder), Executor(devices, workers)
-    scheduler = Scheduler(
-        writer, environment, executor, Disturbances(writer, devices, is_watched=False)
+    scheduler = KernelScheduler(
+        writer, environment, executor, InterferenceMonitor(writer, devices, is_watched=False)
     )
     started_at, progress = time.monotonic(), []
     while scheduler.has_work:

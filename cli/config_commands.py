@@ -8,23 +8,28 @@ import click
 
 from rocmtune.cli import value_types
 from rocmtune.cli.running import say, warn
-from rocmtune.core.errors import InputError, RocmtuneError
-from rocmtune.core.formats.aiter import (
-    activating,
+from rocmtune.core.backends.aiter.tables import (
+    activation_lines,
     cells,
-    checking,
+    checks,
     difference,
-    merging,
     misses,
     sources,
     table,
+    table_merge,
 )
-from rocmtune.core.formats.aiter.families import DEVICE_COLUMNS, FAMILIES, GFX_BY_CU_COUNT, Family
-from rocmtune.core.formats.aiter.lookup import Index, size_column, sizes_tried
-from rocmtune.core.formats.csv_table import as_csv
-from rocmtune.core.formats.display import printable
-from rocmtune.core.formats.files import CSV, make_folder, save
+from rocmtune.core.backends.aiter.tables.kinds import (
+    DEVICE_COLUMNS,
+    FAMILIES,
+    GFX_BY_CU_COUNT,
+    TableKind,
+)
+from rocmtune.core.backends.aiter.tables.lookup import Index, size_column, sizes_tried
+from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.hardware.parts import PARTS
+from rocmtune.core.io.csv_table import as_csv
+from rocmtune.core.io.display import printable
+from rocmtune.core.io.files import CSV, make_folder, save
 
 _family_option = click.option(
     "--family",
@@ -49,7 +54,7 @@ def configs() -> None:
 @_family_option
 @click.option("--with-shipped", is_flag=True, help="Keep the installed AITER's own rows too.")
 def merge(
-    files: tuple[str, ...], output: Path | None, family: Family | None, with_shipped: bool
+    files: tuple[str, ...], output: Path | None, family: TableKind | None, with_shipped: bool
 ) -> None:
     """One table with the fastest measured row of each key. The inputs stay as they are."""
     given = sources.read_tables(files, family)
@@ -57,10 +62,10 @@ def merge(
         raise InputError(f"give --family: {' or '.join(each.name for each in given.families)}")
     paths = sources.shipped_paths(given.family) if with_shipped else []
     shipped = [table.read_table(path, given.family) for path in paths]
-    merged = merging.merge(given, shipped)
+    merged = table_merge.merge(given, shipped)
     inputs = [each.path for each in (*given.tables, *shipped)]
-    needs = activating.Needs(merged.modules)
-    scripts, lines = activating.activation(given.family, output or Path("-"), needs, inputs)
+    needs = activation_lines.Needs(merged.modules)
+    scripts, lines = activation_lines.activation(given.family, output or Path("-"), needs, inputs)
     if len(given.families) > 1:
         names = " or ".join(each.name for each in given.families)
         scripts, lines = {}, [f"# merge again with --family {names}, which have other variables"]
@@ -73,11 +78,9 @@ def merge(
             f"warning: {len(merged.wrong)} row(s) gave mostly wrong results and were left out, "
             f"such as {merged.wrong[0].place}"
         )
-    if unsound := [
-        row for row in merged.rows if checking.why_it_cannot_dispatch(row, given.family)
-    ]:
+    if unsound := [row for row in merged.rows if checks.why_it_cannot_dispatch(row, given.family)]:
         say(f"warning: {len(unsound)} cannot dispatch, such as {unsound[0].place}")
-    for finding in checking.missing_keys(given):
+    for finding in checks.missing_keys(given):
         say(f"warning: {finding.place}: {finding.text}")
     if is_file and output:
         say("\n".join(["AITER loads it after:", *lines]))
@@ -89,11 +92,11 @@ def merge(
 @click.argument("files", nargs=-1, metavar="[FILE...]")
 @_family_option
 @_gpu_option
-def check(files: tuple[str, ...], family: Family | None, gpu: str | None) -> None:
+def check(files: tuple[str, ...], family: TableKind | None, gpu: str | None) -> None:
     """Find duplicates, wrong devices, and rows that AITER would miss or cannot run."""
     found = sources.read_tables(files, family)
     device = _device(gpu)
-    findings = checking.check(found, (device["gfx"], int(device["cu_num"])) if device else None)
+    findings = checks.check(found, (device["gfx"], int(device["cu_num"])) if device else None)
     for finding in findings:
         click.echo(printable(f"{finding.place}: {finding.level}: {finding.text}"))
     counts = Counter(finding.level for finding in findings)
@@ -111,7 +114,7 @@ def check(files: tuple[str, ...], family: Family | None, gpu: str | None) -> Non
 @click.argument("old")
 @click.argument("new")
 @_family_option
-def diff(old: str, new: str, family: Family | None) -> None:
+def diff(old: str, new: str, family: TableKind | None) -> None:
     """Print as CSV the keys that were added, removed, given another kernel, or retimed."""
     text, changes = difference.as_table(
         *(sources.read_tables([name], family) for name in (old, new))
@@ -124,7 +127,7 @@ def diff(old: str, new: str, family: Family | None) -> None:
 @click.argument("words", nargs=-1, required=True, metavar="[FILE...] SHAPE...")
 @_family_option
 @_gpu_option
-def lookup(words: tuple[str, ...], family: Family | None, gpu: str | None) -> None:
+def lookup(words: tuple[str, ...], family: TableKind | None, gpu: str | None) -> None:
     """Print as CSV the row that AITER would take.
 
     SHAPE is MxNxK, or COLUMN=VALUE such as bias=True or token=48. A column that is left out may
@@ -156,7 +159,7 @@ def lookup(words: tuple[str, ...], family: Family | None, gpu: str | None) -> No
 def harvest(
     logs: tuple[Path, ...],
     output_name: str | None,
-    family: Family | None,
+    family: TableKind | None,
     gpu: str | None,
     tuned: tuple[str, ...],
 ) -> None:
@@ -208,7 +211,7 @@ def _device(gpu: str | None) -> dict[str, str]:
     return {"gfx": GFX_BY_CU_COUNT[count], "cu_num": str(count)}
 
 
-def _shape(words: list[str], family: Family) -> dict[str, str]:
+def _shape(words: list[str], family: TableKind) -> dict[str, str]:
     shape, known = {}, (*DEVICE_COLUMNS, *family.shape)
     for word in words:
         name, equals, value = word.partition("=")

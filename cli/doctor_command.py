@@ -8,13 +8,13 @@ import click
 
 from rocmtune.cli import options, tables
 from rocmtune.cli.running import say, warn
-from rocmtune.core.engine import probing
-from rocmtune.core.engine.availability import Offer, offers
+from rocmtune.core.backends.reliances import check
+from rocmtune.core.engine import probe_runner
+from rocmtune.core.engine.availability import Availability, offers
 from rocmtune.core.engine.selftest import self_test
 from rocmtune.core.errors import RocmtuneError
-from rocmtune.core.formats.files import JSON, check_output, save
 from rocmtune.core.hardware import stacks
-from rocmtune.core.kernels.stacks.reliances import checking
+from rocmtune.core.io.files import JSON, check_output, save
 from rocmtune.core.session.summary import hardware_text
 
 
@@ -38,11 +38,11 @@ def doctor(stack: str | None, device: str, selftest: bool, output: Path) -> None
     The source of the installed vLLM, SGLang, AITER and ATOM is checked for everything that
     rocmtune uses in it. With --stack, the self-test takes only that stack's providers.
     """
-    environment, _ = stacks.settled(probing.detect(device), stack or "auto")
+    environment, _ = stacks.settled(probe_runner.detect(device), stack or "auto")
     toolchain = ", ".join(f"{name} {version}" for name, version in environment.toolchain.items())
     say(f"{hardware_text(environment)} ({environment.arch}; {toolchain})")
     say(f"stack: {environment.stack}")
-    packages = checking.check_the_installed()
+    packages = check.check_the_installed()
     for package in packages:
         say(package.summary)
     rows = [(o.subject, o.provider, _availability(o, packages)) for o in offers(environment)]
@@ -71,6 +71,6 @@ def doctor(stack: str | None, device: str, selftest: bool, output: Path) -> None
         raise RocmtuneError(f"{failed} of {len(outcomes)} failed; please send us that report")
 
 
-def _availability(offer: Offer, packages: list[checking.Checked]) -> str:
+def _availability(offer: Availability, packages: list[check.Checked]) -> str:
     causes = [offer.why_not, *(each.why_not(offer.subject, offer.provider) for each in packages)]
     return next((f"no: {cause}" for cause in causes if cause), "yes")

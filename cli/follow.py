@@ -12,10 +12,9 @@ import click
 
 from rocmtune.cli import status
 from rocmtune.cli.running import say
-from rocmtune.core.engine import client
+from rocmtune.core.client import engine_client
 from rocmtune.core.errors import InputError, RocmtuneError
-from rocmtune.core.formats.display import first_line, printable
-from rocmtune.core.optimize import wording
+from rocmtune.core.io.display import first_line, printable
 from rocmtune.core.reports import outlook
 from rocmtune.core.serving.reports import activity_text
 from rocmtune.core.session import store
@@ -23,6 +22,7 @@ from rocmtune.core.session.ranking import Standings
 from rocmtune.core.session.records import Event
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import summarise
+from rocmtune.core.tuning.optimize import wording
 
 _POLL_S = 0.15
 _PROGRESS_EVERY_S = 10
@@ -37,7 +37,7 @@ def follow(folder: Path, first_new_event: int) -> Session:
     try:
         session = _report_progress(folder, first_new_event)
     except KeyboardInterrupt:
-        client.stop(folder)
+        engine_client.stop(folder)
         raise RocmtuneError("interrupted; the same command carries on") from None
 
     run = session.run
@@ -49,7 +49,7 @@ def follow(folder: Path, first_new_event: int) -> Session:
         raise RocmtuneError(
             cause
             if is_the_whole_cause
-            else f"the engine failed: {cause}; see {folder / client.LOG_NAME}"
+            else f"the engine failed: {cause}; see {folder / engine_client.LOG_NAME}"
         )
     if run.ending is None:
         raise RocmtuneError("the engine was killed; the same command carries on")

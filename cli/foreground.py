@@ -9,7 +9,7 @@ from rocmtune.cli import status
 from rocmtune.cli.follow import follow
 from rocmtune.cli.running import say
 from rocmtune.core.engine.launch import TuneRequest, launch
-from rocmtune.core.formats.display import printable
+from rocmtune.core.io.display import printable
 from rocmtune.core.session.state import Session
 
 

@@ -26,17 +26,18 @@ from rocmtune.cli import (
 )
 from rocmtune.cli.follow import follow, watch
 from rocmtune.cli.running import say, warn
-from rocmtune.core import __version__, exporting
-from rocmtune.core.engine import client, export_check
-from rocmtune.core.engine.commands import Control, Retry, Undo
+from rocmtune.core import __version__
+from rocmtune.core.client import engine_client
+from rocmtune.core.client.commands import Control, Retry, Undo
 from rocmtune.core.engine.launch import launch, options_for
 from rocmtune.core.errors import InputError, RocmtuneError
-from rocmtune.core.formats import exports
-from rocmtune.core.formats.display import printable
+from rocmtune.core.io.display import printable
 from rocmtune.core.profiles.work import read_work
+from rocmtune.core.reports import export_formats
 from rocmtune.core.session import access, database, store
 from rocmtune.core.session.records import Verb
 from rocmtune.core.session.settings import Settings
+from rocmtune.core.tuning.kernels import csv_exports, export_check
 
 _session_argument = click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 
@@ -81,7 +82,7 @@ def tune(**values: Any) -> None:
         raise RocmtuneError("every target failed")
     if not session.trials or session.settings.collect:
         return
-    is_for_a_stack = "stack" in exporting.formats_of(session)
+    is_for_a_stack = "stack" in export_formats.formats_of(session)
     how = "--format stack -o tuned" if is_for_a_stack else "-o best.csv"
     say(f"export the winners: rocmtune export {shlex.quote(str(launched.folder))} {how}")
 
@@ -98,7 +99,7 @@ def shapes(**values: Any) -> None:
         requests.to_trace_options(values),
     )
     warn(found.notes)
-    click.echo(exports.shapes_csv(found.targets), nl=False)
+    click.echo(csv_exports.shapes_csv(found.targets), nl=False)
 
 
 @rocmtune.command(name="status")
@@ -121,7 +122,7 @@ def show_status(folder: Path, as_json: bool, is_watching: bool) -> None:
 @click.option(
     "--format",
     "format_name",
-    type=click.Choice(exporting.FORMAT_NAMES),
+    type=click.Choice(export_formats.FORMAT_NAMES),
     help="A row per target, trial or sample; the Pareto front; a server's points, script or plan; "
     "the files that your stack loads, all (stack) or of one kind; the bundle of `optimize`; "
     "a report; or Optuna's storage [best, unless the name of -o says otherwise].",
@@ -146,13 +147,13 @@ def export(
 ) -> None:
     """Write a session's results as CSV, as the files that a stack loads, or as a launch script."""
     session = store.load(folder)
-    format_name = format_name or exporting.format_for(session, output or Path(), "best")
+    format_name = format_name or export_formats.format_for(session, output or Path(), "best")
     if output is None or str(output) == "-":
-        click.echo(exporting.text_of(session, format_name, trial), nl=False)
-        warnings = exporting.warnings_of(session, format_name, trial)
+        click.echo(export_formats.text_of(session, format_name, trial), nl=False)
+        warnings = export_formats.warnings_of(session, format_name, trial)
     else:
         doubts = export_check.hold_back_failures(session, format_name, say) if check else []
-        written = exporting.write(session, format_name, output, trial)
+        written = export_formats.write(session, format_name, output, trial)
         say(written.text + "; to load it:" * bool(written.activation))
         click.echo("".join(f"{line}\n" for line in written.activation), nl=False)
         warnings = [*doubts, *written.warnings]
@@ -165,7 +166,7 @@ def export(
 @_session_argument
 def stop(folder: Path) -> None:
     """End the engine and its workers. `tune` or `resume` carries on."""
-    say(client.stop(folder))
+    say(engine_client.stop(folder))
 
 
 @rocmtune.command()
@@ -173,7 +174,7 @@ def stop(folder: Path) -> None:
 @click.option("--group", metavar="NAME", help="Only with this group [every user of this machine].")
 def share(folder: Path, group: str | None) -> None:
     """Let other users watch and export a session. They can never change it."""
-    client.refuse_if_read_only()
+    engine_client.refuse_if_read_only()
     database.require_session(folder)
     closed = access.share(folder, group)
     readers = f"the group {group}" if group else "every user of this machine"
@@ -186,7 +187,7 @@ def share(folder: Path, group: str | None) -> None:
 @_session_argument
 def unshare(folder: Path) -> None:
     """Make a session readable by its owner alone, as a new one is."""
-    client.refuse_if_read_only()
+    engine_client.refuse_if_read_only()
     database.require_session(folder)
     access.unshare(folder)
     say("only its owner can read it")
@@ -196,7 +197,7 @@ def unshare(folder: Path) -> None:
 @_session_argument
 def undo(folder: Path) -> None:
     """Take back the last pause, resume, prune or pin."""
-    say(client.send(folder, Undo()))
+    say(engine_client.send(folder, Undo()))
 
 
 @rocmtune.command()
@@ -204,7 +205,7 @@ def undo(folder: Path) -> None:
 @click.argument("trial", type=int)
 def retry(folder: Path, trial: int) -> None:
     """Run a failed trial again."""
-    say(client.send(folder, Retry(trial)))
+    say(engine_client.send(folder, Retry(trial)))
 
 
 @rocmtune.command()
@@ -223,8 +224,10 @@ def _add_control(verb: Verb, summary: str) -> None:
     def control(folder: Path, trial: str | None, target: int | None) -> None:
         command = _control(verb, trial, target)
         is_resume = command == Control("resume")
-        say(client.resume(folder) if is_resume else client.send(folder, command))
-        if verb in ("pin", "prune", "unpin", "unprune") and client.awaits_confirmation(folder):
+        say(engine_client.resume(folder) if is_resume else engine_client.send(folder, command))
+        if verb in ("pin", "prune", "unpin", "unprune") and engine_client.awaits_confirmation(
+            folder
+        ):
             say(f"`rocmtune resume {shlex.quote(str(folder))}` times and confirms the new choice")
 
 

@@ -12,14 +12,14 @@ import click
 from rocmtune.cli import foreground, options, requests
 from rocmtune.cli.running import say, warn
 from rocmtune.cli.server_commands import show_plan
-from rocmtune.core import exporting
-from rocmtune.core.engine import client
-from rocmtune.core.engine.commands import Steer
+from rocmtune.core.client import engine_client
+from rocmtune.core.client.commands import Steer
 from rocmtune.core.errors import RocmtuneError
-from rocmtune.core.optimize import bundle, gathering
+from rocmtune.core.reports import export_formats
 from rocmtune.core.session import store
 from rocmtune.core.session.optimization import BUNDLE_FOLDER, PHASES, VERIFYING, PhaseName
 from rocmtune.core.session.state import Session
+from rocmtune.core.tuning.optimize import bundle, profile_outputs
 
 _FOLDER = click.Path(path_type=Path)
 
@@ -71,7 +71,7 @@ def _report_the_copy(session: Session, output: Path) -> None:
         say(f"the bundle will be written to {output} when the session finishes")
         return
     # The engine has normally written it. If that failed, this fails the command with the cause.
-    warn(exporting.write(session, exporting.BUNDLE, output).warnings)
+    warn(export_formats.write(session, export_formats.BUNDLE, output).warnings)
     say(f"the bundle is {output}; its README.md says how to use it")
 
 
@@ -82,7 +82,7 @@ def say_what_next(session: Session) -> None:
     phase = session.phases["profile"]
     if phase.state != "done":
         raise RocmtuneError(f"nothing was recorded: {phase.note}")
-    inputs = [str(session.folder / gathering.FOLDER / name) for name in phase.facts["inputs"]]
+    inputs = [str(session.folder / profile_outputs.FOLDER / name) for name in phase.facts["inputs"]]
     say(f"tune its kernels: {shlex.join(['rocmtune-tui', *inputs])}")
 
 
@@ -91,7 +91,7 @@ def say_what_next(session: Session) -> None:
 @click.argument("phase", type=click.Choice(PHASES), required=False, metavar="[PHASE]")
 def skip(folder: Path, phase: PhaseName | None) -> None:
     """Leave out a phase of `optimize`, or end the one under way with what it has found."""
-    say(client.send(folder, Steer("skip", phase)))
+    say(engine_client.send(folder, Steer("skip", phase)))
 
 
 @click.command()
@@ -99,7 +99,7 @@ def skip(folder: Path, phase: PhaseName | None) -> None:
 @click.argument("phase", type=click.Choice(PHASES), metavar="PHASE")
 def redo(folder: Path, phase: PhaseName) -> None:
     """Run a phase that was skipped or has ended, and those after it."""
-    say(client.send(folder, Steer("redo", phase)))
+    say(engine_client.send(folder, Steer("redo", phase)))
     if store.peek(folder).engine_pid is None:
         say(f"`rocmtune optimize {shlex.quote(str(folder))}` carries on; --time gives it more time")
 

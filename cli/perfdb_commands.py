@@ -16,9 +16,9 @@ from rocmtune.core.estimate.database import KernelRow, Row, ServingRow
 from rocmtune.core.estimate.deployment import FRAMEWORKS
 from rocmtune.core.estimate.estimator import Estimator
 from rocmtune.core.estimate.system import system_named
-from rocmtune.core.formats.csv_table import as_csv
-from rocmtune.core.formats.kernel_names import targets_named
-from rocmtune.core.planning import feeding
+from rocmtune.core.inputs.kernel_names import targets_named
+from rocmtune.core.io.csv_table import as_csv
+from rocmtune.core.planning import perfdb_import
 from rocmtune.core.session import store
 
 
@@ -66,7 +66,7 @@ def perfdb() -> None:
 def import_paths(paths: tuple[Path, ...], models: Path | None, **values: Any) -> None:
     """Add AITER's tuned tables, sessions, or a CSV of serving results."""
     only = system_named(values["system"]) if values["system"] else None
-    found = [feeding.rows_in(path, models, only) for path in paths]
+    found = [perfdb_import.rows_in(path, models, only) for path in paths]
     database.add(values["database"] or database.usual_path(), [r for rows in found for r in rows])
     for path, rows in zip(paths, found, strict=True):
         hardware = ", ".join(dict.fromkeys(row.hardware for row in rows))

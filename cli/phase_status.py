@@ -3,12 +3,12 @@
 import dataclasses
 
 from rocmtune.cli import tables
-from rocmtune.core.formats.display import duration_text, shortened
-from rocmtune.core.optimize import changes, wording
+from rocmtune.core.io.display import duration_text, shortened
 from rocmtune.core.reports.tables import of_changes, of_phases, of_profile
 from rocmtune.core.serving.reports import sides_of
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import hardware_text
+from rocmtune.core.tuning.optimize import changes, wording
 
 _WIDEST_CELL = 110
 

@@ -10,16 +10,16 @@ import click
 
 from rocmtune.cli import forecast_report, options, value_types
 from rocmtune.cli.running import say, warn
-from rocmtune.core import exporting
-from rocmtune.core.engine import probing
+from rocmtune.core.engine import probe_runner
 from rocmtune.core.errors import InputError
 from rocmtune.core.estimate import batch, system
 from rocmtune.core.estimate.deployment import FRAMEWORKS, Demand
-from rocmtune.core.formats.display import printable
-from rocmtune.core.formats.files import CSV, JSON, SHELL_SCRIPT, check_output, save
 from rocmtune.core.hardware import host, stacks
+from rocmtune.core.io.display import printable
+from rocmtune.core.io.files import CSV, JSON, SHELL_SCRIPT, check_output, save
 from rocmtune.core.planning import exports, run_files
 from rocmtune.core.planning.plan import PlanRequest, plan
+from rocmtune.core.reports import export_formats
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _TOKENS = click.IntRange(1, 1 << 24)
@@ -89,11 +89,11 @@ def make_plan(**values: Any) -> None:
     else:
         click.echo(printable(forecast_report.as_text(forecast)))
     for name, path in (
-        (exporting.PLAN, values["output"]),
-        (exporting.PLAN_SCRIPT, values["script"]),
+        (export_formats.PLAN, values["output"]),
+        (export_formats.PLAN_SCRIPT, values["script"]),
     ):
         if path and str(path) != "-":
-            written = exporting.write_forecast(forecast, name, path, values["number"])
+            written = export_formats.write_forecast(forecast, name, path, values["number"])
             warn(written.warnings)
             say(written.text)
     if path := values["run_file"]:
@@ -102,7 +102,7 @@ def make_plan(**values: Any) -> None:
 
 
 def _this_system() -> str:
-    if name := system.name_of(probing.detect("auto")) if host.gpu_count() else None:
+    if name := system.name_of(probe_runner.detect("auto")) if host.gpu_count() else None:
         return name
     raise InputError(f"this machine has no GPU to model; give --system {'|'.join(system.NAMES)}")
 

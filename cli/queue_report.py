@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from rocmtune.cli import tables
-from rocmtune.core.formats.display import kernel_text, percent_text, roof_text, shortened, time_text
+from rocmtune.core.io.display import kernel_text, percent_text, roof_text, shortened, time_text
 from rocmtune.core.profiles.analysis import Analysis
 from rocmtune.core.profiles.priority import RankedRow
 

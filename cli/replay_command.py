@@ -7,8 +7,8 @@ from pathlib import Path
 import click
 
 from rocmtune.cli import options, tables, value_types
-from rocmtune.core.formats.display import printable, time_text
-from rocmtune.core.formats.landscape import read_landscape
+from rocmtune.core.inputs.landscape import read_landscape
+from rocmtune.core.io.display import printable, time_text
 from rocmtune.core.session.records import describe
 from rocmtune.core.session.settings import DEFAULT_TRIALS, Settings
 
@@ -32,7 +32,7 @@ def replay(
 ) -> None:
     """Run the search over recorded times: a CSV of them, or a Kernel Tuner cache."""
     # Imported here so that other commands start without Optuna.
-    from rocmtune.core.search import replay as replaying
+    from rocmtune.core.tuning.kernels import replay as replaying
 
     chosen = {"trials": trials, "seed": seed} | ({"sampler": sampler} if sampler else {})
     found = replaying.replay(read_landscape(landscape), Settings().overridden(chosen), gpu)

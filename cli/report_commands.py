@@ -6,11 +6,10 @@ import click
 
 from rocmtune.cli import tables
 from rocmtune.cli.running import say, warn
-from rocmtune.core import exporting
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.csv_table import as_csv
-from rocmtune.core.formats.display import printable
-from rocmtune.core.reports import comparison
+from rocmtune.core.io.csv_table import as_csv
+from rocmtune.core.io.display import printable
+from rocmtune.core.reports import comparison, export_formats
 from rocmtune.core.session import store
 
 _FOLDER = click.Path(path_type=Path)
@@ -29,13 +28,13 @@ def report(folder: Path, output: Path | None) -> None:
     """Write a session as one HTML page, and as a Markdown summary for a pull request."""
     session = store.load(folder)
     if str(output) == "-":
-        click.echo(exporting.text_of(session, "markdown"), nl=False)
+        click.echo(export_formats.text_of(session, "markdown"), nl=False)
         return
     for path in [output] if output else [Path("report.html"), Path("report.md")]:
         name = {".html": "html", ".htm": "html", ".md": "markdown"}.get(path.suffix.lower())
         if name is None:
             raise InputError(f"{path}: a report's name ends in .html or .md")
-        written = exporting.write(session, name, path)
+        written = export_formats.write(session, name, path)
         warn(written.warnings)
         say(written.text)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rocmtune.core.engine.launch import TuneRequest
-from rocmtune.core.formats.inputs import InputOptions
+from rocmtune.core.inputs.detection import InputOptions
 from rocmtune.core.profiles.analysis import TraceOptions
 from rocmtune.core.serving import flags
 from rocmtune.core.serving.run_file import Tables

@@ -10,13 +10,13 @@ import click
 
 from rocmtune.cli import options, queue_report, requests, tables, value_types
 from rocmtune.cli.running import say
-from rocmtune.core.engine import probing
+from rocmtune.core.engine import probe_runner
 from rocmtune.core.engine.launch import likely_stack
 from rocmtune.core.estimate.ceiling import Load, decode_ceiling, model_size
-from rocmtune.core.formats.display import UNKNOWN, percent_text, printable, rate_text, roof_text
-from rocmtune.core.formats.inputs import read_model
 from rocmtune.core.hardware import parts, probe_cache, roofline
 from rocmtune.core.hardware.stacks import SERVING_STACKS
+from rocmtune.core.inputs.detection import read_model
+from rocmtune.core.io.display import UNKNOWN, percent_text, printable, rate_text, roof_text
 from rocmtune.core.profiles.analysis import analyse
 from rocmtune.core.session.records import Limit
 from rocmtune.core.session.settings import Settings, Stack
@@ -32,7 +32,7 @@ _COUNT = click.IntRange(1, 2**31)
 @_json_flag
 def probe(device: str, refresh: bool, as_json: bool) -> None:
     """Measure the device's matrix throughput and bandwidth. Run it while the device is idle."""
-    environment, found, is_new = probing.probe_device(device, refresh=refresh)
+    environment, found, is_new = probe_runner.probe_device(device, refresh=refresh)
     origin = "measured now" if is_new else "cached; --refresh measures again"
     for note in found.notes:
         say(f"warning: {note}")
@@ -104,7 +104,7 @@ def ceiling(model: str, gpu: str | None, device: str, as_json: bool, **values: A
         roof = roofline.build_roof(gpu, parts.PARTS[gpu])
         memory_bytes = parts.PARTS[gpu].memory_gib << 30
     else:
-        environment = probing.detect(device)
+        environment = probe_runner.detect(device)
         roof = roofline.roof_of(environment, probe_cache.find(environment))
         memory_bytes = environment.memory_bytes
     load = Load(values["gpus"], values["concurrency"], values["isl"], values["osl"], values["kv"])

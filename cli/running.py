@@ -9,7 +9,7 @@ from typing import NoReturn
 import click
 
 from rocmtune.core.errors import RocmtuneError
-from rocmtune.core.formats.display import printable
+from rocmtune.core.io.display import printable
 
 # Far above the default, since a session's records are many and all stay.
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000

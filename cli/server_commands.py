@@ -8,19 +8,20 @@ import click
 
 from rocmtune.cli import options, requests, value_types
 from rocmtune.cli.running import say
-from rocmtune.core.engine import client, notifying
-from rocmtune.core.engine.commands import Edit
+from rocmtune.core.client import engine_client
+from rocmtune.core.client.commands import Edit
+from rocmtune.core.engine import notifications
 from rocmtune.core.engine.launch import TuneRequest, import_results
-from rocmtune.core.engine.servers.additions import settings_in
 from rocmtune.core.errors import InputError, RocmtuneError
-from rocmtune.core.formats.display import printable
 from rocmtune.core.hardware.parts import PARTS
-from rocmtune.core.optimize.time_plan import outlook_text
+from rocmtune.core.io.display import printable
 from rocmtune.core.secrets import NOTIFY_VARIABLE
 from rocmtune.core.serving import space, template
-from rocmtune.core.serving.budget import Budget
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session.settings import Settings
+from rocmtune.core.tuning.optimize.time_plan import outlook_text
+from rocmtune.core.tuning.server.additions import settings_in
+from rocmtune.core.tuning.server.budget import Budget
 
 _PATH = click.Path(path_type=Path)
 
@@ -51,7 +52,7 @@ def init(output: Path, gpu: str | None, **values: Any) -> None:
 @click.argument("settings", nargs=-1, required=True, metavar="NAME=VALUE...")
 def try_settings(folder: Path, trial: int, settings: tuple[str, ...]) -> None:
     """Queue a copy of a server trial, with some settings changed."""
-    say(client.send(folder, Edit(trial, settings_in(list(settings)))))
+    say(engine_client.send(folder, Edit(trial, settings_in(list(settings)))))
 
 
 @click.command(name="import")
@@ -70,12 +71,12 @@ def import_files(files: tuple[Path, ...], session: Path, gpus: int | None) -> No
 @click.command()
 def notify() -> None:
     """Send a test message to the addresses in $ROCMTUNE_NOTIFY."""
-    channels = notifying.channels()
+    channels = notifications.channels()
     if channels is None:
         raise InputError(
             f"${NOTIFY_VARIABLE} is not set; give it an address, such as ntfys://topic"
         )
-    if not notifying.send(channels, "rocmtune", "Notifications work."):
+    if not notifications.send(channels, "rocmtune", "Notifications work."):
         raise RocmtuneError("the message was not delivered to every address")
     say(f"sent to {len(channels)} address(es)")
 

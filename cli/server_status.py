@@ -6,17 +6,18 @@ import shlex
 from rocmtune.cli import forecast_report, tables
 from rocmtune.cli.running import say
 from rocmtune.core.errors import RocmtuneError
-from rocmtune.core.formats.display import duration_text, first_line
+from rocmtune.core.io.display import duration_text, first_line
 from rocmtune.core.reports.tables import of_server_trials
-from rocmtune.core.serving import budget, logs, reports
+from rocmtune.core.serving import logs, reports
 from rocmtune.core.session import points, ranking
 from rocmtune.core.session.records import Target
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import hardware_text
+from rocmtune.core.tuning.server import budget
 
 
 def as_json(session: Session, target: Target) -> dict[str, object]:
-    standing, noise = ranking.standing(session, target), points.noise_of(session, target)
+    standing, noise = ranking.leaderboard_of(session, target), points.noise_of(session, target)
     pairs = budget.Budget.of(session, target).pairs
     return {
         "outcome": reports.outcome_text(session, standing),
@@ -37,7 +38,7 @@ def as_json(session: Session, target: Target) -> dict[str, object]:
 def as_text(session: Session, target: Target) -> str:
     if session.forecast and session.settings.evaluation == "model":
         return forecast_report.as_text(session.forecast)
-    run, standing = points.server_of(target), ranking.standing(session, target)
+    run, standing = points.server_of(target), ranking.leaderboard_of(session, target)
     where = f" on {hardware_text(session.run.environment)}" * points.has_command(target)
     closing = [
         f"{session.state}{where}: {target.name}, {reports.progress_text(session, standing)}, "
@@ -63,5 +64,5 @@ def say_what_next(session: Session, target: Target) -> None:
         if not (session.forecast and session.forecast.options[0].results):
             raise RocmtuneError("no layout of this server can run")
         say(f"to measure the leaders: rocmtune tune {folder} --evaluation hybrid")
-    elif ranking.standing(session, target).replacement:
+    elif ranking.leaderboard_of(session, target).replacement:
         say(f"export its launch script: rocmtune export {folder} --format script -o serve.sh")

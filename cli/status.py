@@ -4,9 +4,7 @@ import dataclasses
 from collections import Counter
 
 from rocmtune.cli import phase_status, server_status, tables
-from rocmtune.core.formats.display import (
-    duration_text,
-)
+from rocmtune.core.io.display import duration_text
 from rocmtune.core.profiles import headroom
 from rocmtune.core.reports import outlook
 from rocmtune.core.reports.tables import of_targets

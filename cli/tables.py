@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rocmtune.core.formats.display import printable
+from rocmtune.core.io.display import printable
 
 
 def as_table(rows: Sequence[Sequence[str]]) -> list[str]:

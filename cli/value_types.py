@@ -7,9 +7,9 @@ from typing import Any, get_args
 import click
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.display import parse_counts, parse_duration_s
-from rocmtune.core.formats.gemm_shape import dtype_named
 from rocmtune.core.hardware.parts import PARTS
+from rocmtune.core.inputs.gemm_shape import dtype_named
+from rocmtune.core.io.display import parse_counts, parse_duration_s
 from rocmtune.core.session.settings import (
     Weights,
 )

@@ -5,13 +5,13 @@ import os
 import warnings
 from pathlib import Path
 
+from rocmtune.core.backends.aiter.tables.sources import paths_in
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.aiter.sources import paths_in
-from rocmtune.core.formats.winners import WINNERS_VARIABLE, WinnerRow, read_winners
 from rocmtune.core.kernels.custom.definitions import CompiledFunction, TimedCommand, Tunable
 from rocmtune.core.kernels.gemm.dispatch import TunedLinear
 from rocmtune.core.kernels.tuned_kernels import TunedKernels
 from rocmtune.core.kernels.winners import Winners
+from rocmtune.core.kernels.winners_file import WINNERS_VARIABLE, WinnerRow, read_winners
 from rocmtune.core.session.records import Params, Value, canonical
 from rocmtune.core.session.state import API_CONSUMER
 

@@ -8,7 +8,7 @@ from rocmtune.core.estimate.deployment import FRAMEWORKS, Demand, Layout
 from rocmtune.core.estimate.estimator import Estimator
 from rocmtune.core.estimate.simulator import Case
 from rocmtune.core.estimate.system import system_named
-from rocmtune.core.formats.inputs import read_model
+from rocmtune.core.inputs.detection import read_model
 
 DENSE = {
     "model_type": "llama",

@@ -12,7 +12,7 @@ import torch
 from support import amd_environment
 
 from rocmtune.core.kernels import registry
-from rocmtune.core.measure.workbench import Workbench
+from rocmtune.core.measure.buffers import BenchmarkBuffers
 
 
 def errors_of(cases):
@@ -39,7 +39,7 @@ def error_of(family, spec, params, provider="triton"):
     workload = registry.workload(family, {"dtype": "fp16", "bias": False} | spec)
     provider = type(registry.provider(family, provider))(interpret)
     kernel = provider.bind(workload, params, amd_environment("gfx950"))
-    bench = Workbench(workload, torch.device("cpu"), copies=1, seed=0)
+    bench = BenchmarkBuffers(workload, torch.device("cpu"), copies=1, seed=0)
     workspace = bench.workspace_for(kernel)
     return bench.check(bench.calls(kernel, workspace, 1)[0], workspace, tolerance_eps=2)
 

@@ -13,9 +13,9 @@ from support import CPU, ROCMTUNE, our_processes, wait_for
 
 from rocmtune.core.serving import space
 from rocmtune.core.serving.command import ServerCommand
-from rocmtune.core.serving.description import describe
-from rocmtune.core.serving.jobs import LoadJob, ReadyJob
+from rocmtune.core.serving.load.jobs import LoadJob, ReadyJob
 from rocmtune.core.serving.process import free_ports
+from rocmtune.core.serving.run_config import describe
 from rocmtune.core.session import store
 from rocmtune.core.session.records import Launch, LoadResult, Run, Trial
 from rocmtune.core.session.settings import Settings

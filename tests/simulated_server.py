@@ -7,11 +7,10 @@ from dataclasses import replace
 from servers import launch_of, model_folder, server_session
 from support import amd_environment
 
-from rocmtune.core.engine.servers import answer_checks, planner
-from rocmtune.core.engine.servers.recorder import LaunchRecorder
-from rocmtune.core.search import server_study
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session.records import Answer, Device
+from rocmtune.core.tuning.server import answer_checks, planner, study
+from rocmtune.core.tuning.server.recorder import LaunchRecorder
 
 LAUNCH_S = 300.0
 NODE = replace(amd_environment(), devices=tuple(map(Device, range(8))), memory_bytes=192 << 30)
@@ -46,7 +45,7 @@ def carry_on(
             writer.save(target, session.run)
             return
         if isinstance(step, planner.ProposeStep):
-            trial = server_study.propose(session, target, 8)
+            trial = study.propose(session, target, 8)
             can_propose = trial is not None
             writer.save(*filter(None, [trial]))
         elif isinstance(step, planner.JudgeStep):

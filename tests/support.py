@@ -13,7 +13,7 @@ from pathlib import Path
 import forked_command
 import psutil
 
-from rocmtune.core.formats.gemm_shape import GemmShape
+from rocmtune.core.inputs.gemm_shape import GemmShape
 from rocmtune.core.session import store
 from rocmtune.core.session.records import Environment, Run, Trial, Verdict
 from rocmtune.core.session.settings import Settings

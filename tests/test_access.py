@@ -15,7 +15,7 @@ from consoles import OnATerminal
 from servers import faulty_run
 from support import ROCMTUNE, new_session, our_processes, wait_for
 
-from rocmtune.core.engine import client, stopping
+from rocmtune.core.client import engine_client, engine_process
 
 NOBODY = 65534
 ONLOOKER = """
@@ -113,7 +113,7 @@ def test_stop_ends_an_engine_that_is_frozen_or_has_lost_its_folder(cli, how):
     if how == "frozen":
         for process in family:
             process.suspend()
-        wait_for(lambda: stopping.is_frozen(engine))
+        wait_for(lambda: engine_process.is_frozen(engine))
         assert "is frozen" in cli("pause", cli.session, code=1).stderr
     else:
         old, cli.session = cli.session, Path("elsewhere")
@@ -130,8 +130,8 @@ def test_an_engine_that_hangs_is_killed_with_its_children(cli, monkeypatch):
     engine = server_at_its_gate(cli)
     family = [engine, *engine.children(recursive=True)]
     monkeypatch.setattr(psutil.Process, "terminate", lambda process: None)
-    monkeypatch.setattr(stopping, "PATIENCE_S", 1)
-    assert "killed the engine" in client.stop(cli.session)
+    monkeypatch.setattr(engine_process, "PATIENCE_S", 1)
+    assert "killed the engine" in engine_client.stop(cli.session)
     assert not set(family) & set(our_processes())
 
 

@@ -17,17 +17,18 @@ import pytest
 from installed_aiter import SOURCE
 from support import rows_of
 
-from rocmtune.core import exporting
 from rocmtune.core.api import load_linear
-from rocmtune.core.engine import export_check, selftest
-from rocmtune.core.engine.availability import Offer
+from rocmtune.core.backends.aiter import fused_moe
+from rocmtune.core.backends.aiter.tables import checks, sources
+from rocmtune.core.backends.aiter.tables.kinds import FAMILIES, MOE_RESULTS
+from rocmtune.core.engine import selftest
+from rocmtune.core.engine.availability import Availability
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.aiter import checking, sources
-from rocmtune.core.formats.aiter.families import FAMILIES, MOE_RESULTS
-from rocmtune.core.kernels.stacks.aiter import fused_moe
 from rocmtune.core.measure.contracts import CandidateError
-from rocmtune.core.optimize import tables
+from rocmtune.core.reports import export_formats
 from rocmtune.core.session import ranking
+from rocmtune.core.tuning.kernels import export_check
+from rocmtune.core.tuning.optimize import tuned_tables
 
 needs_source = pytest.mark.skipif(not SOURCE, reason="needs ROCMTUNE_AITER_SOURCE")
 ATOM = ["--stack", "atom"]
@@ -77,7 +78,7 @@ def test_bf16_goes_from_a_list_to_a_table_that_aiter_runs(cli, aiter, monkeypatc
     written = sources.read_tables(["my table.csv"])
     shipped = sources.read_tables([], FAMILIES["bf16"])
     assert len(written.rows) == len({row.key(shipped.family) for row in shipped.rows}) + 2
-    assert [f for f in checking.check(written) if f.level == "error"] == []
+    assert [f for f in checks.check(written) if f.level == "error"] == []
 
     # M=24 was kept at its baseline, and would otherwise be padded up to the winner's row.
     program = """from aiter.tuned_gemm import get_GEMM_A16W16_config as row
@@ -87,7 +88,7 @@ for m in 32, 24, 20:
     command = ["bash", "-c", f'{activation}exec "$0" -c "$1"', sys.executable, program]
     assert subprocess.check_output(command, text=True) == "hipblaslt 7\ntorch 0\nhipblaslt 7\n"
 
-    exporting.write(cli.load(), "aiter-profile", Path("profile.csv"))
+    export_formats.write(cli.load(), "aiter-profile", Path("profile.csv"))
     profile = rows_of(Path("profile.csv").read_text())
     assert len(profile) == 14
     assert {row["us"] for row in profile if row["solidx"] == "8"} == {"-1"}
@@ -155,7 +156,7 @@ def test_moe_takes_the_tuners_profile_as_trials_and_confirms_the_whole_operator(
     Path("untuned_fmoe.csv").write_text(MOE_LIST)
     cli.tune("untuned_fmoe.csv", *ATOM)
     session = cli.load()
-    standing = ranking.standing(session, session.targets[1])
+    standing = ranking.leaderboard_of(session, session.targets[1])
     assert (standing.best.params["kernelName1"], standing.outcome) == ("good", "faster")
     assert standing.verdict.speedup == pytest.approx(2, rel=0.02)
     assert trial_of(session, 1, "tuner", kernelName1="broken").failure_kind == "wrong"
@@ -164,7 +165,7 @@ def test_moe_takes_the_tuners_profile_as_trials_and_confirms_the_whole_operator(
     assert not (stand_in / "aiter/configs/profile_fmoe.csv").exists()
 
     assert export_check.hold_back_failures(session, "stack", print) == []
-    written = exporting.write(session, "stack", Path("out"))
+    written = export_formats.write(session, "stack", Path("out"))
     assert written.activation == [f"export AITER_CONFIG_FMOE={cli.folder}/out/tuned_fmoe.csv"]
     shipped, ours = rows_of(Path("out/tuned_fmoe.csv").read_text())
     assert (shipped["token"], ours["token"], ours["block_m"]) == ("1", "64", "32")
@@ -228,7 +229,7 @@ def test_a_provider_that_this_aiter_lacks_costs_only_that_provider(cli, stand_in
     assert {t.provider for t in cli.load().trials.values()} == {"as_today", "hipblaslt", "torch"}
     reason = "AITER's triton kernels are left out of its bf16 table: ModuleNotFoundError"
     assert reason in said
-    session, offer = cli.load(), Offer("AITER bf16", "triton", None)
+    session, offer = cli.load(), Availability("AITER bf16", "triton", None)
     assert reason in selftest._outcome(session, offer, session.targets[1], None, {}).problem
     assert "AITER's asm kernels are left out" in said
 
@@ -253,7 +254,7 @@ def test_a_hipblaslt_row_names_its_kernel_and_is_not_activated_on_another_build(
     monkeypatch.setenv("STAND_IN_HIPBLASLT", str(library))
     cli.tune(cli.shapes("32,320,256"), *ATOM, "--trials", 12)
     cli("pin", cli.session, trial_of(cli.load(), 1, "hipblaslt", solidx=7).id)
-    exporting.write(cli.load(), "stack", Path("out"))
+    export_formats.write(cli.load(), "stack", Path("out"))
     assert rows_of(Path("out/bf16_tuned_gemm.csv").read_text())[-1]["kernelName"] == "Cijk_7"
 
     program = "import os; print(os.environ.get('AITER_CONFIG_GEMM_BF16'))"
@@ -262,7 +263,7 @@ def test_a_hipblaslt_row_names_its_kernel_and_is_not_activated_on_another_build(
     variable, said = printed_by(program, [". out/activate.sh"])
     assert variable == "None" and "were tuned with another build" in said
     with pytest.raises(InputError, match="were tuned with another build"):
-        tables.prepare(Path("out"))
+        tuned_tables.prepare(Path("out"))
 
 
 def test_a_ck_row_rebuilds_only_its_own_module_and_leaves_the_package_as_it_is(cli, stand_in):
@@ -276,7 +277,7 @@ aiter.batched_gemm_bf16_CK(torch.ones(2, 8, 8), torch.ones(2, 8, 8))"""
 
     def export(kernel):
         cli("pin", cli.session, trial_of(cli.load(), 1, "ck", kernelName=kernel).id)
-        exporting.write(cli.load(), "stack", Path("out"))
+        export_formats.write(cli.load(), "stack", Path("out"))
 
     installed = {path: path.read_bytes() for path in stand_in.glob("aiter/jit/*.so")}
     cli.tune("gemm:M=32,N=320,K=256,dtype=int8", *ATOM, "--trials", 12)
@@ -286,7 +287,7 @@ aiter.batched_gemm_bf16_CK(torch.ones(2, 8, 8), torch.ones(2, 8, 8))"""
     export("ck_7")
     assert built_after_a_start() == ["module_gemm_a8w8"] * 2
     assert installed == {path: path.read_bytes() for path in stand_in.glob("aiter/jit/*.so")}
-    change, files = tables.of_export(Path("out"), 1)
+    change, files = tuned_tables.of_export(Path("out"), 1)
     assert change.params["AITER_JIT_DIR"].endswith("/aiter-jit")
     assert [name for name in files if name.endswith(".so")] == ["aiter-jit/module_gemm_a8w8.so"]
 

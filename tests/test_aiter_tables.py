@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 from support import rows_of
 
+from rocmtune.core.backends.aiter.tables import checks, misses, sources, table_merge
+from rocmtune.core.backends.aiter.tables.kinds import FAMILIES
+from rocmtune.core.backends.aiter.tables.lookup import Index, sizes_tried
+from rocmtune.core.backends.aiter.tables.table import read_table
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.aiter import checking, merging, misses, sources
-from rocmtune.core.formats.aiter.families import FAMILIES
-from rocmtune.core.formats.aiter.lookup import Index, sizes_tried
-from rocmtune.core.formats.aiter.table import read_table
-from rocmtune.core.formats.inputs import InputOptions, read_inputs
+from rocmtune.core.inputs.detection import InputOptions, read_inputs
 
 BF16 = (
     "gfx,cu_num,M,N,K,bias,dtype,outdtype,scaleAB,bpreshuffle,libtype,solidx,splitK,us,kernelName"
@@ -37,7 +37,7 @@ def written(name, *lines):
 
 
 def merged(*names):
-    return rows_of(merging.merge(sources.read_tables(names)).text)
+    return rows_of(table_merge.merge(sources.read_tables(names)).text)
 
 
 @pytest.mark.parametrize("unmeasured", ["0", "0.0", "-1", "inf", "", "nan", "Null"])
@@ -61,7 +61,7 @@ def test_generations_and_spellings_meet_in_one_key_and_architectures_do_not():
     new = written(
         "new.csv", BF16, bf16(1, 3, device="gfx950,256"), bf16(1, 4, device="gfx1250,256")
     )
-    assert merging.merge(sources.read_tables([old, new])).text.splitlines() == [
+    assert table_merge.merge(sources.read_tables([old, new])).text.splitlines() == [
         BF16,
         bf16(1, 2.5, -1, "gfx950,256"),
         bf16(1, 4, 1, "gfx1250,256"),
@@ -179,7 +179,7 @@ def test_a_moe_lookup_skips_fallback_rows_and_takes_the_first_of_any_activation(
     found = sources.read_tables([written("m.csv", f"cu_num,{MOE_KEY},us,_tag", *rows)])
     [hit] = Index(found.rows, found.family).hits({"token": "3", "act_type": "ActivationType.Silu"})
     assert hit.row.time_us == 2 and len(merged("m.csv")) == 3
-    assert [finding.place for finding in checking.check(found)] == ["m.csv, line 4"]
+    assert [finding.place for finding in checks.check(found)] == ["m.csv, line 4"]
 
 
 def miss(head, file):
@@ -236,9 +236,7 @@ def test_every_real_table_is_recognised_without_its_name_and_written_back_whole(
         assert family.stem in path.name
         original, ours = rows_of(path.read_text()), merged("table.csv", str(path))
         assert [{name: row[name] for name in original[0]} for row in ours] == original
-        assert not [
-            f for f in checking.check(sources.read_tables([str(path)])) if f.level == "error"
-        ]
+        assert not [f for f in checks.check(sources.read_tables([str(path)])) if f.level == "error"]
 
 
 PRESHUFFLED = "gfx,cu_num,M,N,K,q_dtype_w,libtype,kernelId,splitK,us,kernelName,errRatio"
@@ -255,7 +253,7 @@ def test_a_faster_row_with_wrong_results_never_wins_a_merge(error, accurate_us):
     bad = written("bad.csv", PRESHUFFLED, preshuffled("bad", 2, error))
     for names in ((good, bad), (bad, good)):
         assert [row["kernelName"] for row in merged(*names)] == ["a8w8_bpreshuffle_good"]
-    over_shipped = merging.merge(sources.read_tables([bad]), [read_table(Path(good))])
+    over_shipped = table_merge.merge(sources.read_tables([bad]), [read_table(Path(good))])
     assert [row.cells["kernelName"] for row in over_shipped.rows] == ["a8w8_bpreshuffle_good"]
 
 
@@ -283,7 +281,7 @@ def test_a_given_moe_row_goes_before_a_shipped_one_of_another_activation():
     header = f"cu_num,{MOE_KEY},us"
     shipped = written("s.csv", header, f"304,{moe(2)},1", f"304,{moe(4, 'Gelu')},2")
     given = sources.read_tables([written("g.csv", header, f"304,{moe(4)},3")])
-    rows = merging.merge(given, [read_table(Path(shipped))]).rows
+    rows = table_merge.merge(given, [read_table(Path(shipped))]).rows
     [hit] = Index(rows, given.family).hits({"token": "4"})
     assert (hit.row.time_us, len(rows)) == (3, 3)
 

@@ -12,8 +12,8 @@ import pytest
 from support import wait_for
 
 from rocmtune.core.api import load_config
-from rocmtune.core.measure import build_locks
-from rocmtune.core.measure.child import Child
+from rocmtune.core.workers import build_locks
+from rocmtune.core.workers.process import WorkerProcess
 
 BUILD = """
 import os, sys, time
@@ -121,7 +121,7 @@ def test_only_the_locks_of_dead_builders_are_released(tmp_path, variable):
 def test_a_worker_does_not_rebuild_aiter(monkeypatch):
     monkeypatch.setenv("AITER_REBUILD", "1")
     monkeypatch.setenv("AITER_LOG_MORE", "1")
-    worker = Child([], 60)
+    worker = WorkerProcess([], 60)
     variables = wait_for(psutil.Process(worker.pid).environ)
     worker.kill()
     assert "AITER_LOG_MORE" in variables and "AITER_REBUILD" not in variables

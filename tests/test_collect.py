@@ -5,7 +5,7 @@ import pytest
 from estimates import SPARSE, TINY, folder_of
 from support import rows_of
 
-from rocmtune.core.engine.collecting import work_of
+from rocmtune.core.engine.collect_targets import work_of
 from rocmtune.core.estimate import database
 from rocmtune.core.estimate.collection import Collection
 from rocmtune.core.estimate.database import KernelRow

@@ -8,7 +8,7 @@ from consoles import SETTINGS, OnATerminal, opened, start, until
 from support import QUICK, add_trial, amd_environment, new_session, our_processes, rows_of, wait_for
 from traces import Kineto
 
-from rocmtune.core.engine import client
+from rocmtune.core.client import engine_client
 from rocmtune.core.engine.launch import TuneRequest, launch
 from rocmtune.core.session import places, store
 from rocmtune.core.session.records import Device, Reading
@@ -71,7 +71,7 @@ async def test_leaving_asks_whether_to_keep_tuning(cli, faults, key, state):
         await pilot.press("escape", "q", key)
         await until(pilot, lambda: app.return_value)
     assert cli.load().state == state
-    client.stop(cli.session)
+    engine_client.stop(cli.session)
 
 
 async def test_failure_text_is_shown_as_text_and_a_failure_cannot_be_pinned(cli, faults):

@@ -9,9 +9,9 @@ from consoles import SIZE, screen_text, type_without_waiting, until
 from simulated_server import simulate
 from support import add_trial, new_session
 
-from rocmtune.core import exporting
-from rocmtune.core.engine import client
+from rocmtune.core.client import engine_client
 from rocmtune.core.errors import InputError
+from rocmtune.core.reports import export_formats
 from rocmtune.core.session import store
 from rocmtune.tui import output_screen
 from rocmtune.tui.app import Console
@@ -44,7 +44,7 @@ def session(cli):
 
 
 async def test_a_command_may_be_answered_after_the_console_has_closed(cli, session, monkeypatch):
-    sending = HeldUp(monkeypatch, client, "send")
+    sending = HeldUp(monkeypatch, engine_client, "send")
     app = Console(session)
 
     async def answer_once_closed(screen):
@@ -62,7 +62,7 @@ async def test_a_command_may_be_answered_after_the_console_has_closed(cli, sessi
 
 
 async def test_the_console_may_be_quit_while_a_form_is_at_work(session, monkeypatch):
-    writing = HeldUp(monkeypatch, exporting, "write")
+    writing = HeldUp(monkeypatch, export_formats, "write")
     app = Console(session)
     async with app.run_test(size=SIZE) as pilot:
         await until(pilot, "(baseline)")

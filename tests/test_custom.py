@@ -9,7 +9,7 @@ from support import our_processes
 
 from rocmtune.core.api import load_config
 from rocmtune.core.errors import InputError
-from rocmtune.core.kernels.custom.reading import read_definitions
+from rocmtune.core.kernels.custom.targets import read_definitions
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 FAULTY = """

@@ -13,16 +13,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import add_trial, add_verdict, amd_environment, new_session, rows_of
 
-from rocmtune.core import exporting
+from rocmtune.core.backends.gemm_workload import StackGemm
+from rocmtune.core.backends.triton_moe import export as moe
+from rocmtune.core.backends.tunableop import files
+from rocmtune.core.backends.tunableop import provider as tunableop_provider
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats import tunableop
-from rocmtune.core.formats.deployments import moe
-from rocmtune.core.kernels.stacks import tunableop as tunableop_provider
-from rocmtune.core.kernels.stacks.gemm_workload import StackGemm
-from rocmtune.core.measure.workbench import Workbench
-from rocmtune.core.optimize import tables
+from rocmtune.core.measure.buffers import BenchmarkBuffers
+from rocmtune.core.reports import export_formats
 from rocmtune.core.session.records import Discovery, Target
 from rocmtune.core.session.summary import summarise
+from rocmtune.core.tuning.optimize import tuned_tables
 
 VALIDATORS = {"PT_VERSION": "2.11.0", "GCN_ARCH_NAME": "gfx942:sramecc+:xnack-"}
 
@@ -59,11 +59,11 @@ def test_tunableop_gets_only_confirmed_wins_and_pins_on_top_of_the_file_in_use()
         *(tunable(m, o, "old0.csv") for m, o in enumerate(outcomes, start=1)),
     )
     writer.session.trials[10].pinned = True
-    written = exporting.write(writer.session, "tunableop", Path("it's $HOME/r.csv"))
+    written = export_formats.write(writer.session, "tunableop", Path("it's $HOME/r.csv"))
 
     script = "\n".join([*written.activation, 'echo "$PYTORCH_TUNABLEOP_FILENAME"'])
     path = Path(subprocess.check_output(["bash", "-c", script], text=True).strip())
-    assert tunableop.file_of_gpu(path, 7).read_text().splitlines() == [
+    assert files.file_of_gpu(path, 7).read_text().splitlines() == [
         "Validator,PT_VERSION,2.11.0",
         "Validator,GCN_ARCH_NAME,gfx942:sramecc+:xnack-",
         "GemmTunableOp_BFloat16_TN,tn_64_5_128_ld_128_128_64,Gemm_Hipblaslt_5,0.01",
@@ -103,7 +103,7 @@ def test_sglang_gets_its_folders_and_keeps_its_own_tiles_for_the_second_gemm():
     writer = session_of(
         "moe_json", "fused_moe", (8, {"won": 1}, "faster", {"facts": facts}), stack="sglang"
     )
-    written = exporting.write(writer.session, "moe", Path("out"))
+    written = export_formats.write(writer.session, "moe", Path("out"))
     assert written.activation == [f"export SGLANG_MOE_CONFIG_DIR={Path('out').absolute()}"]
     down = Path("out/configs/triton_3_6_0/E=8,N=64,block_shape=[128, 128]_down.json")
     assert json.loads(down.read_text()) == {
@@ -116,7 +116,7 @@ def test_a_session_cannot_name_a_file_outside_the_output():
     facts = {"file": "../escaped.json", "today": [[1, [{}]]]}
     writer = session_of("moe_json", "fused_moe", (8, {"won": 1}, "faster", {"facts": facts}))
     with pytest.raises(InputError, match="no plain name"):
-        exporting.write(writer.session, "stack", Path("out"))
+        export_formats.write(writer.session, "stack", Path("out"))
 
 
 def aiter_case(m, params, outcome, family="bf16", **facts):
@@ -141,7 +141,9 @@ def test_aiters_triton_needs_a_row_and_a_bucket_and_two_winners_cannot_share_one
         aiter_case(m, {"tile": m, "cache_modifier": ""}, "faster", triton=triton) for m in (12, 16)
     ]
     cases[0][3]["facts"]["today"] = {"libtype": "torch", "kernelName": "native"}
-    written = exporting.write(session_of("aiter", "triton", *cases).session, "aiter", Path("out"))
+    written = export_formats.write(
+        session_of("aiter", "triton", *cases).session, "aiter", Path("out")
+    )
 
     rows = rows_of(Path("out/bf16_tuned_gemm.csv").read_text())
     assert [(row["M"], row["libtype"]) for row in rows] == [("16", "triton"), ("12", "torch")]
@@ -157,7 +159,7 @@ def test_aiters_triton_needs_a_row_and_a_bucket_and_two_winners_cannot_share_one
 def test_a_ck_winner_gets_a_folder_to_be_built_in_and_warns_of_a_shape_that_it_captures():
     row = {"kernelId": 3, "splitK": 0, "kernelName": "ck_3"}
     cases = [aiter_case(m, row, o, "a8w8_blockscale") for m, o in ((32, "faster"), (24, "tie"))]
-    written = exporting.write(session_of("aiter", "ck", *cases).session, "stack", Path("out"))
+    written = export_formats.write(session_of("aiter", "ck", *cases).session, "stack", Path("out"))
     out = Path("out").absolute()
     assert Path("out/activate.sh").read_text().splitlines()[1:] == [
         f"export AITER_JIT_DIR={out}/aiter-jit",
@@ -169,7 +171,7 @@ def test_a_ck_winner_gets_a_folder_to_be_built_in_and_warns_of_a_shape_that_it_c
 
 def test_sessions_that_export_to_one_folder_keep_each_others_winners():
     def export(writer):
-        return exporting.write(writer.session, "stack", Path("out"))
+        return export_formats.write(writer.session, "stack", Path("out"))
 
     def solutions():
         return {r["M"]: r["solidx"] for r in rows_of(Path("out/bf16_tuned_gemm.csv").read_text())}
@@ -199,7 +201,7 @@ def test_sessions_that_export_to_one_folder_keep_each_others_winners():
 def test_an_aiter_table_is_refused_where_the_rows_in_use_cannot_be_kept():
     writer = session_of("aiter", "hipblaslt", aiter_case(32, {"solidx": 5}, "faster", base=""))
     with pytest.raises(InputError, match=r"AITER is not installed.*run it beside your stack"):
-        exporting.write(writer.session, "aiter", Path("out.csv"))
+        export_formats.write(writer.session, "aiter", Path("out.csv"))
     assert not Path("out.csv").exists()
 
 
@@ -207,7 +209,7 @@ def test_an_aiter_table_is_refused_where_the_rows_in_use_cannot_be_kept():
 def test_an_attention_back_end_must_be_behind_on_no_shape(elsewhere, flags):
     cases = [(m, {"backend": "ROCM_AITER_FA"}, o, {}) for m, o in ((1, "faster"), (2, elsewhere))]
     session = session_of("vllm_attention", "backend", *cases).session
-    written = exporting.write(session, "attention", Path("out"))
+    written = export_formats.write(session, "attention", Path("out"))
     assert (
         written.activation == ["# add to `vllm serve`: --attention-backend ROCM_AITER_FA"] * flags
     )
@@ -221,12 +223,14 @@ def test_a_back_end_that_only_the_search_found_ahead_is_judged_by_its_verdict():
     verdict = writer.session.verdicts[max(writer.session.verdicts)]
     verdict.outcome, verdict.speedup = "slower", 0.8
     writer.save(verdict)
-    assert exporting.write(writer.session, "attention", Path("out")).activation == []
+    assert export_formats.write(writer.session, "attention", Path("out")).activation == []
 
 
 def test_an_attention_change_needs_no_line_in_the_servers_log():
     case = 1, {"backend": "ROCM_AITER_FA"}, "faster", {}
-    [change] = tables.of_session(session_of("vllm_attention", "backend", case).session, Path(), 1)
+    [change] = tuned_tables.of_session(
+        session_of("vllm_attention", "backend", case).session, Path(), 1
+    )
     assert (change.params, change.signs) == ({"--attention-backend": "ROCM_AITER_FA"}, [])
 
 
@@ -234,7 +238,7 @@ def test_inductors_own_lookup_takes_the_table_from_the_printed_lines(monkeypatch
     from torch._inductor import config
     from torch._inductor.runtime import triton_heuristics
 
-    from rocmtune.core.kernels.inductor import capture
+    from rocmtune.core.backends.inductor import capture
 
     def kernel(name):
         function = type("Function", (), {"src": f"def triton_per_fused_{name}(x):\n    pass"})
@@ -246,7 +250,7 @@ def test_inductors_own_lookup_takes_the_table_from_the_printed_lines(monkeypatch
     add_verdict(writer, add_trial(writer, 9, 9, params={"XBLOCK": 512, "num_warps": 2}), "faster")
     for name in ("autotune_lookup_table", "compile_threads"):
         monkeypatch.setattr(config, name, getattr(config, name))
-    exec("\n".join(exporting.write(writer.session, "inductor", Path("it's.json")).activation))
+    exec("\n".join(export_formats.write(writer.session, "inductor", Path("it's.json")).activation))
 
     found = triton_heuristics.lookup_autotune_config({"x": 64}, kernel("a_7").fn)
     assert (found.kwargs, found.num_warps) == ({"XBLOCK": 512}, 2)
@@ -265,7 +269,7 @@ def test_inductors_own_lookup_takes_the_table_from_the_printed_lines(monkeypatch
 def test_an_output_that_would_not_load_is_refused(format_name, path, cause):
     writer = session_of("tunableop", "tunableop", tunable(1, "faster"))
     with pytest.raises(InputError, match=cause):
-        exporting.write(writer.session, format_name, Path(path))
+        export_formats.write(writer.session, format_name, Path(path))
 
 
 @pytest.mark.parametrize("spec", [{}, {"bias": True}, {"B": 2}])
@@ -284,5 +288,5 @@ def test_a_tunableop_winner_is_checked_in_fresh_memory_and_with_atomics_allowed(
         return real(*arguments, **options)
 
     monkeypatch.setattr(owner, name, spy)
-    Workbench(gemm, torch.device("cpu"), 1, 1).check_alone(kernel, 3)
+    BenchmarkBuffers(gemm, torch.device("cpu"), 1, 1).check_alone(kernel, 3)
     assert seen == [(False, True)]

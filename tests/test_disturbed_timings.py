@@ -14,7 +14,6 @@ import torch
 from support import CPU, new_session, rows_of
 from test_scheduler import SHAPES, Node, gpus, sense
 
-from rocmtune.core.formats import exports
 from rocmtune.core.hardware import host
 from rocmtune.core.measure import cpu_waits, sampling, timers
 from rocmtune.core.measure.cpu_waits import CPU_CONTENTION, WaitCounters
@@ -26,6 +25,7 @@ from rocmtune.core.search import verdict
 from rocmtune.core.session import ranking, store
 from rocmtune.core.session.settings import Settings
 from rocmtune.core.session.summary import summarise
+from rocmtune.core.tuning.kernels import csv_exports
 
 CLEAN, STALLED = Sample(100, 1), Sample(48_200, 48_000)
 SPIN = "import time\nwhile time.process_time() < {}: pass"
@@ -184,9 +184,12 @@ def test_a_disturbed_comparison_shows_no_gain_and_is_retaken_on_resuming(
     assert [job.stage for job in node.jobs].count("confirm") == 3
 
     session = store.load(tmp_path)
-    standing = ranking.standing(session, session.targets[1])
+    standing = ranking.leaderboard_of(session, session.targets[1])
     assert standing.replacement is None and standing.speedup_of(standing.challenger) is None
-    [best], trials = rows_of(exports.best_csv(session)), rows_of(exports.trials_csv(session))
+    [best], trials = (
+        rows_of(csv_exports.best_csv(session)),
+        rows_of(csv_exports.trials_csv(session)),
+    )
     for row in (best, trials[1]):
         assert (row["verdict"], row["speedup"], row["disturbed"]) == ("inconclusive", "", "True")
         assert row["verdict_note"] == f"disturbed by {cause}"
@@ -198,7 +201,7 @@ def test_a_disturbed_comparison_shows_no_gain_and_is_retaken_on_resuming(
     quiet = Node(monkeypatch, writer, gpus(1))
     quiet.time_of = lambda job, entrant: 12.0 if is_baseline(entrant) else 10.0
     assert quiet.run() == ["done"]
-    [best] = rows_of(exports.best_csv(writer.session))
+    [best] = rows_of(csv_exports.best_csv(writer.session))
     assert (best["verdict"], best["speedup"], best["disturbed"]) == ("faster", "1.2", "False")
 
 

@@ -7,7 +7,7 @@ import pytest
 from estimates import DENSE, HUGE, SPARSE, case_of, estimator_of, flow_of, model_of
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.estimate import calibration, fitting, results_table, validation
+from rocmtune.core.estimate import calibration, fit, results_table, validation
 from rocmtune.core.estimate.architecture import Architecture
 from rocmtune.core.estimate.constants import Constants
 from rocmtune.core.estimate.deployment import Layout
@@ -15,7 +15,7 @@ from rocmtune.core.estimate.kernel_model import KernelModel
 from rocmtune.core.estimate.replica import DoesNotFitError
 from rocmtune.core.estimate.simulator import Observation, Simulator
 from rocmtune.core.estimate.system import system_named
-from rocmtune.core.formats.inputs import read_model
+from rocmtune.core.inputs.detection import read_model
 
 MI300X_BYTES_S = 5.3e12
 
@@ -171,7 +171,7 @@ SLOW = Constants(weight_read_efficiency=0.45, gemm_efficiency=0.3, step_us=2000)
 def test_a_fit_predicts_loads_that_it_has_not_seen_despite_a_wild_row():
     rows = observations_under(SLOW)
     rows.append(replace(rows[0], measured=(1.0, 900.0, 90_000.0)))
-    fitted = fitting.fit(rows)
+    fitted = fit.fit(rows)
     errors = validation.errors_of(fitted, observations_under(SLOW, loads=(3, 24)))
     assert np.abs(errors).max() < 0.1
     pooled = fitted.constants["*/*"].as_vector()

@@ -7,15 +7,16 @@ import installed_aiter
 import pytest
 from support import add_trial, add_verdict, new_session, rows_of
 
-from rocmtune.core.engine import export_check, probing
+from rocmtune.core.backends import stack_exports
+from rocmtune.core.backends.aiter import fused_moe
+from rocmtune.core.backends.aiter.tables.kinds import FAMILIES
+from rocmtune.core.engine import probe_runner
 from rocmtune.core.errors import RocmtuneError
-from rocmtune.core.formats.aiter.families import FAMILIES
-from rocmtune.core.formats.deployments import formats
 from rocmtune.core.hardware import stacks
-from rocmtune.core.kernels.stacks.aiter import fused_moe
 from rocmtune.core.measure.contracts import CandidateError
 from rocmtune.core.session import ranking
 from rocmtune.core.session.records import Discovery
+from rocmtune.core.tuning.kernels import export_check
 
 BF16 = {"bias": "False", "dtype": "torch.bfloat16", "outdtype": "torch.bfloat16"}
 BF16 |= {"scaleAB": "False", "bpreshuffle": "False", "gfx": "gfx950", "cu_num": "256"}
@@ -31,7 +32,7 @@ def site(tmp_path, monkeypatch):
 
 def session_with(winners, *, pinned=False, n=320):
     """By M, whether hipBLASLt's fast solution was confirmed for vLLM's layer."""
-    environment, _ = stacks.settled(probing.detect("cpu"), "vllm")
+    environment, _ = stacks.settled(probe_runner.detect("cpu"), "vllm")
     writer = new_session(
         Path("session"),
         [(m, n, 256) for m in winners],
@@ -58,7 +59,7 @@ def exported_counts():
 
 def test_the_counts_that_are_checked_are_those_that_get_a_winners_row(site):
     session = session_with({16: True, 24: False, 32: True, 48: True, 64: True, 8192: True}, n=8192)
-    reach = formats.deployment_of(session, "aiter", Path("out")).reach
+    reach = stack_exports.deployment_of(session, "aiter", Path("out")).reach
     assert {session.targets[id].spec["M"]: counts() for id, counts in reach.items()} == {
         16: [9, 15],
         32: [17, 24, 31],
@@ -80,7 +81,7 @@ def test_a_winner_that_is_slower_or_wrong_between_two_counts_is_left_out(
     session_with({32: True, 64: True})
     said = cli(*EXPORT).stderr
     assert exported_counts() == [64]
-    assert "is left out" in said and cause in said and formats.UNCHECKED not in said
+    assert "is left out" in said and cause in said and stack_exports.UNCHECKED not in said
 
     Path("t.csv").unlink()
     cli(*EXPORT, "--no-check")
@@ -98,7 +99,7 @@ def test_a_winner_that_the_stacks_layer_does_not_run_is_left_out(site):
     session = session_with({2: True})
     [warning] = export_check.hold_back_failures(session, "aiter", print)
     assert "did not take the winner" in warning
-    assert ranking.standing(session, session.targets[1]).replacement is None
+    assert ranking.leaderboard_of(session, session.targets[1]).replacement is None
 
 
 def test_on_another_setup_the_export_is_written_and_says_that_it_is_unchecked(
@@ -107,7 +108,7 @@ def test_on_another_setup_the_export_is_written_and_says_that_it_is_unchecked(
     session_with({32: True})
     monkeypatch.setenv("VLLM_ROCM_USE_AITER", "0")
     said = cli(*EXPORT).stderr
-    assert formats.UNCHECKED in said and "VLLM_ROCM_USE_AITER was 1, is 0" in said
+    assert stack_exports.UNCHECKED in said and "VLLM_ROCM_USE_AITER was 1, is 0" in said
     assert exported_counts() == [32] and FAMILIES["bf16"].variable not in os.environ
 
 
@@ -115,7 +116,7 @@ def test_a_session_cannot_name_modules_for_the_check_to_load(site):
     session = session_with({32: True})
     session.discoveries[1].facts["built_in"] = "/theirs"
     [warning] = export_check.hold_back_failures(session, "aiter", print)
-    assert warning == f"{formats.UNCHECKED}: it was tuned with AITER_JIT_DIR=/theirs"
+    assert warning == f"{stack_exports.UNCHECKED}: it was tuned with AITER_JIT_DIR=/theirs"
 
 
 def test_a_moe_key_that_is_not_plain_never_reaches_aiters_script():

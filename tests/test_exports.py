@@ -6,10 +6,10 @@ import pytest
 import torch
 from support import add_trial, add_verdict, new_session, rows_of
 
-from rocmtune.core import exporting
 from rocmtune.core.api import InputError, load_linear
-from rocmtune.core.formats.csv_table import as_csv
 from rocmtune.core.hardware import identity
+from rocmtune.core.io.csv_table import as_csv
+from rocmtune.core.reports import export_formats
 from rocmtune.core.session import ranking
 
 PARAMS = {"layout": "kn", "compute": "fp32", "blocks": 2, "threads": 1}
@@ -30,7 +30,7 @@ def writer(tmp_path):
 
 
 def exported(writer, format_name="best"):
-    exporting.write(writer.session, format_name, Path("best.csv"))
+    export_formats.write(writer.session, format_name, Path("best.csv"))
     return Path("best.csv")
 
 
@@ -89,13 +89,13 @@ def test_text_cannot_become_a_formula(value, cell):
 
 def test_an_export_cannot_replace_the_store(writer):
     with pytest.raises(InputError, match="part of a session"):
-        exporting.write(writer.session, "best", writer.session.folder / "session.db")
+        export_formats.write(writer.session, "best", writer.session.folder / "session.db")
 
 
 def test_an_export_cannot_replace_the_input(writer):
     Path("shapes.csv").write_text("M,N,K\n4,32,64\n")
     with pytest.raises(InputError, match="an input of this session"):
-        exporting.write(writer.session, "best", Path("shapes.csv"))
+        export_formats.write(writer.session, "best", Path("shapes.csv"))
 
 
 @pytest.mark.parametrize("from_session", [False, True])
@@ -144,6 +144,6 @@ def test_a_newer_leader_that_is_not_confirmed_leaves_the_proven_winner(tmp_path)
     add_verdict(writer, proven := add_trial(writer, 15, 15), "faster")
     add_verdict(writer, leader := add_trial(writer, 14, 14), "slower", 0.8)
     target = writer.session.targets[1]
-    assert ranking.standing(writer.session, target).replacement is proven
+    assert ranking.leaderboard_of(writer.session, target).replacement is proven
     add_verdict(writer, leader, "faster", 1.4)
-    assert ranking.standing(writer.session, target).replacement is leader
+    assert ranking.leaderboard_of(writer.session, target).replacement is leader

@@ -7,11 +7,11 @@ from support import new_session
 from test_scheduler import SHAPES, Node, gpus
 
 from rocmtune.core.api import load_config
-from rocmtune.core.engine.failure_streaks import machine_fault_in
 from rocmtune.core.errors import RocmtuneError
-from rocmtune.core.measure.child import Died, Raised
 from rocmtune.core.measure.contracts import Failure
 from rocmtune.core.session import ranking
+from rocmtune.core.tuning.kernels.failure_streaks import machine_fault_in
+from rocmtune.core.workers.process import Died, Raised
 
 
 def out_of_memory(wanted="512.00 MiB", allocated="4.10 GiB"):
@@ -39,7 +39,7 @@ def node_for(monkeypatch, writer, devices=1):
 
 def assert_the_last_trial_wins(writer):
     assert not any(trial.failure for trial in writer.session.trials.values())
-    standing = ranking.standing(writer.session, writer.session.targets[1])
+    standing = ranking.leaderboard_of(writer.session, writer.session.targets[1])
     assert (standing.replacement.id, standing.trials_used) == (12, 12)
 
 
@@ -79,7 +79,7 @@ def test_a_trial_that_breaks_the_machine_twice_stays_failed(monkeypatch, writer)
         mended_node().run()
     assert mended_node().run() == ["done"]
     assert [trial.id for trial in writer.session.trials.values() if trial.failure] == [4]
-    assert ranking.standing(writer.session, writer.session.targets[1]).replacement.id == 12
+    assert ranking.leaderboard_of(writer.session, writer.session.targets[1]).replacement.id == 12
 
 
 def test_resuming_on_a_machine_that_is_still_broken_costs_no_trial(monkeypatch, writer):
@@ -137,7 +137,7 @@ def test_a_long_run_of_invalid_candidates_does_not_stop_the_session(monkeypatch,
     node_for(monkeypatch, writer).run()
     states = [trial.state for trial in writer.session.trials.values()]
     assert states == ["complete", *["failed"] * 10, "complete"]
-    assert ranking.standing(writer.session, writer.session.targets[1]).replacement.id == 12
+    assert ranking.leaderboard_of(writer.session, writer.session.targets[1]).replacement.id == 12
 
 
 @pytest.mark.parametrize("job_number", [13, 14], ids=["finalists", "confirmation"])

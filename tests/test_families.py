@@ -12,13 +12,13 @@ from support import CPU, amd_environment
 
 from rocmtune.core.api import load_kernels
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.inputs import InputOptions, read_inputs
+from rocmtune.core.inputs.detection import InputOptions, read_inputs
 from rocmtune.core.kernels import registry, torch_routes
 from rocmtune.core.kernels.moe import workload as moe
 from rocmtune.core.measure.accuracy import WrongResultError
+from rocmtune.core.measure.buffers import BenchmarkBuffers
 from rocmtune.core.measure.contracts import Kernel
 from rocmtune.core.measure.triton_binary import compile_binary
-from rocmtune.core.measure.workbench import Workbench
 
 
 def targets_of(*names):
@@ -119,7 +119,7 @@ def error_on(bench, layer, route):
 
 def test_the_routes_that_a_gpu_baseline_takes_are_right():
     layer = moe.Moe(9, 48, 80, 5, 2, "bf16")
-    bench = Workbench(layer, torch.device("cpu"), copies=1, seed=0)
+    bench = BenchmarkBuffers(layer, torch.device("cpu"), copies=1, seed=0)
     error_of = functools.partial(error_on, bench, layer)
 
     assert 0 < error_of(moe.every_expert) < 0.02
@@ -164,7 +164,7 @@ def test_block_scales_are_not_tuned_as_row_scales(tmp_path):
 
 def test_a_large_moe_layer_may_round_three_times_but_not_lose_an_expert():
     layer = moe.Moe(20000, 32, 64, 4, 2, "bf16")
-    bench = Workbench(layer, torch.device("cpu"), copies=1, seed=0)
+    bench = BenchmarkBuffers(layer, torch.device("cpu"), copies=1, seed=0)
     error_of = functools.partial(error_on, bench, layer)
 
     def one_pair_short(layer, inputs):

@@ -11,15 +11,16 @@ import pytest
 import torch
 from support import add_trial, add_verdict, amd_environment, new_session, rows_of
 
-from rocmtune.core import exporting
-from rocmtune.core.formats.inputs import InputOptions, read_inputs
+from rocmtune.core.backends import gemm_routes, stack_layers
+from rocmtune.core.backends.aiter import installation, quantised
+from rocmtune.core.backends.discovery_context import DiscoveryContext, NothingToLoadError
+from rocmtune.core.backends.gemm_workload import StackGemm
+from rocmtune.core.backends.moe_workload import StackMoe
+from rocmtune.core.backends.triton_moe import stack_kernels
 from rocmtune.core.hardware import stacks
-from rocmtune.core.kernels.stacks import gemm_routes, moe_stacks, stack_layers
-from rocmtune.core.kernels.stacks.aiter import installed, quantised
-from rocmtune.core.kernels.stacks.gemm_workload import StackGemm
-from rocmtune.core.kernels.stacks.inquiry import Inquiry, NothingToLoadError
-from rocmtune.core.kernels.stacks.moe_workload import StackMoe
-from rocmtune.core.measure.workbench import Workbench
+from rocmtune.core.inputs.detection import InputOptions, read_inputs
+from rocmtune.core.measure.buffers import BenchmarkBuffers
+from rocmtune.core.reports import export_formats
 from rocmtune.core.session.records import Discovery
 from rocmtune.core.session.settings import Settings
 from rocmtune.core.session.summary import summarise
@@ -46,7 +47,7 @@ def install(tmp_path, monkeypatch):
         yield with_stack
     for name in [n for n in sys.modules if n.split(".")[0] in ("aiter", "vllm", "sglang")]:
         del sys.modules[name]
-    installed.use_the_tables_of.cache_clear()
+    installation.use_the_tables_of.cache_clear()
     stack_layers.publish_sglangs_defaults.cache_clear()
     stack_layers._vllm_defaults.cache_clear()
 
@@ -57,14 +58,18 @@ def route_of(stack, shape, source=""):
     target = dataclasses.replace(read_inputs([name], InputOptions()).targets[0], source=source)
     environment = dataclasses.replace(amd_environment(), stack=stack)
     timer = mock.Mock(device=torch.device("cpu"))
-    inquiry = Inquiry(target, Settings(), environment, timer, lambda: None, Path("journal"))
+    inquiry = DiscoveryContext(
+        target, Settings(), environment, timer, lambda: None, Path("journal")
+    )
     try:
         route = gemm_routes.route_of(inquiry, StackGemm.from_spec(target.spec))
     except NothingToLoadError:
         return None, None
     gemm = StackGemm.from_spec(target.spec | route.spec | {"table": route.name})
     if gemm.is_watched:
-        Workbench(gemm, timer.device, 1, 1).check_alone(stack_layers.kernel_of(stack, gemm), 3)
+        BenchmarkBuffers(gemm, timer.device, 1, 1).check_alone(
+            stack_layers.kernel_of(stack, gemm), 3
+        )
     return route.name, gemm
 
 
@@ -144,16 +149,16 @@ def test_block_scale_candidates_get_the_weight_with_vllms_padding(install):
     _, gemm = route_of("vllm", "M=16,N=256,K=512,dtype=fp8,scales=block")
     kernel = quantised.candidate(gemm, "ck", {"kernelId": 7, "splitK": 0, "kernelName": "ck_7"})
     assert kernel.packed(gemm.make_inputs(torch.Generator()))[1].stride() == (768, 1)
-    Workbench(gemm, torch.device("cpu"), 1, 1).check_alone(kernel, 3)
+    BenchmarkBuffers(gemm, torch.device("cpu"), 1, 1).check_alone(kernel, 3)
 
 
 @pytest.mark.parametrize(("is_rocm", "strides"), [(True, [384, 64]), (False, [256, 64])])
 def test_16_bit_experts_get_vllms_padding(monkeypatch, is_rocm, strides):
     platform = types.SimpleNamespace(is_rocm=lambda: is_rocm)
     modules = mock.Mock(current_platform=platform, VLLM_ROCM_MOE_PADDING=True)
-    monkeypatch.setattr(moe_stacks, "importlib", mock.Mock(import_module=lambda name: modules))
+    monkeypatch.setattr(stack_kernels, "importlib", mock.Mock(import_module=lambda name: modules))
     moe = StackMoe.from_spec({"M": 4, "N": 64, "K": 256, "E": 2, "topk": 1, "dtype": "bf16"})
-    prepack, inputs = moe_stacks._Vllm().prepack(moe), moe.make_inputs(torch.Generator())
+    prepack, inputs = stack_kernels._Vllm().prepack(moe), moe.make_inputs(torch.Generator())
     packed = [prepack.get(i, lambda w: w)(inputs[i]) for i in (1, 2)]
     assert [w.stride(1) for w in packed] == strides and all(map(torch.equal, packed, inputs[1:3]))
 
@@ -216,7 +221,7 @@ WON = dict.fromkeys(SIZES, "faster")
 )
 def test_such_a_layer_is_exported_whole_or_not_at_all(outcomes, spec, sizes, warning):
     session = layer_session(outcomes, spec)
-    written = exporting.write(session, "aiter", Path("t.csv"))
+    written = export_formats.write(session, "aiter", Path("t.csv"))
     assert [int(row["M"]) for row in rows_of(Path("t.csv").read_text())] == sizes
     assert warning in written.warnings[0] if warning else not written.warnings
     assert (summarise(session).confirmed_speedup > 1) == bool(sizes)
@@ -232,7 +237,7 @@ def test_a_gemm_that_vllm_gives_to_aiters_triton_kernel_gets_tiles_and_no_row(cl
     said = cli("export", cli.session, "--format", "aiter", "-o", "checked").stderr
     assert "trying the aiter export" in said and "not tried" not in said
     assert sorted(site.rglob("*.json")) == before
-    written = exporting.write(cli.load(), "aiter", Path("out"))
+    written = export_formats.write(cli.load(), "aiter", Path("out"))
     assert [path.name for path in written.paths] == ["GEMM-A16W16-N=128-K=2880.json"]
     [line] = written.activation
     assert f"{site}/aiter/ops/triton/configs/gfx950/triton/gemm/gemm_a16w16/" in line
@@ -245,5 +250,5 @@ def test_sglangs_own_rows_are_in_the_baseline_and_stay_in_the_export(cli, instal
     assert session.discoveries[1].is_tuned
     (site / "temporary.csv").unlink()
     cli("pin", cli.session, max(session.trials))
-    exporting.write(cli.load(), "aiter", Path("t.csv"))
+    export_formats.write(cli.load(), "aiter", Path("t.csv"))
     assert [row["M"] for row in rows_of(Path("t.csv").read_text())] == ["128", "64", "16"]

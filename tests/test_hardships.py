@@ -10,8 +10,8 @@ import psutil
 import pytest
 from support import QUICK, ROCMTUNE, add_trial, new_session, our_processes, wait_for
 
-from rocmtune.core.engine import client
-from rocmtune.core.engine.commands import Control
+from rocmtune.core.client import engine_client
+from rocmtune.core.client.commands import Control
 from rocmtune.core.errors import InputError
 from rocmtune.core.session import places, store
 
@@ -54,7 +54,7 @@ def test_a_read_only_folder_is_read_and_a_change_says_what_to_do(cli, monkeypatc
 
     monkeypatch.setattr(os, "open", read_only)
     with pytest.raises(InputError, match="Read-only file system; copy it"):
-        client.send(cli.session, Control("prune", trial_id=1))
+        engine_client.send(cli.session, Control("prune", trial_id=1))
     assert not cli.load().trials[1].pruned
     assert [path.name for path in cli.session.iterdir()] == ["session.db"]
 
@@ -86,7 +86,7 @@ def test_another_users_session_can_be_read_but_not_changed(cli, monkeypatch):
     with_trials(cli.session)
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
     with pytest.raises(InputError, match="is the session of user"):
-        client.send(cli.session, Control("prune", trial_id=1))
+        engine_client.send(cli.session, Control("prune", trial_id=1))
     assert not cli.load().trials[1].pruned
 
 

@@ -8,12 +8,11 @@ from estimates import DENSE, HUGE, TINY, folder_of
 from servers import faulty_run, launch_of, noted, server_session
 from simulated_server import NODE
 
-from rocmtune.core.engine.servers import modelling
-from rocmtune.core.engine.servers.recorder import LaunchRecorder
 from rocmtune.core.estimate import database
-from rocmtune.core.planning import feeding, options, roles
-from rocmtune.core.search import server_study
+from rocmtune.core.planning import options, perfdb_import, roles
 from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.tuning.server import forecasts, study
+from rocmtune.core.tuning.server.recorder import LaunchRecorder
 from rocmtune.tui.app import Console
 
 MI300X = replace(NODE, name="AMD Instinct MI300X")
@@ -28,7 +27,7 @@ def hybrid_session(folder, config, environment=MI300X, streams=16, **settings):
 
 
 def guide_of(writer):
-    return modelling.guide_of(writer, writer.session.server_target, 8)
+    return forecasts.guide_of(writer, writer.session.server_target, 8)
 
 
 def baseline_figures(guide):
@@ -47,7 +46,7 @@ def test_the_most_promising_layout_comes_first_and_none_that_cannot_fit_comes_at
     command = ServerCommand(target.server)
     assert {1, 2} <= set(target.server.searched["--tensor-parallel-size"])
     for _ in range(30):
-        writer.save(server_study.propose(session, target, 8, guide))
+        writer.save(study.propose(session, target, 8, guide))
     sizes = [roles.layout_of(command, trial.params).tp for trial in session.trials.values()]
     assert set(sizes) == {4, 8}
     assert sizes[1] == 4 and "the estimator's choice" in session.trials[2].reason
@@ -60,7 +59,7 @@ def test_the_forecast_follows_what_has_been_measured(tmp_path):
     measure(writer, writer.session.trials[1], before | slower)
     after = baseline_figures(guide_of(writer))
     assert 1.3 < after["tpot_mean_ms"] / before["tpot_mean_ms"] < 1.6
-    [row] = feeding.rows_of_session(writer.session)
+    [row] = perfdb_import.rows_of_session(writer.session)
     assert (row.hardware, row.tpot_mean_ms) == ("mi300x", slower["tpot_mean_ms"])
 
 

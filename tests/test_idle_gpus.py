@@ -9,9 +9,9 @@ from support import amd_environment, wait_for
 from test_telemetry import FAKE_AMDSMI
 
 from rocmtune.core.engine import idle_gpus
-from rocmtune.core.engine.executor import GpuLocks
 from rocmtune.core.hardware.sensors.sample import Sample
 from rocmtune.core.session.records import Device
+from rocmtune.core.workers.executor import GpuLocks
 
 MI300X, MI355X = amd_environment("gfx942"), amd_environment("gfx950")
 IDLE = {"utilisation_percent": 0, "memory_used_bytes": 283 << 20}

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from support import add_trial, new_session
 
-from rocmtune.core.search.inert_parameters import warnings_about
 from rocmtune.core.session.records import Measurement
+from rocmtune.core.tuning.kernels.inert_parameters import warnings_about
 
 
 def warned(folder, space, time_of, noise, seed=0, shapes=1):

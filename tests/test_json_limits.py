@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from test_readers import READERS
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats import json_text
-from rocmtune.core.formats.json_text import LimitError, parse_json
+from rocmtune.core.io import json_text
+from rocmtune.core.io.json_text import LimitError, parse_json
 from rocmtune.core.profiles.streams import JsonStream
 
 LONGEST = json_text.LONGEST_VALUE_BYTES

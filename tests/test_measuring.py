@@ -16,10 +16,10 @@ from rocmtune.core.hardware import identity
 from rocmtune.core.kernels.gemm.cpu import CpuGemm
 from rocmtune.core.kernels.gemm.vendor import VendorGemm
 from rocmtune.core.kernels.gemm.workload import Gemm
-from rocmtune.core.measure import cpu_waits, schedule, timers, workbench
+from rocmtune.core.measure import buffers, cpu_waits, schedule, timers
 from rocmtune.core.measure.accuracy import WrongResultError
 from rocmtune.core.measure.contracts import Kernel
-from rocmtune.core.measure.jobs import Entrant, TimingJob
+from rocmtune.core.measure.jobs import Candidate, TimingJob
 from rocmtune.core.session.settings import Settings
 
 GEMM = Gemm(8, 48, 64, "bf16", bias=True)
@@ -33,7 +33,7 @@ def idle_machine(monkeypatch):
 
 
 def check(gemm, *kernels):
-    bench = workbench.Workbench(gemm, torch.device("cpu"), copies=1, seed=0)
+    bench = buffers.BenchmarkBuffers(gemm, torch.device("cpu"), copies=1, seed=0)
     for kernel in kernels:
         workspace = bench.workspace_for(kernel)
         error = bench.check(
@@ -58,7 +58,7 @@ def recording(log, label=None):
         log.append(label or inputs[1].data_ptr())
         vendor(GEMM).run(inputs, out, workspace)
 
-    return Entrant(next(trial_ids), lambda: Kernel(run))
+    return Candidate(next(trial_ids), lambda: Kernel(run))
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
@@ -112,7 +112,7 @@ def test_cold_runs_never_share_an_input_and_warm_ones_do():
 
 def test_rotation_on_mi300_goes_past_the_infinity_cache():
     gemm, mi300 = Gemm(1, 4096, 4096, "bf16", bias=False), amd_environment()
-    copies = workbench.input_copies(gemm, Settings(), mi300)
+    copies = buffers.input_copies(gemm, Settings(), mi300)
     assert 4 * (256 << 20) <= copies * gemm.input_bytes < 5 * (256 << 20)
 
 
@@ -171,7 +171,7 @@ def test_each_placement_of_a_confirmation_has_its_own_inputs_output_and_workspac
         places.add(tuple(tensor.data_ptr() for tensor in (*inputs, out, workspace)))
         vendor(GEMM).run(inputs, out, workspace)
 
-    entrant = Entrant(next(trial_ids), lambda: Kernel(run, workspace_floats=8), time_us=900.0)
+    entrant = Candidate(next(trial_ids), lambda: Kernel(run, workspace_floats=8), time_us=900.0)
     (report,) = time_together("confirm", (entrant,), placements=5)
     assert report.placements == 5
     assert [len(set(addresses)) for addresses in zip(*places, strict=True)] == [5] * 5
@@ -196,7 +196,7 @@ def test_the_warm_up_goes_by_time():
 @pytest.mark.parametrize("reading", [0.0, -3.0, math.nan, math.inf])
 def test_a_broken_timer_fails_the_trial(monkeypatch, reading):
     monkeypatch.setattr(timers.WallClockTimer, "_elapsed_us", lambda self, call: reading)
-    (report,) = time_together("coarse", (Entrant(0, functools.partial(vendor, GEMM)),))
+    (report,) = time_together("coarse", (Candidate(0, functools.partial(vendor, GEMM)),))
     assert "the timer gave" in report.failure.text
     assert not report.samples
 

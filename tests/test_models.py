@@ -5,7 +5,7 @@ import huggingface_hub
 import pytest
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.inputs import InputOptions, read_inputs
+from rocmtune.core.inputs.detection import InputOptions, read_inputs
 
 DENSE = {
     "model_type": "llama",

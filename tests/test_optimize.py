@@ -17,10 +17,10 @@ from support import ROCMTUNE, our_processes, wait_for
 from traces import Kineto
 
 from rocmtune.core.engine.launch import TuneRequest
-from rocmtune.core.engine.phases.kernels import PrepareJob
-from rocmtune.core.optimize import setup_check
-from rocmtune.core.optimize.gathering import GatherJob
 from rocmtune.core.session import store
+from rocmtune.core.tuning.optimize import setup_check
+from rocmtune.core.tuning.optimize.kernels_phase import PrepareJob
+from rocmtune.core.tuning.optimize.profile_outputs import GatherJob
 from rocmtune.tui.app import Console
 
 EXAMPLES = Path(__file__).parent.parent / "examples"

@@ -15,7 +15,7 @@ from rocmtune.core.estimate.deployment import Demand
 from rocmtune.core.planning import exports, roles
 from rocmtune.core.planning.plan import PlanRequest, plan
 from rocmtune.core.serving.command import ServerCommand
-from rocmtune.core.serving.description import describe
+from rocmtune.core.serving.run_config import describe
 from rocmtune.tui.app import Console
 
 HEADER = "model_config,gpu,framework,tp,isl,osl,concurrency"

@@ -3,10 +3,11 @@
 import pytest
 from support import add_trial, add_verdict, new_session
 
-from rocmtune.core.engine import controls, planner
-from rocmtune.core.engine.commands import Control
+from rocmtune.core.client import controls
+from rocmtune.core.client.commands import Control
 from rocmtune.core.errors import InputError
 from rocmtune.core.session import ranking, store
+from rocmtune.core.tuning.kernels import planner
 
 
 def next_step(writer):
@@ -17,7 +18,7 @@ def next_step(writer):
 
 
 def best(writer):
-    return ranking.standing(writer.session, writer.session.targets[1]).best.id
+    return ranking.leaderboard_of(writer.session, writer.session.targets[1]).best.id
 
 
 def apply(writer, verb, trial_id=None, **subject):
@@ -87,7 +88,7 @@ def test_only_a_confirmed_win_replaces_the_baseline(finalised, outcome, expected
 def test_a_verdict_is_never_lent_to_the_runner_up(finalised):
     add_verdict(finalised, finalised.session.trials[3], "faster")
     apply(finalised, "prune", 3)
-    standing = ranking.standing(finalised.session, finalised.session.targets[1])
+    standing = ranking.leaderboard_of(finalised.session, finalised.session.targets[1])
     assert (standing.best.id, standing.outcome, standing.confirmed_speedup) == (2, "unconfirmed", 1)
     controls.undo(finalised)
     assert (best(finalised), next_step(finalised)) == (3, "done")

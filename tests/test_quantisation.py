@@ -9,9 +9,9 @@ from huggingface_hub import errors
 from test_models import DENSE
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.inputs import InputOptions, read_inputs, read_model
-from rocmtune.core.formats.model_config import ModelConfig
-from rocmtune.core.formats.model_layers import expert_layers, linear_layers
+from rocmtune.core.inputs.detection import InputOptions, read_inputs, read_model
+from rocmtune.core.inputs.model_config import ModelConfig
+from rocmtune.core.inputs.model_layers import expert_layers, linear_layers
 
 MOE = DENSE | {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 2}
 MOE |= {"moe_intermediate_size": 256}
@@ -177,7 +177,7 @@ def test_what_cannot_be_read_is_refused_by_name_unless_the_type_is_given(quantis
 
 
 def test_experts_whose_scales_no_kernel_of_ours_takes_are_not_tuned_as_if_it_did():
-    from rocmtune.core.kernels.stacks.moe_workload import StackMoe
+    from rocmtune.core.backends.moe_workload import StackMoe
 
     [per_tensor], [in_groups] = (
         expert_layers(config_of(each, MOE), 1) for each in (FP8, {"quant_method": "mxfp8"})

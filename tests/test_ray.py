@@ -12,11 +12,11 @@ import pytest
 from servers import faulty_run
 from support import amd_environment, our_processes, wait_for
 
-from rocmtune.core.engine.cluster import choosing
+from rocmtune.core.engine import cluster_nodes
 from rocmtune.core.errors import InputError
-from rocmtune.core.measure.child import Done, Raised
 from rocmtune.core.session import store
 from rocmtune.core.session.records import Device
+from rocmtune.core.workers.process import Done, Raised
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +34,7 @@ def of_each(question):
 
 
 def children():
-    return of_each(lambda p: [p] * ("rocmtune.core.measure.child_main" in p.cmdline()))
+    return of_each(lambda p: [p] * ("rocmtune.core.workers.worker_main" in p.cmdline()))
 
 
 @pytest.mark.long
@@ -89,7 +89,7 @@ def test_what_ray_cannot_do_is_refused_and_no_address_sticks(cli):
 
 def node(arch, gpus):
     devices = tuple(Device(index, f"{arch}-{index}") for index in range(gpus))
-    return Done(choosing.Inspected(replace(amd_environment(arch), devices=devices), []))
+    return Done(cluster_nodes.Inspected(replace(amd_environment(arch), devices=devices), []))
 
 
 NODES = {
@@ -101,7 +101,7 @@ NODES = {
 
 
 def test_only_the_commonest_kind_of_gpu_is_used():
-    chosen = choosing.choose(NODES, None)
+    chosen = cluster_nodes.choose(NODES, None)
     assert [(d.index, d.node, d.as_its_node_has_it.index) for d in chosen.environment.devices] == [
         (0, "b", 0),
         (1, "b", 1),
@@ -112,10 +112,10 @@ def test_only_the_commonest_kind_of_gpu_is_used():
 
 
 def test_a_resumed_session_keeps_to_its_kind():
-    chosen = choosing.choose(NODES, amd_environment("gfx950"))
+    chosen = cluster_nodes.choose(NODES, amd_environment("gfx950"))
     assert {device.node for device in chosen.environment.devices} == {"a"}
     with pytest.raises(InputError, match="c: GPU 0 and GPU 1 differ"):
-        choosing.choose({"c": NODES["c"]}, None)
+        cluster_nodes.choose({"c": NODES["c"]}, None)
 
 
 def test_ray_is_imported_without_a_job_schedulers_gpu_mask(cli, tmp_path, monkeypatch):

@@ -10,20 +10,20 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from rocmtune.core.backends.aiter.tables import table
+from rocmtune.core.backends.aiter.tables.moe_list import read_moe_list
+from rocmtune.core.backends.tunableop import files
 from rocmtune.core.errors import InputError
 from rocmtune.core.estimate import results_table
-from rocmtune.core.formats import tunableop
-from rocmtune.core.formats.aiter import table
-from rocmtune.core.formats.aiter.moe_list import read_moe_list
-from rocmtune.core.formats.inputs import InputOptions, read_inputs
-from rocmtune.core.formats.landscape import read_landscape
-from rocmtune.core.formats.winners import read_winners
 from rocmtune.core.hardware import probe_cache
-from rocmtune.core.optimize import bundle
-from rocmtune.core.profiles.reading import read_traces
+from rocmtune.core.inputs.detection import InputOptions, read_inputs
+from rocmtune.core.inputs.landscape import read_landscape
+from rocmtune.core.kernels.winners_file import read_winners
+from rocmtune.core.profiles.readers import read_traces
 from rocmtune.core.serving.bench_results import read_sweeps
-from rocmtune.core.serving.description import describe
-from rocmtune.core.serving.prompts import read_prompts
+from rocmtune.core.serving.load.prompts import read_prompts
+from rocmtune.core.serving.run_config import describe
+from rocmtune.core.tuning.optimize import bundle
 from rocmtune.tui import preferences
 
 SAMPLES = Path(__file__).parent / "inputs"
@@ -32,7 +32,7 @@ READERS = {
     "config.json": lambda path: read_inputs([str(path)], InputOptions()),
     "bf16_tuned_gemm.csv": table.read_table,
     "untuned_fmoe.csv": lambda path: list(read_moe_list(path)),
-    "tunableop_results0.csv": tunableop.read_results,
+    "tunableop_results0.csv": files.read_results,
     "best.csv": read_winners,
     "landscape.csv": read_landscape,
     "cache.json": read_landscape,

@@ -17,16 +17,16 @@ from stack_uses import UNKNOWN, Use, uses_in, variables_in
 
 from rocmtune import core
 from rocmtune.cli.doctor_command import doctor
+from rocmtune.core.backends import call_spy, gemm_routes
+from rocmtune.core.backends.aiter import fused_moe, quantised, triton_gemm
+from rocmtune.core.backends.aiter.tables.kinds import FAMILIES
+from rocmtune.core.backends.reliances.check import Feature, Reliance, check, packages
+from rocmtune.core.backends.reliances.package_source import PackageSource
+from rocmtune.core.backends.vllm_attention import provider
 from rocmtune.core.engine.availability import offers
-from rocmtune.core.formats.aiter.families import FAMILIES
 from rocmtune.core.hardware import host
-from rocmtune.core.kernels import stacks
-from rocmtune.core.kernels.stacks import gemm_routes, vllm_attention, watching
-from rocmtune.core.kernels.stacks.aiter import fused_moe, quantised, triton_gemm
-from rocmtune.core.kernels.stacks.reliances.checking import Feature, Reliance, check, packages
-from rocmtune.core.kernels.stacks.reliances.package_source import PackageSource
-from rocmtune.core.optimize import tables
 from rocmtune.core.session.optimization import FILES
+from rocmtune.core.tuning.optimize import tuned_tables
 
 PUBLISHED = Path(sys.prefix) / "stack-sources"
 FEATURES = [feature for package in packages().values() for feature in package.features]
@@ -101,11 +101,11 @@ def covers(reliance, call):
 def our_files():
     """A server's flags and log lines are checked with the servers' adapters."""
     paths = sorted(Path(core.__file__).parent.rglob("*.py"))
-    return [path for path in paths if not {"serving", "servers"} & set(path.parts[-3:])]
+    return [path for path in paths if not {"serving", "server"} & set(path.parts[-3:])]
 
 
 def test_the_list_has_every_name_and_parameter_that_our_code_uses():
-    theirs = Path(stacks.__file__).parent
+    theirs = Path(call_spy.__file__).parent
     uses = {
         (path.name, use)
         for path in our_files()
@@ -144,7 +144,7 @@ def test_the_list_has_every_variable_that_our_code_names():
 
 
 def test_the_list_has_every_name_in_our_tables():
-    names = {f"aiter.{m}.{f}" for m, f in (*watching.TABLE_LOOKUPS, watching.TILE_LOOKUP)}
+    names = {f"aiter.{m}.{f}" for m, f in (*call_spy.TABLE_LOOKUPS, call_spy.TILE_LOOKUP)}
     names |= {f"aiter.{each}.AITER_TRITON_CONFIGS_PATH" for each in triton_gemm.CONFIG_MODULES}
     names |= {f"aiter.jit.core.AITER_CONFIGS.{each.variable}_FILE" for each in FAMILIES.values()}
     scripts = {fused_moe.SCRIPT + "FmoeTuner"}
@@ -154,7 +154,7 @@ def test_the_list_has_every_name_in_our_tables():
         scripts |= {each.file + each.variable for each in table.ck.values()}
     names |= {"csrc." + each.replace("/", ".").replace(".py", ".") for each in scripts}
     assert names - NAMES == set()
-    assert {name for names in vllm_attention._BACKENDS.values() for name in names} <= LAST_NAMES
+    assert {name for names in provider._BACKENDS.values() for name in names} <= LAST_NAMES
     rows = [{"libtype": libtype} for libtype in ("ck", "cktile")]
     modules = {
         FAMILIES[name].module_of(row)
@@ -166,7 +166,7 @@ def test_the_list_has_every_name_in_our_tables():
 
 
 def test_the_list_has_every_log_line_that_shows_a_table_in_use():
-    signs = [signs for name, signs in tables._SIGNS.items() if variables_in(repr(f"{name}X"))]
+    signs = [signs for name, signs in tuned_tables._SIGNS.items() if variables_in(repr(f"{name}X"))]
     parts = {sign.replace(FILES, "").strip() for each in signs for sign in each}
     parts.add(fused_moe._CHOICE)
     assert len(signs) == 4
@@ -258,7 +258,7 @@ def test_doctor_says_what_an_installed_package_lacks_and_which_routes_are_unchec
     triton = next(each for each in packages()["aiter"].features if each.what == "its Triton GEMM")
     [line] = [line for line in triton.needs if "CONFIGS_PATH" in line]
     monkeypatch.setattr(
-        "rocmtune.core.kernels.stacks.reliances.checking.packages",
+        "rocmtune.core.backends.reliances.check.packages",
         lambda: {"aiter": replace(packages()["aiter"], features=[replace(triton, needs=[line])])},
     )
 

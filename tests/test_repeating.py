@@ -19,7 +19,7 @@ def tuned(monkeypatch, folder, baselines_us, shapes=1, **settings):
     )
     assert node.run() == ["done"] * shapes
     session = store.load(folder)
-    return node, [ranking.standing(session, target) for target in session.targets.values()]
+    return node, [ranking.leaderboard_of(session, target) for target in session.targets.values()]
 
 
 @pytest.mark.parametrize("rounds", [1, 2])
@@ -43,7 +43,9 @@ def test_the_interval_covers_the_first_round_too(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("settings", [{}, {"time_s": 600}])
 def test_one_new_process_serves_every_target(monkeypatch, tmp_path, settings):
-    monkeypatch.setattr("rocmtune.core.engine.scheduler.Scheduler._open_per_device", 3)
+    monkeypatch.setattr(
+        "rocmtune.core.tuning.kernels.scheduler.KernelScheduler._open_per_device", 3
+    )
     node, standings = tuned(monkeypatch, tmp_path, [19.0, 19.0], shapes=6, **settings)
     assert [standing.outcome for standing in standings] == ["faster"] * 6
     assert node.workers == 2

@@ -8,8 +8,7 @@ import optuna
 import pytest
 from support import add_trial, add_verdict, new_session, rows_of
 
-from rocmtune.core import exporting
-from rocmtune.core.reports import outlook
+from rocmtune.core.reports import export_formats, outlook
 from rocmtune.core.session import store
 from rocmtune.core.session.ranking import Standings
 from rocmtune.sample_sessions import recorded_sessions
@@ -27,7 +26,7 @@ def tuned(folder, baseline_us=12, outcome="faster"):
 @pytest.mark.parametrize("folder", recorded_sessions(), ids=lambda folder: folder.name)
 def test_a_samples_page_stands_alone_and_names_its_hardware(folder):
     session = store.load(folder)
-    page = exporting.text_of(session, "html")
+    page = export_formats.text_of(session, "html")
     assert session.run.environment.name in page
     assert "<h2>How to apply</h2>" in page
     assert set(re.findall(r'(?:src|href)="([^;"]*)', page)) == {"data:image/svg+xml"}
@@ -49,7 +48,7 @@ def test_a_users_text_stays_text(cli):
     hostile = "<script>x</script> ![a](http://b) | `c`"
     writer.session.run.inputs, writer.session.targets[1].name = [hostile], hostile
     writer.save(writer.session.run, writer.session.targets[1])
-    page = exporting.text_of(writer.session, "html")
+    page = export_formats.text_of(writer.session, "html")
     assert "<script" not in page
     assert "<td>&lt;script&gt;x&lt;/script&gt; ![a](http://b) | `c`</td>" in page
 

@@ -9,9 +9,9 @@ from traces import MI300X, Kineto
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.estimate.ceiling import Load, ModelSize, decode_ceiling, model_size
-from rocmtune.core.formats.inputs import read_model
 from rocmtune.core.hardware import parts, probe_cache, roofline
 from rocmtune.core.hardware.probe_cache import Probe, ProbeKey
+from rocmtune.core.inputs.detection import read_model
 from rocmtune.core.measure import probe_binaries
 from rocmtune.core.measure.triton_binary import compile_binary
 from rocmtune.core.profiles import headroom, priority

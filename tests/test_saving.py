@@ -10,7 +10,7 @@ from servers import server_session
 from support import add_trial, new_session
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats import files
+from rocmtune.core.io import files
 from rocmtune.tui.app import Console
 
 INPUTS = Path(__file__).parent / "inputs"

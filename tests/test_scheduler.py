@@ -6,15 +6,16 @@ from dataclasses import replace
 import pytest
 from support import CPU, new_session
 
-from rocmtune.core.engine import controls, executor
-from rocmtune.core.engine.commands import Control
-from rocmtune.core.engine.disturbances import Disturbances
-from rocmtune.core.engine.scheduler import Scheduler
-from rocmtune.core.measure.child import Done
+from rocmtune.core.client import controls
+from rocmtune.core.client.commands import Control
 from rocmtune.core.measure.jobs import JobResult, Report
-from rocmtune.core.measure.node import HERE
 from rocmtune.core.session import ranking, store
 from rocmtune.core.session.records import Device, Limit, Reading, Roof
+from rocmtune.core.tuning.interference import InterferenceMonitor
+from rocmtune.core.tuning.kernels.scheduler import KernelScheduler
+from rocmtune.core.workers import executor
+from rocmtune.core.workers.node import HERE
+from rocmtune.core.workers.process import Done
 
 SHAPES = [(m, 32, 64) for m in range(1, 7)]
 
@@ -27,9 +28,9 @@ class Node:
         self.writer = writer
         monkeypatch.setattr(executor, "start_worker", lambda settings, node: Worker(self))
         self.executor = executor.Executor(devices, {HERE: Worker(self)})
-        self.disturbances = Disturbances(writer, devices, is_watched=is_watched)
+        self.disturbances = InterferenceMonitor(writer, devices, is_watched=is_watched)
         environment = replace(CPU, devices=devices)
-        self.scheduler = Scheduler(writer, environment, self.executor, self.disturbances)
+        self.scheduler = KernelScheduler(writer, environment, self.executor, self.disturbances)
         self.time_of = lambda job, entrant: 10.0
         self.failure_of = self.disturbance_of = lambda job, entrant: None
         self.ending_of = lambda job: None
@@ -235,7 +236,7 @@ def test_whenever_load_strikes_no_spoilt_timing_is_left_to_rank(monkeypatch, tmp
     node.time_of = lambda job, entrant: 20.0 - entrant.trial_id
     sense(node, None)
     assert node.run() == ["done"]
-    standing = ranking.standing(writer.session, writer.session.targets[1])
+    standing = ranking.leaderboard_of(writer.session, writer.session.targets[1])
     assert (standing.best.id, standing.outcome) == (8, "faster")
     assert all(trial.metrics["time_us"] < 20 for trial in standing.ranked)
     assert not any(trial.is_disturbed for trial in standing.ranked)

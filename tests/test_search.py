@@ -3,10 +3,10 @@ import statistics
 import pytest
 from support import add_trial, new_session
 
-from rocmtune.core.engine import controls
-from rocmtune.core.engine.commands import Control
+from rocmtune.core.client import controls
+from rocmtune.core.client.commands import Control
 from rocmtune.core.kernels.space import Space
-from rocmtune.core.search.study import TargetSearch
+from rocmtune.core.tuning.kernels.study import TargetSearch
 
 SAMPLERS = ["model", "tpe", "random", "grid"]
 SMALL = Space({"a": (1, 2, 4, 8), "b": (1, 2, 3), "c": ("x", "y")}, lambda p: p["a"] * p["b"] < 16)

@@ -14,16 +14,16 @@ import pytest
 from support import CPU, add_trial, amd_environment, new_session
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.landscape import Landscape, read_landscape
+from rocmtune.core.inputs.landscape import Landscape, read_landscape
 from rocmtune.core.kernels import registry
 from rocmtune.core.kernels.space import Space
-from rocmtune.core.search import experience
-from rocmtune.core.search.knowledge import Knowledge
-from rocmtune.core.search.replay import replay
-from rocmtune.core.search.study import TargetSearch
 from rocmtune.core.search.surrogate import Surrogate
+from rocmtune.core.search.surrogate_cache import SurrogateCache
 from rocmtune.core.session import places
 from rocmtune.core.session.settings import Settings
+from rocmtune.core.tuning.kernels import warm_start
+from rocmtune.core.tuning.kernels.replay import replay
+from rocmtune.core.tuning.kernels.study import TargetSearch
 
 GRID = Space({name: range(12) for name in "abc"})
 
@@ -47,7 +47,7 @@ def search(writer, target_id, knowledge, count, space=GRID, provider="cpu", cost
 
 
 def test_a_second_shape_starts_where_the_first_has_led(tmp_path):
-    writer, knowledge = new_session(tmp_path, [(4, 32, 64), (8, 32, 64)]), Knowledge(0)
+    writer, knowledge = new_session(tmp_path, [(4, 32, 64), (8, 32, 64)]), SurrogateCache(0)
     first, _ = search(writer, 1, knowledge, 30)
     _, proposed = search(writer, 2, knowledge, 3)
     assert [params["a"] for params in proposed] == [8] * 3
@@ -60,7 +60,7 @@ def test_a_target_that_ends_before_the_first_fit_still_gets_its_importance(tmp_p
     writer = new_session(tmp_path)
     for a, b in itertools.product((0, 4, 8), (0, 3, 9)):
         add_trial(writer, slope(point := {"a": a, "b": b, "c": 0}), params=point)
-    found, _ = search(writer, 1, Knowledge(0, in_background=True), 0)
+    found, _ = search(writer, 1, SurrogateCache(0, in_background=True), 0)
     assert next(iter(found.importance("cpu"))) == "a"
 
 
@@ -82,14 +82,16 @@ def test_a_flat_list_of_solutions_is_learnt_across_shapes():
 def test_a_fit_in_the_background_holds_up_no_proposal(tmp_path, monkeypatch):
     may_end = threading.Event()
     monkeypatch.setattr(Surrogate, "_fit", lambda *_: may_end.wait())
-    _, proposed = search(new_session(tmp_path), 1, Knowledge(0, in_background=True), 20)
+    _, proposed = search(new_session(tmp_path), 1, SurrogateCache(0, in_background=True), 20)
     may_end.set()
     assert len({str(params) for params in proposed}) == 20
 
 
 def test_of_equal_candidates_one_that_is_compiled_comes_first(tmp_path):
     space = dataclasses.replace(GRID, binary_of=lambda params: (params["a"], params["b"]))
-    _, proposed = search(new_session(tmp_path), 1, Knowledge(0), 30, space, cost=lambda params: 1)
+    _, proposed = search(
+        new_session(tmp_path), 1, SurrogateCache(0), 30, space, cost=lambda params: 1
+    )
     binaries = [space.binary_of(params) for params in proposed]
     assert sum(binary in binaries[:index] for index, binary in enumerate(binaries)) >= 12
 
@@ -101,7 +103,7 @@ def test_our_gemm_starts_from_its_estimate_and_leaves_no_amd_option_out(tmp_path
     _, proposed = search(
         writer,
         1,
-        Knowledge(0),
+        SurrogateCache(0),
         24,
         space,
         "triton",
@@ -129,7 +131,7 @@ def test_only_earlier_sessions_on_the_same_setup_are_learnt_from(environment, se
     add_trial(earlier, 5, params={"of": "an older space"})
     places.remember(Path("earlier"))
     now = new_session(Path("now"), environment=environment, **settings)
-    assert experience.recall(Knowledge(0), now.session, environment) == count
+    assert warm_start.recall(SurrogateCache(0), now.session, environment) == count
 
 
 def test_replay_reports_each_shape_and_never_a_failure_as_best(cli):

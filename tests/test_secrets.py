@@ -11,7 +11,7 @@ from servers import faulty_run, noted
 
 from rocmtune.core import secrets
 from rocmtune.core.errors import InputError
-from rocmtune.core.serving.description import describe
+from rocmtune.core.serving.run_config import describe
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.hardware.parts import PARTS
 from rocmtune.core.hardware.visibility import visible_devices
 from rocmtune.core.serving import diagnosis, space, template
-from rocmtune.core.serving.description import describe
 from rocmtune.core.serving.help_text import Help
+from rocmtune.core.serving.run_config import describe
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,7 @@ from servers import FAULTY, faulty_run, noted
 from simulated_server import simulate
 from support import add_trial, new_session, rows_of
 
-from rocmtune.core.engine import client
+from rocmtune.core.client import engine_client
 from rocmtune.core.engine.launch import TuneRequest, launch
 from rocmtune.core.session import store
 from rocmtune.tui.app import Console
@@ -69,7 +69,7 @@ async def test_the_form_writes_a_run_file_and_starts_it():
             app.screen.query_one(f"#{name}").value = text
         await pilot.press("enter")
         await until(pilot, lambda: noted("launches") and isinstance(app.screen, ServerScreen))
-        client.stop(app.screen.session.folder)
+        engine_client.stop(app.screen.session.folder)
     assert "output_tokens = 2" in Path("run.toml").read_text()
 
 

@@ -8,11 +8,11 @@ import pytest
 from servers import FAULTY, faulty_run, noted, server_session
 from support import amd_environment
 
-from rocmtune.core.engine.servers import lifecycle
-from rocmtune.core.engine.servers.lifecycle import LaunchError, Server
 from rocmtune.core.serving import builds, diagnosis
 from rocmtune.core.serving.process import free_ports
 from rocmtune.core.session.records import Device, Reading
+from rocmtune.core.tuning.server import lifecycle
+from rocmtune.core.tuning.server.lifecycle import LaunchError, Server
 
 GIB = 1 << 30
 NODE = replace(amd_environment(), devices=(Device(0), Device(1)), memory_bytes=192 * GIB)

@@ -10,10 +10,11 @@ import pytest
 from servers import FAULTY, command_of, noted
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.serving import bench_results, load_generator, metrics, prompts
-from rocmtune.core.serving.jobs import AnswersJob, LoadJob, ReadyJob
+from rocmtune.core.serving import bench_results
+from rocmtune.core.serving.load import load_generator, metrics, prompts
+from rocmtune.core.serving.load.jobs import AnswersJob, LoadJob, ReadyJob
+from rocmtune.core.serving.load.replies import Reply
 from rocmtune.core.serving.process import free_ports
-from rocmtune.core.serving.replies import Reply
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ import pytest
 from servers import model_folder, server_session
 from simulated_server import NODE
 
-from rocmtune.core.engine.phases import profiling
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session.optimization import Phase
+from rocmtune.core.tuning.optimize import profile_phase
 
 GRAPH_MODE = "--compilation-config.cudagraph_mode"
 
@@ -61,7 +61,7 @@ def test_a_server_that_records_no_captures_is_profiled_without_graphs(tmp_path, 
         in_a_child=in_a_child,
         say=lambda text: None,
     )
-    list(profiling.profile(site))
+    list(profile_phase.profile(site))
     assert launched == graph_modes
     assert [row.spec["N"] for row in writer.session.profile.rows] == [32]
     # The GPU is as busy as it was with graphs, which is how the server is deployed.

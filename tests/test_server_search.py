@@ -11,23 +11,22 @@ from servers import command_of, launch_of
 from simulated_server import LAUNCH_S, carry_on, figures, simulate, speed_of
 from support import add_trial
 
-from rocmtune.core import exporting
-from rocmtune.core.engine import controls
-from rocmtune.core.engine.commands import Control, Edit
+from rocmtune.core.client import controls
+from rocmtune.core.client.commands import Control, Edit
 from rocmtune.core.errors import InputError
-from rocmtune.core.search import server_verdict
-from rocmtune.core.serving import budget, cutting
+from rocmtune.core.reports import export_formats
 from rocmtune.core.serving.command import ServerCommand
-from rocmtune.core.serving.memory_failures import MemoryFailures
 from rocmtune.core.session import points, ranking
 from rocmtune.core.session.records import Launch, LoadResult
 from rocmtune.core.session.settings import Settings
+from rocmtune.core.tuning.server import budget, early_stopping, server_verdict
+from rocmtune.core.tuning.server.memory_failures import MemoryFailures
 
 BEST_SPEED = 1.25 * 1.05 * 1.2
 
 
 def standing_of(writer):
-    return ranking.standing(writer.session, writer.session.server_target)
+    return ranking.leaderboard_of(writer.session, writer.session.server_target)
 
 
 def roles_of(writer, trial):
@@ -71,7 +70,7 @@ def test_where_nothing_matters_the_front_stops_and_the_luckiest_trial_is_not_bel
         )
         standing = standing_of(writer)
         assert standing.target.search_ended_by == "front" and standing.best.is_baseline
-        assert "This is the baseline, unchanged" in exporting.text_of(writer.session, "script")
+        assert "This is the baseline, unchanged" in export_formats.text_of(writer.session, "script")
 
 
 def test_the_mutation_loop_says_why_it_tries_keeps_and_discards(tmp_path):
@@ -110,7 +109,7 @@ def test_pins_prunes_rules_and_edits_steer_a_finished_search(tmp_path):
     assert {roles_of(writer, t)["tp"] for t in session.trials.values() if t.id > edited} == {8}
     standing = standing_of(writer)
     assert (standing.best.id, standing.outcome) == (edited, "slower")
-    script = exporting.text_of(session, "script")
+    script = export_formats.text_of(session, "script")
     assert all(
         part in script for part in ("slower 0.", "LOSSY: --kv-cache-dtype", "export MY_SWITCH=1")
     )
@@ -232,4 +231,4 @@ def test_a_sweep_is_cut_only_when_far_behind_and_not_catching_up(factors, is_cut
     results = [
         LoadResult(load, figures(load, f)) for load, f in zip((4, 16), factors, strict=False)
     ]
-    assert bool(cutting.far_behind(run, results, baseline, 0.25, 0.01)) == is_cut
+    assert bool(early_stopping.far_behind(run, results, baseline, 0.25, 0.01)) == is_cut

@@ -11,9 +11,9 @@ from servers import command_of, model_folder
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.serving import lossy, private_home, shell_words
-from rocmtune.core.serving.description import describe
 from rocmtune.core.serving.help_text import Help
 from rocmtune.core.serving.process import free_ports
+from rocmtune.core.serving.run_config import describe
 
 TP, SEQS = "--tensor-parallel-size", "--max-num-seqs"
 

@@ -9,25 +9,26 @@ from servers import command_of, launch_of, model_folder
 from simulated_server import LAUNCH_S, carry_on, simulate
 from support import rows_of
 
-from rocmtune.core import exporting
-from rocmtune.core.engine import controls, resuming
-from rocmtune.core.engine.commands import Edit, Retry
-from rocmtune.core.engine.servers.recorder import LaunchRecorder
+from rocmtune.core.client import controls
+from rocmtune.core.client.commands import Edit, Retry
+from rocmtune.core.engine import resume
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware.parts import PARTS
-from rocmtune.core.optimize import agreement
+from rocmtune.core.reports import export_formats
 from rocmtune.core.reports.tables import of_server_trials
-from rocmtune.core.search import server_verdict
-from rocmtune.core.serving import comparison, questions, reports, space
+from rocmtune.core.serving import comparison, reports, space
 from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.serving.load import agreement, questions
 from rocmtune.core.session import ranking
 from rocmtune.core.session.records import Answer
+from rocmtune.core.tuning.server import server_verdict
+from rocmtune.core.tuning.server.recorder import LaunchRecorder
 
 AITER, TP = "VLLM_ROCM_USE_AITER", "--tensor-parallel-size"
 
 
 def standing_of(writer):
-    return ranking.standing(writer.session, writer.session.server_target)
+    return ranking.leaderboard_of(writer.session, writer.session.server_target)
 
 
 def changes_of_the_winner(writer):
@@ -48,7 +49,7 @@ def default_space(text, **tables):
 def test_a_smaller_server_is_measured_and_exported_as_replicas_on_the_same_gpus(tmp_path):
     writer = simulate(tmp_path, tables={"space": {"tp": [2]}})
     assert {launch.gpus for launch in writer.session.launches.values()} == {8}
-    script = exporting.text_of(writer.session, "script")
+    script = export_formats.text_of(writer.session, "script")
     assert "--tensor-parallel-size 2" in script and "--data-parallel-size 4" in script
     command = command_of(f"vllm serve {model_folder(num_attention_heads=12)} -tp 6")
     assert "cannot fill the baseline's 6" in space.why_invalid(command, {TP: 4}, 8)
@@ -58,7 +59,7 @@ def test_a_stored_winner_that_left_gpus_idle_is_no_longer_exported(tmp_path):
     writer = simulate(tmp_path, tables={"space": {"tp": [2]}})
     for launch in writer.session.launches_of(writer.session.trials[2]):
         launch.gpus = 2
-    assert "This is the baseline" in exporting.text_of(writer.session, "script")
+    assert "This is the baseline" in export_formats.text_of(writer.session, "script")
 
 
 @pytest.mark.parametrize(
@@ -161,7 +162,7 @@ def test_only_the_settings_that_matter_are_exported(tmp_path):
         )
         assert standing_of(writer).outcome == "faster"
         winners[tuple(changes_of_the_winner(writer))] += 1
-        assert "timed as one" not in exporting.text_of(writer.session, "script")
+        assert "timed as one" not in export_formats.text_of(writer.session, "script")
         writer.close()
     assert winners[AITER, "--max-num-batched-tokens"] >= 9
 
@@ -240,7 +241,7 @@ def test_a_chance_failure_does_not_cost_the_winner(tmp_path, stage, times):
     faults = failing(times, "other", lambda step: (step.trial.id, step.stage) == (2, stage))
     writer = simulate(tmp_path, tables={"space": {"aiter": [1]}}, faults=faults)
     assert standing_of(writer).outcome == "faster"
-    assert f"{times} of its launches failed" in exporting.text_of(writer.session, "script")
+    assert f"{times} of its launches failed" in export_formats.text_of(writer.session, "script")
 
 
 def test_a_leader_that_keeps_failing_is_named_and_can_be_retried(tmp_path):
@@ -270,7 +271,7 @@ def test_a_broken_machine_stops_the_session_and_its_victims_run_again(tmp_path, 
     session = writer.session
     assert cause in session.server_target.failure and len(session.launches) < 9
     assert not [trial for trial in session.trials.values() if trial.state == "failed"]
-    resuming.requeue_interrupted_work(writer)
+    resume.requeue_interrupted_work(writer)
     carry_on(writer)
     assert session.trials[2].state == "complete" and standing_of(writer).outcome == "faster"
 
@@ -291,7 +292,7 @@ def test_every_figure_beside_a_gain_is_one_that_it_came_from(tmp_path):
     assert float(rows["2"][3]) / float(rows["1"][3]) == speedup
     lines = comparison.compare(session, session.trials[2], session.trials[1], None)
     assert 1 + next(line.change for line in lines if line.label == "tok/s/GPU") == speedup
-    row = rows_of(exporting.text_of(session, "trials"))[1]
+    row = rows_of(export_formats.text_of(session, "trials"))[1]
     assert float(row["tok_s_per_gpu"]) / float(row["baseline_tok_s_per_gpu"]) == speedup
 
 
@@ -299,7 +300,7 @@ def test_a_verdict_says_what_its_gain_costs_in_latency(tmp_path):
     session = simulate(tmp_path, tables={"space": {"aiter": [1]}}).session
     verdict = session.verdicts[2]
     verdict.metrics["tpot_mean_ms"] = 3.6 * verdict.baseline_metrics["tpot_mean_ms"]
-    script = " ".join(exporting.text_of(session, "script").replace("#", "").split())
+    script = " ".join(export_formats.text_of(session, "script").replace("#", "").split())
     assert script.count("TPOT mean ms") == 2 and "3.6 times the baseline's TPOT" in script
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support import rows_of
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.inputs import InputOptions, read_inputs
+from rocmtune.core.inputs.detection import InputOptions, read_inputs
 
 
 def read(content, name="shapes.csv", **options):

@@ -8,10 +8,10 @@ import pytest
 from servers import FAULTY, noted, server_session
 from support import amd_environment
 
-from rocmtune.core.engine.disturbances import Disturbances
-from rocmtune.core.engine.servers.scheduler import ServerScheduler
 from rocmtune.core.session import store
 from rocmtune.core.session.records import Device
+from rocmtune.core.tuning.interference import InterferenceMonitor
+from rocmtune.core.tuning.server.scheduler import ServerScheduler
 
 NODE = replace(amd_environment(), devices=tuple(map(Device, range(4))))
 
@@ -28,7 +28,7 @@ def tuned(folder, space, **settings):
     usual = {"strategy": "grid", "baseline_repeats": 1, "server_finalists": 1, "confirm_pairs": 3}
     writer = server_session(folder, tables, NODE, confirm_rounds=1, **usual, **settings)
     session, moments = writer.session, set()
-    disturbances = Disturbances(writer, NODE.devices, is_watched=False)
+    disturbances = InterferenceMonitor(writer, NODE.devices, is_watched=False)
     scheduler = ServerScheduler(writer, NODE, session.server_target, disturbances)
     while scheduler.has_work:
         scheduler.tick()

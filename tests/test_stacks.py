@@ -9,22 +9,21 @@ import pytest
 import torch
 from support import CPU, add_trial, amd_environment, new_session
 
-from rocmtune.core import exporting
 from rocmtune.core.api import load_kernels, load_linear
-from rocmtune.core.engine import resuming
+from rocmtune.core.backends.aiter.tables import misses
+from rocmtune.core.backends.aiter.tables.kinds import FAMILIES
+from rocmtune.core.backends.gemm_workload import StackGemm
+from rocmtune.core.backends.inductor.provider import comparable
+from rocmtune.core.backends.moe_workload import StackMoe
+from rocmtune.core.backends.tunableop import files, provider
+from rocmtune.core.engine import resume
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats import tunableop
-from rocmtune.core.formats.aiter import misses
-from rocmtune.core.formats.aiter.families import FAMILIES
-from rocmtune.core.formats.gemm_shape import GemmShape
-from rocmtune.core.formats.inputs import InputOptions, read_inputs
 from rocmtune.core.hardware import identity, stacks
+from rocmtune.core.inputs.detection import InputOptions, read_inputs
+from rocmtune.core.inputs.gemm_shape import GemmShape
 from rocmtune.core.kernels import registry
-from rocmtune.core.kernels.inductor.provider import comparable
-from rocmtune.core.kernels.stacks import tunableop as tunable_provider
-from rocmtune.core.kernels.stacks.gemm_workload import StackGemm
-from rocmtune.core.kernels.stacks.moe_workload import StackMoe
 from rocmtune.core.measure.accuracy import Reference, WrongResultError
+from rocmtune.core.reports import export_formats
 from rocmtune.core.session.settings import Settings
 
 
@@ -62,12 +61,12 @@ def test_a_stack_that_is_missing_on_a_gpu_is_an_error():
 def test_a_session_keeps_its_stack_and_the_tables_that_its_baselines_ran_with(monkeypatch):
     writer = new_session(Path("s"), environment=stacks.settled(amd_environment(), "torch")[0])
     add_trial(writer, 5, is_baseline=True)
-    assert resuming.stack_for(writer.session, Settings()) == "torch"
+    assert resume.stack_for(writer.session, Settings()) == "torch"
     with pytest.raises(InputError, match="stack was torch, is builtin"):
-        resuming.check_environment(writer.session, amd_environment())
+        resume.check_environment(writer.session, amd_environment())
     monkeypatch.setenv("PYTORCH_TUNABLEOP_FILENAME", "/r.csv")
     with pytest.raises(InputError, match=r"FILENAME was None, is /r\.csv"):
-        resuming.check_stack_setup(writer.session)
+        resume.check_stack_setup(writer.session)
 
 
 def test_relative_tables_are_still_found_from_the_engines_folder():
@@ -113,8 +112,8 @@ def test_real_tunableop_results_are_written_back_as_they_were(shared_data):
     paths = list((shared_data / "tuned").glob("tunableop*.csv"))
     assert len(paths) == 2
     for path in paths:
-        results = tunableop.read_results(path)
-        assert tunableop.as_text(results.validators, results.entries) == path.read_text()
+        results = files.read_results(path)
+        assert files.as_text(results.validators, results.entries) == path.read_text()
         assert all(entry.shape for entry in results.entries)
 
 
@@ -125,7 +124,7 @@ def test_real_tunableop_results_are_written_back_as_they_were(shared_data):
 def test_a_recorded_layout_is_made_again_with_the_same_values(layout, strides):
     gemm = StackGemm.from_spec(GemmShape(8, 24, 32, variant=f"layout {layout}").target("").spec)
     inputs = gemm.make_inputs(torch.Generator())
-    packed = tunable_provider.TorchGemm().bind(gemm, {}, CPU).packed(inputs)
+    packed = provider.TorchGemm().bind(gemm, {}, CPU).packed(inputs)
     assert [tensor.stride() for tensor in packed] == strides
     assert all(map(torch.equal, packed, inputs))
 
@@ -193,7 +192,7 @@ def test_no_output_of_an_inductor_kernel_hides_a_fault_in_another(spoilt):
 
 @pytest.mark.parametrize("queries", [1, 16, 50])
 def test_attention_without_a_winner_is_torchs_own(queries):
-    exporting.write(new_session(Path("s")).session, "best", Path("best.csv"))
+    export_formats.write(new_session(Path("s")).session, "best", Path("best.csv"))
     inputs = [torch.randn(1, 4, tokens, 32).bfloat16() for tokens in (queries, 50, 50)]
     expected = torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True)
     assert torch.equal(load_kernels("best.csv").attention(*inputs, is_causal=True), expected)
@@ -213,7 +212,7 @@ def test_our_dispatch_pads_m_when_asked_and_logs_hits_and_misses(monkeypatch, ca
         writer = new_session(Path(name), [(m, 24, 40)], environment)
         space = registry.spaces("gemm", writer.session.targets[1].spec, environment)["cpu"]
         add_trial(writer, 5, params=next(iter(space)), pinned=True)
-        exporting.write(writer.session, "best", Path(f"{name}.csv"))
+        export_formats.write(writer.session, "best", Path(f"{name}.csv"))
     monkeypatch.setenv("AITER_LOG_TUNED_CONFIG", "1")
     weight = torch.randn(24, 40).bfloat16()
     with caplog.at_level(logging.INFO):

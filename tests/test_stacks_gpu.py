@@ -66,7 +66,7 @@ def pin_each_leader(cli):
     session = cli.load()
     assert [t.failure for t in session.trials.values() if t.failure] == []
     leaders = {
-        target.id: ranking.standing(session, target).challenger
+        target.id: ranking.leaderboard_of(session, target).challenger
         for target in session.targets.values()
     }
     for leader in leaders.values():

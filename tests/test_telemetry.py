@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 from support import amd_environment, wait_for
 
-from rocmtune.core.engine.monitor import Monitor
+from rocmtune.core.engine.sensor_monitor import Monitor
 from rocmtune.core.hardware import host, parts, telemetry
 from rocmtune.core.hardware.sensors.amd_commands import AmdSmiCommand, RocmSmiCommand
 from rocmtune.core.hardware.sensors.sample import GpuProcess, Sample

@@ -8,10 +8,11 @@ import pytest
 from servers import launch_of, model_folder, server_session
 from simulated_server import NODE, figures
 
-from rocmtune.core.optimize import agreement, changes, time_plan, wording
-from rocmtune.core.optimize.verification import OutOfTimeError, Verification
+from rocmtune.core.serving.load import agreement
 from rocmtune.core.session.optimization import PHASES, VERIFYING, Change, Phase
 from rocmtune.core.session.records import Answer, LoadResult
+from rocmtune.core.tuning.optimize import changes, time_plan, wording
+from rocmtune.core.tuning.optimize.verification import OutOfTimeError, Verification
 
 LAUNCH_S = 300
 

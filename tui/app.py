@@ -14,7 +14,7 @@ from textual.screen import Screen
 from rocmtune import themes
 from rocmtune.core.engine.launch import Launched, TuneRequest
 from rocmtune.core.errors import RocmtuneError
-from rocmtune.core.formats.display import printable
+from rocmtune.core.io.display import printable
 from rocmtune.core.session.forecast import Forecast
 from rocmtune.core.session.state import Session
 from rocmtune.tui import palette, screens

@@ -7,9 +7,9 @@ from pathlib import Path
 from rich.text import Text
 
 from rocmtune.core.errors import RocmtuneError
-from rocmtune.core.formats.csv_table import as_csv
-from rocmtune.core.formats.display import printable
-from rocmtune.core.formats.files import numbered, save
+from rocmtune.core.io.csv_table import as_csv
+from rocmtune.core.io.display import printable
+from rocmtune.core.io.files import numbered, save
 from rocmtune.core.session.records import Value
 from rocmtune.tui import keys
 from rocmtune.tui.arrangement import Arrangement

@@ -6,8 +6,8 @@ from textual.app import ComposeResult
 from textual.widgets import Footer, Static
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.csv_table import as_csv
-from rocmtune.core.formats.files import CSV
+from rocmtune.core.io.csv_table import as_csv
+from rocmtune.core.io.files import CSV
 from rocmtune.core.reports.comparison import HEADER, Comparison, compare
 from rocmtune.core.session import places, store
 from rocmtune.tui import forms, keys

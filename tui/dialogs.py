@@ -13,7 +13,7 @@ from textual.screen import ModalScreen
 from textual.widgets import Input, Label, OptionList, Select, Static
 
 from rocmtune.core.errors import RocmtuneError
-from rocmtune.core.formats.display import printable
+from rocmtune.core.io.display import printable
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.estimate import collection, system
 from rocmtune.core.estimate.collection import Collection
 from rocmtune.core.estimate.deployment import FRAMEWORKS, Demand
-from rocmtune.core.formats.display import parse_counts
+from rocmtune.core.io.display import parse_counts
 from rocmtune.core.planning.plan import PlanRequest, plan
 from rocmtune.tui.dialogs import Field, FormDialog
 from rocmtune.tui.forms import expanded

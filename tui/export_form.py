@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from rocmtune.core import exporting
-from rocmtune.core.formats.deployments import formats as stack_formats
+from rocmtune.core.backends import stack_exports
+from rocmtune.core.reports import export_formats
 from rocmtune.core.session import store
 from rocmtune.core.session.records import Trial
 from rocmtune.core.session.state import Session
@@ -11,24 +11,26 @@ from rocmtune.tui.dialogs import Field, FormDialog
 from rocmtune.tui.forms import expanded
 
 
-def export_form(session: Session, trial: Trial | None) -> FormDialog[exporting.Written]:
+def export_form(session: Session, trial: Trial | None) -> FormDialog[export_formats.Written]:
     choices: dict[str, tuple[str, int | None]] = {
-        n: (n, None) for n in exporting.formats_of(session)
+        n: (n, None) for n in export_formats.formats_of(session)
     }
     if session.server_target and trial:
-        choices[f"script of trial {trial.id}"] = exporting.SCRIPT, trial.id
+        choices[f"script of trial {trial.id}"] = export_formats.SCRIPT, trial.id
 
-    def submit(values: dict[str, str]) -> exporting.Written:
+    def submit(values: dict[str, str]) -> export_formats.Written:
         format_name, trial_id = choices[values["format"]]
         if values["format"] == next(iter(choices)):
             # The user may not have looked at the format, so the file's name decides.
-            format_name = exporting.format_for(session, Path(values["file"]), format_name)
-        path = Path(expanded(values["file"]) or exporting.usual_file_name(format_name)).absolute()
+            format_name = export_formats.format_for(session, Path(values["file"]), format_name)
+        path = Path(
+            expanded(values["file"]) or export_formats.usual_file_name(format_name)
+        ).absolute()
         latest = store.load(session.folder)
-        written = exporting.write(latest, format_name, path, trial_id)
-        if stack_formats.checkable_in(latest, format_name):
+        written = export_formats.write(latest, format_name, path, trial_id)
+        if stack_exports.checkable_in(latest, format_name):
             # The check can take minutes of builds, and the console must stay responsive.
-            written.warnings.append(f"{stack_formats.UNCHECKED}; `rocmtune export` does that")
+            written.warnings.append(f"{stack_exports.UNCHECKED}; `rocmtune export` does that")
         return written
 
     fields = [
@@ -38,7 +40,7 @@ def export_form(session: Session, trial: Trial | None) -> FormDialog[exporting.W
     hint = "A row per target (best), candidate (trials) or raw timing (samples).\n"
     if "stack" in choices:
         hint = "stack writes a folder with all that your stack loads; best, a row per target.\n"
-    if exporting.BUNDLE in choices:
+    if export_formats.BUNDLE in choices:
         hint = "bundle writes a folder with the verified script, its tables and the way back.\n"
     elif session.server_target:
         hint = "script starts the proven winner or the pin, or else the baseline.\n"

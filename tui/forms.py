@@ -5,12 +5,12 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from rocmtune.core.engine import client
-from rocmtune.core.engine.commands import Control
+from rocmtune.core.client import engine_client
+from rocmtune.core.client.commands import Control
 from rocmtune.core.engine.launch import Launched, TuneRequest, launch
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats import files
-from rocmtune.core.formats.display import duration_text, parse_counts, parse_duration_s
+from rocmtune.core.io import files
+from rocmtune.core.io.display import duration_text, parse_counts, parse_duration_s
 from rocmtune.core.session import store
 from rocmtune.core.session.records import Target
 from rocmtune.core.session.settings import DEFAULT_TRIALS
@@ -72,7 +72,9 @@ def rule_form(folder: Path, target: Target | None, parameters: list[str]) -> For
 
     def submit(values: dict[str, str]) -> str:
         target_id = target.id if target and values.get("scope", scopes[0]) != scopes[0] else None
-        return client.send(folder, Control("prune", rule=values["rule"], target_id=target_id))
+        return engine_client.send(
+            folder, Control("prune", rule=values["rule"], target_id=target_id)
+        )
 
     fields = [
         Field("rule", placeholder="block_m=16, or block_m>=128,num_warps=4"),

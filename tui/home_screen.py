@@ -11,7 +11,7 @@ from rocmtune import sample_sessions
 from rocmtune.core import __version__
 from rocmtune.core.engine.launch import TuneRequest, launch
 from rocmtune.core.errors import RocmtuneError
-from rocmtune.core.formats.display import printable
+from rocmtune.core.io.display import printable
 from rocmtune.core.session import places, store
 from rocmtune.core.session.summary import hardware_text
 from rocmtune.tui import estimate_forms, forms, keys, server_forms

@@ -9,7 +9,7 @@ from textual.screen import Screen
 from textual.widgets import Static
 
 from rocmtune.core.errors import RocmtuneError
-from rocmtune.core.formats.display import printable
+from rocmtune.core.io.display import printable
 from rocmtune.core.session import database, store
 from rocmtune.core.session.state import Session
 

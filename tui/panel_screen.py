@@ -8,7 +8,7 @@ from textual.message import Message
 from textual.screen import Screen
 from textual.widget import Widget
 
-from rocmtune.core.formats.display import printable
+from rocmtune.core.io.display import printable
 from rocmtune.tui import keys
 from rocmtune.tui.browsable_table import BrowsableTable
 from rocmtune.tui.dialogs import TextDialog, help_dialog
@@ -17,7 +17,7 @@ from rocmtune.tui.preferences import Preferences
 from rocmtune.tui.table import Table
 
 if TYPE_CHECKING:
-    from rocmtune.core.exporting import Written
+    from rocmtune.core.reports.export_formats import Written
 
 _CHARACTERS_READ_PER_S = 12
 _LAYOUTS_BY_WIDTH = [(0, "-narrow"), (160, "-wide")]

@@ -6,15 +6,15 @@ from textual.app import ComposeResult
 from textual.containers import Horizontal
 from textual.widgets import Footer
 
-from rocmtune.core.engine import client
-from rocmtune.core.engine.commands import Steer
+from rocmtune.core.client import engine_client
+from rocmtune.core.client.commands import Steer
 from rocmtune.core.errors import RocmtuneError
-from rocmtune.core.formats.display import percent_text
-from rocmtune.core.optimize import wording
+from rocmtune.core.io.display import percent_text
 from rocmtune.core.profiles import headroom
 from rocmtune.core.session import database, store
 from rocmtune.core.session.optimization import KERNELS_FOLDER, Phase
 from rocmtune.core.session.state import Session
+from rocmtune.core.tuning.optimize import wording
 from rocmtune.tui import keys
 from rocmtune.tui.dialogs import QuestionDialog
 from rocmtune.tui.live_screen import LiveScreen
@@ -116,7 +116,7 @@ class PhasesScreen(LiveScreen):
 
         async def steer(is_sure: bool | None) -> None:
             if is_sure:
-                await self._carry_out(lambda: client.send(folder, command))
+                await self._carry_out(lambda: engine_client.send(folder, command))
 
         question = (
             f"Skip the {phase.name} phase?" + " What it has found is kept." * bool(phase.spent_s)

@@ -6,12 +6,12 @@ from textual.app import ComposeResult
 from textual.containers import Container
 from textual.widgets import Footer, Static
 
-from rocmtune.core import exporting
 from rocmtune.core.errors import InputError
-from rocmtune.core.exporting import Written
 from rocmtune.core.planning import options, run_files, wording
 from rocmtune.core.planning.plan import PlanRequest
 from rocmtune.core.planning.scatter import scatter_of
+from rocmtune.core.reports import export_formats
+from rocmtune.core.reports.export_formats import Written
 from rocmtune.core.serving.scatter import Dot
 from rocmtune.core.session.forecast import Forecast
 from rocmtune.tui import keys
@@ -23,7 +23,11 @@ from rocmtune.tui.panels.text_panel import TextPanel
 from rocmtune.tui.text import Piece, styled
 
 _RUN_FILE = "run file"
-_FILE_NAMES = {exporting.PLAN: "plan.csv", exporting.PLAN_SCRIPT: "serve.sh", _RUN_FILE: "run.toml"}
+_FILE_NAMES = {
+    export_formats.PLAN: "plan.csv",
+    export_formats.PLAN_SCRIPT: "serve.sh",
+    _RUN_FILE: "run.toml",
+}
 
 
 class PlanScreen(PanelScreen):
@@ -96,7 +100,7 @@ class PlanScreen(PanelScreen):
                 raise InputError(f"{values['file']}: there is no such home folder") from None
             if request and name == _RUN_FILE:
                 return Written([path], run_files.write(request, forecast, path))
-            return exporting.write_forecast(forecast, name, path, number)
+            return export_formats.write_forecast(forecast, name, path, number)
 
         names = [name for name in _FILE_NAMES if request or name != _RUN_FILE]
         fields = [

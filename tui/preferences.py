@@ -15,7 +15,7 @@ from textual.theme import Theme
 
 from rocmtune import themes
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.files import read_toml
+from rocmtune.core.io.files import read_toml
 from rocmtune.core.serving.run_file import suggestion
 from rocmtune.tui import keys
 

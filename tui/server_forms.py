@@ -5,18 +5,18 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from rocmtune.core.engine import client
-from rocmtune.core.engine.commands import Edit
+from rocmtune.core.client import engine_client
+from rocmtune.core.client.commands import Edit
 from rocmtune.core.engine.launch import Launched, TuneRequest, launch
-from rocmtune.core.engine.servers.additions import parse_settings
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.display import parse_counts, parse_duration_s, shortened
+from rocmtune.core.io.display import parse_counts, parse_duration_s, shortened
 from rocmtune.core.serving import flags, template
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points, store
 from rocmtune.core.session.optimization import PHASES_OF_COMMAND
 from rocmtune.core.session.records import Trial
 from rocmtune.core.session.state import Session
+from rocmtune.core.tuning.server.additions import parse_settings
 from rocmtune.tui.dialogs import Field, FormDialog
 from rocmtune.tui.forms import expanded, input_names
 
@@ -96,7 +96,7 @@ def edit_form(session: Session, trial: Trial) -> FormDialog[str]:
     def submit(values: dict[str, str]) -> str:
         changed = {name: values[key] for key, name in settings.items() if values[key] != shown[key]}
         edit = Edit(trial.id, changed | parse_settings(values["more"]))
-        message = client.send(session.folder, edit)
+        message = engine_client.send(session.folder, edit)
         if store.peek(session.folder).engine_pid is None:
             message += ", with p"
         return message

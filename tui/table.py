@@ -14,7 +14,7 @@ from textual.geometry import Region, Size
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
-from rocmtune.core.formats.display import printable
+from rocmtune.core.io.display import printable
 from rocmtune.tui import keys
 from rocmtune.tui.text import Piece, style_of
 

@@ -6,7 +6,7 @@ from rich.style import Style
 from rich.text import Text
 from textual.theme import Theme
 
-from rocmtune.core.formats.display import printable
+from rocmtune.core.io.display import printable
 
 Tone = Literal["plain", "strong", "faint", "primary", "accent", "success", "warning", "error"]
 Piece = tuple[str, Tone]

@@ -9,9 +9,9 @@ import torch
 
 from rocmtune.core.hardware import host
 from rocmtune.core.kernels.gemm.workload import Gemm
+from rocmtune.core.measure.buffers import input_copies
 from rocmtune.core.measure.runner import timer_for
 from rocmtune.core.measure.schedule import bundle_for
-from rocmtune.core.measure.workbench import input_copies
 from rocmtune.core.session.records import Environment
 from rocmtune.core.session.settings import Settings
 

@@ -26,7 +26,7 @@ def judge(theirs: Sequence[Linear], folder: Path) -> None:
     for target_id, gemm in enumerate(GEMMS, start=1):
         linears: dict[str, Linear] = dict.fromkeys(("vendor", "again"), torch.nn.functional.linear)
         for run, session in zip(ours.RUNS, sessions, strict=True):
-            standing = ranking.standing(session, session.targets[target_id])
+            standing = ranking.leaderboard_of(session, session.targets[target_id])
             linears[f"triton {run}"] = ours.linear_of(gemm, standing.challenger, here)
             linears[f"best {run}"] = ours.linear_of(gemm, standing.best, here)
         if theirs:
@@ -35,7 +35,7 @@ def judge(theirs: Sequence[Linear], folder: Path) -> None:
         shown = (f"{name} {time_us:.1f}" for name, time_us in medians(samples[-1]).items())
         print(f"{gemm.m}, {gemm.n}, {gemm.k}:", *shown, sep="  ", flush=True)
         for run, session in zip(ours.RUNS, sessions, strict=True):
-            standing = ranking.standing(session, session.targets[target_id])
+            standing = ranking.leaderboard_of(session, session.targets[target_id])
             if standing.replacement:
                 times_us = medians(samples[-1])
                 gains.append(

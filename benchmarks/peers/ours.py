@@ -9,12 +9,12 @@ from pathlib import Path
 
 import torch
 
-from rocmtune.core.engine.time_account import EVENT_START
 from rocmtune.core.kernels import registry
 from rocmtune.core.kernels.gemm.workload import Gemm
 from rocmtune.core.session import store
 from rocmtune.core.session.records import Environment, Trial
 from rocmtune.core.session.state import Session
+from rocmtune.core.tuning.kernels.time_account import EVENT_START
 
 from .common import Linear
 

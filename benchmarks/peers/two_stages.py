@@ -29,7 +29,7 @@ def coarse_us(trial: Trial) -> float:
 
 
 def measured(session: Session, target_id: int) -> list[Trial]:
-    return ranking.standing(session, session.targets[target_id]).measured
+    return ranking.leaderboard_of(session, session.targets[target_id]).measured
 
 
 def main(folder: Path) -> None:
@@ -41,7 +41,7 @@ def main(folder: Path) -> None:
         our_us = sum(trial.executions * coarse_us(trial) for trial in our_trials)
         their_us = sum((1 + SAMPLES * (t.bundle or 1)) * coarse_us(t) for t in their_trials)
         winners = {
-            "ours": ranking.standing(staged, staged.targets[target_id]).challenger,
+            "ours": ranking.leaderboard_of(staged, staged.targets[target_id]).challenger,
             "theirs": min((t for t in their_trials if not t.is_baseline), key=coarse_us),
         }
         linears = {name: ours.linear_of(gemm, trial, here) for name, trial in winners.items()}

@@ -8,8 +8,8 @@ import signal
 import sys
 from pathlib import Path
 
-from rocmtune.core.engine.channel import Listener
-from rocmtune.core.engine.commands import COMMANDS, REPLIES, Extend, Reply
+from rocmtune.core.client.channel import Listener
+from rocmtune.core.client.commands import COMMANDS, REPLIES, Extend, Reply
 from rocmtune.core.engine.loop import Engine
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.session import access

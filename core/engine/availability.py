@@ -5,12 +5,12 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rocmtune.core.formats.aiter.families import FAMILIES
-from rocmtune.core.formats.kernel_names import targets_named
+from rocmtune.core.backends.aiter import quantised
+from rocmtune.core.backends.aiter.tables.kinds import FAMILIES
 from rocmtune.core.hardware import stacks
 from rocmtune.core.hardware.architectures import fp8_names
+from rocmtune.core.inputs.kernel_names import targets_named
 from rocmtune.core.kernels import registry
-from rocmtune.core.kernels.stacks.aiter import quantised
 from rocmtune.core.serving.adapters import ADAPTERS
 from rocmtune.core.session.records import Environment, Target
 from rocmtune.core.session.settings import BUILT_IN_STACK
@@ -42,7 +42,7 @@ _FIRST_TORCH_WITH_A_LOOKUP_TABLE = (2, 9)
 
 
 @dataclass(frozen=True)
-class Offer:
+class Availability:
     subject: str
     provider: str
     why_not: str | None
@@ -53,18 +53,18 @@ class Offer:
     """What that input holds, if it is a file."""
 
 
-def offers(environment: Environment) -> list[Offer]:
+def offers(environment: Environment) -> list[Availability]:
     return [*_built_in(environment), *_of_the_stacks(environment), *_servers()]
 
 
-def _built_in(environment: Environment) -> Iterator[Offer]:
+def _built_in(environment: Environment) -> Iterator[Availability]:
     for subject, name in _BUILT_IN_SHAPES.items():
         [target] = targets_named(name)
         available = registry.spaces(target.family, target.spec, environment)
         for provider in registry.family(target.family).providers:
             is_there = provider.name in available
             why_not = None if is_there else _why_not_built_in(provider.name, target, environment)
-            yield Offer(subject, provider.name, why_not, sample=name)
+            yield Availability(subject, provider.name, why_not, sample=name)
 
 
 def _why_not_built_in(provider: str, target: Target, environment: Environment) -> str:
@@ -81,26 +81,32 @@ def _why_no_triton(environment: Environment) -> str | None:
     return None if "triton" in environment.toolchain else "Triton is not installed"
 
 
-def _of_the_stacks(environment: Environment) -> Iterator[Offer]:
+def _of_the_stacks(environment: Environment) -> Iterator[Availability]:
     no_triton = _why_no_triton(environment)
     version = environment.version_of("torch")
     too_old = "it needs torch 2.9" if version < _FIRST_TORCH_WITH_A_LOOKUP_TABLE else None
-    yield Offer("Inductor", "blocks", no_triton or too_old, "torch", "f.py", _COMPILED_FUNCTION)
+    yield Availability(
+        "Inductor", "blocks", no_triton or too_old, "torch", "f.py", _COMPILED_FUNCTION
+    )
     no_gpu = "it needs a GPU" if environment.kind == "cpu" else None
-    yield Offer("TunableOp", "tunableop", no_gpu, "torch", "gemm:M=19,N=264,K=520")
+    yield Availability("TunableOp", "tunableop", no_gpu, "torch", "gemm:M=19,N=264,K=520")
     moe, attention = "moe:M=19,N=128,K=256,E=5,topk=2", "attention:B=3,H=8,HKV=2,M=1,N=200,K=128"
     no_vllm, no_sglang = (stacks.why_not(stack) or no_triton for stack in ("vllm", "sglang"))
-    yield Offer("vLLM GEMM", "layer", no_vllm, "vllm")
-    yield Offer("vLLM moe", "fused_moe", no_vllm, "vllm", moe)
-    yield Offer("vLLM MXFP4 moe", "_matmul_ogs", "no file or variable can set its tiles", "vllm")
-    yield Offer("vLLM attention", "backend", no_vllm, "vllm", attention)
-    yield Offer("SGLang GEMM", "layer", no_sglang, "sglang")
-    yield Offer("SGLang moe", "fused_moe", no_sglang, "sglang", moe)
-    yield Offer("SGLang attention", "backend", "only a server's session compares them", "sglang")
+    yield Availability("vLLM GEMM", "layer", no_vllm, "vllm")
+    yield Availability("vLLM moe", "fused_moe", no_vllm, "vllm", moe)
+    yield Availability(
+        "vLLM MXFP4 moe", "_matmul_ogs", "no file or variable can set its tiles", "vllm"
+    )
+    yield Availability("vLLM attention", "backend", no_vllm, "vllm", attention)
+    yield Availability("SGLang GEMM", "layer", no_sglang, "sglang")
+    yield Availability("SGLang moe", "fused_moe", no_sglang, "sglang", moe)
+    yield Availability(
+        "SGLang attention", "backend", "only a server's session compares them", "sglang"
+    )
     yield from _of_aiter(environment)
 
 
-def _of_aiter(environment: Environment) -> Iterator[Offer]:
+def _of_aiter(environment: Environment) -> Iterator[Availability]:
     is_usable = environment.kind == "rocm" or environment.stack == "atom"
     why_not = stacks.why_not("atom") or (None if is_usable else "it needs an AMD GPU")
     libtypes = {"bf16": ["hipblaslt", "asm", "triton"]}
@@ -121,16 +127,16 @@ def _of_aiter(environment: Environment) -> Iterator[Offer]:
             columns = [column for column in family.shape if column in cells]
             text = f"{','.join(columns)}\n{','.join(cells[column] for column in columns)}\n"
             sample = f"{provider}_{family.untuned_name}"
-            yield Offer(f"AITER {name}", provider, why_not or cause, "atom", sample, text)
+            yield Availability(f"AITER {name}", provider, why_not or cause, "atom", sample, text)
     moe = FAMILIES["fmoe"]
     text = f"{','.join(moe.shape)}\n{_AITER_MOE_ROW}\n"
-    yield Offer("AITER fmoe", "tuner", why_not, "atom", moe.untuned_name, text)
+    yield Availability("AITER fmoe", "tuner", why_not, "atom", moe.untuned_name, text)
 
 
-def _servers() -> Iterator[Offer]:
+def _servers() -> Iterator[Availability]:
     for adapter in ADAPTERS.values():
         if program := adapter.program:
             module = program[2].partition(".")[0] if program[1] == "-m" else None
             is_there = importlib.util.find_spec(module) if module else shutil.which(program[0])
             missing = f"this Python has no {module}" if module else f"{program[0]} is not on PATH"
-            yield Offer("server", adapter.name, None if is_there else missing)
+            yield Availability("server", adapter.name, None if is_there else missing)

@@ -4,12 +4,12 @@ import contextlib
 import time
 from collections.abc import Callable, Sequence
 
-from rocmtune.core.engine.executor import GpuLocks
-from rocmtune.core.engine.monitor import Monitor, Sweep
+from rocmtune.core.engine.sensor_monitor import Monitor, Sweep
 from rocmtune.core.hardware import telemetry
 from rocmtune.core.hardware.sensors.sample import Sample
-from rocmtune.core.measure.child import JobProcess
 from rocmtune.core.session.records import Device, Environment
+from rocmtune.core.workers.executor import GpuLocks
+from rocmtune.core.workers.process import JobProcess
 
 _LONGEST_WAIT_S = 15
 _POLL_S = 0.05

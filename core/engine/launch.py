@@ -10,15 +10,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rocmtune.core import __version__
-from rocmtune.core.engine import client
-from rocmtune.core.engine.commands import Extend, Import, Steer
-from rocmtune.core.engine.servers import starting
-from rocmtune.core.engine.servers.starting import ServerWork
+from rocmtune.core.client import engine_client
+from rocmtune.core.client.commands import Extend, Import, Steer
+from rocmtune.core.engine import server_start
+from rocmtune.core.engine.server_start import ServerWork
 from rocmtune.core.errors import InputError
 from rocmtune.core.estimate.collection import Collection
-from rocmtune.core.formats.inputs import InputOptions, is_tunableop_file
-from rocmtune.core.formats.kernel_names import COLLECTIVES
 from rocmtune.core.hardware import stacks
+from rocmtune.core.inputs.detection import InputOptions, is_tunableop_file
+from rocmtune.core.inputs.kernel_names import COLLECTIVES
 from rocmtune.core.profiles.analysis import TraceOptions
 from rocmtune.core.profiles.work import read_work
 from rocmtune.core.serving.bench_results import read_sweeps
@@ -56,7 +56,7 @@ class TuneRequest:
     def server_work(self) -> ServerWork | None:
         if self.named_session or self.collection:
             return None
-        return starting.read_server_work(self.inputs, self.server_tables, self.overrides)
+        return server_start.read_server_work(self.inputs, self.server_tables, self.overrides)
 
     @property
     def named_session(self) -> Path | None:
@@ -86,7 +86,7 @@ def launch(request: TuneRequest) -> Launched:
             raise InputError(f"{folder} is a session of `tune`; give its run file")
         if request.changes:
             raise InputError("a session keeps its changes; give --change with a run file")
-        overrides = starting.with_strategy(overrides)
+        overrides = server_start.with_strategy(overrides)
         return _start(folder, Extend(overrides=overrides, bundle_output=request.bundle_output), [])
     if work := request.server_work():
         return _launch_server(work, request)
@@ -104,11 +104,11 @@ def launch(request: TuneRequest) -> Launched:
     if is_open and is_new and any(map(is_tunableop_file, request.inputs)):
         stack = overrides["stack"] = "torch"
     if request.collection:
-        from rocmtune.core.engine import collecting
+        from rocmtune.core.engine import collect_targets
 
         overrides |= {"collect": True, "saturation": None}
         settings = settings.overridden(overrides)
-        found = collecting.work_of(request.inputs, request.collection, stack)
+        found = collect_targets.work_of(request.inputs, request.collection, stack)
     else:
         options = options_for(request.input_options, settings)
         found = read_work(request.inputs, options, request.trace_options)
@@ -148,10 +148,10 @@ def import_results(paths: Sequence[Path], folder: Path, gpus: int) -> str:
     run = replace(
         new_run([store.storable(path.name) for path in paths], Settings()), ending="finished"
     )
-    create(folder, [run, starting.target_for_imports(sweeps)])
+    create(folder, [run, server_start.target_for_imports(sweeps)])
     places.remember(folder)
     warnings = [f"warning: {note}" for sweep in sweeps for note in sweep.notes]
-    return "\n".join([client.send(folder, Import(sweeps)), *warnings])
+    return "\n".join([engine_client.send(folder, Import(sweeps)), *warnings])
 
 
 def _launch_server(work: ServerWork, request: TuneRequest) -> Launched:
@@ -162,7 +162,7 @@ def _launch_server(work: ServerWork, request: TuneRequest) -> Launched:
         folder = request.session or places.default_session_folder(target.name, identity)
         create(folder, records)
     else:
-        from rocmtune.core.engine.phases.starting import beginning_of
+        from rocmtune.core.engine.optimize_start import beginning_of
 
         beginning = beginning_of(work.description, request.phases, request.changes, work.overrides)
         identity += [*request.phases, beginning.digest]
@@ -171,7 +171,7 @@ def _launch_server(work: ServerWork, request: TuneRequest) -> Launched:
         beginning.check_against(session := store.load(folder))
         if session.state == "finished" and "settings" not in session.phases:
             # Asked again, `profile` and `verify` measure again.
-            client.send(folder, Steer("redo", request.phases[0]))
+            engine_client.send(folder, Steer("redo", request.phases[0]))
     notes = [
         note for note in work.description.notes if not (request.phases and note == EMPTY_SPACE)
     ]
@@ -197,7 +197,7 @@ def new_run(inputs: list[str], settings: Settings) -> Run:
 def _start(folder: Path, request: Extend, notes: list[str]) -> Launched:
     session = store.load(folder)
     events = session.events
-    client.start(folder, request)
+    engine_client.start(folder, request)
     if request.overrides.get("evaluation", session.settings.evaluation) == "model":
         # It takes a moment, and there is nothing to watch until it is done.
         while store.peek(folder).engine_pid is not None:
@@ -206,8 +206,8 @@ def _start(folder: Path, request: Extend, notes: list[str]) -> Launched:
 
 
 def _require_a_tunable_target(targets: Sequence[Target], stack: str) -> None:
+    from rocmtune.core.backends.discovery import is_the_stacks
     from rocmtune.core.kernels import registry
-    from rocmtune.core.kernels.stacks.discovery import is_the_stacks
 
     refusals = []
     for target in targets:
@@ -225,7 +225,7 @@ def create(
     folder: Path, records: Sequence[Record], prepare: Callable[[Path], None] = lambda _: None
 ) -> None:
     """Creates a session that only its owner can read. An existing session is left as it is."""
-    client.refuse_if_read_only()
+    engine_client.refuse_if_read_only()
     if database.is_session(folder):
         return
     access.make_session_folder(folder)

@@ -7,27 +7,28 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from rocmtune.core.engine import controls, discovering, resuming
-from rocmtune.core.engine.channel import Listener
-from rocmtune.core.engine.commands import Command, Extend, Reply, Stop
-from rocmtune.core.engine.equipping import Equipper, StoppedError
-from rocmtune.core.engine.executor import Executor
-from rocmtune.core.engine.notifying import Notifier
-from rocmtune.core.engine.phases import delivering
-from rocmtune.core.engine.servers import modelling
-from rocmtune.core.engine.watching import Watcher
+from rocmtune.core.client import controls
+from rocmtune.core.client.channel import Listener
+from rocmtune.core.client.commands import Command, Extend, Reply, Stop
+from rocmtune.core.engine import resume
+from rocmtune.core.engine.device_setup import DeviceSetup, StoppedError
+from rocmtune.core.engine.notifications import Notifier
+from rocmtune.core.engine.telemetry_recorder import TelemetryRecorder
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.estimate import database
 from rocmtune.core.hardware import host
-from rocmtune.core.measure.child import JobProcess, describe_exception
-from rocmtune.core.measure.node import HERE
-from rocmtune.core.optimize import wording
-from rocmtune.core.planning import feeding
+from rocmtune.core.planning import perfdb_import
 from rocmtune.core.serving.reports import outcome_text
 from rocmtune.core.session import access, places, ranking
 from rocmtune.core.session.records import Environment
 from rocmtune.core.session.store import Writer
 from rocmtune.core.session.summary import hardware_text, stack_text, summarise
+from rocmtune.core.tuning.kernels import discovery
+from rocmtune.core.tuning.optimize import bundle_copy, wording
+from rocmtune.core.tuning.server import forecasts
+from rocmtune.core.workers.executor import Executor
+from rocmtune.core.workers.node import HERE
+from rocmtune.core.workers.process import JobProcess, describe_exception
 
 _TICK_S = 0.1
 _SAVE_CLOCK_EVERY_S = 1.0
@@ -54,12 +55,12 @@ class Engine:
         self._writer = writer
         self._session = writer.session
         self._listener = listener
-        self._settings = resuming.settings_with(writer.session, request.overrides)
-        resuming.check_targets(writer.session, request)
-        resuming.check_cluster(writer.session, self._settings)
+        self._settings = resume.settings_with(writer.session, request.overrides)
+        resume.check_targets(writer.session, request)
+        resume.check_cluster(writer.session, self._settings)
         if not self._settings.ray:
-            resuming.check_stack_setup(writer.session)
-        resuming.check_purpose(writer.session, self._settings)
+            resume.check_stack_setup(writer.session)
+        resume.check_purpose(writer.session, self._settings)
         self._notifier = Notifier(writer)
         # Held back until the hardware is known to match, so that a refusal changes nothing.
         self._early_requests: list[Extend] | None = [request]
@@ -96,9 +97,9 @@ class Engine:
         target = self._session.server_target
         if target and self._settings.evaluation == "model":
             self._accept_requests()
-            modelling.forecast_alone(self._writer, target)
+            forecasts.forecast_alone(self._writer, target)
             return
-        equipper = Equipper(
+        equipper = DeviceSetup(
             self._session, self._settings, cleanup, self._wait, lambda: self._is_stopping
         )
         try:
@@ -108,23 +109,23 @@ class Engine:
             return
         environment = found.environment
         self._accept_environment(environment, found.warnings)
-        watcher = Watcher(self._writer, environment, list(found.first_workers) or [HERE])
+        watcher = TelemetryRecorder(self._writer, environment, list(found.first_workers) or [HERE])
         cleanup.callback(watcher.close)
         # Imported late, so that the first worker starts before Optuna is imported.
         scheduler: _Scheduler
         if target and self._session.phases:
-            from rocmtune.core.engine.phases.scheduler import PhaseScheduler
+            from rocmtune.core.tuning.optimize.scheduler import PhaseScheduler
 
             scheduler = PhaseScheduler(self._writer, environment, target, watcher.disturbances)
         elif target:
-            from rocmtune.core.engine.servers.scheduler import ServerScheduler
+            from rocmtune.core.tuning.server.scheduler import ServerScheduler
 
             scheduler = ServerScheduler(self._writer, environment, target, watcher.disturbances)
         else:
-            from rocmtune.core.engine.scheduler import Scheduler
+            from rocmtune.core.tuning.kernels.scheduler import KernelScheduler
 
             executor = Executor(environment.devices, found.first_workers)
-            scheduler = Scheduler(
+            scheduler = KernelScheduler(
                 self._writer, environment, executor, watcher.disturbances, found.pool
             )
         cleanup.callback(scheduler.close)
@@ -152,20 +153,20 @@ class Engine:
             self._wait(watcher.children, _TICK_S)
         if text := scheduler.account_text(start_up_s):
             self._writer.log(text)
-        delivering.copy_the_bundle(self._writer)
+        bundle_copy.copy_the_bundle(self._writer)
         self._feed_the_database()
         self._record_ending()
 
     def _accept_requests(self) -> None:
         for request in self._early_requests or ():
-            resuming.extend(self._writer, request)
+            resume.extend(self._writer, request)
         self._early_requests = None
 
     def _feed_the_database(self) -> None:
         """The session keeps its own results, so a failure here loses nothing."""
         path = database.usual_path()
         try:
-            if rows := feeding.rows_of_session(self._session):
+            if rows := perfdb_import.rows_of_session(self._session):
                 database.add(path, rows)
                 if self._session.settings.collect:
                     self._writer.log(f"{len(rows)} timing(s) are in {path}")
@@ -175,13 +176,13 @@ class Engine:
             )
 
     def _accept_environment(self, environment: Environment, warnings: list[str]) -> None:
-        resuming.check_environment(self._session, environment)
+        resume.check_environment(self._session, environment)
 
         with self._writer.transaction():
             self._session.run.environment = environment
             self._accept_requests()
-            resuming.requeue_interrupted_work(self._writer)
-            warnings += discovering.unloadable_work(self._session, environment.stack)
+            resume.requeue_interrupted_work(self._writer)
+            warnings += discovery.unloadable_work(self._session, environment.stack)
             toolchain = ", ".join(f"{k} {v}" for k, v in environment.toolchain.items())
             self._writer.log(
                 f"tuning on {hardware_text(environment)}{stack_text(environment)}"
@@ -228,13 +229,13 @@ class Engine:
                 "the session is running for another --stack; give --session a new folder"
             )
         overrides = {name: value for name, value in request.overrides.items() if name != "device"}
-        settings = resuming.settings_with(self._session, overrides)
-        resuming.check_purpose(self._session, settings)
+        settings = resume.settings_with(self._session, overrides)
+        resume.check_purpose(self._session, settings)
         if (settings.evaluation == "model") != (self._settings.evaluation == "model"):
             raise InputError("the session is running; stop it before changing --evaluation")
-        resuming.check_targets(self._session, request, is_running=True)
+        resume.check_targets(self._session, request, is_running=True)
         if self._early_requests is None:
-            resuming.extend(self._writer, replace(request, overrides=overrides))
+            resume.extend(self._writer, replace(request, overrides=overrides))
         else:
             self._early_requests.append(replace(request, overrides=overrides))
 
@@ -260,7 +261,7 @@ class Engine:
             self._writer.log(f"stopped, as only paused work is left: {self._session.paused_work()}")
         elif server := self._session.server_target:
             run.ending = "finished"
-            outcome = outcome_text(self._session, ranking.standing(self._session, server))
+            outcome = outcome_text(self._session, ranking.leaderboard_of(self._session, server))
             self._writer.log(f"finished: {outcome}")
         else:
             run.ending = "finished"

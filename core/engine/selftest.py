@@ -10,21 +10,22 @@ from pathlib import Path
 from typing import cast
 from unittest import mock
 
-from rocmtune.core import __version__, exporting
-from rocmtune.core.engine import client
-from rocmtune.core.engine.availability import Offer, offers
-from rocmtune.core.engine.commands import Control
+from rocmtune.core import __version__
+from rocmtune.core.backends.load_check import CheckDeploymentJob, Deployed
+from rocmtune.core.client import engine_client
+from rocmtune.core.client.commands import Control
+from rocmtune.core.engine.availability import Availability, offers
 from rocmtune.core.engine.launch import TuneRequest, launch
 from rocmtune.core.errors import RocmtuneError
-from rocmtune.core.formats.display import first_line
-from rocmtune.core.kernels.checking_deployments import CheckDeploymentJob, Deployed
-from rocmtune.core.kernels.checking_winners import CheckWinnersJob
-from rocmtune.core.measure.child import Child, Done
+from rocmtune.core.io.display import first_line
+from rocmtune.core.kernels.winner_check import CheckWinnersJob
 from rocmtune.core.measure.jobs import Job
+from rocmtune.core.reports import export_formats
 from rocmtune.core.session import ranking, store
 from rocmtune.core.session.records import Environment, Target, Trial
 from rocmtune.core.session.settings import BUILT_IN_STACK
 from rocmtune.core.session.state import Session
+from rocmtune.core.workers.process import Done, WorkerProcess
 
 REPORT_FORMAT_VERSION = 1
 _SETTINGS = {
@@ -98,7 +99,9 @@ def self_test(
     return outcomes, report
 
 
-def _test(chosen: Sequence[Offer], device: str, folder: Path) -> tuple[Session, list[Outcome]]:
+def _test(
+    chosen: Sequence[Availability], device: str, folder: Path
+) -> tuple[Session, list[Outcome]]:
     session = _tuned(chosen, device, folder)
     cases = [
         (offer, next(t for t in session.targets.values() if t.source.startswith(str(offer.sample))))
@@ -106,13 +109,13 @@ def _test(chosen: Sequence[Offer], device: str, folder: Path) -> tuple[Session, 
     ]
     leaders = {target.id: _leader(session, target, offer.provider) for offer, target in cases}
     for leader in filter(None, leaders.values()):
-        client.send(session.folder, Control("pin", leader.id))
+        engine_client.send(session.folder, Control("pin", leader.id))
     store.refresh(session)
     checked = _checked(session, folder) if any(leaders.values()) else {}
     return session, [_outcome(session, o, t, leaders[t.id], checked) for o, t in cases]
 
 
-def _tuned(chosen: Sequence[Offer], device: str, folder: Path) -> Session:
+def _tuned(chosen: Sequence[Availability], device: str, folder: Path) -> Session:
     folder.mkdir()
     names, stack = [], chosen[0].stack
     for offer in chosen:
@@ -125,12 +128,12 @@ def _tuned(chosen: Sequence[Offer], device: str, folder: Path) -> Session:
         while store.peek(session).engine_pid is not None:
             time.sleep(_POLL_S)
     finally:
-        client.stop(session)
+        engine_client.stop(session)
     return store.load(session)
 
 
 def _leader(session: Session, target: Target, provider: str) -> Trial | None:
-    ranked = ranking.standing(session, target).ranked
+    ranked = ranking.leaderboard_of(session, target).ranked
     return next((t for t in ranked if t.provider == provider and not t.is_baseline), None)
 
 
@@ -140,18 +143,22 @@ def _checked(session: Session, folder: Path) -> dict[int, float | str]:
     assert environment is not None
     job: Job
     if environment.stack == BUILT_IN_STACK:
-        exporting.write(session, "best", folder / "best.csv")
+        export_formats.write(session, "best", folder / "best.csv")
         job = CheckWinnersJob(folder / "best.csv", environment, settings.tolerance_eps)
     else:
         deployed = [
             Deployed(target, session.discoveries.get(target.id), winner)
             for target in session.targets.values()
-            if (winner := ranking.standing(session, target).replacement)
+            if (winner := ranking.leaderboard_of(session, target).replacement)
         ]
-        formats = [n for n in exporting.formats_of(session) if n in exporting.LOADABLE_FORMATS]
-        lines = [line for n in formats for line in exporting.write(session, n, folder).activation]
+        formats = [
+            n for n in export_formats.formats_of(session) if n in export_formats.LOADABLE_FORMATS
+        ]
+        lines = [
+            line for n in formats for line in export_formats.write(session, n, folder).activation
+        ]
         job = CheckDeploymentJob(deployed, lines, environment, settings)
-    child = Child([], settings.start_timeout_s)
+    child = WorkerProcess([], settings.start_timeout_s)
     try:
         ending = child.run_to_the_end(job, settings.library_timeout_s)
     finally:
@@ -163,7 +170,7 @@ def _checked(session: Session, folder: Path) -> dict[int, float | str]:
 
 def _outcome(
     session: Session,
-    offer: Offer,
+    offer: Availability,
     target: Target,
     leader: Trial | None,
     checked: dict[int, float | str],

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import get_args
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.gemm_shape import BLOCK_SCALES, ELEMENT_BYTES
-from rocmtune.core.formats.model_config import ModelConfig
-from rocmtune.core.formats.model_layers import (
+from rocmtune.core.inputs.gemm_shape import BLOCK_SCALES, ELEMENT_BYTES
+from rocmtune.core.inputs.model_config import ModelConfig
+from rocmtune.core.inputs.model_layers import (
     MODEL_TYPES,
     LayerCounts,
     Linear,

@@ -11,7 +11,7 @@ from rocmtune.core.estimate.kernel_model import Mode, NoDataError
 from rocmtune.core.estimate.replica import DoesNotFitError
 from rocmtune.core.estimate.simulator import METRICS, Case
 from rocmtune.core.estimate.system import system_named
-from rocmtune.core.formats.csv_table import as_csv
+from rocmtune.core.io.csv_table import as_csv
 
 _FIGURES = dict(zip(("est_output_tok_s", "est_tpot_ms", "est_ttft_ms"), METRICS, strict=True))
 _ENDS = ("low", "high")

@@ -52,9 +52,9 @@ class Estimator:
 
         self.refined_by = self.own_results[:_MOST_OWN_RESULTS] if mode != "sol" else []
         if self.refined_by:
-            from rocmtune.core.estimate import fitting
+            from rocmtune.core.estimate import fit
 
-            constants = fitting.refine(constants, kernels_of, self.refined_by)
+            constants = fit.refine(constants, kernels_of, self.refined_by)
         self.simulator = Simulator(kernels_of(constants))
 
     def metrics(self, case: Case) -> Metrics:

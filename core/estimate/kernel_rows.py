@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from rocmtune.core.backends.aiter.tables import moe_list, table
 from rocmtune.core.errors import InputError
 from rocmtune.core.estimate import operations, system
 from rocmtune.core.estimate.database import KernelRow
 from rocmtune.core.estimate.kernel_model import Surfaces
 from rocmtune.core.estimate.operations import Op
 from rocmtune.core.estimate.system import System
-from rocmtune.core.formats.aiter import moe_list, table
-from rocmtune.core.formats.gemm_shape import BLOCK_SCALES, GemmShape, dtype_named
-from rocmtune.core.formats.kernel_names import SIZES
+from rocmtune.core.inputs.gemm_shape import BLOCK_SCALES, GemmShape, dtype_named
+from rocmtune.core.inputs.kernel_names import SIZES
 from rocmtune.core.session import store
 from rocmtune.core.session.records import Environment, Params
 from rocmtune.core.session.state import Session

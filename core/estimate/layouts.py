@@ -8,7 +8,7 @@ from rocmtune.core.estimate.architecture import Architecture
 from rocmtune.core.estimate.deployment import Layout
 from rocmtune.core.estimate.estimator import Estimator
 from rocmtune.core.estimate.simulator import Case
-from rocmtune.core.session.points import strain_of
+from rocmtune.core.session.points import slo_ratio_of
 from rocmtune.core.session.records import LoadResult
 
 _SIZES = (1, 2, 4, 8)
@@ -54,7 +54,7 @@ def sweep(estimator: Estimator, case: Case, limits_ms: Mapping[str, float]) -> l
         )
 
     def is_within(result: LoadResult) -> bool:
-        return strain_of(result.metrics, limits_ms) <= 1
+        return slo_ratio_of(result.metrics, limits_ms) <= 1
 
     results = [at(case.layout.dp)]
     while results[-1].load < _MOST_STREAMS:

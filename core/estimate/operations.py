@@ -5,9 +5,9 @@ import math
 from typing import NamedTuple
 
 from rocmtune.core.estimate.architecture import Architecture
-from rocmtune.core.formats import kernel_names
-from rocmtune.core.formats.gemm_shape import BLOCK_SCALES, ELEMENT_BYTES
-from rocmtune.core.formats.kernel_names import COLLECTIVES, SIZES
+from rocmtune.core.inputs import kernel_names
+from rocmtune.core.inputs.gemm_shape import BLOCK_SCALES, ELEMENT_BYTES
+from rocmtune.core.inputs.kernel_names import COLLECTIVES, SIZES
 from rocmtune.core.session.records import Params, Target
 
 LATENT_DECODE = "latent_attention"

@@ -10,7 +10,7 @@ from rocmtune.core.estimate.architecture import Architecture
 from rocmtune.core.estimate.database import ServingRow
 from rocmtune.core.estimate.deployment import Demand, Layout, framework_named
 from rocmtune.core.estimate.simulator import Case, Observation
-from rocmtune.core.formats.model_config import ModelConfig
+from rocmtune.core.inputs.model_config import ModelConfig
 from rocmtune.core.session import store
 
 _LAYOUTS, _DEMANDS = TypeAdapter(Layout), TypeAdapter(Demand)

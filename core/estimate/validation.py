@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from rocmtune.core.estimate.calibration import COVERAGE, Band, Calibration
-from rocmtune.core.estimate.fitting import Floats, fit, log_errors
+from rocmtune.core.estimate.fit import Floats, fit, log_errors
 from rocmtune.core.estimate.kernel_model import KernelModel
 from rocmtune.core.estimate.simulator import METRICS, Observation
 from rocmtune.core.estimate.system import system_named

@@ -2,7 +2,17 @@
 
 import functools
 
-from rocmtune.core.formats.kernel_names import COLLECTIVES
+from rocmtune.core.backends import gemm_routes
+from rocmtune.core.backends.aiter import fused_moe, gemm
+from rocmtune.core.backends.aiter.triton_gemm import AiterTriton
+from rocmtune.core.backends.gemm_workload import StackGemm
+from rocmtune.core.backends.inductor.provider import InductorBlocks, InductorKernel
+from rocmtune.core.backends.moe_workload import StackMoe
+from rocmtune.core.backends.stack_layers import StackLayer
+from rocmtune.core.backends.triton_moe import provider
+from rocmtune.core.backends.tunableop.provider import TorchGemm, TunableOp
+from rocmtune.core.backends.vllm_attention import provider as vllm_attention
+from rocmtune.core.inputs.kernel_names import COLLECTIVES
 from rocmtune.core.kernels.attention import workload as attention
 from rocmtune.core.kernels.attention.sdpa import Sdpa
 from rocmtune.core.kernels.collective.group import CollectiveStopwatch, Distributed
@@ -13,20 +23,11 @@ from rocmtune.core.kernels.gemm.triton_gemv import TritonGemv
 from rocmtune.core.kernels.gemm.triton_provider import TritonGemm
 from rocmtune.core.kernels.gemm.vendor import VendorGemm
 from rocmtune.core.kernels.gemm.workload import Gemm
-from rocmtune.core.kernels.inductor.provider import InductorBlocks, InductorKernel
 from rocmtune.core.kernels.moe import workload as moe
 from rocmtune.core.kernels.moe.triton_provider import TritonMoe
 from rocmtune.core.kernels.provider import Family
 from rocmtune.core.kernels.reduction import workload as reduction
 from rocmtune.core.kernels.reduction.triton_provider import TritonReduction
-from rocmtune.core.kernels.stacks import gemm_routes, triton_moe, vllm_attention
-from rocmtune.core.kernels.stacks.aiter import fused_moe
-from rocmtune.core.kernels.stacks.aiter import gemm as aiter_gemm
-from rocmtune.core.kernels.stacks.aiter.triton_gemm import AiterTriton
-from rocmtune.core.kernels.stacks.gemm_workload import StackGemm
-from rocmtune.core.kernels.stacks.moe_workload import StackMoe
-from rocmtune.core.kernels.stacks.stack_layers import StackLayer
-from rocmtune.core.kernels.stacks.tunableop import TorchGemm, TunableOp
 from rocmtune.core.kernels.torch_routes import CpuRoutes, TorchBaseline
 
 
@@ -83,7 +84,7 @@ def built_in() -> list[Family]:
 
 def of_the_stacks() -> list[Family]:
     """By the consumer that a target's discovery names."""
-    aiter_kernels = [*aiter_gemm.LIBTYPES.values(), AiterTriton()]
+    aiter_kernels = [*gemm.LIBTYPES.values(), AiterTriton()]
     return [
         Family(gemm_routes.TUNABLEOP, StackGemm.from_spec, TorchGemm(), [TunableOp()]),
         Family(gemm_routes.VLLM_OWN, StackGemm.from_spec, StackLayer("vllm", "vllm")),
@@ -91,15 +92,13 @@ def of_the_stacks() -> list[Family]:
         Family(
             gemm_routes.AITER_TRITON, StackGemm.from_spec, StackLayer("as_today"), [AiterTriton()]
         ),
-        Family(aiter_gemm.CONSUMER, StackGemm.from_spec, aiter_gemm.AiterToday(), aiter_kernels),
-        Family(
-            triton_moe.CONSUMER, StackMoe.from_spec, triton_moe.MoeToday(), [triton_moe.FusedMoe()]
-        ),
+        Family(gemm.CONSUMER, StackGemm.from_spec, gemm.AiterToday(), aiter_kernels),
+        Family(provider.CONSUMER, StackMoe.from_spec, provider.MoeToday(), [provider.FusedMoe()]),
         Family(
             vllm_attention.CONSUMER,
             vllm_attention.PagedAttention.from_spec,
             vllm_attention.TODAY,
             [vllm_attention.RIVAL],
         ),
-        Family(fused_moe.CONSUMER, None, aiter_gemm.AiterToday(), [], fused_moe.OperatorStopwatch),
+        Family(fused_moe.CONSUMER, None, gemm.AiterToday(), [], fused_moe.OperatorStopwatch),
     ]

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.measure import triton_binary
 from rocmtune.core.measure.contracts import Binary, Kernel, Workload
-from rocmtune.core.measure.reported_times import Stopwatch
+from rocmtune.core.measure.reported_times import ExternalTimer
 from rocmtune.core.session.records import Environment, Params
 
 W = TypeVar("W", bound=Workload)
@@ -63,7 +63,7 @@ class Family:
     baseline: Provider[Any]
     """What runs today. Its candidate has no parameters."""
     providers: list[Provider[Any]] = field(default_factory=list)
-    stopwatch: Callable[[Params], Stopwatch] | None = None
+    stopwatch: Callable[[Params], ExternalTimer] | None = None
     """From a target's spec, where something other than our timer takes the samples."""
 
     @property

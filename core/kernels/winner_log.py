@@ -7,9 +7,9 @@ import functools
 import logging
 import os
 
-from rocmtune.core.formats.winners import WinnerRow
 from rocmtune.core.kernels.gemm.workload import Gemm
 from rocmtune.core.kernels.tensors import TORCH_DTYPE_NAMES
+from rocmtune.core.kernels.winners_file import WinnerRow
 from rocmtune.core.measure.contracts import Workload
 from rocmtune.core.session.records import describe
 

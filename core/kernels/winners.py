@@ -6,17 +6,17 @@ from dataclasses import replace
 
 import torch
 
+from rocmtune.core.backends.aiter.tables import lookup
+from rocmtune.core.backends.aiter.tables.kinds import FAMILIES
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.aiter import lookup
-from rocmtune.core.formats.aiter.families import FAMILIES
-from rocmtune.core.formats.kernel_names import SIZES
-from rocmtune.core.formats.winners import WinnerRow
 from rocmtune.core.hardware import identity
+from rocmtune.core.inputs.kernel_names import SIZES
 from rocmtune.core.kernels import registry
 from rocmtune.core.kernels.gemm.workload import Gemm
 from rocmtune.core.kernels.reduction.workload import RmsNorm
 from rocmtune.core.kernels.tensors import TORCH_DTYPE_NAMES
 from rocmtune.core.kernels.winner_log import log_lookup
+from rocmtune.core.kernels.winners_file import WinnerRow
 from rocmtune.core.measure.contracts import Kernel, Workload
 from rocmtune.core.session.records import Environment
 

@@ -57,7 +57,7 @@ class Kernel:
         return [self.prepack[i](t) if i in self.prepack else t for i, t in enumerate(inputs)]
 
 
-class Parcel(ABC):
+class CompiledArtifact(ABC):
     """What was compiled on one node, on its way to another."""
 
     @abstractmethod
@@ -67,7 +67,7 @@ class Parcel(ABC):
 class Binary(Protocol):
     """Something to compile ahead, without a GPU. Equal binaries are compiled once.
 
-    One that can be taken to another node also has `parcel`, which returns a `Parcel`.
+    One that can be taken to another node also has `parcel`, which returns a `CompiledArtifact`.
     """
 
     def build(self) -> None: ...

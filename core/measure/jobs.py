@@ -7,7 +7,7 @@ from typing import Protocol
 from rocmtune.core.hardware import host, telemetry
 from rocmtune.core.hardware.probe_cache import Probe
 from rocmtune.core.hardware.sensors.sample import Sample
-from rocmtune.core.measure.contracts import Binary, Failure, Kernel, Parcel, Workload
+from rocmtune.core.measure.contracts import Binary, CompiledArtifact, Failure, Kernel, Workload
 from rocmtune.core.session.records import Device, Environment, Metrics, Params, Stage
 from rocmtune.core.session.settings import Settings
 
@@ -64,16 +64,16 @@ class CompileJob:
     binary: Binary
     is_to_be_shipped: bool = False
 
-    def run(self, heartbeat: Heartbeat) -> Parcel | None:
+    def run(self, heartbeat: Heartbeat) -> CompiledArtifact | None:
         self.binary.build()
         pack = getattr(self.binary, "parcel", None)
         return pack() if pack and self.is_to_be_shipped else None
 
 
 @dataclass(frozen=True)
-class JobWithParcels:
+class JobWithArtifacts:
     job: Job
-    parcels: list[Parcel]
+    parcels: list[CompiledArtifact]
 
     def run(self, heartbeat: Heartbeat) -> object:
         for parcel in self.parcels:
@@ -82,7 +82,7 @@ class JobWithParcels:
 
 
 @dataclass(frozen=True)
-class Entrant:
+class Candidate:
     trial_id: int
     bind: Callable[[], Kernel]
     bundle: int | None = None
@@ -126,7 +126,7 @@ class TimingJob:
 
     workload: Workload
     stage: Stage
-    entrants: tuple[Entrant, ...]
+    entrants: tuple[Candidate, ...]
     settings: Settings
     environment: Environment
     devices: tuple[Device, ...]

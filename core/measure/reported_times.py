@@ -18,14 +18,14 @@ OWN_TIMER = "its own"
 _START_UP_WAIT_US = 200_000
 
 
-class Stopwatch(Protocol):
+class ExternalTimer(Protocol):
     def time_us(self, params: Params, job: "ReportedTimesJob", heartbeat: Heartbeat) -> float:
         """One sample. Raises CandidateError if there is none."""
 
 
 @dataclass(frozen=True)
 class ReportedTimesJob:
-    stopwatch: Stopwatch
+    stopwatch: ExternalTimer
     stage: Stage
     entrants: Mapping[int, Params]
     """By trial; the baseline's are empty."""

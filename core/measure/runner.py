@@ -13,31 +13,32 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from rocmtune.core.measure import patience, sampling, schedule, workbench
+from rocmtune.core.measure import buffers, sampling, schedule
 from rocmtune.core.measure.accuracy import WrongResultError
-from rocmtune.core.measure.child import describe_exception
+from rocmtune.core.measure.buffers import BenchmarkBuffers
 from rocmtune.core.measure.contracts import OCCUPIED_GPU, CandidateError, Failure, Workload
-from rocmtune.core.measure.jobs import Entrant, Heartbeat, JobResult, Report, TimingJob
-from rocmtune.core.measure.phases import Phases
+from rocmtune.core.measure.jobs import Candidate, Heartbeat, JobResult, Report, TimingJob
+from rocmtune.core.measure.stopwatch import Stopwatch
 from rocmtune.core.measure.timers import Call, Timer, shared_timer
-from rocmtune.core.measure.workbench import Workbench
 from rocmtune.core.session.records import Device, Environment
 from rocmtune.core.session.settings import BUILT_IN_STACK, Settings
+from rocmtune.core.workers import long_calls
+from rocmtune.core.workers.process import describe_exception
 
 _WORKBENCHES_KEPT = 8
 _GIB = 1 << 30
 
-_workbenches: OrderedDict[tuple[Workload, int], Workbench] = OrderedDict()
+_workbenches: OrderedDict[tuple[Workload, int], BenchmarkBuffers] = OrderedDict()
 _trials_run_here: set[int] = set()
 
 
 def run(job: TimingJob, heartbeat: Heartbeat) -> JobResult:
     """Raises for what is the shape's fault, and reports what is a candidate's."""
-    phases = Phases()
+    phases = Stopwatch()
     with phases.spent("making inputs"):
         timer = timer_for(job.settings, job.environment, job.devices[0])
         if job.warm_up:
-            with patience.patiently(heartbeat, job.settings.library_timeout_s):
+            with long_calls.keep_alive(heartbeat, job.settings.library_timeout_s):
                 job.warm_up()
         try:
             bench = _workbench_for(job, timer)
@@ -63,7 +64,7 @@ def timer_for(settings: Settings, environment: Environment, device: Device) -> T
     if "triton" in environment.toolchain and environment.stack == BUILT_IN_STACK:
         _ready_triton()
     name = "cpu" if environment.kind == "cpu" else f"cuda:{device.index}"
-    return shared_timer(name, workbench.rotation_bytes(settings, environment))
+    return shared_timer(name, buffers.rotation_bytes(settings, environment))
 
 
 @functools.cache
@@ -78,11 +79,11 @@ def _ready_triton() -> None:
     threading.Thread(target=work, daemon=True).start()
 
 
-def _workbench_for(job: TimingJob, timer: Timer) -> Workbench:
-    copies = workbench.input_copies(job.workload, job.settings, job.environment)
+def _workbench_for(job: TimingJob, timer: Timer) -> BenchmarkBuffers:
+    copies = buffers.input_copies(job.workload, job.settings, job.environment)
     key = job.workload, copies
     if key not in _workbenches:
-        needed = workbench.bytes_needed(job.workload, copies)
+        needed = buffers.bytes_needed(job.workload, copies)
         while _workbenches and (
             len(_workbenches) >= _WORKBENCHES_KEPT or 2 * needed > timer.free_bytes()
         ):
@@ -96,7 +97,7 @@ def _workbench_for(job: TimingJob, timer: Timer) -> Workbench:
                 f"and reference, and {free / _GIB:,.1f} GiB are free"
                 + (_occupation(timer) if would_fit else ""),
             )
-        _workbenches[key] = Workbench(job.workload, timer.device, copies, job.settings.seed)
+        _workbenches[key] = BenchmarkBuffers(job.workload, timer.device, copies, job.settings.seed)
     _workbenches.move_to_end(key)
     return _workbenches[key]
 
@@ -115,7 +116,12 @@ class _Runner:
 
 class _Heat:
     def __init__(
-        self, job: TimingJob, timer: Timer, bench: Workbench, heartbeat: Heartbeat, phases: Phases
+        self,
+        job: TimingJob,
+        timer: Timer,
+        bench: BenchmarkBuffers,
+        heartbeat: Heartbeat,
+        phases: Stopwatch,
     ) -> None:
         self._phases = phases
         self._bench = bench
@@ -124,7 +130,7 @@ class _Heat:
         self._timer = timer
         self._heartbeat = heartbeat
         self._reports = [Report(entrant.trial_id) for entrant in job.entrants]
-        self._elsewhere: list[Workbench] = []
+        self._elsewhere: list[BenchmarkBuffers] = []
         if job.stage == "confirm":
             pairs = self._plan_confirmation(time_us=job.settings.sample_us).samples
             usual = 1 if job.environment.kind == "cpu" else schedule.placements_for(pairs)
@@ -145,7 +151,7 @@ class _Heat:
             return JobResult([r for r in self._reports if r.failure], device_is_lost=True)
         return JobResult(self._reports, wall_s_per_sample, phases_s=self._phases.seconds)
 
-    def _prepare(self, entrant: Entrant, report: Report) -> _Runner:
+    def _prepare(self, entrant: Candidate, report: Report) -> _Runner:
         bench = self._bench
         with self._phases.spent("loading kernels"):
             kernel = entrant.bind()
@@ -207,7 +213,7 @@ class _Heat:
             return [first_us]
         return [first_us, schedule.checked(self._timer.sample_us(replay))]
 
-    def _plan(self, entrant: Entrant, time_us: float, spent: int) -> schedule.Schedule:
+    def _plan(self, entrant: Candidate, time_us: float, spent: int) -> schedule.Schedule:
         job = self._job
         if job.stage == "confirm":
             return self._plan_confirmation(time_us)

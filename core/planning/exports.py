@@ -4,8 +4,8 @@ import textwrap
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.estimate.simulator import METRICS
-from rocmtune.core.formats.csv_table import as_csv
-from rocmtune.core.formats.display import printable
+from rocmtune.core.io.csv_table import as_csv
+from rocmtune.core.io.display import printable
 from rocmtune.core.planning import options, wording
 from rocmtune.core.serving.script import FORMAT_VERSION
 from rocmtune.core.session import points

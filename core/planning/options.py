@@ -22,7 +22,7 @@ _WITHIN_REACH = 0.85
 def points_of(forecast: Forecast, option: Option) -> list[Point]:
     limits_ms = forecast.limits_ms
     return [
-        Point(0, result.load, result.metrics, 0, points.strain_of(result.metrics, limits_ms))
+        Point(0, result.load, result.metrics, 0, points.slo_ratio_of(result.metrics, limits_ms))
         for result in option.results
     ]
 

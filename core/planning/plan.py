@@ -14,7 +14,7 @@ from rocmtune.core.estimate.estimator import Estimator, derived
 from rocmtune.core.estimate.kernel_model import Mode
 from rocmtune.core.estimate.simulator import METRICS, Case
 from rocmtune.core.estimate.system import system_named
-from rocmtune.core.formats.inputs import read_model
+from rocmtune.core.inputs.detection import read_model
 from rocmtune.core.planning import commands, options, wording
 from rocmtune.core.session.forecast import Forecast, Option
 from rocmtune.core.session.records import LoadResult

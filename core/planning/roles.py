@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from rocmtune.core.estimate.deployment import Layout
+from rocmtune.core.serving.argv import count_in
 from rocmtune.core.serving.command import ServerCommand
-from rocmtune.core.serving.words import count_in
 from rocmtune.core.session.records import Params
 from rocmtune.core.session.server_run import Setting
 

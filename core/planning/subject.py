@@ -47,7 +47,7 @@ class Subject:
         return Case(self.model, self.system, self.framework, layout, self._demand)
 
     def leader(self) -> Trial | None:
-        ranked = ranking.standing(self._session, self._target).ranked
+        ranked = ranking.leaderboard_of(self._session, self._target).ranked
         return next((trial for trial in ranked if not self._speculates(trial.params)), None)
 
     def observations(self) -> list[Observation]:

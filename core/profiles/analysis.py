@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats import kernel_names
-from rocmtune.core.formats.display import time_text
 from rocmtune.core.hardware import parts, probe_cache, roofline
 from rocmtune.core.hardware.probe_cache import Probe
+from rocmtune.core.inputs import kernel_names
+from rocmtune.core.io.display import time_text
 from rocmtune.core.profiles import priority
 from rocmtune.core.profiles.priority import RankedRow
 from rocmtune.core.session.records import Profile, Roof, Target
@@ -62,7 +62,7 @@ class Analysis:
 
 def analyse(paths: Sequence[Path], options: TraceOptions) -> Analysis:
     # Imported here so that commands which read no trace start without numpy.
-    from rocmtune.core.profiles.reading import read_traces
+    from rocmtune.core.profiles.readers import read_traces
     from rocmtune.core.profiles.rows import rows_of
 
     trace = read_traces(paths, options.captures)

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.files import read_text
-from rocmtune.core.formats.json_text import parse_json
+from rocmtune.core.io.files import read_text
+from rocmtune.core.io.json_text import parse_json
 from rocmtune.core.profiles.kineto_events import NONE, KinetoEvents
 from rocmtune.core.profiles.trace import Op
 

@@ -3,26 +3,26 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from rocmtune.core.formats.display import kernel_text, time_text
 from rocmtune.core.hardware import roofline
 from rocmtune.core.hardware.roofline import Attainment
+from rocmtune.core.io.display import kernel_text, time_text
 from rocmtune.core.profiles import priority
-from rocmtune.core.session.ranking import Standing, Standings
+from rocmtune.core.session.ranking import Leaderboard, Standings
 from rocmtune.core.session.records import Cost, KernelRow, Profile, Roof, Target, canonical
 from rocmtune.core.session.state import Session
 
 
-def attainment_of(session: Session, standing: Standing) -> Attainment | None:
+def attainment_of(session: Session, standing: Leaderboard) -> Attainment | None:
     """Of what would be exported, against this machine's roof."""
     return roofline.attainment_in(session, standing.target, standing.value_of(standing.best))
 
 
-def weight_us(standing: Standing) -> float | None:
+def weight_us(standing: Leaderboard) -> float | None:
     """Its time in the profile; for a listed shape, one call of its baseline."""
     return standing.target.profiled_us or standing.value_of(standing.baseline)
 
 
-def recoverable_us(session: Session, standing: Standing) -> float | None:
+def recoverable_us(session: Session, standing: Leaderboard) -> float | None:
     weight = weight_us(standing)
     baseline_us, best_us = map(standing.value_of, (standing.baseline, standing.best))
     if weight is None or baseline_us is None or best_us is None:
@@ -108,7 +108,7 @@ def _short_name(row: KernelRow) -> str:
 
 
 def _target_entry(
-    session: Session, standing: Standing, share: float | None, profiled: Entry | None
+    session: Session, standing: Leaderboard, share: float | None, profiled: Entry | None
 ) -> Entry:
     target, baseline_us = standing.target, standing.value_of(standing.baseline)
     row = profiled.row if profiled else None

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rocmtune.core.errors import InputError, RocmtuneError
-from rocmtune.core.formats import files
 from rocmtune.core.hardware import host
+from rocmtune.core.io import files
 
 _RECORDER = Path(__file__).with_name("recorder.py")
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.shape_list import BadRowError, whole_number
+from rocmtune.core.inputs.shape_list import BadRowError, whole_number
 from rocmtune.core.profiles.streams import JsonStream, lines_of, opened
 from rocmtune.core.profiles.trace import Machine, Site, Timeline, Total, Trace
 

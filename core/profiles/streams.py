@@ -14,8 +14,8 @@ from typing import IO, Any
 import ijson
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.files import decoded, unpacked
-from rocmtune.core.formats.json_text import LONGEST_VALUE_BYTES, VALUE_TOO_LONG, LimitError, Outline
+from rocmtune.core.io.files import decoded, unpacked
+from rocmtune.core.io.json_text import LONGEST_VALUE_BYTES, VALUE_TOO_LONG, LimitError, Outline
 
 _EDGE_BYTES = 1 << 18
 _LONGEST_LINE = 1 << 20

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rocmtune.core.formats.inputs import InputOptions, read_inputs
-from rocmtune.core.kernels.custom.reading import is_definition_file, read_definitions
+from rocmtune.core.inputs.detection import InputOptions, read_inputs
+from rocmtune.core.kernels.custom.targets import is_definition_file, read_definitions
 from rocmtune.core.profiles import detection
 from rocmtune.core.profiles.analysis import TraceOptions, analyse
 from rocmtune.core.session.records import Profile, Target

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.display import time_text
+from rocmtune.core.io.display import time_text
 from rocmtune.core.serving import reports
 from rocmtune.core.session import points, ranking
-from rocmtune.core.session.ranking import Standing
+from rocmtune.core.session.ranking import Leaderboard
 from rocmtune.core.session.records import Target, describe
 from rocmtune.core.session.settings import TIMING_CONDITIONS
 from rocmtune.core.session.state import Session
@@ -104,7 +104,7 @@ def _differences(first: Session, second: Session) -> list[str]:
 
 
 def _of_kernels(first: Session, second: Session, differences: list[str]) -> list[Pair]:
-    def figures(standing: Standing) -> tuple[float | None, float | None, str]:
+    def figures(standing: Leaderboard) -> tuple[float | None, float | None, str]:
         trial = standing.replacement
         winner = f"{trial.provider} {describe(trial.params)}".strip() if trial else "baseline"
         times_us = map(standing.value_of, (standing.baseline, trial or standing.baseline))
@@ -114,8 +114,8 @@ def _of_kernels(first: Session, second: Session, differences: list[str]) -> list
     for target in first.targets.values():
         if other := theirs.get(target.key):
             a, b = (
-                figures(ranking.standing(first, target)),
-                figures(ranking.standing(second, other)),
+                figures(ranking.leaderboard_of(first, target)),
+                figures(ranking.leaderboard_of(second, other)),
             )
             pairs.append(Pair(target.name, (a[0], b[0]), (a[1], b[1]), (a[2], b[2])))
     for label, session in (("A", first), ("B", second)):
@@ -126,7 +126,7 @@ def _of_kernels(first: Session, second: Session, differences: list[str]) -> list
 
 def _of_servers(first: Session, second: Session, differences: list[str]) -> list[Pair]:
     def figures(session: Session, target: Target) -> tuple[dict[str, float], dict[str, float], str]:
-        standing = ranking.standing(session, target)
+        standing = ranking.leaderboard_of(session, target)
         best = standing.replacement or standing.baseline
         found = [t and points.shown_point_of(session, t) for t in (standing.baseline, best)]
         today, tuned = (point.metrics if point else {} for point in found)

@@ -8,7 +8,7 @@ import matplotlib as mpl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from rocmtune.core.formats.display import printable
+from rocmtune.core.io.display import printable
 from rocmtune.core.profiles.headroom import Entry
 from rocmtune.core.serving.scatter import Scatter
 

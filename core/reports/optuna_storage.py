@@ -52,7 +52,7 @@ def _add_study(
         study_name=f"{target.id} {target.name} ({provider})",
         directions=["maximize" if target.server else "minimize"] * len(metrics),
     )
-    standing = ranking.standing(session, target)
+    standing = ranking.leaderboard_of(session, target)
     about: dict[str, object] = {
         "hardware": hardware_text(session.run.environment),
         "objectives": metrics,

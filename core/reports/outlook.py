@@ -1,9 +1,9 @@
 """When a running session will end."""
 
-from rocmtune.core.formats.display import duration_text
-from rocmtune.core.serving.budget import Budget
+from rocmtune.core.io.display import duration_text
 from rocmtune.core.session.ranking import Standings
 from rocmtune.core.session.state import Session
+from rocmtune.core.tuning.server.budget import Budget
 
 _SHARE_OF_THE_SEARCH = 0.85
 _LEAST_PROGRESS = 0.03

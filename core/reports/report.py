@@ -9,17 +9,16 @@ from importlib import resources
 from string import Template
 
 from rocmtune.core import __version__
+from rocmtune.core.backends import stack_exports
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats import markdown
-from rocmtune.core.formats.deployments import formats as deployments
-from rocmtune.core.formats.display import duration_text, printable, roof_text
-from rocmtune.core.optimize import changes, wording
+from rocmtune.core.io import markdown
+from rocmtune.core.io.display import duration_text, printable, roof_text
 from rocmtune.core.planning import exports as plans
 from rocmtune.core.planning import scatter as forecasts
 from rocmtune.core.planning import wording as forecast_wording
 from rocmtune.core.profiles import headroom
 from rocmtune.core.reports import tables
-from rocmtune.core.serving import budget, reports, script
+from rocmtune.core.serving import reports, script
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.scatter import Scatter, scatter_of
 from rocmtune.core.session import database, ranking, store
@@ -28,6 +27,8 @@ from rocmtune.core.session.ranking import Standings
 from rocmtune.core.session.records import Target, describe
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import hardware_text, stack_text, summarise
+from rocmtune.core.tuning.optimize import changes, wording
+from rocmtune.core.tuning.server import budget
 
 _ROWS_IN_A_SUMMARY = 20
 _WHAT_A_VERDICT_IS = "A verdict is on the best rival. Unless that is faster, the baseline stays."
@@ -127,7 +128,7 @@ def _of_kernels(session: Session) -> list[_Section]:
     folder = shlex.quote(session.folder.resolve().name)
     if not winners:
         how = "Nothing is confirmed faster or pinned, so there is nothing to apply."
-    elif deployments.names_for(session):
+    elif stack_exports.names_for(session):
         how = markdown.code(
             f"rocmtune export {folder} --format stack -o tuned\n. tuned/activate.sh"
         )
@@ -138,7 +139,7 @@ def _of_kernels(session: Session) -> list[_Section]:
 
 
 def _of_a_server(session: Session, target: Target) -> list[_Section]:
-    standing = ranking.standing(session, target)
+    standing = ranking.leaderboard_of(session, target)
     lines = [
         reports.outcome_text(session, standing),
         *reports.sides_of(session, standing.verdict),
@@ -153,7 +154,7 @@ def _of_a_server(session: Session, target: Target) -> list[_Section]:
 
 
 def _of_the_search(session: Session, target: Target) -> list[_Section]:
-    standing = ranking.standing(session, target)
+    standing = ranking.leaderboard_of(session, target)
     scatter = forecasts.with_forecast(scatter_of(session, standing), session.forecast)
     trials = _Section("Trials", tables.of_server_trials(session, standing), not session.phases)
     return [trials, _Section("Pareto front", scatter, False)] * bool(session.trials)

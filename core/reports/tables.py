@@ -1,7 +1,6 @@
 """What a session has found, as rows of text under a header."""
 
-from rocmtune.core.formats.display import first_line, percent_text, shortened, time_text
-from rocmtune.core.optimize import changes, wording
+from rocmtune.core.io.display import first_line, percent_text, shortened, time_text
 from rocmtune.core.planning import options
 from rocmtune.core.planning import wording as forecasts
 from rocmtune.core.profiles import headroom
@@ -9,11 +8,12 @@ from rocmtune.core.profiles.headroom import Entry
 from rocmtune.core.serving import reports
 from rocmtune.core.session import points
 from rocmtune.core.session.forecast import Forecast, Option
-from rocmtune.core.session.ranking import Standing, Standings
+from rocmtune.core.session.ranking import Leaderboard, Standings
 from rocmtune.core.session.records import Profile, Trial, describe
 from rocmtune.core.session.server_run import metric_label
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import verdict_text
+from rocmtune.core.tuning.optimize import changes, wording
 
 Rows = list[list[str]]
 
@@ -50,7 +50,7 @@ def _target_row(session: Session, standings: Standings, entry: Entry) -> list[st
     ]
 
 
-def of_server_trials(session: Session, standing: Standing) -> Rows:
+def of_server_trials(session: Session, standing: Leaderboard) -> Rows:
     run = points.server_of(standing.target)
     shown = [*reversed(points.axes_of(run)), *reports.latency_metrics(run)]
 

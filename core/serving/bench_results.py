@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.files import read_text
-from rocmtune.core.formats.json_text import json_entries
-from rocmtune.core.serving import throughput
+from rocmtune.core.io.files import read_text
+from rocmtune.core.io.json_text import json_entries
+from rocmtune.core.serving.load import throughput
 from rocmtune.core.session import places
 from rocmtune.core.session.records import LoadResult, Metrics, Params
 

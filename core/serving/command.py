@@ -13,7 +13,8 @@ from pathlib import Path
 from rocmtune.core import secrets
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware.visibility import VISIBILITY_VARIABLES
-from rocmtune.core.serving import config_file, lossy, variables, words
+from rocmtune.core.serving import argv as words
+from rocmtune.core.serving import config_file, lossy, variables
 from rocmtune.core.serving.adapters import ADAPTERS, TEMPLATE
 from rocmtune.core.serving.adapters.adapter import ROLES, number
 from rocmtune.core.session import rules

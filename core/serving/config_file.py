@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.display import first_line
-from rocmtune.core.formats.files import read_text
+from rocmtune.core.io.display import first_line
+from rocmtune.core.io.files import read_text
 from rocmtune.core.secrets import Withholder
 from rocmtune.core.serving.adapters.adapter import Adapter
-from rocmtune.core.serving.words import is_flag, negation
+from rocmtune.core.serving.argv import is_flag, negation
 
 FLAG = "--config"
 _LARGEST_BYTES = 1 << 20

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal
 
-from rocmtune.core.formats.display import shortened
+from rocmtune.core.io.display import shortened
 
 Cause = Literal[
     "no room",

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.serving import words
+from rocmtune.core.serving import argv
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session.server_run import UNSET, ServerRun, Setting
 
@@ -23,7 +23,7 @@ def lowers_a_capacity(command: ServerCommand, setting: str, value: Setting) -> b
         return False
     today = command.baseline_value(setting)
     if isinstance(today, str) or today <= 0:
-        today = words.count_in(today) or command.adapter.default_capacities.get(role, float("inf"))
+        today = argv.count_in(today) or command.adapter.default_capacities.get(role, float("inf"))
     return not isinstance(value, str) and value < today
 
 
@@ -56,12 +56,12 @@ def lost_context(
 def stated_context(command: ServerCommand) -> int | None:
     """Returns the most tokens that a request can have, going by the command or the model."""
     by_role = command.by_role({})
-    if tokens := words.count_in(by_role.get("context")):
+    if tokens := argv.count_in(by_role.get("context")):
         is_shared = command.adapter.name != "llama.cpp" or {"-kvu", "--kv-unified"} & {
             *command.arguments
         }
         # llama.cpp rounds a slot's share up to a multiple of 256.
-        slots = 1 if is_shared else words.count_in(by_role["max_seqs"]) or 1
+        slots = 1 if is_shared else argv.count_in(by_role["max_seqs"]) or 1
         return tokens if slots == 1 else -(-tokens // slots // 256) * 256
     overrides = re.search("override|rope", " ".join(command.all_arguments))
     return None if overrides else command.run.traits.context_tokens

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rocmtune.core.errors import InputError
+from rocmtune.core.serving.argv import setting_value
 from rocmtune.core.serving.run_file import Tables
-from rocmtune.core.serving.words import setting_value
 from rocmtune.core.session.server_run import Setting
 
 _PLAIN = {

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from rocmtune.core.serving.words import Dialect, negation
+from rocmtune.core.serving.argv import Dialect, negation
 from rocmtune.core.session.server_run import UNSET, Setting
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")

@@ -3,7 +3,7 @@
 import json
 import re
 
-from rocmtune.core.serving.words import json_object
+from rocmtune.core.serving.argv import json_object
 from rocmtune.core.session.server_run import UNSET, Setting
 
 _OFF = (UNSET, "auto", "none", "0", "false")

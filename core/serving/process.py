@@ -14,10 +14,10 @@ import psutil
 
 from rocmtune.core import secrets
 from rocmtune.core.errors import RocmtuneError
-from rocmtune.core.measure.build_locks import release_build_locks
-from rocmtune.core.measure.child import python_command, python_environment
-from rocmtune.core.serving import keeper
+from rocmtune.core.serving import supervisor
 from rocmtune.core.serving.command import LOOPBACK, Invocation
+from rocmtune.core.workers.build_locks import release_build_locks
+from rocmtune.core.workers.process import python_command, python_environment
 
 _END_WAIT_S = 30
 # A server binds its port minutes after it starts. From 32768 up, the kernel could meanwhile give
@@ -44,7 +44,7 @@ class ServerProcess:
         log.parent.mkdir(exist_ok=True)
         with log.open("wb") as output:
             self._keeper = subprocess.Popen(
-                python_command("rocmtune.core.serving.keeper"),
+                python_command("rocmtune.core.serving.supervisor"),
                 cwd="/",
                 env=python_environment(),
                 stdin=subprocess.PIPE,
@@ -104,7 +104,7 @@ class ServerProcess:
 
     def ask_to_end(self) -> None:
         self.pids()
-        self._tell(keeper.STOP)
+        self._tell(supervisor.STOP)
 
     def close(self) -> None:
         """Ends it at once, if it has not ended."""

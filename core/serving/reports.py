@@ -2,16 +2,16 @@
 
 import time
 
-from rocmtune.core.formats.display import UNKNOWN, duration_text, first_line
-from rocmtune.core.serving.budget import FEWEST_PAIRS, Budget
+from rocmtune.core.io.display import UNKNOWN, duration_text, first_line
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points
 from rocmtune.core.session.points import Point
-from rocmtune.core.session.ranking import Standing
+from rocmtune.core.session.ranking import Leaderboard
 from rocmtune.core.session.records import Launch, Metrics, Trial, Verdict
 from rocmtune.core.session.server_run import ServerRun, metric_label
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import verdict_text
+from rocmtune.core.tuning.server.budget import FEWEST_PAIRS, Budget
 
 _PURPOSES = {"coarse": "", "precise": " again", "trim": ", to see which settings matter"}
 _LATENCY_WORTH_A_WARNING = 1.25
@@ -117,12 +117,12 @@ def activity_text(session: Session) -> str | None:
     return f"launch {launch.id}{beside}, {launch.activity}, {clock}: {what}"
 
 
-def progress_text(session: Session, standing: Standing) -> str:
+def progress_text(session: Session, standing: Leaderboard) -> str:
     trials, launches = standing.trials_used, session.launch_count
     return f"{trials} trial{'s' * (trials != 1)}, {launches} launch{'es' * (launches != 1)}"
 
 
-def outcome_text(session: Session, standing: Standing) -> str:
+def outcome_text(session: Session, standing: Leaderboard) -> str:
     target, challenger = standing.target, standing.challenger
     if target.failure:
         return first_line(target.failure)
@@ -158,7 +158,7 @@ def outcome_text(session: Session, standing: Standing) -> str:
     return "no candidate beat the baseline" + in_time * (target.search_ended_by == "time")
 
 
-def _lost_leader(session: Session, standing: Standing) -> Trial | None:
+def _lost_leader(session: Session, standing: Leaderboard) -> Trial | None:
     """Returns the best trial that was ahead of the baseline until it failed."""
     run = points.server_of(standing.target)
 
@@ -216,7 +216,7 @@ def gain_text(session: Session, trial: Trial) -> str:
 
 
 def listed_trials(
-    session: Session, standing: Standing, keep_in_place: int | None = None
+    session: Session, standing: Leaderboard, keep_in_place: int | None = None
 ) -> list[Trial]:
     """What is exported first, then the others by rank, then those with no rank."""
     placed = [t for t in standing.measured if t.id == keep_in_place or not session.is_pruned(t)]

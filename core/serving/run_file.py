@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.files import read_text, read_toml
+from rocmtune.core.io.files import read_text, read_toml
 from rocmtune.core.secrets import NOTIFY_VARIABLE
 from rocmtune.core.session.server_run import Setting
 

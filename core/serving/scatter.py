@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rocmtune.core.serving import reports
 from rocmtune.core.session import points, ranking
-from rocmtune.core.session.ranking import Standing
+from rocmtune.core.session.ranking import Leaderboard
 from rocmtune.core.session.records import Metrics, Trial
 from rocmtune.core.session.server_run import OBJECTIVES
 from rocmtune.core.session.state import Session
@@ -68,7 +68,7 @@ class _Result:
     can_lead: bool = True
 
 
-def scatter_of(session: Session, standing: Standing, wanted: Wanted = (None, None)) -> Scatter:
+def scatter_of(session: Session, standing: Leaderboard, wanted: Wanted = (None, None)) -> Scatter:
     target = standing.target
     if target.server is None:
         fastest = standing.ranked[:_MOST_TRIALS_PLOTTED]

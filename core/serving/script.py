@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from rocmtune.core import secrets
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.display import first_line, printable
 from rocmtune.core.hardware.visibility import visible_devices
-from rocmtune.core.serving import private_home, reports, words
+from rocmtune.core.io.display import first_line, printable
+from rocmtune.core.serving import argv, private_home, reports
 from rocmtune.core.serving.adapters import TEMPLATE
 from rocmtune.core.serving.command import LOOPBACK, RAISED_TIME_OUT_S, ServerCommand
 from rocmtune.core.session import points, ranking
@@ -25,7 +25,9 @@ _SHELL_TEXT = re.compile("\0(.*?)\0")
 
 def trial_to_export(session: Session, target: Target, trial_id: int | None) -> Trial:
     trial = (
-        ranking.standing(session, target).best if trial_id is None else session.trials.get(trial_id)
+        ranking.leaderboard_of(session, target).best
+        if trial_id is None
+        else session.trials.get(trial_id)
     )
     if trial is None:
         missing = (
@@ -100,7 +102,7 @@ def script_for(
 
     rows = ["exec"]
     for index, word in enumerate(deployed.argv):
-        if index >= len(command.program) and words.is_flag(word):
+        if index >= len(command.program) and argv.is_flag(word):
             rows.append("   ")
         word = secrets.with_references_replaced(
             word, lambda n: shell_text(f"${{{n}:?export it first}}")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from rocmtune.core import secrets
 from rocmtune.core.errors import InputError
-from rocmtune.core.serving.words import is_flag
+from rocmtune.core.serving.argv import is_flag
 
 _PIECE = re.compile(r"""'[^']*'|\\.|"(?:\\.|[^"\\])*"|(?<!\S)#[^\n]*|&&|.""", re.DOTALL)
 _REFERENCE = re.compile(

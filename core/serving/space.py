@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware.parts import Part
 from rocmtune.core.kernels.space import Space
-from rocmtune.core.serving import drop_in, words
-from rocmtune.core.serving.adapters.adapter import Situation, number
+from rocmtune.core.serving import argv, drop_in
+from rocmtune.core.serving.adapters.adapter import SpaceContext, number
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.help_text import Help
 from rocmtune.core.session.records import Environment, Params
@@ -18,7 +18,7 @@ _GIB = 1 << 30
 _STREAMS_PER_REQUEST_RATE = 16
 
 
-def situation_on(run: ServerRun, environment: Environment) -> Situation:
+def situation_on(run: ServerRun, environment: Environment) -> SpaceContext:
     return _situation(
         run,
         environment.kind,
@@ -28,15 +28,15 @@ def situation_on(run: ServerRun, environment: Environment) -> Situation:
     )
 
 
-def situation_on_part(run: ServerRun, part: Part, gpus: int) -> Situation:
+def situation_on_part(run: ServerRun, part: Part, gpus: int) -> SpaceContext:
     kind = "rocm" if part.name.startswith("MI") else "cuda"
     return _situation(run, kind, gpus, part.memory_gib, part.compute_units)
 
 
-def _situation(run: ServerRun, kind: str, gpus: int, memory_gib: float, cores: int) -> Situation:
+def _situation(run: ServerRun, kind: str, gpus: int, memory_gib: float, cores: int) -> SpaceContext:
     traffic = run.traffic
     streams = traffic.loads[-1] * (_STREAMS_PER_REQUEST_RATE if traffic.is_open_loop else 1)
-    return Situation(
+    return SpaceContext(
         is_amd=kind == "rocm",
         is_gpu=kind != "cpu",
         gpus=gpus,
@@ -48,7 +48,7 @@ def _situation(run: ServerRun, kind: str, gpus: int, memory_gib: float, cores: i
     )
 
 
-def defaults(command: ServerCommand, situation: Situation) -> Choices:
+def defaults(command: ServerCommand, situation: SpaceContext) -> Choices:
     """Returns the framework's default space, without the values that are unsafe to deploy."""
     found = {}
     for name, values in command.adapter.default_space(situation).items():
@@ -66,7 +66,7 @@ def defaults(command: ServerCommand, situation: Situation) -> Choices:
 
 
 def resolve(
-    command: ServerCommand, situation: Situation, server_help: Help | None
+    command: ServerCommand, situation: SpaceContext, server_help: Help | None
 ) -> tuple[Choices, list[str]]:
     """The space with the baseline's values in it, and what was left out of the default one."""
     run, title, notes = command.run, command.adapter.title, []
@@ -79,7 +79,7 @@ def resolve(
     for setting, values in wanted.items():
         objections = {
             value: server_help.objection(setting, value)
-            for value in (values if server_help and words.is_flag(setting) else ())
+            for value in (values if server_help and argv.is_flag(setting) else ())
             if server_help
         }
         for objection in dict.fromkeys(filter(None, objections.values())):
@@ -99,7 +99,7 @@ def check_against(
     server_help: Help, command: ServerCommand, settings: Sequence[tuple[str, Setting]]
 ) -> None:
     for name, value in settings:
-        is_literal = words.is_flag(name) and value not in command.placeholders
+        is_literal = argv.is_flag(name) and value not in command.placeholders
         if is_literal and (objection := server_help.objection(name, value)):
             raise InputError(
                 f"the installed {command.adapter.title} would not start: {objection} "

@@ -2,7 +2,7 @@
 
 from rocmtune.core import secrets
 from rocmtune.core.errors import InputError
-from rocmtune.core.serving import space, words
+from rocmtune.core.serving import argv, space
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.run_file import Source
 
@@ -45,7 +45,7 @@ def check_values(command: ServerCommand, setting: str, values: tuple[object, ...
         if setting in command.adapter.switches and not isinstance(value, bool):
             raise InputError(f"{command.label(setting)} takes true or false, not {value!r}")
         if isinstance(value, str) and (
-            (words.is_flag(value) and words.is_flag(setting)) or "\0" in value
+            (argv.is_flag(value) and argv.is_flag(setting)) or "\0" in value
         ):
             raise InputError(f"{value!r} would not be read as a value of {setting}")
 

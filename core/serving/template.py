@@ -7,11 +7,11 @@ from pathlib import Path
 
 from rocmtune.core import secrets
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.files import save
 from rocmtune.core.hardware.parts import PARTS, Part
+from rocmtune.core.io.files import save
 from rocmtune.core.serving import run_file, space
 from rocmtune.core.serving.command import ServerCommand
-from rocmtune.core.serving.description import Description, describe
+from rocmtune.core.serving.run_config import RunConfig, describe
 from rocmtune.core.serving.run_file import Tables
 from rocmtune.core.session.server_run import UNSET, Setting
 
@@ -33,7 +33,7 @@ def write(path: Path, given: Tables, part: Part | None = None) -> list[str]:
     return notes
 
 
-def text_of(description: Description, home: Path, part: Part | None = None) -> str:
+def text_of(description: RunConfig, home: Path, part: Part | None = None) -> str:
     command = ServerCommand(description.run)
     sections = [
         [
@@ -70,7 +70,7 @@ def _line(name: str, value: object, remark: str = "", *, is_set: bool = True) ->
     return f"{text:<{_COMMENT_COLUMN}}  # {remark}" if remark else text
 
 
-def _server(description: Description, home: Path) -> list[str]:
+def _server(description: RunConfig, home: Path) -> list[str]:
     run, gpus = description.run, description.gpus
     lines = [
         "[server]",
@@ -92,7 +92,7 @@ def _server(description: Description, home: Path) -> list[str]:
     ]
 
 
-def _load(description: Description) -> list[str]:
+def _load(description: RunConfig) -> list[str]:
     traffic = description.run.traffic
     is_open = traffic.is_open_loop
     return [
@@ -129,7 +129,7 @@ def _load(description: Description) -> list[str]:
     ]
 
 
-def _limits(description: Description) -> list[str]:
+def _limits(description: RunConfig) -> list[str]:
     limits = description.run.limits_ms
     examples = limits or {"ttft_p99_ms": 2000, "tpot_mean_ms": 50}
     return [
@@ -139,7 +139,7 @@ def _limits(description: Description) -> list[str]:
     ]
 
 
-def _search(description: Description) -> list[str]:
+def _search(description: RunConfig) -> list[str]:
     run, given = description.run, description.overrides
     time_s = given.get("time_s")
     return [

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rocmtune.core.session.ranking import Standing
+from rocmtune.core.session.ranking import Leaderboard
 from rocmtune.core.session.records import Params
 
 CONSUMER = "vllm_attention"
@@ -16,7 +16,7 @@ class Choice:
     doubts: list[str]
 
 
-def choose(standings: Sequence[Standing], margin: float) -> Choice:
+def choose(standings: Sequence[Leaderboard], margin: float) -> Choice:
     """A pin decides. Otherwise a back end must win somewhere and be behind nowhere."""
     winners = [(each.replacement, each.target) for each in standings if each.replacement]
     doubts = []
@@ -32,7 +32,7 @@ def choose(standings: Sequence[Standing], margin: float) -> Choice:
     return Choice(None, doubts)
 
 
-def _is_behind(standing: Standing, params: Params, margin: float) -> bool:
+def _is_behind(standing: Leaderboard, params: Params, margin: float) -> bool:
     trial = next((trial for trial in standing.ranked if trial.params == params), None)
     speedup = standing.speedup_of(trial) if trial else None
     if trial and (verdict := standing.verdicts.get(trial.id)):

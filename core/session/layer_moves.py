@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from rocmtune.core.session.ranking import Standing
+from rocmtune.core.session.ranking import Leaderboard
 from rocmtune.core.session.records import Discovery, Trial
 from rocmtune.core.session.state import Session
 
@@ -28,8 +28,8 @@ class Moves:
     """Why a layer with a win stays where it is."""
 
 
-def decide(session: Session, standings: Iterable[Standing]) -> Moves:
-    layers: dict[tuple[int, int], list[Standing]] = defaultdict(list)
+def decide(session: Session, standings: Iterable[Leaderboard]) -> Moves:
+    layers: dict[tuple[int, int], list[Leaderboard]] = defaultdict(list)
     for standing in standings:
         found, spec = session.discoveries.get(standing.target.id), standing.target.spec
         if found and not standing.target.pruned and _may_move(session, found):
@@ -57,12 +57,12 @@ def _may_move(session: Session, found: Discovery) -> bool:
     return is_vllms and is_per_token and not found.facts.get("today")
 
 
-def _row_for(standing: Standing) -> Trial | None:
+def _row_for(standing: Leaderboard) -> Trial | None:
     """A tie will do, since it loses nothing."""
     return standing.replacement or (standing.challenger if standing.outcome == "tie" else None)
 
 
-def _obstacle(session: Session, shapes: list[Standing]) -> str | None:
+def _obstacle(session: Session, shapes: list[Leaderboard]) -> str | None:
     if not all(session.discoveries[each.target.id].spec.get(MOVES) for each in shapes):
         return "this session did not compare AITER with what vLLM runs today; tune it again"
     sizes = {int(each.target.spec["M"]) for each in shapes}

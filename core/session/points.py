@@ -46,7 +46,7 @@ def server_of(target: Target) -> ServerRun:
     return target.server
 
 
-def strain_of(metrics: Metrics, limits_ms: Mapping[str, float]) -> float:
+def slo_ratio_of(metrics: Metrics, limits_ms: Mapping[str, float]) -> float:
     """A latency that was not measured cannot be said to meet its limit."""
     return max((metrics.get(m, math.inf) / limit for m, limit in limits_ms.items()), default=0.0)
 
@@ -80,7 +80,7 @@ def pooled(run: ServerRun, launches: Iterable[Launch]) -> list[Point]:
             for name, value in result.metrics.items():
                 values[name].append(value)
         means = {name: statistics.fmean(taken) for name, taken in values.items()}
-        strain = strain_of(means, run.limits_ms)
+        strain = slo_ratio_of(means, run.limits_ms)
         found.append(Point(trial_id, load, means, len(kept), strain, bool(kept[0].disturbance)))
     return found
 

@@ -33,7 +33,7 @@ def measured_in_order(session: Session, target: Target) -> list[Trial]:
 
 
 @dataclass(frozen=True)
-class Standing:
+class Leaderboard:
     target: Target
     measured: list[Trial]
     ranked: list[Trial]
@@ -110,7 +110,7 @@ class Standing:
         return 1 / ratio if self.target.maximize else ratio
 
 
-def standing(session: Session, target: Target) -> Standing:
+def leaderboard_of(session: Session, target: Target) -> Leaderboard:
     if target.server:
         return _server_standing(session, target)
     measured = measured_in_order(session, target)
@@ -140,7 +140,7 @@ def standing(session: Session, target: Target) -> Standing:
         best = challenger
     used = sum(t.state in ("complete", "failed") for t in session.trials_of(target))
     verdicts = {t.id: session.verdicts[t.id] for t in measured if t.id in session.verdicts}
-    return Standing(target, measured, order, baseline, challenger, verdict, best, used, verdicts)
+    return Leaderboard(target, measured, order, baseline, challenger, verdict, best, used, verdicts)
 
 
 def search_merit(session: Session, trial: Trial, *stages: Stage) -> tuple[bool, float]:
@@ -159,7 +159,7 @@ def is_ahead(session: Session, trial: Trial, *stages: Stage) -> bool:
     )
 
 
-def _server_standing(session: Session, target: Target) -> Standing:
+def _server_standing(session: Session, target: Target) -> Leaderboard:
     """Unlike a kernel's leader, a server's is never exported on the search's word alone."""
     trials = [trial for trial in session.trials_of(target) if trial.origin == "measured"]
     measured = sorted(
@@ -184,7 +184,7 @@ def _server_standing(session: Session, target: Target) -> Standing:
     pins = [trial for trial in order if trial.pinned]
     best = next(iter(pins or proven or [trial for trial in order if trial.is_baseline]), None)
     used = sum(trial.state in ("complete", "failed") for trial in trials)
-    return Standing(target, measured, order, baseline, challenger, verdict, best, used)
+    return Leaderboard(target, measured, order, baseline, challenger, verdict, best, used)
 
 
 class Standings:
@@ -192,10 +192,10 @@ class Standings:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._known: dict[int, tuple[int, Standing]] = {}
+        self._known: dict[int, tuple[int, Leaderboard]] = {}
 
-    def of(self, target: Target) -> Standing:
+    def of(self, target: Target) -> Leaderboard:
         count = self._session.change_count(target)
         if target.id not in self._known or self._known[target.id][0] != count:
-            self._known[target.id] = count, standing(self._session, target)
+            self._known[target.id] = count, leaderboard_of(self._session, target)
         return self._known[target.id][1]

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from rocmtune.core.formats.display import time_text
+from rocmtune.core.io.display import time_text
 from rocmtune.core.session import rules
-from rocmtune.core.session.ranking import Standing
+from rocmtune.core.session.ranking import Leaderboard
 from rocmtune.core.session.records import Stage, Trial
 from rocmtune.core.session.state import Session
 from rocmtune.tui.browsable_table import BrowsableTable
@@ -17,11 +17,11 @@ _NOT_RANKED_ORDER = ("running", "compiling", "queued", "paused", "failed", "skip
 class CandidatesPanel(BrowsableTable):
     def __init__(self) -> None:
         super().__init__(id="candidates", title="3 Candidates: none")
-        self._standing: Standing | None = None
+        self._standing: Leaderboard | None = None
         self._trial_ids: list[int] = []
         self._widths: dict[str, int] = {}
 
-    def show(self, session: Session, standing: Standing | None) -> None:
+    def show(self, session: Session, standing: Leaderboard | None) -> None:
         if standing is None:
             self.set_title("3 Candidates: none")
             self.set_rows([], [], lambda _: [])
@@ -73,7 +73,7 @@ class CandidatesPanel(BrowsableTable):
 
         self.set_rows(columns, self._trial_ids, cells_of)
 
-    def _in_order(self, session: Session, standing: Standing) -> list[Trial]:
+    def _in_order(self, session: Session, standing: Leaderboard) -> list[Trial]:
         # A pruned trial keeps its place while it is selected, so that the cursor does not leap.
         placed = [t for t in standing.measured if t.id == self.selected or not session.is_pruned(t)]
         placed_ids = {trial.id for trial in placed}
@@ -95,7 +95,7 @@ def _stage(session: Session, trial: Trial, stage: Stage | None) -> Piece:
     return (stage or status) if status == "complete" else status, tone_of(status)
 
 
-def _gain(session: Session, standing: Standing, trial: Trial) -> Piece:
+def _gain(session: Session, standing: Leaderboard, trial: Trial) -> Piece:
     if session.trial_status(trial) != "complete" or trial.is_baseline:
         return "", "plain"
     if verdict := session.verdicts.get(trial.id):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from rocmtune.core.formats.display import duration_text, shortened
+from rocmtune.core.io.display import duration_text, shortened
 from rocmtune.core.serving import comparison, reports
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points

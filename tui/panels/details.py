@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Iterator
 
 from rocmtune.core.errors import RocmtuneError
-from rocmtune.core.formats.display import time_text
+from rocmtune.core.io.display import time_text
 from rocmtune.core.profiles.headroom import Entry, attainment_text
 from rocmtune.core.session import store
-from rocmtune.core.session.ranking import Standing
+from rocmtune.core.session.ranking import Leaderboard
 from rocmtune.core.session.records import Measurement, Trial, describe
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import verdict_text
@@ -20,7 +20,11 @@ class DetailsPanel(TextPanel):
         super().__init__(id="details", title="4 Details")
 
     def show(
-        self, session: Session, entry: Entry | None, standing: Standing | None, trial: Trial | None
+        self,
+        session: Session,
+        entry: Entry | None,
+        standing: Leaderboard | None,
+        trial: Trial | None,
     ) -> None:
         changes = session.change_count(standing.target) if standing else 0
         subject = entry and (entry.key, entry.roof), trial and trial.id, changes, session.engine_pid
@@ -28,7 +32,7 @@ class DetailsPanel(TextPanel):
 
 
 def _about(
-    session: Session, entry: Entry | None, standing: Standing | None, trial: Trial | None
+    session: Session, entry: Entry | None, standing: Leaderboard | None, trial: Trial | None
 ) -> Iterator[Piece]:
     if standing:
         failure = standing.target.failure
@@ -61,7 +65,7 @@ def _about_entry(entry: Entry) -> Iterator[Piece]:
         yield f"target {target.id}: {target.name}, from {target.source}\n", "faint"
 
 
-def _about_trial(session: Session, standing: Standing, trial: Trial) -> Iterator[Piece]:
+def _about_trial(session: Session, standing: Leaderboard, trial: Trial) -> Iterator[Piece]:
     status = session.trial_status(trial)
     marks = {
         "baseline": trial.is_baseline,

@@ -2,16 +2,17 @@
 
 from textual.widgets import Static
 
-from rocmtune.core.engine import client
-from rocmtune.core.formats.display import first_line
-from rocmtune.core.optimize import wording
+from rocmtune.core.client import engine_client
+from rocmtune.core.io.display import first_line
 from rocmtune.core.reports.outlook import clock_text, progress_of
 from rocmtune.core.reports.overview import Overview
-from rocmtune.core.serving import budget, reports
+from rocmtune.core.serving import reports
 from rocmtune.core.session import points
-from rocmtune.core.session.ranking import Standing, Standings
+from rocmtune.core.session.ranking import Leaderboard, Standings
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import hardware_text, stack_text
+from rocmtune.core.tuning.optimize import wording
+from rocmtune.core.tuning.server import budget
 from rocmtune.tui.text import Piece, styled, tone_of
 
 
@@ -22,7 +23,7 @@ class Headline(Static):
 
     def _set(self, session: Session, *pieces: Piece) -> None:
         state: list[Piece] = [(f" {session.state.upper()} ", tone_of(session.state))]
-        state += [(" READ-ONLY ", "warning")] * client.is_read_only()
+        state += [(" READ-ONLY ", "warning")] * engine_client.is_read_only()
         if (showing := (state, pieces, self.app.theme)) != self._shown:
             self._shown = showing
             self.update(styled(self.app.current_theme, *state, *pieces), layout=False)
@@ -42,7 +43,7 @@ class Headline(Static):
             (f"\n {projection}" if projection else "", "plain"),
         )
 
-    def show_server(self, session: Session, standings: Standings, standing: Standing) -> None:
+    def show_server(self, session: Session, standings: Standings, standing: Leaderboard) -> None:
         target = standing.target
         self.styles.height = 3
         progress = reports.progress_text(session, standing)

@@ -1,7 +1,7 @@
 """The phases of `optimize`, and the changes that they have proposed."""
 
-from rocmtune.core.optimize import changes, wording
 from rocmtune.core.session.state import Session
+from rocmtune.core.tuning.optimize import changes, wording
 from rocmtune.tui.browsable_table import BrowsableTable
 from rocmtune.tui.table import Column
 from rocmtune.tui.text import Piece, tone_of

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from rocmtune.core.formats.display import first_line, percent_text, time_text
+from rocmtune.core.io.display import first_line, percent_text, time_text
 from rocmtune.core.profiles.headroom import Entry
-from rocmtune.core.session.ranking import Standing, Standings
+from rocmtune.core.session.ranking import Leaderboard, Standings
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import verdict_text
 from rocmtune.tui.browsable_table import BrowsableTable
@@ -91,7 +91,7 @@ class QueuePanel(BrowsableTable):
         self.set_rows([*columns, Column("verdict")], self._keys, cells_of)
 
 
-def _state(session: Session, standing: Standing) -> Piece:
+def _state(session: Session, standing: Leaderboard) -> Piece:
     target, status = standing.target, session.target_status(standing.target)
     if status == "done" and target.paused:
         status = "paused"
@@ -102,7 +102,7 @@ def _state(session: Session, standing: Standing) -> Piece:
     return status, tone_of(status)
 
 
-def _verdict(standing: Standing, *, with_interval: bool) -> Piece:
+def _verdict(standing: Leaderboard, *, with_interval: bool) -> Piece:
     if standing.target.failure:
         return first_line(standing.target.failure), "error"
     if verdict := standing.verdict:

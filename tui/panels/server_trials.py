@@ -3,7 +3,7 @@
 from rocmtune.core.serving import reports
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points
-from rocmtune.core.session.ranking import Standing
+from rocmtune.core.session.ranking import Leaderboard
 from rocmtune.core.session.state import Session
 from rocmtune.tui.browsable_table import BrowsableTable
 from rocmtune.tui.table import Column
@@ -15,10 +15,10 @@ _ROOM_FOR_LATENCIES = 100
 class ServerTrialsPanel(BrowsableTable):
     def __init__(self) -> None:
         super().__init__(id="trials", title="2 Trials")
-        self._standing: Standing | None = None
+        self._standing: Leaderboard | None = None
         self._trial_ids: list[int] = []
 
-    def show(self, session: Session, standing: Standing, *, is_following: bool) -> None:
+    def show(self, session: Session, standing: Leaderboard, *, is_following: bool) -> None:
         run = points.server_of(standing.target)
         following = " (following)" if is_following and session.engine_pid else ""
         self.set_title(f"2 Trials, each at its best load{following}")

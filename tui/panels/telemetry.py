@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rocmtune.core.formats.display import UNKNOWN
+from rocmtune.core.io.display import UNKNOWN
 from rocmtune.core.session.records import Metrics, Reading
 from rocmtune.core.session.state import Session
 from rocmtune.tui.table import Column, Table

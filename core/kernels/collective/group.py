@@ -10,11 +10,11 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.kernels.collective.rank import Collective, Place, SampleJob
 from rocmtune.core.kernels.provider import ListedProvider
 from rocmtune.core.kernels.tensors import require_16_bits
-from rocmtune.core.measure.child import Child, Done, Raised
 from rocmtune.core.measure.contracts import CandidateError, Kernel
 from rocmtune.core.measure.jobs import Heartbeat
 from rocmtune.core.measure.reported_times import ReportedTimesJob
 from rocmtune.core.session.records import Environment, Params
+from rocmtune.core.workers.process import Done, Raised, WorkerProcess
 
 _MOST_RANKS = 8
 _POLL_S = 0.002
@@ -32,7 +32,7 @@ class _Group:
         self.devices, self.is_new = devices, True
         # It has no name, so it leaves nothing behind when the worker is killed.
         self._store = tempfile.TemporaryFile()  # noqa: SIM115
-        self._ranks = [Child(["torch.distributed"], start_timeout_s) for _ in devices]
+        self._ranks = [WorkerProcess(["torch.distributed"], start_timeout_s) for _ in devices]
 
     def times_us(
         self, collective: Collective, timeout_s: float, heartbeat: Heartbeat

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.kernels.allocating import allocating_kernel
-from rocmtune.core.kernels.custom import loading
+from rocmtune.core.kernels.custom import loader
 from rocmtune.core.kernels.custom.definitions import Tunable
 from rocmtune.core.kernels.provider import Provider
+from rocmtune.core.kernels.returned_outputs import allocating_kernel
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.measure.contracts import CandidateError, Kernel
 from rocmtune.core.session.records import Environment, Params
@@ -42,7 +42,7 @@ class UserWorkload:
 
     @property
     def tunable(self) -> Tunable:
-        found = loading.definitions_in(self.file, self.digest)[self.name]
+        found = loader.definitions_in(self.file, self.digest)[self.name]
         assert isinstance(found, Tunable)
         return found
 
@@ -95,7 +95,7 @@ def _sizes(workload: UserWorkload) -> tuple[int, tuple[int, ...], torch.dtype, b
     except InputError:
         raise
     except Exception as error:
-        raise loading.explained(workload.file, error) from None
+        raise loader.explained(workload.file, error) from None
     floats = [each.dtype for each in inputs if each.is_floating_point()]
     dtype = min([*floats, torch.float32], key=lambda each: each.itemsize)
     if is_exact := reference.dtype == torch.float64:
@@ -130,12 +130,12 @@ class UserFunction(Provider[UserWorkload]):
         self.name = name
 
     def space(self, workload: UserWorkload, environment: Environment) -> Space:
-        return loading.space_of(workload.choices, workload.valid)
+        return loader.space_of(workload.choices, workload.valid)
 
     def bind(self, workload: UserWorkload, params: Params, environment: Environment) -> Kernel:
         tunable, config = workload.tunable, params or json.loads(workload.baseline)
-        autotuner = loading.autotuner_of(tunable)
-        held = [loading.triton_config(config, autotuner.configs)] if autotuner and config else None
+        autotuner = loader.autotuner_of(tunable)
+        held = [loader.triton_config(config, autotuner.configs)] if autotuner and config else None
 
         def run(inputs: Sequence[Tensor], out: Tensor, workspace: Tensor) -> list[Tensor]:
             with _holding(autotuner, held):

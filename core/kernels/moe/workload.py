@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.formats.gemm_shape import experts_touched
+from rocmtune.core.inputs.gemm_shape import experts_touched
 from rocmtune.core.kernels import tensors
 from rocmtune.core.session.records import Params
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from rocmtune.core.serving.words import Dialect
+from rocmtune.core.serving.argv import Dialect
 from rocmtune.core.session.server_run import ModelTraits, Setting
 
 Choices = dict[str, Sequence[Setting]]
@@ -21,7 +21,7 @@ ROLES = (
 
 
 @dataclass(frozen=True)
-class Situation:
+class SpaceContext:
     """What a default space is cut to."""
 
     is_amd: bool
@@ -125,7 +125,7 @@ class Adapter:
     without_graphs: Mapping[str, Setting] = field(default_factory=dict)
     """Settings that run the same kernels outside graphs, where a profile shows their shapes."""
     typical_start_s: float = 180.0
-    default_space: Callable[[Situation], Choices] = lambda situation: {}
+    default_space: Callable[[SpaceContext], Choices] = lambda situation: {}
     first_tries: Sequence[Mapping[str, Setting]] = ()
     """Changes, by role, that usually gain the most. Those outside the space are passed over."""
     is_coherent: Callable[[Mapping[str, Setting]], bool] = lambda by_role: True

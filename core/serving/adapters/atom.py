@@ -1,10 +1,10 @@
 """ROCm's ATOM. Flags and variables are those of August 2026, in the spelling of older builds."""
 
-from rocmtune.core.serving.adapters.adapter import Adapter, Choices, Profiler, Situation, number
+from rocmtune.core.serving.adapters.adapter import Adapter, Choices, Profiler, SpaceContext, number
 from rocmtune.core.session.server_run import UNSET
 
 
-def _default_space(situation: Situation) -> Choices:
+def _default_space(situation: SpaceContext) -> Choices:
     traits = situation.traits
     space: Choices = {
         "tp": situation.tensor_parallel_sizes,

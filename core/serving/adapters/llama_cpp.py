@@ -7,13 +7,13 @@ from rocmtune.core.serving.adapters.adapter import (
     Choices,
     Report,
     Roles,
-    Situation,
+    SpaceContext,
     number,
 )
 from rocmtune.core.session.server_run import UNSET
 
 
-def _default_space(situation: Situation) -> Choices:
+def _default_space(situation: SpaceContext) -> Choices:
     space: Choices = {
         "max_seqs": situation.sequence_limits[:2],
         "max_batched_tokens": [256, 1024, 2048] if situation.is_gpu else [64, 256],

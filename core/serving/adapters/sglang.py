@@ -9,13 +9,13 @@ from rocmtune.core.serving.adapters.adapter import (
     Profiler,
     Report,
     Roles,
-    Situation,
+    SpaceContext,
     number,
 )
 from rocmtune.core.session.server_run import UNSET
 
 
-def _default_space(situation: Situation) -> Choices:
+def _default_space(situation: SpaceContext) -> Choices:
     space: Choices = {}
     if situation.is_amd:
         space |= {"aiter": [0, 1], "attention": ["aiter", "triton"]}

@@ -4,7 +4,7 @@ import functools
 import json
 from collections.abc import Mapping
 
-from rocmtune.core.serving.adapters.adapter import Adapter, Choices, Profiler, Situation, number
+from rocmtune.core.serving.adapters.adapter import Adapter, Choices, Profiler, SpaceContext, number
 from rocmtune.core.session.server_run import UNSET, Setting
 
 
@@ -12,7 +12,7 @@ def _mtp(draft_tokens: int) -> str:
     return f'{{"method":"mtp","num_speculative_tokens":{draft_tokens}}}'
 
 
-def _default_space(situation: Situation) -> Choices:
+def _default_space(situation: SpaceContext) -> Choices:
     traits = situation.traits
     space: Choices = {}
     if situation.is_amd:

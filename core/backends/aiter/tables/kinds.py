@@ -1,0 +1,175 @@
+"""Each kind of table: its variable, its file's name, its key, and what selects a kernel."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+DEVICE_COLUMNS = ("gfx", "cu_num")
+TAG = "_tag"
+# As AITER fills in a table that has no gfx, and for the other parts whose count tells.
+GFX_BY_CU_COUNT = {
+    256: "gfx950",
+    80: "gfx942",
+    304: "gfx942",
+    228: "gfx942",
+    104: "gfx90a",
+    110: "gfx90a",
+}
+
+_MNK = ("M", "N", "K")
+_MOE = (
+    *("token", "model_dim", "inter_dim", "expert", "topk", "act_type", "dtype", "q_dtype_a"),
+    *("q_dtype_w", "q_type", "use_g1u1", "doweight_stage1"),
+)
+_CK = ("ck", "cktile")
+_MODULES = {
+    "a8w8": "module_gemm_a8w8",
+    "a8w8_bpreshuffle": "module_gemm_a8w8_bpreshuffle",
+    "a8w8_blockscale": "module_gemm_a8w8_blockscale",
+    "a8w8_blockscale_bpreshuffle": "module_gemm_a8w8_blockscale_bpreshuffle",
+    "a4w4": "module_gemm_a4w4_blockscale",
+    "a8w8_batched": "module_batched_gemm_a8w8",
+    "bf16_batched": "module_batched_gemm_bf16",
+}
+MOE_RESULTS = (
+    *("block_m", "ksplit", "us1", "kernelName1", "err1", "us2", "kernelName2", "err2", "us"),
+    *("run_1stage", "xbf16", "flat", "tflops", "bw"),
+)
+
+
+@dataclass(frozen=True)
+class TableKind:
+    name: str
+    variable: str
+    stem: str
+    shape: tuple[str, ...]
+    padding: Literal["gemm", "moe", "none"] = "gemm"
+    libtypes: tuple[str, ...] = ()
+    """Empty where its tables have no such column."""
+    marks: tuple[str, ...] = ()
+    """Parts of its kernels' names, in lower case."""
+
+    @property
+    def results(self) -> tuple[str, ...]:
+        """The columns after the key."""
+        if self.name == "fmoe":
+            return MOE_RESULTS
+        if self.name == "bf16":
+            return "libtype", "solidx", "splitK", "us", "kernelName", "err_ratio", "tflops", "bw"
+        timed = "kernelId", "splitK", "us", "kernelName", "tflops", "bw", "errRatio"
+        return ("libtype", *timed) if self.libtypes else timed
+
+    @property
+    def untuned_name(self) -> str:
+        return "untuned".join(self.stem.rsplit("tuned", 1)) + ".csv"
+
+    def module_of(self, row: Mapping[str, str]) -> str | None:
+        """The module that must be built again for the row to take effect; None if it needs none."""
+        libtype = row.get("libtype", "ck")
+        is_asm = self.name == "a4w4" and "_ZN" in row.get("kernelName", "")
+        if self.name not in _MODULES or libtype not in _CK or is_asm:
+            return None
+        return _MODULES[self.name] + ("_cktile" if libtype == "cktile" else "")
+
+
+FAMILIES = {
+    family.name: family
+    for family in (
+        TableKind(
+            "bf16",
+            "AITER_CONFIG_GEMM_BF16",
+            "bf16_tuned_gemm",
+            (*_MNK, "bias", "dtype", "outdtype", "scaleAB", "bpreshuffle"),
+            libtypes=("hipblaslt", "torch", "triton", "asm", "skinny", "flydsl", "opus"),
+        ),
+        TableKind(
+            "a8w8",
+            "AITER_CONFIG_GEMM_A8W8",
+            "a8w8_tuned_gemm",
+            (*_MNK, "q_dtype_w"),
+            marks=("a8w8_rowwise",),
+        ),
+        TableKind(
+            "a8w8_bpreshuffle",
+            "AITER_CONFIG_GEMM_A8W8_BPRESHUFFLE",
+            "a8w8_bpreshuffle_tuned_gemm",
+            (*_MNK, "q_dtype_w"),
+            libtypes=(*_CK, "flydsl", "asm"),
+            marks=("a8w8_bpreshuffle", "pertokeni8_bpreshuffle"),
+        ),
+        TableKind(
+            "a8w8_blockscale",
+            "AITER_CONFIG_GEMM_A8W8_BLOCKSCALE",
+            "a8w8_blockscale_tuned_gemm",
+            _MNK,
+            libtypes=_CK,
+            marks=("a8w8_blockscale_1x",),
+        ),
+        TableKind(
+            "a8w8_blockscale_bpreshuffle",
+            "AITER_CONFIG_GEMM_A8W8_BLOCKSCALE_BPRESHUFFLE",
+            "a8w8_blockscale_bpreshuffle_tuned_gemm",
+            _MNK,
+            libtypes=(*_CK, "asm", "flydsl", "triton", "opus"),
+            marks=("blockscale_bpreshuffle",),
+        ),
+        TableKind(
+            "a4w4",
+            "AITER_CONFIG_GEMM_A4W4",
+            "a4w4_blockscale_tuned_gemm",
+            _MNK,
+            marks=("f4gemm", "a4w4_blockscale"),
+        ),
+        TableKind(
+            "a8w8_batched",
+            "AITER_CONFIG_A8W8_BATCHED_GEMM",
+            "a8w8_tuned_batched_gemm",
+            ("B", *_MNK),
+            "none",
+            marks=("a8w8_batched",),
+        ),
+        TableKind(
+            "bf16_batched",
+            "AITER_CONFIG_BF16_BATCHED_GEMM",
+            "bf16_tuned_batched_gemm",
+            ("B", *_MNK),
+            "none",
+            marks=("bf16_batched",),
+        ),
+        TableKind("fmoe", "AITER_CONFIG_FMOE", "tuned_fmoe", _MOE, "moe"),
+    )
+}
+
+
+def named_in(file_name: str) -> TableKind | None:
+    """As AITER finds a model's table: by the stem, anywhere in the name."""
+    tuned = file_name.lower().replace("untuned", "tuned")
+    found = [family for family in FAMILIES.values() if family.stem in tuned]
+    return max(found, key=lambda family: len(family.stem), default=None)
+
+
+def fitting(
+    columns: Collection[str], file_name: str, kernel_names: Sequence[str]
+) -> list[TableKind]:
+    """Several families share a header, so kernels' names and then the file's narrow them down."""
+    if "token" in columns:
+        return [FAMILIES["fmoe"]]
+    if "solidx" in columns or "dtype" in columns:
+        return [FAMILIES["bf16"]]
+    found = [
+        family
+        for family in FAMILIES.values()
+        if family.marks
+        and ("B" in family.shape) == ("B" in columns)
+        and ("q_dtype_w" in family.shape or "q_dtype_w" not in columns)
+    ]
+    names = "\n".join(kernel_names).lower()
+    marked = [family for family in found if any(mark in names for mark in family.marks)]
+    named = [family for family in marked or found if family is named_in(file_name)]
+    exact = [
+        family
+        for family in found
+        if ("q_dtype_w" in family.shape) == ("q_dtype_w" in columns)
+        and (family.libtypes or "libtype" not in columns)
+    ]
+    return named or marked or exact or found

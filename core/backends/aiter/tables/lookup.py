@@ -1,0 +1,71 @@
+"""Which row AITER's Python lookup takes for a shape."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from rocmtune.core.backends.aiter.tables.checks import IGNORED_TAG
+from rocmtune.core.backends.aiter.tables.kinds import DEVICE_COLUMNS, TAG, TableKind
+from rocmtune.core.backends.aiter.tables.table import Row
+
+_STEPS_BY_LARGEST_M = ((256, 16), (1024, 32), (4096, 64))
+_MOE_TIERS = (32768, 131072)
+
+
+@dataclass(frozen=True)
+class Hit:
+    row: Row
+    how: str
+
+
+def size_column(family: TableKind) -> str:
+    return "token" if family.padding == "moe" else "M"
+
+
+def sizes_tried(family: TableKind, size: int, n: int) -> dict[int, str]:
+    """In order, each with how it came about."""
+    power = 1 << (size - 1).bit_length()
+    tried = [(size, "exact")]
+    if family.padding == "gemm":
+        step = next((step for most, step in _STEPS_BY_LARGEST_M if size <= most), 128)
+        tried.append((-(-size // step) * step, f"rounded up to a multiple of {step}"))
+        is_huge = size > 8192 and n > 4096
+        tried.append(
+            (8192, "the largest M for so wide an N")
+            if is_huge
+            else (power, "the next power of two")
+        )
+    elif family.padding == "moe":
+        tiers = [(tier, "rounded down to a tier") for tier in reversed(_MOE_TIERS) if tier <= size]
+        tried = tiers or [(power, "the next power of two")]
+    found: dict[int, str] = {}
+    for padded, how in tried:
+        found.setdefault(padded, "exact" if padded == size else how)
+    return found
+
+
+class Index:
+    def __init__(self, rows: Iterable[Row], family: TableKind) -> None:
+        self._family, self._size = family, size_column(family)
+        # AITER compares the activation as an enum with the table's text, and so always falls back
+        # on the first row of any activation.
+        self._others = [
+            n for n in (*DEVICE_COLUMNS, *family.shape) if n not in (self._size, "act_type")
+        ]
+        self._rows: dict[tuple[str, ...], dict[int, Row]] = defaultdict(dict)
+        for row in rows:
+            if row.cells.get(TAG) != IGNORED_TAG:
+                others = tuple(row.cells.get(name, "") for name in self._others)
+                self._rows[others].setdefault(int(row.cells[self._size]), row)
+
+    def hits(self, shape: Mapping[str, str]) -> list[Hit]:
+        """One for each value that the tables have of whatever the shape leaves open."""
+        tried = sizes_tried(self._family, int(shape[self._size]), int(shape.get("N", 0)))
+        found = []
+        for others, by_size in self._rows.items():
+            pairs = zip(self._others, others, strict=True)
+            if all(not value or shape.get(name, value) == value for name, value in pairs):
+                found += [
+                    Hit(by_size[size], how) for size, how in tried.items() if size in by_size
+                ][:1]
+        return found

@@ -1,0 +1,44 @@
+"""AITER's lists of MoE shapes, tuned or not, as targets."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from rocmtune.core.backends.aiter.tables import table
+from rocmtune.core.backends.aiter.tables.kinds import FAMILIES
+from rocmtune.core.errors import InputError
+from rocmtune.core.inputs import kernel_names
+from rocmtune.core.inputs.gemm_shape import BLOCK_SCALES, dtype_named
+from rocmtune.core.session.records import Params, Target
+from rocmtune.core.session.store import storable
+
+_SIZES = {"token": "M", "inter_dim": "N", "model_dim": "K", "expert": "E", "topk": "topk"}
+_OTHERS = [name for name in FAMILIES["fmoe"].shape if name not in _SIZES]
+
+
+def read_moe_list(path: Path) -> Iterator[Target]:
+    rows = table.read_shapes(path, FAMILIES["fmoe"])
+    if not rows:
+        raise InputError(f"{path} has a header but no shapes")
+    for row in rows:
+        source = path.name + row.place.removeprefix(str(path))
+        yield kernel_names.target_of("moe", spec_of(row), storable(source))
+
+
+def spec_of(row: table.Row) -> Params:
+    cells = row.cells
+    spec: Params = {ours: int(cells[theirs]) for theirs, ours in _SIZES.items()}
+    if (dtype := dtype_named(cells["q_dtype_w"])) is None:
+        raise InputError(f"{row.place}: q_dtype_w is {cells['q_dtype_w']}, which is no known type")
+    spec["dtype"] = dtype
+    if cells["q_type"].endswith("x128"):
+        spec["variant"] = BLOCK_SCALES
+    return spec | {"aiter_key": " ".join(cells[name] for name in _OTHERS)}
+
+
+def key_cells(spec: Params) -> dict[str, str] | None:
+    """None for a target that did not come from such a list."""
+    if "aiter_key" not in spec:
+        return None
+    cells = dict(zip(_OTHERS, str(spec["aiter_key"]).split(" "), strict=True))
+    cells |= {theirs: str(spec[ours]) for theirs, ours in _SIZES.items()}
+    return {name: cells[name] for name in FAMILIES["fmoe"].shape}

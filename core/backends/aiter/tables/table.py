@@ -1,0 +1,240 @@
+"""Reading and writing one tuned table, of any header generation."""
+
+import csv
+import io
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rocmtune.core.backends.aiter.tables import cells, kinds, other_tables
+from rocmtune.core.backends.aiter.tables.kinds import (
+    DEVICE_COLUMNS,
+    GFX_BY_CU_COUNT,
+    TAG,
+    TableKind,
+)
+from rocmtune.core.errors import InputError
+from rocmtune.core.inputs.shape_list import COMMENT
+from rocmtune.core.io.files import read_text
+
+_DELIMITERS = ",;\t"
+_FIRST_LINES = 20
+_ERROR_COLUMNS = ("errRatio", "err_ratio", "err", "err1", "err2")
+_NO_GFX = ("", "0", "nan", "none")
+# What a row meant before its family had the column.
+_IMPLIED = {"bpreshuffle": "False", "scaleAB": "False", "bias": "False"}
+
+
+@dataclass(frozen=True)
+class Row:
+    cells: dict[str, str]
+    place: str
+    cells_missing: int = 0
+
+    @property
+    def time_us(self) -> float | None:
+        """None for 0, -1, inf and a gap, which all mean that it was not measured."""
+        value = cells.number(self.cells.get("us", ""))
+        return value if value is not None and 0 < value < math.inf else None
+
+    @property
+    def has_failed(self) -> bool:
+        value = cells.number(self.cells.get("us", ""))
+        return value is not None and (value < 0 or value == math.inf)
+
+    @property
+    def error_ratio(self) -> float:
+        """The share of its outputs that its tuner found out of tolerance, in the worse stage."""
+        ratios = [cells.number(self.cells.get(name, "")) or 0 for name in _ERROR_COLUMNS]
+        # A negative ratio marks a check that could not be made because the kernel failed.
+        return 1.0 if min(ratios) < 0 else min(1.0, max(ratios))
+
+    def key_of_any_activation(self, family: TableKind) -> tuple[str, ...]:
+        """What AITER's MoE lookup really compares; it takes the first row that has it."""
+        names = (*DEVICE_COLUMNS, *family.shape)
+        return tuple(self.cells.get(name, "") for name in names if name != "act_type")
+
+    def key(self, family: TableKind) -> tuple[str, ...]:
+        return tuple(self.cells.get(name, "") for name in (*DEVICE_COLUMNS, *family.shape, TAG))
+
+    def describe(self, family: TableKind) -> str:
+        named = (*DEVICE_COLUMNS, *family.shape, TAG)
+        return " ".join(f"{name}={self.cells[name]}" for name in named if self.cells.get(name))
+
+
+@dataclass
+class Table:
+    path: Path
+    columns: list[str] = field(default_factory=list)
+    """With those that an older header implies."""
+    rows: list[Row] = field(default_factory=list)
+    families: list[TableKind] = field(default_factory=list)
+    """More than one where nothing in it tells them apart."""
+    misreadings: list[tuple[str, str]] = field(default_factory=list)
+    """Places that are read here, but that AITER would refuse or never match."""
+
+
+def read_table(path: Path, family: TableKind | None = None) -> Table:
+    table = _parsed(path, ("us", "cu_num"))
+    kernel_names = [row.cells.get("kernelName", "") for row in table.rows]
+    table.families = kinds.fitting(table.columns, path.name, kernel_names)
+    if family:
+        if family not in [*table.families, *kinds.fitting(table.columns, "", [])]:
+            raise InputError(f"{path} is a table of {table.families[0].name}, not of {family.name}")
+        table.families = [family]
+    _fill_in(table)
+    return table
+
+
+def read_shapes(path: Path, family: TableKind) -> list[Row]:
+    """The rows of a list of shapes, or of a tuned table."""
+    return _parsed(path, family.shape).rows
+
+
+def has_moe_header(text: str) -> bool:
+    headers = (line for line in text.splitlines() if "token" in line.lower())
+    return any(
+        "model_dim" in map(cells.column_named, re.split('[,;\t"]', line)) for line in headers
+    )
+
+
+def refuse_other_tables(path: Path, text: str) -> None:
+    """Raises InputError if the text is one of AITER's tables that rocmtune does not read."""
+    # A title or a note may stand above the header, so each of the first lines is tried as one.
+    lines = [line for line in text.splitlines() if line.strip() and not COMMENT.match(line)]
+    cells_by_line = [re.findall(r"[^,;\t|\"\s]+", line) for line in lines[:_FIRST_LINES]]
+    names_kernels = any("kernelName" in map(cells.column_named, each) for each in cells_by_line)
+    try:
+        for columns in cells_by_line:
+            other_tables.refuse(path.name, columns)
+        other_tables.refuse(path.name, kernel_names=text if names_kernels else "")
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _parsed(path: Path, needed: Sequence[str]) -> Table:
+    table, header, text = Table(path), None, read_text(path)
+    refuse_other_tables(path, text)
+    for place, delimiter, values in _records(table, text):
+        names = [cells.column_named(value) for value in values]
+        try:
+            if _is_header(names):
+                if header:
+                    table.misreadings.append((place, "a second header"))
+                header = _take_header(table, place, values, names, needed)
+            elif header:
+                table.rows.append(_row(table, place, header, values, delimiter))
+        except InputError as error:
+            raise InputError(f"{place}: {error}") from None
+    if header is None:
+        raise InputError(f"{path}: not an AITER table, whose header names M, N and K, or token")
+    return table
+
+
+def as_text(columns: Sequence[str], rows: Sequence[Mapping[str, str]]) -> str:
+    """Cells are written as they are, for AITER to read. None that was read can be a formula."""
+    text = io.StringIO()
+    writer = csv.DictWriter(text, columns, lineterminator="\n", extrasaction="ignore")
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def _records(table: Table, text: str) -> Iterator[tuple[str, str, list[str]]]:
+    lines = io.StringIO(text, newline=None).read().split("\n")
+    delimiter = None
+    for number, line in enumerate(lines, start=1):
+        place = f"{table.path}, line {number}"
+        if not line.strip():
+            continue
+        try:
+            delimiter = delimiter or _delimiter_of(line)
+            if delimiter and line.strip(f'{delimiter}" ') and not COMMENT.match(line):
+                yield place, delimiter, next(csv.reader([line], delimiter=delimiter))
+            else:
+                table.misreadings.append((place, "a line that is no row"))
+        except csv.Error as error:
+            raise InputError(f"{place}: {error}") from None
+    if delimiter not in (",", None):
+        table.misreadings.append((str(table.path), "its cells are not separated by commas"))
+
+
+def _delimiter_of(line: str) -> str | None:
+    for delimiter in _DELIMITERS:
+        if _is_header(
+            [cells.column_named(v) for v in next(csv.reader([line], delimiter=delimiter))]
+        ):
+            return delimiter
+    return None
+
+
+def _is_header(names: Sequence[str]) -> bool:
+    return {"N", "K"} <= set(names) or {"token", "model_dim"} <= set(names)
+
+
+def _take_header(
+    table: Table, place: str, values: list[str], names: list[str], needed: Sequence[str]
+) -> list[str]:
+    if "us" in needed and {"outdtype", "splitK"} <= set(names) and "dtype" not in names:
+        raise InputError(
+            "this is the former table of asm int8 GEMMs, which AITER no longer loads; "
+            "`rocmtune tune` takes its shapes"
+        )
+    named = [name for name in names if name]
+    if twice := next((name for name in named if named.count(name) > 1), None):
+        raise InputError(f"the column {twice} appears twice")
+    if "us" in needed and "us" not in names:
+        raise InputError("there is no us column, so this is a list of shapes and not a tuned table")
+    for name in (*needed, *(() if "token" in names else ["M"])):
+        if name not in names:
+            raise InputError(f"there is no {name} column, which is part of AITER's key")
+    if respelt := [value for value, name in zip(values, names, strict=True) if value != name]:
+        table.misreadings.append((place, f"AITER does not know the column {respelt[0]!r}"))
+    for name in named:
+        cells.canonical("a column", name)
+    table.columns += [name for name in named if name not in table.columns]
+    return names
+
+
+def _row(table: Table, place: str, header: list[str], values: list[str], delimiter: str) -> Row:
+    if any(value.strip() for value in values[len(header) :]):
+        raise InputError(f"{len(values)} values under a header of {len(header)} columns")
+    found, respelt = {}, None
+    # Shipped rows leave out an empty last cell.
+    for name, text in zip(header, [*values, *[""] * len(header)], strict=False):
+        if name:
+            found[name] = cells.canonical(name, text, has_decimal_commas=delimiter != ",")
+            if found[name] != text and _is_matched_as_text(name, text):
+                respelt = f"AITER would not take {text!r} for {found[name]} in {name}"
+    if respelt:
+        table.misreadings.append((place, respelt))
+    return Row(found, place, len([name for name in header[len(values) :] if name not in (TAG, "")]))
+
+
+def _is_matched_as_text(name: str, text: str) -> bool:
+    """pandas reads numbers whatever their spaces, and booleans whatever their case."""
+    return cells.number(text) is None and text.lower() not in ("true", "false") and name != TAG
+
+
+def _fill_in(table: Table) -> None:
+    family = table.families[0]
+    if "gfx" not in table.columns and family.name == "bf16":
+        table.misreadings.append((str(table.path), "AITER has needed a gfx column since June 2026"))
+    implied = {name: value for name, value in _IMPLIED.items() if name in family.shape}
+    if family.libtypes and family.name != "bf16":
+        implied["libtype"] = "ck"
+    for name in [name for name in implied if name not in table.columns]:
+        table.misreadings.append((str(table.path), f"AITER needs a {name} column"))
+    for row in table.rows:
+        if row.cells.get("gfx", "") in _NO_GFX:
+            if (gfx := GFX_BY_CU_COUNT.get(int(row.cells["cu_num"]))) is None:
+                raise InputError(f"{row.place}: cu_num does not tell which gfx this is; add a gfx")
+            row.cells["gfx"] = gfx
+        for name, value in implied.items():
+            row.cells.setdefault(name, value)
+    table.columns += [name for name in ("gfx", *implied) if name not in table.columns]
+    # Old tables of a8w8 are keyed without q_dtype_w.
+    if missing := [n for n in family.shape if n not in table.columns and n != "q_dtype_w"]:
+        raise InputError(f"{table.path}: a table of {family.name} needs a {missing[0]} column")

@@ -1,0 +1,171 @@
+"""One of Inductor's kernels as a workload, and its block sizes as a provider.
+
+The reference is the same kernel under Inductor's own configuration.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from rocmtune.core.kernels import triton_options
+from rocmtune.core.kernels.provider import Provider
+from rocmtune.core.kernels.space import Space
+from rocmtune.core.measure.contracts import Kernel
+from rocmtune.core.session.records import Environment, Params
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from rocmtune.core.backends.inductor.capture import Captured
+
+# More than this spills registers, and takes seconds to compile.
+_MOST_ELEMENTS_PER_LANE = 64
+_SMALLEST_TILE = 128
+_LARGE_TILE = 4096
+_TINY_ROW = 256
+
+
+@dataclass(frozen=True)
+class InductorKernel:
+    file: str
+    digest: str
+    name: str
+    shape: str
+    key: str
+    largest_blocks: str
+    size_hints: str
+
+    @classmethod
+    def from_spec(cls, spec: Params) -> InductorKernel:
+        names = ("_file", "_digest", "definition", "shape", "_key", "_largest", "_sizes")
+        return cls(*(str(spec[name]) for name in names))
+
+    @property
+    def input_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in captured(self).inputs)
+
+    @property
+    def output_shape(self) -> tuple[int]:
+        return (sum(tensor.numel() for tensor in captured(self).expected),)
+
+    @property
+    def output_dtype(self) -> torch.dtype:
+        import torch
+
+        floats = [t.dtype for t in captured(self).expected if t.is_floating_point()]
+        narrowest = max([*floats, torch.float32], key=lambda dtype: torch.finfo(dtype).eps)
+        return narrowest if narrowest.itemsize > 1 else torch.bfloat16
+
+    @property
+    def least_eps(self) -> float:
+        import torch
+
+        floats = [t.dtype for t in captured(self).expected if t.is_floating_point()]
+        return max([2.0**-15, *(torch.finfo(dtype).eps for dtype in floats)])
+
+    def make_inputs(self, generator: torch.Generator) -> list[Tensor]:
+        return captured(self).inputs
+
+    def reference(self, inputs: Sequence[Tensor]) -> Tensor:
+        return comparable(captured(self).expected, captured(self).expected)
+
+
+@functools.lru_cache(maxsize=8)
+def captured(kernel: InductorKernel) -> Captured:
+    from rocmtune.core.backends.inductor.capture import Captured, Source
+
+    return Captured(Source(kernel.file, kernel.digest, kernel.name, kernel.shape), kernel.key)
+
+
+def comparable(outputs: Sequence[Tensor], expected: Sequence[Tensor]) -> Tensor:
+    """All outputs in one tensor, each on its own scale, so that a large one hides no small one.
+    What must match exactly, as an index or a mask's -inf must, is 1 where it does and else 0."""
+    import torch
+
+    parts = []
+    for found, right in zip(outputs, expected, strict=True):
+        if not right.is_floating_point():
+            parts.append((found == right).float())
+            continue
+        found, right = found.double(), right.double()
+        is_ordinary = right.abs() < torch.finfo(torch.float16).max ** 2
+        scale = right.where(is_ordinary, 0).square().mean().sqrt().item() or 1.0
+        is_same = found.isclose(right, equal_nan=True)
+        parts.append(torch.where(is_ordinary, found / scale, is_same).float())
+    return torch.cat(parts)
+
+
+class InductorBlocks(Provider[InductorKernel]):
+    revision = 1
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def space(self, workload: InductorKernel, environment: Environment) -> Space:
+        """Inductor filters its own list by a hint, and caps a persistent tile at 4,096 elements."""
+        largest: dict[str, int] = json.loads(workload.largest_blocks)
+        sizes = {f"{n.upper()}BLOCK": size for n, size in json.loads(workload.size_hints).items()}
+        # A persistent reduction holds its whole row, and has no block for it.
+        row = math.prod(s for name, s in sizes.items() if name[0] == "R" and name not in largest)
+        elements = math.prod(sizes.values())
+        widest = {name: sizes[name] for name in largest if name[0] != "R"}
+        fewest_programs = min(
+            environment.compute_units // 2, elements // _LARGE_TILE, math.prod(widest.values())
+        )
+        lanes = triton_options.lanes_per_warp(environment)
+        choices = {name: _powers_of_two(most) for name, most in largest.items()}
+        choices["num_warps"] = _powers_of_two(triton_options.MOST_LANES // lanes)
+
+        def tile(params: Params) -> int:
+            return row * math.prod(int(params[name]) for name in largest)
+
+        def is_valid(params: Params) -> bool:
+            warps = int(params["num_warps"])
+            per_lane = tile(params) / (warps * lanes)
+            programs = math.prod(size // int(params[name]) for name, size in widest.items())
+            return (
+                (per_lane >= 1 or warps == 1)
+                and per_lane <= _MOST_ELEMENTS_PER_LANE
+                and tile(params) >= min(_SMALLEST_TILE, elements // environment.compute_units)
+                and programs >= fewest_programs
+            )
+
+        def guess(wanted: int, per_lane: int) -> Params:
+            params: Params = dict.fromkeys(largest, 1)
+            for name in sorted(largest, key=lambda name: not name.startswith("R")):
+                params[name] = max(1, min(largest[name], wanted // tile(params)))
+            warps = max(1, tile(params) // (per_lane * lanes))
+            return params | {"num_warps": min(warps, triton_options.MOST_LANES // lanes)}
+
+        # The tiny tile of PyTorch's PR 163908 comes first.
+        tiny = guess(2 * _TINY_ROW if row <= _TINY_ROW else row, 4)
+        others = [
+            guess(2**size, per_lane) for size, per_lane in ((11, 16), (10, 8), (13, 32), (12, 8))
+        ]
+        return Space(choices, is_valid, [tiny, *others])
+
+    def warm_up(self, workload: InductorKernel) -> None:
+        captured(workload)
+
+    def bind(self, workload: InductorKernel, params: Params, environment: Environment) -> Kernel:
+        kernel = captured(workload)
+        launch = kernel.launcher(params)
+
+        def from_fresh_copies(inputs: Sequence[Tensor], *_: Tensor) -> list[Tensor]:
+            return [comparable(kernel.outputs_of(launch, inputs), kernel.expected)]
+
+        return Kernel(
+            lambda inputs, *_: launch(list(inputs)),
+            prepack=dict.fromkeys(kernel.written, lambda tensor: tensor.clone()),
+            checked_form=Kernel(from_fresh_copies, returns_outputs=True),
+        )
+
+
+def _powers_of_two(most: int) -> list[int]:
+    return [2**exponent for exponent in range(most.bit_length())]

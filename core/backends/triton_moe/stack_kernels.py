@@ -1,0 +1,125 @@
+"""The calls into vLLM's and SGLang's fused-MoE Triton kernels."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rocmtune.core.backends.gemm_workload import with_row_stride
+from rocmtune.core.backends.moe_workload import StackMoe
+from rocmtune.core.backends.stack_layers import publish_sglangs_defaults
+from rocmtune.core.session.records import Params
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class MoeStack(ABC):
+    def __init__(self, package: str, configs: str) -> None:
+        self._package = importlib.import_module(package)
+        self._configs = importlib.import_module(f"{package}.{configs}")
+
+    def file_name(self, moe: StackMoe) -> str:
+        return str(
+            self._configs.get_config_file_name(moe.experts, moe.n, _dtype(moe), moe.block_shape)
+        )
+
+    def tuned_counts(self, moe: StackMoe) -> list[int]:
+        """The token counts in the file that it loads today."""
+        blocks = moe.block_shape or (0, 0)
+        return list(self._configs.get_moe_configs(moe.experts, moe.n, _dtype(moe), *blocks) or ())
+
+    def configs_today(self, moe: StackMoe, tokens: int) -> list[Params]:
+        """For both GEMMs; or for the first and the second, if it keeps them apart."""
+        return [self._optimal(moe, tokens)]
+
+    def run(self, moe: StackMoe, inputs: Sequence[Tensor], config: Params | None) -> Tensor:
+        # Neither's context manager restores the old value after an exception.
+        holding = self._package.override_config(dict(config) if config else None)
+        holding.__enter__()
+        try:
+            return self._experts(moe, inputs)
+        finally:
+            holding.__exit__(None, None, None)
+
+    def prepack(self, moe: StackMoe) -> dict[int, Callable[[Tensor], Tensor]]:
+        """By input, what the stack does to a weight when it loads it."""
+        return {}
+
+    def _optimal(self, moe: StackMoe, tokens: int, **options: bool) -> Any:
+        return self._configs.try_get_optimal_moe_config(
+            *moe.weight_shapes,
+            moe.top_k,
+            _dtype(moe),
+            tokens,
+            block_shape=moe.block_shape,
+            **options,
+        )
+
+    @abstractmethod
+    def _experts(self, moe: StackMoe, inputs: Sequence[Tensor]) -> Tensor: ...
+
+
+class _Vllm(MoeStack):
+    _PACKAGE = "vllm.model_executor.layers.fused_moe"
+
+    def __init__(self) -> None:
+        super().__init__(self._PACKAGE, "fused_moe")
+        self._fp8 = importlib.import_module(f"{self._PACKAGE}.config").fp8_w8a8_moe_quant_config
+
+    def prepack(self, moe: StackMoe) -> dict[int, Callable[[Tensor], Tensor]]:
+        is_rocm = importlib.import_module("vllm.platforms").current_platform.is_rocm()
+        pads = is_rocm and importlib.import_module("vllm.envs").VLLM_ROCM_MOE_PADDING
+        return dict.fromkeys((1, 2), _padded_as_by_vllm) if pads and not moe.is_fp8 else {}
+
+    def _experts(self, moe: StackMoe, inputs: Sequence[Tensor]) -> Tensor:
+        fp8 = self._fp8(*inputs[5:], block_shape=moe.block_shape) if moe.is_fp8 else None
+        out: Tensor = self._configs.fused_experts(*inputs[:5], quant_config=fp8)
+        return out
+
+
+class _Sglang(MoeStack):
+    def __init__(self) -> None:
+        publish_sglangs_defaults()
+        runner = "sglang.srt.layers.moe.moe_runner"
+        super().__init__(f"{runner}.triton_utils", "fused_moe_triton_config")
+        self._layer = importlib.import_module(f"{runner}.base").MoeRunnerConfig
+
+    def configs_today(self, moe: StackMoe, tokens: int) -> list[Params]:
+        up, (down, _) = self._optimal(moe, tokens, return_down_config=True)
+        return [up, down or up]
+
+    def _experts(self, moe: StackMoe, inputs: Sequence[Tensor]) -> Tensor:
+        x, w1, w2, weights, chosen, *scales = inputs
+        layer = self._layer(num_experts=moe.experts, num_local_experts=moe.experts, inplace=True)
+        fp8 = dict(zip(("w1_scale", "w2_scale"), scales, strict=False))
+        # It works in place, as in a server. The copy costs the baseline and its rivals alike.
+        out: Tensor = self._package.fused_experts(
+            x.clone(),
+            w1,
+            w2,
+            (weights, chosen, None),
+            layer,
+            use_fp8_w8a8=moe.is_fp8,
+            block_shape=moe.block_shape,
+            **fp8,
+        )
+        return out
+
+
+def _padded_as_by_vllm(weight: Tensor) -> Tensor:
+    """Rows that are a multiple of 512 bytes get 256 more, which changes how fast they are read."""
+    columns, size = weight.shape[-1], weight.element_size()
+    return weight if columns * size % 512 else with_row_stride(weight, columns + 256 // size)
+
+
+def _dtype(moe: StackMoe) -> str | None:
+    return "fp8_w8a8" if moe.is_fp8 else None
+
+
+@functools.cache
+def moe_stack(name: str) -> MoeStack:
+    return _Vllm() if name == "vllm" else _Sglang()

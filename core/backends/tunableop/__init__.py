@@ -1,0 +1,1 @@
+"""Tunes and exports the GEMMs that PyTorch's TunableOp selects."""

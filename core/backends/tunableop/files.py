@@ -1,0 +1,127 @@
+"""The files of PyTorch's TunableOp: the GEMMs that it recorded, and its results."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.inputs.gemm_shape import LARGEST_DIMENSION, TENSOR_SCALES, GemmShape, dtype_named
+from rocmtune.core.io.files import read_text
+
+_OP = re.compile(r"(Gemm|GemmAndBias|GemmStridedBatched|ScaledGemm)TunableOp_(\w+)_[NT]{2}")
+_NUMBER = r"([1-9]\d{0,9})"
+_SIGNATURE = re.compile(
+    rf"([nt]{{2}})_{_NUMBER}_{_NUMBER}_{_NUMBER}(?:_B_{_NUMBER})?"
+    rf"(?:_ld_{_NUMBER}_{_NUMBER}_{_NUMBER})?(?:_rw_([01]))?(?:_bias_(\w+))?"
+)
+_LAYOUT = re.compile(r"layout ([nt]{2}) (\d+) (\d+) (\d+)")
+_FIRST_CELL = re.compile(r'^[\s"]*(Validator\b|\w*Gemm\w*TunableOp_)', re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """As BLAS has it, by columns: of w, x and the result."""
+
+    transposes: str
+    leading: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return f"layout {self.transposes} {' '.join(map(str, self.leading))}"
+
+
+def layout_named(text: str) -> Layout | None:
+    found = _LAYOUT.fullmatch(text)
+    return Layout(found[1], tuple(map(int, found.groups()[1:]))) if found else None
+
+
+@dataclass(frozen=True)
+class Entry:
+    op: str
+    signature: str
+    solution: str = ""
+    time_ms: str = ""
+    line: int = 0
+
+    @property
+    def key(self) -> str:
+        return f"{self.op},{self.signature}"
+
+    @property
+    def shape(self) -> GemmShape | None:
+        """None for an op or a signature of another form."""
+        op, sizes = _OP.fullmatch(self.op), _SIGNATURE.fullmatch(self.signature)
+        if op is None or sizes is None:
+            return None
+        transposes, *numbers, by_rows, bias = sizes.groups()
+        n, m, k, batch, *leading = (int(number or 0) for number in numbers)
+        dense = k if transposes[0] == "t" else n, m if transposes[1] == "t" else k, n
+        layout = Layout(transposes, tuple(leading) if all(leading) else dense)
+        if max(n, m, k, batch) > LARGEST_DIMENSION:
+            return None
+        traits = [] if layout == Layout("tn", (k, k, n)) else [layout.name]
+        dtype = dtype_named(op[2]) or op[2]
+        if op[1] == "ScaledGemm":
+            result = dtype_named(op[2].rpartition("_")[2])
+            traits += [TENSOR_SCALES] * (by_rows != "1") + [f"{result} output"] * (result != "bf16")
+        has_bias = op[1] == "GemmAndBias" or bias not in (None, "None")
+        return GemmShape(m, n, k, dtype, has_bias, batch or 1, " and ".join(traits))
+
+
+@dataclass
+class Results:
+    validators: dict[str, str] = field(default_factory=dict)
+    entries: list[Entry] = field(default_factory=list)
+
+
+def is_tunableop_file(text: str) -> bool:
+    return _FIRST_CELL.search(text) is not None
+
+
+def read_results(path: Path) -> Results:
+    """Also reads a file of untuned GEMMs, whose entries have no solution."""
+    results = Results()
+    for number, line in enumerate(io.StringIO(read_text(path), newline=None), start=1):
+        delimiter = next((mark for mark in line if mark in ",;\t"), ",")
+        try:
+            cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), [])]
+        except csv.Error as error:
+            raise InputError(f"{path}, line {number}: {error}") from None
+        op, signature, solution, time_ms = [*cells, "", "", "", ""][:4]
+        if op == "Validator":
+            results.validators[signature] = solution
+        elif "TunableOp" in op or _SIGNATURE.fullmatch(signature):
+            results.entries.append(Entry(op, signature, solution, time_ms, number))
+    return results
+
+
+def read_shapes(path: Path) -> Iterator[tuple[int, GemmShape]]:
+    entries = read_results(path).entries
+    if not entries:
+        raise InputError(f"{path} is a TunableOp file that holds no GEMM")
+    for entry in entries:
+        if (shape := entry.shape) is None:
+            raise InputError(
+                f"{path}, line {entry.line}: {entry.key[:120]!r} is no GEMM of TunableOp's"
+            )
+        yield entry.line, replace(shape, dtype="fp32") if shape.dtype == "tf32" else shape
+
+
+def as_text(validators: Mapping[str, str], entries: Sequence[Entry]) -> str:
+    """Of two entries with one key, the first is kept, as torch does."""
+    lines = {name: f"Validator,{name},{value}" for name, value in validators.items()}
+    for entry in entries:
+        lines.setdefault(entry.key, f"{entry.key},{entry.solution},{entry.time_ms or 0}")
+    return "".join(f"{line}\n" for line in lines.values())
+
+
+def file_of_gpu(path: Path, ordinal: int) -> Path:
+    """The file that torch reads when PYTORCH_TUNABLEOP_FILENAME is `path`."""
+    text = str(path)
+    if "%d" in text:
+        return Path(text.replace("%d", str(ordinal), 1))
+    head, dot, tail = text.rpartition(".")
+    return Path(f"{head}{ordinal}.{tail}" if dot else f"{text}{ordinal}")

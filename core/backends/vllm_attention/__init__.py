@@ -1,0 +1,1 @@
+"""Chooses among vLLM's attention back ends."""

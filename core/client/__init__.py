@@ -1,0 +1,1 @@
+"""Sends commands to a running engine, or applies them to the store when none runs."""

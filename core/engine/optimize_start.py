@@ -1,0 +1,129 @@
+"""The first records of a session with phases, and the changes that the operator gives it."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.io.files import make_folder
+from rocmtune.core.serving import argv, space
+from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.serving.run_config import RunConfig
+from rocmtune.core.serving.space_table import check_values
+from rocmtune.core.session import places
+from rocmtune.core.session.optimization import (
+    CHOOSES_EVALUATION,
+    PHASES_OF_COMMAND,
+    Change,
+    Phase,
+    PhaseName,
+)
+from rocmtune.core.session.records import Params, Record
+from rocmtune.core.session.state import Session
+from rocmtune.core.tuning.optimize import bundle, changes, support, tuned_tables
+from rocmtune.core.tuning.server.additions import parse_settings
+
+
+@dataclass
+class InitialRecords:
+    phases: Sequence[PhaseName]
+    chooses_evaluation: bool
+    changes: list[Change] = field(default_factory=list)
+    files: dict[str, bytes] = field(default_factory=dict)
+
+    @property
+    def digest(self) -> str:
+        """Of what was given, which a session keeps."""
+        contents = [(name, places.digest(data)) for name, data in self.files.items()]
+        return places.digest(repr([[each.params for each in self.changes], contents]).encode())
+
+    @property
+    def records(self) -> list[Record]:
+        facts = {"settings": {CHOOSES_EVALUATION: self.chooses_evaluation}}
+        return [*(Phase(name=n, facts=facts.get(n, {})) for n in self.phases), *self.changes]
+
+    def copy_files_to(self, folder: Path) -> None:
+        for name, data in self.files.items():
+            make_folder((folder / name).parent)
+            (folder / name).write_bytes(data)
+        for change in filter(lambda each: each.files, self.changes):
+            tuned_tables.prepare(Path(changes.folder_of(change, folder)))
+
+    def check_against(self, session: Session) -> None:
+        given = [each for each in session.changes.values() if each.source == "operator"]
+        is_changed = [each.params for each in given] != [
+            each.params for each in self.changes
+        ] or any(
+            not (session.folder / name).is_file() or (session.folder / name).read_bytes() != data
+            for name, data in self.files.items()
+        )
+        if list(session.phases) != list(self.phases):
+            owners = {phases: name for name, phases in PHASES_OF_COMMAND.items()}
+            owner = owners.get(tuple(session.phases), "tune")
+            raise InputError(
+                f"{session.folder} is a session of `rocmtune {owner}`; give --session a new folder"
+            )
+        if self.changes and is_changed:
+            raise InputError(f"{session.folder} has other changes; give --session a new folder")
+
+
+def beginning_of(
+    description: RunConfig,
+    phases: Sequence[PhaseName],
+    given: Sequence[str],
+    overrides: Mapping[str, object],
+) -> InitialRecords:
+    command = ServerCommand(description.run)
+    if overrides.get("evaluation") == "model":
+        raise InputError("--evaluation model launches nothing, so nothing could be verified")
+    if list(phases) == ["profile"] and (cause := support.why_no_profile(description.run)):
+        raise InputError(cause)
+    found = InitialRecords(phases, "evaluation" not in overrides)
+    for text in given:
+        if os.path.lexists(text):
+            _add_files(found, Path(text))
+        elif "=" in text or text.startswith("--"):
+            params = _settings_in(text, command)
+            found.changes.append(
+                Change(name=command.describe(params), source="operator", params=params)
+            )
+        else:
+            raise InputError(f"--change {text}: there is no such file, and it is not NAME=VALUE")
+    names = [name for change in found.changes for name in change.params]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise InputError(f"two changes set {twice}; verify them one at a time")
+    if not found.changes and "settings" not in phases and "verify" in phases:
+        raise InputError("name what to verify with --change: NAME=VALUE, an export or a bundle")
+    every = changes.params_of(found.changes, "")
+    if reason := space.why_invalid(command, every, len(description.gpus)):
+        raise InputError(f"the server cannot run with these changes: {reason}")
+    return found
+
+
+def _settings_in(text: str, command: ServerCommand) -> Params:
+    found: Params = {}
+    for name, value in parse_settings(text).items():
+        setting = command.setting_named(name)
+        found[setting] = command.spelled(setting, argv.setting_value(value))
+        check_values(command, setting, (found[setting],))
+    if not command.changes(found):
+        raise InputError(f"--change {text}: the baseline has that already")
+    return command.changes(found)
+
+
+def _add_files(found: InitialRecords, path: Path) -> None:
+    number = len(found.changes) + 1
+    if not bundle.is_bundle(path):
+        change, files = tuned_tables.of_export(path, number)
+        found.changes.append(change)
+        found.files |= {f"{change.files}/{name}": data for name, data in files.items()}
+        return
+    if not (kept := bundle.changes_in(path)):
+        raise InputError(f"the bundle {path} has no change")
+    for index, change in enumerate(kept, start=number):
+        if change.files:
+            contents = tuned_tables.contents_of(Path(changes.folder_of(change, path)))
+            change = replace(change, files=f"{changes.TUNED_FOLDER}/given-{index}")
+            found.files |= {f"{change.files}/{name}": data for name, data in contents.items()}
+        found.changes.append(change)

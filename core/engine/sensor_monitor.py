@@ -1,0 +1,84 @@
+"""Reads the sensors about once a second, from the first source that works.
+
+In a child process, because a vendor's library can block or crash, and must not stop the tuning.
+"""
+
+import time
+from dataclasses import dataclass
+
+from rocmtune.core.hardware import telemetry
+from rocmtune.core.hardware.sensors.sample import Sample
+from rocmtune.core.measure.jobs import SensorJob
+from rocmtune.core.session.records import Environment
+from rocmtune.core.workers.node import HERE, Node
+from rocmtune.core.workers.process import Done, Ending, JobProcess
+
+INTERVAL_S = 1.0
+_TIMEOUT_S = 60
+_FAILURES_FORGIVEN = 3
+
+
+@dataclass(frozen=True)
+class Sweep:
+    source: str
+    samples: list[Sample]
+    asked_at: float
+
+
+class Monitor:
+    def __init__(self, environment: Environment, node: Node = HERE) -> None:
+        self._node = node
+        self._environment = environment
+        self._sources = list(telemetry.SOURCES[environment.kind])
+        self._problems: list[str] = []
+        self._child: JobProcess | None = None
+        self._failures_left = 0
+        self._asked_at = time.monotonic() - INTERVAL_S
+
+    @property
+    def children(self) -> list[JobProcess]:
+        return [self._child] if self._child else []
+
+    def poll(self) -> Sweep | str | None:
+        """New samples; or, once, why there will be none."""
+        if not self._sources:
+            return None
+        if self._child is None:
+            self._child = self._node.start([], _TIMEOUT_S)
+        if ending := self._child.poll():
+            return self._take(ending)
+        if not self._child.is_working and time.monotonic() - self._asked_at >= INTERVAL_S:
+            self._asked_at = time.monotonic()
+            self._child.submit(SensorJob(self._sources[0]), _TIMEOUT_S)
+        return None
+
+    def hurry(self) -> None:
+        if self._child and not self._child.is_working:
+            self._asked_at -= INTERVAL_S
+
+    def close(self) -> None:
+        if self._child:
+            self._child.kill()
+            self._child = None
+
+    def _take(self, ending: Ending) -> Sweep | str | None:
+        if isinstance(ending, Done):
+            if isinstance(ending.value, list) and self._covers_our_devices(ending.value):
+                self._failures_left = _FAILURES_FORGIVEN
+                return Sweep(self._sources[0], ending.value, self._asked_at)
+            problem = "it does not list the GPU"
+        else:
+            problem = ending.text
+        self.close()
+        if self._failures_left:
+            self._failures_left -= 1
+            return None
+        self._problems.append(f"{self._sources.pop(0)}: {problem.splitlines()[0]}")
+        self._asked_at -= INTERVAL_S
+        return None if self._sources else f"no telemetry ({'; '.join(self._problems)})"
+
+    def _covers_our_devices(self, samples: list[Sample]) -> bool:
+        if self._environment.kind == "cpu":
+            return bool(samples)
+        places = [telemetry.locate(device, samples) for device in self._environment.devices]
+        return all(place is not None and samples[place].metrics for place in places)

@@ -1,1 +1,0 @@
-"""The files that a stack loads, with the lines that activate them."""

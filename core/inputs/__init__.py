@@ -1,0 +1,1 @@
+"""Reads the shape lists, logs, model configs and landscapes that users give."""

@@ -1,0 +1,145 @@
+"""Detects what kind of input each argument is, and gathers the distinct targets."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from rocmtune.core.backends.aiter.tables import moe_list
+from rocmtune.core.backends.aiter.tables.table import has_moe_header, refuse_other_tables
+from rocmtune.core.backends.tunableop import files
+from rocmtune.core.errors import InputError
+from rocmtune.core.inputs import blas_log, kernel_names, model_config
+from rocmtune.core.inputs.gemm_shape import GemmShape
+from rocmtune.core.inputs.model_config import ModelConfig
+from rocmtune.core.inputs.model_layers import expert_layers, linear_layers, readable
+from rocmtune.core.inputs.shape_list import read_shape_list
+from rocmtune.core.io.files import read_text
+from rocmtune.core.session import database, store
+from rocmtune.core.session.records import Target
+
+DEFAULT_TOKENS = (1, 16, 32, 64, 128, 256, 512, 2048)
+MOST_TARGETS = 100_000
+_MODEL_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_FILE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".gz", ".xlsx", ".toml")
+
+
+@dataclass(frozen=True)
+class InputOptions:
+    tp: int | None = None
+    tokens: tuple[int, ...] = ()
+    dtype: str | None = None
+    """Replaces every shape's own type, and makes it a plain GEMM."""
+    with_experts: bool = False
+    """A model also gives its MoE layers, which only a serving stack has a kernel of its own for."""
+    device: str = "auto"
+    """Where a function is compiled to find its kernels."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    targets: list[Target]
+    notes: list[str]
+
+
+def read_inputs(names: Sequence[str], options: InputOptions) -> Inputs:
+    notes: list[str] = []
+    targets: dict[object, Target] = {}
+    for name in names:
+        for target in _targets_in(name, options, notes):
+            targets.setdefault(target.key, target)
+            if len(targets) > MOST_TARGETS:
+                raise InputError(f"{name}: more than the limit of {MOST_TARGETS:,} shapes")
+    return Inputs(list(targets.values()), notes)
+
+
+def _targets_in(name: str, options: InputOptions, notes: list[str]) -> Iterator[Target]:
+    if database.is_session(Path(name)):
+        for old in store.load(Path(name)).targets.values():
+            if old.server:
+                raise InputError(f"{name} tunes a server, so it has no shapes")
+            if old.family not in kernel_names.SIZES:
+                raise InputError(f"{name} tunes {old.source}; give that file itself")
+            yield kernel_names.target_of(old.family, old.spec, old.source)
+        return
+    if kernel_names.is_kernel_name(name) and not os.path.lexists(name):
+        yield from kernel_names.targets_named(name, options.dtype)
+        return
+    for target in _listed_in(name, options, notes):
+        if options.dtype:
+            plain = {n: v for n, v in target.spec.items() if n not in ("variant", "aiter_key")}
+            target = kernel_names.target_of(
+                target.family, plain | {"dtype": options.dtype}, target.source
+            )
+        yield target
+
+
+def is_tunableop_file(name: str) -> bool:
+    with contextlib.suppress(InputError):
+        is_csv = name.lower().endswith(".csv") and os.path.isfile(name)  # noqa: PTH113
+        return is_csv and files.is_tunableop_file(read_text(Path(name)))
+    return False
+
+
+def _listed_in(name: str, options: InputOptions, notes: list[str]) -> Iterator[Target]:
+    path = Path(name)
+    if _is_model_id(name):
+        yield from _model_targets(model_config.fetch(name), name, options)
+        return
+    if os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on odd names
+        if not (path / model_config.FILE_NAME).exists():
+            raise InputError(f"{path} is a folder with no session, trace or config.json")
+        path /= model_config.FILE_NAME
+    if path.suffix.lower() == ".toml":
+        raise InputError(f"{path} describes a server's run, so it has no shapes")
+    text = read_text(path)
+    if path.suffix.lower() == ".json" or text.lstrip().startswith("{"):
+        label = path.resolve().parent.name if path.name == model_config.FILE_NAME else path.name
+        yield from _model_targets(model_config.read_config(path, text), label, options)
+        return
+    if options.tp or options.tokens:
+        notes.append(f"{path}: --tp and --tokens apply to models, not to a list of shapes")
+    refuse_other_tables(path, text)
+    if has_moe_header(text):
+        yield from moe_list.read_moe_list(path)
+        return
+    if files.is_tunableop_file(text):
+        shapes = files.read_shapes(path)
+    elif blas_log.is_blas_log(text):
+        shapes = blas_log.read_shapes(path, text, notes)
+    else:
+        shapes = read_shape_list(path, text, notes)
+    for line, shape in shapes:
+        yield shape.target(f"{path.name}, line {line}")
+
+
+def _is_model_id(name: str) -> bool:
+    """A mistyped path must give a plain error, and must not be sent to the hub."""
+    return (
+        _MODEL_ID.fullmatch(name) is not None
+        and not name.lower().endswith(_FILE_SUFFIXES)
+        and not os.path.lexists(name.partition("/")[0])
+    )
+
+
+def read_model(name: str) -> ModelConfig:
+    if _is_model_id(name):
+        return model_config.fetch(name)
+    path = Path(name) / model_config.FILE_NAME if Path(name).is_dir() else Path(name)
+    return model_config.read_config(path)
+
+
+def _model_targets(config: ModelConfig, label: str, options: InputOptions) -> Iterator[Target]:
+    config = readable(config) if options.dtype else config
+    for layer in linear_layers(config, options.tp or 1):
+        if layer.n < 1 or layer.k < 1:
+            raise InputError(f"{config.label}: its sizes leave {layer.name} empty")
+        for tokens in options.tokens or DEFAULT_TOKENS:
+            shape = GemmShape(tokens, layer.n, layer.k, layer.dtype, layer.bias, 1, layer.variant)
+            yield shape.target(f"{label} {layer.name}")
+    for spec in expert_layers(config, options.tp or 1) if options.with_experts else ():
+        for tokens in options.tokens or DEFAULT_TOKENS:
+            source = store.storable(f"{label} experts")
+            yield kernel_names.target_of("moe", {"M": tokens, **spec}, source)

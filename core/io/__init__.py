@@ -1,0 +1,1 @@
+"""Reads and writes text files, CSV, JSON and Markdown, and formats values for people."""

@@ -1,0 +1,83 @@
+"""Values as people read and type them."""
+
+import re
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.inputs.gemm_shape import LARGEST_DIMENSION
+from rocmtune.core.session.records import Roof
+
+UNKNOWN = "N/A"
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_DURATION_PART = re.compile(r"(\d+(?:\.\d+)?)\s*(h|min|m|s|$)\s*")
+_SECONDS = {"h": 3600, "min": 60, "m": 60, "s": 1, "": 1}
+
+
+def printable(text: str) -> str:
+    """Without the control characters that a terminal would obey. Line breaks and tabs stay."""
+    return _CONTROLS.sub("\ufffd", text.replace("\r\n", "\n"))
+
+
+def time_text(time_us: float | None) -> str:
+    if time_us is None:
+        return UNKNOWN
+    if abs(time_us) < 10_000:
+        return f"{time_us:.{2 if time_us < 100 else 1 if time_us < 1000 else 0}f} us"
+    return f"{time_us / 1000:.1f} ms" if time_us < 1e7 else f"{time_us / 1e6:.1f} s"
+
+
+def percent_text(fraction: float | None, decimals: int = 0) -> str:
+    return UNKNOWN if fraction is None else f"{fraction:.{decimals}%}"
+
+
+def rate_text(per_second: float | None, unit: str) -> str:
+    if per_second is None:
+        return UNKNOWN
+    scale, prefix = (1e12, "T") if per_second >= 1e12 else (1e9, "G")
+    value = per_second / scale
+    return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f} {prefix}{unit}"
+
+
+def roof_text(roof: Roof, precision: str = "bf16") -> str:
+    """Each side with the layer that gave it."""
+    sides = (roof.flops.get(precision), f"FLOP/s {precision}"), (roof.bandwidth, "B/s")
+    known = [f"{rate_text(limit.value, unit)} ({limit.layer})" for limit, unit in sides if limit]
+    return f"roof of {roof.part}: {', '.join(known) or 'unknown'}"
+
+
+def kernel_text(name: str) -> str:
+    """Without the parts that most kernels' names share."""
+    return re.sub(r"^void |at::native::|\(anonymous namespace\)::", "", name)
+
+
+def first_line(text: str | None) -> str:
+    return (text or "").partition("\n")[0]
+
+
+def shortened(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[: width - 3]}..."
+
+
+def duration_text(duration_s: float) -> str:
+    minutes, seconds = divmod(int(duration_s), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours}h{minutes:02}m"
+    return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
+
+
+def parse_duration_s(text: str) -> float:
+    lower = text.strip().lower()
+    total_s = sum(float(n) * _SECONDS[unit] for n, unit in _DURATION_PART.findall(lower))
+    if _DURATION_PART.sub("", lower) or total_s <= 0:
+        raise InputError(f"{text!r} is not a duration, such as 90s, 10m or 1h30m")
+    return total_s
+
+
+def parse_counts(text: str) -> tuple[int, ...]:
+    words = text.replace(",", " ").split()
+    if not words or not all(
+        re.fullmatch(r"[0-9]{1,10}", word) and 0 < int(word) <= LARGEST_DIMENSION for word in words
+    ):
+        raise InputError(f"{text!r} is not a list of positive whole numbers, such as 1,16,256")
+    return tuple(map(int, words))

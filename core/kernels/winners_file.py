@@ -1,0 +1,110 @@
+"""Reads a `best` export back."""
+
+import csv
+import io
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel, Json, ValidationError, model_validator
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.inputs.kernel_names import SIZES
+from rocmtune.core.io.files import read_text
+from rocmtune.core.session import database, store
+from rocmtune.core.session.records import Params
+from rocmtune.core.session.state import API_CONSUMER
+from rocmtune.core.tuning.kernels.csv_exports import FORMAT_VERSION, best_csv
+
+WINNERS_VARIABLE = "ROCMTUNE_WINNERS"
+_NOT_OF_EVERY_FAMILY = ("M", "N", "K", "B", "E", "topk", "H", "HKV", "bias", "causal", "consumer")
+
+
+class Winner(BaseModel):
+    trial: int
+    family: str
+    M: int | None = None
+    N: int | None = None
+    K: int | None = None
+    B: int | None = None
+    E: int | None = None
+    topk: int | None = None
+    H: int | None = None
+    HKV: int | None = None
+    dtype: str
+    causal: bool = False
+    consumer: str = API_CONSUMER
+    bias: bool = False
+    definition: str = ""
+    shape: str = ""
+    provider: str
+    params: Json[Params]
+    pinned: bool
+    is_baseline: bool
+    verdict: str
+    device: str
+    arch: str
+    compute_units: int
+    toolchain: Json[dict[str, str]]
+    kernel_revisions: Json[dict[str, int]]
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> "Winner":
+        for name in SIZES.get(self.family, ()):
+            if getattr(self, name) is None:
+                raise ValueError(f"{name} is missing")
+        return self
+
+    @property
+    def sizes(self) -> Params:
+        """Its target's spec."""
+        return self.model_dump(include={*SIZES.get(self.family, ()), "dtype", "bias", "causal"})
+
+    @property
+    def replaces_baseline(self) -> bool:
+        """Through the Python API. A stack's winners are for that stack to load."""
+        is_chosen = not self.is_baseline and (self.pinned or self.verdict == "faster")
+        return is_chosen and self.consumer == API_CONSUMER
+
+
+_SPELLINGS = {name.lower(): name for name in Winner.model_fields}
+
+
+@dataclass(frozen=True)
+class WinnerRow:
+    place: str
+    winner: Winner
+
+
+def read_winners(path: Path) -> list[WinnerRow]:
+    """From a `best` CSV, or straight from a session folder. Rows without a result are left out."""
+    text = best_csv(store.load(path)) if database.is_session(path) else read_text(path)
+    # A spreadsheet may have saved it again with its own separator, or with a title above it.
+    lines = io.StringIO(text, newline=None).readlines()
+    skipped = next((i for i, line in enumerate(lines) if "format_version" in line.lower()), 0)
+    delimiter = max(",;\t", key="".join(lines[skipped : skipped + 1]).count)
+    reader = csv.DictReader(lines[skipped:], delimiter=delimiter, restval="", skipinitialspace=True)
+    rows = []
+    try:
+        names = (name.strip().lower() for name in reader.fieldnames or ())
+        reader.fieldnames = [_SPELLINGS.get(name, name) for name in names]
+        if not {"challenger", "format_version"} <= set(reader.fieldnames):
+            raise InputError(f"{path} was not written by `rocmtune export --format best`")
+        for row in reader:
+            place = f"{path}, line {skipped + reader.line_num}"
+            if not any(row.values()):
+                continue
+            if row["format_version"].removesuffix(".0") != str(FORMAT_VERSION):
+                raise InputError(
+                    f"{place}: format_version is {row['format_version']!r}, "
+                    f"and this rocmtune reads {FORMAT_VERSION}"
+                )
+            if row.get("trial") != "":
+                filled = {n: v for n, v in row.items() if v or n not in _NOT_OF_EVERY_FAMILY}
+                rows.append(WinnerRow(place, Winner.model_validate(filled)))
+    except csv.Error as error:
+        raise InputError(f"{path}, line {skipped + reader.line_num}: {error}") from None
+    except ValidationError as error:
+        problem = error.errors()[0]
+        cause = ": ".join([*map(str, problem["loc"][:1]), problem["msg"]])
+        raise InputError(f"{path}, line {skipped + reader.line_num}: {cause}") from None
+    return rows

@@ -1,1 +1,0 @@
-"""From a running deployment to a verified bundle: what needs no process of its own."""

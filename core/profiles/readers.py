@@ -1,0 +1,51 @@
+"""Reads a trace file, or a folder of ranks, in any of the known formats."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.io.display import shortened
+from rocmtune.core.profiles import detection, rocprof
+from rocmtune.core.profiles.kineto import read_kineto
+from rocmtune.core.profiles.trace import Trace
+
+
+def read_traces(paths: Sequence[Path], captures: Sequence[Path] = ()) -> Trace:
+    """Several files are taken as the ranks of one run, and added up."""
+    whole: Trace | None = None
+    empty, notes = [], []
+    for path in paths:
+        files = detection.trace_files(path)
+        if not files:
+            raise detection.not_a_trace(path)
+        if path.is_dir():
+            notes.append(
+                f"read from the folder: {shortened(', '.join(f.name for f, _ in files), 200)}"
+            )
+        for file, format_name in files:
+            trace = _read(file, format_name, captures)
+            if not trace.kernels:
+                empty.append(file)
+            elif whole is None:
+                whole = trace
+            elif trace.machine != whole.machine:
+                raise InputError(f"{file} is from another kind of GPU than the traces before it")
+            else:
+                whole.absorb_rank(trace)
+    if whole is None and detection.format_of(empty[0]) == "kineto":
+        # Only now, since a GPU's server also writes a trace of its front end.
+        on_a_cpu = read_kineto(empty[0], captures, may_be_a_cpu=True)
+        if on_a_cpu.kernels:
+            return on_a_cpu
+    if whole is None:
+        raise InputError(f"{empty[0]} holds no GPU kernels; was GPU activity being profiled?")
+    whole.notes += notes + [f"{file.name} holds no GPU kernels, and is left out" for file in empty]
+    return whole
+
+
+def _read(path: Path, format_name: detection.Format, captures: Sequence[Path]) -> Trace:
+    if format_name == "kineto":
+        return read_kineto(path, captures)
+    if format_name == "rocprof json":
+        return rocprof.read_json(path)
+    return rocprof.read_rocpd(path) if format_name == "rocpd" else rocprof.read_csv(path)

@@ -1,0 +1,89 @@
+"""Asks a server the same prompts every time, greedily, so that its answers can be compared."""
+
+import asyncio
+import json
+import math
+import random
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+
+from rocmtune.core.serving.load import load_generator, prompts, replies
+from rocmtune.core.serving.load.jobs import LoadJob
+from rocmtune.core.serving.load.questions import LEAD_INS, OPENINGS, TOKENS
+from rocmtune.core.session.records import Answer
+
+_LEADING_TOKENS = 5
+_IMPOSSIBLE = -30.0
+
+
+def ask(job: LoadJob) -> list[Answer] | str:
+    """`job.load` at a time, as a batch's size chooses its kernels. Or what went wrong."""
+    load_generator.allow_many_sockets()
+    return asyncio.run(_ask(job))
+
+
+async def _ask(job: LoadJob) -> list[Answer] | str:
+    texts, streams = _prompts_for(job), int(job.load)
+    slots = asyncio.Semaphore(streams)
+    fields: dict[str, object] = {"temperature": 0, "logprobs": _LEADING_TOKENS}
+
+    async def answer(http: aiohttp.ClientSession, number: int) -> Answer | str:
+        body = json.dumps(json.loads(job.endpoint.body(texts[number], TOKENS)) | fields).encode()
+        choices: list[Any] = []
+        async with slots:
+            reply = await replies.complete(http, job.endpoint.url, body, TOKENS, choices)
+        if choices and replies.tells_of_a_broken_character(reply.error):
+            reply.error = None  # Asking again would give the same, so its start is the answer.
+        return reply.error or _answer_in(number, choices)
+
+    async with replies.client(job.silence_s) as http:
+        if isinstance(await answer(http, 0), str):
+            del fields["logprobs"]  # Speculative decoding, for one, may refuse them.
+        first = await answer(http, 0)
+        count = len(OPENINGS) if isinstance(first, Answer) and first.likeliest else len(texts)
+        numbers = [index % count for index in range(max(streams, count))]
+        found = await asyncio.gather(*(answer(http, number) for number in numbers))
+    problem = next((each for each in found if isinstance(each, str)), None)
+    return problem or [each for each in found if isinstance(each, Answer)]
+
+
+def _prompts_for(job: LoadJob) -> list[str]:
+    """Every third is as long as the load's, since some faults show only in a long context."""
+    traffic, generator = job.run.traffic, random.Random(0)
+    own = prompts.read_prompts(Path(traffic.prompts)) if traffic.prompts else []
+    # By words, since tokens are counted a little differently from launch to launch.
+    words = max(0, (traffic.input_tokens or 0) * 3 // 4 - 2 * TOKENS)
+
+    def long(opening: str) -> str:
+        return (
+            generator.choice(own) if own else f"{prompts.random_words(words, generator)}\n{opening}"
+        )
+
+    first = [opening if index % 3 else long(opening) for index, opening in enumerate(OPENINGS)]
+    return first + [lead_in + opening for lead_in in LEAD_INS[1:] for opening in OPENINGS]
+
+
+def _answer_in(number: int, choices: list[Any]) -> Answer:
+    tokens, likeliest = [], []
+    try:
+        for logprobs in filter(None, (choice.get("logprobs") for choice in choices)):
+            # llama.cpp gives them as a chat completion does.
+            for entry in logprobs.get("content") or ():
+                tokens.append(str(entry["token"]))
+                likeliest.append(_finite({e["token"]: e["logprob"] for e in entry["top_logprobs"]}))
+            tokens += map(str, logprobs.get("tokens") or ())
+            likeliest += map(_finite, logprobs.get("top_logprobs") or ())
+    except (AttributeError, LookupError, TypeError, ValueError):
+        likeliest = []
+    if likeliest and len(likeliest) == len(tokens) and all(likeliest):
+        return Answer(number, tokens, likeliest)
+    return Answer(number, [str(choice.get("text") or "") for choice in choices])
+
+
+def _finite(leading: dict[str, Any]) -> dict[str, float]:
+    values = {
+        token: math.nan if value is None else float(value) for token, value in leading.items()
+    }
+    return {t: round(v, 4) if _IMPOSSIBLE < v <= 1 else _IMPOSSIBLE for t, v in values.items()}

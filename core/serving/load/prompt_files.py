@@ -1,0 +1,171 @@
+"""The forms in which people keep prompts: lines of text, tables, and JSON records or chats."""
+
+import csv
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.io.json_text import LONGEST_VALUE_BYTES, is_json, json_entries
+
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_TABLE_SUFFIXES = (".csv", ".tsv")
+_CHAT_KEYS = ("messages", "conversations", "conversation", "turns")
+_LIST_KEYS = ("prompts", "data", "instances")
+_SYSTEM_KEYS = ("system", "system_prompt")
+# The first of these that a record has is what it asks, and the keys beside it complete that. A
+# record with an instruction often has a `text` too, which holds the answer as well.
+_ASKING_KEYS = {
+    "prompt": (),
+    "instruction": ("input", "context"),
+    "question": ("context",),
+    "input": ("context",),
+    **dict.fromkeys(("text", "query", "problem", "content", "value", "inputs"), ()),
+}
+_USER_ROLES = ("user", "human", "prompter")
+_SYSTEM_ROLES = ("system", "developer")
+_ANSWERING_ROLES = ("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot", "ai")
+
+
+def prompts_in(text: str, path: Path) -> list[str]:
+    """The prompts in a file's text. An entry that asks nothing gives an empty one."""
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix in _JSON_SUFFIXES or _looks_like_json(text):
+        return list(_of_json(text, path))
+    if suffix in _TABLE_SUFFIXES:
+        return list(_of_table(text, path))
+    return [line.strip() for line in io.StringIO(text, newline=None)]
+
+
+def _looks_like_json(text: str) -> bool:
+    """Under another name. A line of prose may begin with a bracket, so it must also parse."""
+    start = text.lstrip()
+    return start.startswith(("{", "[")) and (is_json(start.splitlines()[0]) or is_json(text))
+
+
+def _of_json(text: str, path: Path) -> Iterator[str]:
+    entries = list(json_entries(text, path))
+    values = [value for _, value in entries]
+    if values and all(map(_role_of, values)) and len(set(map(_role_of, values))) > 1:
+        # The whole file is one chat, whose answers must not be sent as prompts.
+        yield _opening_of(values, str(path))
+        return
+    for place, entry in entries:
+        keys = _LIST_KEYS if isinstance(entry, dict) and len(entries) == 1 else ()
+        if key := next((key for key in keys if isinstance(entry.get(key), list)), None):
+            numbered = enumerate(entry[key], start=1)
+            yield from (_prompt_in(each, f"{path}, entry {n} of {key}") for n, each in numbered)
+        else:
+            yield _prompt_in(entry, place)
+
+
+def _of_table(text: str, path: Path) -> Iterator[str]:
+    """The header is the first row that names a column of prompts; a title may come before it."""
+    lines = io.StringIO(text, newline=None).readlines()
+    if text.lstrip().startswith("```") and text.rstrip().endswith("\n```"):
+        # It was pasted with the fence of a Markdown code block.
+        lines = io.StringIO(text.rstrip().removesuffix("```"), newline=None).readlines()
+    usual = "\t" if ".tsv" in path.name.lower() else ","
+    headers = (
+        (number, delimiter, [cell.strip(' "\t\n').lower() for cell in line.split(delimiter)])
+        for number, line in enumerate(lines[:10], start=1)
+        for delimiter in (usual, ",", ";", "\t")
+    )
+    header = next((each for each in headers if _ASKING_KEYS.keys() & set(each[2])), None)
+    if header is None:
+        raise InputError(
+            f"{path}, line 1: a table needs a header that names its column of prompts `prompt`; "
+            "for a prompt on each line, end the file's name in .txt"
+        )
+    skipped, delimiter, columns = header
+    rows = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    limit = csv.field_size_limit(LONGEST_VALUE_BYTES)
+    try:
+        for cells in rows:
+            place = f"{path}, line {skipped + rows.line_num}"
+            if any(cell.strip() for cell in cells[len(columns) :]):
+                raise InputError(
+                    f"{place}: {len(cells)} values under a header of {len(columns)} columns; "
+                    f"put a prompt that holds {delimiter!r} in double quotes"
+                )
+            row = dict.fromkeys(columns, "") | dict(zip(columns, cells, strict=False))
+            if [cell.strip().lower() for cell in cells] != columns:
+                yield _prompt_in({name: cell.strip() for name, cell in row.items()}, place)
+    except csv.Error as error:
+        raise InputError(f"{path}, line {skipped + rows.line_num}: {error}") from None
+    finally:
+        csv.field_size_limit(limit)
+
+
+def _prompt_in(entry: object, place: str) -> str:
+    if isinstance(entry, str):
+        return entry
+    if isinstance(entry, list):
+        return _opening_of(entry, place)
+    if not isinstance(entry, dict):
+        raise InputError(
+            f"{place}: expected a prompt's text, a record or a chat, not {entry!r:.40}"
+        )
+    if isinstance(entry.get("body"), dict):  # A request in OpenAI's batch format.
+        return _prompt_in(entry["body"], place)
+    if _role_of(entry):
+        return _opening_of([entry], place)
+    chat = next((entry[key] for key in _CHAT_KEYS if isinstance(entry.get(key), list)), None)
+    key = next((key for key in _ASKING_KEYS if isinstance(entry.get(key), str | list)), None)
+    if chat is not None and key != "prompt":
+        parts = [_opening_of(chat, place)]
+    elif key is not None:
+        beside = [_text_of(entry.get(other), place) for other in _ASKING_KEYS[key]]
+        asked = _prompt_in(entry[key], place)
+        parts = [asked, *beside] if key == "instruction" else [*beside, asked]
+    else:
+        is_a_trace = entry.keys() & {"input_length", "hash_ids", "input_tokens"}
+        found = "lengths and no text" if is_a_trace else f"only {', '.join(entry)[:80] or 'braces'}"
+        raise InputError(
+            f'{place}: expected a string, or an object with "prompt" or "messages"; it has {found}'
+        )
+    system = [_text_of(entry.get(key), place) for key in _SYSTEM_KEYS]
+    return "\n".join(filter(None, [*system, *parts])) if any(parts) else ""
+
+
+def _role_of(turn: object) -> str:
+    """Empty for what is no turn of a chat."""
+    if not isinstance(turn, dict) or not turn.keys() & {"content", "value", "text", "parts"}:
+        return ""
+    return str(turn.get("role") or turn.get("from") or "").lower()
+
+
+def _opening_of(turns: list[Any], place: str) -> str:
+    """A chat up to the model's first answer. Empty if no user speaks before that."""
+    if turns and not any(map(_role_of, turns)):
+        # The user's turns alone, as in MT-Bench: each later one follows an answer.
+        return _text_of(turns[0], place)
+    said, has_asked = [], False
+    for turn in turns:
+        role = _role_of(turn)
+        if role not in (*_USER_ROLES, *_SYSTEM_ROLES):
+            if has_asked or role in _ANSWERING_ROLES:
+                break
+            raise InputError(
+                f"{place}: a turn is from {role[:40]!r}; write system, user or assistant"
+            )
+        has_asked |= role in _USER_ROLES
+        said.append(_text_of(turn, place))
+    return "\n".join(filter(None, said)) if has_asked else ""
+
+
+def _text_of(content: object, place: str) -> str:
+    """Of a turn, of its content, or of one of the parts that content can be a list of."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    if isinstance(content, list):
+        return "\n".join(_text_of(part, place) for part in content)
+    if isinstance(content, dict):
+        for key in ("content", "value", "text", "parts"):
+            if key in content:
+                return _text_of(content[key], place)
+        kind = f"a part of type {content.get('type')!r:.40}"
+    else:
+        kind = "numbers, such as token ids"
+    raise InputError(f"{place}: it holds {kind}, and only text can be sent as a prompt")

@@ -1,0 +1,266 @@
+"""From a run file and flags to a checked `ServerRun`."""
+
+import json
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rocmtune.core import secrets
+from rocmtune.core.errors import InputError
+from rocmtune.core.hardware.visibility import VISIBILITY_VARIABLES
+from rocmtune.core.inputs.detection import read_model
+from rocmtune.core.io.display import first_line, parse_duration_s
+from rocmtune.core.serving import adapters, config_file, drop_in, shell_words, space, space_table
+from rocmtune.core.serving.adapters.adapter import Adapter
+from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.serving.load import prompts
+from rocmtune.core.serving.run_file import SearchTable, Source, Tables, suggestion
+from rocmtune.core.session import places
+from rocmtune.core.session.records import Target
+from rocmtune.core.session.server_run import LATENCY, OBJECTIVES, ModelTraits, ServerRun, Traffic
+from rocmtune.core.session.settings import Settings
+
+_LIMITS = [f"{kind}_{s}_ms" for kind in ("ttft", "tpot", "itl", "e2e") for s in ("mean", "p99")]
+_MOST_GPUS = 64
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """A server's run as the operator described it, before anything is launched."""
+
+    run: ServerRun
+    overrides: dict[str, object]
+    gpus: list[int]
+    notes: list[str]
+    secret_values: dict[str, str] = field(default_factory=dict, repr=False)
+    """What was withheld from the run. It goes to the engine's memory, and nowhere else."""
+    own_secrets: tuple[str, ...] = ()
+    """The secret variables that the command sets, as opposed to those of the shell."""
+
+    def target(self, source: str) -> Target:
+        run = self.run
+        model = run.model.rstrip("/").rpartition("/")[2].removesuffix(".gguf")
+        return Target(
+            family="server",
+            spec={"identity": places.digest(repr(run.identity()).encode())},
+            name=f"{run.framework} {model} {run.traffic.lengths_text}",
+            source=source,
+            objective=run.objective,
+            maximize=True,
+            device_count=len(self.gpus),
+            server=run,
+        )
+
+
+def describe(path: Path | None, given: Tables) -> RunConfig:
+    source = Source(path, given)
+    server, search = source.tables.server, source.tables.search
+    home = path.parent.absolute() if path else Path.cwd()
+    if search.objective not in OBJECTIVES:
+        hint = suggestion(search.objective, list(OBJECTIVES))
+        raise source.error("search", "objective", f"no objective {search.objective!r}; {hint}")
+    adapter, pasted = _command(source)
+    folder = (home / os.path.expanduser(server.folder) / pasted.folder).resolve()  # noqa: PTH111
+    if not folder.is_dir():
+        raise source.error("server", "folder", f"there is no folder {folder}")
+
+    notes: list[str] = []
+    withholder = secrets.Withholder()
+    masks = {name: pasted.env.pop(name) for name in VISIBILITY_VARIABLES if name in pasted.env}
+    with source.at("server", "command"):
+        config_flags = config_file.flags_of(adapter, pasted.words, folder, withholder)
+        env, secret_env = withholder.in_variables(pasted.env)
+        argv = withholder.in_command(pasted.words, adapter.dialect.canonical)
+        shell_words.require_known(*argv, *env.values(), *masks.values())
+    run = ServerRun(
+        framework=adapter.name,
+        model=withholder.in_text(_model(source, adapter, [*argv, *config_flags]), "MODEL"),
+        command=tuple(argv),
+        config_flags=tuple(config_flags),
+        env=env,
+        unset_env=tuple(name for name in pasted.unset if name not in pasted.env),
+        inherited_masks={n: os.environ[n] for n in VISIBILITY_VARIABLES if os.environ.get(n)},
+        secret_env=tuple(secret_env),
+        folder=str(folder),
+        traffic=_traffic(source, home, withholder),
+        limits_ms=_limits(source),
+        objective=search.objective,
+        default_space=not source.tables.space
+        if search.default_space is None
+        else search.default_space,
+        allow_lossy=search.allow_lossy,
+        check_flags=server.check_flags,
+    )
+    for name in secret_env:
+        if name not in {*withholder.values, *os.environ, *secrets.API_KEY_VARIABLES}:
+            notes.append(f"{name} is a secret, so it is not stored; export it before you tune")
+    run = run.model_copy(update={"space": space_table.read(source, ServerCommand(run))})
+    run = _with_inherited_variables(run).model_copy(update={"traits": _traits(run, notes)})
+    command = ServerCommand(run)
+    space_table.check(source, command, notes)
+    with source.at("load", "input_tokens"):
+        drop_in.check_the_load_fits(run, drop_in.stated_context(command))
+    gpus = _gpus(source, command, masks)
+    overrides = _overrides(source)
+    if gpus != [0]:
+        overrides.setdefault("device", ",".join(map(str, gpus)))
+    return RunConfig(run, overrides, gpus, notes, withholder.values, tuple(secret_env))
+
+
+def _with_inherited_variables(run: ServerRun) -> ServerRun:
+    """What the shell exports is part of the baseline, unless the command overrides it."""
+    command, own = ServerCommand(run), {*run.env, *run.secret_env, *run.unset_env}
+    exported = {n: v for n, v in os.environ.items() if command.reads(n) and n not in own}
+    inherited, secret = secrets.Withholder().in_variables(exported)
+    return run.model_copy(
+        update={"inherited_env": inherited, "secret_env": (*run.secret_env, *secret)}
+    )
+
+
+def _command(source: Source) -> tuple[Adapter, shell_words.PastedCommand]:
+    server = source.tables.server
+    named = None
+    if server.framework is not None:
+        named = adapters.ADAPTERS.get(server.framework.lower())
+        if named is None:
+            hint = suggestion(server.framework, list(adapters.ADAPTERS))
+            raise source.error("server", "framework", f"no framework {server.framework!r}; {hint}")
+    with source.at("server", "command"):
+        if isinstance(server.command, str):
+            pasted = shell_words.split(server.command)
+        elif server.command is not None:
+            pasted = shell_words.PastedCommand(list(server.command))
+        elif named and named.program and server.model:
+            pasted = shell_words.PastedCommand([*named.program, server.model])
+        else:
+            raise InputError("give the server's command, or a framework and a model")
+        shell_words.check_program(pasted.words)
+        pasted.env |= {n: str(int(v) if isinstance(v, bool) else v) for n, v in server.env.items()}
+        adapter = named or adapters.detect(pasted.words)
+        has_a_port = "{port}" in " ".join([*pasted.words, *pasted.env.values()])
+        if adapter is adapters.TEMPLATE and not has_a_port:
+            raise InputError(
+                "this is not a vLLM, SGLang, ATOM or llama.cpp command; name its framework, or "
+                "write {host} and {port} where it takes its address"
+            )
+    return adapter, pasted
+
+
+def _model(source: Source, adapter: Adapter, argv: list[str]) -> str:
+    named = source.tables.server.model
+    arguments = argv[adapter.first_argument(argv) or 1 :]
+    found = [adapter.dialect.value_of(arguments, flag) for flag in adapter.model_flags]
+    if adapter is not adapters.TEMPLATE:
+        taken = {i for use in adapter.dialect.uses(arguments) for i in range(use.start, use.end)}
+        loose = [word for index, word in enumerate(arguments) if index not in taken][:1]
+        # A model that stands first in the command overrides that of a config file.
+        is_first = adapter.first_argument(argv) and loose == arguments[:1]
+        found = [*loose, *found] if is_first else [*found, *loose]
+    in_command = next((str(value) for value in found if isinstance(value, str)), "{model}")
+    if named and in_command not in ("{model}", named) and adapter is not adapters.TEMPLATE:
+        cause = f"the command serves {in_command}, not {named}; write {{model}} in it"
+        raise source.error("server", "model", secrets.scrubbed(cause))
+    if not named and any("{model}" in word for word in argv):
+        raise source.error("server", "command", "the command has {model}, but no model is given")
+    return named or in_command.replace("{model}", "model")
+
+
+def _traits(run: ServerRun, notes: list[str]) -> ModelTraits:
+    if "tp" not in adapters.ADAPTERS[run.framework].roles:
+        return ModelTraits()
+    local = Path(run.folder) / run.model
+    try:
+        config = read_model(str(local) if os.path.lexists(local) else run.model)
+        return ModelTraits(
+            attention_heads=config.optional("num_attention_heads") or None,
+            has_experts=config.experts > 0,
+            has_latent_attention=config.optional("kv_lora_rank") > 0,
+            has_sparse_attention=config.optional("index_topk") > 0,
+            # Scaled positions stretch the context by rules that differ from model to model.
+            context_tokens=None
+            if re.search(r'"(factor|model_max_length|max_seq_len|seq_length)"', config.text)
+            else config.optional("max_position_embeddings") or None,
+            has_draft_layers=config.optional("num_nextn_predict_layers", "mtp_num_hidden_layers")
+            > 0,
+            config=config.text,
+        )
+    except InputError as error:
+        cause = first_line(str(error)).partition(" (")[0]
+        notes.append(
+            f"the default space takes the model for a dense one, as its config is unread: {cause}"
+        )
+        return ModelTraits()
+
+
+def _traffic(source: Source, home: Path, withholder: secrets.Withholder) -> Traffic:
+    load = source.tables.load
+    for first, second in (("concurrency", "rate"), ("input_tokens", "prompts")):
+        if {first, second} <= load.model_fields_set:
+            raise source.error("load", second, f"give {first} or {second}, not both")
+    path = digest = None
+    if load.prompts is not None:
+        path = home / os.path.expanduser(load.prompts)  # noqa: PTH111
+        digest = places.digest(json.dumps(prompts.read_prompts(path)).encode())
+    try:
+        request = json.loads(withholder.in_text(json.dumps(load.request, allow_nan=False)))
+    except (TypeError, ValueError) as error:
+        raise source.error("load", "request", f"request: {error}") from None
+    return Traffic(
+        input_tokens=None if path else load.input_tokens,
+        prompts=str(path) if path else None,
+        prompts_digest=digest,
+        is_open_loop=load.rate is not None,
+        loads=tuple(sorted(set(load.rate or load.concurrency))),
+        request=request,
+        **load.model_dump(
+            include={"output_tokens", "length_spread", "requests_per_stream", "duration_s"}
+        ),
+    )
+
+
+def _limits(source: Source) -> dict[str, float]:
+    found = {}
+    for name, limit_ms in source.tables.limits.items():
+        metric = name.replace("_median_", "_p50_")
+        metric = metric.replace("_ms", "_mean_ms") if metric.count("_") == 1 else metric
+        if not LATENCY.fullmatch(metric):
+            raise source.error("limits", name, f"no limit {name!r}; {suggestion(name, _LIMITS)}")
+        found[metric] = limit_ms
+    return found
+
+
+def _gpus(source: Source, command: ServerCommand, masks: dict[str, str]) -> list[int]:
+    """Where nothing says, as many as the baseline uses."""
+    given, needed = source.tables.server.gpus, command.gpus_needed({}) or 1
+    if given is None and masks:
+        name, mask = next(iter(masks.items()))
+        ours = next((os.environ[n] for n in VISIBILITY_VARIABLES if os.environ.get(n)), None)
+        try:
+            given = [ours.split(",").index(n) if ours else int(n) for n in mask.split(",")]
+        except ValueError:
+            cause = f"{name}={mask} does not list GPUs that rocmtune sees; give gpus instead"
+            raise source.error("server", "command", cause) from None
+    given = needed if given is None else given
+    gpus = given if isinstance(given, list) else list(range(min(given, _MOST_GPUS + 1)))
+    if not 0 < len(gpus) <= _MOST_GPUS or min(gpus) < 0 or len(set(gpus)) < len(gpus):
+        raise source.error("server", "gpus", f"gpus = {given} is not a count or a list of GPUs")
+    if reason := space.why_invalid(command, {}, len(gpus)):
+        raise source.error("server", "command", f"the baseline cannot run: {reason}")
+    return gpus
+
+
+def _overrides(source: Source) -> dict[str, object]:
+    search = source.tables.search
+    found: dict[str, object] = {}
+    known = [*SearchTable.model_fields, *Settings.model_fields]
+    for name, value in (search.model_extra or {}).items():
+        with source.at("search", name):
+            if name not in known:
+                raise InputError(f"[search] has no key {name!r}; {suggestion(name, known)}")
+            found[name] = None if value == "none" else value
+            Settings().overridden({name: found[name]})
+    if search.time is not None:
+        with source.at("search", "time"):
+            found["time_s"] = parse_duration_s(str(search.time))
+    return found

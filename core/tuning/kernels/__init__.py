@@ -1,0 +1,1 @@
+"""Tunes kernels: plans, schedules, records and exports their trials."""

@@ -1,0 +1,54 @@
+"""Orders the targets by their recoverable time, and finds those that have reached their roof."""
+
+from collections.abc import Sequence
+
+from rocmtune.core.hardware import roofline
+from rocmtune.core.profiles import headroom
+from rocmtune.core.session import ranking
+from rocmtune.core.session.records import Target
+from rocmtune.core.session.state import Session
+from rocmtune.core.tuning.kernels import repeats
+
+_MOST_TIME_FOR_THE_SURVEY = 0.25
+
+
+def has_roof(session: Session) -> bool:
+    """Without one, listed shapes have no headroom to be ranked by, and keep their order."""
+    return session.run.roof is not None and session.run.roof.bandwidth is not None
+
+
+def reassess(session: Session, target: Target) -> None:
+    if has_roof(session) or target.profiled_us:
+        target.recoverable_us = headroom.recoverable_us(
+            session, ranking.leaderboard_of(session, target)
+        )
+
+
+def saturation_note(session: Session, target: Target) -> str | None:
+    """Why the target should take no more budget, if it is that close to its roof."""
+    standing = ranking.leaderboard_of(session, target)
+    found = headroom.attainment_of(session, standing)
+    if not found or not roofline.is_saturated(found, session.settings.saturation):
+        return None
+    return (
+        f"{target.name} is at {found.ratio:.1%} of its {found.bound} roof ({found.limit.layer}), "
+        "so it takes no more budget"
+    )
+
+
+def in_order(session: Session, targets: Sequence[Target]) -> list[Target]:
+    """Pins; then whatever is near its verdict; then baselines, without which a listed shape has no
+    rank; then the most time to recover. Repeats of a confirmation come last."""
+    survey_s = _MOST_TIME_FOR_THE_SURVEY * (session.settings.time_s or float("inf"))
+    is_surveying = has_roof(session) and session.run.elapsed_s < survey_s
+    return sorted(
+        targets,
+        key=lambda target: (
+            not target.pinned,
+            repeats.can_wait(session, target),
+            target.state not in ("finalising", "confirming"),
+            not (is_surveying and target.recoverable_us is None),
+            -(target.recoverable_us or 0),
+            target.id,
+        ),
+    )

@@ -1,0 +1,69 @@
+"""Shares a session's time among its targets, keeping back what their finalists will need."""
+
+from collections.abc import Sequence
+
+from rocmtune.core.session.records import Target
+from rocmtune.core.session.state import Session
+from rocmtune.core.tuning.kernels import repeats
+
+
+class TimeBudget:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._fastest_sample_s: dict[int, float] = {}
+        self._pool_s = self._left_s = self._recoverable_us = 0.0
+        self._sharers = 0
+
+    @property
+    def is_spent(self) -> bool:
+        limit_s = self._session.settings.time_s
+        return limit_s is not None and self._session.run.elapsed_s >= limit_s
+
+    def note_sample_cost(self, target: Target, wall_s: float) -> None:
+        self._fastest_sample_s[target.id] = min(
+            wall_s, self._fastest_sample_s.get(target.id, wall_s)
+        )
+
+    def sample_cost_s(self, target: Target) -> float:
+        return self._fastest_sample_s.get(target.id, float("inf"))
+
+    def share_among(self, unfinished: Sequence[Target], device_count: int) -> None:
+        """Half equally and half by recoverable time. What one leaves unused goes to the rest."""
+        limit_s = self._session.settings.time_s
+        if limit_s is not None:
+            unfinished = [t for t in unfinished if not repeats.can_wait(self._session, t)]
+            left_s = (limit_s - self._session.run.elapsed_s) * device_count
+            self._pool_s = left_s + sum(target.spent_s for target in unfinished)
+            self._sharers = len(unfinished)
+            self._left_s = limit_s - self._session.run.elapsed_s
+            self._recoverable_us = sum(target.recoverable_us or 0 for target in unfinished)
+
+    def _share_s(self, target: Target) -> float:
+        equal = 1 / self._sharers
+        earned = (
+            (target.recoverable_us or 0) / self._recoverable_us if self._recoverable_us else equal
+        )
+        return self._pool_s * (equal + earned) / 2
+
+    def must_stop_searching(self, target: Target) -> bool:
+        if self._session.settings.time_s is None:
+            return False
+        measured = sum(bool(trial.results) for trial in self._session.trials_of(target))
+        settings = self._session.settings
+        samples = min(measured, settings.finalists + 1) * settings.lifetime_samples
+        samples += 2 * settings.confirm_samples
+        reserve_s = samples * self._fastest_sample_s.get(target.id, 0.0)
+        # It takes a baseline and a rival to reach a verdict.
+        return self.is_spent or (measured >= 2 and not self._has_time_for(target, reserve_s))
+
+    def is_hurried(self, target: Target) -> bool:
+        """Whether the target is left with time for only the shortest sound confirmation."""
+        samples = 2 * self._session.settings.confirm_samples
+        needed_s = samples * self._fastest_sample_s.get(target.id, 0.0)
+        return self.is_spent or not self._has_time_for(target, needed_s)
+
+    def _has_time_for(self, target: Target, needed_s: float) -> bool:
+        """On one device, as finalists need, however many its search has had."""
+        if self._session.settings.time_s is None or not self._sharers:
+            return True
+        return needed_s < min(self._share_s(target) - target.spent_s, self._left_s)

@@ -1,0 +1,152 @@
+"""What a phase works with: the session's GPUs, a server on them, or a child process.
+
+Whatever waits here ends, with its processes gone, when the phase must.
+"""
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import psutil
+
+from rocmtune.core.errors import RocmtuneError
+from rocmtune.core.measure.jobs import Cancelled, Job
+from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.serving.process import free_ports
+from rocmtune.core.session import points
+from rocmtune.core.session.optimization import Phase
+from rocmtune.core.session.records import Environment, Params, Target
+from rocmtune.core.session.store import Writer
+from rocmtune.core.tuning.clock import Clock
+from rocmtune.core.tuning.interference import InterferenceMonitor
+from rocmtune.core.tuning.optimize import time_plan
+from rocmtune.core.tuning.optimize.verification import OutOfTimeError
+from rocmtune.core.tuning.server.lifecycle import Server, Steps
+from rocmtune.core.tuning.server.scheduler import ServerScheduler
+from rocmtune.core.workers.executor import GpuLocks
+from rocmtune.core.workers.process import Done, JobProcess, WorkerProcess
+
+T = TypeVar("T")
+
+_NO_DEADLINE_S = 365 * 86400.0
+# In launches. A phase that is nearly done is worth more than the time that it takes from the next.
+_OVERRUNS = {"baseline": float("inf"), "settings": 1.0, "profile": 3.0}
+
+
+class SkippedError(Exception):
+    """The phase cannot be done here, for this reason."""
+
+
+class GpusHeldError(RocmtuneError):
+    """No later phase could run either."""
+
+
+class PhaseContext:
+    def __init__(
+        self,
+        writer: Writer,
+        environment: Environment,
+        target: Target,
+        disturbances: InterferenceMonitor,
+    ) -> None:
+        self.writer, self.session, self.target = writer, writer.session, target
+        self.environment, self.disturbances = environment, disturbances
+        self.clock = Clock(self.session)
+        self.search = ServerScheduler(writer, environment, target, disturbances, self.clock)
+        self.is_stopping = False
+        self._locks = GpuLocks()
+        self._server: Server | None = None
+        self._child: WorkerProcess | None = None
+
+    def enter(self, phase: Phase) -> None:
+        self.phase, self._attempt = phase, phase.attempt
+
+    @property
+    def command(self) -> ServerCommand:
+        return ServerCommand(points.server_of(self.target))
+
+    @property
+    def is_still_wanted(self) -> bool:
+        phase = self.session.current_phase
+        return phase is self.phase and (phase.state, phase.attempt) == ("running", self._attempt)
+
+    @property
+    def children(self) -> list[JobProcess]:
+        own = self._child, self._server.client if self._server else None
+        return [*self.search.children, *filter(None, own)]
+
+    def own_pids(self) -> set[int]:
+        found = self.search.own_pids | (self._server.process.pids() if self._server else set())
+        return found | {each.pid for each in psutil.Process().children(recursive=True)}
+
+    def say(self, activity: str) -> None:
+        if activity != self.phase.activity:
+            self.phase.activity = activity
+            self.writer.save(self.phase)
+
+    def check(self) -> None:
+        if self.is_stopping or self.session.run.paused or not self.is_still_wanted:
+            raise Cancelled
+        overrun_s = _OVERRUNS.get(self.phase.name, 0) * time_plan.launch_s(self.session)
+        if time_plan.left_s(self.session) < 0 or self.phase.left_s < -overrun_s:
+            raise OutOfTimeError
+
+    def watching(self, steps: Steps[T]) -> Steps[T]:
+        with contextlib.closing(steps):
+            while True:
+                self.check()
+                try:
+                    next(steps)
+                except StopIteration as end:
+                    value: T = end.value
+                    return value
+                yield
+
+    def launch(self, params: Params, log: Path, work: Callable[[Server], Steps[T]]) -> Steps[T]:
+        command = self.command
+        devices = self.environment.devices[: command.gpus_needed(params)]
+        while not (
+            all(map(self._locks.take, devices)) and all(map(self.disturbances.is_quiet, devices))
+        ):
+            if self._locks.refused:
+                self.release_the_gpus()
+                self.say("waiting for a GPU that another session is using")
+            self.check()
+            yield
+        self.check()
+        self.disturbances.note_start(devices)
+        self._server = server = Server(self.writer, params, devices, log, free_ports(2))
+        with contextlib.closing(server):
+            try:
+                outcome: T | BaseException = yield from self.watching(work(server))
+            except (Exception, Cancelled) as error:
+                outcome = error
+            held = yield from server.end(lambda: self.is_stopping)
+        self._server = None
+        self.disturbances.note_end(devices, [])
+        if held:
+            raise GpusHeldError(f"GPU memory has not come back: {held}; free it, and resume")
+        if isinstance(outcome, BaseException):
+            raise outcome
+        return outcome
+
+    def in_a_child(self, job: Job) -> Steps[object]:
+        """For work that would keep the engine from its commands."""
+        self._child = child = WorkerProcess([], self.session.settings.start_timeout_s)
+        try:
+            child.submit(job, _NO_DEADLINE_S)
+            while (ending := child.poll()) is None:
+                self.check()
+                yield
+        finally:
+            child.kill()
+            self._child = None
+        if not isinstance(ending, Done):
+            raise RocmtuneError(ending.text)
+        return ending.value
+
+    def release_the_gpus(self) -> None:
+        self._locks.close()
+        self._locks.refused.clear()
+        self.search.release_the_gpus()

@@ -1,0 +1,197 @@
+"""The phase that tunes the profile's kernels, in a session of their own inside this one.
+
+Its engine runs with the best server's variables, since they decide which kernels the stack calls.
+"""
+
+import contextlib
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
+
+from rocmtune.core.client import channel, engine_client
+from rocmtune.core.client.commands import Extend, Stop
+from rocmtune.core.engine import launch
+from rocmtune.core.errors import RocmtuneError
+from rocmtune.core.hardware import stacks
+from rocmtune.core.inputs.detection import InputOptions
+from rocmtune.core.io.display import first_line
+from rocmtune.core.io.files import numbered
+from rocmtune.core.kernels.winners_file import WINNERS_VARIABLE
+from rocmtune.core.measure.jobs import Cancelled, Heartbeat
+from rocmtune.core.profiles.analysis import TraceOptions
+from rocmtune.core.profiles.work import read_work
+from rocmtune.core.session import database, lock, rules, store
+from rocmtune.core.session.optimization import KERNELS_FOLDER
+from rocmtune.core.session.ranking import Standings
+from rocmtune.core.session.records import Rule, Target, canonical
+from rocmtune.core.session.server_run import UNSET
+from rocmtune.core.session.settings import BUILT_IN_STACK, DEFAULT_TRIALS, PRESETS, Settings
+from rocmtune.core.session.state import Session
+from rocmtune.core.session.summary import summarise
+from rocmtune.core.tuning.optimize import changes, profile_outputs, support, tuned_tables
+from rocmtune.core.tuning.optimize.context import PhaseContext, SkippedError
+from rocmtune.core.tuning.optimize.verification import OutOfTimeError
+from rocmtune.core.tuning.server.lifecycle import Steps, pause_for
+
+_OF_THE_SERVER_ALONE = {"trials", "time_s", "margin", "evaluation", "ray"}
+# Its clock leaves out its start, and a target that has begun still gets its verdict.
+_SHARE_TO_SEARCH = 0.8
+_DEATHS_FORGIVEN = 3
+_LOOK_EVERY_S = 0.5
+_LONGEST_STOP_S = 10
+
+
+@dataclass(frozen=True)
+class PrepareJob:
+    folder: Path
+    inputs: list[str]
+    overrides: dict[str, object]
+    load: float
+    only_specs: list[str]
+    """If there are any."""
+
+    def run(self, heartbeat: Heartbeat) -> Extend | None:
+        settings = Settings().overridden(self.overrides)
+        options = launch.options_for(InputOptions(), settings)
+        work = read_work(self.inputs, options, TraceOptions())
+        targets = _worth_tuning(work.targets, self.load)
+        if self.only_specs:
+            targets = [target for target in targets if canonical(target.spec) in self.only_specs]
+        if not targets:
+            return None
+        names = [Path(name).name for name in self.inputs]
+        records = [launch.new_run(names, settings), *targets, *filter(None, [work.profile])]
+        if settings.stack in stacks.SERVING_STACKS:
+            # AITER reads Triton's tiles only from its own package, which is not ours to change.
+            records.append(Rule(conditions=rules.parse("provider=triton"), pruned=True))
+        launch.create(self.folder, records)
+        return Extend(names, targets, self.overrides, work.profile)
+
+
+def _worth_tuning(targets: Sequence[Target], load: float) -> list[Target]:
+    """A log names every batch's size. AITER pads M up to a row, so a few of them serve for all."""
+
+    def layer_of(target: Target) -> tuple[str, str]:
+        return target.family, canonical({n: v for n, v in target.spec.items() if n != "M"})
+
+    def tokens_of(target: Target) -> int:
+        return int(target.spec.get("M", 1))
+
+    largest = {layer_of(t): tokens_of(t) for t in sorted(targets, key=tokens_of)}
+    return [
+        target
+        for target in targets
+        if target.profiled_us
+        or tokens_of(target).bit_count() == 1
+        or tokens_of(target) in (load, largest[layer_of(target)])
+    ]
+
+
+def tune(site: PhaseContext) -> Steps[str]:
+    session, phase = site.session, site.phase
+    profile, folder = session.phases["profile"].facts, session.folder / KERNELS_FOLDER
+    if (most := profile["recoverable_share"]) is not None and most < session.settings.margin:
+        raise SkippedError(f"tuning could save at most {most:.1%} of the server's time")
+    settled = changes.params_of([c for c in changes.in_play(session) if c.source == "settings"], "")
+    _make_room(site, folder, {n: v for n, v in settled.items() if n.isidentifier()})
+    site.say("listing the kernels")
+    inputs = [str(session.folder / profile_outputs.FOLDER / name) for name in profile["inputs"]]
+    job = PrepareJob(folder, inputs, _overrides(site, folder), profile["load"], _only_specs(site))
+    request = cast(Extend | None, (yield from site.in_a_child(job)))
+    if request is None:
+        raise SkippedError("nothing in the profile can be tuned")
+    variables = site.command.measured(settled, 0, 0).env
+    variables = stacks.with_absolute_paths(variables, site.command.run.folder)
+    site.disturbances.note_start(site.environment.devices)
+    try:
+        for _ in range(_DEATHS_FORGIVEN + 1):
+            kernels = yield from _run_its_engine(site, folder, request, variables)
+            if kernels.run.ending is not None:
+                break
+    except OutOfTimeError:
+        kernels, phase.was_short_of_time = store.load(folder), True
+    finally:
+        site.disturbances.note_end(site.environment.devices, [])
+    if problem := kernels.run.refusal or kernels.run.failure:
+        raise RocmtuneError(f"{first_line(problem)}; see {folder / engine_client.LOG_NAME}")
+    phase.was_short_of_time |= any(t.search_ended_by == "time" for t in kernels.targets.values())
+    summary = summarise(kernels)
+    return f"{summary.verdict_text()}; {summary.progress_text()}"
+
+
+def _only_specs(site: PhaseContext) -> list[str]:
+    """Our kernels take the host longer to launch than torch's do, by more than they save."""
+    specs: list[str] = site.session.phases["profile"].facts.get("hidden_by_graphs", [])
+    if not specs or support.stack_of(site.session) != BUILT_IN_STACK:
+        return []
+    site.writer.log("the GPU mostly waits for the host, so only what runs in a graph is tuned")
+    return specs
+
+
+def propose_the_winners(site: PhaseContext) -> None:
+    """Once the phase is over, however it ended."""
+    session, phase = site.session, site.session.phases.get("kernels")
+    folder = session.folder / KERNELS_FOLDER
+    if phase is None or phase.is_open or phase.facts.get("has_proposed"):
+        return
+    found = []
+    if "variables" in phase.facts and database.is_session(folder):
+        busy_share = session.phases["profile"].facts.get("busy_share", 1.0)
+        try:
+            found = list(tuned_tables.of_session(store.load(folder), session.folder, busy_share))
+        except RocmtuneError as error:
+            site.writer.log(f"the kernels' winners cannot be exported: {error}", "warning")
+    today = site.command.baseline_value(WINNERS_VARIABLE)
+    for change in (each for each in found if WINNERS_VARIABLE in each.params and today != UNSET):
+        change.params[WINNERS_VARIABLE] = f"{today}:{change.params[WINNERS_VARIABLE]}"
+    phase.facts["has_proposed"] = True
+    site.writer.save(phase, *found)
+
+
+def _make_room(site: PhaseContext, folder: Path, variables: dict[str, object]) -> None:
+    """Timings that were taken under other variables are of other kernels."""
+    marker = folder / "variables.json"
+    text = canonical({name: str(value) for name, value in variables.items()})
+    if marker.is_file() and marker.read_text() != text:
+        folder.rename(numbered(folder, "."))
+    folder.mkdir(exist_ok=True)
+    marker.write_text(text)
+    site.phase.facts["variables"] = variables
+
+
+def _overrides(site: PhaseContext, folder: Path) -> dict[str, object]:
+    settings, environment = site.session.settings, site.environment
+    found = settings.model_dump(exclude_defaults=True, exclude=_OF_THE_SERVER_ALONE)
+    numbers = ",".join(str(device.index) for device in environment.devices)
+    found["device"] = "cpu" if environment.kind == "cpu" else numbers
+    found["stack"] = support.stack_of(site.session)
+    found["trials"] = settings.kernel_trials or DEFAULT_TRIALS
+    if settings.time_s is not None:
+        spent_s = store.peek(folder).run.elapsed_s if database.is_session(folder) else 0
+        found["time_s"] = spent_s + max(1.0, _SHARE_TO_SEARCH * site.phase.left_s)
+        found["trials"] = settings.kernel_trials or PRESETS["thorough"]["trials"]
+    return found
+
+
+def _run_its_engine(
+    site: PhaseContext, folder: Path, request: Extend, variables: dict[str, str]
+) -> Steps[Session]:
+    with engine_client.tied_engine(folder, request, variables):
+        kernels = store.load(folder)
+        standings = Standings(kernels)
+        try:
+            while kernels.engine_pid is not None:
+                summary = summarise(kernels, standings)
+                site.say(f"{summary.progress_text()}; {summary.verdict_text()}")
+                yield from site.watching(pause_for(_LOOK_EVERY_S))
+                store.refresh(kernels)
+        except (Cancelled, OutOfTimeError):
+            with contextlib.suppress(RocmtuneError):
+                channel.ask(folder, Stop())
+            deadline = time.monotonic() + _LONGEST_STOP_S
+            while lock.engine_pid(folder) is not None and time.monotonic() < deadline:
+                yield
+            raise
+    return kernels

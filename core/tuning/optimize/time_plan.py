@@ -1,0 +1,146 @@
+"""Divides a session's time among its phases. Time that one leaves goes to those after it."""
+
+import statistics
+
+from rocmtune.core.io.display import duration_text
+from rocmtune.core.planning import options
+from rocmtune.core.serving.load import questions
+from rocmtune.core.session import points
+from rocmtune.core.session.optimization import PhaseName
+from rocmtune.core.session.state import Session
+from rocmtune.core.tuning.optimize import support
+from rocmtune.core.tuning.server.budget import FEWEST_PAIRS, Budget
+
+_TAKERS_OF_THE_REST: tuple[PhaseName, ...] = ("settings", "kernels", "verify", "profile")
+AUDITS = 3
+FEWEST_TO_VERIFY = 2 + 2 * FEWEST_PAIRS
+# Assumptions, until something is known: settings usually gain several times what kernels do.
+_GAIN_OF_SETTINGS, _GAIN_OF_UNMODELLED_SETTINGS, _GAIN_OF_KERNELS = 0.2, 0.1, 0.05
+_LEAST_SHARE = 0.15
+_USUAL_SETTINGS_IN_A_WINNER = 3
+_MOST_SHARE_TO_VERIFY = 0.5
+_LAUNCHES_FOR_EACH_BASELINE, _LAUNCHES_FOR_THE_LOOP = 8, 40
+_LAUNCHES_FOR_A_VERDICT = FEWEST_TO_VERIFY + 2
+_LAUNCHES_TO_PROFILE, _READING_S = 2, 60.0
+_AITER_BUILD_S, _MOST_SHARE_TO_BUILD = 1800.0, 0.1
+# Ending a server that the deadline has caught, and writing the bundle.
+_CLOSING_S, _MOST_SHARE_TO_CLOSE = 40.0, 0.1
+
+
+def launch_s(session: Session) -> float:
+    if timed := [e.wall_s for e in session.checks.values() if e.results and e.stage != "audit"]:
+        return statistics.median(timed)
+    target = session.server_target
+    assert target is not None
+    budget, audits = Budget.of(session, target), [e.wall_s for e in session.checks.values()]
+    return budget.launch_s if budget.is_measured or not audits else min(audits)
+
+
+def _answering_s(session: Session) -> float:
+    """What the checks of answers add to their launches: much, if a slow server has few streams."""
+    if audits := [each.wall_s for each in session.checks.values() if each.answers]:
+        return AUDITS * max(0.0, statistics.median(audits) - launch_s(session))
+    target = session.server_target
+    baseline = session.baseline_of(target) if target else None
+    if baseline is None or (point := points.operating_point_of(session, baseline)) is None:
+        return 0.0
+    return AUDITS * questions.expected_s(support.run_of(session).traffic, point.load, point.metrics)
+
+
+def baseline_repeats(session: Session) -> int:
+    wanted, limit_s = session.settings.baseline_repeats, session.settings.time_s
+    if limit_s is None:
+        return wanted
+    return max(1, min(wanted, int(limit_s / launch_s(session) / _LAUNCHES_FOR_EACH_BASELINE)))
+
+
+def left_s(session: Session) -> float:
+    """Until whatever runs must end."""
+    if (limit_s := session.settings.time_s) is None:
+        return float("inf")
+    closing_s = min(_CLOSING_S, _MOST_SHARE_TO_CLOSE * limit_s) * ("bundle" in session.phases)
+    return limit_s - closing_s - session.run.elapsed_s
+
+
+def divide(session: Session) -> dict[PhaseName, float | None]:
+    """For each phase that has not ended, its whole time, with what it has spent."""
+    phases = {name: phase for name, phase in session.phases.items() if phase.is_open}
+    if session.settings.time_s is None:
+        return dict.fromkeys(phases)
+    wanted: list[PhaseName] = [
+        n for n in phases if n != "bundle" and support.why_not(session, n) is None
+    ]
+    total_s = spare_s = max(0.0, left_s(session) + sum(each.spent_s for each in phases.values()))
+    each_s, found = launch_s(session), dict.fromkeys(phases, 0.0)
+
+    def give(name: PhaseName, time_s: float) -> None:
+        nonlocal spare_s
+        if name in wanted:
+            time_s = max(0.0, min(time_s, spare_s))
+            found[name], spare_s = found[name] + time_s, spare_s - time_s
+
+    give("baseline", baseline_repeats(session) * each_s)
+    answering_s = _answering_s(session)
+    most_s = max(_MOST_SHARE_TO_VERIFY * total_s, (FEWEST_TO_VERIFY + 1) * each_s + answering_s)
+    give("verify", min(_launches_to_verify(session, wanted) * each_s + answering_s, most_s))
+    environment = session.run.environment
+    if "kernels" in wanted and environment and environment.kind == "rocm":
+        give("verify", min(_AITER_BUILD_S, _MOST_SHARE_TO_BUILD * total_s))
+    profile_s = _LAUNCHES_TO_PROFILE * each_s + _READING_S
+    if spare_s >= 2 * profile_s or "settings" not in wanted:
+        give("profile", profile_s)
+    if "profile" in wanted and not found["profile"] and "kernels" in wanted:
+        wanted.remove("kernels")
+    if "kernels" in wanted and "settings" in wanted:
+        share = _GAIN_OF_KERNELS / (_GAIN_OF_KERNELS + _gain_of_settings(session))
+        give("kernels", spare_s * max(share, _LEAST_SHARE))
+    for name in _TAKERS_OF_THE_REST:
+        give(name, spare_s)
+    return {name: None if name == "bundle" else time_s for name, time_s in found.items()}
+
+
+def enough_s(session: Session) -> float | None:
+    """A `--time` that would do, for a session that has ended without the time for a verdict."""
+    phases, verify = session.phases.values(), session.phases.get("verify")
+    if verify is None or verify.is_open:
+        return None
+    was_cut = verify.was_short_of_time and verify.verdict is None
+    if not was_cut and not any(e.was_short_of_time and e.state == "skipped" for e in phases):
+        return None
+    has_a_search = "settings" in session.phases
+    launches = _LAUNCHES_FOR_THE_LOOP if has_a_search else _launches_to_verify(session, [])
+    return session.run.elapsed_s + _CLOSING_S + launches * launch_s(session) + _answering_s(session)
+
+
+def outlook_text(launch_s: float, time_s: float | None) -> str:
+    """What the loop would need, before anything is measured."""
+    loop_s, verdict_s = (
+        launches * launch_s + _CLOSING_S
+        for launches in (_LAUNCHES_FOR_THE_LOOP, _LAUNCHES_FOR_A_VERDICT)
+    )
+    text = (
+        f"at a guess of {duration_text(launch_s)} a launch, the whole loop needs about "
+        f"{duration_text(loop_s)}, and a verdict alone {duration_text(verdict_s)}"
+    )
+    if time_s is None or time_s >= loop_s:
+        return text
+    lack = "a verdict" if time_s < verdict_s else "a full search"
+    return f"{text}; {duration_text(time_s)} is probably too short for {lack}"
+
+
+def _launches_to_verify(session: Session, wanted: list[PhaseName]) -> int:
+    changes = sum(each.state != "withdrawn" for each in session.changes.values())
+    changes += _USUAL_SETTINGS_IN_A_WINNER * ("settings" in wanted) + ("kernels" in wanted)
+    # A round has the baseline, all changes, and all but each; then what is kept is run again.
+    return AUDITS + session.settings.confirm_pairs * (changes + 4 if changes > 1 else 2)
+
+
+def _gain_of_settings(session: Session) -> float:
+    forecast = session.forecast
+    values = [options.merit(forecast, each) for each in forecast.options] if forecast else []
+    today = [
+        each for each in (forecast.options if forecast else []) if each.name.startswith("baseline")
+    ]
+    if not forecast or not today or not (base := options.merit(forecast, today[0]))[0]:
+        return _GAIN_OF_SETTINGS
+    return max(values)[1] / base[1] - 1 + _GAIN_OF_UNMODELLED_SETTINGS

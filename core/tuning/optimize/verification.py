@@ -1,0 +1,333 @@
+"""Decides which changes are kept: each must leave answers as they are, be used, and gain.
+
+A launch that the store has is not made again, so after a restart this runs from its beginning.
+"""
+
+import itertools
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import replace
+from typing import Literal, TypeVar
+
+from rocmtune.core.errors import RocmtuneError
+from rocmtune.core.io.display import first_line
+from rocmtune.core.serving import drop_in
+from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.serving.load import agreement
+from rocmtune.core.session.optimization import Change, CheckLaunch
+from rocmtune.core.session.records import Launch, Verdict
+from rocmtune.core.session.store import Writer
+from rocmtune.core.session.summary import verdict_text
+from rocmtune.core.tuning.optimize import changes, support, time_plan
+from rocmtune.core.tuning.server import retries, server_verdict
+from rocmtune.core.tuning.server.budget import FEWEST_PAIRS, alpha_for
+
+T = TypeVar("T")
+Steps = Generator[None, None, T]
+Ids = tuple[int, ...]
+Stage = Literal["audit", "each", "whole"]
+Rounds = dict[Ids, list[CheckLaunch]]
+"""By the changes that a server had. One that cannot run has only its failure."""
+
+_TRIES = 2
+_NO_ATTEMPT = -1
+_WIDEST_USEFUL_INTERVAL = 1.5
+_LAUNCHES_FOR_THE_WHOLE = 1 + 2 * FEWEST_PAIRS
+
+
+class OutOfTimeError(Exception):
+    pass
+
+
+class Verification:
+    def __init__(self, writer: Writer, launch: Callable[[CheckLaunch], Steps[None]]) -> None:
+        """`launch` fills the record in and stores it, or raises OutOfTimeError."""
+        self._writer, self._session, self._launch = writer, writer.session, launch
+        self._settings, self._phase = writer.session.settings, writer.session.phases["verify"]
+        self._run = support.run_of(self._session)
+        self._order = [change.id for change in changes.in_play(self._session)]
+
+    def run(self) -> Steps[None]:
+        try:
+            if sound := (yield from self._audit(tuple(self._order))):
+                yield from self._weigh(sound)
+        except OutOfTimeError:
+            self._phase.was_short_of_time = True
+            undecided = [c.id for c in changes.in_play(self._session) if c.state == "proposed"]
+            self._settle(undecided, "dropped", "it was not verified in the time")
+
+    def _audit(self, every: Ids) -> Steps[Ids]:
+        sound = every
+        if (yield from self._objection(every)):
+            sound = yield from self._add_one_by_one(every)
+        if not sound:
+            return ()
+        check = yield from self._check("audit", sound, 0)
+        finding = yield from self._answers_of(check)
+        for change in (self._session.changes[each] for each in sound):
+            change.answers = f"hold: {finding.text}"
+            if change.signs:
+                change.use = f"{check.signs_seen[change.id]} of {len(change.signs)} in the log"
+            self._writer.save(change)
+        unused = [each for each, count in check.signs_seen.items() if not count]
+        self._settle(unused, "dropped", "the server's log shows no use of it")
+        return self._among(sound, leaving=unused)
+
+    def _add_one_by_one(self, every: Ids) -> Steps[Ids]:
+        """One that could not start gets another chance once others are in, as it may need them."""
+        sound: Ids = ()
+        causes = dict.fromkeys(every, "it cannot run without a change that was dropped")
+        harmful = set()
+        for _ in range(_TRIES):
+            for each in [e for e in causes if e not in harmful]:
+                if not self._can_run(tried := self._among((*sound, each))):
+                    continue
+                if cause := (yield from self._objection(tried)):
+                    causes[each] = cause
+                    ran = [check for check in self._stored("audit", tried, 0) if not check.failure]
+                    if ran:
+                        text = (yield from self._answers_of(ran[0])).text
+                        self._session.changes[each].answers = f"HARMED: {text}"
+                        harmful.add(each)
+                else:
+                    sound = tried
+                    del causes[each]
+        for each, cause in causes.items():
+            self._settle([each], "dropped", cause)
+        return sound
+
+    def _objection(self, ids: Ids) -> Steps[str | None]:
+        yield from self._check("audit", (), 0)
+        if not self._can_run(ids):
+            return "these settings do not go together"
+        params = changes.params_of([self._session.changes[each] for each in ids], "")
+        if reason := drop_in.why_unproven(ServerCommand(self._run), params):
+            return reason
+        check = yield from self._check("audit", ids, 0)
+        if check.failure:
+            return f"the server fails with it: {first_line(check.failure)}"
+        finding = yield from self._answers_of(check)
+        return f"it harms answers: {finding.text}" if finding.is_harmed else None
+
+    def _answers_of(self, check: CheckLaunch) -> Steps[agreement.Finding]:
+        """Harm is believed only once the baseline has shown how it varies between launches."""
+        baselines = []
+        for repeat in range(2):
+            baselines.append((yield from self._check("audit", (), repeat)).answers)
+            finding = agreement.compare(check.answers, baselines, self._settings.answer_tolerance)
+            if not finding.is_harmed:
+                break
+        return finding
+
+    def _weigh(self, every: Ids) -> Steps[None]:
+        groups = self._groups_of(every)
+        without = {group: self._without(every, group) for group in groups}
+        servers = list(dict.fromkeys([(), every, *without.values()]))
+        pairs = [(every, rest) for rest in without.values()]
+        kept_back = _LAUNCHES_FOR_THE_WHOLE * (len(groups) > 1)
+        rounds = yield from self._rounds("each", servers, pairs, kept_back)
+        if failure := rounds[every][-1].failure:
+            self._settle(every, "dropped", f"the server fails under load: {first_line(failure)}")
+            return
+        reasons = {group: self._effect_of(group, rounds, every, without[group]) for group in groups}
+        idle = [group for group in groups if reasons[group][0] is False]
+        # Where noise hides every single gain, the proof is tried on those that at least lead.
+        behind = [group for group in idle if not self._leads(group)]
+        chosen = (
+            self._without(every, tuple(itertools.chain(*idle)))
+            or self._without(every, tuple(itertools.chain(*behind)))
+            or every
+        )
+        whole, verdict = yield from self._prove(chosen, every, rounds, may_restore=len(idle) > 1)
+        self._phase.verdict = verdict
+        for group, (does_gain, reason) in reasons.items():
+            is_kept = verdict is not None and verdict.outcome == "faster" and group[0] in whole
+            if is_kept and not does_gain:
+                reason = None if whole == group else "it gains only together with other changes"
+            elif does_gain and not is_kept:
+                reason = "with it, the server is not proven faster than the baseline"
+            self._settle(group, "kept" if is_kept else "dropped", reason)
+
+    def _leads(self, group: Ids) -> bool:
+        verdict = self._session.changes[group[0]].verdict
+        return verdict is not None and verdict.speedup > 1 + self._settings.margin
+
+    def _effect_of(
+        self, group: Ids, rounds: Rounds, every: Ids, rest: Ids
+    ) -> tuple[bool, str | None]:
+        if rounds[rest][-1].failure:
+            return True, "the server fails without it"
+        verdict = self._judge(rounds, every, rest)
+        for each in group:
+            self._session.changes[each].verdict = verdict
+        least = 1 + self._settings.margin
+        together = f" ({len(group)} changes were timed as one)" if len(group) > 1 else ""
+        if verdict.speedup_low > least:
+            return True, together.strip(" ()") or None
+        if verdict.outcome == "slower":
+            return False, f"it is slower end to end{together}"
+        if verdict.speedup_high <= least:
+            return False, f"it gives nothing end to end{together}"
+        if verdict.speedup_high > _WIDEST_USEFUL_INTERVAL * verdict.speedup_low:
+            advice = "a longer load or more confirm_pairs would help"
+            return False, f"the launches are too noisy to tell{together}; {advice}"
+        return False, f"its gain is not proven{together}"
+
+    def _prove(
+        self, chosen: Ids, every: Ids, earlier: Rounds, *, may_restore: bool
+    ) -> Steps[tuple[Ids, Verdict | None]]:
+        """The changes to keep if the verdict is `faster`, and that verdict."""
+        if cause := (yield from self._objection(chosen)):
+            self._writer.log(f"without the idle changes, {cause}", "warning")
+            chosen = every
+        verdict = None
+        if chosen in earlier and not earlier[chosen][-1].failure:
+            # These launches also chose it, so their risk is shared among all the choices.
+            verdict = self._judge(earlier, chosen, (), choices=len(earlier) - 1)
+            if verdict.outcome != "inconclusive" or len(earlier) == 2:
+                return chosen, verdict
+        # Changes that overlap, or are each too small to show, may still matter together.
+        servers = list(dict.fromkeys([(), chosen, *[every] * may_restore]))
+        try:
+            rounds = yield from self._rounds("whole", servers, [(chosen, ())], 0)
+        except OutOfTimeError:
+            self._phase.was_short_of_time = True
+            if verdict:
+                return chosen, verdict
+            return every, self._judge(earlier, every, (), choices=len(earlier) - 1)
+        running = [each for each in servers[1:] if not rounds[each][-1].failure]
+        if len(running) > 1 and self._judge(rounds, every, chosen).outcome == "faster":
+            running.remove(chosen)
+        if not running:
+            return chosen, None
+        return running[0], self._judge(rounds, running[0], (), choices=len(servers) - 1)
+
+    def _groups_of(self, every: Ids) -> list[Ids]:
+        """Each change alone, if the time allows; else settings and tables; else all as one."""
+        if "groups" not in self._phase.facts:
+            has_files = {each: bool(self._session.changes[each].files) for each in every}
+            by_kind = [tuple(group) for _, group in itertools.groupby(every, has_files.get)]
+            launches = self._phase.left_s / time_plan.launch_s(self._session)
+            self._phase.facts["groups"] = next(
+                groups
+                for groups in ([(each,) for each in every], by_kind, [every])
+                if len(groups) == 1
+                or FEWEST_PAIRS * (len(groups) + 2) + _LAUNCHES_FOR_THE_WHOLE <= launches
+            )
+            self._writer.save(self._phase)
+        return list(map(tuple, self._phase.facts["groups"]))
+
+    def _rounds(
+        self, stage: Stage, servers: Sequence[Ids], pairs: Sequence[tuple[Ids, Ids]], kept_back: int
+    ) -> Steps[Rounds]:
+        """Each round launches every server, forwards and backwards in turn, against drift."""
+        rounds: Rounds = {each: [] for each in servers}
+        batch = self._settings.confirm_pairs
+        for repeat in range(batch * self._settings.confirm_rounds):
+            running = [e for e in servers if not (rounds[e] and rounds[e][-1].failure)]
+            if servers[1] not in running:
+                return rounds
+            live_pairs = [pair for pair in pairs if set(pair) <= set(running)]
+            if (
+                repeat
+                and repeat % batch == 0
+                and not any(
+                    server_verdict.deserves_more_pairs(
+                        self._judge(rounds, *pair), batch, self._settings.margin
+                    )
+                    for pair in live_pairs
+                )
+            ):
+                break
+            needed = len(running) + kept_back if repeat >= FEWEST_PAIRS else len(running)
+            has_time = self._phase.left_s >= needed * time_plan.launch_s(self._session)
+            try:
+                if not has_time and not self._stored(stage, (), repeat) + self._stored(
+                    stage, running[-1], repeat
+                ):
+                    raise OutOfTimeError
+                taken = {}
+                for each in reversed(running) if repeat % 2 else running:
+                    taken[each] = yield from self._check(stage, each, repeat)
+            except OutOfTimeError:
+                if repeat < FEWEST_PAIRS:
+                    raise
+                self._phase.was_short_of_time = True
+                break
+            for each, check in taken.items():
+                rounds[each].append(check)
+        return rounds
+
+    def _check(self, stage: Stage, ids: Ids, repeat: int) -> Steps[CheckLaunch]:
+        """Returns that launch, after as many tries as its failures deserve."""
+        has_run = any(
+            e.change_ids == list(ids) and not e.failure for e in self._session.checks.values()
+        )
+        while not (found := self._stored(stage, ids, repeat)) or (
+            found[-1].failure
+            and retries.deserves_another_try([e.cause for e in found], has_run=has_run or not ids)
+        ):
+            attempt = self._phase.attempt
+            yield from self._launch(
+                CheckLaunch(attempt=attempt, stage=stage, change_ids=list(ids), repeat=repeat)
+            )
+        if found[-1].failure and not ids:
+            self._forget_the_latest_failures()
+            raise RocmtuneError(f"the baseline failed: {first_line(found[-1].failure)}")
+        return found[-1]
+
+    def _forget_the_latest_failures(self) -> None:
+        """Where even the baseline fails, the machine is at fault, and resuming launches anew."""
+        latest = itertools.takewhile(lambda e: e.failure, reversed(self._session.checks.values()))
+        for check in list(latest):
+            check.attempt = _NO_ATTEMPT
+            self._writer.save(check)
+
+    def _stored(self, stage: Stage, ids: Ids, repeat: int) -> list[CheckLaunch]:
+        wanted = self._phase.attempt, stage, list(ids), repeat
+        checks = self._session.checks.values()
+        return [e for e in checks if (e.attempt, e.stage, e.change_ids, e.repeat) == wanted]
+
+    def _judge(self, rounds: Rounds, ours: Ids, theirs: Ids, choices: int = 1) -> Verdict:
+        mine, other = (
+            [
+                Launch(trial_id=0, stage="confirm", gpus=e.gpus, results=e.results)
+                for e in rounds[side]
+            ]
+            for side in (ours, theirs)
+        )
+        alpha, margin = alpha_for(self._settings, 0) / choices, self._settings.margin
+        verdict = server_verdict.judge(self._run, mine, other, alpha=alpha, margin=margin, repeat=0)
+        return replace(verdict, repeat=(verdict.pairs - 1) // self._settings.confirm_pairs)
+
+    def _without(self, every: Ids, group: Ids) -> Ids:
+        """Also without any setting that cannot run once those are gone."""
+        rest = self._among(every, leaving=group)
+        fewer = (c for size in range(len(rest), 0, -1) for c in itertools.combinations(rest, size))
+        return next(filter(self._can_run, fewer), ())
+
+    def _among(self, ids: Sequence[int], leaving: Sequence[int] = ()) -> Ids:
+        return tuple(each for each in self._order if each in ids and each not in leaving)
+
+    def _can_run(self, ids: Ids) -> bool:
+        environment = self._session.run.environment
+        assert environment is not None
+        chosen = [self._session.changes[each] for each in ids]
+        return changes.can_run(ServerCommand(self._run), chosen, len(environment.devices))
+
+    def _settle(
+        self, ids: Sequence[int], state: Literal["kept", "dropped"], reason: str | None
+    ) -> None:
+        for change in (self._session.changes[each] for each in ids):
+            is_news = (change.state, change.reason) != (state, reason)
+            change.state, change.reason = state, reason
+            with self._writer.transaction():
+                self._writer.save(change, self._phase)
+                if is_news:
+                    self._writer.log(
+                        _decision_text(change), "info" if state == "kept" else "warning"
+                    )
+
+
+def _decision_text(change: Change) -> str:
+    remarks = [change.reason, verdict_text(change.verdict) if change.verdict else None]
+    return f"{change.state} {change.name}: {'; '.join(filter(None, remarks))}"

@@ -1,0 +1,139 @@
+"""The last two phases: the verification's launches, and the bundle."""
+
+import time
+from pathlib import Path
+
+from rocmtune.core.io.display import first_line
+from rocmtune.core.serving import argv, reports, space
+from rocmtune.core.session import points
+from rocmtune.core.session.optimization import BUNDLE_FOLDER, Change, CheckLaunch
+from rocmtune.core.session.records import Launch
+from rocmtune.core.tuning.optimize import (
+    bundle,
+    changes,
+    phase_controls,
+    setup_check,
+    time_plan,
+    wording,
+)
+from rocmtune.core.tuning.optimize.context import PhaseContext
+from rocmtune.core.tuning.optimize.verification import OutOfTimeError, Verification
+from rocmtune.core.tuning.server import preparation
+from rocmtune.core.tuning.server.lifecycle import LaunchError, Server, Steps
+
+
+def verify(site: PhaseContext) -> Steps[str]:
+    session, phase = site.session, site.phase
+    needed_s = time_plan.FEWEST_TO_VERIFY * time_plan.launch_s(session)
+    if session.launches and not session.checks and phase.left_s < needed_s / 2:
+        raise OutOfTimeError
+    yield from _check_the_flags(site)
+    _note_the_setup(site)
+    yield from Verification(site.writer, lambda check: _launch(site, check)).run()
+    every, kept = changes.in_play(session), changes.kept(session)
+    if not kept:
+        if len(reasons := {each.reason for each in every}) > 1:
+            return f"all {len(every)} changes were dropped"
+        return (
+            f"{every[0].name if len(every) == 1 else 'each change'} was dropped, as {reasons.pop()}"
+        )
+    return f"kept {len(kept)} of {len(every)} change(s), {wording.gain_text(phase.verdict)}"
+
+
+def write_the_bundle(site: PhaseContext) -> Steps[str]:
+    yield
+    folder = site.session.folder / BUNDLE_FOLDER
+    bundle.write(site.session, folder)
+    return f"wrote {folder}"
+
+
+def _check_the_flags(site: PhaseContext) -> Steps[None]:
+    """Where no search has done so. The help also says which flags have a --no- twin."""
+    command = site.command
+    given = changes.params_of(changes.in_play(site.session), "")
+    if command.run.searched is None and any(map(argv.is_flag, given)) and not site.session.checks:
+        site.say("reading the server's help")
+        if found := (yield from site.watching(preparation.read_help(site.session, command))):
+            space.check_against(found, command, list(given.items()))
+            site.target.server = preparation.with_help(command.run, found)
+            site.writer.save(site.target)
+
+
+def _note_the_setup(site: PhaseContext) -> None:
+    command, phase = site.command, site.phase
+    is_cpu = site.environment.kind == "cpu"
+    now = setup_check.facts(command.program, command.run.folder, is_cpu=is_cpu)
+    if phase.facts.setdefault("holds_for", now) != now:
+        site.writer.log("the server's software has changed, so all is verified afresh", "warning")
+        phase_controls.reopen(site.writer, "verify")
+        site.check()
+    site.writer.save(phase)
+
+
+def _launch(site: PhaseContext, check: CheckLaunch) -> Steps[None]:
+    session = site.session
+    applied = [session.changes[each] for each in check.change_ids]
+    params = changes.params_of(applied, session.folder)
+    is_audit = check.stage == "audit"
+    params |= changes.logging_for(applied) if is_audit else {}
+    number = len(session.checks) + 1
+    log = session.folder / "logs" / f"check-{number}.log"
+    purpose = "answers of" if is_audit else f"round {check.repeat + 1},"
+    label = f"check {number}: {purpose} {wording.names_text(session, check.change_ids)}"
+    site.say(label)
+    started_at = time.monotonic()
+
+    def work(server: Server) -> Steps[None]:
+        check.version = (yield from server.wait_for_a_token()).version
+        check.gpus = server.gpus
+        yield from (
+            _audit(site, server, check, applied, log) if is_audit else _time(site, server, check)
+        )
+
+    try:
+        yield from site.launch(params, log, work)
+    except LaunchError as error:
+        check.failure, check.cause, check.results = str(error), error.cause, []
+    check.wall_s, check.ended_at = time.monotonic() - started_at, time.time()
+    with site.writer.transaction():
+        site.writer.save(check)
+        if check.failure:
+            site.writer.log(f"{label} failed: {first_line(check.failure)}; see {log}", "warning")
+        elif not is_audit:
+            site.writer.log(f"{label}: {_figure_text(site, check)}")
+
+
+def _loads(site: PhaseContext) -> list[float]:
+    """Those at which the search's leader and the baseline are best, or else all."""
+    searched = site.session.phases.get("settings")
+    return list((searched and searched.facts.get("loads")) or site.command.run.traffic.loads)
+
+
+def _audit(
+    site: PhaseContext, server: Server, check: CheckLaunch, applied: list[Change], log: Path
+) -> Steps[None]:
+    check.answers = yield from server.answer(_loads(site))
+    check.signs_seen = changes.signs_in(log, applied, site.session.folder)
+    if any(check.signs_seen[each.id] < len(each.signs) for each in applied if each.signs):
+        for load in _loads(site):
+            yield from server.measure(load)
+        check.signs_seen = changes.signs_in(log, applied, site.session.folder)
+
+
+def _time(site: PhaseContext, server: Server, check: CheckLaunch) -> Steps[None]:
+    def warn(cause: str) -> None:
+        site.writer.log(f"{cause}; measuring again", "warning")
+
+    for load in _loads(site):
+        check.results.append((yield from server.measure_undisturbed(load, None, warn))[1])
+
+
+def _figure_text(site: PhaseContext, check: CheckLaunch) -> str:
+    run = site.command.run
+    swept = points.pooled(run, [Launch(trial_id=0, stage="confirm", results=check.results)])
+    point = points.operating_point(swept, run.objective)
+    assert point is not None
+    figure = reports.number_text(point.metrics[run.objective])
+    label = reports.label_of(site.session, run.objective)
+    past = "" if point.meets_limits else ", past the limits"
+    return f"{figure} {label} at {run.traffic.load_text(point.load)}{past}"

@@ -1,0 +1,129 @@
+"""A session of phases in words, for its status, its bundle and the console."""
+
+import math
+from collections.abc import Sequence
+
+from rocmtune.core.io.display import duration_text, first_line
+from rocmtune.core.serving import reports
+from rocmtune.core.session.optimization import Change, Phase
+from rocmtune.core.session.records import Verdict
+from rocmtune.core.session.state import Session
+from rocmtune.core.tuning.optimize import changes, time_plan
+
+PHASE_HEADER = ("phase", "state", "time", "budget", "")
+CHANGE_HEADER = ("change", "state", "projected", "measured", "")
+PURPOSES = {
+    "baseline": "measures your command, and its noise",
+    "settings": "searches the server's settings",
+    "profile": "records which kernels the best server runs",
+    "kernels": "tunes those that the stack can load",
+    "verify": "keeps a change if it is used, gains, and leaves answers as they are",
+    "bundle": "writes the launch script, the tables and the way back",
+}
+
+
+def verdict_of(session: Session) -> Verdict | None:
+    """Only one that a bundle stands on."""
+    phase = session.phases.get("verify")
+    return phase.verdict if phase and phase.state == "done" and changes.kept(session) else None
+
+
+def gain_text(verdict: Verdict | None) -> str:
+    if verdict is None:
+        return ""
+    return f"{verdict.speedup:.3f}x ({verdict.speedup_low:.3f} to {verdict.speedup_high:.3f})"
+
+
+def projected_gain(session: Session) -> float | None:
+    """Of all that was proposed: the search's own ratio, times the kernels' savings."""
+    settings = session.phases.get("settings")
+    factors = [settings.facts.get("gain") if settings else None]
+    factors += [each.projected for each in changes.in_play(session) if each.source == "kernels"]
+    return math.prod(filter(None, factors)) if any(factors) else None
+
+
+def outcome_text(session: Session) -> str:
+    phase, projected = session.phases.get("verify"), projected_gain(session)
+    if phase is None:
+        return session.phases["profile"].note or "no profile yet"
+    beside = f"; projected ~{projected:.3f}x" if projected else ""
+    if verdict := verdict_of(session):
+        label = reports.label_of(session, verdict.metric or "")
+        return f"proven faster: {gain_text(verdict)} in {label}{beside}"
+    if phase.is_open:
+        return f"nothing is proven yet{beside}"
+    if phase.verdict and phase.state == "done":
+        return f"nothing is proven faster: measured {gain_text(phase.verdict)}{beside}"
+    return f"nothing is proven faster: {_why_unverified(session, phase)}{beside}"
+
+
+def _why_unverified(session: Session, verify: Phase) -> str:
+    search = session.phases.get("settings")
+    if verify.is_skipped_by_operator:
+        return "the verification was skipped"
+    if search and search.state == "skipped" and not changes.in_play(session):
+        return "the search was skipped" + " for lack of time" * search.was_short_of_time
+    return first_line(verify.note)
+
+
+def shortage_text(session: Session) -> str | None:
+    if (enough_s := time_plan.enough_s(session)) is None:
+        return None
+    return f"its time was too short; it carries on with --time {math.ceil(enough_s / 60)}m or more"
+
+
+def activity_text(session: Session) -> str | None:
+    phase = session.current_phase
+    if phase is None or session.engine_pid is None:
+        return None
+    return f"{phase.name}: {reports.activity_text(session) or phase.activity or 'starting'}"
+
+
+def end_text(session: Session) -> str:
+    limit_s = session.settings.time_s
+    if limit_s is None or session.current_phase is None:
+        return ""
+    return f"ends within {duration_text(max(0, limit_s - session.run.elapsed_s))}"
+
+
+def phase_cells(session: Session, phase: Phase) -> list[str]:
+    is_running = phase.state == "running"
+    state = session.state if is_running else phase.state
+    activity = (reports.activity_text(session) or phase.activity) if is_running else None
+    return [
+        phase.name,
+        state,
+        duration_text(phase.spent_s) if phase.spent_s >= 0.5 else "",
+        duration_text(phase.budget_s) if phase.budget_s and phase.is_open else "",
+        first_line(activity if session.engine_pid and activity else phase.note),
+    ]
+
+
+def change_cells(change: Change) -> list[str]:
+    projected = f"~{change.projected:.3f}x" if change.projected else ""
+    remark = change.reason or (change.use and f"used: {change.use}") or ""
+    return [change.name, change.state, projected, gain_text(change.verdict), remark]
+
+
+def change_details(change: Change) -> list[str]:
+    verdict = change.verdict
+    lines = [
+        change.reason,
+        verdict and f"with it against without: {gain_text(verdict)}, in {verdict.pairs} pairs",
+        change.answers and f"answers {change.answers}" * change.answers.startswith("hold"),
+        change.use and f"tuned entries seen in use: {change.use}",
+    ]
+    return [line for line in lines if isinstance(line, str) and line]
+
+
+def names_text(session: Session, ids: Sequence[int]) -> str:
+    """A server of the verification, by what it has or what it lacks."""
+    in_play = [
+        each for each in changes.in_play(session) if each.state != "dropped" or each.id in ids
+    ]
+    missing = [each.name for each in in_play if each.id not in ids]
+    if not ids:
+        return "the baseline"
+    if len(ids) > 1 and len(missing) < len(ids):
+        return f"all but {', '.join(missing)}" if missing else "all changes"
+    return ", ".join(session.changes[each].name for each in ids)

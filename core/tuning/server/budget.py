@@ -1,0 +1,141 @@
+"""How many launches a session's time buys, and the smallest gain that they can show."""
+
+import math
+import statistics
+from dataclasses import dataclass, replace
+
+from rocmtune.core.io.display import duration_text
+from rocmtune.core.serving.adapters import ADAPTERS, TEMPLATE
+from rocmtune.core.session import points
+from rocmtune.core.session.records import Target
+from rocmtune.core.session.server_run import ServerRun
+from rocmtune.core.session.settings import Settings
+from rocmtune.core.session.state import Session
+
+FEWEST_PAIRS = 3
+_ASSUMED_TPOT_S = 0.025
+_POWER = 0.8
+_MOST_SHARE_FOR_PROOF = 0.6
+
+
+@dataclass(frozen=True)
+class Budget:
+    settings: Settings
+    launch_s: float
+    """One launch with a whole sweep."""
+    space_size: int | None
+    is_measured: bool = False
+    is_a_phase: bool = False
+    """Of `optimize`, whose other phases measure the baseline and give the proof."""
+
+    @classmethod
+    def assumed(cls, run: ServerRun, settings: Settings) -> "Budget":
+        traffic = run.traffic
+        reply_s = traffic.output_tokens * _ASSUMED_TPOT_S
+        load_s = (
+            traffic.duration_s if traffic.is_open_loop else reply_s * traffic.requests_per_stream
+        )
+        start_s = ADAPTERS.get(run.framework, TEMPLATE).typical_start_s
+        return cls(settings, start_s + load_s * len(traffic.loads), _space_size(run))
+
+    @classmethod
+    def of(cls, session: Session, target: Target) -> "Budget":
+        baseline = session.baseline_of(target)
+        swept = points.complete_launches(session, baseline, ["coarse"]) if baseline else []
+        run, settings, phase = (
+            points.server_of(target),
+            session.settings,
+            session.phases.get("settings"),
+        )
+        if phase:
+            settings = settings.model_copy(update={"time_s": phase.budget_s})
+        if not swept:
+            return replace(cls.assumed(run, settings), is_a_phase=bool(phase))
+        # The first launch also downloads and compiles.
+        launch_s = statistics.median_low(each.wall_s for each in swept)
+        return cls(settings, launch_s, _space_size(run), True, bool(phase))
+
+    @property
+    def launches(self) -> int | None:
+        return None if self.settings.time_s is None else int(self.settings.time_s / self.launch_s)
+
+    @property
+    def pairs(self) -> int:
+        """In each round of a confirmation. A short budget takes fewer, to leave room to search."""
+        wanted = self.settings.confirm_pairs
+        if self.launches is None:
+            return wanted
+        return max(FEWEST_PAIRS, min(wanted, int(self.launches * _MOST_SHARE_FOR_PROOF) // 3))
+
+    @property
+    def confirming_launches(self) -> int:
+        return 0 if self.is_a_phase else 2 * self.pairs
+
+    @property
+    def relaunches(self) -> int:
+        return self._affordable(self.settings.server_finalists, launches_for_each=8)
+
+    @property
+    def baseline_repeats(self) -> int:
+        return max(1, self._affordable(self.settings.baseline_repeats, launches_for_each=6))
+
+    @property
+    def reserve_s(self) -> float:
+        return (self.relaunches + self.confirming_launches) * self.launch_s
+
+    def text(self) -> str:
+        if self.is_a_phase:
+            basis = "" if self.is_measured else ", at a guess"
+            return f"a launch takes {duration_text(self.launch_s)}{basis}"
+        others = self.baseline_repeats + self.relaunches + 2 * self.pairs
+        rivals = [most - 1 for most in (self.settings.trial_limit, self.space_size) if most]
+        rivals += [] if self.launches is None else [max(1, self.launches - others)]
+        if not min(rivals):
+            return f"the budget buys {self.baseline_repeats} baseline launches, and no candidate"
+        total = others + min(rivals)
+        basis = "as measured" if self.is_measured else "a guess until the first is timed"
+        text = (
+            f"the budget buys about {total} launches of {duration_text(self.launch_s)} ({basis}), "
+            f"{duration_text(total * self.launch_s)} in all: {self.baseline_repeats} of the "
+            f"baseline, up to {min(rivals)} candidate(s), {self.relaunches} of finalists and "
+            f"{2 * self.pairs} to confirm"
+        )
+        if self.launches is not None and total > self.launches:
+            text += "; that is more than the time, so there may be no verdict"
+        return text
+
+    def _affordable(self, wanted: int, launches_for_each: int) -> int:
+        return wanted if self.launches is None else min(wanted, self.launches // launches_for_each)
+
+
+def _space_size(run: ServerRun) -> int | None:
+    return None if run.searched is None else math.prod(map(len, run.searched.values()))
+
+
+def alpha_for(settings: Settings, judged_before: int) -> float:
+    """Halved for each further trial. Half of an interval's risk is that of a false gain, so those
+    risks add up to less than 1 - confidence, however many trials are judged."""
+    return (1 - settings.confidence) / settings.confirm_rounds * 0.5**judged_before
+
+
+def t_quantile(share: float, pairs: int) -> float:
+    from scipy.special import stdtrit
+
+    return float(stdtrit(pairs - 1, share))
+
+
+def detectable_gain(relative_sd: float, pairs: int, settings: Settings) -> float:
+    """The true gain that one round of confirmation proves four times in five."""
+    spread = t_quantile(1 - alpha_for(settings, 0) / 2, pairs) + t_quantile(_POWER, pairs)
+    return (1 + settings.margin) * math.exp(spread * relative_sd * math.sqrt(2 / pairs)) - 1
+
+
+def noise_text(session: Session, target: Target) -> str | None:
+    noise = points.noise_of(session, target)
+    if noise is None:
+        return None
+    gain = detectable_gain(noise.relative_sd, Budget.of(session, target).pairs, session.settings)
+    return (
+        f"noise {noise.relative_sd:.1%} over {noise.launches} baseline launches; "
+        f"smallest detectable gain {gain:.1%}"
+    )

@@ -1,0 +1,306 @@
+"""What a server target needs next. It follows from the records alone, as a kernel's plan does."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.serving.space import search_space
+from rocmtune.core.session import points, ranking
+from rocmtune.core.session.points import Point
+from rocmtune.core.session.records import Launch, Stage, Target, TargetState, Trial
+from rocmtune.core.session.state import Session
+from rocmtune.core.tuning.kernels.planner import AT_REST, trials_left, waiting_trials
+from rocmtune.core.tuning.optimize.time_plan import baseline_repeats
+from rocmtune.core.tuning.server import answer_checks, retries
+from rocmtune.core.tuning.server.budget import FEWEST_PAIRS, Budget
+from rocmtune.core.tuning.server.server_verdict import deserves_more_pairs
+from rocmtune.core.tuning.server.study import trials_since_the_front_moved
+from rocmtune.core.tuning.server.trimming import Trimming, trim
+
+_RIVALS_BETWEEN_BASELINES = 3
+_ALTERNATIVE_LOAD_FROM = 0.9
+_STRAIN_BEYOND_DOUBT = 1.5
+_STRAIN_AT_THE_EDGE = 0.98
+
+
+@dataclass(frozen=True)
+class LaunchStep:
+    trial: Trial
+    stage: Stage
+    loads: tuple[float, ...]
+    repeat: int = 0
+    rival: Trial | None = None
+    give_up_at_s: float | None = None
+    """On the session's clock: a candidate that hangs must not take the confirmation's time."""
+
+
+@dataclass(frozen=True)
+class JudgeStep:
+    trial: Trial
+    ours: list[Launch]
+    theirs: list[Launch]
+    repeat: int
+
+
+@dataclass(frozen=True)
+class TrimStep:
+    leader: Trial
+    trimming: Trimming
+
+
+@dataclass(frozen=True)
+class ProposeStep:
+    pass
+
+
+@dataclass(frozen=True)
+class EndSearchStep:
+    by: Literal["time", "front"]
+
+
+Step = LaunchStep | JudgeStep | TrimStep | ProposeStep | EndSearchStep
+
+
+class Planner:
+    def __init__(
+        self, session: Session, target: Target, running: Sequence[LaunchStep] = ()
+    ) -> None:
+        self._running = running
+        self._session, self._target, self._settings = session, target, session.settings
+        self._command = ServerCommand(points.server_of(target))
+        self._loads = points.server_of(target).traffic.loads
+        self._budget = Budget.of(session, target)
+        self._standing = ranking.leaderboard_of(session, target)
+        baseline = self._standing.baseline
+        assert baseline is not None
+        self._baseline = baseline
+        limit_s = self._settings.time_s
+        self._left_s = float("inf") if limit_s is None else limit_s - session.run.elapsed_s
+        self._phase = session.current_phase
+        if self._phase:
+            self._left_s = self._phase.left_s
+
+    def plan(self, *, can_propose: bool) -> tuple[TargetState, Step | None]:
+        session, target = self._session, self._target
+        if self._baseline.is_pending:
+            first = LaunchStep(self._baseline, "coarse", self._loads)
+            return ("held", None) if self._baseline.paused else ("searching", first)
+        if self._phase and self._phase.name == "baseline":
+            done = len(points.complete_launches(session, self._baseline, ["coarse"]))
+            is_due = done < baseline_repeats(session) and not self._baseline.paused
+            again = LaunchStep(self._baseline, "coarse", self._loads, done)
+            return "searching", again if is_due else None
+        if step := self._baseline_if_needed(is_ending=False):
+            return "searching" if target.state in AT_REST else target.state, step
+        if search_step := self._search(can_propose):
+            return "searching", search_step
+        if relaunch := self._relaunch():
+            return "finalising", relaunch
+        if not self._baseline.paused and (confirmation := self._confirm()):
+            return "confirming", confirmation
+        if step := self._baseline_if_needed(is_ending=True):
+            return "finalising", step
+        searched = [trial for trial in session.trials_of(target) if trial.trimmed_from is None]
+        is_held = any(trial.is_pending and not session.is_pruned(trial) for trial in searched)
+        return "held" if is_held or (self._baseline.paused and self._confirm()) else "done", None
+
+    def beside(self, *, can_propose: bool) -> Step | None:
+        """What may start while other launches run. Neighbours share the host's cores and power,
+        so they only search: the first baseline, the finalists and the confirmation run alone."""
+        if self._baseline.is_pending or any(step.stage != "coarse" for step in self._running):
+            return None
+        if self._phase and self._phase.name == "baseline":
+            return None
+        if self._baseline_if_needed(is_ending=False):
+            return None
+        step = self._search(can_propose)
+        return None if isinstance(step, EndSearchStep) else step
+
+    def _baseline_if_needed(self, *, is_ending: bool) -> LaunchStep | None:
+        """Its answers may be needed to judge a candidate's, or its start to clear the machine."""
+        session = self._session
+        has_time = self._left_s >= self._budget.launch_s
+        awaiting = answer_checks.awaiting_the_baseline(session, self._target)
+        is_needed = awaiting or retries.doubts_the_machine(session, is_ending=is_ending)
+        is_owed = any(trial.pinned or self._confirming_launches(trial) for trial in awaiting)
+        if self._baseline.paused or not (is_needed and (has_time or is_owed)):
+            return None
+        repeats = len(points.complete_launches(session, self._baseline, ["coarse"]))
+        return LaunchStep(self._baseline, "coarse", self._loads, repeats)
+
+    def _search(self, can_propose: bool) -> Step | None:
+        session, target = self._session, self._target
+        busy = {step.trial.id for step in self._running}
+        waiting = [trial for trial in waiting_trials(session, target) if trial.id not in busy]
+        if asked := [t for t in waiting if t.pinned or t.by_operator or t.retries]:
+            return LaunchStep(asked[0], "coarse", self._loads)
+        waiting = [trial for trial in waiting if trial.trimmed_from is None]
+        if target.search_ended_by:
+            return None
+        rivals = self._standing.trials_used - 1
+        may_propose = can_propose and trials_left(session, target) != 0
+        # With nothing to confirm, time that was kept back would only go unused.
+        has_a_leader = any(ranking.is_ahead(session, trial) for trial in self._rivals)
+        reserve_s = self._budget.reserve_s + self._trimming_s if has_a_leader else 0
+        if self._left_s < reserve_s + self._budget.launch_s:
+            return EndSearchStep("time") if waiting or may_propose else None
+
+        repeats = len(points.complete_launches(session, self._baseline, ["coarse"]))
+        is_due = rivals >= (repeats - 1) * _RIVALS_BETWEEN_BASELINES or not (waiting or may_propose)
+        is_free = not self._baseline.paused and self._baseline.id not in busy
+        if repeats < self._budget.baseline_repeats and is_due and is_free and not self._phase:
+            return LaunchStep(self._baseline, "coarse", self._loads, repeats)
+        if waiting:
+            longest_s = max(self._left_s - reserve_s * 3 / 4, 2 * self._budget.launch_s)
+            give_up_at_s = session.run.elapsed_s + longest_s
+            return LaunchStep(waiting[0], "coarse", self._loads, give_up_at_s=give_up_at_s)
+        if not may_propose:
+            return None
+        patience = None if self._settings.strategy == "grid" else self._settings.patience
+        if patience and trials_since_the_front_moved(session, target) >= patience:
+            return EndSearchStep("front")
+        return ProposeStep()
+
+    @property
+    def _rivals(self) -> list[Trial]:
+        return [t for t in self._standing.ranked if not t.is_baseline and not t.paused]
+
+    @property
+    def _trimming_s(self) -> float:
+        """Returns the time to leave out each of the leader's settings once."""
+        count = len(self._command.changes(self._rivals[0].params)) if self._rivals else 0
+        return count * self._budget.launch_s if count > 1 and not self._phase else 0.0
+
+    def _relaunch(self) -> Step | None:
+        """The best of many noisy launches was lucky, so the leaders are each launched again."""
+        session = self._session
+        leaders = [trial for trial in self._rivals if ranking.is_ahead(session, trial, "coarse")]
+        leaders.sort(key=lambda t: ranking.search_merit(session, t, "coarse"), reverse=True)
+        needed_s = (self._budget.confirming_launches + 1) * self._budget.launch_s + self._trimming_s
+        leaders = leaders[: self._budget.relaunches if self._left_s >= needed_s else 0]
+        pins = [trial for trial in self._rivals if trial.pinned]
+        untimed = [trial for trial in pins + leaders if "precise" not in trial.results]
+        return LaunchStep(untimed[0], "precise", self._loads) if untimed else None
+
+    def _confirm(self) -> Step | None:
+        """The leader, and while none is proven the next; or the fastest pin alone."""
+        if self._phase:
+            return None
+        session = self._session
+        finalists = [trial for trial in self._rivals if trial.pinned][:1]
+        if not finalists:
+            hopefuls = [trial for trial in self._rivals if ranking.is_ahead(session, trial)]
+            relaunched = [trial for trial in hopefuls if "precise" in trial.results]
+            finalists = (relaunched or hopefuls[:1])[: self._settings.server_finalists]
+        for leader in finalists:
+            trial = leader if leader.pinned else self._trimmed(leader)
+            if not isinstance(trial, Trial):
+                return trial
+            if trial.state != "complete" or trial.paused or session.is_pruned(trial):
+                continue
+            if step := self._next_in_confirmation(trial):
+                return step
+            verdict = session.verdicts.get(trial.id)
+            # One that is behind a leader which could not be proven has less chance still.
+            if verdict is None or verdict.outcome == "faster" or self._is_too_close(trial):
+                return None
+        return None
+
+    def _trimmed(self, leader: Trial) -> Trial | LaunchStep | TrimStep:
+        """Returns the leader without its idle settings, or the next step towards knowing them."""
+        session, launch_s = self._session, self._budget.launch_s
+        if leader.trimmed_to:
+            return session.trials[leader.trimmed_to]
+        assert session.run.environment is not None
+        space = search_space(self._command, len(session.run.environment.devices))
+        spare_s = self._left_s - self._budget.confirming_launches * launch_s
+        found = trim(session, leader, space.is_valid, may_repeat=spare_s > self._trimming_s)
+        if found.new_params is None and found.to_launch is None:
+            # One whose confirmation has begun is taken as it is.
+            return found.kept if self._confirming_launches(found.kept) else TrimStep(leader, found)
+        if self._left_s < (2 * FEWEST_PAIRS + 1) * launch_s:
+            return found.kept
+        if found.to_launch is None:
+            return TrimStep(leader, found)
+        repeat = len(points.complete_launches(session, found.to_launch, ["trim"]))
+        return LaunchStep(found.to_launch, "trim", (found.load,), repeat)
+
+    def _confirming_launches(self, trial: Trial) -> list[Launch]:
+        launches = self._session.launches.values()
+        return [each for each in launches if each.rival_id == trial.id and each.state == "complete"]
+
+    def _is_too_close(self, trial: Trial) -> bool:
+        verdict = self._session.verdicts[trial.id]
+        return verdict.outcome == "inconclusive" and verdict.note is None
+
+    def _next_in_confirmation(self, trial: Trial) -> Step | None:
+        ours, theirs = (
+            [launch for launch in self._confirming_launches(trial) if launch.trial_id == side.id]
+            for side in (trial, self._baseline)
+        )
+        if ours and not answer_checks.answers_of(self._session, trial):
+            # The operator has retried it, or it was confirmed by a release that did not ask.
+            return LaunchStep(trial, "precise", self._loads)
+        verdict, pairs = self._session.verdicts.get(trial.id), min(len(ours), len(theirs))
+        repeat, judged_pairs = (verdict.repeat + 1, verdict.pairs) if verdict else (0, 0)
+        if verdict and not (
+            repeat < self._settings.confirm_rounds
+            and deserves_more_pairs(verdict, self._budget.pairs, self._settings.margin)
+        ):
+            return None
+        taken = ours + theirs
+        loads = tuple(r.load for r in taken[0].results) if taken else self.loads_to_confirm(trial)
+        if len(ours) != len(theirs):
+            side = trial if len(ours) < len(theirs) else self._baseline
+            return LaunchStep(side, "confirm", loads, pairs, trial)
+
+        launch_s = (
+            sum(each.wall_s for each in taken) / len(taken) if taken else self._budget.launch_s
+        )
+        # A confirmation that has begun may overrun by one launch, since two pairs prove nothing.
+        launches = 2 * max(1, FEWEST_PAIRS - pairs) - (0 < pairs < FEWEST_PAIRS)
+        has_time = trial.pinned or self._left_s >= launches * launch_s
+        if pairs < judged_pairs + self._budget.pairs and has_time:
+            # AB, BA, AB: a steady drift then favours neither.
+            return LaunchStep(
+                trial if pairs % 2 else self._baseline, "confirm", loads, pairs, trial
+            )
+        if pairs >= FEWEST_PAIRS and pairs > judged_pairs:
+            return JudgeStep(trial, ours, theirs, repeat)
+        return None
+
+    def loads_to_confirm(self, trial: Trial) -> tuple[float, ...]:
+        """Both sides run each one's best load, and any that may in truth be the baseline's best."""
+        objective = self._target.objective
+        its_sweep = points.points_of(self._session, trial, points.SEARCH_STAGES)
+        if not its_sweep and trial.trimmed_from:
+            return self.loads_to_confirm(self._session.trials[trial.trimmed_from])
+        ours = points.operating_point(its_sweep, objective)
+        swept = points.points_of(self._session, self._baseline, points.SEARCH_STAGES)
+        theirs = points.operating_point(swept, objective)
+        assert ours is not None and theirs is not None
+        least = _ALTERNATIVE_LOAD_FROM * theirs.metrics.get(objective, 0)
+        others = [
+            point.load
+            for point in swept
+            if point.metrics.get(objective, 0) >= least and point.strain < _STRAIN_BEYOND_DOUBT
+        ]
+        if ours.load > theirs.load:
+            # Or a small gain that just gets one more load under a limit would show as a large one.
+            edges = self._edge(swept, theirs)
+            others += edges + self._edge(its_sweep, ours)
+            others += [self._whole((theirs.load + 2 * edge) / 3) for edge in edges]
+        return tuple(sorted({ours.load, theirs.load, *others}))
+
+    def _edge(self, sweep: Sequence[Point], best: Point) -> list[float]:
+        """The load between the best and the next at which the limits should just be met."""
+        above = next((point for point in sweep if point.load > best.load), None)
+        if above is None or above.meets_limits or best.strain >= _STRAIN_AT_THE_EDGE:
+            return []
+        share = (_STRAIN_AT_THE_EDGE - best.strain) / (above.strain - best.strain)
+        return [self._whole(best.load + share * (above.load - best.load))]
+
+    def _whole(self, load: float) -> float:
+        is_rate = points.server_of(self._target).traffic.is_open_loop
+        return float(f"{load:.3g}") if is_rate else float(int(load))

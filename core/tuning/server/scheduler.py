@@ -1,0 +1,281 @@
+"""Runs a server target's steps, and searches with as many servers as fit on disjoint GPUs."""
+
+import time
+from collections.abc import Sequence
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.measure.jobs import Cancelled
+from rocmtune.core.serving import drop_in, space
+from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.serving.help_text import Help
+from rocmtune.core.serving.process import free_ports
+from rocmtune.core.session import points
+from rocmtune.core.session.records import Device, Environment, Target, Trial
+from rocmtune.core.session.store import Writer
+from rocmtune.core.tuning.clock import Clock
+from rocmtune.core.tuning.interference import InterferenceMonitor
+from rocmtune.core.tuning.kernels.planner import AT_REST
+from rocmtune.core.tuning.server import forecasts, preparation, study
+from rocmtune.core.tuning.server.launcher import Launcher
+from rocmtune.core.tuning.server.lifecycle import Server, Steps
+from rocmtune.core.tuning.server.planner import (
+    EndSearchStep,
+    JudgeStep,
+    LaunchStep,
+    Planner,
+    ProposeStep,
+    TrimStep,
+)
+from rocmtune.core.tuning.server.recorder import LaunchRecorder
+from rocmtune.core.workers.executor import GpuLocks
+from rocmtune.core.workers.process import JobProcess
+
+_FIND_PROCESSES_EVERY_S = 0.5
+_ENDED = object()
+
+
+class ServerScheduler:
+    only_awaits_a_reading = False
+
+    def __init__(
+        self,
+        writer: Writer,
+        environment: Environment,
+        target: Target,
+        disturbances: InterferenceMonitor,
+        clock: Clock | None = None,
+    ) -> None:
+        self._writer, self._session, self._target = writer, writer.session, target
+        self._devices = environment.devices
+        self._disturbances = disturbances
+        self._recorder = LaunchRecorder(writer)
+        self._locks = GpuLocks()
+        self._help: Help | None = None
+        self._is_settled = False
+        self._can_propose = True
+        self._is_at_rest = False
+        self._may_have_room = True
+        self._loners: set[int] = set()
+        self._launches: dict[Launcher, Steps[None]] = {}
+        self._preparing: Steps[None] | None = self._prepare()
+        self._pids: set[int] = set()
+        self._clock = clock or Clock(writer.session)
+        self._pids_found_at = time.monotonic()
+
+    @property
+    def _servers(self) -> list[Server]:
+        return [launcher.server for launcher in self._launches if launcher.server]
+
+    @property
+    def children(self) -> list[JobProcess]:
+        return [server.client for server in self._servers if server.client]
+
+    @property
+    def own_pids(self) -> set[int]:
+        if self._launches and time.monotonic() - self._pids_found_at > _FIND_PROCESSES_EVERY_S:
+            self._pids = {pid for server in self._servers for pid in server.process.pids()}
+            self._pids_found_at = time.monotonic()
+        return self._pids
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._preparing or self._launches) or not self._is_at_rest
+
+    def account_text(self, start_up_s: float) -> None:
+        """Each launch records its own times."""
+
+    def reconsider(self) -> None:
+        self._can_propose, self._is_at_rest, self._may_have_room = True, False, True
+        for launcher in list(self._launches):
+            if not self._is_still_wanted(launcher.step):
+                self._cancel(launcher)
+
+    def wind_down(self) -> bool:
+        """Ends the servers in good order. True until that is done."""
+        for launcher in list(self._launches):
+            launcher.is_stopping = True
+            self._cancel(launcher)
+            self._advance(launcher)
+        return bool(self._launches)
+
+    def tick(self) -> bool:
+        self._target.spent_s += self._clock.tick()
+        if self._preparing and next(self._preparing, _ENDED) is not _ENDED:
+            return False
+        self._preparing = None
+        for launcher in list(self._launches):
+            self._advance(launcher)
+        if overdue := list(filter(self._is_overdue, self._launches)):
+            for launcher in overdue:
+                self._cancel(launcher)
+            self._recorder.end_search(self._target, EndSearchStep("time"))
+        if self._session.run.paused:
+            if not self._launches:
+                self._locks.close()
+            return False
+        if self._launches:
+            return self._may_have_room and self._take_a_step_beside()
+        return not self._is_at_rest and self._take_next_step()
+
+    def release_the_gpus(self) -> None:
+        self._locks.close()
+
+    def close(self) -> None:
+        for steps in filter(None, (self._preparing, *self._launches.values())):
+            steps.close()
+        self._locks.close()
+
+    def _prepare(self) -> Steps[None]:
+        command = ServerCommand(points.server_of(self._target))
+        if command.adapter.help_flags and command.run.check_flags:
+            self._writer.log(f"checking the flags against the installed {command.adapter.title}")
+        self._help = yield from preparation.read_help(self._session, command)
+
+    def _advance(self, launcher: Launcher, error: BaseException | None = None) -> None:
+        try:
+            if steps := self._launches.get(launcher):
+                next(steps) if error is None else steps.throw(error)
+        except StopIteration:
+            self._disturbances.note_end(launcher.devices, [])
+            del self._launches[launcher]
+            if launcher.must_run_alone:
+                self._loners.add(launcher.step.trial.id)
+            self._may_have_room = True
+
+    def _cancel(self, launcher: Launcher) -> None:
+        if not launcher.is_ending:
+            self._advance(launcher, Cancelled())
+
+    def _is_overdue(self, launcher: Launcher) -> bool:
+        step = launcher.step
+        is_exempt = launcher.is_ending or step.trial.pinned or step.give_up_at_s is None
+        return not is_exempt and self._session.run.elapsed_s > (step.give_up_at_s or 0)
+
+    def _is_still_wanted(self, step: LaunchStep) -> bool:
+        session, target = self._session, self._target
+        return not (session.run.paused or target.paused or target.pruned) and not any(
+            trial.paused or (session.is_pruned(trial) and not trial.is_baseline)
+            for trial in filter(None, (step.trial, step.rival))
+        )
+
+    def _take_next_step(self) -> bool:
+        """True if there is more to do at once."""
+        target = self._target
+        if not self._is_settled or points.server_of(target).searched is None:
+            preparation.settle(self._writer, target, self._help)
+            self._is_settled = True
+            forecasts.check_and_forecast(self._writer, target, len(self._devices))
+        state, step = Planner(self._session, target).plan(can_propose=self._can_propose)
+        if target.failure:
+            state, step = "failed", None
+        elif (target.paused or target.pruned) and state not in AT_REST:
+            state, step = "held", None
+        if state != target.state:
+            target.state = state
+            self._writer.save(target)
+            if state == "done":
+                self._recorder.report_idle_settings(target)
+        match step:
+            case None:
+                self._is_at_rest = True
+            case LaunchStep():
+                return self._launch(step)
+            case JudgeStep():
+                self._recorder.judge(target, step)
+            case TrimStep():
+                self._recorder.trim(target, step)
+            case ProposeStep():
+                self._propose()
+            case EndSearchStep():
+                self._recorder.end_search(target, step)
+        return step is not None
+
+    def _take_a_step_beside(self) -> bool:
+        """True if there is more to do at once."""
+        target, settings = self._target, self._session.settings
+        # Each mutation builds on the result of the last.
+        is_alone = settings.strategy == "mutate" or any(
+            launcher.step.trial.id in self._loners for launcher in self._launches
+        )
+        most = 1 if is_alone else settings.side_by_side
+        has_room = self._unused_devices and len(self._launches) < (most or len(self._devices))
+        step = None
+        if has_room and not (target.paused or target.pruned or target.failure):
+            planner = Planner(self._session, target, [each.step for each in self._launches])
+            step = planner.beside(can_propose=self._can_propose)
+        if isinstance(step, ProposeStep):
+            self._propose()
+            return True
+        if isinstance(step, LaunchStep) and step.trial.id not in self._loners:
+            return self._launch(step)
+        self._may_have_room = False
+        return False
+
+    @property
+    def _unused_devices(self) -> list[Device]:
+        used = {device for launcher in self._launches for device in launcher.devices}
+        return [device for device in self._devices if device not in used]
+
+    def _propose(self) -> None:
+        gpus = len(self._devices)
+        guide = forecasts.guide_of(self._writer, self._target, gpus)
+        trial = study.propose(self._session, self._target, gpus, guide)
+        if trial is None:
+            self._can_propose = False
+            return
+        self._writer.save(trial)
+        if trial.reason:
+            self._writer.log(f"trial {trial.id} is {trial.reason}")
+
+    def _launch(self, step: LaunchStep) -> bool:
+        command = ServerCommand(points.server_of(self._target))
+        if self._is_refused(command, step.trial):
+            return True
+        count, unused = (
+            command.gpus_needed(step.trial.params) or len(self._devices),
+            self._unused_devices,
+        )
+        # In aligned groups, which keep a server's GPUs on one socket wherever that can be.
+        groups = (self._devices[at : at + count] for at in range(0, len(self._devices), count))
+        devices = next((g for g in groups if sum(d in unused for d in g) == count), None)
+        if devices is None:
+            self._may_have_room = False
+        elif self._are_free(devices):
+            ports = free_ports(2, {port for server in self._servers for port in server.ports})
+            launcher = Launcher(self._writer, self._recorder, self._target, step, devices, ports)
+            self._launches[launcher] = launcher.run()
+            for each in self._launches:
+                each.has_had_neighbours |= len(self._launches) > 1
+            self._disturbances.note_start(devices)
+            self._advance(launcher)
+        return False
+
+    def _is_refused(self, command: ServerCommand, trial: Trial) -> bool:
+        """For the operator's own trials, and those of a session that has lost GPUs."""
+        try:
+            reason = space.why_invalid(command, trial.params, len(self._devices))
+            if reason := reason or drop_in.why_unproven(command, trial.params):
+                raise InputError(reason)
+            if self._help:
+                space.check_against(
+                    self._help, command, list(command.applied(trial.params).items())
+                )
+        except InputError as error:
+            if not trial.is_pending:
+                raise InputError(f"trial {trial.id} can no longer be launched: {error}") from None
+            trial.state, trial.failure_kind, trial.failure = "failed", "error", str(error)
+            self._writer.save(trial)
+            self._writer.log(f"trial {trial.id} is not launched: {error}", "warning")
+            return True
+        return False
+
+    def _are_free(self, devices: Sequence[Device]) -> bool:
+        for device in devices:
+            if not self._locks.take(device):
+                # Or two sessions could each hold what the other waits for.
+                if not self._launches:
+                    self._locks.close()
+                text = f"another session is using GPU {device.index}; waiting"
+                self._recorder.warn_once(text, text)
+                return False
+        return all(map(self._disturbances.is_quiet, devices))

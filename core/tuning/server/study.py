@@ -1,0 +1,133 @@
+"""The search of a server's settings: two objectives, under the latency limits.
+
+A launch takes minutes, so the study is simply rebuilt from the records for each proposal.
+"""
+
+from collections.abc import Callable
+
+import optuna
+from optuna.trial import FrozenTrial, TrialState
+
+from rocmtune.core.kernels.space import Space
+from rocmtune.core.planning.guide import Guide
+from rocmtune.core.search import samplers
+from rocmtune.core.search.gaussian_sampler import CONSTRAINTS, GaussianSampler
+from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.serving.space import search_space
+from rocmtune.core.session import points
+from rocmtune.core.session.records import Params, Target, Trial, canonical
+from rocmtune.core.session.state import Session
+from rocmtune.core.tuning.server.memory_failures import MemoryFailures
+from rocmtune.core.tuning.server.mutation import MutationSampler
+
+optuna.logging.set_verbosity(optuna.logging.ERROR)
+
+_MOST_STRAIN = 100.0
+
+
+def propose(
+    session: Session, target: Target, gpus: int, guide: Guide | None = None
+) -> Trial | None:
+    """None once the space is exhausted. The caller stores the trial."""
+    command = ServerCommand(points.server_of(target))
+    space = search_space(command, gpus)
+    if not space.choices:
+        return None
+    provider = command.run.framework
+    trials = [trial for trial in session.trials_of(target) if trial.origin == "measured"]
+    tried = {canonical(command.applied(trial.params)) for trial in trials}
+    failures = MemoryFailures(session, target, command)
+
+    def is_open(params: Params) -> bool:
+        return not (
+            canonical(command.applied(params)) in tried
+            or session.is_closed(target.id, provider, params)
+            or failures.dooms(params)
+            or (guide is not None and not guide.allows(params))
+        )
+
+    for choice, why in guide.promising() if guide else ():
+        if is_open(choice):
+            return Trial(target_id=target.id, provider=provider, params=choice, reason=why)
+
+    strategy = session.settings.strategy
+    kinds: dict[str, Callable[..., samplers.DistinctSampler]] = {
+        "bayesian": GaussianSampler,
+        "grid": samplers.GridSampler,
+        "random": samplers.RandomSampler,
+    }
+    sampler: samplers.DistinctSampler
+    if strategy == "mutate":
+        sampler = MutationSampler(space, is_open, session, target, command)
+    else:
+        sampler = kinds[strategy](space, is_open)
+    sampler.generator.seed(f"{session.settings.seed} {len(trials)}")
+    pins = [_in_space(command, space, trial) for trial in trials if trial.pinned]
+    sampler.around = [pin for pin in pins if pin is not None] if len(trials) % 2 else ()
+
+    study = optuna.create_study(directions=["maximize", "maximize"], sampler=sampler)
+    for trial in trials:
+        params = _in_space(command, space, trial)
+        if params is not None and (past := _as_optuna_trial(session, space, trial, params)):
+            study.add_trial(past)
+    try:
+        asked = study.ask(samplers.distributions(space))
+    except samplers.SpaceExhaustedError:
+        return None
+    reason = sampler.reason if isinstance(sampler, MutationSampler) else None
+    params = samplers.decode(space, asked.params)
+    return Trial(target_id=target.id, provider=provider, params=params, reason=reason)
+
+
+def _in_space(command: ServerCommand, space: Space, trial: Trial) -> Params | None:
+    """None for a trial from another space, or with the operator's own settings."""
+    params = {name: command.baseline_value(name) for name in space.choices}
+    params |= command.changes(trial.params)
+    is_listed = all(value in space.choices.get(name, ()) for name, value in params.items())
+    return params if is_listed else None
+
+
+def _as_optuna_trial(
+    session: Session, space: Space, trial: Trial, params: Params
+) -> FrozenTrial | None:
+    found = points.points_of(session, trial, points.SEARCH_STAGES)
+    values, attributes = None, {}
+    if trial.state == "failed" or (session.is_pruned(trial) and not trial.is_baseline):
+        state = TrialState.PRUNED
+    elif found:
+        state = TrialState.COMPLETE
+        usable = [point for point in found if point.meets_limits] or found
+        axes = points.axes_of(points.server_of(session.targets[trial.target_id]))
+        values = [max(point.metrics.get(axis, 0.0) for point in usable) for axis in axes]
+        attributes = {CONSTRAINTS: [min(_MOST_STRAIN, *(point.strain for point in found)) - 1]}
+    else:
+        return None
+    return optuna.trial.create_trial(
+        state=state,
+        values=values,
+        params=samplers.encode(space, params),
+        distributions=samplers.distributions(space),
+        system_attrs=attributes,
+    )
+
+
+def trials_since_the_front_moved(session: Session, target: Target) -> int:
+    """A point moves it only by beating every earlier one by more than the noise, on some axis."""
+    axes, step = points.axes_of(points.server_of(target)), points.smallest_step(session, target)
+    earlier: list[points.Point] = []
+    count = 0
+    for trial in session.trials_of(target):
+        if trial.origin != "measured" or trial.state not in ("complete", "failed"):
+            continue
+        found = points.points_of(session, trial, points.SEARCH_STAGES)
+        found = [point for point in found if point.meets_limits and not session.is_pruned(trial)]
+        has_moved = any(
+            all(
+                any(point.metrics.get(a, 0) > old.metrics.get(a, 0) * (1 + step) for a in axes)
+                for old in earlier
+            )
+            for point in found
+        )
+        earlier += found
+        count = 0 if has_moved or not earlier else count + 1
+    return count

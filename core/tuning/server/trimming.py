@@ -1,0 +1,165 @@
+"""Finds which settings of a server matter, so that a winner is exported with those alone.
+
+The leader's settings are left out one at a time. This only chooses what is confirmed: the verdict
+still comes from fresh launches of the trial that is left.
+"""
+
+import itertools
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.session import points
+from rocmtune.core.session.records import Metrics, Params, Stage, Target, Trial
+from rocmtune.core.session.state import Session
+
+_STAGES: tuple[Stage, ...] = ("coarse", "precise", "trim")
+_STANDARD_ERRORS = 2.0
+_MOST_LAUNCHES_EACH = 3
+_STRAIN_BEYOND_DOUBT = 1.25
+
+
+@dataclass(frozen=True)
+class Trimming:
+    """How far the records take it. It is done when it needs neither a new trial nor a launch."""
+
+    kept: Trial
+    load: float
+    new_params: Params | None = None
+    to_launch: Trial | None = None
+
+
+def trim(
+    session: Session, leader: Trial, is_valid: Callable[[Params], bool], *, may_repeat: bool
+) -> Trimming:
+    """Without `may_repeat`, each setting is judged on the launches that there are."""
+    target = session.targets[leader.target_id]
+    command = ServerCommand(points.server_of(target))
+    best = points.operating_point_of(session, leader, points.SEARCH_STAGES)
+    assert best is not None
+    kept, needed = leader, set()
+    while len(changes := command.changes(kept.params)) > 1 and not _is_being_confirmed(
+        session, kept
+    ):
+        # One that cannot go yet, as AITER under its attention back end, gets its turn later.
+        fewer = {
+            n: kept.params | {n: command.baseline_value(n)} for n in changes if n not in needed
+        }
+        name = next((each for each, params in fewer.items() if is_valid(params)), None)
+        if name is None:
+            break
+        rival = trial_with(session, target, fewer[name])
+        if rival is None:
+            return Trimming(kept, best.load, new_params=fewer[name])
+        finding = _weigh(session, leader, kept, rival, best.load, may_repeat=may_repeat)
+        if isinstance(finding, Trial):
+            return Trimming(kept, best.load, to_launch=finding)
+        if finding == "matters":
+            needed.add(name)
+        else:
+            kept = rival
+    return Trimming(kept, best.load)
+
+
+def trial_with(session: Session, target: Target, params: Params) -> Trial | None:
+    """Returns the trial whose server is the one that these settings give."""
+    command = ServerCommand(points.server_of(target))
+    wanted = command.applied(params)
+    measured = (trial for trial in session.trials_of(target) if trial.origin == "measured")
+    return next((trial for trial in measured if command.applied(trial.params) == wanted), None)
+
+
+def _is_being_confirmed(session: Session, trial: Trial) -> bool:
+    return any(launch.rival_id == trial.id for launch in session.launches.values())
+
+
+def _weigh(
+    session: Session, leader: Trial, kept: Trial, rival: Trial, load: float, *, may_repeat: bool
+) -> Literal["matters", "idle"] | Trial:
+    """Judges the one setting that `kept` has and `rival` lacks, or returns the trial to launch.
+
+    The loss is counted from the leader, so that many small losses cannot add up unseen.
+    """
+    was_cut = any(launch.cut for launch in session.launches_of(rival))
+    is_out = rival.state == "failed" or rival.paused or session.is_pruned(rival)
+    if rival is kept or rival.is_baseline or is_out:
+        return "matters"
+    if not (theirs := _results(session, rival, load, _STAGES)):
+        return "matters" if was_cut else rival
+    # The launch that made it the leader was probably a lucky one.
+    fresh = _results(session, leader, load, ("precise", "trim"))
+    ours = fresh or _results(session, leader, load, _STAGES)
+    nearest = ours if kept is leader else _results(session, kept, load, _STAGES)
+    target = session.targets[leader.target_id]
+    limits_ms = points.server_of(target).limits_ms
+    strain = statistics.fmean(points.slo_ratio_of(metrics, limits_ms) for metrics in theirs)
+
+    def level(results: list[Metrics]) -> float:
+        return statistics.fmean(_log(metrics, target.objective) for metrics in results)
+
+    margin = math.log1p(session.settings.margin)
+    loss = level(ours) - level(theirs)
+    if strain <= 1 and min(loss, level(nearest) - level(theirs)) <= margin:
+        return "idle"
+    error = _relative_sd(session, target) * math.sqrt(1 / len(ours) + 1 / len(theirs))
+    if loss - margin > _STANDARD_ERRORS * error or strain > _STRAIN_BEYOND_DOUBT:
+        return "matters"
+    if may_repeat and min(len(fresh), len(theirs)) < _MOST_LAUNCHES_EACH:
+        return rival if len(theirs) <= len(fresh) else leader
+    return "matters" if strain > 1 else "idle"
+
+
+def _results(
+    session: Session, trial: Trial, load: float, stages: tuple[Stage, ...]
+) -> list[Metrics]:
+    launches = points.complete_launches(session, trial, stages)
+    return [each.metrics for launch in launches for each in launch.results if each.load == load]
+
+
+def _log(metrics: Metrics, name: str) -> float:
+    return math.log(max(metrics.get(name, 0.0), 1e-9))
+
+
+def _relative_sd(session: Session, target: Target) -> float:
+    """Pools the variation between launches over every trial that has had several."""
+    series = defaultdict(list)
+    for trial in session.trials_of(target):
+        for launch in points.complete_launches(session, trial, _STAGES):
+            for result in (each for each in launch.results if not each.disturbance):
+                series[trial.id, result.load].append(_log(result.metrics, target.objective))
+    repeated = [logs for logs in series.values() if len(logs) > 1]
+    if not repeated:
+        return session.settings.margin
+    squares = sum(statistics.variance(logs) * (len(logs) - 1) for logs in repeated)
+    return math.sqrt(squares / sum(len(logs) - 1 for logs in repeated))
+
+
+def settings_without_effect(session: Session, target: Target) -> tuple[list[str], float]:
+    """Returns the settings that moved nothing wherever they alone changed, and by how little."""
+    command = ServerCommand(run := points.server_of(target))
+    noise = _STANDARD_ERRORS * math.sqrt(2) * _relative_sd(session, target)
+    bound = max(math.log1p(session.settings.margin), noise)
+    ended = [t for t in session.trials_of(target) if t.state in ("complete", "failed")]
+    sweeps = [
+        (
+            command.changes(t.params),
+            {p.load: p.metrics for p in points.points_of(session, t, _STAGES)},
+        )
+        for t in ended
+        if t.origin == "measured"
+    ]
+    has_moved: dict[str, bool] = defaultdict(bool)
+    for (first, ours), (second, theirs) in itertools.combinations(sweeps, 2):
+        differing = [name for name in first | second if first.get(name) != second.get(name)]
+        if len(differing) == 1:
+            shared = ours.keys() & theirs.keys()
+            has_moved[differing[0]] |= not shared or any(
+                abs(_log(ours[load], axis) - _log(theirs[load], axis)) > bound
+                for load in shared
+                for axis in points.axes_of(run)
+            )
+    return [name for name, moved in has_moved.items() if not moved], math.expm1(bound)

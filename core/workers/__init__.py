@@ -1,0 +1,1 @@
+"""Runs jobs in replaceable worker processes, and leases GPUs to them."""

@@ -1,0 +1,120 @@
+"""Compiles binaries on the CPU while the GPU times others."""
+
+import time
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from rocmtune.core.measure.contracts import Binary, CompiledArtifact, Failure
+from rocmtune.core.measure.jobs import CompileJob
+from rocmtune.core.session.settings import Settings
+from rocmtune.core.workers.node import Node
+from rocmtune.core.workers.process import Died, Done, Ending, JobProcess
+
+MOST_PROCESSES_ON_A_NODE = 32
+_NICENESS = 10
+# A compiler's memory grows with every kernel.
+_RECYCLE_AFTER = 100
+
+
+@dataclass
+class _Slot:
+    node: Node
+    child: JobProcess | None = None
+    binary: Binary | None = None
+    started_at: float = 0.0
+
+
+class CompilePool:
+    def __init__(self, settings: Settings, device_counts: Mapping[Node, int]) -> None:
+        self._settings = settings
+        self._slots = [
+            _Slot(node)
+            for node, devices in device_counts.items()
+            for _ in range(
+                settings.compile_workers
+                or max(1, min(node.cores - devices - 1, MOST_PROCESSES_ON_A_NODE))
+            )
+        ]
+        self.busy_s = 0.0
+        self._waiting: deque[Binary] = deque()
+        self._asked: set[Binary] = set()
+        self._retried: set[Binary] = set()
+        self._ended: dict[Binary, Failure | None] = {}
+        self._parcels: dict[Binary, CompiledArtifact] = {}
+
+    @property
+    def size(self) -> int:
+        return len(self._slots)
+
+    @property
+    def children(self) -> list[JobProcess]:
+        return [slot.child for slot in self._slots if slot.child]
+
+    @property
+    def ended_count(self) -> int:
+        return len(self._ended)
+
+    def start_ahead(self, module: str) -> None:
+        """Starts every process now, importing this, so that no binary has to wait for that."""
+        for slot in self._slots:
+            slot.child = slot.child or self._start(slot.node, [module])
+
+    def request(self, binaries: Iterable[Binary]) -> None:
+        for binary in binaries:
+            if binary not in self._asked:
+                self._asked.add(binary)
+                self._waiting.append(binary)
+
+    def has_ended(self, binary: Binary) -> bool:
+        return binary in self._ended
+
+    def failure_of(self, binary: Binary) -> Failure | None:
+        return self._ended.get(binary)
+
+    def parcels_of(self, binaries: Iterable[Binary]) -> list[CompiledArtifact]:
+        """Those that were built in a cluster, whose nodes share no cache."""
+        return [self._parcels[binary] for binary in set(binaries) if binary in self._parcels]
+
+    def collect(self) -> None:
+        for slot in self._slots:
+            if slot.child and (ending := slot.child.poll()):
+                if slot.binary is not None:
+                    self.busy_s += time.monotonic() - slot.started_at
+                    self._record(slot.binary, ending)
+                slot.binary = None
+                if slot.child.is_dead or slot.child.jobs_run >= _RECYCLE_AFTER:
+                    slot.child.kill()
+                    slot.child = None
+        self._slots = [slot for slot in self._slots if slot.child or not slot.node.loss]
+
+    def start_waiting(self) -> None:
+        idle = [slot for slot in self._slots if slot.binary is None] if self._waiting else []
+        for slot in sorted(idle, key=lambda slot: slot.child is None)[: len(self._waiting)]:
+            slot.child = slot.child or self._start(slot.node, [])
+            slot.binary, slot.started_at = self._waiting.popleft(), time.monotonic()
+            job = CompileJob(slot.binary, is_to_be_shipped=slot.node.name is not None)
+            slot.child.submit(job, self._settings.compile_timeout_s)
+
+    def close(self) -> None:
+        for child in self.children:
+            child.kill()
+        self._slots.clear()
+
+    def _start(self, node: Node, preload: list[str]) -> JobProcess:
+        return node.start(preload, self._settings.start_timeout_s, niceness=_NICENESS)
+
+    def _record(self, binary: Binary, ending: Ending) -> None:
+        if isinstance(ending, Done):
+            self._ended[binary] = None
+            if isinstance(ending.value, CompiledArtifact):
+                self._parcels[binary] = ending.value
+        elif not isinstance(ending, Died):
+            self._ended[binary] = Failure("compile", ending.text)
+        elif ending.with_its_node:
+            self._waiting.appendleft(binary)
+        elif ending.from_outside and binary not in self._retried:
+            self._retried.add(binary)
+            self._waiting.appendleft(binary)
+        else:
+            self._ended[binary] = Failure("compile", f"the compiler: {ending.failure.text}")

@@ -1,0 +1,162 @@
+"""Leases a session's devices to jobs, and keeps a replaceable worker for each."""
+
+import fcntl
+import math
+import os
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from rocmtune.core.measure.jobs import Job, JobResult
+from rocmtune.core.session import lock, places
+from rocmtune.core.session.records import Device
+from rocmtune.core.session.settings import Settings
+from rocmtune.core.workers.node import HERE, Node
+from rocmtune.core.workers.process import Done, Ending, JobProcess, Raised
+
+# Most jobs reach a heartbeat sooner, and a new worker takes seconds to start.
+_CANCEL_GRACE_S = 1.0
+
+WORKER_MODULES = ["rocmtune.core.measure.runner"]
+
+Devices = tuple[Device, ...]
+
+
+def start_worker(settings: Settings, node: Node = HERE) -> JobProcess:
+    return node.start(WORKER_MODULES, settings.start_timeout_s)
+
+
+class GpuLocks:
+    """Keeps this user's other sessions off a GPU. CPU sessions share the cores instead."""
+
+    def __init__(self) -> None:
+        self.refused: set[Device] = set()
+        self._descriptors: dict[str, int] = {}
+
+    def take(self, device: Device) -> bool:
+        if device.uuid is None or device.uuid in self._descriptors:
+            return True
+        path = places.runtime_folder() / f"gpu-{device.uuid}.lock"
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        if not lock.try_lock(descriptor, fcntl.LOCK_EX):
+            os.close(descriptor)
+            self.refused.add(device)
+            return False
+        self._descriptors[device.uuid] = descriptor
+        return True
+
+    def close(self) -> None:
+        while self._descriptors:
+            os.close(self._descriptors.popitem()[1])
+
+
+@dataclass(eq=False)
+class Lease:
+    """A job's sole use of some devices. It runs in the worker of the first."""
+
+    devices: Devices
+    kill_at: float | None = None
+    """Set once the job is cancelled."""
+    taken_at: float = field(default_factory=time.monotonic)
+
+
+class Executor:
+    def __init__(self, devices: Devices, first_workers: Mapping[Node, JobProcess]) -> None:
+        """Each node has one worker already, which found its devices."""
+        self.devices = devices
+        self.locks = GpuLocks()
+        self._nodes = {node.name: node for node in first_workers}
+        own = {node: [d for d in devices if d.node == node.name] for node in first_workers}
+        self.device_counts = {node: len(its) for node, its in own.items()}
+        self._workers = {own[node][0]: worker for node, worker in first_workers.items()}
+        self._started_at = dict.fromkeys(self._workers, time.monotonic())
+        self._leases: list[Lease] = []
+        self._leased: set[Device] = set()
+
+    @property
+    def children(self) -> list[JobProcess]:
+        return list(self._workers.values())
+
+    @property
+    def free_devices(self) -> list[Device]:
+        return [device for device in self.devices if device not in self._leased]
+
+    def lease(self, choices: Sequence[Device], count: int) -> Lease | None:
+        """The first `count` of the choices, on one node, that no session is using."""
+        by_node: dict[str | None, list[Device]] = defaultdict(list)
+        for device in choices:
+            is_free = device not in self._leased and not self._nodes[device.node].loss
+            if is_free and self.locks.take(device):
+                by_node[device.node].append(device)
+                if len(by_node[device.node]) == count:
+                    self._leases.append(lease := Lease(tuple(by_node[device.node])))
+                    self._leased.update(lease.devices)
+                    return lease
+        return None
+
+    def submit(
+        self, lease: Lease, job: Job, settings: Settings, *, started_after: float = -math.inf
+    ) -> None:
+        """A worker that is older than the monotonic time `started_after` is replaced first."""
+        device = lease.devices[0]
+        # Loaded kernels and graph pools pile up in a process until it ends.
+        if device in self._workers and (
+            self._workers[device].jobs_run >= settings.recycle_after
+            or self._started_at[device] < started_after
+        ):
+            self._workers.pop(device).kill()
+        if device not in self._workers:
+            self._started_at[device] = time.monotonic()
+            self._workers[device] = start_worker(settings, self._nodes[device.node])
+        self._workers[device].submit(job, settings.run_timeout_s)
+
+    def cancel(self, lease: Lease) -> None:
+        if lease.kill_at is None:
+            is_over = self._workers[lease.devices[0]].cancel()
+            lease.kill_at = time.monotonic() + (0 if is_over else _CANCEL_GRACE_S)
+
+    def collect(self) -> list[tuple[Lease, Ending]]:
+        """The jobs that have ended. A cancelled one ends as `Done(None)`, whatever it found."""
+        ended = []
+        leases = {lease.devices[0]: lease for lease in self._leases}
+        for device, worker in list(self._workers.items()):
+            lease, ending = leases.get(device), worker.poll()
+            if _spoils_the_worker(ending):
+                worker.kill()
+            if lease and lease.kill_at is not None:
+                if ending is None and time.monotonic() < lease.kill_at:
+                    continue
+                if worker.is_working:
+                    worker.kill()
+                ending = Done(None)
+            if worker.is_dead:
+                del self._workers[device]
+            if lease and ending:
+                self._leases.remove(lease)
+                self._leased.difference_update(lease.devices)
+                ended.append((lease, ending))
+        return ended
+
+    def drop_lost_nodes(self) -> list[Node]:
+        """Each only once its jobs have been collected."""
+        lost = [node for node in self._nodes.values() if node.loss]
+        lost = [node for node in lost if all(d.node != node.name for d in self._workers)]
+        for node in lost:
+            del self._nodes[node.name], self.device_counts[node]
+            self.devices = tuple(device for device in self.devices if device.node != node.name)
+        return lost
+
+    def close(self) -> None:
+        for worker in self._workers.values():
+            worker.kill()
+        self._workers.clear()
+        self._leases.clear()
+        self._leased.clear()
+        self.locks.close()
+
+
+def _spoils_the_worker(ending: Ending | None) -> bool:
+    if isinstance(ending, Done):
+        return isinstance(ending.value, JobResult) and ending.value.device_is_lost
+    return isinstance(ending, Raised) and not ending.was_foreseen

@@ -1,0 +1,246 @@
+"""A replaceable child process that runs jobs, as the engine sees it."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass
+from multiprocessing import Pipe
+from typing import Protocol
+
+from rocmtune.core.measure.contracts import Failure
+from rocmtune.core.measure.jobs import Job
+from rocmtune.core.session.records import FailureKind
+from rocmtune.core.workers import build_locks
+from rocmtune.core.workers.lifeline import kill_group_at_end_of_file
+
+READY, HEARTBEAT, CANCEL = "ready", "heartbeat", "cancel"
+_OUTPUT_KEPT_BYTES = 3000
+_EXIT_WAIT_S = 30
+_WAIT_S = 0.1
+
+
+@dataclass(frozen=True)
+class Done:
+    value: object
+    """The job's result, or None if it was cancelled."""
+
+
+@dataclass(frozen=True)
+class Raised:
+    text: str
+    was_foreseen: bool = False
+    exit_code: int = 1
+    kind: FailureKind = "error"
+
+
+@dataclass(frozen=True)
+class Died:
+    failure: Failure
+    before_the_job: bool = False
+    from_outside: bool = False
+    """By a signal that code does not earn by faulting, so the job may well be innocent."""
+    with_its_node: bool = False
+
+    @property
+    def text(self) -> str:
+        return self.failure.text
+
+
+Ending = Done | Raised | Died
+
+
+def describe_exception(error: BaseException) -> str:
+    """The cause on the first line, for tables, and the traceback below it."""
+    headline = f"{type(error).__name__}: {error}".strip().splitlines()[0]
+    return f"{headline}\n\n{''.join(traceback.format_exception(error))[-_OUTPUT_KEPT_BYTES:]}"
+
+
+def python_command(module: str) -> list[str]:
+    return [sys.executable, "-X", "faulthandler", "-m", module]
+
+
+def python_environment() -> dict[str, str]:
+    """For a child that starts in `/`, where `-m` cannot import a file of the user's by accident."""
+    environment = dict(os.environ)
+    if environment.get("PYTHONPATH"):
+        entries = environment["PYTHONPATH"].split(os.pathsep)
+        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, entries))
+    return environment
+
+
+class JobProcess(Protocol):
+    """A `WorkerProcess`, here or on another node."""
+
+    jobs_run: int
+
+    @property
+    def pid(self) -> int: ...
+    @property
+    def is_dead(self) -> bool: ...
+    @property
+    def is_working(self) -> bool: ...
+    def fileno(self) -> int: ...
+    def submit(self, job: Job, timeout_s: float) -> None: ...
+    def cancel(self) -> bool: ...
+    def poll(self) -> Ending | None: ...
+    def kill(self) -> None: ...
+
+
+class WorkerProcess:
+    """Leads a process group of its own, which ends when the engine does, however it does."""
+
+    def __init__(
+        self,
+        preload: Sequence[str],
+        start_timeout_s: float,
+        *,
+        niceness: int = 0,
+    ) -> None:
+        self.jobs_run = 0
+        self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed by kill()
+        self._channel, far_end = Pipe()
+        lifeline, self._lifeline = os.pipe()
+        command = python_command("rocmtune.core.workers.worker_main")
+        environment = python_environment()
+        # With it, each new process would delete and rebuild every module of AITER's that it calls.
+        environment.pop("AITER_REBUILD", None)
+        self._process = subprocess.Popen(
+            [*command, str(far_end.fileno()), str(niceness), *preload],
+            cwd="/",
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=self._output,
+            stderr=self._output,
+            pass_fds=(far_end.fileno(), lifeline),
+            start_new_session=True,
+        )
+        far_end.close()
+        kill_group_at_end_of_file(lifeline, self._process.pid)
+        os.close(lifeline)
+        self._is_ready = False
+        self._submitted_at = time.time()
+        self._waiting_job: Job | None = None
+        self._timeout_s: float | None = None
+        self._start_timeout_s = start_timeout_s
+        self._deadline = time.monotonic() + start_timeout_s
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def is_dead(self) -> bool:
+        return self._channel.closed
+
+    @property
+    def is_working(self) -> bool:
+        return self._timeout_s is not None
+
+    def fileno(self) -> int:
+        return self._channel.fileno()
+
+    def submit(self, job: Job, timeout_s: float) -> None:
+        """`timeout_s` is the longest silence, counted from when the child is ready."""
+        self.jobs_run += 1
+        self._submitted_at = time.time()
+        self._timeout_s = timeout_s
+        self._waiting_job = job
+        if self._is_ready:
+            self._send_waiting_job()
+
+    def run_to_the_end(self, job: Job, timeout_s: float) -> Ending:
+        """For a caller with nothing else to do."""
+        self.submit(job, timeout_s)
+        while (ending := self.poll()) is None:
+            self._channel.poll(_WAIT_S)
+        return ending
+
+    def cancel(self) -> bool:
+        """Asks the job to end at its next heartbeat. True if it had not begun, and so is over."""
+        if self._waiting_job is not None:
+            self._waiting_job = self._timeout_s = None
+            return True
+        self._send(CANCEL)
+        return False
+
+    def poll(self) -> Ending | None:
+        """How the job ended, once it has; also the death of an idle child."""
+        try:
+            while self._channel.poll():
+                message = self._channel.recv()
+                if isinstance(message, Done | Raised):
+                    self._timeout_s = None
+                    return message
+                if message == READY:
+                    self._is_ready = True
+                    self._send_waiting_job()
+                self._deadline = time.monotonic() + (self._timeout_s or 0)
+        except (EOFError, OSError):
+            return self._post_mortem()
+        # A grandchild can keep the channel open after the child has died.
+        if self._process.poll() is not None and not self._channel.poll():
+            return self._post_mortem()
+        if (self._timeout_s or not self._is_ready) and time.monotonic() > self._deadline:
+            waited_s = self._timeout_s if self._is_ready else self._start_timeout_s
+            text = (
+                f"no progress for {waited_s:g} s, so its process was killed\n{self._last_output()}"
+            )
+            self.kill()
+            return Died(Failure("timeout", text.strip()), before_the_job=not self._is_ready)
+        return None
+
+    def kill(self) -> None:
+        """Ends the child and whatever it started. A job's build leaves no lock behind."""
+        if self.is_dead:
+            return
+        if self.is_working:
+            build_locks.kill_builder(self._process.pid, self._submitted_at)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        # A process that is stuck in a GPU driver cannot be waited for.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_WAIT_S)
+        os.close(self._lifeline)
+        self._channel.close()
+        self._output.close()
+
+    def _send_waiting_job(self) -> None:
+        if self._waiting_job is not None:
+            self._output.truncate(0)
+            self._send(self._waiting_job)
+            self._waiting_job = None
+            self._deadline = time.monotonic() + (self._timeout_s or 0)
+
+    def _send(self, message: object) -> None:
+        with contextlib.suppress(OSError):  # poll() reports a dead child.
+            self._channel.send(message)
+
+    def _post_mortem(self) -> Died:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(1)
+        code, output = self._process.returncode, self._last_output()
+        self.kill()
+        cause = f"exited with status {code}"
+        if code is not None and code < 0:
+            cause = f"died of signal {-code} ({signal.strsignal(-code)})"
+        return Died(
+            Failure("crash", f"its process {cause}\n{output}".strip()),
+            before_the_job=not self._is_ready,
+            from_outside=code in (-signal.SIGKILL, -signal.SIGTERM),
+        )
+
+    def _last_output(self) -> str:
+        self._output.seek(0)
+        start = self._output.read(_OUTPUT_KEPT_BYTES)
+        size = self._output.seek(0, os.SEEK_END)
+        if size > len(start):
+            # The cause of a fault is usually printed first, and where it happened last.
+            self._output.seek(max(len(start), size - _OUTPUT_KEPT_BYTES))
+            start += b"\n...\n" + self._output.read()
+        return start.decode(errors="replace")
