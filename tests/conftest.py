@@ -1,15 +1,13 @@
 import os
 import time
 import uuid
-from pathlib import Path
 
-import forked_command
 import pytest
-from support import Cli, end_our_processes
+from support import forked_command
+from support.commands import Cli, end_our_processes
+from support.paths import ROOT, TESTS
 
 from rocmtune.core.kernels import registry
-
-TESTS = Path(__file__).parent
 
 
 def pytest_collection_modifyitems(items):
@@ -56,7 +54,7 @@ def faults(tmp_path, monkeypatch):
         folder.mkdir(exist_ok=True)
         search_path = filter(None, [str(TESTS), os.environ.get("PYTHONPATH")])
         monkeypatch.setenv("PYTHONPATH", os.pathsep.join(search_path))
-        monkeypatch.setenv("ROCMTUNE_PLUGIN", "faulty_plugin")
+        monkeypatch.setenv("ROCMTUNE_PLUGIN", "support.faulty_plugin")
         monkeypatch.setenv("FAULT_MODES", ",".join(modes))
         monkeypatch.setenv("FAULT_FOLDER", str(folder))
         if baseline:
@@ -68,7 +66,7 @@ def faults(tmp_path, monkeypatch):
 
 @pytest.fixture
 def shared_data():
-    folder = TESTS.parent.parent / "shared" / "data"
+    folder = ROOT.parent / "shared" / "data"
     if not folder.is_dir():
         pytest.skip("needs the reference data in ../shared/data")
     return folder

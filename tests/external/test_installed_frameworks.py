@@ -1,0 +1,87 @@
+"""Every value of every default space, through the frameworks' own argument parsers.
+
+Each skips unless its framework can be imported, as it can in that framework's container.
+"""
+
+import argparse
+import importlib.util
+from pathlib import Path
+
+import pytest
+from support.servers import command_of, model_folder
+
+from rocmtune.core.hardware.parts import PARTS
+from rocmtune.core.serving import space
+from rocmtune.core.serving.help_text import Help
+
+
+def vllm_parser():
+    from vllm.entrypoints.cli.serve import make_arg_parser
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    return make_arg_parser(FlexibleArgumentParser())
+
+
+def sglang_parser():
+    from sglang.srt.server_args import ServerArgs
+
+    parser = argparse.ArgumentParser()
+    ServerArgs.add_cli_args(parser)
+    return parser
+
+
+def atom_parser():
+    """It is built inside main(), which is left as soon as it parses."""
+    from atom.entrypoints.openai import api_server
+
+    def leave(parser):
+        raise StopIteration(parser)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(StopIteration) as left:
+        patch.setattr(argparse.ArgumentParser, "parse_args", leave)
+        api_server.main()
+    return left.value.value
+
+
+@pytest.mark.parametrize("framework", ["vllm", "sglang", "atom"])
+@pytest.mark.parametrize(
+    "traits", [{}, {"num_experts": 8, "kv_lora_rank": 8, "num_nextn_predict_layers": 1}]
+)
+def test_the_frameworks_parser_takes_every_command(framework, traits):
+    spec = importlib.util.find_spec(framework)
+    if spec is None:
+        pytest.skip(f"{framework} is not installed")
+    parser = globals()[f"{framework}_parser"]()
+    Path("prompts.txt").write_text("a prompt")
+    command = command_of(
+        None,
+        server={"framework": framework, "model": model_folder(**traits), "gpus": 8},
+        load={"prompts": "prompts.txt"},
+        search={"allow_lossy": True},
+        space={"pp": [2], "dp": [2], "context": [4096], "block_size": [64], "kv_dtype": ["bf16"]},
+    )
+    server_help = Help.parse(argparse.ArgumentParser.format_help(parser), command.dialect)
+    situation = space.situation_on_part(command.run, PARTS["mi355x"], 8)
+    space.resolve(command, situation, server_help)
+    defaults = space.defaults(command, situation)
+
+    def parsed(params):
+        invocation = command.measured(params, 1234, 1235)
+        return vars(parser.parse_args(invocation.argv[len(command.program) :]))
+
+    baseline = parsed({})
+    assert (baseline["host"], baseline.get("server_port", baseline["port"])) == ("127.0.0.1", 1234)
+    source = "".join(
+        file.read_text()
+        for folder in spec.submodule_search_locations
+        for name in ("envs.py", "environ.py", "*quick_all_reduce.py")
+        for file in Path(folder).rglob(name)
+    )
+    for setting, values in [*defaults.items(), *command.run.space.items()]:
+        if setting.startswith("-"):
+            assert not any(server_help.objection(setting, value) for value in values)
+            results = [parsed({setting: value}) for value in values]
+            assert setting.startswith("--kv") or any(each != baseline for each in results), setting
+        else:
+            # ATOM leaves its all-reduce to AITER, which reads that variable.
+            assert setting in source or setting.startswith("AITER_")

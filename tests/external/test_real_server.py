@@ -1,0 +1,91 @@
+"""llama.cpp's real server and a real model, from the operator's command to the exported script."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from small_model import MODEL_ID, write_gguf
+from support.commands import our_processes, wait_for
+from support.paths import ROOT
+from support.servers import optimize_through_kills, serves
+
+INSTALLED_BY_SCRIPT = ROOT / ".venv" / "llama.cpp" / "bin"
+CORRUPTING = "--override-kv=gpt2.attention.layer_norm_epsilon=float:1"
+
+
+def unavailable(reason):
+    (pytest.fail if os.environ.get("ROCMTUNE_NEEDS_REAL_SERVER") else pytest.skip)(reason)
+
+
+@pytest.fixture
+def llama(request, monkeypatch):
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{INSTALLED_BY_SCRIPT}")
+    if shutil.which("llama-server") is None:
+        unavailable("no llama-server is installed; scripts/install-llama-cpp installs one")
+    try:
+        # Its first layer makes a server do all that the whole does, in far less time.
+        write_gguf(Path("small.gguf"), layers=1, words=getattr(request, "param", None))
+    except OSError as error:
+        unavailable(f"{MODEL_ID} cannot be downloaded: {error}")
+    return "llama-server -m small.gguf -c 1024 -np 1 -t 1 --offline"
+
+
+@pytest.mark.timeout(600)
+def test_from_a_command_to_a_script_that_starts_a_working_server(cli, llama):
+    load = ["--isl", 16, "--osl", 3, "--concurrency", "1,4", "--ttft", "p99:60000"]
+    space = ["--space", "max_seqs=4", "--space", "--model=small.gguf,missing.gguf", "--allow-lossy"]
+    cli("init", "--from-command", llama, *load, *space, "--strategy", "grid")
+    run_file = Path("run.toml")
+    run_file.write_text(run_file.read_text().replace("per_stream = 5", "per_stream = 2"))
+    settings = [
+        "--set",
+        "confirm_pairs=3",
+        "--set",
+        "confirm_rounds=1",
+        "--set",
+        "baseline_repeats=2",
+    ]
+    tuning = cli("tune", run_file, "--session", cli.session, "--device", "cpu", *settings)
+    assert "the budget buys about" in tuning.stderr and "smallest detectable gain" in tuning.stderr
+
+    rows = {row["changes"].lstrip("'"): row for row in cli.export("trials")}
+    assert "it could not load the model" in rows["--model=missing.gguf"]["failure"]
+    batched = rows["max_seqs=4"]
+    assert (batched["state"], batched["output_tokens_mean"]) == ("complete", "3.0")
+    assert float(batched["input_tokens_mean"]) == pytest.approx(16, abs=0.5)
+    assert batched["server_version"] and cli.export("front")
+
+    # A pin is confirmed whatever this machine's noise made of it.
+    cli("pin", cli.session, batched["trial"])
+    cli("tune", cli.session)
+    status = json.loads(cli("status", cli.session, "--json", "--watch").stdout)
+    assert (status["state"], status["server"]["verdict"]["pairs"]) == ("finished", 3)
+    wait_for(lambda: not our_processes())
+
+    cli("export", cli.session, "--format", "script", "-o", "serve.sh")
+    assert "--parallel 4" in serves(Path("serve.sh"), llama)
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("llama", [2048], indirect=True)
+def test_the_loop_keeps_a_real_gain_and_rejects_two_planted_changes(cli, llama):
+    # Reading a prompt one token at a time is slower than any noise can hide.
+    load = ["--isl", 40, "--osl", 2, "--concurrency", 1, "--space", "max_batched_tokens=64"]
+    cli("init", "--from-command", f"{llama} -ub 1", *load)
+    planted = ["--change", "--timeout=601", "--change", CORRUPTING]
+    settings = ["confirm_pairs=5", "baseline_repeats=1", "server_finalists=1", "margin=0.25"]
+    settings.append("confirm_rounds=1")
+    options = [word for each in settings for word in ("--set", each)]
+    optimize_through_kills(cli, ["settings", "verify"], *planted, *options)
+
+    report = cli.status()["optimization"]
+    fates = {each["name"]: (each["state"], each["reason"]) for each in report["changes"]}
+    assert fates["max_batched_tokens=64"][0] == "kept" and report["is_proven_faster"]
+    assert fates["--timeout=601"][0] == "dropped"
+    assert "it harms answers: log-probabilities" in fates[CORRUPTING][1]
+    notes = {each["name"]: each["note"] for each in report["phases"]}
+    assert "no profiler" in notes["profile"] and "loads no tuned kernels" in notes["kernels"]
+    started = serves(cli.session / "bundle/serve.sh", llama)
+    assert "--ubatch-size 64" in started and "override" not in started and "timeout" not in started

@@ -1,0 +1,65 @@
+"""Timing a model's kernels and collectives for the performance database."""
+
+import pytest
+from support import installed_aiter
+from support.commands import rows_of
+from support.estimates import SPARSE, TINY, folder_of
+
+from rocmtune.core.engine.collect_targets import work_of
+from rocmtune.core.estimate import database
+from rocmtune.core.estimate.collection import Collection
+from rocmtune.core.estimate.database import KernelRow
+
+FEW = ["--tokens", "4", "--contexts", "32", "--device", "cpu", "--set", "warmup_ms=0"]
+
+
+def stored():
+    return database.read(database.usual_path(), KernelRow)
+
+
+@pytest.mark.long
+def test_a_models_kernels_and_its_all_reduce_are_timed_once(cli):
+    command = "collect", folder_of(TINY), "--tp", "2", "--session", cli.session, *FEW
+    cli(*command)
+    session, rows = cli.load(), stored()
+    assert [trial.state for trial in session.trials.values()] == ["complete"] * len(rows)
+    assert {row.family for row in rows} == {"gemm", "attention", "rms_norm", "all_reduce"}
+    sizes = {(row.family, row.sizes) for row in rows}
+    assert {("gemm", "4x192x128"), ("gemm", "4x128x64"), ("all_reduce", "2x1024")} <= sizes
+    assert all(row.hardware.startswith("CPU") and "torch" in row.software for row in rows)
+    assert sorted(row.time_us for row in rows) == sorted(
+        trial.metrics["time_us"] for trial in session.trials.values()
+    )
+    cli(*command)
+    assert len(cli.load().trials) == len(stored()) == len(rows)
+
+
+@pytest.mark.long
+def test_the_other_collectives_give_right_results_between_real_ranks(cli):
+    names = [f"{n}:ranks=2,bytes=4096" for n in ("all_gather", "reduce_scatter", "all_to_all")]
+    cli.tune(*names)
+    assert [row["state"] for row in cli.export("best")] == ["complete"] * 3
+
+
+def test_under_a_stack_it_is_the_stacks_kernel_that_is_timed(cli, tmp_path, monkeypatch):
+    installed_aiter.install("stand_in", tmp_path / "site", monkeypatch)
+    cli("collect", folder_of(TINY), "--only", "gemm", "--stack", "atom", *FEW)
+    assert [row.stack for row in stored()] == ["atom"] * 4
+
+
+@pytest.mark.parametrize(("cache", "count"), [("cold", 1), ("warm", 0)])
+def test_tuning_feeds_it_the_baselines_that_were_timed_as_a_server_meets_them(cli, cache, count):
+    cli.tune(cli.shapes(), "--trials", 2, "--cache", cache)
+    assert [row.time_us for row in stored()] == [cli.load().trials[1].metrics["time_us"]] * count
+
+
+def test_what_cannot_be_timed_is_named():
+    wanted = Collection((2,), (4,), (32,), weights="fp4", ep=True)
+    work = work_of([folder_of(SPARSE)], wanted, "builtin")
+    assert any("moe fp4 are left out" in note for note in work.notes)
+    assert [target.family for target in work.targets[-2:]] == ["all_reduce", "all_to_all"]
+
+
+def test_a_model_without_such_kernels_is_bad_input(cli):
+    result = cli("collect", folder_of(TINY), "--only", "moe", *FEW, code=2)
+    assert "no kernel of those kinds" in result.stderr and not rows_of(result.stdout)

@@ -1,0 +1,1 @@
+"""Stand-ins, builders and inputs that the tests share."""

@@ -1,0 +1,293 @@
+"""The files for each stack, from sessions that are built by hand."""
+
+import dataclasses
+import json
+import shlex
+import subprocess
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support.commands import rows_of
+from support.sessions import add_trial, add_verdict, amd_environment, new_session
+
+from rocmtune.core.backends.gemm_workload import StackGemm
+from rocmtune.core.backends.triton_moe import export as moe
+from rocmtune.core.backends.tunableop import files
+from rocmtune.core.backends.tunableop import provider as tunableop_provider
+from rocmtune.core.errors import InputError
+from rocmtune.core.measure.buffers import BenchmarkBuffers
+from rocmtune.core.reports import export_formats
+from rocmtune.core.session.records import Discovery, Target
+from rocmtune.core.session.summary import summarise
+from rocmtune.core.tuning.optimize import tuned_tables
+
+VALIDATORS = {"PT_VERSION": "2.11.0", "GCN_ARCH_NAME": "gfx942:sramecc+:xnack-"}
+
+
+def session_of(consumer, provider, *cases, stack="vllm", name="session"):
+    """Each case is M, the rival's parameters, its verdict, and the fields of the discovery."""
+    environment = dataclasses.replace(amd_environment(), stack=stack)
+    writer = new_session(Path(name), [(m, 64, 128) for m, *_ in cases], environment)
+    for number, (_, params, outcome, found) in enumerate(cases, start=1):
+        writer.save(Discovery(target_id=number, consumer=consumer, **found))
+        add_trial(writer, 12, 12, target_id=number, is_baseline=True)
+        time_us = 20 if outcome == "slower" else 10
+        rival = add_trial(
+            writer, time_us, time_us, target_id=number, provider=provider, params=params
+        )
+        if outcome:
+            add_verdict(writer, rival, outcome)
+    return writer
+
+
+def tunable(m, outcome, base=None):
+    signature = f"GemmTunableOp_BFloat16_TN,tn_64_{m}_128_ld_128_128_64"
+    found = {"spec": {"table": signature}, "facts": {"validators": VALIDATORS, "base": base}}
+    return m, {"solution": f"Gemm_Hipblaslt_{m}"}, outcome, found
+
+
+def test_tunableop_gets_only_confirmed_wins_and_pins_on_top_of_the_file_in_use():
+    kept = "GemmTunableOp_Half_TN,tn_1_2_3_ld_3_3_1,Default,0.5"
+    Path("old0.csv").write_text(f"Validator,PT_VERSION,2.11.0\n{kept}\n")
+    outcomes = ["faster", "tie", "inconclusive", None, "slower"]
+    writer = session_of(
+        "tunableop",
+        "tunableop",
+        *(tunable(m, o, "old0.csv") for m, o in enumerate(outcomes, start=1)),
+    )
+    writer.session.trials[10].pinned = True
+    written = export_formats.write(writer.session, "tunableop", Path("it's $HOME/r.csv"))
+
+    script = "\n".join([*written.activation, 'echo "$PYTORCH_TUNABLEOP_FILENAME"'])
+    path = Path(subprocess.check_output(["bash", "-c", script], text=True).strip())
+    assert files.file_of_gpu(path, 7).read_text().splitlines() == [
+        "Validator,PT_VERSION,2.11.0",
+        "Validator,GCN_ARCH_NAME,gfx942:sramecc+:xnack-",
+        "GemmTunableOp_BFloat16_TN,tn_64_5_128_ld_128_128_64,Gemm_Hipblaslt_5,0.01",
+        "GemmTunableOp_BFloat16_TN,tn_64_1_128_ld_128_128_64,Gemm_Hipblaslt_1,0.01",
+        kept,
+    ]
+    assert "export PYTORCH_TUNABLEOP_TUNING=0" in written.activation
+
+
+def test_torch_has_the_tunableop_functions_that_rocmtune_calls():
+    names = "enable tuning_enable set_filename read_file get_results get_validators"
+    assert set(names.split()) <= set(torch.cuda.tunable.__all__)
+
+
+@given(
+    firsts=st.sets(st.integers(2, 300), max_size=5),
+    wins=st.dictionaries(st.integers(1, 400), st.booleans(), max_size=5),
+)
+def test_the_nearest_moe_entry_is_a_winner_only_near_its_own_count(firsts, wins):
+    today = [(first, {"today": first}) for first in sorted({1, *firsts})]
+    entries = moe.entries(today, {m: {"won": m} if won else None for m, won in wins.items()})
+    for tokens in range(1, 700):
+        taken = entries[min(entries, key=lambda count: abs(count - tokens))]
+        if "won" in taken:
+            assert taken["won"] / moe.REACH <= tokens <= taken["won"] * moe.REACH
+            assert tokens == taken["won"] or tokens not in wins
+        else:
+            assert taken["today"] == max(first for first, _ in today if first <= tokens)
+            assert not wins.get(tokens)
+
+
+def test_sglang_gets_its_folders_and_keeps_its_own_tiles_for_the_second_gemm():
+    facts = {
+        "file": "E=8,N=64,block_shape=[128, 128].json",
+        "today": [[1, [{"up": 1}, {"down": 1}]]],
+    }
+    writer = session_of(
+        "moe_json", "fused_moe", (8, {"won": 1}, "faster", {"facts": facts}), stack="sglang"
+    )
+    written = export_formats.write(writer.session, "moe", Path("out"))
+    assert written.activation == [f"export SGLANG_MOE_CONFIG_DIR={Path('out').absolute()}"]
+    down = Path("out/configs/triton_3_6_0/E=8,N=64,block_shape=[128, 128]_down.json")
+    assert json.loads(down.read_text()) == {
+        **{count: {"down": 1} for count in ("1", "5", "13")},
+        **{count: {"won": 1} for count in ("6", "8", "12")},
+    }
+
+
+def test_a_session_cannot_name_a_file_outside_the_output():
+    facts = {"file": "../escaped.json", "today": [[1, [{}]]]}
+    writer = session_of("moe_json", "fused_moe", (8, {"won": 1}, "faster", {"facts": facts}))
+    with pytest.raises(InputError, match="no plain name"):
+        export_formats.write(writer.session, "stack", Path("out"))
+
+
+def aiter_case(m, params, outcome, family="bf16", **facts):
+    Path("base.csv").write_text(
+        "gfx,cu_num,M,N,K,bias,dtype,outdtype,scaleAB,bpreshuffle,libtype,solidx,splitK,us,kernelName\n"
+        "gfx942,304,16,64,128,False,torch.bfloat16,torch.bfloat16,False,False,torch,0,0,1,native\n"
+        if family == "bf16"
+        else "gfx,cu_num,M,N,K,libtype,kernelId,splitK,us,kernelName\n"
+    )
+    key = {"gfx": "gfx942", "cu_num": "304", "M": str(m), "N": "64", "K": "128"}
+    if family == "bf16":
+        key |= dict.fromkeys(("bias", "scaleAB", "bpreshuffle"), "False")
+        key |= dict.fromkeys(("dtype", "outdtype"), "torch.bfloat16")
+    facts = {"family": family, "key": key, "base": "base.csv", "today": None, **facts}
+    return m, params, outcome, {"facts": facts}
+
+
+def test_aiters_triton_needs_a_row_and_a_bucket_and_two_winners_cannot_share_one():
+    today = {"M_LEQ_64": {"small": 1}, "any": {"large": 1}}
+    triton = {"path": "/site/aiter/gfx942-GEMM-A16W16-N=64-K=128.json", "today": today}
+    cases = [
+        aiter_case(m, {"tile": m, "cache_modifier": ""}, "faster", triton=triton) for m in (12, 16)
+    ]
+    cases[0][3]["facts"]["today"] = {"libtype": "torch", "kernelName": "native"}
+    written = export_formats.write(
+        session_of("aiter", "triton", *cases).session, "aiter", Path("out")
+    )
+
+    rows = rows_of(Path("out/bf16_tuned_gemm.csv").read_text())
+    assert [(row["M"], row["libtype"]) for row in rows] == [("16", "triton"), ("12", "torch")]
+    _, _, source, destination = shlex.split(written.activation[1], comments=True)
+    buckets = json.loads(Path(source).read_text())
+    assert destination == triton["path"]
+    assert [buckets[f"M_LEQ_{m}"] for m in (8, 16, 32, 128)] == [
+        *({"small": 1}, {"tile": 16, "cache_modifier": None}, {"small": 1}, {"large": 1})
+    ]
+    assert "12x64x128 bf16 is left out" in written.warnings[0]
+
+
+def test_a_ck_winner_gets_a_folder_to_be_built_in_and_warns_of_a_shape_that_it_captures():
+    row = {"kernelId": 3, "splitK": 0, "kernelName": "ck_3"}
+    cases = [aiter_case(m, row, o, "a8w8_blockscale") for m, o in ((32, "faster"), (24, "tie"))]
+    written = export_formats.write(session_of("aiter", "ck", *cases).session, "stack", Path("out"))
+    out = Path("out").absolute()
+    assert Path("out/activate.sh").read_text().splitlines()[1:] == [
+        f"export AITER_JIT_DIR={out}/aiter-jit",
+        f"python3 {out}/a8w8_blockscale_tuned_gemm.prepare.py"
+        " || unset AITER_CONFIG_GEMM_A8W8_BLOCKSCALE AITER_JIT_DIR",
+    ]
+    assert "24x64x128 bf16 has no win of its own" in written.warnings[0]
+
+
+def test_sessions_that_export_to_one_folder_keep_each_others_winners():
+    def export(writer):
+        return export_formats.write(writer.session, "stack", Path("out"))
+
+    def solutions():
+        return {r["M"]: r["solidx"] for r in rows_of(Path("out/bf16_tuned_gemm.csv").read_text())}
+
+    first, second = (
+        session_of("aiter", "hipblaslt", aiter_case(m, {"solidx": m}, "faster"), name=f"s{m}")
+        for m in (16, 256)
+    )
+    export(first), export(second)
+    assert solutions() == {"16": "16", "256": "256"}
+    first.session.trials[1].pinned = True
+    export(first)
+    assert solutions() == {"16": "0", "256": "256"}
+
+    for m in (1, 2):
+        export(session_of("tunableop", "tunableop", tunable(m, "faster"), name=f"t{m}"))
+    assert Path("out/tunableop3.csv").read_text().count("Gemm_Hipblaslt") == 2
+    assert len(Path("out/activate.sh").read_text().splitlines()) == 4
+
+    Path("out/E=8.json").write_text("mine")
+    facts = {"file": "E=8.json", "today": [[1, [{}]]]}
+    written = export(session_of("moe_json", "fused_moe", (8, {"a": 1}, "faster", {"facts": facts})))
+    assert [path.read_text() for path in Path("out").glob("E=*.bak")] == ["mine"]
+    assert any("E=8.json.1.bak" in warning for warning in written.warnings)
+
+
+def test_an_aiter_table_is_refused_where_the_rows_in_use_cannot_be_kept():
+    writer = session_of("aiter", "hipblaslt", aiter_case(32, {"solidx": 5}, "faster", base=""))
+    with pytest.raises(InputError, match=r"AITER is not installed.*run it beside your stack"):
+        export_formats.write(writer.session, "aiter", Path("out.csv"))
+    assert not Path("out.csv").exists()
+
+
+@pytest.mark.parametrize(("elsewhere", "flags"), [("tie", 1), ("slower", 0)])
+def test_an_attention_back_end_must_be_behind_on_no_shape(elsewhere, flags):
+    cases = [(m, {"backend": "ROCM_AITER_FA"}, o, {}) for m, o in ((1, "faster"), (2, elsewhere))]
+    session = session_of("vllm_attention", "backend", *cases).session
+    written = export_formats.write(session, "attention", Path("out"))
+    assert (
+        written.activation == ["# add to `vllm serve`: --attention-backend ROCM_AITER_FA"] * flags
+    )
+    assert len(written.warnings) == 1 - flags
+    assert (summarise(session).confirmed_speedup > 1) == flags
+
+
+def test_a_back_end_that_only_the_search_found_ahead_is_judged_by_its_verdict():
+    cases = [(m, {"backend": "ROCM_AITER_FA"}, "faster", {}) for m in (1, 2)]
+    writer = session_of("vllm_attention", "backend", *cases)
+    verdict = writer.session.verdicts[max(writer.session.verdicts)]
+    verdict.outcome, verdict.speedup = "slower", 0.8
+    writer.save(verdict)
+    assert export_formats.write(writer.session, "attention", Path("out")).activation == []
+
+
+def test_an_attention_change_needs_no_line_in_the_servers_log():
+    case = 1, {"backend": "ROCM_AITER_FA"}, "faster", {}
+    [change] = tuned_tables.of_session(
+        session_of("vllm_attention", "backend", case).session, Path(), 1
+    )
+    assert (change.params, change.signs) == ({"--attention-backend": "ROCM_AITER_FA"}, [])
+
+
+def test_inductors_own_lookup_takes_the_table_from_the_printed_lines(monkeypatch):
+    from torch._inductor import config
+    from torch._inductor.runtime import triton_heuristics
+
+    from rocmtune.core.backends.inductor import capture
+
+    def kernel(name):
+        function = type("Function", (), {"src": f"def triton_per_fused_{name}(x):\n    pass"})
+        return type("Kernel", (), {"size_hints": {"x": 64}, "fn": function})
+
+    writer = new_session(Path("session"), [], amd_environment())
+    writer.save(Target(family="inductor", name="f", spec={"_key": capture.key_of(kernel("a_0"))}))
+    add_trial(writer, 12, 12, is_baseline=True)
+    add_verdict(writer, add_trial(writer, 9, 9, params={"XBLOCK": 512, "num_warps": 2}), "faster")
+    for name in ("autotune_lookup_table", "compile_threads"):
+        monkeypatch.setattr(config, name, getattr(config, name))
+    exec("\n".join(export_formats.write(writer.session, "inductor", Path("it's.json")).activation))
+
+    found = triton_heuristics.lookup_autotune_config({"x": 64}, kernel("a_7").fn)
+    assert (found.kwargs, found.num_warps) == ({"XBLOCK": 512}, 2)
+    assert triton_heuristics.lookup_autotune_config({"x": 128}, kernel("a_0").fn) is None
+
+
+@pytest.mark.parametrize(
+    ("format_name", "path", "cause"),
+    [
+        ("aiter", "out", "no target of this session.*it has stack, tunableop"),
+        ("stack", "out.csv", "give a folder"),
+        ("tunableop", "r%d.csv", "in place of the %d"),
+        ("tunableop", "a\nb.csv", "cannot stand in a line of shell"),
+    ],
+)
+def test_an_output_that_would_not_load_is_refused(format_name, path, cause):
+    writer = session_of("tunableop", "tunableop", tunable(1, "faster"))
+    with pytest.raises(InputError, match=cause):
+        export_formats.write(writer.session, format_name, Path(path))
+
+
+@pytest.mark.parametrize("spec", [{}, {"bias": True}, {"B": 2}])
+def test_a_tunableop_winner_is_checked_in_fresh_memory_and_with_atomics_allowed(monkeypatch, spec):
+    monkeypatch.setattr(tunableop_provider, "_tunable", lambda: mock.Mock(get_validators=dict))
+    monkeypatch.setattr(tunableop_provider, "is_loaded", lambda *_: True)
+    usual = {"M": 4, "N": 8, "K": 16, "dtype": "bf16", "bias": False, "table": "a,b"}
+    gemm = StackGemm.from_spec(usual | spec)
+    kernel = tunableop_provider.TunableOp().bind(gemm, {"solution": "Gemm_Rocblas_1"}, None)
+    owner, name = (torch, "bmm") if "B" in spec else (torch.nn.functional, "linear")
+    real, seen = getattr(owner, name), []
+
+    def spy(*arguments, **options):
+        is_fresh = "out" in options and bool(options["out"].isnan().all())
+        seen.append((torch.are_deterministic_algorithms_enabled(), is_fresh))
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(owner, name, spy)
+    BenchmarkBuffers(gemm, torch.device("cpu"), 1, 1).check_alone(kernel, 3)
+    assert seen == [(False, True)]

@@ -1,0 +1,264 @@
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from support.sessions import add_trial, add_verdict, amd_environment, new_session
+from support.traces import MI300X, Kineto
+
+from rocmtune.core.errors import InputError
+from rocmtune.core.estimate.ceiling import Load, ModelSize, decode_ceiling, model_size
+from rocmtune.core.hardware import parts, probe_cache, roofline
+from rocmtune.core.hardware.probe_cache import Probe, ProbeKey
+from rocmtune.core.inputs.detection import read_model
+from rocmtune.core.measure import probe_binaries
+from rocmtune.core.measure.triton_binary import compile_binary
+from rocmtune.core.profiles import headroom, priority
+from rocmtune.core.profiles.analysis import TraceOptions, analyse
+from rocmtune.core.session.ranking import Standings
+from rocmtune.core.session.records import Cost, KernelRow, Limit, Profile
+
+MI355X = roofline.build_roof("", parts.PARTS["mi355x"])
+HERE = replace(amd_environment(), name="AMD Instinct MI300X", toolchain={"hip": "7.0"})
+
+
+def row(name, time_us, tflops=0.0, tb_s=0.0):
+    cost = Cost(tflops * 1e6 * time_us, tb_s * 1e6 * time_us, "bf16")
+    return KernelRow(name=name, calls=1, time_us=time_us, cost=cost if tflops or tb_s else None)
+
+
+def ranked(*rows):
+    return priority.rank(rows, 100, MI355X, priority.DEFAULT_MIN_SHARE)[0]
+
+
+def store_probe(environment=HERE, **fields):
+    probe = Probe(
+        key=ProbeKey.of(environment),
+        flops={"bf16": Limit(9e14, "probe")},
+        streams={"read": 4.2e12, "copy": 3e12},
+        **fields,
+    )
+    path = probe_cache.path_for(probe.key)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(probe_cache.as_json(probe))
+    return path
+
+
+def test_11_percent_at_30_outranks_12_percent_at_90():
+    order = ranked(row("near", 12, tflops=0.9 * 2516.6), row("far", 11, tflops=0.3 * 2516.6))
+    assert [(r.row.name, r.priority) for r in order] == [
+        ("far", pytest.approx(0.077)),
+        ("near", pytest.approx(0.012)),
+    ]
+
+
+def test_a_norm_at_its_bandwidth_roof_scores_0_and_stays_listed():
+    (norm,) = ranked(row("norm", 20, tflops=7, tb_s=8 * 0.89))
+    assert (norm.found.bound, norm.priority) == ("bandwidth", pytest.approx(0))
+
+
+def test_a_moe_gemm_whose_formula_implies_68_tb_s_keeps_its_share():
+    (moe,) = ranked(row("moe", 14.6, tflops=100, tb_s=68))
+    assert (moe.attainment, moe.priority) == (None, pytest.approx(0.146))
+    assert not roofline.is_saturated(moe.found, 0.95)
+
+
+def test_the_floor_is_on_the_raw_share():
+    order = ranked(row("small", 0.9), row("nearly saturated", 1.1, tb_s=7), row("unknown", 2))
+    assert [(r.row.name, r.attainment is None) for r in order] == [
+        ("unknown", True),
+        ("nearly saturated", False),
+    ]
+
+
+def test_cached_data_is_not_judged_by_the_memory_roof():
+    assert roofline.attainment(MI355X, Cost(1, 1e6, "bf16"), 1.0, from_memory=False) is None
+
+
+def test_table_peaks_are_derated_by_the_clock_under_load_only():
+    idle, busy = (
+        {"utilisation_percent": 0, "clock_mhz": 95},
+        {"utilisation_percent": 99, "clock_mhz": 1260},
+    )
+    assert roofline.sustained_clock_mhz([idle]) is None
+    roof = roofline.roof_of(HERE, None, roofline.sustained_clock_mhz([idle, busy, idle, {}]))
+    assert roof.flops["bf16"] == Limit(pytest.approx(0.6 * 1307.4e12), "derated table")
+    assert roof.bandwidth == Limit(5.3e12, "table")
+    assert [roofline.roof_of(HERE, None, mhz).flops["bf16"].layer for mhz in (95, 2500)] == [
+        "table"
+    ] * 2
+
+
+def test_a_probe_comes_first_and_the_table_fills_its_gaps():
+    store_probe()
+    roof = roofline.roof_of(HERE, probe_cache.find(HERE), 1050)
+    assert (roof.flops["bf16"], roof.bandwidth) == (Limit(9e14, "probe"), Limit(4.2e12, "probe"))
+    assert (roof.flops["fp8"].layer, roof.vendor_flops["bf16"]) == (
+        "derated table",
+        pytest.approx(1307.4e12),
+    )
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"name": "AMD Instinct MI325X"},
+        {"compute_units": 152},
+        {"partition": "SPX/NPS4"},
+        {"toolchain": {"hip": "7.1"}},
+    ],
+)
+def test_a_probe_is_refused_for_any_other_part_or_software(change):
+    other = replace(HERE, **change)
+    store_probe().rename(probe_cache.path_for(ProbeKey.of(other)))
+    assert probe_cache.find(other) is None
+    assert probe_cache.find(replace(HERE, name="AMD Instinct MI300X VF"))
+
+
+def test_a_damaged_cache_falls_back_to_the_table():
+    store_probe().write_text("{")
+    assert roofline.roof_of(HERE, probe_cache.find(HERE)).bandwidth.layer == "table"
+
+
+def test_a_trace_is_judged_by_its_own_machines_roof(tmp_path):
+    def layer(trace, **options):
+        path = trace.linear(8, 8, 8, {"gemm": 1}).write(tmp_path / "trace.json")
+        roof = analyse([path], TraceOptions(**options)).profile.roof
+        return roof.part, roof.bandwidth.layer
+
+    probe_path = store_probe(host="node-1")
+    mi210 = {"name": "AMD Instinct MI210", "numSms": 104, "totalGlobalMem": 64 << 30}
+    assert layer(Kineto(host_name="node-1")) == ("MI300X", "probe")
+    assert (
+        layer(Kineto(host_name="node-2"))
+        == layer(Kineto(MI300X | {"name": ""}))
+        == ("MI300X", "table")
+    )
+    assert layer(Kineto(mi210, host_name="node-1")) == ("MI210", "table")
+    assert layer(Kineto(MI300X | {"name": "", "numSms": 256}), gpu="mi355x")[0] == "MI355X"
+    with pytest.raises(InputError, match="says that it is from MI300X"):
+        layer(Kineto(), gpu="mi355x")
+    assert layer(Kineto(), probe=probe_path) == ("MI300X", "probe")
+    with pytest.raises(InputError, match=r"a probe of MI300X .* the trace is from MI210"):
+        layer(Kineto(mi210), probe=probe_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "units", "memory_gib", "expected"),
+    [
+        ("AMD Instinct MI308X OAM", 80, 192, "MI308X"),
+        ("", 304, 256, "MI325X"),
+        ("", 256, 288, None),  # MI350X or MI355X
+        ("NVIDIA H100 80GB HBM3", 132, 80, "H100"),
+        ("NVIDIA H100 PCIe", 114, 80, None),
+        ("NVIDIA GH200 480GB", 132, 96, None),
+    ],
+)
+def test_parts_are_identified_or_left_unknown(name, units, memory_gib, expected):
+    assert getattr(parts.identify(name, units, memory_gib << 30), "name", None) == expected
+
+
+def test_a_partition_has_its_share_of_the_peak():
+    roof = roofline.roof_of(replace(HERE, compute_units=38), None)
+    assert (roof.part, roof.flops["bf16"].value) == (
+        "MI300X (38 CUs)",
+        pytest.approx(1307.4e12 / 8),
+    )
+
+
+@pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950"])
+def test_the_probes_loops_hold_nothing_but_native_matrix_instructions(arch):
+    pytest.importorskip("triton")
+    environment = amd_environment(arch)
+    marks = {
+        "bf16": "bf16",
+        "fp16": "[0-9_]f16",
+        "fp8": "fp8|f8f6f4",
+        "int8": "i8",
+        "tf32": "xf32",
+        "fp32": r"x\d_?f32",
+    }
+    assert ("fp8" in probe_binaries.precisions(environment)) == (arch != "gfx90a")
+    for precision in probe_binaries.precisions(environment):
+        for binary in probe_binaries.matrix_loops(precision, environment):
+            blocks = re.split(r"\n\.LBB", compile_binary(binary).asm["amdgcn"])
+            loop = max(blocks, key=lambda block: block.count("v_mfma")).partition("s_cbranch")[0]
+            instructions = set(re.findall(r"\b(?:v|ds|global|buffer|scratch)_\w+", loop))
+            assert len(instructions) == 1
+            assert re.search(f"^v_mfma.*({marks[precision]})", instructions.pop())
+    assert all(
+        compile_binary(binary).asm["hsaco"] for binary in probe_binaries.read_streams(environment)
+    )
+
+
+def test_the_decode_ceiling_of_hyperlooms_worked_example():
+    size = ModelSize(3e9, 58e9, 128, 8, {"bf16": 3.3e9}, 2 * 4 * 128, [None] * 48)
+    found = decode_ceiling(size, Load(1, 64, 256, 256), MI355X)
+    assert (found.tok_s, found.bound) == (pytest.approx(7293, rel=0.001), "bandwidth")
+    assert (
+        decode_ceiling(
+            size, Load(1, 10**6, 1, 1), replace(MI355X, bandwidth=Limit(1e15, "probe"))
+        ).bound
+        == "compute"
+    )
+
+
+def test_the_ceiling_command_says_how_close_a_result_comes(cli):
+    config = {"model_type": "llama", "hidden_size": 64, "intermediate_size": 128, "vocab_size": 640}
+    Path("config.json").write_text(
+        json.dumps(config | {"num_attention_heads": 4, "num_hidden_layers": 3})
+    )
+    arguments = ["config.json", "--gpu", "MI355X", "--gpus", "2", "--isl", "90", "--osl", "20"]
+    report = json.loads(cli("ceiling", *arguments, "--measured", "1e7", "--json").stdout)
+    weight_bytes, kv_bytes = 2 * (3 * (4 * 64 * 64 + 3 * 64 * 128) + 640 * 64), 2 * 3 * 2 * 64 * 100
+    assert report["tok_s"] == pytest.approx(2 * 7.12e12 / (weight_bytes + kv_bytes))
+    assert (report["attainment"], report["origin"]) == (
+        pytest.approx(1e7 / report["tok_s"]),
+        "modelled",
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "gigabytes", "active_billions"),
+    [
+        ("meta-llama--Meta-Llama-3.1-70B", 139, 69.5),
+        ("Qwen--Qwen3-30B-A3B", 60.4, 3.04),
+        ("deepseek-ai--DeepSeek-R1", 671, 36.6),
+        ("openai--gpt-oss-120b", 60.4, 5.13),
+    ],
+)
+def test_real_models_have_their_published_sizes(shared_data, model, gigabytes, active_billions):
+    size = model_size(read_model(str(shared_data / "models" / model)))
+    assert size.weight_bytes / 1e9 == pytest.approx(gigabytes, rel=0.01)
+    assert sum(size.active_parameters.values()) / 1e9 == pytest.approx(active_billions, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("outcome", "profiled_call_us", "saving_us", "tuned_us"),
+    [
+        ("faster", 30, 4 * 15 / 2, 10),
+        ("faster", 12, 4 * 2 / 2, 10),  # The baseline took 20 here, but only 12 in the profile.
+        ("faster", 8, 0, 10),
+        ("inconclusive", 30, 0, None),
+    ],
+)
+def test_only_confirmed_and_attainable_savings_are_projected(
+    tmp_path, outcome, profiled_call_us, saving_us, tuned_us
+):
+    writer = new_session(tmp_path)
+    session, target = writer.session, writer.session.targets[1]
+    session.run.roof = MI355X
+    gemm = KernelRow(
+        name="gemm", calls=4, time_us=4 * profiled_call_us, family="gemm", spec=target.spec
+    )
+    writer.save(
+        Profile(source="", roof=MI355X, total_us=500, steps=2, min_share=0, rows=[gemm], notes=[])
+    )
+    add_trial(writer, 21, 21, is_baseline=True)
+    add_verdict(writer, add_trial(writer, 9, 9), outcome, speedup=2)
+
+    assert headroom.saving_per_step_us(session, Standings(session)) == saving_us
+    (entry,) = headroom.entries(session, Standings(session))
+    assert (entry.time_us, entry.tuned_time_us) == (20, tuned_us)
+    assert entry.found == roofline.attainment(MI355X, target.cost, tuned_us or 20)

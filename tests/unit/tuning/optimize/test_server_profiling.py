@@ -1,0 +1,68 @@
+"""The profile phase, with launches that only leave a trace behind."""
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from support.servers import model_folder, server_session
+from support.simulated_server import NODE
+
+from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.session.optimization import Phase
+from rocmtune.core.tuning.optimize import profile_phase
+
+GRAPH_MODE = "--compilation-config.cudagraph_mode"
+
+
+def trace_of(kernel_us, *, has_shapes):
+    """Two GEMMs that start 100 us apart. Replayed ones have no operator, and so no shapes."""
+    events = []
+    for index in (1, 2):
+        ids, at = {"External id": index, "correlation": index}, {"ph": "X", "ts": 100 * index}
+        shapes = {"Input Dims": [[8, 64], [64, 32]], "Input type": ["c10::BFloat16"] * 2}
+        kernel = {"cat": "kernel", "name": "Cijk_Alik", "pid": 0, "tid": 7, "dur": kernel_us}
+        events.append(at | kernel | {"args": ids | {"stream": 7, "device": 0}})
+        if has_shapes:
+            host = at | {"pid": 1, "tid": 1, "dur": 5}
+            events.append(host | {"cat": "cpu_op", "name": "aten::mm", "args": ids | shapes})
+            events.append(host | {"cat": "cuda_runtime", "name": "hipLaunchKernel", "args": ids})
+    return json.dumps({"traceEvents": events})
+
+
+@pytest.mark.parametrize(
+    ("flags", "graph_modes"), [("", [None, "NONE"]), ("--enforce-eager", [None])]
+)
+def test_a_server_that_records_no_captures_is_profiled_without_graphs(tmp_path, flags, graph_modes):
+    tables = {"server": {"command": f"vllm serve {model_folder()} {flags}"}}
+    writer, launched = server_session(tmp_path / "s", tables, NODE), []
+    writer.save(phase := Phase(name="profile"))
+
+    def launch(settings, log, work):
+        launched.append(settings.get(GRAPH_MODE))
+        has_graphs = not (flags or GRAPH_MODE in settings)
+        trace = trace_of(100 if has_graphs or flags else 10, has_shapes=not has_graphs)
+        Path(writer.session.folder, "profile/raw/rank0.pt.trace.json").write_text(trace)
+        log.parent.mkdir(exist_ok=True)
+        log.touch()
+        yield
+
+    def in_a_child(job):
+        yield
+        return job.run(lambda: None)
+
+    site = SimpleNamespace(
+        writer=writer,
+        session=writer.session,
+        phase=phase,
+        command=ServerCommand(writer.session.server_target.server),
+        environment=NODE,
+        launch=launch,
+        in_a_child=in_a_child,
+        say=lambda text: None,
+    )
+    list(profile_phase.profile(site))
+    assert launched == graph_modes
+    assert [row.spec["N"] for row in writer.session.profile.rows] == [32]
+    # The GPU is as busy as it was with graphs, which is how the server is deployed.
+    assert phase.facts["busy_share"] == pytest.approx(1)

@@ -1,0 +1,254 @@
+"""Which changes are kept, on servers that are only a formula; and how the time is divided."""
+
+import math
+import random
+from dataclasses import replace
+
+import pytest
+from support.servers import launch_of, model_folder, server_session
+from support.simulated_server import NODE, figures
+
+from rocmtune.core.serving.load import agreement
+from rocmtune.core.session.optimization import PHASES, VERIFYING, Change, Phase
+from rocmtune.core.session.records import Answer, LoadResult
+from rocmtune.core.tuning.optimize import changes, time_plan, wording
+from rocmtune.core.tuning.optimize.verification import OutOfTimeError, Verification
+
+LAUNCH_S = 300
+
+
+class Killed(BaseException):
+    pass
+
+
+def answers(noise=0.0, seed=0, *, as_text=False, repeats=1, stray=False):
+    """Greedy replies of a made-up model whose logits have that much noise."""
+    luck, found = random.Random(seed), []
+    for prompt in list(range(24)) * repeats:
+        tokens, likeliest = [], []
+        for _ in range(12):
+            truth = random.Random(f"{prompt} {tokens}")
+            logits = {f" t{i}": truth.gauss(0, 3) + luck.gauss(0, noise) for i in range(30)}
+            total = math.log(sum(map(math.exp, logits.values())))
+            leaders = sorted(logits, key=logits.get, reverse=True)[:5]
+            tokens.append(leaders[stray])
+            likeliest.append({name: logits[name] - total for name in leaders})
+        found.append(Answer(prompt, tokens, [] if as_text else likeliest))
+    return found
+
+
+RIGHT, WRONG = answers(), answers(1.0)
+
+
+def session_of(folder, names, phases=VERIFYING, command="vllm serve {} -tp 8", **settings):
+    tables = {"server": {"command": command.format(model_folder())}}
+    writer = server_session(folder, tables, NODE, **settings)
+    writer.save(*(Phase(name=name) for name in phases))
+    for name in names:
+        setting, _, value = name.partition("=")
+        writer.save(Change(name=name, source="operator", params={setting: value or 1}))
+    return writer
+
+
+def verify(writer, speed_of, *, noise=0.01, seed=0, launches=None, is_killed=False):
+    """`speed_of` takes the changes' names, and gives a factor, `lies` or `fails`."""
+    session, luck = writer.session, random.Random(seed)
+    phase = session.phases["verify"]
+    phase.budget_s = launches and launches * LAUNCH_S
+
+    def launch(check):
+        if phase.left_s < LAUNCH_S:
+            raise OutOfTimeError
+        applied = [session.changes[each] for each in check.change_ids]
+        speed = speed_of({each.name for each in applied})
+        if speed == "fails":
+            check.failure = "HIP out of memory"
+        elif check.stage == "audit":
+            check.answers = dict.fromkeys((8, 16), WRONG if speed == "lies" else RIGHT)
+            check.signs_seen = {e.id: int(e.name != "UNUSED") for e in applied if e.signs}
+        else:
+            check.results = [LoadResult(16, figures(16, speed * luck.lognormvariate(0, noise)))]
+        check.wall_s, phase.spent_s = LAUNCH_S, phase.spent_s + LAUNCH_S
+        writer.save(check)
+        if is_killed:
+            raise Killed
+        yield
+
+    while phase.is_open:
+        try:
+            list(Verification(writer, launch).run())
+            phase.state = "done"
+        except Killed:
+            pass
+    return {each.name: (each.state, each.reason) for each in session.changes.values()}
+
+
+def planted(names):
+    if "CORRUPTS" in names:
+        return "lies"
+    return "fails" if "CRASHES" in names else 1.2 ** ("GAINS" in names) * 0.8 ** ("SLOWS" in names)
+
+
+def test_only_the_real_gain_is_kept_and_a_kill_after_every_launch_changes_nothing(tmp_path):
+    names = ["IDLE", "CORRUPTS", "GAINS", "CRASHES", "SLOWS", "UNUSED"]
+    outcomes = []
+    for is_killed in (False, True):
+        writer = session_of(tmp_path / str(is_killed), names)
+        writer.session.changes[6].signs = [["is tuned"]]
+        fates = verify(writer, planted, is_killed=is_killed)
+        outcomes.append((fates, len(writer.session.checks), wording.verdict_of(writer.session)))
+    assert outcomes[0] == outcomes[1]
+    assert [name for name, (state, _) in fates.items() if state == "kept"] == ["GAINS"]
+    assert "it harms answers" in fates["CORRUPTS"][1] and "out of memory" in fates["CRASHES"][1]
+    assert "is slower" in fates["SLOWS"][1] and "no use of it" in fates["UNUSED"][1]
+    verdict = outcomes[0][2]
+    assert verdict.speedup_low < 1.2 < verdict.speedup_high
+
+
+def test_a_change_that_does_nothing_is_all_but_never_kept_however_noisy_the_server(tmp_path):
+    kept = 0
+    for seed in range(60):
+        writer = session_of(tmp_path / str(seed), ["IDLE", "ALSO_IDLE"])
+        verify(writer, lambda _: 1.0, noise=0.06, seed=seed)
+        kept += bool(changes.kept(writer.session))
+        assert wording.outcome_text(writer.session).startswith("nothing") != bool(
+            changes.kept(writer.session)
+        )
+        writer.close()
+    assert kept <= 3
+
+
+def test_launches_alternate_so_that_a_drift_favours_neither(tmp_path):
+    writer = session_of(tmp_path, ["GAINS"])
+    verify(writer, planted)
+    sides = [bool(e.change_ids) for e in writer.session.checks.values() if e.stage != "audit"]
+    assert sides == [False, True, True, False] * 2 + [False, True]
+
+
+def test_changes_that_stand_in_for_each_other_are_not_all_dropped(tmp_path):
+    def speed_of(names):
+        return 1.2 ** bool(names & {"A", "B"}) * 1.1 ** ("C" in names)
+
+    writer = session_of(tmp_path, ["A", "B", "C"])
+    fates = verify(writer, speed_of)
+    assert fates["A"] == fates["B"] == ("kept", "it gains only together with other changes")
+    assert wording.verdict_of(writer.session).speedup == pytest.approx(1.32, rel=0.02)
+
+
+def test_a_change_that_another_needs_stays_and_no_incoherent_server_is_launched(tmp_path):
+    backend, aiter = "--attention-backend=ROCM_AITER_FA", "VLLM_ROCM_USE_AITER"
+
+    def speed_of(names):
+        assert backend not in names or aiter in names
+        if "CORRUPTS" in names:
+            return "lies"
+        return (
+            "fails"
+            if "BIG" in names and "ROOM" not in names
+            else 1.2 ** len(names & {backend, "BIG"})
+        )
+
+    fates = verify(session_of(tmp_path, [backend, "BIG", "CORRUPTS", aiter, "ROOM"]), speed_of)
+    assert [name for name, (state, _) in fates.items() if state != "kept"] == ["CORRUPTS"]
+    assert fates["ROOM"][1] == "the server fails without it"
+
+
+@pytest.mark.parametrize(
+    ("launches", "fate"),
+    [
+        (7, ("dropped", "it was not verified in the time")),
+        (12, ("kept", "2 changes were timed as one")),
+        (21, ("dropped", "its gain is not proven")),
+    ],
+)
+def test_short_time_coarsens_the_verdict_and_is_never_overrun(tmp_path, launches, fate):
+    writer = session_of(tmp_path, ["IDLE", "GAINS"])
+    fates = verify(writer, planted, launches=launches, seed=2)
+    assert fates["IDLE"][0] == fate[0] and (launches > 20 or fates["IDLE"] == fate)
+    assert len(writer.session.checks) <= launches
+    assert bool(wording.verdict_of(writer.session)) == (launches > 7)
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+@pytest.mark.parametrize(
+    ("own_noise", "ours", "is_harmed"),
+    [
+        (0, {"noise": 0.03}, False),
+        (0, {"noise": 0.03, "repeats": 8}, False),
+        (0, {"noise": 1.5}, True),
+        (0, {"stray": True}, True),
+        (1.5, {"noise": 1.5}, False),
+    ],
+)
+def test_answers_are_judged_against_the_baselines_own_variation(
+    as_text, own_noise, ours, is_harmed
+):
+    baseline = {streams: answers(own_noise, streams, as_text=as_text) for streams in (8, 16)}
+    passes = {8: baseline[8], 16: answers(seed=99, as_text=as_text, **ours)}
+    assert agreement.compare(passes, [baseline], 0.06).is_harmed == is_harmed
+
+
+def test_replies_that_are_cut_short_are_harmed():
+    cut = [replace(each, tokens=each.tokens[:3], likeliest=each.likeliest[:3]) for each in RIGHT]
+    assert agreement.compare({8: cut}, [{8: RIGHT}], 0.06).is_harmed
+
+
+def test_a_night_is_divided_by_expected_gain_and_what_one_phase_leaves_goes_on(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("rocmtune.core.hardware.stacks.why_not", lambda stack: None)
+    session = session_of(tmp_path, [], PHASES, time_s=8 * 3600).session
+    plan, launch_s = time_plan.divide(session), time_plan.launch_s(session)
+    assert sum(filter(None, plan.values())) == pytest.approx(time_plan.left_s(session))
+    assert plan["settings"] == pytest.approx(4 * plan["kernels"])
+    assert plan["verify"] > 20 * launch_s and plan["profile"] > launch_s
+
+    session.phases["settings"].state = "skipped"
+    assert time_plan.divide(session)["kernels"] > plan["kernels"] + plan["settings"]
+    monkeypatch.setattr("rocmtune.core.hardware.stacks.why_not", lambda stack: "no vllm")
+    assert time_plan.divide(session)["kernels"] == 0
+
+
+def test_the_time_to_answer_the_prompts_is_set_aside_on_a_slow_server(tmp_path):
+    def plan_at(ttft_ms):
+        command = "llama-server -m {}"
+        writer = session_of(tmp_path / str(ttft_ms), [], PHASES, command, time_s=600)
+        launch = launch_of(1, {4: figures(4, 1) | {"ttft_mean_ms": ttft_ms}}, "coarse")
+        writer.session.trials[1].state, launch.wall_s = "complete", 10
+        writer.save(launch)
+        return time_plan.divide(writer.session)
+
+    quick, slow = plan_at(0), plan_at(6000)
+    # Three checks, each of 24 prompts four and then two at a time, and eight timed launches.
+    assert slow["verify"] > 3 * (6 + 12) * 6 + 8 * 10 > quick["verify"]
+
+
+def test_a_wide_interval_is_called_noise_and_not_a_lack_of_gain(tmp_path):
+    for seed in range(4):
+        writer = session_of(tmp_path / str(seed), ["IDLE"], confirm_rounds=1)
+        assert "too noisy to tell" in verify(writer, planted, noise=0.5, seed=seed)["IDLE"][1]
+
+
+@pytest.mark.parametrize(
+    ("phase", "fields", "cause"),
+    [
+        ("settings", {"was_short_of_time": True}, "the search was skipped for lack of time"),
+        ("verify", {"is_skipped_by_operator": True}, "the verification was skipped"),
+    ],
+)
+def test_what_was_never_tried_does_not_read_as_a_result(tmp_path, phase, fields, cause):
+    session = session_of(tmp_path, [], PHASES).session
+    for each in session.phases.values():
+        each.state = "done"
+    session.phases[phase] = replace(session.phases[phase], state="skipped", **fields)
+    assert wording.outcome_text(session) == f"nothing is proven faster: {cause}"
+
+
+def test_an_idle_change_is_not_kept_because_noise_hid_the_gain_of_another(tmp_path):
+    kept = []
+    for seed in range(30):
+        writer = session_of(tmp_path / str(seed), ["GAINS", "IDLE"], margin=0.25, confirm_rounds=1)
+        verify(writer, lambda names: 2.0 ** ("GAINS" in names), noise=0.2, seed=seed)
+        kept += [change.name for change in changes.kept(writer.session)]
+        writer.close()
+    assert kept.count("GAINS") >= 15 and kept.count("IDLE") <= 1
