@@ -12,7 +12,7 @@ from rocmtune.core.engine.launch import TuneRequest
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.estimate import collection, database, operations
 from rocmtune.core.estimate.collection import Collection
-from rocmtune.core.estimate.database import KernelRow, Row, ServingRow
+from rocmtune.core.estimate.database import DatabaseRow, KernelRow, ServingRow
 from rocmtune.core.estimate.deployment import FRAMEWORKS
 from rocmtune.core.estimate.estimator import Estimator
 from rocmtune.core.estimate.system import system_named
@@ -78,7 +78,7 @@ def import_paths(paths: tuple[Path, ...], models: Path | None, **values: Any) ->
 def list_contents(**values: Any) -> None:
     """Count what it holds, by hardware, software and source."""
     path = values["database"] or database.usual_path()
-    rows: list[Row] = [*database.read(path, KernelRow), *database.read(path, ServingRow)]
+    rows: list[DatabaseRow] = [*database.read(path, KernelRow), *database.read(path, ServingRow)]
     counts = Counter(
         (row.hardware, row.stack, getattr(row, "family", "serving"), row.software, row.source)
         for row in rows

@@ -18,7 +18,7 @@ from rocmtune.core.hardware.stacks import SERVING_STACKS
 from rocmtune.core.inputs.detection import read_model
 from rocmtune.core.io.display import UNKNOWN, percent_text, printable, rate_text, roof_text
 from rocmtune.core.profiles.analysis import analyse
-from rocmtune.core.session.records import Limit
+from rocmtune.core.session.records import RoofLimit
 from rocmtune.core.session.settings import Settings, Stack
 
 _json_flag = click.option("--json", "as_json", is_flag=True, help="For scripts.")
@@ -42,13 +42,13 @@ def probe(device: str, refresh: bool, as_json: bool) -> None:
         return
     roof = roofline.roof_of(environment, found)
 
-    def row(name: str, limit: Limit, peak: float | None, unit: str) -> list[str]:
+    def row(name: str, limit: RoofLimit, peak: float | None, unit: str) -> list[str]:
         share = percent_text(limit.value / peak if peak else None)
         return [name, rate_text(limit.value, unit), limit.layer, rate_text(peak, unit), share]
 
     rows = [row(p, limit, roof.vendor_flops.get(p), "FLOP/s") for p, limit in roof.flops.items()]
     for name, rate in found.streams.items():
-        rows.append(row(name, Limit(rate, "probe"), roof.vendor_bandwidth, "B/s"))
+        rows.append(row(name, RoofLimit(rate, "probe"), roof.vendor_bandwidth, "B/s"))
     key = found.key
     click.echo(
         printable(f"{key.part}, {key.arch}, {key.compute_units} compute units, {key.runtime}")

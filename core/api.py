@@ -12,7 +12,8 @@ from rocmtune.core.kernels.gemm.dispatch import TunedLinear
 from rocmtune.core.kernels.tuned_kernels import TunedKernels
 from rocmtune.core.kernels.winners import Winners
 from rocmtune.core.kernels.winners_file import WINNERS_VARIABLE, WinnerRow, read_winners
-from rocmtune.core.session.records import Params, Value, canonical
+from rocmtune.core.session.records import Params, canonical
+from rocmtune.core.session.settings import Value
 from rocmtune.core.session.state import API_CONSUMER
 
 __all__ = [

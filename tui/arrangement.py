@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.session import rules
-from rocmtune.core.session.records import Value
+from rocmtune.core.session.settings import Value
 
 _NUMBER = re.compile(r"[~*]?(-?\d+(?:\.\d+)?(?:e[-+]?\d+)?) ?(us|ms|s|x|%|/\d+)?")
 _DURATION = re.compile(r"(\d+)([hm])(\d+)[ms]")

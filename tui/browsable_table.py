@@ -10,7 +10,7 @@ from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.io.csv_table import as_csv
 from rocmtune.core.io.display import printable
 from rocmtune.core.io.files import numbered, save
-from rocmtune.core.session.records import Value
+from rocmtune.core.session.settings import Value
 from rocmtune.tui import keys
 from rocmtune.tui.arrangement import Arrangement
 from rocmtune.tui.dialogs import PromptDialog

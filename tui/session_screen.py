@@ -4,7 +4,7 @@ from textual.app import ComposeResult
 from textual.containers import Container, Horizontal
 from textual.widgets import Footer
 
-from rocmtune.core.profiles.headroom import Entry
+from rocmtune.core.profiles.headroom import QueueEntry
 from rocmtune.core.reports.overview import Overview
 from rocmtune.core.serving.scatter import Dot, scatter_of
 from rocmtune.core.session.records import Target, Trial
@@ -39,7 +39,7 @@ class SessionScreen(LiveScreen):
         self._candidates = CandidatesPanel()
         self._roofline = RooflinePanel(self._pick_entry)
         self._pareto = ParetoPanel(7, self._pick_dot)
-        self._entries: dict[int, Entry] = {}
+        self._entries: dict[int, QueueEntry] = {}
         self._overview: Overview | None = None
 
     def compose(self) -> ComposeResult:
@@ -67,7 +67,7 @@ class SessionScreen(LiveScreen):
         self._draw()
 
     @property
-    def entry(self) -> Entry | None:
+    def entry(self) -> QueueEntry | None:
         return self._entries.get(self._queue.selected or 0)
 
     @property

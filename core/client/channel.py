@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from rocmtune.core.client.commands import COMMANDS, REPLIES, Command, Reply
+from rocmtune.core.client.commands import COMMANDS, REPLIES, Command, CommandReply
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.session import places
 
@@ -31,7 +31,7 @@ class Listener:
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def serve_waiting(self, handle: Callable[[Command], Reply]) -> None:
+    def serve_waiting(self, handle: Callable[[Command], CommandReply]) -> None:
         while True:
             try:
                 connection, _ = self._socket.accept()
@@ -42,7 +42,7 @@ class Listener:
                 try:
                     command = COMMANDS.validate_json(lines.readline())
                 except ValidationError:
-                    reply = Reply("the engine does not know that command; is it older?", 1)
+                    reply = CommandReply("the engine does not know that command; is it older?", 1)
                 else:
                     reply = handle(command)
                 connection.sendall(REPLIES.dump_json(reply) + b"\n")
@@ -52,7 +52,7 @@ class Listener:
         self._socket.close()
 
 
-def ask(folder: Path, command: Command) -> Reply | None:
+def ask(folder: Path, command: Command) -> CommandReply | None:
     """None if no engine took the command, because it is starting, leaving or gone."""
     with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as lines:
         connection.settimeout(_REPLY_TIMEOUT_S)

@@ -93,7 +93,7 @@ Command = StoreCommand | Stop | Extend
 
 
 @dataclass(frozen=True)
-class Reply:
+class CommandReply:
     text: str
     exit_code: int = 0
 
@@ -107,4 +107,4 @@ class Reply:
 COMMANDS: TypeAdapter[Command] = TypeAdapter(
     Annotated[Command, Field(discriminator="kind")], config=ConfigDict(defer_build=True)
 )
-REPLIES = TypeAdapter(Reply)
+REPLIES = TypeAdapter(CommandReply)

@@ -28,9 +28,9 @@ from rocmtune.core.session.records import (
     SubjectKind,
     Target,
     Trial,
-    Value,
     Verb,
 )
+from rocmtune.core.session.settings import Value
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.store import Writer
 from rocmtune.core.tuning.optimize import phase_controls

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from rocmtune.core.client.channel import Listener
-from rocmtune.core.client.commands import COMMANDS, REPLIES, Extend, Reply
+from rocmtune.core.client.commands import COMMANDS, REPLIES, CommandReply, Extend
 from rocmtune.core.engine.loop import Engine
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.session import access
@@ -21,7 +21,7 @@ _LOCK_WAIT_S = 10
 THREAD_TURN_S = 0.0002
 
 
-def _answer(reply: Reply) -> None:
+def _answer(reply: CommandReply) -> None:
     with contextlib.suppress(BrokenPipeError):  # The console may be gone already.
         os.write(sys.stdout.fileno(), REPLIES.dump_json(reply) + b"\n")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
@@ -43,12 +43,12 @@ def main(folder: Path) -> None:
             listener = cleanup.enter_context(contextlib.closing(Listener(folder)))
             engine = Engine(writer, listener, request)
         except RocmtuneError as error:
-            _answer(Reply(str(error), error.exit_code))
+            _answer(CommandReply(str(error), error.exit_code))
             return
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: engine.stop())
         lock.announce_engine()
-        _answer(Reply("started the engine"))
+        _answer(CommandReply("started the engine"))
         try:
             engine.run()
         except Exception as error:

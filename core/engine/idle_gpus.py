@@ -4,9 +4,9 @@ import contextlib
 import time
 from collections.abc import Callable, Sequence
 
-from rocmtune.core.engine.sensor_monitor import Monitor, Sweep
+from rocmtune.core.engine.sensor_monitor import Monitor, SensorSweep
 from rocmtune.core.hardware import telemetry
-from rocmtune.core.hardware.sensors.sample import Sample
+from rocmtune.core.hardware.sensors.sample import SensorSample
 from rocmtune.core.session.records import Device, Environment
 from rocmtune.core.workers.executor import GpuLocks
 from rocmtune.core.workers.process import JobProcess
@@ -19,18 +19,18 @@ _HELD_FROM_BYTES = 2 << 30
 
 def read_sensors(
     node: Environment, wait: Callable[[Sequence[JobProcess], float], None]
-) -> list[Sample]:
+) -> list[SensorSample]:
     """Empty if no source answers in time."""
     deadline = time.monotonic() + _LONGEST_WAIT_S
     with contextlib.closing(Monitor(node)) as monitor:
         while (news := monitor.poll()) is None and time.monotonic() < deadline:
             wait(monitor.children, _POLL_S)
-    return news.samples if isinstance(news, Sweep) else []
+    return news.samples if isinstance(news, SensorSweep) else []
 
 
 def choose(
     node: Environment,
-    samples: Sequence[Sample],
+    samples: Sequence[SensorSample],
     describe: Callable[[Device], Environment],
     recorded: Environment | None,
 ) -> tuple[list[Device], list[str]]:
@@ -64,7 +64,7 @@ def _kind(gpu: Environment) -> tuple[object, ...]:
     return gpu.name, gpu.arch, gpu.compute_units, gpu.partition
 
 
-def _why_not(device: Device, sample: Sample | None) -> str | None:
+def _why_not(device: Device, sample: SensorSample | None) -> str | None:
     metrics = sample.metrics if sample else {}
     if "utilisation_percent" not in metrics or "memory_used_bytes" not in metrics:
         return "without telemetry"

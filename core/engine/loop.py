@@ -9,7 +9,7 @@ from typing import Protocol
 
 from rocmtune.core.client import controls
 from rocmtune.core.client.channel import Listener
-from rocmtune.core.client.commands import Command, Extend, Reply, Stop
+from rocmtune.core.client.commands import Command, CommandReply, Extend, Stop
 from rocmtune.core.engine import resume
 from rocmtune.core.engine.device_setup import DeviceSetup, StoppedError
 from rocmtune.core.engine.notifications import Notifier
@@ -199,20 +199,20 @@ class Engine:
         watched.poll(timeout_s * 1000)
         self._listener.serve_waiting(self._handle)
 
-    def _handle(self, command: Command) -> Reply:
+    def _handle(self, command: Command) -> CommandReply:
         self._has_new_commands = True
         try:
             match command:
                 case Stop():
                     self.stop()
-                    return Reply("stopped the session")
+                    return CommandReply("stopped the session")
                 case Extend():
                     self._extend(command)
-                    return Reply("joined the running engine")
+                    return CommandReply("joined the running engine")
                 case _:
-                    return Reply(controls.carry_out(self._writer, command))
+                    return CommandReply(controls.carry_out(self._writer, command))
         except InputError as error:
-            return Reply(str(error), error.exit_code)
+            return CommandReply(str(error), error.exit_code)
 
     def _extend(self, request: Extend) -> None:
         device = request.overrides.get("device", "auto")

@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass
 
 from rocmtune.core.hardware import telemetry
-from rocmtune.core.hardware.sensors.sample import Sample
+from rocmtune.core.hardware.sensors.sample import SensorSample
 from rocmtune.core.measure.jobs import SensorJob
 from rocmtune.core.session.records import Environment
 from rocmtune.core.workers.node import HERE, Node
@@ -19,9 +19,9 @@ _FAILURES_FORGIVEN = 3
 
 
 @dataclass(frozen=True)
-class Sweep:
+class SensorSweep:
     source: str
-    samples: list[Sample]
+    samples: list[SensorSample]
     asked_at: float
 
 
@@ -39,7 +39,7 @@ class Monitor:
     def children(self) -> list[JobProcess]:
         return [self._child] if self._child else []
 
-    def poll(self) -> Sweep | str | None:
+    def poll(self) -> SensorSweep | str | None:
         """New samples; or, once, why there will be none."""
         if not self._sources:
             return None
@@ -61,11 +61,11 @@ class Monitor:
             self._child.kill()
             self._child = None
 
-    def _take(self, ending: Ending) -> Sweep | str | None:
+    def _take(self, ending: Ending) -> SensorSweep | str | None:
         if isinstance(ending, Done):
             if isinstance(ending.value, list) and self._covers_our_devices(ending.value):
                 self._failures_left = _FAILURES_FORGIVEN
-                return Sweep(self._sources[0], ending.value, self._asked_at)
+                return SensorSweep(self._sources[0], ending.value, self._asked_at)
             problem = "it does not list the GPU"
         else:
             problem = ending.text
@@ -77,7 +77,7 @@ class Monitor:
         self._asked_at -= INTERVAL_S
         return None if self._sources else f"no telemetry ({'; '.join(self._problems)})"
 
-    def _covers_our_devices(self, samples: list[Sample]) -> bool:
+    def _covers_our_devices(self, samples: list[SensorSample]) -> bool:
         if self._environment.kind == "cpu":
             return bool(samples)
         places = [telemetry.locate(device, samples) for device in self._environment.devices]

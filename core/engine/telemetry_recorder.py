@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rocmtune.core.engine.sensor_monitor import Monitor, Sweep
+from rocmtune.core.engine.sensor_monitor import Monitor, SensorSweep
 from rocmtune.core.hardware import probe_cache, roofline, telemetry
 from rocmtune.core.session.records import Device, Environment, Metrics, Reading
 from rocmtune.core.session.store import Writer
@@ -24,7 +24,9 @@ class _NodeWatch:
         self.monitor = Monitor(seen_there, node)
         self._interpreter = telemetry.Interpreter(seen_there)
 
-    def readings(self, sweep: Sweep, worker_pids: set[int], idle: list[Device]) -> list[Reading]:
+    def readings(
+        self, sweep: SensorSweep, worker_pids: set[int], idle: list[Device]
+    ) -> list[Reading]:
         idle_there = [device.as_its_node_has_it for device in idle if device in self.devices]
         found = self._interpreter.readings(sweep.source, sweep.samples, worker_pids, idle_there)
         if self.node.name is None:

@@ -7,7 +7,7 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.inputs.gemm_shape import ELEMENT_BYTES, experts_touched
 from rocmtune.core.inputs.model_config import ModelConfig
 from rocmtune.core.inputs.model_layers import LayerCounts, expert_scheme, linear_layers, readable
-from rocmtune.core.session.records import Limit, Roof
+from rocmtune.core.session.records import Roof, RoofLimit
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Ceiling:
     compute_tok_s: float | None
     weight_bytes_per_step: float
     kv_bytes_per_request: float
-    bandwidth: Limit
+    bandwidth: RoofLimit
 
     @property
     def tok_s(self) -> float:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.session import places
@@ -37,7 +37,9 @@ COMMIT;
 
 
 @dataclass(frozen=True, kw_only=True)
-class Row:
+class DatabaseRow:
+    TABLE: ClassVar[str]
+
     hardware: str
     stack: str
     """Whose kernels or server ran."""
@@ -48,7 +50,9 @@ class Row:
 
 
 @dataclass(frozen=True, kw_only=True)
-class KernelRow(Row):
+class KernelRow(DatabaseRow):
+    TABLE = "kernelrow"
+
     family: str
     dtype: str
     variant: str
@@ -57,7 +61,9 @@ class KernelRow(Row):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServingRow(Row):
+class ServingRow(DatabaseRow):
+    TABLE = "servingrow"
+
     model_config: str
     weights: str
     layout: str
@@ -67,22 +73,20 @@ class ServingRow(Row):
     ttft_mean_ms: float | None
 
 
-R = TypeVar("R", bound=Row)
+R = TypeVar("R", bound=DatabaseRow)
 
 
 def usual_path() -> Path:
     return places.data_folder() / "performance.db"
 
 
-def add(path: Path, rows: Sequence[Row]) -> None:
+def add(path: Path, rows: Sequence[DatabaseRow]) -> None:
     """All or none. A row replaces an earlier one of the same thing."""
     with _opened(path, write=True) as connection, connection:
         for row in rows:
             cells = dataclasses.asdict(row)
             names, slots = ", ".join(cells), ", ".join(f":{name}" for name in cells)
-            connection.execute(
-                f"REPLACE INTO {type(row).__name__} ({names}) VALUES ({slots})", cells
-            )
+            connection.execute(f"REPLACE INTO {row.TABLE} ({names}) VALUES ({slots})", cells)
 
 
 def read(path: Path, kind: type[R], hardware: Sequence[str] = ()) -> list[R]:
@@ -91,16 +95,14 @@ def read(path: Path, kind: type[R], hardware: Sequence[str] = ()) -> list[R]:
         return []
     where = f"WHERE hardware IN ({', '.join('?' * len(hardware))})" if hardware else ""
     with _opened(path, write=False) as connection:
-        query = f"SELECT * FROM {kind.__name__} {where} ORDER BY taken_at DESC"
+        query = f"SELECT * FROM {kind.TABLE} {where} ORDER BY taken_at DESC"
         is_empty = not connection.execute("PRAGMA user_version").fetchone()[0]
         return [] if is_empty else [kind(**row) for row in connection.execute(query, hardware)]
 
 
 def forget(path: Path, source: str) -> int:
     with _opened(path, write=True) as connection, connection:
-        queries = (
-            f"DELETE FROM {kind.__name__} WHERE source = ?" for kind in (KernelRow, ServingRow)
-        )
+        queries = (f"DELETE FROM {kind.TABLE} WHERE source = ?" for kind in (KernelRow, ServingRow))
         return sum(connection.execute(query, [source]).rowcount for query in queries)
 
 

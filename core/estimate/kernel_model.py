@@ -8,13 +8,13 @@ from rocmtune.core.estimate.constants import IDEAL, Constants
 from rocmtune.core.estimate.operations import Op
 from rocmtune.core.estimate.system import System
 from rocmtune.core.inputs.kernel_names import COLLECTIVES
-from rocmtune.core.session.records import Limit
+from rocmtune.core.session.records import RoofLimit
 
 if TYPE_CHECKING:
     from rocmtune.core.estimate.interpolation import Surface
 
 Mode = Literal["silicon", "hybrid", "empirical", "sol"]
-Origin = Literal["measured", "interpolated", "extrapolated", "empirical", "sol"]
+TimeOrigin = Literal["measured", "interpolated", "extrapolated", "empirical", "sol"]
 Surfaces = Mapping[tuple[str, str, str], Sequence["Surface"]]
 """By the kind of op, the most fitting software first."""
 
@@ -22,9 +22,9 @@ Surfaces = Mapping[tuple[str, str, str], Sequence["Surface"]]
 _FARTHEST_ANCHOR = 5.0
 
 
-class Answer(NamedTuple):
+class KernelTime(NamedTuple):
     time_us: float
-    origin: Origin
+    origin: TimeOrigin
     surface: "Surface | None" = None
 
 
@@ -39,9 +39,9 @@ class KernelModel:
         self.system, self.mode = system, mode
         self.constants = IDEAL if mode == "sol" else constants
         self.surfaces = surfaces or {}
-        self._answers: dict[Op, Answer] = {}
+        self._answers: dict[Op, KernelTime] = {}
 
-    def time_of(self, op: Op) -> Answer:
+    def time_of(self, op: Op) -> KernelTime:
         if (answer := self._answers.get(op)) is None:
             answer = self._answers[op] = self._work_out(op)
         return answer
@@ -56,29 +56,29 @@ class KernelModel:
     def bound_us(self, op: Op) -> float:
         return max(self._sides_us(op, IDEAL))
 
-    def _work_out(self, op: Op) -> Answer:
+    def _work_out(self, op: Op) -> KernelTime:
         if self.mode == "sol":
-            return Answer(self.bound_us(op), "sol")
+            return KernelTime(self.bound_us(op), "sol")
         surfaces = () if self.mode == "empirical" else self.surfaces.get(op.kind, ())
         for surface in surfaces:
             if op.sizes in surface.times_us:
-                return Answer(surface.times_us[op.sizes], "measured", surface)
+                return KernelTime(surface.times_us[op.sizes], "measured", surface)
             if time_us := surface.interpolated_us(op.sizes):
-                return Answer(time_us, "interpolated", surface)
+                return KernelTime(time_us, "interpolated", surface)
         if self.mode == "silicon":
             raise NoDataError(
                 f"silicon mode has no timing {'near' if surfaces else 'like'} {op.name} on "
                 f"{self.system.part.name}; `rocmtune collect` takes them; --mode hybrid fills gaps"
             )
         if not surfaces:
-            return Answer(self.empirical_us(op), "empirical")
+            return KernelTime(self.empirical_us(op), "empirical")
         surface = min(surfaces, key=lambda each: each.nearest(op.sizes)[1])
         anchor, distance = surface.nearest(op.sizes)
         if distance > _FARTHEST_ANCHOR:
-            return Answer(self.empirical_us(op), "empirical")
+            return KernelTime(self.empirical_us(op), "empirical")
         ratio = surface.times_us[anchor.sizes] / self.empirical_us(anchor)
         time_us = self.empirical_us(op) * ratio ** (1 - (distance / _FARTHEST_ANCHOR) ** 2)
-        return Answer(max(time_us, self.bound_us(op)), "extrapolated", surface)
+        return KernelTime(max(time_us, self.bound_us(op)), "extrapolated", surface)
 
     def _sides_us(self, op: Op, constants: Constants) -> tuple[float, float]:
         """Computing, and moving the bytes."""
@@ -102,5 +102,5 @@ class KernelModel:
         return op.flops * 1e6 / flops_s, op.bytes * 1e6 / bytes_s
 
 
-def _capped(rate: float, roof: Limit | None) -> float:
+def _capped(rate: float, roof: RoofLimit | None) -> float:
     return min(rate, roof.value) if roof else rate

@@ -8,7 +8,7 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.estimate import operations
 from rocmtune.core.estimate.architecture import Architecture
 from rocmtune.core.estimate.deployment import Framework, Layout
-from rocmtune.core.estimate.kernel_model import Answer, KernelModel
+from rocmtune.core.estimate.kernel_model import KernelModel, KernelTime
 from rocmtune.core.estimate.operations import Op, Sharding, Work
 from rocmtune.core.estimate.system import GPUS_IN_A_NODE, NETWORK_BYTES_S
 
@@ -137,12 +137,12 @@ class Replica:
         hop_us = self.constants.collective_us + sending_us / self.constants.link_efficiency
         return layout.pp * (all_layers_us * self._stage_share + hop_us)
 
-    def _time_of(self, op: Op) -> Answer:
+    def _time_of(self, op: Op) -> KernelTime:
         """A server has kernels and collectives of its own where those beat torch's and RCCL's."""
         answer = self.kernels.time_of(op)
         if self.kernels.mode == "hybrid" and answer.surface and not answer.surface.is_served:
             return min(
-                answer, Answer(self.kernels.empirical_us(op), "empirical"), key=lambda a: a[0]
+                answer, KernelTime(self.kernels.empirical_us(op), "empirical"), key=lambda a: a[0]
             )
         return answer
 

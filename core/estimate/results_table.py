@@ -24,7 +24,7 @@ _LARGEST = 1e9
 
 
 @dataclass(frozen=True)
-class Row:
+class ResultRow:
     place: str
     cells: dict[str, str]
     """As they were written, under the header's own spelling."""
@@ -37,7 +37,7 @@ def is_results_table(text: str) -> bool:
     return any(_header_in(line) for line in text.splitlines()[:20])
 
 
-def read_rows(path: Path, models: Path) -> tuple[list[str], list[Row]]:
+def read_rows(path: Path, models: Path) -> tuple[list[str], list[ResultRow]]:
     """With the header. `models` holds the folder that each `model_config` names."""
     if not models.is_dir():
         raise InputError(f"--models {models}: there is no such folder")
@@ -59,7 +59,7 @@ def read_rows(path: Path, models: Path) -> tuple[list[str], list[Row]]:
                 case = _case(cells, models, known)
                 measured = tuple(cells.optional(metric) for metric in METRICS)
                 sweep = cells.text("sweep_id") or repr((case.model.outline, case.pair, case.layout))
-                rows.append(Row(place, written, case, measured, sweep))
+                rows.append(ResultRow(place, written, case, measured, sweep))
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
     if header is None:

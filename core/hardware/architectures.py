@@ -7,20 +7,20 @@ MIB = 1 << 20
 
 
 @dataclass(frozen=True)
-class Architecture:
+class GpuArchitecture:
     lds_bytes: int
     last_level_cache_bytes: int
     most_units_per_xcd: int | None = None
 
 
 AMD = {
-    "gfx90a": Architecture(64 * KIB, 8 * MIB),
+    "gfx90a": GpuArchitecture(64 * KIB, 8 * MIB),
     # torch reports the 4 MiB L2 of one XCD; the Infinity Cache behind it is what must be cleared.
-    "gfx942": Architecture(64 * KIB, 256 * MIB, most_units_per_xcd=38),
-    "gfx950": Architecture(160 * KIB, 256 * MIB, most_units_per_xcd=32),
+    "gfx942": GpuArchitecture(64 * KIB, 256 * MIB, most_units_per_xcd=38),
+    "gfx950": GpuArchitecture(160 * KIB, 256 * MIB, most_units_per_xcd=32),
 }
 # Overstating a cache costs time, while understating it flatters the wrong candidates.
-UNKNOWN_AMD = Architecture(64 * KIB, 256 * MIB)
+UNKNOWN_AMD = GpuArchitecture(64 * KIB, 256 * MIB)
 
 _MI308X_UNITS_PER_XCD = 20
 

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware import parts
 from rocmtune.core.session import places
-from rocmtune.core.session.records import Environment, Limit
+from rocmtune.core.session.records import Environment, RoofLimit
 
 FORMAT_VERSION = 1
 
@@ -45,7 +45,7 @@ class Probe:
     format_version: int = FORMAT_VERSION
     key: ProbeKey
     host: str = field(default_factory=socket.gethostname)
-    flops: dict[str, Limit]
+    flops: dict[str, RoofLimit]
     streams: dict[str, float]
     """Bytes per second, by the way of streaming."""
     notes: list[str] = field(default_factory=list)

@@ -8,7 +8,7 @@ from typing import Literal
 from rocmtune.core.hardware import parts, probe_cache
 from rocmtune.core.hardware.parts import Part
 from rocmtune.core.hardware.probe_cache import Probe
-from rocmtune.core.session.records import Cost, Environment, Limit, Metrics, Roof, Target
+from rocmtune.core.session.records import Cost, Environment, Metrics, Roof, RoofLimit, Target
 from rocmtune.core.session.state import Session
 
 _IDLE_BELOW_PERCENT = 5
@@ -34,7 +34,7 @@ def build_roof(
     probe: Probe | None = None,
     clock_mhz: float | None = None,
 ) -> Roof:
-    flops: dict[str, Limit] = {}
+    flops: dict[str, RoofLimit] = {}
     peaks: dict[str, float] = {}
     bandwidth = peak_bandwidth = None
     if part:
@@ -45,17 +45,17 @@ def build_roof(
         peaks = {precision: tflops * 1e12 * share for precision, tflops in part.tflops.items()}
         ratio = (clock_mhz or 0) / (part.boost_mhz or float("inf"))
         if _LEAST_CREDIBLE_CLOCK_RATIO <= ratio < 1:
-            flops = {name: Limit(peak * ratio, "derated table") for name, peak in peaks.items()}
+            flops = {name: RoofLimit(peak * ratio, "derated table") for name, peak in peaks.items()}
         else:
-            flops = {name: Limit(peak, "table") for name, peak in peaks.items()}
+            flops = {name: RoofLimit(peak, "table") for name, peak in peaks.items()}
         peak_bandwidth = part.bandwidth_tb_s * 1e12
-        bandwidth = Limit(peak_bandwidth, "table")
+        bandwidth = RoofLimit(peak_bandwidth, "table")
         if part.bandwidth_fraction:
-            bandwidth = Limit(peak_bandwidth * part.bandwidth_fraction, "derated table")
+            bandwidth = RoofLimit(peak_bandwidth * part.bandwidth_fraction, "derated table")
     if probe:
         flops |= probe.flops
         if probe.streams:
-            bandwidth = Limit(max(probe.streams.values()), "probe")
+            bandwidth = RoofLimit(max(probe.streams.values()), "probe")
     return Roof(label, flops, bandwidth, peaks, peak_bandwidth)
 
 
@@ -70,7 +70,7 @@ class Attainment:
     ratio: float
     """The time at the roof over the time taken. Above 1, the cost or the roof is wrong."""
     bound: Literal["compute", "bandwidth"]
-    limit: Limit
+    limit: RoofLimit
 
     @property
     def value(self) -> float | None:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 
 import psutil
 
-from rocmtune.core.hardware.sensors.sample import Sample, Source
+from rocmtune.core.hardware.sensors.sample import SensorSample, SensorSource
 from rocmtune.core.session.records import Device, Environment, Metrics, Reading
 
 SOURCES = {
@@ -30,14 +30,14 @@ _HOT_FROM_PERCENT = 5
 
 
 @functools.cache
-def open_source(name: str) -> Source:
+def open_source(name: str) -> SensorSource:
     module, class_name = _CLASSES[name].split(".")
     sensors = importlib.import_module(f"rocmtune.core.hardware.sensors.{module}")
-    source: Source = getattr(sensors, class_name)()
+    source: SensorSource = getattr(sensors, class_name)()
     return source
 
 
-def locate(device: Device, samples: Sequence[Sample]) -> int | None:
+def locate(device: Device, samples: Sequence[SensorSample]) -> int | None:
     """Never by number: each library has its own order, and ignores *_VISIBLE_DEVICES."""
     uuids = _uuid_spellings(device.uuid)
     by_uuid = [i for i, sample in enumerate(samples) if uuids & _uuid_spellings(sample.uuid)]
@@ -70,7 +70,7 @@ class Interpreter:
     def readings(
         self,
         source: str,
-        samples: Sequence[Sample],
+        samples: Sequence[SensorSample],
         own_pids: Collection[int],
         idle: Collection[Device],
     ) -> list[Reading]:
@@ -133,7 +133,7 @@ def _is_ours(pid: int, own_pids: Collection[int]) -> bool:
 
 
 def _other_processes(
-    sample: Sample, own_pids: Collection[int], workers: int
+    sample: SensorSample, own_pids: Collection[int], workers: int
 ) -> tuple[list[str], bool]:
     """The names of those that are not ours, and whether one of them is at work."""
     others = [process for process in sample.processes if not _is_ours(process.pid, own_pids)]

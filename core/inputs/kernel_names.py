@@ -15,7 +15,8 @@ from rocmtune.core.inputs.gemm_shape import (
 )
 from rocmtune.core.inputs.shape_list import BOOLEANS
 from rocmtune.core.io.display import parse_counts
-from rocmtune.core.session.records import Cost, Params, Target, Value
+from rocmtune.core.session.records import Cost, Params, Target
+from rocmtune.core.session.settings import Value
 
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 SIZES = {

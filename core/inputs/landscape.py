@@ -12,9 +12,10 @@ from typing import Any
 from rocmtune.core.errors import InputError
 from rocmtune.core.io.files import read_text
 from rocmtune.core.io.json_text import parse_json
-from rocmtune.core.session.records import Params, Value
+from rocmtune.core.session.records import Params
+from rocmtune.core.session.settings import Value
 
-Shape = tuple[int, ...] | None
+LandscapeShape = tuple[int, ...] | None
 _SHAPE = ("M", "N", "K")
 _LARGEST_BYTES = 256 << 20
 _MICROSECONDS = {"time_ms": 1000.0, "time_us": 1.0}
@@ -26,7 +27,7 @@ _SPELLINGS = {name.lower(): name for name in (*_SHAPE, *_NO_PARAMETERS)}
 class Landscape:
     device: str
     """Whatever names it: the file's own word, or else the file's name."""
-    times_us: dict[Shape, list[tuple[Params, float]]] = field(default_factory=dict)
+    times_us: dict[LandscapeShape, list[tuple[Params, float]]] = field(default_factory=dict)
     """A configuration that failed takes infinity."""
 
 

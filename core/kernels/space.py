@@ -9,7 +9,8 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from rocmtune.core.session.records import Params, Value
+from rocmtune.core.session.records import Params
+from rocmtune.core.session.settings import Value
 
 if TYPE_CHECKING:
     import numpy as np

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from rocmtune.core.hardware import host, telemetry
 from rocmtune.core.hardware.probe_cache import Probe
-from rocmtune.core.hardware.sensors.sample import Sample
+from rocmtune.core.hardware.sensors.sample import SensorSample
 from rocmtune.core.measure.contracts import Binary, CompiledArtifact, Failure, Kernel, Workload
 from rocmtune.core.session.records import Device, Environment, Metrics, Params, Stage
 from rocmtune.core.session.settings import Settings
@@ -55,7 +55,7 @@ class ProbeJob:
 class SensorJob:
     source: str
 
-    def run(self, heartbeat: Heartbeat) -> list[Sample]:
+    def run(self, heartbeat: Heartbeat) -> list[SensorSample]:
         return telemetry.open_source(self.source).read()
 
 

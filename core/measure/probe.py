@@ -14,7 +14,7 @@ from rocmtune.core.measure import probe_binaries, triton_binary
 from rocmtune.core.measure.jobs import Heartbeat
 from rocmtune.core.measure.timers import Call, Timer, shared_timer
 from rocmtune.core.measure.triton_binary import TritonBinary
-from rocmtune.core.session.records import Environment, Limit
+from rocmtune.core.session.records import Environment, RoofLimit
 
 # A power-capped GPU takes about a second to settle on its clock.
 _SUSTAIN_S = 1.6
@@ -45,11 +45,11 @@ def measure(environment: Environment, heartbeat: Heartbeat) -> Probe:
             notes.append(f"{name} was not measured: {cause}")
             return None
 
-    flops: dict[str, Limit] = {}
+    flops: dict[str, RoofLimit] = {}
     if is_cpu:
         for precision, dtype in _cpu_types(environment).items():
             if rate := rate_of(precision, functools.partial(_library_gemm, dtype), _SUSTAIN_S):
-                flops[precision] = Limit(rate, "library")
+                flops[precision] = RoofLimit(rate, "library")
         # A 16-bit GEMM can always be computed in fp32.
         for precision in ("bf16", "fp16") if "fp32" in flops else ():
             rates = flops.get(precision, flops["fp32"]), flops["fp32"]
@@ -65,7 +65,7 @@ def measure(environment: Environment, heartbeat: Heartbeat) -> Probe:
                     notes.append(
                         f"{precision} ran at {rate / 1e12:.1f} TFLOP/s; capped at the peak"
                     )
-                flops[precision] = Limit(min(rate, peaks.get(precision, rate)), "probe")
+                flops[precision] = RoofLimit(min(rate, peaks.get(precision, rate)), "probe")
 
     wanted_bytes = max(16 * environment.cache_bytes, (256 if is_cpu else 4096) * _MIB)
     size_bytes = min(wanted_bytes, timer.free_bytes() // 4) // _MIB * _MIB

@@ -9,7 +9,7 @@ from rocmtune.core.io.display import printable
 from rocmtune.core.planning import options, wording
 from rocmtune.core.serving.script import FORMAT_VERSION
 from rocmtune.core.session import points
-from rocmtune.core.session.forecast import Forecast, Option
+from rocmtune.core.session.forecast import Forecast, PlanOption
 
 _COLUMNS = ("option", "layout", "origin", "state", "gpus", "load", "meets_limits", "is_best_load")
 _AXES = ("tok_s_per_user", "tok_s_per_gpu")
@@ -51,7 +51,7 @@ def as_table(forecast: Forecast) -> str:
     return as_csv(_COLUMNS, rows_of(forecast))
 
 
-def option_numbered(forecast: Forecast, number: int | None) -> Option:
+def option_numbered(forecast: Forecast, number: int | None) -> PlanOption:
     number = 1 if number is None else number
     if not 1 <= number <= len(forecast.options):
         raise InputError(f"there is no option {number}; there are {len(forecast.options)}")

@@ -14,7 +14,7 @@ from rocmtune.core.planning import options, roles, wording
 from rocmtune.core.planning.subject import Subject
 from rocmtune.core.serving.space import search_space
 from rocmtune.core.session import points
-from rocmtune.core.session.forecast import Forecast, Option
+from rocmtune.core.session.forecast import Forecast, PlanOption
 from rocmtune.core.session.records import LoadResult, Params, Target
 from rocmtune.core.session.server_run import LATENCY
 from rocmtune.core.session.state import Session
@@ -88,7 +88,7 @@ class Guide:
                 self._fitting[case.layout] = not isinstance(error, DoesNotFitError)
         return self._fitting[case.layout]
 
-    def _survey(self) -> list[Option]:
+    def _survey(self) -> list[PlanOption]:
         """Each way of dividing the model, with the scheduling settings that suit it best."""
         command, choices = self._command, self._space.choices
         parallel = [name for name in choices if command.role_of(name) in roles.PARALLEL_ROLES]
@@ -116,7 +116,7 @@ class Guide:
         is_closed = self._session.is_closed(self._target.id, self._command.run.framework, params)
         return self._space.is_valid(params) and not is_closed
 
-    def _option(self, params: Params) -> Option:
+    def _option(self, params: Params) -> PlanOption:
         def results_of(case: Case) -> list[LoadResult]:
             cases = (replace(case, demand=replace(case.demand, load=load)) for load in loads)
             return [LoadResult(each.demand.load, self._estimator.metrics(each)) for each in cases]

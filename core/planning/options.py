@@ -9,7 +9,7 @@ from rocmtune.core.estimate.estimator import Estimator
 from rocmtune.core.estimate.kernel_model import NoDataError
 from rocmtune.core.estimate.simulator import Case
 from rocmtune.core.session import points
-from rocmtune.core.session.forecast import Forecast, Option
+from rocmtune.core.session.forecast import Forecast, PlanOption
 from rocmtune.core.session.points import Point
 from rocmtune.core.session.records import LoadResult
 
@@ -19,7 +19,7 @@ _SMALLEST_GAIN = 1.02
 _WITHIN_REACH = 0.85
 
 
-def points_of(forecast: Forecast, option: Option) -> list[Point]:
+def points_of(forecast: Forecast, option: PlanOption) -> list[Point]:
     limits_ms = forecast.limits_ms
     return [
         Point(0, result.load, result.metrics, 0, points.slo_ratio_of(result.metrics, limits_ms))
@@ -27,19 +27,19 @@ def points_of(forecast: Forecast, option: Option) -> list[Point]:
     ]
 
 
-def best_point(forecast: Forecast, option: Option) -> Point | None:
+def best_point(forecast: Forecast, option: PlanOption) -> Point | None:
     return points.operating_point(points_of(forecast, option), forecast.objective)
 
 
-def merit(forecast: Forecast, option: Option) -> tuple[bool, float]:
+def merit(forecast: Forecast, option: PlanOption) -> tuple[bool, float]:
     return points.merit(best_point(forecast, option), forecast.objective)
 
 
-def is_clearly_better(forecast: Forecast, option: Option, other: Option) -> bool:
+def is_clearly_better(forecast: Forecast, option: PlanOption, other: PlanOption) -> bool:
     return _scaled(merit(forecast, option), 1 / _SMALLEST_GAIN) > merit(forecast, other)
 
 
-def is_within_reach(forecast: Forecast, option: Option, leader: Option) -> bool:
+def is_within_reach(forecast: Forecast, option: PlanOption, leader: PlanOption) -> bool:
     """Whether the estimator's usual error could put it ahead."""
     return _scaled(merit(forecast, option), 1 / _WITHIN_REACH) >= merit(forecast, leader)
 
@@ -49,11 +49,11 @@ def _scaled(found: tuple[bool, float], factor: float) -> tuple[bool, float]:
     return meets_limits, value * factor if meets_limits else value / factor
 
 
-def estimated(case: Case, name: str, results_of: Callable[[Case], list[LoadResult]]) -> Option:
+def estimated(case: Case, name: str, results_of: Callable[[Case], list[LoadResult]]) -> PlanOption:
     try:
-        return Option(name=name, gpus=case.layout.gpus, results=results_of(case))
+        return PlanOption(name=name, gpus=case.layout.gpus, results=results_of(case))
     except InputError as error:
-        return Option(name=name, gpus=case.layout.gpus, refusal=_cause(error, case))
+        return PlanOption(name=name, gpus=case.layout.gpus, refusal=_cause(error, case))
 
 
 def _cause(error: InputError, case: Case) -> str:
@@ -62,7 +62,7 @@ def _cause(error: InputError, case: Case) -> str:
     return text.rpartition(": ")[2] if is_about_the_config else text
 
 
-def add_trust(forecast: Forecast, option: Option, estimator: Estimator, case: Case) -> None:
+def add_trust(forecast: Forecast, option: PlanOption, estimator: Estimator, case: Case) -> None:
     if point := best_point(forecast, option):
         trust = estimator.trust(replace(case, demand=replace(case.demand, load=point.load)))
         option.band, option.origins, option.unvalidated = (
@@ -73,7 +73,7 @@ def add_trust(forecast: Forecast, option: Option, estimator: Estimator, case: Ca
         option.weight_bytes = estimator.simulator.replicas(case)[0].weight_bytes
 
 
-def ranked(forecast: Forecast, options: Sequence[Option]) -> list[Option]:
+def ranked(forecast: Forecast, options: Sequence[PlanOption]) -> list[PlanOption]:
     """Also marks the few that are worth a launch."""
     found = sorted(options, key=lambda option: merit(forecast, option), reverse=True)
     for option in found[:MOST_WORTH_A_LAUNCH]:
@@ -86,7 +86,7 @@ def ranked(forecast: Forecast, options: Sequence[Option]) -> list[Option]:
     return found
 
 
-def safest_of(ranked_options: Sequence[Option]) -> Option | None:
+def safest_of(ranked_options: Sequence[PlanOption]) -> PlanOption | None:
     """The best of a kind of layout that has measurements behind it."""
     plain = (each for each in ranked_options if not ADVANCED_LAYOUTS & set(each.unvalidated))
     return next((each for each in plain if each.results and each.origin == "modelled"), None)

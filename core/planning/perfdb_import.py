@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.estimate import kernel_rows, results_table, serving_rows
-from rocmtune.core.estimate.database import Row
+from rocmtune.core.estimate.database import DatabaseRow
 from rocmtune.core.estimate.system import System
 from rocmtune.core.io.files import read_text
 from rocmtune.core.planning.subject import Subject
@@ -13,7 +13,7 @@ from rocmtune.core.session import database, store
 from rocmtune.core.session.state import Session
 
 
-def rows_of_session(session: Session) -> Sequence[Row]:
+def rows_of_session(session: Session) -> Sequence[DatabaseRow]:
     target = session.server_target
     if target is None:
         return kernel_rows.of_session(session)
@@ -29,7 +29,7 @@ def rows_of_session(session: Session) -> Sequence[Row]:
     return [serving_rows.row_of(each, version, session.folder) for each in observations]
 
 
-def rows_in(path: Path, models: Path | None, only: System | None) -> Sequence[Row]:
+def rows_in(path: Path, models: Path | None, only: System | None) -> Sequence[DatabaseRow]:
     if database.is_session(path):
         if rows := rows_of_session(store.load(path)):
             return rows

@@ -16,7 +16,7 @@ from rocmtune.core.estimate.simulator import METRICS, Case
 from rocmtune.core.estimate.system import system_named
 from rocmtune.core.inputs.detection import read_model
 from rocmtune.core.planning import commands, options, wording
-from rocmtune.core.session.forecast import Forecast, Option
+from rocmtune.core.session.forecast import Forecast, PlanOption
 from rocmtune.core.session.records import LoadResult
 
 _TOKEN_BUDGETS = (None, 4096, 65536)
@@ -62,7 +62,7 @@ def plan(request: PlanRequest) -> Forecast:
     def results_of(case: Case) -> list[LoadResult]:
         return layouts.sweep(estimator, case, request.limits_ms)
 
-    def best_of(variants: Sequence[Layout]) -> Option:
+    def best_of(variants: Sequence[Layout]) -> PlanOption:
         cases = [replace(usual, layout=layout) for layout in variants]
         case, best = cases[0], options.estimated(cases[0], cases[0].layout.name, results_of)
         for other in cases[1:]:
@@ -88,7 +88,7 @@ def plan(request: PlanRequest) -> Forecast:
     return forecast
 
 
-def _measured(estimator: Estimator, usual: Case) -> Iterator[Option]:
+def _measured(estimator: Estimator, usual: Case) -> Iterator[PlanOption]:
     """The operator's own results for this model, at much the same lengths."""
 
     def is_alike(demand: Demand) -> bool:
@@ -108,7 +108,7 @@ def _measured(estimator: Estimator, usual: Case) -> Iterator[Option]:
                 case.demand.load, LoadResult(case.demand.load, metrics)
             )
     for layout, by_load in by_layout.items():
-        yield Option(
+        yield PlanOption(
             name=f"{layout.name}{' kv=fp8' * (layout.kv_dtype == 'fp8')}",
             gpus=layout.gpus,
             origin="measured",

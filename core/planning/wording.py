@@ -6,7 +6,7 @@ from rocmtune.core.estimate.estimator import Estimator, origins_text
 from rocmtune.core.estimate.simulator import METRICS, Case
 from rocmtune.core.planning import options
 from rocmtune.core.serving.reports import number_text
-from rocmtune.core.session.forecast import Forecast, Option
+from rocmtune.core.session.forecast import Forecast, PlanOption
 from rocmtune.core.session.points import Point
 from rocmtune.core.session.server_run import metric_label, text_of_limits, text_of_load
 
@@ -49,7 +49,7 @@ def load_text(forecast: Forecast, load: float) -> str:
     return text_of_load(load, is_rate=forecast.is_open_loop)
 
 
-def state_of(forecast: Forecast, option: Option) -> str:
+def state_of(forecast: Forecast, option: PlanOption) -> str:
     point = options.best_point(forecast, option)
     if option.origin == "measured":
         return "measured"
@@ -60,19 +60,19 @@ def state_of(forecast: Forecast, option: Option) -> str:
     return "launch" if option.is_worth_a_launch else "behind"
 
 
-def figure_text(option: Option, point: Point | None, metric: str) -> str:
+def figure_text(option: PlanOption, point: Point | None, metric: str) -> str:
     """`~` marks what is modelled."""
     if point is None or metric not in point.metrics:
         return ""
     return f"{'~' * (option.origin == 'modelled')}{number_text(point.metrics[metric])}"
 
 
-def band_ends(option: Option, point: Point, metric: str) -> tuple[float, float] | None:
+def band_ends(option: PlanOption, point: Point, metric: str) -> tuple[float, float] | None:
     ends = option.band.get("output_tok_s" if metric.endswith("per_gpu") else metric)
     return ends and (point.metrics[metric] * ends[0], point.metrics[metric] * ends[1])
 
 
-def details(forecast: Forecast, option: Option, point: Point | None) -> list[str]:
+def details(forecast: Forecast, option: PlanOption, point: Point | None) -> list[str]:
     if point is None:
         return [f"{option.name}: {option.refusal}"]
     lines = [f"{option.name}, at {load_text(forecast, point.load)} ({option.origin})"]

@@ -12,8 +12,9 @@ from dataclasses import dataclass, replace
 
 from rocmtune.core.inputs.gemm_shape import GemmShape, experts_touched
 from rocmtune.core.profiles.tensors import integers_at, required, tensor_at, tensors_of
-from rocmtune.core.profiles.trace import Op
-from rocmtune.core.session.records import Cost, Params, Value
+from rocmtune.core.profiles.trace import TracedOp
+from rocmtune.core.session.records import Cost, Params
+from rocmtune.core.session.settings import Value
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def kind_of_kernel(name: str) -> str:
     return next(found, "other")
 
 
-def describe(op: Op) -> Described:
+def describe(op: TracedOp) -> Described:
     for pattern, formula in _FORMULAS:
         if pattern.fullmatch(op.name):
             try:
@@ -77,7 +78,7 @@ def describe(op: Op) -> Described:
     return Described("other")
 
 
-def _gemm(op: Op) -> Described:
+def _gemm(op: TracedOp) -> Described:
     has_addend = op.name in ("aten::addmm", "aten::baddbmm", "aten::_addmm_activation")
     x, w = required(op, int(has_addend)), required(op, has_addend + 1)
     addend = tensor_at(op, 0) if has_addend else None
@@ -95,7 +96,7 @@ def _gemm(op: Op) -> Described:
     return Described("gemm", replace(shape, variant="").name, shape.cost, shape)
 
 
-def _attention(op: Op) -> Described:
+def _attention(op: TracedOp) -> Described:
     first, causal_at, heads_first = _ATTENTION[op.name.removeprefix("aten::")]
     q, k, v = (required(op, first + offset) for offset in range(3))
     batch, queries, heads, depth = (q.dims[i] for i in ((0, 2, 1, 3) if heads_first else range(4)))
@@ -112,7 +113,7 @@ def _attention(op: Op) -> Described:
     return Described("attention", shape, Cost(flops, traffic, q.dtype))
 
 
-def _moe(op: Op) -> Described:
+def _moe(op: TracedOp) -> Described:
     """(x, w1, w2, topk_weights, topk_ids, ...), as vLLM's and AITER's fused ops take them."""
     x, w1, w2, chosen = (required(op, position) for position in (0, 1, 2, 4))
     (tokens, hidden), (experts, _, stored_hidden), (_, top_k) = x.dims, w1.dims, chosen.dims
@@ -129,7 +130,7 @@ def _moe(op: Op) -> Described:
     return Described("moe", shape, Cost(flops, traffic, precision), moe=spec)
 
 
-def _convolution(op: Op) -> Described:
+def _convolution(op: TracedOp) -> Described:
     x, w = required(op, 0), required(op, 1)
     settings = [integers_at(op, i) for i in _CONVOLUTIONS[op.name.removeprefix("aten::")]]
     outputs = x.dims[0] * w.dims[0]
@@ -145,7 +146,7 @@ def _convolution(op: Op) -> Described:
     return Described("convolution", f"{x} * {w} {x.dtype}", cost)
 
 
-def _convolution_backward(op: Op) -> Described:
+def _convolution_backward(op: TracedOp) -> Described:
     gradient, x, w = (required(op, position) for position in range(3))
     passes = re.findall("True|False", op.values[10])[:2].count("True")
     positions = x if op.values[7] == "True" else gradient
@@ -154,19 +155,19 @@ def _convolution_backward(op: Op) -> Described:
     return Described("convolution", f"{x} * {w} {x.dtype} backward", cost)
 
 
-def _streaming(op: Op, kind: str, traffic: float) -> Described:
+def _streaming(op: TracedOp, kind: str, traffic: float) -> Described:
     largest = max(tensors_of(op), key=lambda tensor: tensor.elements)
     return Described(kind, f"{largest} {largest.dtype}", Cost(largest.elements, traffic, "fp32"))
 
 
-def _norm(op: Op) -> Described:
+def _norm(op: TracedOp) -> Described:
     # Libraries differ in which outputs they pass in, so count by what the op does.
     passes = 4 if "add" in op.name else 3 if "backward" in op.name else 2
     largest = max(tensors_of(op), key=lambda tensor: tensor.bytes)
     return _streaming(op, "norm", passes * largest.bytes)
 
 
-def _pointwise(op: Op) -> Described:
+def _pointwise(op: TracedOp) -> Described:
     inputs = tensors_of(op)
     sizes = itertools.zip_longest(*(reversed(tensor.dims) for tensor in inputs), fillvalue=1)
     element_bytes = max(tensor.element_bytes for tensor in inputs)
@@ -176,14 +177,14 @@ def _pointwise(op: Op) -> Described:
     return _streaming(op, "elementwise", sum(tensor.bytes for tensor in inputs) + written)
 
 
-def _each_tensor_once(op: Op) -> Described:
+def _each_tensor_once(op: TracedOp) -> Described:
     """For ops that are passed their outputs, or whose output is negligible."""
     is_reduction = re.match(r"triton_(red|per)|aten::(?!copy_|fill_)", op.name)
     traffic = sum(tensor.bytes for tensor in tensors_of(op))
     return _streaming(op, "reduction" if is_reduction else "elementwise", traffic)
 
 
-_FORMULAS: list[tuple[re.Pattern[str], Callable[[Op], Described]]] = [
+_FORMULAS: list[tuple[re.Pattern[str], Callable[[TracedOp], Described]]] = [
     (re.compile(pattern), formula)
     for pattern, formula in (
         (r"aten::(mm|addmm|bmm|baddbmm|_addmm_activation|_scaled_mm|_int_mm)", _gemm),

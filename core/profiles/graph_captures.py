@@ -15,22 +15,22 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.io.files import read_text
 from rocmtune.core.io.json_text import parse_json
 from rocmtune.core.profiles.kineto_events import NONE, KinetoEvents
-from rocmtune.core.profiles.trace import Op
+from rocmtune.core.profiles.trace import TracedOp
 
 FOLDER_NAME = "capture_traces"
 _INDEX_NAME = "execution_details.json"
 
 
 @dataclass(frozen=True)
-class Launch:
+class CapturedLaunch:
     kernel: str | None
     """ROCm records it; CUDA does not."""
-    op: Op | None
+    op: TracedOp | None
     call: int
     """Launches of one call of an op share this."""
 
 
-Graph = list[Launch]
+Graph = list[CapturedLaunch]
 
 
 def graphs_in(events: KinetoEvents) -> Iterator[Graph]:
@@ -43,7 +43,7 @@ def graphs_in(events: KinetoEvents) -> Iterator[Graph]:
         calls = events.op_calls.find("external_id", launches["external_id"][rows])
         columns = launches["name"][rows], events.op_calls.at("op", calls), calls
         yield [
-            Launch(
+            CapturedLaunch(
                 None if name == NONE else names[name], None if op == NONE else events.ops[op], call
             )
             for name, op, call in zip(
@@ -81,7 +81,7 @@ def _fit(kernels: Sequence[str], is_one_stream: bool, graph: Graph) -> Graph | N
     if Counter(launch.kernel for launch in graph) != Counter(kernels):
         return None
     # By each name's own order, which holds also where streams overtake each other.
-    by_name: dict[str | None, list[Launch]] = defaultdict(list)
+    by_name: dict[str | None, list[CapturedLaunch]] = defaultdict(list)
     for launch in reversed(graph):
         by_name[launch.kernel].append(launch)
     return [by_name[kernel].pop() for kernel in kernels]

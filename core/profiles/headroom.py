@@ -8,7 +8,7 @@ from rocmtune.core.hardware.roofline import Attainment
 from rocmtune.core.io.display import kernel_text, time_text
 from rocmtune.core.profiles import priority
 from rocmtune.core.session.ranking import Leaderboard, Standings
-from rocmtune.core.session.records import Cost, KernelRow, Profile, Roof, Target, canonical
+from rocmtune.core.session.records import Cost, Profile, ProfileRow, Roof, Target, canonical
 from rocmtune.core.session.state import Session
 
 
@@ -32,14 +32,14 @@ def recoverable_us(session: Session, standing: Leaderboard) -> float | None:
 
 
 @dataclass(frozen=True)
-class Entry:
+class QueueEntry:
     """A line of the queue: a target, or a profiled row that nothing can tune."""
 
     key: int
     """The target's id, or a negative number."""
     name: str
     target: Target | None
-    row: KernelRow | None
+    row: ProfileRow | None
     share: float | None
     found: Attainment | None
     roof: Roof | None
@@ -59,10 +59,10 @@ class Entry:
         return (self.row and self.row.reason) or ""
 
 
-def profiled_entries(profile: Profile) -> list[Entry]:
+def profiled_entries(profile: Profile) -> list[QueueEntry]:
     ranked, _ = priority.rank(profile.rows, profile.total_us, profile.roof, 0)
     return [
-        Entry(
+        QueueEntry(
             -number,
             f"{_short_name(row)} {row.shape}" if row.shape else kernel_text(row.name),
             None,
@@ -78,7 +78,7 @@ def profiled_entries(profile: Profile) -> list[Entry]:
     ]
 
 
-def entries(session: Session, standings: Standings) -> list[Entry]:
+def entries(session: Session, standings: Standings) -> list[QueueEntry]:
     """Pins first, then by the time that is left to recover."""
     profile, rows, found = session.profile, {}, []
     if profile:
@@ -102,22 +102,22 @@ def entries(session: Session, standings: Standings) -> list[Entry]:
     return [entry for *_, entry in found]
 
 
-def _short_name(row: KernelRow) -> str:
+def _short_name(row: ProfileRow) -> str:
     op = (row.op or "").rpartition("::")[2].strip("_")
     return op if 0 < len(op) <= len("native_layer_norm") else row.kind
 
 
 def _target_entry(
-    session: Session, standing: Leaderboard, share: float | None, profiled: Entry | None
-) -> Entry:
+    session: Session, standing: Leaderboard, share: float | None, profiled: QueueEntry | None
+) -> QueueEntry:
     target, baseline_us = standing.target, standing.value_of(standing.baseline)
     row = profiled.row if profiled else None
     if baseline_us is None and profiled:
         measured = profiled.found, profiled.roof, target.cost, profiled.time_us
-        return Entry(target.id, target.name, target, row, share, *measured)
+        return QueueEntry(target.id, target.name, target, row, share, *measured)
     tuned_us = standing.value_of(standing.replacement)
     found, roof = attainment_of(session, standing), session.run.roof
-    return Entry(
+    return QueueEntry(
         target.id, target.name, target, row, share, found, roof, target.cost, baseline_us, tuned_us
     )
 
@@ -162,7 +162,7 @@ def projection_text(session: Session, standings: Standings) -> str | None:
     )
 
 
-def attainment_text(entry: Entry) -> str:
+def attainment_text(entry: QueueEntry) -> str:
     found = entry.found
     if found is None:
         return "distance from the roof unknown"

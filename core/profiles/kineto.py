@@ -12,7 +12,7 @@ from rocmtune.core.hardware import host
 from rocmtune.core.profiles import costs, graph_captures
 from rocmtune.core.profiles.graph_captures import Graph
 from rocmtune.core.profiles.kineto_events import NONE, KinetoEvents
-from rocmtune.core.profiles.trace import Machine, Op, Site, Timeline, Trace
+from rocmtune.core.profiles.trace import CallSite, Machine, Timeline, Trace, TracedOp
 
 
 def read_kineto(path: Path, captures: Sequence[Path], *, may_be_a_cpu: bool = False) -> Trace:
@@ -62,7 +62,7 @@ def _add_launched(
     for first, count, time_us in zip(firsts, counts.tolist(), times_us.tolist(), strict=True):
         op = None if ops[first] == NONE else events.ops[ops[first]]
         name = names[int(kernels["name"][rows[first]])]
-        trace.add(Site(name, op, bool(in_step[rows[first]])), count, time_us)
+        trace.add(CallSite(name, op, bool(in_step[rows[first]])), count, time_us)
     called = events.op_calls.at("op", np.unique(calls[calls != NONE])).astype(np.int64)
     for number, count in zip(*np.unique(called, return_counts=True), strict=True):
         trace.op_calls[events.ops[number]] = int(count)
@@ -94,7 +94,7 @@ def _add_replayed(
         for name, op, time_us in zip(
             sequence, ops, kernels["duration"][replay].tolist(), strict=True
         ):
-            trace.add(Site(name, op), 1, time_us)
+            trace.add(CallSite(name, op), 1, time_us)
         calls = {(launch.op, launch.call) for launch in graph or ()}
         for op, count in Counter(op for op, _ in calls if op).items():
             trace.op_calls[op] = trace.op_calls.get(op, 0) + count
@@ -112,7 +112,7 @@ def _add_cpu_ops(trace: Trace, events: KinetoEvents) -> None:
     """With no GPU, an op of known cost counts as one kernel, as does any other's own time."""
     calls = events.op_calls
     is_known = [costs.describe(op).cost is not None for op in events.ops]
-    open_calls: list[tuple[float, float, Op, bool]] = []
+    open_calls: list[tuple[float, float, TracedOp, bool]] = []
     for row in np.lexsort((-calls["duration"], calls["start"], calls["thread"])):
         thread, start, duration = (float(calls[c][row]) for c in ("thread", "start", "duration"))
         while open_calls and (open_calls[-1][0] != thread or open_calls[-1][1] <= start):
@@ -121,10 +121,10 @@ def _add_cpu_ops(trace: Trace, events: KinetoEvents) -> None:
             *_, parent, is_whole = open_calls[-1]
             if is_whole:
                 continue
-            trace.add(Site(parent.name, parent), 0, -duration)
+            trace.add(CallSite(parent.name, parent), 0, -duration)
         number = int(calls["op"][row])
         op = events.ops[number]
         open_calls.append((thread, start + duration, op, is_known[number]))
-        trace.add(Site(op.name, op), 1, duration)
+        trace.add(CallSite(op.name, op), 1, duration)
         trace.op_calls[op] = trace.op_calls.get(op, 0) + 1
     trace.notes.append("this trace is of a CPU, so its rows are ops and its times are CPU times")

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rocmtune.core.profiles.streams import JsonStream, opened
-from rocmtune.core.profiles.trace import Machine, Op
+from rocmtune.core.profiles.trace import Machine, TracedOp
 
 NONE = -1
 _EVENT_DEPTH = 3
@@ -58,7 +58,7 @@ class Columns:
 class KinetoEvents:
     def __init__(self, path: Path) -> None:
         self.names: dict[str, int] = {}
-        self.ops: list[Op] = []
+        self.ops: list[TracedOp] = []
         self.kernels = Columns("name", "start", "duration", "correlation", "external_id", "stream")
         self.copies = Columns("start", "duration")
         self.op_calls = Columns("external_id", "op", "start", "duration", "thread")
@@ -117,7 +117,7 @@ class KinetoEvents:
         signature = str(inputs)
         number = self._op_numbers.setdefault((name, signature), len(self.ops))
         if number == len(self.ops):
-            self.ops.append(Op(name, inputs[0], inputs[1], inputs[2], inputs[3], signature))
+            self.ops.append(TracedOp(name, inputs[0], inputs[1], inputs[2], inputs[3], signature))
         thread = hash(event.get("tid")) % 2**52
         self.op_calls.add((args.get("External id", NONE), number, *self._times(event), thread))
 

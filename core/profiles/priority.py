@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rocmtune.core.hardware import roofline
 from rocmtune.core.hardware.roofline import Attainment
-from rocmtune.core.session.records import KernelRow, Roof
+from rocmtune.core.session.records import ProfileRow, Roof
 
 DEFAULT_MIN_SHARE = 0.01
 
@@ -17,7 +17,7 @@ def recoverable(amount: float, found: Attainment | None) -> float:
 
 @dataclass(frozen=True)
 class RankedRow:
-    row: KernelRow
+    row: ProfileRow
     share: float
     found: Attainment | None
 
@@ -31,7 +31,7 @@ class RankedRow:
 
 
 def rank(
-    rows: Sequence[KernelRow], total_us: float, roof: Roof, min_share: float
+    rows: Sequence[ProfileRow], total_us: float, roof: Roof, min_share: float
 ) -> tuple[list[RankedRow], list[RankedRow]]:
     """The rows in order, and apart from them those whose raw share is under the floor."""
     ranked = [

@@ -13,7 +13,7 @@ from typing import Any
 from rocmtune.core.errors import InputError
 from rocmtune.core.inputs.shape_list import BadRowError, whole_number
 from rocmtune.core.profiles.streams import JsonStream, lines_of, opened
-from rocmtune.core.profiles.trace import Machine, Site, Timeline, Total, Trace
+from rocmtune.core.profiles.trace import CallSite, Machine, Timeline, Total, Trace
 
 JSON_ROOT = "rocprofiler-sdk-tool"
 _DISPATCH_DEPTH = 6
@@ -47,7 +47,7 @@ class _Dispatches:
     def as_trace(self, format_name: str, names: dict[Any, str] | None = None) -> Trace:
         trace = Trace(format_name, timeline=Timeline.of(self._starts_us, self._durations_us))
         for kernel, total in self.totals.items():
-            trace.add(Site(str((names or {}).get(kernel, kernel))), total.count, total.time_us)
+            trace.add(CallSite(str((names or {}).get(kernel, kernel))), total.count, total.time_us)
         return trace
 
 
@@ -116,7 +116,7 @@ def read_csv(path: Path) -> Trace:
                     dispatches.add(name, *times_ns)
                 else:
                     time_us = _count(row, "totaldurationns") / 1000
-                    stats.add(Site(name), _count(row, "calls"), time_us)
+                    stats.add(CallSite(name), _count(row, "calls"), time_us)
         except (csv.Error, BadRowError, ValueError) as error:
             raise InputError(f"{path}, line {skipped + rows.line_num}: {error}") from None
     if stats.kernels:

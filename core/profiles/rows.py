@@ -6,15 +6,15 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.kernels import registry
 from rocmtune.core.profiles import costs
 from rocmtune.core.profiles.costs import Described
-from rocmtune.core.profiles.trace import Op, Total, Trace
-from rocmtune.core.session.records import KernelRow
+from rocmtune.core.profiles.trace import Total, Trace, TracedOp
+from rocmtune.core.session.records import ProfileRow
 
 
-def rows_of(trace: Trace, *, with_experts: bool = False) -> list[KernelRow]:
+def rows_of(trace: Trace, *, with_experts: bool = False) -> list[ProfileRow]:
     """An op with a cost makes one row of all its kernels, since the cost is of them together."""
     described = {op: costs.describe(op) for op in trace.op_calls}
     kernels: dict[tuple[str | None, Described | str], dict[str, Total]] = defaultdict(dict)
-    ops: dict[tuple[str | None, Described | str], set[Op]] = defaultdict(set)
+    ops: dict[tuple[str | None, Described | str], set[TracedOp]] = defaultdict(set)
     for site, total in trace.kernels.items():
         if not site.in_step:
             continue
@@ -27,7 +27,7 @@ def rows_of(trace: Trace, *, with_experts: bool = False) -> list[KernelRow]:
     for key, totals in kernels.items():
         op_name, about_or_name = key
         names = sorted(totals, key=lambda name: -totals[name].time_us)
-        row = KernelRow(
+        row = ProfileRow(
             name=names[0],
             op=op_name,
             kind=costs.kind_of_kernel(names[0]),
@@ -49,7 +49,7 @@ def rows_of(trace: Trace, *, with_experts: bool = False) -> list[KernelRow]:
     return rows
 
 
-def _find_tuner(row: KernelRow, about: Described | None) -> None:
+def _find_tuner(row: ProfileRow, about: Described | None) -> None:
     if about is None or about.gemm is None or not about.cost or not about.cost.flops:
         if row.kind == "gemm":
             row.reason = "shape not in the trace"

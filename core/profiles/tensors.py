@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 
-from rocmtune.core.profiles.trace import Op
+from rocmtune.core.profiles.trace import TracedOp
 
 _TYPES = {
     "c10::BFloat16": ("bf16", 2),
@@ -44,7 +44,7 @@ class Tensor:
         return "x".join(map(str, self.dims))
 
 
-def tensor_at(op: Op, position: int) -> Tensor | None:
+def tensor_at(op: TracedOp, position: int) -> Tensor | None:
     if position >= min(len(op.dims), len(op.types)):
         return None
     name = op.types[position]
@@ -57,15 +57,15 @@ def tensor_at(op: Op, position: int) -> Tensor | None:
     return Tensor(dims, *dtype, strides if len(strides) == len(dims) else None)
 
 
-def tensors_of(op: Op) -> list[Tensor]:
+def tensors_of(op: TracedOp) -> list[Tensor]:
     return [tensor for position in range(len(op.dims)) if (tensor := tensor_at(op, position))]
 
 
-def required(op: Op, position: int) -> Tensor:
+def required(op: TracedOp, position: int) -> Tensor:
     if tensor := tensor_at(op, position):
         return tensor
     raise ValueError(f"input {position} of {op.name} is no tensor")
 
 
-def integers_at(op: Op, position: int) -> list[int]:
+def integers_at(op: TracedOp, position: int) -> list[int]:
     return [int(number) for number in re.findall(r"-?\d+", op.values[position])]

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 
 @dataclass(frozen=True)
-class Op:
+class TracedOp:
     """A framework op with its inputs. A reader makes one object for all calls that are alike."""
 
     name: str
@@ -20,9 +20,9 @@ class Op:
     signature: str = ""
 
 
-class Site(NamedTuple):
+class CallSite(NamedTuple):
     kernel: str
-    op: Op | None = None
+    op: TracedOp | None = None
     in_step: bool = True
 
 
@@ -67,9 +67,9 @@ class Timeline:
 class Trace:
     format: str
     machine: Machine | None = None
-    kernels: dict[Site, Total] = field(default_factory=dict)
-    op_calls: dict[Op, int] = field(default_factory=dict)
-    replayed_ops: set[Op] = field(default_factory=set)
+    kernels: dict[CallSite, Total] = field(default_factory=dict)
+    op_calls: dict[TracedOp, int] = field(default_factory=dict)
+    replayed_ops: set[TracedOp] = field(default_factory=set)
     """Those that ran from a graph."""
     timeline: Timeline | None = None
     steps: int = 1
@@ -77,7 +77,7 @@ class Trace:
     ranks: int = 1
     notes: list[str] = field(default_factory=list)
 
-    def add(self, site: Site, count: int, time_us: float) -> None:
+    def add(self, site: CallSite, count: int, time_us: float) -> None:
         self.kernels.setdefault(site, Total()).add(count, time_us)
 
     def replayed(self) -> "Trace":

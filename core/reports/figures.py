@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from rocmtune.core.io.display import printable
-from rocmtune.core.profiles.headroom import Entry
+from rocmtune.core.profiles.headroom import QueueEntry
 from rocmtune.core.serving.scatter import Scatter
 
 # Okabe and Ito's, which stay apart under colour blindness.
@@ -28,7 +28,7 @@ _MOST_DOTS = 3000
 _TERA = 1e12
 
 
-def roofline(entries: Sequence[Entry]) -> str | None:
+def roofline(entries: Sequence[QueueEntry]) -> str | None:
     """Of the machine that the first entry is from."""
     known = [e for e in entries if e.cost and e.cost.flops and e.cost.bytes and e.time_us]
     if not known:

@@ -11,7 +11,8 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.trial import FrozenTrial, TrialState
 
 from rocmtune.core.session import points, ranking
-from rocmtune.core.session.records import Target, Trial, Value
+from rocmtune.core.session.records import Target, Trial
+from rocmtune.core.session.settings import Value
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import hardware_text
 

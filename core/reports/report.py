@@ -37,7 +37,7 @@ _WHAT_A_VERDICT_IS = "A verdict is on the best rival. Unless that is faster, the
 @dataclass(frozen=True)
 class _Section:
     title: str
-    content: str | tables.Rows | Scatter | list[headroom.Entry]
+    content: str | tables.Rows | Scatter | list[headroom.QueueEntry]
     """Markdown, a table, or what a figure is drawn from."""
     is_in_the_summary: bool = True
 

@@ -4,10 +4,10 @@ from rocmtune.core.io.display import first_line, percent_text, shortened, time_t
 from rocmtune.core.planning import options
 from rocmtune.core.planning import wording as forecasts
 from rocmtune.core.profiles import headroom
-from rocmtune.core.profiles.headroom import Entry
+from rocmtune.core.profiles.headroom import QueueEntry
 from rocmtune.core.serving import reports
 from rocmtune.core.session import points
-from rocmtune.core.session.forecast import Forecast, Option
+from rocmtune.core.session.forecast import Forecast, PlanOption
 from rocmtune.core.session.ranking import Leaderboard, Standings
 from rocmtune.core.session.records import Profile, Trial, describe
 from rocmtune.core.session.server_run import metric_label
@@ -24,7 +24,7 @@ def of_targets(session: Session, standings: Standings) -> Rows:
     return [header, *(_target_row(session, standings, entry) for entry in entries)]
 
 
-def _target_row(session: Session, standings: Standings, entry: Entry) -> list[str]:
+def _target_row(session: Session, standings: Standings, entry: QueueEntry) -> list[str]:
     cells = [percent_text(entry.share, 1), percent_text(entry.attainment), time_text(entry.time_us)]
     target = entry.target
     if target is None:
@@ -73,7 +73,7 @@ def of_server_trials(session: Session, standing: Leaderboard) -> Rows:
 
 
 def of_options(forecast: Forecast) -> Rows:
-    def row(number: int, option: Option) -> list[str]:
+    def row(number: int, option: PlanOption) -> list[str]:
         point = options.best_point(forecast, option)
         return [
             str(number),

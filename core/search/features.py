@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rocmtune.core.kernels.space import Estimate, Space
-from rocmtune.core.session.records import Params, Value
+from rocmtune.core.session.records import Params
+from rocmtune.core.session.settings import Value
 
 Positions = NDArray[np.int64]
 """A row for each candidate, with each parameter's position among its choices."""

@@ -10,7 +10,7 @@ from optuna.trial import FrozenTrial
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.search.features import Floats, Positions
 from rocmtune.core.search.samplers import DistinctSampler
-from rocmtune.core.search.surrogate import Results, Surrogate
+from rocmtune.core.search.surrogate import Surrogate, TargetResults
 from rocmtune.core.session.records import Params
 
 _RANDOM_CANDIDATES = 2000
@@ -29,7 +29,7 @@ _NEW_BINARY_HANDICAP = 0.01
 
 class ModelSampler(DistinctSampler):
     def __init__(
-        self, space: Space, is_open: Callable[[Params], bool], model: Surrogate, own: Results
+        self, space: Space, is_open: Callable[[Params], bool], model: Surrogate, own: TargetResults
     ) -> None:
         super().__init__(space, is_open)
         self._model, self._own, self._encoder = model, own, own.encoder

@@ -29,7 +29,7 @@ _Known = list[tuple[Encoder, list[tuple[Params, float]]]]
 
 
 @dataclass
-class Results:
+class TargetResults:
     """Those of one target."""
 
     encoder: Encoder
@@ -56,7 +56,7 @@ def load_the_library() -> None:
 
 class Surrogate:
     def __init__(self, seed: int, *, in_background: bool) -> None:
-        self.targets: dict[Hashable, Results] = {}
+        self.targets: dict[Hashable, TargetResults] = {}
         self.binaries: set[Hashable] = set()
         """Those that a candidate has already had compiled."""
         self._seed, self._in_background = seed, in_background

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.search.features import Encoder
-from rocmtune.core.search.surrogate import Results, Surrogate
+from rocmtune.core.search.surrogate import Surrogate, TargetResults
 from rocmtune.core.session.records import Target
 
 
@@ -20,11 +20,11 @@ class SurrogateCache:
 
     def of(
         self, target: Target, provider: str, space: Space, source: object = None
-    ) -> tuple[Surrogate, Results]:
+    ) -> tuple[Surrogate, TargetResults]:
         """`source` tells an earlier session's target from this one's."""
         encoder = Encoder(space, target.spec)
         key = target.family, provider, encoder.kind, space.estimate is None
         if key not in self._models:
             self._models[key] = Surrogate(self._seed, in_background=self._in_background)
         model = self._models[key]
-        return model, model.targets.setdefault((source, target.id), Results(encoder))
+        return model, model.targets.setdefault((source, target.id), TargetResults(encoder))

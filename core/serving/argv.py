@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rocmtune.core.session.server_run import UNSET, Setting
+from rocmtune.core.session.server_run import UNSET
+from rocmtune.core.session.settings import Value
 
 _FLAG = re.compile(r"--?[A-Za-z][\w.+-]*(=.*)?", re.DOTALL)
 _VARIABLE = re.compile(r"[A-Z_][A-Z0-9_]*")
@@ -23,7 +24,7 @@ def is_variable(name: str) -> bool:
     return _VARIABLE.fullmatch(name) is not None
 
 
-def typed(text: str) -> Setting:
+def typed(text: str) -> Value:
     """Returns a number only where it would be written back as it came."""
     for kind in (int, float):
         try:
@@ -55,7 +56,7 @@ class Use:
     flag: str
     start: int
     end: int
-    value: Setting
+    value: Value
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ class Dialect:
         is_listed = flag in self.lists and not is_flag(word) and not word.startswith("{")
         return is_listed or not isinstance(typed(word), str)
 
-    def value_of(self, words: Sequence[str], flag: str) -> Setting | None:
+    def value_of(self, words: Sequence[str], flag: str) -> Value | None:
         """Returns what the server would take the flag to be; None if the command leaves it out."""
         root, *path = self._path_of(flag)
         found: Any = None
@@ -125,7 +126,7 @@ class Dialect:
             found = (json_object(found) or {}) | keyed
         for key in path:
             found = found.get(key) if isinstance(found, dict) else None
-        is_plain = found is None or isinstance(found, Setting)
+        is_plain = found is None or isinstance(found, Value)
         return found if is_plain else json.dumps(found, separators=(",", ":"))
 
     def without(self, words: Sequence[str], *flags: str) -> list[str]:
@@ -143,7 +144,7 @@ class Dialect:
                     words[use.start : use.end] = [use.flag, json.dumps(whole)] if whole else []
         return words
 
-    def with_value(self, words: Sequence[str], flag: str, value: Setting) -> list[str]:
+    def with_value(self, words: Sequence[str], flag: str, value: Value) -> list[str]:
         """Returns the words with this flag set, and with the other keys of its object kept."""
         words, (root, *path) = self.without(words, flag), self._path_of(flag)
         if "." not in flag:
@@ -190,7 +191,7 @@ def negation(flag: str) -> str:
     return f"--no-{flag.removeprefix('--')}"
 
 
-def setting_value(text: str) -> Setting:
+def setting_value(text: str) -> Value:
     """Reads a value from a command line or a form, where nothing says what type it has."""
-    spelt_out: dict[str, Setting] = {"true": True, "false": False, "": UNSET}
+    spelt_out: dict[str, Value] = {"true": True, "false": False, "": UNSET}
     return spelt_out.get(text.lower(), typed(text))

@@ -19,7 +19,8 @@ from rocmtune.core.serving.adapters import ADAPTERS, TEMPLATE
 from rocmtune.core.serving.adapters.adapter import ROLES, number
 from rocmtune.core.session import rules
 from rocmtune.core.session.records import Params
-from rocmtune.core.session.server_run import UNSET, ServerRun, Setting
+from rocmtune.core.session.server_run import UNSET, ServerRun
+from rocmtune.core.session.settings import Value
 
 LOOPBACK = "127.0.0.1"
 RAISED_TIME_OUT_S = 7200
@@ -29,7 +30,7 @@ _DEPLOYMENT_FLAGS = (
 )
 _GUARDS_THE_SERVER = re.compile(r"--ssl.*|(?!--hf-token$)[^.]*(keys?|token|auth)")
 _PLACEHOLDER = re.compile(r"(?<!\$)\{\w+\}")
-_WHEN_UNSET: dict[str | None, Setting] = {"tp": 1, "pp": 1, "dp": 1, "aiter": 0}
+_WHEN_UNSET: dict[str | None, Value] = {"tp": 1, "pp": 1, "dp": 1, "aiter": 0}
 
 
 @dataclass(frozen=True)
@@ -144,39 +145,39 @@ class ServerCommand:
     def role_of(self, setting: str) -> str | None:
         return next((role for role, name in self.adapter.roles.items() if name == setting), None)
 
-    def spelled(self, setting: str, value: Setting) -> Setting:
+    def spelled(self, setting: str, value: Value) -> Value:
         """Returns the value as the server takes it."""
         value = self.adapter.role_values.get(self.role_of(setting) or "", {}).get(value, value)
         if isinstance(value, bool) and not words.is_flag(setting):
             return int(value)
         return words.typed(value) if isinstance(value, str) else value
 
-    def baseline_value(self, setting: str) -> Setting:
+    def baseline_value(self, setting: str) -> Value:
         if setting not in self._baseline_values:
             self._baseline_values[setting] = self._value_in_command(setting)
         return self._baseline_values[setting]
 
-    def _value_in_command(self, setting: str) -> Setting:
+    def _value_in_command(self, setting: str) -> Value:
         if setting in self.placeholders:
             return self.run.space[setting][0]
-        value: Setting | None
+        value: Value | None
         if words.is_flag(setting):
             value = self.dialect.value_of(self.all_arguments, setting)
         else:
             value = words.typed(self.env[setting]) if setting in self.env else None
         return _WHEN_UNSET.get(self.role_of(setting), UNSET) if value is None else value
 
-    def changes(self, params: Mapping[str, Setting]) -> Params:
+    def changes(self, params: Mapping[str, Value]) -> Params:
         """Returns the settings that a trial chooses otherwise than the baseline."""
         return {name: value for name, value in params.items() if self._differs(name, value)}
 
-    def _differs(self, setting: str, value: Setting) -> bool:
+    def _differs(self, setting: str, value: Value) -> bool:
         today = self.baseline_value(setting)
         if isinstance(value, str) and value.startswith("{") and words.json_object(value):
             return words.json_object(value) != words.json_object(today)
         return value != today
 
-    def implied(self, params: Mapping[str, Setting]) -> Params:
+    def implied(self, params: Mapping[str, Value]) -> Params:
         """Returns the settings that must follow a trial's, for it to replace the baseline.
 
         A server on fewer GPUs is replicated to fill the baseline's, and no capacity may shrink.
@@ -188,22 +189,22 @@ class ServerCommand:
             found["dp"] = int(number(trial, "dp")) * theirs // ours
         return {self.adapter.roles[role]: value for role, value in found.items()}
 
-    def applied(self, params: Mapping[str, Setting]) -> Params:
+    def applied(self, params: Mapping[str, Value]) -> Params:
         """Returns every way in which a trial's server differs from the baseline."""
         return self.changes({**params, **self.implied(params)})
 
-    def by_role(self, params: Mapping[str, Setting]) -> Params:
+    def by_role(self, params: Mapping[str, Value]) -> Params:
         return self._chosen_by_role({**params, **self.implied(params)})
 
-    def _chosen_by_role(self, params: Mapping[str, Setting]) -> Params:
+    def _chosen_by_role(self, params: Mapping[str, Value]) -> Params:
         roles = self.adapter.roles.items()
         return {role: params.get(name, self.baseline_value(name)) for role, name in roles}
 
-    def gpus_needed(self, params: Mapping[str, Setting]) -> int | None:
+    def gpus_needed(self, params: Mapping[str, Value]) -> int | None:
         """Returns None for a server that spreads itself over whatever it sees."""
         return self._gpus(self.by_role(params), params)
 
-    def _gpus(self, by_role: Params, params: Mapping[str, Setting]) -> int | None:
+    def _gpus(self, by_role: Params, params: Mapping[str, Value]) -> int | None:
         if "tp" not in by_role:
             return None
         sizes = [number(by_role, role) for role in ("tp", "pp", "dp")]
@@ -216,14 +217,14 @@ class ServerCommand:
             sizes.pop()
         return int(math.prod(sizes)) * (ranks if isinstance(ranks, int) else 1)
 
-    def lossy_changes(self, params: Mapping[str, Setting]) -> list[str]:
+    def lossy_changes(self, params: Mapping[str, Value]) -> list[str]:
         """Returns the changes that can alter answers by more than rounding does."""
         return [name for name, value in self.changes(params).items() if lossy.is_lossy(name, value)]
 
     def label(self, setting: str) -> str:
         return self.role_of(setting) or setting.strip("{}")
 
-    def describe(self, params: Mapping[str, Setting], *, with_implied: bool = True) -> str:
+    def describe(self, params: Mapping[str, Value], *, with_implied: bool = True) -> str:
         """Returns a trial's changes, and those that they imply, as one would type them."""
         pieces = []
         for name, value in (self.applied(params) if with_implied else self.changes(params)).items():
@@ -234,7 +235,7 @@ class ServerCommand:
             )
         return " ".join(pieces)
 
-    def deployed(self, params: Mapping[str, Setting], **fixed: str) -> Invocation:
+    def deployed(self, params: Mapping[str, Value], **fixed: str) -> Invocation:
         """Returns the trial's server as it is exported. `fixed` fills in {host} and {port}."""
         applied, env = self.applied(params), dict(self.env)
         arguments = self.all_arguments if self._outgrows_its_file(applied) else self.arguments
@@ -267,7 +268,7 @@ class ServerCommand:
                 removed += [name, name.partition(".")[0]]
         return self.dialect.without(in_file, *removed) != in_file
 
-    def _with_flag(self, arguments: Sequence[str], flag: str, value: Setting) -> list[str]:
+    def _with_flag(self, arguments: Sequence[str], flag: str, value: Value) -> list[str]:
         if value == UNSET or (value is False and "." not in flag):
             twin = [words.negation(flag)] if value is False and flag in self.run.negatable else []
             return self.dialect.without(arguments, flag) + twin
@@ -285,7 +286,7 @@ class ServerCommand:
         unneeded = [use.flag for use in uses if self._is_a_guard(use) or use.flag == "--hf-token"]
         return secrets.references_in(" ".join(self.dialect.without(self.arguments, *unneeded)))
 
-    def measured(self, params: Mapping[str, Setting], port: int, spare_port: int) -> Invocation:
+    def measured(self, params: Mapping[str, Value], port: int, spare_port: int) -> Invocation:
         """Returns the trial's server on loopback, with the whole environment of its process."""
         adapter, deployed = self.adapter, self.deployed(params, host=LOOPBACK, port=str(port))
         arguments, env = deployed.argv[len(self.program) :], self._environment(params)
@@ -309,7 +310,7 @@ class ServerCommand:
                 arguments += [name, str(RAISED_TIME_OUT_S)]
         return Invocation(deployed.argv[: len(self.program)] + arguments, env | deployed.env)
 
-    def _environment(self, params: Mapping[str, Setting]) -> dict[str, str]:
+    def _environment(self, params: Mapping[str, Value]) -> dict[str, str]:
         """A setting that the shell exports now, and the baseline did not have, is left out."""
         hidden = [secrets.NOTIFY_VARIABLE, *secrets.API_KEY_VARIABLES, *self.run.unset_env]
         hidden += self.changes(params)

@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from rocmtune.core.errors import InputError
 from rocmtune.core.serving import argv
 from rocmtune.core.serving.command import ServerCommand
-from rocmtune.core.session.server_run import UNSET, ServerRun, Setting
+from rocmtune.core.session.server_run import UNSET, ServerRun
+from rocmtune.core.session.settings import Value
 
 _PREFIX_CACHE = re.compile(r"prefix.?cach|radix.?cache|cache.prompt|cache.reuse|cache.ram", re.I)
 _NEGATIVE_NAME = re.compile(r"(^|[^a-z])(no|disable)[^a-z]", re.IGNORECASE)
 
 
-def lowers_a_capacity(command: ServerCommand, setting: str, value: Setting) -> bool:
+def lowers_a_capacity(command: ServerCommand, setting: str, value: Value) -> bool:
     """Whether the value would cap traffic that the baseline takes, and the test never sends."""
     role = command.role_of(setting) or ""
     # Without chunked prefill, the token budget is also the longest prompt.
@@ -27,7 +28,7 @@ def lowers_a_capacity(command: ServerCommand, setting: str, value: Setting) -> b
     return not isinstance(value, str) and value < today
 
 
-def why_unproven(command: ServerCommand, params: Mapping[str, Setting]) -> str | None:
+def why_unproven(command: ServerCommand, params: Mapping[str, Value]) -> str | None:
     """Returns why no measurement of ours could show that these settings are a gain."""
     for name, value in command.changes(params).items():
         is_false = str(value).lower() in ("0", "false", "off")
@@ -43,7 +44,7 @@ def why_unproven(command: ServerCommand, params: Mapping[str, Setting]) -> str |
 
 
 def lost_context(
-    command: ServerCommand, params: Mapping[str, Setting], reported: Mapping[str, int]
+    command: ServerCommand, params: Mapping[str, Value], reported: Mapping[str, int]
 ) -> str | None:
     """Returns what a running server has lost of the baseline's context, unless that was asked."""
     ours, theirs = reported.get("context"), command.run.capacities.get("context")

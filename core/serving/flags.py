@@ -8,7 +8,7 @@ from typing import Any
 from rocmtune.core.errors import InputError
 from rocmtune.core.serving.argv import setting_value
 from rocmtune.core.serving.run_file import Tables
-from rocmtune.core.session.server_run import Setting
+from rocmtune.core.session.settings import Value
 
 _PLAIN = {
     **{name: ("server", name) for name in ("command", "framework", "model", "gpus")},
@@ -39,11 +39,11 @@ def as_tables(values: Mapping[str, Any]) -> Tables:
     return {name: table for name, table in tables.items() if table}
 
 
-def _values(text: str) -> list[Setting]:
+def _values(text: str) -> list[Value]:
     return [setting_value(value.strip()) for value in _VALUE.findall(text)]
 
 
-def _space_entry(text: str) -> tuple[str, list[Setting]]:
+def _space_entry(text: str) -> tuple[str, list[Value]]:
     name, equals, values = text.partition("=")
     if not equals:
         raise InputError(f"--space {text}: write NAME=VALUE,VALUE, such as max_seqs=64,128")

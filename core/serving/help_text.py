@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from rocmtune.core.serving.argv import Dialect, negation
-from rocmtune.core.session.server_run import UNSET, Setting
+from rocmtune.core.session.server_run import UNSET
+from rocmtune.core.session.settings import Value
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 # Only a line that begins with a flag defines one; descriptions mention flags that are gone.
@@ -36,7 +37,7 @@ class Help:
     def negatable(self) -> tuple[str, ...]:
         return tuple(flag for flag in self.choices if negation(flag) in self.choices)
 
-    def objection(self, flag: str, value: Setting = UNSET) -> str | None:
+    def objection(self, flag: str, value: Value = UNSET) -> str | None:
         name, dot, _ = replace(self.dialect, known=frozenset()).canonical(flag).partition(".")
         if name not in self.choices:
             # argparse takes any prefix that is not ambiguous, and vLLM takes -O3. A flag that the

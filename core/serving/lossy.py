@@ -4,7 +4,8 @@ import json
 import re
 
 from rocmtune.core.serving.argv import json_object
-from rocmtune.core.session.server_run import UNSET, Setting
+from rocmtune.core.session.server_run import UNSET
+from rocmtune.core.session.settings import Value
 
 _OFF = (UNSET, "auto", "none", "0", "false")
 _FULL_PRECISION = (UNSET, "auto", "f32", "float32", "float")
@@ -33,7 +34,7 @@ _EXACT_VALUES: list[tuple[str, tuple[str, ...]]] = [
 ]
 
 
-def is_lossy(setting: str, value: Setting) -> bool:
+def is_lossy(setting: str, value: Value) -> bool:
     """Whether changing a flag or a variable to this value can change answers."""
     name = re.sub(r"\W+", "_", setting).strip("_").lower()
     if name.endswith("load_format"):
@@ -45,7 +46,7 @@ def is_lossy(setting: str, value: Setting) -> bool:
     keys = json_object(value) or {}
     is_draft = "speculative" in name
     return any(
-        is_lossy(f"{setting}.{key}", inner if isinstance(inner, Setting) else json.dumps(inner))
+        is_lossy(f"{setting}.{key}", inner if isinstance(inner, Value) else json.dumps(inner))
         for key, inner in keys.items()
         if inner is not None and not (is_draft and re.search("quant|dtype", key))
     )

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import places
-from rocmtune.core.session.server_run import Setting
+from rocmtune.core.session.settings import Value
 
 
-def shell_lines(command: ServerCommand, params: Mapping[str, Setting]) -> list[str]:
+def shell_lines(command: ServerCommand, params: Mapping[str, Value]) -> list[str]:
     """Returns no lines for a framework whose cache is safe to share."""
     cache = command.adapter.shared_cache
     if cache is None:
@@ -33,7 +33,7 @@ def shell_lines(command: ServerCommand, params: Mapping[str, Setting]) -> list[s
     ]
 
 
-def wrapped(command: ServerCommand, params: Mapping[str, Setting], argv: list[str]) -> list[str]:
+def wrapped(command: ServerCommand, params: Mapping[str, Value], argv: list[str]) -> list[str]:
     """Returns the words that start the server in its own home."""
     lines = shell_lines(command, params)
     script = "\n".join(["set -eu", *lines, 'exec "$@"'])

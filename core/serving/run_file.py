@@ -12,7 +12,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from rocmtune.core.errors import InputError
 from rocmtune.core.io.files import read_text, read_toml
 from rocmtune.core.secrets import NOTIFY_VARIABLE
-from rocmtune.core.session.server_run import Setting
+from rocmtune.core.session.settings import Value
 
 FORMAT_VERSION = 1
 Tables = dict[str, dict[str, Any]]
@@ -34,7 +34,7 @@ class ServerTable(_Table):
     framework: str | None = None
     model: str | None = None
     gpus: int | list[int] | None = None
-    env: dict[str, Setting] = {}
+    env: dict[str, Value] = {}
     folder: str = "."
     check_flags: bool = True
 
@@ -68,7 +68,7 @@ class RunFile(_Table):
     load: LoadTable = Field(default_factory=LoadTable)
     limits: dict[str, Annotated[float, Field(gt=0)]] = {}
     search: SearchTable = Field(default_factory=SearchTable)
-    space: dict[str, Annotated[_Listed[Setting], Field(min_length=1)]] = {}
+    space: dict[str, Annotated[_Listed[Value], Field(min_length=1)]] = {}
 
 
 _KEYS = {

@@ -10,9 +10,10 @@ from rocmtune.core.serving.adapters.adapter import SpaceContext, number
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.help_text import Help
 from rocmtune.core.session.records import Environment, Params
-from rocmtune.core.session.server_run import UNSET, ServerRun, Setting
+from rocmtune.core.session.server_run import UNSET, ServerRun
+from rocmtune.core.session.settings import Value
 
-Choices = dict[str, tuple[Setting, ...]]
+Choices = dict[str, tuple[Value, ...]]
 
 _GIB = 1 << 30
 _STREAMS_PER_REQUEST_RATE = 16
@@ -96,7 +97,7 @@ def resolve(
 
 
 def check_against(
-    server_help: Help, command: ServerCommand, settings: Sequence[tuple[str, Setting]]
+    server_help: Help, command: ServerCommand, settings: Sequence[tuple[str, Value]]
 ) -> None:
     for name, value in settings:
         is_literal = argv.is_flag(name) and value not in command.placeholders
@@ -107,14 +108,14 @@ def check_against(
             )
 
 
-def _in_order(values: Sequence[Setting]) -> tuple[Setting, ...]:
+def _in_order(values: Sequence[Value]) -> tuple[Value, ...]:
     """Numbers ascend, and the server's own default comes after them, as it is usually large."""
     distinct = list(dict.fromkeys(values))
     numbers = sorted(value for value in distinct if not isinstance(value, str))
     return (*numbers, *(value for value in distinct if isinstance(value, str)))
 
 
-def why_invalid(command: ServerCommand, params: Mapping[str, Setting], gpus: int) -> str | None:
+def why_invalid(command: ServerCommand, params: Mapping[str, Value], gpus: int) -> str | None:
     by_role, heads = command.by_role(params), command.run.traits.attention_heads
     if any(number(by_role, role) < 1 for role in ("tp", "pp", "dp")):
         return "a parallel size must be 1 or more"
@@ -153,7 +154,7 @@ def search_space(command: ServerCommand, gpus: int) -> Space:
     return Space(choices, is_valid, first_tries)
 
 
-def describe(command: ServerCommand, choices: Mapping[str, Sequence[Setting]]) -> str:
+def describe(command: ServerCommand, choices: Mapping[str, Sequence[Value]]) -> str:
     return "; ".join(
         f"{command.label(setting)} {', '.join(map(str, values))}"
         + (" (lossy)" if any(command.lossy_changes({setting: v}) for v in values) else "")

@@ -13,7 +13,8 @@ from rocmtune.core.serving import run_file, space
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.run_config import RunConfig, describe
 from rocmtune.core.serving.run_file import Tables
-from rocmtune.core.session.server_run import UNSET, Setting
+from rocmtune.core.session.server_run import UNSET
+from rocmtune.core.session.settings import Value
 
 _COMMENT_COLUMN = 34
 _USUAL_SPREAD = 0.2
@@ -172,7 +173,7 @@ def _space(command: ServerCommand, part: Part, gpus: int) -> list[str]:
     with_lossy = ServerCommand(run.model_copy(update={"allow_lossy": True}))
     defaults = space.defaults(with_lossy, space.situation_on_part(run, part, gpus))
 
-    def line(setting: str, values: Sequence[Setting]) -> str:
+    def line(setting: str, values: Sequence[Value]) -> str:
         today = command.baseline_value(setting)
         remark = "today unset" if today == UNSET else f"today {_toml(today)}"
         if any(command.lossy_changes({setting: value}) for value in values):

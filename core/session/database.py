@@ -113,7 +113,7 @@ def write_row(connection: sqlite3.Connection, record: Record, revision: int) -> 
         row[name] = json.dumps(row[name], separators=(",", ":"))
     row |= {"id": record.id or None, "revision": revision}
     columns, slots = ", ".join(row), ", ".join(f":{name}" for name in row)
-    cursor = connection.execute(f"REPLACE INTO {_table(kind)} ({columns}) VALUES ({slots})", row)
+    cursor = connection.execute(f"REPLACE INTO {record.TABLE} ({columns}) VALUES ({slots})", row)
     record.id = record.id or cursor.lastrowid or 0
 
 
@@ -121,7 +121,7 @@ def read_rows(
     connection: sqlite3.Connection, kind: type[R], condition: str, values: Sequence[object] = ()
 ) -> Iterator[tuple[int, R]]:
     """The matching records in order of id, each with its revision."""
-    query = f"SELECT * FROM {_table(kind)} WHERE {condition} ORDER BY +id"
+    query = f"SELECT * FROM {kind.TABLE} WHERE {condition} ORDER BY +id"
     cursor = connection.execute(query, values)
     names = [column[0] for column in cursor.description]
     plain_type: type = kind
@@ -135,16 +135,12 @@ def read_rows(
                     row[name] = json.loads(text)
             record = adapter.validate_python(row)
         except (ValueError, TypeError, KeyError) as error:
-            raise sqlite3.DatabaseError(f"{_table(kind)} {row['id']} is unreadable") from error
+            raise sqlite3.DatabaseError(f"{kind.TABLE} {row['id']} is unreadable") from error
         yield row["revision"], record
 
 
 def has_table(connection: sqlite3.Connection, kind: type[Record]) -> bool:
-    return bool(connection.execute(f"PRAGMA table_info({_table(kind)})").fetchall())
-
-
-def _table(kind: type[Record]) -> str:
-    return kind.__name__.lower()
+    return bool(connection.execute(f"PRAGMA table_info({kind.TABLE})").fetchall())
 
 
 @functools.cache

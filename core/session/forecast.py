@@ -6,7 +6,7 @@ from rocmtune.core.session.records import LoadResult, Origin, Params, Record
 
 
 @dataclass(kw_only=True)
-class Option:
+class PlanOption:
     name: str
     gpus: int
     params: Params = field(default_factory=dict)
@@ -29,11 +29,13 @@ class Option:
 
 @dataclass(kw_only=True)
 class Forecast(Record):
+    TABLE = "forecast"
+
     subject: str
     """The model, the hardware, the framework and the load."""
     objective: str = "tok_s_per_gpu"
     limits_ms: dict[str, float] = field(default_factory=dict)
     is_open_loop: bool = False
-    options: list[Option] = field(default_factory=list)
+    options: list[PlanOption] = field(default_factory=list)
     """The most promising first."""
     notes: list[str] = field(default_factory=list)

@@ -23,6 +23,8 @@ FILES = "{files}"
 
 @dataclass(kw_only=True)
 class Phase(Record):
+    TABLE = "phase"
+
     name: PhaseName
     state: Literal["waiting", "running", "done", "skipped", "failed"] = "waiting"
     budget_s: float | None = None
@@ -51,6 +53,8 @@ class Phase(Record):
 class Change(Record):
     """One setting, or one kind of tuned table, that may go into the bundle."""
 
+    TABLE = "change"
+
     name: str
     source: Literal["settings", "kernels", "operator"]
     params: Params
@@ -71,6 +75,8 @@ class Change(Record):
 class CheckLaunch(Record):
     """One launch of the verification. An audit asks for answers and reads the log; it is not
     timed, since that logging costs time."""
+
+    TABLE = "checklaunch"
 
     attempt: int
     stage: Literal["audit", "each", "whole"]

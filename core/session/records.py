@@ -5,12 +5,11 @@ import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from rocmtune.core.session.server_run import ServerRun
-from rocmtune.core.session.settings import BUILT_IN_STACK, Settings
+from rocmtune.core.session.settings import BUILT_IN_STACK, Settings, Value
 
-Value = bool | int | float | str
 Params = dict[str, Value]
 Metrics = dict[str, float]
 
@@ -124,7 +123,7 @@ class Cost:
 
 
 @dataclass(frozen=True)
-class Limit:
+class RoofLimit:
     """One side of a roof, per second, and the layer that gave it."""
 
     value: float
@@ -134,15 +133,15 @@ class Limit:
 @dataclass(frozen=True)
 class Roof:
     part: str
-    flops: dict[str, Limit] = field(default_factory=dict)
+    flops: dict[str, RoofLimit] = field(default_factory=dict)
     """By precision."""
-    bandwidth: Limit | None = None
+    bandwidth: RoofLimit | None = None
     vendor_flops: dict[str, float] = field(default_factory=dict)
     vendor_bandwidth: float | None = None
 
 
 @dataclass(kw_only=True)
-class KernelRow:
+class ProfileRow:
     """The kernels of one op at one shape, or one kernel whose op is not understood."""
 
     name: str
@@ -162,6 +161,11 @@ class KernelRow:
 
 @dataclass(kw_only=True)
 class Record:
+    """A row of the store. Each field is a column, so a stored field must keep its name."""
+
+    TABLE: ClassVar[str]
+    """The name of the table that holds this kind of record."""
+
     id: int = 0
     """0 until it is stored."""
 
@@ -169,6 +173,8 @@ class Record:
 @dataclass(kw_only=True)
 class Run(Record):
     """The session as a whole."""
+
+    TABLE = "run"
 
     inputs: list[str]
     settings: Settings
@@ -196,6 +202,8 @@ class Controlled(Record):
 
 @dataclass(kw_only=True)
 class Target(Controlled):
+    TABLE = "target"
+
     family: str
     spec: Params
     name: str
@@ -225,6 +233,8 @@ class Target(Controlled):
 class Discovery(Record):
     """How the stack runs a target today, and what it could load instead."""
 
+    TABLE = "discovery"
+
     target_id: int = 0
     consumer: str | None = None
     """What would load a winner, and so which providers apply. None if nothing can."""
@@ -241,6 +251,8 @@ class Discovery(Record):
 
 @dataclass(kw_only=True)
 class Trial(Controlled):
+    TABLE = "trial"
+
     target_id: int
     provider: str
     params: Params
@@ -299,6 +311,8 @@ class Trial(Controlled):
 
 @dataclass(kw_only=True)
 class Measurement(Record):
+    TABLE = "measurement"
+
     trial_id: int
     stage: Stage
     load: float | None = None
@@ -338,6 +352,8 @@ class Answer:
 class Launch(Record):
     """One life of a server. Launches, not requests, are the unit of its noise."""
 
+    TABLE = "launch"
+
     trial_id: int
     stage: Stage
     repeat: int = 0
@@ -367,6 +383,8 @@ class Launch(Record):
 @dataclass(kw_only=True)
 class Verdict(Record):
     """One trial against its target's baseline, on samples taken for this purpose alone."""
+
+    TABLE = "verdict"
 
     trial_id: int
     outcome: Outcome
@@ -408,6 +426,8 @@ class Condition:
 class Rule(Record):
     """Closes the region where all of its conditions hold, for as long as it is `pruned`."""
 
+    TABLE = "rule"
+
     conditions: list[Condition]
     target_id: int | None = None
     pruned: bool = False
@@ -415,6 +435,8 @@ class Rule(Record):
 
 @dataclass(kw_only=True)
 class Action(Record):
+    TABLE = "action"
+
     verb: Verb
     subject_kind: SubjectKind
     subject_id: int
@@ -425,6 +447,8 @@ class Action(Record):
 
 @dataclass(kw_only=True)
 class Event(Record):
+    TABLE = "event"
+
     text: str
     level: Level = "info"
     taken_at: float = field(default_factory=time.time)
@@ -434,13 +458,15 @@ class Event(Record):
 class Profile(Record):
     """Where a recorded run spent its GPU time. Times add up over its steps and ranks."""
 
+    TABLE = "profile"
+
     source: str
     roof: Roof
     """Of the machine that it was recorded on."""
     total_us: float
     steps: int
     min_share: float
-    rows: list[KernelRow]
+    rows: list[ProfileRow]
     """Those whose share reaches `min_share`."""
     notes: list[str]
 
@@ -448,6 +474,8 @@ class Profile(Record):
 @dataclass(kw_only=True)
 class Reading(Record):
     """One device's sensors. A sensor that is missing has no key."""
+
+    TABLE = "reading"
 
     device: int
     """torch's number for it; from 100 up, a GPU of the node that torch does not see."""

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.session.records import Condition, Rule, Trial, Value
+from rocmtune.core.session.records import Condition, Rule, Trial
+from rocmtune.core.session.settings import Value
 
 _CONDITION = re.compile(r"\s*([\w-]+)\s*(==|!=|<=|>=|=|<|>)\s*([\w.+-]+)\s*(?:,|\s|$)")
 _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {

@@ -5,8 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-Setting = bool | int | float | str
-"""For a flag, True is the bare flag and False its absence or its negation."""
+from rocmtune.core.session.settings import Value
 
 UNSET = "default"
 """The value of a setting that the command leaves to the server."""
@@ -105,13 +104,13 @@ class ServerRun(_Frozen):
     objective: str = "tok_s_per_gpu"
     traits: ModelTraits = ModelTraits()
 
-    space: dict[str, tuple[Setting, ...]] = {}
+    space: dict[str, tuple[Value, ...]] = {}
     """The operator's, by flag, variable or placeholder."""
     default_space: bool = True
     allow_lossy: bool = False
     check_flags: bool = True
 
-    searched: dict[str, tuple[Setting, ...]] | None = None
+    searched: dict[str, tuple[Value, ...]] | None = None
     """The space in use, once the hardware and the server's help are known."""
     negatable: tuple[str, ...] = ()
     """Flags that the server's help lists with a `--no-` twin."""

@@ -11,6 +11,11 @@ from rocmtune.core.errors import InputError
 DEFAULT_TRIALS = 32
 FIXED_SCHEDULE_SAMPLES = 20
 BUILT_IN_STACK = "builtin"
+Value = bool | int | float | str
+"""The value of a kernel's parameter, or of a server's flag or variable.
+
+For a flag, True is the bare flag, and False is its absence or its negation.
+"""
 Sampler = Literal["model", "tpe", "random", "grid"]
 Evaluation = Literal["real", "hybrid", "model"]
 Weights = Literal["bf16", "fp16", "fp8", "int8", "fp4", "int4"]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.io.display import time_text
-from rocmtune.core.profiles.headroom import Entry, attainment_text
+from rocmtune.core.profiles.headroom import QueueEntry, attainment_text
 from rocmtune.core.session import store
 from rocmtune.core.session.ranking import Leaderboard
 from rocmtune.core.session.records import Measurement, Trial, describe
@@ -22,7 +22,7 @@ class DetailsPanel(TextPanel):
     def show(
         self,
         session: Session,
-        entry: Entry | None,
+        entry: QueueEntry | None,
         standing: Leaderboard | None,
         trial: Trial | None,
     ) -> None:
@@ -32,7 +32,7 @@ class DetailsPanel(TextPanel):
 
 
 def _about(
-    session: Session, entry: Entry | None, standing: Leaderboard | None, trial: Trial | None
+    session: Session, entry: QueueEntry | None, standing: Leaderboard | None, trial: Trial | None
 ) -> Iterator[Piece]:
     if standing:
         failure = standing.target.failure
@@ -50,7 +50,7 @@ def _about(
         yield f"{note}\n", "faint"
 
 
-def _about_entry(entry: Entry) -> Iterator[Piece]:
+def _about_entry(entry: QueueEntry) -> Iterator[Piece]:
     target, row = entry.target, entry.row
     if row and row.reason:
         yield f"not tunable: {row.reason}\n", "warning"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from rocmtune.core.io.display import first_line, percent_text, time_text
-from rocmtune.core.profiles.headroom import Entry
+from rocmtune.core.profiles.headroom import QueueEntry
 from rocmtune.core.session.ranking import Leaderboard, Standings
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import verdict_text
@@ -19,7 +19,7 @@ _ROOM_FOR_AN_INTERVAL = 30
 class QueuePanel(BrowsableTable):
     def __init__(self) -> None:
         super().__init__(id="queue", title="2 Queue")
-        self._entries: Mapping[int, Entry] | None = None
+        self._entries: Mapping[int, QueueEntry] | None = None
         self._keys: list[int] = []
         self._longest_name = 0
 
@@ -27,7 +27,7 @@ class QueuePanel(BrowsableTable):
         self,
         session: Session,
         standings: Standings,
-        entries: Mapping[int, Entry],
+        entries: Mapping[int, QueueEntry],
         *,
         is_following: bool,
     ) -> None:

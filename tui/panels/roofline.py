@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from rocmtune.core.io.display import rate_text, roof_text, shortened, time_text
-from rocmtune.core.profiles.headroom import Entry, attainment_text
+from rocmtune.core.profiles.headroom import QueueEntry, attainment_text
 from rocmtune.core.session.records import Roof
 from rocmtune.tui import keys
 from rocmtune.tui.panels.plot_panel import PlotPanel
@@ -39,7 +39,7 @@ class _Point:
     tuned_y: float | None
 
     @classmethod
-    def of(cls, entry: Entry) -> "_Point | None":
+    def of(cls, entry: QueueEntry) -> "_Point | None":
         cost = entry.cost
         if cost is None or not (cost.flops and cost.bytes and entry.time_us):
             return None
@@ -63,10 +63,10 @@ class RooflinePanel(PlotPanel):
         self._shown: object = None
         self._roof: Roof | None = None
         self._precision = "bf16"
-        self._entries: Sequence[Entry] = ()
+        self._entries: Sequence[QueueEntry] = ()
         self._part: str | None = None
 
-    def show(self, entries: Sequence[Entry], selected: Entry | None) -> None:
+    def show(self, entries: Sequence[QueueEntry], selected: QueueEntry | None) -> None:
         roof = selected.roof if selected else None
         if not self.display:
             self._shown = None
@@ -137,14 +137,14 @@ class RooflinePanel(PlotPanel):
                 plot.scatter([chosen.x], [chosen.tuned_y], "^", lit)
 
 
-def _precision_to_draw(roof: Roof | None, selected: Entry | None) -> str:
+def _precision_to_draw(roof: Roof | None, selected: QueueEntry | None) -> str:
     cost = selected.cost if selected else None
     if roof and cost and cost.is_matrix_work and cost.precision in roof.flops:
         return cost.precision
     return "bf16"
 
 
-def _caption(entry: Entry | None, precision: str) -> list[Piece]:
+def _caption(entry: QueueEntry | None, precision: str) -> list[Piece]:
     if entry is None:
         return [("nothing to plot", "faint")]
     roof = entry.roof

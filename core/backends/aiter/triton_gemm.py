@@ -18,7 +18,8 @@ from rocmtune.core.kernels.provider import Provider
 from rocmtune.core.kernels.returned_outputs import allocating_kernel
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.measure.contracts import Kernel
-from rocmtune.core.session.records import Environment, Params, Value
+from rocmtune.core.session.records import Environment, Params
+from rocmtune.core.session.settings import Value
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -16,7 +16,8 @@ from rocmtune.core.kernels.provider import ListedProvider, Provider
 from rocmtune.core.kernels.returned_outputs import allocating_kernel
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.measure.contracts import Kernel
-from rocmtune.core.session.records import Discovery, Environment, Params, Value
+from rocmtune.core.session.records import Discovery, Environment, Params
+from rocmtune.core.session.settings import Value
 
 CONSUMER = "moe_json"
 _MOST_TOKENS = 32_768

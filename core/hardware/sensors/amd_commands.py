@@ -10,7 +10,7 @@ from typing import Any
 from rocmtune.core.hardware.sensors.sample import (
     MIB,
     GpuProcess,
-    Sample,
+    SensorSample,
     attempt,
     first_number,
     known,
@@ -64,12 +64,12 @@ class AmdSmiCommand:
         self._identities = _by_gpu("list")
         self._limits = attempt(_by_gpu, "static", "--limit", otherwise={})
 
-    def read(self) -> list[Sample]:
+    def read(self) -> list[SensorSample]:
         processes = attempt(_by_gpu, "process", otherwise={})
         # All sections, since asking for one that a release lacks is an error.
         return [self._sample(gpu, e, processes.get(gpu)) for gpu, e in _by_gpu("metric").items()]
 
-    def _sample(self, gpu: int, entry: Any, running: Any) -> Sample:
+    def _sample(self, gpu: int, entry: Any, running: Any) -> SensorSample:
         limit = _at(self._limits.get(gpu), "limit")
         metrics = {
             "utilisation_percent": number(_at(entry, "usage", "gfx_activity")),
@@ -85,7 +85,7 @@ class AmdSmiCommand:
         counters = ["accumulation_counter", *(f"{cause}_accumulated" for cause in causes)]
         listed = _at(running, "process_list")
         infos = [_at(item, "process_info") for item in listed] if isinstance(listed, list) else []
-        return Sample(
+        return SensorSample(
             known(metrics),
             _at(self._identities.get(gpu), "bdf"),
             _at(self._identities.get(gpu), "hip_uuid"),
@@ -101,13 +101,13 @@ class AmdSmiCommand:
 
 
 class RocmSmiCommand:
-    def read(self) -> list[Sample]:
+    def read(self) -> list[SensorSample]:
         shown = ("use", "power", "maxpower", "temp", "clocks", "bus", "uniqueid")
         printed = _run_for_json("rocm-smi", *(f"--show{s}" for s in shown), "--showmeminfo", "vram")
         return [_rocm_smi_sample(card) for name, card in printed.items() if name.startswith("card")]
 
 
-def _rocm_smi_sample(card: dict[str, str]) -> Sample:
+def _rocm_smi_sample(card: dict[str, str]) -> SensorSample:
     metrics = {
         "utilisation_percent": number(card.get("GPU use (%)")),
         "clock_mhz": number(card.get("sclk clock speed:")),
@@ -121,4 +121,4 @@ def _rocm_smi_sample(card: dict[str, str]) -> Sample:
         "memory_used_bytes": number(card.get("VRAM Total Used Memory (B)")),
         "memory_total_bytes": number(card.get("VRAM Total Memory (B)")),
     }
-    return Sample(known(metrics), card.get("PCI Bus"), card.get("Unique ID"))
+    return SensorSample(known(metrics), card.get("PCI Bus"), card.get("Unique ID"))

@@ -7,7 +7,7 @@ import amdsmi
 from rocmtune.core.hardware.sensors.sample import (
     MIB,
     GpuProcess,
-    Sample,
+    SensorSample,
     attempt,
     first_number,
     known,
@@ -22,11 +22,11 @@ class AmdsmiSource:
         amdsmi.amdsmi_init()
         self._handles = amdsmi.amdsmi_get_processor_handles()
 
-    def read(self) -> list[Sample]:
+    def read(self) -> list[SensorSample]:
         return [_sample(handle) for handle in self._handles]
 
 
-def _sample(handle: Any) -> Sample:
+def _sample(handle: Any) -> SensorSample:
     def get(name: str, *arguments: Any) -> Any:
         # Looked up inside the attempt, since releases add and remove calls.
         return attempt(lambda: getattr(amdsmi, f"amdsmi_get_{name}")(handle, *arguments))
@@ -58,7 +58,7 @@ def _sample(handle: Any) -> Sample:
         "memory_total_bytes": number(vram.get("vram_total"), MIB),
     }
     heat = (f"{cause}_residency_acc" for cause in ("prochot", "socket_thm", "vr_thm", "hbm_thm"))
-    return Sample(
+    return SensorSample(
         known(metrics),
         get("gpu_device_bdf"),
         (get("gpu_enumeration_info") or {}).get("hip_uuid"),

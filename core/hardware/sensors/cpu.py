@@ -2,14 +2,14 @@
 
 import psutil
 
-from rocmtune.core.hardware.sensors.sample import Sample, attempt, known
+from rocmtune.core.hardware.sensors.sample import SensorSample, attempt, known
 
 
 class CpuSource:
     def __init__(self) -> None:
         psutil.cpu_percent(interval=0.1)  # Later calls report the usage since the previous one.
 
-    def read(self) -> list[Sample]:
+    def read(self) -> list[SensorSample]:
         memory = psutil.virtual_memory()
         chips = attempt(lambda: psutil.sensors_temperatures(), otherwise={})
         cores = [
@@ -22,4 +22,4 @@ class CpuSource:
             "memory_used_bytes": memory.total - memory.available,
             "memory_total_bytes": memory.total,
         }
-        return [Sample(known(metrics))]
+        return [SensorSample(known(metrics))]

@@ -5,7 +5,7 @@ from typing import Any
 
 import pynvml
 
-from rocmtune.core.hardware.sensors.sample import GpuProcess, Sample, attempt, known, number
+from rocmtune.core.hardware.sensors.sample import GpuProcess, SensorSample, attempt, known, number
 
 _POWER_CAP = 0x4
 # Hardware slowdown, software and hardware thermal slowdown, and the power brake.
@@ -21,12 +21,12 @@ class NvmlSource:
         ]
         self._read_at_us = int(time.time() * 1e6)
 
-    def read(self) -> list[Sample]:
+    def read(self) -> list[SensorSample]:
         since_us, self._read_at_us = self._read_at_us, int(time.time() * 1e6)
         return [_sample(handle, since_us) for handle in self._handles]
 
 
-def _sample(handle: Any, since_us: int) -> Sample:
+def _sample(handle: Any, since_us: int) -> SensorSample:
     def get(name: str, *arguments: Any) -> Any:
         return attempt(lambda: getattr(pynvml, f"nvmlDeviceGet{name}")(handle, *arguments))
 
@@ -52,4 +52,6 @@ def _sample(handle: Any, since_us: int) -> Sample:
         )
         for p in get("ComputeRunningProcesses") or []
     ]
-    return Sample(known(metrics), getattr(get("PciInfo"), "busId", None), get("UUID"), processes)
+    return SensorSample(
+        known(metrics), getattr(get("PciInfo"), "busId", None), get("UUID"), processes
+    )

@@ -22,7 +22,7 @@ class GpuProcess:
 
 
 @dataclass(frozen=True)
-class Sample:
+class SensorSample:
     metrics: Metrics
     pci_address: str | None = None
     uuid: str | None = None
@@ -31,8 +31,8 @@ class Sample:
     """AMD's running counts of `ticks`, and of those spent throttled by `power` or by `heat`."""
 
 
-class Source(Protocol):
-    def read(self) -> list[Sample]:
+class SensorSource(Protocol):
+    def read(self) -> list[SensorSample]:
         """Every GPU of the node, in the source's own order."""
 
 

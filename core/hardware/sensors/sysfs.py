@@ -5,15 +5,15 @@ from pathlib import Path
 
 from rocmtune.core.hardware import host
 from rocmtune.core.hardware.host import read_line
-from rocmtune.core.hardware.sensors.sample import Sample, known, number
+from rocmtune.core.hardware.sensors.sample import SensorSample, known, number
 
 
 class SysfsSource:
-    def read(self) -> list[Sample]:
+    def read(self) -> list[SensorSample]:
         return [_sample(folder) for folder in host.amd_gpu_folders()]
 
 
-def _sample(folder: Path) -> Sample:
+def _sample(folder: Path) -> SensorSample:
     def monitor(name: str, scale: float) -> float | None:
         paths = folder.glob(f"hwmon/hwmon*/{name}")
         return next((number(read_line(path), scale) for path in paths), None)
@@ -35,4 +35,4 @@ def _sample(folder: Path) -> Sample:
         "memory_used_bytes": number(read_line(folder / "mem_info_vram_used")),
         "memory_total_bytes": number(read_line(folder / "mem_info_vram_total")),
     }
-    return Sample(known(metrics), folder.name, read_line(folder / "unique_id") or None)
+    return SensorSample(known(metrics), folder.name, read_line(folder / "unique_id") or None)

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from rocmtune.core.session.records import Params, Value
+from rocmtune.core.session.records import Params
+from rocmtune.core.session.settings import Value
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,7 +23,8 @@ from rocmtune.core.kernels.custom.definitions import (
 )
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.session import places
-from rocmtune.core.session.records import Params, Target, Value, canonical, describe
+from rocmtune.core.session.records import Params, Target, canonical, describe
+from rocmtune.core.session.settings import Value
 
 FAMILIES = {Tunable: "custom", TimedCommand: "command"}
 _MOST_POINTS = 1_000_000

@@ -8,7 +8,8 @@ from rocmtune.core.kernels.gemm.workload import Gemm
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.kernels.tensors import ELEMENT_BYTES
 from rocmtune.core.kernels.triton_options import next_power_of_two
-from rocmtune.core.session.records import Environment, Params, Value
+from rocmtune.core.session.records import Environment, Params
+from rocmtune.core.session.settings import Value
 
 MAX_SPLIT_K = 16
 _LARGEST_BLOCK = 256

@@ -15,7 +15,8 @@ from rocmtune.core.kernels.space import Space
 from rocmtune.core.kernels.triton_options import size
 from rocmtune.core.measure.contracts import Kernel
 from rocmtune.core.measure.triton_binary import Argument, TritonBinary
-from rocmtune.core.session.records import Environment, Params, Value
+from rocmtune.core.session.records import Environment, Params
+from rocmtune.core.session.settings import Value
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from rocmtune.core.serving.argv import Dialect
-from rocmtune.core.session.server_run import ModelTraits, Setting
+from rocmtune.core.session.server_run import ModelTraits
+from rocmtune.core.session.settings import Value
 
-Choices = dict[str, Sequence[Setting]]
+Choices = dict[str, Sequence[Value]]
 """By role, flag or variable."""
-Roles = Mapping[str, Setting]
+Roles = Mapping[str, Value]
 
 ROLES = (
     *("tp", "pp", "dp", "ep", "max_seqs", "max_batched_tokens", "memory_fraction", "context"),
@@ -55,14 +56,14 @@ class SpaceContext:
 class Profiler:
     """How a server is made to answer /start_profile and /stop_profile."""
 
-    settings: Callable[[str], Mapping[str, Setting]]
+    settings: Callable[[str], Mapping[str, Value]]
     """Its flags and variables, given the folder for its traces."""
     request: Mapping[str, object] | None = None
     capture_folder: str = "capture_traces"
 
 
 @dataclass(frozen=True)
-class Report:
+class ReportedLimit:
     """Where a running server states one of its limits, in the JSON of a route."""
 
     role: str
@@ -88,7 +89,7 @@ class Adapter:
     version_routes: Mapping[str, str] = field(default_factory=dict)
     roles: Mapping[str, str] = field(default_factory=dict)
     """The flag or variable that fills each role."""
-    role_values: Mapping[str, Mapping[Setting, Setting]] = field(default_factory=dict)
+    role_values: Mapping[str, Mapping[Value, Value]] = field(default_factory=dict)
     """The framework's own spelling of common values, such as fp8."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     switches: Sequence[str] = ()
@@ -104,8 +105,8 @@ class Adapter:
     """The flags and variables, in seconds, after which the server gives up on a slow build."""
     start_time_out: tuple[str, float] | None = None
     """The one of them that bounds its start, and its default."""
-    capacity_reports: Sequence[Report] = (
-        Report("context", "/v1/models", ("data", 0, "max_model_len")),
+    capacity_reports: Sequence[ReportedLimit] = (
+        ReportedLimit("context", "/v1/models", ("data", 0, "max_model_len")),
     )
     default_capacities: Mapping[str, float] = field(default_factory=dict)
     """By role, the most that the server takes where the command does not say."""
@@ -122,13 +123,13 @@ class Adapter:
     link_port_variable: str | None = None
     profilers: Sequence[Profiler] = ()
     """Tried in turn, since earlier releases lack some settings."""
-    without_graphs: Mapping[str, Setting] = field(default_factory=dict)
+    without_graphs: Mapping[str, Value] = field(default_factory=dict)
     """Settings that run the same kernels outside graphs, where a profile shows their shapes."""
     typical_start_s: float = 180.0
     default_space: Callable[[SpaceContext], Choices] = lambda situation: {}
-    first_tries: Sequence[Mapping[str, Setting]] = ()
+    first_tries: Sequence[Mapping[str, Value]] = ()
     """Changes, by role, that usually gain the most. Those outside the space are passed over."""
-    is_coherent: Callable[[Mapping[str, Setting]], bool] = lambda by_role: True
+    is_coherent: Callable[[Mapping[str, Value]], bool] = lambda by_role: True
 
     @cached_property
     def dialect(self) -> Dialect:
@@ -153,6 +154,6 @@ class Adapter:
         return None
 
 
-def number(by_role: Mapping[str, Setting], role: str, otherwise: int = 1) -> float:
+def number(by_role: Mapping[str, Value], role: str, otherwise: int = 1) -> float:
     value = by_role.get(role)
     return value if isinstance(value, int | float) else otherwise

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from rocmtune.core.serving.adapters.adapter import (
     Adapter,
     Choices,
-    Report,
+    ReportedLimit,
     Roles,
     SpaceContext,
     number,
@@ -74,7 +74,9 @@ LLAMA_CPP = Adapter(
         "--n-gpu-layers": "--gpu-layers",
     },
     takes_abbreviations=False,
-    capacity_reports=(Report("context", "/props", ("default_generation_settings", "n_ctx")),),
+    capacity_reports=(
+        ReportedLimit("context", "/props", ("default_generation_settings", "n_ctx")),
+    ),
     default_capacities={"max_seqs": 4},
     keeping_capacity=_keeping_capacity,
     env_prefixes=("LLAMA_ARG_", "GGML_"),

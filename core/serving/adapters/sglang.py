@@ -7,7 +7,7 @@ from rocmtune.core.serving.adapters.adapter import (
     Adapter,
     Choices,
     Profiler,
-    Report,
+    ReportedLimit,
     Roles,
     SpaceContext,
     number,
@@ -86,10 +86,10 @@ SGLANG = Adapter(
     tuning_env={"SGLANG_HOST_IP": "127.0.0.1"},
     time_outs=("--watchdog-timeout",),
     capacity_reports=(
-        Report("context", "/v1/models", ("data", 0, "max_model_len")),
+        ReportedLimit("context", "/v1/models", ("data", 0, "max_model_len")),
         # A request must also fit the cache.
-        Report("context", "/server_info", ("max_total_num_tokens",)),
-        Report(
+        ReportedLimit("context", "/server_info", ("max_total_num_tokens",)),
+        ReportedLimit(
             "max_seqs",
             "/server_info",
             ("internal_states", 0, "effective_max_running_requests_per_dp"),

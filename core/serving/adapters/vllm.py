@@ -5,7 +5,8 @@ import json
 from collections.abc import Mapping
 
 from rocmtune.core.serving.adapters.adapter import Adapter, Choices, Profiler, SpaceContext, number
-from rocmtune.core.session.server_run import UNSET, Setting
+from rocmtune.core.session.server_run import UNSET
+from rocmtune.core.session.settings import Value
 
 
 def _mtp(draft_tokens: int) -> str:
@@ -39,7 +40,7 @@ def _default_space(situation: SpaceContext) -> Choices:
     return space
 
 
-def _is_coherent(by_role: Mapping[str, Setting]) -> bool:
+def _is_coherent(by_role: Mapping[str, Value]) -> bool:
     lacks_aiter = "AITER" in str(by_role.get("attention")) and by_role.get("aiter") in (0, UNSET)
     spreads_nothing = (
         by_role.get("ep") is True and number(by_role, "tp") * number(by_role, "dp") < 2
@@ -48,7 +49,7 @@ def _is_coherent(by_role: Mapping[str, Setting]) -> bool:
     return holds_a_step and not lacks_aiter and not spreads_nothing
 
 
-def _profiling(folder: str, **more: bool) -> dict[str, Setting]:
+def _profiling(folder: str, **more: bool) -> dict[str, Value]:
     config = {"profiler": "torch", "torch_profiler_dir": folder, "ignore_frontend": True, **more}
     config |= {"torch_profiler_record_shapes": True, "torch_profiler_with_stack": False}
     return {"--profiler-config": json.dumps(config)}

@@ -16,7 +16,8 @@ from dataclasses import dataclass
 from scipy.special import chdtrc, chdtri
 
 from rocmtune.core.session import store
-from rocmtune.core.session.records import Measurement, Params, Target, Trial, Value, canonical
+from rocmtune.core.session.records import Measurement, Params, Target, Trial, canonical
+from rocmtune.core.session.settings import Value
 from rocmtune.core.session.state import Session
 
 _SIGNIFICANCE = 0.01

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rocmtune.core.hardware import architectures, parts
 from rocmtune.core.inputs.gemm_shape import GemmShape
-from rocmtune.core.inputs.landscape import Landscape, Shape
+from rocmtune.core.inputs.landscape import Landscape, LandscapeShape
 from rocmtune.core.kernels.gemm import triton_space
 from rocmtune.core.kernels.gemm.cost_model import TileCost
 from rocmtune.core.kernels.gemm.workload import Gemm
@@ -25,7 +25,7 @@ _HOPPER_SHARED_BYTES = 232_448
 
 @dataclass(frozen=True)
 class Replayed:
-    shape: Shape
+    shape: LandscapeShape
     trials: int
     best: Params | None
     time_us: float | None
@@ -68,7 +68,9 @@ def replay(landscape: Landscape, settings: Settings, gpu: str | None = None) -> 
     ]
 
 
-def _outcome(session: Session, target: Target, shape: Shape, true_best_us: float) -> Replayed:
+def _outcome(
+    session: Session, target: Target, shape: LandscapeShape, true_best_us: float
+) -> Replayed:
     trials = session.trials_of(target)
     best = min((t for t in trials if t.results), key=lambda t: t.metrics["time_us"], default=None)
     params, time_us = (best.params, best.metrics["time_us"]) if best else (None, None)
@@ -77,7 +79,9 @@ def _outcome(session: Session, target: Target, shape: Shape, true_best_us: float
     )
 
 
-def _space_of(points: Sequence[Params], shape: Shape, environment: Environment | None) -> Space:
+def _space_of(
+    points: Sequence[Params], shape: LandscapeShape, environment: Environment | None
+) -> Space:
     """A tiled GEMM gets the estimate that ours has; on a known GPU, also its limit on the LDS."""
     is_tiled = all(
         isinstance(value := point.get(name), int) and value > 0

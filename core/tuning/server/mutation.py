@@ -14,7 +14,8 @@ from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.reports import label_of
 from rocmtune.core.session import points, ranking
 from rocmtune.core.session.records import Params, Target, Trial
-from rocmtune.core.session.server_run import Setting, metric_label
+from rocmtune.core.session.server_run import metric_label
+from rocmtune.core.session.settings import Value
 from rocmtune.core.session.state import Session
 
 # Which way a setting is moved to relieve a latency, the likeliest first.
@@ -161,7 +162,7 @@ class MutationSampler(DistinctSampler):
             for value in values:
                 yield {setting: value}, "that setting is the least explored"
 
-    def _stepped(self, setting: str, direction: int) -> Setting | None:
+    def _stepped(self, setting: str, direction: int) -> Value | None:
         choices = self.space.choices.get(setting, ())
         if self._base.get(setting) not in choices:
             return None

@@ -10,7 +10,7 @@ from support.made_up_node import FAKE_AMDSMI
 from support.sessions import amd_environment
 
 from rocmtune.core.engine import idle_gpus
-from rocmtune.core.hardware.sensors.sample import Sample
+from rocmtune.core.hardware.sensors.sample import SensorSample
 from rocmtune.core.session.records import Device
 from rocmtune.core.workers.executor import GpuLocks
 
@@ -27,7 +27,9 @@ def gpus(tmp_path):
 
 def chosen(gpus, states, kinds=(MI300X,) * 4, recorded=None):
     node = replace(kinds[0], devices=(gpus[0],), other_devices=tuple(gpus[1:]))
-    samples = [Sample(state, gpu.pci_address) for gpu, state in zip(gpus, states, strict=False)]
+    samples = [
+        SensorSample(state, gpu.pci_address) for gpu, state in zip(gpus, states, strict=False)
+    ]
     devices, notes = idle_gpus.choose(node, samples[::-1], lambda d: kinds[d.index], recorded)
     return [device.index for device in devices], "".join(notes)
 

@@ -17,7 +17,7 @@ from rocmtune.core.measure.triton_binary import compile_binary
 from rocmtune.core.profiles import headroom, priority
 from rocmtune.core.profiles.analysis import TraceOptions, analyse
 from rocmtune.core.session.ranking import Standings
-from rocmtune.core.session.records import Cost, KernelRow, Limit, Profile
+from rocmtune.core.session.records import Cost, Profile, ProfileRow, RoofLimit
 
 MI355X = roofline.build_roof("", parts.PARTS["mi355x"])
 HERE = replace(amd_environment(), name="AMD Instinct MI300X", toolchain={"hip": "7.0"})
@@ -25,7 +25,7 @@ HERE = replace(amd_environment(), name="AMD Instinct MI300X", toolchain={"hip": 
 
 def row(name, time_us, tflops=0.0, tb_s=0.0):
     cost = Cost(tflops * 1e6 * time_us, tb_s * 1e6 * time_us, "bf16")
-    return KernelRow(name=name, calls=1, time_us=time_us, cost=cost if tflops or tb_s else None)
+    return ProfileRow(name=name, calls=1, time_us=time_us, cost=cost if tflops or tb_s else None)
 
 
 def ranked(*rows):
@@ -35,7 +35,7 @@ def ranked(*rows):
 def store_probe(environment=HERE, **fields):
     probe = Probe(
         key=ProbeKey.of(environment),
-        flops={"bf16": Limit(9e14, "probe")},
+        flops={"bf16": RoofLimit(9e14, "probe")},
         streams={"read": 4.2e12, "copy": 3e12},
         **fields,
     )
@@ -83,8 +83,8 @@ def test_table_peaks_are_derated_by_the_clock_under_load_only():
     )
     assert roofline.sustained_clock_mhz([idle]) is None
     roof = roofline.roof_of(HERE, None, roofline.sustained_clock_mhz([idle, busy, idle, {}]))
-    assert roof.flops["bf16"] == Limit(pytest.approx(0.6 * 1307.4e12), "derated table")
-    assert roof.bandwidth == Limit(5.3e12, "table")
+    assert roof.flops["bf16"] == RoofLimit(pytest.approx(0.6 * 1307.4e12), "derated table")
+    assert roof.bandwidth == RoofLimit(5.3e12, "table")
     assert [roofline.roof_of(HERE, None, mhz).flops["bf16"].layer for mhz in (95, 2500)] == [
         "table"
     ] * 2
@@ -93,7 +93,10 @@ def test_table_peaks_are_derated_by_the_clock_under_load_only():
 def test_a_probe_comes_first_and_the_table_fills_its_gaps():
     store_probe()
     roof = roofline.roof_of(HERE, probe_cache.find(HERE), 1050)
-    assert (roof.flops["bf16"], roof.bandwidth) == (Limit(9e14, "probe"), Limit(4.2e12, "probe"))
+    assert (roof.flops["bf16"], roof.bandwidth) == (
+        RoofLimit(9e14, "probe"),
+        RoofLimit(4.2e12, "probe"),
+    )
     assert (roof.flops["fp8"].layer, roof.vendor_flops["bf16"]) == (
         "derated table",
         pytest.approx(1307.4e12),
@@ -198,7 +201,7 @@ def test_the_decode_ceiling_of_hyperlooms_worked_example():
     assert (found.tok_s, found.bound) == (pytest.approx(7293, rel=0.001), "bandwidth")
     assert (
         decode_ceiling(
-            size, Load(1, 10**6, 1, 1), replace(MI355X, bandwidth=Limit(1e15, "probe"))
+            size, Load(1, 10**6, 1, 1), replace(MI355X, bandwidth=RoofLimit(1e15, "probe"))
         ).bound
         == "compute"
     )
@@ -249,7 +252,7 @@ def test_only_confirmed_and_attainable_savings_are_projected(
     writer = new_session(tmp_path)
     session, target = writer.session, writer.session.targets[1]
     session.run.roof = MI355X
-    gemm = KernelRow(
+    gemm = ProfileRow(
         name="gemm", calls=4, time_us=4 * profiled_call_us, family="gemm", spec=target.spec
     )
     writer.save(

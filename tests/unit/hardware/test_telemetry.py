@@ -15,7 +15,7 @@ from support.sessions import amd_environment
 from rocmtune.core.engine.sensor_monitor import Monitor
 from rocmtune.core.hardware import host, parts, telemetry
 from rocmtune.core.hardware.sensors.amd_commands import AmdSmiCommand, RocmSmiCommand
-from rocmtune.core.hardware.sensors.sample import GpuProcess, Sample
+from rocmtune.core.hardware.sensors.sample import GpuProcess, SensorSample
 from rocmtune.core.hardware.sensors.sysfs import SysfsSource
 from rocmtune.core.session.records import Device
 
@@ -186,11 +186,11 @@ def test_sysfs_picks_the_junction_by_its_label(tmp_path, monkeypatch):
     ],
 )
 def test_devices_are_matched_by_address_or_uuid_never_by_number(samples, expected):
-    assert telemetry.locate(OURS, [Sample({}, *identity) for identity in samples]) == expected
+    assert telemetry.locate(OURS, [SensorSample({}, *identity) for identity in samples]) == expected
 
 
 def test_every_gpu_of_the_node_is_recorded():
-    samples = [Sample({"power_w": bus}, f"0000:{bus:02x}:00.0") for bus in (0xC5, 0x85, 0x05)]
+    samples = [SensorSample({"power_w": bus}, f"0000:{bus:02x}:00.0") for bus in (0xC5, 0x85, 0x05)]
     readings = telemetry.Interpreter(NODE).readings("test", samples, set(), [])
     assert [(r.name, r.metrics["power_w"]) for r in readings] == [
         ("GPU 1", 0xC5),
@@ -213,7 +213,7 @@ def test_every_gpu_of_the_node_is_recorded():
 )
 def test_foreign_load(processes, busy, we_are_idle, others, disturbance):
     listed = [GpuProcess(pid, is_active=is_active) for pid, is_active in processes]
-    sample = Sample({"utilisation_percent": busy}, "0000:c5:00.0", None, listed)
+    sample = SensorSample({"utilisation_percent": busy}, "0000:c5:00.0", None, listed)
     (reading,) = telemetry.Interpreter(NODE).readings("test", [sample], {1}, [OURS] * we_are_idle)
     assert (len(reading.other_processes), reading.disturbance) == (others, disturbance)
 
@@ -221,7 +221,9 @@ def test_foreign_load(processes, busy, we_are_idle, others, disturbance):
 def test_the_power_cap_is_normal_and_heat_is_not():
     interpreter, found = telemetry.Interpreter(NODE), []
     for ticks, power, heat in ((1000, 500, 90), (1100, 580, 90), (1200, 580, 120)):
-        sample = Sample({}, "0000:c5:00.0", counters={"ticks": ticks, "power": power, "heat": heat})
+        sample = SensorSample(
+            {}, "0000:c5:00.0", counters={"ticks": ticks, "power": power, "heat": heat}
+        )
         (reading,) = interpreter.readings("test", [sample], set(), [])
         found.append((reading.metrics.get("power_throttle_percent"), reading.disturbance))
     assert found == [(None, None), (80, None), (0, "thermal throttling")]
@@ -234,8 +236,10 @@ def test_work_on_one_of_our_partitions_is_no_foreign_load_on_the_first():
     def disturbances(idle, ticks, heat=0):
         counters = {"ticks": ticks, "heat": heat}
         samples = [
-            Sample({"utilisation_percent": 99}, "0000:c5:00.0", first.uuid, counters=counters),
-            Sample({}, "0000:c5:00.1", second.uuid),
+            SensorSample(
+                {"utilisation_percent": 99}, "0000:c5:00.0", first.uuid, counters=counters
+            ),
+            SensorSample({}, "0000:c5:00.1", second.uuid),
         ]
         return [each.disturbance for each in interpreter.readings("test", samples, set(), idle)]
 

@@ -14,7 +14,7 @@ from rocmtune.cli import queue_report
 from rocmtune.core.errors import InputError
 from rocmtune.core.profiles import costs
 from rocmtune.core.profiles.analysis import TraceOptions, analyse
-from rocmtune.core.profiles.trace import Op
+from rocmtune.core.profiles.trace import TracedOp
 from rocmtune.sample_sessions import DEMO_INPUT
 
 
@@ -200,7 +200,7 @@ def test_a_truncated_or_foreign_file_is_named_with_the_cause(content, message):
 
 def described(name, dims, types=None, strides=(), **values):
     concrete = [values.get(f"at{position}", "") for position in range(16)]
-    return costs.describe(Op(name, dims, types or [BF16] * len(dims), strides, concrete))
+    return costs.describe(TracedOp(name, dims, types or [BF16] * len(dims), strides, concrete))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from support.simulated_node import SHAPES, Node, Worker, gpus, sense
 from rocmtune.core.client import controls
 from rocmtune.core.client.commands import Control
 from rocmtune.core.session import ranking, store
-from rocmtune.core.session.records import Device, Limit, Roof
+from rocmtune.core.session.records import Device, Roof, RoofLimit
 from rocmtune.core.workers import executor
 from rocmtune.core.workers.node import HERE
 
@@ -62,8 +62,8 @@ def test_a_gpu_that_another_session_is_timing_on_is_waited_for(monkeypatch, writ
 
 def with_a_roof(writer, layer="probe"):
     """Every shape is then bound by compute, with a floor of M microseconds."""
-    flops = {"bf16": Limit(2 * 32 * 64 * 1e6, layer)}
-    writer.session.run.roof = Roof("Test", flops, Limit(1e15, "probe"))
+    flops = {"bf16": RoofLimit(2 * 32 * 64 * 1e6, layer)}
+    writer.session.run.roof = Roof("Test", flops, RoofLimit(1e15, "probe"))
 
 
 def test_listed_shapes_are_surveyed_then_tuned_by_their_headroom(monkeypatch, writer):
