@@ -27,7 +27,7 @@ import psutil
 
 from rocmtune import sample_sessions
 from rocmtune.core.hardware import parts, roofline
-from rocmtune.core.inputs.gemm_shape import GemmShape
+from rocmtune.core.kernels.gemm.shape import GemmShape
 from rocmtune.core.session import store
 from rocmtune.core.session.lock import WriterLock
 from rocmtune.core.session.records import Device, Environment, Params, Reading, Run, Target, Trial

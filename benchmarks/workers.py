@@ -20,8 +20,8 @@ from pathlib import Path
 
 from rocmtune.core.engine.__main__ import THREAD_TURN_S
 from rocmtune.core.hardware import host
-from rocmtune.core.inputs.gemm_shape import GemmShape
 from rocmtune.core.kernels import registry
+from rocmtune.core.kernels.gemm.shape import GemmShape
 from rocmtune.core.measure.jobs import InspectHostJob
 from rocmtune.core.search.surrogate import load_the_library
 from rocmtune.core.session import store

@@ -8,8 +8,8 @@ import click
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware.parts import PARTS
-from rocmtune.core.inputs.gemm_shape import dtype_named
 from rocmtune.core.io.display import parse_counts, parse_duration_s
+from rocmtune.core.kernels.gemm.shape import dtype_named
 from rocmtune.core.session.settings import (
     Weights,
 )

@@ -14,14 +14,15 @@ from typing import TYPE_CHECKING, Literal
 from rocmtune.core.backends.tunableop import files
 from rocmtune.core.backends.tunableop.files import Layout
 from rocmtune.core.errors import InputError
-from rocmtune.core.inputs.gemm_shape import (
+from rocmtune.core.kernels import tensors
+from rocmtune.core.kernels.gemm.shape import (
     BLOCK_SCALES,
     ELEMENT_BYTES,
     PRESHUFFLED,
     TENSOR_SCALES,
     GemmShape,
 )
-from rocmtune.core.kernels import tensors
+from rocmtune.core.measure.contracts import Workload
 from rocmtune.core.session.layer_moves import WATCHED
 from rocmtune.core.session.records import Params
 
@@ -38,7 +39,7 @@ _RESULTS = {"bf16 output": "bf16", "fp16 output": "fp16", "fp32 output": "fp32"}
 
 
 @dataclass(frozen=True)
-class StackGemm:
+class StackGemm(Workload):
     shape: GemmShape
     scales: Scales
     result_dtype: str

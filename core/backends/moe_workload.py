@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.inputs.gemm_shape import BLOCK_SCALES, TENSOR_SCALES
 from rocmtune.core.kernels import tensors
+from rocmtune.core.kernels.gemm.shape import BLOCK_SCALES, TENSOR_SCALES
 from rocmtune.core.kernels.moe.workload import Moe
 from rocmtune.core.session.records import Params
 

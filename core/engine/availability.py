@@ -15,17 +15,6 @@ from rocmtune.core.serving.adapters import ADAPTERS
 from rocmtune.core.session.records import Environment, Target
 from rocmtune.core.session.settings import BUILT_IN_STACK
 
-# Small, and with sizes that leave tiles partly empty.
-_BUILT_IN_SHAPES = {
-    "gemm, 16 bits": "gemm:M=19,N=264,K=520,bias=true",
-    "gemm, fp8": "gemm:M=19,N=272,K=528,dtype=fp8,bias=true",
-    "gemm, int8": "gemm:M=19,N=272,K=528,dtype=int8,bias=true",
-    "batched_gemm": "batched_gemm:B=3,M=19,N=72,K=136",
-    "rms_norm": "rms_norm:M=19,N=1000",
-    "softmax": "softmax:M=19,N=1000,dtype=fp16",
-    "moe": "moe:M=19,N=80,K=144,E=5,topk=2",
-    "attention": "attention:B=2,H=4,HKV=2,M=72,N=72,K=64,causal=true",
-}
 _COMPILED_FUNCTION = """import torch
 from rocmtune.core.api import CompiledFunction
 
@@ -58,7 +47,8 @@ def offers(environment: Environment) -> list[Availability]:
 
 
 def _built_in(environment: Environment) -> Iterator[Availability]:
-    for subject, name in _BUILT_IN_SHAPES.items():
+    families = registry.families().nameable()
+    for subject, name in (pair for family in families for pair in family.selftest_shapes.items()):
         [target] = targets_named(name)
         available = registry.spaces(target.family, target.spec, environment)
         for provider in registry.family(target.family).providers:

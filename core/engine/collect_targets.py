@@ -34,7 +34,7 @@ def work_of(models: Sequence[str], wanted: Collection, stack: str) -> Work:
 
 
 def can_be_timed(target: Target, stack: str) -> bool:
-    if is_the_stacks(target.family, stack) or registry.family(target.family).stopwatch:
+    if is_the_stacks(target.family, stack) or registry.family(target.family).external_timer:
         return True
     try:
         registry.workload(target.family, target.spec)

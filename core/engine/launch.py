@@ -18,7 +18,7 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.estimate.collection import Collection
 from rocmtune.core.hardware import stacks
 from rocmtune.core.inputs.detection import InputOptions, is_tunableop_file
-from rocmtune.core.inputs.kernel_names import COLLECTIVES
+from rocmtune.core.kernels.registry import COLLECTIVES
 from rocmtune.core.profiles.analysis import TraceOptions
 from rocmtune.core.profiles.work import read_work
 from rocmtune.core.serving.bench_results import read_sweeps

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import get_args
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.inputs.gemm_shape import BLOCK_SCALES, ELEMENT_BYTES
 from rocmtune.core.inputs.model_config import ModelConfig
 from rocmtune.core.inputs.model_layers import (
     MODEL_TYPES,
@@ -15,6 +14,7 @@ from rocmtune.core.inputs.model_layers import (
     linear_layers,
     readable,
 )
+from rocmtune.core.kernels.gemm.shape import BLOCK_SCALES, ELEMENT_BYTES
 from rocmtune.core.session.settings import Weights
 
 WEIGHT_DTYPES: tuple[str, ...] = get_args(Weights)

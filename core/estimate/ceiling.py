@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.inputs.gemm_shape import ELEMENT_BYTES, experts_touched
 from rocmtune.core.inputs.model_config import ModelConfig
 from rocmtune.core.inputs.model_layers import LayerCounts, expert_scheme, linear_layers, readable
+from rocmtune.core.kernels.gemm.shape import ELEMENT_BYTES, experts_touched
 from rocmtune.core.session.records import Roof, RoofLimit
 
 

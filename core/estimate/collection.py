@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rocmtune.core.estimate import operations
 from rocmtune.core.estimate.architecture import Architecture
 from rocmtune.core.estimate.operations import Op, Sharding
-from rocmtune.core.inputs.kernel_names import COLLECTIVES
+from rocmtune.core.kernels.registry import COLLECTIVES
 
 TOKENS = tuple(2**power for power in range(15))
 CONTEXTS = tuple(2**power for power in range(8, 15))

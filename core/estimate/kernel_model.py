@@ -7,7 +7,7 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.estimate.constants import IDEAL, Constants
 from rocmtune.core.estimate.operations import Op
 from rocmtune.core.estimate.system import System
-from rocmtune.core.inputs.kernel_names import COLLECTIVES
+from rocmtune.core.kernels.registry import COLLECTIVES
 from rocmtune.core.session.records import RoofLimit
 
 if TYPE_CHECKING:

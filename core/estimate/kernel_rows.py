@@ -12,8 +12,8 @@ from rocmtune.core.estimate.database import KernelRow
 from rocmtune.core.estimate.kernel_model import Surfaces
 from rocmtune.core.estimate.operations import Op
 from rocmtune.core.estimate.system import System
-from rocmtune.core.inputs.gemm_shape import BLOCK_SCALES, GemmShape, dtype_named
-from rocmtune.core.inputs.kernel_names import SIZES
+from rocmtune.core.kernels import registry
+from rocmtune.core.kernels.gemm.shape import BLOCK_SCALES, GemmShape, dtype_named
 from rocmtune.core.session import store
 from rocmtune.core.session.records import Environment, Params
 from rocmtune.core.session.state import Session
@@ -112,7 +112,7 @@ def surfaces_of(rows: Sequence[KernelRow], framework: str) -> Surfaces:
     times_us: dict[tuple[str, tuple[str, str, str]], dict[Op, float]] = defaultdict(dict)
     for row in sorted(rows, key=lambda row: (row.stack != framework, row.stack != AITER_TABLES)):
         is_latest = latest.setdefault((row.stack, row.family), row.software) == row.software
-        if is_latest and row.family in SIZES:
+        if is_latest and registry.sizes(row.family):
             op = op_in(row)
             times_us[row.stack, op.kind].setdefault(op, row.time_us)
     found = defaultdict(list)

@@ -5,9 +5,9 @@ import math
 from typing import NamedTuple
 
 from rocmtune.core.estimate.architecture import Architecture
-from rocmtune.core.inputs import kernel_names
-from rocmtune.core.inputs.gemm_shape import BLOCK_SCALES, ELEMENT_BYTES
-from rocmtune.core.inputs.kernel_names import COLLECTIVES, SIZES
+from rocmtune.core.kernels import registry
+from rocmtune.core.kernels.gemm.shape import BLOCK_SCALES, ELEMENT_BYTES
+from rocmtune.core.kernels.registry import COLLECTIVES
 from rocmtune.core.session.records import Params, Target
 
 LATENT_DECODE = "latent_attention"
@@ -38,9 +38,9 @@ class Op(NamedTuple):
 
     def target(self, source: str) -> Target | None:
         """None for one that no kernel family can time."""
-        if self.family not in SIZES:
+        if not registry.sizes(self.family):
             return None
-        return kernel_names.target_of(self.family, _spec(*self[:4]), source)
+        return registry.family(self.family).target(_spec(*self[:4]), source)
 
 
 Work = tuple[tuple[Op, float], ...]
@@ -55,7 +55,7 @@ class Sharding(NamedTuple):
 
 
 def _spec(family: str, dtype: str, variant: str, sizes: tuple[int, ...]) -> Params:
-    spec: Params = {**dict(zip(SIZES[family], sizes, strict=True)), "dtype": dtype}
+    spec: Params = {**dict(zip(registry.sizes(family), sizes, strict=True)), "dtype": dtype}
     if family.endswith("gemm"):
         spec["bias"] = False
     if family == "attention":
@@ -69,7 +69,7 @@ def op(family: str, dtype: str, variant: str, *sizes: int) -> Op:
         ranks, size_bytes = sizes
         sent = size_bytes * (ranks - 1) / ranks * (2 if family == "all_reduce" else 1)
         return Op(family, dtype, variant, sizes, 0, sent)
-    cost = kernel_names.target_of(family, _spec(family, dtype, variant, sizes), "").cost
+    cost = registry.family(family).target(_spec(family, dtype, variant, sizes), "").cost
     assert cost is not None
     return Op(family, dtype, variant, sizes, cost.flops, cost.bytes)
 
@@ -77,12 +77,12 @@ def op(family: str, dtype: str, variant: str, *sizes: int) -> Op:
 def op_of(family: str, spec: Params) -> Op | None:
     """Of a target; None for one that is no op of a model. A bias or a preshuffle costs little."""
     dtype = str(spec.get("dtype"))
-    if family not in SIZES or dtype not in ELEMENT_BYTES:
+    if not registry.sizes(family) or dtype not in ELEMENT_BYTES:
         return None
     variant = BLOCK_SCALES * (BLOCK_SCALES in str(spec.get("variant")))
     if family == "attention" and int(spec["M"]) > 1:
         variant = "causal" if spec["causal"] else "whole"
-    return op(family, dtype, variant, *(int(spec[name]) for name in SIZES[family]))
+    return op(family, dtype, variant, *(int(spec[name]) for name in registry.sizes(family)))
 
 
 @functools.lru_cache(maxsize=1 << 14)

@@ -14,9 +14,9 @@ from rocmtune.core.estimate.deployment import Demand, Layout, framework_named
 from rocmtune.core.estimate.simulator import METRICS, Case, Observation
 from rocmtune.core.estimate.system import system_named
 from rocmtune.core.inputs.detection import read_model
-from rocmtune.core.inputs.gemm_shape import dtype_named
 from rocmtune.core.inputs.shape_list import BOOLEANS, COMMENT
 from rocmtune.core.io.files import read_text
+from rocmtune.core.kernels.gemm.shape import dtype_named
 
 _NEEDED = ("model_config", "gpu", "framework", "tp", "isl", "osl", "concurrency")
 _DELIMITERS = ",;\t"

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from rocmtune.core.backends.tunableop.files import Layout
 from rocmtune.core.errors import InputError
-from rocmtune.core.inputs.gemm_shape import TENSOR_SCALES, GemmShape, dtype_named
 from rocmtune.core.inputs.quantisation import MX_SCALES
 from rocmtune.core.inputs.shape_list import BOOLEANS, COMMENT, BadRowError, dimension
+from rocmtune.core.kernels.gemm.shape import TENSOR_SCALES, GemmShape, dtype_named
 
 Fields = dict[str, str]
 """One call's arguments, by their names in lower case."""

@@ -12,11 +12,12 @@ from rocmtune.core.backends.aiter.tables.table import has_moe_header, refuse_oth
 from rocmtune.core.backends.tunableop import files
 from rocmtune.core.errors import InputError
 from rocmtune.core.inputs import blas_log, kernel_names, model_config
-from rocmtune.core.inputs.gemm_shape import GemmShape
 from rocmtune.core.inputs.model_config import ModelConfig
 from rocmtune.core.inputs.model_layers import expert_layers, linear_layers, readable
 from rocmtune.core.inputs.shape_list import read_shape_list
 from rocmtune.core.io.files import read_text
+from rocmtune.core.kernels import registry
+from rocmtune.core.kernels.gemm.shape import GemmShape
 from rocmtune.core.session import database, store
 from rocmtune.core.session.records import Target
 
@@ -60,9 +61,9 @@ def _targets_in(name: str, options: InputOptions, notes: list[str]) -> Iterator[
         for old in store.load(Path(name)).targets.values():
             if old.server:
                 raise InputError(f"{name} tunes a server, so it has no shapes")
-            if old.family not in kernel_names.SIZES:
+            if not registry.sizes(old.family):
                 raise InputError(f"{name} tunes {old.source}; give that file itself")
-            yield kernel_names.target_of(old.family, old.spec, old.source)
+            yield registry.family(old.family).target(old.spec, old.source)
         return
     if kernel_names.is_kernel_name(name) and not os.path.lexists(name):
         yield from kernel_names.targets_named(name, options.dtype)
@@ -70,8 +71,8 @@ def _targets_in(name: str, options: InputOptions, notes: list[str]) -> Iterator[
     for target in _listed_in(name, options, notes):
         if options.dtype:
             plain = {n: v for n, v in target.spec.items() if n not in ("variant", "aiter_key")}
-            target = kernel_names.target_of(
-                target.family, plain | {"dtype": options.dtype}, target.source
+            target = registry.family(target.family).target(
+                plain | {"dtype": options.dtype}, target.source
             )
         yield target
 
@@ -142,4 +143,4 @@ def _model_targets(config: ModelConfig, label: str, options: InputOptions) -> It
     for spec in expert_layers(config, options.tp or 1) if options.with_experts else ():
         for tokens in options.tokens or DEFAULT_TOKENS:
             source = store.storable(f"{label} experts")
-            yield kernel_names.target_of("moe", {"M": tokens, **spec}, source)
+            yield registry.family("moe").target({"M": tokens, **spec}, source)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.inputs.gemm_shape import LARGEST_DIMENSION, dtype_named
 from rocmtune.core.inputs.quantisation import (
     Module,
     Quantisation,
@@ -18,6 +17,7 @@ from rocmtune.core.inputs.quantisation import (
 )
 from rocmtune.core.io.files import read_text
 from rocmtune.core.io.json_text import parse_json
+from rocmtune.core.kernels.gemm.shape import LARGEST_DIMENSION, dtype_named
 
 FILE_NAME = "config.json"
 # Where ModelOpt, GPTQ and AWQ describe a checkpoint whose config.json does not.

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from rocmtune.core.inputs.gemm_shape import BLOCK_SCALES, TENSOR_SCALES
+from rocmtune.core.kernels.gemm.shape import BLOCK_SCALES, TENSOR_SCALES
 
 # A target with one of these traits is listed, and refused by name when it is to be tuned.
 WEIGHTS_ONLY = "16-bit activations"

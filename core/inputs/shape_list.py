@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.inputs.gemm_shape import (
+from rocmtune.core.kernels.gemm.shape import (
     BLOCK_SCALES,
     LARGEST_DIMENSION,
     PRESHUFFLED,

@@ -3,7 +3,7 @@
 import re
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.inputs.gemm_shape import LARGEST_DIMENSION
+from rocmtune.core.kernels.gemm.shape import LARGEST_DIMENSION
 from rocmtune.core.session.records import Roof
 
 UNKNOWN = "N/A"

@@ -1,14 +1,12 @@
 """The interfaces that a kernel family and a provider of its candidates implement."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from collections.abc import Sequence
+from typing import Generic, TypeVar
 
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.measure import triton_binary
 from rocmtune.core.measure.contracts import Binary, Kernel, Workload
-from rocmtune.core.measure.reported_times import ExternalTimer
 from rocmtune.core.session.records import Environment, Params
 
 W = TypeVar("W", bound=Workload)
@@ -52,20 +50,3 @@ class ListedProvider(Provider[W]):
 
     def space(self, workload: W, environment: Environment) -> None:
         return None
-
-
-@dataclass
-class Family:
-    name: str
-    workload: Callable[[Params], Workload] | None
-    """Builds the workload of a target's spec; raises InputError for one that it cannot tune.
-    None where a stopwatch times trials that a library's tuner gives, or only the baseline."""
-    baseline: Provider[Any]
-    """What runs today. Its candidate has no parameters."""
-    providers: list[Provider[Any]] = field(default_factory=list)
-    stopwatch: Callable[[Params], ExternalTimer] | None = None
-    """From a target's spec, where something other than our timer takes the samples."""
-
-    @property
-    def all_providers(self) -> dict[str, Provider[Any]]:
-        return {provider.name: provider for provider in (self.baseline, *self.providers)}

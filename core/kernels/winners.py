@@ -10,7 +10,6 @@ from rocmtune.core.backends.aiter.tables import lookup
 from rocmtune.core.backends.aiter.tables.kinds import FAMILIES
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware import identity
-from rocmtune.core.inputs.kernel_names import SIZES
 from rocmtune.core.kernels import registry
 from rocmtune.core.kernels.gemm.workload import Gemm
 from rocmtune.core.kernels.reduction.workload import RmsNorm
@@ -35,7 +34,7 @@ class Winners:
         self.rows = {
             registry.workload(row.winner.family, row.winner.sizes): row
             for row in rows
-            if row.winner.replaces_baseline and row.winner.family in SIZES
+            if row.winner.replaces_baseline and registry.sizes(row.winner.family)
         }
         self._pad_m = pad_m
         self._bound: dict[tuple[Workload, torch.device], Kernel | None] = {}

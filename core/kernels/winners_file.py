@@ -8,8 +8,8 @@ from pathlib import Path
 from pydantic import BaseModel, Json, ValidationError, model_validator
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.inputs.kernel_names import SIZES
 from rocmtune.core.io.files import read_text
+from rocmtune.core.kernels import registry
 from rocmtune.core.session import database, store
 from rocmtune.core.session.records import Params
 from rocmtune.core.session.state import API_CONSUMER
@@ -49,7 +49,7 @@ class Winner(BaseModel):
 
     @model_validator(mode="after")
     def _check_sizes(self) -> "Winner":
-        for name in SIZES.get(self.family, ()):
+        for name in registry.sizes(self.family):
             if getattr(self, name) is None:
                 raise ValueError(f"{name} is missing")
         return self
@@ -57,7 +57,7 @@ class Winner(BaseModel):
     @property
     def sizes(self) -> Params:
         """Its target's spec."""
-        return self.model_dump(include={*SIZES.get(self.family, ()), "dtype", "bias", "causal"})
+        return self.model_dump(include={*registry.sizes(self.family), "dtype", "bias", "causal"})
 
     @property
     def replaces_baseline(self) -> bool:

@@ -8,8 +8,6 @@ import torch
 from rocmtune.core.measure.contracts import CandidateError, Workload
 
 CHUNK_ELEMENTS = 1 << 25
-# Sums in fp32 differ by many of its epsilons when only their order does.
-_LEAST_EPS = 2.0**-15
 # A vector has no rows, so runs of this length take their place. A column that is shorter than
 # this may be small by chance, and is given no scale of its own.
 _RUN_ELEMENTS = 64
@@ -20,10 +18,9 @@ _MOST_PERTURBATIONS = 12
 
 def tolerance_for(workload: Workload, tolerance_eps: float) -> float:
     """The largest error that a right result of this workload may have."""
-    if getattr(workload, "is_exact", False):
+    if workload.is_exact:
         return 0.0
-    least_eps: float = getattr(workload, "least_eps", _LEAST_EPS)
-    return tolerance_eps * max(torch.finfo(workload.output_dtype).eps, least_eps)
+    return tolerance_eps * max(torch.finfo(workload.output_dtype).eps, workload.least_eps)
 
 
 class Reference:

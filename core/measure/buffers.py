@@ -37,8 +37,7 @@ def input_copies(workload: Workload, settings: Settings, environment: Environmen
 
     Between bundles the timer sweeps the cache, so more copies than runs in a bundle are not needed.
     """
-    read_bytes = getattr(workload, "read_bytes", workload.input_bytes)
-    for_rotation = math.ceil(rotation_bytes(settings, environment) / read_bytes)
+    for_rotation = math.ceil(rotation_bytes(settings, environment) / workload.read_bytes)
     affordable = environment.memory_bytes // 4 // workload.input_bytes
     return max(1, min(for_rotation, affordable, settings.bundle or settings.max_bundle))
 

@@ -14,23 +14,44 @@ if TYPE_CHECKING:
 
 OCCUPIED_GPU = "the GPU is occupied"
 """In a failure's text, this says that the candidate would have had room but for other processes."""
+# Sums in fp32 differ by many of its epsilons when only their order does.
+_FP32_SUM_EPS = 2.0**-15
 
 
 class Workload(Protocol):
-    """One shape of one family. It is hashable, and is sent to the worker by pickle.
+    """A workload is one shape of one family, with its test data and its reference.
 
-    One that reads only part of its inputs also has `read_bytes`; one whose result allows no
-    error, `is_exact`; and one that rounds more coarsely on the way than its output, `least_eps`.
+    It must be hashable, and it is sent to a worker by pickle. An implementation inherits from this
+    class to get the defaults of `read_bytes`, `is_exact` and `least_eps`.
     """
 
     @property
-    def input_bytes(self) -> int: ...
+    def input_bytes(self) -> int:
+        """Returns the size of one copy of the inputs."""
+
+    @property
+    def read_bytes(self) -> int:
+        """Returns how much of the inputs one call reads, which is all of them by default."""
+        return self.input_bytes
 
     @property
     def output_shape(self) -> tuple[int, ...]: ...
 
     @property
     def output_dtype(self) -> torch.dtype: ...
+
+    @property
+    def is_exact(self) -> bool:
+        """Returns whether a result must equal the reference, as indices must."""
+        return False
+
+    @property
+    def least_eps(self) -> float:
+        """Returns the smallest epsilon to judge a result by, however fine the output's dtype is.
+
+        A workload that rounds more coarsely on the way than in its output returns a larger one.
+        """
+        return _FP32_SUM_EPS
 
     def make_inputs(self, generator: torch.Generator) -> list[torch.Tensor]:
         """Random inputs on the generator's device."""

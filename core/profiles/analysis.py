@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware import parts, probe_cache, roofline
 from rocmtune.core.hardware.probe_cache import Probe
-from rocmtune.core.inputs import kernel_names
 from rocmtune.core.io.display import time_text
+from rocmtune.core.kernels import registry
 from rocmtune.core.profiles import priority
 from rocmtune.core.profiles.priority import RankedRow
 from rocmtune.core.session.records import Profile, Roof, Target
@@ -52,7 +52,7 @@ class Analysis:
         for entry in self.ranked:
             if entry.row.family and entry.row.spec:
                 source = f"{self.profile.source} {entry.row.op}"
-                target = kernel_names.target_of(entry.row.family, entry.row.spec, source)
+                target = registry.family(entry.row.family).target(entry.row.spec, source)
                 target = targets.setdefault(target.key, target)
                 target.profiled_us = (target.profiled_us or 0) + entry.row.time_us
                 gain_us = priority.recoverable(entry.row.time_us, entry.found)

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from rocmtune.core.inputs.gemm_shape import GemmShape, experts_touched
+from rocmtune.core.kernels.gemm.shape import GemmShape, experts_touched
 from rocmtune.core.profiles.tensors import integers_at, required, tensor_at, tensors_of
 from rocmtune.core.profiles.trace import TracedOp
 from rocmtune.core.session.records import Cost, Params

@@ -1,6 +1,6 @@
 """Builders of environments and sessions, for tests that need no engine."""
 
-from rocmtune.core.inputs.gemm_shape import GemmShape
+from rocmtune.core.kernels.gemm.shape import GemmShape
 from rocmtune.core.session import store
 from rocmtune.core.session.records import Environment, Run, Trial, Verdict
 from rocmtune.core.session.settings import Settings

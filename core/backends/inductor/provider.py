@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from rocmtune.core.kernels import triton_options
 from rocmtune.core.kernels.provider import Provider
 from rocmtune.core.kernels.space import Space
-from rocmtune.core.measure.contracts import Kernel
+from rocmtune.core.measure.contracts import Kernel, Workload
 from rocmtune.core.session.records import Environment, Params
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ _TINY_ROW = 256
 
 
 @dataclass(frozen=True)
-class InductorKernel:
+class InductorKernel(Workload):
     file: str
     digest: str
     name: str

@@ -8,8 +8,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.inputs.gemm_shape import LARGEST_DIMENSION, TENSOR_SCALES, GemmShape, dtype_named
 from rocmtune.core.io.files import read_text
+from rocmtune.core.kernels.gemm.shape import (
+    LARGEST_DIMENSION,
+    TENSOR_SCALES,
+    GemmShape,
+    dtype_named,
+)
 
 _OP = re.compile(r"(Gemm|GemmAndBias|GemmStridedBatched|ScaledGemm)TunableOp_(\w+)_[NT]{2}")
 _NUMBER = r"([1-9]\d{0,9})"

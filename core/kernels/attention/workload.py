@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.kernels import tensors
+from rocmtune.core.measure.contracts import Workload
 from rocmtune.core.session.records import Params
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Attention:
+class Attention(Workload):
     batch: int
     heads: int
     kv_heads: int

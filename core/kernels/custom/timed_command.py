@@ -28,7 +28,7 @@ _OUTSIDE_KILLS_FORGIVEN = 2
 
 
 @dataclass(frozen=True)
-class CommandStopwatch:
+class CommandTimer:
     spec: Params
 
     def time_us(self, params: Params, job: ReportedTimesJob, heartbeat: Heartbeat) -> float:

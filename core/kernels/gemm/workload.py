@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from rocmtune.core.errors import InputError
 from rocmtune.core.kernels import tensors
 from rocmtune.core.kernels.tensors import ELEMENT_BYTES, TORCH_DTYPE_NAMES
+from rocmtune.core.measure.contracts import Workload
 from rocmtune.core.session.records import Params
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ _MOST_BATCH = 65_535
 
 
 @dataclass(frozen=True)
-class Gemm:
+class Gemm(Workload):
     m: int
     n: int
     k: int

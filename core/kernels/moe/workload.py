@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.inputs.gemm_shape import experts_touched
 from rocmtune.core.kernels import tensors
+from rocmtune.core.kernels.gemm.shape import experts_touched
+from rocmtune.core.measure.contracts import Workload
 from rocmtune.core.session.records import Params
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Moe:
+class Moe(Workload):
     m: int
     n: int
     k: int

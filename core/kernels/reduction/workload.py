@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.kernels import tensors
+from rocmtune.core.measure.contracts import Workload
 from rocmtune.core.session.records import Params
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ LONGEST_ROW = 32_768
 
 
 @dataclass(frozen=True)
-class Softmax:
+class Softmax(Workload):
     m: int
     n: int
     dtype: str

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.inputs.kernel_names import COLLECTIVES
+from rocmtune.core.kernels.registry import COLLECTIVES
 from rocmtune.core.session.records import Target
 from rocmtune.core.session.store import Writer
 from rocmtune.core.tuning.kernels import planner, queue_order, repeats

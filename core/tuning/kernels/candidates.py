@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rocmtune.core.kernels import registry
-from rocmtune.core.kernels.provider import Family, Provider
+from rocmtune.core.kernels.family import Family
+from rocmtune.core.kernels.provider import Provider
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.measure.contracts import Binary, Workload
 from rocmtune.core.measure.jobs import Candidate, Job, JobWithArtifacts, TimingJob
@@ -120,8 +121,8 @@ class Candidates:
         family = self.family_of(target)
         pairs = verdict.fewest_pairs(alpha_of(self._session))
         conditions = settings, self._environment, devices, pairs, step.repeat
-        if family.stopwatch:
-            stopwatch = family.stopwatch(self._routed(target)[1])
+        if family.external_timer:
+            stopwatch = family.external_timer(self._routed(target)[1])
             by_trial = {trial.id: trial.params for trial in step.trials}
             return ReportedTimesJob(stopwatch, step.stage, by_trial, *conditions)
         workload = self._workload_of(target)
@@ -148,7 +149,7 @@ class Candidates:
         return Candidate(trial.id, bind, trial.bundle, trial.metrics.get("time_us"), spent)
 
     def _trial_is_compiled(self, target: Target, trial: Trial) -> bool:
-        if self.family_of(target).stopwatch:
+        if self.family_of(target).external_timer:
             return True
         if trial.id not in self._binaries:
             provider = registry.provider(self._routed(target)[0], trial.provider)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from rocmtune.core.backends.discovery import Discovered, DiscoveryJob, is_the_stacks
 from rocmtune.core.hardware.stacks import SERVING_STACKS
-from rocmtune.core.inputs.kernel_names import SIZES
 from rocmtune.core.io.files import write_atomically
+from rocmtune.core.kernels import registry
 from rocmtune.core.session.records import Device, Environment, Target
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.store import Writer
@@ -18,7 +18,7 @@ _MOST_DEATHS = 50
 
 def unloadable_work(session: Session, stack: str) -> list[str]:
     """Warnings about the built-in families that a serving stack has no table for."""
-    families = {t.family for t in session.targets.values() if t.family in SIZES}
+    families = {t.family for t in session.targets.values() if registry.sizes(t.family)}
     return [
         f"{stack} does not load {family} winners, so theirs is a gain only for the Python API"
         for family in sorted(families)

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rocmtune.core.hardware import architectures, parts
-from rocmtune.core.inputs.gemm_shape import GemmShape
 from rocmtune.core.inputs.landscape import Landscape, LandscapeShape
 from rocmtune.core.kernels.gemm import triton_space
 from rocmtune.core.kernels.gemm.cost_model import TileCost
+from rocmtune.core.kernels.gemm.shape import GemmShape
 from rocmtune.core.kernels.gemm.workload import Gemm
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.search.surrogate_cache import SurrogateCache

@@ -221,7 +221,7 @@ class KernelScheduler:
             self._confirmed_at[target.id] = now
         queue_order.reassess(self._session, target)
         self._writer.save(target)
-        starts_programs = bool(taken and self._candidates.family_of(target).stopwatch)
+        starts_programs = bool(taken and self._candidates.family_of(target).external_timer)
         self._disturbances.note_end(lease.devices, taken, may_look_foreign=starts_programs)
         return target
 

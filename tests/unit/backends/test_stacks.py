@@ -20,8 +20,8 @@ from rocmtune.core.engine import resume
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware import identity, stacks
 from rocmtune.core.inputs.detection import InputOptions, read_inputs
-from rocmtune.core.inputs.gemm_shape import GemmShape
 from rocmtune.core.kernels import registry
+from rocmtune.core.kernels.gemm.shape import GemmShape
 from rocmtune.core.measure.accuracy import Reference, WrongResultError
 from rocmtune.core.reports import export_formats
 from rocmtune.core.session.settings import Settings

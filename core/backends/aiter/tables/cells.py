@@ -5,8 +5,8 @@ import math
 import re
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.inputs.gemm_shape import dtype_named
 from rocmtune.core.inputs.shape_list import BOOLEANS, BadRowError, whole_number
+from rocmtune.core.kernels.gemm.shape import dtype_named
 
 SIZES = ("cu_num", "B", "M", "N", "K", "token", "model_dim", "inter_dim", "expert", "topk")
 _WORDED_SWITCHES = ("bias", "scaleAB", "bpreshuffle")

@@ -11,8 +11,8 @@ from rocmtune.core.backends.aiter.tables.kinds import FAMILIES, TableKind
 from rocmtune.core.backends.aiter.tables.lookup import Index
 from rocmtune.core.backends.aiter.tables.table import Row, as_text
 from rocmtune.core.errors import InputError
-from rocmtune.core.inputs.gemm_shape import BLOCK_SCALES
 from rocmtune.core.io.files import log_lines, reading, unpacked
+from rocmtune.core.kernels.gemm.shape import BLOCK_SCALES
 from rocmtune.core.session.layer_moves import COVERING_SIZES
 
 Shape = dict[str, str]

@@ -6,8 +6,8 @@ from pathlib import Path
 from rocmtune.core.backends.aiter.tables import table
 from rocmtune.core.backends.aiter.tables.kinds import FAMILIES
 from rocmtune.core.errors import InputError
-from rocmtune.core.inputs import kernel_names
-from rocmtune.core.inputs.gemm_shape import BLOCK_SCALES, dtype_named
+from rocmtune.core.kernels import registry
+from rocmtune.core.kernels.gemm.shape import BLOCK_SCALES, dtype_named
 from rocmtune.core.session.records import Params, Target
 from rocmtune.core.session.store import storable
 
@@ -21,7 +21,7 @@ def read_moe_list(path: Path) -> Iterator[Target]:
         raise InputError(f"{path} has a header but no shapes")
     for row in rows:
         source = path.name + row.place.removeprefix(str(path))
-        yield kernel_names.target_of("moe", spec_of(row), storable(source))
+        yield registry.family("moe").target(spec_of(row), storable(source))
 
 
 def spec_of(row: table.Row) -> Params:

@@ -64,16 +64,28 @@ class GemmShape:
         traffic = (m + n) * k * size + (m + self.bias) * n * max(size, 2)
         return Cost(self.batch * m * n * (2.0 * k + self.bias), self.batch * traffic, self.dtype)
 
-    def target(self, source: str) -> Target:
+    @property
+    def family(self) -> str:
+        return "batched_gemm" if self.batch > 1 else "gemm"
+
+    @property
+    def spec(self) -> Params:
         spec: Params = {"M": self.m, "N": self.n, "K": self.k, "dtype": self.dtype}
         spec["bias"] = self.bias
         if self.batch > 1:
             spec["B"] = self.batch
         if self.variant:
             spec["variant"] = self.variant
-        family = "batched_gemm" if self.batch > 1 else "gemm"
+        return spec
+
+    def target(self, source: str) -> Target:
+        """Returns the target that the GEMM's family makes of it, without importing a provider."""
         return Target(
-            family=family, spec=spec, name=self.name, source=storable(source), cost=self.cost
+            family=self.family,
+            spec=self.spec,
+            name=self.name,
+            source=storable(source),
+            cost=self.cost,
         )
 
 

@@ -1,5 +1,6 @@
 """A worker's group of rank processes, which it keeps from one timing to the next."""
 
+import functools
 import os
 import tempfile
 import time
@@ -8,7 +9,9 @@ from typing import Any
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.kernels.collective.rank import Collective, Place, SampleJob
+from rocmtune.core.kernels.family import Family
 from rocmtune.core.kernels.provider import ListedProvider
+from rocmtune.core.kernels.registry import COLLECTIVES
 from rocmtune.core.kernels.tensors import require_16_bits
 from rocmtune.core.measure.contracts import CandidateError, Kernel
 from rocmtune.core.measure.jobs import Heartbeat
@@ -65,7 +68,7 @@ _groups: list[_Group] = []
 
 
 @dataclass(frozen=True)
-class CollectiveStopwatch:
+class CollectiveTimer:
     family: str
     spec: Params
 
@@ -89,3 +92,22 @@ class CollectiveStopwatch:
             # The other ranks may be waiting for one that will never come.
             _groups.pop().close()
             raise
+
+
+def families() -> list[Family]:
+    return [
+        Family(
+            name,
+            None,
+            Distributed(),
+            external_timer=functools.partial(CollectiveTimer, name),
+            sizes=("ranks", "bytes"),
+            label=functools.partial(_label, name),
+            device_count=lambda spec: int(spec["ranks"]),
+        )
+        for name in COLLECTIVES
+    ]
+
+
+def _label(family_name: str, spec: Params) -> str:
+    return f"{family_name} {spec['bytes']} B on {spec['ranks']} {spec['dtype']}"

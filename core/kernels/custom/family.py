@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Any
 from rocmtune.core.errors import InputError
 from rocmtune.core.kernels.custom import loader
 from rocmtune.core.kernels.custom.definitions import Tunable
+from rocmtune.core.kernels.custom.timed_command import CommandTimer
+from rocmtune.core.kernels.family import Family
 from rocmtune.core.kernels.provider import Provider
 from rocmtune.core.kernels.returned_outputs import allocating_kernel
 from rocmtune.core.kernels.space import Space
-from rocmtune.core.measure.contracts import CandidateError, Kernel
+from rocmtune.core.measure.contracts import CandidateError, Kernel, Workload
 from rocmtune.core.session.records import Environment, Params
 
 if TYPE_CHECKING:
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class UserWorkload:
+class UserWorkload(Workload):
     """Its sizes are known only once its file has run, in a worker."""
 
     file: str
@@ -161,3 +163,11 @@ def _holding(autotuner: Any, configs: list[Any] | None) -> Iterator[None]:
         yield
     finally:
         autotuner.configs = usual
+
+
+def families() -> list[Family]:
+    as_today, varied = UserFunction("as_today"), UserFunction("varied")
+    return [
+        Family("custom", UserWorkload.from_spec, as_today, [varied]),
+        Family("command", UserWorkload.from_spec, as_today, [varied], external_timer=CommandTimer),
+    ]
