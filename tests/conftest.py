@@ -1,5 +1,4 @@
 import os
-import time
 import uuid
 
 import pytest
@@ -9,34 +8,49 @@ from support.paths import ROOT, TESTS
 
 from rocmtune.core.kernels import registry
 
+SLOWEST_FIRST = (
+    "external",
+    "functional/test_docs_commands.py",
+    "functional/server",
+    "functional/backends",
+    "functional/kernels",
+    "functional",
+    "contracts",
+    "unit",
+)
+
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.get_closest_marker("long") is not None)
+    """Puts the quick tests last, so that no xdist worker is left with a long one at the end."""
 
+    def place_of(item):
+        holds_it = [item.path.is_relative_to(TESTS / each) for each in SLOWEST_FIRST]
+        return [*holds_it, True].index(True)
 
-def pytest_runtest_setup(item):
-    until = float(os.environ.get("ROCMTUNE_LONG_TESTS_UNTIL", "inf"))
-    if item.get_closest_marker("long") and time.time() > until:
-        pytest.skip(
-            "this machine is too slow for every long test; `scripts/test -m long` runs them"
-        )
-
-
-@pytest.fixture(autouse=True, scope="session")
-def fork_server():
-    forked_command.start_the_server()
+    items.sort(key=place_of)
 
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
-    """Gives each test a data folder of its own, and ends the processes that it started."""
+    """Gives each test a data folder and a working folder of its own."""
     monkeypatch.setenv("ROCMTUNE_HOME", str(tmp_path / "home"))
-    monkeypatch.setenv("ROCMTUNE_TEST_ID", uuid.uuid4().hex)
     # Tests run side by side, and idle OpenMP threads would spin on each other's cores.
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.chdir(tmp_path)
     yield
     registry.families.cache_clear()
+
+
+@pytest.fixture(scope="session")
+def fork_server():
+    forked_command.start_the_server()
+
+
+@pytest.fixture(autouse=True)
+def child_processes(fork_server, isolated, monkeypatch):
+    """Ends the processes that the test started. The unit tier replaces this, and forbids them."""
+    monkeypatch.setenv("ROCMTUNE_TEST_ID", uuid.uuid4().hex)
+    yield
     end_our_processes()
 
 

@@ -148,7 +148,6 @@ def test_stop_signals_neither_the_engine_of_the_original_nor_a_reused_number(cli
     assert cli.load().engine_pid == engine.pid
 
 
-@pytest.mark.long
 def test_the_bundle_is_written_when_the_session_finishes_after_the_console_has_gone(cli):
     path = faulty_run("--token-ms", "40", "--fault", "gate")
     arguments = ["verify", path, "--change", "--token-ms=2", "--device", "cpu", "-o", "out"]

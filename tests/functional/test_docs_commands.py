@@ -55,7 +55,6 @@ TAKEN_FOR_GRANTED = {
     ).close(),
     "optimize": export_of_a_table,
 }
-LONG_PAGES = ("first-hour", "kernels", "optimize", "profiles", "reports", "servers", "stacks")
 KERNELS_IN_A_HURRY = [*QUICK, "--trials", 2, "--set", "confirm_rounds=1", "--tokens", 4]
 LOAD_IN_A_HURRY = ["--isl", 8, "--osl", 2, "--concurrency", 1]
 SERVERS_IN_A_HURRY = [
@@ -152,11 +151,7 @@ def test_the_commands_parse(page):
 
 @pytest.mark.parametrize(
     "page",
-    [
-        pytest.param(page, id=page.name, marks=[pytest.mark.long] * (page.stem in LONG_PAGES))
-        for page in PAGES
-        if any(commands_in(page))
-    ],
+    [pytest.param(page, id=page.name) for page in PAGES if any(commands_in(page))],
 )
 def test_the_commands_run(page, cli, readers_machine):
     if make := TAKEN_FOR_GRANTED.get(page.stem):

@@ -38,7 +38,6 @@ def children():
     return of_each(lambda p: [p] * ("rocmtune.core.workers.worker_main" in p.cmdline()))
 
 
-@pytest.mark.long
 def test_a_lost_node_costs_only_its_running_trials(cli, faults, monkeypatch):
     runs = faults("gate", "segfault", "ms-1", "compile_error")
     with loopback_cluster.started() as cluster:

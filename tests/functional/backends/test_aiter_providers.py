@@ -96,7 +96,6 @@ for m in 32, 24, 20:
         assert load_linear(cli.session).shapes == []
 
 
-@pytest.mark.long
 def test_every_libtype_of_every_table_passes_the_self_test(cli, aiter):
     # AITER's own MoE tuner runs only on its GPUs.
     is_real = aiter == "from_source"
@@ -107,7 +106,6 @@ def test_every_libtype_of_every_table_passes_the_self_test(cli, aiter):
     assert len(outcomes) == 16
 
 
-@pytest.mark.long
 def test_the_rarer_forms_of_a_gemm_are_given_their_layouts(cli, aiter):
     Path("bf16_untuned_gemm.csv").write_text(
         "M,N,K,dtype,outdtype,scaleAB,bpreshuffle\n32,320,256,bf16,bf16,False,True\n"

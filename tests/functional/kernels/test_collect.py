@@ -17,7 +17,6 @@ def stored():
     return database.read(database.usual_path(), KernelRow)
 
 
-@pytest.mark.long
 def test_a_models_kernels_and_its_all_reduce_are_timed_once(cli):
     command = "collect", folder_of(TINY), "--tp", "2", "--session", cli.session, *FEW
     cli(*command)
@@ -34,7 +33,6 @@ def test_a_models_kernels_and_its_all_reduce_are_timed_once(cli):
     assert len(cli.load().trials) == len(stored()) == len(rows)
 
 
-@pytest.mark.long
 def test_the_other_collectives_give_right_results_between_real_ranks(cli):
     names = [f"{n}:ranks=2,bytes=4096" for n in ("all_gather", "reduce_scatter", "all_to_all")]
     cli.tune(*names)

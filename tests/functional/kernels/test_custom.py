@@ -46,7 +46,6 @@ printing = TimedCommand(
 """
 
 
-@pytest.mark.long
 def test_the_examples_that_need_no_gpu_are_tuned(cli):
     cli.tune(
         EXAMPLES / "cpu_function.py", EXAMPLES / "timed_command.py", "--set", "confirm_rounds=1"
@@ -83,7 +82,6 @@ def test_each_fault_of_a_function_or_a_command_fails_its_own_trial(cli):
     assert not our_processes()
 
 
-@pytest.mark.long
 def test_only_the_last_version_of_a_file_counts(cli):
     for fastest in (5, 2, 5):
         definition = f"c = TimedCommand(command=['echo', '{{t}}'], space={{'t': [9, {fastest}]}})"

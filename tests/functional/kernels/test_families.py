@@ -25,7 +25,6 @@ def targets_of(*names):
     return read_inputs(names, InputOptions()).targets
 
 
-@pytest.mark.long
 def test_the_self_test_takes_every_family_from_tuning_to_a_new_process(cli):
     listed = cli("doctor", "--device", "cpu", "--selftest", "-o", "report.json").stdout
     assert re.search(r"moe +triton +no: it needs a GPU\nmoe +cpu +yes", listed)
@@ -37,7 +36,6 @@ def test_the_self_test_takes_every_family_from_tuning_to_a_new_process(cli):
     assert all(0 < outcome["error"] < 0.024 for outcome in outcomes)
 
 
-@pytest.mark.long
 def test_the_self_test_fails_with_a_provider_that_is_wrong(cli, faults):
     faults("ms-1", "raises")
     result = cli("doctor", "--device", "cpu", "--selftest", code=1)

@@ -83,7 +83,6 @@ def test_an_amd_gpu_and_its_software_are_told_without_any_library(tmp_path):
     assert (found["driver"], found["ROCm"]) == ("6.12.12", "7.0.0")
 
 
-@pytest.mark.long
 def test_a_pytorch_server_goes_from_its_profile_to_a_verdict_on_its_kernels(cli):
     text = (EXAMPLES / "torch_server.toml").read_text()
     text = text.replace("python torch_server.py", f"{sys.executable} {EXAMPLES}/torch_server.py")
@@ -107,7 +106,6 @@ def test_a_pytorch_server_goes_from_its_profile_to_a_verdict_on_its_kernels(cli)
     assert (change["state"] == "kept") == (change["verdict"]["outcome"] == "faster")
 
 
-@pytest.mark.long
 def test_shapes_that_the_log_calls_untuned_are_tuned_for_aiter_and_reach_the_server(
     cli, tmp_path, monkeypatch
 ):
@@ -156,7 +154,6 @@ def test_where_the_host_is_the_limit_only_what_runs_in_a_graph_is_tuned(idle_us,
     assert {target.spec["M"] for target in job.run(lambda: None).targets} == tuned
 
 
-@pytest.mark.long
 def test_the_time_is_kept_and_more_of_it_carries_on(cli):
     path = faulty_run(*SLOW, "--fault", "gate", space='"--token-ms" = [2]')
     started_at = time.monotonic()
@@ -219,7 +216,6 @@ def test_a_baseline_that_cannot_start_is_the_servers_failure_with_its_log(cli):
     assert "OutOfMemoryError" in Path(last.rpartition("; see ")[2]).read_text()
 
 
-@pytest.mark.long
 async def test_the_console_starts_pauses_skips_opens_and_exports(cli):
     faulty_run(*SLOW, space='"--fault" = ["gate"]')
     app = Console(

@@ -4,7 +4,6 @@ import itertools
 import time
 from dataclasses import replace
 
-import pytest
 from support.servers import FAULTY, noted, server_session
 from support.sessions import amd_environment
 
@@ -38,7 +37,6 @@ def tuned(folder, space, **settings):
     return session, moments
 
 
-@pytest.mark.long
 def test_the_search_runs_servers_on_disjoint_gpus_and_the_proof_runs_alone(tmp_path):
     session, moments = tuned(tmp_path / "s", {"tp": [1, 2], "--token-ms": [2, 30]})
     gpus = {m.conditions["launch"]: set(m.devices) for m in store.measurements_of(tmp_path / "s")}

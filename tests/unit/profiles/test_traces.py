@@ -308,7 +308,6 @@ def test_the_queue_matches_the_expected_figures_of_every_real_trace(shared_data)
             ]
 
 
-@pytest.mark.long
 def test_probe_profile_queue_and_tune_on_this_machine(cli):
     script = DEMO_INPUT.with_name("transformer.py")
     probe = json.loads(cli("probe", "--device", "cpu", "--json").stdout)
