@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from rocmtune.cli import options, tables
+from rocmtune.cli import options
 from rocmtune.cli.running import say, warn
 from rocmtune.core.backends.reliances import check
 from rocmtune.core.engine import probe_runner
@@ -14,6 +14,7 @@ from rocmtune.core.engine.availability import Availability, offers
 from rocmtune.core.engine.selftest import self_test
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.hardware import stacks
+from rocmtune.core.io.display import as_table
 from rocmtune.core.io.files import JSON, check_output, save
 from rocmtune.core.session.summary import hardware_text
 
@@ -46,7 +47,7 @@ def doctor(stack: str | None, device: str, selftest: bool, output: Path) -> None
     for package in packages:
         say(package.summary)
     rows = [(o.subject, o.provider, _availability(o, packages)) for o in offers(environment)]
-    click.echo("\n".join(tables.as_table([("for", "provider", "available"), *rows])))
+    click.echo("\n".join(as_table([("for", "provider", "available"), *rows])))
     doubts = [warning for package in packages for warning in package.warnings]
     warn(doubts)
     if not selftest:
@@ -64,7 +65,7 @@ def doctor(stack: str | None, device: str, selftest: bool, output: Path) -> None
         )
         for o in outcomes
     ]
-    click.echo("\n".join(["", *tables.as_table([("for", "provider", "self-test"), *rows])]))
+    click.echo("\n".join(["", *as_table([("for", "provider", "self-test"), *rows])]))
     warn(save(output, json.dumps(report, indent=2) + "\n", JSON))
     say(f"wrote {output}")
     if failed := sum(outcome.problem is not None for outcome in outcomes):

@@ -10,23 +10,16 @@ from pathlib import Path
 
 import click
 
-from rocmtune.cli import status
 from rocmtune.cli.running import say
 from rocmtune.core.client import engine_client
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.io.display import first_line, printable
-from rocmtune.core.reports import outlook
-from rocmtune.core.serving.reports import activity_text
 from rocmtune.core.session import store
-from rocmtune.core.session.ranking import Standings
 from rocmtune.core.session.records import Event
 from rocmtune.core.session.state import Session
-from rocmtune.core.session.summary import summarise
-from rocmtune.core.tuning.optimize import wording
+from rocmtune.core.tuning.modes import mode_of, view_of
 
 _POLL_S = 0.15
-_PROGRESS_EVERY_S = 10
-_SERVER_PROGRESS_EVERY_S = 60
 _WATCH_S = 1.0
 
 
@@ -71,11 +64,8 @@ def watch(session: Session, *, as_json: bool) -> None:
             if is_screen:
                 click.clear()
             if is_screen or changes != shown:
-                text = (
-                    json.dumps(status.as_json(session))
-                    if as_json
-                    else f"{status.as_text(session)}\n"
-                )
+                view = view_of(session)
+                text = json.dumps(view.status_json()) if as_json else f"{view.status_text()}\n"
                 click.echo(printable(text))
                 shown = changes
             if session.engine_pid is None:
@@ -91,9 +81,9 @@ def _is_the_final_error(session: Session, event: Event) -> bool:
 
 def _report_progress(folder: Path, next_event: int) -> Session:
     session = store.load(folder)
-    standings = Standings(session)
+    view = view_of(session)
     said_at = time.monotonic()
-    every_s = _SERVER_PROGRESS_EVERY_S if session.server_target else _PROGRESS_EVERY_S
+    every_s = mode_of(session).progress_every_s
     if session.state == "paused":
         say(f"the session is paused; `rocmtune resume {shlex.quote(str(folder))}` carries on")
     while True:
@@ -106,9 +96,6 @@ def _report_progress(folder: Path, next_event: int) -> Session:
             return session
         if session.state == "running" and time.monotonic() - said_at > every_s:
             said_at = time.monotonic()
-            progress = wording.activity_text(session) or activity_text(session)
-            progress = progress or summarise(session, standings).progress_text()
-            clock = outlook.clock_text(session, outlook.progress_of(session, standings))
-            say(f"[{clock}] {progress}")
+            say(f"[{view.clock_text()}] {view.activity()}")
         time.sleep(_POLL_S)
         store.refresh(session)

@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 import click
 
-from rocmtune.cli import status
 from rocmtune.cli.follow import follow
 from rocmtune.cli.running import say
 from rocmtune.core.engine.launch import TuneRequest, launch
 from rocmtune.core.io.display import printable
 from rocmtune.core.session.state import Session
+from rocmtune.core.tuning.modes import view_of
 
 
 def run(
@@ -28,5 +28,5 @@ def run(
         say(f"warning: {note}")
     say(f"session: {launched.folder}; rocmtune-tui {shlex.quote(str(launched.folder))} shows it")
     session = follow(launched.folder, launched.first_new_event)
-    click.echo(printable(status.as_text(session)))
+    click.echo(printable(view_of(session).status_text()))
     return session

@@ -21,8 +21,6 @@ from rocmtune.cli import (
     roofline_commands,
     running,
     server_commands,
-    server_status,
-    status,
 )
 from rocmtune.cli.follow import follow, watch
 from rocmtune.cli.running import say, warn
@@ -30,7 +28,7 @@ from rocmtune.core import __version__
 from rocmtune.core.client import engine_client
 from rocmtune.core.client.commands import Control, Retry, Undo
 from rocmtune.core.engine.launch import launch, options_for
-from rocmtune.core.errors import InputError, RocmtuneError
+from rocmtune.core.errors import InputError
 from rocmtune.core.io.display import printable
 from rocmtune.core.profiles.work import read_work
 from rocmtune.core.reports import export_formats
@@ -38,6 +36,7 @@ from rocmtune.core.session import access, database, store
 from rocmtune.core.session.records import Verb
 from rocmtune.core.session.settings import Settings
 from rocmtune.core.tuning.kernels import csv_exports, export_check
+from rocmtune.core.tuning.modes import view_of
 
 _session_argument = click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 
@@ -68,23 +67,10 @@ def tune(**values: Any) -> None:
     if profile := store.load(launched.folder).profile:
         say("\n".join(profile.notes))
     session = follow(launched.folder, launched.first_new_event)
-    click.echo(printable(status.as_text(session)))
-    if not session.targets:
-        say("warning: nothing in this trace can be tuned, so there is nothing to export")
-        return
-    if session.phases:
-        optimize_commands.say_what_next(session)
-        return
-    if server := session.server_target:
-        server_status.say_what_next(session, server)
-        return
-    if all(target.state == "failed" for target in session.targets.values()):
-        raise RocmtuneError("every target failed")
-    if not session.trials or session.settings.collect:
-        return
-    is_for_a_stack = "stack" in export_formats.formats_of(session)
-    how = "--format stack -o tuned" if is_for_a_stack else "-o best.csv"
-    say(f"export the winners: rocmtune export {shlex.quote(str(launched.folder))} {how}")
+    view = view_of(session)
+    click.echo(printable(view.status_text()))
+    if advice := view.next_step():
+        say(advice)
 
 
 @rocmtune.command()
@@ -112,9 +98,9 @@ def show_status(folder: Path, as_json: bool, is_watching: bool) -> None:
     if is_watching:
         watch(session, as_json=as_json)
     elif as_json:
-        click.echo(json.dumps(status.as_json(session), indent=2))
+        click.echo(json.dumps(view_of(session).status_json(), indent=2))
     else:
-        click.echo(printable(status.as_text(session)))
+        click.echo(printable(view_of(session).status_text()))
 
 
 @rocmtune.command()

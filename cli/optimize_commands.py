@@ -14,12 +14,12 @@ from rocmtune.cli.running import say, warn
 from rocmtune.cli.server_commands import show_plan
 from rocmtune.core.client import engine_client
 from rocmtune.core.client.commands import Steer
-from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.reports import export_formats
 from rocmtune.core.session import store
-from rocmtune.core.session.optimization import BUNDLE_FOLDER, PHASES, VERIFYING, PhaseName
+from rocmtune.core.session.optimization import PHASES, VERIFYING, PhaseName
 from rocmtune.core.session.state import Session
-from rocmtune.core.tuning.optimize import bundle, profile_outputs
+from rocmtune.core.tuning.modes import view_of
+from rocmtune.core.tuning.optimize import bundle
 
 _FOLDER = click.Path(path_type=Path)
 
@@ -62,8 +62,8 @@ def run_phases(phases: Sequence[PhaseName], values: dict[str, Any]) -> None:
     )
     if afterwards:
         afterwards(session)
-    else:
-        say_what_next(session)
+    elif advice := view_of(session).next_step():
+        say(advice)
 
 
 def _report_the_copy(session: Session, output: Path) -> None:
@@ -73,17 +73,6 @@ def _report_the_copy(session: Session, output: Path) -> None:
     # The engine has normally written it. If that failed, this fails the command with the cause.
     warn(export_formats.write(session, export_formats.BUNDLE, output).warnings)
     say(f"the bundle is {output}; its README.md says how to use it")
-
-
-def say_what_next(session: Session) -> None:
-    if "bundle" in session.phases:
-        say(f"the bundle is {session.folder / BUNDLE_FOLDER}; its README.md says how to use it")
-        return
-    phase = session.phases["profile"]
-    if phase.state != "done":
-        raise RocmtuneError(f"nothing was recorded: {phase.note}")
-    inputs = [str(session.folder / profile_outputs.FOLDER / name) for name in phase.facts["inputs"]]
-    say(f"tune its kernels: {shlex.join(['rocmtune-tui', *inputs])}")
 
 
 @click.command()

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from rocmtune.cli import foreground, options, requests, tables, value_types
+from rocmtune.cli import foreground, options, requests, value_types
 from rocmtune.cli.running import say
 from rocmtune.core.engine.launch import TuneRequest
 from rocmtune.core.errors import InputError, RocmtuneError
@@ -18,6 +18,7 @@ from rocmtune.core.estimate.estimator import Estimator
 from rocmtune.core.estimate.system import system_named
 from rocmtune.core.inputs.kernel_names import targets_named
 from rocmtune.core.io.csv_table import as_csv
+from rocmtune.core.io.display import as_table
 from rocmtune.core.planning import perfdb_import
 from rocmtune.core.session import store
 
@@ -86,7 +87,7 @@ def list_contents(**values: Any) -> None:
     header = ["rows", "hardware", "stack", "of", "software", "source"]
     say(f"{path}: {len(rows)} result(s)")
     lines = [[str(count), *key] for key, count in sorted(counts.items())]
-    click.echo("\n".join(tables.as_table([header, *lines])))
+    click.echo("\n".join(as_table([header, *lines])))
 
 
 @perfdb.command()

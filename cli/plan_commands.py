@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from rocmtune.cli import forecast_report, options, value_types
+from rocmtune.cli import options, value_types
 from rocmtune.cli.running import say, warn
 from rocmtune.core.engine import probe_runner
 from rocmtune.core.errors import InputError
@@ -20,6 +20,7 @@ from rocmtune.core.io.files import CSV, JSON, SHELL_SCRIPT, check_output, save
 from rocmtune.core.planning import exports, run_files
 from rocmtune.core.planning.plan import PlanRequest, plan
 from rocmtune.core.reports import export_formats
+from rocmtune.core.tuning.server.forecast_view import forecast_text
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _TOKENS = click.IntRange(1, 1 << 24)
@@ -87,7 +88,7 @@ def make_plan(**values: Any) -> None:
     elif str(values["output"]) == "-":
         click.echo(exports.as_table(forecast), nl=False)
     else:
-        click.echo(printable(forecast_report.as_text(forecast)))
+        click.echo(printable(forecast_text(forecast)))
     for name, path in (
         (export_formats.PLAN, values["output"]),
         (export_formats.PLAN_SCRIPT, values["script"]),

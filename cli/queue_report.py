@@ -4,8 +4,14 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from rocmtune.cli import tables
-from rocmtune.core.io.display import kernel_text, percent_text, roof_text, shortened, time_text
+from rocmtune.core.io.display import (
+    as_table,
+    kernel_text,
+    percent_text,
+    roof_text,
+    shortened,
+    time_text,
+)
 from rocmtune.core.profiles.analysis import Analysis
 from rocmtune.core.profiles.priority import RankedRow
 
@@ -89,7 +95,7 @@ def as_text(analysis: Analysis) -> str:
         roof_text(profile.roof),
         *profile.notes,
         "",
-        *tables.as_table([_HEADER, *map(_row_cells, analysis.ranked)]),
+        *as_table([_HEADER, *map(_row_cells, analysis.ranked)]),
     ]
     if below:
         share = sum(entry.share for entry in below)

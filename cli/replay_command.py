@@ -6,9 +6,9 @@ from pathlib import Path
 
 import click
 
-from rocmtune.cli import options, tables, value_types
+from rocmtune.cli import options, value_types
 from rocmtune.core.inputs.landscape import read_landscape
-from rocmtune.core.io.display import printable, time_text
+from rocmtune.core.io.display import as_table, printable, time_text
 from rocmtune.core.session.records import describe
 from rocmtune.core.session.settings import DEFAULT_TRIALS, Settings
 
@@ -51,6 +51,6 @@ def replay(
         for each in found
     ]
     header = "shape", "trials", "replayed", "of the best", "configuration"
-    click.echo(printable("\n".join(tables.as_table([header, *lines]))))
+    click.echo(printable("\n".join(as_table([header, *lines]))))
     if len(found) > 1 and (ratios := [each.ratio for each in found if each.ratio]):
         click.echo(f"\ngeometric mean {statistics.geometric_mean(ratios):.3f}")

@@ -4,11 +4,10 @@ from pathlib import Path
 
 import click
 
-from rocmtune.cli import tables
 from rocmtune.cli.running import say, warn
 from rocmtune.core.errors import InputError
 from rocmtune.core.io.csv_table import as_csv
-from rocmtune.core.io.display import printable
+from rocmtune.core.io.display import as_table, printable
 from rocmtune.core.reports import comparison, export_formats
 from rocmtune.core.session import store
 
@@ -49,7 +48,7 @@ def compare(first: Path, second: Path, is_csv: bool) -> None:
     if is_csv:
         click.echo(as_csv([], found.records), nl=False)
         return
-    table = tables.as_table([comparison.HEADER, *(pair.cells for pair in found.pairs)])
+    table = as_table([comparison.HEADER, *(pair.cells for pair in found.pairs)])
     click.echo(printable("\n".join([*table, "", *found.headline, *found.differences])))
 
 

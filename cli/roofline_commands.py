@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from rocmtune.cli import options, queue_report, requests, tables, value_types
+from rocmtune.cli import options, queue_report, requests, value_types
 from rocmtune.cli.running import say
 from rocmtune.core.engine import probe_runner
 from rocmtune.core.engine.launch import likely_stack
@@ -16,7 +16,14 @@ from rocmtune.core.estimate.ceiling import Load, decode_ceiling, model_size
 from rocmtune.core.hardware import parts, probe_cache, roofline
 from rocmtune.core.hardware.stacks import SERVING_STACKS
 from rocmtune.core.inputs.detection import read_model
-from rocmtune.core.io.display import UNKNOWN, percent_text, printable, rate_text, roof_text
+from rocmtune.core.io.display import (
+    UNKNOWN,
+    as_table,
+    percent_text,
+    printable,
+    rate_text,
+    roof_text,
+)
 from rocmtune.core.profiles.analysis import analyse
 from rocmtune.core.session.records import RoofLimit
 from rocmtune.core.session.settings import Settings, Stack
@@ -53,7 +60,7 @@ def probe(device: str, refresh: bool, as_json: bool) -> None:
     click.echo(
         printable(f"{key.part}, {key.arch}, {key.compute_units} compute units, {key.runtime}")
     )
-    click.echo("\n".join(tables.as_table([["", "roof", "from", "vendor peak", "of peak"], *rows])))
+    click.echo("\n".join(as_table([["", "roof", "from", "vendor peak", "of peak"], *rows])))
 
 
 @click.command()

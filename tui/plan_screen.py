@@ -12,8 +12,8 @@ from rocmtune.core.planning.plan import PlanRequest
 from rocmtune.core.planning.scatter import scatter_of
 from rocmtune.core.reports import export_formats
 from rocmtune.core.reports.export_formats import Written
-from rocmtune.core.serving.scatter import Dot
 from rocmtune.core.session.forecast import Forecast
+from rocmtune.core.session.scatter import Dot
 from rocmtune.tui import keys
 from rocmtune.tui.dialogs import Field, FormDialog
 from rocmtune.tui.panel_screen import PanelScreen

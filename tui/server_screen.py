@@ -4,11 +4,11 @@ from textual.app import ComposeResult
 from textual.containers import Container
 from textual.widgets import Footer
 
-from rocmtune.core.planning.scatter import with_forecast
-from rocmtune.core.serving.comparison import point_at
-from rocmtune.core.serving.scatter import Dot, scatter_of
 from rocmtune.core.session.records import Target, Trial
+from rocmtune.core.session.scatter import Dot
 from rocmtune.core.session.state import Session
+from rocmtune.core.tuning.modes import view_of
+from rocmtune.core.tuning.server.comparison import point_at
 from rocmtune.tui import keys, server_forms
 from rocmtune.tui.live_screen import LiveScreen
 from rocmtune.tui.panels.comparison import ComparisonPanel
@@ -83,8 +83,7 @@ class ServerScreen(LiveScreen):
             self._load = None
         trial = self.trial
         point = point_at(session, trial, self._load) if trial else None
-        scatter = scatter_of(session, standing, self._pareto.wanted_axes)
-        scatter = with_forecast(scatter, session.forecast)
+        scatter = view_of(session).scatter(standing, self._pareto.wanted_axes)
         self._pareto.show(scatter, self._trials.selected, point.load if point else None)
         reference = session.trials.get(self._reference_id or 0, standing.baseline)
         self.query_one(ComparisonPanel).show(session, trial, reference, self._load)

@@ -5,10 +5,11 @@ from textual.containers import Container, Horizontal
 from textual.widgets import Footer
 
 from rocmtune.core.profiles.headroom import QueueEntry
-from rocmtune.core.reports.overview import Overview
-from rocmtune.core.serving.scatter import Dot, scatter_of
 from rocmtune.core.session.records import Target, Trial
+from rocmtune.core.session.scatter import Dot
 from rocmtune.core.session.state import Session
+from rocmtune.core.tuning.kernels.view import Overview
+from rocmtune.core.tuning.modes import view_of
 from rocmtune.tui import keys
 from rocmtune.tui.live_screen import LiveScreen
 from rocmtune.tui.panels.candidates import CandidatesPanel
@@ -119,7 +120,9 @@ class SessionScreen(LiveScreen):
         self.query_one(DetailsPanel).show(session, self.entry, standing, self.trial)
         self._roofline.show(overview.entries, self.entry)
         if self._pareto.display:
-            scatter = scatter_of(session, standing, self._pareto.wanted_axes) if standing else None
+            scatter = (
+                view_of(session).scatter(standing, self._pareto.wanted_axes) if standing else None
+            )
             self._pareto.show(scatter, self._candidates.selected)
 
     def action_focus_panel(self, number: int) -> None:

@@ -18,7 +18,6 @@ from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.estimate import database
 from rocmtune.core.hardware import host
 from rocmtune.core.planning import perfdb_import
-from rocmtune.core.serving.reports import outcome_text
 from rocmtune.core.session import access, places, ranking
 from rocmtune.core.session.records import Environment
 from rocmtune.core.session.store import Writer
@@ -26,6 +25,7 @@ from rocmtune.core.session.summary import hardware_text, stack_text, summarise
 from rocmtune.core.tuning.kernels import discovery
 from rocmtune.core.tuning.optimize import bundle_copy, wording
 from rocmtune.core.tuning.server import forecasts
+from rocmtune.core.tuning.server.descriptions import outcome_text
 from rocmtune.core.workers.executor import Executor
 from rocmtune.core.workers.node import HERE
 from rocmtune.core.workers.process import JobProcess, describe_exception

@@ -12,18 +12,13 @@ from typing import TYPE_CHECKING
 from rocmtune.core.errors import InputError
 from rocmtune.core.io.display import first_line
 from rocmtune.core.secrets import NOTIFY_VARIABLE, scrubbed
-from rocmtune.core.serving import reports
-from rocmtune.core.session import points, ranking
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.store import Writer
-from rocmtune.core.session.summary import summarise
-from rocmtune.core.tuning.optimize import wording
+from rocmtune.core.tuning.modes import mode_of, view_of
 
 if TYPE_CHECKING:
     from apprise import Apprise
 
-_STREAK = 3
-_STREAK_FOR_KERNELS = 20
 _LAST_WAIT_S = 15
 NOT_DELIVERED = f"a notification was not delivered; `rocmtune notify` tests ${NOTIFY_VARIABLE}"
 
@@ -105,30 +100,7 @@ class Notifier:
                 self._has_failed.set()
 
     def _news(self) -> dict[str, str]:
-        return _best(self._session) | _failure_streak(self._session)
-
-
-def _best(session: Session) -> dict[str, str]:
-    """A kernel session has hundreds of targets, so its gains wait for the end."""
-    target = session.server_target
-    if target is None:
-        return {}
-    standing = ranking.leaderboard_of(session, target)
-    leader = next(iter(standing.ranked), None)
-    if standing.challenger and standing.outcome == "faster":
-        settings = reports.settings_text(session, standing.challenger)
-        text = f"{reports.outcome_text(session, standing)}: {settings}"
-        sides = reports.sides_of(session, standing.verdict)
-        return {f"proven {standing.challenger.id}": "\n".join([text, *sides])}
-    gain = reports.gain_of(session, leader) if leader else None
-    if leader is None or not ranking.is_ahead(session, leader) or leader.id in session.verdicts:
-        return {}
-    if gain and gain[0] - 1 <= points.smallest_step(session, target):
-        return {}
-    how_much = f", {gain[0]:.2f}x the baseline" if gain else ""
-    settings = reports.settings_text(session, leader)
-    text = f"new best, unconfirmed{how_much}: trial {leader.id}, {settings}"
-    return {f"leads {leader.id}": text}
+        return view_of(self._session).news() | _failure_streak(self._session)
 
 
 def _failure_streak(session: Session) -> dict[str, str]:
@@ -138,19 +110,14 @@ def _failure_streak(session: Session) -> dict[str, str]:
             break
         if trial.state == "failed":
             streak.append(trial)
-    if len(streak) < (_STREAK if session.server_target else _STREAK_FOR_KERNELS):
+    if len(streak) < mode_of(session).failure_streak:
         return {}
     text = f"{len(streak)} trials in a row have failed; the last: {first_line(streak[0].failure)}"
     return {f"streak {streak[-1].id}": text}
 
 
 def _ending_text(session: Session) -> str:
-    run, target = session.run, session.server_target
+    run = session.run
     if problem := run.failure or run.refusal:
         return f"failed: {first_line(problem)}"
-    if session.phases:
-        return f"{run.ending}: {wording.outcome_text(session)}"
-    if target:
-        leaderboard = ranking.leaderboard_of(session, target)
-        return f"{run.ending}: {reports.outcome_text(session, leaderboard)}"
-    return f"{run.ending}: {summarise(session).verdict_text()}"
+    return f"{run.ending}: {view_of(session).outcome()}"

@@ -1,6 +1,7 @@
 """Values as people read and type them."""
 
 import re
+from collections.abc import Sequence
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.kernels.gemm.shape import LARGEST_DIMENSION
@@ -24,6 +25,19 @@ def time_text(time_us: float | None) -> str:
     if abs(time_us) < 10_000:
         return f"{time_us:.{2 if time_us < 100 else 1 if time_us < 1000 else 0}f} us"
     return f"{time_us / 1000:.1f} ms" if time_us < 1e7 else f"{time_us / 1e6:.1f} s"
+
+
+def number_text(value: float | None) -> str:
+    if value is None:
+        return UNKNOWN
+    return f"{value:.{0 if abs(value) >= 1000 else 1 if abs(value) >= 10 else 2}f}"
+
+
+def as_table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Returns the lines of a plain-text table with aligned columns."""
+    cells = [[" ".join(printable(cell).split()) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
 
 
 def percent_text(fraction: float | None, decimals: int = 0) -> str:

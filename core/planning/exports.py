@@ -7,10 +7,10 @@ from rocmtune.core.estimate.simulator import METRICS
 from rocmtune.core.io.csv_table import as_csv
 from rocmtune.core.io.display import printable
 from rocmtune.core.planning import options, wording
-from rocmtune.core.serving.script import FORMAT_VERSION
 from rocmtune.core.session import points
 from rocmtune.core.session.forecast import Forecast, PlanOption
 
+FORMAT_VERSION = 1
 _COLUMNS = ("option", "layout", "origin", "state", "gpus", "load", "meets_limits", "is_best_load")
 _AXES = ("tok_s_per_user", "tok_s_per_gpu")
 

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from rocmtune.core.planning import options, wording
-from rocmtune.core.serving.scatter import Dot, Scatter, Wanted, limit_on
 from rocmtune.core.session import points
 from rocmtune.core.session.forecast import Forecast
+from rocmtune.core.session.scatter import Dot, Scatter, Wanted, limit_on
 from rocmtune.core.session.server_run import metric_label
 
 _AXES = (

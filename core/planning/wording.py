@@ -4,8 +4,8 @@ from rocmtune.core.estimate.architecture import Architecture
 from rocmtune.core.estimate.calibration import COVERAGE
 from rocmtune.core.estimate.estimator import Estimator, origins_text
 from rocmtune.core.estimate.simulator import METRICS, Case
+from rocmtune.core.io.display import number_text
 from rocmtune.core.planning import options
-from rocmtune.core.serving.reports import number_text
 from rocmtune.core.session.forecast import Forecast, PlanOption
 from rocmtune.core.session.points import Point
 from rocmtune.core.session.server_run import metric_label, text_of_limits, text_of_load

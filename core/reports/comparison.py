@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.io.display import time_text
-from rocmtune.core.serving import reports
+from rocmtune.core.io.display import number_text, time_text
 from rocmtune.core.session import points, ranking
 from rocmtune.core.session.ranking import Leaderboard
 from rocmtune.core.session.records import Target, describe
 from rocmtune.core.session.settings import TIMING_CONDITIONS
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import hardware_text
+from rocmtune.core.tuning.server import descriptions
 
 HEADER = ("", "baseline A", "baseline B", "B gains", "best A", "best B", "B gains", "winner")
 
@@ -38,7 +38,7 @@ class Pair:
 
     @property
     def cells(self) -> list[str]:
-        text_of, cells = time_text if self.is_a_time else reports.number_text, [self.name]
+        text_of, cells = time_text if self.is_a_time else number_text, [self.name]
         for values in (self.baselines, self.bests):
             gain = self.gain(values)
             cells += [*map(text_of, values), f"~{gain:.3f}x" if gain else ""]
@@ -130,7 +130,7 @@ def _of_servers(first: Session, second: Session, differences: list[str]) -> list
         best = standing.replacement or standing.baseline
         found = [t and points.shown_point_of(session, t) for t in (standing.baseline, best)]
         today, tuned = (point.metrics if point else {} for point in found)
-        return today, tuned, reports.settings_text(session, best) if best else ""
+        return today, tuned, descriptions.settings_text(session, best) if best else ""
 
     assert first.server_target and second.server_target
     a, b = figures(first, first.server_target), figures(second, second.server_target)
@@ -145,10 +145,12 @@ def _of_servers(first: Session, second: Session, differences: list[str]) -> list
     return [
         replace(
             usual,
-            name=reports.label_of(first, metric),
+            name=descriptions.label_of(first, metric),
             baselines=(a[0].get(metric), b[0].get(metric)),
             bests=(a[1].get(metric), b[1].get(metric)),
             is_maximized=points.is_maximized(metric),
         )
-        for metric in dict.fromkeys([*reversed(points.axes_of(run)), *reports.latency_metrics(run)])
+        for metric in dict.fromkeys(
+            [*reversed(points.axes_of(run)), *descriptions.latency_metrics(run)]
+        )
     ]

@@ -9,12 +9,12 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.io import files
 from rocmtune.core.planning import exports as plan_exports
 from rocmtune.core.reports import report
-from rocmtune.core.serving import script
 from rocmtune.core.session.forecast import Forecast
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.kernels import csv_exports
 from rocmtune.core.tuning.optimize import bundle
 from rocmtune.core.tuning.server import csv_exports as tables
+from rocmtune.core.tuning.server import script
 
 SCRIPT, PLAN, PLAN_SCRIPT, BUNDLE = "script", "plan", "plan-script", "bundle"
 OPTUNA = "optuna"

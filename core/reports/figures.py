@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from rocmtune.core.io.display import printable
 from rocmtune.core.profiles.headroom import QueueEntry
-from rocmtune.core.serving.scatter import Scatter
+from rocmtune.core.session.scatter import Scatter
 
 # Okabe and Ito's, which stay apart under colour blindness.
 _BLUE, _GREEN, _ORANGE, _RED, _GREY = "#0072b2", "#009e73", "#e69f00", "#d55e00", "#888888"

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from rocmtune.core.io.display import duration_text, shortened
-from rocmtune.core.serving import comparison, reports
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points
 from rocmtune.core.session.records import Trial
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import verdict_text
+from rocmtune.core.tuning.server import comparison, descriptions
 from rocmtune.tui.panels.text_panel import TextPanel
 from rocmtune.tui.text import Piece, Tone, tone_of
 
@@ -88,7 +88,7 @@ def _history(session: Session, trial: Trial) -> Iterator[Piece]:
     swept = points.points_of(session, trial)
     yield "\nmeans over all of its launches:" if swept else "", "faint"
     for point in swept:
-        yield f"\n{reports.point_text(session, point)}", "plain"
+        yield f"\n{descriptions.point_text(session, point)}", "plain"
     if trial.origin != "measured":
         yield f"\n\n{trial.params['model']}, imported from {trial.params['files']}", "faint"
         return

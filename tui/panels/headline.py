@@ -5,14 +5,13 @@ from textual.widgets import Static
 from rocmtune.core.client import engine_client
 from rocmtune.core.io.display import first_line
 from rocmtune.core.reports.outlook import clock_text, progress_of
-from rocmtune.core.reports.overview import Overview
-from rocmtune.core.serving import reports
 from rocmtune.core.session import points
 from rocmtune.core.session.ranking import Leaderboard, Standings
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import hardware_text, stack_text
+from rocmtune.core.tuning.kernels.view import Overview
 from rocmtune.core.tuning.optimize import wording
-from rocmtune.core.tuning.server import budget
+from rocmtune.core.tuning.server import budget, descriptions
 from rocmtune.tui.text import Piece, styled, tone_of
 
 
@@ -46,12 +45,12 @@ class Headline(Static):
     def show_server(self, session: Session, standings: Standings, standing: Leaderboard) -> None:
         target = standing.target
         self.styles.height = 3
-        progress = reports.progress_text(session, standing)
+        progress = descriptions.progress_text(session, standing)
         hardware = hardware_text(session.run.environment) * points.has_command(target)
         limits, noise = points.server_of(target).limits_text, budget.noise_text(session, target)
         has_launched = any(launch.state == "complete" for launch in session.launches.values())
         outlook = noise if has_launched else budget.Budget.of(session, target).text()
-        activity = reports.activity_text(session)
+        activity = descriptions.activity_text(session)
         self._set(
             session,
             (f" {progress}, {clock_text(session, progress_of(session, standings))}  ", "plain"),
@@ -59,7 +58,7 @@ class Headline(Static):
             (f"  {target.name}  {limits}\n ", "faint"),
             *_notice(session),
             (
-                reports.outcome_text(session, standing),
+                descriptions.outcome_text(session, standing),
                 "error" if target.failure else tone_of(standing.outcome),
             ),
             (f"  {outlook}" if outlook and activity else "", "faint"),

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from rich.text import Text
 
-from rocmtune.core.serving.scatter import Dot, Scatter
+from rocmtune.core.session.scatter import Dot, Scatter
 from rocmtune.tui import keys
 from rocmtune.tui.panels.plot_panel import PlotPanel
 from rocmtune.tui.text import Piece

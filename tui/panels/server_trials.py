@@ -1,10 +1,11 @@
 """A server's trials, best first, each at its best load within the limits."""
 
-from rocmtune.core.serving import reports
+from rocmtune.core.io.display import number_text
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points
 from rocmtune.core.session.ranking import Leaderboard
 from rocmtune.core.session.state import Session
+from rocmtune.core.tuning.server import descriptions
 from rocmtune.tui.browsable_table import BrowsableTable
 from rocmtune.tui.table import Column
 from rocmtune.tui.text import Piece, tone_of
@@ -24,8 +25,8 @@ class ServerTrialsPanel(BrowsableTable):
         self.set_title(f"2 Trials, each at its best load{following}")
         shown = list(reversed(points.axes_of(run)))
         if self.size.width >= _ROOM_FOR_LATENCIES:
-            shown += reports.latency_metrics(run)
-        labels = [reports.label_of(session, metric) for metric in shown]
+            shown += descriptions.latency_metrics(run)
+        labels = [descriptions.label_of(session, metric) for metric in shown]
         columns = [
             Column("id", 1 + len(str(len(session.trials))), is_number=True),
             Column("state", 9),
@@ -39,23 +40,23 @@ class ServerTrialsPanel(BrowsableTable):
             trial = session.trials[trial_id]
             point, stage = (
                 points.shown_point_of(session, trial),
-                reports.stage_of(session, trial),
+                descriptions.stage_of(session, trial),
             )
             verdict = session.verdicts.get(trial_id)
-            settings = reports.settings_text(session, trial)
+            settings = descriptions.settings_text(session, trial)
             cells: list[Piece] = [
                 (f"{'*' * trial.pinned}{trial.id}", "accent" if trial.pinned else "plain"),
                 (stage, "error" if stage.startswith("!") else tone_of(stage)),
                 (f"{point.load:g}" if point else "", "plain"),
                 *(
                     (
-                        reports.number_text(point.metrics.get(metric)) if point else "",
+                        number_text(point.metrics.get(metric)) if point else "",
                         "strong" if trial is standing.best else "plain",
                     )
                     for metric in shown
                 ),
                 (
-                    reports.gain_text(session, trial),
+                    descriptions.gain_text(session, trial),
                     tone_of(verdict.outcome if verdict else "unconfirmed"),
                 ),
                 (
@@ -70,7 +71,7 @@ class ServerTrialsPanel(BrowsableTable):
             return [(text, "faint") for text, _ in cells] if session.is_pruned(trial) else cells
 
         if standing is not self._standing:
-            listed = reports.listed_trials(session, standing, keep_in_place=self.selected)
+            listed = descriptions.listed_trials(session, standing, keep_in_place=self.selected)
             self._standing, self._trial_ids = standing, [trial.id for trial in listed]
             command = ServerCommand(run)
             self.values_of = lambda key: (

@@ -12,6 +12,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from rocmtune.core import __version__
 from rocmtune.core.errors import InputError
+from rocmtune.core.io.display import number_text
 from rocmtune.core.io.files import (
     FOLDER,
     drafting,
@@ -22,12 +23,12 @@ from rocmtune.core.io.files import (
 )
 from rocmtune.core.io.json_text import parse_json
 from rocmtune.core.io.markdown import plain
-from rocmtune.core.serving import reports, script
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session.optimization import Change
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import hardware_text
 from rocmtune.core.tuning.optimize import changes, setup_check, support, tuned_tables, wording
+from rocmtune.core.tuning.server import descriptions, script
 
 FORMAT_VERSION = 1
 MANIFEST = "bundle.json"
@@ -105,7 +106,9 @@ def _fill(session: Session, folder: Path) -> None:
     params = changes.params_of(kept, script.shell_text("${BUNDLE}"))
     title = f"rocmtune bundle, format {FORMAT_VERSION}:"
     remarks = [f"{title} {wording.outcome_text(session)}.", "README.md says more."]
-    remarks[1:1] = [f"- {line}" for line in reports.sides_of(session, wording.verdict_of(session))]
+    remarks[1:1] = [
+        f"- {line}" for line in descriptions.sides_of(session, wording.verdict_of(session))
+    ]
     first_lines = [_FIND_THE_BUNDLE, _CHECK] if kept else []
     for change in filter(lambda each: each.files, kept):
         named = f'"$BUNDLE"/{shlex.quote(str(change.files))}'
@@ -156,9 +159,9 @@ def _readme(session: Session, command: ServerCommand, manifest: dict[str, Any]) 
     run, verdict, outcome = command.run, wording.verdict_of(session), wording.outcome_text(session)
     lines = [f"# {plain(run.model)}: {outcome}", ""]
     if verdict:
-        label = reports.label_of(session, verdict.metric or "")
+        label = descriptions.label_of(session, verdict.metric or "")
         sides = [
-            f"{reports.number_text(value)} {label} at {run.traffic.load_text(load or 0)}"
+            f"{number_text(value)} {label} at {run.traffic.load_text(load or 0)}"
             for value, load in (
                 (verdict.value, verdict.load),
                 (verdict.baseline_value, verdict.baseline_load),
@@ -170,7 +173,7 @@ def _readme(session: Session, command: ServerCommand, manifest: dict[str, Any]) 
             f"{sides[1]}. The interval has {1 - verdict.alpha:.1%} confidence."
             + (f" Limits: {run.limits_text}." if run.limits_ms else ""),
             "",
-            *(f"- {plain(line)}" for line in reports.sides_of(session, verdict)),
+            *(f"- {plain(line)}" for line in descriptions.sides_of(session, verdict)),
             "",
             "## Apply and roll back",
             "",

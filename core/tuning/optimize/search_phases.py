@@ -6,13 +6,13 @@ from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.io.display import first_line
 from rocmtune.core.measure.jobs import Cancelled
 from rocmtune.core.planning.subject import Subject
-from rocmtune.core.serving import logs, reports
+from rocmtune.core.serving import logs
 from rocmtune.core.session import points, ranking
 from rocmtune.core.session.optimization import CHOOSES_EVALUATION, Change
 from rocmtune.core.tuning.optimize import changes
 from rocmtune.core.tuning.optimize.context import PhaseContext
 from rocmtune.core.tuning.optimize.verification import OutOfTimeError
-from rocmtune.core.tuning.server import budget
+from rocmtune.core.tuning.server import budget, descriptions
 from rocmtune.core.tuning.server.lifecycle import Steps
 from rocmtune.core.tuning.server.planner import Planner
 
@@ -26,7 +26,7 @@ def measure_the_baseline(site: PhaseContext) -> Steps[str]:
         baseline = session.baseline_of(site.target)
         if baseline and (point := points.operating_point_of(session, baseline)):
             noise = budget.noise_text(session, site.target) or "noise unknown after one launch"
-            return f"{reports.point_text(session, point)}; {noise}"
+            return f"{descriptions.point_text(session, point)}; {noise}"
         site.say("the baseline is held; resume its trial")
         yield
 
@@ -40,7 +40,8 @@ def search_the_settings(site: PhaseContext) -> Steps[str]:
     tried = f"{max(0, standing.trials_used - 1)} tried"
     if (leader := standing.challenger) is None:
         return f"none beat the baseline, of {tried}"
-    what = f"{reports.gain_text(session, leader)} with {reports.settings_text(session, leader)}"
+    gain_text = descriptions.gain_text(session, leader)
+    what = f"{gain_text} with {descriptions.settings_text(session, leader)}"
     return f"trial {leader.id} {'is pinned' if leader.pinned else 'leads'}, {what}, of {tried}"
 
 
@@ -55,7 +56,7 @@ def propose_the_leader(site: PhaseContext) -> None:
     point = points.operating_point_of(session, trial) if trial else None
     if trial is None or point is None:
         return
-    gain = reports.gain_of(session, trial)
+    gain = descriptions.gain_of(session, trial)
     given = [each.params for each in changes.in_play(session)]
     settings = [{n: v} for n, v in command.changes(trial.params).items() if {n: v} not in given]
     projected = gain[0] if gain and len(settings) == 1 else None

@@ -3,8 +3,8 @@
 import time
 from pathlib import Path
 
-from rocmtune.core.io.display import first_line
-from rocmtune.core.serving import argv, reports, space
+from rocmtune.core.io.display import first_line, number_text
+from rocmtune.core.serving import argv, space
 from rocmtune.core.session import points
 from rocmtune.core.session.optimization import BUNDLE_FOLDER, Change, CheckLaunch
 from rocmtune.core.session.records import Launch
@@ -18,7 +18,7 @@ from rocmtune.core.tuning.optimize import (
 )
 from rocmtune.core.tuning.optimize.context import PhaseContext
 from rocmtune.core.tuning.optimize.verification import OutOfTimeError, Verification
-from rocmtune.core.tuning.server import preparation
+from rocmtune.core.tuning.server import descriptions, preparation
 from rocmtune.core.tuning.server.lifecycle import LaunchError, Server, Steps
 
 
@@ -133,7 +133,7 @@ def _figure_text(site: PhaseContext, check: CheckLaunch) -> str:
     swept = points.pooled(run, [Launch(trial_id=0, stage="confirm", results=check.results)])
     point = points.operating_point(swept, run.objective)
     assert point is not None
-    figure = reports.number_text(point.metrics[run.objective])
-    label = reports.label_of(site.session, run.objective)
+    figure = number_text(point.metrics[run.objective])
+    label = descriptions.label_of(site.session, run.objective)
     past = "" if point.meets_limits else ", past the limits"
     return f"{figure} {label} at {run.traffic.load_text(point.load)}{past}"

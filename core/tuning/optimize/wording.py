@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 
 from rocmtune.core.io.display import duration_text, first_line
-from rocmtune.core.serving import reports
 from rocmtune.core.session.optimization import Change, Phase
 from rocmtune.core.session.records import Verdict
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.optimize import changes, time_plan
+from rocmtune.core.tuning.server import descriptions
 
 PHASE_HEADER = ("phase", "state", "time", "budget", "")
 CHANGE_HEADER = ("change", "state", "projected", "measured", "")
@@ -48,7 +48,7 @@ def outcome_text(session: Session) -> str:
         return session.phases["profile"].note or "no profile yet"
     beside = f"; projected ~{projected:.3f}x" if projected else ""
     if verdict := verdict_of(session):
-        label = reports.label_of(session, verdict.metric or "")
+        label = descriptions.label_of(session, verdict.metric or "")
         return f"proven faster: {gain_text(verdict)} in {label}{beside}"
     if phase.is_open:
         return f"nothing is proven yet{beside}"
@@ -72,13 +72,6 @@ def shortage_text(session: Session) -> str | None:
     return f"its time was too short; it carries on with --time {math.ceil(enough_s / 60)}m or more"
 
 
-def activity_text(session: Session) -> str | None:
-    phase = session.current_phase
-    if phase is None or session.engine_pid is None:
-        return None
-    return f"{phase.name}: {reports.activity_text(session) or phase.activity or 'starting'}"
-
-
 def end_text(session: Session) -> str:
     limit_s = session.settings.time_s
     if limit_s is None or session.current_phase is None:
@@ -89,7 +82,7 @@ def end_text(session: Session) -> str:
 def phase_cells(session: Session, phase: Phase) -> list[str]:
     is_running = phase.state == "running"
     state = session.state if is_running else phase.state
-    activity = (reports.activity_text(session) or phase.activity) if is_running else None
+    activity = (descriptions.activity_text(session) or phase.activity) if is_running else None
     return [
         phase.name,
         state,

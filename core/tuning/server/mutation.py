@@ -11,12 +11,12 @@ from optuna.trial import FrozenTrial
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.search.samplers import DistinctSampler
 from rocmtune.core.serving.command import ServerCommand
-from rocmtune.core.serving.reports import label_of
 from rocmtune.core.session import points, ranking
 from rocmtune.core.session.records import Params, Target, Trial
 from rocmtune.core.session.server_run import metric_label
 from rocmtune.core.session.settings import Value
 from rocmtune.core.session.state import Session
+from rocmtune.core.tuning.server.descriptions import label_of
 
 # Which way a setting is moved to relieve a latency, the likeliest first.
 _REMEDIES = {

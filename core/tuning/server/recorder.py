@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from rocmtune.core.client import retry
 from rocmtune.core.io.display import first_line
-from rocmtune.core.serving import reports
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points
 from rocmtune.core.session.records import FailureKind, Launch, Measurement, Target, Trial
@@ -14,6 +13,7 @@ from rocmtune.core.tuning.kernels.planner import waiting_trials
 from rocmtune.core.tuning.server import (
     answer_checks,
     budget,
+    descriptions,
     mutation,
     retries,
     server_verdict,
@@ -89,7 +89,7 @@ class LaunchRecorder:
         with self._writer.transaction():
             self._writer.save(verdict)
             self._writer.log(f"trial {verdict.trial_id} is {verdict_text(verdict)}")
-            for line in reports.sides_of(session, verdict):
+            for line in descriptions.sides_of(session, verdict):
                 self._writer.log(line)
 
     def trim(self, target: Target, step: TrimStep) -> None:
@@ -139,8 +139,8 @@ class LaunchRecorder:
         trial.state, trial.results[launch.stage] = "complete", point.metrics
         self._writer.save(trial)
         cut = f"; cut short: {launch.cut}" if launch.cut else ""
-        figures = reports.point_text(self._session, point)
-        self._writer.log(f"{reports.launch_text(self._session, launch)}: {figures}{cut}")
+        figures = descriptions.point_text(self._session, point)
+        self._writer.log(f"{descriptions.launch_text(self._session, launch)}: {figures}{cut}")
         if trial.is_baseline and launch.stage == "coarse":
             is_at_the_top = point.meets_limits and point.load == run.traffic.loads[-1]
             if is_at_the_top and points.is_held_by_the_rate(run, point):
@@ -154,7 +154,7 @@ class LaunchRecorder:
 
     def _fail(self, target: Target, trial: Trial, launch: Launch) -> None:
         headline = first_line(launch.failure)
-        what = reports.launch_text(self._session, launch)
+        what = descriptions.launch_text(self._session, launch)
         if retries.trial_deserves_another_try(self._session, trial):
             self._writer.log(f"{what} failed, and is launched again: {headline}", "warning")
             return

@@ -9,9 +9,9 @@ import pytest
 from support.commands import rows_of
 from support.sessions import add_trial, add_verdict, new_session
 
-from rocmtune.core.reports import export_formats, outlook
+from rocmtune.core.reports import export_formats
 from rocmtune.core.session import store
-from rocmtune.core.session.ranking import Standings
+from rocmtune.core.tuning.modes import view_of
 from rocmtune.sample_sessions import recorded_sessions
 
 
@@ -81,9 +81,9 @@ def test_a_comparison_gives_ratios_and_what_differs_but_no_verdict(cli):
 def test_the_end_is_foreseen_from_the_pace_and_the_budget(tmp_path):
     session = new_session(tmp_path, [(n, 8, 8) for n in (1, 2, 3, 4)], trials=8).session
     session.targets[1].state, session.run.elapsed_s = "done", 100
-    progress = outlook.progress_of(session, Standings(session))
-    assert outlook.left_s(session, progress) is None
+    view = view_of(session)
+    assert view.left_s() is None
     session.engine_pid = 1
-    assert outlook.left_s(session, progress) == 300
+    assert view.left_s() == 300
     session.run.settings = session.settings.model_copy(update={"time_s": 160})
-    assert outlook.left_s(session, progress) == 60
+    assert view.left_s() == 60

@@ -21,12 +21,12 @@ from rocmtune.core.measure.cpu_waits import CPU_CONTENTION, WaitCounters
 from rocmtune.core.measure.jobs import Report
 from rocmtune.core.measure.reported_times import ReportedTimesJob
 from rocmtune.core.measure.sampling import Sample, Series
-from rocmtune.core.reports.tables import of_targets
 from rocmtune.core.search import verdict
 from rocmtune.core.session import ranking, store
 from rocmtune.core.session.settings import Settings
 from rocmtune.core.session.summary import summarise
 from rocmtune.core.tuning.kernels import csv_exports
+from rocmtune.core.tuning.kernels.view import KernelView
 
 CLEAN, STALLED = Sample(100, 1), Sample(48_200, 48_000)
 SPIN = "import time\nwhile time.process_time() < {}: pass"
@@ -194,9 +194,7 @@ def test_a_disturbed_comparison_shows_no_gain_and_is_retaken_on_resuming(
     for row in (best, trials[1]):
         assert (row["verdict"], row["speedup"], row["disturbed"]) == ("inconclusive", "", "True")
         assert row["verdict_note"] == f"disturbed by {cause}"
-    assert of_targets(session, ranking.Standings(session))[1][-1] == (
-        f"inconclusive, disturbed by {cause}"
-    )
+    assert KernelView(session).target_table()[1][-1] == (f"inconclusive, disturbed by {cause}")
     assert "1 inconclusive (1 disturbed" in summarise(session).verdict_text()
 
     quiet = Node(monkeypatch, writer, gpus(1))

@@ -15,14 +15,14 @@ from rocmtune.core.engine import resume
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware.parts import PARTS
 from rocmtune.core.reports import export_formats
-from rocmtune.core.reports.tables import of_server_trials
-from rocmtune.core.serving import comparison, reports, space
+from rocmtune.core.serving import space
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.load import agreement, questions
 from rocmtune.core.session import ranking
 from rocmtune.core.session.records import Answer
-from rocmtune.core.tuning.server import server_verdict
+from rocmtune.core.tuning.server import comparison, descriptions, server_verdict
 from rocmtune.core.tuning.server.recorder import LaunchRecorder
+from rocmtune.core.tuning.server.view import ServerView
 
 AITER, TP = "VLLM_ROCM_USE_AITER", "--tensor-parallel-size"
 
@@ -247,7 +247,7 @@ def test_a_chance_failure_does_not_cost_the_winner(tmp_path, stage, times):
 def test_a_leader_that_keeps_failing_is_named_and_can_be_retried(tmp_path):
     faults = failing(99, "fault", lambda step: (step.trial.id, step.stage) == (2, "confirm"))
     writer = simulate(tmp_path, tables={"space": {"aiter": [1]}}, faults=faults)
-    assert "trial 2 led, but then failed" in reports.outcome_text(
+    assert "trial 2 led, but then failed" in descriptions.outcome_text(
         writer.session, standing_of(writer)
     )
     with pytest.raises(InputError, match="has not failed"):
@@ -288,7 +288,7 @@ def test_every_figure_beside_a_gain_is_one_that_it_came_from(tmp_path):
     standing = standing_of(writer)
     speedup = pytest.approx(standing.verdict.speedup, rel=0.001)
     assert standing.outcome == "slower"
-    rows = {row[0]: row for row in of_server_trials(session, standing)}
+    rows = {row[0]: row for row in ServerView(session).trial_table()}
     assert float(rows["2"][3]) / float(rows["1"][3]) == speedup
     lines = comparison.compare(session, session.trials[2], session.trials[1], None)
     assert 1 + next(line.change for line in lines if line.label == "tok/s/GPU") == speedup

@@ -2,7 +2,7 @@
 
 import time
 
-from rocmtune.core.io.display import UNKNOWN, duration_text, first_line
+from rocmtune.core.io.display import duration_text, first_line, number_text
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points
 from rocmtune.core.session.points import Point
@@ -15,12 +15,6 @@ from rocmtune.core.tuning.server.budget import FEWEST_PAIRS, Budget
 
 _PURPOSES = {"coarse": "", "precise": " again", "trim": ", to see which settings matter"}
 _LATENCY_WORTH_A_WARNING = 1.25
-
-
-def number_text(value: float | None) -> str:
-    if value is None:
-        return UNKNOWN
-    return f"{value:.{0 if abs(value) >= 1000 else 1 if abs(value) >= 10 else 2}f}"
 
 
 def label_of(session: Session, metric: str) -> str:

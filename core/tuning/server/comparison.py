@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
-from rocmtune.core.serving import reports
+from rocmtune.core.io.display import number_text
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points
 from rocmtune.core.session.points import Point
 from rocmtune.core.session.records import Trial
 from rocmtune.core.session.state import Session
+from rocmtune.core.tuning.server import descriptions
 
 _FIGURES = (
     *("tok_s_per_gpu", "tok_s_per_user", "ttft_mean_ms", "ttft_p99_ms", "tpot_mean_ms"),
@@ -58,6 +59,6 @@ def compare(session: Session, ours: Trial, theirs: Trial, load: float | None) ->
         is_better = None
         if change is not None and abs(change) > step:
             is_better = (change > 0) == points.is_maximized(metric)
-        figures = reports.number_text(value), reports.number_text(base)
-        lines.append(Line(reports.label_of(session, metric), *figures, change, is_better))
+        figures = number_text(value), number_text(base)
+        lines.append(Line(descriptions.label_of(session, metric), *figures, change, is_better))
     return [*lines, Line("launches", str(mine.launches), str(other.launches) if other else "")]

@@ -9,13 +9,14 @@ from rocmtune.core import secrets
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware.visibility import visible_devices
 from rocmtune.core.io.display import first_line, printable
-from rocmtune.core.serving import argv, private_home, reports
+from rocmtune.core.serving import argv, private_home
 from rocmtune.core.serving.adapters import TEMPLATE
 from rocmtune.core.serving.command import LOOPBACK, RAISED_TIME_OUT_S, ServerCommand
 from rocmtune.core.session import points, ranking
 from rocmtune.core.session.records import Params, Target, Trial, Verdict
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import hardware_text, verdict_text
+from rocmtune.core.tuning.server import descriptions
 
 FORMAT_VERSION = 1
 # No word of a command can hold a NUL, so these stand for shell text without ambiguity.
@@ -59,7 +60,7 @@ def _reservations(session: Session, trial: Trial) -> list[str]:
     found = []
     if not trial.is_baseline and trial.answers is None:
         found.append("its answers were not compared with the baseline's")
-    if flags := reports.unmeasured_settings(session, trial):
+    if flags := descriptions.unmeasured_settings(session, trial):
         found.append(
             f"{', '.join(flags)} is added to keep the baseline's capacity, and was not measured"
         )
@@ -161,11 +162,14 @@ def _remarks(session: Session, command: ServerCommand, trial: Trial) -> list[str
         remarks += _evidence(session, command, trial, verdict)
     limits = f", under {run.limits_text}" if run.limits_ms else ""
     measured = f"Measured with {command.adapter.title}{version} on {hardware}{limits}"
-    if sides := reports.sides_of(session, verdict):
+    if sides := descriptions.sides_of(session, verdict):
         remarks += [f"{measured}, in those launches:", *(f"- {line}" for line in sides)]
     else:
         swept = points.points_of(session, trial)
-        remarks += [f"{measured}:", *(f"- {reports.point_text(session, each)}" for each in swept)]
+        remarks += [
+            f"{measured}:",
+            *(f"- {descriptions.point_text(session, each)}" for each in swept),
+        ]
     if lossy := command.lossy_changes(trial.params):
         remarks.append(f"LOSSY: {', '.join(lossy)} can change answers.")
     return remarks

@@ -1,0 +1,220 @@
+"""The view of a session that tunes kernels."""
+
+import shlex
+
+from rocmtune.core.errors import RocmtuneError
+from rocmtune.core.io import markdown
+from rocmtune.core.io.display import (
+    as_table,
+    duration_text,
+    first_line,
+    percent_text,
+    printable,
+    roof_text,
+    shortened,
+    time_text,
+)
+from rocmtune.core.profiles import headroom
+from rocmtune.core.profiles.headroom import QueueEntry
+from rocmtune.core.session import ranking
+from rocmtune.core.session.ranking import Leaderboard, Standings
+from rocmtune.core.session.records import describe
+from rocmtune.core.session.scatter import Scatter, TrialResult, Wanted, dots_of
+from rocmtune.core.session.state import Session
+from rocmtune.core.session.summary import hardware_text, stack_text, summarise, verdict_text
+from rocmtune.core.tuning.view import Headline, Roofline, Rows, Section, View
+
+_SHARE_OF_THE_SEARCH = 0.85
+_MOST_TRIALS_PLOTTED = 500
+_AXIS_LABELS = {"error": "largest error", "workspace_bytes": "workspace bytes", "time_us": "us"}
+_WHAT_A_VERDICT_IS = "A verdict is on the best rival. Unless that is faster, the baseline stays."
+
+
+class Overview:
+    """An overview holds the figures that take a pass over every target to work out."""
+
+    def __init__(self, session: Session, standings: Standings) -> None:
+        self._session = session
+        self._made_from = self._basis()
+        self.summary = summarise(session, standings)
+        self.projection = headroom.projection_text(session, standings)
+        self.progress = _progress_of(session, standings)
+        self.entries = headroom.entries(session, standings)
+        self.by_key = {entry.key: entry for entry in self.entries}
+        self.working_on = session.first_target_underway()
+
+    def is_current(self) -> bool:
+        return self._made_from == self._basis()
+
+    def _basis(self) -> object:
+        session = self._session
+        return session.results_seen, session.engine_pid, session.run.roof, session.settings
+
+
+class KernelView(View):
+    """This view shows a queue of targets, each with its own verdict.
+
+    It has no news: a session has hundreds of targets, so their gains wait for the last message.
+    """
+
+    _overview: Overview | None = None
+
+    @property
+    def overview(self) -> Overview:
+        """The overview is worked out once for each new result."""
+        if self._overview is None or not self._overview.is_current():
+            self._overview = Overview(self.session, self.standings)
+        return self._overview
+
+    def subject(self) -> str:
+        return ", ".join(self.session.run.inputs)
+
+    def outcome(self) -> str:
+        return summarise(self.session, self.standings).verdict_text()
+
+    def progress(self) -> float | None:
+        if self._overview and self._overview.is_current():
+            return self._overview.progress
+        return _progress_of(self.session, self.standings)
+
+    def headline(self) -> Headline:
+        overview = self.overview
+        cache = ", warm cache" if self.session.settings.cache == "warm" else ""
+        return Headline(
+            progress=f"{overview.summary.progress_text()}, {self.clock_text()}",
+            hardware=self._hardware_text() + cache,
+            subject=self.subject(),
+            outcome=overview.summary.verdict_text(),
+            last_line=overview.projection or None,
+        )
+
+    def status_text(self) -> str:
+        run, overview = self.session.run, self.overview
+        closing = [
+            f"{self.session.state} on {self._hardware_text()}: "
+            f"{overview.summary.progress_text()}, {duration_text(run.elapsed_s)}",
+            overview.summary.verdict_text(),
+            overview.projection,
+            run.failure,
+            run.refusal and f"its last start was refused: {run.refusal}",
+        ]
+        return "\n".join([*as_table(self.target_table()), "", *filter(None, closing)])
+
+    def target_table(self) -> Rows:
+        """Returns a row for each target, and for each profiled kernel that cannot be tuned."""
+        header = ["id", "target", "state", "share", "of roof", "baseline", "best", "trial"]
+        return [[*header, "verdict"], *map(self._target_row, self.overview.entries)]
+
+    def findings(self) -> list[Section]:
+        summary = self.overview.summary
+        lines = [summary.verdict_text(), summary.progress_text(), self.overview.projection]
+        return [
+            Section("", markdown.bullets(lines)),
+            *self.target_sections(),
+            Section("How to apply", self._how_to_apply()),
+        ]
+
+    def target_sections(self) -> list[Section]:
+        """Returns a report's sections on the targets: the verdicts, the winners and the plots."""
+        leaderboards = self._leaderboards()
+        found = [
+            Section("Verdicts", self.target_table()),
+            Section("", _WHAT_A_VERDICT_IS),
+            Section("Roofline", Roofline(self.overview.entries), False),
+        ]
+        if winners := [
+            [each.target.name, trial.provider, describe(trial.params)]
+            for each in leaderboards
+            if (trial := each.replacement)
+        ]:
+            rows = [["target", "provider", "parameters"], *winners]
+            found.append(Section("Winners", rows, False))
+        searched = [each for each in leaderboards if len(each.ranked) > 1]
+        if leading := max(searched, key=lambda each: each.confirmed_speedup, default=None):
+            title = f"Pareto front of {printable(leading.target.name)}"
+            found.append(Section(title, self.scatter(leading), False))
+        return found
+
+    def conditions(self) -> list[str | None]:
+        roof = self.session.run.roof
+        return [roof_text(roof) if roof else None, f"{self.session.settings.cache} cache"]
+
+    def scatter(self, leaderboard: Leaderboard, wanted: Wanted = (None, None)) -> Scatter:
+        fastest = leaderboard.ranked[:_MOST_TRIALS_PLOTTED]
+        results = [TrialResult(t, ranking.kernel_metrics(t), f"trial {t.id}") for t in fastest]
+        # Right answers often round to the very same error, which leaves nothing to plot.
+        usual_axis = "error" if len({t.error for t in fastest}) > 1 else "workspace_bytes"
+        axes = wanted[0] or usual_axis, wanted[1] or "time_us"
+        return Scatter(axes, _AXIS_LABELS, dots_of(results, axes))
+
+    def next_step(self) -> str | None:
+        session = self.session
+        if not session.targets:
+            return "warning: nothing in this trace can be tuned, so there is nothing to export"
+        if all(target.state == "failed" for target in session.targets.values()):
+            raise RocmtuneError("every target failed")
+        if not session.trials or session.settings.collect:
+            return None
+        how = "--format stack -o tuned" if self._is_for_a_stack() else "-o best.csv"
+        return f"export the winners: rocmtune export {shlex.quote(str(session.folder))} {how}"
+
+    def _hardware_text(self) -> str:
+        environment = self.session.run.environment
+        return hardware_text(environment) + stack_text(environment)
+
+    def _leaderboards(self) -> list[Leaderboard]:
+        return [self.standings.of(entry.target) for entry in self.overview.entries if entry.target]
+
+    def _is_for_a_stack(self) -> bool:
+        # The console starts sooner without the exports.
+        from rocmtune.core.backends import stack_exports
+
+        return bool(stack_exports.names_for(self.session))
+
+    def _how_to_apply(self) -> str:
+        if not any(each.replacement for each in self._leaderboards()):
+            return "Nothing is confirmed faster or pinned, so there is nothing to apply."
+        export = f"rocmtune export {shlex.quote(self.session.folder.resolve().name)}"
+        if self._is_for_a_stack():
+            return markdown.code(f"{export} --format stack -o tuned\n. tuned/activate.sh")
+        then = 'Then call `rocmtune.core.api.load_kernels("best.csv")` or `load_config`.'
+        return f"{markdown.code(f'{export} -o best.csv')}\n\n{then}"
+
+    def _target_row(self, entry: QueueEntry) -> list[str]:
+        target = entry.target
+        cells = [percent_text(entry.share, 1), percent_text(entry.attainment)]
+        cells.append(time_text(entry.time_us))
+        if target is None:
+            return ["", shortened(entry.name, 44), "not tunable", *cells, "", "", entry.reason]
+        leaderboard = self.standings.of(target)
+        best, verdict = leaderboard.best, leaderboard.verdict
+        discovery = self.session.discoveries.get(target.id)
+        remarks = [
+            first_line(target.failure),
+            first_line(discovery.note) if discovery and not leaderboard.challenger else None,
+            verdict_text(verdict) if verdict else leaderboard.outcome,
+            "at the roof" if verdict and target.search_ended_by == "roof" else None,
+            f"pinned: {describe(best.params) or best.provider}" if best and best.pinned else None,
+        ]
+        return [
+            str(target.id),
+            target.name,
+            self.session.target_status(target),
+            *cells,
+            time_text(leaderboard.value_of(best)),
+            str(best.id) if best else "",
+            "; ".join(filter(None, remarks)),
+        ]
+
+
+def _progress_of(session: Session, standings: Standings) -> float | None:
+    if (limit := session.settings.trial_limit) is None:
+        return None
+    shares = [
+        1
+        if target.state == "done"
+        else _SHARE_OF_THE_SEARCH * min(1, standings.of(target).trials_used / limit)
+        for target in session.targets.values()
+        if not target.pruned and target.state not in ("failed", "skipped")
+    ]
+    return sum(shares) / len(shares) if shares else None

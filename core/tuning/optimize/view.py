@@ -1,0 +1,147 @@
+"""The view of a session of `optimize`, `profile` or `verify`."""
+
+import dataclasses
+import shlex
+
+from rocmtune.core.errors import RocmtuneError
+from rocmtune.core.io import markdown
+from rocmtune.core.io.display import as_table, duration_text, percent_text, shortened
+from rocmtune.core.profiles import headroom
+from rocmtune.core.session import database, store
+from rocmtune.core.session.optimization import BUNDLE_FOLDER, KERNELS_FOLDER
+from rocmtune.core.session.records import Profile
+from rocmtune.core.session.summary import hardware_text
+from rocmtune.core.tuning.kernels.view import KernelView
+from rocmtune.core.tuning.optimize import changes, wording
+from rocmtune.core.tuning.server import descriptions
+from rocmtune.core.tuning.server.view import ServerView
+from rocmtune.core.tuning.view import Headline, Roofline, Rows, Section
+
+_WIDEST_CELL = 110
+
+
+class OptimizeView(ServerView):
+    """This view shows a server's phases, and what became of each change that they proposed."""
+
+    def outcome(self) -> str:
+        return wording.outcome_text(self.session)
+
+    def progress(self) -> None:
+        """Returns None, since only the clock tells how far the phases are."""
+
+    def activity(self) -> str:
+        phase = self.session.current_phase
+        if phase is None or self.session.engine_pid is None:
+            return super().activity()
+        launch = descriptions.activity_text(self.session)
+        return f"{phase.name}: {launch or phase.activity or 'starting'}"
+
+    def headline(self) -> Headline:
+        return Headline(
+            progress=self.clock_text(),
+            hardware=hardware_text(self.session.run.environment),
+            subject=self.subject(),
+            outcome=self.outcome(),
+            verdict="faster" if wording.verdict_of(self.session) else None,
+            last_line=wording.shortage_text(self.session),
+            last_line_tone="warning",
+        )
+
+    def status_text(self) -> str:
+        session, run = self.session, self.session.run
+        tables = [self._phase_table()]
+        if changes.in_play(session):
+            tables.append(self._change_table())
+        elif session.profile and "verify" not in session.phases:
+            tables.append(_profile_table(session.profile))
+        closing = [
+            f"{session.state} on {hardware_text(run.environment)}: {self.subject()}, "
+            f"{duration_text(run.elapsed_s)}",
+            wording.end_text(session) if session.engine_pid else None,
+            *descriptions.sides_of(session, wording.verdict_of(session)),
+            self.outcome() if "verify" in session.phases else None,
+            wording.shortage_text(session),
+            run.failure or run.refusal,
+        ]
+        return "\n\n".join([*map(_table_text, tables), "\n".join(filter(None, closing))])
+
+    def status_json(self) -> dict[str, object]:
+        session, verify = self.session, self.session.phases.get("verify")
+        fields = ("name", "state", "spent_s", "budget_s", "note")
+        optimization = {
+            "outcome": self.outcome(),
+            "is_proven_faster": wording.verdict_of(session) is not None,
+            "verdict": verify and verify.verdict and dataclasses.asdict(verify.verdict),
+            "projected_gain": wording.projected_gain(session),
+            "phases": [
+                {name: getattr(each, name) for name in fields} for each in session.phases.values()
+            ],
+            "changes": [dataclasses.asdict(each) for each in changes.in_play(session)],
+        }
+        return super().status_json() | {"optimization": optimization}
+
+    def findings(self) -> list[Section]:
+        session, verdict = self.session, wording.verdict_of(self.session)
+        sides = descriptions.sides_of(session, verdict)
+        lines = [self.outcome(), *sides, wording.shortage_text(session)]
+        found = [Section("", markdown.bullets(lines))]
+        if changes.in_play(session):
+            found.append(Section("Changes", self._change_table()))
+        found.append(Section("Phases", self._phase_table()))
+        found += self._search_sections(are_trials_in_the_summary=False)
+        found += self._kernel_sections()
+        if verdict:
+            name = shlex.quote(session.folder.resolve().name)
+            export = f"rocmtune export {name} --format bundle -o bundle"
+            found.append(Section("How to apply", markdown.code(f"{export}\nbundle/serve.sh")))
+        return found
+
+    def next_step(self) -> str:
+        # The console starts sooner without the profile's readers.
+        from rocmtune.core.tuning.optimize import profile_outputs
+
+        session = self.session
+        if "bundle" in session.phases:
+            bundle = session.folder / BUNDLE_FOLDER
+            return f"the bundle is {bundle}; its README.md says how to use it"
+        phase = session.phases["profile"]
+        if phase.state != "done":
+            raise RocmtuneError(f"nothing was recorded: {phase.note}")
+        folder = session.folder / profile_outputs.FOLDER
+        inputs = [str(folder / name) for name in phase.facts["inputs"]]
+        return f"tune its kernels: {shlex.join(['rocmtune-tui', *inputs])}"
+
+    def _kernel_sections(self) -> list[Section]:
+        """Returns the sections on the inner session of kernels, or else those on the profile."""
+        session = self.session
+        if database.is_session(folder := session.folder / KERNELS_FOLDER):
+            return [
+                Section(each.title and f"Kernels: {each.title}", each.content, False)
+                for each in KernelView(store.load(folder)).target_sections()
+            ]
+        if profile := session.profile:
+            return [
+                Section("Profile", _profile_table(profile), "verify" not in session.phases),
+                Section("Roofline", Roofline(headroom.profiled_entries(profile)), False),
+            ]
+        return []
+
+    def _phase_table(self) -> Rows:
+        rows = [wording.phase_cells(self.session, each) for each in self.session.phases.values()]
+        return [list(wording.PHASE_HEADER), *rows]
+
+    def _change_table(self) -> Rows:
+        rows = map(wording.change_cells, changes.in_play(self.session))
+        return [list(wording.CHANGE_HEADER), *rows]
+
+
+def _profile_table(profile: Profile) -> Rows:
+    rows = [
+        [each.name, percent_text(each.share, 1), percent_text(each.attainment), each.reason]
+        for each in headroom.profiled_entries(profile)
+    ]
+    return [["kernel", "share", "of roof", ""], *rows]
+
+
+def _table_text(rows: Rows) -> str:
+    return "\n".join(as_table([[shortened(cell, _WIDEST_CELL) for cell in row] for row in rows]))

@@ -1,0 +1,229 @@
+"""The view of a session that tunes a server's settings."""
+
+import dataclasses
+import shlex
+
+from rocmtune.core.errors import RocmtuneError
+from rocmtune.core.io import markdown
+from rocmtune.core.io.display import as_table, duration_text, first_line, number_text, shortened
+from rocmtune.core.planning.scatter import with_forecast
+from rocmtune.core.serving import logs
+from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.session import points, ranking
+from rocmtune.core.session.ranking import Leaderboard
+from rocmtune.core.session.records import Target, Trial
+from rocmtune.core.session.scatter import Scatter, TrialResult, Wanted, dots_of, limit_on
+from rocmtune.core.session.server_run import OBJECTIVES
+from rocmtune.core.session.summary import hardware_text
+from rocmtune.core.tuning.server import budget, descriptions
+from rocmtune.core.tuning.view import Headline, Rows, Section, View
+
+_LATENCIES = ("ttft_mean_ms", "ttft_p99_ms", "tpot_mean_ms", "itl_p99_ms", "e2e_mean_ms")
+
+
+class ServerView(View):
+    """This view shows one server, whose trials are ranked within its latency limits."""
+
+    @property
+    def target(self) -> Target:
+        target = self.session.server_target
+        assert target is not None
+        return target
+
+    @property
+    def leaderboard(self) -> Leaderboard:
+        return self.standings.of(self.target)
+
+    def subject(self) -> str:
+        return self.target.name
+
+    def outcome(self) -> str:
+        return descriptions.outcome_text(self.session, self.leaderboard)
+
+    def progress(self) -> float | None:
+        if (limit := self.session.settings.trial_limit) is None:
+            return None
+        plan = budget.Budget.of(self.session, self.target)
+        trials = min(limit, plan.space_size or limit) - 1
+        launches = trials + plan.baseline_repeats + plan.relaunches + plan.confirming_launches
+        return min(self.session.launch_count / launches, 0.99) if plan.is_measured else None
+
+    def activity(self) -> str:
+        return descriptions.activity_text(self.session) or super().activity()
+
+    def headline(self) -> Headline:
+        session, target = self.session, self.target
+        if any(launch.state == "complete" for launch in session.launches.values()):
+            outlook = budget.noise_text(session, target)
+        else:
+            outlook = budget.Budget.of(session, target).text()
+        activity = descriptions.activity_text(session)
+        progress = descriptions.progress_text(session, self.leaderboard)
+        return Headline(
+            progress=f"{progress}, {self.clock_text()}",
+            hardware=hardware_text(session.run.environment) if points.has_command(target) else "",
+            subject=f"{target.name}  {points.server_of(target).limits_text}",
+            outcome=self.outcome(),
+            verdict="failed" if target.failure else self.leaderboard.outcome,
+            aside=outlook if outlook and activity else "",
+            last_line=activity or outlook or "",
+            last_line_tone="plain" if activity else "faint",
+        )
+
+    def status_text(self) -> str:
+        session, target, leaderboard = self.session, self.target, self.leaderboard
+        where = (
+            f" on {hardware_text(session.run.environment)}" if points.has_command(target) else ""
+        )
+        limits = points.server_of(target).limits_text
+        closing = [
+            f"{session.state}{where}: {target.name}, "
+            f"{descriptions.progress_text(session, leaderboard)}, "
+            f"{duration_text(session.run.elapsed_s)}",
+            limits and f"limits: {limits}",
+            descriptions.activity_text(session),
+            budget.noise_text(session, target),
+            *descriptions.sides_of(session, leaderboard.verdict),
+            self.outcome(),
+            session.run.failure or session.run.refusal,
+        ]
+        return "\n".join([*as_table(self.trial_table()), "", *filter(None, closing)])
+
+    def status_json(self) -> dict[str, object]:
+        session, target, leaderboard = self.session, self.target, self.leaderboard
+        noise, pairs = points.noise_of(session, target), budget.Budget.of(session, target).pairs
+        server = {
+            "outcome": descriptions.outcome_text(session, leaderboard),
+            "best_trial": leaderboard.best and leaderboard.best.id,
+            "verdict": leaderboard.verdict and dataclasses.asdict(leaderboard.verdict),
+            "launches": session.launch_count,
+            "activity": descriptions.activity_text(session),
+            "noise": noise and noise.relative_sd,
+            "detectable_gain": noise
+            and budget.detectable_gain(noise.relative_sd, pairs, session.settings),
+            "front": [
+                {"trial": point.trial_id, "load": point.load, **point.metrics}
+                for point in points.front_of(session, target)
+            ],
+        }
+        return super().status_json() | {"server": server}
+
+    def trial_table(self) -> Rows:
+        """Returns a row for each trial, with the one that is exported first."""
+        session, run = self.session, points.server_of(self.target)
+        shown = [*reversed(points.axes_of(run)), *descriptions.latency_metrics(run)]
+
+        def row(trial: Trial) -> list[str]:
+            point = points.shown_point_of(session, trial)
+            settings = descriptions.settings_text(session, trial)
+            return [
+                f"*{trial.id}" if trial.pinned else str(trial.id),
+                descriptions.stage_of(session, trial),
+                f"{point.load:g}" if point else "",
+                *(number_text(point.metrics.get(metric)) if point else "" for metric in shown),
+                descriptions.gain_text(session, trial),
+                ": ".join(filter(None, [settings, shortened(first_line(trial.failure), 90)])),
+            ]
+
+        labels = [descriptions.label_of(session, metric) for metric in shown]
+        header = ["trial", "state", "load", *labels, "gain", "settings"]
+        return [header, *map(row, descriptions.listed_trials(session, self.leaderboard))]
+
+    def findings(self) -> list[Section]:
+        # The console starts sooner without the exports.
+        from rocmtune.core.tuning.server import script
+
+        session, target, leaderboard = self.session, self.target, self.leaderboard
+        lines = [
+            self.outcome(),
+            *descriptions.sides_of(session, leaderboard.verdict),
+            budget.noise_text(session, target),
+        ]
+        if leaderboard.replacement:
+            how = markdown.code(script.script_of(session, target, leaderboard.replacement))
+        else:
+            how = "Nothing is proven faster or pinned, so keep the command that you run today."
+        return [
+            Section("", markdown.bullets(lines)),
+            *self._search_sections(are_trials_in_the_summary=True),
+            Section("How to apply", how),
+        ]
+
+    def conditions(self) -> list[str | None]:
+        session, run = self.session, points.server_of(self.target)
+        command = ServerCommand(run)
+        versions = [each.version for each in session.launches.values()]
+        versions += [each.version for each in session.checks.values()]
+        version = next(filter(None, versions), None)
+        return [
+            version and f"{command.adapter.title} {version}",
+            f"baseline: {command.deployed({}).as_text()}" if run.command else None,
+            f"load: {run.traffic.text}",
+            run.limits_text and f"limits: {run.limits_text}",
+        ]
+
+    def scatter(self, leaderboard: Leaderboard, wanted: Wanted = (None, None)) -> Scatter:
+        session, target = self.session, leaderboard.target
+        run = points.server_of(target)
+        usual = points.axes_of(run)
+        candidates = {(p.trial_id, p.load) for p in points.candidate_points(session, target)}
+        results = [
+            TrialResult(
+                trial,
+                point.metrics,
+                f"trial {trial.id}, {run.traffic.load_text(point.load)}:",
+                point.load,
+                point.meets_limits,
+                (trial.id, point.load) in candidates,
+            )
+            for trial in session.trials_of(target)
+            if not session.is_pruned(trial)
+            for point in points.points_of(session, trial)
+        ]
+        axes = wanted[0] or usual[0], wanted[1] or usual[1]
+        known = {name for result in results for name in result.metrics} | {*axes, *usual}
+        offered = [usual[0], *run.limits_ms, *_LATENCIES, *OBJECTIVES]
+        labels = {name: descriptions.label_of(session, name) for name in offered if name in known}
+        limits = limit_on(run.limits_ms, axes[0]), limit_on(run.limits_ms, axes[1])
+        measured = Scatter(axes, labels, dots_of(results, axes), limits)
+        return with_forecast(measured, session.forecast)
+
+    def news(self) -> dict[str, str]:
+        session, leaderboard = self.session, self.leaderboard
+        if leaderboard.challenger and leaderboard.outcome == "faster":
+            settings = descriptions.settings_text(session, leaderboard.challenger)
+            text = f"{descriptions.outcome_text(session, leaderboard)}: {settings}"
+            sides = descriptions.sides_of(session, leaderboard.verdict)
+            return {f"proven {leaderboard.challenger.id}": "\n".join([text, *sides])}
+        leader = next(iter(leaderboard.ranked), None)
+        if leader is None or not ranking.is_ahead(session, leader) or leader.id in session.verdicts:
+            return {}
+        gain = descriptions.gain_of(session, leader)
+        if gain and gain[0] - 1 <= points.smallest_step(session, self.target):
+            return {}
+        how_much = f", {gain[0]:.2f}x the baseline" if gain else ""
+        settings = descriptions.settings_text(session, leader)
+        text = f"new best, unconfirmed{how_much}: trial {leader.id}, {settings}"
+        return {f"leads {leader.id}": text}
+
+    def next_step(self) -> str | None:
+        session = self.session
+        if failure := self.target.failure:
+            log = logs.path_of(session.folder, next(reversed(session.launches.values())))
+            raise RocmtuneError(f"{first_line(failure)}; see {log}")
+        folder = shlex.quote(str(session.folder))
+        if session.settings.evaluation == "model":
+            if not (session.forecast and session.forecast.options[0].results):
+                raise RocmtuneError("no layout of this server can run")
+            return f"to measure the leaders: rocmtune tune {folder} --evaluation hybrid"
+        if self.leaderboard.replacement:
+            return f"export its launch script: rocmtune export {folder} --format script -o serve.sh"
+        return None
+
+    def _search_sections(self, *, are_trials_in_the_summary: bool) -> list[Section]:
+        if not self.session.trials:
+            return []
+        return [
+            Section("Trials", self.trial_table(), are_trials_in_the_summary),
+            Section("Pareto front", self.scatter(self.leaderboard), False),
+        ]
