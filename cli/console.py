@@ -23,8 +23,8 @@ from rocmtune.core.session import database, places, store
 from rocmtune.core.session.state import Session
 from rocmtune.tui import preferences
 from rocmtune.tui.app import Console
-from rocmtune.tui.loading_screen import is_slow_to_read
 from rocmtune.tui.preferences import Preferences
+from rocmtune.tui.screens.loading import is_slow_to_read
 
 # Fewer than other commands allow, since a key waits for a collection to end.
 _OBJECTS_BETWEEN_COLLECTIONS = 10_000

@@ -9,9 +9,9 @@ from rocmtune.core.estimate.collection import Collection
 from rocmtune.core.estimate.deployment import FRAMEWORKS, Demand
 from rocmtune.core.io.display import parse_counts
 from rocmtune.core.planning.plan import PlanRequest, plan
-from rocmtune.tui.dialogs import Field, FormDialog
-from rocmtune.tui.forms import expanded
-from rocmtune.tui.plan_screen import PlanScreen
+from rocmtune.tui.screens.plan import PlanScreen
+from rocmtune.tui.widgets.dialogs import Field, FormDialog
+from rocmtune.tui.widgets.forms import expanded
 
 _MODEL = Field("model", placeholder="org/model, a config.json, or its folder")
 _AS_THE_CONFIG = "the config's"

@@ -1,1 +1,1 @@
-"""The panels of the session screen, one to a module."""
+"""The panels that show a session or a plan."""

@@ -7,9 +7,9 @@ from rocmtune.core.session import rules
 from rocmtune.core.session.ranking import Leaderboard
 from rocmtune.core.session.records import Stage, Trial
 from rocmtune.core.session.state import Session
-from rocmtune.tui.browsable_table import BrowsableTable
-from rocmtune.tui.table import Column
 from rocmtune.tui.text import Piece, tone_of
+from rocmtune.tui.widgets.table import Column
+from rocmtune.tui.widgets.table_panel import BrowsableTable
 
 _NOT_RANKED_ORDER = ("running", "compiling", "queued", "paused", "failed", "skipped", "pruned")
 

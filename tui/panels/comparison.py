@@ -9,8 +9,8 @@ from rocmtune.core.session.records import Trial
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import verdict_text
 from rocmtune.core.tuning.server import comparison, descriptions
-from rocmtune.tui.panels.text_panel import TextPanel
 from rocmtune.tui.text import Piece, Tone, tone_of
+from rocmtune.tui.widgets.panel import TextPanel
 
 _ROOM_FOR_LONG_VALUES = 70
 _TONES: dict[bool | None, Tone] = {True: "success", False: "error", None: "faint"}

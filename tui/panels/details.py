@@ -11,8 +11,8 @@ from rocmtune.core.session.ranking import Leaderboard
 from rocmtune.core.session.records import Measurement, Trial, describe
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import verdict_text
-from rocmtune.tui.panels.text_panel import TextPanel
 from rocmtune.tui.text import Piece, tone_of
+from rocmtune.tui.widgets.panel import TextPanel
 
 
 class DetailsPanel(TextPanel):

@@ -8,11 +8,11 @@ from rich.text import Text
 
 from rocmtune.core.session.scatter import Dot, Scatter
 from rocmtune.tui import keys
-from rocmtune.tui.panels.plot_panel import PlotPanel
 from rocmtune.tui.text import Piece
+from rocmtune.tui.widgets.plot_panel import PlotPanel
 
 if TYPE_CHECKING:
-    from rocmtune.tui.panels.canvas import Canvas
+    from rocmtune.tui.widgets.canvas import Canvas
 
 _PADDING = 0.08
 _LEAST_SPAN = 0.1

@@ -7,9 +7,9 @@ from rocmtune.core.profiles.headroom import QueueEntry
 from rocmtune.core.session.ranking import Leaderboard, Standings
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import verdict_text
-from rocmtune.tui.browsable_table import BrowsableTable
-from rocmtune.tui.table import Column
 from rocmtune.tui.text import Piece, bar, tone_of
+from rocmtune.tui.widgets.table import Column
+from rocmtune.tui.widgets.table_panel import BrowsableTable
 
 _ROOM_FOR_LONG_NAMES = 95
 _ROOM_FOR_A_BAR = 115

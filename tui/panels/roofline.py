@@ -9,11 +9,11 @@ from rocmtune.core.io.display import rate_text, roof_text, shortened, time_text
 from rocmtune.core.profiles.headroom import QueueEntry, attainment_text
 from rocmtune.core.session.records import Roof
 from rocmtune.tui import keys
-from rocmtune.tui.panels.plot_panel import PlotPanel
 from rocmtune.tui.text import Piece
+from rocmtune.tui.widgets.plot_panel import PlotPanel
 
 if TYPE_CHECKING:
-    from rocmtune.tui.panels.canvas import Canvas
+    from rocmtune.tui.widgets.canvas import Canvas
 
 _TERA = 1e12
 

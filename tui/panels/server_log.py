@@ -3,7 +3,7 @@
 from rocmtune.core.serving import logs
 from rocmtune.core.session.records import Launch
 from rocmtune.core.session.state import Session
-from rocmtune.tui.panels.text_panel import TextPanel
+from rocmtune.tui.widgets.panel import TextPanel
 
 _LINES_AT_A_GLANCE = 20
 _LINES_WHEN_ZOOMED = 400

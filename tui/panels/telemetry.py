@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from rocmtune.core.io.display import UNKNOWN
 from rocmtune.core.session.records import Metrics, Reading
 from rocmtune.core.session.state import Session
-from rocmtune.tui.table import Column, Table
 from rocmtune.tui.text import Piece
+from rocmtune.tui.widgets.table import Column, Table
 
 _SPARKS = "▁▂▃▄▅▆▇█"
 _GIB = 1 << 30

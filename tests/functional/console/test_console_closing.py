@@ -13,11 +13,11 @@ from rocmtune.core.client import engine_client
 from rocmtune.core.errors import InputError
 from rocmtune.core.reports import export_formats
 from rocmtune.core.session import store
-from rocmtune.tui import output_screen
 from rocmtune.tui.app import Console
-from rocmtune.tui.panels.canvas import Canvas
-from rocmtune.tui.panels.text_panel import TextPanel
-from rocmtune.tui.server_screen import ServerScreen
+from rocmtune.tui.screens import command_output
+from rocmtune.tui.screens.server import ServerScreen
+from rocmtune.tui.widgets.canvas import Canvas
+from rocmtune.tui.widgets.panel import TextPanel
 
 
 class HeldUp:
@@ -82,10 +82,10 @@ async def test_a_command_may_print_while_its_screen_closes(monkeypatch):
 
     monkeypatch.setattr(TextPanel, "on_unmount", close_slowly, raising=False)
     chatter = "import time\nwhile True: print('more', flush=True); time.sleep(0.02)"
-    monkeypatch.setattr(output_screen, "_PROGRAM", chatter)
+    monkeypatch.setattr(command_output, "_PROGRAM", chatter)
     app = Console()
     async with app.run_test(size=SIZE) as pilot:
-        await app.push_screen(screen := output_screen.OutputScreen([]))
+        await app.push_screen(screen := command_output.OutputScreen([]))
         await until(pilot, "more")
         await pilot.press("q")
         await until(pilot, lambda: not screen.children)

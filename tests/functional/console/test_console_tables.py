@@ -12,7 +12,7 @@ from rocmtune.core.client import engine_client
 from rocmtune.core.session import store
 from rocmtune.tui import type_ahead
 from rocmtune.tui.app import Console
-from rocmtune.tui.arrangement import Arrangement
+from rocmtune.tui.widgets.table_panel import Arrangement
 
 
 def with_trials(folder, baseline_us=1500):

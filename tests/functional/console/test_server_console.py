@@ -12,7 +12,7 @@ from rocmtune.core.client import engine_client
 from rocmtune.core.engine.launch import TuneRequest, launch
 from rocmtune.core.session import store
 from rocmtune.tui.app import Console
-from rocmtune.tui.server_screen import ServerScreen
+from rocmtune.tui.screens.server import ServerScreen
 
 
 async def test_points_are_picked_compared_edited_and_exported(tmp_path):

@@ -15,12 +15,12 @@ from rocmtune.core.reports.export_formats import Written
 from rocmtune.core.session.forecast import Forecast
 from rocmtune.core.session.scatter import Dot
 from rocmtune.tui import keys
-from rocmtune.tui.dialogs import Field, FormDialog
-from rocmtune.tui.panel_screen import PanelScreen
-from rocmtune.tui.panels.options import OptionsPanel
 from rocmtune.tui.panels.pareto import ParetoPanel
-from rocmtune.tui.panels.text_panel import TextPanel
+from rocmtune.tui.panels.plan import OptionsPanel
+from rocmtune.tui.screens.base import PanelScreen
 from rocmtune.tui.text import Piece, styled
+from rocmtune.tui.widgets.dialogs import Field, FormDialog
+from rocmtune.tui.widgets.panel import TextPanel
 
 _RUN_FILE = "run file"
 _FILE_NAMES = {

@@ -10,11 +10,11 @@ from textual.widget import Widget
 
 from rocmtune.core.io.display import printable
 from rocmtune.tui import keys
-from rocmtune.tui.browsable_table import BrowsableTable
-from rocmtune.tui.dialogs import TextDialog, help_dialog
 from rocmtune.tui.panels.pareto import ParetoPanel
 from rocmtune.tui.preferences import Preferences
-from rocmtune.tui.table import Table
+from rocmtune.tui.widgets.dialogs import TextDialog, help_dialog
+from rocmtune.tui.widgets.table import Table
+from rocmtune.tui.widgets.table_panel import BrowsableTable
 
 if TYPE_CHECKING:
     from rocmtune.core.reports.export_formats import Written

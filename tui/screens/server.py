@@ -9,15 +9,16 @@ from rocmtune.core.session.scatter import Dot
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.modes import view_of
 from rocmtune.core.tuning.server.comparison import point_at
-from rocmtune.tui import keys, server_forms
-from rocmtune.tui.live_screen import LiveScreen
+from rocmtune.tui import keys
 from rocmtune.tui.panels.comparison import ComparisonPanel
+from rocmtune.tui.panels.events import LogPanel
 from rocmtune.tui.panels.headline import Headline
-from rocmtune.tui.panels.log import LogPanel
 from rocmtune.tui.panels.pareto import ParetoPanel
+from rocmtune.tui.panels.server import ServerTrialsPanel
 from rocmtune.tui.panels.server_log import ServerLogPanel
-from rocmtune.tui.panels.server_trials import ServerTrialsPanel
 from rocmtune.tui.panels.telemetry import TelemetryPanel
+from rocmtune.tui.screens.live import LiveScreen
+from rocmtune.tui.widgets import server_forms
 
 
 class ServerScreen(LiveScreen):

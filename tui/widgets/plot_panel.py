@@ -11,7 +11,7 @@ from textual.widgets import Static
 from rocmtune.tui.text import Piece, colour_of, styled
 
 if TYPE_CHECKING:
-    from rocmtune.tui.panels.canvas import Canvas
+    from rocmtune.tui.widgets.canvas import Canvas
 
 _MOST_MAGNIFICATION = 27
 _PAUSE_IN_TYPING_S = 0.35
@@ -86,7 +86,7 @@ class PlotPanel(Vertical, can_focus=True, can_focus_children=False):
             self._paint(self._canvas)
 
     async def _draw_at_first(self) -> None:
-        from rocmtune.tui.panels.canvas import Canvas
+        from rocmtune.tui.widgets.canvas import Canvas
 
         if self._canvas is None and self.is_attached:
             self._canvas = Canvas()

@@ -16,16 +16,16 @@ from rocmtune.core.session.optimization import KERNELS_FOLDER, Phase
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.optimize import wording
 from rocmtune.tui import keys
-from rocmtune.tui.dialogs import QuestionDialog
-from rocmtune.tui.live_screen import LiveScreen
+from rocmtune.tui.panels.events import LogPanel
 from rocmtune.tui.panels.headline import Headline
-from rocmtune.tui.panels.log import LogPanel
-from rocmtune.tui.panels.phases import ChangesPanel, PhasesPanel
+from rocmtune.tui.panels.optimize import ChangesPanel, PhasesPanel
 from rocmtune.tui.panels.telemetry import TelemetryPanel
-from rocmtune.tui.panels.text_panel import TextPanel
-from rocmtune.tui.server_screen import ServerScreen
-from rocmtune.tui.session_screen import SessionScreen
+from rocmtune.tui.screens.kernels import SessionScreen
+from rocmtune.tui.screens.live import LiveScreen
+from rocmtune.tui.screens.server import ServerScreen
 from rocmtune.tui.text import Piece
+from rocmtune.tui.widgets.dialogs import QuestionDialog
+from rocmtune.tui.widgets.panel import TextPanel
 
 
 class PhasesScreen(LiveScreen):

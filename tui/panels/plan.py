@@ -2,9 +2,9 @@
 
 from rocmtune.core.planning import options, wording
 from rocmtune.core.session.forecast import Forecast
-from rocmtune.tui.browsable_table import BrowsableTable
-from rocmtune.tui.table import Column
 from rocmtune.tui.text import Piece, tone_of
+from rocmtune.tui.widgets.table import Column
+from rocmtune.tui.widgets.table_panel import BrowsableTable
 
 _FIGURES = (Column("tok/s/GPU", 9, True), Column("TPOT ms", 7, True), Column("TTFT ms", 7, True))
 _WIDEST_NAME = 60

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from rocmtune.core.session.records import Event
 from rocmtune.core.session.state import Session
-from rocmtune.tui.panels.text_panel import TextPanel
 from rocmtune.tui.text import Piece, tone_of
+from rocmtune.tui.widgets.panel import TextPanel
 
 # Wrapping text costs by the line, so the long history is drawn only for someone who is reading it.
 _EVENTS_AT_A_GLANCE = 20

@@ -11,15 +11,15 @@ from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.kernels.view import Overview
 from rocmtune.core.tuning.modes import view_of
 from rocmtune.tui import keys
-from rocmtune.tui.live_screen import LiveScreen
 from rocmtune.tui.panels.candidates import CandidatesPanel
 from rocmtune.tui.panels.details import DetailsPanel
+from rocmtune.tui.panels.events import LogPanel
 from rocmtune.tui.panels.headline import Headline
-from rocmtune.tui.panels.log import LogPanel
 from rocmtune.tui.panels.pareto import ParetoPanel
 from rocmtune.tui.panels.queue import QueuePanel
 from rocmtune.tui.panels.roofline import RooflinePanel
 from rocmtune.tui.panels.telemetry import TelemetryPanel
+from rocmtune.tui.screens.live import LiveScreen
 
 
 class SessionScreen(LiveScreen):

@@ -10,13 +10,14 @@ from rocmtune.core.io.csv_table import as_csv
 from rocmtune.core.io.files import CSV
 from rocmtune.core.reports.comparison import HEADER, Comparison, compare
 from rocmtune.core.session import places, store
-from rocmtune.tui import forms, keys
-from rocmtune.tui.browsable_table import BrowsableTable
-from rocmtune.tui.dialogs import Field, FormDialog
-from rocmtune.tui.panel_screen import PanelScreen
-from rocmtune.tui.panels.text_panel import TextPanel
-from rocmtune.tui.table import Column
+from rocmtune.tui import keys
+from rocmtune.tui.screens.base import PanelScreen
 from rocmtune.tui.text import Piece, styled
+from rocmtune.tui.widgets import forms
+from rocmtune.tui.widgets.dialogs import Field, FormDialog
+from rocmtune.tui.widgets.panel import TextPanel
+from rocmtune.tui.widgets.table import Column
+from rocmtune.tui.widgets.table_panel import BrowsableTable
 
 _FIGURES = [(1, 10), (2, 10), (3, 7), (4, 8), (5, 8), (6, 7)]
 _WIDEST_NAME, _ROOM_FOR_FIGURES = 40, 58

@@ -13,11 +13,12 @@ from textual.app import ComposeResult
 from textual.widgets import Footer, Static
 
 from rocmtune.core.errors import InputError
-from rocmtune.tui import forms, keys
-from rocmtune.tui.dialogs import Field, FormDialog
-from rocmtune.tui.panel_screen import PanelScreen
-from rocmtune.tui.panels.text_panel import TextPanel
+from rocmtune.tui import keys
+from rocmtune.tui.screens.base import PanelScreen
 from rocmtune.tui.text import Piece, styled
+from rocmtune.tui.widgets import forms
+from rocmtune.tui.widgets.dialogs import Field, FormDialog
+from rocmtune.tui.widgets.panel import TextPanel
 
 _PROGRAM = "import sys; sys.path.pop(0); from rocmtune.cli.main import main; main()"
 _LINES_SHOWN = 500

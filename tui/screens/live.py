@@ -13,11 +13,11 @@ from rocmtune.core.session import store
 from rocmtune.core.session.ranking import Standings
 from rocmtune.core.session.records import Target, Trial, Verb
 from rocmtune.core.session.state import Session
-from rocmtune.tui import forms
-from rocmtune.tui.browsable_table import BrowsableTable
-from rocmtune.tui.comparison_screen import comparison_form
-from rocmtune.tui.dialogs import Dialog, LeaveDialog, TextDialog
-from rocmtune.tui.panel_screen import PanelScreen
+from rocmtune.tui.screens.base import PanelScreen
+from rocmtune.tui.screens.comparison import comparison_form
+from rocmtune.tui.widgets import forms
+from rocmtune.tui.widgets.dialogs import Dialog, LeaveDialog, TextDialog
+from rocmtune.tui.widgets.table_panel import BrowsableTable
 
 _CELLS_SENT_PER_S = 6000
 _PAUSE_IN_TYPING_S, _UNNOTICED_S, _STALEST_S = 0.5, 0.02, 10
@@ -172,7 +172,7 @@ class LiveScreen(PanelScreen):
 
     def action_export(self) -> None:
         # Imported here so that the console starts without every format.
-        from rocmtune.tui.export_form import export_form
+        from rocmtune.tui.widgets.export_form import export_form
 
         self.app.push_screen(export_form(self.session, self.trial), self._exported)
 

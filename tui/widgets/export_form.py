@@ -7,8 +7,8 @@ from rocmtune.core.reports import export_formats
 from rocmtune.core.session import store
 from rocmtune.core.session.records import Trial
 from rocmtune.core.session.state import Session
-from rocmtune.tui.dialogs import Field, FormDialog
-from rocmtune.tui.forms import expanded
+from rocmtune.tui.widgets.dialogs import Field, FormDialog
+from rocmtune.tui.widgets.forms import expanded
 
 
 def export_form(session: Session, trial: Trial | None) -> FormDialog[export_formats.Written]:

@@ -17,8 +17,8 @@ from rocmtune.core.session.optimization import PHASES_OF_COMMAND
 from rocmtune.core.session.records import Trial
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.server.additions import parse_settings
-from rocmtune.tui.dialogs import Field, FormDialog
-from rocmtune.tui.forms import expanded, input_names
+from rocmtune.tui.widgets.dialogs import Field, FormDialog
+from rocmtune.tui.widgets.forms import expanded, input_names
 
 _LABEL_WIDTH = 19
 

@@ -16,7 +16,7 @@ from rocmtune.core.session.records import Target
 from rocmtune.core.session.settings import DEFAULT_TRIALS
 from rocmtune.core.session.state import Session
 from rocmtune.sample_sessions import input_path
-from rocmtune.tui.dialogs import Field, FormDialog
+from rocmtune.tui.widgets.dialogs import Field, FormDialog
 
 
 def text_form(usual_name: str, text: str, kind: files.FileKind | None = None) -> FormDialog[str]:

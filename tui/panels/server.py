@@ -6,9 +6,9 @@ from rocmtune.core.session import points
 from rocmtune.core.session.ranking import Leaderboard
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.server import descriptions
-from rocmtune.tui.browsable_table import BrowsableTable
-from rocmtune.tui.table import Column
 from rocmtune.tui.text import Piece, tone_of
+from rocmtune.tui.widgets.table import Column
+from rocmtune.tui.widgets.table_panel import BrowsableTable
 
 _ROOM_FOR_LATENCIES = 100
 

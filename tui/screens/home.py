@@ -14,13 +14,14 @@ from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.io.display import printable
 from rocmtune.core.session import places, store
 from rocmtune.core.session.summary import hardware_text
-from rocmtune.tui import estimate_forms, forms, keys, server_forms
-from rocmtune.tui.browsable_table import BrowsableTable
-from rocmtune.tui.comparison_screen import comparison_form
-from rocmtune.tui.output_screen import OutputScreen, command_form
-from rocmtune.tui.panel_screen import PanelScreen
-from rocmtune.tui.table import Column
+from rocmtune.tui import estimate_forms, keys
+from rocmtune.tui.screens.base import PanelScreen
+from rocmtune.tui.screens.command_output import OutputScreen, command_form
+from rocmtune.tui.screens.comparison import comparison_form
 from rocmtune.tui.text import Piece, tone_of
+from rocmtune.tui.widgets import forms, server_forms
+from rocmtune.tui.widgets.table import Column
+from rocmtune.tui.widgets.table_panel import BrowsableTable
 
 _RECENT_SHOWN = 20
 _REFRESH_S = 2

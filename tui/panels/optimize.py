@@ -2,9 +2,9 @@
 
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.optimize import changes, wording
-from rocmtune.tui.browsable_table import BrowsableTable
-from rocmtune.tui.table import Column
 from rocmtune.tui.text import Piece, tone_of
+from rocmtune.tui.widgets.table import Column
+from rocmtune.tui.widgets.table_panel import BrowsableTable
 
 _PHASE_WIDTHS = (8, 8, 7, 7, None)
 _ROOM_FOR_REASONS = 110
