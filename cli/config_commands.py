@@ -29,7 +29,8 @@ from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.hardware.parts import PARTS
 from rocmtune.core.io.csv_table import as_csv
 from rocmtune.core.io.display import printable
-from rocmtune.core.io.files import CSV, make_folder, save
+from rocmtune.core.io.files import make_folder
+from rocmtune.core.session.outputs import CSV, save
 
 _family_option = click.option(
     "--family",

@@ -15,7 +15,7 @@ from rocmtune.core.engine.selftest import self_test
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.hardware import stacks
 from rocmtune.core.io.display import as_table
-from rocmtune.core.io.files import JSON, check_output, save
+from rocmtune.core.session.outputs import JSON, check_output, save
 from rocmtune.core.session.summary import hardware_text
 
 

@@ -16,10 +16,10 @@ from rocmtune.core.estimate import batch, system
 from rocmtune.core.estimate.deployment import FRAMEWORKS, Demand
 from rocmtune.core.hardware import host, stacks
 from rocmtune.core.io.display import printable
-from rocmtune.core.io.files import CSV, JSON, SHELL_SCRIPT, check_output, save
 from rocmtune.core.planning import exports, run_files
 from rocmtune.core.planning.plan import PlanRequest, plan
 from rocmtune.core.reports import export_formats
+from rocmtune.core.session.outputs import CSV, JSON, SHELL_SCRIPT, check_output, save
 from rocmtune.core.tuning.server.forecast_view import forecast_text
 
 _FILE = click.Path(dir_okay=False, path_type=Path)

@@ -4,14 +4,8 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from rocmtune.core.io.display import (
-    as_table,
-    kernel_text,
-    percent_text,
-    roof_text,
-    shortened,
-    time_text,
-)
+from rocmtune.core.hardware.roofline import roof_text
+from rocmtune.core.io.display import as_table, kernel_text, percent_text, shortened, time_text
 from rocmtune.core.profiles.analysis import Analysis
 from rocmtune.core.profiles.priority import RankedRow
 

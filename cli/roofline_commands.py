@@ -14,16 +14,10 @@ from rocmtune.core.engine import probe_runner
 from rocmtune.core.engine.launch import likely_stack
 from rocmtune.core.estimate.ceiling import Load, decode_ceiling, model_size
 from rocmtune.core.hardware import parts, probe_cache, roofline
+from rocmtune.core.hardware.roofline import roof_text
 from rocmtune.core.hardware.stacks import SERVING_STACKS
 from rocmtune.core.inputs.detection import read_model
-from rocmtune.core.io.display import (
-    UNKNOWN,
-    as_table,
-    percent_text,
-    printable,
-    rate_text,
-    roof_text,
-)
+from rocmtune.core.io.display import UNKNOWN, as_table, percent_text, printable, rate_text
 from rocmtune.core.profiles.analysis import analyse
 from rocmtune.core.session.records import RoofLimit
 from rocmtune.core.session.settings import Settings, Stack

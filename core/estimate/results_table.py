@@ -1,7 +1,5 @@
 """A CSV of serving runs: each row's settings, and its results if it has been measured."""
 
-import csv
-import io
 import math
 import re
 from collections.abc import Iterator
@@ -14,12 +12,18 @@ from rocmtune.core.estimate.deployment import Demand, Layout, framework_named
 from rocmtune.core.estimate.simulator import METRICS, Case, Observation
 from rocmtune.core.estimate.system import system_named
 from rocmtune.core.inputs.detection import read_model
-from rocmtune.core.inputs.shape_list import BOOLEANS, COMMENT
+from rocmtune.core.inputs.shape_list import BOOLEANS
+from rocmtune.core.io.csv_reader import (
+    COMMENT,
+    DELIMITERS,
+    CsvReader,
+    commonest_delimiter,
+    lines_in,
+)
 from rocmtune.core.io.files import read_text
 from rocmtune.core.kernels.gemm.shape import dtype_named
 
 _NEEDED = ("model_config", "gpu", "framework", "tp", "isl", "osl", "concurrency")
-_DELIMITERS = ",;\t"
 _LARGEST = 1e9
 
 
@@ -34,7 +38,7 @@ class ResultRow:
 
 
 def is_results_table(text: str) -> bool:
-    return any(_header_in(line) for line in text.splitlines()[:20])
+    return any(_header_delimiter(line) for line in text.splitlines()[:20])
 
 
 def read_rows(path: Path, models: Path) -> tuple[list[str], list[ResultRow]]:
@@ -78,24 +82,18 @@ def _column(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
-def _header_in(line: str) -> str | None:
-    """Its delimiter."""
-    names = {_column(name.strip(' "')) for name in re.split(f"[{_DELIMITERS}]", line)}
-    return max(_DELIMITERS, key=line.count) if len(names & set(_NEEDED)) > 2 else None
+def _header_delimiter(line: str) -> str | None:
+    names = {_column(name.strip(' "')) for name in re.split(f"[{DELIMITERS}]", line)}
+    return commonest_delimiter(line) if len(names & set(_NEEDED)) > 2 else None
 
 
 def _records(path: Path) -> Iterator[tuple[str, list[str], bool]]:
-    lines = io.StringIO(read_text(path), newline=None).readlines()
-    first = next((index for index, line in enumerate(lines) if _header_in(line)), len(lines))
-    delimiter = (_header_in(lines[first]) if lines[first:] else None) or ","
-    reader = csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        for values in reader:
-            is_comment = values and COMMENT.match(values[0]) and not any(values[len(_NEEDED) :])
-            if any(value.strip() for value in values) and not is_comment:
-                yield f"{path}, line {first + reader.line_num}", values, delimiter != ","
-    except csv.Error as error:
-        raise InputError(f"{path}, line {first + reader.line_num}: {error}") from None
+    """Yields each row's place and cells, and whether its numbers may have decimal commas."""
+    reader = CsvReader(path, lines_in(read_text(path)), _header_delimiter)
+    for _, values in reader.rows(with_header=True):
+        is_comment = values and COMMENT.match(values[0]) and not any(values[len(_NEEDED) :])
+        if any(value.strip() for value in values) and not is_comment:
+            yield reader.place, values, reader.delimiter != ","
 
 
 def _checked_header(values: list[str]) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Literal
 from rocmtune.core.hardware import parts, probe_cache
 from rocmtune.core.hardware.parts import Part
 from rocmtune.core.hardware.probe_cache import Probe
+from rocmtune.core.io.display import rate_text
 from rocmtune.core.session.records import Cost, Environment, Metrics, Roof, RoofLimit, Target
 from rocmtune.core.session.state import Session
 
@@ -109,3 +110,10 @@ def is_saturated(found: Attainment | None, threshold: float | None) -> bool:
     if found is None or found.value is None or threshold is None:
         return False
     return found.value >= threshold and found.limit.layer != "library"
+
+
+def roof_text(roof: Roof, precision: str = "bf16") -> str:
+    """Describes the compute and bandwidth limits, each with the source of its figure."""
+    sides = (roof.flops.get(precision), f"FLOP/s {precision}"), (roof.bandwidth, "B/s")
+    known = [f"{rate_text(limit.value, unit)} ({limit.layer})" for limit, unit in sides if limit]
+    return f"roof of {roof.part}: {', '.join(known) or 'unknown'}"

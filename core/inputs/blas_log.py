@@ -11,7 +11,8 @@ from pathlib import Path
 from rocmtune.core.backends.tunableop.files import Layout
 from rocmtune.core.errors import InputError
 from rocmtune.core.inputs.quantisation import MX_SCALES
-from rocmtune.core.inputs.shape_list import BOOLEANS, COMMENT, BadRowError, dimension
+from rocmtune.core.inputs.shape_list import BOOLEANS, BadRowError, dimension
+from rocmtune.core.io.csv_reader import COMMENT, commonest_delimiter, split_line
 from rocmtune.core.kernels.gemm.shape import TENSOR_SCALES, GemmShape, dtype_named
 
 Fields = dict[str, str]
@@ -90,9 +91,8 @@ def _header_of(line: str) -> list[str] | None:
 
 
 def _cells(line: str) -> list[str]:
-    delimiter = max(",;\t", key=line.count)
     try:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), [])]
+        return [cell.strip() for cell in split_line(line, commonest_delimiter(line))]
     except csv.Error:
         return []
 

@@ -1,8 +1,6 @@
 """A recorded landscape: the time of every configuration, as a CSV or a Kernel Tuner cache."""
 
 import contextlib
-import csv
-import io
 import json
 import math
 from dataclasses import dataclass, field
@@ -10,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rocmtune.core.errors import InputError
+from rocmtune.core.io.csv_reader import CsvReader, commonest_delimiter, lines_in
 from rocmtune.core.io.files import read_text
 from rocmtune.core.io.json_text import parse_json
 from rocmtune.core.session.records import Params
@@ -40,9 +39,9 @@ def read_landscape(path: Path) -> Landscape:
 
 
 def _of_csv(path: Path, text: str) -> Landscape:
-    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter)
-    rows = ([cell.strip() for cell in row] for row in reader if "".join(row).strip())
+    reader = CsvReader(path, lines_in(text), _header_delimiter)
+    numbered = reader.rows(with_header=True, strict=False, skip_spaces=False)
+    rows = ([cell.strip() for cell in row] for _, row in numbered if "".join(row).strip())
     landscape = Landscape(path.name)
     try:
         header = [_SPELLINGS.get(name.lower(), name) for name in next(rows, [])]
@@ -62,9 +61,14 @@ def _of_csv(path: Path, text: str) -> Landscape:
             shape = tuple(int(_positive(name, row[name], is_size=True)) for name in sizes) or None
             params = {name: _value(row[name]) for name in names}
             landscape.times_us.setdefault(shape, []).append((params, time_us))
-    except (ValueError, csv.Error) as error:
-        raise InputError(f"{path}, line {max(1, reader.line_num)}: {error}") from None
+    except ValueError as error:
+        raise InputError(f"{reader.place}: {error}") from None
     return landscape
+
+
+def _header_delimiter(line: str) -> str | None:
+    """The header is the first line that is not blank."""
+    return commonest_delimiter(line.lstrip()) if line.strip() else None
 
 
 def _is_ok(status: str) -> bool:

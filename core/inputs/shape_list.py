@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
+from rocmtune.core.io.csv_reader import COMMENT, DELIMITERS, split_line
 from rocmtune.core.kernels.gemm.shape import (
     BLOCK_SCALES,
     LARGEST_DIMENSION,
@@ -17,7 +18,7 @@ from rocmtune.core.kernels.gemm.shape import (
     dtype_named,
 )
 
-_DELIMITERS = (",", ";", "\t", "|", " ")
+_DELIMITERS = (*DELIMITERS, "|", " ")
 BOOLEANS = {
     **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "wahr", "vrai"), True),
     **dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "none", "", "falsch", "faux"), False),
@@ -35,8 +36,6 @@ _GROUPED_NUMBER = re.compile(
     r"[1-9][0-9]{0,2}([,_' \u00a0\u202f\u2019])[0-9]{3}(?:\1[0-9]{3}){0,5}"
 )
 _EXPONENT = re.compile(r"([1-9])(?:[.,]([0-9]{1,20}))?[eE]\+?([0-9]{1,2})")
-# Not a spreadsheet's error value, such as #REF!, which stands where a number should.
-COMMENT = re.compile(r'"?(//|```|#(?!N/A|#+[,;\t]|[A-Z/0]+[!?]))')
 _NAME_WITH_A_HASH = re.compile(r'"#|#\d+\b(?![,;\t|])')
 # These AITER tables name their operands' type only in the file's name and in the kernels' names.
 _DTYPES_BY_NAME = (("a4w4", "fp4"), ("fp4", "fp4"), ("blockscale", "fp8"), ("a8w8", "int8"))
@@ -113,7 +112,7 @@ def _has_a_name_and_sizes(line: str, header: _Header) -> bool:
 def _cells(line: str, delimiter: str) -> list[str]:
     if delimiter == " ":
         return line.split()
-    return [c.strip() for c in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+    return [cell.strip() for cell in split_line(line, delimiter, skip_spaces=True)]
 
 
 def _column(cell: str) -> str | None:

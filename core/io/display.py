@@ -4,11 +4,10 @@ import re
 from collections.abc import Sequence
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.kernels.gemm.shape import LARGEST_DIMENSION
-from rocmtune.core.session.records import Roof
 
 UNKNOWN = "N/A"
 
+_LARGEST_COUNT = 2**31 - 1
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _DURATION_PART = re.compile(r"(\d+(?:\.\d+)?)\s*(h|min|m|s|$)\s*")
 _SECONDS = {"h": 3600, "min": 60, "m": 60, "s": 1, "": 1}
@@ -52,13 +51,6 @@ def rate_text(per_second: float | None, unit: str) -> str:
     return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f} {prefix}{unit}"
 
 
-def roof_text(roof: Roof, precision: str = "bf16") -> str:
-    """Each side with the layer that gave it."""
-    sides = (roof.flops.get(precision), f"FLOP/s {precision}"), (roof.bandwidth, "B/s")
-    known = [f"{rate_text(limit.value, unit)} ({limit.layer})" for limit, unit in sides if limit]
-    return f"roof of {roof.part}: {', '.join(known) or 'unknown'}"
-
-
 def kernel_text(name: str) -> str:
     """Without the parts that most kernels' names share."""
     return re.sub(r"^void |at::native::|\(anonymous namespace\)::", "", name)
@@ -91,7 +83,7 @@ def parse_duration_s(text: str) -> float:
 def parse_counts(text: str) -> tuple[int, ...]:
     words = text.replace(",", " ").split()
     if not words or not all(
-        re.fullmatch(r"[0-9]{1,10}", word) and 0 < int(word) <= LARGEST_DIMENSION for word in words
+        re.fullmatch(r"[0-9]{1,10}", word) and 0 < int(word) <= _LARGEST_COUNT for word in words
     ):
         raise InputError(f"{text!r} is not a list of positive whole numbers, such as 1,16,256")
     return tuple(map(int, words))

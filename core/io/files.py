@@ -1,9 +1,8 @@
 """Reads a user's text files, and writes files without destroying any of theirs.
 
-Every command and console key writes through `save`, `save_draft` or `save_folder`, which follow one
-rule. What already has the right content is left alone. Anything else that is there is kept beside
-it as `NAME.1.bak`, `NAME.2.bak` and so on, and the returned note tells the user so. No reader ever
-sees half of a file.
+`write_with_backup`, `save_draft` and `save_folder` follow one rule. What already has the right
+content is left alone. Anything else that is there is kept beside it as `NAME.1.bak`, `NAME.2.bak`
+and so on, and the returned note tells the user so. No reader ever sees half of a file.
 """
 
 import contextlib
@@ -18,19 +17,16 @@ import stat
 import tempfile
 import zlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import webencodings
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.session import database, lock
 
 LARGEST_INPUT_BYTES = 32 << 20
 _LARGEST_TOML_BYTES = 1 << 20
 _LOG_PIECE_BYTES = 1 << 20
-_STORE_FILE = re.compile(rf"{re.escape(database.FILE_NAME)}(-\w+)?|{re.escape(lock.FILE_NAME)}")
 _NOT_TEXT = "not a text file in UTF-8; save a spreadsheet as CSV UTF-8, or unpack an archive"
 _GZIP_MAGIC = b"\x1f\x8b"
 
@@ -121,79 +117,21 @@ def read_toml(path: Path, format_version: int) -> dict[str, Any]:
     return tables
 
 
-@dataclass(frozen=True)
-class FileKind:
-    """A kind of output, with the endings that say so in a file's name."""
-
-    title: str
-    suffixes: tuple[str, ...]
-
-    def fits(self, path: Path) -> bool:
-        """False if the name promises another kind. An unknown ending, or `.txt`, promises none."""
-        suffix = path.suffix.lower()
-        return suffix in self.suffixes or suffix not in _TELLING_SUFFIXES
-
-    def check_name(self, path: Path) -> None:
-        """Refuses a name that promises another kind, such as `best.csv` for a shell script."""
-        if not self.fits(path) and not os.path.isdir(path):  # noqa: PTH112
-            fix = f"end the name in {self.suffixes[0]}" if self.suffixes else "leave that out"
-            raise InputError(f"{path}: this is {self.title}, not a {path.suffix} file; {fix}")
-
-
-CSV = FileKind("a CSV table", (".csv",))
-SHELL_SCRIPT = FileKind("a shell script", (".sh", ".bash"))
-HTML = FileKind("an HTML page", (".html", ".htm"))
-MARKDOWN = FileKind("Markdown", (".md", ".markdown"))
-JSON = FileKind("JSON", (".json",))
-TRACE = FileKind("a trace in JSON", (".json", ".gz"))
-SQLITE = FileKind("an SQLite database", (".db", ".sqlite", ".sqlite3"))
-FOLDER = FileKind("a folder", ())
-_TELLING_SUFFIXES = {
-    *(s for kind in (CSV, SHELL_SCRIPT, HTML, MARKDOWN, TRACE, SQLITE) for s in kind.suffixes),
-    *(".tsv", ".xls", ".xlsx", ".ods", ".parquet", ".jsonl", ".toml", ".yaml", ".yml", ".xml"),
-    *(".py", ".pdf", ".png", ".svg", ".zip", ".tar", ".tgz"),
-}
-
-
-def save(
-    path: Path, text: str, kind: FileKind | None = None, inputs: Iterable[Path] = ()
-) -> list[str]:
-    """Writes a file that the user has named, and returns a note if another had to make way.
-
-    A name that belies `kind` is refused, as is a path that is one of the command's `inputs`.
-    A shell script is made executable.
-    """
-    check_output(path, kind, inputs)
-    with _explained(path):
+def write_with_backup(path: Path, text: str) -> list[str]:
+    """Writes a file, and returns a note if an earlier one was kept beside it as a backup."""
+    with writing(path):
         if path.exists() and not path.is_file():
             path.write_text(text, encoding="utf-8")  # A pipe or device cannot be replaced.
             return []
         with drafting(path) as draft:
             _write_to_disk(draft, text)
-            notes = save_draft(draft, path)
-        if kind is SHELL_SCRIPT:
-            make_executable(path)
-    return notes
-
-
-def check_output(path: Path, kind: FileKind | None = None, inputs: Iterable[Path] = ()) -> None:
-    """Refuses what `save` would, so that a command can do so before its work."""
-    with _explained(path):
-        real = Path(os.path.realpath(path))
-        if database.is_session(real.parent) and _STORE_FILE.fullmatch(real.name):
-            raise InputError(f"{path} is part of a session, and is not overwritten")
-        if path.exists() and any(each.exists() and path.samefile(each) for each in inputs):
-            raise InputError(f"{path} is one of the inputs, and is not overwritten")
-        if path.is_dir() and kind is not FOLDER:
-            raise InputError(f"cannot write {path}: it is a folder; name a file")
-        if kind:
-            kind.check_name(path)
+            return save_draft(draft, path)
 
 
 @contextlib.contextmanager
 def drafting(path: Path) -> Iterator[Path]:
     """Gives a free path beside `path` for a file or folder, and removes what is left there."""
-    with _explained(path):
+    with writing(path):
         real = Path(os.path.realpath(path))
         holder = tempfile.TemporaryDirectory(prefix=".rocmtune-", dir=real.parent)
     with holder as folder:
@@ -201,8 +139,8 @@ def drafting(path: Path) -> Iterator[Path]:
 
 
 def save_draft(draft: Path, path: Path) -> list[str]:
-    """Moves a finished file from `drafting` into place, under the same rule as `save`."""
-    with _explained(path):
+    """Moves a finished file from `drafting` into place, keeping any other as a backup."""
+    with writing(path):
         real = Path(os.path.realpath(path))
         if real.exists() and not real.is_file():
             with draft.open("rb") as source, path.open("wb") as device:
@@ -219,11 +157,11 @@ def save_draft(draft: Path, path: Path) -> list[str]:
 
 
 def save_folder(draft: Path, path: Path) -> list[str]:
-    """Moves a finished folder from `drafting` into place, under the same rule as `save`.
+    """Moves a finished folder from `drafting` into place, keeping any other as a backup.
 
     A folder that already holds all of the draft is left alone, with whatever was added to it.
     """
-    with _explained(path):
+    with writing(path):
         real = Path(os.path.realpath(path))
         drafted = [file for file in draft.rglob("*") if file.is_file()]
         if all(_is_copy(real / file.relative_to(draft), file) for file in drafted):
@@ -239,8 +177,8 @@ def save_folder(draft: Path, path: Path) -> list[str]:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """Replaces a file that is rocmtune's own, such as a cache. For a user's path, use `save`."""
-    with _explained(path), drafting(path) as draft:
+    """Replaces a file that is rocmtune's own, such as a cache. No backup is kept."""
+    with writing(path), drafting(path) as draft:
         _write_to_disk(draft, text)
         draft.replace(path)
 
@@ -295,7 +233,8 @@ def _write_to_disk(path: Path, text: str) -> None:
 
 
 @contextlib.contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
+    """Turns an OSError into an InputError that says why the path cannot be written."""
     try:
         yield
     except OSError as error:

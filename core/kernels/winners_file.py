@@ -1,13 +1,12 @@
 """Reads a `best` export back."""
 
-import csv
-import io
 from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import BaseModel, Json, ValidationError, model_validator
 
 from rocmtune.core.errors import InputError
+from rocmtune.core.io.csv_reader import CsvReader, commonest_delimiter, lines_in
 from rocmtune.core.io.files import read_text
 from rocmtune.core.kernels import registry
 from rocmtune.core.session import database, store
@@ -79,20 +78,17 @@ def read_winners(path: Path) -> list[WinnerRow]:
     """From a `best` CSV, or straight from a session folder. Rows without a result are left out."""
     text = best_csv(store.load(path)) if database.is_session(path) else read_text(path)
     # A spreadsheet may have saved it again with its own separator, or with a title above it.
-    lines = io.StringIO(text, newline=None).readlines()
-    skipped = next((i for i, line in enumerate(lines) if "format_version" in line.lower()), 0)
-    delimiter = max(",;\t", key="".join(lines[skipped : skipped + 1]).count)
-    reader = csv.DictReader(lines[skipped:], delimiter=delimiter, restval="", skipinitialspace=True)
+    reader = CsvReader(path, lines_in(text), _header_delimiter)
+    table = (cells for _, cells in reader.rows(with_header=True, strict=False))
+    names = [name.strip().lower() for name in next(table, [])]
+    columns = [_SPELLINGS.get(name, name) for name in names]
+    if not {"challenger", "format_version"} <= set(columns):
+        raise InputError(f"{path} was not written by `rocmtune export --format best`")
     rows = []
     try:
-        names = (name.strip().lower() for name in reader.fieldnames or ())
-        reader.fieldnames = [_SPELLINGS.get(name, name) for name in names]
-        if not {"challenger", "format_version"} <= set(reader.fieldnames):
-            raise InputError(f"{path} was not written by `rocmtune export --format best`")
-        for row in reader:
-            place = f"{path}, line {skipped + reader.line_num}"
-            if not any(row.values()):
-                continue
+        for cells in filter(any, table):
+            row = dict.fromkeys(columns, "") | dict(zip(columns, cells, strict=False))
+            place = reader.place
             if row["format_version"].removesuffix(".0") != str(FORMAT_VERSION):
                 raise InputError(
                     f"{place}: format_version is {row['format_version']!r}, "
@@ -101,10 +97,12 @@ def read_winners(path: Path) -> list[WinnerRow]:
             if row.get("trial") != "":
                 filled = {n: v for n, v in row.items() if v or n not in _NOT_OF_EVERY_FAMILY}
                 rows.append(WinnerRow(place, Winner.model_validate(filled)))
-    except csv.Error as error:
-        raise InputError(f"{path}, line {skipped + reader.line_num}: {error}") from None
     except ValidationError as error:
         problem = error.errors()[0]
         cause = ": ".join([*map(str, problem["loc"][:1]), problem["msg"]])
-        raise InputError(f"{path}, line {skipped + reader.line_num}: {cause}") from None
+        raise InputError(f"{reader.place}: {cause}") from None
     return rows
+
+
+def _header_delimiter(line: str) -> str | None:
+    return commonest_delimiter(line) if "format_version" in line.lower() else None

@@ -10,6 +10,7 @@ from pathlib import Path
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.hardware import host
 from rocmtune.core.io import files
+from rocmtune.core.session.outputs import TRACE, check_output
 
 _RECORDER = Path(__file__).with_name("recorder.py")
 
@@ -32,7 +33,7 @@ def record(command: Sequence[str], output: Path, skip: int, steps: int | None) -
             f"{' '.join(arguments[:1])}: no such script; give one, -m MODULE or -c CODE"
         )
 
-    files.check_output(output, files.TRACE, [Path(arguments[0])])
+    check_output(output, TRACE, [Path(arguments[0])])
     files.make_folder(output.parent)
     # Through -c, so that this folder's modules are not on the program's path.
     start = f"import runpy; runpy.run_path({str(_RECORDER)!r}, run_name='__main__')"

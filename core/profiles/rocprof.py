@@ -12,6 +12,7 @@ from typing import Any
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.inputs.shape_list import BadRowError, whole_number
+from rocmtune.core.io.csv_reader import CsvReader, commonest_delimiter, split_line
 from rocmtune.core.profiles.streams import JsonStream, lines_of, opened
 from rocmtune.core.profiles.trace import CallSite, Machine, Timeline, Total, Trace
 
@@ -85,18 +86,11 @@ def read_csv(path: Path) -> Trace:
     dispatches, stats = _Dispatches(), Trace("rocprofv3 statistics CSV")
     counted: set[tuple[str | None, ...]] = set()
     with opened(path) as file:
-        lines = lines_of(file, path)
-        header, skipped = "", 0
-        while "kernel_name" not in header and "totaldurationns" not in header:
-            header, skipped = next(lines).lower(), skipped + 1
-        delimiter = max(",;\t", key=header.count)
-        columns = [
-            cell.strip()
-            for cell in next(csv.reader([header], delimiter=delimiter, skipinitialspace=True))
-        ]
-        rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+        reader = CsvReader(path, lines_of(file, path), _header_delimiter)
         try:
-            for cells in rows:
+            header = split_line(reader.header_line or "", reader.delimiter, skip_spaces=True)
+            columns = [cell.strip().lower() for cell in header]
+            for _, cells in reader.rows():
                 if "".join(cells).strip() in ("", "```"):
                     continue
                 if len(cells) < len(columns) or any(cells[len(columns) :]):
@@ -118,7 +112,7 @@ def read_csv(path: Path) -> Trace:
                     time_us = _count(row, "totaldurationns") / 1000
                     stats.add(CallSite(name), _count(row, "calls"), time_us)
         except (csv.Error, BadRowError, ValueError) as error:
-            raise InputError(f"{path}, line {skipped + rows.line_num}: {error}") from None
+            raise InputError(f"{reader.place}: {error}") from None
     if stats.kernels:
         _refuse_other_statistics(path, [site.kernel for site in stats.kernels])
         return stats
@@ -129,6 +123,11 @@ def read_csv(path: Path) -> Trace:
             "`rocprofv3 --kernel-trace` alone gives truer times"
         )
     return trace
+
+
+def _header_delimiter(line: str) -> str | None:
+    is_header = "kernel_name" in line.lower() or "totaldurationns" in line.lower()
+    return commonest_delimiter(line) if is_header else None
 
 
 def _refuse_other_statistics(path: Path, names: list[str]) -> None:

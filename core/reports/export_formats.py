@@ -10,6 +10,17 @@ from rocmtune.core.io import files
 from rocmtune.core.planning import exports as plan_exports
 from rocmtune.core.reports import report
 from rocmtune.core.session.forecast import Forecast
+from rocmtune.core.session.outputs import (
+    CSV,
+    FOLDER,
+    HTML,
+    MARKDOWN,
+    SHELL_SCRIPT,
+    SQLITE,
+    FileKind,
+    check_output,
+    save,
+)
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.kernels import csv_exports
 from rocmtune.core.tuning.optimize import bundle
@@ -25,9 +36,9 @@ _FILE_NAMES = {
     **{BUNDLE: "bundle", "html": "report.html", "markdown": "report.md", OPTUNA: "study.db"},
 }
 _FILE_KINDS = {
-    **dict.fromkeys((SCRIPT, PLAN_SCRIPT), files.SHELL_SCRIPT),
-    **dict.fromkeys((BUNDLE, *stack_exports.NAMES), files.FOLDER),
-    **{"html": files.HTML, "markdown": files.MARKDOWN, OPTUNA: files.SQLITE},
+    **dict.fromkeys((SCRIPT, PLAN_SCRIPT), SHELL_SCRIPT),
+    **dict.fromkeys((BUNDLE, *stack_exports.NAMES), FOLDER),
+    **{"html": HTML, "markdown": MARKDOWN, OPTUNA: SQLITE},
 }
 _TRIAL_MISPLACED = "--trial chooses the trial of --format script"
 STACK_FORMATS = stack_exports.NAMES
@@ -63,8 +74,8 @@ def format_for(session: Session, path: Path, usual: str) -> str:
     return next((n for n in formats_of(session) if suffix in _kind_of(n).suffixes), usual)
 
 
-def _kind_of(format_name: str) -> files.FileKind:
-    return _FILE_KINDS.get(format_name, files.CSV)
+def _kind_of(format_name: str) -> FileKind:
+    return _FILE_KINDS.get(format_name, CSV)
 
 
 def text_of(session: Session, format_name: str, trial_id: int | None = None) -> str:
@@ -116,20 +127,20 @@ def write(session: Session, format_name: str, path: Path, trial_id: int | None =
     if format_name == OPTUNA:
         from rocmtune.core.reports import optuna_storage
 
-        files.check_output(path, files.SQLITE)
+        check_output(path, SQLITE)
         with files.drafting(path) as draft:
             optuna_storage.write(session, draft)
             notes = files.save_draft(draft, path)
         return Written([path], notes, [shlex.join(["optuna-dashboard", f"sqlite:///{path}"])])
     text = text_of(session, format_name, trial_id)
     _check_output(session, path, text)
-    notes = files.save(path, text, _kind_of(format_name))
+    notes = save(path, text, _kind_of(format_name))
     return Written([path], [*notes, *warnings_of(session, format_name, trial_id)])
 
 
 def write_forecast(forecast: Forecast, format_name: str, path: Path, option: int | None) -> Written:
     text = _text_of_forecast(forecast, format_name, option)
-    return Written([path], files.save(path, text, _kind_of(format_name)))
+    return Written([path], save(path, text, _kind_of(format_name)))
 
 
 def _text_of_forecast(forecast: Forecast, format_name: str, option: int | None) -> str:
@@ -141,7 +152,7 @@ def _text_of_forecast(forecast: Forecast, format_name: str, option: int | None) 
 def _check_output(session: Session, path: Path, text: str) -> None:
     """A session keeps only its inputs' names, so a file of such a name is taken for the input,
     unless it is an export."""
-    files.check_output(path)
+    check_output(path)
     if path.name in session.run.inputs and path.is_file():
         present = path.read_bytes()
         if b"format_version" not in present and present != text.encode():
@@ -153,12 +164,12 @@ def _deploy(session: Session, format_name: str, output: Path) -> Written:
         raise InputError(f"{str(output)!r} cannot stand in a line of shell; choose another path")
     deployment = stack_exports.deployment_of(session, format_name, output)
     if output.absolute() not in deployment.files:
-        files.FOLDER.check_name(output)
+        FOLDER.check_name(output)
     for path, text in deployment.files.items():
         _check_output(session, path, text)
     for path, text in deployment.files.items():
         files.make_folder(path.parent)
-        deployment.warnings += files.save(path, text)
+        deployment.warnings += save(path, text)
     return Written(list(deployment.files), deployment.warnings, deployment.activation)
 
 

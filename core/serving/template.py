@@ -8,11 +8,11 @@ from pathlib import Path
 from rocmtune.core import secrets
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware.parts import PARTS, Part
-from rocmtune.core.io.files import save
 from rocmtune.core.serving import run_file, space
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.run_config import RunConfig, describe
 from rocmtune.core.serving.run_file import Tables
+from rocmtune.core.session.outputs import save
 from rocmtune.core.session.server_run import UNSET
 from rocmtune.core.session.settings import Value
 

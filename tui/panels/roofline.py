@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from rocmtune.core.io.display import rate_text, roof_text, shortened, time_text
+from rocmtune.core.hardware.roofline import roof_text
+from rocmtune.core.io.display import rate_text, shortened, time_text
 from rocmtune.core.profiles.headroom import QueueEntry, attainment_text
 from rocmtune.core.session.records import Roof
 from rocmtune.tui import keys

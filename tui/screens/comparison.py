@@ -7,9 +7,9 @@ from textual.widgets import Footer, Static
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.io.csv_table import as_csv
-from rocmtune.core.io.files import CSV
 from rocmtune.core.reports.comparison import HEADER, Comparison, compare
 from rocmtune.core.session import places, store
+from rocmtune.core.session.outputs import CSV
 from rocmtune.tui import keys
 from rocmtune.tui.screens.base import PanelScreen
 from rocmtune.tui.text import Piece, styled

@@ -9,9 +9,9 @@ from rocmtune.core.client import engine_client
 from rocmtune.core.client.commands import Control
 from rocmtune.core.engine.launch import Launched, TuneRequest, launch
 from rocmtune.core.errors import InputError
-from rocmtune.core.io import files
 from rocmtune.core.io.display import duration_text, parse_counts, parse_duration_s
 from rocmtune.core.session import store
+from rocmtune.core.session.outputs import FileKind, save
 from rocmtune.core.session.records import Target
 from rocmtune.core.session.settings import DEFAULT_TRIALS
 from rocmtune.core.session.state import Session
@@ -19,10 +19,10 @@ from rocmtune.sample_sessions import input_path
 from rocmtune.tui.widgets.dialogs import Field, FormDialog
 
 
-def text_form(usual_name: str, text: str, kind: files.FileKind | None = None) -> FormDialog[str]:
+def text_form(usual_name: str, text: str, kind: FileKind | None = None) -> FormDialog[str]:
     def submit(values: dict[str, str]) -> str:
         path = Path(expanded(values["file"]) or usual_name).absolute()
-        return "; ".join([f"wrote {path}", *files.save(path, text, kind)])
+        return "; ".join([f"wrote {path}", *save(path, text, kind)])
 
     return FormDialog("Export", [Field("file", placeholder=usual_name)], "enter writes", submit)
 

@@ -11,8 +11,9 @@ from rich.text import Text
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.io.csv_table import as_csv
 from rocmtune.core.io.display import printable
-from rocmtune.core.io.files import numbered, save
+from rocmtune.core.io.files import numbered
 from rocmtune.core.session import rules
+from rocmtune.core.session.outputs import save
 from rocmtune.core.session.settings import Value
 from rocmtune.tui import keys
 from rocmtune.tui.text import Piece

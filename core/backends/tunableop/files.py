@@ -1,13 +1,13 @@
 """The files of PyTorch's TunableOp: the GEMMs that it recorded, and its results."""
 
 import csv
-import io
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
+from rocmtune.core.io.csv_reader import first_delimiter, lines_in, split_line
 from rocmtune.core.io.files import read_text
 from rocmtune.core.kernels.gemm.shape import (
     LARGEST_DIMENSION,
@@ -89,10 +89,9 @@ def is_tunableop_file(text: str) -> bool:
 def read_results(path: Path) -> Results:
     """Also reads a file of untuned GEMMs, whose entries have no solution."""
     results = Results()
-    for number, line in enumerate(io.StringIO(read_text(path), newline=None), start=1):
-        delimiter = next((mark for mark in line if mark in ",;\t"), ",")
+    for number, line in enumerate(lines_in(read_text(path)), start=1):
         try:
-            cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), [])]
+            cells = [cell.strip() for cell in split_line(line, first_delimiter(line))]
         except csv.Error as error:
             raise InputError(f"{path}, line {number}: {error}") from None
         op, signature, solution, time_ms = [*cells, "", "", "", ""][:4]

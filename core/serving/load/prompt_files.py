@@ -1,12 +1,12 @@
 """The forms in which people keep prompts: lines of text, tables, and JSON records or chats."""
 
 import csv
-import io
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from rocmtune.core.errors import InputError
+from rocmtune.core.io.csv_reader import DELIMITERS, CsvReader, lines_in
 from rocmtune.core.io.json_text import LONGEST_VALUE_BYTES, is_json, json_entries
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -35,7 +35,7 @@ def prompts_in(text: str, path: Path) -> list[str]:
         return list(_of_json(text, path))
     if suffix in _TABLE_SUFFIXES:
         return list(_of_table(text, path))
-    return [line.strip() for line in io.StringIO(text, newline=None)]
+    return [line.strip() for line in lines_in(text)]
 
 
 def _looks_like_json(text: str) -> bool:
@@ -62,28 +62,26 @@ def _of_json(text: str, path: Path) -> Iterator[str]:
 
 def _of_table(text: str, path: Path) -> Iterator[str]:
     """The header is the first row that names a column of prompts; a title may come before it."""
-    lines = io.StringIO(text, newline=None).readlines()
     if text.lstrip().startswith("```") and text.rstrip().endswith("\n```"):
         # It was pasted with the fence of a Markdown code block.
-        lines = io.StringIO(text.rstrip().removesuffix("```"), newline=None).readlines()
-    usual = "\t" if ".tsv" in path.name.lower() else ","
-    headers = (
-        (number, delimiter, [cell.strip(' "\t\n').lower() for cell in line.split(delimiter)])
-        for number, line in enumerate(lines[:10], start=1)
-        for delimiter in (usual, ",", ";", "\t")
-    )
-    header = next((each for each in headers if _ASKING_KEYS.keys() & set(each[2])), None)
-    if header is None:
+        text = text.rstrip().removesuffix("```")
+    delimiters = ("\t" if ".tsv" in path.name.lower() else ",", *DELIMITERS)
+
+    def header_delimiter(line: str) -> str | None:
+        return next((d for d in delimiters if _ASKING_KEYS.keys() & _columns_in(line, d)), None)
+
+    reader = CsvReader(path, lines_in(text), header_delimiter, within=10)
+    if reader.header_line is None:
         raise InputError(
             f"{path}, line 1: a table needs a header that names its column of prompts `prompt`; "
             "for a prompt on each line, end the file's name in .txt"
         )
-    skipped, delimiter, columns = header
-    rows = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    delimiter = reader.delimiter
+    columns = _columns_in(reader.header_line, delimiter)
     limit = csv.field_size_limit(LONGEST_VALUE_BYTES)
     try:
-        for cells in rows:
-            place = f"{path}, line {skipped + rows.line_num}"
+        for _, cells in reader.rows():
+            place = reader.place
             if any(cell.strip() for cell in cells[len(columns) :]):
                 raise InputError(
                     f"{place}: {len(cells)} values under a header of {len(columns)} columns; "
@@ -92,10 +90,12 @@ def _of_table(text: str, path: Path) -> Iterator[str]:
             row = dict.fromkeys(columns, "") | dict(zip(columns, cells, strict=False))
             if [cell.strip().lower() for cell in cells] != columns:
                 yield _prompt_in({name: cell.strip() for name, cell in row.items()}, place)
-    except csv.Error as error:
-        raise InputError(f"{path}, line {skipped + rows.line_num}: {error}") from None
     finally:
         csv.field_size_limit(limit)
+
+
+def _columns_in(header: str, delimiter: str) -> list[str]:
+    return [cell.strip(' "\t\n').lower() for cell in header.split(delimiter)]
 
 
 def _prompt_in(entry: object, place: str) -> str:

@@ -3,6 +3,7 @@
 import shlex
 
 from rocmtune.core.errors import RocmtuneError
+from rocmtune.core.hardware.roofline import roof_text
 from rocmtune.core.io import markdown
 from rocmtune.core.io.display import (
     as_table,
@@ -10,7 +11,6 @@ from rocmtune.core.io.display import (
     first_line,
     percent_text,
     printable,
-    roof_text,
     shortened,
     time_text,
 )

@@ -13,18 +13,12 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from rocmtune.core import __version__
 from rocmtune.core.errors import InputError
 from rocmtune.core.io.display import number_text
-from rocmtune.core.io.files import (
-    FOLDER,
-    drafting,
-    make_executable,
-    make_folder,
-    read_text,
-    save_folder,
-)
+from rocmtune.core.io.files import drafting, make_executable, make_folder, read_text, save_folder
 from rocmtune.core.io.json_text import parse_json
 from rocmtune.core.io.markdown import plain
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session.optimization import Change
+from rocmtune.core.session.outputs import FOLDER
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import hardware_text
 from rocmtune.core.tuning.optimize import changes, setup_check, support, tuned_tables, wording

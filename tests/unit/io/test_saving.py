@@ -12,6 +12,7 @@ from support.sessions import add_trial, new_session
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.io import files
+from rocmtune.core.session.outputs import save
 from rocmtune.tui.app import Console
 
 TABLE = INPUTS / "bf16_tuned_gemm.csv"
@@ -105,7 +106,7 @@ async def test_the_console_writes_a_table_to_a_csv_name_and_keeps_what_was_there
 def test_each_earlier_version_gets_a_number_of_its_own_and_an_empty_file_none():
     Path("a").touch(mode=0o600)
     for text in ("one", "two", "three"):
-        files.save(Path("a"), text)
+        save(Path("a"), text)
     assert contents() == {"a": "three", "a.1.bak": "one", "a.2.bak": "two"}
     assert Path("a").stat().st_mode & 0o777 == 0o600
 
@@ -113,7 +114,7 @@ def test_each_earlier_version_gets_a_number_of_its_own_and_an_empty_file_none():
 def test_a_link_stays_and_the_file_behind_it_is_kept():
     Path("real").write_text("mine")
     Path("link").symlink_to("real")
-    files.save(Path("link"), "new")
+    save(Path("link"), "new")
     assert Path("link").is_symlink()
     assert contents() == {"link": "new", "real": "new", "real.1.bak": "mine"}
 
@@ -125,7 +126,7 @@ def test_a_failed_write_leaves_the_old_file_and_no_draft(monkeypatch):
     Path("best.csv").write_text("old")
     monkeypatch.setattr(os, "fsync", full_disk)
     with pytest.raises(InputError, match="No space left"):
-        files.save(Path("best.csv"), "new")
+        save(Path("best.csv"), "new")
     assert os.listdir() == ["best.csv"] and contents() == {"best.csv": "old"}  # noqa: PTH208
 
 

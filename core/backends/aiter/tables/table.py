@@ -16,10 +16,9 @@ from rocmtune.core.backends.aiter.tables.kinds import (
     TableKind,
 )
 from rocmtune.core.errors import InputError
-from rocmtune.core.inputs.shape_list import COMMENT
+from rocmtune.core.io.csv_reader import COMMENT, DELIMITERS, lines_in, split_line
 from rocmtune.core.io.files import read_text
 
-_DELIMITERS = ",;\t"
 _FIRST_LINES = 20
 _ERROR_COLUMNS = ("errRatio", "err_ratio", "err", "err1", "err2")
 _NO_GFX = ("", "0", "nan", "none")
@@ -143,16 +142,16 @@ def as_text(columns: Sequence[str], rows: Sequence[Mapping[str, str]]) -> str:
 
 
 def _records(table: Table, text: str) -> Iterator[tuple[str, str, list[str]]]:
-    lines = io.StringIO(text, newline=None).read().split("\n")
     delimiter = None
-    for number, line in enumerate(lines, start=1):
+    for number, whole_line in enumerate(lines_in(text), start=1):
+        line = whole_line.removesuffix("\n")
         place = f"{table.path}, line {number}"
         if not line.strip():
             continue
         try:
             delimiter = delimiter or _delimiter_of(line)
             if delimiter and line.strip(f'{delimiter}" ') and not COMMENT.match(line):
-                yield place, delimiter, next(csv.reader([line], delimiter=delimiter))
+                yield place, delimiter, split_line(line, delimiter)
             else:
                 table.misreadings.append((place, "a line that is no row"))
         except csv.Error as error:
@@ -162,10 +161,8 @@ def _records(table: Table, text: str) -> Iterator[tuple[str, str, list[str]]]:
 
 
 def _delimiter_of(line: str) -> str | None:
-    for delimiter in _DELIMITERS:
-        if _is_header(
-            [cells.column_named(v) for v in next(csv.reader([line], delimiter=delimiter))]
-        ):
+    for delimiter in DELIMITERS:
+        if _is_header([cells.column_named(value) for value in split_line(line, delimiter)]):
             return delimiter
     return None
 
