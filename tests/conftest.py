@@ -1,10 +1,11 @@
+import json
 import os
 import uuid
 
 import pytest
 from support import forked_command
 from support.commands import Cli, end_our_processes
-from support.paths import ROOT, TESTS
+from support.paths import TESTS
 
 from rocmtune.core.kernels import registry
 
@@ -79,8 +80,16 @@ def faults(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def shared_data():
-    folder = ROOT.parent / "shared" / "data"
-    if not folder.is_dir():
-        pytest.skip("needs the reference data in ../shared/data")
-    return folder
+def tool(tmp_path, monkeypatch):
+    """Installs a command that prints a warning, then what belongs to its first argument."""
+    folder = tmp_path / "bin"
+    folder.mkdir()
+    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+
+    def install(name, outputs):
+        for argument, output in outputs.items():
+            (folder / f"{name}.{argument}").write_text(json.dumps(output))
+        (folder / name).write_text('#!/bin/sh\necho "WARNING: [low power]"\ncat "$0.$1"\n')
+        (folder / name).chmod(0o755)
+
+    return install

@@ -9,6 +9,7 @@ from rocmtune.core.estimate.estimator import Estimator
 from rocmtune.core.estimate.simulator import Case
 from rocmtune.core.estimate.system import system_named
 from rocmtune.core.inputs.detection import read_model
+from rocmtune.core.planning.plan import PlanRequest
 
 DENSE = {
     "model_type": "llama",
@@ -63,3 +64,14 @@ def estimator_of(mode="empirical", framework="vllm", **options):
 def flow_of(*arguments, mode="empirical", **options):
     case = case_of(*arguments, **options)
     return estimator_of(mode, case.framework.name).simulator.flow(case)
+
+
+HEADER = "model_config,gpu,framework,tp,isl,osl,concurrency"
+
+
+def request_of(config=DENSE, gpus=8, **options):
+    return PlanRequest(folder_of(config), "mi300x", gpus, Demand(2048, 256, 1), **options)
+
+
+def true_us(m):
+    return 50 + m / 2

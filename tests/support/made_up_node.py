@@ -5,6 +5,11 @@ The files are named as the amdgpu driver names them. None of the values is a mea
 
 import shutil
 import subprocess
+from dataclasses import replace
+
+from support.sessions import amd_environment
+
+from rocmtune.core.session.records import Device
 
 VRAM_BYTES = 206_141_652_992
 _NAMESPACE = ["unshare", "--map-root-user", "--mount"]
@@ -105,3 +110,7 @@ def can_mount(root):
     if not shutil.which(_NAMESPACE[0]):
         return False
     return subprocess.run(with_sysfs(root, ["true"]), capture_output=True).returncode == 0
+
+
+OURS = Device(1, "31616232-6333-6434-6535-663661376238", "0000:c5:00")
+NODE = replace(amd_environment(), devices=(OURS,), other_devices=(Device(0, None, "0000:05:00"),))

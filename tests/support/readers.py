@@ -1,5 +1,7 @@
 """Every reader of users' files, by the name of its sample in `inputs`."""
 
+from pathlib import Path
+
 from support.paths import INPUTS
 
 from rocmtune.core.backends.aiter.tables import table
@@ -36,3 +38,16 @@ READERS = {
     "trace.json": lambda path: read_traces([path]),
     "kernel_trace.csv": lambda path: read_traces([path]),
 }
+
+
+def targets_of(*names, **options):
+    return read_inputs(names, InputOptions(**options)).targets
+
+
+def read(content, name="shapes.csv", **options):
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_inputs([name], InputOptions(**options))
+
+
+def names(content, **options):
+    return [target.name for target in read(content, **options).targets]

@@ -9,7 +9,8 @@ from support.sessions import amd_environment
 
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session.records import Answer, Device
-from rocmtune.core.tuning.server import answer_checks, planner, study
+from rocmtune.core.session.settings import Settings
+from rocmtune.core.tuning.server import answer_checks, budget, planner, server_verdict, study
 from rocmtune.core.tuning.server.recorder import LaunchRecorder
 
 LAUNCH_S = 300.0
@@ -80,3 +81,14 @@ def figures(load, factor):
         "tpot_mean_ms": tpot_ms,
         "ttft_mean_ms": 20 * tpot_ms,
     }
+
+
+def judged(run, ours, theirs):
+    return server_verdict.judge(
+        run,
+        [launch_of(2, each) for each in ours],
+        [launch_of(1, each) for each in theirs],
+        alpha=budget.alpha_for(Settings(), 0),
+        margin=0.01,
+        repeat=0,
+    )

@@ -2,6 +2,10 @@
 
 import gzip
 import json
+from pathlib import Path
+
+from rocmtune.cli import queue_report
+from rocmtune.core.profiles.analysis import TraceOptions, analyse
 
 BF16 = "c10::BFloat16"
 MI300X = {"name": "AMD Instinct MI300X", "numSms": 304, "totalGlobalMem": 206_141_652_992}
@@ -48,3 +52,11 @@ class Kineto:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(gzip.compress(data) if path.suffix == ".gz" else data)
         return path
+
+
+def queue(path, **options):
+    return queue_report.as_json(analyse([Path(path)], TraceOptions(**options)))
+
+
+def calls_by_shape(report):
+    return {row["shape"]: (row["calls"], row["time_us"]) for row in report["rows"]}

@@ -1,13 +1,9 @@
 """No secret reaches anything that is stored, and the server and its script still get them."""
 
-import json
-import os
 import shlex
-import subprocess
 from pathlib import Path
 
 import pytest
-from support.servers import faulty_run, noted
 
 from rocmtune.core import secrets
 from rocmtune.core.errors import InputError
@@ -82,44 +78,6 @@ def test_a_setting_to_search_cannot_hold_a_secret():
     with pytest.raises(InputError, match="holds a secret") as error:
         describe(None, tables)
     assert "XX1" not in str(error.value)
-
-
-def test_the_server_and_the_script_get_what_the_session_never_stores(cli, monkeypatch):
-    monkeypatch.setenv("VLLM_CACHE_URL", "redis://:LEAK1aaaa@cache.invalid")
-    Path("serve.yaml").write_text("model: 's3://bob:LEAK2aaaa@bucket/m'\n")
-    url = "https://bob:LEAK3@otel.invalid"
-    path = faulty_run(
-        *("--api-key", "LEAK4", "LEAK5", "--idle", url, "--config", "serve.yaml"),
-        space='"--fault" = ["tells"]',
-        more="env = { PROXY_URL = 'http://bob:LEAK6aaaa@proxy.invalid' }",
-    )
-    path.write_text(
-        path.read_text().replace("[search]", "request = { api_key = 'LEAK7' }\n[search]")
-    )
-    output = cli("tune", path, "--session", cli.session, "--device", "cpu")
-    first = noted("launches")[0]
-    assert url in first["argv"] and "--api-key" not in first["argv"]
-    assert "LEAK6" in first["env"]["PROXY_URL"] and "LEAK1" in first["env"]["VLLM_CACHE_URL"]
-
-    cli("report", cli.session)
-    cli("export", cli.session, "--format", "script", "-o", "serve.sh")
-    files = [*cli.session.rglob("*"), *Path().glob("report.*"), Path("serve.sh")]
-    texts = [file.read_text(errors="replace") for file in files if file.is_file()]
-    texts += [output.stdout, output.stderr, json.dumps(cli.export("trials"))]
-    assert "cannot reach https://bob:<secret>@otel.invalid" in output.stderr
-    assert not [text[max(0, text.find("LEAK") - 60) :][:80] for text in texts if "LEAK" in text]
-
-    def run_the_script(**variables):
-        command = ["./serve.sh", "--fits", "0"]
-        return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
-
-    assert "PROXY_URL: export it first" in run_the_script().stderr
-    run_the_script(PROXY_URL="p", API_KEY="one", API_KEY_2="t wo", IDLE_PASSWORD="$x")
-    argv = noted("launches")[-1]["argv"]
-    assert argv[:5] == ["--api-key", "one", "t wo", "--idle", "https://bob:$x@otel.invalid"]
-
-    cli("retry", cli.session, 2)
-    assert "needs the secret $" in cli("tune", cli.session, code=2).stderr
 
 
 def test_a_config_files_secrets_take_no_name_from_the_commands_and_a_missing_one_is_named():

@@ -127,17 +127,6 @@ def test_shapes_that_the_log_calls_untuned_are_tuned_for_aiter_and_reach_the_ser
     assert ",32,320,256," in (cli.session / "bundle/tuned/aiter/bf16_tuned_gemm.csv").read_text()
 
 
-def test_each_frameworks_traces_are_put_where_the_queue_finds_their_captures(shared_data, tmp_path):
-    [replayed] = shared_data.glob("traces/*vllm*/*.json.gz")
-    raw = tmp_path / "profile/raw"
-    for rank in ("rank_0", "rank_1"):
-        shutil.copytree(replayed.parent, raw / rank)
-    Path("log").touch()
-    found = GatherJob(raw.parent, Path("log"), "capture_traces", False, True).run(lambda: None)
-    assert found.inputs == [f"traces/rank_0-{replayed.name}"] and not raw.exists()
-    assert sum(row.spec is not None for row in found.profile.rows) >= 2
-
-
 @pytest.mark.parametrize(("idle_us", "tuned"), [(0, {16, 32}), (200, {16})])
 def test_where_the_host_is_the_limit_only_what_runs_in_a_graph_is_tuned(idle_us, tuned):
     capture, trace = Kineto(), Kineto()

@@ -1,9 +1,7 @@
 """The files for each stack, from sessions that are built by hand."""
 
-import dataclasses
 import json
 import shlex
-import subprocess
 from pathlib import Path
 from unittest import mock
 
@@ -11,67 +9,19 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support.backend_sessions import session_of, tunable
 from support.commands import rows_of
 from support.sessions import add_trial, add_verdict, amd_environment, new_session
 
 from rocmtune.core.backends.gemm_workload import StackGemm
 from rocmtune.core.backends.triton_moe import export as moe
-from rocmtune.core.backends.tunableop import files
 from rocmtune.core.backends.tunableop import provider as tunableop_provider
 from rocmtune.core.errors import InputError
 from rocmtune.core.measure.buffers import BenchmarkBuffers
 from rocmtune.core.reports import export_formats
-from rocmtune.core.session.records import Discovery, Target
+from rocmtune.core.session.records import Target
 from rocmtune.core.session.summary import summarise
 from rocmtune.core.tuning.optimize import tuned_tables
-
-VALIDATORS = {"PT_VERSION": "2.11.0", "GCN_ARCH_NAME": "gfx942:sramecc+:xnack-"}
-
-
-def session_of(consumer, provider, *cases, stack="vllm", name="session"):
-    """Each case is M, the rival's parameters, its verdict, and the fields of the discovery."""
-    environment = dataclasses.replace(amd_environment(), stack=stack)
-    writer = new_session(Path(name), [(m, 64, 128) for m, *_ in cases], environment)
-    for number, (_, params, outcome, found) in enumerate(cases, start=1):
-        writer.save(Discovery(target_id=number, consumer=consumer, **found))
-        add_trial(writer, 12, 12, target_id=number, is_baseline=True)
-        time_us = 20 if outcome == "slower" else 10
-        rival = add_trial(
-            writer, time_us, time_us, target_id=number, provider=provider, params=params
-        )
-        if outcome:
-            add_verdict(writer, rival, outcome)
-    return writer
-
-
-def tunable(m, outcome, base=None):
-    signature = f"GemmTunableOp_BFloat16_TN,tn_64_{m}_128_ld_128_128_64"
-    found = {"spec": {"table": signature}, "facts": {"validators": VALIDATORS, "base": base}}
-    return m, {"solution": f"Gemm_Hipblaslt_{m}"}, outcome, found
-
-
-def test_tunableop_gets_only_confirmed_wins_and_pins_on_top_of_the_file_in_use():
-    kept = "GemmTunableOp_Half_TN,tn_1_2_3_ld_3_3_1,Default,0.5"
-    Path("old0.csv").write_text(f"Validator,PT_VERSION,2.11.0\n{kept}\n")
-    outcomes = ["faster", "tie", "inconclusive", None, "slower"]
-    writer = session_of(
-        "tunableop",
-        "tunableop",
-        *(tunable(m, o, "old0.csv") for m, o in enumerate(outcomes, start=1)),
-    )
-    writer.session.trials[10].pinned = True
-    written = export_formats.write(writer.session, "tunableop", Path("it's $HOME/r.csv"))
-
-    script = "\n".join([*written.activation, 'echo "$PYTORCH_TUNABLEOP_FILENAME"'])
-    path = Path(subprocess.check_output(["bash", "-c", script], text=True).strip())
-    assert files.file_of_gpu(path, 7).read_text().splitlines() == [
-        "Validator,PT_VERSION,2.11.0",
-        "Validator,GCN_ARCH_NAME,gfx942:sramecc+:xnack-",
-        "GemmTunableOp_BFloat16_TN,tn_64_5_128_ld_128_128_64,Gemm_Hipblaslt_5,0.01",
-        "GemmTunableOp_BFloat16_TN,tn_64_1_128_ld_128_128_64,Gemm_Hipblaslt_1,0.01",
-        kept,
-    ]
-    assert "export PYTORCH_TUNABLEOP_TUNING=0" in written.activation
 
 
 def test_torch_has_the_tunableop_functions_that_rocmtune_calls():

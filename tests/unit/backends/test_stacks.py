@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.readers import targets_of
 from support.sessions import CPU, add_trial, amd_environment, new_session
 
 from rocmtune.core.api import load_kernels, load_linear
@@ -15,20 +16,15 @@ from rocmtune.core.backends.aiter.tables.kinds import FAMILIES
 from rocmtune.core.backends.gemm_workload import StackGemm
 from rocmtune.core.backends.inductor.provider import comparable
 from rocmtune.core.backends.moe_workload import StackMoe
-from rocmtune.core.backends.tunableop import files, provider
+from rocmtune.core.backends.tunableop import provider
 from rocmtune.core.engine import resume
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware import identity, stacks
-from rocmtune.core.inputs.detection import InputOptions, read_inputs
 from rocmtune.core.kernels import registry
 from rocmtune.core.kernels.gemm.shape import GemmShape
 from rocmtune.core.measure.accuracy import Reference, WrongResultError
 from rocmtune.core.reports import export_formats
 from rocmtune.core.session.settings import Settings
-
-
-def targets_of(*names, **options):
-    return read_inputs(names, InputOptions(**options)).targets
 
 
 @pytest.mark.parametrize(
@@ -108,15 +104,6 @@ def test_a_spreadsheets_error_value_is_no_comment():
         targets_of("moe.csv")
 
 
-def test_real_tunableop_results_are_written_back_as_they_were(shared_data):
-    paths = list((shared_data / "tuned").glob("tunableop*.csv"))
-    assert len(paths) == 2
-    for path in paths:
-        results = files.read_results(path)
-        assert files.as_text(results.validators, results.entries) == path.read_text()
-        assert all(entry.shape for entry in results.entries)
-
-
 @pytest.mark.parametrize(
     ("layout", "strides"),
     [("nn 24 40 24", [(40, 1), (1, 24)]), ("tt 32 16 24", [(1, 16), (32, 1)])],
@@ -138,12 +125,6 @@ def test_a_model_gives_its_experts_only_to_a_serving_stack():
     plain = targets_of("config.json", tp=2, tokens=(16,))
     *gemms, experts = targets_of("config.json", tp=2, tokens=(16,), with_experts=True)
     assert (gemms, experts.name) == (plain, "moe 16x384x2048 8/128 fp8 block scales")
-
-
-def test_aiters_real_moe_lists_are_inputs(shared_data):
-    first, *_ = targets_of(str(shared_data / "aiter/gptoss_a16w4_untuned_fmoe.csv"))
-    assert first.name == "moe 1x3072x3072 4/128 fp4"
-    assert first.spec["aiter_key"].startswith("ActivationType.Swiglu torch.bfloat16")
 
 
 @pytest.mark.parametrize("scales", ["tensor", "block"])
@@ -196,14 +177,6 @@ def test_attention_without_a_winner_is_torchs_own(queries):
     inputs = [torch.randn(1, 4, tokens, 32).bfloat16() for tokens in (queries, 50, 50)]
     expected = torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True)
     assert torch.equal(load_kernels("best.csv").attention(*inputs, is_causal=True), expected)
-
-
-def test_a_harvest_of_one_family_goes_into_the_folder_that_is_named(cli):
-    Path("log").write_text(
-        "shape is B:4, M:1, N:8, K:8, not found tuned config in CKGEMM, will use default"
-    )
-    cli("configs", "harvest", "log", "-o", "untuned/")
-    assert targets_of("untuned/a8w8_untuned_batched_gemm.csv")[0].name == "4x1x8x8 int8"
 
 
 def test_our_dispatch_pads_m_when_asked_and_logs_hits_and_misses(monkeypatch, caplog):

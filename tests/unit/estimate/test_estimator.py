@@ -7,15 +7,13 @@ import pytest
 from support.estimates import DENSE, HUGE, SPARSE, case_of, estimator_of, flow_of, model_of
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.estimate import calibration, fit, results_table, validation
-from rocmtune.core.estimate.architecture import Architecture
+from rocmtune.core.estimate import calibration, fit, validation
 from rocmtune.core.estimate.constants import Constants
 from rocmtune.core.estimate.deployment import Layout
 from rocmtune.core.estimate.kernel_model import KernelModel
 from rocmtune.core.estimate.replica import DoesNotFitError
 from rocmtune.core.estimate.simulator import Observation, Simulator
 from rocmtune.core.estimate.system import system_named
-from rocmtune.core.inputs.detection import read_model
 
 MI300X_BYTES_S = 5.3e12
 
@@ -29,20 +27,6 @@ def test_sizes_are_those_of_the_arithmetic():
     # A KV head cannot be halved, so more ranks than heads hold copies.
     few = model_of(DENSE | {"num_key_value_heads": 2})
     assert few.kv_bytes(1, 8, "bf16") == few.kv_bytes(1, 2, "bf16")
-
-
-@pytest.mark.parametrize(
-    ("name", "weights_gb", "kv_bytes_at_8192"),
-    [
-        ("meta-llama--Meta-Llama-3.1-70B", 141, 8192 * 80 * 2 * 8 * 128 * 2),
-        ("deepseek-ai--DeepSeek-R1", 674, 8192 * 61 * (512 + 64) * 2),
-        ("openai--gpt-oss-120b", 65, 18 * (8192 + 128) * 2 * 8 * 64 * 2),
-    ],
-)
-def test_real_models_have_their_sizes(shared_data, name, weights_gb, kv_bytes_at_8192):
-    model = Architecture(read_model(str(shared_data / "models" / name)))
-    assert model.weight_bytes(1, 1) / 1e9 == pytest.approx(weights_gb, rel=0.01)
-    assert model.kv_bytes(8192, 1, "bf16") == kv_bytes_at_8192
 
 
 @pytest.mark.parametrize(
@@ -185,12 +169,3 @@ def test_a_few_of_the_operators_own_runs_move_the_estimates_to_them():
         for own in ([], observations_under(SLOW))
     )
     assert before < 0.8 and after == pytest.approx(1, abs=0.06)
-
-
-def test_the_shipped_calibration_still_fits_the_published_runs(shared_data):
-    rows = results_table.read_observations(
-        shared_data / "serving/measured.csv", shared_data / "models"
-    )
-    errors = validation.errors_of(calibration.shipped(), rows)
-    assert np.isfinite(errors[:, 0]).all()
-    assert (np.array(validation.mean_absolute_errors(errors)) < [0.11, 0.11, 0.25]).all()

@@ -2,26 +2,18 @@
 
 import contextlib
 import sqlite3
-from pathlib import Path
 
 import pytest
-from support.commands import rows_of
-from support.estimates import case_of, estimator_of
+from support.estimates import case_of, estimator_of, true_us
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.estimate import database, operations
 from rocmtune.core.estimate.database import KernelRow
 from rocmtune.core.estimate.kernel_model import NoDataError
 
-TABLE = "gfx,cu_num,M,N,K,bias,dtype,outdtype,scaleAB,bpreshuffle,libtype,solidx,splitK,us,kernelName,err_ratio,tflops,bw\n"  # noqa: E501
-
 
 def gemm(m, n=8192, k=8192):
     return operations.op("gemm", "bf16", "", m, n, k)
-
-
-def true_us(m):
-    return 50 + m / 2
 
 
 def row(m, time_us=None, **fields):
@@ -77,22 +69,6 @@ def test_only_this_gpus_latest_software_counts_and_the_frameworks_own_comes_firs
     assert kernels("silicon").time_of(gemm(8)).time_us == 13
     with pytest.raises(NoDataError):
         kernels("silicon").time_of(gemm(999))
-
-
-def test_aiters_table_is_imported_queried_and_forgotten(cli):
-    cells = "8192,8192,False,torch.bfloat16,torch.bfloat16,False,False,asm,1,0"
-    lines = [f"gfx942,304,{m},{cells},{true_us(m)},k,0,0,0\n" for m in (16, 32, 64)]
-    Path("t.csv").write_text(TABLE + "".join(lines) + f"gfx942,304,128,{cells},-1,k,0,0,0\n")
-    assert "3 result(s) of gfx942/304" in cli("perfdb", "import", "t.csv").stderr
-    cli("perfdb", "import", "t.csv", "missing.csv", "--system", "mi325x", code=2)
-    assert "mi325x" not in cli("perfdb", "list").stdout
-
-    query = "perfdb", "query", "gemm:M=16,48,N=8192,K=8192", "--system", "mi300x"
-    exact, between = rows_of(cli(*query).stdout)
-    assert (float(exact["time_us"]), exact["timings_of"]) == (58, "aiter tables")
-    assert (exact["origin"], between["origin"]) == ("measured", "interpolated")
-    cli("perfdb", "forget", "t.csv")
-    assert "has no timing" in cli(*query, "--mode", "silicon", code=2).stderr
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,9 @@
 """`--device auto` on a made-up node of several GPUs."""
 
 import contextlib
-import os
 from dataclasses import replace
 
 import pytest
-from support.commands import wait_for
-from support.made_up_node import FAKE_AMDSMI
 from support.sessions import amd_environment
 
 from rocmtune.core.engine import idle_gpus
@@ -62,32 +59,3 @@ def test_the_commonest_kind_is_taken_unless_the_session_began_on_another(gpus):
 def test_one_partition_of_each_card_is_taken(gpus):
     partitions = [replace(gpu, pci_address=gpus[gpu.index // 2].pci_address) for gpu in gpus]
     assert chosen(partitions, [IDLE] * 4)[0] == [0, 2]
-
-
-THREE_GPUS_IN_THE_WORKER = """
-import sys, types
-if "rocmtune.core.measure.runner" in sys.orig_argv:
-    import torch
-    torch.version.hip = "7.0"
-    torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: 3
-    torch.cuda.get_device_properties = lambda n: types.SimpleNamespace(
-        name="Made up", gcnArchName="gfx942", multi_processor_count=304, total_memory=1 << 37,
-        uuid=f"made-up-{n}", pci_domain_id=0, pci_bus_id=n + 1, pci_device_id=0)
-"""
-THE_FIRST_IS_BUSY = """
-def amdsmi_get_processor_handles(): return ["01", "02", "03"]
-def amdsmi_get_gpu_metrics_info(handle): return {"average_gfx_activity": 97 * (handle == "01")}
-"""
-
-
-def test_an_engine_begins_on_the_idle_gpus(cli, tmp_path, monkeypatch):
-    (site := tmp_path / "site").mkdir()
-    (site / "sitecustomize.py").write_text(THREE_GPUS_IN_THE_WORKER)
-    (site / "amdsmi.py").write_text(FAKE_AMDSMI + THE_FIRST_IS_BUSY)
-    monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
-    tuning = cli.tune_in_background(cli.shapes(), "--device", "auto", "--stack", "builtin")
-    environment = wait_for(lambda: cli.load().run.environment)
-    cli("stop", cli.session)
-    tuning.communicate()
-    assert [device.index for device in environment.devices] == [1, 2]
-    assert any("left alone: GPU 0 busy" in event.text for event in cli.load().events)

@@ -1,19 +1,13 @@
-import json
-import re
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from support.sessions import add_trial, add_verdict, amd_environment, new_session
 from support.traces import MI300X, Kineto
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.estimate.ceiling import Load, ModelSize, decode_ceiling, model_size
+from rocmtune.core.estimate.ceiling import Load, ModelSize, decode_ceiling
 from rocmtune.core.hardware import parts, probe_cache, roofline
 from rocmtune.core.hardware.probe_cache import Probe, ProbeKey
-from rocmtune.core.inputs.detection import read_model
-from rocmtune.core.measure import probe_binaries
-from rocmtune.core.measure.triton_binary import compile_binary
 from rocmtune.core.profiles import headroom, priority
 from rocmtune.core.profiles.analysis import TraceOptions, analyse
 from rocmtune.core.session.ranking import Standings
@@ -170,31 +164,6 @@ def test_a_partition_has_its_share_of_the_peak():
     )
 
 
-@pytest.mark.parametrize("arch", ["gfx90a", "gfx942", "gfx950"])
-def test_the_probes_loops_hold_nothing_but_native_matrix_instructions(arch):
-    pytest.importorskip("triton")
-    environment = amd_environment(arch)
-    marks = {
-        "bf16": "bf16",
-        "fp16": "[0-9_]f16",
-        "fp8": "fp8|f8f6f4",
-        "int8": "i8",
-        "tf32": "xf32",
-        "fp32": r"x\d_?f32",
-    }
-    assert ("fp8" in probe_binaries.precisions(environment)) == (arch != "gfx90a")
-    for precision in probe_binaries.precisions(environment):
-        for binary in probe_binaries.matrix_loops(precision, environment):
-            blocks = re.split(r"\n\.LBB", compile_binary(binary).asm["amdgcn"])
-            loop = max(blocks, key=lambda block: block.count("v_mfma")).partition("s_cbranch")[0]
-            instructions = set(re.findall(r"\b(?:v|ds|global|buffer|scratch)_\w+", loop))
-            assert len(instructions) == 1
-            assert re.search(f"^v_mfma.*({marks[precision]})", instructions.pop())
-    assert all(
-        compile_binary(binary).asm["hsaco"] for binary in probe_binaries.read_streams(environment)
-    )
-
-
 def test_the_decode_ceiling_of_hyperlooms_worked_example():
     size = ModelSize(3e9, 58e9, 128, 8, {"bf16": 3.3e9}, 2 * 4 * 128, [None] * 48)
     found = decode_ceiling(size, Load(1, 64, 256, 256), MI355X)
@@ -205,36 +174,6 @@ def test_the_decode_ceiling_of_hyperlooms_worked_example():
         ).bound
         == "compute"
     )
-
-
-def test_the_ceiling_command_says_how_close_a_result_comes(cli):
-    config = {"model_type": "llama", "hidden_size": 64, "intermediate_size": 128, "vocab_size": 640}
-    Path("config.json").write_text(
-        json.dumps(config | {"num_attention_heads": 4, "num_hidden_layers": 3})
-    )
-    arguments = ["config.json", "--gpu", "MI355X", "--gpus", "2", "--isl", "90", "--osl", "20"]
-    report = json.loads(cli("ceiling", *arguments, "--measured", "1e7", "--json").stdout)
-    weight_bytes, kv_bytes = 2 * (3 * (4 * 64 * 64 + 3 * 64 * 128) + 640 * 64), 2 * 3 * 2 * 64 * 100
-    assert report["tok_s"] == pytest.approx(2 * 7.12e12 / (weight_bytes + kv_bytes))
-    assert (report["attainment"], report["origin"]) == (
-        pytest.approx(1e7 / report["tok_s"]),
-        "modelled",
-    )
-
-
-@pytest.mark.parametrize(
-    ("model", "gigabytes", "active_billions"),
-    [
-        ("meta-llama--Meta-Llama-3.1-70B", 139, 69.5),
-        ("Qwen--Qwen3-30B-A3B", 60.4, 3.04),
-        ("deepseek-ai--DeepSeek-R1", 671, 36.6),
-        ("openai--gpt-oss-120b", 60.4, 5.13),
-    ],
-)
-def test_real_models_have_their_published_sizes(shared_data, model, gigabytes, active_billions):
-    size = model_size(read_model(str(shared_data / "models" / model)))
-    assert size.weight_bytes / 1e9 == pytest.approx(gigabytes, rel=0.01)
-    assert sum(size.active_parameters.values()) / 1e9 == pytest.approx(active_billions, rel=0.01)
 
 
 @pytest.mark.parametrize(

@@ -1,149 +1,16 @@
-"""AMD's sources against synthetic stand-ins laid out as their source code has them, and one real
-capture. None of these values is a measurement of ours."""
+"""Sensor samples become readings of the right GPU. None of these values is a measurement."""
 
 import importlib
-import json
-import os
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-from support.commands import wait_for
-from support.made_up_node import FAKE_AMDSMI
-from support.sessions import amd_environment
+from support.made_up_node import NODE, OURS
 
-from rocmtune.core.engine.sensor_monitor import Monitor
 from rocmtune.core.hardware import host, parts, telemetry
-from rocmtune.core.hardware.sensors.amd_commands import AmdSmiCommand, RocmSmiCommand
 from rocmtune.core.hardware.sensors.sample import GpuProcess, SensorSample
 from rocmtune.core.hardware.sensors.sysfs import SysfsSource
 from rocmtune.core.session.records import Device
-
-OURS = Device(1, "31616232-6333-6434-6535-663661376238", "0000:c5:00")
-NODE = replace(amd_environment(), devices=(OURS,), other_devices=(Device(0, None, "0000:05:00"),))
-
-
-@pytest.fixture
-def tool(tmp_path, monkeypatch):
-    """Installs a command that prints a warning, then what belongs to its first argument."""
-    folder = tmp_path / "bin"
-    folder.mkdir()
-    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
-
-    def install(name, outputs):
-        for argument, output in outputs.items():
-            (folder / f"{name}.{argument}").write_text(json.dumps(output))
-        (folder / name).write_text('#!/bin/sh\necho "WARNING: [low power]"\ncat "$0.$1"\n')
-        (folder / name).chmod(0o755)
-
-    return install
-
-
-@pytest.fixture
-def amdsmi(tmp_path, monkeypatch):
-    monkeypatch.setenv(
-        "PYTHONPATH", os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
-    )
-    return (tmp_path / "amdsmi.py").write_text
-
-
-def first_news(environment=NODE):
-    monitor = Monitor(environment)
-    try:
-        return wait_for(monitor.poll)
-    finally:
-        monitor.close()
-
-
-def test_amdsmi_comes_first_and_its_gaps_stay_gaps(amdsmi):
-    amdsmi(FAKE_AMDSMI)
-    sweep = first_news()
-    (sample,) = sweep.samples
-    assert sweep.source == "amdsmi"
-    assert sample.metrics == {
-        "utilisation_percent": 97,
-        "clock_mhz": 1250,
-        "memory_clock_mhz": 900,
-        "power_w": 301,
-        "power_cap_w": 750,
-        "memory_used_bytes": 1 << 30,
-        "memory_total_bytes": 2 << 30,
-    }
-    assert (sample.processes, sample.counters) == (
-        [GpuProcess(7, "vllm", True)],
-        {"ticks": 50, "power": 7},
-    )
-
-
-@pytest.mark.parametrize("fault", ["raise KeyError('libamd_smi.so')", "import os; os.abort()"])
-def test_a_broken_library_gives_way_to_the_next_source(amdsmi, tool, fault):
-    amdsmi(fault)
-    tool("amd-smi", {})
-    tool("rocm-smi", {"--showuse": {"card3": {"PCI Bus": "0000:C5:00.0", "GPU use (%)": "12"}}})
-    sweep = first_news()
-    assert (sweep.source, sweep.samples[0].metrics) == ("rocm-smi", {"utilisation_percent": 12})
-
-
-def test_with_no_source_it_says_why_once(amdsmi):
-    amdsmi(FAKE_AMDSMI)
-    absent = replace(NODE, devices=(Device(0, None, "00ff:ff:00"),))
-    assert first_news(absent).startswith(
-        "no telemetry (amdsmi: it does not list the GPU; amd-smi: "
-    )
-
-
-@pytest.mark.parametrize("wrap", [lambda entries: entries, lambda entries: {"gpu_data": entries}])
-def test_amd_smi_json_of_both_generations(tool, wrap):
-    def leaf(value):
-        return {"value": value, "unit": "x"}
-
-    busy = {
-        "gpu": 0,
-        "usage": {"gfx_activity": leaf(88)},
-        "clock": {
-            "gfx_0": {"clk": leaf(1400)},
-            "gfx_1": {"clk": "N/A"},
-            "mem_0": {"clk": leaf(1300)},
-        },
-        "temperature": {"edge": "N/A", "hotspot": leaf(71)},
-        "throttle": {"accumulation_counter": 9, "ppt_accumulated": 2, "hbm_thermal_accumulated": 1},
-    }
-    outputs = {
-        "list": [{"gpu": gpu, "bdf": f"0000:c5:00.{gpu}"} for gpu in (0, 1)],
-        "static": wrap([{"gpu": 0, "limit": {"socket_power": leaf(750)}}]),
-        "metric": wrap([busy, {"gpu": 1, "usage": "N/A", "clock": "N/A"}]),
-        "process": [
-            {"gpu": 0, "process_list": [{"process_info": "No running processes detected"}]}
-        ],
-    }
-    tool("amd-smi", outputs)
-    first, partition = AmdSmiCommand().read()
-    assert list(first.metrics.values()) == [88, 1400, 1300, 750, 71]
-    assert (first.counters, first.processes, partition.metrics) == (
-        {"ticks": 9, "power": 2, "heat": 1},
-        [],
-        {},
-    )
-
-
-@pytest.mark.parametrize(("in_force", "cap_w"), [({"value": 700}, 700), ("N/A", 750)])
-def test_amd_smi_gives_the_sustained_power_cap_of_rocm_7_2(tool, in_force, cap_w):
-    limit = {
-        "ppt0": {"max_power_limit": {"value": 750}, "socket_power_limit": in_force},
-        "ppt1": {"socket_power_limit": {"value": 900}},
-    }
-    gpus = [{"gpu": 0}]
-    static = {"gpu_data": [{"gpu": 0, "limit": limit}]}
-    tool("amd-smi", {"list": gpus, "static": static, "metric": gpus, "process": gpus})
-    assert [each.metrics for each in AmdSmiCommand().read()] == [{"power_cap_w": cap_w}]
-
-
-def test_a_real_rocm_smi_capture(tool, shared_data):
-    capture = shared_data / "telemetry/rocm-smi_mi100_rocm6.0.2.json"
-    tool("rocm-smi", {"--showuse": json.loads(capture.read_text())})
-    samples = RocmSmiCommand().read()
-    assert (len(samples), telemetry.locate(Device(3, None, "0000:83:00"), samples)) == (4, 0)
-    assert list(samples[0].metrics.values()) == [0, 300, 1200, 36, 290, 55, 6750208, 34342961152]
 
 
 def test_sysfs_picks_the_junction_by_its_label(tmp_path, monkeypatch):

@@ -3,18 +3,9 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
-from support.model_configs import DENSE
+from support.model_configs import DENSE, layers
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.inputs.detection import InputOptions, read_inputs
-
-
-def layers(source, tp=1):
-    if isinstance(source, dict):
-        Path("config.json").write_text(json.dumps(source, indent=1))
-        source = "config.json"
-    targets = read_inputs([str(source)], InputOptions(tp=tp, tokens=(1,))).targets
-    return {target.source.split()[-1]: target.name.removeprefix("1x") for target in targets}
 
 
 def test_a_dense_model_is_fused_and_sharded():
@@ -89,27 +80,3 @@ def test_only_a_model_id_goes_to_the_hub(monkeypatch):
         with pytest.raises(InputError, match="No such file"):
             layers(mistyped)
     assert asked == ["org/model", "org/absent"]
-
-
-@pytest.mark.parametrize(
-    ("model", "table"),
-    [
-        ("meta-llama--Meta-Llama-3.1-70B", "llama70B_untuned_gemm_bf16.csv"),
-        ("openai--gpt-oss-120b", "gptoss_bf16_untuned_gemm.csv"),
-    ],
-)
-@pytest.mark.parametrize("tp", [1, 8])
-def test_layers_match_the_shapes_that_aiter_lists_for_the_model(shared_data, model, table, tp):
-    listed = read_inputs([str(shared_data / "aiter" / table)], InputOptions()).targets
-    found = layers(shared_data / "models" / model, tp)
-    del found["lm_head"]
-    assert len(found) >= 3
-    assert set(found.values()) <= {target.name.partition("x")[2] for target in listed}
-
-
-def test_every_reference_model_expands(shared_data):
-    found = {f.parent.name: layers(f, tp=1) for f in shared_data.glob("models/*/config.json")}
-    assert all(len(sizes) >= 3 for sizes in found.values())
-    assert found["deepseek-ai--DeepSeek-R1"]["fused_qkv_a_proj"] == "2112x7168 fp8 block scales"
-    assert found["moonshotai--Kimi-K2.5"]["q_b_proj"] == "12288x1536 bf16"
-    assert found["Qwen--Qwen3.5-397B-A17B"]["qkv_proj"] == "17408x4096 bf16"

@@ -1,22 +1,11 @@
 import contextlib
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support.commands import rows_of
+from support.readers import names, read
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.inputs.detection import InputOptions, read_inputs
-
-
-def read(content, name="shapes.csv", **options):
-    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_inputs([name], InputOptions(**options))
-
-
-def names(content, **options):
-    return [target.name for target in read(content, **options).targets]
 
 
 @pytest.mark.parametrize(
@@ -171,24 +160,3 @@ def test_a_quantised_or_batched_table_is_not_taken_for_plain_bf16():
 def test_any_text_gives_valid_shapes_or_an_input_error(content):
     with contextlib.suppress(InputError):
         assert all(target.spec[axis] > 0 for target in read(content).targets for axis in "MNK")
-
-
-def test_the_shapes_command_prints_a_list_that_it_can_read_again(cli):
-    printed = cli("shapes", "demo", "demo").stdout
-    assert printed.startswith("family,M,N,K,dtype")
-    assert len(rows_of(printed)) == 8
-    assert names(printed)[:2] == ["1x960x576 bf16", "1x576x576 bf16"]
-
-
-@pytest.mark.parametrize(
-    ("name", "count", "dtypes"),
-    [
-        ("llama70B_untuned_gemm_bf16.csv", 156, {"bf16"}),
-        ("gptoss_bf16_untuned_gemm.csv", 89, {"bf16"}),
-        ("a8w8_blockscale_tuned_gemm_qwen3_235b.csv", 128, {"fp8"}),
-        ("dsv3_a4w4_blockscale_tuned_gemm.csv", 30, {"fp4"}),
-    ],
-)
-def test_real_aiter_tables(shared_data, name, count, dtypes):
-    targets = read_inputs([str(shared_data / "aiter" / name)], InputOptions()).targets
-    assert (len(targets), {target.spec["dtype"] for target in targets}) == (count, dtypes)

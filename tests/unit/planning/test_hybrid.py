@@ -2,18 +2,14 @@
 
 from dataclasses import replace
 
-import pytest
-from support.consoles import opened, until
-from support.estimates import DENSE, HUGE, TINY, folder_of
-from support.servers import faulty_run, launch_of, noted, server_session
+from support.estimates import DENSE, HUGE, folder_of
+from support.servers import launch_of, server_session
 from support.simulated_server import NODE
 
-from rocmtune.core.estimate import database
 from rocmtune.core.planning import options, perfdb_import, roles
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.tuning.server import forecasts, study
 from rocmtune.core.tuning.server.recorder import LaunchRecorder
-from rocmtune.tui.app import Console
 
 MI300X = replace(NODE, name="AMD Instinct MI300X")
 
@@ -70,31 +66,3 @@ def test_once_a_layout_that_should_not_fit_has_run_nothing_is_discarded(tmp_path
     guide = guide_of(writer)
     assert guide.allows({"--tensor-parallel-size": 1})
     assert any("check --weights" in note for note in guide.forecast.notes)
-
-
-async def test_the_model_alone_launches_nothing_and_the_same_session_is_then_measured(cli):
-    path = faulty_run("--model", folder_of(TINY), space="max_seqs = [2]")
-    cli.tune(path, "--evaluation", "model", "--system", "mi355x")
-    assert not noted("launches") and cli.status()["state"] == "finished"
-    assert {row["origin"] for row in cli.export("plan")} == {"modelled"}
-    async with opened(Console(cli.load())) as pilot:
-        await until(pilot, "modelled best: baseline, ~")
-
-    cli.tune(path, "--evaluation", "hybrid")
-    assert [trial.state for trial in cli.load().trials.values()] == ["complete"] * 2
-    assert {row["origin"] for row in cli.export("trials")} == {"measured"}
-    # These were a CPU's, whatever --system said.
-    assert not database.usual_path().exists()
-
-
-@pytest.mark.parametrize(
-    ("config", "system", "cause"),
-    [
-        (TINY | {"model_type": "mamba"}, ["--system", "mi300x"], "'mamba' cannot be estimated"),
-        (TINY, [], "name the GPU to model with --system"),
-    ],
-)
-def test_a_server_that_cannot_be_modelled_costs_no_launch(cli, config, system, cause):
-    path = faulty_run("--model", folder_of(config))
-    assert cause in cli.tune(path, "--evaluation", "hybrid", *system, code=2).stderr
-    assert not noted("launches")

@@ -2,28 +2,15 @@ import contextlib
 import gzip
 import json
 import sqlite3
-import sys
 from decimal import Decimal
 from pathlib import Path
 
 import pytest
-from support.commands import rows_of
-from support.traces import BF16, MI300X, Kineto
+from support.traces import BF16, MI300X, Kineto, calls_by_shape, queue
 
-from rocmtune.cli import queue_report
 from rocmtune.core.errors import InputError
 from rocmtune.core.profiles import costs
-from rocmtune.core.profiles.analysis import TraceOptions, analyse
 from rocmtune.core.profiles.trace import TracedOp
-from rocmtune.sample_sessions import DEMO_INPUT
-
-
-def queue(path, **options):
-    return queue_report.as_json(analyse([Path(path)], TraceOptions(**options)))
-
-
-def calls_by_shape(report):
-    return {row["shape"]: (row["calls"], row["time_us"]) for row in report["rows"]}
 
 
 def capture(m):
@@ -275,91 +262,3 @@ def test_flops_and_bytes(op, flops, traffic):
 )
 def test_an_op_without_its_shapes_has_no_cost(name):
     assert described(name, []).cost is None
-
-
-def test_the_queue_matches_the_expected_figures_of_every_real_trace(shared_data):
-    expected = json.loads((shared_data / "traces/expected.json").read_text())["traces"]
-    assert len(expected) == 9
-
-    def near(value):
-        return pytest.approx(value, abs=0.1)
-
-    for name, facts in expected.items():
-        report = queue(shared_data / "traces" / name)
-        assert (report["kernel_count"], report["kernel_time_us"]) == (
-            facts["kernel_count"],
-            near(facts["kernel_time_us"]),
-        )
-        assert report["kernels"][:5] == [
-            top | {"time_us": near(top["time_us"])} for top in facts["top5"]
-        ]
-        for key in ("device_name", "compute_units"):
-            assert report[key] == facts.get(key)
-        assert len(report["kernels"]) == facts.get("distinct_kernel_names", len(report["kernels"]))
-        in_step = facts.get("with_launch_event", facts)
-        for key in report["in_step"].keys() & in_step.keys():
-            assert (name, key, report["in_step"][key]) == (name, key, near(in_step[key]))
-        for gemm in facts["gemms"]:
-            shape = "{M}x{N}x{K} {dtype}".format(**gemm) + "+bias" * gemm["bias"]
-            (row,) = [row for row in report["rows"] if row["shape"] == shape]
-            assert [row[key] for key in ("op", "flops", "bytes", "calls", "time_us")] == [
-                *(gemm[key] for key in ("op", "flops", "bytes", "calls")),
-                near(gemm["kernel_time_us"]),
-            ]
-
-
-def test_probe_profile_queue_and_tune_on_this_machine(cli):
-    script = DEMO_INPUT.with_name("transformer.py")
-    probe = json.loads(cli("probe", "--device", "cpu", "--json").stdout)
-    assert probe["flops"]["bf16"]["layer"] == "library"
-    assert set(probe["streams"]) == {"read", "copy"}
-    assert json.loads(cli("probe", "--device", "cpu", "--json").stdout) == probe
-
-    cli("profile", "--skip", "1", "--steps", "2", "--", sys.executable, script)
-    report = json.loads(cli("queue", "trace.json.gz", "--json", "--min-share", "0").stdout)
-    assert (report["steps"], report["roof"]["bandwidth"]["layer"]) == (2, "probe")
-    assert sum(row["share"] for row in report["rows"]) == pytest.approx(1)
-    assert calls_by_shape(report)["32x1792x256 bf16"][0] == 4
-    assert len(rows_of(cli("shapes", "trace.json.gz", "--min-share", "0").stdout)) == 9
-
-    tuned = cli.tune("trace.json.gz", "--trials", "2", "--min-share", "0")
-    assert "of the profiled time can be tuned, in 9 target(s)" in tuned.stderr
-    assert "attention: no provider" in tuned.stdout
-    assert "projected saving" in tuned.stdout
-    assert {row["roof_layer"] for row in cli.export("best")} <= {"library", ""}
-
-
-def test_a_training_step_includes_its_loss_and_its_backward_pass(cli):
-    program = """
-import torch
-torch.nn.Identity()(1)
-model, loss = torch.nn.Linear(64, 32, bias=False), torch.nn.MSELoss()
-for _ in range(9):
-    loss(model(torch.randn(8, 64)), torch.zeros(8, 32)).backward()
-"""
-    cli("profile", "--skip", "2", "--steps", "3", "--", sys.executable, "-c", program)
-    report = queue("trace.json.gz", min_share=0)
-    gemms = {row["shape"]: row["calls"] for row in report["rows"] if row["kind"] == "gemm"}
-    assert (report["steps"], gemms) == (3, {"8x32x64 fp32": 3, "32x64x8 fp32": 3})
-
-
-def test_a_trace_from_elsewhere_is_tuned_without_a_projection(cli):
-    trace = Kineto().linear(4, 32, 64, {"gemm": 5}).linear(8, 32, 64, {"gemm": 50})
-    tuned = cli.tune(trace.write(cli.folder / "trace.json"), "--trials", "2")
-    assert [row["M"] for row in cli.export("best")] == ["8", "4"]
-    assert "no projection, as the profile is from MI300X" in tuned.stdout
-    assert cli.status()["saving_per_step_us"] is None
-
-
-@pytest.mark.parametrize(
-    ("command", "code", "message"),
-    [
-        (["ls"], 2, "give a Python command"),
-        ([sys.executable, "absent.py"], 2, "absent.py: no such script"),
-        ([sys.executable, "-c", "raise SystemExit(3)"], 1, "exited with status 3"),
-    ],
-)
-def test_a_failed_recording_leaves_the_earlier_trace(cli, command, code, message):
-    Path("trace.json.gz").write_text("earlier")
-    assert message in cli("profile", "--", *command, code=code).stderr
-    assert [path.read_text() for path in cli.folder.glob("*trace*")] == ["earlier"]

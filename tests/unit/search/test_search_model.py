@@ -1,7 +1,6 @@
 """The shared model, on made-up landscapes whose best is known, and `rocmtune replay`."""
 
 import dataclasses
-import gzip
 import itertools
 import json
 import math
@@ -134,18 +133,6 @@ def test_only_earlier_sessions_on_the_same_setup_are_learnt_from(environment, se
     assert warm_start.recall(SurrogateCache(0), now.session, environment) == count
 
 
-def test_replay_reports_each_shape_and_never_a_failure_as_best(cli):
-    lines = ["M,N,K,tile,kind,time_ms,time_std_ms,compile_ms,status"]
-    for m, tile, kind in itertools.product((1, 2), (16, 32, 64), ("x", "y")):
-        outcome = ",,5,compile_failed" if tile == 64 else f"{m + 1 / tile + (kind == 'x')},0,5,ok"
-        lines.append(f"{m},8,8,{tile},{kind},{outcome}")
-    Path("small.csv.gz").write_bytes(gzip.compress("\n".join(lines).encode()))
-    found = json.loads(cli("replay", "small.csv.gz", "--trials", 99, "--seed", 1, "--json").stdout)
-    assert [(each["shape"], each["trials"], each["best"]) for each in found] == [
-        ([m, 8, 8], 6, {"tile": 32, "kind": "y"}) for m in (1, 2)
-    ]
-
-
 def test_a_replay_cannot_see_the_times_that_it_did_not_ask_for(monkeypatch):
     asked, propose = [], TargetSearch.propose
     monkeypatch.setattr(TargetSearch, "propose", lambda s: asked.append(propose(s)) or asked[-1])
@@ -186,9 +173,3 @@ def test_a_bad_landscape_is_explained(text, cause):
     Path("bad").write_text(text)
     with pytest.raises(InputError, match=cause):
         read_landscape(Path("bad"))
-
-
-def test_a_preset_sets_the_budget_and_a_flag_overrides_it(cli):
-    cli.tune(cli.shapes(), "--preset", "quick", "--trials", 2)
-    settings = cli.load().settings
-    assert (settings.trials, settings.finalists, settings.sampler) == (2, 3, "model")

@@ -11,7 +11,7 @@ from support.sessions import amd_environment
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware.parts import PARTS
 from rocmtune.core.hardware.visibility import visible_devices
-from rocmtune.core.serving import diagnosis, space, template
+from rocmtune.core.serving import diagnosis, space
 from rocmtune.core.serving.help_text import Help
 from rocmtune.core.serving.run_config import describe
 
@@ -133,28 +133,6 @@ def test_a_bad_run_file_is_explained(text, message):
     Path("run.toml").write_text(text)
     with pytest.raises(InputError, match=f"^run.toml.*{re.escape(message)}"):
         describe(Path("run.toml"), {})
-
-
-def test_init_writes_the_run_that_was_described_and_every_suggestion_in_it_is_valid(cli):
-    command = """HF_TOKEN=hf_x vllm serve ./model -tp 2 --hf-overrides '{"a": "it'"'"'s é"}'"""
-    options = ["--gpus", 8, "--rate", "0.5,2", "--ttft", "p99:900", "--space", "--block-size=16,32"]
-    cli("init", "--from-command", command, *options, "--time", "90m")
-    text = Path("run.toml").read_text()
-    assert "hf_x" not in text
-    found = describe(Path("run.toml"), {})
-    assert found.run.command[-1] == """{"a": "it's é"}"""
-    assert (found.run.traffic.loads, found.run.limits_ms) == ((0.5, 2), {"ttft_p99_ms": 900})
-    assert (found.run.space, found.run.secret_env) == ({"--block-size": (16, 32)}, ("HF_TOKEN",))
-    assert (found.overrides["time_s"], len(found.gpus)) == (5400, 8)
-    assert template.text_of(found, Path.cwd()) == text
-
-    head, heading, suggestions = text.partition("\n[space]\n")
-    uncommented = re.sub(r"^# (\S+ = \[)", r"\1", suggestions, flags=re.MULTILINE)
-    Path("run.toml").write_text(
-        head.replace("allow_lossy = false", "allow_lossy = true") + heading + uncommented
-    )
-    plan = cli("tune", "run.toml", "--dry-run").stdout
-    assert "kv_dtype default, fp8 (lossy)" in plan and "the budget buys about" in plan
 
 
 @pytest.mark.parametrize("framework", ["vllm", "sglang", "atom"])

@@ -1,16 +1,13 @@
 """A command is understood as its server, and its shell, would understand it."""
 
-import json
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 from support.servers import command_of, model_folder
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.serving import lossy, private_home, shell_words
+from rocmtune.core.serving import lossy, shell_words
 from rocmtune.core.serving.help_text import Help
 from rocmtune.core.serving.process import free_ports
 from rocmtune.core.serving.run_config import describe
@@ -169,15 +166,6 @@ def test_what_needs_a_shell_is_refused(text, message):
         command_of(text)
 
 
-def test_init_keeps_what_was_exported_and_no_secret(cli):
-    text = "export VLLM_ROCM_USE_AITER=1 HF_TOKEN=hf_x\nvllm serve ./model --api-key $NOT_SET b"
-    assert "export HF_TOKEN, API_KEY_2 before" in cli("init", "--from-command", text).stderr
-    run = describe(Path("run.toml"), {}).run
-    assert (run.env, run.secret_env) == ({"VLLM_ROCM_USE_AITER": "1"}, ("HF_TOKEN",))
-    assert run.command == ("vllm", "serve", "./model", "--api-key", "${API_KEY}", "${API_KEY_2}")
-    assert run.traffic.length_spread == 0.2
-
-
 def test_the_baseline_has_the_settings_that_were_exported_and_not_the_images_labels(monkeypatch):
     settings = ["AMDGCN_USE_BUFFER_OPS", "MORI_SHMEM_MODE", "TORCH_NCCL_X", "TRITON_X"]
     settings += [
@@ -239,26 +227,3 @@ def test_a_servers_port_is_not_one_that_the_kernel_hands_out():
 def test_settings_that_change_answers_are_lossy(setting, lossy_value, exact_value):
     assert lossy.is_lossy(setting, lossy_value) and not lossy.is_lossy(setting, exact_value)
     assert lossy.is_lossy("--hf-overrides", "{}") and not lossy.is_lossy("VLLM_ROCM_FP8_PADDING", 1)
-
-
-def test_each_atom_server_has_its_own_compile_cache_and_shares_everything_else(tmp_path):
-    home = tmp_path / "my home"
-    for name in (".cache/atom/graph", ".cache/huggingface/weights", ".aws/config"):
-        (home / name).parent.mkdir(parents=True)
-        (home / name).touch()
-    command = command_of("python -m atom.entrypoints.openai_server --model ./model")
-    program = (
-        "import json, pathlib; home = pathlib.Path.home(); cache = home / '.cache/atom';"
-        "seen = [(home / n).exists() for n in ('.cache/huggingface/weights', '.aws/config')];"
-        "print(json.dumps([cache.exists(), *seen])); cache.mkdir(exist_ok=True)"
-    )
-
-    def start(params):
-        argv = private_home.wrapped(command, params, ["/usr/bin/env", "python3", "-c", program])
-        env = {"HOME": str(home), "PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin"}
-        return json.loads(subprocess.check_output(argv, env=env))
-
-    switched = {"ATOM_USE_TRITON_GEMM": 1}
-    assert start({}) == start(switched) == start({"--kv_cache_dtype": "fp8"}) == [False, True, True]
-    assert start(switched) == [True, True, True]
-    assert private_home.wrapped(command_of("vllm serve ./model"), {}, ["x"]) == ["x"]

@@ -3,36 +3,25 @@
 import itertools
 import os
 import random
-import subprocess
-import sys
-import time
 import types
-from pathlib import Path
 
 import pytest
-import torch
 from support.commands import rows_of
-from support.sessions import CPU, new_session
+from support.sessions import new_session
 from support.simulated_node import SHAPES, Node, gpus, sense
 
 from rocmtune.core.hardware import host
-from rocmtune.core.measure import cpu_waits, sampling, timers
+from rocmtune.core.measure import cpu_waits, sampling
 from rocmtune.core.measure.cpu_waits import CPU_CONTENTION, WaitCounters
 from rocmtune.core.measure.jobs import Report
-from rocmtune.core.measure.reported_times import ReportedTimesJob
 from rocmtune.core.measure.sampling import Sample, Series
 from rocmtune.core.search import verdict
 from rocmtune.core.session import ranking, store
-from rocmtune.core.session.settings import Settings
 from rocmtune.core.session.summary import summarise
 from rocmtune.core.tuning.kernels import csv_exports
 from rocmtune.core.tuning.kernels.view import KernelView
 
 CLEAN, STALLED = Sample(100, 1), Sample(48_200, 48_000)
-SPIN = "import time\nwhile time.process_time() < {}: pass"
-counts_waits = pytest.mark.skipif(
-    not Path("/proc/self/schedstat").exists(), reason="this kernel does not count waits"
-)
 
 
 @pytest.fixture(autouse=True)
@@ -121,45 +110,6 @@ def test_run_queues_steal_and_throttling_are_all_read(
     assert counters(queued_us=30).waited_since_us(before) == 60
     assert counters(queued_us=30, throttled_us=500).waited_since_us(before) == 500
     assert counters(steal_ticks=2).waited_since_us(before) == 2e6 / os.sysconf("SC_CLK_TCK")
-
-
-@pytest.fixture
-def crowded_core():
-    """Confines this thread, and what it starts, to one core with two busy programs."""
-    usual = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {min(usual)})
-    hogs = [subprocess.Popen([sys.executable, "-S", "-c", SPIN.format(60)]) for _ in range(2)]
-    yield
-    os.sched_setaffinity(0, usual)
-    for hog in hogs:
-        hog.kill()
-        hog.wait()
-
-
-@counts_waits
-def test_the_timer_sees_a_real_wait_for_the_cpu(crowded_core):
-    def work():
-        until = time.thread_time() + 0.1
-        while time.thread_time() < until:
-            pass
-
-    timer = timers.WallClockTimer(torch.device("cpu"), 0)
-    elapsed_us = timer.sample_us(work)
-    assert timer.waited_us > 0.25 * elapsed_us
-
-
-@counts_waits
-def test_a_commands_wait_for_the_cpu_is_seen(crowded_core):
-    class Spinning:
-        def time_us(self, params, job, heartbeat):
-            with subprocess.Popen([sys.executable, "-S", "-c", SPIN.format(0.3)]) as process:
-                while process.poll() is None:
-                    heartbeat()
-                    time.sleep(0.02)
-            return 100.0
-
-    job = ReportedTimesJob(Spinning(), "confirm", {1: {}}, Settings(), CPU, CPU.devices, 1, 0)
-    assert job._take(Report(1), lambda: None, 0).waited_us > 25
 
 
 def stalled_baseline(node):

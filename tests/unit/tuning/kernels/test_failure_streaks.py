@@ -1,12 +1,9 @@
 """Whose fault a failure is: the candidate's, the machine's, or nobody's."""
 
-from pathlib import Path
-
 import pytest
 from support.sessions import new_session
 from support.simulated_node import SHAPES, Node, gpus
 
-from rocmtune.core.api import load_config
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.measure.contracts import Failure
 from rocmtune.core.session import ranking
@@ -177,18 +174,3 @@ def test_workers_that_keep_dying_stop_the_session_and_the_leader_stays(
         node.run()
     node_for(monkeypatch, writer).run()
     assert_the_last_trial_wins(writer)
-
-
-def test_the_command_stops_with_the_diagnosis_and_the_same_one_carries_on(cli):
-    script = "[ {t} = 8 -a ! -e mended ] && touch broken; [ -e broken ] && exit 7; echo {t}"
-    Path("mine.py").write_text(
-        "from rocmtune.core.api import TimedCommand\n"
-        f"c = TimedCommand(command=['sh', '-c', {script!r}], space={{'t': [9, 8, 7, 6, 5, 4]}})"
-    )
-    stopped = cli.tune("mine.py", "--sampler", "grid", code=1)
-    assert "tuning stopped after 3 failed trial(s): the baseline" in stopped.stderr
-    assert cli.status()["state"] == "stopped"
-    Path("broken").rename("mended")
-    cli.tune("mine.py", "--sampler", "grid")
-    assert [row["state"] for row in cli.export("trials")] == ["complete"] * 6
-    assert load_config(cli.session, "c") == {"t": 4}

@@ -3,7 +3,6 @@
 import itertools
 import json
 import random
-from pathlib import Path
 
 import pytest
 from support.sessions import add_trial, new_session
@@ -65,14 +64,3 @@ def test_an_inert_parameter_is_found_beside_ones_that_matter(tmp_path):
 
     space = {"tile": [1, 2, 3], "flag": ["a", "b", "c"], "only_with_small_tiles": [False, True]}
     assert warned(tmp_path, space, time_of, 0.01) == ["flag"]
-
-
-def test_tuning_warns_of_a_variable_that_the_command_ignores(cli):
-    Path("mine.py").write_text(
-        "from rocmtune.core.api import TimedCommand\n"
-        "c = TimedCommand(command=['sh', '-c', 'echo ${TILE}00'], env={'TILE': '{tile}', "
-        "'INDEKS': '{index}'}, space={'tile': [2, 1], 'index': [0, 1, 2]})"
-    )
-    said = cli.tune("mine.py").stderr
-    assert said.count("seems to have no effect") == 1
-    assert "warning: `index` seems to have no effect on c" in said

@@ -1,15 +1,13 @@
 """Which launches are made, in what order, and what may be concluded from them."""
 
-import csv
 import random
 import statistics
-from collections import defaultdict
 from dataclasses import replace
 
 import pytest
 from support.servers import command_of, launch_of
 from support.sessions import add_trial
-from support.simulated_server import LAUNCH_S, carry_on, figures, simulate, speed_of
+from support.simulated_server import LAUNCH_S, carry_on, figures, judged, simulate, speed_of
 
 from rocmtune.core.client import controls
 from rocmtune.core.client.commands import Control, Edit
@@ -31,17 +29,6 @@ def standing_of(writer):
 
 def roles_of(writer, trial):
     return ServerCommand(writer.session.server_target.server).by_role(trial.params)
-
-
-def judged(run, ours, theirs):
-    return server_verdict.judge(
-        run,
-        [launch_of(2, each) for each in ours],
-        [launch_of(1, each) for each in theirs],
-        alpha=budget.alpha_for(Settings(), 0),
-        margin=0.01,
-        repeat=0,
-    )
 
 
 @pytest.mark.parametrize(("strategy", "least_share"), [("bayesian", 0.95), ("mutate", 0.88)])
@@ -205,20 +192,6 @@ def test_the_smallest_detectable_gain_is_detected_about_four_times_in_five():
 
     found = [judged(run, launches(1 + gain), launches(1)).outcome == "faster" for _ in range(500)]
     assert statistics.fmean(found) == pytest.approx(0.8, abs=0.06)
-
-
-def test_real_nights_of_one_configuration_are_not_called_a_gain(shared_data):
-    nights = defaultdict(list)
-    with (shared_data / "serving" / "nightly_repeats.csv").open() as file:
-        for row in csv.DictReader(file):
-            nights[row["sweep_id"], row["concurrency"]].append(float(row["output_tok_s"]))
-    run, luck, ours, naive = command_of("any {port}").run, random.Random(0), [], []
-    for values in (v for v in nights.values() if len(v) >= 10):
-        for _ in range(50):
-            drawn = [{1: {"tok_s_per_gpu": value}} for value in luck.sample(values, 10)]
-            ours.append(judged(run, drawn[:5], drawn[5:]).outcome == "faster")
-            naive.append(max(luck.sample(values, 5)) > 1.01 * luck.choice(values))
-    assert statistics.fmean(ours) < 0.0125 and statistics.fmean(naive) > 0.4
 
 
 @pytest.mark.parametrize(
