@@ -11,7 +11,7 @@ from rocmtune.core.kernels import registry
 
 SLOWEST_FIRST = (
     "external",
-    "functional/test_docs_commands.py",
+    "functional/test_docs.py",
     "functional/server",
     "functional/backends",
     "functional/kernels",

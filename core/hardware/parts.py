@@ -1,4 +1,4 @@
-"""The vendors' dense peaks, per device as torch sees it. docs/roofline.md gives the sources."""
+"""The vendors' dense peaks, per device as torch sees it. docs/methodology.md gives the sources."""
 
 import re
 from dataclasses import dataclass

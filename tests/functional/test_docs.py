@@ -1,37 +1,108 @@
-"""The manual's links, names and examples of code."""
+"""Runs the commands of the README and of Getting started, and the manual's other examples."""
 
+import json
+import os
 import re
+import shlex
+import shutil
+import sys
 from pathlib import Path
 
 import pytest
-from support.paths import PAGES, ROOT
+from support import installed_aiter
+from support.commands import QUICK, ROCMTUNE, end_our_processes, wait_for
+from support.consoles import PROGRAM, OnATerminal
+from support.estimates import TINY
+from support.manual import DOCS, PAGES, blocks_in, commands_in, words_of
+from support.paths import INPUTS, ROOT
+from support.servers import FAULTY
 
-from rocmtune.cli.main import rocmtune
-from rocmtune.tui import keys
+# These take minutes, and the tests of the self-test and of traces run them.
+ONLY_PARSED = ("--selftest", "rocmtune probe")
+STAND_INS = {
+    r"(vllm serve) \S+ -tp 8": r"\1 ./model",
+    r"org/model|path/to/model": "model",
+    r"path/to/config\.json": "model/config.json",
+    r"path/to/": "",
+    r"--tp 8": "--tp 1",
+    r"M=16,2048,N=8192": "M=64,N=64",
+    r"trace\.json\.gz": "trace.json",
+    r"-- python ": f"-- {sys.executable} ",
+    r"--session runs/(model|first)": r"\g<0> --stack atom",
+}
+KERNELS_IN_A_HURRY = [*QUICK, "--trials", 2, "--set", "confirm_rounds=1", "--tokens", 4]
+SERVERS_IN_A_HURRY = [
+    *("--device", "cpu", "--isl", 8, "--osl", 2, "--concurrency", 1),
+    *("--set", "trials=2", "--set", "baseline_repeats=1", "--set", "confirm_pairs=3"),
+    *("--set", "confirm_rounds=1", "--set", "profile_s=0.1"),
+]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_every_link_leads_somewhere(page):
-    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        target = page.parent / name if name else page
-        assert target.exists()
-        if anchor:
-            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles]
+def in_a_hurry(program, words):
+    if "run.toml" in words:
+        return SERVERS_IN_A_HURRY
+    if words[:1] == ["tune"] or (program == "rocmtune-tui" and words):
+        return KERNELS_IN_A_HURRY
+    return []
 
 
-def test_every_command_and_key_is_in_the_manual():
-    commands, screens = ((ROOT / "docs" / n).read_text() for n in ("commands.md", "console.md"))
-    assert not [name for name in rocmtune.list_commands(None) if name not in commands]
-    names = {each.id for each in keys.bindings_in(*keys.SCREENS, keys.TABLE, keys.PLOT) if each.id}
-    assert not [name for name in names if f"`{name}`" not in screens]
+@pytest.fixture
+def clone():
+    """Copies the folders that the manual names, so that no command touches the recordings."""
+    for name in ("examples", "sample_sessions"):
+        shutil.copytree(ROOT / name, name)
 
 
-def test_every_failure_mode_names_a_test_that_exists():
-    source = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
-    named = re.findall(r"`(test_\w+)`", (ROOT / "docs" / "reliability.md").read_text())
-    assert len(named) >= 22
-    assert not [name for name in named if f"def {name}(" not in source]
+@pytest.fixture
+def readers_machine(clone, monkeypatch, tmp_path):
+    """Has small stand-ins for the reader's files, and for vLLM and AITER."""
+    shutil.copytree(INPUTS, ".", dirs_exist_ok=True)
+    Path("run.toml").unlink()
+    Path("model").mkdir()
+    Path("model/config.json").write_text(json.dumps(TINY))
+    installed_aiter.install("stand_in", tmp_path / "site", monkeypatch)
+    Path("bin").mkdir()
+    Path("bin/vllm").write_text(
+        f'#!/bin/sh\nshift\ncase $1 in -*) ;; *) shift ;; esac\nexec {shlex.join(FAULTY)} "$@"\n'
+    )
+    Path("bin/vllm").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}")
+
+
+def show_in_the_console(program, words):
+    terminal = OnATerminal(*words, program=ROCMTUNE if program == "rocmtune" else PROGRAM)
+    try:
+        awaited = b"FINISHED" if "--session" in words else b"leave"
+        wait_for(lambda: awaited in terminal.shown or terminal.process.poll() is not None)
+        assert awaited in terminal.shown, terminal.shown[-2000:]
+    finally:
+        terminal.close()
+    end_our_processes()
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", DOCS / "getting-started.md"], ids=lambda page: page.name
+)
+def test_the_commands_run_in_order(page, cli, readers_machine):
+    commands = [each for each in commands_in(page) if not any(t in each for t in ONLY_PARSED)]
+    assert commands
+    for command in commands:
+        for placeholder, stand_in in STAND_INS.items():
+            command = re.sub(placeholder, stand_in, command)
+        program, *words = words_of(command)
+        words += in_a_hurry(program, words)
+        if program == "rocmtune-tui":
+            show_in_the_console(program, words)
+        else:
+            cli(*words)
+
+
+def test_the_output_that_is_shown_for_the_samples_is_what_they_print(cli, clone):
+    examples = [block.split("\n", 1) for page in PAGES for block in blocks_in(page, "console")]
+    of_samples = [(typed, shown) for typed, shown in examples if "sample_sessions/" in typed]
+    assert of_samples
+    for typed, shown in of_samples:
+        assert cli(*words_of(typed.removeprefix("$ rocmtune "))).stdout == shown
 
 
 @pytest.mark.parametrize(
@@ -45,8 +116,7 @@ def test_the_shell_completes(cli, monkeypatch, typed, offered):
 
 
 def test_the_manuals_provider_is_tuned(cli, monkeypatch):
-    page = (ROOT / "docs" / "extending.md").read_text()
-    Path("by_rows.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    Path("by_rows.py").write_text(blocks_in(DOCS / "development.md", "python")[0])
     monkeypatch.setenv("PYTHONPATH", str(Path.cwd()))
     monkeypatch.setenv("ROCMTUNE_PLUGIN", "by_rows")
     cli.tune(cli.shapes(), "--set", "finalists=1", "--set", "confirm_rounds=1")

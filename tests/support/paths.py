@@ -6,4 +6,3 @@ TESTS = Path(__file__).parents[1]
 ROOT = TESTS.parent
 INPUTS = TESTS / "support" / "inputs"
 EXAMPLES = ROOT / "examples"
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
