@@ -9,15 +9,19 @@ import math
 import random
 import statistics
 import sys
+import warnings
 from collections.abc import Callable
 
 import optuna
-from optuna.trial import TrialState
+from optuna.distributions import BaseDistribution
+from optuna.trial import FrozenTrial, TrialState
 
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.search import samplers
-from rocmtune.core.search.gaussian_sampler import CONSTRAINTS, GaussianSampler
+from rocmtune.core.search.gaussian_sampler import CONSTRAINTS
+from rocmtune.core.search.registry import SAMPLERS
 from rocmtune.core.session.records import Params
+from rocmtune.core.session.settings import Settings
 
 SPACE = Space(
     {
@@ -32,10 +36,29 @@ SPACE = Space(
 BASELINE: Params = {**dict.fromkeys(SPACE.choices, "default"), "aiter": 0, "tp": 8}
 BUDGETS = (10, 20)
 NOISE = 0.02
-SAMPLERS: dict[str, Callable[[Callable[[Params], bool]], samplers.DistinctSampler]] = {
-    "bayesian": lambda is_open: GaussianSampler(SPACE, is_open),
-    "Optuna's TPE": lambda is_open: samplers.TpeSampler(SPACE, is_open, startup_trials=6),
-    "random": lambda is_open: samplers.RandomSampler(SPACE, is_open),
+
+
+class OptunaGpSampler(samplers.DistinctSampler):
+    """Optuna's own Gaussian process, which is kept to untried points as `TpeSampler` is."""
+
+    def choose(
+        self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
+    ) -> Params | None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Optuna calls this sampler experimental.
+            gp = optuna.samplers.GPSampler(
+                seed=self.generator.getrandbits(32), n_startup_trials=SETTINGS.startup_trials
+            )
+            positions = gp.sample_relative(study, trial, search_space)
+        return self.nearest_open(positions)
+
+
+SETTINGS = Settings()
+RIVALS: dict[str, Callable[[Space, samplers.IsOpen, Settings], samplers.DistinctSampler]] = {
+    "bayesian": SAMPLERS["bayesian"],
+    "Optuna's GP": lambda space, is_open, _: OptunaGpSampler(space, is_open),
+    "Optuna's TPE": SAMPLERS["tpe"],
+    "random": SAMPLERS["random"],
 }
 
 
@@ -63,7 +86,7 @@ def shares_found(name: str, seed: int) -> list[float]:
     speed, luck = landscape(seed), random.Random(-seed)
     tried: list[Params] = []
     seen: list[float] = []
-    sampler = SAMPLERS[name](lambda point: point not in tried)
+    sampler = RIVALS[name](SPACE, lambda point: point not in tried, SETTINGS)
     sampler.generator.seed(seed)
     distributions, point = samplers.distributions(SPACE), BASELINE
     study = optuna.create_study(directions=["maximize"], sampler=sampler)
@@ -88,7 +111,7 @@ def shares_found(name: str, seed: int) -> list[float]:
 
 def main(landscapes: int) -> None:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    for name in SAMPLERS:
+    for name in RIVALS:
         runs = list(map(shares_found, itertools.repeat(name), range(landscapes)))
         means = [statistics.fmean(shares) for shares in zip(*runs, strict=True)]
         print(

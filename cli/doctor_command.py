@@ -39,7 +39,7 @@ def doctor(stack: str | None, device: str, selftest: bool, output: Path) -> None
     The source of the installed vLLM, SGLang, AITER and ATOM is checked for everything that
     rocmtune uses in it. With --stack, the self-test takes only that stack's providers.
     """
-    environment, _ = stacks.settled(probe_runner.detect(device), stack or "auto")
+    environment, _ = stacks.with_stack(probe_runner.detect(device), stack or "auto")
     toolchain = ", ".join(f"{name} {version}" for name, version in environment.toolchain.items())
     say(f"{hardware_text(environment)} ({environment.arch}; {toolchain})")
     say(f"stack: {environment.stack}")

@@ -7,7 +7,7 @@ from typing import Any
 from rocmtune.core.hardware.roofline import roof_text
 from rocmtune.core.io.display import as_table, kernel_text, percent_text, shortened, time_text
 from rocmtune.core.profiles.analysis import Analysis
-from rocmtune.core.profiles.priority import RankedRow
+from rocmtune.core.profiles.headroom import RankedRow
 
 _HEADER = ("priority", "share", "of roof", "bound", "time", "calls", "kernel", "op", "")
 

@@ -14,7 +14,7 @@ from rocmtune.core.kernels.winners import Winners
 from rocmtune.core.kernels.winners_file import WINNERS_VARIABLE, WinnerRow, read_winners
 from rocmtune.core.session.records import Params, canonical
 from rocmtune.core.session.settings import Value
-from rocmtune.core.session.state import API_CONSUMER
+from rocmtune.core.session.state import API_BACKEND
 
 __all__ = [
     "CompiledFunction",
@@ -65,7 +65,7 @@ def _rows_in(path: str | os.PathLike[str] | None) -> list[WinnerRow]:
         return _rows_in(named) if (named := os.environ.get(WINNERS_VARIABLE)) else []
     paths = paths_in([os.fspath(path)]) or [Path(path)]
     rows = [row for each in paths for row in read_winners(each)]
-    if rows and all(row.winner.consumer != API_CONSUMER for row in rows):
+    if rows and all(row.winner.consumer != API_BACKEND for row in rows):
         warnings.warn(
             f"{path} was tuned on a stack's own kernels, which `rocmtune export --format stack` "
             "hands to it; tune with --stack builtin for this API",

@@ -50,7 +50,7 @@ def picks_of(session: Session, *consumers: str) -> list[Pick]:
     standings = [
         ranking.leaderboard_of(session, target)
         for target in session.targets.values()
-        if session.consumer_of(target) in consumers and not target.pruned
+        if session.backend_name_of(target) in consumers and not target.pruned
     ]
     moves = layer_moves.decide(session, standings)
     picks = [

@@ -44,7 +44,7 @@ def consumers_of(name: str) -> Sequence[str]:
 
 
 def names_for(session: Session) -> list[str]:
-    consumers = {session.consumer_of(t) for t in session.targets.values() if not t.pruned}
+    consumers = {session.backend_name_of(t) for t in session.targets.values() if not t.pruned}
     names = [name for name, each in _FORMATS.items() if consumers & set(each.consumers)]
     return [EVERYTHING, *names] if names else []
 

@@ -81,7 +81,9 @@ def _of_the_stacks(environment: Environment) -> Iterator[Availability]:
     no_gpu = "it needs a GPU" if environment.kind == "cpu" else None
     yield Availability("TunableOp", "tunableop", no_gpu, "torch", "gemm:M=19,N=264,K=520")
     moe, attention = "moe:M=19,N=128,K=256,E=5,topk=2", "attention:B=3,H=8,HKV=2,M=1,N=200,K=128"
-    no_vllm, no_sglang = (stacks.why_not(stack) or no_triton for stack in ("vllm", "sglang"))
+    no_vllm, no_sglang = (
+        stacks.unavailability_reason(stack) or no_triton for stack in ("vllm", "sglang")
+    )
     yield Availability("vLLM GEMM", "layer", no_vllm, "vllm")
     yield Availability("vLLM moe", "fused_moe", no_vllm, "vllm", moe)
     yield Availability(
@@ -98,7 +100,7 @@ def _of_the_stacks(environment: Environment) -> Iterator[Availability]:
 
 def _of_aiter(environment: Environment) -> Iterator[Availability]:
     is_usable = environment.kind == "rocm" or environment.stack == "atom"
-    why_not = stacks.why_not("atom") or (None if is_usable else "it needs an AMD GPU")
+    why_not = stacks.unavailability_reason("atom") or (None if is_usable else "it needs an AMD GPU")
     libtypes = {"bf16": ["hipblaslt", "asm", "triton"]}
     for name, table in quantised.TABLES.items():
         libtypes[name] = [*table.ck, *(["asm"] if table.asm_list else [])]

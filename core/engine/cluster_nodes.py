@@ -31,7 +31,7 @@ class InspectNodeJob:
         if self.engine_version != __version__:
             raise InputError(f"it has rocmtune {__version__}, and not {self.engine_version}")
         found, warnings = InspectJob(self.device_option).run(heartbeat)
-        found, more = stacks.settled(replace(found, providers=registry.revisions()), self.stack)
+        found, more = stacks.with_stack(replace(found, providers=registry.revisions()), self.stack)
         return Inspected(found, warnings + more)
 
 

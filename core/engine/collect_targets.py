@@ -9,12 +9,12 @@ from rocmtune.core.estimate.architecture import Architecture
 from rocmtune.core.estimate.collection import Collection, ops_of
 from rocmtune.core.inputs.detection import read_model
 from rocmtune.core.kernels import registry
-from rocmtune.core.profiles.work import Work
+from rocmtune.core.profiles.work import InputTargets
 from rocmtune.core.session import store
 from rocmtune.core.session.records import Target
 
 
-def work_of(models: Sequence[str], wanted: Collection, stack: str) -> Work:
+def work_of(models: Sequence[str], wanted: Collection, stack: str) -> InputTargets:
     targets: dict[object, Target] = {}
     left_out: Counter[str] = Counter()
     for name in models:
@@ -30,7 +30,7 @@ def work_of(models: Sequence[str], wanted: Collection, stack: str) -> Work:
     ]
     if not targets:
         raise InputError(notes[0] if notes else "the model has no kernel of those kinds")
-    return Work(list(targets.values()), notes)
+    return InputTargets(list(targets.values()), notes)
 
 
 def can_be_timed(target: Target, stack: str) -> bool:

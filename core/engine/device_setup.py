@@ -12,7 +12,7 @@ from typing import TypeVar, cast
 from rocmtune.core.engine import cluster_nodes, idle_gpus, resume
 from rocmtune.core.errors import InputError, RocmtuneError, error_for
 from rocmtune.core.hardware import host, stacks
-from rocmtune.core.hardware.visibility import VISIBILITY_VARIABLES
+from rocmtune.core.hardware.host import VISIBILITY_VARIABLES
 from rocmtune.core.kernels import registry
 from rocmtune.core.measure.jobs import InspectHostJob, InspectJob, Job
 from rocmtune.core.session.records import Device, Environment
@@ -76,7 +76,7 @@ class DeviceSetup:
         )
         if self._settings.device == "auto" and found.other_devices:
             found, warnings = self._on_idle_gpus(worker, found)
-        found, more = stacks.settled(replace(found, providers=registry.revisions()), self._stack)
+        found, more = stacks.with_stack(replace(found, providers=registry.revisions()), self._stack)
         return Equipment(found, warnings + more, {HERE: worker}, pool)
 
     def _pool_started_ahead(self) -> CompilePool | None:

@@ -22,7 +22,7 @@ class _NodeWatch:
         self.devices = tuple(d for d in environment.devices if d.node == node.name)
         seen_there = replace(environment, devices=tuple(d.as_its_node_has_it for d in self.devices))
         self.monitor = Monitor(seen_there, node)
-        self._interpreter = telemetry.Interpreter(seen_there)
+        self._interpreter = telemetry.SensorInterpreter(seen_there)
 
     def readings(
         self, sweep: SensorSweep, worker_pids: set[int], idle: list[Device]

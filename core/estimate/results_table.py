@@ -13,13 +13,7 @@ from rocmtune.core.estimate.simulator import METRICS, Case, Observation
 from rocmtune.core.estimate.system import system_named
 from rocmtune.core.inputs.detection import read_model
 from rocmtune.core.inputs.shape_list import BOOLEANS
-from rocmtune.core.io.csv_reader import (
-    COMMENT,
-    DELIMITERS,
-    CsvReader,
-    commonest_delimiter,
-    lines_in,
-)
+from rocmtune.core.io.csv_table import COMMENT, DELIMITERS, CsvReader, commonest_delimiter, lines_in
 from rocmtune.core.io.files import read_text
 from rocmtune.core.kernels.gemm.shape import dtype_named
 

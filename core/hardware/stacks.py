@@ -35,12 +35,12 @@ def detect() -> str:
     return next(found, BUILT_IN_STACK)
 
 
-def why_not(stack: str) -> str | None:
+def unavailability_reason(stack: str) -> str | None:
     module = _NEEDED_MODULES.get(stack)
     return f"this Python has no {module}" if module and not is_installed(module) else None
 
 
-def settled(environment: Environment, wanted: str) -> tuple[Environment, list[str]]:
+def with_stack(environment: Environment, wanted: str) -> tuple[Environment, list[str]]:
     """The environment with its stack filled in, and warnings."""
     stack, warnings = wanted, []
     is_cpu = environment.kind == "cpu"
@@ -51,11 +51,11 @@ def settled(environment: Environment, wanted: str) -> tuple[Environment, list[st
                 "no serving stack is installed here, so rocmtune's own kernels are tuned; "
                 "--stack torch tunes TunableOp, which any PyTorch program loads"
             )
-    elif is_cpu and (wanted == "torch" or why_not(wanted)):
+    elif is_cpu and (wanted == "torch" or unavailability_reason(wanted)):
         stack = BUILT_IN_STACK
-        lack = why_not(wanted) or "TunableOp needs a GPU"
+        lack = unavailability_reason(wanted) or "TunableOp needs a GPU"
         warnings.append(f"--stack {wanted}: {lack}, so the built-in CPU candidates are tuned")
-    elif cause := why_not(wanted):
+    elif cause := unavailability_reason(wanted):
         raise InputError(f"--stack {wanted}: {cause}; install rocmtune beside your stack")
     if stack == BUILT_IN_STACK:
         return environment, warnings

@@ -62,7 +62,7 @@ def _uuid_spellings(uuid: str | None) -> set[str]:
     return {text.lstrip("0") for text in spellings if re.fullmatch(r"0*[1-9a-f][0-9a-f]*", text)}
 
 
-class Interpreter:
+class SensorInterpreter:
     def __init__(self, environment: Environment) -> None:
         self._environment = environment
         self._counters: dict[int, Metrics] = {}

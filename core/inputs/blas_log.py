@@ -12,7 +12,7 @@ from rocmtune.core.backends.tunableop.files import Layout
 from rocmtune.core.errors import InputError
 from rocmtune.core.inputs.quantisation import MX_SCALES
 from rocmtune.core.inputs.shape_list import BOOLEANS, BadRowError, dimension
-from rocmtune.core.io.csv_reader import COMMENT, commonest_delimiter, split_line
+from rocmtune.core.io.csv_table import COMMENT, commonest_delimiter, split_line
 from rocmtune.core.kernels.gemm.shape import TENSOR_SCALES, GemmShape, dtype_named
 
 Fields = dict[str, str]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.io.csv_reader import CsvReader, commonest_delimiter, lines_in
+from rocmtune.core.io.csv_table import CsvReader, commonest_delimiter, lines_in
 from rocmtune.core.io.files import read_text
 from rocmtune.core.io.json_text import parse_json
 from rocmtune.core.session.records import Params

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.io.csv_reader import COMMENT, DELIMITERS, split_line
+from rocmtune.core.io.csv_table import COMMENT, DELIMITERS, split_line
 from rocmtune.core.kernels.gemm.shape import (
     BLOCK_SCALES,
     LARGEST_DIMENSION,

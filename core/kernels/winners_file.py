@@ -6,12 +6,12 @@ from pathlib import Path
 from pydantic import BaseModel, Json, ValidationError, model_validator
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.io.csv_reader import CsvReader, commonest_delimiter, lines_in
+from rocmtune.core.io.csv_table import CsvReader, commonest_delimiter, lines_in
 from rocmtune.core.io.files import read_text
 from rocmtune.core.kernels import registry
 from rocmtune.core.session import database, store
 from rocmtune.core.session.records import Params
-from rocmtune.core.session.state import API_CONSUMER
+from rocmtune.core.session.state import API_BACKEND
 from rocmtune.core.tuning.kernels.csv_exports import FORMAT_VERSION, best_csv
 
 WINNERS_VARIABLE = "ROCMTUNE_WINNERS"
@@ -31,7 +31,7 @@ class Winner(BaseModel):
     HKV: int | None = None
     dtype: str
     causal: bool = False
-    consumer: str = API_CONSUMER
+    consumer: str = API_BACKEND
     bias: bool = False
     definition: str = ""
     shape: str = ""
@@ -62,7 +62,7 @@ class Winner(BaseModel):
     def replaces_baseline(self) -> bool:
         """Through the Python API. A stack's winners are for that stack to load."""
         is_chosen = not self.is_baseline and (self.pinned or self.verdict == "faster")
-        return is_chosen and self.consumer == API_CONSUMER
+        return is_chosen and self.consumer == API_BACKEND
 
 
 _SPELLINGS = {name.lower(): name for name in Winner.model_fields}

@@ -12,8 +12,8 @@ from rocmtune.core.hardware import parts, probe_cache, roofline
 from rocmtune.core.hardware.probe_cache import Probe
 from rocmtune.core.io.display import time_text
 from rocmtune.core.kernels import registry
-from rocmtune.core.profiles import priority
-from rocmtune.core.profiles.priority import RankedRow
+from rocmtune.core.profiles import headroom
+from rocmtune.core.profiles.headroom import RankedRow
 from rocmtune.core.session.records import Profile, Roof, Target
 from rocmtune.core.session.store import storable
 
@@ -25,7 +25,7 @@ _MOSTLY = 0.5
 
 @dataclass(frozen=True)
 class TraceOptions:
-    min_share: float = priority.DEFAULT_MIN_SHARE
+    min_share: float = headroom.DEFAULT_MIN_SHARE
     captures: tuple[Path, ...] = ()
     gpu: str | None = None
     """The part that it ran on, for a trace that does not say."""
@@ -55,7 +55,7 @@ class Analysis:
                 target = registry.family(entry.row.family).target(entry.row.spec, source)
                 target = targets.setdefault(target.key, target)
                 target.profiled_us = (target.profiled_us or 0) + entry.row.time_us
-                gain_us = priority.recoverable(entry.row.time_us, entry.found)
+                gain_us = headroom.recoverable(entry.row.time_us, entry.found)
                 target.recoverable_us = (target.recoverable_us or 0) + gain_us
         return list(targets.values())
 
@@ -69,7 +69,7 @@ def analyse(paths: Sequence[Path], options: TraceOptions) -> Analysis:
     rows = rows_of(trace, with_experts=options.with_experts)
     total_us = sum(row.time_us for row in rows)
     roof = _roof_for(trace.machine, options)
-    ranked, below_floor = priority.rank(rows, total_us, roof, options.min_share)
+    ranked, below_floor = headroom.rank(rows, total_us, roof, options.min_share)
     idle_notes, is_mostly_idle = _idleness(trace)
     profile = Profile(
         source=storable(", ".join(path.resolve().name for path in paths)),
@@ -148,7 +148,7 @@ def _idleness(trace: Trace) -> tuple[list[str], bool]:
 
 
 def _outside_step(trace: Trace) -> list[str]:
-    outside = [total for site, total in trace.kernels.items() if not site.in_step]
+    outside = [total for call_site, total in trace.kernels.items() if not call_site.in_step]
     if not outside:
         return []
     count, time_us = sum(t.count for t in outside), sum(t.time_us for t in outside)

@@ -11,14 +11,77 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from rocmtune.core.kernels.gemm.shape import GemmShape, experts_touched
-from rocmtune.core.profiles.tensors import integers_at, required, tensor_at, tensors_of
 from rocmtune.core.profiles.trace import TracedOp
 from rocmtune.core.session.records import Cost, Params
 from rocmtune.core.session.settings import Value
 
+_TYPES = {
+    "c10::BFloat16": ("bf16", 2),
+    "c10::Half": ("fp16", 2),
+    "float": ("fp32", 4),
+    "double": ("fp64", 8),
+    "signed char": ("int8", 1),
+    "unsigned char": ("uint8", 1),
+    "bool": ("bool", 1),
+    "short int": ("int16", 2),
+    "int": ("int32", 4),
+    "long int": ("int64", 8),
+    "long": ("int64", 8),
+}
+
 
 @dataclass(frozen=True)
-class Described:
+class Tensor:
+    dims: tuple[int, ...]
+    dtype: str
+    element_bytes: int
+    strides: tuple[int, ...] | None
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.dims)
+
+    @property
+    def bytes(self) -> int:
+        """An expanded dimension is read once."""
+        strides = self.strides or self.dims
+        return self.element_bytes * math.prod(
+            d for d, s in zip(self.dims, strides, strict=True) if s or not d
+        )
+
+    def __str__(self) -> str:
+        return "x".join(map(str, self.dims))
+
+
+def tensor_at(op: TracedOp, position: int) -> Tensor | None:
+    if position >= min(len(op.dims), len(op.types)):
+        return None
+    name = op.types[position]
+    narrow = re.match(r"c10::Float([48])_", name)
+    dtype = (f"fp{narrow[1]}", 1) if narrow else _TYPES.get(name)
+    if dtype is None or not op.dims[position]:
+        return None
+    dims = tuple(map(int, op.dims[position]))
+    strides = tuple(map(int, op.strides[position])) if position < len(op.strides) else ()
+    return Tensor(dims, *dtype, strides if len(strides) == len(dims) else None)
+
+
+def tensors_of(op: TracedOp) -> list[Tensor]:
+    return [tensor for position in range(len(op.dims)) if (tensor := tensor_at(op, position))]
+
+
+def required_tensor(op: TracedOp, position: int) -> Tensor:
+    if tensor := tensor_at(op, position):
+        return tensor
+    raise ValueError(f"input {position} of {op.name} is no tensor")
+
+
+def integers_at(op: TracedOp, position: int) -> list[int]:
+    return [int(number) for number in re.findall(r"-?\d+", op.values[position])]
+
+
+@dataclass(frozen=True)
+class OpDescription:
     kind: str
     shape: str | None = None
     cost: Cost | None = None
@@ -68,19 +131,19 @@ def kind_of_kernel(name: str) -> str:
     return next(found, "other")
 
 
-def describe(op: TracedOp) -> Described:
+def describe(op: TracedOp) -> OpDescription:
     for pattern, formula in _FORMULAS:
         if pattern.fullmatch(op.name):
             try:
                 return formula(op)
             except (ArithmeticError, LookupError, StopIteration, TypeError, ValueError):
                 break  # Shapes were not recorded, or this release passes other inputs.
-    return Described("other")
+    return OpDescription("other")
 
 
-def _gemm(op: TracedOp) -> Described:
+def _gemm(op: TracedOp) -> OpDescription:
     has_addend = op.name in ("aten::addmm", "aten::baddbmm", "aten::_addmm_activation")
-    x, w = required(op, int(has_addend)), required(op, has_addend + 1)
+    x, w = required_tensor(op, int(has_addend)), required_tensor(op, has_addend + 1)
     addend = tensor_at(op, 0) if has_addend else None
     *batch, m, k = x.dims
     if w.dims[-2] != k or len(w.dims) != len(x.dims):
@@ -93,12 +156,12 @@ def _gemm(op: TracedOp) -> Described:
         shape = replace(shape, variant="a layout other than a linear layer's")
     elif op.name == "aten::_addmm_activation" or (addend and len(addend.dims) > 1):
         shape = replace(shape, variant="a fused epilogue")
-    return Described("gemm", replace(shape, variant="").name, shape.cost, shape)
+    return OpDescription("gemm", replace(shape, variant="").name, shape.cost, shape)
 
 
-def _attention(op: TracedOp) -> Described:
+def _attention(op: TracedOp) -> OpDescription:
     first, causal_at, heads_first = _ATTENTION[op.name.removeprefix("aten::")]
-    q, k, v = (required(op, first + offset) for offset in range(3))
+    q, k, v = (required_tensor(op, first + offset) for offset in range(3))
     batch, queries, heads, depth = (q.dims[i] for i in ((0, 2, 1, 3) if heads_first else range(4)))
     keys = k.dims[2 if heads_first else 1]
     pairs = float(queries * keys)
@@ -110,12 +173,12 @@ def _attention(op: TracedOp) -> Described:
     if op.name.endswith("backward"):
         flops, traffic = 2.5 * flops, 2 * traffic
     shape = f"b{batch} h{heads} q{queries} kv{keys} d{depth} {q.dtype}{' causal' * is_causal}"
-    return Described("attention", shape, Cost(flops, traffic, q.dtype))
+    return OpDescription("attention", shape, Cost(flops, traffic, q.dtype))
 
 
-def _moe(op: TracedOp) -> Described:
+def _moe(op: TracedOp) -> OpDescription:
     """(x, w1, w2, topk_weights, topk_ids, ...), as vLLM's and AITER's fused ops take them."""
-    x, w1, w2, chosen = (required(op, position) for position in (0, 1, 2, 4))
+    x, w1, w2, chosen = (required_tensor(op, position) for position in (0, 1, 2, 4))
     (tokens, hidden), (experts, _, stored_hidden), (_, top_k) = x.dims, w1.dims, chosen.dims
     values_per_element = hidden // stored_hidden
     flops = 2.0 * tokens * top_k * values_per_element * (w1.elements + w2.elements) / experts
@@ -127,11 +190,11 @@ def _moe(op: TracedOp) -> Described:
     sizes: Params = {"M": tokens, "N": w2.dims[-1], "K": hidden, "E": experts, "topk": top_k}
     is_plain = "fused_experts" in op.name and w1.dtype == x.dtype and w1.dims[1] == 2 * w2.dims[-1]
     spec = tuple((sizes | {"dtype": x.dtype}).items()) if is_plain else ()
-    return Described("moe", shape, Cost(flops, traffic, precision), moe=spec)
+    return OpDescription("moe", shape, Cost(flops, traffic, precision), moe=spec)
 
 
-def _convolution(op: TracedOp) -> Described:
-    x, w = required(op, 0), required(op, 1)
+def _convolution(op: TracedOp) -> OpDescription:
+    x, w = required_tensor(op, 0), required_tensor(op, 1)
     settings = [integers_at(op, i) for i in _CONVOLUTIONS[op.name.removeprefix("aten::")]]
     outputs = x.dims[0] * w.dims[0]
     for size, window, padding, stride, dilation in zip(
@@ -143,31 +206,33 @@ def _convolution(op: TracedOp) -> Described:
         x.bytes + w.bytes + outputs * x.element_bytes,
         x.dtype,
     )
-    return Described("convolution", f"{x} * {w} {x.dtype}", cost)
+    return OpDescription("convolution", f"{x} * {w} {x.dtype}", cost)
 
 
-def _convolution_backward(op: TracedOp) -> Described:
-    gradient, x, w = (required(op, position) for position in range(3))
+def _convolution_backward(op: TracedOp) -> OpDescription:
+    gradient, x, w = (required_tensor(op, position) for position in range(3))
     passes = re.findall("True|False", op.values[10])[:2].count("True")
     positions = x if op.values[7] == "True" else gradient
     flops = 2.0 * passes * positions.elements * math.prod(w.dims[1:])
     cost = Cost(flops, gradient.bytes + passes * (x.bytes + w.bytes), x.dtype)
-    return Described("convolution", f"{x} * {w} {x.dtype} backward", cost)
+    return OpDescription("convolution", f"{x} * {w} {x.dtype} backward", cost)
 
 
-def _streaming(op: TracedOp, kind: str, traffic: float) -> Described:
+def _streaming(op: TracedOp, kind: str, traffic: float) -> OpDescription:
     largest = max(tensors_of(op), key=lambda tensor: tensor.elements)
-    return Described(kind, f"{largest} {largest.dtype}", Cost(largest.elements, traffic, "fp32"))
+    return OpDescription(
+        kind, f"{largest} {largest.dtype}", Cost(largest.elements, traffic, "fp32")
+    )
 
 
-def _norm(op: TracedOp) -> Described:
+def _norm(op: TracedOp) -> OpDescription:
     # Libraries differ in which outputs they pass in, so count by what the op does.
     passes = 4 if "add" in op.name else 3 if "backward" in op.name else 2
     largest = max(tensors_of(op), key=lambda tensor: tensor.bytes)
     return _streaming(op, "norm", passes * largest.bytes)
 
 
-def _pointwise(op: TracedOp) -> Described:
+def _pointwise(op: TracedOp) -> OpDescription:
     inputs = tensors_of(op)
     sizes = itertools.zip_longest(*(reversed(tensor.dims) for tensor in inputs), fillvalue=1)
     element_bytes = max(tensor.element_bytes for tensor in inputs)
@@ -177,14 +242,14 @@ def _pointwise(op: TracedOp) -> Described:
     return _streaming(op, "elementwise", sum(tensor.bytes for tensor in inputs) + written)
 
 
-def _each_tensor_once(op: TracedOp) -> Described:
+def _each_tensor_once(op: TracedOp) -> OpDescription:
     """For ops that are passed their outputs, or whose output is negligible."""
     is_reduction = re.match(r"triton_(red|per)|aten::(?!copy_|fill_)", op.name)
     traffic = sum(tensor.bytes for tensor in tensors_of(op))
     return _streaming(op, "reduction" if is_reduction else "elementwise", traffic)
 
 
-_FORMULAS: list[tuple[re.Pattern[str], Callable[[TracedOp], Described]]] = [
+_FORMULAS: list[tuple[re.Pattern[str], Callable[[TracedOp], OpDescription]]] = [
     (re.compile(pattern), formula)
     for pattern, formula in (
         (r"aten::(mm|addmm|bmm|baddbmm|_addmm_activation|_scaled_mm|_int_mm)", _gemm),

@@ -1,34 +1,73 @@
 """How far a session's targets are from their roof, and what that is worth."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from rocmtune.core.hardware import roofline
 from rocmtune.core.hardware.roofline import Attainment
 from rocmtune.core.io.display import kernel_text, time_text
-from rocmtune.core.profiles import priority
-from rocmtune.core.session.ranking import Leaderboard, Standings
+from rocmtune.core.session.ranking import Leaderboard, LeaderboardCache
 from rocmtune.core.session.records import Cost, Profile, ProfileRow, Roof, Target, canonical
 from rocmtune.core.session.state import Session
 
+DEFAULT_MIN_SHARE = 0.01
 
-def attainment_of(session: Session, standing: Leaderboard) -> Attainment | None:
+
+def recoverable(amount: float, found: Attainment | None) -> float:
+    """Of a time or a share. Where the attainment is unknown, all of it may be."""
+    return amount * (1 - (found.value or 0.0 if found else 0.0))
+
+
+@dataclass(frozen=True)
+class RankedRow:
+    row: ProfileRow
+    share: float
+    found: Attainment | None
+
+    @property
+    def attainment(self) -> float | None:
+        return self.found.value if self.found else None
+
+    @property
+    def priority(self) -> float:
+        return recoverable(self.share, self.found)
+
+
+def rank(
+    rows: Sequence[ProfileRow], total_us: float, roof: Roof, min_share: float
+) -> tuple[list[RankedRow], list[RankedRow]]:
+    """The rows in order, and apart from them those whose raw share is under the floor."""
+    ranked = [
+        RankedRow(
+            row,
+            row.time_us / total_us if total_us else 0.0,
+            roofline.attainment(roof, row.cost, row.time_us / max(row.calls, 1)),
+        )
+        for row in rows
+    ]
+    ranked.sort(key=lambda entry: (-entry.priority, -entry.share))
+    return [r for r in ranked if r.share >= min_share], [r for r in ranked if r.share < min_share]
+
+
+def attainment_of(session: Session, leaderboard: Leaderboard) -> Attainment | None:
     """Of what would be exported, against this machine's roof."""
-    return roofline.attainment_in(session, standing.target, standing.value_of(standing.best))
+    return roofline.attainment_in(
+        session, leaderboard.target, leaderboard.value_of(leaderboard.best)
+    )
 
 
-def weight_us(standing: Leaderboard) -> float | None:
+def weight_us(leaderboard: Leaderboard) -> float | None:
     """Its time in the profile; for a listed shape, one call of its baseline."""
-    return standing.target.profiled_us or standing.value_of(standing.baseline)
+    return leaderboard.target.profiled_us or leaderboard.value_of(leaderboard.baseline)
 
 
-def recoverable_us(session: Session, standing: Leaderboard) -> float | None:
-    weight = weight_us(standing)
-    baseline_us, best_us = map(standing.value_of, (standing.baseline, standing.best))
+def recoverable_us(session: Session, leaderboard: Leaderboard) -> float | None:
+    weight = weight_us(leaderboard)
+    baseline_us, best_us = map(leaderboard.value_of, (leaderboard.baseline, leaderboard.best))
     if weight is None or baseline_us is None or best_us is None:
-        return standing.target.recoverable_us
+        return leaderboard.target.recoverable_us
     still_spent_us = weight * min(1.0, best_us / baseline_us)
-    return priority.recoverable(still_spent_us, attainment_of(session, standing))
+    return recoverable(still_spent_us, attainment_of(session, leaderboard))
 
 
 @dataclass(frozen=True)
@@ -60,7 +99,7 @@ class QueueEntry:
 
 
 def profiled_entries(profile: Profile) -> list[QueueEntry]:
-    ranked, _ = priority.rank(profile.rows, profile.total_us, profile.roof, 0)
+    ranked, _ = rank(profile.rows, profile.total_us, profile.roof, 0)
     return [
         QueueEntry(
             -number,
@@ -78,7 +117,7 @@ def profiled_entries(profile: Profile) -> list[QueueEntry]:
     ]
 
 
-def entries(session: Session, standings: Standings) -> list[QueueEntry]:
+def entries(session: Session, leaderboards: LeaderboardCache) -> list[QueueEntry]:
     """Pins first, then by the time that is left to recover."""
     profile, rows, found = session.profile, {}, []
     if profile:
@@ -88,15 +127,15 @@ def entries(session: Session, standings: Standings) -> list[QueueEntry]:
             if row.spec:
                 rows[row.family, canonical(row.spec)] = entry
             else:
-                found.append((False, priority.recoverable(row.time_us, entry.found), entry))
+                found.append((False, recoverable(row.time_us, entry.found), entry))
 
-    queue = [standings.of(target) for target in session.queue()]
-    weights = [weight_us(standing) for standing in queue]
+    queue = [leaderboards.of(target) for target in session.queue()]
+    weights = [weight_us(leaderboard) for leaderboard in queue]
     total_us = profile.total_us if profile else sum(filter(None, weights))
-    for standing, weight in zip(queue, weights, strict=True):
-        target = standing.target
+    for leaderboard, weight in zip(queue, weights, strict=True):
+        target = leaderboard.target
         share = weight / total_us if weight and (target.profiled_us or not profile) else None
-        entry = _target_entry(session, standing, share, rows.get(target.key) if rows else None)
+        entry = _target_entry(session, leaderboard, share, rows.get(target.key) if rows else None)
         found.append((target.pinned, target.recoverable_us or 0, entry))
     found.sort(key=lambda item: (not item[0], -item[1]))
     return [entry for *_, entry in found]
@@ -108,22 +147,22 @@ def _short_name(row: ProfileRow) -> str:
 
 
 def _target_entry(
-    session: Session, standing: Leaderboard, share: float | None, profiled: QueueEntry | None
+    session: Session, leaderboard: Leaderboard, share: float | None, profiled: QueueEntry | None
 ) -> QueueEntry:
-    target, baseline_us = standing.target, standing.value_of(standing.baseline)
+    target, baseline_us = leaderboard.target, leaderboard.value_of(leaderboard.baseline)
     row = profiled.row if profiled else None
     if baseline_us is None and profiled:
         measured = profiled.found, profiled.roof, target.cost, profiled.time_us
         return QueueEntry(target.id, target.name, target, row, share, *measured)
-    tuned_us = standing.value_of(standing.replacement)
-    found, roof = attainment_of(session, standing), session.run.roof
+    tuned_us = leaderboard.value_of(leaderboard.replacement)
+    found, roof = attainment_of(session, leaderboard), session.run.roof
     return QueueEntry(
         target.id, target.name, target, row, share, found, roof, target.cost, baseline_us, tuned_us
     )
 
 
 def saving_per_step_us(
-    session: Session, standings: Standings, consumers: Collection[str] | None = None
+    session: Session, leaderboards: LeaderboardCache, backends: Collection[str] | None = None
 ) -> float | None:
     """Confirmed gains applied to the profile's times. None where they do not carry over to it."""
     profile, roof = session.profile, session.run.roof
@@ -132,26 +171,26 @@ def saving_per_step_us(
     targets = {
         target.key: target
         for target in session.targets.values()
-        if consumers is None or session.consumer_of(target) in consumers
+        if backends is None or session.backend_name_of(target) in backends
     }
     saved_us = 0.0
     for row in profile.rows:
         target = targets.get((row.family or "", canonical(row.spec or {})))
-        standing = standings.of(target) if target else None
-        if standing and (tuned_us := standing.value_of(standing.replacement)):
+        leaderboard = leaderboards.of(target) if target else None
+        if leaderboard and (tuned_us := leaderboard.value_of(leaderboard.replacement)):
             # The baseline may have been slower here than in the profile, which is no one's gain.
             floor_us = min(row.time_us, tuned_us * row.calls)
-            saved_us += row.time_us - max(row.time_us / standing.confirmed_speedup, floor_us)
+            saved_us += row.time_us - max(row.time_us / leaderboard.confirmed_speedup, floor_us)
     return saved_us / profile.steps
 
 
-def projection_text(session: Session, standings: Standings) -> str | None:
+def projection_text(session: Session, leaderboards: LeaderboardCache) -> str | None:
     profile = session.profile
     if profile is None or not profile.total_us:
         return None
     tunable_us = sum(t.profiled_us or 0 for t in session.targets.values() if not t.pruned)
     text = f"{tunable_us / profile.total_us:.0%} is tunable"
-    saving_us = saving_per_step_us(session, standings)
+    saving_us = saving_per_step_us(session, leaderboards)
     if saving_us is None:
         elsewhere = f"; no projection, as the profile is from {profile.roof.part}"
         return text + (elsewhere if session.run.roof else "")

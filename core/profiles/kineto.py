@@ -1,18 +1,93 @@
 """PyTorch (Kineto) traces from ROCm or CUDA: ties each kernel to the op that launched it."""
 
+import itertools
 import socket
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rocmtune.core.errors import InputError
 from rocmtune.core.hardware import host
-from rocmtune.core.profiles import costs, graph_captures
-from rocmtune.core.profiles.graph_captures import Graph
+from rocmtune.core.io.files import read_text
+from rocmtune.core.io.json_text import parse_json
+from rocmtune.core.profiles import costs
 from rocmtune.core.profiles.kineto_events import NONE, KinetoEvents
 from rocmtune.core.profiles.trace import CallSite, Machine, Timeline, Trace, TracedOp
+
+_CAPTURES_FOLDER = "capture_traces"
+_INDEX_NAME = "execution_details.json"
+
+
+@dataclass(frozen=True)
+class CapturedLaunch:
+    kernel: str | None
+    """ROCm records it; CUDA does not."""
+    op: TracedOp | None
+    call: int
+    """Launches of one call of an op share this."""
+
+
+Graph = list[CapturedLaunch]
+
+
+def graphs_in(events: KinetoEvents) -> Iterator[Graph]:
+    names, launches = list(events.names), events.launches
+    for (start, begins), (end, _) in itertools.pairwise(sorted(events.capture_edges)):
+        rows = np.flatnonzero((launches["start"] >= start) & (launches["start"] <= end))
+        if not begins or not len(rows):
+            continue
+        rows = rows[np.argsort(launches["start"][rows], kind="stable")]
+        calls = events.op_calls.find("external_id", launches["external_id"][rows])
+        columns = launches["name"][rows], events.op_calls.at("op", calls), calls
+        yield [
+            CapturedLaunch(
+                None if name == NONE else names[name], None if op == NONE else events.ops[op], call
+            )
+            for name, op, call in zip(
+                *(column.astype(int).tolist() for column in columns), strict=True
+            )
+        ]
+
+
+def capture_files(place: Path, batch_sizes: set[int]) -> list[Path]:
+    """Where a folder has an index, only the captures that these batches are padded to."""
+    if not place.is_dir():
+        return [place]
+    try:
+        index = parse_json(read_text(place / _INDEX_NAME), _INDEX_NAME)
+        sizes = {Path(entry["file"]).name: int(entry["batch_size"]) for entry in index}
+    except (InputError, LookupError, TypeError, ValueError):
+        sizes = {}
+    padded = {min((s for s in sizes.values() if s >= batch), default=None) for batch in batch_sizes}
+    files = sorted(path for path in place.glob("*.json*") if path.name != _INDEX_NAME)
+    return [path for path in files if sizes.get(path.name, 0) in padded] or files
+
+
+def _matching_graph(
+    kernels: Sequence[str], is_one_stream: bool, graphs: Sequence[Graph]
+) -> Graph | None:
+    """A launch for each replayed kernel. None unless all captures that fit agree on the shapes."""
+    fits = [fit for graph in graphs if (fit := _fit(kernels, is_one_stream, graph))]
+    is_clear = len({tuple(launch.op for launch in fit) for fit in fits}) == 1
+    return fits[0] if is_clear else None
+
+
+def _fit(kernels: Sequence[str], is_one_stream: bool, graph: Graph) -> Graph | None:
+    if len(graph) != len(kernels):
+        return None
+    if all(launch.kernel is None for launch in graph):
+        return graph if is_one_stream else None
+    if Counter(launch.kernel for launch in graph) != Counter(kernels):
+        return None
+    # By each name's own order, which holds also where streams overtake each other.
+    by_name: dict[str | None, list[CapturedLaunch]] = defaultdict(list)
+    for launch in reversed(graph):
+        by_name[launch.kernel].append(launch)
+    return [by_name[kernel].pop() for kernel in kernels]
 
 
 def read_kineto(path: Path, captures: Sequence[Path], *, may_be_a_cpu: bool = False) -> Trace:
@@ -69,11 +144,11 @@ def _add_launched(
 
 
 def _graphs(path: Path, events: KinetoEvents, captures: Sequence[Path]) -> list[Graph]:
-    graphs = list(graph_captures.graphs_in(events))
-    beside = path.parent / graph_captures.FOLDER_NAME
+    graphs = list(graphs_in(events))
+    beside = path.parent / _CAPTURES_FOLDER
     for place in captures or ([beside] if beside.is_dir() else []):
-        for file in graph_captures.capture_files(place, events.batch_sizes):
-            graphs += graph_captures.graphs_in(KinetoEvents(file))
+        for file in capture_files(place, events.batch_sizes):
+            graphs += graphs_in(KinetoEvents(file))
     return graphs
 
 
@@ -88,7 +163,7 @@ def _add_replayed(
         sequence = tuple(names[int(number)] for number in kernels["name"][replay])
         if sequence not in matches:
             is_one_stream = len(set(kernels["stream"][replay])) == 1
-            matches[sequence] = graph_captures.match(sequence, is_one_stream, graphs)
+            matches[sequence] = _matching_graph(sequence, is_one_stream, graphs)
         graph = matches[sequence]
         ops = [launch.op for launch in graph] if graph else [None] * len(sequence)
         for name, op, time_us in zip(

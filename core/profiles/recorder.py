@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 
-class Recorder:
+class TraceRecorder:
     def __init__(self, request: dict[str, Any]) -> None:
         self._request = request
         self._profiler: Any = None
@@ -106,7 +106,7 @@ def _run_program(first: str, *rest: str) -> None:
 
 
 if __name__ == "__main__":
-    recorder = Recorder(json.loads(sys.argv[1]))
+    recorder = TraceRecorder(json.loads(sys.argv[1]))
     recorder.begin()
     try:
         _run_program(*sys.argv[2:])

@@ -12,7 +12,7 @@ from typing import Any
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.inputs.shape_list import BadRowError, whole_number
-from rocmtune.core.io.csv_reader import CsvReader, commonest_delimiter, split_line
+from rocmtune.core.io.csv_table import CsvReader, commonest_delimiter, split_line
 from rocmtune.core.profiles.streams import JsonStream, lines_of, opened
 from rocmtune.core.profiles.trace import CallSite, Machine, Timeline, Total, Trace
 
@@ -114,7 +114,7 @@ def read_csv(path: Path) -> Trace:
         except (csv.Error, BadRowError, ValueError) as error:
             raise InputError(f"{reader.place}: {error}") from None
     if stats.kernels:
-        _refuse_other_statistics(path, [site.kernel for site in stats.kernels])
+        _refuse_other_statistics(path, [call_site.kernel for call_site in stats.kernels])
         return stats
     trace = dispatches.as_trace(f"rocprofv3 {'counter' if counted else 'trace'} CSV")
     if counted:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from rocmtune.core.errors import InputError
 from rocmtune.core.kernels import registry
 from rocmtune.core.profiles import costs
-from rocmtune.core.profiles.costs import Described
+from rocmtune.core.profiles.costs import OpDescription
 from rocmtune.core.profiles.trace import Total, Trace, TracedOp
 from rocmtune.core.session.records import ProfileRow
 
@@ -13,15 +13,18 @@ from rocmtune.core.session.records import ProfileRow
 def rows_of(trace: Trace, *, with_experts: bool = False) -> list[ProfileRow]:
     """An op with a cost makes one row of all its kernels, since the cost is of them together."""
     described = {op: costs.describe(op) for op in trace.op_calls}
-    kernels: dict[tuple[str | None, Described | str], dict[str, Total]] = defaultdict(dict)
-    ops: dict[tuple[str | None, Described | str], set[TracedOp]] = defaultdict(set)
-    for site, total in trace.kernels.items():
-        if not site.in_step:
+    kernels: dict[tuple[str | None, OpDescription | str], dict[str, Total]] = defaultdict(dict)
+    ops: dict[tuple[str | None, OpDescription | str], set[TracedOp]] = defaultdict(set)
+    for call_site, total in trace.kernels.items():
+        if not call_site.in_step:
             continue
-        about = described[site.op] if site.op else None
-        key = site.op.name if site.op else None, about if about and about.cost else site.kernel
-        kernels[key].setdefault(site.kernel, Total()).add(total.count, total.time_us)
-        ops[key].update([site.op] if site.op else [])
+        about = described[call_site.op] if call_site.op else None
+        key = (
+            call_site.op.name if call_site.op else None,
+            about if about and about.cost else call_site.kernel,
+        )
+        kernels[key].setdefault(call_site.kernel, Total()).add(total.count, total.time_us)
+        ops[key].update([call_site.op] if call_site.op else [])
 
     rows = []
     for key, totals in kernels.items():
@@ -35,21 +38,21 @@ def rows_of(trace: Trace, *, with_experts: bool = False) -> list[ProfileRow]:
             time_us=max(0.0, sum(total.time_us for total in totals.values())),
             kernels=names,
         )
-        if isinstance(about_or_name, Described):
+        if isinstance(about_or_name, OpDescription):
             row.kind, row.shape, row.cost = (
                 about_or_name.kind,
                 about_or_name.shape,
                 about_or_name.cost,
             )
             row.calls = sum(trace.op_calls[op] for op in ops[key])
-        _find_tuner(row, about_or_name if isinstance(about_or_name, Described) else None)
-        if with_experts and isinstance(about_or_name, Described) and about_or_name.moe:
+        _find_tuner(row, about_or_name if isinstance(about_or_name, OpDescription) else None)
+        if with_experts and isinstance(about_or_name, OpDescription) and about_or_name.moe:
             row.family, row.spec, row.reason = "moe", dict(about_or_name.moe), None
         rows.append(row)
     return rows
 
 
-def _find_tuner(row: ProfileRow, about: Described | None) -> None:
+def _find_tuner(row: ProfileRow, about: OpDescription | None) -> None:
     if about is None or about.gemm is None or not about.cost or not about.cost.flops:
         if row.kind == "gemm":
             row.reason = "shape not in the trace"

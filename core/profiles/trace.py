@@ -77,27 +77,29 @@ class Trace:
     ranks: int = 1
     notes: list[str] = field(default_factory=list)
 
-    def add(self, site: CallSite, count: int, time_us: float) -> None:
-        self.kernels.setdefault(site, Total()).add(count, time_us)
+    def add(self, call_site: CallSite, count: int, time_us: float) -> None:
+        self.kernels.setdefault(call_site, Total()).add(count, time_us)
 
     def replayed(self) -> "Trace":
         """The part of it that ran from graphs."""
         kernels = {
-            site: each for site, each in self.kernels.items() if site.op in self.replayed_ops
+            call_site: each
+            for call_site, each in self.kernels.items()
+            if call_site.op in self.replayed_ops
         }
         return replace(self, kernels=kernels, timeline=None)
 
     def totals_by_name(self, in_step: bool | None = None) -> dict[str, Total]:
         """Longest first; of all kernels, or of those inside or outside the profiled step."""
         totals: dict[str, Total] = {}
-        for site, total in self.kernels.items():
-            if in_step in (None, site.in_step):
-                totals.setdefault(site.kernel, Total()).add(total.count, total.time_us)
+        for call_site, total in self.kernels.items():
+            if in_step in (None, call_site.in_step):
+                totals.setdefault(call_site.kernel, Total()).add(total.count, total.time_us)
         return dict(sorted(totals.items(), key=lambda item: -item[1].time_us))
 
     def absorb_rank(self, other: "Trace") -> None:
-        for site, total in other.kernels.items():
-            self.add(site, total.count, total.time_us)
+        for call_site, total in other.kernels.items():
+            self.add(call_site, total.count, total.time_us)
         for op, calls in other.op_calls.items():
             self.op_calls[op] = self.op_calls.get(op, 0) + calls
         self.replayed_ops |= other.replayed_ops

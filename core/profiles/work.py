@@ -12,13 +12,15 @@ from rocmtune.core.session.records import Profile, Target
 
 
 @dataclass(frozen=True)
-class Work:
+class InputTargets:
     targets: list[Target]
     notes: list[str]
     profile: Profile | None = None
 
 
-def read_work(names: Sequence[str], options: InputOptions, trace_options: TraceOptions) -> Work:
+def read_work(
+    names: Sequence[str], options: InputOptions, trace_options: TraceOptions
+) -> InputTargets:
     traces = [name for name in names if detection.trace_files(Path(name))]
     defined = list(dict.fromkeys(filter(is_definition_file, names)))
     listed = read_inputs([name for name in names if name not in traces + defined], options)
@@ -26,10 +28,10 @@ def read_work(names: Sequence[str], options: InputOptions, trace_options: TraceO
         target for name in defined for target in read_definitions(name, options.device)
     )
     if not traces:
-        return Work(listed.targets, listed.notes)
+        return InputTargets(listed.targets, listed.notes)
     trace_options = replace(trace_options, with_experts=options.with_experts)
     analysis = analyse([Path(name) for name in dict.fromkeys(traces)], trace_options)
     targets = {target.key: target for target in analysis.targets()}
     for target in listed.targets:
         targets.setdefault(target.key, target)
-    return Work(list(targets.values()), listed.notes, analysis.profile)
+    return InputTargets(list(targets.values()), listed.notes, analysis.profile)

@@ -96,7 +96,7 @@ def _frozen(
         params=dict(trial.params),
         distributions={name: distributions[name] for name in trial.params},
         user_attrs={name: value for name, value in attributes.items() if value is not None},
-        system_attrs={"constraints": [min(point.strain, 100) - 1]} if point else {},
+        system_attrs={"constraints": [min(point.slo_ratio, 100) - 1]} if point else {},
     )
     # Not the present time, or every export of one session would differ from the last.
     frozen.datetime_start = frozen.datetime_complete = datetime.fromtimestamp(

@@ -1,7 +1,7 @@
 """When a running session will end."""
 
 from rocmtune.core.io.display import duration_text
-from rocmtune.core.session.ranking import Standings
+from rocmtune.core.session.ranking import LeaderboardCache
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.server.budget import Budget
 
@@ -9,7 +9,7 @@ _SHARE_OF_THE_SEARCH = 0.85
 _LEAST_PROGRESS = 0.03
 
 
-def progress_of(session: Session, standings: Standings) -> float | None:
+def progress_of(session: Session, standings: LeaderboardCache) -> float | None:
     """From 0 to 1; None where only the clock will end the search."""
     if session.phases or (limit := session.settings.trial_limit) is None:
         return None

@@ -63,15 +63,15 @@ class GaussianSampler(DistinctSampler):
 
     def _scores(self, measured: Sequence[FrozenTrial]) -> Array:
         logs = np.log(np.maximum([each.values for each in measured], 1e-9))
-        strains = np.array([max(0.0, *each.system_attrs[CONSTRAINTS]) for each in measured])
+        excess = np.array([max(0.0, *each.system_attrs[CONSTRAINTS]) for each in measured])
         other = (
             0.0 if self.generator.random() < _SHARE_FOR_THE_OBJECTIVE else self.generator.random()
         )
         scores: Array = other * logs[:, 0] + (1 - other) * logs[:, -1]
-        if strains.all():
-            scores = -np.log1p(strains)
+        if excess.all():
+            scores = -np.log1p(excess)
         else:
-            scores = np.where(strains > 0, scores[strains == 0].min() - np.log1p(strains), scores)
+            scores = np.where(excess > 0, scores[excess == 0].min() - np.log1p(excess), scores)
         # One disaster would flatten the differences among the good ones.
         return scores.clip(min=np.median(scores) - 0.5)
 

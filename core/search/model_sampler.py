@@ -1,6 +1,6 @@
 """The default sampler, which takes the untried candidate that the shared model likes best."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from optuna import Study
@@ -9,7 +9,7 @@ from optuna.trial import FrozenTrial
 
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.search.features import Floats, Positions
-from rocmtune.core.search.samplers import DistinctSampler
+from rocmtune.core.search.samplers import DistinctSampler, IsOpen
 from rocmtune.core.search.surrogate import Surrogate, TargetResults
 from rocmtune.core.session.records import Params
 
@@ -28,9 +28,7 @@ _NEW_BINARY_HANDICAP = 0.01
 
 
 class ModelSampler(DistinctSampler):
-    def __init__(
-        self, space: Space, is_open: Callable[[Params], bool], model: Surrogate, own: TargetResults
-    ) -> None:
+    def __init__(self, space: Space, is_open: IsOpen, model: Surrogate, own: TargetResults) -> None:
         super().__init__(space, is_open)
         self._model, self._own, self._encoder = model, own, own.encoder
         self._runners_up: Sequence[Params] = ()

@@ -18,6 +18,9 @@ from optuna.trial import FrozenTrial
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.session.records import Params
 
+IsOpen = Callable[[Params], bool]
+"""Says whether a candidate may be proposed: it is untried, and no rule has closed it."""
+
 _RANDOM_ATTEMPTS = 2000
 
 
@@ -44,7 +47,7 @@ def decode(space: Space, positions: dict[str, Any]) -> Params:
 
 
 class DistinctSampler(BaseSampler):
-    def __init__(self, space: Space, is_open: Callable[[Params], bool]) -> None:
+    def __init__(self, space: Space, is_open: IsOpen) -> None:
         self.space = space
         self.generator = random.Random()
         self.around: Sequence[Params] = ()
@@ -93,6 +96,19 @@ class DistinctSampler(BaseSampler):
         draws = (self.space.random_point(self.generator) for _ in range(_RANDOM_ATTEMPTS))
         return self.first_open(draws) or self.first_open(self.space)
 
+    def nearest_open(self, positions: dict[str, Any]) -> Params | None:
+        """Returns the open point nearest to what one of Optuna's own samplers has proposed."""
+        if not positions:
+            return self.at_random()
+        # A repeat or an invalid point still says where to look.
+        wish = decode(self.space, positions)
+        return (
+            self.first_open([wish])
+            or self.near([wish])
+            or self.near(self.space.neighbours(wish))
+            or self.at_random()
+        )
+
 
 class RandomSampler(DistinctSampler):
     def choose(
@@ -102,7 +118,7 @@ class RandomSampler(DistinctSampler):
 
 
 class GridSampler(DistinctSampler):
-    def __init__(self, space: Space, is_open: Callable[[Params], bool]) -> None:
+    def __init__(self, space: Space, is_open: IsOpen) -> None:
         super().__init__(space, is_open)
         self._remaining = iter(space)
 
@@ -113,9 +129,7 @@ class GridSampler(DistinctSampler):
 
 
 class TpeSampler(DistinctSampler):
-    def __init__(
-        self, space: Space, is_open: Callable[[Params], bool], startup_trials: int
-    ) -> None:
+    def __init__(self, space: Space, is_open: IsOpen, startup_trials: int) -> None:
         super().__init__(space, is_open)
         self._startup_trials = startup_trials
 
@@ -131,14 +145,4 @@ class TpeSampler(DistinctSampler):
                 multivariate=True,
                 seed=self.generator.getrandbits(32),
             )
-        positions = tpe.sample_relative(study, trial, search_space)
-        if not positions:
-            return self.at_random()
-        # A repeat or an invalid point still says where to look.
-        wish = decode(self.space, positions)
-        return (
-            self.first_open([wish])
-            or self.near([wish])
-            or self.near(self.space.neighbours(wish))
-            or self.at_random()
-        )
+        return self.nearest_open(tpe.sample_relative(study, trial, search_space))

@@ -1,7 +1,9 @@
 """One model of a provider's times, which learns from the trials of all of its targets."""
 
 import importlib
+import itertools
 import math
+import random
 import threading
 import time
 from collections.abc import Hashable, Sequence
@@ -10,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from rocmtune.core.kernels.space import Estimate
+from rocmtune.core.kernels.space import Estimate, Space
 from rocmtune.core.search.features import Encoder, Floats, Positions
 from rocmtune.core.session import ranking
 from rocmtune.core.session.records import Params, Target, Trial
@@ -49,7 +51,7 @@ class TargetResults:
         return [params for params, cost in ranked[:count] if cost < math.inf]
 
 
-def load_the_library() -> None:
+def preload_sklearn() -> None:
     """It takes seconds, in which a GPU would finish its first targets without a model."""
     importlib.import_module("sklearn.ensemble")
 
@@ -150,3 +152,49 @@ def _prior(estimate: Estimate | None, count: int) -> Floats:
         return np.zeros(count)
     halfway: Floats = np.log(estimate.time_us * estimate.roof_us) / 2
     return halfway
+
+
+_POINTS = 128
+_DRAWS = 2000
+
+
+def importance(model: Surrogate, encoder: Encoder) -> dict[str, float]:
+    """Each one's share of the change in predicted time when it alone is drawn afresh."""
+    space, generator = encoder.space, random.Random(0)
+    draws = (space.random_point(generator) for _ in range(_DRAWS))
+    points = encoder.positions_of(list(itertools.islice(filter(space.is_valid, draws), _POINTS)))
+    model.await_a_first_fit()
+    if not model.is_fitted or len(points) < 2:
+        return {}
+    variants = np.tile(points, (1 + len(encoder.names), 1, 1))
+    for axis in range(len(encoder.names)):
+        variants[1 + axis, :, axis] = np.roll(points[:, axis], 1)
+    predicted = model.predict(encoder, np.concatenate(variants)).mean(axis=0)
+    usual, *changed = predicted.reshape(len(variants), -1)
+    pairs = zip(encoder.names, changed, strict=True)
+    effects = {name: float(np.square(each - usual).mean()) for name, each in pairs}
+    total = sum(effects.values())
+    ranked = sorted(effects.items(), key=lambda pair: -pair[1])
+    return {name: effect / total for name, effect in ranked if effect}
+
+
+class SurrogateCache:
+    def __init__(self, seed: int, *, in_background: bool = False) -> None:
+        """In the background, a fit never holds up a device, but the search varies."""
+        self._seed, self._in_background = seed, in_background
+        self._models: dict[Hashable, Surrogate] = {}
+
+    @property
+    def fitting_s(self) -> float:
+        return sum(model.fitting_s for model in self._models.values())
+
+    def of(
+        self, target: Target, provider: str, space: Space, source: object = None
+    ) -> tuple[Surrogate, TargetResults]:
+        """`source` tells an earlier session's target from this one's."""
+        encoder = Encoder(space, target.spec)
+        key = target.family, provider, encoder.kind, space.estimate is None
+        if key not in self._models:
+            self._models[key] = Surrogate(self._seed, in_background=self._in_background)
+        model = self._models[key]
+        return model, model.targets.setdefault((source, target.id), TargetResults(encoder))

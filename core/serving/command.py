@@ -12,7 +12,7 @@ from pathlib import Path
 
 from rocmtune.core import secrets
 from rocmtune.core.errors import InputError
-from rocmtune.core.hardware.visibility import VISIBILITY_VARIABLES
+from rocmtune.core.hardware.host import VISIBILITY_VARIABLES
 from rocmtune.core.serving import argv as words
 from rocmtune.core.serving import config_file, lossy, variables
 from rocmtune.core.serving.adapters import ADAPTERS, TEMPLATE

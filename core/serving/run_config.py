@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rocmtune.core import secrets
 from rocmtune.core.errors import InputError
-from rocmtune.core.hardware.visibility import VISIBILITY_VARIABLES
+from rocmtune.core.hardware.host import VISIBILITY_VARIABLES
 from rocmtune.core.inputs.detection import read_model
 from rocmtune.core.io.display import first_line, parse_duration_s
 from rocmtune.core.serving import adapters, config_file, drop_in, shell_words, space, space_table

@@ -26,13 +26,13 @@ class Point:
     metrics: Metrics
     """Means over its launches."""
     launches: int
-    strain: float
+    slo_ratio: float
     """The largest of latency ÷ limit; 0 without limits."""
     is_disturbed: bool = False
 
     @property
     def meets_limits(self) -> bool:
-        return self.strain <= 1
+        return self.slo_ratio <= 1
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,8 @@ def pooled(run: ServerRun, launches: Iterable[Launch]) -> list[Point]:
             for name, value in result.metrics.items():
                 values[name].append(value)
         means = {name: statistics.fmean(taken) for name, taken in values.items()}
-        strain = slo_ratio_of(means, run.limits_ms)
-        found.append(Point(trial_id, load, means, len(kept), strain, bool(kept[0].disturbance)))
+        slo_ratio = slo_ratio_of(means, run.limits_ms)
+        found.append(Point(trial_id, load, means, len(kept), slo_ratio, bool(kept[0].disturbance)))
     return found
 
 
@@ -120,7 +120,7 @@ def merit(point: Point | None, objective: str) -> tuple[bool, float]:
         return False, -math.inf
     if point.meets_limits:
         return True, point.metrics.get(objective, 0.0)
-    return False, -point.strain
+    return False, -point.slo_ratio
 
 
 def operating_point(points: Sequence[Point], objective: str) -> Point | None:

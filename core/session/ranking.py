@@ -112,7 +112,7 @@ class Leaderboard:
 
 def leaderboard_of(session: Session, target: Target) -> Leaderboard:
     if target.server:
-        return _server_standing(session, target)
+        return _server_leaderboard(session, target)
     measured = measured_in_order(session, target)
     order = [trial for trial in measured if not session.is_pruned(trial)]
     baseline = session.baseline_of(target)
@@ -159,7 +159,7 @@ def is_ahead(session: Session, trial: Trial, *stages: Stage) -> bool:
     )
 
 
-def _server_standing(session: Session, target: Target) -> Leaderboard:
+def _server_leaderboard(session: Session, target: Target) -> Leaderboard:
     """Unlike a kernel's leader, a server's is never exported on the search's word alone."""
     trials = [trial for trial in session.trials_of(target) if trial.origin == "measured"]
     measured = sorted(
@@ -187,8 +187,8 @@ def _server_standing(session: Session, target: Target) -> Leaderboard:
     return Leaderboard(target, measured, order, baseline, challenger, verdict, best, used)
 
 
-class Standings:
-    """Keeps each target's standing until something that decides it has changed."""
+class LeaderboardCache:
+    """Keeps each target's leaderboard until something that decides it has changed."""
 
     def __init__(self, session: Session) -> None:
         self._session = session

@@ -26,7 +26,7 @@ from rocmtune.core.session.settings import Settings
 
 EVENTS_KEPT = 1000
 READINGS_KEPT = 120
-API_CONSUMER = "api"
+API_BACKEND = "api"
 
 SessionState = Literal["running", "paused", "stopped", "finished"]
 
@@ -138,13 +138,13 @@ class Session:
             self.trials[each.trial_id].origin == "measured" for each in self.launches.values()
         )
 
-    def consumer_of(self, target: Target) -> str | None:
+    def backend_name_of(self, target: Target) -> str | None:
         """What can load its winner. None until that is discovered, and if nothing can."""
         if found := self.discoveries.get(target.id):
             return found.consumer
         if target.family == "inductor":
             return target.family
-        return API_CONSUMER if self._trials_by_target.get(target.id) else None
+        return API_BACKEND if self._trials_by_target.get(target.id) else None
 
     def launches_of(self, trial: Trial) -> list[Launch]:
         return list(self._launches_by_trial[trial.id].values())

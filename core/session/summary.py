@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from rocmtune.core.session import attention_choice, layer_moves
-from rocmtune.core.session.ranking import Standings
+from rocmtune.core.session.ranking import LeaderboardCache
 from rocmtune.core.session.records import Environment, Verdict
 from rocmtune.core.session.settings import BUILT_IN_STACK
 from rocmtune.core.session.state import Session
@@ -46,13 +46,13 @@ class Summary:
         return f"{counts}; confirmed gain {self.confirmed_speedup:.3f}x (geomean){reservation}"
 
 
-def summarise(session: Session, standings: Standings | None = None) -> Summary:
-    standings = standings or Standings(session)
-    kept = [standings.of(target) for target in session.targets.values() if not target.pruned]
-    judged = [standing for standing in kept if standing.verdict]
-    outcomes = Counter(standing.outcome for standing in judged)
+def summarise(session: Session, leaderboards: LeaderboardCache | None = None) -> Summary:
+    leaderboards = leaderboards or LeaderboardCache(session)
+    kept = [leaderboards.of(target) for target in session.targets.values() if not target.pruned]
+    judged = [leaderboard for leaderboard in kept if leaderboard.verdict]
+    outcomes = Counter(leaderboard.outcome for leaderboard in judged)
     states = Counter(session.target_status(target) for target in session.targets.values())
-    shared = [s for s in kept if session.consumer_of(s.target) == attention_choice.CONSUMER]
+    shared = [s for s in kept if session.backend_name_of(s.target) == attention_choice.CONSUMER]
     backend = attention_choice.choose(shared, session.settings.margin).params
     unused = {s.target.id for s in shared if s.replacement and s.replacement.params != backend}
     unused |= {each for each, row in layer_moves.decide(session, kept).rows.items() if not row}
@@ -62,11 +62,11 @@ def summarise(session: Session, standings: Standings | None = None) -> Summary:
         targets=len(kept),
         targets_ended=states["done"] + states["failed"] + states["skipped"],
         target_states=dict(states),
-        trials_run=sum(standings.of(target).trials_used for target in session.targets.values()),
+        trials_run=sum(leaderboards.of(target).trials_used for target in session.targets.values()),
         verdicts={
             o: outcomes[o] for o in ("faster", "tie", "slower", "inconclusive") if outcomes[o]
         },
-        at_roof=sum(standing.target.search_ended_by == "roof" for standing in kept),
+        at_roof=sum(leaderboard.target.search_ended_by == "roof" for leaderboard in kept),
         confirmed_speedup=statistics.geometric_mean(speedups) if speedups else None,
         only_collects=session.settings.collect,
         reservation=next((s.verdict.note for s in won if s.verdict and s.verdict.note), None),

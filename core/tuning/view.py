@@ -17,7 +17,7 @@ from rocmtune.core import __version__
 from rocmtune.core.io import markdown
 from rocmtune.core.io.display import duration_text
 from rocmtune.core.session import rules
-from rocmtune.core.session.ranking import Leaderboard, Standings
+from rocmtune.core.session.ranking import Leaderboard, LeaderboardCache
 from rocmtune.core.session.scatter import Scatter, Wanted
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import hardware_text, stack_text, summarise
@@ -75,7 +75,7 @@ class View(ABC):
 
     def __init__(self, session: Session) -> None:
         self.session = session
-        self.standings = Standings(session)
+        self.standings = LeaderboardCache(session)
 
     @abstractmethod
     def subject(self) -> str:

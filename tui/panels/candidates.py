@@ -28,7 +28,7 @@ class CandidatesPanel(BrowsableTable):
             return
         self.set_title(f"3 Candidates of {standing.target.name}")
         # AITER's libraries each have settings of their own, some of them long names.
-        is_mixed = (session.consumer_of(standing.target) or "").startswith("aiter")
+        is_mixed = (session.backend_name_of(standing.target) or "").startswith("aiter")
         if standing is not self._standing:
             trials = self._in_order(session, standing)
             self._standing, self._trial_ids = standing, [trial.id for trial in trials]

@@ -6,7 +6,7 @@ from rocmtune.core.client import engine_client
 from rocmtune.core.io.display import first_line
 from rocmtune.core.reports.outlook import clock_text, progress_of
 from rocmtune.core.session import points
-from rocmtune.core.session.ranking import Leaderboard, Standings
+from rocmtune.core.session.ranking import Leaderboard, LeaderboardCache
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import hardware_text, stack_text
 from rocmtune.core.tuning.kernels.view import Overview
@@ -42,7 +42,9 @@ class Headline(Static):
             (f"\n {projection}" if projection else "", "plain"),
         )
 
-    def show_server(self, session: Session, standings: Standings, standing: Leaderboard) -> None:
+    def show_server(
+        self, session: Session, standings: LeaderboardCache, standing: Leaderboard
+    ) -> None:
         target = standing.target
         self.styles.height = 3
         progress = descriptions.progress_text(session, standing)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from rocmtune.core.io.display import first_line, percent_text, time_text
 from rocmtune.core.profiles.headroom import QueueEntry
-from rocmtune.core.session.ranking import Leaderboard, Standings
+from rocmtune.core.session.ranking import Leaderboard, LeaderboardCache
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import verdict_text
 from rocmtune.tui.text import Piece, bar, tone_of
@@ -26,7 +26,7 @@ class QueuePanel(BrowsableTable):
     def show(
         self,
         session: Session,
-        standings: Standings,
+        standings: LeaderboardCache,
         entries: Mapping[int, QueueEntry],
         *,
         is_following: bool,

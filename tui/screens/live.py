@@ -10,7 +10,7 @@ from rocmtune.core.client.commands import Batch, Control, Retry, Undo
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.io.display import printable
 from rocmtune.core.session import store
-from rocmtune.core.session.ranking import Standings
+from rocmtune.core.session.ranking import LeaderboardCache
 from rocmtune.core.session.records import Target, Trial, Verb
 from rocmtune.core.session.state import Session
 from rocmtune.tui.screens.base import PanelScreen
@@ -34,7 +34,7 @@ class LiveScreen(PanelScreen):
         self.session = session
         self.part_of: Session | None = None
         """The session of phases that this screen was opened from."""
-        self._standings = Standings(session)
+        self._standings = LeaderboardCache(session)
         self._last_key_at = self._polled_at = self._poll_took_s = 0.0
         # What an earlier command was refused for is not news.
         self._last_problem = session.run.refusal if session.engine_pid is None else None

@@ -25,7 +25,7 @@ from rocmtune.core.backends.aiter.tables import lookup, misses, moe_list, table
 from rocmtune.core.backends.aiter.tables.kinds import DEVICE_COLUMNS, FAMILIES, MOE_RESULTS
 from rocmtune.core.backends.discovery_context import DiscoveryContext, NothingToLoadError
 from rocmtune.core.backends.gemm_routes import FROM_THE_LOG
-from rocmtune.core.hardware.visibility import visible_devices
+from rocmtune.core.hardware.host import visible_devices
 from rocmtune.core.measure.contracts import CandidateError
 from rocmtune.core.measure.jobs import Heartbeat
 from rocmtune.core.measure.reported_times import ReportedTimesJob

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.io.csv_reader import first_delimiter, lines_in, split_line
+from rocmtune.core.io.csv_table import first_delimiter, lines_in, split_line
 from rocmtune.core.io.files import read_text
 from rocmtune.core.kernels.gemm.shape import (
     LARGEST_DIMENSION,

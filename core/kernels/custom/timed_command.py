@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from rocmtune.core.hardware.visibility import visible_devices
+from rocmtune.core.hardware.host import visible_devices
 from rocmtune.core.measure.contracts import CandidateError
 from rocmtune.core.measure.jobs import Heartbeat
 from rocmtune.core.measure.reported_times import ReportedTimesJob

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.io.csv_reader import DELIMITERS, CsvReader, lines_in
+from rocmtune.core.io.csv_table import DELIMITERS, CsvReader, lines_in
 from rocmtune.core.io.json_text import LONGEST_VALUE_BYTES, is_json, json_entries
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")

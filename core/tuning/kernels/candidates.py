@@ -12,7 +12,7 @@ from rocmtune.core.measure.contracts import Binary, Workload
 from rocmtune.core.measure.jobs import Candidate, Job, JobWithArtifacts, TimingJob
 from rocmtune.core.measure.reported_times import ReportedTimesJob
 from rocmtune.core.search import verdict
-from rocmtune.core.search.surrogate_cache import SurrogateCache
+from rocmtune.core.search.surrogate import SurrogateCache
 from rocmtune.core.session import ranking
 from rocmtune.core.session.records import Environment, Params, Stage, Target, Trial
 from rocmtune.core.session.settings import Settings

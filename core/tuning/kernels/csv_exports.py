@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 
 from rocmtune.core.hardware import roofline
-from rocmtune.core.io.csv_table import Row, as_csv
+from rocmtune.core.io.csv_table import CsvRow, as_csv
 from rocmtune.core.session import points, ranking, store
 from rocmtune.core.session.ranking import Leaderboard
 from rocmtune.core.session.records import Target, Trial, Verdict
@@ -40,7 +40,7 @@ def trials_csv(session: Session) -> str:
 
 def best_csv(session: Session) -> str:
     """One row for each target that is not pruned; one with no result says why."""
-    rows: list[Row] = []
+    rows: list[CsvRow] = []
     for target in session.targets.values():
         if target.pruned:
             continue
@@ -70,7 +70,7 @@ def front_csv(session: Session) -> str:
 
 def samples_csv(session: Session) -> str:
     columns = ["trial", "target", "stage", "repeat", "sample", "time_us", "origin"]
-    rows: list[Row] = []
+    rows: list[CsvRow] = []
     for measurement in store.measurements_of(session.folder):
         if trial := session.trials.get(measurement.trial_id):
             target = session.targets[trial.target_id]
@@ -97,7 +97,7 @@ FORMATS: dict[str, Callable[[Session], str]] = {
 }
 
 
-def verdict_columns(verdict: Verdict) -> Row:
+def verdict_columns(verdict: Verdict) -> CsvRow:
     return {
         "verdict": verdict.outcome,
         "speedup": verdict.speedup,
@@ -106,7 +106,9 @@ def verdict_columns(verdict: Verdict) -> Row:
     }
 
 
-def _row(session: Session, standing: Leaderboard, trial: Trial | None, judged: Trial | None) -> Row:
+def _row(
+    session: Session, standing: Leaderboard, trial: Trial | None, judged: Trial | None
+) -> CsvRow:
     target, baseline = standing.target, standing.baseline
     row: dict[str, object] = {
         "target": target.name,
@@ -120,7 +122,7 @@ def _row(session: Session, standing: Leaderboard, trial: Trial | None, judged: T
         "cache": session.settings.cache,
         "source": target.source,
         "format_version": FORMAT_VERSION,
-        "consumer": session.consumer_of(target),
+        "consumer": session.backend_name_of(target),
     }
     if environment := session.run.environment:
         row |= {
@@ -166,10 +168,10 @@ def _row(session: Session, standing: Leaderboard, trial: Trial | None, judged: T
     return row
 
 
-def _shown(target: Target) -> Row:
+def _shown(target: Target) -> CsvRow:
     return {name: value for name, value in target.spec.items() if not name.startswith("_")}
 
 
-def _against_the_roof(session: Session, target: Target, time_us: float | None) -> Row:
+def _against_the_roof(session: Session, target: Target, time_us: float | None) -> CsvRow:
     found = roofline.attainment_in(session, target, time_us)
     return {"attainment": found.value, "roof_layer": found.limit.layer} if found else {}

@@ -77,7 +77,7 @@ def _environment_like(session: Session) -> Environment:
     device = recorded.devices[0].as_its_node_has_it
     try:
         here = probe_runner.detect("cpu" if recorded.kind == "cpu" else str(device.index))
-        here, _ = stacks.settled(here, recorded.stack)
+        here, _ = stacks.with_stack(here, recorded.stack)
     except RocmtuneError as error:
         raise _CannotCheckError(first_line(str(error))) from None
     if differences := recorded.differences(here):

@@ -12,7 +12,7 @@ from rocmtune.core.kernels.gemm.cost_model import TileCost
 from rocmtune.core.kernels.gemm.shape import GemmShape
 from rocmtune.core.kernels.gemm.workload import Gemm
 from rocmtune.core.kernels.space import Space
-from rocmtune.core.search.surrogate_cache import SurrogateCache
+from rocmtune.core.search.surrogate import SurrogateCache
 from rocmtune.core.session.records import Environment, Params, Run, Target, canonical
 from rocmtune.core.session.settings import Settings
 from rocmtune.core.session.state import Session

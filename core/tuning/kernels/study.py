@@ -11,9 +11,9 @@ from optuna.trial import TrialState
 
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.search import samplers
-from rocmtune.core.search.importance import importance
 from rocmtune.core.search.model_sampler import ModelSampler
-from rocmtune.core.search.surrogate_cache import SurrogateCache
+from rocmtune.core.search.registry import SAMPLERS
+from rocmtune.core.search.surrogate import SurrogateCache, importance
 from rocmtune.core.session import ranking
 from rocmtune.core.session.records import Params, Target, Trial, canonical
 from rocmtune.core.session.state import Session
@@ -151,7 +151,4 @@ class _Study:
         settings = self._session.settings
         if settings.sampler == "model":
             return ModelSampler(self._space, self._is_open, self._model, self._results)
-        if settings.sampler == "tpe":
-            return samplers.TpeSampler(self._space, self._is_open, settings.startup_trials)
-        kind = samplers.GridSampler if settings.sampler == "grid" else samplers.RandomSampler
-        return kind(self._space, self._is_open)
+        return SAMPLERS[settings.sampler](self._space, self._is_open, settings)

@@ -17,7 +17,7 @@ from rocmtune.core.io.display import (
 from rocmtune.core.profiles import headroom
 from rocmtune.core.profiles.headroom import QueueEntry
 from rocmtune.core.session import ranking
-from rocmtune.core.session.ranking import Leaderboard, Standings
+from rocmtune.core.session.ranking import Leaderboard, LeaderboardCache
 from rocmtune.core.session.records import describe
 from rocmtune.core.session.scatter import Scatter, TrialResult, Wanted, dots_of
 from rocmtune.core.session.state import Session
@@ -33,7 +33,7 @@ _WHAT_A_VERDICT_IS = "A verdict is on the best rival. Unless that is faster, the
 class Overview:
     """An overview holds the figures that take a pass over every target to work out."""
 
-    def __init__(self, session: Session, standings: Standings) -> None:
+    def __init__(self, session: Session, standings: LeaderboardCache) -> None:
         self._session = session
         self._made_from = self._basis()
         self.summary = summarise(session, standings)
@@ -207,7 +207,7 @@ class KernelView(View):
         ]
 
 
-def _progress_of(session: Session, standings: Standings) -> float | None:
+def _progress_of(session: Session, standings: LeaderboardCache) -> float | None:
     if (limit := session.settings.trial_limit) is None:
         return None
     shares = [

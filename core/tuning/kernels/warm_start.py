@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.kernels import registry
-from rocmtune.core.search.surrogate_cache import SurrogateCache
+from rocmtune.core.search.surrogate import SurrogateCache
 from rocmtune.core.session import places, store
 from rocmtune.core.session.records import Environment, Target
 from rocmtune.core.session.settings import TIMING_CONDITIONS

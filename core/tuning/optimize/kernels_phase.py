@@ -24,7 +24,7 @@ from rocmtune.core.profiles.analysis import TraceOptions
 from rocmtune.core.profiles.work import read_work
 from rocmtune.core.session import database, lock, rules, store
 from rocmtune.core.session.optimization import KERNELS_FOLDER
-from rocmtune.core.session.ranking import Standings
+from rocmtune.core.session.ranking import LeaderboardCache
 from rocmtune.core.session.records import Rule, Target, canonical
 from rocmtune.core.session.server_run import UNSET
 from rocmtune.core.session.settings import BUILT_IN_STACK, DEFAULT_TRIALS, PRESETS, Settings
@@ -180,7 +180,7 @@ def _run_its_engine(
 ) -> Steps[Session]:
     with engine_client.tied_engine(folder, request, variables):
         kernels = store.load(folder)
-        standings = Standings(kernels)
+        standings = LeaderboardCache(kernels)
         try:
             while kernels.engine_pid is not None:
                 summary = summarise(kernels, standings)

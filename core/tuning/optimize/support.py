@@ -50,7 +50,7 @@ def _why_no_kernels(session: Session) -> str | None:
         return "TunableOp needs a GPU, and the server does not call rocmtune's load_linear"
     if is_cpu and stack not in (BUILT_IN_STACK, "torch") and session.settings.stack == "auto":
         return f"on a CPU, {adapter.title} loads no tuned kernels"
-    if cause := stacks.why_not(stack):
+    if cause := stacks.unavailability_reason(stack):
         return f"{cause}; install rocmtune in the server's own Python"
     if not profile.is_open and not profile.facts.get("inputs"):
         return "there is no profile to say which kernels run"

@@ -15,9 +15,9 @@ from rocmtune.core.kernels.winners_file import WINNERS_VARIABLE, read_winners
 from rocmtune.core.profiles import headroom
 from rocmtune.core.session import attention_choice
 from rocmtune.core.session.optimization import FILES, Change
-from rocmtune.core.session.ranking import Standings
+from rocmtune.core.session.ranking import LeaderboardCache
 from rocmtune.core.session.records import Params
-from rocmtune.core.session.state import API_CONSUMER, Session
+from rocmtune.core.session.state import API_BACKEND, Session
 from rocmtune.core.tuning.kernels import csv_exports
 from rocmtune.core.tuning.optimize.changes import BUILD_VARIABLE, TUNED_FOLDER
 
@@ -39,7 +39,7 @@ def of_session(kernels: Session, root: Path, busy_share: float) -> Iterator[Chan
     """One for each kind of table that has a winner. Its files go under `root`."""
     names = [name for name in stack_exports.names_for(kernels) if name in stack_exports.LOADABLE]
     for name in (*names, API):
-        consumers = (API_CONSUMER,) if name == API else stack_exports.consumers_of(name)
+        consumers = (API_BACKEND,) if name == API else stack_exports.consumers_of(name)
         # Tiles alone would have to be copied into AITER, where the baseline would read them too.
         picks = [p for p in picks_of(kernels, *consumers) if p.discovery.consumer != "aiter_triton"]
         if not (winners := [pick for pick in picks if pick.winner]):
@@ -57,7 +57,7 @@ def of_session(kernels: Session, root: Path, busy_share: float) -> Iterator[Chan
         else:
             change.files, change.params = files, _write(kernels, name, root / files)
             change.signs = [sign for pick in winners for sign in _signs_of(pick, change)]
-        saving_us = headroom.saving_per_step_us(kernels, Standings(kernels), consumers)
+        saving_us = headroom.saving_per_step_us(kernels, LeaderboardCache(kernels), consumers)
         if saving_us and (profile := kernels.profile):
             change.projected = 1 / (1 - busy_share * saving_us * profile.steps / profile.total_us)
         yield change

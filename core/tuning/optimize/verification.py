@@ -4,9 +4,9 @@ A launch that the store has is not made again, so after a restart this runs from
 """
 
 import itertools
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Literal, TypeVar
+from typing import Literal
 
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.io.display import first_line
@@ -20,9 +20,8 @@ from rocmtune.core.session.summary import verdict_text
 from rocmtune.core.tuning.optimize import changes, support, time_plan
 from rocmtune.core.tuning.server import retries, server_verdict
 from rocmtune.core.tuning.server.budget import FEWEST_PAIRS, alpha_for
+from rocmtune.core.tuning.server.lifecycle import Steps
 
-T = TypeVar("T")
-Steps = Generator[None, None, T]
 Ids = tuple[int, ...]
 Stage = Literal["audit", "each", "whole"]
 Rounds = dict[Ids, list[CheckLaunch]]

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 
-from rocmtune.core.io.csv_table import Row, as_csv
+from rocmtune.core.io.csv_table import CsvRow, as_csv
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points, ranking, store
 from rocmtune.core.session.points import Point
@@ -67,7 +67,7 @@ class _Rows:
             }
         return {**row, **self.verdict_on(trial)}
 
-    def verdict_on(self, trial: Trial | None) -> Row:
+    def verdict_on(self, trial: Trial | None) -> CsvRow:
         verdict = (
             self._session.verdicts.get(trial.id) if trial and trial.state == "complete" else None
         )
@@ -85,7 +85,7 @@ class _Rows:
             "verdict_note": verdict.note,
         }
 
-    def _launch_columns(self, trial: Trial) -> Row:
+    def _launch_columns(self, trial: Trial) -> CsvRow:
         deployed, environment = self._command.deployed(trial.params), self._session.run.environment
         return {
             "changes": self._command.describe(trial.params),
@@ -117,7 +117,7 @@ def front_csv(session: Session, target: Target) -> str:
 def best_csv(session: Session, target: Target) -> str:
     rows, standing = _Rows(session, target), ranking.leaderboard_of(session, target)
     best, challenger = standing.best, standing.challenger
-    row: Row = {
+    row: CsvRow = {
         "target": target.name,
         "state": session.target_status(target),
         "pinned": False,
@@ -134,7 +134,7 @@ def best_csv(session: Session, target: Target) -> str:
 
 def samples_csv(session: Session, target: Target) -> str:
     """A row for each request."""
-    rows: list[Row] = []
+    rows: list[CsvRow] = []
     for taken in store.measurements_of(session.folder):
         common = {
             "trial": taken.trial_id,

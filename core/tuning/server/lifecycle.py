@@ -14,7 +14,7 @@ from typing import TypeVar, cast
 
 from rocmtune.core import secrets
 from rocmtune.core.errors import InputError, RocmtuneError
-from rocmtune.core.hardware.visibility import visible_devices
+from rocmtune.core.hardware.host import visible_devices
 from rocmtune.core.io.display import duration_text
 from rocmtune.core.serving import diagnosis, drop_in, logs, private_home
 from rocmtune.core.serving.builds import BuildWatch

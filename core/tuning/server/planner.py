@@ -284,7 +284,7 @@ class Planner:
         others = [
             point.load
             for point in swept
-            if point.metrics.get(objective, 0) >= least and point.strain < _STRAIN_BEYOND_DOUBT
+            if point.metrics.get(objective, 0) >= least and point.slo_ratio < _STRAIN_BEYOND_DOUBT
         ]
         if ours.load > theirs.load:
             # Or a small gain that just gets one more load under a limit would show as a large one.
@@ -296,9 +296,9 @@ class Planner:
     def _edge(self, sweep: Sequence[Point], best: Point) -> list[float]:
         """The load between the best and the next at which the limits should just be met."""
         above = next((point for point in sweep if point.load > best.load), None)
-        if above is None or above.meets_limits or best.strain >= _STRAIN_AT_THE_EDGE:
+        if above is None or above.meets_limits or best.slo_ratio >= _STRAIN_AT_THE_EDGE:
             return []
-        share = (_STRAIN_AT_THE_EDGE - best.strain) / (above.strain - best.strain)
+        share = (_STRAIN_AT_THE_EDGE - best.slo_ratio) / (above.slo_ratio - best.slo_ratio)
         return [self._whole(best.load + share * (above.load - best.load))]
 
     def _whole(self, load: float) -> float:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from rocmtune.core import secrets
 from rocmtune.core.errors import InputError
-from rocmtune.core.hardware.visibility import visible_devices
+from rocmtune.core.hardware.host import visible_devices
 from rocmtune.core.io.display import first_line, printable
 from rocmtune.core.serving import argv, private_home
 from rocmtune.core.serving.adapters import TEMPLATE

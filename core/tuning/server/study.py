@@ -3,15 +3,14 @@
 A launch takes minutes, so the study is simply rebuilt from the records for each proposal.
 """
 
-from collections.abc import Callable
-
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.planning.guide import Guide
 from rocmtune.core.search import samplers
-from rocmtune.core.search.gaussian_sampler import CONSTRAINTS, GaussianSampler
+from rocmtune.core.search.gaussian_sampler import CONSTRAINTS
+from rocmtune.core.search.registry import SAMPLERS
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.space import search_space
 from rocmtune.core.session import points
@@ -51,16 +50,11 @@ def propose(
             return Trial(target_id=target.id, provider=provider, params=choice, reason=why)
 
     strategy = session.settings.strategy
-    kinds: dict[str, Callable[..., samplers.DistinctSampler]] = {
-        "bayesian": GaussianSampler,
-        "grid": samplers.GridSampler,
-        "random": samplers.RandomSampler,
-    }
     sampler: samplers.DistinctSampler
     if strategy == "mutate":
         sampler = MutationSampler(space, is_open, session, target, command)
     else:
-        sampler = kinds[strategy](space, is_open)
+        sampler = SAMPLERS[strategy](space, is_open, session.settings)
     sampler.generator.seed(f"{session.settings.seed} {len(trials)}")
     pins = [_in_space(command, space, trial) for trial in trials if trial.pinned]
     sampler.around = [pin for pin in pins if pin is not None] if len(trials) % 2 else ()
@@ -99,7 +93,7 @@ def _as_optuna_trial(
         usable = [point for point in found if point.meets_limits] or found
         axes = points.axes_of(points.server_of(session.targets[trial.target_id]))
         values = [max(point.metrics.get(axis, 0.0) for point in usable) for axis in axes]
-        attributes = {CONSTRAINTS: [min(_MOST_STRAIN, *(point.strain for point in found)) - 1]}
+        attributes = {CONSTRAINTS: [min(_MOST_STRAIN, *(point.slo_ratio for point in found)) - 1]}
     else:
         return None
     return optuna.trial.create_trial(

@@ -33,7 +33,7 @@ def site(tmp_path, monkeypatch):
 
 def session_with(winners, *, pinned=False, n=320):
     """By M, whether hipBLASLt's fast solution was confirmed for vLLM's layer."""
-    environment, _ = stacks.settled(probe_runner.detect("cpu"), "vllm")
+    environment, _ = stacks.with_stack(probe_runner.detect("cpu"), "vllm")
     writer = new_session(
         Path("session"),
         [(m, n, 256) for m in winners],

@@ -44,18 +44,18 @@ def test_the_stack_is_the_one_asked_for_or_else_the_one_installed(
     monkeypatch, installed, wanted, environment, stack
 ):
     monkeypatch.setattr(stacks, "is_installed", lambda name: name in installed.split())
-    settled, warnings = stacks.settled(environment, wanted)
+    settled, warnings = stacks.with_stack(environment, wanted)
     is_a_surprise = stack == "builtin" and (wanted != "auto" or environment.kind == "rocm")
     assert (settled.stack, bool(warnings)) == (stack, is_a_surprise)
 
 
 def test_a_stack_that_is_missing_on_a_gpu_is_an_error():
     with pytest.raises(InputError, match="--stack sglang: this Python has no sglang"):
-        stacks.settled(amd_environment(), "sglang")
+        stacks.with_stack(amd_environment(), "sglang")
 
 
 def test_a_session_keeps_its_stack_and_the_tables_that_its_baselines_ran_with(monkeypatch):
-    writer = new_session(Path("s"), environment=stacks.settled(amd_environment(), "torch")[0])
+    writer = new_session(Path("s"), environment=stacks.with_stack(amd_environment(), "torch")[0])
     add_trial(writer, 5, is_baseline=True)
     assert resume.stack_for(writer.session, Settings()) == "torch"
     with pytest.raises(InputError, match="stack was torch, is builtin"):

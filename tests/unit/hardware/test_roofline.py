@@ -8,9 +8,9 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.estimate.ceiling import Load, ModelSize, decode_ceiling
 from rocmtune.core.hardware import parts, probe_cache, roofline
 from rocmtune.core.hardware.probe_cache import Probe, ProbeKey
-from rocmtune.core.profiles import headroom, priority
+from rocmtune.core.profiles import headroom
 from rocmtune.core.profiles.analysis import TraceOptions, analyse
-from rocmtune.core.session.ranking import Standings
+from rocmtune.core.session.ranking import LeaderboardCache
 from rocmtune.core.session.records import Cost, Profile, ProfileRow, RoofLimit
 
 MI355X = roofline.build_roof("", parts.PARTS["mi355x"])
@@ -23,7 +23,7 @@ def row(name, time_us, tflops=0.0, tb_s=0.0):
 
 
 def ranked(*rows):
-    return priority.rank(rows, 100, MI355X, priority.DEFAULT_MIN_SHARE)[0]
+    return headroom.rank(rows, 100, MI355X, headroom.DEFAULT_MIN_SHARE)[0]
 
 
 def store_probe(environment=HERE, **fields):
@@ -200,7 +200,7 @@ def test_only_confirmed_and_attainable_savings_are_projected(
     add_trial(writer, 21, 21, is_baseline=True)
     add_verdict(writer, add_trial(writer, 9, 9), outcome, speedup=2)
 
-    assert headroom.saving_per_step_us(session, Standings(session)) == saving_us
-    (entry,) = headroom.entries(session, Standings(session))
+    assert headroom.saving_per_step_us(session, LeaderboardCache(session)) == saving_us
+    (entry,) = headroom.entries(session, LeaderboardCache(session))
     assert (entry.time_us, entry.tuned_time_us) == (20, tuned_us)
     assert entry.found == roofline.attainment(MI355X, target.cost, tuned_us or 20)

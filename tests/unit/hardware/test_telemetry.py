@@ -58,7 +58,7 @@ def test_devices_are_matched_by_address_or_uuid_never_by_number(samples, expecte
 
 def test_every_gpu_of_the_node_is_recorded():
     samples = [SensorSample({"power_w": bus}, f"0000:{bus:02x}:00.0") for bus in (0xC5, 0x85, 0x05)]
-    readings = telemetry.Interpreter(NODE).readings("test", samples, set(), [])
+    readings = telemetry.SensorInterpreter(NODE).readings("test", samples, set(), [])
     assert [(r.name, r.metrics["power_w"]) for r in readings] == [
         ("GPU 1", 0xC5),
         ("@85", 0x85),
@@ -81,12 +81,14 @@ def test_every_gpu_of_the_node_is_recorded():
 def test_foreign_load(processes, busy, we_are_idle, others, disturbance):
     listed = [GpuProcess(pid, is_active=is_active) for pid, is_active in processes]
     sample = SensorSample({"utilisation_percent": busy}, "0000:c5:00.0", None, listed)
-    (reading,) = telemetry.Interpreter(NODE).readings("test", [sample], {1}, [OURS] * we_are_idle)
+    (reading,) = telemetry.SensorInterpreter(NODE).readings(
+        "test", [sample], {1}, [OURS] * we_are_idle
+    )
     assert (len(reading.other_processes), reading.disturbance) == (others, disturbance)
 
 
 def test_the_power_cap_is_normal_and_heat_is_not():
-    interpreter, found = telemetry.Interpreter(NODE), []
+    interpreter, found = telemetry.SensorInterpreter(NODE), []
     for ticks, power, heat in ((1000, 500, 90), (1100, 580, 90), (1200, 580, 120)):
         sample = SensorSample(
             {}, "0000:c5:00.0", counters={"ticks": ticks, "power": power, "heat": heat}
@@ -98,7 +100,9 @@ def test_the_power_cap_is_normal_and_heat_is_not():
 
 def test_work_on_one_of_our_partitions_is_no_foreign_load_on_the_first():
     first, second = (Device(i, f"GPU-{i + 1:016x}", "0000:c5:00") for i in range(2))
-    interpreter = telemetry.Interpreter(replace(NODE, devices=(first, second), other_devices=()))
+    interpreter = telemetry.SensorInterpreter(
+        replace(NODE, devices=(first, second), other_devices=())
+    )
 
     def disturbances(idle, ticks, heat=0):
         counters = {"ticks": ticks, "heat": heat}

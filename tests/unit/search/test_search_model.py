@@ -16,8 +16,7 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.inputs.landscape import Landscape, read_landscape
 from rocmtune.core.kernels import registry
 from rocmtune.core.kernels.space import Space
-from rocmtune.core.search.surrogate import Surrogate
-from rocmtune.core.search.surrogate_cache import SurrogateCache
+from rocmtune.core.search.surrogate import Surrogate, SurrogateCache
 from rocmtune.core.session import places
 from rocmtune.core.session.settings import Settings
 from rocmtune.core.tuning.kernels import warm_start

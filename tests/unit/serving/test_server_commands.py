@@ -9,8 +9,8 @@ from support.servers import command_of, model_folder
 from support.sessions import amd_environment
 
 from rocmtune.core.errors import InputError
+from rocmtune.core.hardware.host import visible_devices
 from rocmtune.core.hardware.parts import PARTS
-from rocmtune.core.hardware.visibility import visible_devices
 from rocmtune.core.serving import diagnosis, space
 from rocmtune.core.serving.help_text import Help
 from rocmtune.core.serving.run_config import describe

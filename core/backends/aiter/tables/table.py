@@ -16,7 +16,7 @@ from rocmtune.core.backends.aiter.tables.kinds import (
     TableKind,
 )
 from rocmtune.core.errors import InputError
-from rocmtune.core.io.csv_reader import COMMENT, DELIMITERS, lines_in, split_line
+from rocmtune.core.io.csv_table import COMMENT, DELIMITERS, lines_in, split_line
 from rocmtune.core.io.files import read_text
 
 _FIRST_LINES = 20

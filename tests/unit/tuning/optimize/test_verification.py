@@ -196,7 +196,7 @@ def test_replies_that_are_cut_short_are_harmed():
 def test_a_night_is_divided_by_expected_gain_and_what_one_phase_leaves_goes_on(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("rocmtune.core.hardware.stacks.why_not", lambda stack: None)
+    monkeypatch.setattr("rocmtune.core.hardware.stacks.unavailability_reason", lambda stack: None)
     session = session_of(tmp_path, [], PHASES, time_s=8 * 3600).session
     plan, launch_s = time_plan.divide(session), time_plan.launch_s(session)
     assert sum(filter(None, plan.values())) == pytest.approx(time_plan.left_s(session))
@@ -205,7 +205,9 @@ def test_a_night_is_divided_by_expected_gain_and_what_one_phase_leaves_goes_on(
 
     session.phases["settings"].state = "skipped"
     assert time_plan.divide(session)["kernels"] > plan["kernels"] + plan["settings"]
-    monkeypatch.setattr("rocmtune.core.hardware.stacks.why_not", lambda stack: "no vllm")
+    monkeypatch.setattr(
+        "rocmtune.core.hardware.stacks.unavailability_reason", lambda stack: "no vllm"
+    )
     assert time_plan.divide(session)["kernels"] == 0
 
 
