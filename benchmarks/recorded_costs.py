@@ -15,8 +15,10 @@ from rocmtune.core.inputs.landscape import read_landscape
 from rocmtune.core.kernels.provider import Provider
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.measure import schedule
-from rocmtune.core.measure.jobs import CompileJob, JobResult, Report, TimingJob
+from rocmtune.core.measure.results import JobResult, Report
+from rocmtune.core.measure.runner import TimingJob
 from rocmtune.core.session.records import Environment, Params, canonical
+from rocmtune.core.workers.compile_pool import CompileJob
 from rocmtune.core.workers.process import Done, Ending
 
 LANDSCAPE_VARIABLE = "RECORDED_LANDSCAPE"
@@ -70,8 +72,8 @@ class RecordedProvider(Provider[Any]):
 
 def _outcome(job: TimingJob) -> JobResult:
     reports, busy_s = [], 0.0
-    times_us: list[Any] = [entrant.bind() for entrant in job.entrants]
-    for entrant, time_us in zip(job.entrants, times_us, strict=True):
+    times_us: list[Any] = [entrant.bind() for entrant in job.candidates]
+    for entrant, time_us in zip(job.candidates, times_us, strict=True):
         bundle, first_runs = schedule.bundle_for(job.settings, time_us), 0
         if entrant.time_us is None:
             first_runs = 2 + schedule.warmups_for(time_us)

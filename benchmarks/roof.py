@@ -14,7 +14,7 @@ from collections.abc import Iterator
 import torch
 
 from rocmtune.core.hardware import identity, probe_cache, roofline
-from rocmtune.core.measure import probe_binaries
+from rocmtune.core.measure.probe import precisions
 from rocmtune.core.measure.timers import Call, shared_timer
 from rocmtune.core.session.records import Cost, Environment
 
@@ -23,7 +23,7 @@ SIZE = 8192
 
 def kernels(here: Environment) -> Iterator[tuple[str, Call, Cost]]:
     one = torch.ones((), device="cuda")
-    for precision, (_, dtype_name) in probe_binaries.precisions(here).items():
+    for precision, (_, dtype_name) in precisions(here).items():
         scale = 16 if precision == "int8" else 1
         dtype = getattr(torch, dtype_name)
         a, b = ((torch.randn(SIZE, SIZE, device="cuda") * scale).to(dtype) for _ in range(2))

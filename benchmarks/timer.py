@@ -17,7 +17,8 @@ import torch
 from rocmtune.core.hardware import identity
 from rocmtune.core.kernels.gemm.vendor import VendorGemm
 from rocmtune.core.kernels.gemm.workload import Gemm
-from rocmtune.core.measure.jobs import Candidate, Report, TimingJob
+from rocmtune.core.measure.results import Report
+from rocmtune.core.measure.runner import Candidate, TimingJob
 from rocmtune.core.search import verdict
 from rocmtune.core.session.records import Environment, Stage
 from rocmtune.core.session.settings import Settings
@@ -30,9 +31,9 @@ def run_job(
     gemm: Gemm, stage: Stage, times_us: list[float | None], settings: Settings, here: Environment
 ) -> list[Report]:
     bind = functools.partial(VendorGemm().bind, gemm, {}, here)
-    entrants = tuple(Candidate(i, bind, time_us=time_us) for i, time_us in enumerate(times_us))
+    candidates = tuple(Candidate(i, bind, time_us=time_us) for i, time_us in enumerate(times_us))
     pairs = verdict.fewest_pairs(verdict.alpha_for(settings, 1))
-    job = TimingJob(gemm, stage, entrants, settings, here, here.devices, pairs)
+    job = TimingJob(gemm, stage, candidates, settings, here, here.devices, pairs)
     return job.run(lambda: None).reports
 
 

@@ -22,7 +22,6 @@ from rocmtune.core.engine.__main__ import THREAD_TURN_S
 from rocmtune.core.hardware import host
 from rocmtune.core.kernels import registry
 from rocmtune.core.kernels.gemm.shape import GemmShape
-from rocmtune.core.measure.jobs import InspectHostJob
 from rocmtune.core.search.surrogate import preload_sklearn
 from rocmtune.core.session import store
 from rocmtune.core.session.records import Device, Run
@@ -30,8 +29,8 @@ from rocmtune.core.session.settings import Settings
 from rocmtune.core.tuning.interference import InterferenceMonitor
 from rocmtune.core.tuning.kernels.scheduler import KernelScheduler
 from rocmtune.core.workers.executor import Executor, start_worker
-from rocmtune.core.workers.node import Node
-from rocmtune.core.workers.process import JobProcess
+from rocmtune.core.workers.hardware_jobs import InspectHostJob
+from rocmtune.core.workers.process import JobProcess, Node
 
 from . import loopback_cluster
 from .recorded_costs import LANDSCAPE_VARIABLE, RecordedProvider, Sleeper

@@ -12,9 +12,9 @@ from rocmtune.core.backends.triton_moe import provider
 from rocmtune.core.backends.tunableop import provider as tunableop
 from rocmtune.core.backends.vllm_attention import provider as vllm_attention
 from rocmtune.core.hardware.stacks import SERVING_STACKS
-from rocmtune.core.measure.jobs import Heartbeat
 from rocmtune.core.session.records import Device, Discovery, Environment, Target, Trial
 from rocmtune.core.session.settings import BUILT_IN_STACK, Settings
+from rocmtune.core.workers.jobs import Heartbeat
 
 
 def is_the_stacks(family: str, stack: str) -> bool:

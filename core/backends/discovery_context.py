@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rocmtune.core.measure.contracts import Kernel, Workload
-from rocmtune.core.measure.jobs import Heartbeat
 from rocmtune.core.session.records import Environment, Target, Trial
 from rocmtune.core.session.settings import Settings
-from rocmtune.core.workers.long_calls import keep_alive
+from rocmtune.core.workers.jobs import Heartbeat, keep_alive
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from rocmtune.core.backends.aiter import fused_moe, installation
 from rocmtune.core.kernels import registry
 from rocmtune.core.measure import schedule
-from rocmtune.core.measure.jobs import Heartbeat
 from rocmtune.core.session.records import Environment, Params
 from rocmtune.core.session.settings import Settings
+from rocmtune.core.workers.jobs import Heartbeat
 
 PLACEMENTS = 4
 """Each process has its tensors elsewhere, and that alone can change a kernel's time."""

@@ -26,10 +26,9 @@ from rocmtune.core.backends.tunableop import provider as tunableop
 from rocmtune.core.backends.vllm_attention import provider as vllm_attention
 from rocmtune.core.io.display import first_line
 from rocmtune.core.kernels import registry
-from rocmtune.core.measure.contracts import CandidateError
-from rocmtune.core.measure.jobs import Heartbeat
 from rocmtune.core.session.records import Discovery, Environment, Params, Target, Trial
 from rocmtune.core.session.settings import Settings
+from rocmtune.core.workers.jobs import CandidateError, Heartbeat
 from rocmtune.core.workers.process import describe_exception
 
 if TYPE_CHECKING:

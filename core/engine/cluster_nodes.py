@@ -8,8 +8,9 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.hardware import stacks
 from rocmtune.core.io.display import first_line
 from rocmtune.core.kernels import registry
-from rocmtune.core.measure.jobs import Heartbeat, InspectJob
 from rocmtune.core.session.records import Device, Environment
+from rocmtune.core.workers.hardware_jobs import InspectJob
+from rocmtune.core.workers.jobs import Heartbeat
 from rocmtune.core.workers.process import Done, Ending
 
 

@@ -14,14 +14,22 @@ from rocmtune.core.errors import InputError, RocmtuneError, error_for
 from rocmtune.core.hardware import host, stacks
 from rocmtune.core.hardware.host import VISIBILITY_VARIABLES
 from rocmtune.core.kernels import registry
-from rocmtune.core.measure.jobs import InspectHostJob, InspectJob, Job
 from rocmtune.core.session.records import Device, Environment
 from rocmtune.core.session.settings import BUILT_IN_STACK, Settings
 from rocmtune.core.session.state import Session
 from rocmtune.core.workers.compile_pool import CompilePool
 from rocmtune.core.workers.executor import start_worker
-from rocmtune.core.workers.node import HERE, Node
-from rocmtune.core.workers.process import Died, Ending, JobProcess, Raised, WorkerProcess
+from rocmtune.core.workers.hardware_jobs import InspectHostJob, InspectJob
+from rocmtune.core.workers.jobs import Job
+from rocmtune.core.workers.process import (
+    HERE,
+    Died,
+    Ending,
+    JobProcess,
+    Node,
+    Raised,
+    WorkerProcess,
+)
 
 T = TypeVar("T")
 _TICK_S = 0.1

@@ -27,8 +27,7 @@ from rocmtune.core.tuning.optimize import bundle_copy, wording
 from rocmtune.core.tuning.server import forecasts
 from rocmtune.core.tuning.server.descriptions import outcome_text
 from rocmtune.core.workers.executor import Executor
-from rocmtune.core.workers.node import HERE
-from rocmtune.core.workers.process import JobProcess, describe_exception
+from rocmtune.core.workers.process import HERE, JobProcess, describe_exception
 
 _TICK_S = 0.1
 _SAVE_CLOCK_EVERY_S = 1.0

@@ -7,10 +7,12 @@ from rocmtune.core.errors import RocmtuneError, error_for
 from rocmtune.core.hardware import probe_cache
 from rocmtune.core.hardware.probe_cache import Probe
 from rocmtune.core.io.files import write_atomically
-from rocmtune.core.measure.jobs import InspectJob, Job, ProbeJob
+from rocmtune.core.measure.probe import ProbeJob
 from rocmtune.core.session.records import Environment
 from rocmtune.core.session.settings import Settings
 from rocmtune.core.workers.executor import WORKER_MODULES, GpuLocks
+from rocmtune.core.workers.hardware_jobs import InspectJob
+from rocmtune.core.workers.jobs import Job
 from rocmtune.core.workers.process import Died, Raised, WorkerProcess
 
 

@@ -19,12 +19,12 @@ from rocmtune.core.engine.launch import TuneRequest, launch
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.io.display import first_line
 from rocmtune.core.kernels.winner_check import CheckWinnersJob
-from rocmtune.core.measure.jobs import Job
 from rocmtune.core.reports import export_formats
 from rocmtune.core.session import ranking, store
 from rocmtune.core.session.records import Environment, Target, Trial
 from rocmtune.core.session.settings import BUILT_IN_STACK
 from rocmtune.core.session.state import Session
+from rocmtune.core.workers.jobs import Job
 from rocmtune.core.workers.process import Done, WorkerProcess
 
 REPORT_FORMAT_VERSION = 1

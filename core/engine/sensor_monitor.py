@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 from rocmtune.core.hardware import telemetry
 from rocmtune.core.hardware.sensors.sample import SensorSample
-from rocmtune.core.measure.jobs import SensorJob
 from rocmtune.core.session.records import Environment
-from rocmtune.core.workers.node import HERE, Node
-from rocmtune.core.workers.process import Done, Ending, JobProcess
+from rocmtune.core.workers.hardware_jobs import SensorJob
+from rocmtune.core.workers.process import HERE, Done, Ending, JobProcess, Node
 
 INTERVAL_S = 1.0
 _TIMEOUT_S = 60

@@ -9,8 +9,7 @@ from rocmtune.core.hardware import probe_cache, roofline, telemetry
 from rocmtune.core.session.records import Device, Environment, Metrics, Reading
 from rocmtune.core.session.store import Writer
 from rocmtune.core.tuning.interference import InterferenceMonitor
-from rocmtune.core.workers.node import HERE, Node
-from rocmtune.core.workers.process import JobProcess
+from rocmtune.core.workers.process import HERE, JobProcess, Node
 
 _READINGS_FOR_A_CLOCK = 10
 _READINGS_KEPT = 600

@@ -6,8 +6,9 @@ from typing import Generic, TypeVar
 
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.measure import triton_binary
-from rocmtune.core.measure.contracts import Binary, Kernel, Workload
+from rocmtune.core.measure.contracts import Kernel, Workload
 from rocmtune.core.session.records import Environment, Params
+from rocmtune.core.workers.jobs import Binary
 
 W = TypeVar("W", bound=Workload)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware.architectures import fp8_names
-from rocmtune.core.measure.contracts import CandidateError
+from rocmtune.core.workers.jobs import CandidateError
 
 if TYPE_CHECKING:
     import torch

@@ -6,8 +6,8 @@ from pathlib import Path
 from rocmtune.core.io.display import first_line
 from rocmtune.core.kernels import registry
 from rocmtune.core.kernels.winners_file import read_winners
-from rocmtune.core.measure.jobs import Heartbeat
 from rocmtune.core.session.records import Environment
+from rocmtune.core.workers.jobs import Heartbeat
 from rocmtune.core.workers.process import describe_exception
 
 _FUNCTIONS = {"batched_gemm": "batched_linear", "moe": "fused_moe"}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from rocmtune.core.measure.contracts import CandidateError, Workload
+from rocmtune.core.measure.contracts import Workload, WrongResultError
 
 CHUNK_ELEMENTS = 1 << 25
 # A vector has no rows, so runs of this length take their place. A column that is shorter than
@@ -160,9 +160,3 @@ def _perturbed_results(
             # A user's reference may refuse inputs that have lost a property, such as symmetry.
             return
         yield result
-
-
-class WrongResultError(CandidateError):
-    def __init__(self, text: str, error: float = math.nan) -> None:
-        super().__init__("wrong", text)
-        self.error = error if math.isfinite(error) else None

@@ -10,17 +10,12 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from rocmtune.core.measure.accuracy import (
-    CHUNK_ELEMENTS,
-    Reference,
-    WrongResultError,
-    tolerance_for,
-)
-from rocmtune.core.measure.contracts import Kernel, Workload
-from rocmtune.core.measure.jobs import Heartbeat
+from rocmtune.core.measure.accuracy import CHUNK_ELEMENTS, Reference, tolerance_for
+from rocmtune.core.measure.contracts import Kernel, Workload, WrongResultError
 from rocmtune.core.measure.timers import Call
 from rocmtune.core.session.records import Environment
 from rocmtune.core.session.settings import Settings
+from rocmtune.core.workers.jobs import Heartbeat
 
 _GUARD_ELEMENTS = 4096
 _MIB = 1 << 20

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
-from rocmtune.core.session.records import FailureKind
+from rocmtune.core.workers.jobs import CandidateError
 
 if TYPE_CHECKING:
     import torch
@@ -78,31 +78,7 @@ class Kernel:
         return [self.prepack[i](t) if i in self.prepack else t for i, t in enumerate(inputs)]
 
 
-class CompiledArtifact(ABC):
-    """What was compiled on one node, on its way to another."""
-
-    @abstractmethod
-    def unpack(self) -> None: ...
-
-
-class Binary(Protocol):
-    """Something to compile ahead, without a GPU. Equal binaries are compiled once.
-
-    One that can be taken to another node also has `parcel`, which returns a `CompiledArtifact`.
-    """
-
-    def build(self) -> None: ...
-
-
-@dataclass(frozen=True)
-class Failure:
-    kind: FailureKind
-    text: str
-
-
-class CandidateError(Exception):
-    """A failure whose kind is known, and whose message needs no traceback."""
-
-    def __init__(self, kind: FailureKind, text: str) -> None:
-        super().__init__(text)
-        self.failure = Failure(kind, text)
+class WrongResultError(CandidateError):
+    def __init__(self, text: str, error: float = math.nan) -> None:
+        super().__init__("wrong", text)
+        self.error = error if math.isfinite(error) else None

@@ -1,20 +1,99 @@
 """Measures a device's matrix throughput and memory bandwidth. It runs in a worker."""
 
+from __future__ import annotations
+
 import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-
-import torch
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from rocmtune.core.hardware import roofline
+from rocmtune.core.hardware.architectures import fp8_names
 from rocmtune.core.hardware.probe_cache import Probe, ProbeKey
-from rocmtune.core.measure import probe_binaries, triton_binary
-from rocmtune.core.measure.jobs import Heartbeat
-from rocmtune.core.measure.timers import Call, Timer, shared_timer
-from rocmtune.core.measure.triton_binary import TritonBinary
+from rocmtune.core.measure import triton_binary
+from rocmtune.core.measure.triton_binary import Argument, TritonBinary
 from rocmtune.core.session.records import Environment, RoofLimit
+from rocmtune.core.workers.jobs import Heartbeat
+
+if TYPE_CHECKING:
+    import torch
+
+    from rocmtune.core.measure.timers import Timer
+
+
+_MODULE = "rocmtune.core.measure.probe_kernels"
+_DEPTHS = {"fp32": 16, "tf32": 64, "bf16": 128, "fp16": 128, "fp8": 256, "int8": 256}
+
+
+def precisions(environment: Environment) -> dict[str, tuple[str, str]]:
+    """The natively supported ones, each with Triton's and torch's name for its type."""
+    types = {"bf16": ("bf16", "bfloat16"), "fp16": ("fp16", "float16")}
+    capability = int(environment.arch[3:]) if environment.kind == "cuda" else 0
+    if fp8 := fp8_names(environment.arch):
+        types["fp8"] = fp8
+    types["int8"] = "i8", "int8"
+    if environment.arch == "gfx942" or capability >= 80:
+        types["tf32"] = "fp32", "float32"
+    # NVIDIA's matrix cores have no plain fp32, so the table stands in for it.
+    return types | ({"fp32": ("fp32", "float32")} if environment.kind == "rocm" else {})
+
+
+def matrix_loops(precision: str, environment: Environment) -> list[TritonBinary]:
+    """The fastest of these gives the roof."""
+    depth = _DEPTHS[precision]
+    if environment.kind == "rocm":
+        # Shallow enough that both tiles stay in registers; once with each size of instruction.
+        depth = max(16, depth // 4)
+        variants = [(128, 128, {"num_warps": 4, "matrix_instr_nonkdim": size}) for size in (16, 32)]
+    else:
+        variants = [(128, 256, {"num_warps": 8}), (128, 128, {"num_warps": 4})]
+    operand = f"*{precisions(environment)[precision][0]}"
+    return [
+        TritonBinary(
+            _MODULE,
+            "matrix_loop",
+            environment.arch,
+            environment.lds_bytes,
+            arguments=(
+                Argument("a_ptr", operand, multiple_of_16=True),
+                Argument("b_ptr", operand, multiple_of_16=True),
+                Argument(
+                    "out_ptr", "*i32" if precision == "int8" else "*fp32", multiple_of_16=True
+                ),
+                Argument("steps", "i32"),
+            ),
+            constants=(
+                ("BLOCK_M", block_m),
+                ("BLOCK_N", block_n),
+                ("BLOCK_K", depth),
+                ("TF32", precision == "tf32"),
+            ),
+            options=tuple(options.items()),
+        )
+        for block_m, block_n, options in variants
+    ]
+
+
+def read_streams(environment: Environment) -> list[TritonBinary]:
+    return [
+        TritonBinary(
+            _MODULE,
+            "read_stream",
+            environment.arch,
+            environment.lds_bytes,
+            arguments=(
+                Argument("in_ptr", "*fp32", multiple_of_16=True),
+                Argument("out_ptr", "*fp32", multiple_of_16=True),
+            ),
+            constants=(("BLOCK", block), ("BLOCKS", blocks)),
+            options=(("num_warps", warps),),
+        )
+        for block, blocks, warps in ((2048, 4, 4), (4096, 8, 8))
+    ]
+
 
 # A power-capped GPU takes about a second to settle on its clock.
 _SUSTAIN_S = 1.6
@@ -25,12 +104,24 @@ _MATRIX_STEPS = 1024
 _PROGRAMS_PER_UNIT = 8
 _MIB = 1 << 20
 
-Work = tuple[Call, float]
+Work = tuple[Callable[[], object], float]
 """A call, and the operations or bytes in it."""
+
+
+@dataclass(frozen=True)
+class ProbeJob:
+    environment: Environment
+
+    def run(self, heartbeat: Heartbeat) -> Probe:
+        return measure(self.environment, heartbeat)
 
 
 def measure(environment: Environment, heartbeat: Heartbeat) -> Probe:
     """What cannot be measured is left out with a note, so that the tables can stand in for it."""
+    import torch
+
+    from rocmtune.core.measure.timers import shared_timer
+
     is_cpu = environment.kind == "cpu"
     timer = shared_timer("cpu" if is_cpu else f"cuda:{environment.devices[0].index}", 0)
     notes: list[str] = []
@@ -57,7 +148,7 @@ def measure(environment: Environment, heartbeat: Heartbeat) -> Probe:
     else:
         _compile_side_by_side(environment)
         peaks = roofline.roof_of(environment, None).vendor_flops
-        for precision in probe_binaries.precisions(environment):
+        for precision in precisions(environment):
             loops = functools.partial(_matrix_loops, precision, environment, timer.device)
             if rate := rate_of(precision, loops, _SUSTAIN_S):
                 # NVIDIA's peaks assume a lower clock than a GPU with power to spare runs at.
@@ -98,19 +189,21 @@ def _rate(timer: Timer, work: Work, duration_s: float) -> float:
 
 def _compile_side_by_side(environment: Environment) -> None:
     """Only fills the disk cache. A failure shows again, with its name, when the loop is run."""
-    binaries = probe_binaries.read_streams(environment)
-    for precision in probe_binaries.precisions(environment):
-        binaries += probe_binaries.matrix_loops(precision, environment)
+    binaries = read_streams(environment)
+    for precision in precisions(environment):
+        binaries += matrix_loops(precision, environment)
     with ThreadPoolExecutor() as pool:
         pool.submit(binaries[0].build).exception()  # Triton's first use sets up shared state.
         pool.map(TritonBinary.build, binaries[1:])
 
 
 def _matrix_loops(precision: str, environment: Environment, device: torch.device) -> list[Work]:
-    dtype = getattr(torch, probe_binaries.precisions(environment)[precision][1])
+    import torch
+
+    dtype = getattr(torch, precisions(environment)[precision][1])
     programs = _PROGRAMS_PER_UNIT * environment.compute_units
     loops: list[Work] = []
-    for binary in probe_binaries.matrix_loops(precision, environment):
+    for binary in matrix_loops(precision, environment):
         m, n, k = (dict(binary.constants)[f"BLOCK_{axis}"] for axis in "MNK")
         # Random, since zeros draw less power and so run at clocks that real data never sees.
         scale = 16 if precision == "int8" else 1
@@ -128,12 +221,16 @@ def _matrix_loops(precision: str, environment: Environment, device: torch.device
 
 
 def _cpu_types(environment: Environment) -> dict[str, torch.dtype]:
+    import torch
+
     halves = {"bf16": torch.bfloat16, "fp16": torch.float16}
     native = {name: t for name, t in halves.items() if f"onednn_{name}" in environment.features}
     return {"fp32": torch.float32, **native}
 
 
 def _library_gemm(dtype: torch.dtype) -> list[Work]:
+    import torch
+
     gemms: list[Work] = []
     for size in (512, 1536):
         a, b, out = (torch.randn(size, size).to(dtype) for _ in range(3))
@@ -145,7 +242,7 @@ def _reads(data: torch.Tensor, environment: Environment) -> list[Work]:
     if environment.kind == "cpu":
         return [(data.sum, data.nbytes), (data.max, data.nbytes)]
     reads: list[Work] = []
-    for binary in probe_binaries.read_streams(environment):
+    for binary in read_streams(environment):
         constants = dict(binary.constants)
         sums = data.new_empty(data.numel() // (constants["BLOCK"] * constants["BLOCKS"]))
         launch = triton_binary.load(binary, (len(sums), 1, 1))
@@ -154,4 +251,6 @@ def _reads(data: torch.Tensor, environment: Environment) -> list[Work]:
 
 
 def _copies(data: torch.Tensor, environment: Environment) -> list[Work]:
+    import torch
+
     return [(functools.partial(torch.empty_like(data).copy_, data), 2.0 * data.nbytes)]

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from rocmtune.core.measure import cpu_waits, sampling
-from rocmtune.core.measure.contracts import CandidateError
-from rocmtune.core.measure.jobs import Heartbeat, JobResult, Report
+from rocmtune.core.measure.results import JobResult, Report
 from rocmtune.core.session.records import Device, Environment, Params, Stage
 from rocmtune.core.session.settings import Settings
+from rocmtune.core.workers.jobs import CandidateError, Heartbeat
 
 OWN_TIMER = "its own"
 # Starting a program waits about this long on a busy machine, before it begins to time anything.
@@ -25,9 +25,9 @@ class ExternalTimer(Protocol):
 
 @dataclass(frozen=True)
 class ReportedTimesJob:
-    stopwatch: ExternalTimer
+    timer: ExternalTimer
     stage: Stage
-    entrants: Mapping[int, Params]
+    candidates: Mapping[int, Params]
     """By trial; the baseline's are empty."""
     settings: Settings
     environment: Environment
@@ -41,7 +41,9 @@ class ReportedTimesJob:
             "precise": self.settings.runs or self.settings.precise_min_samples,
             "confirm": self.fewest_pairs * 3**self.repeat,
         }
-        reports = [Report(trial_id, conditions={"timer": OWN_TIMER}) for trial_id in self.entrants]
+        reports = [
+            Report(trial_id, conditions={"timer": OWN_TIMER}) for trial_id in self.candidates
+        ]
         series = [
             sampling.Series(r, 0, counts[self.stage], functools.partial(self._take, r, heartbeat))
             for r in reports
@@ -64,7 +66,7 @@ class ReportedTimesJob:
 
         report.executions += 1
         try:
-            time_us = self.stopwatch.time_us(self.entrants[report.trial_id], self, watch_and_beat)
+            time_us = self.timer.time_us(self.candidates[report.trial_id], self, watch_and_beat)
         except CandidateError as error:
             report.failure = error.failure
             return None

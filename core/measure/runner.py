@@ -1,5 +1,7 @@
 """Carries out a timing job inside a worker: check, estimate, then interleaved samples."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import importlib
@@ -8,55 +10,86 @@ import random
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-import torch
-
-from rocmtune.core.measure import buffers, sampling, schedule
-from rocmtune.core.measure.accuracy import WrongResultError
-from rocmtune.core.measure.buffers import BenchmarkBuffers
-from rocmtune.core.measure.contracts import OCCUPIED_GPU, CandidateError, Failure, Workload
-from rocmtune.core.measure.jobs import Candidate, Heartbeat, JobResult, Report, TimingJob
-from rocmtune.core.measure.stopwatch import Stopwatch
-from rocmtune.core.measure.timers import Call, Timer, shared_timer
-from rocmtune.core.session.records import Device, Environment
+from rocmtune.core.measure import sampling, schedule
+from rocmtune.core.measure.contracts import OCCUPIED_GPU, Kernel, Workload, WrongResultError
+from rocmtune.core.measure.results import JobResult, Report, Stopwatch
+from rocmtune.core.session.records import Device, Environment, Stage
 from rocmtune.core.session.settings import BUILT_IN_STACK, Settings
-from rocmtune.core.workers import long_calls
+from rocmtune.core.workers.jobs import CandidateError, Failure, Heartbeat, keep_alive
 from rocmtune.core.workers.process import describe_exception
 
-_WORKBENCHES_KEPT = 8
+if TYPE_CHECKING:
+    from rocmtune.core.measure.buffers import BenchmarkBuffers
+    from rocmtune.core.measure.timers import Call, Timer
+
+_SHAPES_KEPT = 8
 _GIB = 1 << 30
 
-_workbenches: OrderedDict[tuple[Workload, int], BenchmarkBuffers] = OrderedDict()
+_kept_buffers: OrderedDict[tuple[Workload, int], BenchmarkBuffers] = OrderedDict()
 _trials_run_here: set[int] = set()
 
 
-def run(job: TimingJob, heartbeat: Heartbeat) -> JobResult:
+@dataclass(frozen=True)
+class Candidate:
+    trial_id: int
+    bind: Callable[[], Kernel]
+    bundle: int | None = None
+    time_us: float | None = None
+    """None for a candidate that has yet to be checked."""
+    spent: int = 0
+
+
+@dataclass(frozen=True)
+class TimingJob:
+    """Times the candidates in alternation, on one device."""
+
+    workload: Workload
+    stage: Stage
+    candidates: tuple[Candidate, ...]
+    settings: Settings
+    environment: Environment
+    devices: tuple[Device, ...]
+    fewest_pairs: int = 0
+    repeat: int = 0
+    warm_up: Callable[[], object] | None = None
+    """Imports or compiles what may take a new worker longer than a candidate is allowed."""
+
+    def run(self, heartbeat: Heartbeat) -> JobResult:
+        return _run(self, heartbeat)
+
+
+def _run(job: TimingJob, heartbeat: Heartbeat) -> JobResult:
     """Raises for what is the shape's fault, and reports what is a candidate's."""
-    phases = Stopwatch()
-    with phases.spent("making inputs"):
+    stopwatch = Stopwatch()
+    with stopwatch.spent("making inputs"):
         timer = timer_for(job.settings, job.environment, job.devices[0])
         if job.warm_up:
-            with long_calls.keep_alive(heartbeat, job.settings.library_timeout_s):
+            with keep_alive(heartbeat, job.settings.library_timeout_s):
                 job.warm_up()
         try:
-            bench = _workbench_for(job, timer)
+            buffers = _buffers_for(job, timer)
         except Exception as error:
             if not _is_out_of_memory(error):
                 raise
             raise CandidateError("memory", _failure_of(error, timer).text) from None
-    result = _Heat(job, timer, bench, heartbeat, phases).run()
+    result = _Timing(job, timer, buffers, heartbeat, stopwatch).run()
     out_of_memory = any(r.failure and r.failure.kind == "memory" for r in result.reports)
-    if out_of_memory and len(_workbenches) > 1:
+    if out_of_memory and len(_kept_buffers) > 1:
         # What we kept of other shapes must not be the reason that a candidate fails.
-        _workbenches.clear()
-        return run(job, heartbeat)
+        _kept_buffers.clear()
+        return _run(job, heartbeat)
     return result
 
 
 def timer_for(settings: Settings, environment: Environment, device: Device) -> Timer:
     """Also makes the device current."""
+    from rocmtune.core.measure import buffers
+    from rocmtune.core.measure.timers import shared_timer
+
     if environment.stack != BUILT_IN_STACK:
         # They would keep TunableOp on for baselines too, and have it write to the user's file.
         for variable in [name for name in os.environ if name.startswith("PYTORCH_TUNABLEOP_")]:
@@ -79,15 +112,17 @@ def _ready_triton() -> None:
     threading.Thread(target=work, daemon=True).start()
 
 
-def _workbench_for(job: TimingJob, timer: Timer) -> BenchmarkBuffers:
+def _buffers_for(job: TimingJob, timer: Timer) -> BenchmarkBuffers:
+    from rocmtune.core.measure import buffers
+
     copies = buffers.input_copies(job.workload, job.settings, job.environment)
     key = job.workload, copies
-    if key not in _workbenches:
+    if key not in _kept_buffers:
         needed = buffers.bytes_needed(job.workload, copies)
-        while _workbenches and (
-            len(_workbenches) >= _WORKBENCHES_KEPT or 2 * needed > timer.free_bytes()
+        while _kept_buffers and (
+            len(_kept_buffers) >= _SHAPES_KEPT or 2 * needed > timer.free_bytes()
         ):
-            _workbenches.popitem(last=False)
+            _kept_buffers.popitem(last=False)
         free = timer.free_bytes()
         if needed > free:
             would_fit = needed <= free + timer.foreign_bytes()
@@ -97,9 +132,11 @@ def _workbench_for(job: TimingJob, timer: Timer) -> BenchmarkBuffers:
                 f"and reference, and {free / _GIB:,.1f} GiB are free"
                 + (_occupation(timer) if would_fit else ""),
             )
-        _workbenches[key] = BenchmarkBuffers(job.workload, timer.device, copies, job.settings.seed)
-    _workbenches.move_to_end(key)
-    return _workbenches[key]
+        _kept_buffers[key] = buffers.BenchmarkBuffers(
+            job.workload, timer.device, copies, job.settings.seed
+        )
+    _kept_buffers.move_to_end(key)
+    return _kept_buffers[key]
 
 
 class _DeviceLostError(Exception):
@@ -107,84 +144,84 @@ class _DeviceLostError(Exception):
 
 
 @dataclass
-class _Runner:
+class _Prepared:
     report: Report
     plan: schedule.Schedule
     replays: list[Call]
     """One for each placement of the tensors."""
 
 
-class _Heat:
+class _Timing:
     def __init__(
         self,
         job: TimingJob,
         timer: Timer,
-        bench: BenchmarkBuffers,
+        buffers: BenchmarkBuffers,
         heartbeat: Heartbeat,
-        phases: Stopwatch,
+        stopwatch: Stopwatch,
     ) -> None:
-        self._phases = phases
-        self._bench = bench
+        self._stopwatch = stopwatch
+        self._buffers = buffers
         self._job = job
         self._settings = job.settings
         self._timer = timer
         self._heartbeat = heartbeat
-        self._reports = [Report(entrant.trial_id) for entrant in job.entrants]
+        self._reports = [Report(candidate.trial_id) for candidate in job.candidates]
         self._elsewhere: list[BenchmarkBuffers] = []
         if job.stage == "confirm":
             pairs = self._plan_confirmation(time_us=job.settings.sample_us).samples
             usual = 1 if job.environment.kind == "cpu" else schedule.placements_for(pairs)
-            with phases.spent("making inputs"):
+            with stopwatch.spent("making inputs"):
                 more = (job.settings.placements or usual) - 1
-                self._elsewhere = bench.elsewhere(more, timer.free_bytes())
+                self._elsewhere = buffers.elsewhere(more, timer.free_bytes())
 
     def run(self) -> JobResult:
         try:
-            runners = []
-            for entrant, report in zip(self._job.entrants, self._reports, strict=True):
+            prepared = []
+            for candidate, report in zip(self._job.candidates, self._reports, strict=True):
                 with self._blaming(report):
-                    runners.append(self._prepare(entrant, report))
-            with self._phases.spent("confirming" if self._job.stage == "confirm" else "timing"):
-                wall_s_per_sample = self._sample(runners)
+                    prepared.append(self._prepare(candidate, report))
+            with self._stopwatch.spent("confirming" if self._job.stage == "confirm" else "timing"):
+                wall_s_per_sample = self._sample(prepared)
         except _DeviceLostError:
             # The others' timings are cut short, so they are left to be taken again.
             return JobResult([r for r in self._reports if r.failure], device_is_lost=True)
-        return JobResult(self._reports, wall_s_per_sample, phases_s=self._phases.seconds)
+        return JobResult(self._reports, wall_s_per_sample, phases_s=self._stopwatch.seconds)
 
-    def _prepare(self, entrant: Candidate, report: Report) -> _Runner:
-        bench = self._bench
-        with self._phases.spent("loading kernels"):
-            kernel = entrant.bind()
-        workspace = bench.workspace_for(kernel)
+    def _prepare(self, candidate: Candidate, report: Report) -> _Prepared:
+        buffers = self._buffers
+        with self._stopwatch.spent("loading kernels"):
+            kernel = candidate.bind()
+        workspace = buffers.workspace_for(kernel)
         report.metrics["workspace_bytes"] = float(workspace.nbytes)
 
-        @self._phases.spent("checking")
+        @self._stopwatch.spent("checking")
         def check(call: Call) -> float:
             if kernel.checked_form:
-                return bench.check_alone(kernel.checked_form, self._settings.tolerance_eps)
-            return bench.check(call, workspace, self._settings.tolerance_eps, self._heartbeat)
+                return buffers.check_alone(kernel.checked_form, self._settings.tolerance_eps)
+            return buffers.check(call, workspace, self._settings.tolerance_eps, self._heartbeat)
 
-        time_us = entrant.time_us
+        time_us = candidate.time_us
         if time_us is None:
-            (call,) = bench.calls(kernel, workspace, 1)
+            (call,) = buffers.calls(kernel, workspace, 1)
             report.error = check(call)
-            with self._phases.spent("timing"):
+            with self._stopwatch.spent("timing"):
                 estimates_us = self._estimate(call)
             time_us = min(estimates_us)
             report.executions = 1 + len(estimates_us)
-        elif entrant.trial_id not in _trials_run_here:
+        elif candidate.trial_id not in _trials_run_here:
             # A library's first call in a process allocates and loads code, which a capture forbids.
-            bench.calls(kernel, workspace, 1)[0]()
+            buffers.calls(kernel, workspace, 1)[0]()
             report.executions = 1
-        _trials_run_here.add(entrant.trial_id)
+        _trials_run_here.add(candidate.trial_id)
 
-        plan = self._plan(entrant, time_us, entrant.spent + report.executions)
-        with self._phases.spent("capturing graphs"):
-            replay = self._timer.bundled(bench.calls(kernel, workspace, plan.bundle))
+        plan = self._plan(candidate, time_us, candidate.spent + report.executions)
+        with self._stopwatch.spent("capturing graphs"):
+            replay = self._timer.bundled(buffers.calls(kernel, workspace, plan.bundle))
         if self._job.stage == "confirm":
             # Catches what only shows when runs follow each other, or under a graph.
             report.error = check(replay)
-        with self._phases.spent("capturing graphs"):
+        with self._stopwatch.spent("capturing graphs"):
             others = (
                 other.calls(kernel, other.workspace_for(kernel), plan.bundle)
                 for other in self._elsewhere
@@ -200,7 +237,7 @@ class _Heat:
             "bundle": plan.bundle,
             "placements": len(replays),
         }
-        return _Runner(report, plan, replays)
+        return _Prepared(report, plan, replays)
 
     def _estimate(self, call: Call) -> list[float]:
         """Through a graph, warmed up: the host's share of a plain launch would make the bundle too
@@ -213,40 +250,40 @@ class _Heat:
             return [first_us]
         return [first_us, schedule.checked(self._timer.sample_us(replay))]
 
-    def _plan(self, entrant: Candidate, time_us: float, spent: int) -> schedule.Schedule:
+    def _plan(self, candidate: Candidate, time_us: float, spent: int) -> schedule.Schedule:
         job = self._job
         if job.stage == "confirm":
             return self._plan_confirmation(time_us)
-        bundle = entrant.bundle or schedule.bundle_for(job.settings, time_us)
+        bundle = candidate.bundle or schedule.bundle_for(job.settings, time_us)
         return schedule.plan(job.settings, job.stage, bundle, time_us, spent)
 
     def _plan_confirmation(self, time_us: float) -> schedule.Schedule:
-        """`time_us` stands in for the time of an entrant that has none yet."""
+        """`time_us` stands in for the time of a candidate that has none yet."""
         job = self._job
-        times_us = [entrant.time_us or time_us for entrant in job.entrants]
+        times_us = [candidate.time_us or time_us for candidate in job.candidates]
         return schedule.plan_confirmation(job.settings, times_us, job.fewest_pairs, job.repeat)
 
-    def _sample(self, runners: list[_Runner]) -> float | None:
-        """Takes every entrant's samples, and returns the wall time that one sample cost."""
-        if not runners:
+    def _sample(self, prepared: list[_Prepared]) -> float | None:
+        """Takes every candidate's samples, and returns the wall time that one sample cost."""
+        if not prepared:
             return None
         self._timer.wake(self._settings.warmup_ms)
         started_at, taken = time.monotonic(), 0
 
-        def take(runner: _Runner, turn: int) -> sampling.Sample | None:
+        def take(candidate: _Prepared, turn: int) -> sampling.Sample | None:
             nonlocal taken
-            with self._blaming(runner.report):
-                replay = runner.replays[turn % len(runner.replays)]
+            with self._blaming(candidate.report):
+                replay = candidate.replays[turn % len(candidate.replays)]
                 elapsed_us = schedule.checked(self._timer.sample_us(replay))
                 taken += 1
-            if runner.report.failure:
+            if candidate.report.failure:
                 return None
-            bundle = runner.plan.bundle
+            bundle = candidate.plan.bundle
             return sampling.Sample(elapsed_us / bundle, self._timer.waited_us / bundle)
 
         series = [
             sampling.Series(r.report, r.plan.warmups, r.plan.samples, functools.partial(take, r))
-            for r in runners
+            for r in prepared
         ]
         order = random.Random(f"{self._settings.seed} {self._reports[0].trial_id}")
         sampling.take_in_turns(self._job.stage, series, order)
@@ -279,9 +316,11 @@ def _failure_of(error: Exception, timer: Timer) -> Failure:
 
 def _is_out_of_memory(error: Exception) -> bool:
     """Libraries that allocate for themselves raise a plain RuntimeError."""
-    signs = ("allocate memory", "error: out of memory", "_ALLOC_FAILED")
+    import torch
+
+    messages = ("allocate memory", "error: out of memory", "_ALLOC_FAILED")
     is_typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
-    return is_typed or any(sign in str(error) for sign in signs)
+    return is_typed or any(message in str(error) for message in messages)
 
 
 def _occupation(timer: Timer) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from rocmtune.core.measure import schedule
 from rocmtune.core.measure.cpu_waits import CPU_CONTENTION
-from rocmtune.core.measure.jobs import Report
+from rocmtune.core.measure.results import Report
 from rocmtune.core.session.records import Stage
 
 # The share of a sample that may have been spent waiting for a CPU. The search only ranks.

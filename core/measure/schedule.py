@@ -10,9 +10,9 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rocmtune.core.measure.contracts import CandidateError
 from rocmtune.core.session.records import Metrics, Stage
 from rocmtune.core.session.settings import Settings
+from rocmtune.core.workers.jobs import CandidateError
 
 # A first replay also uploads the graph, which a sample this long does not notice.
 _SKIP_WARMUP_ABOVE_US = 5000.0

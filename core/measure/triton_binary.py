@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rocmtune.core.measure.contracts import CandidateError, CompiledArtifact
+from rocmtune.core.workers.jobs import CandidateError, CompiledArtifact
 
 Grid = tuple[int, int, int]
 _NEEDED_TO_LAUNCH = (".json", ".hsaco", ".cubin")
@@ -49,7 +49,7 @@ class TritonBinary:
                 "compile", f"it needs {needed} bytes of LDS; {self.arch} has {self.lds_limit_bytes}"
             )
 
-    def parcel(self) -> CompiledArtifact:
+    def artifact(self) -> CompiledArtifact:
         compiled = compile_binary(self)
         files = {
             name: zlib.compress(Path(path).read_bytes())

@@ -5,16 +5,36 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from rocmtune.core.measure.contracts import Binary, CompiledArtifact, Failure
-from rocmtune.core.measure.jobs import CompileJob
 from rocmtune.core.session.settings import Settings
-from rocmtune.core.workers.node import Node
-from rocmtune.core.workers.process import Died, Done, Ending, JobProcess
+from rocmtune.core.workers.jobs import Binary, CompiledArtifact, Failure, Heartbeat, Job
+from rocmtune.core.workers.process import Died, Done, Ending, JobProcess, Node
 
 MOST_PROCESSES_ON_A_NODE = 32
 _NICENESS = 10
 # A compiler's memory grows with every kernel.
 _RECYCLE_AFTER = 100
+
+
+@dataclass(frozen=True)
+class CompileJob:
+    binary: Binary
+    is_to_be_shipped: bool = False
+
+    def run(self, heartbeat: Heartbeat) -> CompiledArtifact | None:
+        self.binary.build()
+        pack = getattr(self.binary, "artifact", None)
+        return pack() if pack and self.is_to_be_shipped else None
+
+
+@dataclass(frozen=True)
+class JobWithArtifacts:
+    job: Job
+    artifacts: list[CompiledArtifact]
+
+    def run(self, heartbeat: Heartbeat) -> object:
+        for artifact in self.artifacts:
+            artifact.unpack()
+        return self.job.run(heartbeat)
 
 
 @dataclass
@@ -41,7 +61,7 @@ class CompilePool:
         self._asked: set[Binary] = set()
         self._retried: set[Binary] = set()
         self._ended: dict[Binary, Failure | None] = {}
-        self._parcels: dict[Binary, CompiledArtifact] = {}
+        self._artifacts: dict[Binary, CompiledArtifact] = {}
 
     @property
     def size(self) -> int:
@@ -72,9 +92,9 @@ class CompilePool:
     def failure_of(self, binary: Binary) -> Failure | None:
         return self._ended.get(binary)
 
-    def parcels_of(self, binaries: Iterable[Binary]) -> list[CompiledArtifact]:
+    def artifacts_of(self, binaries: Iterable[Binary]) -> list[CompiledArtifact]:
         """Those that were built in a cluster, whose nodes share no cache."""
-        return [self._parcels[binary] for binary in set(binaries) if binary in self._parcels]
+        return [self._artifacts[binary] for binary in set(binaries) if binary in self._artifacts]
 
     def collect(self) -> None:
         for slot in self._slots:
@@ -108,7 +128,7 @@ class CompilePool:
         if isinstance(ending, Done):
             self._ended[binary] = None
             if isinstance(ending.value, CompiledArtifact):
-                self._parcels[binary] = ending.value
+                self._artifacts[binary] = ending.value
         elif not isinstance(ending, Died):
             self._ended[binary] = Failure("compile", ending.text)
         elif ending.with_its_node:

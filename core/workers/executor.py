@@ -8,17 +8,17 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from rocmtune.core.measure.jobs import Job, JobResult
 from rocmtune.core.session import lock, places
 from rocmtune.core.session.records import Device
 from rocmtune.core.session.settings import Settings
-from rocmtune.core.workers.node import HERE, Node
-from rocmtune.core.workers.process import Done, Ending, JobProcess, Raised
+from rocmtune.core.workers.jobs import DeviceResult, Job
+from rocmtune.core.workers.process import HERE, Done, Ending, JobProcess, Node, Raised
 
 # Most jobs reach a heartbeat sooner, and a new worker takes seconds to start.
 _CANCEL_GRACE_S = 1.0
 
-WORKER_MODULES = ["rocmtune.core.measure.runner"]
+WORKER_MODULES = ["rocmtune.core.measure.runner", "rocmtune.core.measure.buffers"]
+"""A timing worker imports these, and so torch, before the deadline of its first job begins."""
 
 Devices = tuple[Device, ...]
 
@@ -158,5 +158,5 @@ class Executor:
 
 def _spoils_the_worker(ending: Ending | None) -> bool:
     if isinstance(ending, Done):
-        return isinstance(ending.value, JobResult) and ending.value.device_is_lost
+        return isinstance(ending.value, DeviceResult) and ending.value.device_is_lost
     return isinstance(ending, Raised) and not ending.was_foreseen

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from multiprocessing import Pipe
 from typing import Protocol
 
-from rocmtune.core.measure.contracts import Failure
-from rocmtune.core.measure.jobs import Job
+from rocmtune.core.hardware import host
 from rocmtune.core.session.records import FailureKind
 from rocmtune.core.workers import build_locks
+from rocmtune.core.workers.jobs import Failure, Job
 from rocmtune.core.workers.lifeline import kill_group_at_end_of_file
 
 READY, HEARTBEAT, CANCEL = "ready", "heartbeat", "cancel"
@@ -244,3 +244,23 @@ class WorkerProcess:
             self._output.seek(max(len(start), size - _OUTPUT_KEPT_BYTES))
             start += b"\n...\n" + self._output.read()
         return start.decode(errors="replace")
+
+
+class Node:
+    name: str | None = None
+    """What its devices have as their `node`."""
+
+    @property
+    def cores(self) -> int:
+        return host.usable_cpu_count()
+
+    @property
+    def loss(self) -> str | None:
+        """Why it can no longer be reached."""
+        return None
+
+    def start(self, preload: Sequence[str], timeout_s: float, *, niceness: int = 0) -> JobProcess:
+        return WorkerProcess(preload, timeout_s, niceness=niceness)
+
+
+HERE = Node()

@@ -10,9 +10,8 @@ import time
 from multiprocessing.connection import Connection
 
 from rocmtune.core.errors import RocmtuneError
-from rocmtune.core.measure.contracts import CandidateError
-from rocmtune.core.measure.jobs import Cancelled, Job
 from rocmtune.core.session import access
+from rocmtune.core.workers.jobs import Cancelled, CandidateError, Job
 from rocmtune.core.workers.process import CANCEL, HEARTBEAT, READY, Done, Raised, describe_exception
 
 # Each one wakes the engine, which on a small machine takes a core from the measurement.

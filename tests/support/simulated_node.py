@@ -5,13 +5,12 @@ from dataclasses import replace
 
 from support.sessions import CPU
 
-from rocmtune.core.measure.jobs import JobResult, Report
+from rocmtune.core.measure.results import JobResult, Report
 from rocmtune.core.session.records import Device, Reading
 from rocmtune.core.tuning.interference import InterferenceMonitor
 from rocmtune.core.tuning.kernels.scheduler import KernelScheduler
 from rocmtune.core.workers import executor
-from rocmtune.core.workers.node import HERE
-from rocmtune.core.workers.process import Done
+from rocmtune.core.workers.process import HERE, Done
 
 SHAPES = [(m, 32, 64) for m in range(1, 7)]
 
@@ -61,7 +60,7 @@ class Worker:
             return None
         job, self.job = self.job, None
         self.node.in_use -= set(job.devices)
-        reports = [self._report(job, entrant) for entrant in job.entrants]
+        reports = [self._report(job, entrant) for entrant in job.candidates]
         return self.node.ending_of(job) or Done(JobResult(reports))
 
     def _report(self, job, entrant):

@@ -26,11 +26,9 @@ from rocmtune.core.backends.aiter.tables.kinds import DEVICE_COLUMNS, FAMILIES, 
 from rocmtune.core.backends.discovery_context import DiscoveryContext, NothingToLoadError
 from rocmtune.core.backends.gemm_routes import FROM_THE_LOG
 from rocmtune.core.hardware.host import visible_devices
-from rocmtune.core.measure.contracts import CandidateError
-from rocmtune.core.measure.jobs import Heartbeat
 from rocmtune.core.measure.reported_times import ReportedTimesJob
 from rocmtune.core.session.records import Discovery, Params, Trial, canonical
-from rocmtune.core.workers.long_calls import keep_alive
+from rocmtune.core.workers.jobs import CandidateError, Heartbeat, keep_alive
 
 CONSUMER = "aiter_moe"
 PROVIDER = "tuner"

@@ -17,8 +17,8 @@ from torch import Tensor
 from rocmtune.core.errors import InputError
 from rocmtune.core.kernels.custom import loader
 from rocmtune.core.kernels.custom.definitions import CompiledFunction
-from rocmtune.core.measure.contracts import CandidateError
 from rocmtune.core.session.records import Params, Target, canonical, describe
+from rocmtune.core.workers.jobs import CandidateError
 
 _KINDS = ("POINTWISE", "REDUCTION", "PERSISTENT_REDUCTION")
 # The lookup table drops every other setting, and only this one can be left out.

@@ -19,8 +19,9 @@ from rocmtune.core.backends.tunableop import files
 from rocmtune.core.backends.tunableop.files import Entry
 from rocmtune.core.kernels.provider import ListedProvider
 from rocmtune.core.kernels.returned_outputs import is_capturing
-from rocmtune.core.measure.contracts import CandidateError, Kernel
+from rocmtune.core.measure.contracts import Kernel
 from rocmtune.core.session.records import Discovery, Environment, Params
+from rocmtune.core.workers.jobs import CandidateError
 
 if TYPE_CHECKING:
     from torch import Tensor

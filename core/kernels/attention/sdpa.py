@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 from rocmtune.core.kernels.attention.workload import Attention, in_torch
 from rocmtune.core.kernels.provider import Provider
 from rocmtune.core.kernels.space import Space
-from rocmtune.core.measure.contracts import CandidateError, Kernel
+from rocmtune.core.measure.contracts import Kernel
 from rocmtune.core.session.records import Environment, Params
+from rocmtune.core.workers.jobs import CandidateError
 
 if TYPE_CHECKING:
     from torch import Tensor

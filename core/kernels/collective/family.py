@@ -13,10 +13,10 @@ from rocmtune.core.kernels.family import Family
 from rocmtune.core.kernels.provider import ListedProvider
 from rocmtune.core.kernels.registry import COLLECTIVES
 from rocmtune.core.kernels.tensors import require_16_bits
-from rocmtune.core.measure.contracts import CandidateError, Kernel
-from rocmtune.core.measure.jobs import Heartbeat
+from rocmtune.core.measure.contracts import Kernel
 from rocmtune.core.measure.reported_times import ReportedTimesJob
 from rocmtune.core.session.records import Environment, Params
+from rocmtune.core.workers.jobs import CandidateError, Heartbeat
 from rocmtune.core.workers.process import Done, Raised, WorkerProcess
 
 _MOST_RANKS = 8

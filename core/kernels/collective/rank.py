@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from rocmtune.core.kernels import tensors
-from rocmtune.core.measure.contracts import CandidateError
-from rocmtune.core.measure.jobs import Heartbeat
+from rocmtune.core.workers.jobs import CandidateError, Heartbeat
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -17,8 +17,9 @@ from rocmtune.core.kernels.family import Family
 from rocmtune.core.kernels.provider import Provider
 from rocmtune.core.kernels.returned_outputs import allocating_kernel
 from rocmtune.core.kernels.space import Space
-from rocmtune.core.measure.contracts import CandidateError, Kernel, Workload
+from rocmtune.core.measure.contracts import Kernel, Workload
 from rocmtune.core.session.records import Environment, Params
+from rocmtune.core.workers.jobs import CandidateError
 
 if TYPE_CHECKING:
     import torch

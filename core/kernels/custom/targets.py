@@ -9,8 +9,8 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.io.display import first_line
 from rocmtune.core.kernels.custom import loader
 from rocmtune.core.kernels.custom.definitions import CompiledFunction, Definition
-from rocmtune.core.measure.jobs import Heartbeat
 from rocmtune.core.session.records import Target
+from rocmtune.core.workers.jobs import Heartbeat
 from rocmtune.core.workers.process import Died, Raised, WorkerProcess
 
 _TIMEOUT_S = 1800

@@ -14,11 +14,10 @@ from pathlib import Path
 import psutil
 
 from rocmtune.core.hardware.host import visible_devices
-from rocmtune.core.measure.contracts import CandidateError
-from rocmtune.core.measure.jobs import Heartbeat
 from rocmtune.core.measure.reported_times import ReportedTimesJob
 from rocmtune.core.session.records import Params
 from rocmtune.core.workers import build_locks
+from rocmtune.core.workers.jobs import CandidateError, Heartbeat
 
 _GROUPED = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _POLL_S = 0.1

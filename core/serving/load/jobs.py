@@ -4,10 +4,10 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from rocmtune.core.measure.jobs import Heartbeat
 from rocmtune.core.serving.load.prompts import TokenScale
 from rocmtune.core.session.records import Answer, Metrics
 from rocmtune.core.session.server_run import ServerRun
+from rocmtune.core.workers.jobs import Heartbeat
 
 
 @dataclass(frozen=True)

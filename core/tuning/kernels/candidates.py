@@ -8,9 +8,9 @@ from rocmtune.core.kernels import registry
 from rocmtune.core.kernels.family import Family
 from rocmtune.core.kernels.provider import Provider
 from rocmtune.core.kernels.space import Space
-from rocmtune.core.measure.contracts import Binary, Workload
-from rocmtune.core.measure.jobs import Candidate, Job, JobWithArtifacts, TimingJob
+from rocmtune.core.measure.contracts import Workload
 from rocmtune.core.measure.reported_times import ReportedTimesJob
+from rocmtune.core.measure.runner import Candidate, TimingJob
 from rocmtune.core.search import verdict
 from rocmtune.core.search.surrogate import SurrogateCache
 from rocmtune.core.session import ranking
@@ -21,8 +21,9 @@ from rocmtune.core.tuning.kernels import planner, warm_start
 from rocmtune.core.tuning.kernels.planner import Step
 from rocmtune.core.tuning.kernels.recorder import TrialRecorder, alpha_of
 from rocmtune.core.tuning.kernels.study import TargetSearch
-from rocmtune.core.workers.compile_pool import CompilePool
+from rocmtune.core.workers.compile_pool import CompilePool, JobWithArtifacts
 from rocmtune.core.workers.executor import Devices
+from rocmtune.core.workers.jobs import Binary, Job
 
 # With nothing to compile, proposing further ahead only keeps results from the sampler.
 _LOOKAHEAD_WITHOUT_COMPILING = 2
@@ -131,8 +132,8 @@ class Candidates:
         warm_up = functools.partial(family.baseline.warm_up, workload) if has_one else None
         job = TimingJob(workload, step.stage, entrants, *conditions, warm_up)
         binaries = [binary for trial in step.trials for binary in self._binaries.get(trial.id, ())]
-        parcels = self._pool.parcels_of(binaries)
-        return JobWithArtifacts(job, parcels) if parcels else job
+        artifacts = self._pool.artifacts_of(binaries)
+        return JobWithArtifacts(job, artifacts) if artifacts else job
 
     def _routed(self, target: Target) -> tuple[str, Params]:
         return registry.routed(target, self._session.discoveries.get(target.id))

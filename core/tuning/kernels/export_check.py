@@ -25,11 +25,11 @@ from rocmtune.core.io import files
 from rocmtune.core.io.display import first_line
 from rocmtune.core.kernels import registry
 from rocmtune.core.measure import schedule
-from rocmtune.core.measure.jobs import Job
 from rocmtune.core.search import verdict
 from rocmtune.core.session.records import Environment
 from rocmtune.core.session.state import Session
 from rocmtune.core.workers.executor import GpuLocks
+from rocmtune.core.workers.jobs import Job
 from rocmtune.core.workers.process import Done, WorkerProcess
 
 _FEWEST_PAIRS = 4 * PLACEMENTS

@@ -10,8 +10,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from rocmtune.core.io.display import first_line
-from rocmtune.core.measure.contracts import OCCUPIED_GPU, Failure
+from rocmtune.core.measure.contracts import OCCUPIED_GPU
 from rocmtune.core.session.records import Device, Trial
+from rocmtune.core.workers.jobs import Failure
 
 STREAK_LENGTH = 3
 

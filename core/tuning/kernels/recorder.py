@@ -4,9 +4,8 @@ from collections import Counter
 
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.io.display import first_line
-from rocmtune.core.measure.contracts import Failure
-from rocmtune.core.measure.jobs import JobResult, Report
 from rocmtune.core.measure.reported_times import OWN_TIMER
+from rocmtune.core.measure.results import JobResult, Report
 from rocmtune.core.search import verdict
 from rocmtune.core.session.records import Device, FailureKind, Measurement, Target, Trial
 from rocmtune.core.session.state import Session
@@ -16,6 +15,7 @@ from rocmtune.core.tuning.kernels import repeats
 from rocmtune.core.tuning.kernels.failure_streaks import Breakdown, FailureStreaks, machine_fault_in
 from rocmtune.core.tuning.kernels.planner import Step
 from rocmtune.core.workers.executor import Devices
+from rocmtune.core.workers.jobs import Failure
 from rocmtune.core.workers.process import Died, Ending, Raised
 
 _FAILED_STARTS_ALLOWED = 3

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rocmtune.core.errors import RocmtuneError
-from rocmtune.core.measure.jobs import Job, JobResult
+from rocmtune.core.measure.results import JobResult
 from rocmtune.core.session.records import Device, Environment, Target
 from rocmtune.core.session.store import Writer
 from rocmtune.core.tuning.clock import Clock
@@ -25,6 +25,7 @@ from rocmtune.core.tuning.kernels.time_budget import TimeBudget
 from rocmtune.core.workers import build_locks
 from rocmtune.core.workers.compile_pool import CompilePool
 from rocmtune.core.workers.executor import Executor, Lease
+from rocmtune.core.workers.jobs import Job
 from rocmtune.core.workers.process import Died, Done, Ending, JobProcess
 
 _MOST_OPEN_TARGETS_PER_DEVICE = 6

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping
 
-from rocmtune.core.measure.stopwatch import Stopwatch
+from rocmtune.core.measure.results import Stopwatch
 
 EVENT_START = "time: "
 _LEAST_SHOWN_S = 0.05

@@ -11,7 +11,6 @@ from typing import TypeVar
 import psutil
 
 from rocmtune.core.errors import RocmtuneError
-from rocmtune.core.measure.jobs import Cancelled, Job
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.process import free_ports
 from rocmtune.core.session import points
@@ -25,6 +24,7 @@ from rocmtune.core.tuning.optimize.verification import OutOfTimeError
 from rocmtune.core.tuning.server.lifecycle import Server, Steps
 from rocmtune.core.tuning.server.scheduler import ServerScheduler
 from rocmtune.core.workers.executor import GpuLocks
+from rocmtune.core.workers.jobs import Cancelled, Job
 from rocmtune.core.workers.process import Done, JobProcess, WorkerProcess
 
 T = TypeVar("T")

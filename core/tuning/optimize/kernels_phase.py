@@ -19,7 +19,6 @@ from rocmtune.core.inputs.detection import InputOptions
 from rocmtune.core.io.display import first_line
 from rocmtune.core.io.files import numbered
 from rocmtune.core.kernels.winners_file import WINNERS_VARIABLE
-from rocmtune.core.measure.jobs import Cancelled, Heartbeat
 from rocmtune.core.profiles.analysis import TraceOptions
 from rocmtune.core.profiles.work import read_work
 from rocmtune.core.session import database, lock, rules, store
@@ -34,6 +33,7 @@ from rocmtune.core.tuning.optimize import changes, profile_outputs, support, tun
 from rocmtune.core.tuning.optimize.context import PhaseContext, SkippedError
 from rocmtune.core.tuning.optimize.verification import OutOfTimeError
 from rocmtune.core.tuning.server.lifecycle import Steps, pause_for
+from rocmtune.core.workers.jobs import Cancelled, Heartbeat
 
 _OF_THE_SERVER_ALONE = {"trials", "time_s", "margin", "evaluation", "ray"}
 # Its clock leaves out its start, and a target that has begun still gets its verdict.

@@ -8,11 +8,11 @@ from pathlib import Path
 from rocmtune.core.backends.aiter.tables import misses, table
 from rocmtune.core.errors import InputError
 from rocmtune.core.io.files import make_folder, write_atomically
-from rocmtune.core.measure.jobs import Heartbeat
 from rocmtune.core.profiles import detection
 from rocmtune.core.profiles.analysis import TraceOptions, analyse
 from rocmtune.core.serving import logs
 from rocmtune.core.session.records import Profile, canonical
+from rocmtune.core.workers.jobs import Heartbeat
 
 FOLDER, RAW_FOLDER, TRACES_FOLDER, UNTUNED_FOLDER = "profile", "raw", "traces", "untuned"
 _CAPTURES = "capture_traces"

@@ -7,7 +7,6 @@ from typing import Literal
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.hardware import host
 from rocmtune.core.io.display import duration_text, first_line
-from rocmtune.core.measure.jobs import Cancelled
 from rocmtune.core.session.optimization import Phase, PhaseName
 from rocmtune.core.session.records import Environment, Target
 from rocmtune.core.session.store import Writer
@@ -24,6 +23,7 @@ from rocmtune.core.tuning.optimize import (
 from rocmtune.core.tuning.optimize.context import GpusHeldError, PhaseContext, SkippedError
 from rocmtune.core.tuning.optimize.verification import OutOfTimeError
 from rocmtune.core.tuning.server.lifecycle import LaunchError, Steps
+from rocmtune.core.workers.jobs import Cancelled
 from rocmtune.core.workers.process import JobProcess
 
 _WORK: dict[PhaseName, Callable[[PhaseContext], Steps[str]]] = {

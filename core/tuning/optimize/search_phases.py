@@ -4,7 +4,6 @@ import contextlib
 
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.io.display import first_line
-from rocmtune.core.measure.jobs import Cancelled
 from rocmtune.core.planning.subject import Subject
 from rocmtune.core.serving import logs
 from rocmtune.core.session import points, ranking
@@ -15,6 +14,7 @@ from rocmtune.core.tuning.optimize.verification import OutOfTimeError
 from rocmtune.core.tuning.server import budget, descriptions
 from rocmtune.core.tuning.server.lifecycle import Steps
 from rocmtune.core.tuning.server.planner import Planner
+from rocmtune.core.workers.jobs import Cancelled
 
 
 def measure_the_baseline(site: PhaseContext) -> Steps[str]:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.io.display import first_line
-from rocmtune.core.measure.jobs import Cancelled
 from rocmtune.core.serving import logs
 from rocmtune.core.serving.load.jobs import LoadReport
 from rocmtune.core.session import points
@@ -16,6 +15,7 @@ from rocmtune.core.tuning.server import answer_checks, early_stopping
 from rocmtune.core.tuning.server.lifecycle import LaunchError, Server, Steps
 from rocmtune.core.tuning.server.planner import LaunchStep
 from rocmtune.core.tuning.server.recorder import LaunchRecorder
+from rocmtune.core.workers.jobs import Cancelled
 
 _LOG_LINES_STORED = 40
 _LENGTH_TOLERANCE = 0.1

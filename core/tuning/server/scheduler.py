@@ -4,7 +4,6 @@ import time
 from collections.abc import Sequence
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.measure.jobs import Cancelled
 from rocmtune.core.serving import drop_in, space
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.help_text import Help
@@ -28,6 +27,7 @@ from rocmtune.core.tuning.server.planner import (
 )
 from rocmtune.core.tuning.server.recorder import LaunchRecorder
 from rocmtune.core.workers.executor import GpuLocks
+from rocmtune.core.workers.jobs import Cancelled
 from rocmtune.core.workers.process import JobProcess
 
 _FIND_PROCESSES_EVERY_S = 0.5

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from rocmtune.core.measure.jobs import Heartbeat
+from rocmtune.core.workers.jobs import Heartbeat
 from rocmtune.core.workers.process import Done, Ending, JobProcess, WorkerProcess
 
 _LONGEST_SILENCE_S = 1.0

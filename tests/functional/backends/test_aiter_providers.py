@@ -24,11 +24,11 @@ from rocmtune.core.backends.aiter.tables.kinds import FAMILIES, MOE_RESULTS
 from rocmtune.core.engine import selftest
 from rocmtune.core.engine.availability import Availability
 from rocmtune.core.errors import InputError
-from rocmtune.core.measure.contracts import CandidateError
 from rocmtune.core.reports import export_formats
 from rocmtune.core.session import ranking
 from rocmtune.core.tuning.kernels import export_check
 from rocmtune.core.tuning.optimize import tuned_tables
+from rocmtune.core.workers.jobs import CandidateError
 
 needs_source = pytest.mark.skipif(not SOURCE, reason="needs ROCMTUNE_AITER_SOURCE")
 ATOM = ["--stack", "atom"]

@@ -14,10 +14,10 @@ from rocmtune.core.backends.aiter.tables.kinds import FAMILIES
 from rocmtune.core.engine import probe_runner
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.hardware import stacks
-from rocmtune.core.measure.contracts import CandidateError
 from rocmtune.core.session import ranking
 from rocmtune.core.session.records import Discovery
 from rocmtune.core.tuning.kernels import export_check
+from rocmtune.core.workers.jobs import CandidateError
 
 BF16 = {"bias": "False", "dtype": "torch.bfloat16", "outdtype": "torch.bfloat16"}
 BF16 |= {"scaleAB": "False", "bpreshuffle": "False", "gfx": "gfx950", "cu_num": "256"}

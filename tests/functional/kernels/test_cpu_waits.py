@@ -12,8 +12,8 @@ import torch
 from support.sessions import CPU
 
 from rocmtune.core.measure import sampling, timers
-from rocmtune.core.measure.jobs import Report
 from rocmtune.core.measure.reported_times import ReportedTimesJob
+from rocmtune.core.measure.results import Report
 from rocmtune.core.session.settings import Settings
 
 SPIN = "import time\nwhile time.process_time() < {}: pass"

@@ -15,9 +15,8 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.inputs.detection import InputOptions, read_inputs
 from rocmtune.core.kernels import registry, torch_routes
 from rocmtune.core.kernels.moe import workload as moe
-from rocmtune.core.measure.accuracy import WrongResultError
 from rocmtune.core.measure.buffers import BenchmarkBuffers
-from rocmtune.core.measure.contracts import Kernel
+from rocmtune.core.measure.contracts import Kernel, WrongResultError
 from rocmtune.core.measure.triton_binary import compile_binary
 
 

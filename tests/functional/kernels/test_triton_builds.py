@@ -12,7 +12,7 @@ from rocmtune.core.kernels.gemm.triton_gemv import TritonGemv
 from rocmtune.core.kernels.gemm.triton_provider import TritonGemm, tiles_binary
 from rocmtune.core.kernels.gemm.triton_space import lds_bytes, triton_space
 from rocmtune.core.kernels.gemm.workload import Gemm
-from rocmtune.core.measure import probe_binaries
+from rocmtune.core.measure import probe
 from rocmtune.core.measure.triton_binary import compile_binary
 
 triton = pytest.importorskip("triton", reason="Triton has no build for this platform")
@@ -46,17 +46,15 @@ def test_the_probes_loops_hold_nothing_but_native_matrix_instructions(arch):
         "tf32": "xf32",
         "fp32": r"x\d_?f32",
     }
-    assert ("fp8" in probe_binaries.precisions(environment)) == (arch != "gfx90a")
-    for precision in probe_binaries.precisions(environment):
-        for binary in probe_binaries.matrix_loops(precision, environment):
+    assert ("fp8" in probe.precisions(environment)) == (arch != "gfx90a")
+    for precision in probe.precisions(environment):
+        for binary in probe.matrix_loops(precision, environment):
             blocks = re.split(r"\n\.LBB", compile_binary(binary).asm["amdgcn"])
             loop = max(blocks, key=lambda block: block.count("v_mfma")).partition("s_cbranch")[0]
             instructions = set(re.findall(r"\b(?:v|ds|global|buffer|scratch)_\w+", loop))
             assert len(instructions) == 1
             assert re.search(f"^v_mfma.*({marks[precision]})", instructions.pop())
-    assert all(
-        compile_binary(binary).asm["hsaco"] for binary in probe_binaries.read_streams(environment)
-    )
+    assert all(compile_binary(binary).asm["hsaco"] for binary in probe.read_streams(environment))
 
 
 def test_the_kernel_for_one_row_is_right_in_the_interpreter():
@@ -114,9 +112,9 @@ def test_it_compiles_to_matrix_instructions_within_the_predicted_lds(arch, gemm)
 def test_a_binary_from_another_node_is_not_compiled_again(tmp_path, monkeypatch):
     binary = tiles_binary(DECODE, candidate(), amd_environment(triton=triton.__version__))
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "there"))
-    parcel, code = binary.parcel(), compile_binary(binary).asm["hsaco"]
+    artifact, code = binary.artifact(), compile_binary(binary).asm["hsaco"]
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "here"))
-    parcel.unpack()
+    artifact.unpack()
     loaded = compile_binary(binary)
     assert loaded.asm["hsaco"] == code
     assert "amdgcn" not in loaded.asm

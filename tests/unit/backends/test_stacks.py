@@ -22,7 +22,8 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.hardware import identity, stacks
 from rocmtune.core.kernels import registry
 from rocmtune.core.kernels.gemm.shape import GemmShape
-from rocmtune.core.measure.accuracy import Reference, WrongResultError
+from rocmtune.core.measure.accuracy import Reference
+from rocmtune.core.measure.contracts import WrongResultError
 from rocmtune.core.reports import export_formats
 from rocmtune.core.session.settings import Settings
 

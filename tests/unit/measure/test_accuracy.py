@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from rocmtune.core.measure import accuracy
-from rocmtune.core.measure.accuracy import Reference, WrongResultError
+from rocmtune.core.measure.accuracy import Reference
+from rocmtune.core.measure.contracts import WrongResultError
 
 
 def normal(*shape, seed=0):

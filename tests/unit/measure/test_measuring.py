@@ -17,9 +17,8 @@ from rocmtune.core.kernels.gemm.cpu import CpuGemm
 from rocmtune.core.kernels.gemm.vendor import VendorGemm
 from rocmtune.core.kernels.gemm.workload import Gemm
 from rocmtune.core.measure import buffers, cpu_waits, schedule, timers
-from rocmtune.core.measure.accuracy import WrongResultError
-from rocmtune.core.measure.contracts import Kernel
-from rocmtune.core.measure.jobs import Candidate, TimingJob
+from rocmtune.core.measure.contracts import Kernel, WrongResultError
+from rocmtune.core.measure.runner import Candidate, TimingJob
 from rocmtune.core.session.settings import Settings
 
 GEMM = Gemm(8, 48, 64, "bf16", bias=True)
@@ -46,9 +45,9 @@ def vendor(gemm):
     return VendorGemm().bind(gemm, {}, CPU)
 
 
-def time_together(stage, entrants, environment=CPU, **settings):
+def time_together(stage, candidates, environment=CPU, **settings):
     job = TimingJob(
-        GEMM, stage, entrants, Settings(warmup_ms=0, **settings), environment, CPU.devices, 9
+        GEMM, stage, candidates, Settings(warmup_ms=0, **settings), environment, CPU.devices, 9
     )
     return job.run(lambda: None).reports
 
@@ -126,10 +125,10 @@ def test_exact_bundle_and_run_counts_are_honoured():
 @pytest.mark.parametrize("budget_samples", [None, 13, 16])
 def test_real_runs_over_both_stages_stay_within_the_lifetime_budget(budget_samples):
     log = []
-    entrant = recording(log)
-    (coarse,) = time_together("coarse", (entrant,), budget_samples=budget_samples)
+    candidate = recording(log)
+    (coarse,) = time_together("coarse", (candidate,), budget_samples=budget_samples)
     finalist = replace(
-        entrant, bundle=coarse.bundle, time_us=coarse.metrics["time_us"], spent=coarse.executions
+        candidate, bundle=coarse.bundle, time_us=coarse.metrics["time_us"], spent=coarse.executions
     )
     (precise,) = time_together("precise", (finalist,), budget_samples=budget_samples)
     assert len(log) == coarse.executions + precise.executions
@@ -171,8 +170,8 @@ def test_each_placement_of_a_confirmation_has_its_own_inputs_output_and_workspac
         places.add(tuple(tensor.data_ptr() for tensor in (*inputs, out, workspace)))
         vendor(GEMM).run(inputs, out, workspace)
 
-    entrant = Candidate(next(trial_ids), lambda: Kernel(run, workspace_floats=8), time_us=900.0)
-    (report,) = time_together("confirm", (entrant,), placements=5)
+    candidate = Candidate(next(trial_ids), lambda: Kernel(run, workspace_floats=8), time_us=900.0)
+    (report,) = time_together("confirm", (candidate,), placements=5)
     assert report.placements == 5
     assert [len(set(addresses)) for addresses in zip(*places, strict=True)] == [5] * 5
 

@@ -13,7 +13,7 @@ from support.simulated_node import SHAPES, Node, gpus, sense
 from rocmtune.core.hardware import host
 from rocmtune.core.measure import cpu_waits, sampling
 from rocmtune.core.measure.cpu_waits import CPU_CONTENTION, WaitCounters
-from rocmtune.core.measure.jobs import Report
+from rocmtune.core.measure.results import Report
 from rocmtune.core.measure.sampling import Sample, Series
 from rocmtune.core.search import verdict
 from rocmtune.core.session import ranking, store

@@ -5,9 +5,9 @@ from support.sessions import new_session
 from support.simulated_node import SHAPES, Node, gpus
 
 from rocmtune.core.errors import RocmtuneError
-from rocmtune.core.measure.contracts import Failure
 from rocmtune.core.session import ranking
 from rocmtune.core.tuning.kernels.failure_streaks import machine_fault_in
+from rocmtune.core.workers.jobs import Failure
 from rocmtune.core.workers.process import Died, Raised
 
 
@@ -66,7 +66,7 @@ def test_a_trial_that_breaks_the_machine_twice_stays_failed(monkeypatch, writer)
     def mended_node():
         node = node_for(monkeypatch, writer)
         node.failure_of = lambda job, entrant: (
-            HANG if any(e.trial_id == 4 for each in node.jobs for e in each.entrants) else None
+            HANG if any(e.trial_id == 4 for each in node.jobs for e in each.candidates) else None
         )
         return node
 

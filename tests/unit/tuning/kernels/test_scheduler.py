@@ -9,7 +9,7 @@ from rocmtune.core.client.commands import Control
 from rocmtune.core.session import ranking, store
 from rocmtune.core.session.records import Device, Roof, RoofLimit
 from rocmtune.core.workers import executor
-from rocmtune.core.workers.node import HERE
+from rocmtune.core.workers.process import HERE
 
 
 @pytest.fixture
@@ -176,5 +176,5 @@ def test_one_target_is_searched_on_every_device_and_judged_on_one(monkeypatch, t
     assert node.run() == ["done"]
     coarse = [job for job in node.jobs if job.stage == "coarse"]
     assert len({job.devices for job in coarse}) > 2
-    assert sorted(job.entrants[0].trial_id for job in coarse) == list(writer.session.trials)
+    assert sorted(job.candidates[0].trial_id for job in coarse) == list(writer.session.trials)
     assert len({job.devices for job in node.jobs if job.stage != "coarse"}) == 1
