@@ -64,7 +64,7 @@ def main() -> None:
         )()
         found = report.metrics
         print(
-            report.objection
+            report.rejection_reason
             or f"TPOT {tpot_ms} ms: measured {found['tpot_mean_ms']:.2f} ms, TTFT "
             f"{found['ttft_mean_ms']:.0f} ms, {found['output_tok_s']:,.0f} tok/s, busiest process "
             f"{found['client_cpu_share']:.0%}, lag {found['client_lag_ms']:.1f} ms, "

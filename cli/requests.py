@@ -6,7 +6,7 @@ from typing import Any
 from rocmtune.core.engine.launch import TuneRequest
 from rocmtune.core.inputs.detection import InputOptions
 from rocmtune.core.profiles.analysis import TraceOptions
-from rocmtune.core.serving import flags
+from rocmtune.core.serving import run_file
 from rocmtune.core.serving.run_file import Tables
 from rocmtune.core.session.settings import PRESETS
 from rocmtune.sample_sessions import input_path
@@ -27,7 +27,7 @@ def to_inputs(values: dict[str, Any]) -> list[str]:
 
 
 def to_server_tables(values: dict[str, Any]) -> Tables:
-    return flags.as_tables({name: values[name] for name in flags.NAMES})
+    return run_file.tables_of_flags({name: values[name] for name in run_file.RUN_FLAGS})
 
 
 def to_overrides(values: dict[str, Any], names: Sequence[str]) -> dict[str, object]:

@@ -90,7 +90,7 @@ def show_plan(request: TuneRequest, part_name: str | None) -> None:
         )
     run, gpus = work.description.run, len(work.description.gpus)
     command, part = ServerCommand(run), PARTS[part_name or "mi300x"]
-    choices, _ = space.resolve(command, space.situation_on_part(run, part, gpus), None)
+    choices, _ = space.resolve(command, space.context_on_part(run, part, gpus), None)
     where = (
         f" on {gpus} x {part.name} (it is fitted to the machine at the start)" * run.default_space
     )

@@ -14,7 +14,7 @@ from rocmtune.core.kernels.gemm.workload import Gemm
 from rocmtune.core.session import store
 from rocmtune.core.session.records import Environment, Trial
 from rocmtune.core.session.state import Session
-from rocmtune.core.tuning.kernels.time_account import EVENT_START
+from rocmtune.core.tuning.kernels.time_budget import TIME_EVENT_PREFIX
 
 from .common import Linear
 
@@ -48,7 +48,7 @@ def tune(gemms: Sequence[Gemm], folder: Path, *options: str) -> tuple[Session, f
     # Or a shape whose vendor kernel is at the roof would have no Triton winner to compare.
     wall_s = run_cold([*command, "--set", "saturation=none"], folder, subprocess.DEVNULL)
     session = store.load(folder / "session")
-    account = next(e.text for e in session.events if e.text.startswith(EVENT_START))
+    account = next(e.text for e in session.events if e.text.startswith(TIME_EVENT_PREFIX))
     print(f"{folder.name}: {wall_s:.1f} s, {len(session.trials)} trials; {account}", flush=True)
     return session, wall_s
 

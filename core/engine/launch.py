@@ -23,7 +23,7 @@ from rocmtune.core.profiles.analysis import TraceOptions
 from rocmtune.core.profiles.work import read_work
 from rocmtune.core.serving.bench_results import read_sweeps
 from rocmtune.core.serving.run_file import Tables
-from rocmtune.core.serving.space_table import EMPTY_SPACE
+from rocmtune.core.serving.space import EMPTY_SPACE
 from rocmtune.core.session import access, database, places, store
 from rocmtune.core.session.lock import WriterLock
 from rocmtune.core.session.optimization import PhaseName

@@ -10,7 +10,7 @@ from rocmtune.core.io.files import make_folder
 from rocmtune.core.serving import argv, space
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.run_config import RunConfig
-from rocmtune.core.serving.space_table import check_values
+from rocmtune.core.serving.space import check_values
 from rocmtune.core.session import places
 from rocmtune.core.session.optimization import (
     CHOOSES_EVALUATION,
@@ -21,7 +21,7 @@ from rocmtune.core.session.optimization import (
 )
 from rocmtune.core.session.records import Params, Record
 from rocmtune.core.session.state import Session
-from rocmtune.core.tuning.optimize import bundle, changes, support, tuned_tables
+from rocmtune.core.tuning.optimize import bundle, changes, phase_support, tuned_tables
 from rocmtune.core.tuning.server.additions import parse_settings
 
 
@@ -77,7 +77,7 @@ def beginning_of(
     command = ServerCommand(description.run)
     if overrides.get("evaluation") == "model":
         raise InputError("--evaluation model launches nothing, so nothing could be verified")
-    if list(phases) == ["profile"] and (cause := support.why_no_profile(description.run)):
+    if list(phases) == ["profile"] and (cause := phase_support.why_no_profile(description.run)):
         raise InputError(cause)
     found = InitialRecords(phases, "evaluation" not in overrides)
     for text in given:

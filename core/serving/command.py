@@ -13,8 +13,7 @@ from pathlib import Path
 from rocmtune.core import secrets
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware.host import VISIBILITY_VARIABLES
-from rocmtune.core.serving import argv as words
-from rocmtune.core.serving import config_file, lossy, variables
+from rocmtune.core.serving import argv, config_file, setting_kinds
 from rocmtune.core.serving.adapters import ADAPTERS, TEMPLATE
 from rocmtune.core.serving.adapters.adapter import ROLES, number
 from rocmtune.core.session import rules
@@ -74,7 +73,7 @@ class ServerCommand:
             is_real = not use.flag.startswith("--no-") or use.flag in self.dialect.known
             if is_real and use.flag not in overridden:
                 from_file += self.run.config_flags[use.start : end]
-        first = next((index for index, word in enumerate(own) if words.is_flag(word)), len(own))
+        first = next((index for index, word in enumerate(own) if argv.is_flag(word)), len(own))
         if first:  # The command names the model itself.
             from_file = self.dialect.without(from_file, "--model")
         return [*own[:first], *from_file, *own[first:]]
@@ -100,7 +99,7 @@ class ServerCommand:
         """Whether a variable that happens to be exported is one of the server's settings."""
         if variable in VISIBILITY_VARIABLES:
             return False
-        return variable in self.run.space or variables.is_setting(
+        return variable in self.run.space or setting_kinds.is_setting(
             variable, self.adapter.env_prefixes
         )
 
@@ -111,13 +110,13 @@ class ServerCommand:
             return f"{{{name.strip('{}')}}}"
         if name in roles:
             return roles[name]
-        if words.is_flag(name) and "=" not in name:
+        if argv.is_flag(name) and "=" not in name:
             flag = self.dialect.canonical(name)
             own_flags = {
                 key: own for own, key in self.adapter.keys.items() if own in roles.values()
             }
             return self._tunable(own_flags.get(flag, flag))
-        if words.is_variable(name):
+        if argv.is_variable(name):
             return self._tunable(name)
         own = {rules.word(s): s for s in [*roles.values(), *(self.run.searched or ())]}
         if name in own:
@@ -148,9 +147,9 @@ class ServerCommand:
     def spelled(self, setting: str, value: Value) -> Value:
         """Returns the value as the server takes it."""
         value = self.adapter.role_values.get(self.role_of(setting) or "", {}).get(value, value)
-        if isinstance(value, bool) and not words.is_flag(setting):
+        if isinstance(value, bool) and not argv.is_flag(setting):
             return int(value)
-        return words.typed(value) if isinstance(value, str) else value
+        return argv.typed(value) if isinstance(value, str) else value
 
     def baseline_value(self, setting: str) -> Value:
         if setting not in self._baseline_values:
@@ -161,10 +160,10 @@ class ServerCommand:
         if setting in self.placeholders:
             return self.run.space[setting][0]
         value: Value | None
-        if words.is_flag(setting):
+        if argv.is_flag(setting):
             value = self.dialect.value_of(self.all_arguments, setting)
         else:
-            value = words.typed(self.env[setting]) if setting in self.env else None
+            value = argv.typed(self.env[setting]) if setting in self.env else None
         return _WHEN_UNSET.get(self.role_of(setting), UNSET) if value is None else value
 
     def changes(self, params: Mapping[str, Value]) -> Params:
@@ -173,8 +172,8 @@ class ServerCommand:
 
     def _differs(self, setting: str, value: Value) -> bool:
         today = self.baseline_value(setting)
-        if isinstance(value, str) and value.startswith("{") and words.json_object(value):
-            return words.json_object(value) != words.json_object(today)
+        if isinstance(value, str) and value.startswith("{") and argv.json_object(value):
+            return argv.json_object(value) != argv.json_object(today)
         return value != today
 
     def implied(self, params: Mapping[str, Value]) -> Params:
@@ -219,7 +218,11 @@ class ServerCommand:
 
     def lossy_changes(self, params: Mapping[str, Value]) -> list[str]:
         """Returns the changes that can alter answers by more than rounding does."""
-        return [name for name, value in self.changes(params).items() if lossy.is_lossy(name, value)]
+        return [
+            name
+            for name, value in self.changes(params).items()
+            if setting_kinds.is_lossy(name, value)
+        ]
 
     def label(self, setting: str) -> str:
         return self.role_of(setting) or setting.strip("{}")
@@ -240,9 +243,9 @@ class ServerCommand:
         applied, env = self.applied(params), dict(self.env)
         arguments = self.all_arguments if self._outgrows_its_file(applied) else self.arguments
         for name, value in applied.items():
-            if words.is_flag(name):
+            if argv.is_flag(name):
                 arguments = self._with_flag(arguments, name, value)
-            elif words.is_variable(name):
+            elif argv.is_variable(name):
                 env.pop(name, None)
                 env |= {} if value == UNSET else {name: str(value)}
         filling = {name: params.get(name, self.baseline_value(name)) for name in self.placeholders}
@@ -264,17 +267,17 @@ class ServerCommand:
         removed = [use.flag for use in self.dialect.uses(in_file) if self._is_a_guard(use)]
         for name, value in applied.items():
             is_a_key = "." in name or name in self.adapter.keys
-            if words.is_flag(name) and (is_a_key or value is False or value == UNSET):
+            if argv.is_flag(name) and (is_a_key or value is False or value == UNSET):
                 removed += [name, name.partition(".")[0]]
         return self.dialect.without(in_file, *removed) != in_file
 
     def _with_flag(self, arguments: Sequence[str], flag: str, value: Value) -> list[str]:
         if value == UNSET or (value is False and "." not in flag):
-            twin = [words.negation(flag)] if value is False and flag in self.run.negatable else []
+            twin = [argv.negation(flag)] if value is False and flag in self.run.negatable else []
             return self.dialect.without(arguments, flag) + twin
         return self.dialect.with_value(arguments, flag, value)
 
-    def _is_a_guard(self, use: words.Use) -> bool:
+    def _is_a_guard(self, use: argv.Use) -> bool:
         """Whether a flag guards or addresses a deployment, and would only lock out our load."""
         if secrets.is_secret(use.flag) and secrets.references_in(str(use.value)):
             return bool(_GUARDS_THE_SERVER.fullmatch(use.flag))
@@ -304,7 +307,7 @@ class ServerCommand:
         for name in adapter.time_outs:
             if params.get(name, self.baseline_value(name)) != UNSET:
                 continue
-            if words.is_variable(name):
+            if argv.is_variable(name):
                 env[name] = str(RAISED_TIME_OUT_S)
             elif name in self.run.listed_flags or not self.run.listed_flags:
                 arguments += [name, str(RAISED_TIME_OUT_S)]

@@ -37,7 +37,7 @@ class Help:
     def negatable(self) -> tuple[str, ...]:
         return tuple(flag for flag in self.choices if negation(flag) in self.choices)
 
-    def objection(self, flag: str, value: Value = UNSET) -> str | None:
+    def rejection_reason(self, flag: str, value: Value = UNSET) -> str | None:
         name, dot, _ = replace(self.dialect, known=frozenset()).canonical(flag).partition(".")
         if name not in self.choices:
             # argparse takes any prefix that is not ambiguous, and vLLM takes -O3. A flag that the

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import re
 import signal
 import socket
 import subprocess
@@ -14,7 +15,7 @@ import psutil
 
 from rocmtune.core import secrets
 from rocmtune.core.errors import RocmtuneError
-from rocmtune.core.serving import supervisor
+from rocmtune.core.serving import logs, supervisor
 from rocmtune.core.serving.command import LOOPBACK, Invocation
 from rocmtune.core.workers.build_locks import release_build_locks
 from rocmtune.core.workers.process import python_command, python_environment
@@ -43,7 +44,7 @@ class ServerProcess:
         request = {"argv": argv, "env": invocation.env, "folder": folder}
         log.parent.mkdir(exist_ok=True)
         with log.open("wb") as output:
-            self._keeper = subprocess.Popen(
+            self._supervisor = subprocess.Popen(
                 python_command("rocmtune.core.serving.supervisor"),
                 cwd="/",
                 env=python_environment(),
@@ -59,13 +60,13 @@ class ServerProcess:
     @property
     def was_killed(self) -> bool:
         """Whether someone ended the keeper or the server, as opposed to a crash."""
-        code = self._keeper.poll() or 0
+        code = self._supervisor.poll() or 0
         return code < 0 or code - 128 in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
 
     @property
     def exit_text(self) -> str | None:
         """None while any of it runs."""
-        code = self._keeper.poll()
+        code = self._supervisor.poll()
         if code is None:
             return None
         number = -code if code < 0 else code - 128
@@ -74,16 +75,16 @@ class ServerProcess:
         return f"exited with status {code}"
 
     def pids(self) -> set[int]:
-        if self._keeper.poll() is None:
+        if self._supervisor.poll() is None:
             with contextlib.suppress(psutil.Error):
-                self._seen.update(psutil.Process(self._keeper.pid).children(recursive=True))
+                self._seen.update(psutil.Process(self._supervisor.pid).children(recursive=True))
         return {process.pid for process in self._seen}
 
     def program_names(self) -> list[str]:
         """Returns the name of each of its processes that is running now."""
         names = []
         with contextlib.suppress(psutil.Error):
-            for process in psutil.Process(self._keeper.pid).children(recursive=True):
+            for process in psutil.Process(self._supervisor.pid).children(recursive=True):
                 with contextlib.suppress(psutil.Error):
                     names += [] if process.status() == psutil.STATUS_ZOMBIE else [process.name()]
         return names
@@ -108,11 +109,11 @@ class ServerProcess:
 
     def close(self) -> None:
         """Ends it at once, if it has not ended."""
-        assert self._keeper.stdin is not None
+        assert self._supervisor.stdin is not None
         with contextlib.suppress(OSError):
-            self._keeper.stdin.close()
+            self._supervisor.stdin.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._keeper.wait(_END_WAIT_S)
+            self._supervisor.wait(_END_WAIT_S)
         # Only a killed keeper leaves any. psutil knows a process id that has been reused.
         for process in self._seen:
             with contextlib.suppress(psutil.Error):
@@ -121,7 +122,39 @@ class ServerProcess:
         release_build_locks(self._started_at, self._invocation.env, [self._folder])
 
     def _tell(self, line: bytes) -> None:
-        assert self._keeper.stdin is not None
+        assert self._supervisor.stdin is not None
         with contextlib.suppress(OSError, ValueError):
-            self._keeper.stdin.write(line)
-            self._keeper.stdin.flush()
+            self._supervisor.stdin.write(line)
+            self._supervisor.stdin.flush()
+
+
+_COMPILER = re.compile(
+    r"(amd)?clang.*|hipcc.*|nvcc|cicc|ptxas|cc1(plus)?|(ld\.)?lld|ninja|c?make|g?cc|[gc]\+\+"
+)
+# AITER writes these around each module that it builds at its first use.
+_MARK = re.compile(r"\b(start|finish) build ")
+_LOOK_EVERY_S = 0.5
+
+
+class BuildWatch:
+    """Adds up the time, from now on, in which a compiler runs or the log shows a build."""
+
+    def __init__(self, process: ServerProcess, log: Path, log_start: int) -> None:
+        self._process, self._log, self._read_to = process, log, log_start
+        self._looked_at, self._open_builds = time.monotonic(), 0
+        self.is_building = False
+        self.building_s = 0.0
+
+    def look(self) -> None:
+        now = time.monotonic()
+        if now - self._looked_at < _LOOK_EVERY_S:
+            return
+        size = logs.size_of(self._log)
+        marks = _MARK.findall(logs.read(self._log, self._read_to)) if size > self._read_to else []
+        self._read_to = size
+        self._open_builds = max(0, self._open_builds + marks.count("start") - marks.count("finish"))
+        self.is_building = bool(self._open_builds or marks) or any(
+            map(_COMPILER.fullmatch, self._process.program_names())
+        )
+        self.building_s += now - self._looked_at if self.is_building else 0
+        self._looked_at = now

@@ -11,7 +11,7 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.hardware.host import VISIBILITY_VARIABLES
 from rocmtune.core.inputs.detection import read_model
 from rocmtune.core.io.display import first_line, parse_duration_s
-from rocmtune.core.serving import adapters, config_file, drop_in, shell_words, space, space_table
+from rocmtune.core.serving import adapters, config_file, drop_in, shell_words, space
 from rocmtune.core.serving.adapters.adapter import Adapter
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.load import prompts
@@ -95,10 +95,10 @@ def describe(path: Path | None, given: Tables) -> RunConfig:
     for name in dict.fromkeys([*secret_env, *ServerCommand(run).secrets_to_measure()]):
         if name not in {*withholder.values, *os.environ, *secrets.API_KEY_VARIABLES}:
             notes.append(f"{name} is a secret, so it is not stored; export it before you tune")
-    run = run.model_copy(update={"space": space_table.read(source, ServerCommand(run))})
+    run = run.model_copy(update={"space": space.read_table(source, ServerCommand(run))})
     run = _with_inherited_variables(run).model_copy(update={"traits": _traits(run, notes)})
     command = ServerCommand(run)
-    space_table.check(source, command, notes)
+    space.check_table(source, command, notes)
     with source.at("load", "input_tokens"):
         drop_in.check_the_load_fits(run, drop_in.stated_context(command))
     gpus = _gpus(source, command, masks)

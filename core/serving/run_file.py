@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from rocmtune.core.errors import InputError
 from rocmtune.core.io.files import read_text, read_toml
 from rocmtune.core.secrets import NOTIFY_VARIABLE
+from rocmtune.core.serving.argv import setting_value
 from rocmtune.core.session.settings import Value
 
 FORMAT_VERSION = 1
@@ -146,3 +148,53 @@ def _unknown(table: str, key: str) -> str:
     if key:
         return f"[{table}] has no key {key!r}; {suggestion(key, _KEYS[table])}"
     return f"there is no table {table!r}; {suggestion(table, list(RunFile.model_fields))}"
+
+
+_PLAIN_FLAGS = {
+    **{name: ("server", name) for name in ("command", "framework", "model", "gpus")},
+    **{name: ("search", name) for name in ("objective", "allow_lossy")},
+    "isl": ("load", "input_tokens"),
+    "osl": ("load", "output_tokens"),
+}
+RUN_FLAGS = (*_PLAIN_FLAGS, "prompts", "concurrency", "rate", "ttft", "tpot", "space")
+_LIMIT = re.compile(r"(?:(mean|median|p[\d.]+)[:=])?(\d+(?:\.\d+)?) ?(?:ms)?")
+# Not the commas inside a JSON value.
+_VALUE = re.compile(r"\{.*?\}(?=,|$)|\[.*?\](?=,|$)|[^,]+")
+
+
+def tables_of_flags(values: Mapping[str, Any]) -> Tables:
+    given = {name: value for name, value in values.items() if value not in (None, False, ())}
+    tables: Tables = {name: {} for name in ("server", "load", "limits", "search", "space")}
+    for name, value in given.items():
+        if name in _PLAIN_FLAGS:
+            tables[_PLAIN_FLAGS[name][0]][_PLAIN_FLAGS[name][1]] = value
+        elif name == "prompts":
+            tables["load"][name] = os.path.abspath(os.path.expanduser(value))  # noqa: PTH100, PTH111
+        elif name in ("concurrency", "rate"):
+            tables["load"][name] = _values(value.replace(" ", ","))
+        elif name == "space":
+            tables["space"] = dict(map(_space_entry, value))
+        else:
+            tables["limits"] |= _limits(name, value)
+    return {name: table for name, table in tables.items() if table}
+
+
+def _values(text: str) -> list[Value]:
+    return [setting_value(value.strip()) for value in _VALUE.findall(text)]
+
+
+def _space_entry(text: str) -> tuple[str, list[Value]]:
+    name, equals, values = text.partition("=")
+    if not equals:
+        raise InputError(f"--space {text}: write NAME=VALUE,VALUE, such as max_seqs=64,128")
+    return name.strip(), _values(values)
+
+
+def _limits(kind: str, texts: Sequence[str]) -> dict[str, float]:
+    found = {}
+    for text in texts:
+        match = _LIMIT.fullmatch(text.strip().lower())
+        if match is None:
+            raise InputError(f"{kind} {text!r} is not a limit in ms, such as 500 or p99:2000")
+        found[f"{kind}_{match[1] or 'mean'}_ms"] = float(match[2])
+    return found

@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 
+from rocmtune.core import secrets
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware.parts import Part
 from rocmtune.core.kernels.space import Space
-from rocmtune.core.serving import argv, drop_in
+from rocmtune.core.serving import argv, drop_in, space
 from rocmtune.core.serving.adapters.adapter import SpaceContext, number
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.help_text import Help
+from rocmtune.core.serving.run_file import Source
 from rocmtune.core.session.records import Environment, Params
 from rocmtune.core.session.server_run import UNSET, ServerRun
 from rocmtune.core.session.settings import Value
@@ -19,8 +21,8 @@ _GIB = 1 << 30
 _STREAMS_PER_REQUEST_RATE = 16
 
 
-def situation_on(run: ServerRun, environment: Environment) -> SpaceContext:
-    return _situation(
+def context_on(run: ServerRun, environment: Environment) -> SpaceContext:
+    return _context(
         run,
         environment.kind,
         len(environment.devices),
@@ -29,12 +31,12 @@ def situation_on(run: ServerRun, environment: Environment) -> SpaceContext:
     )
 
 
-def situation_on_part(run: ServerRun, part: Part, gpus: int) -> SpaceContext:
+def context_on_part(run: ServerRun, part: Part, gpus: int) -> SpaceContext:
     kind = "rocm" if part.name.startswith("MI") else "cuda"
-    return _situation(run, kind, gpus, part.memory_gib, part.compute_units)
+    return _context(run, kind, gpus, part.memory_gib, part.compute_units)
 
 
-def _situation(run: ServerRun, kind: str, gpus: int, memory_gib: float, cores: int) -> SpaceContext:
+def _context(run: ServerRun, kind: str, gpus: int, memory_gib: float, cores: int) -> SpaceContext:
     traffic = run.traffic
     streams = traffic.loads[-1] * (_STREAMS_PER_REQUEST_RATE if traffic.is_open_loop else 1)
     return SpaceContext(
@@ -49,10 +51,10 @@ def _situation(run: ServerRun, kind: str, gpus: int, memory_gib: float, cores: i
     )
 
 
-def defaults(command: ServerCommand, situation: SpaceContext) -> Choices:
+def defaults(command: ServerCommand, context: SpaceContext) -> Choices:
     """Returns the framework's default space, without the values that are unsafe to deploy."""
     found = {}
-    for name, values in command.adapter.default_space(situation).items():
+    for name, values in command.adapter.default_space(context).items():
         setting = command.setting_named(name)
         spelled = [command.spelled(setting, value) for value in values]
         allowed = [
@@ -67,7 +69,7 @@ def defaults(command: ServerCommand, situation: SpaceContext) -> Choices:
 
 
 def resolve(
-    command: ServerCommand, situation: SpaceContext, server_help: Help | None
+    command: ServerCommand, context: SpaceContext, server_help: Help | None
 ) -> tuple[Choices, list[str]]:
     """The space with the baseline's values in it, and what was left out of the default one."""
     run, title, notes = command.run, command.adapter.title, []
@@ -75,17 +77,17 @@ def resolve(
         used = [(use.flag, use.value) for use in command.dialect.uses(command.all_arguments)]
         used += [(name, value) for name, values in run.space.items() for value in values]
         check_against(server_help, command, used)
-    wanted = (defaults(command, situation) if run.default_space else {}) | run.space
+    wanted = (defaults(command, context) if run.default_space else {}) | run.space
     found = {}
     for setting, values in wanted.items():
-        objections = {
-            value: server_help.objection(setting, value)
+        reasons = {
+            value: server_help.rejection_reason(setting, value)
             for value in (values if server_help and argv.is_flag(setting) else ())
             if server_help
         }
-        for objection in dict.fromkeys(filter(None, objections.values())):
-            notes.append(f"left out of the default space for the installed {title}: {objection}")
-        kept = [value for value in values if not objections.get(value)]
+        for rejection in dict.fromkeys(filter(None, reasons.values())):
+            notes.append(f"left out of the default space for the installed {title}: {rejection}")
+        kept = [value for value in values if not reasons.get(value)]
         for value in list(kept):
             if reason := drop_in.why_unproven(command, {setting: value}):
                 kept.remove(value)
@@ -101,9 +103,9 @@ def check_against(
 ) -> None:
     for name, value in settings:
         is_literal = argv.is_flag(name) and value not in command.placeholders
-        if is_literal and (objection := server_help.objection(name, value)):
+        if is_literal and (rejection := server_help.rejection_reason(name, value)):
             raise InputError(
-                f"the installed {command.adapter.title} would not start: {objection} "
+                f"the installed {command.adapter.title} would not start: {rejection} "
                 "(if its help is wrong, set check_flags = false under [server])"
             )
 
@@ -160,3 +162,62 @@ def describe(command: ServerCommand, choices: Mapping[str, Sequence[Value]]) -> 
         + (" (lossy)" if any(command.lossy_changes({setting: v}) for v in values) else "")
         for setting, values in choices.items()
     )
+
+
+EMPTY_SPACE = "the space is empty, so only the baseline is measured"
+
+
+def read_table(source: Source, command: ServerCommand) -> space.Choices:
+    found = {}
+    for name, values in source.tables.space.items():
+        with source.at("space", name):
+            setting = command.setting_named(name)
+            if setting in found:
+                raise InputError(f"{setting} is in the space twice")
+            found[setting] = tuple(command.spelled(setting, value) for value in values)
+            check_values(command, setting, found[setting])
+    for placeholder in command.placeholders:
+        if placeholder not in found:
+            cause = f"{placeholder} needs its values under [space], the present one first"
+            raise source.error("server", "command", cause)
+    return found
+
+
+def check_values(command: ServerCommand, setting: str, values: tuple[object, ...]) -> None:
+    role = command.role_of(setting)
+    takes_a_count = role in ("tp", "pp", "dp", "max_seqs", "block_size") or setting == "--ep-size"
+    for value in values:
+        if value == "default" and setting.startswith("{"):
+            raise InputError(f"{setting} is part of the command, so it needs a value")
+        if value == "default":
+            continue
+        if isinstance(value, str) and secrets.holds_a_secret(setting, value):
+            raise InputError(
+                f"a value of {setting} holds a secret, which would be stored; write "
+                "${MY_PASSWORD} in its place, and export that variable"
+            )
+        if takes_a_count and (type(value) is not int or value < 1):
+            raise InputError(f"{command.label(setting)} takes whole numbers from 1, not {value!r}")
+        if role == "memory_fraction" and not (isinstance(value, int | float) and 0 < value <= 1):
+            raise InputError(f"memory_fraction takes fractions up to 1, not {value!r}")
+        if setting in command.adapter.switches and not isinstance(value, bool):
+            raise InputError(f"{command.label(setting)} takes true or false, not {value!r}")
+        if isinstance(value, str) and (
+            (argv.is_flag(value) and argv.is_flag(setting)) or "\0" in value
+        ):
+            raise InputError(f"{value!r} would not be read as a value of {setting}")
+
+
+def check_table(source: Source, command: ServerCommand, notes: list[str]) -> None:
+    run = command.run
+    for name, (setting, values) in zip(source.tables.space, run.space.items(), strict=True):
+        if not run.allow_lossy and any(command.lossy_changes({setting: v}) for v in values):
+            cause = (
+                f"{name} can change the model's answers; to search it, set allow_lossy = true "
+                "under [search], or pass --allow-lossy"
+            )
+            raise source.error("space", name, cause)
+        if command.role_of(setting) == "speculative" and not run.traffic.prompts:
+            notes.append("drafts are accepted differently on random words; give real prompts")
+    if not run.space and not (run.default_space and command.adapter.roles):
+        notes.append(EMPTY_SPACE)

@@ -171,7 +171,7 @@ def _search(description: RunConfig) -> list[str]:
 def _space(command: ServerCommand, part: Part, gpus: int) -> list[str]:
     run = command.run
     with_lossy = ServerCommand(run.model_copy(update={"allow_lossy": True}))
-    defaults = space.defaults(with_lossy, space.situation_on_part(run, part, gpus))
+    defaults = space.defaults(with_lossy, space.context_on_part(run, part, gpus))
 
     def line(setting: str, values: Sequence[Value]) -> str:
         today = command.baseline_value(setting)

@@ -61,7 +61,7 @@ def test_the_frameworks_parser_takes_every_command(framework, traits):
         space={"pp": [2], "dp": [2], "context": [4096], "block_size": [64], "kv_dtype": ["bf16"]},
     )
     server_help = Help.parse(argparse.ArgumentParser.format_help(parser), command.dialect)
-    situation = space.situation_on_part(command.run, PARTS["mi355x"], 8)
+    situation = space.context_on_part(command.run, PARTS["mi355x"], 8)
     space.resolve(command, situation, server_help)
     defaults = space.defaults(command, situation)
 
@@ -79,7 +79,7 @@ def test_the_frameworks_parser_takes_every_command(framework, traits):
     )
     for setting, values in [*defaults.items(), *command.run.space.items()]:
         if setting.startswith("-"):
-            assert not any(server_help.objection(setting, value) for value in values)
+            assert not any(server_help.rejection_reason(setting, value) for value in values)
             results = [parsed({setting: value}) for value in values]
             assert setting.startswith("--kv") or any(each != baseline for each in results), setting
         else:

@@ -66,7 +66,7 @@ def server_session(folder, tables, environment=CPU, **settings):
     folder.mkdir(parents=True, exist_ok=True)
     target = describe(None, tables).target("test")
     command = ServerCommand(target.server)
-    searched, _ = space.resolve(command, space.situation_on(target.server, environment), None)
+    searched, _ = space.resolve(command, space.context_on(target.server, environment), None)
     target.server = target.server.model_copy(update={"searched": searched})
     run = Run(
         inputs=["run.toml"],
@@ -136,5 +136,5 @@ def serves(script, command):
             started = " ".join(psutil.Process(server.pid).cmdline())
         finally:
             server.terminate()
-    assert report.objection is None and report.metrics["requests"] == 10
+    assert report.rejection_reason is None and report.metrics["requests"] == 10
     return started

@@ -10,7 +10,7 @@ from rocmtune.core.client.commands import Edit
 from rocmtune.core.engine.launch import Launched, TuneRequest, launch
 from rocmtune.core.errors import InputError
 from rocmtune.core.io.display import parse_counts, parse_duration_s, shortened
-from rocmtune.core.serving import flags, template
+from rocmtune.core.serving import run_file, template
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points, store
 from rocmtune.core.session.optimization import PHASES_OF_COMMAND
@@ -34,7 +34,7 @@ def new_run_form(defaults: TuneRequest) -> FormDialog[Launched]:
             given["space"] = tuple(shlex.split(values["space"]))
         except ValueError as error:
             raise InputError(f"space: {error}") from None
-        tables = flags.as_tables(given)
+        tables = run_file.tables_of_flags(given)
         tables["search"] = {"time": values["time"]} if values["time"] else {}
         if values["trials"]:
             tables["search"]["trials"] = parse_counts(values["trials"])[0]
@@ -72,7 +72,7 @@ def optimize_form(defaults: TuneRequest) -> FormDialog[Launched]:
             [] if is_a_command else [server or "run.toml"],
             Path(expanded(values["session"])) if values["session"] else defaults.session,
             overrides=overrides,
-            server_tables=flags.as_tables({"command": server}) if is_a_command else {},
+            server_tables=run_file.tables_of_flags({"command": server}) if is_a_command else {},
             phases=PHASES_OF_COMMAND[values["do"]],
             changes=input_names(values["changes"]) if values["changes"] else [],
         )

@@ -126,7 +126,7 @@ class Adapter:
     without_graphs: Mapping[str, Value] = field(default_factory=dict)
     """Settings that run the same kernels outside graphs, where a profile shows their shapes."""
     typical_start_s: float = 180.0
-    default_space: Callable[[SpaceContext], Choices] = lambda situation: {}
+    default_space: Callable[[SpaceContext], Choices] = lambda context: {}
     first_tries: Sequence[Mapping[str, Value]] = ()
     """Changes, by role, that usually gain the most. Those outside the space are passed over."""
     is_coherent: Callable[[Mapping[str, Value]], bool] = lambda by_role: True

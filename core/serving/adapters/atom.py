@@ -4,23 +4,23 @@ from rocmtune.core.serving.adapters.adapter import Adapter, Choices, Profiler, S
 from rocmtune.core.session.server_run import UNSET
 
 
-def _default_space(situation: SpaceContext) -> Choices:
-    traits = situation.traits
+def _default_space(context: SpaceContext) -> Choices:
+    traits = context.traits
     space: Choices = {
-        "tp": situation.tensor_parallel_sizes,
-        "max_batched_tokens": situation.token_budgets,
-        "max_seqs": situation.sequence_limits,
+        "tp": context.tensor_parallel_sizes,
+        "max_batched_tokens": context.token_budgets,
+        "max_seqs": context.sequence_limits,
         "memory_fraction": [0.85, 0.95],
         "kv_dtype": ["fp8"],
         "ATOM_USE_TRITON_GEMM": [1],
     }
     if traits.has_experts:
         space["ATOM_DUAL_STREAM_MOE_TOKEN_THRESHOLD"] = [0, 256]
-    if situation.gpus > 1:
+    if context.gpus > 1:
         space |= {"ATOM_ENABLE_ALLREDUCE_RMSNORM_FUSION": [0], "quantised_all_reduce": ["INT4"]}
         if traits.has_experts:
             space["ep"] = [True]
-    if situation.has_real_prompts and traits.has_draft_layers:
+    if context.has_real_prompts and traits.has_draft_layers:
         space |= {"speculative": ["mtp"], "--num-speculative-tokens": [2, 3]}
     return space
 

@@ -13,16 +13,16 @@ from rocmtune.core.serving.adapters.adapter import (
 from rocmtune.core.session.server_run import UNSET
 
 
-def _default_space(situation: SpaceContext) -> Choices:
+def _default_space(context: SpaceContext) -> Choices:
     space: Choices = {
-        "max_seqs": situation.sequence_limits[:2],
-        "max_batched_tokens": [256, 1024, 2048] if situation.is_gpu else [64, 256],
+        "max_seqs": context.sequence_limits[:2],
+        "max_batched_tokens": [256, 1024, 2048] if context.is_gpu else [64, 256],
         "attention": ["on", "off"],
         "kv_dtype": ["q8_0"],
     }
-    if not situation.is_gpu:
-        space["--threads"] = sorted({max(1, situation.cores // 2), situation.cores})
-    if situation.gpus > 1:
+    if not context.is_gpu:
+        space["--threads"] = sorted({max(1, context.cores // 2), context.cores})
+    if context.gpus > 1:
         space["--split-mode"] = ["layer", "row"]
     return space
 

@@ -15,23 +15,23 @@ from rocmtune.core.serving.adapters.adapter import (
 from rocmtune.core.session.server_run import UNSET
 
 
-def _default_space(situation: SpaceContext) -> Choices:
+def _default_space(context: SpaceContext) -> Choices:
     space: Choices = {}
-    if situation.is_amd:
+    if context.is_amd:
         space |= {"aiter": [0, 1], "attention": ["aiter", "triton"]}
-    space["max_batched_tokens"] = situation.token_budgets
-    space["max_seqs"] = situation.sequence_limits
-    if situation.is_gpu:
-        space["tp"] = situation.tensor_parallel_sizes
+    space["max_batched_tokens"] = context.token_budgets
+    space["max_seqs"] = context.sequence_limits
+    if context.is_gpu:
+        space["tp"] = context.tensor_parallel_sizes
         # Unlike vLLM's fraction, this one leaves activations and graphs out. With AITER's attention
         # and a long context SGLang takes only 0.85 of it, which makes room for the largest.
         space["memory_fraction"] = [0.8, 0.85, 0.9, 0.95]
         space["kv_dtype"] = ["fp8"]
-    if situation.gpus > 1 and situation.traits.has_experts:
-        space["ep"] = situation.tensor_parallel_sizes
-    if situation.is_amd and situation.gpus > 1:
+    if context.gpus > 1 and context.traits.has_experts:
+        space["ep"] = context.tensor_parallel_sizes
+    if context.is_amd and context.gpus > 1:
         space["quantised_all_reduce"] = ["INT4"]
-    if situation.has_real_prompts and situation.traits.has_draft_layers:
+    if context.has_real_prompts and context.traits.has_draft_layers:
         space["speculative"] = ["mtp"]
     return space
 

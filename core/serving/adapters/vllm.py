@@ -13,10 +13,10 @@ def _mtp(draft_tokens: int) -> str:
     return f'{{"method":"mtp","num_speculative_tokens":{draft_tokens}}}'
 
 
-def _default_space(situation: SpaceContext) -> Choices:
-    traits = situation.traits
+def _default_space(context: SpaceContext) -> Choices:
+    traits = context.traits
     space: Choices = {}
-    if situation.is_amd:
+    if context.is_amd:
         space["aiter"] = [0, 1]
         # For sparse attention vLLM has one back end, and refuses the others.
         if not traits.has_sparse_attention:
@@ -25,17 +25,17 @@ def _default_space(situation: SpaceContext) -> Choices:
                 if traits.has_latent_attention
                 else ["ROCM_AITER_FA", "ROCM_AITER_UNIFIED_ATTN", "TRITON_ATTN"]
             )
-    space["max_batched_tokens"] = situation.token_budgets
-    space["max_seqs"] = situation.sequence_limits
-    if situation.is_gpu:
-        space["tp"] = situation.tensor_parallel_sizes
+    space["max_batched_tokens"] = context.token_budgets
+    space["max_seqs"] = context.sequence_limits
+    if context.is_gpu:
+        space["tp"] = context.tensor_parallel_sizes
         space["memory_fraction"] = [0.85, 0.95]
         space["kv_dtype"] = ["fp8"]
-    if situation.gpus > 1 and traits.has_experts:
-        space |= {"ep": [True], "dp": situation.tensor_parallel_sizes}
-    if situation.is_amd and situation.gpus > 1:
+    if context.gpus > 1 and traits.has_experts:
+        space |= {"ep": [True], "dp": context.tensor_parallel_sizes}
+    if context.is_amd and context.gpus > 1:
         space["quantised_all_reduce"] = ["INT4"]
-    if situation.has_real_prompts and traits.has_draft_layers:
+    if context.has_real_prompts and traits.has_draft_layers:
         space["speculative"] = ["mtp", _mtp(2), _mtp(3)]
     return space
 

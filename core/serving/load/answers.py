@@ -10,8 +10,8 @@ from typing import Any
 import aiohttp
 
 from rocmtune.core.serving.load import load_generator, prompts, replies
+from rocmtune.core.serving.load.agreement import ANSWER_TOKENS, FIXED_PROMPTS, LEAD_INS
 from rocmtune.core.serving.load.jobs import LoadJob
-from rocmtune.core.serving.load.questions import LEAD_INS, OPENINGS, TOKENS
 from rocmtune.core.session.records import Answer
 
 _LEADING_TOKENS = 5
@@ -30,10 +30,12 @@ async def _ask(job: LoadJob) -> list[Answer] | str:
     fields: dict[str, object] = {"temperature": 0, "logprobs": _LEADING_TOKENS}
 
     async def answer(http: aiohttp.ClientSession, number: int) -> Answer | str:
-        body = json.dumps(json.loads(job.endpoint.body(texts[number], TOKENS)) | fields).encode()
+        body = json.dumps(
+            json.loads(job.endpoint.body(texts[number], ANSWER_TOKENS)) | fields
+        ).encode()
         choices: list[Any] = []
         async with slots:
-            reply = await replies.complete(http, job.endpoint.url, body, TOKENS, choices)
+            reply = await replies.complete(http, job.endpoint.url, body, ANSWER_TOKENS, choices)
         if choices and replies.tells_of_a_broken_character(reply.error):
             reply.error = None  # Asking again would give the same, so its start is the answer.
         return reply.error or _answer_in(number, choices)
@@ -42,7 +44,7 @@ async def _ask(job: LoadJob) -> list[Answer] | str:
         if isinstance(await answer(http, 0), str):
             del fields["logprobs"]  # Speculative decoding, for one, may refuse them.
         first = await answer(http, 0)
-        count = len(OPENINGS) if isinstance(first, Answer) and first.likeliest else len(texts)
+        count = len(FIXED_PROMPTS) if isinstance(first, Answer) and first.likeliest else len(texts)
         numbers = [index % count for index in range(max(streams, count))]
         found = await asyncio.gather(*(answer(http, number) for number in numbers))
     problem = next((each for each in found if isinstance(each, str)), None)
@@ -54,15 +56,15 @@ def _prompts_for(job: LoadJob) -> list[str]:
     traffic, generator = job.run.traffic, random.Random(0)
     own = prompts.read_prompts(Path(traffic.prompts)) if traffic.prompts else []
     # By words, since tokens are counted a little differently from launch to launch.
-    words = max(0, (traffic.input_tokens or 0) * 3 // 4 - 2 * TOKENS)
+    words = max(0, (traffic.input_tokens or 0) * 3 // 4 - 2 * ANSWER_TOKENS)
 
-    def long(opening: str) -> str:
+    def long(start: str) -> str:
         return (
-            generator.choice(own) if own else f"{prompts.random_words(words, generator)}\n{opening}"
+            generator.choice(own) if own else f"{prompts.random_words(words, generator)}\n{start}"
         )
 
-    first = [opening if index % 3 else long(opening) for index, opening in enumerate(OPENINGS)]
-    return first + [lead_in + opening for lead_in in LEAD_INS[1:] for opening in OPENINGS]
+    first = [start if index % 3 else long(start) for index, start in enumerate(FIXED_PROMPTS)]
+    return first + [lead_in + start for lead_in in LEAD_INS[1:] for start in FIXED_PROMPTS]
 
 
 def _answer_in(number: int, choices: list[Any]) -> Answer:

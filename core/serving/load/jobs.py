@@ -51,7 +51,7 @@ class ReadyJob:
 
 @dataclass(frozen=True)
 class LoadReport:
-    objection: str | None = None
+    rejection_reason: str | None = None
     metrics: Metrics = field(default_factory=dict)
     requests: dict[str, list[float]] = field(default_factory=dict)
     window: tuple[float, float] = (0.0, 0.0)

@@ -72,18 +72,18 @@ def warm_up(job: LoadJob) -> str | None:
         replace(r, output_tokens=min(r.output_tokens, _WARM_UP_TOKENS)) for r in plan_of(job)
     ]
     warmed = asyncio.run(_drive(job, requests[:wave], wave, lambda: None))
-    objection = metrics.objection(warmed.replies, blank_share_allowed=1)
-    return None if replies.tells_of_a_broken_character(objection) else objection
+    rejection = metrics.rejection_reason(warmed.replies, blank_share_allowed=1)
+    return None if replies.tells_of_a_broken_character(rejection) else rejection
 
 
 def measure(job: LoadJob) -> LoadReport:
-    if not job.is_warm and (objection := warm_up(job)):
-        return LoadReport(objection)
+    if not job.is_warm and (rejection := warm_up(job)):
+        return LoadReport(rejection)
     for _ in range(replies.ATTEMPTS_AT_WHOLE_CHARACTERS):
         report = _measure_once(job)
-        if not replies.tells_of_a_broken_character(report.objection):
+        if not replies.tells_of_a_broken_character(report.rejection_reason):
             return report
-    return LoadReport(f"the model keeps writing text that is not UTF-8: {report.objection}")
+    return LoadReport(f"the model keeps writing text that is not UTF-8: {report.rejection_reason}")
 
 
 def _measure_once(job: LoadJob) -> LoadReport:
@@ -94,8 +94,8 @@ def _measure_once(job: LoadJob) -> LoadReport:
     allowed_blank = ADAPTERS[job.run.framework].blank_replies_allowed
     outcomes = _in_processes(job, requests, streams)
     taken = sorted((r for outcome in outcomes for r in outcome.replies), key=lambda r: r.sent_at)
-    if objection := metrics.objection(taken, allowed_blank):
-        return LoadReport(objection)
+    if rejection := metrics.rejection_reason(taken, allowed_blank):
+        return LoadReport(rejection)
     found = metrics.summarise(taken, job.gpus, job.run.limits_ms)
     lags_ms = [1000 * lag_s for outcome in outcomes for lag_s in outcome.lags_s] or [0.0]
     found["client_cpu_share"] = max(outcome.cpu_share for outcome in outcomes)

@@ -14,7 +14,7 @@ from rocmtune.core.session.server_run import LATENCY
 _STATISTICS = ("mean", "p50", "p90", "p95", "p99")
 
 
-def objection(replies: Sequence[Reply], blank_share_allowed: float) -> str | None:
+def rejection_reason(replies: Sequence[Reply], blank_share_allowed: float) -> str | None:
     """Why these replies must not rank."""
 
     def share(faulty: Sequence[Reply]) -> str:

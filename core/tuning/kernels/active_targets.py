@@ -69,17 +69,17 @@ class ActiveTargets:
                 break
             if found and self._can_wait(target) and not self._can_wait(found[0].target):
                 break
-            opening = self._known.get(target.id)
-            if opening is None or not self._still_holds(opening):
-                opening = self._known[target.id] = self._open(
+            active = self._known.get(target.id)
+            if active is None or not self._still_holds(active):
+                active = self._known[target.id] = self._open(
                     target, running.get(target.id, ()), widest
                 )
-            if opening.is_at_rest:
+            if active.is_at_rest:
                 at_rest.add(target.id)
                 del self._known[target.id]
                 self._candidates.close_search(target)
             else:
-                found.append(opening)
+                found.append(active)
         if at_rest:
             self.unfinished = [target for target in self.unfinished if target.id not in at_rest]
         return found
@@ -87,40 +87,40 @@ class ActiveTargets:
     def _can_wait(self, target: Target) -> bool:
         return repeats.can_wait(self._session, target)
 
-    def _basis(self, opening: ActiveTarget) -> tuple[int, int]:
-        compiled = self._candidates.binaries_ended if opening.is_compiling else 0
-        return self._session.change_count(opening.target), compiled
+    def _basis(self, active: ActiveTarget) -> tuple[int, int]:
+        compiled = self._candidates.binaries_ended if active.is_compiling else 0
+        return self._session.change_count(active.target), compiled
 
-    def _still_holds(self, opening: ActiveTarget) -> bool:
-        is_old = time.monotonic() - opening.made_at > _PLAN_HOLDS_S
+    def _still_holds(self, active: ActiveTarget) -> bool:
+        is_old = time.monotonic() - active.made_at > _PLAN_HOLDS_S
         if is_old and self._session.settings.time_s is not None:
             return False
-        return opening.basis == self._basis(opening)
+        return active.basis == self._basis(active)
 
     def _open(self, target: Target, running: Sequence[Step], widest: int) -> ActiveTarget:
-        opening, steps = ActiveTarget(target), []
+        active, steps = ActiveTarget(target), []
         try:
             is_alone = any(step is planner.DISCOVERY or step.stage != "coarse" for step in running)
             plan = Plan(target.state) if is_alone else self._plan(target, widest)
             busy = {trial.id for step in running for trial in step.trials}
             steps = [s for s in plan.steps if not busy or _may_run_beside(s, busy)]
-            opening.ready = [step for step in steps if self._candidates.is_compiled(target, step)]
-            opening.is_compiling = len(opening.ready) < len(steps)
+            active.ready = [step for step in steps if self._candidates.is_compiled(target, step)]
+            active.is_compiling = len(active.ready) < len(steps)
         except InputError as error:
             self._recorder.fail_target(target, str(error))
         if target.failure:
-            plan, opening.ready = Plan("failed"), []
+            plan, active.ready = Plan("failed"), []
         if not running:
-            opening.is_at_rest = plan.state in planner.AT_REST
+            active.is_at_rest = plan.state in planner.AT_REST
             if plan.state != target.state:
                 target.state = plan.state
                 self._writer.save(target)
         # A trial that failed to compile has changed the plan that was just made.
-        has_failed = opening.is_compiling and any(
+        has_failed = active.is_compiling and any(
             trial.state == "failed" for step in steps for trial in step.trials
         )
-        opening.basis = None if has_failed else self._basis(opening)
-        return opening
+        active.basis = None if has_failed else self._basis(active)
+        return active
 
     def _plan(self, target: Target, widest: int) -> Plan:
         if target.failure:

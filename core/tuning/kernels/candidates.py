@@ -41,10 +41,10 @@ class Candidates:
         self._recorder = recorder
         self._searches: dict[int, TargetSearch] = {}
         self._binaries: dict[int, Sequence[Binary]] = {}
-        self._knowledge = SurrogateCache(self._session.settings.seed, in_background=True)
+        self._surrogates = SurrogateCache(self._session.settings.seed, in_background=True)
         self.need_compiling = False
         if self._session.settings.sampler == "model" and (
-            count := warm_start.recall(self._knowledge, self._session, environment)
+            count := warm_start.recall(self._surrogates, self._session, environment)
         ):
             writer.log(f"the search starts from {count} results of earlier sessions")
 
@@ -54,7 +54,7 @@ class Candidates:
 
     @property
     def fitting_s(self) -> float:
-        return self._knowledge.fitting_s
+        return self._surrogates.fitting_s
 
     def learn(self, target: Target) -> None:
         if target.id in self._searches:
@@ -127,10 +127,10 @@ class Candidates:
             by_trial = {trial.id: trial.params for trial in step.trials}
             return ReportedTimesJob(stopwatch, step.stage, by_trial, *conditions)
         workload = self._workload_of(target)
-        entrants = tuple(self._entrant(target, trial, step.stage) for trial in step.trials)
+        candidates = tuple(self._candidate(target, trial, step.stage) for trial in step.trials)
         has_one = type(family.baseline).warm_up is not Provider.warm_up
         warm_up = functools.partial(family.baseline.warm_up, workload) if has_one else None
-        job = TimingJob(workload, step.stage, entrants, *conditions, warm_up)
+        job = TimingJob(workload, step.stage, candidates, *conditions, warm_up)
         binaries = [binary for trial in step.trials for binary in self._binaries.get(trial.id, ())]
         artifacts = self._pool.artifacts_of(binaries)
         return JobWithArtifacts(job, artifacts) if artifacts else job
@@ -141,7 +141,7 @@ class Candidates:
     def _workload_of(self, target: Target) -> Workload:
         return registry.workload(*self._routed(target))
 
-    def _entrant(self, target: Target, trial: Trial, stage: Stage) -> Candidate:
+    def _candidate(self, target: Target, trial: Trial, stage: Stage) -> Candidate:
         provider = registry.provider(self._routed(target)[0], trial.provider)
         bind = functools.partial(
             provider.bind, self._workload_of(target), trial.params, self._environment
@@ -173,5 +173,7 @@ class Candidates:
             found = self._session.discoveries.get(target.id)
             spaces = {n: Space.of_list(p) for n, p in (found.listed if found else {}).items() if p}
             spaces |= registry.spaces(*self._routed(target), self._environment)
-            self._searches[target.id] = TargetSearch(self._session, target, spaces, self._knowledge)
+            self._searches[target.id] = TargetSearch(
+                self._session, target, spaces, self._surrogates
+            )
         return self._searches[target.id]

@@ -33,8 +33,8 @@ def shapes_csv(targets: Sequence[Target]) -> str:
 def trials_csv(session: Session) -> str:
     rows = []
     for target in session.targets.values():
-        standing = ranking.leaderboard_of(session, target)
-        rows += [_row(session, standing, trial, trial) for trial in session.trials_of(target)]
+        leaderboard = ranking.leaderboard_of(session, target)
+        rows += [_row(session, leaderboard, trial, trial) for trial in session.trials_of(target)]
     return as_csv(_COLUMNS, rows)
 
 
@@ -44,14 +44,14 @@ def best_csv(session: Session) -> str:
     for target in session.targets.values():
         if target.pruned:
             continue
-        standing = ranking.leaderboard_of(session, target)
-        challenger = standing.challenger
+        leaderboard = ranking.leaderboard_of(session, target)
+        challenger = leaderboard.challenger
         rows.append(
             {
-                **_row(session, standing, standing.best, challenger),
-                "verdict": standing.outcome,
+                **_row(session, leaderboard, leaderboard.best, challenger),
+                "verdict": leaderboard.outcome,
                 "challenger": challenger.id if challenger else None,
-                "challenger_time_us": standing.value_of(challenger),
+                "challenger_time_us": leaderboard.value_of(challenger),
             }
         )
     return as_csv(_COLUMNS, rows)
@@ -61,10 +61,10 @@ def front_csv(session: Session) -> str:
     """For each target, the trials that no other beats in both time and error."""
     rows = []
     for target in session.targets.values():
-        standing = ranking.leaderboard_of(session, target)
-        ranked = [] if target.pruned else standing.ranked
+        leaderboard = ranking.leaderboard_of(session, target)
+        ranked = [] if target.pruned else leaderboard.ranked
         on_front = points.front(ranked, ("time_us", "error"), ranking.kernel_metrics)
-        rows += [_row(session, standing, trial, trial) for trial in on_front]
+        rows += [_row(session, leaderboard, trial, trial) for trial in on_front]
     return as_csv(_COLUMNS, rows)
 
 
@@ -107,9 +107,9 @@ def verdict_columns(verdict: Verdict) -> CsvRow:
 
 
 def _row(
-    session: Session, standing: Leaderboard, trial: Trial | None, judged: Trial | None
+    session: Session, leaderboard: Leaderboard, trial: Trial | None, judged: Trial | None
 ) -> CsvRow:
-    target, baseline = standing.target, standing.baseline
+    target, baseline = leaderboard.target, leaderboard.baseline
     row: dict[str, object] = {
         "target": target.name,
         "target_id": target.id,
@@ -117,7 +117,8 @@ def _row(
         **_shown(target),
         "state": session.target_status(target),
         "pinned": False,
-        "failure": target.failure or ("every candidate is pruned" if standing.measured else None),
+        "failure": target.failure
+        or ("every candidate is pruned" if leaderboard.measured else None),
         "baseline_time_us": baseline.metrics.get("time_us") if baseline else None,
         "cache": session.settings.cache,
         "source": target.source,
@@ -148,7 +149,7 @@ def _row(
             "failure": trial.failure or target.failure,
         }
         if trial.state == "complete":
-            stage, metrics = standing.shown_timing_of(trial)
+            stage, metrics = leaderboard.shown_timing_of(trial)
             row |= {**metrics, "stage": stage, "origin": trial.origin}
             row |= _against_the_roof(session, target, metrics.get("time_us"))
             row["disturbed"] = stage in trial.disturbed

@@ -73,14 +73,14 @@ def plan(session: Session, target: Target, *, can_propose: bool, is_hurried: boo
 
 
 def _plan(session: Session, target: Target, can_propose: bool, is_hurried: bool) -> Plan:
-    standing = ranking.leaderboard_of(session, target)
-    baseline = standing.baseline
+    leaderboard = ranking.leaderboard_of(session, target)
+    baseline = leaderboard.baseline
     if target.failure:
         return Plan("failed")
     if baseline is None or baseline.state == "skipped":
         return Plan("skipped" if target.search_ended_by else "queued")
     if baseline.paused:
-        return Plan("done" if target.state == "done" and standing.verdict else "held")
+        return Plan("done" if target.state == "done" and leaderboard.verdict else "held")
 
     limit = session.settings.trial_limit
     is_short_list = limit is not None and limit <= session.settings.finalists
@@ -88,7 +88,7 @@ def _plan(session: Session, target: Target, can_propose: bool, is_hurried: bool)
     if baseline.is_pending:
         return Plan("queued", (Step(first_stage, (baseline,)),))
 
-    free = [trial for trial in standing.ranked if not trial.paused]
+    free = [trial for trial in leaderboard.ranked if not trial.paused]
     pins = [trial for trial in free if trial.pinned and trial.stage != "precise"]
     waiting = sorted(waiting_trials(session, target), key=lambda trial: not trial.pinned)
     retakes = [t for t in free if "coarse" in t.disturbed and _needs(session, t, "coarse")]
@@ -102,14 +102,14 @@ def _plan(session: Session, target: Target, can_propose: bool, is_hurried: bool)
     free.sort(key=lambda trial: ranking.cost(target, trial, "coarse"))
     finalists = [*free[: session.settings.finalists], *pins, baseline]
     finalists += [trial for trial in free if "precise" in trial.disturbed]
-    finalists += [standing.challenger] if standing.challenger else []
+    finalists += [leaderboard.challenger] if leaderboard.challenger else []
     untimed = {trial.id: trial for trial in finalists if _needs(session, trial, "precise")}
     if untimed:
         return Plan("finalising", (Step("precise", tuple(untimed.values())),))
 
     # An earlier, proven trial stands in as the challenger while the leader's verdict is disturbed.
-    leader = next((trial for trial in standing.ranked if not trial.is_baseline), None)
-    for rival in (standing.challenger, leader):
+    leader = next((trial for trial in leaderboard.ranked if not trial.is_baseline), None)
+    for rival in (leaderboard.challenger, leader):
         spoilt = session.verdicts.get(rival.id) if rival and "confirm" in rival.disturbed else None
         if rival and spoilt and not rival.paused and _needs(session, rival, "confirm"):
             return Plan("confirming", (Step("confirm", (rival, baseline), spoilt.repeat),))
@@ -119,15 +119,17 @@ def _plan(session: Session, target: Target, can_propose: bool, is_hurried: bool)
     if leader and pending and repeats.is_due(pending):
         return Plan("confirming", (Step("confirm", (leader, baseline), pending.repeat + 1),))
 
-    if standing.challenger and not standing.challenger.paused:
-        verdict = standing.verdict
+    if leaderboard.challenger and not leaderboard.challenger.paused:
+        verdict = leaderboard.verdict
         repeat = verdict.repeat + 1 if verdict else 0
-        if verdict and "confirm" in standing.challenger.disturbed:
+        if verdict and "confirm" in leaderboard.challenger.disturbed:
             return Plan("done")
         may_repeat = repeat < session.settings.confirm_rounds and not is_hurried
         may_repeat |= repeats.is_due(verdict)
         if verdict is None or (verdict.outcome == "inconclusive" and may_repeat):
-            return Plan("confirming", (Step("confirm", (standing.challenger, baseline), repeat),))
+            return Plan(
+                "confirming", (Step("confirm", (leaderboard.challenger, baseline), repeat),)
+            )
 
     trials = session.trials_of(target)
     is_held = any(trial.is_pending and not session.is_pruned(trial) for trial in trials)

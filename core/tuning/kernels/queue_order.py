@@ -26,8 +26,8 @@ def reassess(session: Session, target: Target) -> None:
 
 def saturation_note(session: Session, target: Target) -> str | None:
     """Why the target should take no more budget, if it is that close to its roof."""
-    standing = ranking.leaderboard_of(session, target)
-    found = headroom.attainment_of(session, standing)
+    leaderboard = ranking.leaderboard_of(session, target)
+    found = headroom.attainment_of(session, leaderboard)
     if not found or not roofline.is_saturated(found, session.settings.saturation):
         return None
     return (

@@ -38,7 +38,7 @@ class Replayed:
 
 def replay(landscape: Landscape, settings: Settings, gpu: str | None = None) -> list[Replayed]:
     """The shapes take turns. Nothing is stored, and no earlier session is read."""
-    session, knowledge = Session(Path()), SurrogateCache(settings.seed)
+    session, surrogates = Session(Path()), SurrogateCache(settings.seed)
     session.absorb(Run(inputs=[], settings=settings, created_by="replay"))
     environment = _environment_of(gpu or landscape.device)
     searches, recorded = {}, {}
@@ -47,7 +47,7 @@ def replay(landscape: Landscape, settings: Settings, gpu: str | None = None) -> 
         session.absorb(target := Target(id=number, family=_PROVIDER, spec=spec, name=str(shape)))
         recorded[number] = {canonical(params): time_us for params, time_us in entries}
         space = _space_of([params for params, _ in entries], shape, environment)
-        searches[number] = TargetSearch(session, target, {_PROVIDER: space}, knowledge)
+        searches[number] = TargetSearch(session, target, {_PROVIDER: space}, surrogates)
 
     for _ in range(settings.trial_limit or 0):
         for number, search in list(searches.items()):

@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,16 +17,56 @@ from rocmtune.core.tuning.kernels import inert_parameters, planner, queue_order,
 from rocmtune.core.tuning.kernels.active_targets import ActiveTarget, ActiveTargets
 from rocmtune.core.tuning.kernels.candidates import Candidates
 from rocmtune.core.tuning.kernels.discovery import Discoveries
-from rocmtune.core.tuning.kernels.placement import Placement
 from rocmtune.core.tuning.kernels.planner import Step
 from rocmtune.core.tuning.kernels.recorder import TrialRecorder
-from rocmtune.core.tuning.kernels.time_account import TimeAccount
-from rocmtune.core.tuning.kernels.time_budget import TimeBudget
+from rocmtune.core.tuning.kernels.time_budget import TimeAccount, TimeBudget
 from rocmtune.core.workers import build_locks
 from rocmtune.core.workers.compile_pool import CompilePool
-from rocmtune.core.workers.executor import Executor, Lease
+from rocmtune.core.workers.executor import Devices, Executor, Lease
 from rocmtune.core.workers.jobs import Job
 from rocmtune.core.workers.process import Died, Done, Ending, JobProcess
+
+
+class Placement:
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+        self._homes: dict[int, Devices] = {}
+        self._settled: set[int] = set()
+        self._residents: Counter[Device] = Counter()
+
+    def count_residents(self, open_targets: Iterable[Target]) -> None:
+        self._residents = Counter(d for t in open_targets for d in self._homes.get(t.id, ()))
+
+    def forget_lost_homes(self) -> None:
+        for target_id, home in list(self._homes.items()):
+            if home[0] not in self._executor.devices:
+                del self._homes[target_id]
+                self._settled.discard(target_id)
+
+    def at_home(
+        self, target: Target, step: Step, free: Sequence[Device], most_residents: int
+    ) -> Lease | None:
+        if home := self._homes.get(target.id):
+            return self._lease(target, step, [device for device in free if device in home])
+        emptiest_first = sorted(free, key=self._residents.__getitem__)
+        is_wide = target.device_count > 1
+        roomy = [d for d in emptiest_first if is_wide or self._residents[d] < most_residents]
+        return self._lease(target, step, roomy)
+
+    def anywhere(self, target: Target, step: Step, free: Sequence[Device]) -> Lease | None:
+        is_tied = target.id in self._settled and step.stage != "coarse"
+        return None if is_tied or target.device_count > 1 else self._lease(target, step, free)
+
+    def _lease(self, target: Target, step: Step, choices: Sequence[Device]) -> Lease | None:
+        lease = self._executor.lease(choices, target.device_count) if choices else None
+        if lease and (target.id not in self._homes or step.stage != "coarse"):
+            self._residents.subtract(self._homes.get(target.id, ()))
+            self._residents.update(lease.devices)
+            self._homes[target.id] = lease.devices
+            if step.stage != "coarse":
+                self._settled.add(target.id)
+        return lease
+
 
 _MOST_OPEN_TARGETS_PER_DEVICE = 6
 # With samples this short, the engine's turn between two jobs would rival the jobs themselves.
@@ -50,10 +90,10 @@ class KernelScheduler:
         writer: Writer,
         environment: Environment,
         executor: Executor,
-        disturbances: InterferenceMonitor,
+        interference: InterferenceMonitor,
         pool: CompilePool | None = None,
     ) -> None:
-        self._disturbances = disturbances
+        self._interference = interference
         self._writer = writer
         self._session = session = writer.session
         self._executor = executor
@@ -85,11 +125,11 @@ class KernelScheduler:
 
     @property
     def own_pids(self) -> set[int]:
-        return {child.pid for child in self._executor.children}
+        return {worker.pid for worker in self._executor.children}
 
     @property
     def has_work(self) -> bool:
-        return bool(self._queue.unfinished or self._running) or self._disturbances.awaits_a_reading
+        return bool(self._queue.unfinished or self._running) or self._interference.awaits_a_reading
 
     @property
     def only_awaits_a_reading(self) -> bool:
@@ -124,17 +164,17 @@ class KernelScheduler:
         for each in self._running.values():
             running[each.target.id].append(each.step)
         widest = max(self._executor.device_counts.values())
-        openings = self._queue.first(self._open_per_device * device_count, running, widest)
+        active_targets = self._queue.first(self._open_per_device * device_count, running, widest)
         self._stop_if_broken_down()
-        self._dispatch(openings)
+        self._dispatch(active_targets)
         self._pool.start_waiting()
-        is_compiling = any(opening.is_compiling for opening in openings)
+        is_compiling = any(active.is_compiling for active in active_targets)
         self.account.note(device_count, len(self._executor.free_devices) * is_compiling)
         # Last, so that the sampler thinks while the devices work.
         with self.account.beside.spent("proposing"):
             for target in with_news:
                 self._candidates.learn(target)
-            return self._top_up(openings)
+            return self._top_up(active_targets)
 
     def wind_down(self) -> bool:
         """Gives the warnings that need all results. A worker is simply killed, so there is nothing
@@ -223,7 +263,7 @@ class KernelScheduler:
         queue_order.reassess(self._session, target)
         self._writer.save(target)
         starts_programs = bool(taken and self._candidates.family_of(target).external_timer)
-        self._disturbances.note_end(lease.devices, taken, may_look_foreign=starts_programs)
+        self._interference.note_end(lease.devices, taken, may_look_foreign=starts_programs)
         return target
 
     @property
@@ -234,68 +274,68 @@ class KernelScheduler:
         lookahead = self._session.settings.lookahead * len(self._executor.devices)
         return min(1 + math.ceil(2 * self._pool.size / lookahead), _MOST_OPEN_TARGETS_PER_DEVICE)
 
-    def _top_up(self, openings: list[ActiveTarget]) -> bool:
+    def _top_up(self, active_targets: list[ActiveTarget]) -> bool:
         """Only a few targets at a time, so that a device which comes free does not wait long."""
         device_count = len(self._executor.devices)
-        searching = [each for each in openings if each.target.state == "searching"]
+        searching = [each for each in active_targets if each.target.state == "searching"]
         devices_each = math.ceil(device_count / max(1, len(searching)))
         is_dear = self.account.share_beside("proposing") > _MOST_TIME_FOR_PROPOSING
         is_hurried = is_dear and device_count > 1
         wanted = left = math.ceil(device_count / _DEVICES_PER_TOP_UP)
         deadline = time.monotonic() + _LONGEST_TOP_UP_S
-        for opening in sorted(searching, key=lambda each: bool(each.ready or each.is_compiling)):
-            if left and not opening.has_enough_candidates:
-                opening.has_enough_candidates = True
-                if self._candidates.top_up(opening.target, devices_each, is_hurried=is_hurried):
-                    opening.basis = None
+        for active in sorted(searching, key=lambda each: bool(each.ready or each.is_compiling)):
+            if left and not active.has_enough_candidates:
+                active.has_enough_candidates = True
+                if self._candidates.top_up(active.target, devices_each, is_hurried=is_hurried):
+                    active.basis = None
                     left = left - 1 if time.monotonic() < deadline else 0
-        return left < wanted or any(opening.basis is None for opening in openings)
+        return left < wanted or any(active.basis is None for active in active_targets)
 
-    def _dispatch(self, openings: list[ActiveTarget]) -> None:
-        free = list(filter(self._disturbances.is_quiet, self._executor.free_devices))
+    def _dispatch(self, active_targets: list[ActiveTarget]) -> None:
+        free = list(filter(self._interference.is_quiet, self._executor.free_devices))
         if not free:
             return
-        self._placement.count_residents(opening.target for opening in openings)
-        is_crowded = len(openings) >= len(self._executor.devices)
+        self._placement.count_residents(active.target for active in active_targets)
+        is_crowded = len(active_targets) >= len(self._executor.devices)
         most_residents = self._open_per_device
 
-        def start(opening: ActiveTarget, lease: Lease | None) -> bool:
+        def start(active: ActiveTarget, lease: Lease | None) -> bool:
             if lease:
                 free[:] = [device for device in free if device not in lease.devices]
-                step = self._recorder.control_for(opening.target, lease.devices[0])
-                step = step or self._take_step(opening, may_batch=is_crowded)
-                self._start(opening.target, step, lease)
+                step = self._recorder.control_for(active.target, lease.devices[0])
+                step = step or self._take_step(active, may_batch=is_crowded)
+                self._start(active.target, step, lease)
             return lease is not None
 
-        for opening in openings:
-            if free and opening.ready:
-                target, step = opening.target, opening.ready[0]
+        for active in active_targets:
+            if free and active.ready:
+                target, step = active.target, active.ready[0]
                 lease = self._placement.at_home(target, step, free, most_residents)
-                if not start(opening, lease) and target.device_count > 1:
+                if not start(active, lease) and target.device_count > 1:
                     # Or smaller jobs would take each device as it came free, and this never run.
                     free.clear()
-        for opening in openings:
-            while free and opening.ready:
-                lease = self._placement.anywhere(opening.target, opening.ready[0], free)
-                if not start(opening, lease):
+        for active in active_targets:
+            while free and active.ready:
+                lease = self._placement.anywhere(active.target, active.ready[0], free)
+                if not start(active, lease):
                     break
         for device in self._executor.locks.refused - self._said_to_be_shared:
             self._said_to_be_shared.add(device)
             self._writer.log(f"another session is using GPU {device.index}; waiting", "warning")
 
-    def _take_step(self, opening: ActiveTarget, *, may_batch: bool) -> Step:
+    def _take_step(self, active: ActiveTarget, *, may_batch: bool) -> Step:
         """Leaves the opening those steps that may run beside this one."""
-        step, *others = opening.ready
+        step, *others = active.ready
         suspects = self._recorder.suspects
-        opening.ready = [s for s in others if s.stage == step.stage == "coarse"]
+        active.ready = [s for s in others if s.stage == step.stage == "coarse"]
         if alone := [trial for trial in step.trials if trial.id in suspects]:
             return step if step.stage == "confirm" else replace(step, trials=(alone[0],))
         quick_s = _BATCHED_BELOW_S_PER_DEVICE * len(self._executor.devices)
-        is_quick = self._time.sample_cost_s(opening.target) < quick_s
+        is_quick = self._time.sample_cost_s(active.target) < quick_s
         while self._may_batch and may_batch and is_quick and len(step.trials) < _MOST_IN_A_BATCH:
-            if not opening.ready or opening.ready[0].trials[0].id in suspects:
+            if not active.ready or active.ready[0].trials[0].id in suspects:
                 break
-            step = replace(step, trials=step.trials + opening.ready.pop(0).trials)
+            step = replace(step, trials=step.trials + active.ready.pop(0).trials)
         return step
 
     def _start(self, target: Target, step: Step, lease: Lease) -> None:
@@ -314,7 +354,7 @@ class KernelScheduler:
             started_after = self._confirmed_at.get(target.id, -math.inf)
         self._executor.submit(lease, job, settings, started_after=started_after)
         self._running[lease] = _Running(target, step)
-        self._disturbances.note_start(lease.devices)
+        self._interference.note_start(lease.devices)
         starting = [trial for trial in step.trials if trial.is_pending]
         for trial in starting:
             trial.state = "running"

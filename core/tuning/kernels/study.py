@@ -29,10 +29,10 @@ class TargetSearch:
         session: Session,
         target: Target,
         spaces: Mapping[str, Space],
-        knowledge: SurrogateCache | None = None,
+        surrogates: SurrogateCache | None = None,
     ) -> None:
-        knowledge = knowledge or SurrogateCache(session.settings.seed)
-        self._all = [_Study(session, target, n, space, knowledge) for n, space in spaces.items()]
+        surrogates = surrogates or SurrogateCache(session.settings.seed)
+        self._all = [_Study(session, target, n, space, surrogates) for n, space in spaces.items()]
         self._studies = list(self._all)
 
     def learn(self) -> None:
@@ -64,14 +64,14 @@ class _Study:
         target: Target,
         provider: str,
         space: Space,
-        knowledge: SurrogateCache,
+        surrogates: SurrogateCache,
     ) -> None:
         self._session = session
         self._target = target
         self.provider = provider
         self._space = space
         self._distributions = samplers.distributions(space)
-        self._model, self._results = knowledge.of(target, provider, space)
+        self._model, self._results = surrogates.of(target, provider, space)
         if self._results.costs:
             self._results.costs.clear()
             self._model.forget_the_fit()

@@ -15,7 +15,7 @@ _MOST_SESSIONS_SEEN = 20
 _MOST_SESSIONS_READ = 3
 
 
-def recall(knowledge: SurrogateCache, session: Session, environment: Environment) -> int:
+def recall(surrogates: SurrogateCache, session: Session, environment: Environment) -> int:
     """Returns how many results came from earlier sessions."""
     families = {target.family for target in session.targets.values()}
     earlier = list(_alike(session, environment)) if session.settings.warm_start else []
@@ -26,7 +26,7 @@ def recall(knowledge: SurrogateCache, session: Session, environment: Environment
             if target.family in families and each.trials_of(target):
                 with contextlib.suppress(RocmtuneError):
                     source = None if each is session else each.folder
-                    count = _take(knowledge, each, target, environment, source)
+                    count = _take(surrogates, each, target, environment, source)
                     recalled += count * (each is not session)
     return recalled
 
@@ -51,7 +51,7 @@ def _alike(session: Session, environment: Environment) -> Iterator[Session]:
 
 
 def _take(
-    knowledge: SurrogateCache,
+    surrogates: SurrogateCache,
     session: Session,
     target: Target,
     environment: Environment,
@@ -60,7 +60,7 @@ def _take(
     count = 0
     routed = registry.routed(target, session.discoveries.get(target.id))
     for provider, space in registry.spaces(*routed, environment).items():
-        _, results = knowledge.of(target, provider, space, source)
+        _, results = surrogates.of(target, provider, space, source)
         for trial in session.trials_of(target):
             if not trial.is_disturbed and trial.provider == provider and trial.params in space:
                 count += results.take(target, trial)

@@ -21,7 +21,7 @@ from rocmtune.core.session.optimization import Change
 from rocmtune.core.session.outputs import FOLDER
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import hardware_text
-from rocmtune.core.tuning.optimize import changes, setup_check, support, tuned_tables, wording
+from rocmtune.core.tuning.optimize import changes, phase_support, setup_check, tuned_tables, wording
 from rocmtune.core.tuning.server import descriptions, script
 
 FORMAT_VERSION = 1
@@ -86,7 +86,7 @@ def changes_in(folder: Path) -> list[Change]:
 
 
 def _fill(session: Session, folder: Path) -> None:
-    command = ServerCommand(support.run_of(session))
+    command = ServerCommand(phase_support.run_of(session))
     kept = changes.kept(session) if wording.verdict_of(session) else []
     files = {}
     for change in filter(lambda each: each.files, kept):

@@ -48,16 +48,16 @@ class PhaseContext:
         writer: Writer,
         environment: Environment,
         target: Target,
-        disturbances: InterferenceMonitor,
+        interference: InterferenceMonitor,
     ) -> None:
         self.writer, self.session, self.target = writer, writer.session, target
-        self.environment, self.disturbances = environment, disturbances
+        self.environment, self.interference = environment, interference
         self.clock = Clock(self.session)
-        self.search = ServerScheduler(writer, environment, target, disturbances, self.clock)
+        self.search = ServerScheduler(writer, environment, target, interference, self.clock)
         self.is_stopping = False
         self._locks = GpuLocks()
         self._server: Server | None = None
-        self._child: WorkerProcess | None = None
+        self._worker: WorkerProcess | None = None
 
     def enter(self, phase: Phase) -> None:
         self.phase, self._attempt = phase, phase.attempt
@@ -73,7 +73,7 @@ class PhaseContext:
 
     @property
     def children(self) -> list[JobProcess]:
-        own = self._child, self._server.client if self._server else None
+        own = self._worker, self._server.client if self._server else None
         return [*self.search.children, *filter(None, own)]
 
     def own_pids(self) -> set[int]:
@@ -107,7 +107,7 @@ class PhaseContext:
         command = self.command
         devices = self.environment.devices[: command.gpus_needed(params)]
         while not (
-            all(map(self._locks.take, devices)) and all(map(self.disturbances.is_quiet, devices))
+            all(map(self._locks.take, devices)) and all(map(self.interference.is_quiet, devices))
         ):
             if self._locks.refused:
                 self.release_the_gpus()
@@ -115,7 +115,7 @@ class PhaseContext:
             self.check()
             yield
         self.check()
-        self.disturbances.note_start(devices)
+        self.interference.note_start(devices)
         self._server = server = Server(self.writer, params, devices, log, free_ports(2))
         with contextlib.closing(server):
             try:
@@ -124,24 +124,24 @@ class PhaseContext:
                 outcome = error
             held = yield from server.end(lambda: self.is_stopping)
         self._server = None
-        self.disturbances.note_end(devices, [])
+        self.interference.note_end(devices, [])
         if held:
             raise GpusHeldError(f"GPU memory has not come back: {held}; free it, and resume")
         if isinstance(outcome, BaseException):
             raise outcome
         return outcome
 
-    def in_a_child(self, job: Job) -> Steps[object]:
+    def run_in_a_worker(self, job: Job) -> Steps[object]:
         """For work that would keep the engine from its commands."""
-        self._child = child = WorkerProcess([], self.session.settings.start_timeout_s)
+        self._worker = worker = WorkerProcess([], self.session.settings.start_timeout_s)
         try:
-            child.submit(job, _NO_DEADLINE_S)
-            while (ending := child.poll()) is None:
+            worker.submit(job, _NO_DEADLINE_S)
+            while (ending := worker.poll()) is None:
                 self.check()
                 yield
         finally:
-            child.kill()
-            self._child = None
+            worker.kill()
+            self._worker = None
         if not isinstance(ending, Done):
             raise RocmtuneError(ending.text)
         return ending.value

@@ -29,7 +29,7 @@ from rocmtune.core.session.server_run import UNSET
 from rocmtune.core.session.settings import BUILT_IN_STACK, DEFAULT_TRIALS, PRESETS, Settings
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import summarise
-from rocmtune.core.tuning.optimize import changes, profile_outputs, support, tuned_tables
+from rocmtune.core.tuning.optimize import changes, phase_support, profile_outputs, tuned_tables
 from rocmtune.core.tuning.optimize.context import PhaseContext, SkippedError
 from rocmtune.core.tuning.optimize.verification import OutOfTimeError
 from rocmtune.core.tuning.server.lifecycle import Steps, pause_for
@@ -89,31 +89,33 @@ def _worth_tuning(targets: Sequence[Target], load: float) -> list[Target]:
     ]
 
 
-def tune(site: PhaseContext) -> Steps[str]:
-    session, phase = site.session, site.phase
+def tune(context: PhaseContext) -> Steps[str]:
+    session, phase = context.session, context.phase
     profile, folder = session.phases["profile"].facts, session.folder / KERNELS_FOLDER
     if (most := profile["recoverable_share"]) is not None and most < session.settings.margin:
         raise SkippedError(f"tuning could save at most {most:.1%} of the server's time")
     settled = changes.params_of([c for c in changes.in_play(session) if c.source == "settings"], "")
-    _make_room(site, folder, {n: v for n, v in settled.items() if n.isidentifier()})
-    site.say("listing the kernels")
+    _make_room(context, folder, {n: v for n, v in settled.items() if n.isidentifier()})
+    context.say("listing the kernels")
     inputs = [str(session.folder / profile_outputs.FOLDER / name) for name in profile["inputs"]]
-    job = PrepareJob(folder, inputs, _overrides(site, folder), profile["load"], _only_specs(site))
-    request = cast(Extend | None, (yield from site.in_a_child(job)))
+    job = PrepareJob(
+        folder, inputs, _overrides(context, folder), profile["load"], _only_specs(context)
+    )
+    request = cast(Extend | None, (yield from context.run_in_a_worker(job)))
     if request is None:
         raise SkippedError("nothing in the profile can be tuned")
-    variables = site.command.measured(settled, 0, 0).env
-    variables = stacks.with_absolute_paths(variables, site.command.run.folder)
-    site.disturbances.note_start(site.environment.devices)
+    variables = context.command.measured(settled, 0, 0).env
+    variables = stacks.with_absolute_paths(variables, context.command.run.folder)
+    context.interference.note_start(context.environment.devices)
     try:
         for _ in range(_DEATHS_FORGIVEN + 1):
-            kernels = yield from _run_its_engine(site, folder, request, variables)
+            kernels = yield from _run_its_engine(context, folder, request, variables)
             if kernels.run.ending is not None:
                 break
     except OutOfTimeError:
         kernels, phase.was_short_of_time = store.load(folder), True
     finally:
-        site.disturbances.note_end(site.environment.devices, [])
+        context.interference.note_end(context.environment.devices, [])
     if problem := kernels.run.refusal or kernels.run.failure:
         raise RocmtuneError(f"{first_line(problem)}; see {folder / engine_client.LOG_NAME}")
     phase.was_short_of_time |= any(t.search_ended_by == "time" for t in kernels.targets.values())
@@ -121,18 +123,18 @@ def tune(site: PhaseContext) -> Steps[str]:
     return f"{summary.verdict_text()}; {summary.progress_text()}"
 
 
-def _only_specs(site: PhaseContext) -> list[str]:
+def _only_specs(context: PhaseContext) -> list[str]:
     """Our kernels take the host longer to launch than torch's do, by more than they save."""
-    specs: list[str] = site.session.phases["profile"].facts.get("hidden_by_graphs", [])
-    if not specs or support.stack_of(site.session) != BUILT_IN_STACK:
+    specs: list[str] = context.session.phases["profile"].facts.get("hidden_by_graphs", [])
+    if not specs or phase_support.stack_of(context.session) != BUILT_IN_STACK:
         return []
-    site.writer.log("the GPU mostly waits for the host, so only what runs in a graph is tuned")
+    context.writer.log("the GPU mostly waits for the host, so only what runs in a graph is tuned")
     return specs
 
 
-def propose_the_winners(site: PhaseContext) -> None:
+def propose_the_winners(context: PhaseContext) -> None:
     """Once the phase is over, however it ended."""
-    session, phase = site.session, site.session.phases.get("kernels")
+    session, phase = context.session, context.session.phases.get("kernels")
     folder = session.folder / KERNELS_FOLDER
     if phase is None or phase.is_open or phase.facts.get("has_proposed"):
         return
@@ -142,15 +144,15 @@ def propose_the_winners(site: PhaseContext) -> None:
         try:
             found = list(tuned_tables.of_session(store.load(folder), session.folder, busy_share))
         except RocmtuneError as error:
-            site.writer.log(f"the kernels' winners cannot be exported: {error}", "warning")
-    today = site.command.baseline_value(WINNERS_VARIABLE)
+            context.writer.log(f"the kernels' winners cannot be exported: {error}", "warning")
+    today = context.command.baseline_value(WINNERS_VARIABLE)
     for change in (each for each in found if WINNERS_VARIABLE in each.params and today != UNSET):
         change.params[WINNERS_VARIABLE] = f"{today}:{change.params[WINNERS_VARIABLE]}"
     phase.facts["has_proposed"] = True
-    site.writer.save(phase, *found)
+    context.writer.save(phase, *found)
 
 
-def _make_room(site: PhaseContext, folder: Path, variables: dict[str, object]) -> None:
+def _make_room(context: PhaseContext, folder: Path, variables: dict[str, object]) -> None:
     """Timings that were taken under other variables are of other kernels."""
     marker = folder / "variables.json"
     text = canonical({name: str(value) for name, value in variables.items()})
@@ -158,25 +160,25 @@ def _make_room(site: PhaseContext, folder: Path, variables: dict[str, object]) -
         folder.rename(numbered(folder, "."))
     folder.mkdir(exist_ok=True)
     marker.write_text(text)
-    site.phase.facts["variables"] = variables
+    context.phase.facts["variables"] = variables
 
 
-def _overrides(site: PhaseContext, folder: Path) -> dict[str, object]:
-    settings, environment = site.session.settings, site.environment
+def _overrides(context: PhaseContext, folder: Path) -> dict[str, object]:
+    settings, environment = context.session.settings, context.environment
     found = settings.model_dump(exclude_defaults=True, exclude=_OF_THE_SERVER_ALONE)
     numbers = ",".join(str(device.index) for device in environment.devices)
     found["device"] = "cpu" if environment.kind == "cpu" else numbers
-    found["stack"] = support.stack_of(site.session)
+    found["stack"] = phase_support.stack_of(context.session)
     found["trials"] = settings.kernel_trials or DEFAULT_TRIALS
     if settings.time_s is not None:
         spent_s = store.peek(folder).run.elapsed_s if database.is_session(folder) else 0
-        found["time_s"] = spent_s + max(1.0, _SHARE_TO_SEARCH * site.phase.left_s)
+        found["time_s"] = spent_s + max(1.0, _SHARE_TO_SEARCH * context.phase.left_s)
         found["trials"] = settings.kernel_trials or PRESETS["thorough"]["trials"]
     return found
 
 
 def _run_its_engine(
-    site: PhaseContext, folder: Path, request: Extend, variables: dict[str, str]
+    context: PhaseContext, folder: Path, request: Extend, variables: dict[str, str]
 ) -> Steps[Session]:
     with engine_client.tied_engine(folder, request, variables):
         kernels = store.load(folder)
@@ -184,8 +186,8 @@ def _run_its_engine(
         try:
             while kernels.engine_pid is not None:
                 summary = summarise(kernels, standings)
-                site.say(f"{summary.progress_text()}; {summary.verdict_text()}")
-                yield from site.watching(pause_for(_LOOK_EVERY_S))
+                context.say(f"{summary.progress_text()}; {summary.verdict_text()}")
+                yield from context.watching(pause_for(_LOOK_EVERY_S))
                 store.refresh(kernels)
         except (Cancelled, OutOfTimeError):
             with contextlib.suppress(RocmtuneError):

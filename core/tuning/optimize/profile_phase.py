@@ -20,22 +20,22 @@ from rocmtune.core.tuning.server.lifecycle import LaunchError, Server, Steps
 _LONGEST_WAIT_FOR_A_FILE_S = 3
 
 
-def profile(site: PhaseContext) -> Steps[str]:
-    session, phase, command = site.session, site.phase, site.command
+def profile(context: PhaseContext) -> Steps[str]:
+    session, phase, command = context.session, context.phase, context.command
     folder, log = session.folder / profile_outputs.FOLDER, session.folder / "logs" / "profile.log"
     searched = session.phases["settings"].facts if "settings" in session.phases else {}
     load = searched.get("load", command.run.traffic.loads[-1])
     found = [each for each in changes.in_play(session) if each.source == "settings"]
     params = changes.params_of(found, session.folder) | changes.LOGGING
-    gathered = yield from _profile_with(site, params, load, folder, log)
-    if _needs_a_launch_without_graphs(site, params, gathered):
-        site.writer.log(
+    gathered = yield from _profile_with(context, params, load, folder, log)
+    if _needs_a_launch_without_graphs(context, params, gathered):
+        context.writer.log(
             "the server wrote no trace of its graphs' captures, so it is profiled again "
             "without graphs, which shows the shapes"
         )
         phase.facts = {"busy_share_with_graphs": gathered.busy_share}
-        site.writer.save(phase)
-        gathered = yield from _profile_with(site, params, load, folder, log)
+        context.writer.save(phase)
+        gathered = yield from _profile_with(context, params, load, folder, log)
     if "busy_share_with_graphs" in phase.facts:
         # Without graphs the GPU waits for the host, as it does not in the real server.
         busy_share, most = phase.facts["busy_share_with_graphs"], gathered.recoverable_share
@@ -53,25 +53,29 @@ def profile(site: PhaseContext) -> Steps[str]:
     }
     if gathered.profile:
         gathered.profile.id = session.profile.id if session.profile else 0
-        site.writer.save(gathered.profile)
+        context.writer.save(gathered.profile)
     for note in filter(None, [phase.facts["problem"], *gathered.notes[1:]]):
-        site.writer.log(note, "warning")
+        context.writer.log(note, "warning")
     return f"at {command.run.traffic.load_text(load)}, {gathered.notes[0]}"
 
 
-def _needs_a_launch_without_graphs(site: PhaseContext, params: Params, gathered: Gathered) -> bool:
+def _needs_a_launch_without_graphs(
+    context: PhaseContext, params: Params, gathered: Gathered
+) -> bool:
     """A replayed kernel has no shapes of its own, and vLLM 0.36 no longer records the captures."""
-    command = site.command
-    is_first = "busy_share_with_graphs" not in site.phase.facts
+    command = context.command
+    is_first = "busy_share_with_graphs" not in context.phase.facts
     is_eager = params.get("--enforce-eager", command.baseline_value("--enforce-eager")) is True
-    has_graphs = command.adapter.without_graphs and site.environment.kind != "cpu" and not is_eager
+    has_graphs = (
+        command.adapter.without_graphs and context.environment.kind != "cpu" and not is_eager
+    )
     return bool(is_first and has_graphs and gathered.profile and not gathered.has_captures)
 
 
 def _profile_with(
-    site: PhaseContext, params: Params, load: float, folder: Path, log: Path
+    context: PhaseContext, params: Params, load: float, folder: Path, log: Path
 ) -> Steps[Gathered]:
-    phase, command = site.phase, site.command
+    phase, command = context.phase, context.command
     if "busy_share_with_graphs" in phase.facts:
         params = {**params, **command.adapter.without_graphs}
     if "capture_folder" not in phase.facts:
@@ -82,31 +86,35 @@ def _profile_with(
             (raw := folder / profile_outputs.RAW_FOLDER).mkdir(parents=True)
             settings = {**params, **profiler.settings(str(raw))}
             try:
-                work = functools.partial(_record, site, load, profiler.request, raw)
-                problem = yield from site.launch(settings, log, work)
+                work = functools.partial(_record, context, load, profiler.request, raw)
+                problem = yield from context.launch(settings, log, work)
                 break
             except LaunchError as error:
                 if profiler is command.adapter.profilers[-1]:
                     raise LaunchError(f"{first_line(str(error))}; see {log}") from None
-                site.writer.log(
+                context.writer.log(
                     f"trying the profiler with fewer settings: {first_line(str(error))}", "warning"
                 )
         # From here on, a restart needs no new launch.
         phase.facts |= {"capture_folder": profiler.capture_folder, "problem": problem}
-    site.say("reading the trace")
+    context.say("reading the trace")
     has_stages = command.by_role(params).get("pp", 1) != 1
     is_serving = command.run.framework in SERVING_STACKS
     job = GatherJob(folder, log, phase.facts["capture_folder"], has_stages, is_serving)
-    return cast(Gathered, (yield from site.in_a_child(job)))
+    return cast(Gathered, (yield from context.run_in_a_worker(job)))
 
 
 def _record(
-    site: PhaseContext, load: float, request: Mapping[str, object] | None, raw: Path, server: Server
+    context: PhaseContext,
+    load: float,
+    request: Mapping[str, object] | None,
+    raw: Path,
+    server: Server,
 ) -> Steps[str | None]:
-    site.say("starting the server with its profiler")
+    context.say("starting the server with its profiler")
     yield from server.wait_for_a_token()
-    site.say(f"recording at {site.command.run.traffic.load_text(load)}")
-    job = ProfileJob(server.load_job(load), request, site.session.settings.profile_s)
+    context.say(f"recording at {context.command.run.traffic.load_text(load)}")
+    job = ProfileJob(server.load_job(load), request, context.session.settings.profile_s)
     problem = cast(str | None, (yield from server.ask(job, None, "while it was profiled")))
     deadline = time.monotonic() + _LONGEST_WAIT_FOR_A_FILE_S
     while not problem and not any(raw.rglob("*.json*")) and time.monotonic() < deadline:

@@ -14,9 +14,9 @@ from rocmtune.core.tuning.interference import InterferenceMonitor
 from rocmtune.core.tuning.optimize import (
     changes,
     kernels_phase,
+    phase_support,
     profile_phase,
     search_phases,
-    support,
     time_plan,
     verify_phase,
 )
@@ -46,10 +46,10 @@ class PhaseScheduler:
         writer: Writer,
         environment: Environment,
         target: Target,
-        disturbances: InterferenceMonitor,
+        interference: InterferenceMonitor,
     ) -> None:
         self._writer, self._session = writer, writer.session
-        self._site = PhaseContext(writer, environment, target, disturbances)
+        self._context = PhaseContext(writer, environment, target, interference)
         self._steps: Steps[str] | None = None
         self._pids: set[int] = set()
         self._planned_at = 0.0
@@ -59,11 +59,11 @@ class PhaseScheduler:
 
     @property
     def children(self) -> list[JobProcess]:
-        return self._site.children
+        return self._context.children
 
     @property
     def own_pids(self) -> set[int]:
-        return self._pids | self._site.search.own_pids
+        return self._pids | self._context.search.own_pids
 
     @property
     def has_work(self) -> bool:
@@ -73,38 +73,38 @@ class PhaseScheduler:
         """Each phase records its own time."""
 
     def reconsider(self) -> None:
-        self._site.search.reconsider()
+        self._context.search.reconsider()
         self._planned_at = 0.0
 
     def tick(self) -> bool:
-        site, run = self._site, self._session.run
-        site.clock.tick()
-        if self._steps and site.is_still_wanted:
-            site.phase.spent_s += run.elapsed_s - self._charged_until_s
+        context, run = self._context, self._session.run
+        context.clock.tick()
+        if self._steps and context.is_still_wanted:
+            context.phase.spent_s += run.elapsed_s - self._charged_until_s
         self._charged_until_s = run.elapsed_s
         if time.monotonic() - self._planned_at > _PLAN_EVERY_S:
             self._plan()
         if self._steps is None:
             phase = self._session.current_phase
-            if phase is None or run.paused or site.is_stopping:
+            if phase is None or run.paused or context.is_stopping:
                 return False
-            site.enter(phase)
+            context.enter(phase)
             self._steps = self._carry_out(phase)
         return self._advance(self._steps)
 
     def wind_down(self) -> bool:
-        self._site.is_stopping = True
+        self._context.is_stopping = True
         self.tick()
         return self._steps is not None
 
     def close(self) -> None:
         if self._steps:
             self._steps.close()
-        self._site.search.close()
-        self._site.release_the_gpus()
+        self._context.search.close()
+        self._context.release_the_gpus()
 
     def _plan(self) -> None:
-        self._planned_at, self._pids = time.monotonic(), self._site.own_pids()
+        self._planned_at, self._pids = time.monotonic(), self._context.own_pids()
         if self._session.run.paused:
             return
         with self._writer.transaction():
@@ -117,10 +117,10 @@ class PhaseScheduler:
 
     def _carry_out(self, phase: Phase) -> Steps[str]:
         is_new, phase.state = phase.state == "waiting", "running"
-        search_phases.propose_the_leader(self._site)
-        kernels_phase.propose_the_winners(self._site)
+        search_phases.propose_the_leader(self._context)
+        kernels_phase.propose_the_winners(self._context)
         self._plan()
-        if reason := support.why_not(self._session, phase.name):
+        if reason := phase_support.skip_reason(self._session, phase.name):
             raise SkippedError(reason)
         if phase.name == "verify" and not changes.in_play(self._session):
             raise SkippedError("no change was found")
@@ -130,7 +130,7 @@ class PhaseScheduler:
             has_a_limit = phase.budget_s and phase.name != "baseline"
             within = f", within {duration_text(phase.budget_s or 0)}" if has_a_limit else ""
             self._writer.log(f"{phase.name}: begins{within}")
-        return (yield from _WORK[phase.name](self._site))
+        return (yield from _WORK[phase.name](self._context))
 
     def _advance(self, steps: Steps[str]) -> bool:
         """True if there is more to do at once."""
@@ -144,28 +144,28 @@ class PhaseScheduler:
         except SkippedError as reason:
             self._end("skipped", str(reason))
         except OutOfTimeError:
-            self._site.phase.was_short_of_time = True
-            self._end("skipped", "its time ran out" if self._site.phase.spent_s else _NO_TIME)
+            self._context.phase.was_short_of_time = True
+            self._end("skipped", "its time ran out" if self._context.phase.spent_s else _NO_TIME)
         except (LaunchError, RocmtuneError, OSError) as error:
             # Without a baseline nothing else has a meaning, and the same command tries again.
-            is_vital = self._site.phase.name in ("baseline", "verify", "bundle")
+            is_vital = self._context.phase.name in ("baseline", "verify", "bundle")
             if is_vital or isinstance(error, GpusHeldError) or len(self._session.phases) == 1:
                 raise (
                     error if isinstance(error, RocmtuneError) else RocmtuneError(str(error))
                 ) from None
             self._end("failed", str(error))
         self._steps = None
-        self._site.release_the_gpus()
+        self._context.release_the_gpus()
         return True
 
     def _end(self, state: Literal["done", "skipped", "failed"], note: str) -> None:
-        site, phase = self._site, self._site.phase
-        if not site.is_still_wanted:
+        context, phase = self._context, self._context.phase
+        if not context.is_still_wanted:
             return
         phase.state, phase.note, phase.activity = state, note, None
         with self._writer.transaction():
             if self._session.current_phase is None:
-                site.target.state = "done"
-            self._writer.save(phase, site.target)
+                context.target.state = "done"
+            self._writer.save(phase, context.target)
             text = f"{phase.name}: {'' if state == 'done' else f'{state}: '}{first_line(note)}"
             self._writer.log(text, "info" if state == "done" else "warning")

@@ -4,11 +4,11 @@ import statistics
 
 from rocmtune.core.io.display import duration_text
 from rocmtune.core.planning import options
-from rocmtune.core.serving.load import questions
+from rocmtune.core.serving.load import agreement
 from rocmtune.core.session import points
 from rocmtune.core.session.optimization import PhaseName
 from rocmtune.core.session.state import Session
-from rocmtune.core.tuning.optimize import support
+from rocmtune.core.tuning.optimize import phase_support
 from rocmtune.core.tuning.server.budget import FEWEST_PAIRS, Budget
 
 _TAKERS_OF_THE_REST: tuple[PhaseName, ...] = ("settings", "kernels", "verify", "profile")
@@ -44,7 +44,9 @@ def _answering_s(session: Session) -> float:
     baseline = session.baseline_of(target) if target else None
     if baseline is None or (point := points.operating_point_of(session, baseline)) is None:
         return 0.0
-    return AUDITS * questions.expected_s(support.run_of(session).traffic, point.load, point.metrics)
+    return AUDITS * agreement.expected_answering_s(
+        phase_support.run_of(session).traffic, point.load, point.metrics
+    )
 
 
 def baseline_repeats(session: Session) -> int:
@@ -68,7 +70,7 @@ def divide(session: Session) -> dict[PhaseName, float | None]:
     if session.settings.time_s is None:
         return dict.fromkeys(phases)
     wanted: list[PhaseName] = [
-        n for n in phases if n != "bundle" and support.why_not(session, n) is None
+        n for n in phases if n != "bundle" and phase_support.skip_reason(session, n) is None
     ]
     total_s = spare_s = max(0.0, left_s(session) + sum(each.spent_s for each in phases.values()))
     each_s, found = launch_s(session), dict.fromkeys(phases, 0.0)

@@ -17,8 +17,8 @@ from rocmtune.core.session.optimization import Change, CheckLaunch
 from rocmtune.core.session.records import Launch, Verdict
 from rocmtune.core.session.store import Writer
 from rocmtune.core.session.summary import verdict_text
-from rocmtune.core.tuning.optimize import changes, support, time_plan
-from rocmtune.core.tuning.server import retries, server_verdict
+from rocmtune.core.tuning.optimize import changes, phase_support, time_plan
+from rocmtune.core.tuning.server import launch_failures, server_verdict
 from rocmtune.core.tuning.server.budget import FEWEST_PAIRS, alpha_for
 from rocmtune.core.tuning.server.lifecycle import Steps
 
@@ -42,7 +42,7 @@ class Verification:
         """`launch` fills the record in and stores it, or raises OutOfTimeError."""
         self._writer, self._session, self._launch = writer, writer.session, launch
         self._settings, self._phase = writer.session.settings, writer.session.phases["verify"]
-        self._run = support.run_of(self._session)
+        self._run = phase_support.run_of(self._session)
         self._order = [change.id for change in changes.in_play(self._session)]
 
     def run(self) -> Steps[None]:
@@ -56,7 +56,7 @@ class Verification:
 
     def _audit(self, every: Ids) -> Steps[Ids]:
         sound = every
-        if (yield from self._objection(every)):
+        if (yield from self._rejection_reason(every)):
             sound = yield from self._add_one_by_one(every)
         if not sound:
             return ()
@@ -80,7 +80,7 @@ class Verification:
             for each in [e for e in causes if e not in harmful]:
                 if not self._can_run(tried := self._among((*sound, each))):
                     continue
-                if cause := (yield from self._objection(tried)):
+                if cause := (yield from self._rejection_reason(tried)):
                     causes[each] = cause
                     ran = [check for check in self._stored("audit", tried, 0) if not check.failure]
                     if ran:
@@ -94,7 +94,7 @@ class Verification:
             self._settle([each], "dropped", cause)
         return sound
 
-    def _objection(self, ids: Ids) -> Steps[str | None]:
+    def _rejection_reason(self, ids: Ids) -> Steps[str | None]:
         yield from self._check("audit", (), 0)
         if not self._can_run(ids):
             return "these settings do not go together"
@@ -175,7 +175,7 @@ class Verification:
         self, chosen: Ids, every: Ids, earlier: Rounds, *, may_restore: bool
     ) -> Steps[tuple[Ids, Verdict | None]]:
         """The changes to keep if the verdict is `faster`, and that verdict."""
-        if cause := (yield from self._objection(chosen)):
+        if cause := (yield from self._rejection_reason(chosen)):
             self._writer.log(f"without the idle changes, {cause}", "warning")
             chosen = every
         verdict = None
@@ -263,7 +263,9 @@ class Verification:
         )
         while not (found := self._stored(stage, ids, repeat)) or (
             found[-1].failure
-            and retries.deserves_another_try([e.cause for e in found], has_run=has_run or not ids)
+            and launch_failures.deserves_another_try(
+                [e.cause for e in found], has_run=has_run or not ids
+            )
         ):
             attempt = self._phase.attempt
             yield from self._launch(

@@ -22,14 +22,14 @@ from rocmtune.core.tuning.server import descriptions, preparation
 from rocmtune.core.tuning.server.lifecycle import LaunchError, Server, Steps
 
 
-def verify(site: PhaseContext) -> Steps[str]:
-    session, phase = site.session, site.phase
+def verify(context: PhaseContext) -> Steps[str]:
+    session, phase = context.session, context.phase
     needed_s = time_plan.FEWEST_TO_VERIFY * time_plan.launch_s(session)
     if session.launches and not session.checks and phase.left_s < needed_s / 2:
         raise OutOfTimeError
-    yield from _check_the_flags(site)
-    _note_the_setup(site)
-    yield from Verification(site.writer, lambda check: _launch(site, check)).run()
+    yield from _check_the_flags(context)
+    _note_the_setup(context)
+    yield from Verification(context.writer, lambda check: _launch(context, check)).run()
     every, kept = changes.in_play(session), changes.kept(session)
     if not kept:
         if len(reasons := {each.reason for each in every}) > 1:
@@ -40,38 +40,44 @@ def verify(site: PhaseContext) -> Steps[str]:
     return f"kept {len(kept)} of {len(every)} change(s), {wording.gain_text(phase.verdict)}"
 
 
-def write_the_bundle(site: PhaseContext) -> Steps[str]:
+def write_the_bundle(context: PhaseContext) -> Steps[str]:
     yield
-    folder = site.session.folder / BUNDLE_FOLDER
-    bundle.write(site.session, folder)
+    folder = context.session.folder / BUNDLE_FOLDER
+    bundle.write(context.session, folder)
     return f"wrote {folder}"
 
 
-def _check_the_flags(site: PhaseContext) -> Steps[None]:
+def _check_the_flags(context: PhaseContext) -> Steps[None]:
     """Where no search has done so. The help also says which flags have a --no- twin."""
-    command = site.command
-    given = changes.params_of(changes.in_play(site.session), "")
-    if command.run.searched is None and any(map(argv.is_flag, given)) and not site.session.checks:
-        site.say("reading the server's help")
-        if found := (yield from site.watching(preparation.read_help(site.session, command))):
+    command = context.command
+    given = changes.params_of(changes.in_play(context.session), "")
+    if (
+        command.run.searched is None
+        and any(map(argv.is_flag, given))
+        and not context.session.checks
+    ):
+        context.say("reading the server's help")
+        if found := (yield from context.watching(preparation.read_help(context.session, command))):
             space.check_against(found, command, list(given.items()))
-            site.target.server = preparation.with_help(command.run, found)
-            site.writer.save(site.target)
+            context.target.server = preparation.with_help(command.run, found)
+            context.writer.save(context.target)
 
 
-def _note_the_setup(site: PhaseContext) -> None:
-    command, phase = site.command, site.phase
-    is_cpu = site.environment.kind == "cpu"
+def _note_the_setup(context: PhaseContext) -> None:
+    command, phase = context.command, context.phase
+    is_cpu = context.environment.kind == "cpu"
     now = setup_check.facts(command.program, command.run.folder, is_cpu=is_cpu)
     if phase.facts.setdefault("holds_for", now) != now:
-        site.writer.log("the server's software has changed, so all is verified afresh", "warning")
-        phase_controls.reopen(site.writer, "verify")
-        site.check()
-    site.writer.save(phase)
+        context.writer.log(
+            "the server's software has changed, so all is verified afresh", "warning"
+        )
+        phase_controls.reopen(context.writer, "verify")
+        context.check()
+    context.writer.save(phase)
 
 
-def _launch(site: PhaseContext, check: CheckLaunch) -> Steps[None]:
-    session = site.session
+def _launch(context: PhaseContext, check: CheckLaunch) -> Steps[None]:
+    session = context.session
     applied = [session.changes[each] for each in check.change_ids]
     params = changes.params_of(applied, session.folder)
     is_audit = check.stage == "audit"
@@ -80,60 +86,62 @@ def _launch(site: PhaseContext, check: CheckLaunch) -> Steps[None]:
     log = session.folder / "logs" / f"check-{number}.log"
     purpose = "answers of" if is_audit else f"round {check.repeat + 1},"
     label = f"check {number}: {purpose} {wording.names_text(session, check.change_ids)}"
-    site.say(label)
+    context.say(label)
     started_at = time.monotonic()
 
     def work(server: Server) -> Steps[None]:
         check.version = (yield from server.wait_for_a_token()).version
         check.gpus = server.gpus
         yield from (
-            _audit(site, server, check, applied, log) if is_audit else _time(site, server, check)
+            _audit(context, server, check, applied, log)
+            if is_audit
+            else _time(context, server, check)
         )
 
     try:
-        yield from site.launch(params, log, work)
+        yield from context.launch(params, log, work)
     except LaunchError as error:
         check.failure, check.cause, check.results = str(error), error.cause, []
     check.wall_s, check.ended_at = time.monotonic() - started_at, time.time()
-    with site.writer.transaction():
-        site.writer.save(check)
+    with context.writer.transaction():
+        context.writer.save(check)
         if check.failure:
-            site.writer.log(f"{label} failed: {first_line(check.failure)}; see {log}", "warning")
+            context.writer.log(f"{label} failed: {first_line(check.failure)}; see {log}", "warning")
         elif not is_audit:
-            site.writer.log(f"{label}: {_figure_text(site, check)}")
+            context.writer.log(f"{label}: {_figure_text(context, check)}")
 
 
-def _loads(site: PhaseContext) -> list[float]:
+def _loads(context: PhaseContext) -> list[float]:
     """Those at which the search's leader and the baseline are best, or else all."""
-    searched = site.session.phases.get("settings")
-    return list((searched and searched.facts.get("loads")) or site.command.run.traffic.loads)
+    searched = context.session.phases.get("settings")
+    return list((searched and searched.facts.get("loads")) or context.command.run.traffic.loads)
 
 
 def _audit(
-    site: PhaseContext, server: Server, check: CheckLaunch, applied: list[Change], log: Path
+    context: PhaseContext, server: Server, check: CheckLaunch, applied: list[Change], log: Path
 ) -> Steps[None]:
-    check.answers = yield from server.answer(_loads(site))
-    check.signs_seen = changes.signs_in(log, applied, site.session.folder)
+    check.answers = yield from server.answer(_loads(context))
+    check.signs_seen = changes.signs_in(log, applied, context.session.folder)
     if any(check.signs_seen[each.id] < len(each.signs) for each in applied if each.signs):
-        for load in _loads(site):
+        for load in _loads(context):
             yield from server.measure(load)
-        check.signs_seen = changes.signs_in(log, applied, site.session.folder)
+        check.signs_seen = changes.signs_in(log, applied, context.session.folder)
 
 
-def _time(site: PhaseContext, server: Server, check: CheckLaunch) -> Steps[None]:
+def _time(context: PhaseContext, server: Server, check: CheckLaunch) -> Steps[None]:
     def warn(cause: str) -> None:
-        site.writer.log(f"{cause}; measuring again", "warning")
+        context.writer.log(f"{cause}; measuring again", "warning")
 
-    for load in _loads(site):
+    for load in _loads(context):
         check.results.append((yield from server.measure_undisturbed(load, None, warn))[1])
 
 
-def _figure_text(site: PhaseContext, check: CheckLaunch) -> str:
-    run = site.command.run
+def _figure_text(context: PhaseContext, check: CheckLaunch) -> str:
+    run = context.command.run
     swept = points.pooled(run, [Launch(trial_id=0, stage="confirm", results=check.results)])
     point = points.operating_point(swept, run.objective)
     assert point is not None
     figure = number_text(point.metrics[run.objective])
-    label = descriptions.label_of(site.session, run.objective)
+    label = descriptions.label_of(context.session, run.objective)
     past = "" if point.meets_limits else ", past the limits"
     return f"{figure} {label} at {run.traffic.load_text(point.load)}{past}"

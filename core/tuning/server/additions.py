@@ -8,7 +8,7 @@ from rocmtune.core.serving import argv, drop_in, logs, space
 from rocmtune.core.serving.bench_results import Sweep
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.help_text import Help
-from rocmtune.core.serving.space_table import check_values
+from rocmtune.core.serving.space import check_values
 from rocmtune.core.session import points
 from rocmtune.core.session.records import Launch, Params, Target, Trial
 from rocmtune.core.session.server_run import Traffic

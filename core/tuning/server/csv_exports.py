@@ -115,8 +115,8 @@ def front_csv(session: Session, target: Target) -> str:
 
 
 def best_csv(session: Session, target: Target) -> str:
-    rows, standing = _Rows(session, target), ranking.leaderboard_of(session, target)
-    best, challenger = standing.best, standing.challenger
+    rows, leaderboard = _Rows(session, target), ranking.leaderboard_of(session, target)
+    best, challenger = leaderboard.best, leaderboard.challenger
     row: CsvRow = {
         "target": target.name,
         "state": session.target_status(target),
@@ -126,7 +126,7 @@ def best_csv(session: Session, target: Target) -> str:
     }
     if best:
         row = rows.of(best, points.shown_point_of(session, best))
-    judged = {"verdict": standing.outcome, "challenger": challenger and challenger.id}
+    judged = {"verdict": leaderboard.outcome, "challenger": challenger and challenger.id}
     return as_csv(
         _COLUMNS, [] if target.pruned else [{**row, **rows.verdict_on(challenger), **judged}]
     )

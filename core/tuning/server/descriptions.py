@@ -111,21 +111,21 @@ def activity_text(session: Session) -> str | None:
     return f"launch {launch.id}{beside}, {launch.activity}, {clock}: {what}"
 
 
-def progress_text(session: Session, standing: Leaderboard) -> str:
-    trials, launches = standing.trials_used, session.launch_count
+def progress_text(session: Session, leaderboard: Leaderboard) -> str:
+    trials, launches = leaderboard.trials_used, session.launch_count
     return f"{trials} trial{'s' * (trials != 1)}, {launches} launch{'es' * (launches != 1)}"
 
 
-def outcome_text(session: Session, standing: Leaderboard) -> str:
-    target, challenger = standing.target, standing.challenger
+def outcome_text(session: Session, leaderboard: Leaderboard) -> str:
+    target, challenger = leaderboard.target, leaderboard.challenger
     if target.failure:
         return first_line(target.failure)
     if not points.has_command(target):
         return "imported results, which are shown and not judged"
-    if challenger and standing.verdict:
-        kept = "" if standing.best is challenger else "; the baseline stays"
+    if challenger and leaderboard.verdict:
+        kept = "" if leaderboard.best is challenger else "; the baseline stays"
         pinned = " (pinned)" * challenger.pinned
-        return f"trial {challenger.id}{pinned} is {verdict_text(standing.verdict)}{kept}"
+        return f"trial {challenger.id}{pinned} is {verdict_text(leaderboard.verdict)}{kept}"
     if challenger and session.phases:
         return f"trial {challenger.id} {'is pinned' if challenger.pinned else 'leads'}, unconfirmed"
     if challenger and challenger.pinned:
@@ -135,34 +135,42 @@ def outcome_text(session: Session, standing: Leaderboard) -> str:
         is_short = limit_s and limit_s - session.run.elapsed_s < 2 * FEWEST_PAIRS * launch_s
         advice = "; that takes a larger --time" if is_short and target.state == "done" else ""
         return f"trial {challenger.id} leads, unconfirmed{advice}"
-    baseline = points.operating_point_of(session, standing.baseline) if standing.baseline else None
+    baseline = (
+        points.operating_point_of(session, leaderboard.baseline) if leaderboard.baseline else None
+    )
     is_over = target.state == "done"
     if baseline and not baseline.meets_limits:
         return "nothing meets the limits" + " yet" * (not is_over)
     if not is_over:
         return "no verdict yet"
-    if lost := _lost_leader(session, standing):
+    if lost := _lost_leader(session, leaderboard):
         advice = "" if lost.failure_kind == "wrong" else "; `rocmtune retry` runs it again"
         return f"the baseline stays: trial {lost.id} led, but {_fate_text(lost)}{advice}"
-    if len(standing.ranked) < len(standing.measured):
+    if len(leaderboard.ranked) < len(leaderboard.measured):
         return "no candidate that is not pruned beat the baseline"
-    if standing.trials_used < 2:
+    if leaderboard.trials_used < 2:
         return "no candidate was tried"
-    in_time = f" ({standing.trials_used - 1} tried in the time)"
+    in_time = f" ({leaderboard.trials_used - 1} tried in the time)"
     return "no candidate beat the baseline" + in_time * (target.search_ended_by == "time")
 
 
-def _lost_leader(session: Session, standing: Leaderboard) -> Trial | None:
+def _lost_leader(session: Session, leaderboard: Leaderboard) -> Trial | None:
     """Returns the best trial that was ahead of the baseline until it failed."""
-    run = points.server_of(standing.target)
+    run = points.server_of(leaderboard.target)
 
     def merit(trial: Trial) -> tuple[bool, float]:
         swept = points.pooled(run, points.complete_launches(session, trial, points.SEARCH_STAGES))
         return points.merit(points.operating_point(swept, run.objective), run.objective)
 
-    failed = [t for t in session.trials_of(standing.target) if t.state == "failed" and not t.pruned]
+    failed = [
+        t for t in session.trials_of(leaderboard.target) if t.state == "failed" and not t.pruned
+    ]
     best = max(failed, key=merit, default=None)
-    return best if best and standing.baseline and merit(best) > merit(standing.baseline) else None
+    return (
+        best
+        if best and leaderboard.baseline and merit(best) > merit(leaderboard.baseline)
+        else None
+    )
 
 
 def _fate_text(trial: Trial) -> str:
@@ -210,13 +218,13 @@ def gain_text(session: Session, trial: Trial) -> str:
 
 
 def listed_trials(
-    session: Session, standing: Leaderboard, keep_in_place: int | None = None
+    session: Session, leaderboard: Leaderboard, keep_in_place: int | None = None
 ) -> list[Trial]:
     """What is exported first, then the others by rank, then those with no rank."""
-    placed = [t for t in standing.measured if t.id == keep_in_place or not session.is_pruned(t)]
-    placed.sort(key=lambda trial: trial is not standing.replacement)
+    placed = [t for t in leaderboard.measured if t.id == keep_in_place or not session.is_pruned(t)]
+    placed.sort(key=lambda trial: trial is not leaderboard.replacement)
     ids = {trial.id for trial in placed}
-    others = [trial for trial in session.trials_of(standing.target) if trial.id not in ids]
+    others = [trial for trial in session.trials_of(leaderboard.target) if trial.id not in ids]
     return placed + sorted(
         others, key=lambda trial: (session.is_pruned(trial), not trial.is_pending)
     )

@@ -43,8 +43,8 @@ def forecast_alone(writer: Writer, target: Target) -> None:
     session, run = writer.session, points.server_of(target)
     if run.searched is None or not session.trials:
         part = system_named(Subject(session, target).system).part
-        situation = space.situation_on_part(run, part, target.device_count)
-        searched, _ = space.resolve(ServerCommand(run), situation, None)
+        context = space.context_on_part(run, part, target.device_count)
+        searched, _ = space.resolve(ServerCommand(run), context, None)
         target.server = run.model_copy(update={"searched": searched})
     forecast = Guide(session, target, target.device_count).forecast
     session.run.ending = "finished"

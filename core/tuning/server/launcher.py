@@ -86,7 +86,7 @@ class Launcher:
             self._recorder.finish(self._target, launch, self._measurements)
             held = yield from server.end(lambda: self.is_stopping)
         launch.memory_returned = (
-            held is None if server.senses.knows_memory and not self.is_stopping else None
+            held is None if server.sensors.knows_memory and not self.is_stopping else None
         )
         launch.wall_s, launch.activity = time.monotonic() - started_at, "ended"
         self._writer.save(launch)

@@ -17,10 +17,9 @@ from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.hardware.host import visible_devices
 from rocmtune.core.io.display import duration_text
 from rocmtune.core.serving import diagnosis, drop_in, logs, private_home
-from rocmtune.core.serving.builds import BuildWatch
 from rocmtune.core.serving.command import LOOPBACK, Invocation, ServerCommand
 from rocmtune.core.serving.diagnosis import Cause
-from rocmtune.core.serving.load import questions
+from rocmtune.core.serving.load import agreement
 from rocmtune.core.serving.load.jobs import (
     AnswersJob,
     ClientJob,
@@ -30,7 +29,7 @@ from rocmtune.core.serving.load.jobs import (
     ReadyJob,
     WarmUpJob,
 )
-from rocmtune.core.serving.process import ServerProcess
+from rocmtune.core.serving.process import BuildWatch, ServerProcess
 from rocmtune.core.session import points
 from rocmtune.core.session.records import Answer, Device, LoadResult, Params
 from rocmtune.core.session.state import Session
@@ -95,7 +94,7 @@ class Server:
         self._request = json.loads(secrets.revealed(json.dumps(self._run.traffic.request)))
         self.gpus = len(devices)
         """What its figures per GPU are divided by."""
-        self.senses = GpuSensors(self._session, devices)
+        self.sensors = GpuSensors(self._session, devices)
         self.ports = self.port, spare_port = ports
         measured = command.measured(params, self.port, spare_port)
         self.argv = measured.argv
@@ -130,7 +129,7 @@ class Server:
             self._note_capacities(capacities)
         elif lost := drop_in.lost_context(self._command, self._params, capacities):
             raise LaunchError(lost, "capacity")
-        if self.gpus > 1 and self.senses.knows_memory:
+        if self.gpus > 1 and self.sensors.knows_memory:
             yield from self._count_gpus()
         return self._endpoint
 
@@ -148,11 +147,11 @@ class Server:
     def _count_gpus(self) -> Steps[None]:
         """A figure per GPU is only as true as the count, so the sensors must bear it out."""
         asked_at = time.time()
-        while not self.senses.has_read_since(asked_at):
+        while not self.sensors.has_read_since(asked_at):
             if time.time() - asked_at > _LONGEST_WAIT_FOR_A_READING_S:
                 return
             yield
-        if (used := self.senses.gpus_in_use()) is None:
+        if (used := self.sensors.gpus_in_use()) is None:
             return
         if self._command.gpus_needed(self._params) is None:
             if self._is_the_baseline:
@@ -176,26 +175,26 @@ class Server:
     def measure(self, load: float, longest_s: float | None = None) -> Steps[LoadReport]:
         """`longest_s` does not cover the warm-up, in which a server may build kernels."""
         at, job = self._run.traffic.load_text(load), self.load_job(load)
-        objection = None
+        rejection = None
         if load not in self._warm_loads:
             self._warm_loads.add(load)
             settings = self._session.settings
             warm_up = WarmUpJob(replace(job, silence_s=settings.library_timeout_s))
-            objection = yield from self.ask(
+            rejection = yield from self.ask(
                 warm_up, settings.launch_timeout_s, f"to warm up at {at}"
             )
-        if not objection:
+        if not rejection:
             measuring = self.ask(replace(job, is_warm=True), longest_s, f"at {at}", "slow")
             report = cast(LoadReport, (yield from measuring))
-            if not (objection := report.objection):
+            if not (rejection := report.rejection_reason):
                 return report
         yield from pause_for(_LAST_WORDS_S)
-        raise self._failure(f"at {at}, {self.process.exit_text or objection}")
+        raise self._failure(f"at {at}, {self.process.exit_text or rejection}")
 
     def answer(self, loads: Sequence[float]) -> Steps[dict[int, list[Answer]]]:
         """Asks the fixed prompts at the batch sizes of these loads."""
         answers = {}
-        for streams in questions.batch_sizes(self._run.traffic, loads):
+        for streams in agreement.batch_sizes(self._run.traffic, loads):
             found = yield from self.ask(AnswersJob(self.load_job(streams)), None, "when asked")
             if isinstance(found, str):
                 yield from pause_for(_LAST_WORDS_S)
@@ -209,13 +208,13 @@ class Server:
         """Returns the first quiet attempt, or else the last, flagged. The result has the power."""
         for retakes_left in range(self._session.settings.retakes, -1, -1):
             report = yield from self.measure(load, longest_s)
-            disturbance = self.senses.disturbance(report.window)
+            disturbance = self.sensors.disturbance(report.window)
             disturbance = disturbance or ("a kernel build" if self._has_built else None)
             if not disturbance or not retakes_left:
                 break
             warn(disturbance)
         metrics = dict(report.metrics)
-        if power_w := self.senses.power_w(report.window):
+        if power_w := self.sensors.power_w(report.window):
             metrics |= {"power_w": power_w, "tokens_per_joule": metrics["output_tok_s"] / power_w}
         if self._run.objective not in metrics:
             raise InputError(
@@ -236,8 +235,8 @@ class Server:
         self.process.close()
         ended_at = fell_at = time.time()
         least_bytes = math.inf
-        while self.senses.knows_memory and (held := self.senses.memory_still_held(ended_at)):
-            taken_bytes = sum(self.senses.memory_taken_bytes().values())
+        while self.sensors.knows_memory and (held := self.sensors.memory_still_held(ended_at)):
+            taken_bytes = sum(self.sensors.memory_taken_bytes().values())
             if taken_bytes < least_bytes - _FALL_THAT_COUNTS_BYTES:
                 least_bytes, fell_at = taken_bytes, time.time()
             if is_stopping() and time.time() - ended_at > _RELEASE_WAIT_WHEN_STOPPING_S:
@@ -275,7 +274,7 @@ class Server:
             if not self.client.is_working:
                 self.client.submit(ClientJob(job), _NO_DEADLINE_S)
             yield
-            self.senses.collect()
+            self.sensors.collect()
             builds.look()
             self._has_built = builds.building_s > 0
             ending = self.client.poll()
@@ -300,7 +299,7 @@ class Server:
         found = diagnosis.diagnose(logs.read(self._log, self._log_start))
         if found and found.is_recognised:
             lacks_memory = found.cause in ("no room", "out of memory", "occupied")
-            if lacks_memory and (occupation := self.senses.occupation()):
+            if lacks_memory and (occupation := self.sensors.occupation()):
                 return LaunchError(f"{occupation}\n{found.text}\n{symptom}", "occupied")
             return LaunchError(f"{found.text}\n{symptom}", found.cause)
         if self.process.was_killed:

@@ -12,7 +12,7 @@ from rocmtune.core.session.records import Launch, Stage, Target, TargetState, Tr
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.kernels.planner import AT_REST, trials_left, waiting_trials
 from rocmtune.core.tuning.optimize.time_plan import baseline_repeats
-from rocmtune.core.tuning.server import answer_checks, retries
+from rocmtune.core.tuning.server import answer_checks, launch_failures
 from rocmtune.core.tuning.server.budget import FEWEST_PAIRS, Budget
 from rocmtune.core.tuning.server.server_verdict import deserves_more_pairs
 from rocmtune.core.tuning.server.study import trials_since_the_front_moved
@@ -20,8 +20,8 @@ from rocmtune.core.tuning.server.trimming import Trimming, trim
 
 _RIVALS_BETWEEN_BASELINES = 3
 _ALTERNATIVE_LOAD_FROM = 0.9
-_STRAIN_BEYOND_DOUBT = 1.5
-_STRAIN_AT_THE_EDGE = 0.98
+_SLO_RATIO_BEYOND_DOUBT = 1.5
+_SLO_RATIO_AT_THE_EDGE = 0.98
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,8 @@ class Planner:
         self._command = ServerCommand(points.server_of(target))
         self._loads = points.server_of(target).traffic.loads
         self._budget = Budget.of(session, target)
-        self._standing = ranking.leaderboard_of(session, target)
-        baseline = self._standing.baseline
+        self._leaderboard = ranking.leaderboard_of(session, target)
+        baseline = self._leaderboard.baseline
         assert baseline is not None
         self._baseline = baseline
         limit_s = self._settings.time_s
@@ -122,7 +122,7 @@ class Planner:
         session = self._session
         has_time = self._left_s >= self._budget.launch_s
         awaiting = answer_checks.awaiting_the_baseline(session, self._target)
-        is_needed = awaiting or retries.doubts_the_machine(session, is_ending=is_ending)
+        is_needed = awaiting or launch_failures.doubts_the_machine(session, is_ending=is_ending)
         is_owed = any(trial.pinned or self._confirming_launches(trial) for trial in awaiting)
         if self._baseline.paused or not (is_needed and (has_time or is_owed)):
             return None
@@ -138,7 +138,7 @@ class Planner:
         waiting = [trial for trial in waiting if trial.trimmed_from is None]
         if target.search_ended_by:
             return None
-        rivals = self._standing.trials_used - 1
+        rivals = self._leaderboard.trials_used - 1
         may_propose = can_propose and trials_left(session, target) != 0
         # With nothing to confirm, time that was kept back would only go unused.
         has_a_leader = any(ranking.is_ahead(session, trial) for trial in self._rivals)
@@ -164,7 +164,7 @@ class Planner:
 
     @property
     def _rivals(self) -> list[Trial]:
-        return [t for t in self._standing.ranked if not t.is_baseline and not t.paused]
+        return [t for t in self._leaderboard.ranked if not t.is_baseline and not t.paused]
 
     @property
     def _trimming_s(self) -> float:
@@ -284,7 +284,8 @@ class Planner:
         others = [
             point.load
             for point in swept
-            if point.metrics.get(objective, 0) >= least and point.slo_ratio < _STRAIN_BEYOND_DOUBT
+            if point.metrics.get(objective, 0) >= least
+            and point.slo_ratio < _SLO_RATIO_BEYOND_DOUBT
         ]
         if ours.load > theirs.load:
             # Or a small gain that just gets one more load under a limit would show as a large one.
@@ -296,9 +297,9 @@ class Planner:
     def _edge(self, sweep: Sequence[Point], best: Point) -> list[float]:
         """The load between the best and the next at which the limits should just be met."""
         above = next((point for point in sweep if point.load > best.load), None)
-        if above is None or above.meets_limits or best.slo_ratio >= _STRAIN_AT_THE_EDGE:
+        if above is None or above.meets_limits or best.slo_ratio >= _SLO_RATIO_AT_THE_EDGE:
             return []
-        share = (_STRAIN_AT_THE_EDGE - best.slo_ratio) / (above.slo_ratio - best.slo_ratio)
+        share = (_SLO_RATIO_AT_THE_EDGE - best.slo_ratio) / (above.slo_ratio - best.slo_ratio)
         return [self._whole(best.load + share * (above.load - best.load))]
 
     def _whole(self, load: float) -> float:

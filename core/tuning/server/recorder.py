@@ -14,12 +14,12 @@ from rocmtune.core.tuning.server import (
     answer_checks,
     budget,
     descriptions,
+    launch_failures,
     mutation,
-    retries,
     server_verdict,
     trimming,
 )
-from rocmtune.core.tuning.server.memory_failures import MemoryFailures
+from rocmtune.core.tuning.server.launch_failures import MemoryFailures
 from rocmtune.core.tuning.server.planner import EndSearchStep, JudgeStep, TrimStep
 
 _FAILURE_KINDS: dict[str | None, FailureKind] = {
@@ -155,7 +155,7 @@ class LaunchRecorder:
     def _fail(self, target: Target, trial: Trial, launch: Launch) -> None:
         headline = first_line(launch.failure)
         what = descriptions.launch_text(self._session, launch)
-        if retries.trial_deserves_another_try(self._session, trial):
+        if launch_failures.trial_deserves_another_try(self._session, trial):
             self._writer.log(f"{what} failed, and is launched again: {headline}", "warning")
             return
         if not (trial.is_baseline and trial.state == "complete"):
@@ -173,7 +173,7 @@ class LaunchRecorder:
     def _stop(self, target: Target, launch: Launch) -> None:
         """If even the baseline fails, the trials that failed just before it are not to blame."""
         session = self._session
-        failures = retries.latest_failures(list(session.launches.values()))
+        failures = launch_failures.latest_failures(list(session.launches.values()))
         victims = {each.trial_id: session.trials[each.trial_id] for each in failures}
         for trial in victims.values():
             if trial.state == "failed" and not trial.is_baseline:

@@ -42,12 +42,12 @@ class ServerScheduler:
         writer: Writer,
         environment: Environment,
         target: Target,
-        disturbances: InterferenceMonitor,
+        interference: InterferenceMonitor,
         clock: Clock | None = None,
     ) -> None:
         self._writer, self._session, self._target = writer, writer.session, target
         self._devices = environment.devices
-        self._disturbances = disturbances
+        self._interference = interference
         self._recorder = LaunchRecorder(writer)
         self._locks = GpuLocks()
         self._help: Help | None = None
@@ -136,7 +136,7 @@ class ServerScheduler:
             if steps := self._launches.get(launcher):
                 next(steps) if error is None else steps.throw(error)
         except StopIteration:
-            self._disturbances.note_end(launcher.devices, [])
+            self._interference.note_end(launcher.devices, [])
             del self._launches[launcher]
             if launcher.must_run_alone:
                 self._loners.add(launcher.step.trial.id)
@@ -246,7 +246,7 @@ class ServerScheduler:
             self._launches[launcher] = launcher.run()
             for each in self._launches:
                 each.has_had_neighbours |= len(self._launches) > 1
-            self._disturbances.note_start(devices)
+            self._interference.note_start(devices)
             self._advance(launcher)
         return False
 
@@ -278,4 +278,4 @@ class ServerScheduler:
                 text = f"another session is using GPU {device.index}; waiting"
                 self._recorder.warn_once(text, text)
                 return False
-        return all(map(self._disturbances.is_quiet, devices))
+        return all(map(self._interference.is_quiet, devices))

@@ -16,12 +16,12 @@ from rocmtune.core.serving.space import search_space
 from rocmtune.core.session import points
 from rocmtune.core.session.records import Params, Target, Trial, canonical
 from rocmtune.core.session.state import Session
-from rocmtune.core.tuning.server.memory_failures import MemoryFailures
+from rocmtune.core.tuning.server.launch_failures import MemoryFailures
 from rocmtune.core.tuning.server.mutation import MutationSampler
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
-_MOST_STRAIN = 100.0
+_MOST_SLO_RATIO = 100.0
 
 
 def propose(
@@ -93,7 +93,9 @@ def _as_optuna_trial(
         usable = [point for point in found if point.meets_limits] or found
         axes = points.axes_of(points.server_of(session.targets[trial.target_id]))
         values = [max(point.metrics.get(axis, 0.0) for point in usable) for axis in axes]
-        attributes = {CONSTRAINTS: [min(_MOST_STRAIN, *(point.slo_ratio for point in found)) - 1]}
+        attributes = {
+            CONSTRAINTS: [min(_MOST_SLO_RATIO, *(point.slo_ratio for point in found)) - 1]
+        }
     else:
         return None
     return optuna.trial.create_trial(

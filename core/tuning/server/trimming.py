@@ -20,7 +20,7 @@ from rocmtune.core.session.state import Session
 _STAGES: tuple[Stage, ...] = ("coarse", "precise", "trim")
 _STANDARD_ERRORS = 2.0
 _MOST_LAUNCHES_EACH = 3
-_STRAIN_BEYOND_DOUBT = 1.25
+_SLO_RATIO_BEYOND_DOUBT = 1.25
 
 
 @dataclass(frozen=True)
@@ -96,21 +96,21 @@ def _weigh(
     nearest = ours if kept is leader else _results(session, kept, load, _STAGES)
     target = session.targets[leader.target_id]
     limits_ms = points.server_of(target).limits_ms
-    strain = statistics.fmean(points.slo_ratio_of(metrics, limits_ms) for metrics in theirs)
+    slo_ratio = statistics.fmean(points.slo_ratio_of(metrics, limits_ms) for metrics in theirs)
 
     def level(results: list[Metrics]) -> float:
         return statistics.fmean(_log(metrics, target.objective) for metrics in results)
 
     margin = math.log1p(session.settings.margin)
     loss = level(ours) - level(theirs)
-    if strain <= 1 and min(loss, level(nearest) - level(theirs)) <= margin:
+    if slo_ratio <= 1 and min(loss, level(nearest) - level(theirs)) <= margin:
         return "idle"
     error = _relative_sd(session, target) * math.sqrt(1 / len(ours) + 1 / len(theirs))
-    if loss - margin > _STANDARD_ERRORS * error or strain > _STRAIN_BEYOND_DOUBT:
+    if loss - margin > _STANDARD_ERRORS * error or slo_ratio > _SLO_RATIO_BEYOND_DOUBT:
         return "matters"
     if may_repeat and min(len(fresh), len(theirs)) < _MOST_LAUNCHES_EACH:
         return rival if len(theirs) <= len(fresh) else leader
-    return "matters" if strain > 1 else "idle"
+    return "matters" if slo_ratio > 1 else "idle"
 
 
 def _results(

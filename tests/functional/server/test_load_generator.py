@@ -29,7 +29,7 @@ def job_against():
 
 
 @pytest.mark.parametrize(
-    ("fault", "objection"),
+    ("fault", "rejection"),
     [
         ("errors", "failed: HTTP 503: not [now]"),
         ("breaks", "failed: the stream reported: engine dead"),
@@ -40,9 +40,9 @@ def job_against():
         ("uncounted", "had no usage"),
     ],
 )
-def test_bad_replies_give_no_figures(job_against, fault, objection):
+def test_bad_replies_give_no_figures(job_against, fault, rejection):
     report = job_against("--fault", fault)()
-    assert objection in report.objection and not report.metrics
+    assert rejection in report.rejection_reason and not report.metrics
 
 
 def test_a_character_that_the_model_splits_by_chance_fails_nothing(job_against):
@@ -53,7 +53,10 @@ def test_a_character_that_the_model_splits_by_chance_fails_nothing(job_against):
 
 
 def test_a_reply_that_stalls_is_given_up(job_against):
-    assert "no data for 0.3 s" in replace(job_against("--fault", "gate"), silence_s=0.3)().objection
+    assert (
+        "no data for 0.3 s"
+        in replace(job_against("--fault", "gate"), silence_s=0.3)().rejection_reason
+    )
 
 
 def test_tokens_are_counted_from_usage_whatever_the_chunks(job_against):

@@ -8,7 +8,7 @@ import pytest
 from support.servers import FAULTY, faulty_run, noted, server_session
 from support.sessions import amd_environment
 
-from rocmtune.core.serving import builds, diagnosis
+from rocmtune.core.serving import diagnosis, process
 from rocmtune.core.serving.process import free_ports
 from rocmtune.core.session.records import Device, Reading
 from rocmtune.core.tuning.server import lifecycle
@@ -81,7 +81,7 @@ def test_memory_is_waited_for_as_long_as_it_falls(tmp_path, monkeypatch, floor_g
     bench = Bench(tmp_path / "s", "--fault", "hangs", release_timeout_s=100)
     bench.used_gib, passed_s, now = (170, 0), [0.0], time.time
     bench.server.process.close()
-    monkeypatch.setattr(bench.server.senses, "has_read_since", lambda moment: True)
+    monkeypatch.setattr(bench.server.sensors, "has_read_since", lambda moment: True)
     monkeypatch.setattr(lifecycle, "time", type("Clock", (), {"time": lambda: now() + passed_s[0]}))
 
     def reclaim():
@@ -106,7 +106,7 @@ def test_a_kernel_build_is_not_a_slow_server(tmp_path, monkeypatch, is_warm):
     # Time passes only during the build, which lasts five times as long as the load may.
     clock = type("Clock", (), {"monotonic": lambda: passed_s[0]})
     monkeypatch.setattr(lifecycle, "time", clock)
-    monkeypatch.setattr(builds, "time", clock)
+    monkeypatch.setattr(process, "time", clock)
 
     def finish_the_build_after_the_deadline():
         if passed_s[0] >= 500:

@@ -141,7 +141,7 @@ def test_a_default_space_fits_the_node_and_the_model_and_is_exact(framework, par
     model = model_folder("moe", num_attention_heads=12, n_routed_experts=8, kv_lora_rank=512)
     command = command_of(None, server={"framework": framework, "model": model, "gpus": 8})
     environment = replace(amd_environment(), memory_bytes=PARTS[part].memory_gib << 30)
-    situation = replace(space.situation_on(command.run, environment), gpus=8)
+    situation = replace(space.context_on(command.run, environment), gpus=8)
     searched, _ = space.resolve(command, situation, None)
     command.run = command.run.model_copy(update={"searched": searched})
     points = list(space.search_space(command, 8))
@@ -166,14 +166,16 @@ def test_the_default_space_loses_what_the_installed_release_lacks():
     command = command_of("vllm serve ./model -tp 1")
     server_help = Help.parse(HELP, command.dialect)
     searched, notes = space.resolve(
-        command, space.situation_on_part(command.run, PARTS["mi300x"], 1), server_help
+        command, space.context_on_part(command.run, PARTS["mi300x"], 1), server_help
     )
     assert searched == {
         "VLLM_ROCM_USE_AITER": (0, 1),
         "--attention-backend": ("default", "TRITON_ATTN"),
     }
     assert any("it has no --max-num-batched-tokens" in note for note in notes)
-    assert server_help.objection("--draft-n") and not server_help.objection("--tensor-parallel")
+    assert server_help.rejection_reason("--draft-n") and not server_help.rejection_reason(
+        "--tensor-parallel"
+    )
 
 
 @pytest.mark.parametrize(

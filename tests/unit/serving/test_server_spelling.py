@@ -7,7 +7,7 @@ import pytest
 from support.servers import command_of, model_folder
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.serving import lossy, shell_words
+from rocmtune.core.serving import setting_kinds, shell_words
 from rocmtune.core.serving.help_text import Help
 from rocmtune.core.serving.process import free_ports
 from rocmtune.core.serving.run_config import describe
@@ -126,8 +126,8 @@ def test_a_flag_that_was_removed_is_not_taken_for_an_abbreviation():
     lines = [f"  --filler-{n} N   text" for n in range(10)]
     dialect = command_of("python -m sglang.launch_server --model ./model").dialect
     server_help = Help.parse("\n".join([*lines, "  --enable-dp-attention-broadcast"]), dialect)
-    assert server_help.objection("--enable-dp-attention")
-    assert not server_help.objection("--enable-dp-attention-broad")
+    assert server_help.rejection_reason("--enable-dp-attention")
+    assert not server_help.rejection_reason("--enable-dp-attention-broad")
 
 
 def test_a_pasted_script_is_read_as_a_shell_would(monkeypatch):
@@ -225,5 +225,9 @@ def test_a_servers_port_is_not_one_that_the_kernel_hands_out():
     ],
 )
 def test_settings_that_change_answers_are_lossy(setting, lossy_value, exact_value):
-    assert lossy.is_lossy(setting, lossy_value) and not lossy.is_lossy(setting, exact_value)
-    assert lossy.is_lossy("--hf-overrides", "{}") and not lossy.is_lossy("VLLM_ROCM_FP8_PADDING", 1)
+    assert setting_kinds.is_lossy(setting, lossy_value) and not setting_kinds.is_lossy(
+        setting, exact_value
+    )
+    assert setting_kinds.is_lossy("--hf-overrides", "{}") and not setting_kinds.is_lossy(
+        "VLLM_ROCM_FP8_PADDING", 1
+    )

@@ -18,7 +18,7 @@ from rocmtune.core.session import points, ranking
 from rocmtune.core.session.records import Launch, LoadResult
 from rocmtune.core.session.settings import Settings
 from rocmtune.core.tuning.server import budget, early_stopping, server_verdict
-from rocmtune.core.tuning.server.memory_failures import MemoryFailures
+from rocmtune.core.tuning.server.launch_failures import MemoryFailures
 
 BEST_SPEED = 1.25 * 1.05 * 1.2
 

@@ -17,7 +17,7 @@ from rocmtune.core.hardware.parts import PARTS
 from rocmtune.core.reports import export_formats
 from rocmtune.core.serving import space
 from rocmtune.core.serving.command import ServerCommand
-from rocmtune.core.serving.load import agreement, questions
+from rocmtune.core.serving.load import agreement
 from rocmtune.core.session import ranking
 from rocmtune.core.session.records import Answer
 from rocmtune.core.tuning.server import comparison, descriptions, server_verdict
@@ -43,7 +43,7 @@ def only_aiter(by_role):
 
 def default_space(text, **tables):
     command = command_of(text, **tables)
-    return space.resolve(command, space.situation_on_part(command.run, PARTS["mi300x"], 8), None)
+    return space.resolve(command, space.context_on_part(command.run, PARTS["mi300x"], 8), None)
 
 
 def test_a_smaller_server_is_measured_and_exported_as_replicas_on_the_same_gpus(tmp_path):
@@ -212,7 +212,7 @@ def test_a_server_that_answers_nonsense_is_dropped_and_the_next_wins(tmp_path):
     [(0, 0.7, 0.95, 1), (0.1, 0.7, 0.95, 1), (0, 0.3, 0, 0.01), (0.3, 0.3, 0, 0.01)],
 )
 def test_harm_is_found_without_log_probabilities(own_share, share, least, most):
-    luck, count = random.Random(0), len(questions.OPENINGS) * len(questions.LEAD_INS)
+    luck, count = random.Random(0), len(agreement.FIXED_PROMPTS) * len(agreement.LEAD_INS)
 
     def replies(differing):
         partings = [luck.randrange(10) if luck.random() < differing else 10 for _ in range(count)]

@@ -14,7 +14,7 @@ def run_of(session: Session) -> ServerRun:
     return points.server_of(session.server_target)
 
 
-def why_not(session: Session, name: PhaseName) -> str | None:
+def skip_reason(session: Session, name: PhaseName) -> str | None:
     run = run_of(session)
     if name == "settings" and run.searched == {} and len(session.trials) < 2:
         return "the space is empty"
