@@ -15,7 +15,7 @@ from collections import Counter
 import torch
 
 from rocmtune.core.hardware import identity
-from rocmtune.core.kernels.gemm.vendor import VendorGemm
+from rocmtune.core.kernels.gemm.torch_providers import VendorGemm
 from rocmtune.core.kernels.gemm.workload import Gemm
 from rocmtune.core.measure.results import Report
 from rocmtune.core.measure.runner import Candidate, TimingJob

@@ -8,13 +8,14 @@ from pathlib import Path
 from rocmtune.core.backends.aiter.tables.sources import paths_in
 from rocmtune.core.errors import InputError
 from rocmtune.core.kernels.custom.definitions import CompiledFunction, TimedCommand, Tunable
-from rocmtune.core.kernels.gemm.dispatch import TunedLinear
-from rocmtune.core.kernels.tuned_kernels import TunedKernels
-from rocmtune.core.kernels.winners import Winners
-from rocmtune.core.kernels.winners_file import WINNERS_VARIABLE, WinnerRow, read_winners
+from rocmtune.core.kernels.runtime.tuned_kernels import TunedKernels, TunedLinear
+from rocmtune.core.kernels.runtime.winners import Winners
+from rocmtune.core.kernels.runtime.winners_file import WINNERS_VARIABLE, WinnerRow, read_winners
+from rocmtune.core.session import database, store
 from rocmtune.core.session.records import Params, canonical
 from rocmtune.core.session.settings import Value
 from rocmtune.core.session.state import API_BACKEND
+from rocmtune.core.tuning.kernels.csv_exports import best_csv
 
 __all__ = [
     "CompiledFunction",
@@ -64,7 +65,7 @@ def _rows_in(path: str | os.PathLike[str] | None) -> list[WinnerRow]:
     if path is None:
         return _rows_in(named) if (named := os.environ.get(WINNERS_VARIABLE)) else []
     paths = paths_in([os.fspath(path)]) or [Path(path)]
-    rows = [row for each in paths for row in read_winners(each)]
+    rows = [row for each in paths for row in _read(each)]
     if rows and all(row.winner.consumer != API_BACKEND for row in rows):
         warnings.warn(
             f"{path} was tuned on a stack's own kernels, which `rocmtune export --format stack` "
@@ -72,3 +73,8 @@ def _rows_in(path: str | os.PathLike[str] | None) -> list[WinnerRow]:
             stacklevel=3,
         )
     return rows
+
+
+def _read(path: Path) -> list[WinnerRow]:
+    """Reads a `best` CSV, or what a session folder would export as one."""
+    return read_winners(path, best_csv(store.load(path)) if database.is_session(path) else None)

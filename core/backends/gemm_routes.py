@@ -16,8 +16,8 @@ from rocmtune.core.backends.aiter import triton_gemm
 from rocmtune.core.backends.aiter.tables import kinds
 from rocmtune.core.backends.discovery_context import DiscoveryContext, NothingToLoadError
 from rocmtune.core.backends.gemm_workload import StackGemm
-from rocmtune.core.backends.tunableop.files import Layout
 from rocmtune.core.hardware import stacks
+from rocmtune.core.kernels.gemm.shape import Layout
 from rocmtune.core.session import layer_moves
 from rocmtune.core.session.records import Params
 

@@ -11,8 +11,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from rocmtune.core.backends.tunableop import files
-from rocmtune.core.backends.tunableop.files import Layout
 from rocmtune.core.errors import InputError
 from rocmtune.core.kernels import tensors
 from rocmtune.core.kernels.gemm.shape import (
@@ -21,6 +19,8 @@ from rocmtune.core.kernels.gemm.shape import (
     PRESHUFFLED,
     TENSOR_SCALES,
     GemmShape,
+    Layout,
+    layout_named,
 )
 from rocmtune.core.measure.contracts import Workload
 from rocmtune.core.session.layer_moves import WATCHED
@@ -60,7 +60,7 @@ class StackGemm(Workload):
     def from_spec(cls, spec: Params) -> StackGemm:
         shape = GemmShape.of(spec)
         traits = set(filter(None, shape.variant.split(" and ")))
-        layout = next(filter(None, map(files.layout_named, traits)), None)
+        layout = next(filter(None, map(layout_named, traits)), None)
         known = {BLOCK_SCALES, TENSOR_SCALES, PRESHUFFLED, *_RESULTS, layout and layout.name}
         if unknown := traits - known:
             raise InputError(f"GEMMs with {unknown.pop()} cannot be tuned")

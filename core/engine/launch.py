@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rocmtune.core import __version__
+from rocmtune.core.backends.tunableop.files import names_a_tunableop_file
 from rocmtune.core.client import engine_client
 from rocmtune.core.client.commands import Extend, Import, Steer
 from rocmtune.core.engine import server_start
@@ -17,7 +18,7 @@ from rocmtune.core.engine.server_start import ServerWork
 from rocmtune.core.errors import InputError
 from rocmtune.core.estimate.collection import Collection
 from rocmtune.core.hardware import stacks
-from rocmtune.core.inputs.detection import InputOptions, is_tunableop_file
+from rocmtune.core.inputs.detection import InputOptions
 from rocmtune.core.kernels.registry import COLLECTIVES
 from rocmtune.core.profiles.analysis import TraceOptions
 from rocmtune.core.profiles.work import read_work
@@ -101,7 +102,7 @@ def launch(request: TuneRequest) -> Launched:
     stack = likely_stack(settings)
     is_new = not (request.session and database.is_session(request.session))
     is_open = stack == BUILT_IN_STACK and settings.stack == "auto" and settings.device != "cpu"
-    if is_open and is_new and any(map(is_tunableop_file, request.inputs)):
+    if is_open and is_new and any(map(names_a_tunableop_file, request.inputs)):
         stack = overrides["stack"] = "torch"
     if request.collection:
         from rocmtune.core.engine import collect_targets

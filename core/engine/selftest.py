@@ -18,7 +18,7 @@ from rocmtune.core.engine.availability import Availability, offers
 from rocmtune.core.engine.launch import TuneRequest, launch
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.io.display import first_line
-from rocmtune.core.kernels.winner_check import CheckWinnersJob
+from rocmtune.core.kernels.runtime.winner_check import CheckWinnersJob
 from rocmtune.core.reports import export_formats
 from rocmtune.core.session import ranking, store
 from rocmtune.core.session.records import Environment, Target, Trial

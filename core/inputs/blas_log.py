@@ -8,12 +8,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from rocmtune.core.backends.tunableop.files import Layout
 from rocmtune.core.errors import InputError
 from rocmtune.core.inputs.quantisation import MX_SCALES
 from rocmtune.core.inputs.shape_list import BOOLEANS, BadRowError, dimension
 from rocmtune.core.io.csv_table import COMMENT, commonest_delimiter, split_line
-from rocmtune.core.kernels.gemm.shape import TENSOR_SCALES, GemmShape, dtype_named
+from rocmtune.core.kernels.gemm.shape import TENSOR_SCALES, GemmShape, Layout, dtype_named
 
 Fields = dict[str, str]
 """One call's arguments, by their names in lower case."""

@@ -1,15 +1,12 @@
 """Detects what kind of input each argument is, and gathers the distinct targets."""
 
-import contextlib
+import importlib
 import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rocmtune.core.backends.aiter.tables import moe_list
-from rocmtune.core.backends.aiter.tables.table import has_moe_header, refuse_other_tables
-from rocmtune.core.backends.tunableop import files
 from rocmtune.core.errors import InputError
 from rocmtune.core.inputs import blas_log, kernel_names, model_config
 from rocmtune.core.inputs.model_config import ModelConfig
@@ -25,6 +22,12 @@ DEFAULT_TOKENS = (1, 16, 32, 64, 128, 256, 512, 2048)
 MOST_TARGETS = 100_000
 _MODEL_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".gz", ".xlsx", ".toml")
+# The backends that have files of their own. Each module's `read_targets(path, text)` returns the
+# file's targets, or None for a file of another kind.
+_BACKEND_READERS = (
+    "rocmtune.core.backends.aiter.tables.moe_list",
+    "rocmtune.core.backends.tunableop.files",
+)
 
 
 @dataclass(frozen=True)
@@ -77,13 +80,6 @@ def _targets_in(name: str, options: InputOptions, notes: list[str]) -> Iterator[
         yield target
 
 
-def is_tunableop_file(name: str) -> bool:
-    with contextlib.suppress(InputError):
-        is_csv = name.lower().endswith(".csv") and os.path.isfile(name)  # noqa: PTH113
-        return is_csv and files.is_tunableop_file(read_text(Path(name)))
-    return False
-
-
 def _listed_in(name: str, options: InputOptions, notes: list[str]) -> Iterator[Target]:
     path = Path(name)
     if _is_model_id(name):
@@ -102,13 +98,11 @@ def _listed_in(name: str, options: InputOptions, notes: list[str]) -> Iterator[T
         return
     if options.tp or options.tokens:
         notes.append(f"{path}: --tp and --tokens apply to models, not to a list of shapes")
-    refuse_other_tables(path, text)
-    if has_moe_header(text):
-        yield from moe_list.read_moe_list(path)
-        return
-    if files.is_tunableop_file(text):
-        shapes = files.read_shapes(path)
-    elif blas_log.is_blas_log(text):
+    for module in _BACKEND_READERS:
+        if (targets := importlib.import_module(module).read_targets(path, text)) is not None:
+            yield from targets
+            return
+    if blas_log.is_blas_log(text):
         shapes = blas_log.read_shapes(path, text, notes)
     else:
         shapes = read_shape_list(path, text, notes)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rocmtune.core.inputs.detection import InputOptions, read_inputs
-from rocmtune.core.kernels.custom.targets import is_definition_file, read_definitions
+from rocmtune.core.inputs.python_file import is_definition_file, read_definitions
 from rocmtune.core.profiles import detection
 from rocmtune.core.profiles.analysis import TraceOptions, analyse
 from rocmtune.core.session.records import Profile, Target

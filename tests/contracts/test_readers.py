@@ -14,7 +14,7 @@ from support.readers import READERS
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.inputs.landscape import read_landscape
-from rocmtune.core.kernels.winners_file import read_winners
+from rocmtune.core.kernels.runtime.winners_file import read_winners
 
 STREAMED = {"trace.json", "kernel_trace.csv"}
 ODD_VALUES = [None, True, 0, -1, 1e300, 10**30, 0.5, "", "x", "nan", [], [[]], {}, {"a": 1}]

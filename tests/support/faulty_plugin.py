@@ -10,7 +10,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from rocmtune.core.kernels.gemm.vendor import VendorGemm
+from rocmtune.core.kernels.gemm.torch_providers import VendorGemm
 from rocmtune.core.kernels.provider import Provider
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.measure.contracts import Kernel

@@ -11,7 +11,7 @@ from rocmtune.core.estimate import results_table
 from rocmtune.core.hardware import probe_cache
 from rocmtune.core.inputs.detection import InputOptions, read_inputs
 from rocmtune.core.inputs.landscape import read_landscape
-from rocmtune.core.kernels.winners_file import read_winners
+from rocmtune.core.kernels.runtime.winners_file import read_winners
 from rocmtune.core.profiles.readers import read_traces
 from rocmtune.core.serving.bench_results import read_sweeps
 from rocmtune.core.serving.load.prompts import read_prompts

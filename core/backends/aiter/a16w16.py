@@ -15,7 +15,7 @@ from rocmtune.core.backends.aiter import installation
 from rocmtune.core.backends.aiter.tables import prepare_script
 from rocmtune.core.backends.gemm_workload import StackGemm
 from rocmtune.core.backends.screening import Listers
-from rocmtune.core.kernels.returned_outputs import allocating_kernel
+from rocmtune.core.kernels.provider import allocating_kernel
 from rocmtune.core.measure.contracts import Kernel
 from rocmtune.core.session.records import Params
 

@@ -14,8 +14,7 @@ from typing import TYPE_CHECKING, Any
 from rocmtune.core.backends.aiter import installation
 from rocmtune.core.backends.gemm_workload import StackGemm
 from rocmtune.core.kernels.gemm.triton_space import at_most, blocks, fits
-from rocmtune.core.kernels.provider import Provider
-from rocmtune.core.kernels.returned_outputs import allocating_kernel
+from rocmtune.core.kernels.provider import Provider, allocating_kernel
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.measure.contracts import Kernel
 from rocmtune.core.session.records import Environment, Params

@@ -12,8 +12,7 @@ from rocmtune.core.backends.moe_workload import StackMoe
 from rocmtune.core.backends.triton_moe.stack_kernels import moe_stack
 from rocmtune.core.kernels import tensors
 from rocmtune.core.kernels.gemm.triton_space import amd_choices, at_most, blocks, fits
-from rocmtune.core.kernels.provider import ListedProvider, Provider
-from rocmtune.core.kernels.returned_outputs import allocating_kernel
+from rocmtune.core.kernels.provider import ListedProvider, Provider, allocating_kernel
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.measure.contracts import Kernel
 from rocmtune.core.session.records import Discovery, Environment, Params

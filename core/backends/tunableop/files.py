@@ -1,6 +1,8 @@
 """The files of PyTorch's TunableOp: the GEMMs that it recorded, and its results."""
 
+import contextlib
 import csv
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,8 +15,10 @@ from rocmtune.core.kernels.gemm.shape import (
     LARGEST_DIMENSION,
     TENSOR_SCALES,
     GemmShape,
+    Layout,
     dtype_named,
 )
+from rocmtune.core.session.records import Target
 
 _OP = re.compile(r"(Gemm|GemmAndBias|GemmStridedBatched|ScaledGemm)TunableOp_(\w+)_[NT]{2}")
 _NUMBER = r"([1-9]\d{0,9})"
@@ -22,25 +26,7 @@ _SIGNATURE = re.compile(
     rf"([nt]{{2}})_{_NUMBER}_{_NUMBER}_{_NUMBER}(?:_B_{_NUMBER})?"
     rf"(?:_ld_{_NUMBER}_{_NUMBER}_{_NUMBER})?(?:_rw_([01]))?(?:_bias_(\w+))?"
 )
-_LAYOUT = re.compile(r"layout ([nt]{2}) (\d+) (\d+) (\d+)")
 _FIRST_CELL = re.compile(r'^[\s"]*(Validator\b|\w*Gemm\w*TunableOp_)', re.MULTILINE)
-
-
-@dataclass(frozen=True)
-class Layout:
-    """As BLAS has it, by columns: of w, x and the result."""
-
-    transposes: str
-    leading: tuple[int, ...]
-
-    @property
-    def name(self) -> str:
-        return f"layout {self.transposes} {' '.join(map(str, self.leading))}"
-
-
-def layout_named(text: str) -> Layout | None:
-    found = _LAYOUT.fullmatch(text)
-    return Layout(found[1], tuple(map(int, found.groups()[1:]))) if found else None
 
 
 @dataclass(frozen=True)
@@ -100,6 +86,21 @@ def read_results(path: Path) -> Results:
         elif "TunableOp" in op or _SIGNATURE.fullmatch(signature):
             results.entries.append(Entry(op, signature, solution, time_ms, number))
     return results
+
+
+def names_a_tunableop_file(name: str) -> bool:
+    """Returns whether an input on the command line is a readable file of TunableOp's."""
+    with contextlib.suppress(InputError):
+        is_csv = name.lower().endswith(".csv") and os.path.isfile(name)  # noqa: PTH113
+        return is_csv and is_tunableop_file(read_text(Path(name)))
+    return False
+
+
+def read_targets(path: Path, text: str) -> Iterator[Target] | None:
+    """Returns the targets of a TunableOp file, or None for a file of another kind."""
+    if not is_tunableop_file(text):
+        return None
+    return (shape.target(f"{path.name}, line {line}") for line, shape in read_shapes(path))
 
 
 def read_shapes(path: Path) -> Iterator[tuple[int, GemmShape]]:

@@ -17,8 +17,7 @@ from rocmtune.core.backends.gemm_routes import TUNABLEOP
 from rocmtune.core.backends.gemm_workload import StackGemm, with_row_stride
 from rocmtune.core.backends.tunableop import files
 from rocmtune.core.backends.tunableop.files import Entry
-from rocmtune.core.kernels.provider import ListedProvider
-from rocmtune.core.kernels.returned_outputs import is_capturing
+from rocmtune.core.kernels.provider import ListedProvider, is_capturing
 from rocmtune.core.measure.contracts import Kernel
 from rocmtune.core.session.records import Discovery, Environment, Params
 from rocmtune.core.workers.jobs import CandidateError

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 from rocmtune.core.backends.discovery_context import DiscoveryContext, NothingToLoadError
 from rocmtune.core.io.display import first_line
 from rocmtune.core.kernels.attention.workload import Attention
-from rocmtune.core.kernels.provider import ListedProvider
-from rocmtune.core.kernels.returned_outputs import allocating_kernel
+from rocmtune.core.kernels.provider import ListedProvider, allocating_kernel
 from rocmtune.core.measure.contracts import Kernel
 from rocmtune.core.session import attention_choice
 from rocmtune.core.session.records import Discovery, Environment, Params

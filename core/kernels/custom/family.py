@@ -14,8 +14,7 @@ from rocmtune.core.kernels.custom import loader
 from rocmtune.core.kernels.custom.definitions import Tunable
 from rocmtune.core.kernels.custom.timed_command import CommandTimer
 from rocmtune.core.kernels.family import Family
-from rocmtune.core.kernels.provider import Provider
-from rocmtune.core.kernels.returned_outputs import allocating_kernel
+from rocmtune.core.kernels.provider import Provider, allocating_kernel
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.measure.contracts import Kernel, Workload
 from rocmtune.core.session.records import Environment, Params

@@ -1,11 +1,9 @@
 """The GEMM families: `gemm`, and `batched_gemm` for a batch of more than one."""
 
 from rocmtune.core.kernels.family import Family
-from rocmtune.core.kernels.gemm.cpu import CpuGemm
 from rocmtune.core.kernels.gemm.shape import GemmShape
-from rocmtune.core.kernels.gemm.triton_gemv import TritonGemv
-from rocmtune.core.kernels.gemm.triton_provider import TritonGemm
-from rocmtune.core.kernels.gemm.vendor import VendorGemm
+from rocmtune.core.kernels.gemm.torch_providers import CpuGemm, VendorGemm
+from rocmtune.core.kernels.gemm.triton_provider import TritonGemm, TritonGemv
 from rocmtune.core.kernels.gemm.workload import Gemm
 from rocmtune.core.session.records import Cost, Params
 

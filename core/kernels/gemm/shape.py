@@ -1,5 +1,6 @@
 """A GEMM as the readers find it, and the target that it becomes."""
 
+import re
 from dataclasses import dataclass
 
 from rocmtune.core.session.records import Cost, Params, Target
@@ -12,6 +13,8 @@ TENSOR_SCALES = "scaleAB"
 PRESHUFFLED = "bpreshuffle"
 ELEMENT_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1, "fp4": 0.5, "int4": 0.5}
 
+_LAYOUT = re.compile(r"layout ([nt]{2}) (\d+) (\d+) (\d+)")
+_STEPS_BY_LARGEST_M = ((256, 16), (1024, 32), (4096, 64))
 _DTYPE_SPELLINGS = {
     "bf16": ("bfloat16", "bf16", "b16"),
     "fp16": ("float16", "fp16", "f16", "half"),
@@ -92,3 +95,29 @@ class GemmShape:
 def experts_touched(experts: int, top_k: int, tokens: int) -> float:
     """How many experts' weights a batch reads, if each token picks its own at random."""
     return experts * (1 - (1 - min(top_k / experts, 1)) ** tokens)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """As BLAS has it, by columns: of w, x and the result."""
+
+    transposes: str
+    leading: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return f"layout {self.transposes} {' '.join(map(str, self.leading))}"
+
+
+def layout_named(text: str) -> Layout | None:
+    found = _LAYOUT.fullmatch(text)
+    return Layout(found[1], tuple(map(int, found.groups()[1:]))) if found else None
+
+
+def aiter_paddings(m: int, n: int) -> list[tuple[int, str]]:
+    """Returns the values of M that AITER looks up after the exact one, each with its reason."""
+    step = next((step for most, step in _STEPS_BY_LARGEST_M if m <= most), 128)
+    rounded = -(-m // step) * step, f"rounded up to a multiple of {step}"
+    if m > 8192 and n > 4096:
+        return [rounded, (8192, "the largest M for so wide an N")]
+    return [rounded, (1 << (m - 1).bit_length(), "the next power of two")]

@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 
 from rocmtune.core.hardware import roofline
 from rocmtune.core.io.csv_table import CsvRow, as_csv
+from rocmtune.core.kernels.runtime.winners_file import FORMAT_VERSION
 from rocmtune.core.session import points, ranking, store
 from rocmtune.core.session.ranking import Leaderboard
 from rocmtune.core.session.records import Target, Trial, Verdict
 from rocmtune.core.session.state import Session
-
-FORMAT_VERSION = 1
 
 _SHAPE_COLUMNS = ("family", "M", "N", "K", "dtype", "bias")
 _COLUMNS = (

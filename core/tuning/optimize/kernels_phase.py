@@ -18,7 +18,7 @@ from rocmtune.core.hardware import stacks
 from rocmtune.core.inputs.detection import InputOptions
 from rocmtune.core.io.display import first_line
 from rocmtune.core.io.files import numbered
-from rocmtune.core.kernels.winners_file import WINNERS_VARIABLE
+from rocmtune.core.kernels.runtime.winners_file import WINNERS_VARIABLE
 from rocmtune.core.profiles.analysis import TraceOptions
 from rocmtune.core.profiles.work import read_work
 from rocmtune.core.session import database, lock, rules, store

@@ -11,7 +11,7 @@ from rocmtune.core.backends.aiter.tables import activation_lines
 from rocmtune.core.backends.export import Pick, picks_of
 from rocmtune.core.errors import InputError
 from rocmtune.core.io.files import make_folder, read_text, write_atomically
-from rocmtune.core.kernels.winners_file import WINNERS_VARIABLE, read_winners
+from rocmtune.core.kernels.runtime.winners_file import WINNERS_VARIABLE, read_winners
 from rocmtune.core.profiles import headroom
 from rocmtune.core.session import attention_choice
 from rocmtune.core.session.optimization import FILES, Change

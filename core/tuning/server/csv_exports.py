@@ -4,12 +4,13 @@ import json
 from collections.abc import Callable
 
 from rocmtune.core.io.csv_table import CsvRow, as_csv
+from rocmtune.core.kernels.runtime.winners_file import FORMAT_VERSION
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points, ranking, store
 from rocmtune.core.session.points import Point
 from rocmtune.core.session.records import Target, Trial
 from rocmtune.core.session.state import Session
-from rocmtune.core.tuning.kernels.csv_exports import FORMAT_VERSION, verdict_columns
+from rocmtune.core.tuning.kernels.csv_exports import verdict_columns
 
 _COLUMNS = (
     *("trial", "target", "state", "time_us", "pinned", "is_baseline", "changes", "lossy"),

@@ -10,7 +10,7 @@ from support.paths import EXAMPLES
 
 from rocmtune.core.api import load_config
 from rocmtune.core.errors import InputError
-from rocmtune.core.kernels.custom.targets import read_definitions
+from rocmtune.core.inputs.python_file import read_definitions
 
 FAULTY = """
 import sys, torch

@@ -8,8 +8,7 @@ import pytest
 from support.interpreted import errors_of
 from support.sessions import amd_environment
 
-from rocmtune.core.kernels.gemm.triton_gemv import TritonGemv
-from rocmtune.core.kernels.gemm.triton_provider import TritonGemm, tiles_binary
+from rocmtune.core.kernels.gemm.triton_provider import TritonGemm, TritonGemv, tiles_binary
 from rocmtune.core.kernels.gemm.triton_space import lds_bytes, triton_space
 from rocmtune.core.kernels.gemm.workload import Gemm
 from rocmtune.core.measure import probe

@@ -13,8 +13,7 @@ from support.sessions import CPU, amd_environment
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware import identity
-from rocmtune.core.kernels.gemm.cpu import CpuGemm
-from rocmtune.core.kernels.gemm.vendor import VendorGemm
+from rocmtune.core.kernels.gemm.torch_providers import CpuGemm, VendorGemm
 from rocmtune.core.kernels.gemm.workload import Gemm
 from rocmtune.core.measure import buffers, cpu_waits, schedule, timers
 from rocmtune.core.measure.contracts import Kernel, WrongResultError

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from rocmtune.core.backends.aiter.tables.checks import IGNORED_TAG
 from rocmtune.core.backends.aiter.tables.kinds import DEVICE_COLUMNS, TAG, TableKind
 from rocmtune.core.backends.aiter.tables.table import Row
+from rocmtune.core.kernels.gemm.shape import aiter_paddings
 
-_STEPS_BY_LARGEST_M = ((256, 16), (1024, 32), (4096, 64))
 _MOE_TIERS = (32768, 131072)
 
 
@@ -27,14 +27,7 @@ def sizes_tried(family: TableKind, size: int, n: int) -> dict[int, str]:
     power = 1 << (size - 1).bit_length()
     tried = [(size, "exact")]
     if family.padding == "gemm":
-        step = next((step for most, step in _STEPS_BY_LARGEST_M if size <= most), 128)
-        tried.append((-(-size // step) * step, f"rounded up to a multiple of {step}"))
-        is_huge = size > 8192 and n > 4096
-        tried.append(
-            (8192, "the largest M for so wide an N")
-            if is_huge
-            else (power, "the next power of two")
-        )
+        tried += aiter_paddings(size, n)
     elif family.padding == "moe":
         tiers = [(tier, "rounded down to a tier") for tier in reversed(_MOE_TIERS) if tier <= size]
         tried = tiers or [(power, "the next power of two")]

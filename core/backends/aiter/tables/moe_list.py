@@ -15,6 +15,15 @@ _SIZES = {"token": "M", "inter_dim": "N", "model_dim": "K", "expert": "E", "topk
 _OTHERS = [name for name in FAMILIES["fmoe"].shape if name not in _SIZES]
 
 
+def read_targets(path: Path, text: str) -> Iterator[Target] | None:
+    """Returns the targets of a MoE list, or None for a file of another kind.
+
+    Raises InputError for one of AITER's tables that rocmtune does not read.
+    """
+    table.refuse_other_tables(path, text)
+    return read_moe_list(path) if table.has_moe_header(text) else None
+
+
 def read_moe_list(path: Path) -> Iterator[Target]:
     rows = table.read_shapes(path, FAMILIES["fmoe"])
     if not rows:

@@ -2,23 +2,25 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from pydantic import BaseModel, Json, ValidationError, model_validator
+from pydantic import BaseModel, Json, TypeAdapter, ValidationError, model_validator
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.io.csv_table import CsvReader, commonest_delimiter, lines_in
 from rocmtune.core.io.files import read_text
 from rocmtune.core.kernels import registry
-from rocmtune.core.session import database, store
 from rocmtune.core.session.records import Params
 from rocmtune.core.session.state import API_BACKEND
-from rocmtune.core.tuning.kernels.csv_exports import FORMAT_VERSION, best_csv
 
+FORMAT_VERSION = 1
+"""This is the version of every CSV export, which each row states."""
 WINNERS_VARIABLE = "ROCMTUNE_WINNERS"
+_BOOLEAN = TypeAdapter(bool)
 _NOT_OF_EVERY_FAMILY = ("M", "N", "K", "B", "E", "topk", "H", "HKV", "bias", "causal", "consumer")
 
 
-class Winner(BaseModel):
+class Winner(BaseModel, extra="allow"):
     trial: int
     family: str
     M: int | None = None
@@ -49,14 +51,25 @@ class Winner(BaseModel):
     @model_validator(mode="after")
     def _check_sizes(self) -> "Winner":
         for name in registry.sizes(self.family):
-            if getattr(self, name) is None:
+            if self._cell(name) in (None, ""):
                 raise ValueError(f"{name} is missing")
+            if not str(self._cell(name)).removeprefix("-").isdecimal():
+                raise ValueError(f"{name} is not a whole number")
         return self
 
+    def _cell(self, name: str) -> Any:
+        """Returns a field, or else the text of a column that only some other family has."""
+        return getattr(self, _SPELLINGS.get(name.lower(), name.lower()), None)
+
     @property
-    def sizes(self) -> Params:
-        """Its target's spec."""
-        return self.model_dump(include={*registry.sizes(self.family), "dtype", "bias", "causal"})
+    def spec(self) -> Params:
+        """Returns the spec of the winner's target, whose family must be one that has sizes."""
+        family = registry.family(self.family)
+        spec: Params = {name: int(self._cell(name)) for name in family.sizes}
+        for name, default in family.options.items():
+            value = default if self._cell(name) in (None, "") else self._cell(name)
+            spec[name] = _BOOLEAN.validate_python(value) if isinstance(default, bool) else value
+        return spec | {"dtype": self.dtype}
 
     @property
     def replaces_baseline(self) -> bool:
@@ -74,9 +87,9 @@ class WinnerRow:
     winner: Winner
 
 
-def read_winners(path: Path) -> list[WinnerRow]:
+def read_winners(path: Path, text: str | None = None) -> list[WinnerRow]:
     """From a `best` CSV, or straight from a session folder. Rows without a result are left out."""
-    text = best_csv(store.load(path)) if database.is_session(path) else read_text(path)
+    text = read_text(path) if text is None else text
     # A spreadsheet may have saved it again with its own separator, or with a title above it.
     reader = CsvReader(path, lines_in(text), _header_delimiter)
     table = (cells for _, cells in reader.rows(with_header=True, strict=False))

@@ -1,5 +1,6 @@
 """The targets of a user's Python file."""
 
+import importlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,8 @@ from rocmtune.core.workers.jobs import Heartbeat
 from rocmtune.core.workers.process import Died, Raised, WorkerProcess
 
 _TIMEOUT_S = 1800
+# The backend that finds a compiled function's kernels, with its `targets_of`.
+_COMPILED_FUNCTION_READER = "rocmtune.core.backends.inductor.capture"
 
 
 @dataclass(frozen=True)
@@ -46,13 +49,13 @@ class DescribeJob:
             return
         import torch
 
-        from rocmtune.core.backends.inductor import capture
         from rocmtune.core.hardware import identity
 
         environment, _ = identity.inspect(self.device)
         if environment.kind == "cpu":
             raise InputError(f"{name} needs a GPU, since on a CPU Inductor makes no Triton kernels")
         torch.cuda.set_device(environment.devices[0].index)
+        capture = importlib.import_module(_COMPILED_FUNCTION_READER)
         for shape in definition.shapes:
             loader.require_plain(f"a shape of {name}", list(shape.values()))
             yield from capture.targets_of(self.file, digest, name, dict(shape))

@@ -1,23 +1,24 @@
 """Binds a session's winners for a program that calls them."""
 
+import functools
+import logging
+import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
-from rocmtune.core.backends.aiter.tables import lookup
-from rocmtune.core.backends.aiter.tables.kinds import FAMILIES
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware import identity
 from rocmtune.core.kernels import registry
+from rocmtune.core.kernels.gemm.shape import aiter_paddings
 from rocmtune.core.kernels.gemm.workload import Gemm
 from rocmtune.core.kernels.reduction.workload import RmsNorm
+from rocmtune.core.kernels.runtime.winners_file import WinnerRow
 from rocmtune.core.kernels.tensors import TORCH_DTYPE_NAMES
-from rocmtune.core.kernels.winner_log import log_lookup
-from rocmtune.core.kernels.winners_file import WinnerRow
 from rocmtune.core.measure.contracts import Kernel, Workload
-from rocmtune.core.session.records import Environment
+from rocmtune.core.session.records import Environment, describe
 
 _MOST_MISSES_KEPT = 10_000
 DTYPE_NAMES = {getattr(torch, torch_name): name for name, torch_name in TORCH_DTYPE_NAMES.items()}
@@ -32,7 +33,7 @@ class Winners:
 
     def __init__(self, rows: Sequence[WinnerRow], *, pad_m: bool = False) -> None:
         self.rows = {
-            registry.workload(row.winner.family, row.winner.sizes): row
+            registry.workload(row.winner.family, row.winner.spec): row
             for row in rows
             if row.winner.replaces_baseline and registry.sizes(row.winner.family)
         }
@@ -48,7 +49,7 @@ class Winners:
                 # A server meets a new M with nearly every prompt.
                 self._bound = {key: each for key, each in self._bound.items() if each}
             self._bound[workload, device] = kernel
-            log_lookup(workload, row if kernel else None)
+            _log_lookup(workload, row if kernel else None)
         return self._bound[workload, device]
 
     def _stand_ins(self, workload: Workload) -> list[Workload]:
@@ -56,7 +57,7 @@ class Winners:
             # eps is an argument of the kernel, so a winner holds for any.
             return [replace(workload, eps=RmsNorm.eps)]
         if self._pad_m and isinstance(workload, Gemm) and workload.batch == 1 and workload.m:
-            padded = lookup.sizes_tried(FAMILIES["bf16"], workload.m, workload.n)
+            padded = [workload.m, *(m for m, _ in aiter_paddings(workload.m, workload.n))]
             return [replace(workload, m=m) for m in padded if m >= workload.m]
         return [workload]
 
@@ -99,3 +100,35 @@ def are_as_timed(tensors: Sequence[torch.Tensor]) -> bool:
         and not (tensor.requires_grad and torch.is_grad_enabled())
         for tensor in tensors
     )
+
+
+def _log_lookup(workload: Workload, row: WinnerRow | None) -> None:
+    if os.environ.get("AITER_LOG_TUNED_CONFIG", "0") in ("", "0"):
+        return
+    if row is None:
+        outcome = "not found tuned config in rocmtune, will use default config!"
+    else:
+        winner = row.winner
+        outcome = (
+            f"is tuned as M:{winner.M} in {row.place}: {winner.provider} {describe(winner.params)}"
+        )
+    _logger().info("shape is %s, %s", _shape_text(workload), outcome)
+
+
+def _shape_text(workload: Workload) -> str:
+    if not isinstance(workload, Gemm) or workload.is_scaled or workload.batch > 1:
+        return repr(workload)
+    dtype = f"'torch.{TORCH_DTYPE_NAMES[workload.dtype]}'"
+    sizes = f"M:{workload.m}, N:{workload.n}, K:{workload.k}"
+    return f"{sizes} dtype={dtype} otype={dtype} bias={workload.bias}"
+
+
+@functools.cache
+def _logger() -> logging.Logger:
+    logger = logging.getLogger("rocmtune.dispatch")
+    logger.setLevel(logging.INFO)
+    if not logger.hasHandlers():
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("[rocmtune] %(message)s"))
+        logger.addHandler(handler)
+    return logger
