@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import uuid
@@ -29,6 +30,11 @@ def pytest_collection_modifyitems(items):
         return [*holds_it, True].index(True)
 
     items.sort(key=place_of)
+
+
+def pytest_collection_finish():
+    # Each full collection of garbage would otherwise walk all that torch and Optuna have made.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
