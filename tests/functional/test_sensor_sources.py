@@ -11,7 +11,8 @@ from support.commands import wait_for
 from support.made_up_node import FAKE_AMDSMI, NODE
 
 from rocmtune.core.engine.sensor_monitor import Monitor
-from rocmtune.core.hardware.sensors.amd_commands import AmdSmiCommand
+from rocmtune.core.hardware import telemetry
+from rocmtune.core.hardware.sensors.amd_commands import AmdSmiCommand, RocmSmiCommand
 from rocmtune.core.hardware.sensors.sample import GpuProcess
 from rocmtune.core.session.records import Device
 
@@ -142,3 +143,20 @@ def test_an_engine_begins_on_the_idle_gpus(cli, tmp_path, monkeypatch):
     tuning.communicate()
     assert [device.index for device in environment.devices] == [1, 2]
     assert any("left alone: GPU 0 busy" in event.text for event in cli.load().events)
+
+
+def test_rocm_smi_gives_each_cards_sensors_without_their_units(tool):
+    card = {
+        **{"GPU use (%)": "7", "sclk clock speed:": "(500Mhz)", "mclk clock speed:": "(900Mhz)"},
+        "Average Graphics Package Power (W)": "41.0",
+        "Max Graphics Package Power (W)": "300.0",
+        "Temperature (Sensor junction) (C)": "48.0",
+        **{"VRAM Total Used Memory (B)": "1024", "VRAM Total Memory (B)": "4096"},
+    }
+    cards = {
+        f"card{i}": card | {"PCI Bus": f"0000:{bus}:00.0"} for i, bus in enumerate(["05", "C5"])
+    }
+    tool("rocm-smi", {"--showuse": cards | {"system": {"Driver version": "1"}}})
+    samples = RocmSmiCommand().read()
+    assert (len(samples), telemetry.locate(NODE.devices[0], samples)) == (2, 1)
+    assert list(samples[1].metrics.values()) == [7, 500, 900, 41, 300, 48, 1024, 4096]

@@ -14,6 +14,30 @@ DENSE = {
     "vocab_size": 1000,
     "num_hidden_layers": 4,
 }
+LATENT = DENSE | {
+    "model_type": "deepseek_v3",
+    **{"kv_lora_rank": 64, "q_lora_rank": 96, "qk_rope_head_dim": 16, "qk_nope_head_dim": 32},
+    **{"v_head_dim": 40, "first_k_dense_replace": 1, "moe_intermediate_size": 128},
+    **{"n_routed_experts": 16, "n_shared_experts": 1, "num_experts_per_tok": 2},
+}
+"""Latent attention, one dense layer, and three with routed experts and a shared one."""
+SLIDING = DENSE | {
+    "model_type": "gpt_oss",
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    **{"sliding_window": 32, "intermediate_size": 256},
+    **{"num_local_experts": 8, "num_experts_per_tok": 2},
+    "quantization_config": {
+        "quant_method": "mxfp4",
+        "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router"],
+    },
+}
+"""Every second layer has a window, and only the experts are in 4 bits."""
+HYBRID = DENSE | {
+    "model_type": "qwen3_next",
+    **{"full_attention_interval": 2, "linear_num_key_heads": 4, "linear_num_value_heads": 8},
+    **{"linear_key_head_dim": 16, "linear_value_head_dim": 32},
+}
+"""Every second layer has linear attention, and the others gate their output."""
 
 
 def layers(source, tp=1):

@@ -15,6 +15,7 @@ from support.aiter_tables import (
     preshuffled,
     written,
 )
+from support.readers import targets_of
 
 from rocmtune.core.backends.aiter.tables import checks, misses, sources, table_merge
 from rocmtune.core.backends.aiter.tables.kinds import FAMILIES
@@ -216,3 +217,30 @@ def test_a_miss_that_is_logged_once_for_a_layer_stands_for_the_servers_batch_siz
         line.replace("config in", "config on AMD Instinct MI355X (gfx950) in"),
     )
     assert sizes == {"a4w4": [1, 2, 4, 8, 16, 24, 32, 64]} and "only the first M" in notes
+
+
+SIZES = {"gfx": "gfx950", "cu_num": 256, "M": 16, "N": 256, "K": 512}
+RESULTS = {"kernelId": 3, "splitK": 0, "us": 12.5, "tflops": 0.34, "bw": 11.5, "errRatio": 0.0}
+CK, INT8 = {"libtype": "ck"}, {"q_dtype_w": "torch.int8"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "cells", "kernel", "dtype"),
+    [
+        ("a8w8", INT8, "a8w8_rowwise_1", "int8"),
+        ("a8w8_bpreshuffle", INT8 | CK, "a8w8_bpreshuffle_1", "int8"),
+        ("a8w8_blockscale", CK, "a8w8_blockscale_1x128x128_1", "fp8"),
+        ("a8w8_blockscale_bpreshuffle", CK, "a8w8_blockscale_bpreshuffle_1", "fp8"),
+        ("a4w4", {}, "a4w4_blockscale_1", "fp4"),
+        ("a8w8_batched", {"B": 4}, "a8w8_batched_1", "int8"),
+        ("bf16_batched", {"B": 4}, "bf16_batched_1", "bf16"),
+    ],
+)
+def test_a_table_is_known_by_its_kernels_and_written_back_whole(kind, cells, kernel, dtype):
+    row = {name: str(v) for name, v in (SIZES | cells | RESULTS | {"kernelName": kernel}).items()}
+    name = written("table.csv", ",".join(row), ",".join(row.values()))
+    tables = sources.read_tables([name])
+    assert tables.family.name == kind
+    assert merged(name, written("copy.csv", Path(name).read_text().strip())) == [row]
+    assert not [finding for finding in checks.check(tables) if finding.level == "error"]
+    assert [target.spec["dtype"] for target in targets_of(name)] == [dtype]

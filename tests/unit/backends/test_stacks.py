@@ -16,7 +16,7 @@ from rocmtune.core.backends.aiter.tables.kinds import FAMILIES
 from rocmtune.core.backends.gemm_workload import StackGemm
 from rocmtune.core.backends.inductor.provider import comparable
 from rocmtune.core.backends.moe_workload import StackMoe
-from rocmtune.core.backends.tunableop import provider
+from rocmtune.core.backends.tunableop import files, provider
 from rocmtune.core.engine import resume
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware import identity, stacks
@@ -200,3 +200,23 @@ def test_our_dispatch_pads_m_when_asked_and_logs_hits_and_misses(monkeypatch, ca
     Path("log").write_text(caplog.text)
     [shapes] = misses.harvest([Path("log")])[0].values()
     assert [(shape["M"], shape["N"]) for shape in shapes] == [("20", "24")]
+
+
+@pytest.mark.parametrize("sizes", ["tn_96_8_64", "tn_96_8_64_ld_64_64_96"])
+def test_tunableop_results_of_both_generations_are_written_back_as_they_were(sizes):
+    text = "Validator,PT_VERSION,2.11.0\nValidator,GCN_ARCH_NAME,gfx942:sramecc+:xnack-\n"
+    text += f"GemmTunableOp_Half_TN,{sizes},Gemm_Rocblas_-12345,0.0123456\n"
+    text += f"GemmTunableOp_tf32_TN,{sizes},Default,14.5\n"
+    Path("results.csv").write_text(text)
+    results = files.read_results(Path("results.csv"))
+    assert files.as_text(results.validators, results.entries) == text
+    assert all(entry.shape for entry in results.entries)
+
+
+def test_a_moe_list_is_an_input_that_keeps_aiters_key():
+    types = "torch.bfloat16,torch.bfloat16,torch.float4_e2m1fn_x2,QuantType.per_1x32"
+    header = ",".join(FAMILIES["fmoe"].shape)
+    Path("moe.csv").write_text(f"{header}\n2,256,256,8,4,ActivationType.Swiglu,{types},1,0\n")
+    [target] = targets_of("moe.csv")
+    assert target.name == "moe 2x256x256 4/8 fp4"
+    assert target.spec["aiter_key"].startswith("ActivationType.Swiglu torch.bfloat16")

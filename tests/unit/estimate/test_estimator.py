@@ -1,13 +1,24 @@
 """The end-to-end estimator against arithmetic, and its calibration against made-up truths."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
-from support.estimates import DENSE, HUGE, SPARSE, case_of, estimator_of, flow_of, model_of
+from support.estimates import (
+    DENSE,
+    HEADER,
+    HUGE,
+    SPARSE,
+    case_of,
+    estimator_of,
+    flow_of,
+    folder_of,
+    model_of,
+)
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.estimate import calibration, fit, validation
+from rocmtune.core.estimate import calibration, fit, results_table, validation
 from rocmtune.core.estimate.constants import Constants
 from rocmtune.core.estimate.deployment import Layout
 from rocmtune.core.estimate.kernel_model import KernelModel
@@ -169,3 +180,18 @@ def test_a_few_of_the_operators_own_runs_move_the_estimates_to_them():
         for own in ([], observations_under(SLOW))
     )
     assert before < 0.8 and after == pytest.approx(1, abs=0.06)
+
+
+def test_the_shipped_calibration_is_scored_against_a_table_of_runs():
+    folder_of(DENSE)
+    header = f"{HEADER},ttft_mean_ms,tpot_mean_ms,output_tok_s"
+
+    def errors_at(tpot_ms):
+        Path("runs.csv").write_text(
+            f"{header}\ndense,mi300x,vllm,8,1024,256,16,300,{tpot_ms},800\n"
+        )
+        rows = results_table.read_observations(Path("runs.csv"), Path("models"))
+        return validation.errors_of(calibration.shipped(), rows)[0]
+
+    quick, slow = errors_at(10), errors_at(20)
+    assert np.isfinite(quick).all() and slow - quick == pytest.approx([0, np.log(2), 0])

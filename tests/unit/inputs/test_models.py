@@ -3,7 +3,7 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
-from support.model_configs import DENSE, layers
+from support.model_configs import DENSE, HYBRID, LATENT, SLIDING, layers
 
 from rocmtune.core.errors import InputError
 
@@ -80,3 +80,27 @@ def test_only_a_model_id_goes_to_the_hub(monkeypatch):
         with pytest.raises(InputError, match="No such file"):
             layers(mistyped)
     assert asked == ["org/model", "org/absent"]
+
+
+def test_latent_attention_and_a_shared_expert_have_their_own_layers():
+    found = layers(LATENT, tp=2)
+    assert found["fused_qkv_a_proj"] == "176x512 bf16"  # 96 + 64 + 16, whole on each rank
+    assert found["q_b_proj"] == "192x96 bf16"  # four heads of 32 + 16
+    assert found["kv_b_proj"] == "288x64 bf16"  # four heads of 32 + 40
+    assert found["o_proj"] == "512x160 bf16"
+    assert found["mlp.gate_up_proj"] == "1400x512 bf16"
+    assert found["mlp.shared_experts.gate_up_proj"] == "128x512 bf16"
+
+
+def test_a_hybrid_model_has_linear_attention_and_a_gate_beside_its_queries():
+    found = layers(HYBRID)
+    assert found["qkv_proj"] == "1280x512 bf16"  # eight heads twice, and two each of K and V
+    assert found["in_proj_qkvz"] == "640x512 bf16"  # 4 x 16 and 8 x 32, twice each
+    assert (found["in_proj_ba"], found["out_proj"]) == ("16x512 bf16", "512x256 bf16")
+
+
+def test_gpt_oss_has_a_bias_in_its_attention_and_its_router():
+    found = layers(SLIDING)
+    assert [found[name] for name in ("qkv_proj", "o_proj", "router")] == [
+        f"{size} bf16+bias" for size in ("768x512", "512x512", "8x512")
+    ]

@@ -262,3 +262,23 @@ def test_flops_and_bytes(op, flops, traffic):
 )
 def test_an_op_without_its_shapes_has_no_cost(name):
     assert described(name, []).cost is None
+
+
+def test_a_trace_of_the_gpu_alone_lists_its_kernels_and_has_nothing_to_tune(tmp_path):
+    trace = Kineto()
+    for number, (name, time_us) in enumerate([("gemm", 30), ("norm", 5), ("gemm", 40)]):
+        trace.event("kernel", name, time_us, correlation=number)
+    report = queue(trace.write(tmp_path / "trace.json"))
+    assert (report["device_name"], report["compute_units"]) == (MI300X["name"], 304)
+    assert [(k["name"], k["count"], k["time_us"]) for k in report["kernels"]] == [
+        ("gemm", 2, 70),
+        ("norm", 1, 5),
+    ]
+    assert not report["tunable_share"]
+
+
+def test_a_gemm_with_a_bias_has_it_in_its_shape(tmp_path):
+    dims, strides = [[64], [8, 32], [32, 64], [], []], [[1], [32, 1], [1, 32], [], []]
+    types = [BF16] * 3 + ["Scalar"] * 2
+    trace = Kineto().op("aten::addmm", dims, {"gemm": 10}, types, strides)
+    assert calls_by_shape(queue(trace.write(tmp_path / "t.json"))) == {"8x64x32 bf16+bias": (1, 10)}

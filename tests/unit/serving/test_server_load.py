@@ -67,3 +67,22 @@ def test_a_short_prompt_in_utf8_is_not_taken_for_another_encoding():
         '{"prompt": "拦刊康钩拦刊康钩拦"}\n{"prompt": "two words"}\n', "utf-8"
     )
     assert prompts.read_prompts(Path("p.jsonl"))[0] == "拦刊康钩拦刊康钩拦"
+
+
+def test_our_figures_and_those_of_a_result_file_mean_the_same():
+    replies = [
+        Reply(0.0, 3, 200, None, 0.1, 0.3, array("f", [0.05, 0.15]), 20, 3),
+        Reply(0.5, 5, 200, None, 0.8, 2.0, array("f", [0.3] * 4), 40, 5),
+    ]
+    # Worked out by hand from the same two requests, by vLLM's definitions.
+    theirs = {
+        **{"num_prompts": 2, "completed": 2, "duration": 2, "max_concurrency": 2},
+        **{"total_input_tokens": 60, "total_output_tokens": 8, "median_ttft_ms": 200},
+        **{"p99_tpot_ms": 298, "mean_tpot_ms": 200, "mean_itl_ms": 1400 / 6, "p99_e2el_ms": 1488},
+    }
+    Path("r.json").write_text(json.dumps(theirs))
+    [sweep] = bench_results.read_sweeps([Path("r.json")], 2)
+    ours, imported = metrics.summarise(replies, 2, {}), sweep.results[0].metrics
+    assert {"ttft_p50_ms", "tpot_p99_ms", "itl_mean_ms", "e2e_p99_ms"} < set(imported)
+    assert {name: ours[name] for name in imported} == pytest.approx(imported, rel=1e-5)
+    assert imported["tok_s_per_gpu"] == 2

@@ -7,10 +7,12 @@ from types import SimpleNamespace
 import pytest
 from support.servers import model_folder, server_session
 from support.simulated_server import NODE
+from support.traces import Kineto
 
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session.optimization import Phase
 from rocmtune.core.tuning.optimize import profile_phase
+from rocmtune.core.tuning.optimize.profile_outputs import GatherJob
 
 GRAPH_MODE = "--compilation-config.cudagraph_mode"
 
@@ -66,3 +68,17 @@ def test_a_server_that_records_no_captures_is_profiled_without_graphs(tmp_path, 
     assert [row.spec["N"] for row in writer.session.profile.rows] == [32]
     # The GPU is as busy as it was with graphs, which is how the server is deployed.
     assert phase.facts["busy_share"] == pytest.approx(1)
+
+
+def test_the_first_ranks_trace_is_put_where_the_queue_finds_its_captures(tmp_path):
+    raw, capture = tmp_path / "profile/raw", Kineto()
+    capture.event("cuda_runtime", "hipStreamBeginCapture")
+    capture.linear(16, 512, 64, {"gemm": 0}, captured=True)
+    capture.event("cuda_runtime", "hipStreamEndCapture")
+    for rank in ("rank_0", "rank_1"):
+        Kineto().replay(("gemm", 10)).write(raw / rank / "decode.json.gz")
+        capture.write(raw / rank / "graphs/16.json.gz")
+    Path("log").touch()
+    found = GatherJob(raw.parent, Path("log"), "graphs", False, True).run(lambda: None)
+    assert found.inputs == ["traces/rank_0-decode.json.gz"] and not raw.exists()
+    assert [row.spec["M"] for row in found.profile.rows] == [16]

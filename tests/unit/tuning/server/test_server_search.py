@@ -205,3 +205,14 @@ def test_a_sweep_is_cut_only_when_far_behind_and_not_catching_up(factors, is_cut
         LoadResult(load, figures(load, f)) for load, f in zip((4, 16), factors, strict=False)
     ]
     assert bool(early_stopping.far_behind(run, results, baseline, 0.25, 0.01)) == is_cut
+
+
+def test_launches_of_one_configuration_are_not_called_a_gain_though_some_are_far_off():
+    run, luck = command_of("any {port}").run, random.Random(0)
+
+    def launches():
+        speeds = (luck.lognormvariate(0, 0.03) * luck.choice([1] * 9 + [0.7]) for _ in range(5))
+        return [{1: {"tok_s_per_gpu": speed}} for speed in speeds]
+
+    outcomes = [judged(run, launches(), launches()).outcome for _ in range(400)]
+    assert outcomes.count("faster") <= 5

@@ -1,0 +1,34 @@
+"""The weights and KV caches of small made-up models, against arithmetic."""
+
+from support.estimates import folder_of, model_of
+from support.model_configs import LATENT, SLIDING
+
+from rocmtune.core.estimate.ceiling import model_size
+from rocmtune.core.inputs.detection import read_model
+
+HEAD = 1024 * 512  # The vocabulary is padded there, and not in the embedding table.
+SLIDING_DENSE = 4 * (768 + 512 + 8) * 512 + HEAD
+SLIDING_EXPERT = 4 * 3 * 512 * 256
+
+
+def test_a_latent_cache_is_whole_on_every_rank():
+    model = model_of(LATENT)
+    assert model.kv_bytes(100, 1, "bf16") == model.kv_bytes(100, 4, "bf16") == 100 * 4 * 80 * 2
+    assert model_size(model.config).kv_values_per_token == 64 + 16
+
+
+def test_a_sliding_layer_keeps_only_its_window():
+    model = model_of(SLIDING)
+    assert model.kv_bytes(100, 1, "bf16") == (2 * 100 + 2 * 32) * 2 * 2 * 64 * 2
+    assert model_size(model.config).attention_windows == [32, 32, None, None]
+
+
+def test_experts_in_four_bits_are_stored_with_their_scales():
+    stored = 2 * (SLIDING_DENSE + 1000 * 512) + 8 * SLIDING_EXPERT * 17 / 32
+    assert model_of(SLIDING).weight_bytes(1, 1) == stored
+
+
+def test_only_the_chosen_experts_are_active():
+    size = model_size(read_model(folder_of(SLIDING)))
+    assert (size.dense_bytes, size.expert_bytes) == (2 * SLIDING_DENSE, 8 * SLIDING_EXPERT / 2)
+    assert size.active_parameters == {"bf16": SLIDING_DENSE, "fp4": 2 * SLIDING_EXPERT}
