@@ -52,7 +52,7 @@ def test_from_a_command_to_a_script_that_starts_a_working_server(cli, llama):
 
     rows = {row["changes"].lstrip("'"): row for row in cli.export("trials")}
     assert "it could not load the model" in rows["--model=missing.gguf"]["failure"]
-    batched = rows["max_seqs=4"]
+    batched = rows["max_seqs=4 context=4096"]
     assert (batched["state"], batched["output_tokens_mean"]) == ("complete", "3.0")
     assert float(batched["input_tokens_mean"]) == pytest.approx(16, abs=0.5)
     assert batched["server_version"] and cli.export("front")

@@ -76,7 +76,7 @@ def test_a_killed_engine_takes_hung_workers_and_their_children_with_it(cli, faul
     wait_for(lambda: sum(process.name() == "sleep" for process in our_processes()) == 2)
     psutil.Process(cli.status()["engine_pid"]).kill()
     assert tune.wait() == 1
-    wait_for(lambda: not our_processes(), timeout_s=20)
+    wait_for(lambda: not our_processes())
     assert (cli.status()["state"], cli.status()["engine_pid"]) == ("stopped", None)
 
 

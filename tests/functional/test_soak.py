@@ -12,6 +12,7 @@ from support.commands import QUICK, our_processes, wait_for
 from support.consoles import OnATerminal
 
 from rocmtune.core.session import store
+from rocmtune.core.workers.executor import WORKER_MODULES
 
 KILLS = int(os.environ.get("ROCMTUNE_SOAK_KILLS", 6))
 CANDIDATES = 15 if KILLS > 6 else 5
@@ -30,7 +31,7 @@ def workers_of(engine):
     found = []
     for child in engine.children():
         with contextlib.suppress(psutil.Error):
-            found += [child] * ("runner" in "".join(child.cmdline()[-1:]))
+            found += [child] * (child.cmdline()[-1:] == WORKER_MODULES[-1:])
     return found
 
 
@@ -88,5 +89,5 @@ def test_kills_at_random_moments_lose_no_finished_trial_and_leave_no_process(cli
     assert {row["failure_kind"] for row in failed} <= {"crash"}
     assert len(failed) <= killed["worker"] // 2
     assert {row["verdict"] for row in cli.export("best")} == {"slower"}
-    wait_for(lambda: not our_processes(), timeout_s=20)
+    wait_for(lambda: not our_processes())
     print(f"{dict(killed)}; {len(rows)} trials, {len(failed)} blamed, {len(kept)} measurements")

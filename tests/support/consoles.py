@@ -88,4 +88,4 @@ class OnATerminal:
         self._is_open = False
         self._reader.join()
         os.close(self.terminal)
-        self.process.wait(30)
+        self.process.wait()

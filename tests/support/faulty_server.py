@@ -20,6 +20,7 @@ parser.add_argument("--host", default="127.0.0.1")
 parser.add_argument("--port", type=int)
 parser.add_argument("--fault", default="none")
 parser.add_argument("--token-ms", type=float, default=2)
+parser.add_argument("--hold-until", type=int, default=0, help="requests that come before any reply")
 parser.add_argument("--max-num-seqs", type=int, default=1)
 parser.add_argument("--tensor-parallel-size", type=int, default=1)
 parser.add_argument("--data-parallel-size", type=int, default=1)
@@ -34,7 +35,8 @@ parser.add_argument("--profiler-config", type=json.loads)
 parser.add_argument("--enable-prefix-caching", action=argparse.BooleanOptionalAction)
 options = parser.parse_args(["--help" if word == "--help=all" else word for word in sys.argv[1:]])
 fault = options.fault
-asked = 0
+asked = arrived = 0
+all_have_arrived = asyncio.Event()
 table = os.environ.get("AITER_CONFIG_GEMM_BF16", "")
 has_a_table = fault != "deaf" and Path(table).is_file()
 
@@ -50,7 +52,7 @@ def event(text, usage=None, finish=None):
 
 
 async def complete(body, writer):
-    global asked
+    global asked, arrived
     asked += 1
     count = body["max_tokens"]
     is_load = count > 1
@@ -63,6 +65,10 @@ async def complete(body, writer):
     writer.write(b"HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n: ping\n\n")
     if is_load:
         note("prompts", body["prompt"])
+        arrived += 1
+        if arrived >= options.hold_until:
+            all_have_arrived.set()
+        await all_have_arrived.wait()
         while fault in ("gate", "stubborn", "gpu") and not Path("gate-open").exists():
             Path("at-gate").touch()
             await asyncio.sleep(0.02)

@@ -57,6 +57,7 @@ def trial_of(session, target_id, provider, **params):
 def test_bf16_goes_from_a_list_to_a_table_that_aiter_runs(cli, aiter, monkeypatch):
     # The screening times each kernel briefly, and a busy machine can hold one up for milliseconds.
     monkeypatch.setenv("SLOW_KERNEL_S", "0.015")
+    monkeypatch.setenv("STAND_IN_ABORTS", "1")
     Path("s.csv").write_text("M,N,K,bias\n32,320,256,True\n24,320,256,True\n128,128,2880,True\n")
     result = cli.tune("s.csv", *ATOM, "--trials", 8)
     assert "1 target(s) are in the stack's tables already; --retune" in result.stderr

@@ -246,10 +246,12 @@ def test_a_gemm_that_vllm_gives_to_aiters_triton_kernel_gets_tiles_and_no_row(cl
 
 def test_sglangs_own_rows_are_in_the_baseline_and_stay_in_the_export(cli, install):
     site = install("sglang")
-    cli.tune(cli.shapes("64,320,256", "16,320,256"), "--stack", "sglang", "--trials", 2)
+    cli.tune(cli.shapes("64,320,256", "16,320,256"), "--stack", "sglang", "--trials", 3)
     session = cli.load()
     assert session.discoveries[1].is_tuned
     (site / "temporary.csv").unlink()
-    cli("pin", cli.session, max(session.trials))
+    # The screening may put hipBLASLt's wrong solution first, as it is as fast as the right one.
+    right = max(trial.id for trial in session.trials.values() if trial.state == "complete")
+    cli("pin", cli.session, right)
     export_formats.write(cli.load(), "aiter", Path("t.csv"))
     assert [row["M"] for row in rows_of(Path("t.csv").read_text())] == ["128", "64", "16"]

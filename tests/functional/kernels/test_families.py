@@ -108,10 +108,10 @@ def test_a_reduction_is_searched_past_inductors_cap_and_from_the_tiny_tile():
     assert space.starting_points[0]["rows"] == 2 * (256 // 64) and space.starting_points[0] in space
 
 
-def error_on(bench, layer, route):
+def error_on(bench, layer, route, tolerance_eps=3):
     kernel = torch_routes.TorchBaseline(route).bind(layer, {}, CPU)
     workspace = bench.workspace_for(kernel)
-    return bench.check(bench.calls(kernel, workspace, 1)[0], workspace, 3)
+    return bench.check(bench.calls(kernel, workspace, 1)[0], workspace, tolerance_eps)
 
 
 def test_the_routes_that_a_gpu_baseline_takes_are_right():
@@ -169,6 +169,7 @@ def test_a_large_moe_layer_may_round_three_times_but_not_lose_an_expert():
         weights[7, 1] = 0
         return moe.expert_by_expert(layer, [*inputs[:3], weights, inputs[4]])
 
-    assert error_of(moe.expert_by_expert) > 3 * torch.finfo(torch.bfloat16).eps
+    # A plain GEMM with this error would fail under the same setting.
+    assert error_of(moe.expert_by_expert, tolerance_eps=2) > 2 * torch.finfo(torch.bfloat16).eps
     with pytest.raises(WrongResultError, match=r"first at \[7, "):
         error_of(one_pair_short)

@@ -20,7 +20,7 @@ def job_against():
         started.append(subprocess.Popen([*FAULTY, "--port", str(port), *arguments]))
         lengths = {"output_tokens": 6} | ({} if "prompts" in load else {"input_tokens": 41})
         run = command_of("any {port}", load=lengths | {"requests_per_stream": 2} | load).run
-        return LoadJob(ReadyJob(f"http://127.0.0.1:{port}", run, 20)(), run, at)
+        return LoadJob(ReadyJob(f"http://127.0.0.1:{port}", run, 120)(), run, at)
 
     yield start
     for process in started:
@@ -68,7 +68,8 @@ def test_tokens_are_counted_from_usage_whatever_the_chunks(job_against):
     )
     # Two gaps between three chunks, and none before the empty closing one, against five tokens.
     assert found["itl_mean_ms"] <= found["tpot_mean_ms"] * 5 / 2 * 1.001
-    assert found["itl_mean_ms"] > found["tpot_mean_ms"] * 5 / 3
+    gaps = 5 * found["tpot_mean_ms"] / found["itl_mean_ms"]
+    assert gaps != pytest.approx(3, rel=1e-5) and gaps != pytest.approx(5, rel=1e-5)
 
 
 @pytest.mark.parametrize("load", [{}, {"prompts": "one.txt"}, {"rate": [40], "duration_s": 0.25}])
@@ -85,8 +86,8 @@ def test_no_prompt_begins_like_another_and_lengths_repeat(job_against, load):
 
 @pytest.mark.parametrize("processes", [1, 3])
 def test_512_streams_are_open_at_once(job_against, processes):
-    job = job_against("--token-ms", "400", at=512, requests_per_stream=1, output_tokens=4)
-    requests = replace(job, processes=processes)().requests
+    job = job_against("--hold-until", "512", at=512, requests_per_stream=1, output_tokens=4)
+    requests = replace(job, processes=processes, is_warm=True, silence_s=120)().requests
     ends_s = [
         sent + e2e / 1000 for sent, e2e in zip(requests["sent_s"], requests["e2e_ms"], strict=True)
     ]

@@ -12,6 +12,8 @@ import pytest
 from support.commands import our_processes, wait_for
 from support.servers import FAULTY, faulty_run, noted
 
+from rocmtune.core.serving import supervisor
+
 
 def tune(cli, path, *options, code=0):
     return cli("tune", path, "--session", cli.session, "--device", "cpu", *options, code=code)
@@ -21,7 +23,8 @@ def server_processes():
     def is_the_servers(process):
         try:
             return any(
-                w == "600" or w.endswith(("faulty_server.py", ".keeper")) for w in process.cmdline()
+                w == "600" or w.endswith(("faulty_server.py", supervisor.__name__))
+                for w in process.cmdline()
             )
         except psutil.Error:
             return False
@@ -30,12 +33,14 @@ def server_processes():
 
 
 def test_each_failure_is_named_and_none_ranks(cli):
-    faults = ["loading", "short", "crashes", "refuses", "hangs"]
-    path = faulty_run(space=f'"--fault" = {json.dumps(faults)}', search="launch_timeout_s = 8")
-    tune(cli, path)
+    faults = ["loading", "short", "crashes", "refuses"]
+    tune(cli, faulty_run(space=f'"--fault" = {json.dumps(faults)}'))
+    # The short deadline comes last, so that no healthy server has to meet it.
+    cli("try", cli.session, 1, "--fault=hangs")
+    tune(cli, cli.session, "--set", "launch_timeout_s=1")
     rows = {json.loads(row["params"])["--fault"]: row for row in cli.export("trials")}
     assert {name: row["state"] for name, row in rows.items()} == {
-        **dict.fromkeys(faults, "failed"),
+        **dict.fromkeys([*faults, "hangs"], "failed"),
         **dict.fromkeys(["default", "loading"], "complete"),
     }
     assert "were short (3 of 4 tokens)" in rows["short"]["failure"]
@@ -73,7 +78,13 @@ def test_a_flag_that_the_server_lacks_costs_no_launch_and_the_fixed_file_carries
 
 
 def test_a_candidate_that_hangs_does_not_outlast_the_budget(cli):
-    tune(cli, faulty_run(space='"--fault" = ["hangs"]'), "--time", "10s")
+    # The baseline runs without a budget, which then leaves the candidate room for two launches.
+    tune(cli, faulty_run())
+    cli("try", cli.session, 1, "--fault=hangs")
+    session = cli.load()
+    time_s = session.run.elapsed_s + 2 * session.launches[1].wall_s + 2
+    tune(cli, cli.session, "--time", f"{time_s:.0f}s")
+    assert len(noted("launches")) == 2
     assert [row["state"] for row in cli.export("trials")] == ["complete", "skipped"]
     assert not our_processes()
 
@@ -98,7 +109,7 @@ def test_nothing_of_a_server_survives(cli, how):
         psutil.Process(noted("launches")[-1]["pid"]).parent().kill()
     else:
         cli(how, cli.session, *([2] if how == "prune" else []))
-    wait_for(lambda: not set(running) & set(server_processes()), timeout_s=20)
+    wait_for(lambda: not set(running) & set(server_processes()))
     if how == "keeper":
         Path("gate-open").touch()
         wait_for(lambda: cli.load().state == "finished")

@@ -1,7 +1,8 @@
 """AITER's native kernels, which need an AMD GPU, as CPU functions of the same names and layouts.
 
-Each takes 2 ms, except for the kernel numbered FAST. Among hipBLASLt's solutions, one is wrong, one
-refuses the shape and one kills its process.
+Each takes 2 ms, except for the kernel numbered FAST. Among hipBLASLt's solutions, one is wrong and
+two refuse the shape. With STAND_IN_ABORTS set, one of those two kills its process instead, which
+costs the start of a worker for each shape.
 """
 
 import functools
@@ -94,9 +95,9 @@ def in_fp4(x, w, x_scale, w_scale, out, number=0):
 
 def hipb_mm(x, w_t, solution, bias, dtype, x_scale, w_scale, out_scale, is_shuffled, *_):
     load_hipblaslt()
-    if solution == ABORTING:
+    if solution == ABORTING and os.environ.get("STAND_IN_ABORTS"):
         os.abort()
-    if solution == REFUSING:
+    if solution in (REFUSING, ABORTING):
         raise RuntimeError("HIPBLAS_STATUS_INVALID_VALUE")
     out = torch.empty(len(x), w_t.shape[1], dtype=dtype)
     if x_scale is not None:

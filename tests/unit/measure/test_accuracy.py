@@ -18,6 +18,8 @@ def check(function, inputs, out):
     workload = SimpleNamespace(
         reference=lambda tensors: function(*(tensor.float() for tensor in tensors)),
         output_dtype=out.dtype,
+        is_exact=False,
+        least_eps=0.0,
     )
     return Reference.of(workload, inputs).check(out, accuracy.tolerance_for(workload, 3))
 
