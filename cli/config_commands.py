@@ -66,7 +66,8 @@ def merge(
     merged = table_merge.merge(given, shipped)
     inputs = [each.path for each in (*given.tables, *shipped)]
     needs = activation_lines.Needs(merged.modules)
-    scripts, lines = activation_lines.activation(given.family, output or Path("-"), needs, inputs)
+    loading = activation_lines.activation(given.family, output or Path("-"), needs, inputs)
+    scripts, lines = loading.files, loading.lines
     if len(given.families) > 1:
         names = " or ".join(each.name for each in given.families)
         scripts, lines = {}, [f"# merge again with --family {names}, which have other variables"]

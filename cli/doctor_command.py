@@ -8,9 +8,10 @@ import click
 
 from rocmtune.cli import options
 from rocmtune.cli.running import say, warn
+from rocmtune.core.backends.backend import Availability
 from rocmtune.core.backends.reliances import check
 from rocmtune.core.engine import probe_runner
-from rocmtune.core.engine.availability import Availability, offers
+from rocmtune.core.engine.availability import providers_in
 from rocmtune.core.engine.selftest import self_test
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.hardware import stacks
@@ -46,7 +47,7 @@ def doctor(stack: str | None, device: str, selftest: bool, output: Path) -> None
     packages = check.check_the_installed()
     for package in packages:
         say(package.summary)
-    rows = [(o.subject, o.provider, _availability(o, packages)) for o in offers(environment)]
+    rows = [(o.subject, o.provider, _availability(o, packages)) for o in providers_in(environment)]
     click.echo("\n".join(as_table([("for", "provider", "available"), *rows])))
     doubts = [warning for package in packages for warning in package.warnings]
     warn(doubts)

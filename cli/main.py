@@ -21,6 +21,7 @@ from rocmtune.cli import (
     roofline_commands,
     running,
     server_commands,
+    value_types,
 )
 from rocmtune.cli.follow import follow, watch
 from rocmtune.cli.running import say, warn
@@ -108,7 +109,7 @@ def show_status(folder: Path, as_json: bool, is_watching: bool) -> None:
 @click.option(
     "--format",
     "format_name",
-    type=click.Choice(export_formats.FORMAT_NAMES),
+    type=value_types.LateChoice(export_formats.format_names),
     help="A row per target, trial or sample; the Pareto front; a server's points, script or plan; "
     "the files that your stack loads, all (stack) or of one kind; the bundle of `optimize`; "
     "a report; or Optuna's storage [best, unless the name of -o says otherwise].",

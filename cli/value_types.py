@@ -1,7 +1,7 @@
 """The kinds of value that options take."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
 import click
@@ -68,3 +68,14 @@ SHARE = _Parsed("share", _share)
 DURATION = _Parsed("duration", parse_duration_s)
 TOKEN_COUNTS = _Parsed("M,M,...", parse_counts)
 WEIGHTS = _Parsed("bf16|fp8|mxfp4|...", _weights)
+
+
+class LateChoice(click.Choice):  # type: ignore[type-arg]
+    """This choice lists its values only when it is used, as listing them imports more modules."""
+
+    def __init__(self, list_values: Callable[[], Sequence[str]]) -> None:
+        self._list_values, self.case_sensitive = list_values, True
+
+    @property
+    def choices(self) -> Sequence[str]:  # type: ignore[override]
+        return self._list_values()

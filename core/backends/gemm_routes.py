@@ -11,21 +11,25 @@ import importlib
 import os
 from dataclasses import dataclass, field
 
-from rocmtune.core.backends import call_spy, stack_layers
+from rocmtune.core.backends import stack_layers
 from rocmtune.core.backends.aiter import triton_gemm
+from rocmtune.core.backends.aiter.backend import AiterGemmBackend, AiterTritonBackend
+from rocmtune.core.backends.aiter.installation import FROM_THE_LOG
 from rocmtune.core.backends.aiter.tables import kinds
-from rocmtune.core.backends.discovery_context import DiscoveryContext, NothingToLoadError
+from rocmtune.core.backends.backend import DiscoveryContext, NothingToLoadError
 from rocmtune.core.backends.gemm_workload import StackGemm
+from rocmtune.core.backends.tunableop.backend import TunableOpBackend
 from rocmtune.core.hardware import stacks
 from rocmtune.core.kernels.gemm.shape import Layout
 from rocmtune.core.session import layer_moves
 from rocmtune.core.session.records import Params
 
-TUNABLEOP = "tunableop"
-AITER_TRITON = "aiter_triton"
-VLLM_OWN = "vllm_own"
-SGLANG_OWN = "sglang_own"
-FROM_THE_LOG = "take the shapes from its log, with `rocmtune configs harvest LOG -o FOLDER/`"
+TUNABLEOP = TunableOpBackend.name
+AITER_TRITON = AiterTritonBackend.name
+_OWN_KERNELS = {
+    "vllm": stack_layers.VllmOwnBackend.name,
+    "sglang": stack_layers.SglangOwnBackend.name,
+}
 
 _VLLM_FP4_TRITON_UP_TO_M = 64
 _ATOM_N_TILE = 128
@@ -43,26 +47,26 @@ _TABLES_OF_THE_LAYER = {
 
 @dataclass(frozen=True)
 class Route:
+    """A route says where a stack sends a GEMM."""
+
     name: str
-    """One of AITER's families, TUNABLEOP, AITER_TRITON, VLLM_OWN or SGLANG_OWN."""
+    """This names one of AITER's kinds of table, or a backend that has no such table."""
     spec: Params = field(default_factory=dict)
-    """How the GEMM that the stack really runs differs from the target's."""
+    """This says how the GEMM that the stack really runs differs from the target's."""
+
+    @property
+    def table(self) -> str | None:
+        return self.name if self.name in kinds.FAMILIES else None
+
+    @property
+    def backend(self) -> str:
+        return AiterGemmBackend.name if self.table else self.name
 
 
-def uses_aiter(stack: str, *, for_moe: bool = False) -> bool:
-    if stack == "vllm":
-        ops = importlib.import_module("vllm._aiter_ops").rocm_aiter_ops
-        return bool(ops.is_fused_moe_enabled() if for_moe else ops.is_linear_enabled())
-    if stack == "sglang":
-        is_asked = os.environ.get("SGLANG_USE_AITER", "").lower() in ("1", "true", "yes", "y")
-        return is_asked and stacks.is_installed("aiter")
-    return stack == "atom"
-
-
-def route_of(inquiry: DiscoveryContext, gemm: StackGemm) -> Route:
+def route_of(context: DiscoveryContext, gemm: StackGemm) -> Route:
     """Raises NothingToLoadError if the stack reads nothing that rocmtune can tune."""
-    stack, source = inquiry.environment.stack, inquiry.target.source
-    has_aiter = uses_aiter(stack)
+    stack, source = context.environment.stack, context.target.source
+    has_aiter = stack_layers.uses_aiter(stack)
     family = kinds.named_in(source)
     named = family.name if has_aiter and family and _fits(family, gemm) else None
     usual_tables = _TABLES_OF_THE_LAYER.get((stack, gemm.scales), ())
@@ -73,8 +77,8 @@ def route_of(inquiry: DiscoveryContext, gemm: StackGemm) -> Route:
     # What TunableOp recorded has the very layout that the server passed.
     if TUNABLEOP in source.lower() and gemm.scales in ("tensor", "row"):
         return Route(TUNABLEOP)
-    if stack_layers.can_build(stack, gemm, inquiry.environment, has_aiter):
-        return _watched_route(inquiry, gemm, has_aiter, is_named=named is not None)
+    if stack_layers.can_build(stack, gemm, context.environment, has_aiter):
+        return _watched_route(context, gemm, has_aiter, is_named=named is not None)
     if has_aiter and gemm.shape.batch == 1 and gemm.layout is None:
         return _written_route(stack, gemm, named)
     if gemm.scales in ("none", "tensor") or (gemm.shape.dtype, gemm.scales) == ("fp8", "row"):
@@ -92,35 +96,35 @@ def _fits(family: kinds.TableKind, gemm: StackGemm) -> bool:
 
 
 def _watched_route(
-    inquiry: DiscoveryContext, gemm: StackGemm, has_aiter: bool, is_named: bool
+    context: DiscoveryContext, gemm: StackGemm, has_aiter: bool, is_named: bool
 ) -> Route:
-    stack, shape, inputs = inquiry.environment.stack, gemm.shape, inquiry.inputs_of(gemm)
+    stack, shape, inputs = context.environment.stack, gemm.shape, context.inputs_of(gemm)
     layer = stack_layers.load(stack, gemm, inputs)
-    reached = call_spy.watch(layer.call, has_aiter)
+    reached = stack_layers.watch(layer.call, has_aiter)
     spec: Params = {layer_moves.WATCHED: True}
     if reached.table:
         if gemm.scales == "block" and layer.weight.stride(0) != shape.k:
             spec["weight_row_stride"] = layer.weight.stride(0)
         return Route(reached.table, spec)
-    if is_named and (stack, gemm.scales) == ("vllm", "row") and _would_move(inquiry, gemm):
+    if is_named and (stack, gemm.scales) == ("vllm", "row") and _would_move(context, gemm):
         return Route("a8w8_bpreshuffle", spec | {layer_moves.MOVES: True})
     if reached.tiles == triton_gemm.CONFIG_NAME and shape.dtype == "bf16":
         return Route(AITER_TRITON, spec | {"table": "bf16"})
     call = reached.torch_call
     if call is None or call.result_dtype != gemm.output_dtype:
-        return Route(VLLM_OWN if stack == "vllm" else SGLANG_OWN, spec)
+        return Route(_OWN_KERNELS[stack], spec)
     if call.weight_row_stride != shape.k:
         layout = Layout("tn", (call.weight_row_stride, shape.k, shape.n))
         spec["variant"] = " and ".join(filter(None, [layout.name, shape.variant]))
     return Route(TUNABLEOP, spec)
 
 
-def _would_move(inquiry: DiscoveryContext, gemm: StackGemm) -> bool:
+def _would_move(context: DiscoveryContext, gemm: StackGemm) -> bool:
     """Whether vLLM would give the layer to AITER's preshuffled table, if that had a row for it."""
     with stack_layers.as_if_vllm_found_a_preshuffled_row():
-        layer = stack_layers.load("vllm", gemm, inquiry.inputs_of(gemm))
+        layer = stack_layers.load("vllm", gemm, context.inputs_of(gemm))
     try:
-        return call_spy.watch(layer.call, has_aiter=True).table == "a8w8_bpreshuffle"
+        return stack_layers.watch(layer.call, has_aiter=True).table == "a8w8_bpreshuffle"
     except RuntimeError:
         # AITER's default kernel refuses the shape, and a server would meet it at any M with no row.
         return False

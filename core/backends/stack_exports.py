@@ -1,65 +1,70 @@
-"""Each export to a stack, by its name on the command line."""
+"""A session's exports to a stack, by their names on the command line.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+The functions here import the backends, so a program that must start quickly calls them late.
+"""
+
 from pathlib import Path
 
-from rocmtune.core.backends.aiter import export
-from rocmtune.core.backends.export import FILE_SUFFIXES, Deployment, Pick, picks_of
-from rocmtune.core.backends.inductor import export as inductor
-from rocmtune.core.backends.triton_moe import export as moe
-from rocmtune.core.backends.tunableop import export as tunableop
-from rocmtune.core.backends.vllm_attention import export as attention
+from rocmtune.core.backends import activation, registry
+from rocmtune.core.backends.export import FILE_SUFFIXES, Export, TargetResult, results_of
 from rocmtune.core.errors import InputError
-from rocmtune.core.io.files import read_text
-from rocmtune.core.session.state import Session
+from rocmtune.core.session.state import API_BACKEND, Session
 
 EVERYTHING = "stack"
-PROFILE = "aiter-profile"
-ACTIVATION_FILE = "activate.sh"
+"""This format writes every other one that a stack loads, with a script that activates them all."""
 UNCHECKED = "this export was not tried in a new process, nor at the token counts in between"
-_ONCE = "cp "
 
 
-@dataclass(frozen=True)
-class _Format:
-    consumers: Sequence[str]
-    make: Callable[[Session, Sequence[Pick], Path], Deployment]
-
-
-_FORMATS = {
-    "aiter": _Format(export.CONSUMERS, export.tables),
-    "tunableop": _Format(tunableop.CONSUMERS, tunableop.results),
-    "moe": _Format(moe.CONSUMERS, moe.configs),
-    "attention": _Format(attention.CONSUMERS, attention.flag),
-    "inductor": _Format(inductor.CONSUMERS, inductor.lookup_table),
-    PROFILE: _Format(export.CONSUMERS, export.profiles),
-}
-NAMES = (EVERYTHING, *_FORMATS)
-LOADABLE = tuple(name for name in _FORMATS if name != PROFILE)
-
-
-def consumers_of(name: str) -> Sequence[str]:
-    return _FORMATS[name].consumers
+def names() -> list[str]:
+    """Returns the name of every format that is exported to a stack."""
+    return [EVERYTHING, *registry.export_formats()]
 
 
 def names_for(session: Session) -> list[str]:
-    consumers = {session.backend_name_of(t) for t in session.targets.values() if not t.pruned}
-    names = [name for name, each in _FORMATS.items() if consumers & set(each.consumers)]
-    return [EVERYTHING, *names] if names else []
+    """Returns the names of the formats that have a target in this session."""
+    in_use = {session.backend_name_of(t) for t in session.targets.values() if not t.pruned}
+    if not in_use - {None, API_BACKEND}:
+        return []  # The backends need not be imported.
+    found = [name for name in registry.export_formats() if in_use & set(backends_of(name))]
+    return [EVERYTHING, *found] if found else []
+
+
+def loadable_in(session: Session) -> list[str]:
+    """Returns the names of the session's formats that `--format stack` is made of."""
+    formats = registry.export_formats()
+    return [name for name in names_for(session) if name in formats and formats[name].is_loadable]
 
 
 def checkable_in(session: Session, name: str) -> list[str]:
-    """The tables in that export which have a winner, and so can be tried in a new process."""
+    """Returns the formats in that export that have a winner to try in a new process."""
     return [
-        each
-        for each in ("aiter", "tunableop", "moe")
-        if name in (each, EVERYTHING)
-        and any(pick.winner for pick in picks_of(session, *_FORMATS[each].consumers))
+        each.name
+        for each in registry.export_formats().values()
+        if each.is_checked
+        and name in (each.name, EVERYTHING)
+        and any(result.winner for result in results_in(session, each.name))
     ]
 
 
-def deployment_of(session: Session, name: str, output: Path) -> Deployment:
+def backends_of(name: str) -> list[str]:
+    """Returns the names of the backends whose winners a format holds."""
+    return [
+        backend.name
+        for backend in registry.backends().values()
+        if any(each.name == name for each in backend.export_formats)
+    ]
+
+
+def results_in(session: Session, name: str) -> list[TargetResult]:
+    """Returns the results of the targets that a format holds."""
+    return results_of(session, *backends_of(name))
+
+
+def export_of(session: Session, name: str, output: Path) -> Export:
+    """Returns the session's export in that format, for the file or folder `output`.
+
+    Nothing is written. Raises InputError if the session has no target of that format.
+    """
     if name not in names_for(session):
         if session.state != "finished" and not (session.discoveries or session.trials):
             raise InputError("the session has no results yet")
@@ -69,39 +74,31 @@ def deployment_of(session: Session, name: str, output: Path) -> Deployment:
             + (f"it has {instead}" if instead else "--stack chooses them, on a GPU")
         )
     output = output.absolute()
-    if name != EVERYTHING:
-        return _one(session, name, output)
-    if output.suffix.lower() in FILE_SUFFIXES:
+    return _everything(session, output) if name == EVERYTHING else _one(session, name, output)
+
+
+def _everything(session: Session, folder: Path) -> Export:
+    if folder.suffix.lower() in FILE_SUFFIXES:
         raise InputError(f"--format {EVERYTHING} writes several files; give a folder as the output")
-    whole = Deployment()
-    for each in [n for n in names_for(session) if n in LOADABLE]:
-        part = _one(session, each, output)
-        if each == "inductor":
-            part.activation = [
-                f"# {line}" for line in ("in Python, before compiling:", *part.activation)
-            ]
-        whole.include(part)
-    if once := [line for line in whole.activation if line.startswith(_ONCE)]:
+    whole = Export()
+    for name in loadable_in(session):
+        whole.include(_one(session, name, folder))
+    whole.steps = activation.for_shell(whole.steps)
+    if once := activation.lines_of(step for step in whole.steps if step.kind == "once"):
         whole.warnings.append(
-            f"{ACTIVATION_FILE} leaves {len(once)} of these lines for you to run once"
+            f"{activation.SCRIPT_NAME} leaves {len(once)} of these lines for you to run once"
         )
-    script = output / ACTIVATION_FILE
-    whole.files = {script: _script_of(whole.activation, script), **whole.files}
+    script = folder / activation.SCRIPT_NAME
+    whole.files = {script: activation.script_text(whole.steps, script), **whole.files}
     return whole
 
 
-def _script_of(activation: Sequence[str], path: Path) -> str:
-    """For every start, so it copies nothing. Another session's tables stay active."""
-    lines = [f"# once: {line}" if line.startswith(_ONCE) else line for line in activation]
-    ours = {line.partition("=")[0] for line in lines}
-    earlier = read_text(path).splitlines() if path.is_file() else []
-    kept = [e for e in earlier if e.strip() and e[0] != "#" and e.partition("=")[0] not in ours]
-    return "".join(f"{line}\n" for line in (*kept, *lines))
-
-
-def _one(session: Session, name: str, output: Path) -> Deployment:
-    picks = picks_of(session, *_FORMATS[name].consumers)
-    deployment = _FORMATS[name].make(session, picks, output)
-    if name != PROFILE and not any(pick.winner for pick in picks):
-        deployment.warnings.append(f"{name}: no confirmed win or pin, so nothing new will run")
-    return deployment
+def _one(session: Session, name: str, output: Path) -> Export:
+    export_format, results = registry.export_formats()[name], results_in(session, name)
+    for result in results:
+        if result.discovery.consumer:
+            registry.backend(result.discovery.consumer).facts_model.of(result.discovery)
+    export = export_format.make(session, results, output)
+    if export_format.is_loadable and not any(result.winner for result in results):
+        export.warnings.append(f"{name}: no confirmed win or pin, so nothing new will run")
+    return export

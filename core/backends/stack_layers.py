@@ -1,7 +1,7 @@
-"""The linear layers of vLLM and SGLang themselves, built outside any model or server.
+"""The linear layers of vLLM and SGLang, built outside any model, and the kernels that they reach.
 
-Each is given activations that are quantised already, as every candidate is, so that only the GEMM
-is timed. The stacks are imported only inside a worker.
+Each layer is given activations that are quantised already, as every candidate is, so that only the
+GEMM is timed. The stacks are imported only inside a worker.
 """
 
 from __future__ import annotations
@@ -9,20 +9,75 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Iterator, Sequence
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
 from unittest import mock
 
-from rocmtune.core.backends.aiter import installation
-from rocmtune.core.backends.discovery_context import NothingToLoadError
+from rocmtune.core.backends.backend import (
+    Availability,
+    Backend,
+    DiscoveryContext,
+    LoadCheck,
+    NothingToLoadError,
+    require_loaded,
+    why_no_triton,
+)
 from rocmtune.core.backends.gemm_workload import StackGemm
+from rocmtune.core.hardware import stacks
+from rocmtune.core.kernels.family import Family
 from rocmtune.core.kernels.provider import ListedProvider
 from rocmtune.core.measure.contracts import Kernel
-from rocmtune.core.session.records import Environment, Params
+from rocmtune.core.session.records import Discovery, Environment, Params
+from rocmtune.core.session.settings import BUILT_IN_STACK
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
+
+
+GEMM_FAMILIES = ("gemm", "batched_gemm")
+# Each of AITER's lookups, with the tables that it serves. Those with two are given the file.
+TABLE_LOOKUPS = {
+    ("tuned_gemm", "get_GEMM_A16W16_config"): ("bf16",),
+    ("ops.gemm_op_a8w8", "get_GEMM_config_with_quant_type"): ("a8w8_bpreshuffle", "a8w8"),
+    ("ops.gemm_op_a8w8", "get_CKGEMM_config"): ("a8w8_blockscale_bpreshuffle", "a8w8_blockscale"),
+}
+TILE_LOOKUP = "ops.triton.utils.gemm_config_utils", "_get_gemm_config_cached"
+
+
+def uses_aiter(stack: str, *, for_moe: bool = False) -> bool:
+    """Returns whether the stack, as it is set up, gives its linear or MoE layers to AITER."""
+    if stack == "vllm":
+        ops = importlib.import_module("vllm._aiter_ops").rocm_aiter_ops
+        return bool(ops.is_fused_moe_enabled() if for_moe else ops.is_linear_enabled())
+    if stack == "sglang":
+        is_asked = os.environ.get("SGLANG_USE_AITER", "").lower() in ("1", "true", "yes", "y")
+        return is_asked and stacks.is_installed("aiter")
+    return stack == "atom"
+
+
+@functools.cache
+def use_the_tables_of(stack: str) -> None:
+    """Lays SGLang's own rows over AITER's tables, as its server does before the first lookup.
+
+    SGLang does that by setting AITER's variables, and leaves alone any that is set already.
+    """
+    if stack != "sglang":
+        return
+    try:
+        tables = importlib.import_module("sglang.srt.utils.aiter_tuned_tables")
+    except ModuleNotFoundError:
+        return  # Earlier releases have no rows of their own.
+    is_on = importlib.import_module("sglang.srt.utils.aiter").use_aiter()
+    # A model can bring more rows, for shapes of its own. An export must not drop those either.
+    of_models = sorted(Path(str(tables.__file__)).parents[1].glob("models/**/*bf16_tuned_gemm.csv"))
+    if is_on and of_models and "AITER_CONFIG_GEMM_BF16" not in os.environ:
+        tables.install_intree_table(tables.GEMM_BF16, tuple(map(str, of_models)))
+    tables.install_aiter_tuned_tables()
 
 
 @dataclass(frozen=True)
@@ -50,7 +105,7 @@ def can_build(stack: str, gemm: StackGemm, environment: Environment, has_aiter: 
 
 def load(stack: str, gemm: StackGemm, inputs: Sequence[Tensor]) -> LoadedLayer:
     """Builds the layer, and lets it choose its kernel and prepare its weight as in a server."""
-    installation.use_the_tables_of(stack)
+    use_the_tables_of(stack)
     if stack == "vllm":
         return (_vllm_16_bit if gemm.scales == "none" else _vllm_fp8)(gemm, inputs)
     publish_sglangs_defaults()
@@ -152,7 +207,7 @@ def _sglang_fp8(gemm: StackGemm, inputs: Sequence[Tensor]) -> LoadedLayer:
     x, w, x_scale, w_scale = inputs[:4]
     is_by_rows, bias = gemm.scales == "row", gemm.bias_in(inputs)
     if is_by_rows and fp8.use_aiter_bpreshuffle_gemm(gemm.shape.n):
-        w = installation.module("ops.shuffle").shuffle_weight(w, (16, 16))
+        w = importlib.import_module("aiter.ops.shuffle").shuffle_weight(w, (16, 16))
 
     def call() -> Tensor:
         out: Tensor = fp8.apply_fp8_linear(
@@ -187,7 +242,7 @@ def kernel_of(stack: str, gemm: StackGemm) -> Kernel:
 
 def warm_up(stack: str, gemm: StackGemm) -> None:
     """Imports what `load` needs, which can take a minute."""
-    installation.use_the_tables_of(stack)
+    use_the_tables_of(stack)
     if stack == "sglang":
         publish_sglangs_defaults()
         importlib.import_module("sglang.srt.layers.quantization.unquant")
@@ -211,3 +266,126 @@ class StackLayer(ListedProvider[StackGemm]):
 
     def bind(self, workload: StackGemm, params: Params, environment: Environment) -> Kernel:
         return kernel_of(self._stack or workload.stack, workload)
+
+
+@dataclass(frozen=True)
+class TorchCall:
+    """A call of `linear` or `_scaled_mm`, which TunableOp would see."""
+
+    weight_row_stride: int
+    result_dtype: torch.dtype | None
+
+
+@dataclass(frozen=True)
+class Reached:
+    """What one call used. If nothing is set, it ran a kernel of the stack's own."""
+
+    table: str | None
+    """The family of AITER's CSV table that it looked a row up in."""
+    tiles: str | None
+    """The name of the JSON files that one of AITER's Triton kernels took its tiles from."""
+    torch_call: TorchCall | None
+
+
+def watch(call: Callable[[], object], has_aiter: bool) -> Reached:
+    import torch
+
+    def spy_on(owner: Any, name: str) -> mock.Mock:
+        return spies.enter_context(mock.patch.object(owner, name, wraps=getattr(owner, name)))
+
+    def spy_on_aiter(module: str, name: str) -> mock.Mock:
+        if has_aiter or "aiter" in sys.modules:
+            # Where a lookup is gone, the call counts as the stack's own, and nothing is tuned.
+            with contextlib.suppress(ImportError, AttributeError):
+                return spy_on(importlib.import_module(f"aiter.{module}"), name)
+        return mock.Mock()
+
+    with contextlib.ExitStack() as spies:
+        lookups = {names: spy_on_aiter(*place) for place, names in TABLE_LOOKUPS.items()}
+        tiles = spy_on_aiter(*TILE_LOOKUP)
+        linear, scaled = spy_on(torch.nn.functional, "linear"), spy_on(torch, "_scaled_mm")
+        call()
+    torch_call = None
+    if scaled.called:
+        weight = scaled.call_args.args[1]
+        torch_call = TorchCall(weight.stride(1), scaled.call_args.kwargs.get("out_dtype"))
+    elif linear.called:
+        weight = linear.call_args.args[1]
+        torch_call = TorchCall(weight.stride(0), weight.dtype)
+    tables = (_table_of(spy, names) for names, spy in lookups.items() if spy.called)
+    return Reached(
+        next(filter(None, tables), None),
+        str(_arguments_of(tiles)[0]) if tiles.called else None,
+        torch_call,
+    )
+
+
+def _arguments_of(spy: mock.Mock) -> list[object]:
+    return [*spy.call_args.args, *spy.call_args.kwargs.values()]
+
+
+def _table_of(spy: mock.Mock, tables: tuple[str, ...]) -> str | None:
+    if len(tables) == 1:
+        return tables[0]
+    files, given = importlib.import_module("aiter.jit.core").AITER_CONFIGS, _arguments_of(spy)
+    return next((name for name in tables if getattr(files, file_setting(name)) in given), None)
+
+
+def file_setting(table: str) -> str:
+    """Returns the attribute of AITER's settings that holds the path of a GEMM table."""
+    return f"AITER_CONFIG_GEMM_{table.upper()}_FILE"
+
+
+class GemmBackend(Backend):
+    """A GEMM backend gets the targets that `gemm_routes` sends to it, and claims none itself."""
+
+    def serves(self, family: str, stack: str) -> bool:
+        return family in GEMM_FAMILIES and stack != BUILT_IN_STACK
+
+    def applies(self, context: DiscoveryContext) -> bool:
+        return False
+
+    def is_reached(self, reached: Reached, gemm: StackGemm) -> bool:
+        """Returns whether a call of the stack's layer came to this backend."""
+        return False
+
+    def stack_kernel(self, workload: StackGemm, check: LoadCheck) -> Kernel:
+        import torch
+
+        if not workload.is_watched:
+            return super().stack_kernel(workload, check)
+        # A stack can look a row up, as vLLM does to choose a kernel, and then run something else.
+        inputs = workload.make_inputs(torch.Generator(check.device).manual_seed(0))
+        layer = load(workload.stack, workload, inputs)
+        require_loaded(self.is_reached(watch(layer.call, uses_aiter(workload.stack)), workload))
+        return kernel_of(workload.stack, workload)
+
+
+class _OwnKernelBackend(GemmBackend):
+    """This backend stands for a stack's own kernels, which are timed but read no table."""
+
+    stack: ClassVar[str]
+    title: ClassVar[str]
+
+    def make_family(self) -> Family:
+        return Family(self.name, StackGemm.from_spec, StackLayer(self.stack, self.stack))
+
+    def availability(self, environment: Environment) -> Iterable[Availability]:
+        why_not = stacks.unavailability_reason(self.stack) or why_no_triton(environment)
+        return [Availability(f"{self.title} GEMM", "layer", why_not, self.stack)]
+
+    def discover(self, context: DiscoveryContext) -> Discovery:
+        note = f"{self.stack} runs a kernel here that reads no table that rocmtune can tune"
+        return Discovery(consumer=self.name, note=note)
+
+
+class VllmOwnBackend(_OwnKernelBackend):
+    """This backend times the GEMMs that vLLM runs on kernels of its own."""
+
+    name, stack, title = "vllm_own", "vllm", "vLLM"
+
+
+class SglangOwnBackend(_OwnKernelBackend):
+    """This backend times the GEMMs that SGLang runs on kernels of its own."""
+
+    name, stack, title = "sglang_own", "sglang", "SGLang"

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from rocmtune.core.backends.discovery import is_the_stacks
+from rocmtune.core.backends.registry import runs_on_stack
 from rocmtune.core.errors import InputError
 from rocmtune.core.estimate.architecture import Architecture
 from rocmtune.core.estimate.collection import Collection, ops_of
@@ -34,7 +34,7 @@ def work_of(models: Sequence[str], wanted: Collection, stack: str) -> InputTarge
 
 
 def can_be_timed(target: Target, stack: str) -> bool:
-    if is_the_stacks(target.family, stack) or registry.family(target.family).external_timer:
+    if runs_on_stack(target.family, stack) or registry.family(target.family).external_timer:
         return True
     try:
         registry.workload(target.family, target.spec)

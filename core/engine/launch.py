@@ -207,12 +207,12 @@ def _start(folder: Path, request: Extend, notes: list[str]) -> Launched:
 
 
 def _require_a_tunable_target(targets: Sequence[Target], stack: str) -> None:
-    from rocmtune.core.backends.discovery import is_the_stacks
+    from rocmtune.core.backends.registry import runs_on_stack
     from rocmtune.core.kernels import registry
 
     refusals = []
     for target in targets:
-        if is_the_stacks(target.family, stack) or target.family in COLLECTIVES:
+        if runs_on_stack(target.family, stack) or target.family in COLLECTIVES:
             return
         try:
             registry.workload(target.family, target.spec)

@@ -11,10 +11,12 @@ from typing import cast
 from unittest import mock
 
 from rocmtune.core import __version__
-from rocmtune.core.backends.load_check import CheckDeploymentJob, Deployed
+from rocmtune.core.backends import stack_exports
+from rocmtune.core.backends.backend import Availability
+from rocmtune.core.backends.load_check import ExportedWinner, LoadCheckJob
 from rocmtune.core.client import engine_client
 from rocmtune.core.client.commands import Control
-from rocmtune.core.engine.availability import Availability, offers
+from rocmtune.core.engine.availability import providers_in
 from rocmtune.core.engine.launch import TuneRequest, launch
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.io.display import first_line
@@ -55,7 +57,7 @@ def self_test(
     environment: Environment, device: str, stack: str, folder: Path
 ) -> tuple[list[Outcome], dict[str, object]]:
     """Of one stack's providers, or with `auto`, of all that are available."""
-    known = offers(environment)
+    known = providers_in(environment)
     chosen = [o for o in known if o.sample and not o.why_not and stack in ("auto", o.stack)]
     if not chosen:
         raise RocmtuneError("no provider is available, so there is nothing to test")
@@ -146,18 +148,14 @@ def _checked(session: Session, folder: Path) -> dict[int, float | str]:
         export_formats.write(session, "best", folder / "best.csv")
         job = CheckWinnersJob(folder / "best.csv", environment, settings.tolerance_eps)
     else:
-        deployed = [
-            Deployed(target, session.discoveries.get(target.id), winner)
+        winners = [
+            ExportedWinner(target, session.discoveries.get(target.id), winner)
             for target in session.targets.values()
             if (winner := ranking.leaderboard_of(session, target).replacement)
         ]
-        formats = [
-            n for n in export_formats.formats_of(session) if n in export_formats.LOADABLE_FORMATS
-        ]
-        lines = [
-            line for n in formats for line in export_formats.write(session, n, folder).activation
-        ]
-        job = CheckDeploymentJob(deployed, lines, environment, settings)
+        export = stack_exports.export_of(session, stack_exports.EVERYTHING, folder)
+        export.write_files()
+        job = LoadCheckJob(winners, export.steps, environment, settings)
     child = WorkerProcess([], settings.start_timeout_s)
     try:
         ending = child.run_to_the_end(job, settings.library_timeout_s)

@@ -38,7 +38,7 @@ _BUILT_IN_MODULES = {
     "custom": "rocmtune.core.kernels.custom.family",
     "command": "rocmtune.core.kernels.custom.family",
 }
-_BACKENDS_MODULE = "rocmtune.core.backends.families"
+_BACKENDS_MODULE = "rocmtune.core.backends.registry"
 
 
 class FamilyTable(MutableMapping[str, "Family"]):

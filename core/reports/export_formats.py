@@ -32,27 +32,25 @@ OPTUNA = "optuna"
 _REPORTS = {"html": report.as_html, "markdown": report.as_markdown}
 _FILE_NAMES = {
     **dict.fromkeys((SCRIPT, PLAN_SCRIPT), "serve.sh"),
-    **dict.fromkeys(stack_exports.NAMES, "tuned"),
     **{BUNDLE: "bundle", "html": "report.html", "markdown": "report.md", OPTUNA: "study.db"},
 }
 _FILE_KINDS = {
     **dict.fromkeys((SCRIPT, PLAN_SCRIPT), SHELL_SCRIPT),
-    **dict.fromkeys((BUNDLE, *stack_exports.NAMES), FOLDER),
+    BUNDLE: FOLDER,
     **{"html": HTML, "markdown": MARKDOWN, OPTUNA: SQLITE},
 }
 _TRIAL_MISPLACED = "--trial chooses the trial of --format script"
-STACK_FORMATS = stack_exports.NAMES
-LOADABLE_FORMATS = stack_exports.LOADABLE
-FORMAT_NAMES = (
-    *dict.fromkeys([*csv_exports.FORMATS, *tables.FORMATS]),
-    SCRIPT,
-    PLAN,
-    PLAN_SCRIPT,
-    BUNDLE,
-    *STACK_FORMATS,
-    *_REPORTS,
-    OPTUNA,
-)
+
+
+def format_names() -> list[str]:
+    """Returns the name of every format. This imports the backends."""
+    return [
+        *dict.fromkeys([*csv_exports.FORMATS, *tables.FORMATS]),
+        *(SCRIPT, PLAN, PLAN_SCRIPT, BUNDLE),
+        *stack_exports.names(),
+        *_REPORTS,
+        OPTUNA,
+    ]
 
 
 def formats_of(session: Session) -> list[str]:
@@ -63,6 +61,8 @@ def formats_of(session: Session) -> list[str]:
 
 
 def usual_file_name(format_name: str) -> str:
+    if format_name in stack_exports.names():
+        return "tuned"
     return _FILE_NAMES.get(format_name, f"{format_name}.csv")
 
 
@@ -75,11 +75,11 @@ def format_for(session: Session, path: Path, usual: str) -> str:
 
 
 def _kind_of(format_name: str) -> FileKind:
-    return _FILE_KINDS.get(format_name, CSV)
+    return FOLDER if format_name in stack_exports.names() else _FILE_KINDS.get(format_name, CSV)
 
 
 def text_of(session: Session, format_name: str, trial_id: int | None = None) -> str:
-    if format_name in (*STACK_FORMATS, BUNDLE, OPTUNA):
+    if format_name in (*stack_exports.names(), BUNDLE, OPTUNA):
         raise InputError(f"--format {format_name} needs -o, with a file or a folder")
     if format_name == SCRIPT and trial_id is None and "bundle" in session.phases:
         raise InputError("its verified script is in --format bundle; --trial gives a trial's")
@@ -117,7 +117,7 @@ def write(session: Session, format_name: str, path: Path, trial_id: int | None =
     """Exports to a file or folder. What had to make way for it is named in the warnings."""
     if trial_id is not None and format_name not in (SCRIPT, PLAN_SCRIPT):
         raise InputError(_TRIAL_MISPLACED)
-    if format_name in STACK_FORMATS:
+    if format_name in stack_exports.names():
         return _deploy(session, format_name, path)
     if format_name == BUNDLE:
         if BUNDLE not in formats_of(session):
@@ -162,7 +162,7 @@ def _check_output(session: Session, path: Path, text: str) -> None:
 def _deploy(session: Session, format_name: str, output: Path) -> Written:
     if not str(output).isprintable():
         raise InputError(f"{str(output)!r} cannot stand in a line of shell; choose another path")
-    deployment = stack_exports.deployment_of(session, format_name, output)
+    deployment = stack_exports.export_of(session, format_name, output)
     if output.absolute() not in deployment.files:
         FOLDER.check_name(output)
     for path, text in deployment.files.items():
@@ -170,7 +170,7 @@ def _deploy(session: Session, format_name: str, output: Path) -> Written:
     for path, text in deployment.files.items():
         files.make_folder(path.parent)
         deployment.warnings += save(path, text)
-    return Written(list(deployment.files), deployment.warnings, deployment.activation)
+    return Written(list(deployment.files), deployment.warnings, deployment.lines)
 
 
 def warnings_of(session: Session, format_name: str, trial_id: int | None = None) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from rocmtune.core.session.ranking import Leaderboard
 from rocmtune.core.session.records import Params
 
-CONSUMER = "vllm_attention"
+BACKEND_NAME = "vllm_attention"
 
 
 @dataclass(frozen=True)

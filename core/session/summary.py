@@ -52,7 +52,7 @@ def summarise(session: Session, leaderboards: LeaderboardCache | None = None) ->
     judged = [leaderboard for leaderboard in kept if leaderboard.verdict]
     outcomes = Counter(leaderboard.outcome for leaderboard in judged)
     states = Counter(session.target_status(target) for target in session.targets.values())
-    shared = [s for s in kept if session.backend_name_of(s.target) == attention_choice.CONSUMER]
+    shared = [s for s in kept if session.backend_name_of(s.target) == attention_choice.BACKEND_NAME]
     backend = attention_choice.choose(shared, session.settings.margin).params
     unused = {s.target.id for s in shared if s.replacement and s.replacement.params != backend}
     unused |= {each for each, row in layer_moves.decide(session, kept).rows.items() if not row}

@@ -17,16 +17,15 @@ from support.stack_uses import UNKNOWN, Use, uses_in, variables_in
 
 from rocmtune import core
 from rocmtune.cli.doctor_command import doctor
-from rocmtune.core.backends import call_spy, gemm_routes
+from rocmtune.core.backends import registry, stack_layers
 from rocmtune.core.backends.aiter import fused_moe, quantised, triton_gemm
 from rocmtune.core.backends.aiter.tables.kinds import FAMILIES
 from rocmtune.core.backends.reliances.check import Feature, Reliance, check, packages
 from rocmtune.core.backends.reliances.package_source import PackageSource
-from rocmtune.core.backends.vllm_attention import provider
-from rocmtune.core.engine.availability import offers
+from rocmtune.core.backends.vllm_attention import backend
+from rocmtune.core.engine.availability import providers_in
 from rocmtune.core.hardware import host
 from rocmtune.core.session.optimization import FILES
-from rocmtune.core.tuning.optimize import tuned_tables
 
 PUBLISHED = Path(sys.prefix) / "stack-sources"
 FEATURES = [feature for package in packages().values() for feature in package.features]
@@ -105,11 +104,12 @@ def our_files():
 
 
 def test_the_list_has_every_name_and_parameter_that_our_code_uses():
-    theirs = Path(call_spy.__file__).parent
+    # In a backend, a module whose name is computed is a stack's. The registry's is a plug-in.
+    theirs = set(Path(stack_layers.__file__).parent.rglob("*.py")) - {Path(registry.__file__)}
     uses = {
         (path.name, use)
         for path in our_files()
-        for use in uses_in(path.read_text(), path.is_relative_to(theirs))
+        for use in uses_in(path.read_text(), path in theirs)
     }
     assert {use.name.split(".")[0] for _, use in uses} == {"vllm", "sglang", "aiter", UNKNOWN}
     assert [(file, use) for file, use in uses if not is_listed(use)] == []
@@ -121,11 +121,11 @@ def test_the_list_has_every_name_and_parameter_that_our_code_uses():
         "from vllm.config import NewConfig",
         "import vllm.config\nvllm.config.VllmConfig(new=1)",
         "importlib.import_module('sglang.srt.added')",
-        "core = installed.module('jit.core')\ncore.NEW",
-        "getattr(installed.module(), 'added', None)",
-        "installed.module('jit.core').get_asm_dir('gfx942')",
-        "def f():\n    return installed.module('tuned_gemm').tgemm.mm(*a)\nf().added()",
-        "def f(self):\n    self.c.added\ndef g(self):\n    self.c = installed.module('jit.core')",
+        "core = installation.module('jit.core')\ncore.NEW",
+        "getattr(installation.module(), 'added', None)",
+        "installation.module('jit.core').get_asm_dir('gfx942')",
+        "def f():\n    return installation.module('tuned_gemm').tgemm.mm(*a)\nf().added()",
+        "def f(self):\n    self.c.added\ndef g(self):\n    self.c = module('jit.core')",
     ],
 )
 def test_a_new_use_in_our_code_would_be_noticed(line):
@@ -140,11 +140,11 @@ def test_the_list_has_every_variable_that_our_code_names():
         for name in variables_in(path.read_text())
     }
     assert "AITER_JIT_DIR" in named
-    assert named - TEXTS - LAST_NAMES - set(dir(gemm_routes)) == set()
+    assert named - TEXTS - LAST_NAMES == set()
 
 
 def test_the_list_has_every_name_in_our_tables():
-    names = {f"aiter.{m}.{f}" for m, f in (*call_spy.TABLE_LOOKUPS, call_spy.TILE_LOOKUP)}
+    names = {f"aiter.{m}.{f}" for m, f in (*stack_layers.TABLE_LOOKUPS, stack_layers.TILE_LOOKUP)}
     names |= {f"aiter.{each}.AITER_TRITON_CONFIGS_PATH" for each in triton_gemm.CONFIG_MODULES}
     names |= {f"aiter.jit.core.AITER_CONFIGS.{each.variable}_FILE" for each in FAMILIES.values()}
     scripts = {fused_moe.SCRIPT + "FmoeTuner"}
@@ -154,7 +154,9 @@ def test_the_list_has_every_name_in_our_tables():
         scripts |= {each.file + each.variable for each in table.ck.values()}
     names |= {"csrc." + each.replace("/", ".").replace(".py", ".") for each in scripts}
     assert names - NAMES == set()
-    assert {name for names in provider._BACKENDS.values() for name in names} <= LAST_NAMES
+    for name in [name for tables in stack_layers.TABLE_LOOKUPS.values() for name in tables]:
+        assert stack_layers.file_setting(name) == f"{FAMILIES[name].variable}_FILE"
+    assert {name for names in backend._BACKENDS.values() for name in names} <= LAST_NAMES
     rows = [{"libtype": libtype} for libtype in ("ck", "cktile")]
     modules = {
         FAMILIES[name].module_of(row)
@@ -166,15 +168,20 @@ def test_the_list_has_every_name_in_our_tables():
 
 
 def test_the_list_has_every_log_line_that_shows_a_table_in_use():
-    signs = [signs for name, signs in tuned_tables._SIGNS.items() if variables_in(repr(f"{name}X"))]
-    parts = {sign.replace(FILES, "").strip() for each in signs for sign in each}
+    patterns = [
+        pattern
+        for each in registry.backends().values()
+        for name, pattern in each.log_patterns_by_variable.items()
+        if variables_in(repr(f"{name}X"))
+    ]
+    parts = {fragment.replace(FILES, "").strip() for each in patterns for fragment in each}
     parts.add(fused_moe._CHOICE)
-    assert len(signs) == 4
+    assert len(patterns) == 4
     assert [part for part in parts if not any(part in text for text in TEXTS)] == []
 
 
 def test_each_feature_names_providers_that_doctor_lists():
-    rows = [(offer.subject, offer.provider) for offer in offers(host.environment())]
+    rows = [(offer.subject, offer.provider) for offer in providers_in(host.environment())]
     patterns = [Feature("", [], [pattern]) for each in FEATURES for pattern in each.providers]
     assert [each for each in patterns if not any(each.serves(*row) for row in rows)] == []
 

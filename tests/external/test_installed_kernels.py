@@ -9,9 +9,8 @@ import pytest
 import torch
 from support.sessions import add_trial, amd_environment, new_session
 
-from rocmtune.core.backends.moe_workload import StackMoe
-from rocmtune.core.backends.triton_moe import provider
-from rocmtune.core.backends.triton_moe.stack_kernels import moe_stack
+from rocmtune.core.backends.triton_moe import backend
+from rocmtune.core.backends.triton_moe.stack_kernels import StackMoe, moe_stack
 from rocmtune.core.hardware import stacks
 from rocmtune.core.reports import export_formats
 from rocmtune.core.session.records import Discovery
@@ -33,7 +32,7 @@ def test_the_stack_loads_our_moe_file_and_keeps_its_choice_elsewhere(name, monke
     before = {m: stack.configs_today(layer, m) for m in range(1, 600)}
     environment = dataclasses.replace(amd_environment(triton=triton.__version__), stack=name)
     writer = new_session(Path("session"), [(48, 128, 256)], environment)
-    facts = {"file": stack.file_name(layer), "today": provider.changes_with_tokens(layer)}
+    facts = {"file": stack.file_name(layer), "today": backend.changes_with_tokens(layer)}
     writer.save(Discovery(target_id=1, consumer="moe_json", facts=json.loads(json.dumps(facts))))
     winner = add_trial(writer, 5, params={"BLOCK_SIZE_M": 32, "num_warps": 2}, pinned=True).params
     [line] = export_formats.write(writer.session, "moe", Path("out")).activation

@@ -99,7 +99,7 @@ class _Finder:
         arguments = [self.visit(each, scope) for each in (*node.args, *node.keywords)]
         texts = [getattr(each, "value", None) for each in node.args[:2]]
         texts = [text if isinstance(text, str) else None for text in texts]
-        if function in ("installed.module", "module"):
+        if function in ("installation.module", "module"):
             return self._module("aiter" if not texts else texts[0] and f"aiter.{texts[0]}")
         if function.endswith("import_module") or function == "runpy.run_path":
             return self._module(texts[0])

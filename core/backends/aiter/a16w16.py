@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from rocmtune.core.backends.aiter import installation
+from rocmtune.core.backends.aiter.screening import Listers
 from rocmtune.core.backends.aiter.tables import prepare_script
 from rocmtune.core.backends.gemm_workload import StackGemm
-from rocmtune.core.backends.screening import Listers
 from rocmtune.core.kernels.provider import allocating_kernel
 from rocmtune.core.measure.contracts import Kernel
 from rocmtune.core.session.records import Params

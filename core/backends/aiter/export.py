@@ -1,13 +1,18 @@
-"""AITER's tuned tables, and its profile files."""
+"""The exports to AITER: its tuned tables, the tiles of its Triton GEMM, and its profile files."""
 
 import functools
+import json
 import os
+import shlex
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from rocmtune.core.backends import token_ranges
-from rocmtune.core.backends.aiter import triton_export
+from rocmtune.core.backends.activation import Step
+from rocmtune.core.backends.aiter import triton_gemm
+from rocmtune.core.backends.aiter.installation import TableFacts, TileFacts
 from rocmtune.core.backends.aiter.tables import (
     activation_lines,
     cells,
@@ -18,197 +23,309 @@ from rocmtune.core.backends.aiter.tables import (
 )
 from rocmtune.core.backends.aiter.tables.kinds import DEVICE_COLUMNS, FAMILIES, TableKind
 from rocmtune.core.backends.aiter.tables.table import Row, Table
-from rocmtune.core.backends.export import Deployment, Pick, file_at, plain_name
+from rocmtune.core.backends.export import (
+    Export,
+    ExportFormat,
+    TargetResult,
+    file_at,
+    nearby_counts,
+    plain_name,
+)
 from rocmtune.core.errors import InputError
 from rocmtune.core.session import layer_moves
 from rocmtune.core.session.records import Trial
 from rocmtune.core.session.state import Session
 
-_TILES_ALONE = "aiter_triton"
-CONSUMERS = ("aiter", "aiter_moe", _TILES_ALONE)
+TILES_BACKEND = "aiter_triton"
+"""This backend's targets have tiles and no row, as the stack calls the Triton kernel itself."""
 _TRITON_ROW = {"solidx": 0, "splitK": 0, "kernelName": "auto"}
+_USUAL_BOUNDS = (1, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 
 
-def tables(session: Session, picks: Sequence[Pick], output: Path) -> Deployment:
-    deployment = Deployment(
-        warnings=layer_moves.decide(session, [p.standing for p in picks]).doubts
-    )
+def export_tables(session: Session, results: Sequence[TargetResult], output: Path) -> Export:
+    """Returns a table of each kind, with the winners' rows laid over the rows in use today."""
+    export = Export(warnings=layer_moves.decide(session, [r.leaderboard for r in results]).doubts)
     # A layer's tiles are in one file, whether a row leads to them or the stack calls the kernel.
-    tiles, left_out = triton_export.tiles(picks, file_at(output, "table.csv").parent)
-    for family, its_picks, path in _by_family(picks, output, ""):
+    tiles, left_out = _tiles(results, file_at(output, "table.csv").parent)
+    for kind, its_results, path in _by_kind(results, output, ""):
         if os.pathsep in str(path):
             raise InputError(f"AITER would split {path} at its {os.pathsep!r}; choose another path")
-        winners = [p for p in its_picks if p.winner and p not in left_out]
+        winners = [r for r in its_results if r.winner and r not in left_out]
         rows = {}
-        for pick in winners:
-            assert pick.winner is not None
-            row = _row(family, pick, _cells_of(pick, pick.winner), pick.time_us_of(pick.winner))
-            rows[row.key(family)] = row
-        in_use = _tables_in_use(session, family, its_picks, path, deployment)
-        for pick in its_picks:
-            if pick not in winners and _is_captured(family, pick, list(rows.values()), in_use):
-                _hold_back(family, pick, rows, deployment)
-        ours = Table(path, _columns(family), list(rows.values()), [family])
-        merged = table_merge.merge(sources.Tables([ours], [family]), in_use)
+        for result in winners:
+            assert result.winner is not None
+            kernel = _kernel_cells(result, result.winner)
+            row = _row(kind, result, kernel, result.time_us_of(result.winner))
+            rows[row.key(kind)] = row
+        in_use = _tables_in_use(session, kind, its_results, path, export)
+        for result in its_results:
+            if result not in winners and _is_captured(kind, result, list(rows.values()), in_use):
+                _hold_back(kind, result, rows, export)
+        ours = Table(path, _columns(kind), list(rows.values()), [kind])
+        merged = table_merge.merge(sources.Tables([ours], [kind]), in_use)
         loaded = [*rows.values(), *(row for each in in_use for row in each.rows)]
-        for pick in winners:
-            gets_it = _gets_the_row_of(pick, family, loaded)
-            deployment.reach[pick.target.id] = token_ranges.to_check(pick, its_picks, gets_it)
-        built_in = its_picks[0].discovery.facts.get("built_in", "")
-        needs = activation_lines.Needs(merged.modules, built_in, _hipblaslt_of(winners, deployment))
-        files, lines = activation_lines.activation(family, path, needs, [t.path for t in in_use])
-        deployment.include(Deployment({path: merged.text, **files}, lines))
+        for result in winners:
+            export.nearby_counts[result.target.id] = nearby_counts(
+                result, its_results, _gets_the_row_of(result, kind, loaded), token_count_of
+            )
+        built_in = _facts(its_results[0]).built_in
+        needs = activation_lines.Needs(merged.modules, built_in, _hipblaslt_of(winners, export))
+        export.files[path] = merged.text
+        export.include(activation_lines.activation(kind, path, needs, [t.path for t in in_use]))
     # Where a row leads to the tiles, only the counts that get the row get them.
-    tiles.reach |= deployment.reach
-    deployment.include(tiles)
-    return deployment
+    tiles.nearby_counts |= export.nearby_counts
+    export.include(tiles)
+    return export
 
 
-def _gets_the_row_of(pick: Pick, family: TableKind, rows: Sequence[Row]) -> Callable[[int], bool]:
-    key, size = pick.discovery.facts["key"], lookup.size_column(family)
+def export_profiles(session: Session, results: Sequence[TargetResult], output: Path) -> Export:
+    """Returns every candidate that ran, as AITER's tuners list them. A failure's time is -1."""
+    export = Export()
+    for kind, its_results, path in _by_kind(results, output, "profile_"):
+        rows = [
+            _row(kind, result, _kernel_cells(result, trial), _profiled_us(trial))
+            for result in its_results
+            for trial in session.trials_of(result.target)
+            if trial.state in ("complete", "failed") and not trial.is_baseline
+        ]
+        export.files[path] = table.as_text(_columns(kind), [row.cells for row in rows])
+    return export
+
+
+def _prepare_tables(folder: Path) -> None:
+    for path in sorted(folder.glob("*.csv")):
+        activation_lines.prepare(path)
+
+
+FORMATS = (
+    ExportFormat("aiter", export_tables, is_checked=True, prepare=_prepare_tables, position=10),
+    ExportFormat("aiter-profile", export_profiles, is_loadable=False, position=90),
+)
+
+
+def token_count_of(result: TargetResult) -> int:
+    """Returns the token count in a target's row. A MoE layer's has been padded."""
+    return int(_facts(result).key.get("token") or result.target.spec["M"])
+
+
+def _facts(result: TargetResult) -> TableFacts:
+    return TableFacts.of(result.discovery)
+
+
+def _gets_the_row_of(
+    result: TargetResult, kind: TableKind, rows: Sequence[Row]
+) -> Callable[[int], bool]:
+    """Returns a function that says whether AITER takes the winner's row at a token count."""
+    key, size = _facts(result).key, lookup.size_column(kind)
     width = "N" if "N" in key else "inter_dim"
 
     @functools.cache
     def index() -> lookup.Index:
-        return lookup.Index((row for row in rows if row.cells[width] == key[width]), family)
+        return lookup.Index((row for row in rows if row.cells[width] == key[width]), kind)
 
-    def gets_it(count: int) -> bool:
-        if int(key[size]) not in lookup.sizes_tried(family, count, int(key.get("N", 0))):
+    def gets_row(count: int) -> bool:
+        if int(key[size]) not in lookup.sizes_tried(kind, count, int(key.get("N", 0))):
             return False
-        return any(hit.row.cells[size] == key[size] for hit in index().hits(key | {size: count}))
+        hits = index().hits(key | {size: str(count)})
+        return any(hit.row.cells[size] == key[size] for hit in hits)
 
-    return gets_it
+    return gets_row
 
 
-def _hipblaslt_of(winners: Sequence[Pick], deployment: Deployment) -> dict[str, str] | None:
-    """The build of hipBLASLt that the winners' solution numbers belong to."""
-    builds = [
-        pick.discovery.facts.get("hipblaslt")
-        for pick in winners
-        if pick.winner and pick.winner.provider == "hipblaslt"
-    ]
+def _hipblaslt_of(winners: Sequence[TargetResult], export: Export) -> dict[str, str] | None:
+    """Returns the build of hipBLASLt that the winners' solution numbers belong to."""
+    builds = [_facts(r).hipblaslt for r in winners if r.winner and r.winner.provider == "hipblaslt"]
     if builds and not any(builds):
-        deployment.warnings.append(
+        export.warnings.append(
             "the session does not say which hipBLASLt it ran, and another build gives the same "
             "solution numbers to other kernels; use this table only where you tuned it"
         )
     return next(filter(None, builds), None)
 
 
-def profiles(session: Session, picks: Sequence[Pick], output: Path) -> Deployment:
-    """Every candidate that ran, with -1 as the time of one that failed, as AITER's tuners write."""
-    deployment = Deployment()
-    for family, its_picks, path in _by_family(picks, output, "profile_"):
-        rows = [
-            _row(family, pick, _cells_of(pick, trial), _profiled_us(trial))
-            for pick in its_picks
-            for trial in session.trials_of(pick.target)
-            if trial.state in ("complete", "failed") and not trial.is_baseline
-        ]
-        deployment.files[path] = table.as_text(_columns(family), [row.cells for row in rows])
-    return deployment
-
-
 def _profiled_us(trial: Trial) -> float:
     return trial.metrics.get("time_us", -1) if trial.state == "complete" else -1
 
 
-def _by_family(
-    picks: Sequence[Pick], output: Path, prefix: str
-) -> list[tuple[TableKind, list[Pick], Path]]:
-    groups: dict[TableKind, list[Pick]] = defaultdict(list)
-    for pick in picks:
-        if pick.discovery.consumer != _TILES_ALONE:
-            groups[FAMILIES[pick.discovery.facts["family"]]].append(pick)
-    found = [(f, p, file_at(output, f"{prefix}{f.stem}.csv")) for f, p in groups.items()]
+def _by_kind(
+    results: Sequence[TargetResult], output: Path, prefix: str
+) -> list[tuple[TableKind, list[TargetResult], Path]]:
+    groups: dict[TableKind, list[TargetResult]] = defaultdict(list)
+    for result in results:
+        if result.discovery.consumer != TILES_BACKEND:
+            groups[FAMILIES[_facts(result).family]].append(result)
+    found = [(k, its, file_at(output, f"{prefix}{k.stem}.csv")) for k, its in groups.items()]
     if len({path for _, _, path in found}) < len(found):
-        names = " and ".join(family.name for family in groups)
+        names = " and ".join(kind.name for kind in groups)
         raise InputError(f"AITER keeps {names} in separate tables; give a folder as the output")
     return found
 
 
 def _tables_in_use(
-    session: Session, family: TableKind, picks: Sequence[Pick], output: Path, deployment: Deployment
+    session: Session, kind: TableKind, results: Sequence[TargetResult], output: Path, export: Export
 ) -> list[Table]:
-    """Those that the baseline was timed with, since setting AITER's variable drops all others; and
-    over them, what the output holds already for other shapes."""
-    facts = picks[0].discovery.facts
+    """Returns the tables whose rows the export must keep, as AITER's variable drops all others.
+
+    They are those that the baseline was timed with and, over them, the rows that the output holds
+    already for other shapes.
+    """
+    facts = _facts(results[0])
     try:
-        base = (
-            session.folder / plain_name(facts["base_copy"])
-            if "base_copy" in facts
-            else facts["base"]
-        )
-        paths = sources.paths_in([str(base)]) or sources.shipped_paths(family)
-        found = [table.read_table(path, family) for path in paths]
+        base = session.folder / plain_name(facts.base_copy) if facts.base_copy else facts.base
+        paths = sources.paths_in([str(base)]) or sources.shipped_paths(kind)
+        found = [table.read_table(path, kind) for path in paths]
     except InputError as error:
         raise InputError(
             f"{error}; the export keeps the rows in use today, so run it beside your stack"
         ) from None
     if output in paths:
         return found
-    if facts.get("digest") not in (None, sources.digest_of(paths)):
-        deployment.warnings.append(
-            f"the {family.name} tables in use have changed since the tuning; today's rows are kept"
+    if facts.digest not in (None, sources.digest_of(paths)):
+        export.warnings.append(
+            f"the {kind.name} tables in use have changed since the tuning; today's rows are kept"
         )
     if not output.is_file():
         return found
-    earlier = table.read_table(output, family)
-    ours = {Row(pick.discovery.facts["key"], "").key(family) for pick in picks}
-    earlier.rows = [row for row in earlier.rows if row.key(family) not in ours]
-    kept = {row.key(family) for row in earlier.rows}
+    earlier = table.read_table(output, kind)
+    ours = {Row(_facts(result).key, "").key(kind) for result in results}
+    earlier.rows = [row for row in earlier.rows if row.key(kind) not in ours]
+    kept = {row.key(kind) for row in earlier.rows}
     for each in found:
-        each.rows = [row for row in each.rows if row.key(family) not in kept]
+        each.rows = [row for row in each.rows if row.key(kind) not in kept]
     return [*found, earlier]
 
 
-def _columns(family: TableKind) -> list[str]:
-    return [*DEVICE_COLUMNS, *family.shape, *family.results]
+def _columns(kind: TableKind) -> list[str]:
+    return [*DEVICE_COLUMNS, *kind.shape, *kind.results]
 
 
-def _cells_of(pick: Pick, trial: Trial) -> dict[str, object]:
+def _kernel_cells(result: TargetResult, trial: Trial) -> dict[str, object]:
     found = {
         "libtype": trial.provider,
         **(_TRITON_ROW if trial.provider == "triton" else trial.params),
     }
     if trial.provider == "hipblaslt":
-        names = pick.discovery.facts.get("hipblaslt_names", {})
-        found["kernelName"] = names.get(str(trial.params["solidx"]), "")
+        found["kernelName"] = _facts(result).hipblaslt_names.get(str(trial.params["solidx"]), "")
     return found
 
 
-def _row(family: TableKind, pick: Pick, kernel: dict[str, object], time_us: float) -> Row:
-    found = {name: "" if name.startswith("kernelName") else "0" for name in family.results}
+def _row(
+    kind: TableKind, result: TargetResult, kernel: Mapping[str, object], time_us: float
+) -> Row:
+    found = {name: "" if name.startswith("kernelName") else "0" for name in kind.results}
     found |= {name: str(value) for name, value in kernel.items() if name in found}
     found |= {"us": f"{time_us:.4f}".rstrip("0").rstrip("."), "tflops": "0", "bw": "0"}
-    if (cost := pick.target.cost) and time_us > 0:
+    if (cost := result.target.cost) and time_us > 0:
         found["tflops"] = f"{cost.flops / time_us / 1e6:.2f}"
         found["bw"] = f"{cost.bytes / time_us / 1e3:.2f}"
-    found = {**pick.discovery.facts["key"], **found}
+    found = {**_facts(result).key, **found}
     return Row(
-        {name: cells.canonical(name, text) for name, text in found.items()}, pick.target.name
+        {name: cells.canonical(name, text) for name, text in found.items()}, result.target.name
     )
 
 
-def _is_captured(family: TableKind, pick: Pick, ours: list[Row], in_use: Sequence[Table]) -> bool:
-    """Whether a shape that was measured, and did not win, would be padded up to a winner's row."""
-    key = pick.discovery.facts["key"]
-    if not pick.standing.measured or not lookup.Index(ours, family).hits(key):
+def _is_captured(
+    kind: TableKind, result: TargetResult, ours: list[Row], in_use: Sequence[Table]
+) -> bool:
+    """Returns whether a measured shape that did not win would be padded up to a winner's row."""
+    key = _facts(result).key
+    if not result.leaderboard.measured or not lookup.Index(ours, kind).hits(key):
         return False
     rows = [*ours, *(row for each in in_use for row in each.rows)]
-    return any(
-        hit.row in ours and hit.how != "exact" for hit in lookup.Index(rows, family).hits(key)
-    )
+    return any(hit.row in ours and hit.how != "exact" for hit in lookup.Index(rows, kind).hits(key))
 
 
 def _hold_back(
-    family: TableKind, pick: Pick, rows: dict[tuple[str, ...], Row], deployment: Deployment
+    kind: TableKind, result: TargetResult, rows: dict[tuple[str, ...], Row], export: Export
 ) -> None:
-    if today := pick.discovery.facts["today"]:
-        row = _row(family, pick, today, pick.time_us_of(pick.standing.baseline))
-        rows[row.key(family)] = row
+    """Gives a captured shape a row with today's kernel, or warns if no row can name that."""
+    if today := _facts(result).today:
+        row = _row(kind, result, today, result.time_us_of(result.leaderboard.baseline))
+        rows[row.key(kind)] = row
     else:
-        deployment.warnings.append(
-            f"{pick.target.name} has no win of its own, and AITER pads it up to another shape's "
+        export.warnings.append(
+            f"{result.target.name} has no win of its own, and AITER pads it up to another shape's "
             "row; no row can name the default that it runs today"
         )
+
+
+@dataclass(frozen=True)
+class CopyTiles(Step):
+    """This step copies files of tiles into AITER's package, the only place that it reads them."""
+
+    kind = "once"
+    copies: tuple[tuple[Path, Path], ...]
+    """Each pair is a file of the export and its destination."""
+
+    def lines(self) -> list[str]:
+        return [
+            f"cp --backup=numbered {shlex.quote(str(file))} {shlex.quote(str(destination))}"
+            "  # AITER reads tiles only from its own folder"
+            for file, destination in self.copies
+        ]
+
+    def apply(self) -> None:
+        triton_gemm.read_as_if_copied(self.copies)
+
+
+def _tiles(results: Sequence[TargetResult], folder: Path) -> tuple[Export, list[TargetResult]]:
+    """Returns the files of tiles, and the winners left out because another has their bucket."""
+    files: dict[str, dict[str, Any]] = {}
+    owners: dict[tuple[str, str], TargetResult] = {}
+    export, left_out = Export(), []
+    for result in reversed(results):
+        if result.winner is None or result.winner.provider != "triton":
+            continue
+        file, params = TileFacts.of(result.discovery).triton, result.winner.params
+        bounds = _bounds_of(file.today)
+        bucket = _bucket_of(int(result.target.spec["M"]), bounds)
+        owner = owners.setdefault((file.path, bucket), result)
+        if owner.winner and owner.winner.params != params:
+            left_out.append(result)
+            export.warnings.append(
+                f"{result.target.name} is left out: AITER gives it the tiles of {owner.target.name}"
+            )
+            continue
+        config = params | {"cache_modifier": params["cache_modifier"] or None}
+        files.setdefault(file.path, _every_bucket(file.today))[bucket] = config
+        gets_tiles = functools.partial(_is_in, bucket, bounds)
+        export.nearby_counts[result.target.id] = nearby_counts(result, results, gets_tiles)
+    copies = []
+    for destination, buckets in files.items():
+        path = folder / plain_name(Path(destination).name)
+        export.files[path] = json.dumps(buckets, indent=4) + "\n"
+        copies.append((path, Path(destination)))
+    if copies:
+        export.steps.append(CopyTiles(tuple(copies)))
+    return export, left_out
+
+
+def _bucket_of(m: int, bounds: Sequence[int]) -> str:
+    return next((f"M_LEQ_{bound}" for bound in bounds if m <= bound), f"M_GEQ_{bounds[-1]}")
+
+
+def _is_in(bucket: str, bounds: Sequence[int], m: int) -> bool:
+    return _bucket_of(m, bounds) == bucket
+
+
+def _bounds_of(today: dict[str, Any]) -> Sequence[int]:
+    """Returns the bounds of a file's buckets. In later releases a file may name its own."""
+    bounds: Sequence[int] = today.get("M_BOUNDS", _USUAL_BOUNDS)
+    return bounds
+
+
+def _every_bucket(today: dict[str, Any]) -> dict[str, Any]:
+    """Returns today's tiles with every bucket spelt out.
+
+    The file replaces the default one whole, and a bucket reaches down to the next one below it. So
+    a winner's bucket would otherwise take over the counts of those that are missing.
+    """
+    bounds = _bounds_of(today)
+
+    def config_at(m: int) -> Any:
+        names = [f"M_LEQ_{bound}" for bound in bounds if m <= bound]
+        names += [f"M_GEQ_{bound}" for bound in reversed(bounds) if m >= bound]
+        return next((today[name] for name in (*names, "any") if name in today), None)
+
+    filled = {f"M_LEQ_{bound}": config_at(bound) for bound in bounds}
+    return {name: config for name, config in filled.items() if config} | today

@@ -20,17 +20,17 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from rocmtune.core.backends import stack_layers
 from rocmtune.core.backends.aiter import installation
+from rocmtune.core.backends.aiter.installation import FROM_THE_LOG
 from rocmtune.core.backends.aiter.tables import lookup, misses, moe_list, table
 from rocmtune.core.backends.aiter.tables.kinds import DEVICE_COLUMNS, FAMILIES, MOE_RESULTS
-from rocmtune.core.backends.discovery_context import DiscoveryContext, NothingToLoadError
-from rocmtune.core.backends.gemm_routes import FROM_THE_LOG
+from rocmtune.core.backends.backend import DiscoveryContext, NothingToLoadError
 from rocmtune.core.hardware.host import visible_devices
 from rocmtune.core.measure.reported_times import ReportedTimesJob
 from rocmtune.core.session.records import Discovery, Params, Trial, canonical
 from rocmtune.core.workers.jobs import CandidateError, Heartbeat, keep_alive
 
-CONSUMER = "aiter_moe"
 PROVIDER = "tuner"
 SCRIPT = "ck_gemm_moe_2stages_codegen/gemm_moe_tune.py"
 _FAMILY = FAMILIES["fmoe"]
@@ -41,22 +41,23 @@ _CHOICE = "[fused_moe] using "
 _FP4 = "torch.float4_e2m1fn_x2"
 
 
-def discover(inquiry: DiscoveryContext) -> Discovery:
-    cells = moe_list.key_cells(inquiry.target.spec)
+def discover(context: DiscoveryContext, backend_name: str) -> Discovery:
+    """Returns the layer's row today, and adds the trials of AITER's tuner to the context."""
+    cells = moe_list.key_cells(context.target.spec)
     if cells is None:
         raise NothingToLoadError(
             f"AITER's key depends on how the stack pads and fuses the experts; {FROM_THE_LOG}"
         )
     [padded] = lookup.sizes_tried(_FAMILY, int(cells["token"]), 0)
-    with inquiry.patiently():
+    with context.keep_alive():
         key = installation.device_cells(_FAMILY) | cells | {"token": str(padded)}
-        found = installation.discovery_of(inquiry, CONSUMER, _FAMILY, key)
+        found = installation.discovery_of(context, backend_name, _FAMILY, key)
         if found.is_tuned:
             return found
         _require_a_true_benchmark(key)
-        rows = _profile_of(inquiry, key)
+        rows = _profile_of(context, key)
     trials = {canonical(trial.params): trial for trial in map(_trial_of, reversed(rows))}
-    inquiry.profiled.extend(reversed(trials.values()))
+    context.profiled.extend(reversed(trials.values()))
     found.spec, found.note = {"key": json.dumps(key)}, f"AITER's tuner timed {len(trials)} kernels"
     return found
 
@@ -82,11 +83,11 @@ def _list_of(key: dict[str, str]) -> str:
     return table.as_text(_FAMILY.shape, [key])
 
 
-def _profile_of(inquiry: DiscoveryContext, key: dict[str, str]) -> list[table.Row]:
+def _profile_of(context: DiscoveryContext, key: dict[str, str]) -> list[table.Row]:
     """The rows that ran, fastest first."""
     env = dict(os.environ)
-    if inquiry.environment.kind != "cpu":
-        env |= visible_devices([inquiry.timer.device.index], inquiry.environment.kind)
+    if context.environment.kind != "cpu":
+        env |= visible_devices([context.timer.device.index], context.environment.kind)
     with tempfile.TemporaryDirectory() as name, _package_log_restored():
         untuned, tuned, profile = (Path(name) / f"{n}.csv" for n in ("in", "out", "profile"))
         untuned.write_text(_list_of(key))
@@ -133,7 +134,7 @@ def _trial_of(row: table.Row) -> Trial:
 
 
 @dataclass(frozen=True)
-class OperatorStopwatch:
+class OperatorTimer:
     spec: Params
 
     def time_us(self, params: Params, job: ReportedTimesJob, heartbeat: Heartbeat) -> float:
@@ -142,7 +143,7 @@ class OperatorStopwatch:
         heartbeat()
         timer_for(job.settings, job.environment, job.devices[0])
         with keep_alive(heartbeat, job.settings.library_timeout_s):
-            installation.use_the_tables_of(job.environment.stack)
+            stack_layers.use_the_tables_of(job.environment.stack)
             return operator_time_us(json.loads(str(self.spec["key"])), params)
 
 

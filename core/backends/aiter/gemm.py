@@ -2,17 +2,16 @@
 
 from rocmtune.core.backends import stack_layers
 from rocmtune.core.backends.aiter import a16w16, installation, quantised, triton_gemm
+from rocmtune.core.backends.aiter.screening import listed_by, screened
 from rocmtune.core.backends.aiter.tables.kinds import FAMILIES
-from rocmtune.core.backends.discovery_context import DiscoveryContext, NothingToLoadError
+from rocmtune.core.backends.backend import DiscoveryContext, NothingToLoadError
 from rocmtune.core.backends.gemm_workload import StackGemm
-from rocmtune.core.backends.screening import listed_by, screened
 from rocmtune.core.io.display import first_line
 from rocmtune.core.kernels.provider import ListedProvider
 from rocmtune.core.measure.contracts import Kernel
 from rocmtune.core.session import layer_moves
 from rocmtune.core.session.records import Discovery, Environment, Params
 
-CONSUMER = "aiter"
 # A name is some 500 characters, and a search seldom gets further down the list than this.
 _FEWEST_NAMED_SOLUTIONS = 128
 
@@ -21,7 +20,7 @@ class AiterToday(ListedProvider[StackGemm]):
     name = "as_today"
 
     def warm_up(self, workload: StackGemm) -> None:
-        installation.use_the_tables_of(workload.stack)
+        stack_layers.use_the_tables_of(workload.stack)
         installation.module("tuned_gemm" if workload.table == "bf16" else "")
         if workload.is_watched:
             stack_layers.warm_up(workload.stack, workload)
@@ -29,7 +28,7 @@ class AiterToday(ListedProvider[StackGemm]):
     def bind(self, workload: StackGemm, params: Params, environment: Environment) -> Kernel:
         if workload.is_watched:
             return stack_layers.kernel_of(workload.stack, workload)
-        installation.use_the_tables_of(workload.stack)
+        stack_layers.use_the_tables_of(workload.stack)
         return (a16w16.today if workload.table == "bf16" else quantised.today)(workload)
 
 
@@ -47,57 +46,60 @@ class Libtype(ListedProvider[StackGemm]):
 LIBTYPES = {n: Libtype(n) for n in ("hipblaslt", "asm", "ck", "cktile", "skinny", "torch")}
 
 
-def discover(inquiry: DiscoveryContext, table: str, of_the_route: Params) -> Discovery:
-    spec = of_the_route | {"table": table}
+def discover(context: DiscoveryContext, backend_name: str) -> Discovery:
+    """Returns the GEMM's row today, and its table's kernels that can run it, fastest first."""
+    spec = dict(context.route_spec)
+    table = str(spec["table"])
     # Only the bf16 table's kernels take a bias, so elsewhere it costs both sides the same. The
     # exception is a layer that would move from torch, which adds it inside the GEMM.
     if table != "bf16" and not spec.get(layer_moves.MOVES):
         spec["bias"] = False
-    gemm = StackGemm.from_spec(inquiry.target.spec | spec)
-    with inquiry.patiently():
+    gemm = StackGemm.from_spec(context.target.spec | spec)
+    with context.keep_alive():
         AiterToday().warm_up(gemm)
     device = installation.device_cells(FAMILIES[table])
     if table == "a4w4" and installation.gfx_of_the_gpu() == "gfx942":
         raise NothingToLoadError("gfx942 has no fp4 GEMM")
     if "B" in FAMILIES[table].shape and gemm.shape.batch == 1:
         raise NothingToLoadError("a batch of 1 is not tuned as a batched GEMM")
-    inputs = inquiry.inputs_of(gemm)
+    inputs = context.inputs_of(gemm)
     key = device | _shape_cells(gemm, str(inputs[1].dtype))
-    with inquiry.patiently():
-        found = installation.discovery_of(inquiry, CONSUMER, FAMILIES[table], key)
+    with context.keep_alive():
+        found = installation.discovery_of(context, backend_name, FAMILIES[table], key)
     found.spec = spec
-    if found.is_tuned and not inquiry.settings.collect:
+    if found.is_tuned and not context.settings.collect:
         return found
 
-    inquiry.started(gemm, AiterToday().bind(gemm, {}, inquiry.environment), inputs)
-    if inquiry.settings.collect:
+    context.run_once(gemm, AiterToday().bind(gemm, {}, context.environment), inputs)
+    if context.settings.collect:
         return found
-    cu_count = int(device["cu_num"])
-    with inquiry.patiently():
+    cu_count, facts = int(device["cu_num"]), installation.TableFacts.of(found)
+    with context.keep_alive():
         if table == "bf16":
             offers, failures = listed_by(a16w16.offers(gemm, inputs, cu_count))
-            found.facts["today"] = a16w16.row_today(gemm, key)
+            facts.today = a16w16.row_today(gemm, key)
         else:
             offers, failures = listed_by(quantised.offers(gemm, cu_count))
     if triton_gemm.applies_to(gemm):
         try:
-            found.facts["triton"] = triton_gemm.facts_of(gemm)
+            facts.triton = triton_gemm.tile_file_of(gemm)
         except Exception as error:
             failures["triton"] = first_line(f"{type(error).__name__}: {error}")
             found.spec["has_triton"] = False
     del inputs
-    found.listed, note = screened(inquiry, gemm, {LIBTYPES[n]: p for n, p in offers.items()})
+    found.listed, note = screened(context, gemm, {LIBTYPES[n]: p for n, p in offers.items()})
     if solutions := found.listed.get("hipblaslt"):
-        named = max(_FEWEST_NAMED_SOLUTIONS, inquiry.settings.trials or 0)
-        found.facts["hipblaslt_names"] = a16w16.kernel_names(solutions[:named])
-        found.facts["hipblaslt"] = a16w16.hipblaslt_build()
-    inquiry.warnings.extend(
+        named = max(_FEWEST_NAMED_SOLUTIONS, context.settings.trials or 0)
+        facts.hipblaslt_names = a16w16.kernel_names(solutions[:named])
+        facts.hipblaslt = a16w16.hipblaslt_build()
+    found.facts = facts.stored()
+    context.warnings.extend(
         f"AITER's {name} kernels are left out of its {table} table: {cause}"
         for name, cause in failures.items()
     )
     if spec.get(layer_moves.MOVES):
         note += "; the baseline is vLLM's present kernel, and the layer moves only as a whole"
-    found.note = "\n".join([f"AITER's {table} table: {note}", *inquiry.warnings])
+    found.note = "\n".join([f"AITER's {table} table: {note}", *context.warnings])
     return found
 
 

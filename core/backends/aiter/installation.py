@@ -13,35 +13,58 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel, Field
+
+from rocmtune.core.backends import stack_layers
 from rocmtune.core.backends.aiter.tables import sources
-from rocmtune.core.backends.aiter.tables.kinds import FAMILIES, TableKind
+from rocmtune.core.backends.aiter.tables.kinds import TableKind
 from rocmtune.core.backends.aiter.tables.lookup import Hit, Index
-from rocmtune.core.backends.discovery_context import DiscoveryContext
+from rocmtune.core.backends.backend import DiscoveryContext, Facts
 from rocmtune.core.session.records import Discovery
+
+FROM_THE_LOG = "take the shapes from its log, with `rocmtune configs harvest LOG -o FOLDER/`"
+
+
+class TileFile(BaseModel):
+    """This is the file that AITER's Triton GEMM looks for to get one layer's tiles."""
+
+    path: str
+    today: dict[str, Any]
+    """These are the buckets of M that AITER reads for the layer today."""
+
+
+class TileFacts(Facts):
+    """These are the facts of a GEMM whose Triton tiles are tuned."""
+
+    triton: TileFile
+
+
+class TableFacts(Facts):
+    """These are the facts of a target that one of AITER's CSV tables holds."""
+
+    family: str
+    """This names the kind of table."""
+    key: dict[str, str]
+    """These are the cells by which AITER looks the target up."""
+    base: str
+    """This is the value of the table's variable, or empty where AITER's own tables were in use."""
+    built_in: str = ""
+    """This is the value that AITER_JIT_DIR had."""
+    digest: str | None = None
+    """This is the digest of the tables that were in use."""
+    today: dict[str, str] | None
+    """These are the cells of the row that runs the target today, if one can name its kernel."""
+    base_copy: str | None = None
+    """This names the session's copy of a table that the stack had made in a temporary folder."""
+    triton: TileFile | None = None
+    hipblaslt_names: dict[str, str] = Field(default_factory=dict)
+    """These are the kernels' names, by hipBLASLt's solution number."""
+    hipblaslt: dict[str, str] | None = None
+    """This identifies the build of hipBLASLt that those numbers belong to."""
 
 
 def module(name: str = "") -> Any:
     return importlib.import_module(f"aiter.{name}" if name else "aiter")
-
-
-@functools.cache
-def use_the_tables_of(stack: str) -> None:
-    """Lays SGLang's own rows over AITER's tables, as its server does before the first lookup.
-
-    SGLang does that by setting AITER's variables, and leaves alone any that is set already.
-    """
-    if stack != "sglang":
-        return
-    try:
-        tables = importlib.import_module("sglang.srt.utils.aiter_tuned_tables")
-    except ModuleNotFoundError:
-        return  # Earlier releases have no rows of their own.
-    is_on = importlib.import_module("sglang.srt.utils.aiter").use_aiter()
-    # A model can bring more rows, for shapes of its own. An export must not drop those either.
-    of_models = sorted(Path(str(tables.__file__)).parents[1].glob("models/**/*bf16_tuned_gemm.csv"))
-    if is_on and of_models and FAMILIES["bf16"].variable not in os.environ:
-        tables.install_intree_table(tables.GEMM_BF16, tuple(map(str, of_models)))
-    tables.install_aiter_tuned_tables()
 
 
 def gfx_of_the_gpu() -> str:
@@ -106,24 +129,24 @@ def row_today(family: TableKind, key: Mapping[str, str]) -> Hit | None:
 
 
 def discovery_of(
-    inquiry: DiscoveryContext, consumer: str, family: TableKind, key: dict[str, str]
+    context: DiscoveryContext, backend_name: str, family: TableKind, key: dict[str, str]
 ) -> Discovery:
-    """What every family's has, before any candidate is listed."""
-    use_the_tables_of(inquiry.environment.stack)
-    hit = row_today(family, key)
-    facts = {
-        "family": family.name,
-        "key": key,
-        "base": os.environ.get(family.variable, ""),
-        "built_in": os.environ.get("AITER_JIT_DIR", ""),
-        "digest": _loaded(family)[1],
-        "today": hit.row.cells if hit else None,
-    }
-    if facts["base"] and not inquiry.environment.stack_setup.get(family.variable):
+    """Returns what the discovery of any table's target holds before candidates are listed."""
+    stack_layers.use_the_tables_of(context.environment.stack)
+    hit, digest = row_today(family, key), _loaded(family)[1]
+    facts = TableFacts(
+        family=family.name,
+        key=key,
+        base=os.environ.get(family.variable, ""),
+        built_in=os.environ.get("AITER_JIT_DIR", ""),
+        digest=digest,
+        today=hit.row.cells if hit else None,
+    )
+    if facts.base and not context.environment.stack_setup.get(family.variable):
         # The stack made this table, in a temporary folder that an export cannot count on.
-        facts["base_copy"] = name = f"{family.stem}.{_loaded(family)[1]}.csv"
-        inquiry.files[name] = Path(os.environ[family.variable]).read_bytes()
+        facts.base_copy = f"{family.stem}.{digest}.csv"
+        context.files[facts.base_copy] = Path(facts.base).read_bytes()
     is_exact = hit is not None and hit.how == "exact" and not hit.row.has_failed
-    is_tuned = is_exact and not inquiry.settings.retune
+    is_tuned = is_exact and not context.settings.retune
     note = f"{hit.row.place} has it" if hit and is_tuned else None
-    return Discovery(consumer=consumer, facts=facts, is_tuned=is_tuned, note=note)
+    return Discovery(consumer=backend_name, facts=facts.stored(), is_tuned=is_tuned, note=note)

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from rocmtune.core.backends.aiter import installation
+from rocmtune.core.backends.aiter.screening import Listers
 from rocmtune.core.backends.gemm_workload import StackGemm, with_row_stride
-from rocmtune.core.backends.screening import Listers
 from rocmtune.core.measure.contracts import Kernel
 from rocmtune.core.session.records import Params
 

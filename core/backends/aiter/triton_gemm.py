@@ -9,7 +9,7 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rocmtune.core.backends.aiter import installation
 from rocmtune.core.backends.gemm_workload import StackGemm
@@ -32,8 +32,8 @@ def applies_to(gemm: StackGemm) -> bool:
     return gemm.has_triton and is_plain and gemm.shape.dtype == gemm.result_dtype == "bf16"
 
 
-def facts_of(gemm: StackGemm) -> dict[str, Any]:
-    """The file that AITER would look for, and the buckets that it has in its place today.
+def tile_file_of(gemm: StackGemm) -> installation.TileFile:
+    """Returns the file that AITER would look for, with the buckets that it uses today.
 
     Raises if this AITER lacks anything that the provider needs.
     """
@@ -45,10 +45,8 @@ def facts_of(gemm: StackGemm) -> dict[str, Any]:
         path = nested / name
     else:
         default, path = (root / "gemm" / f"{gfx}-{n}" for n in (f"{CONFIG_NAME}.json", name))
-    return {
-        "path": str(path),
-        "today": json.loads((path if path.exists() else default).read_text()),
-    }
+    today = json.loads((path if path.exists() else default).read_text())
+    return installation.TileFile(path=str(path), today=today)
 
 
 def _configs_folder() -> Path:

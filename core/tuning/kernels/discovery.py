@@ -3,7 +3,8 @@
 import json
 from pathlib import Path
 
-from rocmtune.core.backends.discovery import Discovered, DiscoveryJob, is_the_stacks
+from rocmtune.core.backends.discovery import DiscoveryJob, DiscoveryResult
+from rocmtune.core.backends.registry import runs_on_stack
 from rocmtune.core.hardware.stacks import SERVING_STACKS
 from rocmtune.core.io.files import write_atomically
 from rocmtune.core.kernels import registry
@@ -22,7 +23,7 @@ def unloadable_work(session: Session, stack: str) -> list[str]:
     return [
         f"{stack} does not load {family} winners, so theirs is a gain only for the Python API"
         for family in sorted(families)
-        if stack in SERVING_STACKS and not is_the_stacks(family, stack)
+        if stack in SERVING_STACKS and not runs_on_stack(family, stack)
         if not session.settings.collect
     ]
 
@@ -36,7 +37,7 @@ class Discoveries:
         self._said: set[str] = set()
 
     def is_due(self, target: Target) -> bool:
-        if target.search_ended_by or not is_the_stacks(target.family, self._environment.stack):
+        if target.search_ended_by or not runs_on_stack(target.family, self._environment.stack):
             return False
         found = self._session.discoveries.get(target.id)
         return found is None or (found.is_tuned and self._session.settings.retune)
@@ -67,13 +68,13 @@ class Discoveries:
                 return
         if not isinstance(ending, Done):
             self._recorder.fail_target(target, ending.text)
-        elif isinstance(ending.value, Discovered):
+        elif isinstance(ending.value, DiscoveryResult):
             self._save(target, ending.value)
         else:
             return  # It was cancelled.
         journal.unlink(missing_ok=True)
 
-    def _save(self, target: Target, discovered: Discovered) -> None:
+    def _save(self, target: Target, discovered: DiscoveryResult) -> None:
         found, earlier = discovered.discovery, self._session.discoveries.get(target.id)
         found.id = earlier.id if earlier else 0
         for trial in discovered.profiled:

@@ -1,4 +1,4 @@
-"""Tries an export in a new process before it is written, and leaves out the winners that fail.
+"""The check of an export in a new process, which leaves out the winners that fail it.
 
 A stack also uses an entry at token counts near its own. So its own layer must run each winner,
 give right results, and not be slower than today at the counts in between.
@@ -6,22 +6,26 @@ give right results, and not be slower than today at the counts in between.
 
 import contextlib
 import functools
-import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rocmtune.core.backends import stack_exports, token_ranges
-from rocmtune.core.backends.aiter.tables.activation_lines import JIT_VARIABLE
-from rocmtune.core.backends.export import Pick, picks_of
-from rocmtune.core.backends.layer_timing import PLACEMENTS, LayerSampleJob
-from rocmtune.core.backends.load_check import CheckDeploymentJob, Deployed
+from rocmtune.core.backends import stack_exports
+from rocmtune.core.backends.activation import Step
+from rocmtune.core.backends.backend import Backend
+from rocmtune.core.backends.export import TargetResult
+from rocmtune.core.backends.load_check import (
+    PLACEMENTS,
+    ExportedWinner,
+    LayerSampleJob,
+    LoadCheckJob,
+)
+from rocmtune.core.backends.registry import backend, backends
 from rocmtune.core.engine import probe_runner
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.hardware import stacks
-from rocmtune.core.io import files
 from rocmtune.core.io.display import first_line
 from rocmtune.core.kernels import registry
 from rocmtune.core.measure import schedule
@@ -36,24 +40,25 @@ _FEWEST_PAIRS = 4 * PLACEMENTS
 
 
 class _CannotCheckError(Exception):
-    """The fault is not the export's. The message says whose it is."""
+    """The check cannot be made, through no fault of the export's. The message says why."""
 
 
 class _JobFailedError(Exception):
-    pass
+    """A job raised an error in its worker, or the worker died."""
 
 
 @dataclass(frozen=True)
-class _Objection:
-    pick: Pick
+class _Rejection:
+    result: TargetResult
     cause: str
     is_only_slower: bool = False
 
 
 def hold_back_failures(session: Session, format_name: str, say: Callable[[str], None]) -> list[str]:
-    """Gives each winner that fails its baseline back, in memory only, and returns warnings.
+    """Gives each target whose winner fails its baseline back, in memory only. Returns warnings.
 
-    A pin is the operator's decision, so one that is slower stays. Raises if a pin does not work.
+    A pin is the operator's decision, so one that is only slower stays. Raises RocmtuneError if a
+    pin does not work.
     """
     if not (names := stack_exports.checkable_in(session, format_name)):
         return []
@@ -65,13 +70,14 @@ def hold_back_failures(session: Session, format_name: str, say: Callable[[str], 
                 raise _CannotCheckError("a session is tuning on its device")
             for name in names:
                 say(f"trying the {name} export in a new process; --no-check skips this")
-                warnings += _settle(session, name, environment)
+                warnings += _check_format(session, name, environment)
     except _CannotCheckError as error:
         warnings.append(f"{stack_exports.UNCHECKED}: {error}")
     return warnings
 
 
 def _environment_like(session: Session) -> Environment:
+    """Returns this machine's environment, if it is the one that the session was tuned in."""
     recorded = session.run.environment
     assert recorded is not None
     device = recorded.devices[0].as_its_node_has_it
@@ -82,126 +88,145 @@ def _environment_like(session: Session) -> Environment:
         raise _CannotCheckError(first_line(str(error))) from None
     if differences := recorded.differences(here):
         raise _CannotCheckError(f"this is not the setup that was tuned ({'; '.join(differences)})")
-    # The export links to the modules in that folder, and only the operator may name code to run.
-    folders = {found.facts.get("built_in") or "" for found in session.discoveries.values()}
-    if other := folders - {"", os.environ.get(JIT_VARIABLE)}:
-        raise _CannotCheckError(f"it was tuned with {JIT_VARIABLE}={min(other)}")
+    reasons = [
+        backend(found.consumer).why_not_checkable(found)
+        for found in session.discoveries.values()
+        if found.consumer and found.consumer in backends()
+    ]
+    if any(reasons):
+        raise _CannotCheckError(min(filter(None, reasons)))
     return here
 
 
-def _settle(session: Session, name: str, environment: Environment) -> Iterator[str]:
-    """Once a winner is left out, its counts can get another's entry, so those are tried in turn."""
+def _check_format(session: Session, name: str, environment: Environment) -> Iterator[str]:
+    """Tries the export until no winner fails, and yields a warning for each one that did.
+
+    Once a winner is left out, its counts can get another's entry, so those are tried in turn.
+    """
     tried: set[tuple[int, int]] = set()
     with tempfile.TemporaryDirectory(prefix="rocmtune-export-") as folder:
-        while objections := _objections(session, name, environment, Path(folder), tried):
-            for objection in objections:
-                yield _heed(session, objection)
+        while rejections := _rejections(session, name, environment, Path(folder), tried):
+            for rejection in rejections:
+                yield _leave_out(session, rejection)
 
 
-def _heed(session: Session, objection: _Objection) -> str:
-    pick, baseline = objection.pick, objection.pick.standing.baseline
-    assert pick.winner is not None
-    if pick.winner.pinned and objection.is_only_slower:
-        return f"the pin of {pick.target.name} is exported, though {objection.cause}"
-    if pick.winner.pinned or baseline is None:
+def _leave_out(session: Session, rejection: _Rejection) -> str:
+    target, winner, cause = rejection.result.target, rejection.result.winner, rejection.cause
+    assert winner is not None
+    if winner.pinned and rejection.is_only_slower:
+        return f"the pin of {target.name} is exported, though {cause}"
+    if winner.pinned or rejection.result.leaderboard.baseline is None:
         raise RocmtuneError(
-            f"nothing is exported: trial {pick.winner.id} of {pick.target.name} fails in a new "
-            f"process ({objection.cause}); prune it, and export again"
+            f"nothing is exported: trial {winner.id} of {target.name} fails in a new "
+            f"process ({cause}); prune it, and export again"
         )
-    for trial in session.trials_of(pick.target):
+    for trial in session.trials_of(target):
         if not trial.is_baseline:
             session.absorb(replace(trial, pruned=True))
-    return f"{pick.target.name} is left out: {objection.cause}"
+    return f"{target.name} is left out: {cause}"
 
 
-def _objections(
+def _rejections(
     session: Session, name: str, environment: Environment, folder: Path, tried: set[tuple[int, int]]
-) -> list[_Objection]:
-    """`tried` gathers each target's id with each token count, so that none is tried twice."""
+) -> list[_Rejection]:
+    """Writes the export under `folder`, tries it, and returns the winners that fail.
+
+    `tried` collects each target's id with each token count, so that none is tried twice.
+    """
     with tempfile.TemporaryDirectory(dir=folder) as output, contextlib.ExitStack() as cleanup:
-        deployment = stack_exports.deployment_of(session, name, Path(output))
-        for path, text in deployment.files.items():
-            files.make_folder(path.parent)
-            files.write_atomically(path, text)
-        comparison = _Comparison(session, environment, deployment.activation)
+        export = stack_exports.export_of(session, name, Path(output))
+        export.write_files()
+        comparison = _Comparison(session, environment, export.steps)
         cleanup.callback(comparison.close)
         found = []
-        for pick in picks_of(session, *stack_exports.consumers_of(name)):
-            if (others := deployment.reach.get(pick.target.id)) is None:
+        for result in stack_exports.results_in(session, name):
+            target_id = result.target.id
+            if (list_nearby := export.nearby_counts.get(target_id)) is None:
                 continue
-            counts = [token_ranges.token_count_of(pick), *others()]
-            counts = [count for count in counts if (pick.target.id, count) not in tried]
-            tried |= {(pick.target.id, count) for count in counts}
-            # TunableOp's entry is for exactly the shape that was confirmed.
-            if counts and (objection := comparison.of(pick, counts, name != "tunableop")):
-                found.append(objection)
+            counts = [_backend_of(result).token_count(result), *list_nearby()]
+            counts = [count for count in counts if (target_id, count) not in tried]
+            tried |= {(target_id, count) for count in counts}
+            if counts and (rejection := comparison.rejection_of(result, counts)):
+                found.append(rejection)
         return found
 
 
+def _backend_of(result: TargetResult) -> Backend:
+    return backend(result.discovery.consumer or result.target.family)
+
+
 class _Process:
-    """A worker that is started again, with its activation, after a job has failed in it."""
+    """This worker is started again, with its activation, after a job has failed in it."""
 
     def __init__(self, session: Session, activating: Job | None = None) -> None:
         self._settings, self._activating = session.settings, activating
-        self._child: WorkerProcess | None = None
+        self._worker: WorkerProcess | None = None
 
     def run(self, job: Job) -> Any:
-        if self._child is None:
-            self._child = WorkerProcess([], self._settings.start_timeout_s)
+        if self._worker is None:
+            self._worker = WorkerProcess([], self._settings.start_timeout_s)
             try:
                 if self._activating:
                     self.run(self._activating)
             except _JobFailedError as error:
                 raise _CannotCheckError(f"it cannot be activated here ({error})") from None
-        ending = self._child.run_to_the_end(job, self._settings.library_timeout_s)
+        ending = self._worker.run_to_the_end(job, self._settings.library_timeout_s)
         if isinstance(ending, Done):
             return ending.value
         self.close()
         raise _JobFailedError(first_line(ending.text))
 
     def close(self) -> None:
-        if self._child:
-            self._child.kill()
-            self._child = None
+        if self._worker:
+            self._worker.kill()
+            self._worker = None
 
 
 class _Comparison:
-    def __init__(self, session: Session, environment: Environment, lines: Sequence[str]) -> None:
+    """The comparison runs the stack's layer in two workers: as it is today, and with the export."""
+
+    def __init__(self, session: Session, environment: Environment, steps: Sequence[Step]) -> None:
         self._environment, self._settings = environment, session.settings
-        self._checking = functools.partial(
-            CheckDeploymentJob, environment=environment, settings=session.settings
+        self._load_check = functools.partial(
+            LoadCheckJob, environment=environment, settings=session.settings
         )
         self._today = _Process(session)
-        self._exported = _Process(session, self._checking([], lines))
+        self._exported = _Process(session, self._load_check([], steps))
         self._alpha = verdict.alpha_for(session.settings, len(session.targets))
 
     def close(self) -> None:
         self._today.close()
         self._exported.close()
 
-    def of(self, pick: Pick, counts: Sequence[int], is_timed: bool) -> _Objection | None:
-        assert pick.winner is not None
-        family, spec = registry.routed(pick.target, pick.discovery)
-        count = token_ranges.token_count_of(pick)
-        bundle = schedule.bundle_for(self._settings, pick.time_us_of(pick.winner) or 1)
-        job = LayerSampleJob(family, spec, count, bundle, self._environment, self._settings)
+    def rejection_of(self, result: TargetResult, counts: Sequence[int]) -> _Rejection | None:
+        """Returns why the winner is not loaded, is wrong, or is slower at a count; else None."""
+        assert result.winner is not None
+        its_backend, (_, spec) = (
+            _backend_of(result),
+            registry.routed(result.target, result.discovery),
+        )
+        count = its_backend.token_count(result)
+        bundle = schedule.bundle_for(self._settings, result.time_us_of(result.winner) or 1)
+        job = LayerSampleJob(
+            its_backend.name, spec, count, bundle, self._environment, self._settings
+        )
         # If today's layer cannot run, as on a GPU that a server fills, no winner is to blame.
         self._sample_of_today(job)
         try:
-            deployed = Deployed(pick.target, pick.discovery, pick.winner)
-            result = self._exported.run(self._checking([deployed], []))[pick.winner.id]
-            if isinstance(result, str):
+            winner = ExportedWinner(result.target, result.discovery, result.winner)
+            outcome = self._exported.run(self._load_check([winner], []))[result.winner.id]
+            if isinstance(outcome, str):
                 self._exported.close()
-                return _Objection(pick, first_line(result))
+                return _Rejection(result, first_line(outcome))
             slowest = (1.0, count)
-            for count in counts if is_timed else ():
+            for count in () if its_backend.matches_exact_shapes else counts:
                 slowest = min(slowest, (self._speedup(replace(job, token_count=count)), count))
         except _JobFailedError as error:
-            return _Objection(pick, f"the stack's layer fails with it at M={count}: {error}")
+            return _Rejection(result, f"the stack's layer fails with it at M={count}: {error}")
         if slowest[0] == 1:
             return None
         cause = f"the stack's layer takes {1 / slowest[0]:.2f}× as long with it at M={slowest[1]}"
-        return _Objection(pick, cause, is_only_slower=True)
+        return _Rejection(result, cause, is_only_slower=True)
 
     def _sample_of_today(self, job: LayerSampleJob) -> Any:
         try:
@@ -210,7 +235,7 @@ class _Comparison:
             raise _CannotCheckError(f"the stack's layer does not run here ({error})") from None
 
     def _speedup(self, job: LayerSampleJob) -> float:
-        """1, unless the export is shown to be slower."""
+        """Returns the export's speedup if it is shown to be slower, and otherwise 1."""
         today, exported = [], []
         for turn in range(max(_FEWEST_PAIRS, verdict.fewest_pairs(self._alpha))):
             today.append(self._sample_of_today(replace(job, turn=turn)))

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from rocmtune.core.backends.registry import backends
 from rocmtune.core.errors import InputError
 from rocmtune.core.serving import space
 from rocmtune.core.serving.command import ServerCommand
@@ -11,7 +12,6 @@ from rocmtune.core.session.records import Params
 from rocmtune.core.session.state import Session
 
 TUNED_FOLDER = "tuned"
-BUILD_VARIABLE = "AITER_JIT_DIR"
 LOGGING: Params = {"AITER_LOG_TUNED_CONFIG": 1, "AITER_LOG_LEVEL": "INFO"}
 _LONGEST_LINE_BYTES = 1 << 16
 
@@ -49,11 +49,13 @@ def can_run(command: ServerCommand, changes: Iterable[Change], gpus: int) -> boo
 
 
 def logging_for(changes: Iterable[Change]) -> Params:
+    """Returns the variables that make a server log its use of the changes' tables."""
     names = [name for change in changes if change.signs for name in change.params]
-    # At this level TunableOp writes a line for every call.
-    tunableop: Params = {"PYTORCH_TUNABLEOP_VERBOSE": 3}
-    has_tunableop = "PYTORCH_TUNABLEOP_FILENAME" in names
-    return (LOGGING if names else {}) | (tunableop if has_tunableop else {})
+    variables = dict(LOGGING) if names else {}
+    for backend in backends().values():
+        if any(name.startswith(tuple(backend.log_patterns_by_variable)) for name in names):
+            variables |= backend.audit_variables
+    return variables
 
 
 def signs_in(log: Path, changes: Sequence[Change], root: Path) -> dict[int, int]:

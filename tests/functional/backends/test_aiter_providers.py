@@ -21,8 +21,8 @@ from rocmtune.core.api import load_linear
 from rocmtune.core.backends.aiter import fused_moe
 from rocmtune.core.backends.aiter.tables import checks, sources
 from rocmtune.core.backends.aiter.tables.kinds import FAMILIES, MOE_RESULTS
+from rocmtune.core.backends.backend import Availability
 from rocmtune.core.engine import selftest
-from rocmtune.core.engine.availability import Availability
 from rocmtune.core.errors import InputError
 from rocmtune.core.reports import export_formats
 from rocmtune.core.session import ranking

@@ -60,7 +60,7 @@ def exported_counts():
 
 def test_the_counts_that_are_checked_are_those_that_get_a_winners_row(site):
     session = session_with({16: True, 24: False, 32: True, 48: True, 64: True, 8192: True}, n=8192)
-    reach = stack_exports.deployment_of(session, "aiter", Path("out")).reach
+    reach = stack_exports.export_of(session, "aiter", Path("out")).nearby_counts
     assert {session.targets[id].spec["M"]: counts() for id, counts in reach.items()} == {
         16: [9, 15],
         32: [17, 24, 31],

@@ -13,11 +13,11 @@ from support.commands import rows_of
 from support.sessions import add_trial, add_verdict, amd_environment, new_session
 
 from rocmtune.core.backends import gemm_routes, stack_layers
-from rocmtune.core.backends.aiter import installation, quantised
-from rocmtune.core.backends.discovery_context import DiscoveryContext, NothingToLoadError
+from rocmtune.core.backends.aiter import quantised
+from rocmtune.core.backends.backend import DiscoveryContext, NothingToLoadError
 from rocmtune.core.backends.gemm_workload import StackGemm
-from rocmtune.core.backends.moe_workload import StackMoe
 from rocmtune.core.backends.triton_moe import stack_kernels
+from rocmtune.core.backends.triton_moe.stack_kernels import StackMoe
 from rocmtune.core.hardware import stacks
 from rocmtune.core.inputs.detection import InputOptions, read_inputs
 from rocmtune.core.measure.buffers import BenchmarkBuffers
@@ -48,7 +48,7 @@ def install(tmp_path, monkeypatch):
         yield with_stack
     for name in [n for n in sys.modules if n.split(".")[0] in ("aiter", "vllm", "sglang")]:
         del sys.modules[name]
-    installation.use_the_tables_of.cache_clear()
+    stack_layers.use_the_tables_of.cache_clear()
     stack_layers.publish_sglangs_defaults.cache_clear()
     stack_layers._vllm_defaults.cache_clear()
 

@@ -14,8 +14,8 @@ from support.commands import rows_of
 from support.sessions import add_trial, add_verdict, amd_environment, new_session
 
 from rocmtune.core.backends.gemm_workload import StackGemm
-from rocmtune.core.backends.triton_moe import export as moe
-from rocmtune.core.backends.tunableop import provider as tunableop_provider
+from rocmtune.core.backends.triton_moe import backend as moe
+from rocmtune.core.backends.tunableop import backend
 from rocmtune.core.errors import InputError
 from rocmtune.core.measure.buffers import BenchmarkBuffers
 from rocmtune.core.reports import export_formats
@@ -225,11 +225,11 @@ def test_an_output_that_would_not_load_is_refused(format_name, path, cause):
 
 @pytest.mark.parametrize("spec", [{}, {"bias": True}, {"B": 2}])
 def test_a_tunableop_winner_is_checked_in_fresh_memory_and_with_atomics_allowed(monkeypatch, spec):
-    monkeypatch.setattr(tunableop_provider, "_tunable", lambda: mock.Mock(get_validators=dict))
-    monkeypatch.setattr(tunableop_provider, "is_loaded", lambda *_: True)
+    monkeypatch.setattr(backend, "_tunable", lambda: mock.Mock(get_validators=dict))
+    monkeypatch.setattr(backend, "is_loaded", lambda *_: True)
     usual = {"M": 4, "N": 8, "K": 16, "dtype": "bf16", "bias": False, "table": "a,b"}
     gemm = StackGemm.from_spec(usual | spec)
-    kernel = tunableop_provider.TunableOp().bind(gemm, {"solution": "Gemm_Rocblas_1"}, None)
+    kernel = backend.TunableOp().bind(gemm, {"solution": "Gemm_Rocblas_1"}, None)
     owner, name = (torch, "bmm") if "B" in spec else (torch.nn.functional, "linear")
     real, seen = getattr(owner, name), []
 

@@ -14,9 +14,9 @@ from rocmtune.core.api import load_kernels, load_linear
 from rocmtune.core.backends.aiter.tables import misses
 from rocmtune.core.backends.aiter.tables.kinds import FAMILIES
 from rocmtune.core.backends.gemm_workload import StackGemm
-from rocmtune.core.backends.inductor.provider import comparable
-from rocmtune.core.backends.moe_workload import StackMoe
-from rocmtune.core.backends.tunableop import files, provider
+from rocmtune.core.backends.inductor.backend import comparable
+from rocmtune.core.backends.triton_moe.stack_kernels import StackMoe
+from rocmtune.core.backends.tunableop import backend, files
 from rocmtune.core.engine import resume
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware import identity, stacks
@@ -112,7 +112,7 @@ def test_a_spreadsheets_error_value_is_no_comment():
 def test_a_recorded_layout_is_made_again_with_the_same_values(layout, strides):
     gemm = StackGemm.from_spec(GemmShape(8, 24, 32, variant=f"layout {layout}").target("").spec)
     inputs = gemm.make_inputs(torch.Generator())
-    packed = provider.TorchGemm().bind(gemm, {}, CPU).packed(inputs)
+    packed = backend.TorchGemm().bind(gemm, {}, CPU).packed(inputs)
     assert [tensor.stride() for tensor in packed] == strides
     assert all(map(torch.equal, packed, inputs))
 

@@ -177,7 +177,7 @@ def test_what_cannot_be_read_is_refused_by_name_unless_the_type_is_given(quantis
 
 
 def test_experts_whose_scales_no_kernel_of_ours_takes_are_not_tuned_as_if_it_did():
-    from rocmtune.core.backends.moe_workload import StackMoe
+    from rocmtune.core.backends.triton_moe.stack_kernels import StackMoe
 
     [per_tensor], [in_groups] = (
         expert_layers(config_of(each, MOE), 1) for each in (FP8, {"quant_method": "mxfp8"})

@@ -7,7 +7,6 @@ a hipBLASLt row holds a number that means something to only one build of that li
 import dataclasses
 import json
 import re
-import shlex
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
@@ -15,13 +14,14 @@ from typing import Annotated
 
 from pydantic import StringConstraints, TypeAdapter, ValidationError
 
+from rocmtune.core.backends.activation import SCRIPT_SUFFIX, RunScript, SetVariable, Step
 from rocmtune.core.backends.aiter.tables import prepare_script
 from rocmtune.core.backends.aiter.tables.kinds import TableKind
+from rocmtune.core.backends.export import Export
 from rocmtune.core.errors import InputError
 from rocmtune.core.io.files import read_text
 
 JIT_VARIABLE = "AITER_JIT_DIR"
-SCRIPT_SUFFIX = ".prepare.py"
 _NEEDS_LINE = re.compile(r"^NEEDS = (.*)$", re.MULTILINE)
 
 
@@ -41,10 +41,8 @@ def script_beside(table: Path) -> Path:
     return table.with_name(table.name.removesuffix(".csv") + SCRIPT_SUFFIX)
 
 
-def activation(
-    family: TableKind, table: Path, needs: Needs, taken_in: Sequence[Path]
-) -> tuple[dict[Path, str], list[str]]:
-    """The script to write beside the table, if it needs one, and the lines of shell that load it.
+def activation(family: TableKind, table: Path, needs: Needs, taken_in: Sequence[Path]) -> Export:
+    """Returns the steps that load a table, with the script to write beside it if it needs one.
 
     `taken_in` are the tables whose rows it includes, and so whose needs it inherits.
     """
@@ -55,17 +53,17 @@ def activation(
         needs = dataclasses.replace(needs, built_in="")
     for other in taken_in:
         needs = _with_those_of(other, needs)
-    lines = [f"export {family.variable}={shlex.quote(str(table))}"]
+    steps: list[Step] = [SetVariable(family.variable, str(table))]
     if not needs.modules and not needs.hipblaslt:
-        return {}, lines
+        return Export(steps=steps)
     variables = [family.variable]
     if needs.modules:
         folder = table.parent / prepare_script.JIT_FOLDER
-        lines.append(f"export {JIT_VARIABLE}={shlex.quote(str(folder))}")
+        steps.append(SetVariable(JIT_VARIABLE, str(folder)))
         variables.append(JIT_VARIABLE)
     script = script_beside(table)
-    lines.append(f"python3 {shlex.quote(str(script))} || unset {' '.join(variables)}")
-    return {script: _script_for(table, needs)}, lines
+    steps.append(RunScript(script, tuple(variables)))
+    return Export({script: _script_for(table, needs)}, steps)
 
 
 def prepare(table: Path) -> None:

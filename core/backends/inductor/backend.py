@@ -1,22 +1,39 @@
-"""One of Inductor's kernels as a workload, and its block sizes as a provider.
+"""The backend of the reduction and pointwise kernels that Inductor generates.
 
-The reference is the same kernel under Inductor's own configuration.
+A target is one such kernel, and its candidates are block sizes. Its reference is the same kernel
+under Inductor's own configuration.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from rocmtune.core.backends.activation import Step
+from rocmtune.core.backends.backend import (
+    Availability,
+    Backend,
+    LoadCheck,
+    require_loaded,
+    why_no_triton,
+)
+from rocmtune.core.backends.export import Export, ExportFormat, TargetResult, file_at
+from rocmtune.core.errors import InputError
+from rocmtune.core.io.files import read_text
+from rocmtune.core.io.json_text import parse_json
 from rocmtune.core.kernels import triton_options
+from rocmtune.core.kernels.family import Family
 from rocmtune.core.kernels.provider import Provider
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.measure.contracts import Kernel, Workload
 from rocmtune.core.session.records import Environment, Params
+from rocmtune.core.session.state import Session
 
 if TYPE_CHECKING:
     import torch
@@ -24,6 +41,17 @@ if TYPE_CHECKING:
 
     from rocmtune.core.backends.inductor.capture import Captured
 
+
+FORMAT_VERSION = 1
+_FIRST_TORCH_WITH_A_LOOKUP_TABLE = (2, 9)
+_SAMPLE = """import torch
+from rocmtune.core.api import CompiledFunction
+
+softmax = CompiledFunction(
+    function=lambda x: (x * 2).softmax(dim=-1),
+    inputs=lambda shape, device: [torch.randn(300, 200, device=device)],
+)
+"""
 # More than this spills registers, and takes seconds to compile.
 _MOST_ELEMENTS_PER_LANE = 64
 _SMALLEST_TILE = 128
@@ -169,3 +197,80 @@ class InductorBlocks(Provider[InductorKernel]):
 
 def _powers_of_two(most: int) -> list[int]:
     return [2**exponent for exponent in range(most.bit_length())]
+
+
+@dataclass(frozen=True)
+class LoadLookupTable(Step):
+    """This step gives Inductor a lookup table, which a program must do before it compiles."""
+
+    kind = "python"
+    path: Path
+
+    def lines(self) -> list[str]:
+        text = f"pathlib.Path({str(self.path)!r}).read_text()"
+        return [
+            "import json, pathlib, torch._inductor.config as inductor",
+            f"inductor.autotune_lookup_table = json.loads({text})",
+            "inductor.compile_threads = 1  # its compiling processes miss some entries",
+        ]
+
+    def apply(self) -> None:
+        from torch._inductor import config
+
+        config.autotune_lookup_table = json.loads(self.path.read_text())
+        config.compile_threads = 1
+
+
+def _export(session: Session, results: Sequence[TargetResult], output: Path) -> Export:
+    """Returns Inductor's lookup table, which names each kernel by a hash of its source."""
+    environment, path = session.run.environment, file_at(output, "inductor.json")
+    assert environment is not None
+    # Inductor looks up only hashes, and in an entry only its blocks, warps and stages.
+    about = {"format_version": FORMAT_VERSION, "device": environment.name, **environment.toolchain}
+    ours = {result.target.spec["_key"] for result in results}
+    table = {key: entry for key, entry in _earlier_entries(path).items() if key not in ours}
+    table |= {"rocmtune": about} | {
+        str(r.target.spec["_key"]): {**r.winner.params, "num_stages": 1, "target": r.target.name}
+        for r in results
+        if r.winner
+    }
+    return Export({path: json.dumps(table, indent=2) + "\n"}, [LoadLookupTable(path)])
+
+
+def _earlier_entries(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        return {}
+    with contextlib.suppress(InputError):
+        entries = parse_json(read_text(path), path)
+        if isinstance(entries, dict) and all(isinstance(each, dict) for each in entries.values()):
+            return entries
+    raise InputError(f"{path} is not a lookup table of Inductor's, and is not overwritten")
+
+
+class InductorBackend(Backend):
+    """This backend tunes Inductor's kernels. Its targets are of its own family from the start."""
+
+    name = "inductor"
+    export_formats = (ExportFormat("inductor", _export, position=50),)
+
+    def make_family(self) -> Family:
+        baseline, blocks = InductorBlocks("as_today"), InductorBlocks("blocks")
+        return Family(self.name, InductorKernel.from_spec, baseline, [blocks])
+
+    def availability(self, environment: Environment) -> Iterable[Availability]:
+        why_not = why_no_triton(environment)
+        if not why_not and environment.version_of("torch") < _FIRST_TORCH_WITH_A_LOOKUP_TABLE:
+            why_not = "it needs torch 2.9"
+        return [Availability("Inductor", "blocks", why_not, "torch", "f.py", _SAMPLE)]
+
+    def check_loaded(self, check: LoadCheck) -> float:
+        """Compiles the user's whole function, and compares its result with the eager one."""
+        from rocmtune.core.backends.inductor import capture
+        from rocmtune.core.measure.accuracy import Reference
+
+        kernel, launched = InductorKernel.from_spec(check.spec), {}
+        source = capture.Source(kernel.file, kernel.digest, kernel.name, kernel.shape)
+        out = capture.launch_all(source, lambda k, _: launched.update({capture.key_of(k): k}))
+        require_loaded(capture.config_in_use(launched[kernel.key]) == check.winner.params)
+        expected = capture.definition_of(source).function(*capture.inputs_of(source))
+        return Reference(expected.float()).check(out, check.settings.tolerance_eps * 2.0**-15)

@@ -1,5 +1,8 @@
-"""PyTorch's TunableOp. It cannot be asked for a given solution, so it has one candidate: the
-solution that its own search chooses, which is then checked and confirmed like any other."""
+"""The backend of PyTorch's TunableOp.
+
+TunableOp cannot be asked for a given solution, so a target has one candidate: the solution that its
+own search chooses. That is then checked and confirmed like any other.
+"""
 
 from __future__ import annotations
 
@@ -8,56 +11,84 @@ import functools
 import math
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from rocmtune.core.backends.discovery_context import DiscoveryContext, NothingToLoadError
-from rocmtune.core.backends.gemm_routes import TUNABLEOP
+from rocmtune.core.backends.activation import SetVariable
+from rocmtune.core.backends.backend import (
+    Availability,
+    DiscoveryContext,
+    Facts,
+    LoadCheck,
+    LogPattern,
+    NothingToLoadError,
+)
+from rocmtune.core.backends.export import Export, ExportFormat, TargetResult, file_at
 from rocmtune.core.backends.gemm_workload import StackGemm, with_row_stride
+from rocmtune.core.backends.stack_layers import GemmBackend, Reached
 from rocmtune.core.backends.tunableop import files
 from rocmtune.core.backends.tunableop.files import Entry
+from rocmtune.core.errors import InputError
+from rocmtune.core.kernels.family import Family
 from rocmtune.core.kernels.provider import ListedProvider, is_capturing
 from rocmtune.core.measure.contracts import Kernel
 from rocmtune.core.session.records import Discovery, Environment, Params
+from rocmtune.core.session.state import Session
 from rocmtune.core.workers.jobs import CandidateError
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+
+TUNABLEOP = "tunableop"
+# A server may use GPUs that the session was not shown.
+_GPUS_IN_A_NODE = 8
 # torch keeps a solution for as long as the process lives, and tunes nothing twice.
 _tuned_here: dict[StackGemm, Entry] = {}
 
 
-def discover(inquiry: DiscoveryContext, gemm: StackGemm) -> Discovery:
-    if inquiry.environment.kind == "cpu":
+class TunableOpFacts(Facts):
+    """These are the facts of a GEMM that TunableOp runs."""
+
+    validators: dict[str, str]
+    """Torch loads a file of results only if it names these versions and this GPU."""
+    base: str | None
+    """This is the path of the results that were in use, if any were."""
+    gpus: int = 0
+    """This is how many GPUs the machine had. Each reads a copy of its own."""
+
+
+def _discover(context: DiscoveryContext, gemm: StackGemm) -> Discovery:
+    if context.environment.kind == "cpu":
         raise NothingToLoadError("TunableOp needs a GPU")
     if gemm.is_preshuffled or (gemm.scales == "none" and gemm.result_dtype != gemm.shape.dtype):
         raise NothingToLoadError("only AITER runs such a GEMM, and this stack does not use it")
     validators = dict(_tunable().get_validators())
-    in_use = _file_in_use(inquiry, validators)
-    facts = {"validators": validators, "base": str(in_use) if in_use else None}
+    in_use = _file_in_use(context, validators)
+    facts = TunableOpFacts(validators=validators, base=str(in_use) if in_use else None)
     if in_use and any(e.shape == gemm.shape for e in files.read_results(in_use).entries):
-        if inquiry.settings.retune:
+        if context.settings.retune:
             raise NothingToLoadError(
                 f"{in_use} has it, and torch holds one solution to a shape; to tune it afresh, "
                 "unset PYTORCH_TUNABLEOP_ENABLED"
             )
-        return Discovery(consumer=TUNABLEOP, facts=facts, is_tuned=True, note=f"{in_use} has it")
-    if inquiry.settings.collect:
-        return Discovery(consumer=TUNABLEOP, facts=facts)
+        note = f"{in_use} has it"
+        return Discovery(consumer=TUNABLEOP, facts=facts.stored(), is_tuned=True, note=note)
+    if context.settings.collect:
+        return Discovery(consumer=TUNABLEOP, facts=facts.stored())
     if gemm not in _tuned_here:
-        _tuned_here[gemm] = _tune(inquiry, gemm)
+        _tuned_here[gemm] = _tune(context, gemm)
     entry = _tuned_here[gemm]
     found = entry.shape
     if gemm.layout and (found is None or found.variant != gemm.shape.variant):
         raise NothingToLoadError(f"its call could not be made again; the nearest is {entry.key}")
+    facts.gpus = len(context.environment.devices + context.environment.other_devices)
     return Discovery(
         consumer=TUNABLEOP,
         spec={"table": entry.key},
         listed={TUNABLEOP: [{"solution": entry.solution}]},
-        facts=facts
-        | {"gpus": len(inquiry.environment.devices + inquiry.environment.other_devices)},
+        facts=facts.stored(),
         note=f"TunableOp chose {entry.solution}",
     )
 
@@ -69,25 +100,25 @@ def is_loaded(key: str, solution: str) -> bool:
     return any((f"{op},{signature}", name) == (key, solution) for op, signature, name, _ in results)
 
 
-def _tune(inquiry: DiscoveryContext, gemm: StackGemm) -> Entry:
+def _tune(context: DiscoveryContext, gemm: StackGemm) -> Entry:
     tunable = _tunable()
     known = set(tunable.get_results())
-    if inquiry.settings.cache == "cold" and hasattr(tunable, "set_rotating_buffer_size"):
-        tunable.set_rotating_buffer_size(2 * inquiry.environment.cache_bytes >> 20)
-    inputs = inquiry.inputs_of(gemm)
+    if context.settings.cache == "cold" and hasattr(tunable, "set_rotating_buffer_size"):
+        tunable.set_rotating_buffer_size(2 * context.environment.cache_bytes >> 20)
+    inputs = context.inputs_of(gemm)
     with _enabled(may_tune=True):
-        inquiry.started(gemm, TorchGemm().bind(gemm, {}, inquiry.environment), inputs)
+        context.run_once(gemm, TorchGemm().bind(gemm, {}, context.environment), inputs)
     for op, signature, solution, _ in set(tunable.get_results()) - known:
         return Entry(op, signature, solution)
     raise NothingToLoadError("this torch does not pass such a GEMM through TunableOp")
 
 
-def _file_in_use(inquiry: DiscoveryContext, validators: dict[str, str]) -> Path | None:
-    setup = inquiry.environment.stack_setup
+def _file_in_use(context: DiscoveryContext, validators: dict[str, str]) -> Path | None:
+    setup = context.environment.stack_setup
     name = setup.get("PYTORCH_TUNABLEOP_FILENAME")
     if setup.get("PYTORCH_TUNABLEOP_ENABLED") != "1" or not name:
         return None
-    path = files.file_of_gpu(Path(name), inquiry.timer.device.index)
+    path = files.file_of_gpu(Path(name), context.timer.device.index)
     return path if path.is_file() and files.read_results(path).validators == validators else None
 
 
@@ -175,3 +206,65 @@ class TunableOp(ListedProvider[StackGemm]):
                 return _in_torch(workload, inputs, poisoned)
 
         return Kernel(run, prepack=_relayouts(workload), returns_outputs=True)
+
+
+def _export(session: Session, results: Sequence[TargetResult], output: Path) -> Export:
+    """Returns the winners laid over the results in use today, in a copy for each GPU."""
+    path, facts = file_at(output, "tunableop.csv"), TunableOpFacts.of(results[0].discovery)
+    if "%d" in str(path):
+        raise InputError(f"torch would put a GPU's number in place of the %d in {path}")
+    entries = []
+    for result in reversed(results):
+        if result.winner:
+            op, _, signature = str(result.discovery.spec["table"]).partition(",")
+            time_ms = f"{result.time_us_of(result.winner) / 1000:.6g}"
+            entries.append(Entry(op, signature, str(result.winner.params["solution"]), time_ms))
+    if path.is_file():
+        earlier = files.read_results(path)
+        if earlier.validators != facts.validators:
+            raise InputError(f"{path} is not of this torch and GPU, and is not overwritten")
+        ours = {result.discovery.spec.get("table") for result in results}
+        entries += [entry for entry in earlier.entries if entry.key not in ours]
+    if facts.base:
+        entries += files.read_results(Path(facts.base)).entries
+    gpus = max(_GPUS_IN_A_NODE, *(TunableOpFacts.of(r.discovery).gpus for r in results))
+    copies = [files.file_of_gpu(path, ordinal) for ordinal in range(gpus)]
+    settings = {"ENABLED": "1", "TUNING": "0", "FILENAME": str(path)}
+    return Export(
+        dict.fromkeys([path, *copies], files.as_text(facts.validators, entries)),
+        [SetVariable(f"PYTORCH_TUNABLEOP_{name}", value) for name, value in settings.items()],
+        nearby_counts={result.target.id: lambda: [] for result in results if result.winner},
+    )
+
+
+class TunableOpBackend(GemmBackend):
+    """This backend tunes the GEMMs that a stack leaves to torch."""
+
+    name = TUNABLEOP
+    export_formats = (ExportFormat("tunableop", _export, is_checked=True, position=20),)
+    facts_model = TunableOpFacts
+    matches_exact_shapes = True
+    log_patterns_by_variable: ClassVar[Mapping[str, LogPattern]] = {
+        "PYTORCH_TUNABLEOP_FILENAME": ["ResultEntry found for"]
+    }
+    # At this level TunableOp writes a line for every call.
+    audit_variables: ClassVar[Params] = {"PYTORCH_TUNABLEOP_VERBOSE": 3}
+
+    def make_family(self) -> Family:
+        return Family(self.name, StackGemm.from_spec, TorchGemm(), [TunableOp()])
+
+    def availability(self, environment: Environment) -> Iterable[Availability]:
+        why_not = "it needs a GPU" if environment.kind == "cpu" else None
+        return [Availability("TunableOp", TUNABLEOP, why_not, "torch", "gemm:M=19,N=264,K=520")]
+
+    def discover(self, context: DiscoveryContext) -> Discovery:
+        return _discover(context, StackGemm.from_spec(context.target.spec | context.route_spec))
+
+    def log_patterns(self, result: TargetResult, export: Export) -> list[LogPattern]:
+        return [[f"ResultEntry found for {result.discovery.spec['table']}"]]
+
+    def is_reached(self, reached: Reached, gemm: StackGemm) -> bool:
+        return reached.torch_call is not None
+
+    def is_loaded(self, workload: StackGemm, check: LoadCheck) -> bool:
+        return is_loaded(workload.table, str(check.winner.params["solution"]))

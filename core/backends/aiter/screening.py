@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from rocmtune.core.backends.discovery_context import DiscoveryContext
+from rocmtune.core.backends.backend import DiscoveryContext
 from rocmtune.core.io.display import first_line
 from rocmtune.core.kernels.provider import Provider
 from rocmtune.core.measure.contracts import Workload
@@ -35,10 +35,10 @@ def listed_by(listers: Listers) -> tuple[dict[str, list[Params]], dict[str, str]
 
 
 def screened(
-    inquiry: DiscoveryContext, workload: Workload, offers: Mapping[Provider[Any], Sequence[Params]]
+    context: DiscoveryContext, workload: Workload, offers: Mapping[Provider[Any], Sequence[Params]]
 ) -> tuple[dict[str, list[Params]], str]:
     """By provider, the candidates that ran, fastest first; and a note on how many did."""
-    screen, listed, notes = _Screen(inquiry, workload), {}, []
+    screen, listed, notes = _Screen(context, workload), {}, []
     for provider, points in offers.items():
         times_us, complaint = screen.times_of(provider, points)
         order = sorted((t, index) for index, t in enumerate(times_us) if t < math.inf)
@@ -50,10 +50,10 @@ def screened(
 
 
 class _Screen:
-    def __init__(self, inquiry: DiscoveryContext, workload: Workload) -> None:
-        self._inquiry, self._workload = inquiry, workload
-        self._inputs = inquiry.inputs_of(workload)
-        text = inquiry.journal.read_text() if inquiry.journal.exists() else ""
+    def __init__(self, context: DiscoveryContext, workload: Workload) -> None:
+        self._context, self._workload = context, workload
+        self._inputs = context.inputs_of(workload)
+        text = context.journal.read_text() if context.journal.exists() else ""
         self._known: dict[str, float] = dict(map(json.loads, text.split("\n")[:-1]))
 
     def times_of(
@@ -63,31 +63,31 @@ class _Screen:
         for params in points:
             key, started_at = f"{provider.name} {canonical(params)}", time.monotonic()
             if key not in self._known:
-                self._inquiry.heartbeat()
+                self._context.heartbeat()
                 self._note(key, math.inf)  # Which stands if the process dies of it.
                 try:
                     self._note(key, self._time_us(provider, params))
                 except Exception as error:
                     self._leave_if_the_device_is_lost()
                     complaint = complaint or first_line(str(error))
-                    if time.monotonic() - started_at > self._inquiry.settings.run_timeout_s:
+                    if time.monotonic() - started_at > self._context.settings.run_timeout_s:
                         break  # Its build failed, and would again for each of the others.
             times_us.append(self._known[key])
         return times_us, complaint
 
     def _time_us(self, provider: Provider[Any], params: Params) -> float:
-        inquiry = self._inquiry
-        kernel = provider.bind(self._workload, params, inquiry.environment)
-        call = inquiry.started(self._workload, kernel, self._inputs)
-        return min(inquiry.timer.sample_us(call) for _ in range(_SAMPLES))
+        context = self._context
+        kernel = provider.bind(self._workload, params, context.environment)
+        call = context.run_once(self._workload, kernel, self._inputs)
+        return min(context.timer.sample_us(call) for _ in range(_SAMPLES))
 
     def _note(self, key: str, time_us: float) -> None:
         self._known[key] = time_us
-        with self._inquiry.journal.open("a") as file:
+        with self._context.journal.open("a") as file:
             file.write(json.dumps([key, time_us]) + "\n")
 
     def _leave_if_the_device_is_lost(self) -> None:
         try:
-            self._inquiry.timer.sample_us(lambda: None)
+            self._context.timer.sample_us(lambda: None)
         except Exception:
             os._exit(1)
