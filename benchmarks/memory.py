@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from rocmtune.core.client import engine_client
+from rocmtune.core.engine import steering
 from rocmtune.core.engine.launch import TuneRequest, launch
 from rocmtune.core.session import store
 
@@ -48,7 +48,7 @@ def main(scratch: Path, duration_s: float) -> None:
                 sizes = mib_of(engine) + mib_of(*engine.children()) + mib_of(console)
                 print(f"{len(session.trials):8}{sizes}", flush=True)
     finally:
-        engine_client.stop(folder)
+        steering.stop(folder)
 
 
 if __name__ == "__main__":

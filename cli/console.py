@@ -15,7 +15,7 @@ from rocmtune import sample_sessions, themes
 from rocmtune.cli import options, requests, running
 from rocmtune.cli.running import say
 from rocmtune.core import __version__
-from rocmtune.core.client import engine_client
+from rocmtune.core.engine import steering
 from rocmtune.core.engine.launch import TuneRequest, launch
 from rocmtune.core.errors import InputError
 from rocmtune.core.profiles.work import read_work
@@ -52,7 +52,7 @@ def console(**values: Any) -> None:
     attaches again.
     """
     if values["readonly"]:
-        os.environ[engine_client.READ_ONLY_VARIABLE] = "1"
+        os.environ[steering.READ_ONLY_VARIABLE] = "1"
     wanted = preferences.load(values["theme"], values["refresh"], is_ascii=values["is_ascii"])
     show(requests.to_request(values), wanted)
 

@@ -10,12 +10,12 @@ from rocmtune.cli import options
 from rocmtune.cli.running import say, warn
 from rocmtune.core.backends.backend import Availability
 from rocmtune.core.backends.reliances import check
-from rocmtune.core.engine import probe_runner
 from rocmtune.core.engine.availability import providers_in
 from rocmtune.core.engine.selftest import self_test
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.hardware import stacks
 from rocmtune.core.io.display import as_table
+from rocmtune.core.measure import probe_runner
 from rocmtune.core.session.outputs import JSON, check_output, save
 from rocmtune.core.session.summary import hardware_text
 

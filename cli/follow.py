@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 
 from rocmtune.cli.running import say
-from rocmtune.core.client import engine_client
+from rocmtune.core.engine import steering
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.io.display import first_line, printable
 from rocmtune.core.session import store
@@ -30,7 +30,7 @@ def follow(folder: Path, first_new_event: int) -> Session:
     try:
         session = _report_progress(folder, first_new_event)
     except KeyboardInterrupt:
-        engine_client.stop(folder)
+        steering.stop(folder)
         raise RocmtuneError("interrupted; the same command carries on") from None
 
     run = session.run
@@ -42,7 +42,7 @@ def follow(folder: Path, first_new_event: int) -> Session:
         raise RocmtuneError(
             cause
             if is_the_whole_cause
-            else f"the engine failed: {cause}; see {folder / engine_client.LOG_NAME}"
+            else f"the engine failed: {cause}; see {folder / steering.LOG_NAME}"
         )
     if run.ending is None:
         raise RocmtuneError("the engine was killed; the same command carries on")

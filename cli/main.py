@@ -26,8 +26,8 @@ from rocmtune.cli import (
 from rocmtune.cli.follow import follow, watch
 from rocmtune.cli.running import say, warn
 from rocmtune.core import __version__
-from rocmtune.core.client import engine_client
 from rocmtune.core.client.commands import Control, Retry, Undo
+from rocmtune.core.engine import steering
 from rocmtune.core.engine.launch import launch, options_for
 from rocmtune.core.errors import InputError
 from rocmtune.core.io.display import printable
@@ -153,7 +153,7 @@ def export(
 @_session_argument
 def stop(folder: Path) -> None:
     """End the engine and its workers. `tune` or `resume` carries on."""
-    say(engine_client.stop(folder))
+    say(steering.stop(folder))
 
 
 @rocmtune.command()
@@ -161,7 +161,7 @@ def stop(folder: Path) -> None:
 @click.option("--group", metavar="NAME", help="Only with this group [every user of this machine].")
 def share(folder: Path, group: str | None) -> None:
     """Let other users watch and export a session. They can never change it."""
-    engine_client.refuse_if_read_only()
+    steering.refuse_if_read_only()
     database.require_session(folder)
     closed = access.share(folder, group)
     readers = f"the group {group}" if group else "every user of this machine"
@@ -174,7 +174,7 @@ def share(folder: Path, group: str | None) -> None:
 @_session_argument
 def unshare(folder: Path) -> None:
     """Make a session readable by its owner alone, as a new one is."""
-    engine_client.refuse_if_read_only()
+    steering.refuse_if_read_only()
     database.require_session(folder)
     access.unshare(folder)
     say("only its owner can read it")
@@ -184,7 +184,7 @@ def unshare(folder: Path) -> None:
 @_session_argument
 def undo(folder: Path) -> None:
     """Take back the last pause, resume, prune or pin."""
-    say(engine_client.send(folder, Undo()))
+    say(steering.send(folder, Undo()))
 
 
 @rocmtune.command()
@@ -192,7 +192,7 @@ def undo(folder: Path) -> None:
 @click.argument("trial", type=int)
 def retry(folder: Path, trial: int) -> None:
     """Run a failed trial again."""
-    say(engine_client.send(folder, Retry(trial)))
+    say(steering.send(folder, Retry(trial)))
 
 
 @rocmtune.command()
@@ -211,10 +211,8 @@ def _add_control(verb: Verb, summary: str) -> None:
     def control(folder: Path, trial: str | None, target: int | None) -> None:
         command = _control(verb, trial, target)
         is_resume = command == Control("resume")
-        say(engine_client.resume(folder) if is_resume else engine_client.send(folder, command))
-        if verb in ("pin", "prune", "unpin", "unprune") and engine_client.awaits_confirmation(
-            folder
-        ):
+        say(steering.resume(folder) if is_resume else steering.send(folder, command))
+        if verb in ("pin", "prune", "unpin", "unprune") and steering.awaits_confirmation(folder):
             say(f"`rocmtune resume {shlex.quote(str(folder))}` times and confirms the new choice")
 
 

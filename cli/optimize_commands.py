@@ -12,8 +12,8 @@ import click
 from rocmtune.cli import foreground, options, requests
 from rocmtune.cli.running import say, warn
 from rocmtune.cli.server_commands import show_plan
-from rocmtune.core.client import engine_client
 from rocmtune.core.client.commands import Steer
+from rocmtune.core.engine import steering
 from rocmtune.core.reports import export_formats
 from rocmtune.core.session import store
 from rocmtune.core.session.optimization import PHASES, VERIFYING, PhaseName
@@ -80,7 +80,7 @@ def _report_the_copy(session: Session, output: Path) -> None:
 @click.argument("phase", type=click.Choice(PHASES), required=False, metavar="[PHASE]")
 def skip(folder: Path, phase: PhaseName | None) -> None:
     """Leave out a phase of `optimize`, or end the one under way with what it has found."""
-    say(engine_client.send(folder, Steer("skip", phase)))
+    say(steering.send(folder, Steer("skip", phase)))
 
 
 @click.command()
@@ -88,7 +88,7 @@ def skip(folder: Path, phase: PhaseName | None) -> None:
 @click.argument("phase", type=click.Choice(PHASES), metavar="PHASE")
 def redo(folder: Path, phase: PhaseName) -> None:
     """Run a phase that was skipped or has ended, and those after it."""
-    say(engine_client.send(folder, Steer("redo", phase)))
+    say(steering.send(folder, Steer("redo", phase)))
     if store.peek(folder).engine_pid is None:
         say(f"`rocmtune optimize {shlex.quote(str(folder))}` carries on; --time gives it more time")
 

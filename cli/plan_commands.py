@@ -10,12 +10,12 @@ import click
 
 from rocmtune.cli import options, value_types
 from rocmtune.cli.running import say, warn
-from rocmtune.core.engine import probe_runner
 from rocmtune.core.errors import InputError
 from rocmtune.core.estimate import batch, system
 from rocmtune.core.estimate.deployment import FRAMEWORKS, Demand
 from rocmtune.core.hardware import host, stacks
 from rocmtune.core.io.display import printable
+from rocmtune.core.measure import probe_runner
 from rocmtune.core.planning import exports, run_files
 from rocmtune.core.planning.plan import PlanRequest, plan
 from rocmtune.core.reports import export_formats

@@ -10,7 +10,6 @@ import click
 
 from rocmtune.cli import options, queue_report, requests, value_types
 from rocmtune.cli.running import say
-from rocmtune.core.engine import probe_runner
 from rocmtune.core.engine.launch import likely_stack
 from rocmtune.core.estimate.ceiling import Load, decode_ceiling, model_size
 from rocmtune.core.hardware import parts, probe_cache, roofline
@@ -18,6 +17,7 @@ from rocmtune.core.hardware.roofline import roof_text
 from rocmtune.core.hardware.stacks import SERVING_STACKS
 from rocmtune.core.inputs.detection import read_model
 from rocmtune.core.io.display import UNKNOWN, as_table, percent_text, printable, rate_text
+from rocmtune.core.measure import probe_runner
 from rocmtune.core.profiles.analysis import analyse
 from rocmtune.core.session.records import RoofLimit
 from rocmtune.core.session.settings import Settings, Stack

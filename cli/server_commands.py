@@ -8,9 +8,8 @@ import click
 
 from rocmtune.cli import options, requests, value_types
 from rocmtune.cli.running import say
-from rocmtune.core.client import engine_client
 from rocmtune.core.client.commands import Edit
-from rocmtune.core.engine import notifications
+from rocmtune.core.engine import notifications, steering
 from rocmtune.core.engine.launch import TuneRequest, import_results
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.hardware.parts import PARTS
@@ -52,7 +51,7 @@ def init(output: Path, gpu: str | None, **values: Any) -> None:
 @click.argument("settings", nargs=-1, required=True, metavar="NAME=VALUE...")
 def try_settings(folder: Path, trial: int, settings: tuple[str, ...]) -> None:
     """Queue a copy of a server trial, with some settings changed."""
-    say(engine_client.send(folder, Edit(trial, settings_in(list(settings)))))
+    say(steering.send(folder, Edit(trial, settings_in(list(settings)))))
 
 
 @click.command(name="import")

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import TypeVar, cast
 
-from rocmtune.core.engine import cluster_nodes, idle_gpus, resume
+from rocmtune.core.engine import device_choice, resume
 from rocmtune.core.errors import InputError, RocmtuneError, error_for
 from rocmtune.core.hardware import host, stacks
 from rocmtune.core.hardware.host import VISIBILITY_VARIABLES
@@ -129,9 +129,11 @@ class DeviceSetup:
             worker.submit(job, self._settings.start_timeout_s)
             return _inspected(self._await(worker))
 
-        samples = idle_gpus.read_sensors(node, self._wait)
+        samples = device_choice.read_sensors(node, self._wait)
         recorded = self._session.run.environment
-        chosen, notes = idle_gpus.choose(node, samples, lambda each: inspect(each)[0], recorded)
+        chosen, notes = device_choice.choose_gpus(
+            node, samples, lambda each: inspect(each)[0], recorded
+        )
         environment, warnings = inspect(*chosen)
         return environment, warnings + notes
 
@@ -151,11 +153,11 @@ class DeviceSetup:
             self._cleanup.callback(node.release)
             devices = "cpu" if on_cpus else ",".join(map(str, range(count)))
             workers[node] = start_worker(self._settings, node)
-            job = cluster_nodes.InspectNodeJob(devices, self._stack)
+            job = device_choice.InspectNodeJob(devices, self._stack)
             workers[node].submit(job, self._settings.start_timeout_s)
         self._import_the_search()
         endings = {str(node.name): self._await(worker) for node, worker in workers.items()}
-        chosen = cluster_nodes.choose(endings, self._session.run.environment)
+        chosen = device_choice.choose_nodes(endings, self._session.run.environment)
         names = {device.node for device in chosen.environment.devices}
         for node in [node for node in workers if node.name not in names]:
             node.release()

@@ -11,10 +11,8 @@ from pathlib import Path
 
 from rocmtune.core import __version__
 from rocmtune.core.backends.tunableop.files import names_a_tunableop_file
-from rocmtune.core.client import engine_client
 from rocmtune.core.client.commands import Extend, Import, Steer
-from rocmtune.core.engine import server_start
-from rocmtune.core.engine.server_start import ServerWork
+from rocmtune.core.engine import steering
 from rocmtune.core.errors import InputError
 from rocmtune.core.estimate.collection import Collection
 from rocmtune.core.hardware import stacks
@@ -30,6 +28,8 @@ from rocmtune.core.session.lock import WriterLock
 from rocmtune.core.session.optimization import PhaseName
 from rocmtune.core.session.records import Record, Run, Target
 from rocmtune.core.session.settings import BUILT_IN_STACK, TIMING_CONDITIONS, Settings
+from rocmtune.core.tuning.server import start
+from rocmtune.core.tuning.server.start import ServerWork
 
 _LOCK_WAIT_S = 10
 _POLL_S = 0.1
@@ -57,7 +57,7 @@ class TuneRequest:
     def server_work(self) -> ServerWork | None:
         if self.named_session or self.collection:
             return None
-        return server_start.read_server_work(self.inputs, self.server_tables, self.overrides)
+        return start.read_server_work(self.inputs, self.server_tables, self.overrides)
 
     @property
     def named_session(self) -> Path | None:
@@ -87,7 +87,7 @@ def launch(request: TuneRequest) -> Launched:
             raise InputError(f"{folder} is a session of `tune`; give its run file")
         if request.changes:
             raise InputError("a session keeps its changes; give --change with a run file")
-        overrides = server_start.with_strategy(overrides)
+        overrides = start.with_strategy(overrides)
         return _start(folder, Extend(overrides=overrides, bundle_output=request.bundle_output), [])
     if work := request.server_work():
         return _launch_server(work, request)
@@ -105,11 +105,11 @@ def launch(request: TuneRequest) -> Launched:
     if is_open and is_new and any(map(names_a_tunableop_file, request.inputs)):
         stack = overrides["stack"] = "torch"
     if request.collection:
-        from rocmtune.core.engine import collect_targets
+        from rocmtune.core.tuning.kernels import start as collect_targets
 
         overrides |= {"collect": True, "saturation": None}
         settings = settings.overridden(overrides)
-        found = collect_targets.work_of(request.inputs, request.collection, stack)
+        found = collect_targets.work_to_collect(request.inputs, request.collection, stack)
     else:
         options = options_for(request.input_options, settings)
         found = read_work(request.inputs, options, request.trace_options)
@@ -149,10 +149,10 @@ def import_results(paths: Sequence[Path], folder: Path, gpus: int) -> str:
     run = replace(
         new_run([store.storable(path.name) for path in paths], Settings()), ending="finished"
     )
-    create(folder, [run, server_start.target_for_imports(sweeps)])
+    create(folder, [run, start.target_for_imports(sweeps)])
     places.remember(folder)
     warnings = [f"warning: {note}" for sweep in sweeps for note in sweep.notes]
-    return "\n".join([engine_client.send(folder, Import(sweeps)), *warnings])
+    return "\n".join([steering.send(folder, Import(sweeps)), *warnings])
 
 
 def _launch_server(work: ServerWork, request: TuneRequest) -> Launched:
@@ -163,16 +163,18 @@ def _launch_server(work: ServerWork, request: TuneRequest) -> Launched:
         folder = request.session or places.default_session_folder(target.name, identity)
         create(folder, records)
     else:
-        from rocmtune.core.engine.optimize_start import beginning_of
+        from rocmtune.core.tuning.optimize.start import _initial_records
 
-        beginning = beginning_of(work.description, request.phases, request.changes, work.overrides)
+        beginning = _initial_records(
+            work.description, request.phases, request.changes, work.overrides
+        )
         identity += [*request.phases, beginning.digest]
         folder = request.session or places.default_session_folder(target.name, identity)
         create(folder, records + beginning.records, beginning.copy_files_to)
         beginning.check_against(session := store.load(folder))
         if session.state == "finished" and "settings" not in session.phases:
             # Asked again, `profile` and `verify` measure again.
-            engine_client.send(folder, Steer("redo", request.phases[0]))
+            steering.send(folder, Steer("redo", request.phases[0]))
     notes = [
         note for note in work.description.notes if not (request.phases and note == EMPTY_SPACE)
     ]
@@ -198,7 +200,7 @@ def new_run(inputs: list[str], settings: Settings) -> Run:
 def _start(folder: Path, request: Extend, notes: list[str]) -> Launched:
     session = store.load(folder)
     events = session.events
-    engine_client.start(folder, request)
+    steering.start(folder, request)
     if request.overrides.get("evaluation", session.settings.evaluation) == "model":
         # It takes a moment, and there is nothing to watch until it is done.
         while store.peek(folder).engine_pid is not None:
@@ -226,7 +228,7 @@ def create(
     folder: Path, records: Sequence[Record], prepare: Callable[[Path], None] = lambda _: None
 ) -> None:
     """Creates a session that only its owner can read. An existing session is left as it is."""
-    engine_client.refuse_if_read_only()
+    steering.refuse_if_read_only()
     if database.is_session(folder):
         return
     access.make_session_folder(folder)

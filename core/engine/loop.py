@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from rocmtune.core.client import controls
 from rocmtune.core.client.channel import Listener
 from rocmtune.core.client.commands import Command, CommandReply, Extend, Stop
-from rocmtune.core.engine import resume
+from rocmtune.core.engine import controls, resume
 from rocmtune.core.engine.device_setup import DeviceSetup, StoppedError
 from rocmtune.core.engine.notifications import Notifier
 from rocmtune.core.engine.telemetry_recorder import TelemetryRecorder

@@ -13,9 +13,10 @@ from unittest import mock
 from rocmtune.core import __version__
 from rocmtune.core.backends import stack_exports
 from rocmtune.core.backends.backend import Availability
-from rocmtune.core.backends.load_check import ExportedWinner, LoadCheckJob
-from rocmtune.core.client import engine_client
+from rocmtune.core.backends.load_check import ExportedWinner
+from rocmtune.core.backends.load_check import LoadCheckJob
 from rocmtune.core.client.commands import Control
+from rocmtune.core.engine import steering
 from rocmtune.core.engine.availability import providers_in
 from rocmtune.core.engine.launch import TuneRequest, launch
 from rocmtune.core.errors import RocmtuneError
@@ -111,7 +112,7 @@ def _test(
     ]
     leaders = {target.id: _leader(session, target, offer.provider) for offer, target in cases}
     for leader in filter(None, leaders.values()):
-        engine_client.send(session.folder, Control("pin", leader.id))
+        steering.send(session.folder, Control("pin", leader.id))
     store.refresh(session)
     checked = _checked(session, folder) if any(leaders.values()) else {}
     return session, [_outcome(session, o, t, leaders[t.id], checked) for o, t in cases]
@@ -130,7 +131,7 @@ def _tuned(chosen: Sequence[Availability], device: str, folder: Path) -> Session
         while store.peek(session).engine_pid is not None:
             time.sleep(_POLL_S)
     finally:
-        engine_client.stop(session)
+        steering.stop(session)
     return store.load(session)
 
 

@@ -24,7 +24,7 @@ class SensorSweep:
     asked_at: float
 
 
-class Monitor:
+class SensorMonitor:
     def __init__(self, environment: Environment, node: Node = HERE) -> None:
         self._node = node
         self._environment = environment

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rocmtune.core.engine.sensor_monitor import Monitor, SensorSweep
+from rocmtune.core.engine.sensor_monitor import SensorMonitor, SensorSweep
 from rocmtune.core.hardware import probe_cache, roofline, telemetry
 from rocmtune.core.session.records import Device, Environment, Metrics, Reading
 from rocmtune.core.session.store import Writer
@@ -20,7 +20,7 @@ class _NodeWatch:
         self.node = node
         self.devices = tuple(d for d in environment.devices if d.node == node.name)
         seen_there = replace(environment, devices=tuple(d.as_its_node_has_it for d in self.devices))
-        self.monitor = Monitor(seen_there, node)
+        self.monitor = SensorMonitor(seen_there, node)
         self._interpreter = telemetry.SensorInterpreter(seen_there)
 
     def readings(

@@ -16,7 +16,8 @@ from support.consoles import OnATerminal
 from support.servers import faulty_run
 from support.sessions import new_session
 
-from rocmtune.core.client import engine_client, engine_process
+from rocmtune.core.client import engine_process
+from rocmtune.core.engine import steering
 
 NOBODY = 65534
 ONLOOKER = """
@@ -132,7 +133,7 @@ def test_an_engine_that_hangs_is_killed_with_its_children(cli, monkeypatch):
     family = [engine, *engine.children(recursive=True)]
     monkeypatch.setattr(psutil.Process, "terminate", lambda process: None)
     monkeypatch.setattr(engine_process, "PATIENCE_S", 1)
-    assert "killed the engine" in engine_client.stop(cli.session)
+    assert "killed the engine" in steering.stop(cli.session)
     assert not set(family) & set(our_processes())
 
 

@@ -11,8 +11,8 @@ import pytest
 from support.commands import QUICK, ROCMTUNE, our_processes, wait_for
 from support.sessions import add_trial, new_session
 
-from rocmtune.core.client import engine_client
 from rocmtune.core.client.commands import Control
+from rocmtune.core.engine import steering
 from rocmtune.core.errors import InputError
 from rocmtune.core.session import places, store
 
@@ -55,7 +55,7 @@ def test_a_read_only_folder_is_read_and_a_change_says_what_to_do(cli, monkeypatc
 
     monkeypatch.setattr(os, "open", read_only)
     with pytest.raises(InputError, match="Read-only file system; copy it"):
-        engine_client.send(cli.session, Control("prune", trial_id=1))
+        steering.send(cli.session, Control("prune", trial_id=1))
     assert not cli.load().trials[1].pruned
     assert [path.name for path in cli.session.iterdir()] == ["session.db"]
 
@@ -87,7 +87,7 @@ def test_another_users_session_can_be_read_but_not_changed(cli, monkeypatch):
     with_trials(cli.session)
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
     with pytest.raises(InputError, match="is the session of user"):
-        engine_client.send(cli.session, Control("prune", trial_id=1))
+        steering.send(cli.session, Control("prune", trial_id=1))
     assert not cli.load().trials[1].pruned
 
 

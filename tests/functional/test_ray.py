@@ -13,7 +13,7 @@ from support.commands import our_processes, wait_for
 from support.servers import faulty_run
 from support.sessions import amd_environment
 
-from rocmtune.core.engine import cluster_nodes
+from rocmtune.core.engine import device_choice
 from rocmtune.core.errors import InputError
 from rocmtune.core.session import store
 from rocmtune.core.session.records import Device
@@ -89,7 +89,7 @@ def test_what_ray_cannot_do_is_refused_and_no_address_sticks(cli):
 
 def node(arch, gpus):
     devices = tuple(Device(index, f"{arch}-{index}") for index in range(gpus))
-    return Done(cluster_nodes.Inspected(replace(amd_environment(arch), devices=devices), []))
+    return Done(device_choice.InspectedNode(replace(amd_environment(arch), devices=devices), []))
 
 
 NODES = {
@@ -101,7 +101,7 @@ NODES = {
 
 
 def test_only_the_commonest_kind_of_gpu_is_used():
-    chosen = cluster_nodes.choose(NODES, None)
+    chosen = device_choice.choose_nodes(NODES, None)
     assert [(d.index, d.node, d.as_its_node_has_it.index) for d in chosen.environment.devices] == [
         (0, "b", 0),
         (1, "b", 1),
@@ -112,10 +112,10 @@ def test_only_the_commonest_kind_of_gpu_is_used():
 
 
 def test_a_resumed_session_keeps_to_its_kind():
-    chosen = cluster_nodes.choose(NODES, amd_environment("gfx950"))
+    chosen = device_choice.choose_nodes(NODES, amd_environment("gfx950"))
     assert {device.node for device in chosen.environment.devices} == {"a"}
     with pytest.raises(InputError, match="c: GPU 0 and GPU 1 differ"):
-        cluster_nodes.choose({"c": NODES["c"]}, None)
+        device_choice.choose_nodes({"c": NODES["c"]}, None)
 
 
 def test_ray_is_imported_without_a_job_schedulers_gpu_mask(cli, tmp_path, monkeypatch):

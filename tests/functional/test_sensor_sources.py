@@ -10,9 +10,10 @@ import pytest
 from support.commands import wait_for
 from support.made_up_node import FAKE_AMDSMI, NODE
 
-from rocmtune.core.engine.sensor_monitor import Monitor
+from rocmtune.core.engine.sensor_monitor import SensorMonitor
 from rocmtune.core.hardware import telemetry
-from rocmtune.core.hardware.sensors.amd_commands import AmdSmiCommand, RocmSmiCommand
+from rocmtune.core.hardware.sensors.amd_commands import AmdSmiCommand
+from rocmtune.core.hardware.sensors.amd_commands import RocmSmiCommand
 from rocmtune.core.hardware.sensors.sample import GpuProcess
 from rocmtune.core.session.records import Device
 
@@ -26,7 +27,7 @@ def amdsmi(tmp_path, monkeypatch):
 
 
 def first_news(environment=NODE):
-    monitor = Monitor(environment)
+    monitor = SensorMonitor(environment)
     try:
         return wait_for(monitor.poll)
     finally:

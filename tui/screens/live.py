@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Literal, cast
 
-from rocmtune.core.client import engine_client
 from rocmtune.core.client.commands import Batch, Control, Retry, Undo
+from rocmtune.core.engine import steering
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.io.display import printable
 from rocmtune.core.session import store
@@ -116,11 +116,11 @@ class LiveScreen(PanelScreen):
         whole = self.part_of or self.session
         folder = whole.folder
         if whole.state == "running":
-            await self._carry_out(lambda: engine_client.send(folder, Control("pause")))
-        elif whole.state == "finished" and not engine_client.awaits_confirmation(folder):
+            await self._carry_out(lambda: steering.send(folder, Control("pause")))
+        elif whole.state == "finished" and not steering.awaits_confirmation(folder):
             self._say("the session is finished, with nothing left to time")
         else:
-            await self._carry_out(lambda: engine_client.resume(folder))
+            await self._carry_out(lambda: steering.resume(folder))
 
     async def action_mark(self, verb: Literal["pause", "prune", "pin"]) -> None:
         self._is_following = False
@@ -143,13 +143,13 @@ class LiveScreen(PanelScreen):
             for each in subjects
         ]
         command = Batch(controls) if len(controls) > 1 else controls[0]
-        if await self._carry_out(lambda: engine_client.send(self.session.folder, command)):
+        if await self._carry_out(lambda: steering.send(self.session.folder, command)):
             for table in self.query(BrowsableTable):
                 if table.marks:
                     table.drop_marks_or_filter()
 
     def action_add(self) -> None:
-        if engine_client.is_read_only():
+        if steering.is_read_only():
             self._say("this console is read-only")
         else:
             self.app.push_screen(forms.addition_form(self.part_of or self.session), self._say)
@@ -158,13 +158,13 @@ class LiveScreen(PanelScreen):
         self.app.push_screen(comparison_form(None, self.session.folder), self.open)
 
     async def action_undo(self) -> None:
-        await self._carry_out(lambda: engine_client.send(self.session.folder, Undo()))
+        await self._carry_out(lambda: steering.send(self.session.folder, Undo()))
 
     async def action_retry(self) -> None:
         if (trial := self.trial) is None:
             self._say(self.why_no_subject)
         else:
-            await self._carry_out(lambda: engine_client.send(self.session.folder, Retry(trial.id)))
+            await self._carry_out(lambda: steering.send(self.session.folder, Retry(trial.id)))
 
     def action_prune_by_rule(self) -> None:
         form = forms.rule_form(self.session.folder, self.target, self.session.parameter_names())
@@ -179,7 +179,7 @@ class LiveScreen(PanelScreen):
     def action_leave(self) -> None:
         if self.part_of:
             self.dismiss()
-        elif self.session.engine_pid is None or engine_client.is_read_only():
+        elif self.session.engine_pid is None or steering.is_read_only():
             self.app.exit(self.session.folder)
         else:
             self.app.push_screen(LeaveDialog("Leave"), self._leave)
@@ -187,5 +187,5 @@ class LiveScreen(PanelScreen):
     async def _leave(self, keep_tuning: bool | None) -> None:
         if keep_tuning is None:
             return
-        if keep_tuning or await self._carry_out(lambda: engine_client.stop(self.session.folder)):
+        if keep_tuning or await self._carry_out(lambda: steering.stop(self.session.folder)):
             self.app.exit(self.session.folder)

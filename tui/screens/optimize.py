@@ -6,8 +6,8 @@ from textual.app import ComposeResult
 from textual.containers import Horizontal
 from textual.widgets import Footer
 
-from rocmtune.core.client import engine_client
 from rocmtune.core.client.commands import Steer
+from rocmtune.core.engine import steering
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.io.display import percent_text
 from rocmtune.core.profiles import headroom
@@ -116,7 +116,7 @@ class PhasesScreen(LiveScreen):
 
         async def steer(is_sure: bool | None) -> None:
             if is_sure:
-                await self._carry_out(lambda: engine_client.send(folder, command))
+                await self._carry_out(lambda: steering.send(folder, command))
 
         question = (
             f"Skip the {phase.name} phase?" + " What it has found is kept." * bool(phase.spent_s)

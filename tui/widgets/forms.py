@@ -5,8 +5,8 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from rocmtune.core.client import engine_client
 from rocmtune.core.client.commands import Control
+from rocmtune.core.engine import steering
 from rocmtune.core.engine.launch import Launched, TuneRequest, launch
 from rocmtune.core.errors import InputError
 from rocmtune.core.io.display import duration_text, parse_counts, parse_duration_s
@@ -72,9 +72,7 @@ def rule_form(folder: Path, target: Target | None, parameters: list[str]) -> For
 
     def submit(values: dict[str, str]) -> str:
         target_id = target.id if target and values.get("scope", scopes[0]) != scopes[0] else None
-        return engine_client.send(
-            folder, Control("prune", rule=values["rule"], target_id=target_id)
-        )
+        return steering.send(folder, Control("prune", rule=values["rule"], target_id=target_id))
 
     fields = [
         Field("rule", placeholder="block_m=16, or block_m>=128,num_warps=4"),

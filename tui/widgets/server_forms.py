@@ -5,8 +5,8 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from rocmtune.core.client import engine_client
 from rocmtune.core.client.commands import Edit
+from rocmtune.core.engine import steering
 from rocmtune.core.engine.launch import Launched, TuneRequest, launch
 from rocmtune.core.errors import InputError
 from rocmtune.core.io.display import parse_counts, parse_duration_s, shortened
@@ -96,7 +96,7 @@ def edit_form(session: Session, trial: Trial) -> FormDialog[str]:
     def submit(values: dict[str, str]) -> str:
         changed = {name: values[key] for key, name in settings.items() if values[key] != shown[key]}
         edit = Edit(trial.id, changed | parse_settings(values["more"]))
-        message = engine_client.send(session.folder, edit)
+        message = steering.send(session.folder, edit)
         if store.peek(session.folder).engine_pid is None:
             message += ", with p"
         return message

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
 
-from rocmtune.core.client import channel, engine_client
+from rocmtune.core.client import channel
 from rocmtune.core.client.commands import Extend, Stop
-from rocmtune.core.engine import launch
+from rocmtune.core.engine import launch, steering
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.hardware import stacks
 from rocmtune.core.inputs.detection import InputOptions
@@ -117,7 +117,7 @@ def tune(context: PhaseContext) -> Steps[str]:
     finally:
         context.interference.note_end(context.environment.devices, [])
     if problem := kernels.run.refusal or kernels.run.failure:
-        raise RocmtuneError(f"{first_line(problem)}; see {folder / engine_client.LOG_NAME}")
+        raise RocmtuneError(f"{first_line(problem)}; see {folder / steering.LOG_NAME}")
     phase.was_short_of_time |= any(t.search_ended_by == "time" for t in kernels.targets.values())
     summary = summarise(kernels)
     return f"{summary.verdict_text()}; {summary.progress_text()}"
@@ -180,7 +180,7 @@ def _overrides(context: PhaseContext, folder: Path) -> dict[str, object]:
 def _run_its_engine(
     context: PhaseContext, folder: Path, request: Extend, variables: dict[str, str]
 ) -> Steps[Session]:
-    with engine_client.tied_engine(folder, request, variables):
+    with steering.tied_engine(folder, request, variables):
         kernels = store.load(folder)
         standings = LeaderboardCache(kernels)
         try:

@@ -11,9 +11,9 @@ from support.sessions import add_trial, add_verdict, new_session
 from rocmtune.core.backends import stack_exports
 from rocmtune.core.backends.aiter import fused_moe
 from rocmtune.core.backends.aiter.tables.kinds import FAMILIES
-from rocmtune.core.engine import probe_runner
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.hardware import stacks
+from rocmtune.core.measure import probe_runner
 from rocmtune.core.session import ranking
 from rocmtune.core.session.records import Discovery
 from rocmtune.core.tuning.kernels import export_check

@@ -9,7 +9,7 @@ from support.consoles import SETTINGS, OnATerminal, opened, start, until
 from support.sessions import add_trial, amd_environment, new_session
 from support.traces import Kineto
 
-from rocmtune.core.client import engine_client
+from rocmtune.core.engine import steering
 from rocmtune.core.engine.launch import TuneRequest, launch
 from rocmtune.core.session import places, store
 from rocmtune.core.session.records import Device, Reading
@@ -70,7 +70,7 @@ async def test_leaving_asks_whether_to_keep_tuning(cli, faults, key, state):
         await pilot.press("escape", "q", key)
         await until(pilot, lambda: app.return_value)
     assert cli.load().state == state
-    engine_client.stop(cli.session)
+    steering.stop(cli.session)
 
 
 async def test_failure_text_is_shown_as_text_and_a_failure_cannot_be_pinned(cli, faults):

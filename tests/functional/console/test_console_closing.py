@@ -9,7 +9,7 @@ from support.consoles import SIZE, screen_text, type_without_waiting, until
 from support.sessions import add_trial, new_session
 from support.simulated_server import simulate
 
-from rocmtune.core.client import engine_client
+from rocmtune.core.engine import steering
 from rocmtune.core.errors import InputError
 from rocmtune.core.reports import export_formats
 from rocmtune.core.session import store
@@ -44,7 +44,7 @@ def session(cli):
 
 
 async def test_a_command_may_be_answered_after_the_console_has_closed(cli, session, monkeypatch):
-    sending = HeldUp(monkeypatch, engine_client, "send")
+    sending = HeldUp(monkeypatch, steering, "send")
     app = Console(session)
 
     async def answer_once_closed(screen):

@@ -8,7 +8,7 @@ from support.servers import FAULTY, faulty_run, noted
 from support.sessions import add_trial, new_session
 from support.simulated_server import simulate
 
-from rocmtune.core.client import engine_client
+from rocmtune.core.engine import steering
 from rocmtune.core.engine.launch import TuneRequest, launch
 from rocmtune.core.session import store
 from rocmtune.tui.app import Console
@@ -70,7 +70,7 @@ async def test_the_form_writes_a_run_file_and_starts_it():
             app.screen.query_one(f"#{name}").value = text
         await pilot.press("enter")
         await until(pilot, lambda: noted("launches") and isinstance(app.screen, ServerScreen))
-        engine_client.stop(app.screen.session.folder)
+        steering.stop(app.screen.session.folder)
     assert "output_tokens = 2" in Path("run.toml").read_text()
 
 

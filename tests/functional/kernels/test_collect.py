@@ -5,10 +5,10 @@ from support import installed_aiter
 from support.commands import rows_of
 from support.estimates import SPARSE, TINY, folder_of
 
-from rocmtune.core.engine.collect_targets import work_of
 from rocmtune.core.estimate import database
 from rocmtune.core.estimate.collection import Collection
 from rocmtune.core.estimate.database import KernelRow
+from rocmtune.core.tuning.kernels.start import work_to_collect
 
 FEW = ["--tokens", "4", "--contexts", "32", "--device", "cpu", "--set", "warmup_ms=0"]
 
@@ -53,7 +53,7 @@ def test_tuning_feeds_it_the_baselines_that_were_timed_as_a_server_meets_them(cl
 
 def test_what_cannot_be_timed_is_named():
     wanted = Collection((2,), (4,), (32,), weights="fp4", ep=True)
-    work = work_of([folder_of(SPARSE)], wanted, "builtin")
+    work = work_to_collect([folder_of(SPARSE)], wanted, "builtin")
     assert any("moe fp4 are left out" in note for note in work.notes)
     assert [target.family for target in work.targets[-2:]] == ["all_reduce", "all_to_all"]
 

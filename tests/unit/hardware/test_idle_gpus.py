@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from support.sessions import amd_environment
 
-from rocmtune.core.engine import idle_gpus
+from rocmtune.core.engine import device_choice
 from rocmtune.core.hardware.sensors.sample import SensorSample
 from rocmtune.core.session.records import Device
 from rocmtune.core.workers.executor import GpuLocks
@@ -27,7 +27,9 @@ def chosen(gpus, states, kinds=(MI300X,) * 4, recorded=None):
     samples = [
         SensorSample(state, gpu.pci_address) for gpu, state in zip(gpus, states, strict=False)
     ]
-    devices, notes = idle_gpus.choose(node, samples[::-1], lambda d: kinds[d.index], recorded)
+    devices, notes = device_choice.choose_gpus(
+        node, samples[::-1], lambda d: kinds[d.index], recorded
+    )
     return [device.index for device in devices], "".join(notes)
 
 

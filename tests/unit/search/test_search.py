@@ -3,8 +3,8 @@ import statistics
 import pytest
 from support.sessions import add_trial, new_session
 
-from rocmtune.core.client import controls
 from rocmtune.core.client.commands import Control
+from rocmtune.core.engine import controls
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.tuning.kernels.study import TargetSearch
 

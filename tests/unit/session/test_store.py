@@ -7,8 +7,8 @@ import psutil
 import pytest
 from support.sessions import add_trial, new_session
 
-from rocmtune.core.client import engine_client
 from rocmtune.core.client.commands import Control
+from rocmtune.core.engine import steering
 from rocmtune.core.errors import InputError
 from rocmtune.core.session import lock, places, store
 from rocmtune.core.session.migrations import FORMAT_VERSION
@@ -132,7 +132,7 @@ def test_an_old_store_reads_the_same_before_and_after_its_migration(tmp_path, na
     assert (version, everything()[0]) == (old_version, old_version)
     store.Writer(tmp_path).close()
     assert everything() == (FORMAT_VERSION, before)
-    engine_client.send(tmp_path, Control("pin", trial_id=2))
+    steering.send(tmp_path, Control("pin", trial_id=2))
     assert store.load(tmp_path).trials[2].pinned
 
 

@@ -3,8 +3,8 @@
 import pytest
 from support.sessions import add_trial, add_verdict, new_session
 
-from rocmtune.core.client import controls
 from rocmtune.core.client.commands import Control
+from rocmtune.core.engine import controls
 from rocmtune.core.errors import InputError
 from rocmtune.core.session import ranking, store
 from rocmtune.core.tuning.kernels import planner

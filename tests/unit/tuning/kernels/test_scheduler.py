@@ -4,8 +4,8 @@ import pytest
 from support.sessions import new_session
 from support.simulated_node import SHAPES, Node, Worker, gpus, sense
 
-from rocmtune.core.client import controls
 from rocmtune.core.client.commands import Control
+from rocmtune.core.engine import controls
 from rocmtune.core.session import ranking, store
 from rocmtune.core.session.records import Device, Roof, RoofLimit
 from rocmtune.core.workers import executor

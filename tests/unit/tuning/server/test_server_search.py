@@ -9,8 +9,8 @@ from support.servers import command_of, launch_of
 from support.sessions import add_trial
 from support.simulated_server import LAUNCH_S, carry_on, figures, judged, simulate, speed_of
 
-from rocmtune.core.client import controls
 from rocmtune.core.client.commands import Control, Edit
+from rocmtune.core.engine import controls
 from rocmtune.core.errors import InputError
 from rocmtune.core.reports import export_formats
 from rocmtune.core.serving.command import ServerCommand

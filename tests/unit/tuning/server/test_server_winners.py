@@ -9,9 +9,8 @@ from support.commands import rows_of
 from support.servers import command_of, launch_of, model_folder
 from support.simulated_server import LAUNCH_S, carry_on, simulate
 
-from rocmtune.core.client import controls
 from rocmtune.core.client.commands import Edit, Retry
-from rocmtune.core.engine import resume
+from rocmtune.core.engine import controls, resume
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware.parts import PARTS
 from rocmtune.core.reports import export_formats

@@ -14,7 +14,7 @@ from rocmtune.core.session import store
 from rocmtune.core.session.records import Target
 
 
-def work_of(models: Sequence[str], wanted: Collection, stack: str) -> InputTargets:
+def work_to_collect(models: Sequence[str], wanted: Collection, stack: str) -> InputTargets:
     targets: dict[object, Target] = {}
     left_out: Counter[str] = Counter()
     for name in models:

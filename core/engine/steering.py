@@ -82,7 +82,7 @@ def send(folder: Path, command: StoreCommand) -> str:
         if held is None:
             return None
         with contextlib.closing(held), contextlib.closing(store.Writer(folder)) as writer:
-            from rocmtune.core.client import controls
+            from rocmtune.core.engine import controls
 
             return controls.carry_out(writer, command)
 

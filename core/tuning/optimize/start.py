@@ -68,7 +68,7 @@ class InitialRecords:
             raise InputError(f"{session.folder} has other changes; give --session a new folder")
 
 
-def beginning_of(
+def _initial_records(
     description: RunConfig,
     phases: Sequence[PhaseName],
     given: Sequence[str],
