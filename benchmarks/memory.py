@@ -13,8 +13,9 @@ from pathlib import Path
 
 import psutil
 
+from rocmtune.core.client.new_session import TuneRequest
 from rocmtune.core.engine import steering
-from rocmtune.core.engine.launch import TuneRequest, launch
+from rocmtune.core.engine.launch import launch
 from rocmtune.core.session import store
 
 from .console import SIZES, Terminal

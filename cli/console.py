@@ -15,12 +15,14 @@ from rocmtune import sample_sessions, themes
 from rocmtune.cli import options, requests, running
 from rocmtune.cli.running import say
 from rocmtune.core import __version__
-from rocmtune.core.engine import steering
-from rocmtune.core.engine.launch import TuneRequest, launch
+from rocmtune.core.client.delivery import READ_ONLY_VARIABLE
+from rocmtune.core.client.new_session import TuneRequest
+from rocmtune.core.engine.launch import launch
 from rocmtune.core.errors import InputError
 from rocmtune.core.profiles.work import read_work
 from rocmtune.core.session import database, places, store
 from rocmtune.core.session.state import Session
+from rocmtune.core.tuning.server.start import read_server_request
 from rocmtune.tui import preferences
 from rocmtune.tui.app import Console
 from rocmtune.tui.preferences import Preferences
@@ -52,7 +54,7 @@ def console(**values: Any) -> None:
     attaches again.
     """
     if values["readonly"]:
-        os.environ[steering.READ_ONLY_VARIABLE] = "1"
+        os.environ[READ_ONLY_VARIABLE] = "1"
     wanted = preferences.load(values["theme"], values["refresh"], is_ascii=values["is_ascii"])
     show(requests.to_request(values), wanted)
 
@@ -66,7 +68,7 @@ def show(
     wanted = wanted or preferences.load()
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         # A bad input is the more useful thing to report.
-        if not request.server_work() and not request.named_session:
+        if not read_server_request(request) and not request.named_session:
             read_work(request.inputs, request.input_options, request.trace_options)
         raise InputError("the console needs a terminal; `rocmtune tune` runs without one")
     first, notes = _open(request)

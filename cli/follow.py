@@ -11,6 +11,7 @@ from pathlib import Path
 import click
 
 from rocmtune.cli.running import say
+from rocmtune.core.client.delivery import LOG_NAME
 from rocmtune.core.engine import steering
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.io.display import first_line, printable
@@ -40,9 +41,7 @@ def follow(folder: Path, first_new_event: int) -> Session:
         cause = first_line(run.failure)
         is_the_whole_cause = cause == run.failure
         raise RocmtuneError(
-            cause
-            if is_the_whole_cause
-            else f"the engine failed: {cause}; see {folder / steering.LOG_NAME}"
+            cause if is_the_whole_cause else f"the engine failed: {cause}; see {folder / LOG_NAME}"
         )
     if run.ending is None:
         raise RocmtuneError("the engine was killed; the same command carries on")

@@ -7,7 +7,8 @@ import click
 
 from rocmtune.cli.follow import follow
 from rocmtune.cli.running import say
-from rocmtune.core.engine.launch import TuneRequest, launch
+from rocmtune.core.client.new_session import TuneRequest
+from rocmtune.core.engine.launch import launch
 from rocmtune.core.io.display import printable
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.modes import view_of

@@ -27,8 +27,9 @@ from rocmtune.cli.follow import follow, watch
 from rocmtune.cli.running import say, warn
 from rocmtune.core import __version__
 from rocmtune.core.client.commands import Control, Retry, Undo
+from rocmtune.core.client.delivery import refuse_if_read_only
 from rocmtune.core.engine import steering
-from rocmtune.core.engine.launch import launch, options_for
+from rocmtune.core.engine.launch import launch
 from rocmtune.core.errors import InputError
 from rocmtune.core.io.display import printable
 from rocmtune.core.profiles.work import read_work
@@ -37,6 +38,7 @@ from rocmtune.core.session import access, database, store
 from rocmtune.core.session.records import Verb
 from rocmtune.core.session.settings import Settings
 from rocmtune.core.tuning.kernels import csv_exports, export_check
+from rocmtune.core.tuning.kernels.start import options_for
 from rocmtune.core.tuning.modes import view_of
 
 _session_argument = click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
@@ -161,7 +163,7 @@ def stop(folder: Path) -> None:
 @click.option("--group", metavar="NAME", help="Only with this group [every user of this machine].")
 def share(folder: Path, group: str | None) -> None:
     """Let other users watch and export a session. They can never change it."""
-    steering.refuse_if_read_only()
+    refuse_if_read_only()
     database.require_session(folder)
     closed = access.share(folder, group)
     readers = f"the group {group}" if group else "every user of this machine"
@@ -174,7 +176,7 @@ def share(folder: Path, group: str | None) -> None:
 @_session_argument
 def unshare(folder: Path) -> None:
     """Make a session readable by its owner alone, as a new one is."""
-    steering.refuse_if_read_only()
+    refuse_if_read_only()
     database.require_session(folder)
     access.unshare(folder)
     say("only its owner can read it")

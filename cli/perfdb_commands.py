@@ -8,7 +8,7 @@ import click
 
 from rocmtune.cli import foreground, options, requests, value_types
 from rocmtune.cli.running import say
-from rocmtune.core.engine.launch import TuneRequest
+from rocmtune.core.client.new_session import TuneRequest
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.estimate import collection, database, operations
 from rocmtune.core.estimate.collection import Collection

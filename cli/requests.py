@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rocmtune.core.engine.launch import TuneRequest
+from rocmtune.core.client.new_session import TuneRequest
 from rocmtune.core.inputs.detection import InputOptions
 from rocmtune.core.profiles.analysis import TraceOptions
 from rocmtune.core.serving import run_file

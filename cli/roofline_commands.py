@@ -10,7 +10,6 @@ import click
 
 from rocmtune.cli import options, queue_report, requests, value_types
 from rocmtune.cli.running import say
-from rocmtune.core.engine.launch import likely_stack
 from rocmtune.core.estimate.ceiling import Load, decode_ceiling, model_size
 from rocmtune.core.hardware import parts, probe_cache, roofline
 from rocmtune.core.hardware.roofline import roof_text
@@ -21,6 +20,7 @@ from rocmtune.core.measure import probe_runner
 from rocmtune.core.profiles.analysis import analyse
 from rocmtune.core.session.records import RoofLimit
 from rocmtune.core.session.settings import Settings, Stack
+from rocmtune.core.tuning.kernels.start import likely_stack
 
 _json_flag = click.option("--json", "as_json", is_flag=True, help="For scripts.")
 _device_option = click.option("--device", default="auto", metavar="auto|cpu|0", help="[auto]")

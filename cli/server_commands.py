@@ -9,8 +9,9 @@ import click
 from rocmtune.cli import options, requests, value_types
 from rocmtune.cli.running import say
 from rocmtune.core.client.commands import Edit
+from rocmtune.core.client.new_session import TuneRequest
 from rocmtune.core.engine import notifications, steering
-from rocmtune.core.engine.launch import TuneRequest, import_results
+from rocmtune.core.engine.launch import import_results
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.hardware.parts import PARTS
 from rocmtune.core.io.display import printable
@@ -21,6 +22,7 @@ from rocmtune.core.session.settings import Settings
 from rocmtune.core.tuning.optimize.time_plan import outlook_text
 from rocmtune.core.tuning.server.additions import settings_in
 from rocmtune.core.tuning.server.budget import Budget
+from rocmtune.core.tuning.server.start import read_server_request
 
 _PATH = click.Path(path_type=Path)
 
@@ -75,27 +77,27 @@ def notify() -> None:
         raise InputError(
             f"${NOTIFY_VARIABLE} is not set; give it an address, such as ntfys://topic"
         )
-    if not notifications.send(channels, "rocmtune", "Notifications work."):
+    if not notifications.send(channels, "rocmtune", "Notifications server."):
         raise RocmtuneError("the message was not delivered to every address")
     say(f"sent to {len(channels)} address(es)")
 
 
 def show_plan(request: TuneRequest, part_name: str | None) -> None:
-    work = request.server_work()
-    if work is None:
+    server = read_server_request(request)
+    if server is None:
         raise InputError(
             "--dry-run shows the plan of a server's run file; `rocmtune status` shows a session, "
             "and `rocmtune shapes` lists kernel targets"
         )
-    run, gpus = work.description.run, len(work.description.gpus)
+    run, gpus = server.config.run, len(server.config.gpus)
     command, part = ServerCommand(run), PARTS[part_name or "mi300x"]
     choices, _ = space.resolve(command, space.context_on_part(run, part, gpus), None)
     where = (
         f" on {gpus} x {part.name} (it is fitted to the machine at the start)" * run.default_space
     )
-    for note in work.description.notes:
+    for note in server.config.notes:
         say(f"warning: {note}")
-    settings = Settings().overridden(work.overrides)
+    settings = Settings().overridden(server.overrides)
     budget = Budget.assumed(run.model_copy(update={"searched": choices}), settings)
     lines = [
         f"baseline: {command.deployed({}).as_text()}",

@@ -20,7 +20,8 @@ from textual.filter import LineFilter, Monochrome, NoColor
 from textual.screen import Screen
 
 from rocmtune import themes
-from rocmtune.core.engine.launch import Launched, TuneRequest
+from rocmtune.core.client.new_session import TuneRequest
+from rocmtune.core.engine.launch import Launched
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.io.display import printable
 from rocmtune.core.session.forecast import Forecast

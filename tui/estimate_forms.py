@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from rocmtune.core.engine.launch import Launched, TuneRequest, launch
+from rocmtune.core.client.new_session import TuneRequest
+from rocmtune.core.engine.launch import Launched, launch
 from rocmtune.core.errors import InputError
 from rocmtune.core.estimate import collection, system
 from rocmtune.core.estimate.collection import Collection

@@ -1,6 +1,8 @@
-"""Pause, prune, pin and undo. They change only the store, so they need no engine."""
+"""Carries out the commands that change only the store, such as pause, prune, pin and undo.
 
-import contextlib
+The engine calls this module. When no engine is running, the process that gives the command does.
+"""
+
 import time
 from typing import Literal
 
@@ -17,8 +19,6 @@ from rocmtune.core.client.commands import (
 )
 from rocmtune.core.errors import InputError
 from rocmtune.core.io.display import first_line
-from rocmtune.core.kernels import registry
-from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import rules
 from rocmtune.core.session.records import (
     Action,
@@ -33,6 +33,7 @@ from rocmtune.core.session.records import (
 from rocmtune.core.session.settings import Value
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.store import Writer
+from rocmtune.core.tuning.modes import mode_of
 from rocmtune.core.tuning.optimize import phase_controls
 from rocmtune.core.tuning.server import additions
 
@@ -60,6 +61,7 @@ _KINDS: dict[type, SubjectKind] = {Run: "session", Target: "target", Trial: "tri
 
 
 def carry_out(writer: Writer, command: StoreCommand) -> str:
+    """Applies a command to the store, and returns the message for the operator."""
     match command:
         case Control():
             return apply(writer, command)
@@ -78,7 +80,7 @@ def carry_out(writer: Writer, command: StoreCommand) -> str:
 
 
 def _apply_all(writer: Writer, controls: list[Control]) -> str:
-    """One that is refused does not hold up the others."""
+    """Applies the controls as one action. One that is refused does not hold up the others."""
     taken_at, before, refusals = time.time(), len(writer.session.actions), []
     with writer.transaction():
         for control in controls:
@@ -87,13 +89,14 @@ def _apply_all(writer: Writer, controls: list[Control]) -> str:
             except InputError as error:
                 refusals.append(str(error))
         count = len(writer.session.actions) - before
-        noun = ("trial" if controls[0].trial_id else "target") + "s" * (count != 1)
-        message = f"{_PAST_TENSE[controls[0].verb]} {count} {noun}"
+        noun = "trial" if controls[0].trial_id else "target"
+        message = f"{_PAST_TENSE[controls[0].verb]} {count} {noun}{'' if count == 1 else 's'}"
         writer.log(message)
     return message + (f"; not {len(refusals)}: {refusals[0]}" if refusals else "")
 
 
 def apply(writer: Writer, control: Control, with_others_at: float | None = None) -> str:
+    """Applies one control. Those that share a time in `with_others_at` are undone together."""
     subject = _find(writer.session, control)
     marks = {mark: on for mark, on in _EFFECTS[control.verb].items() if hasattr(subject, mark)}
     if next(iter(_EFFECTS[control.verb])) not in marks:
@@ -119,6 +122,7 @@ def apply(writer: Writer, control: Control, with_others_at: float | None = None)
 
 
 def undo(writer: Writer) -> str:
+    """Takes back the latest control, or batch of controls, that has not been undone."""
     session = writer.session
     action = next((a for a in reversed(session.actions.values()) if not a.undone), None)
     if action is None:
@@ -177,9 +181,8 @@ def _missing(noun: str, number: int, count: int) -> str:
 
 
 def _find_rule(session: Session, text: str, target_id: int | None) -> Rule:
-    conditions = rules.parse(text)
-    if (target := session.server_target) and target.server:
-        conditions = [_in_the_servers_words(ServerCommand(target.server), c) for c in conditions]
+    mode = mode_of(session)
+    conditions = [mode.stored_condition(session, each) for each in rules.parse(text)]
     for rule in session.rules.values():
         if set(rule.conditions) == set(conditions) and rule.target_id == target_id:
             return rule
@@ -190,17 +193,8 @@ def _find_rule(session: Session, text: str, target_id: int | None) -> Rule:
     return Rule(conditions=conditions, target_id=target_id)
 
 
-def _in_the_servers_words(command: ServerCommand, condition: Condition) -> Condition:
-    """`tp=8` is about --tensor-parallel-size."""
-    setting = command.adapter.roles.get(condition.name)
-    if setting is None:
-        return condition
-    value = str(command.spelled(setting, condition.value)).lower()
-    return Condition(rules.word(setting), condition.operator, value)
-
-
 def _check_condition(session: Session, condition: Condition) -> None:
-    """A mistyped rule closes nothing, and the operator would not know."""
+    """Refuses a condition that no candidate meets, as a mistyped rule would go unnoticed."""
     known = session.parameter_names()
     if condition.name not in known:
         raise InputError(
@@ -217,21 +211,13 @@ def _check_condition(session: Session, condition: Condition) -> None:
 def _possible_values(session: Session, name: str) -> list[Value]:
     if name == "provider":
         return list({trial.provider: None for trial in session.trials.values()})
-    listed = [
-        (n, [value]) for trial in session.trials.values() for n, value in trial.params.items()
+    tried = [
+        value
+        for trial in session.trials.values()
+        for each, value in trial.params.items()
+        if rules.word(each) == name
     ]
-    environment, server = session.run.environment, session.server_target
-    if server and server.server:
-        listed += [(n, list(choices)) for n, choices in (server.server.searched or {}).items()]
-    values = [value for n, choices in listed if rules.word(n) == name for value in choices]
-    if environment is None or server:
-        return list(dict.fromkeys(values))
-    for target in session.targets.values():
-        with contextlib.suppress(InputError):
-            family, spec = registry.routed(target, session.discoveries.get(target.id))
-            for space in registry.spaces(family, spec, environment).values():
-                values += space.choices.get(name, ())
-    return list(dict.fromkeys(values))
+    return list(dict.fromkeys([*tried, *mode_of(session).possible_values(session, name)]))
 
 
 def _trials_under(session: Session, rule: Rule) -> list[Trial]:

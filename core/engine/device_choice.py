@@ -12,9 +12,10 @@ from rocmtune.core.hardware import stacks, telemetry
 from rocmtune.core.hardware.sensors.sample import SensorSample
 from rocmtune.core.io.display import first_line
 from rocmtune.core.kernels import registry
-from rocmtune.core.measure.jobs import Heartbeat, InspectJob
 from rocmtune.core.session.records import Device, Environment
 from rocmtune.core.workers.executor import GpuLocks
+from rocmtune.core.workers.hardware_jobs import InspectJob
+from rocmtune.core.workers.jobs import Heartbeat
 from rocmtune.core.workers.process import Done, Ending, JobProcess
 
 _LONGEST_WAIT_S = 15
@@ -100,7 +101,7 @@ class InspectNodeJob:
         if self.engine_version != __version__:
             raise InputError(f"it has rocmtune {__version__}, and not {self.engine_version}")
         found, warnings = InspectJob(self.device_option).run(heartbeat)
-        found, more = stacks.settled(replace(found, providers=registry.revisions()), self.stack)
+        found, more = stacks.with_stack(replace(found, providers=registry.revisions()), self.stack)
         return InspectedNode(found, warnings + more)
 
 

@@ -1,4 +1,4 @@
-"""An engine's first work: finding its devices, here or in a cluster, with a worker started."""
+"""Finds an engine's devices, on this machine or in a cluster, and starts their first workers."""
 
 import contextlib
 import importlib
@@ -40,7 +40,9 @@ class StoppedError(Exception):
 
 
 @dataclass(frozen=True)
-class Equipment:
+class ReadyDevices:
+    """These are the devices of a session, with the processes that are running for them."""
+
     environment: Environment
     warnings: list[str]
     first_workers: dict[Node, JobProcess]
@@ -48,6 +50,8 @@ class Equipment:
 
 
 class DeviceSetup:
+    """A set-up chooses and inspects the devices. `wait` takes commands in the meantime."""
+
     def __init__(
         self,
         session: Session,
@@ -56,39 +60,40 @@ class DeviceSetup:
         wait: Callable[[Sequence[JobProcess], float], None],
         is_stopping: Callable[[], bool],
     ) -> None:
-        """`wait` takes the operator's commands meanwhile."""
         self._session, self._settings, self._cleanup = session, settings, cleanup
         self._wait, self._is_stopping = wait, is_stopping
         self._stack = resume.stack_for(session, settings)
 
-    def for_a_server(self) -> Equipment:
+    def for_a_server(self) -> ReadyDevices:
         job = (
             InspectHostJob()
             if self._settings.device == "cpu"
             else InspectJob(self._settings.device)
         )
         worker, found, _ = self._inspect_here(
-            job, lambda: WorkerProcess([], self._settings.start_timeout_s)
+            job, lambda: WorkerProcess([], self._settings.start_timeout_s), for_kernels=False
         )
         worker.kill()  # Its context holds memory that the server will want.
         # What kernels are compiled and timed with says nothing of a server's own stack.
         found = host.environment() if found.kind == "cpu" else found
-        return Equipment(replace(found, toolchain={}), [], {})
+        return ReadyDevices(replace(found, toolchain={}), [], {})
 
-    def for_kernels(self) -> Equipment:
+    def for_kernels(self) -> ReadyDevices:
         if self._settings.ray:
             return self._in_the_cluster(self._settings.ray)
         pool = self._pool_started_ahead()
         worker, found, warnings = self._inspect_here(
-            InspectJob(self._settings.device), lambda: start_worker(self._settings)
+            InspectJob(self._settings.device),
+            lambda: start_worker(self._settings),
+            for_kernels=True,
         )
         if self._settings.device == "auto" and found.other_devices:
             found, warnings = self._on_idle_gpus(worker, found)
         found, more = stacks.with_stack(replace(found, providers=registry.revisions()), self._stack)
-        return Equipment(found, warnings + more, {HERE: worker}, pool)
+        return ReadyDevices(found, warnings + more, {HERE: worker}, pool)
 
     def _pool_started_ahead(self) -> CompilePool | None:
-        """Where our own Triton kernels are likely to be needed, as soon as torch is imported."""
+        """Starts the compile pool early, if our own Triton kernels are likely to be needed."""
         stack = stacks.detect() if self._stack == "auto" else self._stack
         gpus = host.gpu_count() if self._settings.device != "cpu" else 0
         has_work = any(target.state != "done" for target in self._session.targets.values())
@@ -101,25 +106,24 @@ class DeviceSetup:
         return pool
 
     def _inspect_here(
-        self, job: Job, start: Callable[[], JobProcess]
+        self, job: Job, start: Callable[[], JobProcess], *, for_kernels: bool
     ) -> tuple[JobProcess, Environment, list[str]]:
         for _ in range(2):
             worker = start()
             self._cleanup.callback(worker.kill)
             worker.submit(job, self._settings.start_timeout_s)
-            self._import_the_search()
+            self._import_the_search(for_kernels=for_kernels)
             ending = self._await(worker)
             if not (isinstance(ending, Died) and ending.from_outside):
                 break
         return worker, *_inspected(ending)
 
-    def _import_the_search(self) -> None:
-        """While the workers import torch, since this takes seconds too."""
+    def _import_the_search(self, *, for_kernels: bool) -> None:
+        """Imports the search's libraries, which takes seconds, while the workers import torch."""
         importlib.import_module("optuna")
         settings = self._settings
+        is_modelled = for_kernels and settings.sampler == "model" and not settings.collect
         # A CPU's trials are slow enough to hide it, and its cores are better left to the worker.
-        is_modelled = settings.sampler == "model" and not self._session.server_target
-        is_modelled &= not settings.collect
         if is_modelled and settings.device != "cpu":
             importlib.import_module("rocmtune.core.search.surrogate").load_the_library()
 
@@ -137,7 +141,7 @@ class DeviceSetup:
         environment, warnings = inspect(*chosen)
         return environment, warnings + notes
 
-    def _in_the_cluster(self, address: str) -> Equipment:
+    def _in_the_cluster(self, address: str) -> ReadyDevices:
         # Some releases of Ray raise on import under such a mask, as Slurm sets. The engine uses no
         # GPU itself, and each node's own Ray says which of its GPUs are free.
         for name in VISIBILITY_VARIABLES:
@@ -155,17 +159,17 @@ class DeviceSetup:
             workers[node] = start_worker(self._settings, node)
             job = device_choice.InspectNodeJob(devices, self._stack)
             workers[node].submit(job, self._settings.start_timeout_s)
-        self._import_the_search()
+        self._import_the_search(for_kernels=True)
         endings = {str(node.name): self._await(worker) for node, worker in workers.items()}
         chosen = device_choice.choose_nodes(endings, self._session.run.environment)
         names = {device.node for device in chosen.environment.devices}
         for node in [node for node in workers if node.name not in names]:
             node.release()
             del workers[node]
-        return Equipment(chosen.environment, chosen.warnings, dict(workers.items()))
+        return ReadyDevices(chosen.environment, chosen.warnings, dict(workers.items()))
 
     def _in_a_thread(self, work: Callable[[], None]) -> None:
-        """Which also keeps Ray from replacing the engine's signal handlers."""
+        """Runs blocking work in a thread, where Ray cannot replace the engine's signal handlers."""
         outcome: Future[bool] = Future()
 
         def run() -> None:

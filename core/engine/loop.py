@@ -1,11 +1,10 @@
-"""The engine: one thread that takes commands, drives the scheduler and writes the store."""
+"""The engine, which is one thread that takes commands, drives a runner and writes the store."""
 
 import contextlib
 import select
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Protocol
 
 from rocmtune.core.client.channel import Listener
 from rocmtune.core.client.commands import Command, CommandReply, Extend, Stop
@@ -17,48 +16,33 @@ from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.estimate import database
 from rocmtune.core.hardware import host
 from rocmtune.core.planning import perfdb_import
-from rocmtune.core.session import access, places, ranking
+from rocmtune.core.session import access, places
 from rocmtune.core.session.records import Environment
 from rocmtune.core.session.store import Writer
-from rocmtune.core.session.summary import hardware_text, stack_text, summarise
-from rocmtune.core.tuning.kernels import discovery
-from rocmtune.core.tuning.optimize import bundle_copy, wording
-from rocmtune.core.tuning.server import forecasts
-from rocmtune.core.tuning.server.descriptions import outcome_text
-from rocmtune.core.workers.executor import Executor
+from rocmtune.core.session.summary import hardware_text, stack_text
+from rocmtune.core.tuning.mode import RunContext, Runner
+from rocmtune.core.tuning.modes import mode_of
 from rocmtune.core.workers.process import HERE, JobProcess, describe_exception
 
 _TICK_S = 0.1
 _SAVE_CLOCK_EVERY_S = 1.0
-
-
-class _Scheduler(Protocol):
-    @property
-    def children(self) -> list[JobProcess]: ...
-    @property
-    def own_pids(self) -> set[int]: ...
-    @property
-    def has_work(self) -> bool: ...
-    @property
-    def only_awaits_a_reading(self) -> bool: ...
-    def account_text(self, start_up_s: float) -> str | None: ...
-    def reconsider(self) -> None: ...
-    def tick(self) -> bool: ...
-    def wind_down(self) -> bool: ...
-    def close(self) -> None: ...
+_NO_MEASURED_ROOF = "this GPU has no measured roof, so tables stand in; see `rocmtune probe`"
 
 
 class Engine:
+    """An engine is the only writer of a running session, whichever mode that has."""
+
     def __init__(self, writer: Writer, listener: Listener, request: Extend) -> None:
         self._writer = writer
         self._session = writer.session
+        self._mode = mode_of(writer.session)
         self._listener = listener
         self._settings = resume.settings_with(writer.session, request.overrides)
-        resume.check_targets(writer.session, request)
-        resume.check_cluster(writer.session, self._settings)
-        if not self._settings.ray:
+        resume.check_request(writer.session, request, self._settings)
+        if self._settings.ray:
+            resume.check_cluster(self._settings)
+        else:
             resume.check_stack_setup(writer.session)
-        resume.check_purpose(writer.session, self._settings)
         self._notifier = Notifier(writer)
         # Held back until the hardware is known to match, so that a refusal changes nothing.
         self._early_requests: list[Extend] | None = [request]
@@ -73,6 +57,7 @@ class Engine:
         self._is_stopping = True
 
     def run(self) -> None:
+        """Works until the session has finished or is stopped, and stores how it ended."""
         run = self._session.run
         try:
             with contextlib.ExitStack() as cleanup:
@@ -85,83 +70,78 @@ class Engine:
             run.failure = str(error) if is_explained else describe_exception(error)
             with self._writer.transaction():
                 self._writer.save(run)
-                self._writer.log("the engine failed: " * (not is_explained) + run.failure, "error")
+                text = run.failure if is_explained else f"the engine failed: {run.failure}"
+                self._writer.log(text, "error")
             raise
         finally:
             self._writer.save(run)
             self._notifier.close()
 
     def _tune(self, cleanup: contextlib.ExitStack) -> None:
-        target = self._session.server_target
-        if target and self._settings.evaluation == "model":
+        mode = self._mode
+        if not mode.needs_devices(self._settings):
             self._accept_requests()
-            forecasts.forecast_alone(self._writer, target)
+            mode.run_without_devices(self._writer)
             return
-        equipper = DeviceSetup(
+        setup = DeviceSetup(
             self._session, self._settings, cleanup, self._wait, lambda: self._is_stopping
         )
         try:
-            found = equipper.for_a_server() if target else equipper.for_kernels()
+            found = setup.for_kernels() if mode.times_kernels else setup.for_a_server()
         except StoppedError:
             self._record_ending()
             return
         environment = found.environment
         self._accept_environment(environment, found.warnings)
-        watcher = TelemetryRecorder(self._writer, environment, list(found.first_workers) or [HERE])
-        cleanup.callback(watcher.close)
-        # Imported late, so that the first worker starts before Optuna is imported.
-        scheduler: _Scheduler
-        if target and self._session.phases:
-            from rocmtune.core.tuning.optimize.scheduler import PhaseScheduler
-
-            scheduler = PhaseScheduler(self._writer, environment, target, watcher.disturbances)
-        elif target:
-            from rocmtune.core.tuning.server.scheduler import ServerScheduler
-
-            scheduler = ServerScheduler(self._writer, environment, target, watcher.disturbances)
-        else:
-            from rocmtune.core.tuning.kernels.scheduler import KernelScheduler
-
-            executor = Executor(environment.devices, found.first_workers)
-            scheduler = KernelScheduler(
-                self._writer, environment, executor, watcher.disturbances, found.pool
+        telemetry = TelemetryRecorder(
+            self._writer, environment, list(found.first_workers) or [HERE]
+        )
+        cleanup.callback(telemetry.close)
+        if mode.times_kernels and telemetry.lacks_a_measured_roof:
+            self._writer.log(_NO_MEASURED_ROOF)
+        runner = mode.make_runner(
+            RunContext(
+                self._writer, environment, telemetry.interference, found.first_workers, found.pool
             )
-        cleanup.callback(scheduler.close)
+        )
+        cleanup.callback(runner.close)
+        self._drive(runner, telemetry)
+        mode.after_run(self._writer)
+        self._add_to_the_database()
+        self._record_ending()
 
+    def _drive(self, runner: Runner, telemetry: TelemetryRecorder) -> None:
         start_up_s = host.process_age_s()
         saved_at = time.monotonic()
         while not self._is_stopping:
-            if scheduler.only_awaits_a_reading:
-                watcher.hurry()
-            has_flagged = watcher.poll(scheduler.own_pids)
+            if runner.only_awaits_a_reading:
+                telemetry.hurry()
+            has_flagged = telemetry.poll(runner.own_pids)
             if self._has_new_commands or has_flagged:
                 self._has_new_commands = False
-                scheduler.reconsider()
-            has_more_now = scheduler.tick()
-            if not scheduler.has_work and not self._session.run.paused:
+                runner.reconsider()
+            has_more_now = runner.tick()
+            if not runner.has_work and not self._session.run.paused:
                 break
             if time.monotonic() - saved_at > _SAVE_CLOCK_EVERY_S:
                 saved_at = time.monotonic()
                 self._writer.save(self._session.run)
                 self._notifier.poll()
                 access.follow_the_store(self._session.folder)
-            self._wait(scheduler.children + watcher.children, 0 if has_more_now else _TICK_S)
-        while scheduler.wind_down():
-            watcher.poll(scheduler.own_pids)
-            self._wait(watcher.children, _TICK_S)
-        if text := scheduler.account_text(start_up_s):
+            self._wait(runner.children + telemetry.children, 0 if has_more_now else _TICK_S)
+        while runner.wind_down():
+            telemetry.poll(runner.own_pids)
+            self._wait(telemetry.children, _TICK_S)
+        if text := runner.account_text(start_up_s):
             self._writer.log(text)
-        bundle_copy.copy_the_bundle(self._writer)
-        self._feed_the_database()
-        self._record_ending()
 
     def _accept_requests(self) -> None:
         for request in self._early_requests or ():
             resume.extend(self._writer, request)
         self._early_requests = None
 
-    def _feed_the_database(self) -> None:
-        """The session keeps its own results, so a failure here loses nothing."""
+    def _add_to_the_database(self) -> None:
+        """Adds the results to the performance database. If that fails, the session has them."""
         path = database.usual_path()
         try:
             if rows := perfdb_import.rows_of_session(self._session):
@@ -180,16 +160,15 @@ class Engine:
             self._session.run.environment = environment
             self._accept_requests()
             resume.requeue_interrupted_work(self._writer)
-            warnings += discovery.unloadable_work(self._session, environment.stack)
+            warnings += self._mode.start_warnings(self._session, environment)
             toolchain = ", ".join(f"{k} {v}" for k, v in environment.toolchain.items())
-            self._writer.log(
-                f"tuning on {hardware_text(environment)}{stack_text(environment)}"
-                + f" ({toolchain})" * bool(toolchain)
-            )
+            text = f"tuning on {hardware_text(environment)}{stack_text(environment)}"
+            self._writer.log(f"{text} ({toolchain})" if toolchain else text)
             for warning in filter(None, [*warnings, places.storage_warning(self._session.folder)]):
                 self._writer.log(warning, "warning")
 
     def _wait(self, children: Sequence[JobProcess], timeout_s: float) -> None:
+        """Sleeps until a process reports or a command arrives, and carries out the commands."""
         watched = select.poll()
         watched.register(self._listener, select.POLLIN)
         for descriptor in {child.fileno() for child in children}:
@@ -228,10 +207,9 @@ class Engine:
             )
         overrides = {name: value for name, value in request.overrides.items() if name != "device"}
         settings = resume.settings_with(self._session, overrides)
-        resume.check_purpose(self._session, settings)
-        if (settings.evaluation == "model") != (self._settings.evaluation == "model"):
+        resume.check_request(self._session, request, settings, is_running=True)
+        if self._mode.needs_devices(settings) != self._mode.needs_devices(self._settings):
             raise InputError("the session is running; stop it before changing --evaluation")
-        resume.check_targets(self._session, request, is_running=True)
         if self._early_requests is None:
             resume.extend(self._writer, replace(request, overrides=overrides))
         else:
@@ -246,34 +224,16 @@ class Engine:
         return ",".join(str(device.index) for device in environment.devices)
 
     def _record_ending(self) -> None:
-        run, summary = self._session.run, summarise(self._session)
+        session, run = self._session, self._session.run
         if self._is_stopping:
             # Whoever starts it again means it to run.
             run.ending, run.paused = "stopped", False
             self._writer.log("stopped; the same command carries on")
-        elif self._session.phases:
-            run.ending = "finished"
-            self._writer.log(f"finished: {wording.outcome_text(self._session)}")
-        elif summary.targets_ended < summary.targets:
+        elif self._mode.has_only_paused_work(session):
             run.ending = "held"
-            self._writer.log(f"stopped, as only paused work is left: {self._session.paused_work()}")
-        elif server := self._session.server_target:
-            run.ending = "finished"
-            outcome = outcome_text(self._session, ranking.leaderboard_of(self._session, server))
-            self._writer.log(f"finished: {outcome}")
+            self._writer.log(f"stopped, as only paused work is left: {session.paused_work()}")
         else:
             run.ending = "finished"
-            targets = self._session.targets.values()
-            if cut := sum(target.search_ended_by == "time" for target in targets):
-                skipped = sum(t.search_ended_by == "time" and t.state == "skipped" for t in targets)
-                self._writer.log(
-                    f"time ended the search of {cut} target(s), {skipped} of them before it began; "
-                    "only a larger --time goes further",
-                    "warning" if skipped else "info",
-                )
-            tuned = sum(found.is_tuned for found in self._session.discoveries.values())
-            if tuned and not self._session.settings.collect:
-                self._writer.log(
-                    f"{tuned} target(s) are in the stack's tables already; --retune tunes them too"
-                )
-            self._writer.log(f"finished: {summary.verdict_text()}")
+            for text, level in self._mode.closing_remarks(session):
+                self._writer.log(text, level)
+            self._writer.log(f"finished: {self._mode.view(session).outcome()}")

@@ -16,9 +16,10 @@ from rocmtune.core.backends.backend import Availability
 from rocmtune.core.backends.load_check import ExportedWinner
 from rocmtune.core.backends.load_check import LoadCheckJob
 from rocmtune.core.client.commands import Control
+from rocmtune.core.client.new_session import TuneRequest
 from rocmtune.core.engine import steering
 from rocmtune.core.engine.availability import providers_in
-from rocmtune.core.engine.launch import TuneRequest, launch
+from rocmtune.core.engine.launch import launch
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.io.display import first_line
 from rocmtune.core.kernels.runtime.winner_check import CheckWinnersJob

@@ -1,4 +1,4 @@
-"""Records the telemetry, and acts on it: disturbed timings, and the roof at the sustained clock."""
+"""Records the telemetry, flags the timings that it shows disturbed, and keeps the roof current."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _READINGS_FOR_A_CLOCK = 10
 _READINGS_KEPT = 600
 
 
-class _NodeWatch:
+class _NodeSensors:
     def __init__(self, node: Node, environment: Environment) -> None:
         self.node = node
         self.devices = tuple(d for d in environment.devices if d.node == node.name)
@@ -39,17 +39,19 @@ class _NodeWatch:
 
 
 class TelemetryRecorder:
+    """A recorder stores the readings of every node, and passes them to the interference monitor."""
+
     def __init__(
         self, writer: Writer, environment: Environment, nodes: Sequence[Node] = (HERE,)
     ) -> None:
         self._writer = writer
         self._environment = environment
-        self._watches = [_NodeWatch(node, environment) for node in nodes]
+        self._nodes = [_NodeSensors(node, environment) for node in nodes]
         self._probe = probe_cache.find(environment)
         self._recent: deque[Metrics] = deque(maxlen=_READINGS_KEPT)
         # A CPU is never ours alone: the engine and the console run on it too.
         is_gpu = environment.kind != "cpu"
-        self.disturbances = InterferenceMonitor(writer, environment.devices, is_watched=is_gpu)
+        self.interference = InterferenceMonitor(writer, environment.devices, is_watched=is_gpu)
         self._set_roof()
         profile, roof = writer.session.profile, writer.session.run.roof
         if profile and roof and profile.roof.part != roof.part:
@@ -58,45 +60,44 @@ class TelemetryRecorder:
                 "untunable rows show the profile's figures, and targets are tuned for this machine",
                 "warning",
             )
-        if self._probe is None and is_gpu and not writer.session.server_target:
-            writer.log("this GPU has no measured roof, so tables stand in; see `rocmtune probe`")
+        self.lacks_a_measured_roof = is_gpu and self._probe is None
 
     @property
     def children(self) -> list[JobProcess]:
-        return [child for watch in self._watches for child in watch.monitor.children]
+        return [child for sensors in self._nodes for child in sensors.monitor.children]
 
     def poll(self, worker_pids: set[int]) -> bool:
-        """True if measurements were flagged, so that there may be new work."""
-        return any([self._poll(watch, worker_pids) for watch in list(self._watches)])  # noqa: C419
+        """Stores new readings, and returns whether they flagged a measurement for a retake."""
+        return any([self._poll(sensors, worker_pids) for sensors in list(self._nodes)])  # noqa: C419
 
     def hurry(self) -> None:
-        for watch in self._watches:
-            watch.monitor.hurry()
+        for sensors in self._nodes:
+            sensors.monitor.hurry()
 
     def close(self) -> None:
-        for watch in self._watches:
-            watch.monitor.close()
+        for sensors in self._nodes:
+            sensors.monitor.close()
 
-    def _poll(self, watch: _NodeWatch, worker_pids: set[int]) -> bool:
-        sweep = "" if watch.node.loss else watch.monitor.poll()
+    def _poll(self, sensors: _NodeSensors, worker_pids: set[int]) -> bool:
+        sweep = "" if sensors.node.loss else sensors.monitor.poll()
         if isinstance(sweep, str):
-            watch.monitor.close()
-            self._watches.remove(watch)
-            self.disturbances.stop_watching(watch.devices)
+            sensors.monitor.close()
+            self._nodes.remove(sensors)
+            self.interference.stop_watching(sensors.devices)
             if sweep:
-                where = f"node {watch.node.name}: " if watch.node.name else ""
+                where = f"node {sensors.node.name}: " if sensors.node.name else ""
                 self._writer.log(where + sweep, "warning")
         if sweep is None or isinstance(sweep, str):
             return False
-        readings = watch.readings(
-            sweep, worker_pids, self.disturbances.idle_devices(sweep.asked_at)
+        readings = sensors.readings(
+            sweep, worker_pids, self.interference.idle_devices(sweep.asked_at)
         )
-        ours = {device.index for device in watch.devices}
+        ours = {device.index for device in sensors.devices}
         self._recent.extend(r.metrics for r in readings if r.device in ours and not r.disturbance)
         with self._writer.transaction():
             self._writer.save(*readings)
             self._set_roof()
-            return self.disturbances.take_in(readings, sweep.asked_at, watch.devices)
+            return self.interference.take_in(readings, sweep.asked_at, sensors.devices)
 
     def _set_roof(self) -> None:
         run = self._writer.session.run

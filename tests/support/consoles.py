@@ -10,7 +10,8 @@ import time
 
 from textual import events
 
-from rocmtune.core.engine.launch import TuneRequest, launch
+from rocmtune.core.client.new_session import TuneRequest
+from rocmtune.core.engine.launch import launch
 from rocmtune.tui.app import Console
 
 PROGRAM = [sys.executable, "-c", "from rocmtune.cli.console import main; main()"]

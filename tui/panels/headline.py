@@ -2,7 +2,7 @@
 
 from textual.widgets import Static
 
-from rocmtune.core.engine import steering
+from rocmtune.core.client.delivery import is_read_only
 from rocmtune.core.io.display import first_line
 from rocmtune.core.reports.outlook import clock_text, progress_of
 from rocmtune.core.session import points
@@ -22,7 +22,7 @@ class Headline(Static):
 
     def _set(self, session: Session, *pieces: Piece) -> None:
         state: list[Piece] = [(f" {session.state.upper()} ", tone_of(session.state))]
-        state += [(" READ-ONLY ", "warning")] * steering.is_read_only()
+        state += [(" READ-ONLY ", "warning")] * is_read_only()
         if (showing := (state, pieces, self.app.theme)) != self._shown:
             self._shown = showing
             self.update(styled(self.app.current_theme, *state, *pieces), layout=False)

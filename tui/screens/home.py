@@ -9,7 +9,8 @@ from textual.widgets import Footer, Static
 
 from rocmtune import sample_sessions
 from rocmtune.core import __version__
-from rocmtune.core.engine.launch import TuneRequest, launch
+from rocmtune.core.client.new_session import TuneRequest
+from rocmtune.core.engine.launch import launch
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.io.display import printable
 from rocmtune.core.session import places, store

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Literal, cast
 
 from rocmtune.core.client.commands import Batch, Control, Retry, Undo
+from rocmtune.core.client.delivery import is_read_only
 from rocmtune.core.engine import steering
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.io.display import printable
@@ -149,7 +150,7 @@ class LiveScreen(PanelScreen):
                     table.drop_marks_or_filter()
 
     def action_add(self) -> None:
-        if steering.is_read_only():
+        if is_read_only():
             self._say("this console is read-only")
         else:
             self.app.push_screen(forms.addition_form(self.part_of or self.session), self._say)
@@ -179,7 +180,7 @@ class LiveScreen(PanelScreen):
     def action_leave(self) -> None:
         if self.part_of:
             self.dismiss()
-        elif self.session.engine_pid is None or steering.is_read_only():
+        elif self.session.engine_pid is None or is_read_only():
             self.app.exit(self.session.folder)
         else:
             self.app.push_screen(LeaveDialog("Leave"), self._leave)

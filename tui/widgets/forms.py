@@ -6,8 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from rocmtune.core.client.commands import Control
+from rocmtune.core.client.new_session import TuneRequest
 from rocmtune.core.engine import steering
-from rocmtune.core.engine.launch import Launched, TuneRequest, launch
+from rocmtune.core.engine.launch import Launched, launch
 from rocmtune.core.errors import InputError
 from rocmtune.core.io.display import duration_text, parse_counts, parse_duration_s
 from rocmtune.core.session import store

@@ -26,8 +26,7 @@ from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.hardware import stacks
 from rocmtune.core.io.display import first_line
 from rocmtune.core.kernels import registry
-from rocmtune.core.measure import probe_runner
-from rocmtune.core.measure import schedule
+from rocmtune.core.measure import probe_runner, schedule
 from rocmtune.core.search import verdict
 from rocmtune.core.session.records import Environment
 from rocmtune.core.session.state import Session

@@ -1,12 +1,29 @@
-"""The mode of `kernels` sessions."""
+"""The mode of a session that tunes kernels, or times them for the estimator."""
 
+import contextlib
+from collections.abc import Sequence
+
+from rocmtune.core.client.commands import Extend
+from rocmtune.core.errors import InputError
+from rocmtune.core.session.records import Environment, Level, Profile, Target
+from rocmtune.core.session.settings import Settings, Value
 from rocmtune.core.session.state import Session
-from rocmtune.core.tuning.mode import Mode
+from rocmtune.core.session.store import Writer
+from rocmtune.core.tuning.mode import (
+    Mode,
+    RunContext,
+    Runner,
+)
 from rocmtune.core.tuning.view import View
 
 
 class KernelMode(Mode):
+    """This mode works through a queue of targets, to which a later request may add."""
+
     name = "kernels"
+    tunes = "kernels"
+    times_kernels = True
+    search_bounds = ("time_s", "saturation", "retune")
     failure_streak = 20
     progress_every_s = 10
 
@@ -17,3 +34,88 @@ class KernelMode(Mode):
         from rocmtune.core.tuning.kernels.view import KernelView
 
         return KernelView(session)
+
+    def check_request(
+        self, session: Session, request: Extend, settings: Settings, *, is_running: bool
+    ) -> None:
+        if any(target.server for target in request.targets):
+            raise InputError(f"{session.folder} tunes {self.tunes}; give --session a new folder")
+        if settings.evaluation != "real":
+            raise InputError("--evaluation is for servers; kernels are always measured")
+
+    def accept_request(self, writer: Writer, request: Extend, settings: Settings) -> None:
+        known = {target.key for target in writer.session.targets.values()}
+        if added := [target for target in request.targets if target.key not in known]:
+            writer.save(*added)
+        _drop_other_versions(writer, request.targets)
+        if request.profile:
+            _adopt_profile(writer, request.profile, request.targets)
+        if added:
+            writer.log(f"added {len(added)} target(s) to the {len(known)} in this session")
+
+    def make_runner(self, context: RunContext) -> Runner:
+        from rocmtune.core.tuning.kernels.scheduler import KernelScheduler
+        from rocmtune.core.workers.executor import Executor
+
+        executor = Executor(context.environment.devices, context.first_workers)
+        return KernelScheduler(
+            context.writer, context.environment, executor, context.interference, context.pool
+        )
+
+    def possible_values(self, session: Session, name: str) -> list[Value]:
+        from rocmtune.core.kernels import registry
+
+        values: list[Value] = []
+        if environment := session.run.environment:
+            for target in session.targets.values():
+                with contextlib.suppress(InputError):
+                    family, spec = registry.routed(target, session.discoveries.get(target.id))
+                    for space in registry.spaces(family, spec, environment).values():
+                        values += space.choices.get(name, ())
+        return values
+
+    def start_warnings(self, session: Session, environment: Environment) -> list[str]:
+        from rocmtune.core.tuning.kernels import discovery
+
+        return discovery.unloadable_work(session, environment.stack)
+
+    def closing_remarks(self, session: Session) -> list[tuple[str, Level]]:
+        remarks: list[tuple[str, Level]] = []
+        if cut := [t for t in session.targets.values() if t.search_ended_by == "time"]:
+            skipped = sum(target.state == "skipped" for target in cut)
+            text = (
+                f"time ended the search of {len(cut)} target(s), {skipped} of them before it "
+                "began; only a larger --time goes further"
+            )
+            remarks.append((text, "warning" if skipped else "info"))
+        tuned = sum(found.is_tuned for found in session.discoveries.values())
+        if tuned and not session.settings.collect:
+            text = f"{tuned} target(s) are in the stack's tables already; --retune tunes them too"
+            remarks.append((text, "info"))
+        return remarks
+
+
+def _drop_other_versions(writer: Writer, given: Sequence[Target]) -> None:
+    """Prunes the targets of a user's file, except those of the version that was given last."""
+    digests = {t.spec["_file"]: t.spec["_digest"] for t in given if "_file" in t.spec}
+    for file, digest in digests.items():
+        its = [t for t in writer.session.targets.values() if t.spec.get("_file") == file]
+        if any(not target.pruned and target.spec["_digest"] != digest for target in its):
+            for target in its:
+                target.pruned = target.spec["_digest"] != digest
+            writer.save(*its)
+            writer.log(f"{its[0].source} has changed, so its earlier targets are pruned")
+
+
+def _adopt_profile(writer: Writer, profile: Profile, its_targets: Sequence[Target]) -> None:
+    """Stores a profile in place of any earlier one, whose times would not add up with its own."""
+    session = writer.session
+    profile.id = session.profile.id if session.profile else 0
+    profiled = {target.key: target for target in its_targets}
+    for target in session.targets.values():
+        found = profiled.get(target.key)
+        if target.profiled_us != (found and found.profiled_us):
+            target.profiled_us = found.profiled_us if found else None
+            target.recoverable_us = found.recoverable_us if found else None
+            writer.save(target)
+    writer.save(profile)

@@ -1,26 +1,88 @@
-"""The targets of a session that times a model's kernels for the performance database."""
+"""Creates a session of kernels from the operator's inputs.
+
+The backends are imported where they are used, so that a trace's session starts sooner.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 
-from rocmtune.core.backends.registry import runs_on_stack
+from rocmtune.core.backends.tunableop.files import names_a_tunableop_file
+from rocmtune.core.client.commands import Extend
+from rocmtune.core.client.new_session import PreparedSession, TuneRequest, create_session, new_run
 from rocmtune.core.errors import InputError
 from rocmtune.core.estimate.architecture import Architecture
 from rocmtune.core.estimate.collection import Collection, ops_of
-from rocmtune.core.inputs.detection import read_model
+from rocmtune.core.hardware import stacks
+from rocmtune.core.inputs.detection import InputOptions, read_model
 from rocmtune.core.kernels import registry
-from rocmtune.core.profiles.work import InputTargets
-from rocmtune.core.session import store
+from rocmtune.core.kernels.registry import COLLECTIVES
+from rocmtune.core.profiles.work import InputTargets, read_work
+from rocmtune.core.session import database, places, store
 from rocmtune.core.session.records import Target
+from rocmtune.core.session.settings import BUILT_IN_STACK, TIMING_CONDITIONS, Settings
+
+
+def prepare_kernels(request: TuneRequest) -> PreparedSession:
+    """Reads the inputs' targets, and creates their session unless it exists."""
+    overrides = dict(request.overrides)
+    settings = Settings().overridden(overrides)
+    stack = likely_stack(settings)
+    is_new = not (request.session and database.is_session(request.session))
+    is_open = stack == BUILT_IN_STACK and settings.stack == "auto" and settings.device != "cpu"
+    if is_open and is_new and any(map(names_a_tunableop_file, request.inputs)):
+        stack = overrides["stack"] = "torch"
+    if request.collection:
+        overrides |= {"collect": True, "saturation": None}
+        settings = settings.overridden(overrides)
+        found = work_to_collect(request.inputs, request.collection, stack)
+    else:
+        options = options_for(request.input_options, settings)
+        found = read_work(request.inputs, options, request.trace_options)
+    if found.profile is None:
+        _require_a_tunable_target(found.targets, stack)
+    folder = request.session or places.default_session_folder(
+        Path(request.inputs[0]).stem,
+        [
+            sorted(target.key for target in found.targets),
+            found.profile and found.profile.total_us,
+            settings.device == "cpu",
+            [getattr(settings, name) for name in TIMING_CONDITIONS],
+            *([] if stack == BUILT_IN_STACK else [stack]),
+            *(["collect"] if settings.collect else []),
+        ],
+    )
+    names = [store.storable(Path(name).name or name) for name in request.inputs]
+    create_session(
+        folder, [new_run(names, settings), *found.targets, *filter(None, [found.profile])]
+    )
+    return PreparedSession(
+        folder, Extend(names, found.targets, overrides, found.profile), found.notes
+    )
+
+
+def likely_stack(settings: Settings) -> str:
+    """Returns the stack that is expected. The engine settles it once it has seen the device."""
+    if settings.stack != "auto":
+        return settings.stack
+    return BUILT_IN_STACK if settings.device == "cpu" else stacks.detect()
+
+
+def options_for(options: InputOptions, settings: Settings) -> InputOptions:
+    """Returns the options for reading inputs, completed from the stack and the device."""
+    is_serving = likely_stack(settings) in stacks.SERVING_STACKS
+    return replace(options, with_experts=is_serving, device=settings.device)
 
 
 def work_to_collect(models: Sequence[str], wanted: Collection, stack: str) -> InputTargets:
+    """Returns the kernels of these models that can be timed for the performance database."""
     targets: dict[object, Target] = {}
     left_out: Counter[str] = Counter()
     for name in models:
         for op in ops_of(Architecture(read_model(name), wanted.weights), wanted):
             target = op.target(store.storable(name))
-            if target and can_be_timed(target, stack):
+            if target and _can_be_timed(target, stack):
                 targets.setdefault(target.key, target)
             else:
                 left_out[" ".join(filter(None, op.kind))] += 1
@@ -33,7 +95,9 @@ def work_to_collect(models: Sequence[str], wanted: Collection, stack: str) -> In
     return InputTargets(list(targets.values()), notes)
 
 
-def can_be_timed(target: Target, stack: str) -> bool:
+def _can_be_timed(target: Target, stack: str) -> bool:
+    from rocmtune.core.backends.registry import runs_on_stack
+
     if runs_on_stack(target.family, stack) or registry.family(target.family).external_timer:
         return True
     try:
@@ -41,3 +105,18 @@ def can_be_timed(target: Target, stack: str) -> bool:
     except InputError:
         return False
     return True
+
+
+def _require_a_tunable_target(targets: Sequence[Target], stack: str) -> None:
+    from rocmtune.core.backends.registry import runs_on_stack
+
+    refusals = []
+    for target in targets:
+        if runs_on_stack(target.family, stack) or target.family in COLLECTIVES:
+            return
+        try:
+            registry.workload(target.family, target.spec)
+            return
+        except InputError as error:
+            refusals.append(f"{target.source}: {error}")
+    raise InputError(refusals[0])

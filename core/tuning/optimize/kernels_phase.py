@@ -12,7 +12,8 @@ from typing import cast
 
 from rocmtune.core.client import channel
 from rocmtune.core.client.commands import Extend, Stop
-from rocmtune.core.engine import launch, steering
+from rocmtune.core.client.delivery import LOG_NAME, tied_engine
+from rocmtune.core.client.new_session import create_session, new_run
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.hardware import stacks
 from rocmtune.core.inputs.detection import InputOptions
@@ -29,6 +30,7 @@ from rocmtune.core.session.server_run import UNSET
 from rocmtune.core.session.settings import BUILT_IN_STACK, DEFAULT_TRIALS, PRESETS, Settings
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import summarise
+from rocmtune.core.tuning.kernels.start import options_for
 from rocmtune.core.tuning.optimize import changes, phase_support, profile_outputs, tuned_tables
 from rocmtune.core.tuning.optimize.context import PhaseContext, SkippedError
 from rocmtune.core.tuning.optimize.verification import OutOfTimeError
@@ -54,7 +56,7 @@ class PrepareJob:
 
     def run(self, heartbeat: Heartbeat) -> Extend | None:
         settings = Settings().overridden(self.overrides)
-        options = launch.options_for(InputOptions(), settings)
+        options = options_for(InputOptions(), settings)
         work = read_work(self.inputs, options, TraceOptions())
         targets = _worth_tuning(work.targets, self.load)
         if self.only_specs:
@@ -62,11 +64,11 @@ class PrepareJob:
         if not targets:
             return None
         names = [Path(name).name for name in self.inputs]
-        records = [launch.new_run(names, settings), *targets, *filter(None, [work.profile])]
+        records = [new_run(names, settings), *targets, *filter(None, [work.profile])]
         if settings.stack in stacks.SERVING_STACKS:
             # AITER reads Triton's tiles only from its own package, which is not ours to change.
             records.append(Rule(conditions=rules.parse("provider=triton"), pruned=True))
-        launch.create(self.folder, records)
+        create_session(self.folder, records)
         return Extend(names, targets, self.overrides, work.profile)
 
 
@@ -117,7 +119,7 @@ def tune(context: PhaseContext) -> Steps[str]:
     finally:
         context.interference.note_end(context.environment.devices, [])
     if problem := kernels.run.refusal or kernels.run.failure:
-        raise RocmtuneError(f"{first_line(problem)}; see {folder / steering.LOG_NAME}")
+        raise RocmtuneError(f"{first_line(problem)}; see {folder / LOG_NAME}")
     phase.was_short_of_time |= any(t.search_ended_by == "time" for t in kernels.targets.values())
     summary = summarise(kernels)
     return f"{summary.verdict_text()}; {summary.progress_text()}"
@@ -180,7 +182,7 @@ def _overrides(context: PhaseContext, folder: Path) -> dict[str, object]:
 def _run_its_engine(
     context: PhaseContext, folder: Path, request: Extend, variables: dict[str, str]
 ) -> Steps[Session]:
-    with steering.tied_engine(folder, request, variables):
+    with tied_engine(folder, request, variables):
         kernels = store.load(folder)
         standings = LeaderboardCache(kernels)
         try:

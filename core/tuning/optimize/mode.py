@@ -1,11 +1,23 @@
-"""The mode of `optimize` sessions."""
+"""The mode of a session of `optimize`, `profile` or `verify`."""
 
+import math
+
+from rocmtune.core.client.commands import Extend
+from rocmtune.core.errors import InputError
+from rocmtune.core.session.settings import Settings
 from rocmtune.core.session.state import Session
+from rocmtune.core.session.store import Writer
+from rocmtune.core.tuning.mode import (
+    RunContext,
+    Runner,
+)
 from rocmtune.core.tuning.server.mode import ServerMode
 from rocmtune.core.tuning.view import View
 
 
 class OptimizeMode(ServerMode):
+    """This mode takes a server through phases, of which the search of its settings may be one."""
+
     name = "optimize"
 
     def owns(self, session: Session) -> bool:
@@ -15,3 +27,38 @@ class OptimizeMode(ServerMode):
         from rocmtune.core.tuning.optimize.view import OptimizeView
 
         return OptimizeView(session)
+
+    def check_request(
+        self, session: Session, request: Extend, settings: Settings, *, is_running: bool
+    ) -> None:
+        super().check_request(session, request, settings, is_running=is_running)
+        if settings.evaluation == "model":
+            raise InputError("--evaluation model launches nothing, so nothing could be verified")
+
+    def accept_request(self, writer: Writer, request: Extend, settings: Settings) -> None:
+        from rocmtune.core.tuning.optimize import bundle_copy, phase_controls
+
+        super().accept_request(writer, request, settings)
+        if (settings.time_s or math.inf) > (writer.session.settings.time_s or math.inf):
+            phase_controls.go_on_with_more_time(writer)
+        if request.bundle_output:
+            bundle_copy.order_a_copy(writer, request.bundle_output)
+
+    def make_runner(self, context: RunContext) -> Runner:
+        from rocmtune.core.tuning.optimize.scheduler import PhaseScheduler
+
+        target = self.target_of(context.writer.session)
+        return PhaseScheduler(context.writer, context.environment, target, context.interference)
+
+    def after_run(self, writer: Writer) -> None:
+        from rocmtune.core.tuning.optimize import bundle_copy
+
+        bundle_copy.copy_the_bundle(writer)
+
+    def has_only_paused_work(self, session: Session) -> bool:
+        """Returns False, since the runner has work until the last phase has ended."""
+        return False
+
+    def has_unconfirmed_choice(self, session: Session) -> bool:
+        """Returns False, since only `redo` takes a finished session back to a phase."""
+        return False

@@ -1,17 +1,19 @@
-"""The first records of a session with phases, and the changes that the operator gives it."""
+"""Creates a session with phases, with the changes that the operator gives it."""
 
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from rocmtune.core.client.commands import Steer
+from rocmtune.core.client.new_session import PreparedSession, TuneRequest, create_session
 from rocmtune.core.errors import InputError
 from rocmtune.core.io.files import make_folder
 from rocmtune.core.serving import argv, space
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.run_config import RunConfig
-from rocmtune.core.serving.space import check_values
-from rocmtune.core.session import places
+from rocmtune.core.serving.space import EMPTY_SPACE, check_values
+from rocmtune.core.session import places, store
 from rocmtune.core.session.optimization import (
     CHOOSES_EVALUATION,
     PHASES_OF_COMMAND,
@@ -23,10 +25,13 @@ from rocmtune.core.session.records import Params, Record
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.optimize import bundle, changes, phase_support, tuned_tables
 from rocmtune.core.tuning.server.additions import parse_settings
+from rocmtune.core.tuning.server.start import ServerRequest
 
 
 @dataclass
 class InitialRecords:
+    """These are the phases, changes and files that a new session begins with."""
+
     phases: Sequence[PhaseName]
     chooses_evaluation: bool
     changes: list[Change] = field(default_factory=list)
@@ -34,7 +39,7 @@ class InitialRecords:
 
     @property
     def digest(self) -> str:
-        """Of what was given, which a session keeps."""
+        """Returns a digest of the given changes, which is part of the default folder's name."""
         contents = [(name, places.digest(data)) for name, data in self.files.items()]
         return places.digest(repr([[each.params for each in self.changes], contents]).encode())
 
@@ -51,6 +56,7 @@ class InitialRecords:
             tuned_tables.prepare(Path(changes.folder_of(change, folder)))
 
     def check_against(self, session: Session) -> None:
+        """Refuses a session that began with other phases or other changes."""
         given = [each for each in session.changes.values() if each.source == "operator"]
         is_changed = [each.params for each in given] != [
             each.params for each in self.changes
@@ -68,16 +74,33 @@ class InitialRecords:
             raise InputError(f"{session.folder} has other changes; give --session a new folder")
 
 
+def prepare_phases(request: TuneRequest, server: ServerRequest) -> PreparedSession:
+    """Creates the session that takes the server through the request's phases, unless it exists."""
+    records = server.first_records()
+    initial = _initial_records(server.config, request.phases, request.changes, server.overrides)
+    folder = request.session or server.default_folder(*request.phases, initial.digest)
+    create_session(folder, records + initial.records, initial.copy_files_to)
+    initial.check_against(session := store.load(folder))
+    # Asked again, `profile` and `verify` measure again.
+    is_repeated = session.state == "finished" and "settings" not in session.phases
+    return PreparedSession(
+        folder,
+        server.for_the_engine(request.bundle_output),
+        [note for note in server.config.notes if note != EMPTY_SPACE],
+        Steer("redo", request.phases[0]) if is_repeated else None,
+    )
+
+
 def _initial_records(
-    description: RunConfig,
+    config: RunConfig,
     phases: Sequence[PhaseName],
     given: Sequence[str],
     overrides: Mapping[str, object],
 ) -> InitialRecords:
-    command = ServerCommand(description.run)
+    command = ServerCommand(config.run)
     if overrides.get("evaluation") == "model":
         raise InputError("--evaluation model launches nothing, so nothing could be verified")
-    if list(phases) == ["profile"] and (cause := phase_support.why_no_profile(description.run)):
+    if list(phases) == ["profile"] and (cause := phase_support.why_no_profile(config.run)):
         raise InputError(cause)
     found = InitialRecords(phases, "evaluation" not in overrides)
     for text in given:
@@ -96,7 +119,7 @@ def _initial_records(
     if not found.changes and "settings" not in phases and "verify" in phases:
         raise InputError("name what to verify with --change: NAME=VALUE, an export or a bundle")
     every = changes.params_of(found.changes, "")
-    if reason := space.why_invalid(command, every, len(description.gpus)):
+    if reason := space.why_invalid(command, every, len(config.gpus)):
         raise InputError(f"the server cannot run with these changes: {reason}")
     return found
 

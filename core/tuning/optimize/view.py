@@ -26,9 +26,6 @@ class OptimizeView(ServerView):
     def outcome(self) -> str:
         return wording.outcome_text(self.session)
 
-    def progress(self) -> None:
-        """Returns None, since only the clock tells how far the phases are."""
-
     def activity(self) -> str:
         phase = self.session.current_phase
         if phase is None or self.session.engine_pid is None:

@@ -1,12 +1,30 @@
-"""The mode of `server` sessions."""
+"""The mode of a session that tunes a server's settings."""
 
+from rocmtune.core.client.commands import Extend
+from rocmtune.core.errors import InputError
+from rocmtune.core.session import points, rules
+from rocmtune.core.session.records import Condition, Target
+from rocmtune.core.session.settings import Settings, Value
 from rocmtune.core.session.state import Session
-from rocmtune.core.tuning.mode import Mode
+from rocmtune.core.session.store import Writer
+from rocmtune.core.tuning.mode import (
+    INCOMPARABLE,
+    Mode,
+    RunContext,
+    Runner,
+    has_timings,
+    reopen_searches,
+)
 from rocmtune.core.tuning.view import View
 
 
 class ServerMode(Mode):
+    """This mode has one target, a server, which it launches once or more for each trial."""
+
     name = "server"
+    tunes = "a server"
+    times_kernels = False
+    search_bounds = ("time_s", "patience", "strategy", "evaluation")
     failure_streak = 3
     progress_every_s = 60
 
@@ -14,10 +32,95 @@ class ServerMode(Mode):
         return session.server_target is not None and not session.phases
 
     def view(self, session: Session) -> View:
-        if session.forecast and session.settings.evaluation == "model":
+        if session.forecast and not self.needs_devices(session.settings):
             from rocmtune.core.tuning.server.forecast_view import ForecastView
 
             return ForecastView(session)
         from rocmtune.core.tuning.server.view import ServerView
 
         return ServerView(session)
+
+    def check_request(
+        self, session: Session, request: Extend, settings: Settings, *, is_running: bool
+    ) -> None:
+        """A server's session keeps its command, load and limits once anything is measured."""
+        described = next((target.server for target in request.targets if target.server), None)
+        if request.targets and described is None:
+            raise InputError(f"{session.folder} tunes {self.tunes}; give --session a new folder")
+        if described and (has_timings(session) or is_running):
+            old, new = points.server_of(self.target_of(session)).identity(), described.identity()
+            if changed := [name.removesuffix("_digest") for name in old if old[name] != new[name]]:
+                what = ", ".join(changed)
+                raise InputError(
+                    f"{session.folder} was measured with another {what}, {INCOMPARABLE}"
+                )
+        if settings.ray:
+            raise InputError("--ray is for kernels; a server is tuned on the node that it runs on")
+
+    def accept_request(self, writer: Writer, request: Extend, settings: Settings) -> None:
+        if request.targets:
+            _adopt_server(writer, self.target_of(writer.session), request.targets[0])
+
+    def make_runner(self, context: RunContext) -> Runner:
+        from rocmtune.core.tuning.server.scheduler import ServerScheduler
+
+        target = self.target_of(context.writer.session)
+        return ServerScheduler(context.writer, context.environment, target, context.interference)
+
+    def possible_values(self, session: Session, name: str) -> list[Value]:
+        searched = points.server_of(self.target_of(session)).searched or {}
+        return [v for each, values in searched.items() if rules.word(each) == name for v in values]
+
+    def check_can_run(self, session: Session) -> None:
+        if not points.has_command(self.target_of(session)):
+            raise InputError(
+                f"{session.folder} holds imported results only, so there is nothing to launch"
+            )
+
+    def needs_devices(self, settings: Settings) -> bool:
+        return settings.evaluation != "model"
+
+    def run_without_devices(self, writer: Writer) -> None:
+        from rocmtune.core.tuning.server import forecasts
+
+        forecasts.forecast_alone(writer, self.target_of(writer.session))
+
+    def stored_condition(self, session: Session, condition: Condition) -> Condition:
+        """Spells a role as the server does, so that `tp=8` is about --tensor-parallel-size."""
+        from rocmtune.core.serving.command import ServerCommand
+
+        command = ServerCommand(points.server_of(self.target_of(session)))
+        setting = command.adapter.roles.get(condition.name)
+        if setting is None:
+            return condition
+        value = str(command.spelled(setting, condition.value)).lower()
+        return Condition(rules.word(setting), condition.operator, value)
+
+    @staticmethod
+    def target_of(session: Session) -> Target:
+        target = session.server_target
+        assert target is not None
+        return target
+
+
+def _adopt_server(writer: Writer, target: Target, described: Target) -> None:
+    """Stores a new description, but keeps the shell's variables as they were first measured."""
+    old, new = points.server_of(target), points.server_of(described)
+    if has_timings(writer.session):
+        if new.inherited_env != old.inherited_env:
+            writer.log(
+                "your shell exports other server variables now; the session keeps its own",
+                "warning",
+            )
+        traits = old.traits.model_copy(update={"config": old.traits.config or new.traits.config})
+        kept = {
+            name: getattr(old, name) for name in ("inherited_env", "inherited_masks", "capacities")
+        }
+        secret_env = tuple(dict.fromkeys([*old.secret_env, *new.secret_env]))
+        new = new.model_copy(update={**kept, "secret_env": secret_env, "traits": traits})
+    settled = {name: getattr(old, name) for name in ("searched", "negatable", "listed_flags")}
+    if new.model_copy(update=settled) != old:
+        target.server, target.spec, target.name = new, described.spec, described.name
+        target.objective, target.device_count = described.objective, described.device_count
+        reopen_searches(writer)
+        writer.save(target)

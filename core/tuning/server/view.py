@@ -41,7 +41,8 @@ class ServerView(View):
         return descriptions.outcome_text(self.session, self.leaderboard)
 
     def progress(self) -> float | None:
-        if (limit := self.session.settings.trial_limit) is None:
+        # As one phase among others, the search says nothing of when the session ends.
+        if self.session.phases or (limit := self.session.settings.trial_limit) is None:
             return None
         plan = budget.Budget.of(self.session, self.target)
         trials = min(limit, plan.space_size or limit) - 1

@@ -9,8 +9,9 @@ from support.consoles import SETTINGS, OnATerminal, opened, start, until
 from support.sessions import add_trial, amd_environment, new_session
 from support.traces import Kineto
 
+from rocmtune.core.client.new_session import TuneRequest
 from rocmtune.core.engine import steering
-from rocmtune.core.engine.launch import TuneRequest, launch
+from rocmtune.core.engine.launch import launch
 from rocmtune.core.session import places, store
 from rocmtune.core.session.records import Device, Reading
 from rocmtune.sample_sessions import recorded_sessions

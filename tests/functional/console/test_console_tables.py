@@ -8,7 +8,7 @@ from support.consoles import opened, screen_text, type_without_waiting, until
 from support.sessions import add_trial, new_session
 from textual import events
 
-from rocmtune.core.engine import steering
+from rocmtune.core.client.delivery import READ_ONLY_VARIABLE
 from rocmtune.core.session import store
 from rocmtune.tui import type_ahead
 from rocmtune.tui.app import Console
@@ -101,7 +101,7 @@ async def test_the_palette_runs_an_action_and_changes_the_theme(cli):
 async def test_a_read_only_console_changes_nothing(cli, monkeypatch):
     session = with_trials(cli.session)
     before = (cli.session / "session.db").read_bytes()
-    monkeypatch.setenv(steering.READ_ONLY_VARIABLE, "1")
+    monkeypatch.setenv(READ_ONLY_VARIABLE, "1")
     app = Console(session)
     async with opened(app, notifications=True) as pilot:
         await until(pilot, "READ-ONLY")

@@ -8,8 +8,9 @@ from support.servers import FAULTY, faulty_run, noted
 from support.sessions import add_trial, new_session
 from support.simulated_server import simulate
 
+from rocmtune.core.client.new_session import TuneRequest
 from rocmtune.core.engine import steering
-from rocmtune.core.engine.launch import TuneRequest, launch
+from rocmtune.core.engine.launch import launch
 from rocmtune.core.session import store
 from rocmtune.tui.app import Console
 from rocmtune.tui.screens.server import ServerScreen

@@ -17,7 +17,7 @@ from support.paths import EXAMPLES
 from support.servers import export_of_a_table, faulty_run, noted, optimize_through_kills
 from support.traces import Kineto
 
-from rocmtune.core.engine.launch import TuneRequest
+from rocmtune.core.client.new_session import TuneRequest
 from rocmtune.core.session import store
 from rocmtune.core.tuning.optimize import setup_check
 from rocmtune.core.tuning.optimize.kernels_phase import PrepareJob
