@@ -1,4 +1,7 @@
-"""Which GPUs of a node `--device auto` takes: the idle ones, all of one kind."""
+"""Chooses a session's devices: the idle GPUs of this machine, or the nodes of a Ray cluster.
+
+The chosen devices are all of one kind, so that their timings can be compared.
+"""
 
 import contextlib
 import time
@@ -27,7 +30,7 @@ _HELD_FROM_BYTES = 2 << 30
 def read_sensors(
     node: Environment, wait: Callable[[Sequence[JobProcess], float], None]
 ) -> list[SensorSample]:
-    """Empty if no source answers in time."""
+    """Returns one sample of each GPU, or none if no source answers in time."""
     deadline = time.monotonic() + _LONGEST_WAIT_S
     with contextlib.closing(SensorMonitor(node)) as monitor:
         while (news := monitor.poll()) is None and time.monotonic() < deadline:
@@ -41,13 +44,16 @@ def choose_gpus(
     describe: Callable[[Device], Environment],
     recorded: Environment | None,
 ) -> tuple[list[Device], list[str]]:
-    """Also why the others are left. `recorded` is what a resumed session was timed on."""
+    """Returns the GPUs that `--device auto` takes, and a note on why it leaves the others.
+
+    `recorded` is what a resumed session was timed on.
+    """
     kinds: dict[tuple[object, ...], list[Device]] = {}
     reasons: dict[Device, str] = {}
     taken_cards: set[int | None] = set()
     for device in sorted((*node.devices, *node.other_devices), key=lambda each: each.index):
         card = telemetry.locate(device, samples)
-        if reason := _why_not(device, None if card is None else samples[card]):
+        if reason := _reason_to_leave(device, None if card is None else samples[card]):
             reasons[device] = reason
         elif card in taken_cards:
             # Partitions share their card's power and memory, and would disturb each other.
@@ -71,7 +77,7 @@ def _kind(gpu: Environment) -> tuple[object, ...]:
     return gpu.name, gpu.arch, gpu.compute_units, gpu.partition
 
 
-def _why_not(device: Device, sample: SensorSample | None) -> str | None:
+def _reason_to_leave(device: Device, sample: SensorSample | None) -> str | None:
     metrics = sample.metrics if sample else {}
     if "utilisation_percent" not in metrics or "memory_used_bytes" not in metrics:
         return "without telemetry"
@@ -85,13 +91,15 @@ def _why_not(device: Device, sample: SensorSample | None) -> str | None:
 
 @dataclass(frozen=True)
 class InspectedNode:
+    """This is what an inspection has found on one node, or on the chosen nodes together."""
+
     environment: Environment
     warnings: list[str]
 
 
 @dataclass(frozen=True)
 class InspectNodeJob:
-    """The stack that counts is the node's, and not that of the engine's machine."""
+    """This job inspects a node. Its stack is the one that counts, and not the engine's."""
 
     device_option: str
     stack: str
@@ -106,7 +114,10 @@ class InspectNodeJob:
 
 
 def choose_nodes(endings: Mapping[str, Ending], recorded: Environment | None) -> InspectedNode:
-    """From each node's inspection, by name. `recorded` is what a resumed session was timed on."""
+    """Returns the devices of the nodes to use, given the inspection of each node by its name.
+
+    `recorded` is what a resumed session was timed on.
+    """
     found: dict[str, InspectedNode] = {}
     reasons: dict[str, str] = {}
     for name, ending in endings.items():

@@ -13,8 +13,7 @@ from unittest import mock
 from rocmtune.core import __version__
 from rocmtune.core.backends import stack_exports
 from rocmtune.core.backends.backend import Availability
-from rocmtune.core.backends.load_check import ExportedWinner
-from rocmtune.core.backends.load_check import LoadCheckJob
+from rocmtune.core.backends.load_check import ExportedWinner, LoadCheckJob
 from rocmtune.core.client.commands import Control
 from rocmtune.core.client.new_session import TuneRequest
 from rocmtune.core.engine import steering

@@ -67,9 +67,8 @@ def resume(folder: Path) -> str:
     session = store.load(folder)
     if session.engine_pid is None and not session.run.paused:
         paused = session.paused_work()
-        return start(folder) + (
-            f"; still paused, until resumed by number: {paused}" if paused else ""
-        )
+        remark = f"; still paused, until resumed by number: {paused}" if paused else ""
+        return start(folder) + remark
     message = send(folder, Control("resume"))
     return message if lock.engine_pid(folder) else f"{message}; {start(folder)}"
 

@@ -12,8 +12,7 @@ from support.made_up_node import FAKE_AMDSMI, NODE
 
 from rocmtune.core.engine.sensor_monitor import SensorMonitor
 from rocmtune.core.hardware import telemetry
-from rocmtune.core.hardware.sensors.amd_commands import AmdSmiCommand
-from rocmtune.core.hardware.sensors.amd_commands import RocmSmiCommand
+from rocmtune.core.hardware.sensors.amd_commands import AmdSmiCommand, RocmSmiCommand
 from rocmtune.core.hardware.sensors.sample import GpuProcess
 from rocmtune.core.session.records import Device
 

@@ -16,12 +16,13 @@ from rocmtune.core.backends import stack_exports
 from rocmtune.core.backends.activation import Step
 from rocmtune.core.backends.backend import Backend
 from rocmtune.core.backends.export import TargetResult
-from rocmtune.core.backends.load_check import ExportedWinner
-from rocmtune.core.backends.load_check import LayerSampleJob
-from rocmtune.core.backends.load_check import LoadCheckJob
-from rocmtune.core.backends.load_check import PLACEMENTS
-from rocmtune.core.backends.registry import backend
-from rocmtune.core.backends.registry import backends
+from rocmtune.core.backends.load_check import (
+    PLACEMENTS,
+    ExportedWinner,
+    LayerSampleJob,
+    LoadCheckJob,
+)
+from rocmtune.core.backends.registry import backend, backends
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.hardware import stacks
 from rocmtune.core.io.display import first_line
