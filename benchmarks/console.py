@@ -41,6 +41,8 @@ _BETWEEN_KEYS_S = 0.03, 0.3
 
 
 class Terminal:
+    """A console that runs on a pseudo-terminal of the given size."""
+
     def __init__(self, folder: Path, size: tuple[int, int]) -> None:
         self._ours, theirs = os.openpty()
         fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", size[1], size[0], 0, 0))
@@ -65,7 +67,7 @@ class Terminal:
         return count
 
     def key_to_screen_ms(self, panel: bytes) -> str:
-        """Until the cursor is drawn on its new row."""
+        """Reports the time from a key to the cursor being drawn on its new row."""
         os.write(self._ours, panel)
         self.bytes_in(1)
         times_ms = []

@@ -40,7 +40,7 @@ def show(label: str, errors: Floats) -> None:
 
 
 def coverage(errors: Floats, folds: Sequence[object]) -> list[float]:
-    """Each row against a band that is made from the other folds' errors alone."""
+    """Returns the share of rows inside a band that is made from the other folds' errors alone."""
     inside = np.full(errors.shape, np.nan)
     for fold in set(folds):
         own = np.array([each == fold for each in folds])

@@ -20,6 +20,8 @@ _NODE = {
 
 
 class LoopbackCluster:
+    """A Ray head on this machine, to which nodes can be added."""
+
     def __init__(self) -> None:
         from ray.cluster_utils import Cluster
 
@@ -41,7 +43,7 @@ class LoopbackCluster:
 
 @contextlib.contextmanager
 def started() -> Iterator[LoopbackCluster]:
-    """Its head runs nothing."""
+    """Yields a running cluster, whose head runs no jobs."""
     # A short path, for Ray's sockets.
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
         own = {

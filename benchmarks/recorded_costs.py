@@ -28,7 +28,7 @@ _OVERHEAD_S = 0.004
 
 @functools.cache
 def recorded() -> dict[str, tuple[Params, float, float]]:
-    """The first shape's working candidates, each with its µs to run and its seconds to compile."""
+    """Returns the first shape's working candidates, with their µs to run and seconds to compile."""
     path = Path(os.environ[LANDSCAPE_VARIABLE])
     with gzip.open(path, "rt") as file:
         compile_s = [float(row["compile_ms"] or 0) / 1000 for row in csv.DictReader(file)]
@@ -47,6 +47,8 @@ def _space() -> Space:
 
 @dataclass(frozen=True)
 class RecordedBinary:
+    """A binary that is never built. Its key selects the recorded time to compile."""
+
     key: str
 
     def build(self) -> None:
@@ -54,6 +56,8 @@ class RecordedBinary:
 
 
 class RecordedProvider(Provider[Any]):
+    """A provider whose candidates are the rows of the landscape."""
+
     revision = 1
 
     def __init__(self, name: str) -> None:
@@ -66,29 +70,31 @@ class RecordedProvider(Provider[Any]):
         return [RecordedBinary(canonical(params))] if params else []
 
     def bind(self, workload: Any, params: Params, environment: Environment) -> Any:
-        """The time in µs. The baseline is the landscape's first row."""
+        """Returns the recorded time in µs. The baseline is the landscape's first row."""
         return recorded()[canonical(params) if params else next(iter(recorded()))][1]
 
 
 def _outcome(job: TimingJob) -> JobResult:
     reports, busy_s = [], 0.0
-    times_us: list[Any] = [entrant.bind() for entrant in job.candidates]
-    for entrant, time_us in zip(job.candidates, times_us, strict=True):
+    times_us: list[Any] = [candidate.bind() for candidate in job.candidates]
+    for candidate, time_us in zip(job.candidates, times_us, strict=True):
         bundle, first_runs = schedule.bundle_for(job.settings, time_us), 0
-        if entrant.time_us is None:
+        if candidate.time_us is None:
             first_runs = 2 + schedule.warmups_for(time_us)
         if job.stage == "confirm":
             plan = schedule.plan_confirmation(job.settings, times_us, job.fewest_pairs, job.repeat)
         else:
-            plan = schedule.plan(job.settings, job.stage, bundle, time_us, entrant.spent)
+            plan = schedule.plan(job.settings, job.stage, bundle, time_us, candidate.spent)
         runs, samples = first_runs + plan.executions, [time_us] * plan.samples
         busy_s += _OVERHEAD_S + runs * time_us / 1e6
-        reports.append(Report(entrant.trial_id, bundle=bundle, executions=runs, samples=samples))
+        reports.append(Report(candidate.trial_id, bundle=bundle, executions=runs, samples=samples))
         reports[-1].metrics = {"time_us": time_us}
     return JobResult(reports, min(times_us) * bundle / 1e6, phases_s={"timing": busy_s})
 
 
 class Sleeper:
+    """A stand-in for a worker process, which answers each job after its recorded time."""
+
     pid = jobs_run = 0
     is_dead = is_working = False
 

@@ -14,7 +14,7 @@ from rocmtune.core.tuning.kernels.replay import replay
 
 
 def main(trials: str, seeds: str, sampler: str, *names: str) -> None:
-    """SEEDS is a count, or a range such as 100-110."""
+    """Prints the figures. `seeds` is a count, or a range such as 100-110."""
     first, _, end = seeds.rpartition("-")
     means = []
     for path in map(Path, names):

@@ -82,7 +82,7 @@ def landscape(seed: int) -> Callable[[Params], float | None]:
 
 
 def shares_found(name: str, seed: int) -> list[float]:
-    """The true speed of the trial that looked best, over the best, at each budget."""
+    """Returns, at each budget, the true speed of the trial that looked best over the true best."""
     speed, luck = landscape(seed), random.Random(-seed)
     tried: list[Params] = []
     seen: list[float] = []

@@ -39,6 +39,8 @@ WORKERS_ON_A_NODE, CORES_ON_A_NODE = 8, 41
 
 
 class SleepingNode(Node):
+    """A node whose workers are all `Sleeper`s."""
+
     cores = CORES_ON_A_NODE
 
     def __init__(self, name: str) -> None:
@@ -84,7 +86,7 @@ def tune(folder: Path, workers: dict[Node, JobProcess], settings: Settings, targ
         busy_s = scheduler.account.in_jobs.seconds["timing"]
         progress.append((time.monotonic() - started_at, busy_s))
         waiting = select.poll()
-        for descriptor in {child.fileno() for child in scheduler.children}:
+        for descriptor in {worker.fileno() for worker in scheduler.children}:
             waiting.register(descriptor, select.POLLIN)
         waiting.poll(wait_ms)
     wall_s, busy_s = progress[-1]

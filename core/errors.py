@@ -1,7 +1,9 @@
-"""Errors whose message is complete enough to show without a traceback."""
+"""Defines the errors whose messages are complete enough to show without a traceback."""
 
 
 class RocmtuneError(Exception):
+    """An expected failure. A command prints its message and exits with its `exit_code`."""
+
     exit_code = 1
 
 
@@ -12,5 +14,5 @@ class InputError(RocmtuneError):
 
 
 def error_for(text: str, exit_code: int) -> RocmtuneError:
-    """The error that another process reported."""
+    """Rebuilds an error that another process has reported by its message and exit code."""
     return InputError(text) if exit_code == InputError.exit_code else RocmtuneError(text)

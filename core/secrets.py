@@ -51,7 +51,7 @@ _remembered: dict[str, str] = {}
 
 @functools.lru_cache(maxsize=4096)
 def is_secret(name: str) -> bool:
-    """Whether the name of a flag, a variable, a JSON key or a header says that it is secret."""
+    """Returns whether the name of a flag, variable, JSON key or header says that it is secret."""
     last = name.rpartition(".")[2]
     words = re.sub(r"\W+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", last)).strip("_").lower()
     is_named_so = _SECRET_NAME.fullmatch(words) and not _HARMLESS_NAME.fullmatch(words)
@@ -59,7 +59,7 @@ def is_secret(name: str) -> bool:
 
 
 def holds_a_secret(name: str, value: str) -> bool:
-    """Whether a variable or a flag is secret by its name, or has a secret inside its value."""
+    """Returns whether a variable or flag is secret by its name, or has a secret in its value."""
     if is_secret(name):
         return not value or not _NO_SECRET.fullmatch(value)
     return Withholder().in_text(value, name) != value
@@ -106,11 +106,14 @@ class Withholder:
     def __init__(self, prefix: str = "") -> None:
         self._prefix = prefix
         self.values: dict[str, str] = {}
-        """The secrets that were written out, by the name of their variable."""
+        """Holds the secrets that were written out, by the name of their variable."""
         self._names: dict[str, str] = {}
 
     def in_command(self, command: Sequence[str], whole: Callable[[str], str] = str) -> list[str]:
-        """`whole` gives the flag that an abbreviation stands for."""
+        """Returns the command with a reference in place of each secret.
+
+        `whole` gives the flag that an abbreviation stands for.
+        """
         words: list[str] = []
         flag, taken = "", 0
         for word in command:
@@ -145,7 +148,10 @@ class Withholder:
         return plain, withheld
 
     def in_text(self, text: str, holder: str = "") -> str:
-        """`holder` is the flag or variable that has this text, and names what is found in URLs."""
+        """Returns the text with a reference in place of each secret.
+
+        `holder` is the flag or variable that has this text. A password in a URL is named after it.
+        """
 
         def withheld(name: str | None, value: str) -> str:
             return self._withheld(name or f"{holder or 'URL'}_password", value)

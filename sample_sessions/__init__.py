@@ -1,4 +1,4 @@
-"""The bundled input, and sessions recorded on real hardware."""
+"""Holds the bundled input, and sessions that were recorded on real hardware."""
 
 import os
 import shutil
@@ -12,7 +12,7 @@ DEMO_INPUT = _FOLDER / "inputs" / "smollm2-135m.csv"
 
 
 def input_path(name: str) -> str:
-    """`demo` names the bundled input, unless the user has a file of that name."""
+    """Returns the bundled input for `demo`, unless the user has a file or session of that name."""
     is_users = os.path.isfile(name) or database.is_session(Path(name))  # noqa: PTH113
     return str(DEMO_INPUT) if name == DEMO_NAME and not is_users else name
 
@@ -22,7 +22,10 @@ def recorded_sessions() -> list[Path]:
 
 
 def working_copy(folder: Path) -> Path:
-    """A copy in the user's data folder, so that pruning and pinning leave a sample as recorded."""
+    """Returns a copy of a sample, so that pruning and pinning leave it as it was recorded.
+
+    Any other folder is returned as it is.
+    """
     if folder.resolve().parent != _FOLDER:
         return folder
     copy = places.data_folder() / "samples" / folder.resolve().name

@@ -19,27 +19,30 @@ Samples = dict[str, list[float]]
 
 
 def judge(theirs: Sequence[Linear], folder: Path) -> None:
-    """`triton` is a run's fastest Triton candidate, and `best` what it would export."""
+    """Times a peer's winners against ours.
+
+    `triton` is a run's fastest Triton candidate, and `best` is what it would export.
+    """
     here, _ = identity.inspect("0")
     sessions = [store.load(folder / run / "session") for run in ours.RUNS]
     samples, gains = [], []
     for target_id, gemm in enumerate(GEMMS, start=1):
         linears: dict[str, Linear] = dict.fromkeys(("vendor", "again"), torch.nn.functional.linear)
         for run, session in zip(ours.RUNS, sessions, strict=True):
-            standing = ranking.leaderboard_of(session, session.targets[target_id])
-            linears[f"triton {run}"] = ours.linear_of(gemm, standing.challenger, here)
-            linears[f"best {run}"] = ours.linear_of(gemm, standing.best, here)
+            leaderboard = ranking.leaderboard_of(session, session.targets[target_id])
+            linears[f"triton {run}"] = ours.linear_of(gemm, leaderboard.challenger, here)
+            linears[f"best {run}"] = ours.linear_of(gemm, leaderboard.best, here)
         if theirs:
             linears["peer"] = theirs[target_id - 1]
         samples.append(retime(gemm, linears, here))
         shown = (f"{name} {time_us:.1f}" for name, time_us in medians(samples[-1]).items())
         print(f"{gemm.m}, {gemm.n}, {gemm.k}:", *shown, sep="  ", flush=True)
         for run, session in zip(ours.RUNS, sessions, strict=True):
-            standing = ranking.leaderboard_of(session, session.targets[target_id])
-            if standing.replacement:
+            leaderboard = ranking.leaderboard_of(session, session.targets[target_id])
+            if leaderboard.replacement:
                 times_us = medians(samples[-1])
                 gains.append(
-                    (standing.confirmed_speedup, times_us["vendor"] / times_us[f"best {run}"])
+                    (leaderboard.confirmed_speedup, times_us["vendor"] / times_us[f"best {run}"])
                 )
 
     print(here.name, here.toolchain)
@@ -65,7 +68,7 @@ def _speed_up(samples: list[Samples], name: str, other: str) -> str:
 
 
 def _verdicts(samples: list[Samples], name: str) -> dict[str, int]:
-    """Against the vendor library, as a session would judge."""
+    """Counts the verdicts against the vendor library, judged as a session would judge them."""
     settings = Settings()
     alpha = verdict.alpha_for(settings, len(samples))
     found = (

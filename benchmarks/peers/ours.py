@@ -23,7 +23,7 @@ _CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH", "RO
 
 
 def run_cold(arguments: Sequence[object], folder: Path, output: int | None = None) -> float:
-    """The wall time of a whole Python process, with its caches in a new folder."""
+    """Returns the wall time of a whole Python process, with its caches in a new folder."""
     caches = folder / "caches"
     caches.mkdir(parents=True)
     started_at = time.monotonic()

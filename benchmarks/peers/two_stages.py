@@ -13,7 +13,7 @@ from rocmtune.core.hardware import identity
 from rocmtune.core.kernels.gemm.workload import Gemm
 from rocmtune.core.session import ranking
 from rocmtune.core.session.records import Trial
-from rocmtune.core.session.settings import FIXED_SCHEDULE_SAMPLES as SAMPLES
+from rocmtune.core.session.settings import FIXED_SCHEDULE_SAMPLES
 from rocmtune.core.session.state import Session
 
 from . import ours
@@ -21,7 +21,12 @@ from .common import medians, retime
 
 GEMMS = [Gemm(32, 4096, 4096, "bf16", False), Gemm(256, 4096, 14336, "bf16", False)]
 SEARCH = ["--sampler", "random", "--trials", "256"]
-FIXED = ["--set", f"coarse_min_samples={SAMPLES}", "--set", f"coarse_max_samples={SAMPLES}"]
+FIXED = [
+    "--set",
+    f"coarse_min_samples={FIXED_SCHEDULE_SAMPLES}",
+    "--set",
+    f"coarse_max_samples={FIXED_SCHEDULE_SAMPLES}",
+]
 
 
 def coarse_us(trial: Trial) -> float:
@@ -39,7 +44,9 @@ def main(folder: Path) -> None:
     for target_id, gemm in enumerate(GEMMS, start=1):
         our_trials, their_trials = measured(staged, target_id), measured(fixed, target_id)
         our_us = sum(trial.executions * coarse_us(trial) for trial in our_trials)
-        their_us = sum((1 + SAMPLES * (t.bundle or 1)) * coarse_us(t) for t in their_trials)
+        their_us = sum(
+            (1 + FIXED_SCHEDULE_SAMPLES * (t.bundle or 1)) * coarse_us(t) for t in their_trials
+        )
         winners = {
             "ours": ranking.leaderboard_of(staged, staged.targets[target_id]).challenger,
             "theirs": min((t for t in their_trials if not t.is_baseline), key=coarse_us),

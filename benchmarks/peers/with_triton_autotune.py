@@ -27,7 +27,7 @@ def grid(lds_bytes: int) -> list[Any]:
 
 
 def suitable(configs: Sequence[Any], arguments: dict[str, Any], **_: Any) -> list[Any]:
-    """As a careful user would prune: no tile that is far shorter, or taller, than M."""
+    """Drops the tiles that are far shorter than M, or taller, as a careful user would."""
     covering = max(16, arguments["m"])
     return [c for c in configs if min(covering, 64) <= c.kwargs["BLOCK_M"] <= covering]
 

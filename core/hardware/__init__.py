@@ -1,1 +1,1 @@
-"""Device identity, specifications and telemetry."""
+"""Identifies devices, holds their specifications, and reads their sensors."""

@@ -1,4 +1,4 @@
-"""What torch does not report about a GPU. Figures are from AMD's GPU architecture tables."""
+"""Holds what torch does not report about a GPU, from AMD's GPU architecture tables."""
 
 from dataclasses import dataclass
 
@@ -8,6 +8,8 @@ MIB = 1 << 20
 
 @dataclass(frozen=True)
 class GpuArchitecture:
+    """The sizes that all GPUs of one `gfx` architecture share."""
+
     lds_bytes: int
     last_level_cache_bytes: int
     most_units_per_xcd: int | None = None
@@ -26,7 +28,7 @@ _MI308X_UNITS_PER_XCD = 20
 
 
 def xcd_count(arch: str, compute_units: int) -> int:
-    """From the CU count, since a partitioned GPU keeps its name."""
+    """Returns the number of XCDs, from the CU count, since a partitioned GPU keeps its name."""
     per_xcd = AMD.get(arch, UNKNOWN_AMD).most_units_per_xcd
     if per_xcd is None:
         return 1
@@ -36,7 +38,10 @@ def xcd_count(arch: str, compute_units: int) -> int:
 
 
 def fp8_names(arch: str) -> tuple[str, str] | None:
-    """Triton's and torch's. The other flavour would compile too, but to fp16 instructions."""
+    """Returns Triton's and torch's names for the architecture's own fp8, or None if it has none.
+
+    The other flavour would compile too, but to fp16 instructions.
+    """
     if arch == "gfx90a" or (arch.startswith("sm_") and int(arch[3:]) < 89):
         return None
     return ("fp8e4b8", "float8_e4m3fnuz") if arch == "gfx942" else ("fp8e4nv", "float8_e4m3fn")

@@ -1,4 +1,4 @@
-"""This machine's processor, memory and PCI devices, as Linux describes them."""
+"""Reads this machine's processor, memory and PCI devices from Linux, and masks its GPUs."""
 
 import os
 import platform
@@ -43,7 +43,7 @@ def usable_cpus() -> list[int]:
 
 
 def usable_cpu_count() -> int:
-    """Within a container's quota too, which the affinity mask does not show."""
+    """Counts the usable cores, within a container's quota, which affinity does not show."""
     quota = read_line(SYSFS / "fs/cgroup/cpu.max").split()
     count = len(usable_cpus())
     if len(quota) == 2 and quota[0].isdigit():
@@ -52,7 +52,7 @@ def usable_cpu_count() -> int:
 
 
 def cpu_cache_bytes() -> int:
-    """The last-level caches of the usable cores, added up."""
+    """Returns the total size of the usable cores' last-level caches."""
     sizes_by_level: dict[str, dict[str, int]] = {}
     for cpu in usable_cpus():
         for cache in (SYSFS / f"devices/system/cpu/cpu{cpu}/cache").glob("index*"):
@@ -66,7 +66,10 @@ def cpu_cache_bytes() -> int:
 
 
 def free_memory_bytes() -> int:
-    """Linux grants allocations that it cannot back and kills for them later, so ask first."""
+    """Returns the memory that can still be allocated, within a container's limit.
+
+    Linux grants allocations that it cannot back and kills for them later, so callers ask first.
+    """
     free = psutil.virtual_memory().available
     cgroup = SYSFS / "fs/cgroup"
     for limit_file, usage_file, usage_key in (
@@ -81,19 +84,19 @@ def free_memory_bytes() -> int:
 
 
 def process_age_s() -> float:
-    """From the boot's clock, since Linux gives the time of the boot in whole seconds."""
+    """Returns this process's age by the boot's clock, as Linux rounds the boot's own time."""
     started_s = psutil.Process().create_time() - psutil.boot_time()
     return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)) - started_s
 
 
 def gpu_count() -> int:
-    """A guess that needs no driver call; torch has the last word."""
+    """Guesses the number of GPUs without calling a driver. torch has the last word."""
     amd = len(amd_gpu_folders()) if Path("/dev/kfd").exists() else 0
     return amd or len(list(Path("/dev").glob("nvidia[0-9]*")))
 
 
 def amd_gpu_folders() -> list[Path]:
-    """The AMD GPUs on the PCI bus, whether or not any library can use them."""
+    """Returns the sysfs folders of the AMD GPUs, whether or not any library can use them."""
     return [
         device
         for device in sorted(SYSFS.glob("bus/pci/devices/*"))
@@ -129,7 +132,10 @@ VISIBILITY_VARIABLES = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VIS
 def visible_devices(
     indices: Sequence[int], kind: str, within: Mapping[str, str] = os.environ
 ) -> dict[str, str]:
-    """`indices` are torch's, which count within the mask of those variables."""
+    """Returns the variables that show another program only these GPUs.
+
+    `indices` are torch's numbers, which count within any mask that `within` already sets.
+    """
     mask = within.get("HIP_VISIBLE_DEVICES" if kind == "rocm" else "") or within.get(
         "CUDA_VISIBLE_DEVICES"
     )

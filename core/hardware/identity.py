@@ -1,4 +1,4 @@
-"""Finds the devices to tune on, and fingerprints them. Imports torch, so it runs in a worker."""
+"""Finds and fingerprints the devices to tune on. This imports torch, so it runs in a worker."""
 
 import os
 from dataclasses import replace
@@ -19,7 +19,7 @@ _BASELINE_VARIABLES = (
 
 
 def inspect(device_option: str) -> tuple[Environment, list[str]]:
-    """The environment that `--device` selects, and warnings about it."""
+    """Returns the environment that `--device` selects, and warnings about it."""
     if device_option == "cpu":
         return _cpu(), []
     if torch.cuda.is_available():

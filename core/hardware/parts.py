@@ -1,4 +1,4 @@
-"""The vendors' dense peaks, per device as torch sees it. docs/methodology.md gives the sources."""
+"""Lists the vendors' dense peaks for each device as torch sees it. The manual gives the sources."""
 
 import re
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ _GIB = 1 << 30
 
 @dataclass(frozen=True)
 class Part:
+    """One model of GPU, with its published size and peak rates."""
+
     name: str
     name_pattern: str
     arch: str
@@ -19,9 +21,9 @@ class Part:
     bandwidth_tb_s: float
     tflops: dict[str, float]
     bandwidth_fraction: float | None = None
-    """What a streaming read has been measured to reach."""
+    """A streaming read has been measured to reach this share of the peak bandwidth."""
     link_gb_s: float | None = None
-    """To the node's other GPUs, in one direction, over all links together."""
+    """This is the rate to the node's other GPUs, in one direction, over all links together."""
 
 
 def _cdna2(half: float) -> dict[str, float]:
@@ -71,7 +73,10 @@ _PCI_DEVICE_IDS = {
 
 
 def name_of_amd_gpu(reported: str, pci_device_id: str) -> str:
-    """Where the driver gives no name, the PCI id tells: MI350X and MI355X look alike otherwise."""
+    """Returns the driver's name for a GPU, or else the name that its PCI id stands for.
+
+    An unnamed MI350X and MI355X look alike in every other way.
+    """
     if reported not in UNNAMED_GPUS:
         return reported
     known = (name for name, ids in _PCI_DEVICE_IDS.items() if pci_device_id in ids)
@@ -79,7 +84,7 @@ def name_of_amd_gpu(reported: str, pci_device_id: str) -> str:
 
 
 def identify(name: str, compute_units: int | None, memory_bytes: int | None) -> Part | None:
-    """By name; or, since drivers sometimes give none, by CUs and memory where they tell."""
+    """Returns the part of this name. For an unnamed GPU, the CUs and memory may identify it."""
     for part in PARTS.values():
         if re.search(part.name_pattern, name, re.IGNORECASE):
             return part

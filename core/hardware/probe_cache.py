@@ -1,4 +1,4 @@
-"""A probe's result, and the files that keep it for the same part and software."""
+"""Keeps the result of a probe in a file, for later sessions on the same part and software."""
 
 import socket
 from dataclasses import dataclass, field
@@ -15,13 +15,15 @@ FORMAT_VERSION = 1
 
 
 def part_name(name: str, compute_units: int | None, memory_bytes: int | None) -> str:
-    """One name for a part that drivers spell in several ways."""
+    """Returns one name for a part that drivers spell in several ways."""
     part = parts.identify(name, compute_units, memory_bytes)
     return part.name if part else name or "an unnamed device"
 
 
 @dataclass(frozen=True)
 class ProbeKey:
+    """The hardware and runtime for which a probe holds. Its `repr` names the cache's file."""
+
     part: str
     arch: str
     compute_units: int
@@ -42,12 +44,14 @@ class ProbeKey:
 
 @dataclass(frozen=True, kw_only=True)
 class Probe:
+    """The compute and memory rates that were measured on one device."""
+
     format_version: int = FORMAT_VERSION
     key: ProbeKey
     host: str = field(default_factory=socket.gethostname)
     flops: dict[str, RoofLimit]
     streams: dict[str, float]
-    """Bytes per second, by the way of streaming."""
+    """Maps each way of streaming memory to its rate in bytes per second."""
     notes: list[str] = field(default_factory=list)
 
 
@@ -84,7 +88,10 @@ def read(path: Path) -> Probe:
 
 
 def cached() -> list[Probe]:
-    """Newest first. One that cannot be read is passed over, as the tables can stand in."""
+    """Returns the stored probes, newest first.
+
+    One that cannot be read is passed over, as the tables can stand in for it.
+    """
     probes = []
     paths = places.data_folder().glob("probes/*.json")
     for path in sorted(paths, key=lambda path: path.lstat().st_mtime, reverse=True):

@@ -1,4 +1,4 @@
-"""Roofs from the best layer that has a figure, and how close a kernel comes to one."""
+"""Builds a device's roof from the best figures at hand, and says how close a kernel comes to it."""
 
 import statistics
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ _ROUNDING = 1e-9
 
 
 def sustained_clock_mhz(readings: Iterable[Metrics]) -> float | None:
-    """The mean under load. A reading with no utilisation counts as loaded."""
+    """Returns the mean clock under load. A reading with no utilisation counts as loaded."""
     clocks = [
         metrics["clock_mhz"]
         for metrics in readings
@@ -35,6 +35,7 @@ def build_roof(
     probe: Probe | None = None,
     clock_mhz: float | None = None,
 ) -> Roof:
+    """Returns a roof from the probe where it has a figure, and otherwise from the part's peaks."""
     flops: dict[str, RoofLimit] = {}
     peaks: dict[str, float] = {}
     bandwidth = peak_bandwidth = None
@@ -68,20 +69,23 @@ def roof_of(environment: Environment, probe: Probe | None, clock_mhz: float | No
 
 @dataclass(frozen=True)
 class Attainment:
+    """How close a time is to the roof, and which side of the roof bounds it."""
+
     ratio: float
-    """The time at the roof over the time taken. Above 1, the cost or the roof is wrong."""
+    """This is the time at the roof over the time taken. Above 1, the cost or the roof is wrong."""
     bound: Literal["compute", "bandwidth"]
     limit: RoofLimit
 
     @property
     def value(self) -> float | None:
+        """Returns the ratio, or None if it is above 1 and so cannot be believed."""
         return min(self.ratio, 1.0) if self.ratio <= 1 + _ROUNDING else None
 
 
 def attainment(
     roof: Roof, cost: Cost | None, time_us: float, *, from_memory: bool = True
 ) -> Attainment | None:
-    """On the binding side: the one that needs the longer time at its roof."""
+    """Returns the attainment on the side of the roof that needs the longer time, if it is known."""
     compute = roof.flops.get(cost.precision) if cost else None
     if cost is None or roof.bandwidth is None or time_us <= 0:
         return None
@@ -98,7 +102,7 @@ def attainment(
 
 
 def attainment_in(session: Session, target: Target, time_us: float | None) -> Attainment | None:
-    """Of a time that the session measured, against its own machine's roof."""
+    """Returns the attainment of a time that the session measured, against the session's roof."""
     if session.run.roof is None or time_us is None:
         return None
     is_cold = session.settings.cache == "cold"
@@ -106,7 +110,11 @@ def attainment_in(session: Session, target: Target, time_us: float | None) -> At
 
 
 def is_saturated(found: Attainment | None, threshold: float | None) -> bool:
-    """Never by a library GEMM's rate: a better kernel than the library's is what we look for."""
+    """Returns whether a kernel is so near the roof that its search can end.
+
+    A roof that is a library GEMM's rate never ends it, since the search is for a better kernel than
+    the library's.
+    """
     if found is None or found.value is None or threshold is None:
         return False
     return found.value >= threshold and found.limit.layer != "library"

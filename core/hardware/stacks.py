@@ -1,4 +1,4 @@
-"""Which software stack must load the winners, and how it is set up. Nothing here imports it."""
+"""Finds the software stack that must load the winners, and its setup, without importing it."""
 
 import importlib.metadata
 import importlib.util
@@ -31,17 +31,19 @@ def is_installed(module: str) -> bool:
 
 
 def detect() -> str:
+    """Returns the serving stack that is installed in this Python, or else the built-in stack."""
     found = (s for s in SERVING_STACKS if is_installed(s) and is_installed(_NEEDED_MODULES[s]))
     return next(found, BUILT_IN_STACK)
 
 
 def unavailability_reason(stack: str) -> str | None:
+    """Returns the reason why the stack cannot be used here, or None if it can."""
     module = _NEEDED_MODULES.get(stack)
     return f"this Python has no {module}" if module and not is_installed(module) else None
 
 
 def with_stack(environment: Environment, wanted: str) -> tuple[Environment, list[str]]:
-    """The environment with its stack filled in, and warnings."""
+    """Returns the environment with its stack filled in, and warnings about the choice."""
     stack, warnings = wanted, []
     is_cpu = environment.kind == "cpu"
     if wanted == "auto":
@@ -63,7 +65,7 @@ def with_stack(environment: Environment, wanted: str) -> tuple[Environment, list
 
 
 def with_absolute_paths(variables: dict[str, str], folder: str = ".") -> dict[str, str]:
-    """For a process that starts in another folder."""
+    """Makes the paths in the stacks' variables absolute, for a process in another folder."""
     return variables | {
         name: os.pathsep.join(
             os.path.normpath(Path(folder, each).absolute()) for each in value.split(os.pathsep)
@@ -74,6 +76,7 @@ def with_absolute_paths(variables: dict[str, str], folder: str = ".") -> dict[st
 
 
 def setup_of(stack: str) -> dict[str, str]:
+    """Returns the variables that choose the stack's kernels, and its libraries' versions."""
     setup = {name: value for name, value in os.environ.items() if _KERNEL_VARIABLES.fullmatch(name)}
     for module in (stack, "aiter") if stack in SERVING_STACKS else ():
         if version := version_of(module):

@@ -1,4 +1,4 @@
-"""From a source's samples to readings: which GPU is which, and what would spoil a timing."""
+"""Turns sensors' samples into readings, which name each GPU and what would spoil its timings."""
 
 import contextlib
 import functools
@@ -38,7 +38,10 @@ def open_source(name: str) -> SensorSource:
 
 
 def locate(device: Device, samples: Sequence[SensorSample]) -> int | None:
-    """Never by number: each library has its own order, and ignores *_VISIBLE_DEVICES."""
+    """Returns the position of the device's sample, found by its UUID and PCI address.
+
+    Its number would not do, since each library has its own order and ignores *_VISIBLE_DEVICES.
+    """
     uuids = _uuid_spellings(device.uuid)
     by_uuid = [i for i, sample in enumerate(samples) if uuids & _uuid_spellings(sample.uuid)]
     slot = _pci_slot(device.pci_address)
@@ -63,6 +66,8 @@ def _uuid_spellings(uuid: str | None) -> set[str]:
 
 
 class SensorInterpreter:
+    """Makes readings from successive samples, and notices foreign load and throttling."""
+
     def __init__(self, environment: Environment) -> None:
         self._environment = environment
         self._counters: dict[int, Metrics] = {}
@@ -74,7 +79,10 @@ class SensorInterpreter:
         own_pids: Collection[int],
         idle: Collection[Device],
     ) -> list[Reading]:
-        """`idle` are the session's devices that it has left alone since before the last samples."""
+        """Returns a reading for each GPU of the node, or one for the CPU.
+
+        `idle` lists the session's devices that have had no work since before the previous samples.
+        """
         environment = self._environment
         if environment.kind == "cpu":
             return [Reading(device=0, name="CPU", source=source, metrics=samples[0].metrics)]
@@ -125,7 +133,7 @@ class SensorInterpreter:
 
 
 def _is_ours(pid: int, own_pids: Collection[int]) -> bool:
-    """A collective's ranks are a worker's children."""
+    """Counts the children of our processes too, since a collective's ranks are a worker's."""
     try:
         return pid in own_pids or psutil.Process(pid).ppid() in own_pids
     except (psutil.Error, ValueError):
@@ -135,7 +143,7 @@ def _is_ours(pid: int, own_pids: Collection[int]) -> bool:
 def _other_processes(
     sample: SensorSample, own_pids: Collection[int], workers: int
 ) -> tuple[list[str], bool]:
-    """The names of those that are not ours, and whether one of them is at work."""
+    """Returns the names of the processes that are not ours, and whether one of them is at work."""
     others = [process for process in sample.processes if not _is_ours(process.pid, own_pids)]
     # In a container the driver reports the host's process ids, so ours can only be counted.
     unrecognised = workers if len(others) == len(sample.processes) else 0

@@ -1,4 +1,8 @@
-"""CSV that a spreadsheet opens without running anything in it."""
+"""Reads CSV as people and spreadsheets save it, and writes CSV that is safe to open.
+
+A file that is read may have any of the usual delimiters, and a title above its header. In a file
+that is written, no cell can start a spreadsheet's formula.
+"""
 
 import csv
 import io
@@ -18,7 +22,7 @@ _LINE_BREAKS = re.compile(r"\s*[\r\n]\s*")
 
 
 def as_csv(columns: Sequence[str], rows: Sequence[CsvRow]) -> str:
-    """The given columns come first, then any others in the order in which they appear."""
+    """Returns the rows as CSV, with the given columns first and then any others as they appear."""
     names = list(dict.fromkeys([*columns, *(name for row in rows for name in row)]))
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
@@ -82,9 +86,9 @@ class CsvReader:
         """If `within` is given, the header must be among that many first lines."""
         self._path, self._lines = path, iter(lines)
         self.line_number = 0
-        """The last line that has been read, counted from 1."""
+        """This is the last line that has been read, counted from 1."""
         self.header_line: str | None = None
-        """The header as it was written, or None if no line passed the test."""
+        """Holds the header as it was written, or None if no line passed the test."""
         self.delimiter = ","
         for line in itertools.islice(self._lines, within):
             self.line_number += 1
@@ -94,7 +98,7 @@ class CsvReader:
 
     @property
     def place(self) -> str:
-        """The file and the current line, with which a message begins."""
+        """Returns the file and the current line, with which a message begins."""
         return f"{self._path}, line {max(1, self.line_number)}"
 
     def rows(

@@ -1,4 +1,4 @@
-"""Values as people read and type them."""
+"""Formats values for people to read, and parses the values that they type."""
 
 import re
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _SECONDS = {"h": 3600, "min": 60, "m": 60, "s": 1, "": 1}
 
 
 def printable(text: str) -> str:
-    """Without the control characters that a terminal would obey. Line breaks and tabs stay."""
+    """Replaces the control characters that a terminal would obey. Line breaks and tabs stay."""
     return _CONTROLS.sub("\ufffd", text.replace("\r\n", "\n"))
 
 
@@ -52,7 +52,7 @@ def rate_text(per_second: float | None, unit: str) -> str:
 
 
 def kernel_text(name: str) -> str:
-    """Without the parts that most kernels' names share."""
+    """Returns a kernel's name without the prefixes that most kernels' names share."""
     return re.sub(r"^void |at::native::|\(anonymous namespace\)::", "", name)
 
 
@@ -73,6 +73,7 @@ def duration_text(duration_s: float) -> str:
 
 
 def parse_duration_s(text: str) -> float:
+    """Parses a duration such as `90s`, `10m` or `1h30m`. A bare number is in seconds."""
     lower = text.strip().lower()
     total_s = sum(float(n) * _SECONDS[unit] for n, unit in _DURATION_PART.findall(lower))
     if _DURATION_PART.sub("", lower) or total_s <= 0:
@@ -81,6 +82,7 @@ def parse_duration_s(text: str) -> float:
 
 
 def parse_counts(text: str) -> tuple[int, ...]:
+    """Parses positive whole numbers that are separated by commas or spaces."""
     words = text.replace(",", " ").split()
     if not words or not all(
         re.fullmatch(r"[0-9]{1,10}", word) and 0 < int(word) <= _LARGEST_COUNT for word in words

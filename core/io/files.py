@@ -33,6 +33,7 @@ _GZIP_MAGIC = b"\x1f\x8b"
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[io.BufferedReader]:
+    """Opens a file as bytes, and turns a failure to read it into an InputError that names it."""
     try:
         with path.open("rb") as file:
             yield file
@@ -42,11 +43,15 @@ def reading(path: Path) -> Iterator[io.BufferedReader]:
 
 
 def unpacked(file: io.BufferedReader) -> io.BufferedReader | gzip.GzipFile:
+    """Returns the file itself, or its decompressed content if it is gzipped."""
     return gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
 
 
 def read_text(path: Path, most_bytes: int = LARGEST_INPUT_BYTES, *, unpack: bool = False) -> str:
-    """The file's text. With `unpack` it may be gzipped, and the limit is on what it holds."""
+    """Returns a file's text, and refuses one of more than `most_bytes`.
+
+    With `unpack` the file may be gzipped, and the limit applies to what it holds.
+    """
     with reading(path) as file:
         data = (unpacked(file) if unpack else file).read(most_bytes + 1)
     if len(data) > most_bytes:
@@ -77,10 +82,10 @@ def decoded(pieces: Iterable[bytes], path: Path) -> Iterator[str]:
 
 
 def log_lines(file: io.BufferedReader | gzip.GzipFile) -> Iterator[str]:
-    """The lines of a log, in UTF-8 or the UTF-16 that a byte order mark declares.
+    """Yields the lines of a log in UTF-8, or in the UTF-16 that a byte order mark declares.
 
-    Many programs write to one log at once, so a damaged character is replaced and not refused.
-    A very long line comes in parts.
+    Many programs write to one log at once, so a damaged character is replaced and not refused. A
+    very long line comes in parts.
     """
     pieces, rest = iter(lambda: file.read(_LOG_PIECE_BYTES), b""), ""
     for text in webencodings.iter_decode(pieces, "utf-8", errors="replace")[0]:
@@ -97,7 +102,7 @@ def _line_ends(text: str) -> int:
 
 
 def read_toml(path: Path, format_version: int) -> dict[str, Any]:
-    """Its tables, less the `format` key."""
+    """Returns a TOML file's tables, after checking and removing its `format` key."""
     import tomlkit
 
     text = read_text(path, _LARGEST_TOML_BYTES)
@@ -130,7 +135,7 @@ def write_with_backup(path: Path, text: str) -> list[str]:
 
 @contextlib.contextmanager
 def drafting(path: Path) -> Iterator[Path]:
-    """Gives a free path beside `path` for a file or folder, and removes what is left there."""
+    """Yields a free path beside `path` for a new file or folder, and removes what is left there."""
     with writing(path):
         real = Path(os.path.realpath(path))
         holder = tempfile.TemporaryDirectory(prefix=".rocmtune-", dir=real.parent)
@@ -198,7 +203,7 @@ def make_executable(path: Path) -> None:
 
 
 def numbered(path: Path, before: str, after: str = "") -> Path:
-    """Its name with the lowest number that is free, as `table.csv.1.bak`."""
+    """Returns the first numbered name beside `path` that is free, such as `table.csv.1.bak`."""
     names = (path.with_name(f"{path.name}{before}{number}{after}") for number in itertools.count(1))
     return next(name for name in names if not os.path.lexists(name))
 

@@ -21,7 +21,7 @@ _SAMPLE_BYTES = 1 << 18
 
 
 class LimitError(Exception):
-    """JSON is past a limit, at this offset in the bytes that were looked at."""
+    """Some JSON is past a limit. `offset` says where, in the bytes that were looked at."""
 
     def __init__(self, cause: str, offset: int) -> None:
         super().__init__(cause)
@@ -29,7 +29,7 @@ class LimitError(Exception):
 
 
 class Outline:
-    """Where the strings and brackets are in some JSON, found without parsing it.
+    """The positions of the strings and brackets in some JSON, which are found without parsing it.
 
     The bytes must begin outside any string, at the nesting `depth`. Making an outline raises
     LimitError if they are past a limit.
@@ -50,8 +50,11 @@ class Outline:
         self._check_numbers()
 
     def last_break(self, record_depth: int) -> tuple[int, int]:
-        """The last offset that splits no value and nothing nested `record_depth` deep, with the
-        depth there. The offset is 0 if there is none."""
+        """Returns the last offset at which the bytes can be cut, and the nesting depth there.
+
+        A cut splits no value, and nothing that is nested `record_depth` deep. The offset is 0 if
+        there is no such place.
+        """
         shallow = np.flatnonzero(self._depths < record_depth)
         index = int(shallow[-1]) if len(shallow) else -1
         start = int(self._brackets[index]) + 1 if index >= 0 else 0
@@ -100,7 +103,7 @@ class Outline:
 
 
 def parse_json(text: str, label: object, first_line: int = 1) -> Any:
-    """The value in `text`. An error names `label`, which is usually the file, and the line."""
+    """Returns the value in `text`. An error names the line and `label`, which is usually a file."""
     data = text.encode(errors="replace")
     try:
         _check_limits(data)
@@ -114,7 +117,7 @@ def parse_json(text: str, label: object, first_line: int = 1) -> Any:
 
 
 def json_entries(text: str, label: object) -> Iterator[tuple[str, Any]]:
-    """Each line of JSON Lines, each entry of a list, or else the one value, with its place."""
+    """Yields the place and value of each JSON line, or each entry of a list, or the one value."""
     lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
     filled = [(number, line) for number, line in enumerate(lines, start=1) if line.strip()]
     if len(filled) > 1 and is_json(filled[0][1]):

@@ -1,1 +1,1 @@
-"""Profiler traces, and the queue of kernels ranked by recoverable time."""
+"""Reads profilers' traces, and ranks their kernels by the time that tuning could recover."""

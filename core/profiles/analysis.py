@@ -1,4 +1,4 @@
-"""From trace files to a profile: the roof of their machine, the ranked rows and the targets."""
+"""Turns trace files into a profile, with their machine's roof, ranked rows and targets."""
 
 from __future__ import annotations
 
@@ -25,10 +25,12 @@ _MOSTLY = 0.5
 
 @dataclass(frozen=True)
 class TraceOptions:
+    """The options that say how traces are read and ranked."""
+
     min_share: float = headroom.DEFAULT_MIN_SHARE
     captures: tuple[Path, ...] = ()
     gpu: str | None = None
-    """The part that it ran on, for a trace that does not say."""
+    """Names the part that the trace ran on, for a trace that does not say."""
     probe: Path | None = None
     clock_mhz: float | None = None
     with_experts: bool = False
@@ -36,6 +38,8 @@ class TraceOptions:
 
 @dataclass(frozen=True)
 class Analysis:
+    """A trace with its profile, and its ranked rows above and below the least share."""
+
     trace: Trace
     profile: Profile
     ranked: list[RankedRow]
@@ -47,7 +51,7 @@ class Analysis:
         return sum(entry.share for entry in self.ranked if entry.row.spec)
 
     def targets(self) -> list[Target]:
-        """In rank order."""
+        """Returns the targets that can tune the ranked rows, in the order of their rank."""
         targets: dict[object, Target] = {}
         for entry in self.ranked:
             if entry.row.family and entry.row.spec:
@@ -101,7 +105,7 @@ def analyse(paths: Sequence[Path], options: TraceOptions) -> Analysis:
 
 
 def _roof_for(machine: Machine | None, options: TraceOptions) -> Roof:
-    """A probe counts only if it is known to be of the machine that the trace is from."""
+    """Returns the trace's roof. A probe counts only if it is known to be of the same machine."""
     part = parts.PARTS[options.gpu] if options.gpu else None
     units = machine.compute_units if machine else None
     label = part.name if part else "an unnamed device"

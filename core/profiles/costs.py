@@ -1,4 +1,4 @@
-"""The arithmetic and the memory traffic of an op, from its inputs' shapes.
+"""Computes the arithmetic and the memory traffic of an op from its inputs' shapes.
 
 Each formula counts the least that the op can do: every input read once and every output written
 once. An op whose shapes do not tell, such as paged attention, has no cost rather than a guess.
@@ -32,6 +32,8 @@ _TYPES = {
 
 @dataclass(frozen=True)
 class Tensor:
+    """A tensor input of an op, as Kineto describes it."""
+
     dims: tuple[int, ...]
     dtype: str
     element_bytes: int
@@ -43,7 +45,7 @@ class Tensor:
 
     @property
     def bytes(self) -> int:
-        """An expanded dimension is read once."""
+        """Returns the size in memory, in which an expanded dimension counts once."""
         strides = self.strides or self.dims
         return self.element_bytes * math.prod(
             d for d, s in zip(self.dims, strides, strict=True) if s or not d
@@ -82,12 +84,14 @@ def integers_at(op: TracedOp, position: int) -> list[int]:
 
 @dataclass(frozen=True)
 class OpDescription:
+    """An op's kind and, where its inputs tell, its shape, its cost and what could tune it."""
+
     kind: str
     shape: str | None = None
     cost: Cost | None = None
     gemm: GemmShape | None = None
     moe: tuple[tuple[str, Value], ...] = ()
-    """The spec of a layer that ran on the Triton kernel in 16 bits."""
+    """Holds the spec of a layer that ran on the Triton kernel in 16 bits."""
 
 
 # The positions of the query and of the causal flag, and whether heads come before the sequence.
@@ -172,12 +176,14 @@ def _attention(op: TracedOp) -> OpDescription:
     traffic = q.bytes + k.bytes + v.bytes + q.bytes * v.dims[-1] / depth
     if op.name.endswith("backward"):
         flops, traffic = 2.5 * flops, 2 * traffic
-    shape = f"b{batch} h{heads} q{queries} kv{keys} d{depth} {q.dtype}{' causal' * is_causal}"
+    shape = f"b{batch} h{heads} q{queries} kv{keys} d{depth} {q.dtype}"
+    if is_causal:
+        shape += " causal"
     return OpDescription("attention", shape, Cost(flops, traffic, q.dtype))
 
 
 def _moe(op: TracedOp) -> OpDescription:
-    """(x, w1, w2, topk_weights, topk_ids, ...), as vLLM's and AITER's fused ops take them."""
+    """Describes a fused op of vLLM's or AITER's, which takes (x, w1, w2, weights, topk_ids)."""
     x, w1, w2, chosen = (required_tensor(op, position) for position in (0, 1, 2, 4))
     (tokens, hidden), (experts, _, stored_hidden), (_, top_k) = x.dims, w1.dims, chosen.dims
     values_per_element = hidden // stored_hidden
@@ -243,7 +249,7 @@ def _pointwise(op: TracedOp) -> OpDescription:
 
 
 def _each_tensor_once(op: TracedOp) -> OpDescription:
-    """For ops that are passed their outputs, or whose output is negligible."""
+    """Describes an op that is passed its outputs, or whose output is negligible."""
     is_reduction = re.match(r"triton_(red|per)|aten::(?!copy_|fill_)", op.name)
     traffic = sum(tensor.bytes for tensor in tensors_of(op))
     return _streaming(op, "reduction" if is_reduction else "elementwise", traffic)

@@ -34,7 +34,10 @@ class _OtherTableError(InputError):
 
 
 def format_of(path: Path) -> Format | None:
-    """None for a file that is no trace. Raises for a table of rocprofv3's that has no kernels."""
+    """Returns a trace's format, or None for a file that is not a trace.
+
+    One of rocprofv3's tables that has no kernels raises an InputError.
+    """
     head = head_of(path)
     if head.startswith(b"SQLite format 3"):
         return "rocpd"
@@ -61,7 +64,7 @@ def format_of(path: Path) -> Format | None:
 
 
 def trace_files(path: Path) -> list[tuple[Path, Format]]:
-    """The file itself, or a folder's ranks. Empty for anything that is not a trace."""
+    """Returns the file itself or a folder's ranks, with their format, or [] for no trace."""
     if not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on odd names
         # A pipe can be read only once, so it is left to the reader of shape lists.
         found = format_of(path) if os.path.isfile(path) else None  # noqa: PTH113

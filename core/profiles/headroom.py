@@ -1,4 +1,7 @@
-"""How far a session's targets are from their roof, and what that is worth."""
+"""Ranks kernels by the time that tuning could give back, and projects what a session saves.
+
+The ranking follows the rules of Hyperloom PR 1075.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -14,12 +17,14 @@ DEFAULT_MIN_SHARE = 0.01
 
 
 def recoverable(amount: float, found: Attainment | None) -> float:
-    """Of a time or a share. Where the attainment is unknown, all of it may be."""
+    """Returns the part of a time or a share that is above the roof, or all if that is unknown."""
     return amount * (1 - (found.value or 0.0 if found else 0.0))
 
 
 @dataclass(frozen=True)
 class RankedRow:
+    """A profile's row, with its share of the total time and its distance from the roof."""
+
     row: ProfileRow
     share: float
     found: Attainment | None
@@ -36,7 +41,7 @@ class RankedRow:
 def rank(
     rows: Sequence[ProfileRow], total_us: float, roof: Roof, min_share: float
 ) -> tuple[list[RankedRow], list[RankedRow]]:
-    """The rows in order, and apart from them those whose raw share is under the floor."""
+    """Returns the rows in order of priority, in two lists that are split at `min_share`."""
     ranked = [
         RankedRow(
             row,
@@ -50,14 +55,14 @@ def rank(
 
 
 def attainment_of(session: Session, leaderboard: Leaderboard) -> Attainment | None:
-    """Of what would be exported, against this machine's roof."""
+    """Returns the attainment of the trial that would be exported, against this machine's roof."""
     return roofline.attainment_in(
         session, leaderboard.target, leaderboard.value_of(leaderboard.best)
     )
 
 
 def weight_us(leaderboard: Leaderboard) -> float | None:
-    """Its time in the profile; for a listed shape, one call of its baseline."""
+    """Returns the target's time in the profile, or for a listed shape one call of its baseline."""
     return leaderboard.target.profiled_us or leaderboard.value_of(leaderboard.baseline)
 
 
@@ -75,7 +80,7 @@ class QueueEntry:
     """A line of the queue: a target, or a profiled row that nothing can tune."""
 
     key: int
-    """The target's id, or a negative number."""
+    """This is the target's id, or a negative number for a row with no target."""
     name: str
     target: Target | None
     row: ProfileRow | None
@@ -84,9 +89,10 @@ class QueueEntry:
     roof: Roof | None
     cost: Cost | None
     time_us: float | None
-    """Of one call as it runs today: the baseline's once that is measured, else the profile's."""
+    """This is one call's time today: the baseline's once that is measured, or else the profile's.
+    """
     tuned_time_us: float | None = None
-    """Of what replaces it."""
+    """This is one call's time for the trial that replaces the baseline."""
 
     @property
     def attainment(self) -> float | None:
@@ -94,7 +100,7 @@ class QueueEntry:
 
     @property
     def reason(self) -> str:
-        """Why nothing can tune it."""
+        """Says why nothing can tune the row, or is empty."""
         return (self.row and self.row.reason) or ""
 
 
@@ -118,7 +124,7 @@ def profiled_entries(profile: Profile) -> list[QueueEntry]:
 
 
 def entries(session: Session, leaderboards: LeaderboardCache) -> list[QueueEntry]:
-    """Pins first, then by the time that is left to recover."""
+    """Returns the queue, with pins first and the rest by the time that is left to recover."""
     profile, rows, found = session.profile, {}, []
     if profile:
         for entry in profiled_entries(profile):
@@ -164,7 +170,10 @@ def _target_entry(
 def saving_per_step_us(
     session: Session, leaderboards: LeaderboardCache, backends: Collection[str] | None = None
 ) -> float | None:
-    """Confirmed gains applied to the profile's times. None where they do not carry over to it."""
+    """Returns the time that the confirmed gains would save in one step of the profile.
+
+    It is None if there is no profile, or if that is from another part than the session's.
+    """
     profile, roof = session.profile, session.run.roof
     if profile is None or roof is None or roof.part != profile.roof.part:
         return None

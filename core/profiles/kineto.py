@@ -1,4 +1,8 @@
-"""PyTorch (Kineto) traces from ROCm or CUDA: ties each kernel to the op that launched it."""
+"""Reads PyTorch (Kineto) traces from ROCm or CUDA, and ties each kernel to its op.
+
+A kernel that is replayed from a graph has neither op nor shapes. It gets them from a trace of the
+graph's capture, whose launches have both.
+"""
 
 import itertools
 import socket
@@ -24,11 +28,13 @@ _INDEX_NAME = "execution_details.json"
 
 @dataclass(frozen=True)
 class CapturedLaunch:
+    """One kernel launch that was recorded while a graph was captured."""
+
     kernel: str | None
-    """ROCm records it; CUDA does not."""
+    """ROCm records the kernel's name, and CUDA does not."""
     op: TracedOp | None
     call: int
-    """Launches of one call of an op share this."""
+    """The launches of one call of an op share this number."""
 
 
 Graph = list[CapturedLaunch]
@@ -54,7 +60,10 @@ def graphs_in(events: KinetoEvents) -> Iterator[Graph]:
 
 
 def capture_files(place: Path, batch_sizes: set[int]) -> list[Path]:
-    """Where a folder has an index, only the captures that these batches are padded to."""
+    """Returns the capture traces at a path.
+
+    Where a folder has an index, only the captures that these batches are padded to are returned.
+    """
     if not place.is_dir():
         return [place]
     try:
@@ -70,7 +79,7 @@ def capture_files(place: Path, batch_sizes: set[int]) -> list[Path]:
 def _matching_graph(
     kernels: Sequence[str], is_one_stream: bool, graphs: Sequence[Graph]
 ) -> Graph | None:
-    """A launch for each replayed kernel. None unless all captures that fit agree on the shapes."""
+    """Returns a launch for each replayed kernel, if all captures that fit agree on the shapes."""
     fits = [fit for graph in graphs if (fit := _fit(kernels, is_one_stream, graph))]
     is_clear = len({tuple(launch.op for launch in fit) for fit in fits}) == 1
     return fits[0] if is_clear else None
@@ -184,7 +193,7 @@ def _add_replayed(
 
 
 def _add_cpu_ops(trace: Trace, events: KinetoEvents) -> None:
-    """With no GPU, an op of known cost counts as one kernel, as does any other's own time."""
+    """Adds a CPU's ops as kernels: one of known cost whole, and any other by its own time."""
     calls = events.op_calls
     is_known = [costs.describe(op).cost is not None for op in events.ops]
     open_calls: list[tuple[float, float, TracedOp, bool]] = []

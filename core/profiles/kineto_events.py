@@ -1,4 +1,4 @@
-"""The events of a PyTorch trace that matter, in columns of numbers: tens of bytes for each."""
+"""Keeps the events of a PyTorch trace that matter as columns of numbers, in tens of bytes each."""
 
 import re
 from array import array
@@ -27,7 +27,7 @@ Floats = NDArray[np.float64]
 
 
 class Columns:
-    """Rows of numbers. Ids fit a double exactly."""
+    """A growing table of doubles with named columns. A trace's ids fit a double exactly."""
 
     def __init__(self, *names: str) -> None:
         self._names = names
@@ -41,7 +41,7 @@ class Columns:
         return np.frombuffer(self._values)[self._names.index(name) :: len(self._names)]
 
     def find(self, key: str, wanted: Floats) -> NDArray[np.intp]:
-        """For each wanted key, its row or NONE."""
+        """Returns the row of each wanted key, or NONE for a key that no row has."""
         if not len(self):
             return np.full(len(wanted), NONE)
         keys = self[key]
@@ -56,6 +56,8 @@ class Columns:
 
 
 class KinetoEvents:
+    """The kernels, launches, ops and copies of one trace file, which is read in a single pass."""
+
     def __init__(self, path: Path) -> None:
         self.names: dict[str, int] = {}
         self.ops: list[TracedOp] = []
@@ -64,7 +66,7 @@ class KinetoEvents:
         self.op_calls = Columns("external_id", "op", "start", "duration", "thread")
         self.launches = Columns("correlation", "external_id", "start", "name", "is_graph")
         self.capture_edges: list[tuple[float, bool]] = []
-        """When a graph's capture began (True) or ended."""
+        """Holds the times at which a graph's capture began (True) or ended (False)."""
         self.steps = 0
         self.batch_sizes: set[int] = set()
         self._op_numbers: dict[tuple[str, str], int] = {}

@@ -11,7 +11,7 @@ from rocmtune.core.profiles.trace import Trace
 
 
 def read_traces(paths: Sequence[Path], captures: Sequence[Path] = ()) -> Trace:
-    """Several files are taken as the ranks of one run, and added up."""
+    """Returns one trace. Several files are taken as the ranks of one run, and are added up."""
     whole: Trace | None = None
     empty, notes = [], []
     for path in paths:

@@ -13,6 +13,8 @@ import torch
 
 
 class TraceRecorder:
+    """Runs PyTorch's profiler over the whole program, or over the steps that were asked for."""
+
     def __init__(self, request: dict[str, Any]) -> None:
         self._request = request
         self._profiler: Any = None
@@ -75,7 +77,7 @@ class TraceRecorder:
             self._depth -= 1
 
     def _begins_a_step(self, module: torch.nn.Module) -> bool:
-        """The model is the first module to be called again, so a loss is part of its step."""
+        """Takes the first module that is called twice for the model, so a loss is in its step."""
         if self._model is None and module in self._called:
             self._model = module
         self._called.add(module)

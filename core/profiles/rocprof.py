@@ -1,4 +1,4 @@
-"""rocprofv3's JSON, CSV and rocpd outputs. They count nanoseconds, and hold no shapes."""
+"""Reads rocprofv3's JSON, CSV and rocpd outputs, which count nanoseconds and hold no shapes."""
 
 import contextlib
 import csv
@@ -81,8 +81,10 @@ def _array(path: Path, name: str) -> Iterator[Iterator[Any]]:
 
 
 def read_csv(path: Path) -> Trace:
-    """A kernel trace, kernel statistics, or a counter collection, which has a row for each counter
-    of each dispatch."""
+    """Reads a kernel trace, kernel statistics, or a counter collection.
+
+    A counter collection has a row for each counter of each dispatch, so only the first is counted.
+    """
     dispatches, stats = _Dispatches(), Trace("rocprofv3 statistics CSV")
     counted: set[tuple[str | None, ...]] = set()
     with opened(path) as file:

@@ -11,7 +11,7 @@ from rocmtune.core.session.records import ProfileRow
 
 
 def rows_of(trace: Trace, *, with_experts: bool = False) -> list[ProfileRow]:
-    """An op with a cost makes one row of all its kernels, since the cost is of them together."""
+    """Returns the trace's rows. All kernels of an op with a cost make one row, as they share it."""
     described = {op: costs.describe(op) for op in trace.op_calls}
     kernels: dict[tuple[str | None, OpDescription | str], dict[str, Total]] = defaultdict(dict)
     ops: dict[tuple[str | None, OpDescription | str], set[TracedOp]] = defaultdict(set)

@@ -23,7 +23,7 @@ _LONGEST_LINE = 1 << 20
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[IO[bytes] | gzip.GzipFile]:
-    """Whatever goes wrong while it is read is reported as a fault of this file."""
+    """Opens a trace, and reports whatever goes wrong while it is read as a fault of this file."""
     try:
         with path.open("rb") as file:
             yield unpacked(file)
@@ -46,12 +46,13 @@ def opened(path: Path) -> Iterator[IO[bytes] | gzip.GzipFile]:
 
 
 def head_of(path: Path) -> bytes:
+    """Returns the first bytes of a file, decompressed if it is gzipped."""
     with opened(path) as file:
         return file.read(_EDGE_BYTES)
 
 
 def lines_of(file: IO[bytes] | gzip.GzipFile, path: Path) -> Iterator[str]:
-    """The lines of a text file, each with its ending. One past the limit on a value is refused."""
+    """Yields a text file's lines with their endings, and refuses a line of more than 1 MiB."""
     rest = ""
     for text in decoded(iter(lambda: file.read(_EDGE_BYTES), b""), path):
         *lines, rest = io.StringIO(rest + text, newline="").readlines()
@@ -62,10 +63,10 @@ def lines_of(file: IO[bytes] | gzip.GzipFile, path: Path) -> Iterator[str]:
 
 
 class JsonStream:
-    """One pass over one array. The small keys around it are then found at the file's two ends.
+    """Reads one array in a single pass, and finds the small keys around it at the file's two ends.
 
-    The parser is given whole records only, once they are known to be within the limits on JSON.
-    It would otherwise scan a long value again for every piece of it.
+    The parser is given whole records only, once they are known to be within the limits on JSON. It
+    would otherwise scan a long value again for every piece of it.
     """
 
     def __init__(
@@ -74,8 +75,10 @@ class JsonStream:
         record_depth: int,
         skip: re.Pattern[bytes] | None = None,
     ) -> None:
-        """Whatever is nested `record_depth` deep counts as one value. `skip` matches items, with
-        their commas, that need not be parsed at all."""
+        """Whatever is nested `record_depth` deep counts as one value.
+
+        `skip` matches items, with their commas, that need not be parsed at all.
+        """
         self._file = file
         self._record_depth = record_depth
         self._skip = skip
@@ -85,7 +88,7 @@ class JsonStream:
         self._depth = 0
 
     def read(self, size: int) -> bytes:
-        """Called by ijson, which would take an empty piece for the end of the file."""
+        """Returns the next piece for ijson, which takes an empty one for the file's end."""
         while size and (data := self._read_more(size)):
             outline = Outline(data, self._depth)
             end, self._depth = outline.last_break(self._record_depth)
@@ -98,7 +101,7 @@ class JsonStream:
         return self._decoder.decode(rest).encode()
 
     def _read_more(self, size: int) -> bytes:
-        """What is unfinished, and more. It doubles up to the limit, which keeps the cost linear."""
+        """Returns the unfinished bytes and more. The size doubles, which keeps the cost linear."""
         held = len(self._unfinished)
         if not (data := self._file.read(max(size, min(held, LONGEST_VALUE_BYTES - held)))):
             return b""
@@ -109,7 +112,10 @@ class JsonStream:
         return self._unfinished + kept or b" "
 
     def items(self, prefix: str) -> Iterator[Any]:
-        """Fractions come as Decimal: ijson's floats would make any unsigned 64-bit id an error."""
+        """Yields the items under `prefix`, with fractions as Decimal.
+
+        With ijson's floats, any unsigned 64-bit id would be an error.
+        """
         items: Iterator[Any] = ijson.items(self, prefix, buf_size=_EDGE_BYTES)
         return items
 

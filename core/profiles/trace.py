@@ -1,4 +1,4 @@
-"""What every trace reader gives: GPU time by kernel and op, and the machine that it ran on."""
+"""Defines what every trace reader gives: GPU time by kernel and op, and the traced machine."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -21,6 +21,8 @@ class TracedOp:
 
 
 class CallSite(NamedTuple):
+    """A kernel with the op that launched it, and whether it ran inside the profiled step."""
+
     kernel: str
     op: TracedOp | None = None
     in_step: bool = True
@@ -28,6 +30,8 @@ class CallSite(NamedTuple):
 
 @dataclass
 class Total:
+    """A count of calls and their total time."""
+
     count: int = 0
     time_us: float = 0.0
 
@@ -38,6 +42,8 @@ class Total:
 
 @dataclass(frozen=True)
 class Machine:
+    """The device on which a trace was recorded, as far as the trace says."""
+
     name: str
     compute_units: int | None = None
     memory_bytes: int | None = None
@@ -46,13 +52,15 @@ class Machine:
 
 @dataclass(frozen=True)
 class Timeline:
+    """How long a trace lasts, and for how much of that time the GPU is busy."""
+
     busy_us: float
     span_us: float
     longest_gap_us: float
 
     @classmethod
     def of(cls, starts_us: ArrayLike, durations_us: ArrayLike) -> "Timeline | None":
-        """Streams overlap, so the busy time is the union of the intervals, not their sum."""
+        """Returns the intervals' timeline. Streams overlap, so the busy time is their union."""
         order = np.argsort(starts_us)
         if not len(order):
             return None
@@ -65,15 +73,17 @@ class Timeline:
 
 @dataclass
 class Trace:
+    """The kernels' times in one or more trace files, added up by call site."""
+
     format: str
     machine: Machine | None = None
     kernels: dict[CallSite, Total] = field(default_factory=dict)
     op_calls: dict[TracedOp, int] = field(default_factory=dict)
     replayed_ops: set[TracedOp] = field(default_factory=set)
-    """Those that ran from a graph."""
+    """Holds the ops that ran from a graph."""
     timeline: Timeline | None = None
     steps: int = 1
-    """Over all ranks."""
+    """Counts the steps of all ranks together."""
     ranks: int = 1
     notes: list[str] = field(default_factory=list)
 
@@ -81,7 +91,7 @@ class Trace:
         self.kernels.setdefault(call_site, Total()).add(count, time_us)
 
     def replayed(self) -> "Trace":
-        """The part of it that ran from graphs."""
+        """Returns the part of the trace that ran from graphs."""
         kernels = {
             call_site: each
             for call_site, each in self.kernels.items()
@@ -90,7 +100,7 @@ class Trace:
         return replace(self, kernels=kernels, timeline=None)
 
     def totals_by_name(self, in_step: bool | None = None) -> dict[str, Total]:
-        """Longest first; of all kernels, or of those inside or outside the profiled step."""
+        """Returns each kernel's total, longest first. `in_step` selects by the profiled step."""
         totals: dict[str, Total] = {}
         for call_site, total in self.kernels.items():
             if in_step in (None, call_site.in_step):

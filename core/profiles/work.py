@@ -1,4 +1,4 @@
-"""The targets of any mix of inputs: traces, shape lists, models and users' Python files."""
+"""Reads the targets of any mix of inputs: traces, shape lists, models and users' Python files."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +13,8 @@ from rocmtune.core.session.records import Profile, Target
 
 @dataclass(frozen=True)
 class InputTargets:
+    """The targets that some inputs give, with notes on them and the profile of any traces."""
+
     targets: list[Target]
     notes: list[str]
     profile: Profile | None = None

@@ -1,1 +1,1 @@
-"""Which candidate to try next, and whether the best of them is a gain."""
+"""Chooses which candidate to try next, and judges whether the best of them is a gain."""

@@ -1,4 +1,4 @@
-"""Candidates as rows of numbers, with the same columns for every target of a provider."""
+"""Encodes candidates as rows of numbers, with the same columns for every target of a provider."""
 
 import functools
 import itertools
@@ -16,7 +16,7 @@ from rocmtune.core.session.records import Params
 from rocmtune.core.session.settings import Value
 
 Positions = NDArray[np.int64]
-"""A row for each candidate, with each parameter's position among its choices."""
+"""Each row is a candidate, and holds each parameter's position among its choices."""
 Floats = NDArray[np.float64]
 
 _WAVE_LANES = 64
@@ -25,6 +25,8 @@ _last_listed: dict[str, Any] = {}
 
 
 class Encoder:
+    """Converts the candidates of one target's space to positions, and to the model's features."""
+
     def __init__(self, space: Space, spec: Params) -> None:
         self.space = space
         self.names = list(space.choices)
@@ -48,7 +50,7 @@ class Encoder:
         return found
 
     def positions_of(self, points: Sequence[Params]) -> Positions:
-        """Leaves out the points that are off this grid."""
+        """Returns the points' positions, leaving out those that are off this space's grid."""
         pairs = list(zip(self.names, self._positions, strict=True))
         rows = [[known.get(point.get(name, ""), -1) for name, known in pairs] for point in points]
         found = np.array(rows, dtype=np.int64).reshape(len(rows), len(self.names))
@@ -59,6 +61,7 @@ class Encoder:
         return {n: self.space.choices[n][i] for n, i in zip(self.names, positions, strict=True)}
 
     def encode(self, positions: Positions) -> tuple[NDArray[np.float32], Estimate | None]:
+        """Returns each candidate's features, and the space's estimate of them if it has one."""
         columns = {name: self._values[i][positions[:, i]] for i, name in enumerate(self.names)}
         features: list[Floats] = []
         for name in sorted(columns):
@@ -75,7 +78,7 @@ class Encoder:
 
 
 def _number(value: Value) -> float:
-    """A word gets a number of its own, which is the same in every target."""
+    """Returns a value as a number. A word has the same number in every target."""
     return float(zlib.crc32(value.encode()) % 4096 if isinstance(value, str) else value)
 
 
@@ -90,8 +93,11 @@ def _is_power_of_two(values: Floats) -> Floats:
 
 
 def _related(names: Sequence[str]) -> list[tuple[str, str]]:
-    """Sizes along two axes multiply to an area, and two along one axis to its extent. Their names
-    tell: block_x goes with block_y and with tile_x."""
+    """Returns the pairs of parameters whose product means something, as their names suggest.
+
+    Sizes along two axes multiply to an area, and two along one axis to its extent. So `block_x`
+    goes with `block_y` and with `tile_x`.
+    """
 
     def parts(name: str) -> tuple[str, str]:
         found = re.fullmatch(r"(.+)_([a-z])|([a-z])(block)", name.lower())

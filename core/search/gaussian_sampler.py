@@ -1,4 +1,4 @@
-"""A Bayesian sampler for several objectives under a constraint, from a few dozen dear trials.
+"""Provides a Bayesian sampler for several objectives under a constraint, from few costly trials.
 
 TPE needs more results than a night of launches gives, and Optuna's own Gaussian process needs torch
 in the engine. Each proposal weighs the objectives anew (ParEGO, Knowles 2006), and takes the valid
@@ -20,7 +20,7 @@ from rocmtune.core.session.records import Params
 Array = NDArray[np.float64]
 
 CONSTRAINTS = "constraints"
-"""The system attribute where Optuna keeps a trial's constraints; zero or less is feasible."""
+"""Optuna keeps a trial's constraints in this system attribute. Zero or less is feasible."""
 
 _CANDIDATES = 400
 _LEADERS = 3
@@ -31,7 +31,10 @@ _SHARE_FOR_THE_OBJECTIVE = 0.7
 
 
 class GaussianSampler(DistinctSampler):
-    """The study maximises every objective, and its last is the one that picks the winner."""
+    """Proposes the point of the most expected improvement under a Gaussian process.
+
+    The study must maximise every objective, and its last objective picks the winner.
+    """
 
     def choose(
         self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
@@ -76,7 +79,10 @@ class GaussianSampler(DistinctSampler):
         return scores.clip(min=np.median(scores) - 0.5)
 
     def _candidates(self, leaders: Sequence[Params]) -> list[Params]:
-        """A few changes from a leader: after many, a loss would not say which was to blame."""
+        """Returns open points that are a few changes from a leader.
+
+        After many changes, a loss would not say which of them was to blame.
+        """
         draw, choices = self.generator, self.space.choices
         found = [leaders[0] | {name: value} for name in choices for value in choices[name]]
         for _ in range(_CANDIDATES):
@@ -89,8 +95,11 @@ class GaussianSampler(DistinctSampler):
     def _predict(
         self, known: Sequence[Params], values: Array, wanted: Sequence[Params], least_spread: float
     ) -> tuple[Array, Array]:
-        """A row for each of several models, which differ in the noise and in how much each setting
-        matters, and are drawn by how well they explain the results."""
+        """Returns the means and standard deviations at `wanted`, with a row for each model.
+
+        The models differ in their noise and in how much each setting matters, and are drawn by how
+        well they explain the results.
+        """
         spread = max(float(values.std()), least_spread)
         scaled = (values - values.mean()) / spread
         draw = np.random.default_rng(self.generator.getrandbits(32))
@@ -108,7 +117,10 @@ class GaussianSampler(DistinctSampler):
         return values.mean() + spread * (scaled @ pulls), spread * np.sqrt(variance.clip(min=1e-9))
 
     def _likeness(self, first: Sequence[Params], second: Sequence[Params]) -> Array:
-        """In each setting for itself, which few trials can teach; and last, in all together."""
+        """Returns the similarity of each pair of points in each setting, and last in all together.
+
+        The effect of a setting by itself can be learnt from few trials.
+        """
         by_setting = []
         for name, choices in self.space.choices.items():
             a = np.array([choices.index(point[name]) for point in first])[:, None]

@@ -1,4 +1,4 @@
-"""The default sampler, which takes the untried candidate that the shared model likes best."""
+"""Provides the default sampler for kernels."""
 
 from collections.abc import Sequence
 
@@ -28,6 +28,8 @@ _NEW_BINARY_HANDICAP = 0.01
 
 
 class ModelSampler(DistinctSampler):
+    """Proposes the untried candidate for which the shared surrogate has the most hope."""
+
     def __init__(self, space: Space, is_open: IsOpen, model: Surrogate, own: TargetResults) -> None:
         super().__init__(space, is_open)
         self._model, self._own, self._encoder = model, own, own.encoder
@@ -79,7 +81,7 @@ class ModelSampler(DistinctSampler):
         return listed[random.permutation(len(listed))[:count]]
 
     def _around(self, centres: Positions, random: np.random.Generator) -> Positions:
-        """The points that differ from one of these in one parameter, by however much."""
+        """Returns the centres, and the points that differ from one in a single parameter."""
         found = [centres]
         for axis, size in enumerate(self._encoder.sizes):
             values = random.permutation(size)[:_MOST_VALUES_OF_A_PARAMETER]
@@ -89,7 +91,7 @@ class ModelSampler(DistinctSampler):
         return np.concatenate(found)
 
     def _best_of(self, candidates: Positions) -> Sequence[Params]:
-        """A few that are open, most promising first."""
+        """Returns a few of the candidates that are open, with the most promising first."""
         if not len(candidates):
             return []
         predictions: Floats = self._model.predict(self._encoder, candidates)

@@ -1,7 +1,7 @@
-"""The samplers that kernels and servers share, by the name that a setting gives them.
+"""Lists the samplers that kernels and servers share, by the name that a setting gives them.
 
-Two more need a study's own state, so their studies make them: `model` for kernels, and `mutate`
-for servers.
+Two more need a study's own state, so their studies make them: `model` for kernels, and `mutate` for
+servers.
 """
 
 from collections.abc import Callable

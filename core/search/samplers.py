@@ -1,4 +1,4 @@
-"""Optuna samplers that propose only valid candidates, and none of them twice.
+"""Provides Optuna samplers that propose only valid candidates, and none of them twice.
 
 Optuna's own samplers know no constraints and repeat themselves (TPE in up to 38% of proposals), so
 each of these chooses a whole point, which `is_open` must accept.
@@ -25,11 +25,16 @@ _RANDOM_ATTEMPTS = 2000
 
 
 class SpaceExhaustedError(Exception):
+    """No open candidate is left to propose."""
+
     pass
 
 
 def distributions(space: Space) -> dict[str, BaseDistribution]:
-    """Optuna sees each value as its position among the choices; numbers keep their order."""
+    """Returns the space for Optuna, which sees each value as its position among the choices.
+
+    Numbers keep their order, and words are categories.
+    """
     return {
         name: CategoricalDistribution(tuple(range(len(values))))
         if isinstance(values[0], str)
@@ -47,14 +52,16 @@ def decode(space: Space, positions: dict[str, Any]) -> Params:
 
 
 class DistinctSampler(BaseSampler):
+    """The base of samplers that choose a whole point, which is valid and still open."""
+
     def __init__(self, space: Space, is_open: IsOpen) -> None:
         self.space = space
         self.generator = random.Random()
         self.around: Sequence[Params] = ()
-        """Points whose neighbours come before anything else."""
+        """The open neighbours of these points are proposed before anything else."""
         self.tried = 0
         self.is_hurried = False
-        """Devices are waiting, so a quick choice is worth more than the best one."""
+        """If True, devices are waiting, so a quick choice is worth more than the best one."""
         self._is_open = is_open
 
     def infer_relative_search_space(
@@ -111,6 +118,8 @@ class DistinctSampler(BaseSampler):
 
 
 class RandomSampler(DistinctSampler):
+    """Proposes open points at random."""
+
     def choose(
         self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
     ) -> Params | None:
@@ -118,6 +127,8 @@ class RandomSampler(DistinctSampler):
 
 
 class GridSampler(DistinctSampler):
+    """Proposes the open points in the space's own order."""
+
     def __init__(self, space: Space, is_open: IsOpen) -> None:
         super().__init__(space, is_open)
         self._remaining = iter(space)
@@ -129,6 +140,8 @@ class GridSampler(DistinctSampler):
 
 
 class TpeSampler(DistinctSampler):
+    """Proposes the starting points, and then the open point nearest to Optuna's TPE's choice."""
+
     def __init__(self, space: Space, is_open: IsOpen, startup_trials: int) -> None:
         super().__init__(space, is_open)
         self._startup_trials = startup_trials

@@ -1,4 +1,4 @@
-"""One model of a provider's times, which learns from the trials of all of its targets."""
+"""Models a provider's times from the trials of all of its targets."""
 
 import importlib
 import itertools
@@ -32,14 +32,14 @@ _Known = list[tuple[Encoder, list[tuple[Params, float]]]]
 
 @dataclass
 class TargetResults:
-    """Those of one target."""
+    """The results of one target, as the surrogate learns from them."""
 
     encoder: Encoder
     costs: dict[Hashable, tuple[Params, float]] = field(default_factory=dict)
-    """By trial. A failure costs infinity."""
+    """Maps each trial to its parameters and its cost. A failure costs infinity."""
 
     def take(self, target: Target, trial: Trial) -> bool:
-        """False for one that has not ended."""
+        """Records the trial's cost, or returns False if the trial has not ended."""
         if trial.state not in ("complete", "failed"):
             return False
         cost = ranking.cost(target, trial, "coarse") if trial.state == "complete" else math.inf
@@ -52,15 +52,17 @@ class TargetResults:
 
 
 def preload_sklearn() -> None:
-    """It takes seconds, in which a GPU would finish its first targets without a model."""
+    """Imports scikit-learn early, or a GPU would work for seconds without a model."""
     importlib.import_module("sklearn.ensemble")
 
 
 class Surrogate:
+    """A forest of trees that predicts candidates' times, by correcting any estimate of them."""
+
     def __init__(self, seed: int, *, in_background: bool) -> None:
         self.targets: dict[Hashable, TargetResults] = {}
         self.binaries: set[Hashable] = set()
-        """Those that a candidate has already had compiled."""
+        """Holds the binaries that have already been compiled for some candidate."""
         self._seed, self._in_background = seed, in_background
         self._trees: Sequence[Any] = ()
         self.fitting_s = self._last_fit_s = self._fitted_at = 0.0
@@ -72,11 +74,14 @@ class Surrogate:
         return bool(self._trees)
 
     def forget_the_fit(self) -> None:
-        """After results were taken back or changed, rather than added."""
+        """Makes the next refresh fit again, after results were changed or taken back."""
         self._fitted_count = 0
 
     def refresh(self, *, is_hurried: bool = False) -> None:
-        """In the background, the last fit goes on serving until the next is ready."""
+        """Fits the model again if enough results are new.
+
+        In the background, the last fit goes on serving until the next is ready.
+        """
         count = sum(len(results.costs) for results in self.targets.values())
         is_due = count >= FEWEST_RESULTS and count > self._fitted_count * (
             1 + _GROWTH_BEFORE_A_REFIT
@@ -96,7 +101,7 @@ class Surrogate:
             self._fit(known, count)
 
     def _latest_results(self) -> _Known:
-        """Of as many targets as a fit has room for."""
+        """Returns the results of as many of the latest targets as a fit has room for."""
         known: _Known = []
         rows = 0
         for results in reversed(self.targets.values()):
@@ -112,7 +117,7 @@ class Surrogate:
                 self._fitting.join()
 
     def predict(self, encoder: Encoder, positions: Positions) -> Floats:
-        """Each tree's logarithm of each candidate's time, up to a constant of the target."""
+        """Returns each tree's log of each candidate's time, up to a constant of the target."""
         features, estimate = encoder.encode(positions)
         prior = _prior(estimate, len(positions))
         if not (trees := self._trees):
@@ -147,7 +152,7 @@ class Surrogate:
 
 
 def _prior(estimate: Estimate | None, count: int) -> Floats:
-    """The estimate is trusted by half: it has the trends, and overstates them."""
+    """Returns log times halfway from the roof to the estimate, which overstates the true trends."""
     if estimate is None:
         return np.zeros(count)
     halfway: Floats = np.log(estimate.time_us * estimate.roof_us) / 2
@@ -159,7 +164,7 @@ _DRAWS = 2000
 
 
 def importance(model: Surrogate, encoder: Encoder) -> dict[str, float]:
-    """Each one's share of the change in predicted time when it alone is drawn afresh."""
+    """Returns each parameter's share of the change in predicted time when it alone is redrawn."""
     space, generator = encoder.space, random.Random(0)
     draws = (space.random_point(generator) for _ in range(_DRAWS))
     points = encoder.positions_of(list(itertools.islice(filter(space.is_valid, draws), _POINTS)))
@@ -179,8 +184,10 @@ def importance(model: Surrogate, encoder: Encoder) -> dict[str, float]:
 
 
 class SurrogateCache:
+    """The surrogates that a session's searches share: one for each provider and kind of space."""
+
     def __init__(self, seed: int, *, in_background: bool = False) -> None:
-        """In the background, a fit never holds up a device, but the search varies."""
+        """With `in_background`, a fit never holds up a device, but the search is not repeatable."""
         self._seed, self._in_background = seed, in_background
         self._models: dict[Hashable, Surrogate] = {}
 
@@ -191,7 +198,10 @@ class SurrogateCache:
     def of(
         self, target: Target, provider: str, space: Space, source: object = None
     ) -> tuple[Surrogate, TargetResults]:
-        """`source` tells an earlier session's target from this one's."""
+        """Returns the target's surrogate and its results in it.
+
+        `source` tells an earlier session's target from this session's target of the same id.
+        """
         encoder = Encoder(space, target.spec)
         key = target.family, provider, encoder.kind, space.estimate is None
         if key not in self._models:

@@ -17,18 +17,18 @@ from rocmtune.core.session.settings import Settings
 
 
 def alpha_for(settings: Settings, target_count: int) -> float:
-    """The risk that one interval may carry, if all of a session's are to hold together."""
+    """Returns the risk that one interval may carry, if all of a session's are to hold together."""
     return (1 - settings.confidence) / (target_count * settings.confirm_rounds)
 
 
 @functools.cache
 def fewest_pairs(alpha: float) -> int:
-    """With fewer, the interval would have to reach the extreme ratios, or past them."""
+    """Returns the fewest pairs with which the interval need not reach the extreme ratios."""
     return next(pairs for pairs in itertools.count(2) if _ratios_left_out(pairs, alpha) >= 1)
 
 
 def _ratios_left_out(pairs: int, alpha: float) -> int:
-    """How many ratios may lie outside each end of the interval; -1 if there is no interval."""
+    """Returns how many ratios may lie outside each end of the interval, or -1 if there is none."""
     allowed = Fraction(alpha) / 2 * 2**pairs
     ways, total = 1, 0
     for count in range(pairs):
@@ -96,7 +96,7 @@ def judge(
 
 
 def _without_waits(samples: Sequence[float], waits_us: Sequence[float]) -> Sequence[float]:
-    """Several threads' waits can add up to more than the sample, so a little is always left."""
+    """Subtracts the waits. Several threads' waits can exceed the sample, so a little is left."""
     if not waits_us:
         return samples
     return [max(each - wait, each / 1000) for each, wait in zip(samples, waits_us, strict=True)]

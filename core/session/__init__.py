@@ -1,1 +1,1 @@
-"""The records of a session, and their store."""
+"""Defines the records of a session, the store that holds them, and the ranking of trials."""

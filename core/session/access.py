@@ -1,4 +1,4 @@
-"""Who may read a session.
+"""Decides who may read a session.
 
 A session holds a server's command, its logs and perhaps its prompts, so it is private until its
 owner shares it. The mode of the store says which it is, and every other file of the session follows
@@ -18,7 +18,7 @@ from rocmtune.core.errors import InputError
 STORE_NAME = "session.db"
 LOCK_NAME = "engine.lock"
 PRIVATE, GROUP, EVERYONE = 0o700, 0o750, 0o755
-"""The modes of a session's folders. Its files have the same, less the right to run them."""
+"""A session's folders have one of these modes, and its files the same without execution."""
 
 # All that a session puts in its folder. The folder may hold its owner's other files too.
 _OWN_NAME = re.compile(
@@ -30,7 +30,7 @@ _USUAL_UMASK_VARIABLE = "ROCMTUNE_USUAL_UMASK"
 
 
 def mode_of(folder: Path) -> int:
-    """PRIVATE, GROUP or EVERYONE. The kernel session of `optimize` begins as its parent is."""
+    """Returns PRIVATE, GROUP or EVERYONE. A new kernel session of `optimize` takes its parent's."""
     for place in (folder, folder.parent) if folder.name == _NESTED_NAME else (folder,):
         with contextlib.suppress(OSError):
             mode = (place / STORE_NAME).stat().st_mode
@@ -39,7 +39,7 @@ def mode_of(folder: Path) -> int:
 
 
 def file_mode_of(folder: Path) -> int:
-    """The mode for a new file in the session."""
+    """Returns the mode for a new file in the session."""
     return mode_of(folder) & 0o666
 
 
@@ -98,20 +98,20 @@ def _restrict(folder: Path, mode: int) -> None:
 
 
 def follow_the_store(folder: Path) -> None:
-    """Has this process, the engine, create files as private or as shared as the session now is."""
+    """Sets the engine's umask, so that its new files are as private or shared as the store."""
     umask = os.umask(0o777 & ~mode_of(folder))
     os.environ.setdefault(_USUAL_UMASK_VARIABLE, f"{umask:o}")
 
 
 def restore_usual_umask() -> None:
-    """For an engine's children. Their model and kernel caches may be shared with other users."""
+    """Restores the user's umask in an engine's child, whose caches other users may share."""
     if usual := os.environ.get(_USUAL_UMASK_VARIABLE):
         os.umask(int(usual, 8))
 
 
 @contextlib.contextmanager
 def usual_umask(folder: Path) -> Iterator[None]:
-    """For what the engine of `folder` writes outside its session."""
+    """Restores the user's umask while the engine of `folder` writes outside its session."""
     restore_usual_umask()
     try:
         yield
@@ -134,7 +134,7 @@ def _holds_only_a_session(folder: Path) -> bool:
 
 
 def _own_paths(folder: Path) -> Iterator[Path]:
-    """The session's files and folders. Links are left out, since they lead to what is not its."""
+    """Yields the session's files and folders. Links are left out, as they may lead elsewhere."""
     for entry in folder.iterdir():
         if _OWN_NAME.fullmatch(entry.name) and not entry.is_symlink():
             yield entry
@@ -162,7 +162,7 @@ def _lets_in(folder: Path, group_id: int | None) -> bool:
 
 
 def _id_of_group(name: str) -> int:
-    """A container seldom knows the names of its host's groups, so a number will do."""
+    """Accepts a number too, since a container seldom knows the names of its host's groups."""
     try:
         return int(name) if re.fullmatch(r"[0-9]{1,9}", name) else grp.getgrnam(name).gr_gid
     except (KeyError, ValueError):

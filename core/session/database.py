@@ -1,4 +1,4 @@
-"""The SQLite file: opening it, its format version, and records as rows."""
+"""Opens a session's SQLite file, checks its format, and stores records as rows."""
 
 import contextlib
 import dataclasses
@@ -30,6 +30,7 @@ def is_session(folder: Path) -> bool:
 
 
 def require_session(folder: Path) -> None:
+    """Raises an InputError unless the folder holds a store that this user may read."""
     store = folder / FILE_NAME
     is_closed = os.path.isdir(folder) and not os.access(folder, os.X_OK)  # noqa: PTH112
     if is_closed or (is_session(folder) and not os.access(store, os.R_OK)):
@@ -51,6 +52,7 @@ def create(path: Path) -> sqlite3.Connection:
 
 
 def connect(folder: Path, *, write: bool) -> sqlite3.Connection:
+    """Opens a session's store. For a writer, it is first checked for damage and migrated."""
     require_session(folder)
     path = folder.absolute() / FILE_NAME
     # Even a reader asks for write access where it can: only then does SQLite roll back what a
@@ -96,8 +98,10 @@ def explained(folder: Path) -> Iterator[None]:
         yield
     except sqlite3.OperationalError as error:
         is_full = "disk is full" in str(error) or "disk I/O" in str(error)
-        advice = "; if the disk or your quota is full, make room: nothing stored is lost" * is_full
-        raise RocmtuneError(f"cannot use {folder / FILE_NAME}: {error}{advice}") from error
+        text = f"cannot use {folder / FILE_NAME}: {error}"
+        if is_full:
+            text += "; if the disk or your quota is full, make room: nothing stored is lost"
+        raise RocmtuneError(text) from error
     except sqlite3.DatabaseError as error:
         raise InputError(
             f"{folder / FILE_NAME} is damaged: {error}. It is left as it is; if it is a copy, copy "
@@ -120,7 +124,7 @@ def write_row(connection: sqlite3.Connection, record: Record, revision: int) -> 
 def read_rows(
     connection: sqlite3.Connection, kind: type[R], condition: str, values: Sequence[object] = ()
 ) -> Iterator[tuple[int, R]]:
-    """The matching records in order of id, each with its revision."""
+    """Yields the matching records in order of id, each with the revision that last changed it."""
     query = f"SELECT * FROM {kind.TABLE} WHERE {condition} ORDER BY +id"
     cursor = connection.execute(query, values)
     names = [column[0] for column in cursor.description]
@@ -150,6 +154,8 @@ def _adapter(kind: type) -> TypeAdapter[Any]:
 
 @functools.cache
 def _json_columns(kind: type) -> list[str]:
+    """Returns the fields that are stored as JSON text, because they have a structure."""
+
     def is_structured(annotation: Any) -> bool:
         base = typing.get_origin(annotation) or annotation
         if base in (list, dict) or dataclasses.is_dataclass(base) or hasattr(base, "model_fields"):

@@ -1,7 +1,7 @@
-"""The lock that makes one process a session's only writer.
+"""Provides the lock that makes one process a session's only writer.
 
-The kernel drops it when its holder dies, so it is never stale, and a copied folder is never
-taken for a running one.
+The kernel drops it when its holder dies, so it is never stale, and a copied folder is never taken
+for a running one.
 """
 
 import contextlib
@@ -20,13 +20,18 @@ _BLOCK_BYTES = 512
 
 
 class WriterLock:
+    """A session's lock, which is held until it is closed or its process ends."""
+
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._announcement = f"{os.getpid()} {uuid.uuid4().hex}\n"
 
     @classmethod
     def acquire(cls, folder: Path, *, wait_s: float) -> "WriterLock | None":
-        """None if an engine holds it, or another writer still does after `wait_s`."""
+        """Takes the session's lock.
+
+        Returns None if an engine holds it, or if another writer still does after `wait_s`.
+        """
         _refuse_another_users(folder)
         try:
             flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
@@ -50,8 +55,10 @@ class WriterLock:
         os.pwrite(self._descriptor, self._announcement.encode(), 0)
 
     def leave_word(self, text: str) -> None:
-        """Why the engine could not even store its failure. This file has its block already, so a
-        full disk takes it too."""
+        """Writes the reason for a failure that the engine could not record in the store.
+
+        The lock's file already has its block, so this works on a full disk too.
+        """
         with contextlib.suppress(OSError):
             os.pwrite(
                 self._descriptor,
@@ -64,6 +71,7 @@ class WriterLock:
 
 
 def engine_pid(folder: Path) -> int | None:
+    """Returns the process id of the engine that is running the session, or None."""
     try:
         descriptor = os.open(folder / FILE_NAME, os.O_RDONLY)
     except OSError:
@@ -78,12 +86,13 @@ def engine_pid(folder: Path) -> int | None:
 
 
 def announcement_in(path: Path) -> bytes:
-    """The first line of a lock file, which begins with the process id of the last engine."""
+    """Returns a lock file's first line, which begins with the last engine's process id."""
     with path.open("rb") as file:
         return file.readline(_BLOCK_BYTES).strip()
 
 
 def last_word(folder: Path) -> str | None:
+    """Returns the text that the last engine wrote with `leave_word`, if it wrote any."""
     try:
         with (folder / FILE_NAME).open("rb") as file:
             return file.read(_BLOCK_BYTES).partition(b"\n")[2].decode(errors="replace") or None
@@ -92,7 +101,7 @@ def last_word(folder: Path) -> str | None:
 
 
 def _refuse_another_users(folder: Path) -> None:
-    """Whatever a shared folder's modes allow."""
+    """Refuses to change another user's session, whatever a shared folder's modes allow."""
     with contextlib.suppress(OSError):
         owner = (folder / database.FILE_NAME).stat().st_uid
         if os.geteuid() not in (0, owner):
@@ -103,6 +112,7 @@ def _refuse_another_users(folder: Path) -> None:
 
 
 def try_lock(descriptor: int, mode: int) -> bool:
+    """Takes a `flock` without waiting, and returns whether it succeeded."""
     try:
         fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
     except BlockingIOError:

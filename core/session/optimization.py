@@ -1,4 +1,4 @@
-"""The records of `optimize`, `profile` and `verify`: phases, changes and their launches."""
+"""Defines the records of `optimize`, `profile` and `verify`: phases, changes and launches."""
 
 import time
 from dataclasses import dataclass, field
@@ -16,13 +16,15 @@ PHASES_OF_COMMAND: dict[str, tuple[PhaseName, ...]] = {
 }
 KERNELS_FOLDER, BUNDLE_FOLDER = "kernels", "bundle"
 CHOOSES_EVALUATION = "chooses_evaluation"
-"""Among the first facts of the settings phase: the operator has named no --evaluation."""
+"""This fact of the settings phase says that the operator has named no --evaluation."""
 FILES = "{files}"
 """In a change's values, this stands for the folder of its files, wherever that is."""
 
 
 @dataclass(kw_only=True)
 class Phase(Record):
+    """One phase of `optimize`, `profile` or `verify`, with its state and its share of the time."""
+
     TABLE = "phase"
 
     name: PhaseName
@@ -30,15 +32,15 @@ class Phase(Record):
     budget_s: float | None = None
     spent_s: float = 0.0
     note: str | None = None
-    """What it found, or why it did not run."""
+    """Says what the phase found, or why it did not run."""
     activity: str | None = None
     attempt: int = 0
     is_skipped_by_operator: bool = False
     was_short_of_time: bool = False
     facts: dict[str, Any] = field(default_factory=dict)
-    """What it leaves for later phases, and for itself after a restart."""
+    """Holds what the phase leaves for later phases, and for itself after a restart."""
     verdict: Verdict | None = None
-    """Of the verification: the changes that are kept, against the baseline."""
+    """In the verification, this compares the changes that are kept with the baseline."""
 
     @property
     def is_open(self) -> bool:
@@ -59,22 +61,24 @@ class Change(Record):
     source: Literal["settings", "kernels", "operator"]
     params: Params
     files: str | None = None
-    """Their folder, within the session's."""
+    """Names the folder of the change's files, within the session's folder."""
     signs: list[list[str]] = field(default_factory=list)
-    """For each thing that it tunes, the fragments of the log's line when the server uses that."""
+    """Lists, for each thing that it tunes, the fragments of the log line that shows its use."""
     projected: float | None = None
     state: Literal["proposed", "kept", "dropped", "withdrawn"] = "proposed"
     reason: str | None = None
     answers: str | None = None
     use: str | None = None
     verdict: Verdict | None = None
-    """All changes against all but this one."""
+    """Compares all changes with all changes but this one."""
 
 
 @dataclass(kw_only=True)
 class CheckLaunch(Record):
-    """One launch of the verification. An audit asks for answers and reads the log; it is not
-    timed, since that logging costs time."""
+    """One launch of the verification, with some of the changes applied.
+
+    An audit asks for answers and reads the log. It is not timed, since that logging costs time.
+    """
 
     TABLE = "checklaunch"
 
@@ -86,11 +90,11 @@ class CheckLaunch(Record):
     version: str | None = None
     results: list[LoadResult] = field(default_factory=list)
     answers: dict[int, list[Answer]] = field(default_factory=dict)
-    """By the number of streams that asked."""
+    """The key is the number of streams that asked."""
     signs_seen: dict[int, int] = field(default_factory=dict)
-    """By change."""
+    """Maps each change's id to the number of its log patterns that were seen."""
     failure: str | None = None
     cause: str | None = None
-    """The kind of its failure; see serving/diagnosis.py."""
+    """Names the kind of failure, as the diagnosis of the server's log has it."""
     wall_s: float = 0.0
     ended_at: float = field(default_factory=time.time)

@@ -1,7 +1,7 @@
-"""The kinds of file that commands write, and the paths that they refuse to write to.
+"""Lists the kinds of file that commands write, and refuses paths that they must not write to.
 
-Every command and console key that writes to a path of the user's calls `save` or `check_output`,
-so that no output can replace a session's store or one of the command's inputs.
+Every command and console key that writes to a path of the user's calls `save` or `check_output`, so
+that no output can replace a session's store or one of the command's inputs.
 """
 
 import os
@@ -25,7 +25,7 @@ class FileKind:
     suffixes: tuple[str, ...]
 
     def fits(self, path: Path) -> bool:
-        """False if the name promises another kind. An unknown ending, or `.txt`, promises none."""
+        """Returns False if the name promises another kind, which `.txt` never does."""
         suffix = path.suffix.lower()
         return suffix in self.suffixes or suffix not in _TELLING_SUFFIXES
 

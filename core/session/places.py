@@ -1,4 +1,4 @@
-"""Where sessions and their run-time files live."""
+"""Says where sessions and their run-time files live."""
 
 import contextlib
 import hashlib
@@ -22,11 +22,16 @@ _VANISHING_FILESYSTEMS = {
 
 
 def data_folder() -> Path:
+    """Returns the user's folder of sessions and caches, which $ROCMTUNE_HOME overrides."""
     return Path(os.environ.get("ROCMTUNE_HOME") or platformdirs.user_data_path("rocmtune"))
 
 
 def default_session_folder(label: str, identity: Sequence[object]) -> Path:
-    """The same folder for the same work, which is what lets the same command carry on."""
+    """Returns the same folder for the same work, which lets the same command carry on.
+
+    The name holds a digest of `repr(identity)`, so a change to what a caller passes would hide
+    users' unfinished sessions from their commands.
+    """
     name = re.sub(r"[^A-Za-z0-9._-]+", "-", label)[:60]
     return data_folder() / "sessions" / f"{name}-{digest(repr(identity).encode())[:8]}"
 
@@ -48,10 +53,9 @@ def recent_sessions() -> list[Path]:
 
 
 def runtime_folder() -> Path:
-    """An owner-only folder with a short path, for sockets and device locks.
+    """Returns a folder for sockets and device locks, which has a short path and is private.
 
-    Not XDG_RUNTIME_DIR, which is removed when the SSH login ends, nor TMPDIR, which differs
-    between logins.
+    XDG_RUNTIME_DIR would be removed when the SSH login ends, and TMPDIR differs between logins.
     """
     folder = Path("/tmp") / f"rocmtune-{os.getuid()}"
     folder.mkdir(mode=0o700, exist_ok=True)
@@ -62,11 +66,13 @@ def runtime_folder() -> Path:
 
 
 def socket_path(folder: Path) -> Path:
+    """Returns the engine's socket, which is the same by whichever path the folder is reached."""
     status = folder.stat()
     return runtime_folder() / f"{status.st_dev:x}-{status.st_ino:x}.sock"
 
 
 def storage_warning(folder: Path) -> str | None:
+    """Returns a warning if the folder is on a filesystem that is temporary or on a network."""
     mounts = [m for m in psutil.disk_partitions(all=True) if folder.is_relative_to(m.mountpoint)]
     if not mounts:
         return None

@@ -1,4 +1,4 @@
-"""A server trial's results as points, one for each load; the Pareto front; and the noise."""
+"""Pools a server trial's results into points, and finds their Pareto front and their noise."""
 
 import math
 import statistics
@@ -21,13 +21,15 @@ _GROWTH_WHEN_FALLING_BEHIND = 1.5
 
 @dataclass(frozen=True)
 class Point:
+    """A server trial's results at one load."""
+
     trial_id: int
     load: float
     metrics: Metrics
-    """Means over its launches."""
+    """Each metric is a mean over the launches."""
     launches: int
     slo_ratio: float
-    """The largest of latency ÷ limit; 0 without limits."""
+    """This is the largest ratio of a latency to its limit, or 0 if there are no limits."""
     is_disturbed: bool = False
 
     @property
@@ -37,6 +39,8 @@ class Point:
 
 @dataclass(frozen=True)
 class Noise:
+    """The relative spread of the objective between launches of the baseline."""
+
     relative_sd: float
     launches: int
 
@@ -47,12 +51,12 @@ def server_of(target: Target) -> ServerRun:
 
 
 def slo_ratio_of(metrics: Metrics, limits_ms: Mapping[str, float]) -> float:
-    """A latency that was not measured cannot be said to meet its limit."""
+    """Returns the largest ratio of a latency to its limit. An unmeasured latency is infinite."""
     return max((metrics.get(m, math.inf) / limit for m, limit in limits_ms.items()), default=0.0)
 
 
 def is_held_by_the_rate(run: ServerRun, point: Point) -> bool:
-    """Whether its throughput is just what was asked of it: requests do not pile up."""
+    """Returns whether the server keeps up, so that its throughput is just the request rate."""
     keeps_up = point.metrics.get("latency_growth", 1) < _GROWTH_WHEN_FALLING_BEHIND
     return run.traffic.is_open_loop and run.objective in _THROUGHPUTS and keeps_up
 
@@ -62,12 +66,13 @@ def is_maximized(metric: str) -> bool:
 
 
 def axes_of(run: ServerRun) -> tuple[str, str]:
-    """What the search trades off: interactivity, and the objective."""
+    """Returns the two metrics that the search trades off. The second is the objective."""
     other = "tok_s_per_gpu" if run.objective == "tok_s_per_user" else "tok_s_per_user"
     return other, run.objective
 
 
 def pooled(run: ServerRun, launches: Iterable[Launch]) -> list[Point]:
+    """Returns a point for each trial and load. Disturbed results count only if all are so."""
     by_load = defaultdict(list)
     for launch in launches:
         for result in launch.results:
@@ -96,9 +101,10 @@ def complete_launches(
 
 
 def fills_the_gpus(session: Session, trial: Trial) -> bool:
-    """Sessions of format 4 and earlier hold servers that ran on fewer GPUs than their baseline.
+    """Returns whether the trial ran on as many GPUs as its baseline.
 
-    Those had more load for each GPU, and would leave the others idle, so they cannot win.
+    Sessions of format 4 and earlier hold servers that ran on fewer. Those had more load for each
+    GPU, and would leave the others idle, so they cannot win.
     """
     baseline = session.baseline_of(session.targets[trial.target_id])
     ours, theirs = (complete_launches(session, t) if t else [] for t in (trial, baseline))
@@ -115,7 +121,11 @@ def points_of(
 
 
 def merit(point: Point | None, objective: str) -> tuple[bool, float]:
-    """Higher is better: within the limits by the objective, and outside them by how far."""
+    """Returns a sort key in which higher is better.
+
+    Points within the limits come first, by their objective. The others rank by how far outside the
+    limits they are.
+    """
     if point is None:
         return False, -math.inf
     if point.meets_limits:
@@ -124,7 +134,7 @@ def merit(point: Point | None, objective: str) -> tuple[bool, float]:
 
 
 def operating_point(points: Sequence[Point], objective: str) -> Point | None:
-    """The load to run a trial at: its best within the limits, or else the nearest to them."""
+    """Returns the best point within the limits, or else the point that is nearest to them."""
     return max(points, key=lambda point: merit(point, objective), default=None)
 
 
@@ -174,7 +184,7 @@ def shown_point_of(session: Session, trial: Trial) -> Point | None:
 
 
 def candidate_points(session: Session, target: Target) -> list[Point]:
-    """Those that can be on the front: measured here, within the limits, and not pruned."""
+    """Returns the points that can be on the front: measured, within the limits, and not pruned."""
     return [
         point
         for trial in session.trials_of(target)
@@ -185,12 +195,12 @@ def candidate_points(session: Session, target: Target) -> list[Point]:
 
 
 def has_command(target: Target) -> bool:
-    """A session of imported results has none."""
+    """Returns False for a target that only holds imported results."""
     return bool(server_of(target).command)
 
 
 def front(items: Iterable[T], axes: Sequence[str], metrics_of: Callable[[T], Metrics]) -> list[T]:
-    """Those that no other beats on one of two axes without losing on the other."""
+    """Returns the items that no other beats on one of two axes without losing on the other."""
 
     def costs(item: T) -> list[float]:
         return [metrics_of(item)[axis] * (-1 if is_maximized(axis) else 1) for axis in axes]
@@ -209,7 +219,7 @@ def front_of(session: Session, target: Target) -> list[Point]:
 
 
 def noise_of(session: Session, target: Target) -> Noise | None:
-    """How the objective varies from one launch of the baseline to the next."""
+    """Returns how much the objective varies between launches of the baseline, if that is known."""
     baseline = session.baseline_of(target)
     point = operating_point_of(session, baseline) if baseline else None
     if baseline is None or point is None:
@@ -224,6 +234,6 @@ def noise_of(session: Session, target: Target) -> Noise | None:
 
 
 def smallest_step(session: Session, target: Target) -> float:
-    """A difference between single launches that is below this says nothing."""
+    """Returns the least relative difference between single launches that means anything."""
     noise = noise_of(session, target)
     return max(session.settings.margin, noise.relative_sd if noise else 0.0)

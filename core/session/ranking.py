@@ -1,4 +1,4 @@
-"""The order of a target's trials, and which of them is exported."""
+"""Orders a target's trials, and decides which of them is exported."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from rocmtune.core.session.state import Session
 
 
 def cost(target: Target, trial: Trial, stage: Stage | None = None) -> float:
-    """The objective, with lower always better. `stage` is used where the trial has it."""
+    """Returns the objective, signed so that lower is better, from `stage` if the trial has it."""
     metrics = trial.results.get(stage, trial.metrics) if stage else trial.metrics
     if target.objective not in metrics:
         return math.inf
@@ -22,7 +22,7 @@ def kernel_metrics(trial: Trial) -> Metrics:
 
 
 def measured_in_order(session: Session, target: Target) -> list[Trial]:
-    """The complete trials, pruned or not, best first."""
+    """Returns the complete trials, pruned or not, with the best first."""
     baseline = session.baseline_of(target)
     # After the finalists' round, a lucky coarse timing must not outrank a precise one.
     finalists_first = baseline is not None and baseline.stage == "precise"
@@ -34,21 +34,26 @@ def measured_in_order(session: Session, target: Target) -> list[Trial]:
 
 @dataclass(frozen=True)
 class Leaderboard:
+    """A target's trials in order, with its baseline, its challenger and the trial to export."""
+
     target: Target
     measured: list[Trial]
     ranked: list[Trial]
-    """Those of `measured` that can win."""
+    """Holds the trials of `measured` that can win."""
     baseline: Trial | None
     challenger: Trial | None
-    """The trial to compare with the baseline: the fastest pin, or else the fastest, or if that
-    is not confirmed, one that was."""
+    """This trial is compared with the baseline.
+
+    It is the fastest pinned trial, or else the fastest trial. If that one fails its confirmation,
+    an earlier trial that passed takes its place.
+    """
     verdict: Verdict | None
-    """On the challenger."""
+    """This is the verdict on the challenger."""
     best: Trial | None
-    """What is exported."""
+    """This is the trial that is exported."""
     trials_used: int
     verdicts: Mapping[int, Verdict] = field(default_factory=dict)
-    """By trial. A kernel's earlier challengers keep theirs."""
+    """The key is the trial's id. A kernel's earlier challengers keep their verdicts."""
 
     @property
     def outcome(self) -> str | None:
@@ -60,14 +65,16 @@ class Leaderboard:
 
     @property
     def confirmed_speedup(self) -> float:
-        """What exporting `best` is proven to gain, or (for a slow pin) to lose; otherwise 1."""
+        """Returns the proven speed-up of `best`, which is below 1 for a slow pin, or else 1."""
         if self.verdict and self.best is self.challenger and self.outcome in ("faster", "slower"):
             return self.verdict.speedup
         return 1.0
 
     def confirmed_value_of(self, trial: Trial) -> float | None:
-        """Its objective in the confirmation behind its verdict, unless that was disturbed. The
-        baseline's is from the challenger's confirmation."""
+        """Returns the trial's objective in its confirmation, or None if that was disturbed.
+
+        The baseline's value is from the challenger's confirmation.
+        """
         is_current = trial is self.challenger or trial is self.baseline
         verdict = self.verdict if is_current else self.verdicts.get(trial.id)
         if verdict is None or verdict.disturbance or trial.state != "complete":
@@ -75,13 +82,13 @@ class Leaderboard:
         return verdict.baseline_value if trial is self.baseline else verdict.value
 
     def value_of(self, trial: Trial | None) -> float | None:
-        """Its objective; the confirmation's figure where there is one, which fits the verdict."""
+        """Returns the trial's objective, from any confirmation, so that it fits the verdict."""
         if trial is None or trial.state != "complete":
             return None
         return self.confirmed_value_of(trial) or trial.metrics.get(self.target.objective)
 
     def shown_timing_of(self, trial: Trial) -> tuple[Stage | None, Metrics]:
-        """The stage and the metrics to show for a kernel's trial, which fit any verdict on it."""
+        """Returns the stage and metrics to show for a kernel's trial, which fit its verdict."""
         if (value := self.confirmed_value_of(trial)) is None:
             return trial.stage, trial.metrics
         confirmed = trial.results.get("confirm", {})
@@ -89,14 +96,14 @@ class Leaderboard:
 
     @property
     def replacement(self) -> Trial | None:
-        """What runs in place of the baseline: a pin, or a confirmed win."""
+        """Returns the trial that runs in place of the baseline: a pin, or a confirmed win."""
         best = self.best
         if best is None or best.is_baseline or self.target.pruned:
             return None
         return best if best.pinned or self.outcome == "faster" else None
 
     def speedup_of(self, trial: Trial) -> float | None:
-        """Over the baseline at the same stage. This is a ranking's ratio, not a verdict."""
+        """Returns the ratio to the baseline at the same stage. It ranks, and is not a verdict."""
         if self.baseline is None or self.baseline.stage is None or trial.stage is None:
             return None
         if trial.origin != self.baseline.origin:
@@ -149,7 +156,7 @@ def search_merit(session: Session, trial: Trial, *stages: Stage) -> tuple[bool, 
 
 
 def is_ahead(session: Session, trial: Trial, *stages: Stage) -> bool:
-    """Whether the search has a server trial within the limits, and past the baseline's margin."""
+    """Returns whether a server trial meets the limits, and leads the baseline by the margin."""
     baseline = session.baseline_of(session.targets[trial.target_id])
     if baseline is None or baseline.state != "complete":
         return False
@@ -160,7 +167,7 @@ def is_ahead(session: Session, trial: Trial, *stages: Stage) -> bool:
 
 
 def _server_leaderboard(session: Session, target: Target) -> Leaderboard:
-    """Unlike a kernel's leader, a server's is never exported on the search's word alone."""
+    """Ranks a server's trials. Unlike a kernel's, its leader is exported only once confirmed."""
     trials = [trial for trial in session.trials_of(target) if trial.origin == "measured"]
     measured = sorted(
         (trial for trial in trials if trial.state == "complete"),

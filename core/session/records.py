@@ -1,4 +1,4 @@
-"""What a session holds."""
+"""Defines the records that a session stores, and the values that are nested in them."""
 
 import json
 import re
@@ -30,7 +30,7 @@ _DISTURBED_BY = "disturbed by "
 
 
 def canonical(values: Mapping[str, Value]) -> str:
-    """The same text for the same values, whatever their order."""
+    """Returns the same text for the same values, whatever their order."""
     return json.dumps(values, sort_keys=True)
 
 
@@ -40,12 +40,14 @@ def describe(params: Mapping[str, Value]) -> str:
 
 @dataclass(frozen=True)
 class Device:
+    """One GPU, with the identifiers by which other libraries can find it."""
+
     index: int
-    """torch's number for it, under this process's *_VISIBLE_DEVICES; with Ray, the session's."""
+    """This is torch's number under this process's *_VISIBLE_DEVICES, or with Ray the session's."""
     uuid: str | None = None
     pci_address: str | None = None
     node: str | None = None
-    """None for the engine's own machine, without Ray."""
+    """Names the Ray node. It is None for the engine's own machine, without Ray."""
     index_on_node: int | None = None
 
     @property
@@ -55,7 +57,7 @@ class Device:
 
 
 UNNAMED_GPUS = ("", "AMD Radeon Graphics")
-"""What AMD's driver calls a card that its list of names lacks."""
+"""AMD's driver gives these names to a card that its list of names lacks."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +68,7 @@ class Environment:
     name: str
     arch: str
     compute_units: int
-    """CUs, SMs, or the CPU cores that we may use."""
+    """Counts the CUs, the SMs, or the CPU cores that this process may use."""
     memory_bytes: int
     cache_bytes: int
     lds_bytes: int | None = None
@@ -74,22 +76,22 @@ class Environment:
     features: tuple[str, ...] = ()
     toolchain: dict[str, str] = field(default_factory=dict)
     providers: dict[str, int] = field(default_factory=dict)
-    """The revision of each provider's kernels."""
+    """Maps each provider to the revision of its kernels."""
     devices: tuple[Device, ...] = (Device(0),)
     other_devices: tuple[Device, ...] = ()
-    """Visible to torch, but not tuned on."""
+    """These devices are visible to torch, but are not tuned on."""
     partition: str | None = None
-    """AMD's compute and memory modes, such as SPX/NPS1."""
+    """Names AMD's compute and memory modes, such as SPX/NPS1."""
     stack: str = BUILT_IN_STACK
     stack_setup: dict[str, str] = field(default_factory=dict)
-    """The versions of its libraries, and the variables that choose its kernels."""
+    """Holds the versions of the stack's libraries, and the variables that choose its kernels."""
 
     def version_of(self, tool: str) -> tuple[int, ...]:
-        """Its major and minor number; empty if it is not in the toolchain."""
+        """Returns a tool's major and minor version, or () if it is not in the toolchain."""
         return tuple(map(int, re.findall(r"\d+", self.toolchain.get(tool, ""))[:2]))
 
     def differences(self, now: "Environment") -> list[str]:
-        """What has changed that can move a timing. Another card of the same model has not."""
+        """Describes each change that can move a timing. Another card of the same model is none."""
         pairs: list[tuple[str, object, object]] = [
             # A session that was recorded without its GPU's name can go on once that is known.
             ("device", now.name if self.name in UNNAMED_GPUS else self.name, now.name),
@@ -118,13 +120,13 @@ class Cost:
 
     @property
     def is_matrix_work(self) -> bool:
-        """No GPU is short of arithmetic at a few operations per byte."""
+        """Says whether arithmetic can be the limit, as it never is at a few FLOPs per byte."""
         return self.flops > 4 * self.bytes
 
 
 @dataclass(frozen=True)
 class RoofLimit:
-    """One side of a roof, per second, and the layer that gave it."""
+    """One side of a roof, as FLOPs or bytes per second, with the source of that figure."""
 
     value: float
     layer: Literal["probe", "library", "derated table", "table"]
@@ -132,9 +134,11 @@ class RoofLimit:
 
 @dataclass(frozen=True)
 class Roof:
+    """A device's roofline: the rates that a kernel can reach, beside the vendor's peaks."""
+
     part: str
     flops: dict[str, RoofLimit] = field(default_factory=dict)
-    """By precision."""
+    """The key is the precision, such as `bf16`."""
     bandwidth: RoofLimit | None = None
     vendor_flops: dict[str, float] = field(default_factory=dict)
     vendor_bandwidth: float | None = None
@@ -154,9 +158,9 @@ class ProfileRow:
     cost: Cost | None = None
     family: str | None = None
     spec: Params | None = None
-    """With `family`, the target that tunes it."""
+    """Together with `family`, this identifies the target that tunes the row."""
     reason: str | None = None
-    """Why nothing can."""
+    """Says why nothing can tune the row, if that is so."""
 
 
 @dataclass(kw_only=True)
@@ -167,12 +171,12 @@ class Record:
     """The name of the table that holds this kind of record."""
 
     id: int = 0
-    """0 until it is stored."""
+    """The id is 0 until the record is stored."""
 
 
 @dataclass(kw_only=True)
 class Run(Record):
-    """The session as a whole."""
+    """The settings, environment and state of the session as a whole. A store holds one."""
 
     TABLE = "run"
 
@@ -184,10 +188,11 @@ class Run(Record):
     roof: Roof | None = None
     paused: bool = False
     ending: Literal["finished", "stopped", "held", "failed"] | None = None
-    """Why the last engine left. None while it runs, and after it was killed."""
+    """Says why the last engine left. It is None while one runs, and after one was killed."""
     failure: str | None = None
     refusal: str | None = None
-    """Why the last engine would not start: the device or toolchain that it found."""
+    """Says what device or toolchain the last engine found, if it would not start for that reason.
+    """
     elapsed_s: float = 0.0
 
 
@@ -202,6 +207,8 @@ class Controlled(Record):
 
 @dataclass(kw_only=True)
 class Target(Controlled):
+    """One thing to tune: a kernel at one shape, or a server under one load."""
+
     TABLE = "target"
 
     family: str
@@ -217,12 +224,13 @@ class Target(Controlled):
     search_ended_by: Literal["time", "roof", "front", "stack"] | None = None
     cost: Cost | None = None
     profiled_us: float | None = None
-    """Its time in the profile that it came from, over all calls."""
+    """This is the time of all its calls in the profile that it came from."""
     recoverable_us: float | None = None
-    """What the queue is ordered by; None until something is known of it."""
+    """The queue is ordered by this time that tuning might save. It is None while that is unknown.
+    """
     server: ServerRun | None = None
     importance: Metrics = field(default_factory=dict)
-    """Each parameter's share of the variation in time, as the search's model has it."""
+    """Maps each parameter to its share of the variation in time, as the search's model has it."""
 
     @property
     def key(self) -> tuple[str, str]:
@@ -231,26 +239,28 @@ class Target(Controlled):
 
 @dataclass(kw_only=True)
 class Discovery(Record):
-    """How the stack runs a target today, and what it could load instead."""
+    """A record of how the stack runs a target today, and of what it could load instead."""
 
     TABLE = "discovery"
 
     target_id: int = 0
     consumer: str | None = None
-    """What would load a winner, and so which providers apply. None if nothing can."""
+    """Names the backend that would load a winner, which decides the providers, or is None."""
     spec: Params = field(default_factory=dict)
-    """What its workload needs beyond the target's own spec."""
+    """Holds what the workload needs beyond the target's own spec."""
     listed: dict[str, list[Params]] = field(default_factory=dict)
-    """By provider, the candidates that only the library could name, likeliest first."""
+    """Maps each provider to the candidates that only its library could name, likeliest first."""
     facts: dict[str, Any] = field(default_factory=dict)
-    """What an export needs, so that it can be written without a GPU."""
+    """Holds what an export needs, so that it can be written without a GPU."""
     is_tuned: bool = False
-    """The stack's table has this very shape, so nothing was listed."""
+    """If True, the stack's table already has this very shape, so nothing was listed."""
     note: str | None = None
 
 
 @dataclass(kw_only=True)
 class Trial(Controlled):
+    """One candidate of a target: a provider with its parameters, and what became of it."""
+
     TABLE = "trial"
 
     target_id: int
@@ -261,31 +271,32 @@ class Trial(Controlled):
     failure_kind: FailureKind | None = None
     failure: str | None = None
     error: float | None = None
-    """The largest error against the reference; see measure/accuracy.py."""
+    """This is the largest error against the reference; see measure/accuracy.py."""
     results: dict[Stage, Metrics] = field(default_factory=dict)
-    """The latest metrics of each stage, so that ranking need not read the samples."""
+    """Holds the latest metrics of each stage, so that ranking need not read the samples."""
     origin: Origin = "measured"
     bundle: int | None = None
     executions: int = 0
-    """Runs charged to the lifetime budget."""
+    """Counts the runs that are charged to the trial's lifetime budget."""
     disturbed: list[Stage] = field(default_factory=list)
-    """Stages whose latest measurement met foreign load or throttling."""
+    """Lists the stages whose latest measurement met foreign load or throttling."""
     times_disturbed: dict[Stage, int] = field(default_factory=dict)
     reason: str | None = None
-    """Why it was proposed."""
+    """Says why the trial was proposed."""
     by_operator: bool = False
     retries: int = 0
-    """How often it was queued again after a failure, by the operator or after a breakdown."""
+    """Counts the times that it was queued again after a failure, by the operator or the engine."""
     answers: str | None = None
-    """For a server, how its answers compare with the baseline's; None until they are compared."""
+    """Says how a server's answers compare with the baseline's, once they have been compared."""
     trimmed_from: int | None = None
-    """The leader that this trial repeats with some settings left out."""
+    """Identifies the leader that this trial repeats with some settings left out."""
     trimmed_to: int | None = None
-    """For a leader, the trial that has only those of its settings that matter. It may be itself."""
+    """Identifies the trial with only those of this leader's settings that matter, perhaps itself.
+    """
 
     @property
     def stage(self) -> Stage | None:
-        """The stage that it is ranked by. Confirmation only judges; it does not rank."""
+        """Returns the stage by which the trial is ranked. A confirmation only judges."""
         if "precise" in self.results:
             return "precise"
         return "coarse" if "coarse" in self.results else None
@@ -296,7 +307,7 @@ class Trial(Controlled):
 
     @property
     def is_disturbed(self) -> bool:
-        """Whether the timing that it is ranked by is flagged."""
+        """Says whether the timing by which the trial is ranked was disturbed."""
         return self.stage in self.disturbed
 
     @property
@@ -311,27 +322,31 @@ class Trial(Controlled):
 
 @dataclass(kw_only=True)
 class Measurement(Record):
+    """The samples of one timing of a trial, and the conditions under which they were taken."""
+
     TABLE = "measurement"
 
     trial_id: int
     stage: Stage
     load: float | None = None
-    """A server's concurrency or request rate; kernels have none."""
+    """This is a server's concurrency or request rate. A kernel has none."""
     repeat: int = 0
     metrics: Metrics
     samples: list[float]
-    """Raw values of the target's objective, in the order taken."""
+    """Holds the raw values of the target's objective, in the order in which they were taken."""
     conditions: Params
     devices: list[str]
     disturbance: str | None = None
     origin: Origin = "measured"
     taken_at: float = field(default_factory=time.time)
     requests: dict[str, list[float]] = field(default_factory=dict)
-    """For a server, a column of values for each quantity, with a row for each request."""
+    """Maps each quantity of a server's requests to its values, with one for each request."""
 
 
 @dataclass(frozen=True)
 class LoadResult:
+    """The metrics of one launch of a server at one load."""
+
     load: float
     metrics: Metrics
     disturbance: str | None = None
@@ -343,14 +358,14 @@ class Answer:
 
     prompt: int
     tokens: list[str]
-    """Or pieces of text, from a server that gives no log-probabilities."""
+    """A server that gives no log-probabilities has pieces of text here instead."""
     likeliest: list[dict[str, float]] = field(default_factory=list)
-    """At each position, the log-probabilities of the leading tokens."""
+    """Holds the log-probabilities of the leading tokens at each position."""
 
 
 @dataclass(kw_only=True)
 class Launch(Record):
-    """One life of a server. Launches, not requests, are the unit of its noise."""
+    """One run of a server, from start to end. A server's noise is counted in launches."""
 
     TABLE = "launch"
 
@@ -358,22 +373,22 @@ class Launch(Record):
     stage: Stage
     repeat: int = 0
     rival_id: int | None = None
-    """The trial whose confirmation it belongs to, on either side."""
+    """Identifies the trial whose confirmation the launch is part of, on either side."""
     state: Literal["running", "complete", "failed", "cancelled"] = "running"
     activity: str = "starting"
     command: list[str] = field(default_factory=list)
     gpus: int = 1
     version: str | None = None
     start_s: float | None = None
-    """Until its first token."""
+    """This is the time from the launch to its first token."""
     wall_s: float = 0.0
     results: list[LoadResult] = field(default_factory=list)
     answers: dict[int, list[Answer]] = field(default_factory=dict)
-    """By the number of streams that asked."""
+    """The key is the number of streams that asked."""
     cut: str | None = None
-    """Why its sweep ended before the highest load."""
+    """Says why the sweep ended before the highest load, if it did."""
     cause: str | None = None
-    """The kind of its failure; see serving/diagnosis.py."""
+    """Names the kind of failure, as the diagnosis of the server's log has it."""
     failure: str | None = None
     memory_returned: bool | None = None
     log_tail: str = ""
@@ -382,7 +397,7 @@ class Launch(Record):
 
 @dataclass(kw_only=True)
 class Verdict(Record):
-    """One trial against its target's baseline, on samples taken for this purpose alone."""
+    """A comparison of one trial with its baseline, on samples taken for this purpose alone."""
 
     TABLE = "verdict"
 
@@ -397,17 +412,18 @@ class Verdict(Record):
     repeat: int
     alpha: float
     metric: str | None = None
-    """For a server, what the two values are, and the loads that they were taken at."""
+    """For a server, this names the metric of the two values, which were taken at the loads below.
+    """
     load: float | None = None
     baseline_load: float | None = None
     note: str | None = None
     metrics: Metrics = field(default_factory=dict)
-    """For a server, all figures of each side at its load, from the launches that were compared."""
+    """For a server, this holds all figures at that load, from the launches that were compared."""
     baseline_metrics: Metrics = field(default_factory=dict)
 
     @property
     def disturbance(self) -> str | None:
-        """What spoilt its samples, if anything did. Its figures then mean nothing."""
+        """Returns what spoilt the samples, if anything did. The figures then mean nothing."""
         note = self.note or ""
         return note.removeprefix(_DISTURBED_BY) if note.startswith(_DISTURBED_BY) else None
 
@@ -417,6 +433,8 @@ class Verdict(Record):
 
 @dataclass(frozen=True)
 class Condition:
+    """One comparison in a prune rule, such as `block_m>=128`."""
+
     name: str
     operator: Literal["=", "!=", "<", "<=", ">", ">="]
     value: str
@@ -424,7 +442,7 @@ class Condition:
 
 @dataclass(kw_only=True)
 class Rule(Record):
-    """Closes the region where all of its conditions hold, for as long as it is `pruned`."""
+    """A prune rule. While it is `pruned`, no candidate that meets all its conditions is tried."""
 
     TABLE = "rule"
 
@@ -435,6 +453,8 @@ class Rule(Record):
 
 @dataclass(kw_only=True)
 class Action(Record):
+    """One pause, prune or pin by the operator, or its reversal, with the state to undo it to."""
+
     TABLE = "action"
 
     verb: Verb
@@ -447,6 +467,8 @@ class Action(Record):
 
 @dataclass(kw_only=True)
 class Event(Record):
+    """One line of the session's log."""
+
     TABLE = "event"
 
     text: str
@@ -456,29 +478,29 @@ class Event(Record):
 
 @dataclass(kw_only=True)
 class Profile(Record):
-    """Where a recorded run spent its GPU time. Times add up over its steps and ranks."""
+    """A record of where a traced run spent its GPU time, added up over its steps and ranks."""
 
     TABLE = "profile"
 
     source: str
     roof: Roof
-    """Of the machine that it was recorded on."""
+    """This is the roof of the machine on which the trace was recorded."""
     total_us: float
     steps: int
     min_share: float
     rows: list[ProfileRow]
-    """Those whose share reaches `min_share`."""
+    """Holds only the rows whose share reaches `min_share`."""
     notes: list[str]
 
 
 @dataclass(kw_only=True)
 class Reading(Record):
-    """One device's sensors. A sensor that is missing has no key."""
+    """One reading of a device's sensors. A sensor that is missing has no key in `metrics`."""
 
     TABLE = "reading"
 
     device: int
-    """torch's number for it; from 100 up, a GPU of the node that torch does not see."""
+    """This is torch's number for the device. From 100 up, it is a GPU that torch does not see."""
     name: str
     source: str
     metrics: Metrics

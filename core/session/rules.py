@@ -1,4 +1,4 @@
-"""Prune rules such as `block_m=16` or `block_m>=128,num_warps=4`."""
+"""Parses and applies prune rules, such as `block_m=16` or `block_m>=128,num_warps=4`."""
 
 import operator
 import re
@@ -21,7 +21,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
 
 
 def word(name: str) -> str:
-    """How a rule spells a parameter: `max_num_seqs` for a server's `--max-num-seqs`."""
+    """Returns a parameter's name as a rule spells it: `max_num_seqs` for `--max-num-seqs`."""
     return name.strip("-{}").replace("-", "_").lower()
 
 
@@ -43,6 +43,7 @@ def as_text(conditions: Sequence[Condition]) -> str:
 
 
 def covers(rule: Rule, target_id: int, provider: str, params: Mapping[str, Value]) -> bool:
+    """Returns whether a candidate is in the rule's scope and meets all of its conditions."""
     in_scope = rule.target_id in (None, target_id)
     return in_scope and matches(rule.conditions, {**params, "provider": provider})
 

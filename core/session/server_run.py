@@ -1,4 +1,4 @@
-"""A server, its load, its limits and its space, as a session stores them."""
+"""Describes a server, its load, its limits and its search space, as a session stores them."""
 
 import re
 from typing import Any
@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict
 from rocmtune.core.session.settings import Value
 
 UNSET = "default"
-"""The value of a setting that the command leaves to the server."""
+"""A setting has this value when the command leaves it to the server."""
 
 OBJECTIVES = {
     "tok_s_per_gpu": "tok/s/GPU",
@@ -28,7 +28,7 @@ def metric_label(metric: str) -> str:
 
 
 def text_of_load(load: float, *, is_rate: bool) -> str:
-    return f"{load:g} req/s" if is_rate else f"{load:g} stream{'s' * (load != 1)}"
+    return f"{load:g} req/s" if is_rate else f"{load:g} stream{'' if load == 1 else 's'}"
 
 
 def text_of_limits(limits_ms: dict[str, float]) -> str:
@@ -43,15 +43,17 @@ class _Frozen(BaseModel):
 
 
 class Traffic(_Frozen):
+    """The requests that are sent to a server, and the loads at which it is measured."""
+
     input_tokens: int | None = None
-    """None with a prompt file."""
+    """This is None when the prompts come from a file."""
     output_tokens: int
     length_spread: float = 0.0
     prompts: str | None = None
     prompts_digest: str | None = None
     is_open_loop: bool = False
     loads: tuple[float, ...]
-    """Ascending: concurrent streams, or in an open loop requests per second."""
+    """The loads ascend, and count concurrent streams, or in an open loop requests per second."""
     requests_per_stream: int = 5
     duration_s: float = 60.0
     request: dict[str, Any] = {}
@@ -69,7 +71,7 @@ class Traffic(_Frozen):
 
 
 class ModelTraits(_Frozen):
-    """What a default space needs to know of the model."""
+    """The properties of a model on which the default search space depends."""
 
     attention_heads: int | None = None
     has_experts: bool = False
@@ -77,27 +79,29 @@ class ModelTraits(_Frozen):
     has_sparse_attention: bool = False
     has_draft_layers: bool = False
     context_tokens: int | None = None
-    """The longest sequence that its config allows, where that is plain."""
+    """This is the longest sequence that the model's config allows, where it says so plainly."""
     config: str | None = None
-    """The text of its config.json, for the estimator."""
+    """Holds the text of the model's config.json, for the estimator."""
 
 
 class ServerRun(_Frozen):
+    """Everything that is needed to launch a server and to search its settings, except secrets."""
+
     framework: str
     model: str
     command: tuple[str, ...]
-    """The operator's own, which is the baseline. A secret's value is replaced by a variable."""
+    """The operator's own command is the baseline. A variable stands for each secret in it."""
     config_flags: tuple[str, ...] = ()
-    """What the command's `--config` file holds, as flags."""
+    """Holds the content of the command's `--config` file, as flags."""
     env: dict[str, str] = {}
     unset_env: tuple[str, ...] = ()
-    """Variables that the command's own lines unset."""
+    """Lists the variables that the command's own lines unset."""
     inherited_env: dict[str, str] = {}
-    """What the operator's shell had set that the server reads."""
+    """Holds those variables of the operator's shell that the server reads."""
     inherited_masks: dict[str, str] = {}
-    """The variables with which that shell hid some of the node's GPUs."""
+    """Holds the variables with which that shell hid some of the node's GPUs."""
     secret_env: tuple[str, ...] = ()
-    """Variables of the server that hold a secret, so that their values are not stored."""
+    """Lists the server's variables that hold a secret. Their values are not stored."""
     folder: str = "/"
     traffic: Traffic
     limits_ms: dict[str, float] = {}
@@ -105,22 +109,22 @@ class ServerRun(_Frozen):
     traits: ModelTraits = ModelTraits()
 
     space: dict[str, tuple[Value, ...]] = {}
-    """The operator's, by flag, variable or placeholder."""
+    """Holds the values that the operator asked to try, by flag, variable or placeholder."""
     default_space: bool = True
     allow_lossy: bool = False
     check_flags: bool = True
 
     searched: dict[str, tuple[Value, ...]] | None = None
-    """The space in use, once the hardware and the server's help are known."""
+    """Holds the space in use, once the hardware and the server's help are known."""
     negatable: tuple[str, ...] = ()
-    """Flags that the server's help lists with a `--no-` twin."""
+    """Lists the flags for which the server's help has a `--no-` twin."""
     listed_flags: tuple[str, ...] = ()
-    """All flags that the server's help lists; empty until it is read."""
+    """Lists all flags in the server's help. It is empty until the help has been read."""
     capacities: dict[str, int] = {}
-    """What the running baseline said that it can hold, by role: `context` and `max_seqs`."""
+    """Holds the limits that the running baseline reported, by role: `context` and `max_seqs`."""
 
     def identity(self) -> dict[str, object]:
-        """Results taken under different values of these cannot be compared."""
+        """Returns the values that must be equal for two results to be comparable."""
         return {
             "command": self.command + self.config_flags,
             # A template's first values are its baseline.

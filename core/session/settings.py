@@ -1,4 +1,4 @@
-"""Every number that steers a session, with its default and its limits."""
+"""Defines every setting that steers a session, with its default and its limits."""
 
 import difflib
 from collections.abc import Mapping
@@ -32,6 +32,8 @@ PRESETS = {
 
 
 class Settings(BaseModel):
+    """A session's settings. Each field is a name that `--set` takes, and is stored by that name."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     device: str = Field(
@@ -173,13 +175,16 @@ class Settings(BaseModel):
 
     @property
     def lifetime_samples(self) -> int:
+        """Returns the most bundles that one candidate may be run for."""
         return self.budget_samples or max(FIXED_SCHEDULE_SAMPLES, self._samples_needed)
 
     @property
     def trial_limit(self) -> int | None:
+        """Returns the most candidates for each target, or None if only time ends the search."""
         return 1 if self.collect else self.trials or (None if self.time_s else DEFAULT_TRIALS)
 
     def overridden(self, overrides: Mapping[str, object]) -> "Settings":
+        """Returns a copy with these values, or raises an InputError that names the one at fault."""
         known = list(Settings.model_fields)
         for name in overrides:
             if name not in known:

@@ -1,4 +1,4 @@
-"""A session in memory, as the engine, the console and the exports all see it."""
+"""Holds a session in memory, as the engine, the console and the exports all see it."""
 
 from collections import defaultdict, deque
 from pathlib import Path
@@ -32,6 +32,11 @@ SessionState = Literal["running", "paused", "stopped", "finished"]
 
 
 class Session:
+    """A session's records, indexed for reading. The store fills it and keeps it up to date.
+
+    Measurements are left in the store, and only the latest events and readings are kept.
+    """
+
     run: Run
 
     def __init__(self, folder: Path) -> None:
@@ -39,22 +44,23 @@ class Session:
         self.engine_pid: int | None = None
         self.revision = 0
         self.results_seen = 0
-        """Unlike the revision, it stands still while only the clock and the sensors move."""
+        """Counts changed records as the revision does, but not those of the clock, log or sensors.
+        """
         self.profile: Profile | None = None
         self.forecast: Forecast | None = None
         self.phases: dict[PhaseName, Phase] = {}
-        """In their order. Only `optimize`, `profile` and `verify` have any."""
+        """The phases are in their order. Only `optimize`, `profile` and `verify` have any."""
         self.changes: dict[int, Change] = {}
         self.checks: dict[int, CheckLaunch] = {}
         self.targets: dict[int, Target] = {}
         self.discoveries: dict[int, Discovery] = {}
-        """By target id."""
+        """The key is the target's id."""
         self.trials: dict[int, Trial] = {}
         self.launches: dict[int, Launch] = {}
         self.rules: dict[int, Rule] = {}
         self.actions: dict[int, Action] = {}
         self.verdicts: dict[int, Verdict] = {}
-        """The latest verdict on each trial, by trial id."""
+        """Holds the latest verdict on each trial, by the trial's id."""
         self.events: deque[Event] = deque(maxlen=EVENTS_KEPT)
         self.readings: dict[int, deque[Reading]] = defaultdict(lambda: deque(maxlen=READINGS_KEPT))
         self._trials_by_target: dict[int, dict[int, Trial]] = defaultdict(dict)
@@ -63,6 +69,7 @@ class Session:
         self._changes_to_all = 0
 
     def absorb(self, record: Record) -> None:
+        """Takes in a record that is new or has changed."""
         self.results_seen += not isinstance(record, Run | Event | Reading)
         match record:
             case Run():
@@ -133,13 +140,16 @@ class Session:
 
     @property
     def launch_count(self) -> int:
-        """Imported results were launched by someone else."""
+        """Counts the launches that this session has made. Imported results are left out."""
         return sum(
             self.trials[each.trial_id].origin == "measured" for each in self.launches.values()
         )
 
     def backend_name_of(self, target: Target) -> str | None:
-        """What can load its winner. None until that is discovered, and if nothing can."""
+        """Returns the name of the backend that can load the target's winner.
+
+        It is None until that has been discovered, and if no backend can.
+        """
         if found := self.discoveries.get(target.id):
             return found.consumer
         if target.family == "inductor":
@@ -150,11 +160,11 @@ class Session:
         return list(self._launches_by_trial[trial.id].values())
 
     def change_count(self, target: Target) -> int:
-        """Grows whenever anything that decides the target's ranking does."""
+        """Returns a number that grows with every change that can move the target's ranking."""
         return self._changes_by_target[target.id] + self._changes_to_all
 
     def queue(self) -> list[Target]:
-        """The targets in the order in which they are tuned."""
+        """Returns the targets in the order in which they are tuned."""
         return sorted(self.targets.values(), key=lambda t: (not t.pinned, -(t.recoverable_us or 0)))
 
     def first_target_underway(self) -> Target | None:
@@ -167,7 +177,7 @@ class Session:
         return ", ".join(targets + trials)
 
     def parameter_names(self) -> list[str]:
-        """What a prune rule can name."""
+        """Returns the names that a prune rule can use."""
         names = (rules.word(name) for trial in self.trials.values() for name in trial.params)
         return list(dict.fromkeys([*names, "provider"]))
 
@@ -178,7 +188,7 @@ class Session:
         return next((t for t in self._trials_by_target[target.id].values() if t.is_baseline), None)
 
     def is_closed(self, target_id: int, provider: str, params: Params) -> bool:
-        """Whether a prune rule covers this candidate."""
+        """Returns whether a prune rule covers this candidate."""
         return any(
             rule.pruned and rules.covers(rule, target_id, provider, params)
             for rule in self.rules.values()

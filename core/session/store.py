@@ -1,4 +1,4 @@
-"""Reading and writing a session folder."""
+"""Reads and writes the records in a session's folder."""
 
 import contextlib
 import os
@@ -63,7 +63,7 @@ def load(folder: Path) -> Session:
 
 
 def peek(folder: Path) -> Session:
-    """The run's own record alone, which is quick to read however large the session is."""
+    """Loads only the `Run` record, which is quick however large the session is."""
     session = Session(folder)
     session.engine_pid = lock.engine_pid(folder)
     with _reading(folder) as connection:
@@ -89,7 +89,7 @@ def refresh(session: Session) -> bool:
 
 
 def measurements_of(folder: Path, trial_id: int | None = None) -> list[Measurement]:
-    """Those of one trial, or of all."""
+    """Returns the measurements of one trial, or of all trials if none is given."""
     condition, values = ("1", []) if trial_id is None else ("trial_id = ?", [trial_id])
     with _reading(folder) as connection:
         rows = database.read_rows(connection, Measurement, condition, values)
@@ -134,7 +134,7 @@ class Writer:
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
-        """What is saved inside lands together, or not at all."""
+        """Commits all that is saved inside it together, or none of it."""
         self._depth += 1
         try:
             if self._depth > 1:
@@ -166,7 +166,7 @@ class Writer:
 
 
 def _scrub(record: Record) -> None:
-    """Whatever another program has written may quote a secret, and none may reach the store."""
+    """Removes secrets from the fields that may quote another program's output."""
     for name in _QUOTING_FIELDS:
         if text := getattr(record, name, None):
             setattr(record, name, secrets.scrubbed(text))

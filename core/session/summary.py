@@ -1,4 +1,4 @@
-"""A session's progress and gains in a few figures, and in words."""
+"""Sums up a session's progress and gains in a few figures, and in words."""
 
 import statistics
 from collections import Counter
@@ -13,6 +13,8 @@ from rocmtune.core.session.state import Session
 
 @dataclass(frozen=True)
 class Summary:
+    """The counts of a session's targets, trials and verdicts, and its confirmed gain."""
+
     targets: int
     targets_ended: int
     target_states: dict[str, int]
@@ -20,13 +22,13 @@ class Summary:
     verdicts: dict[str, int]
     at_roof: int
     confirmed_speedup: float | None
-    """The geometric mean over the targets with a verdict; one with no proven gain counts as 1."""
+    """This is the geometric mean over the judged targets. One with no proven gain counts as 1."""
 
     only_collects: bool = False
     reservation: str | None = None
-    """About one of the gains."""
+    """Holds the note on one of the gains, if any has one."""
     disturbed: int = 0
-    """How many of the inconclusive verdicts are so because their samples were disturbed."""
+    """Counts the verdicts that are inconclusive because their samples were disturbed."""
 
     def progress_text(self) -> str:
         states = self.target_states
@@ -75,7 +77,7 @@ def summarise(session: Session, leaderboards: LeaderboardCache | None = None) ->
 
 
 def verdict_text(verdict: Verdict) -> str:
-    """The outcome, with the speed-up and its interval unless the samples were disturbed."""
+    """Returns the outcome, with the speed-up and its interval unless the samples were disturbed."""
     if verdict.disturbance:
         return f"{verdict.outcome}, {verdict.note}"
     interval = f"{verdict.speedup_low:.3f} to {verdict.speedup_high:.3f}"
@@ -89,7 +91,7 @@ def hardware_text(environment: Environment | None) -> str:
     if environment is None:
         return "device not inspected yet"
     nodes = {device.node for device in environment.devices} - {None}
-    where = f" on {len(nodes)} Ray node{'s' * (len(nodes) > 1)}" if nodes else ""
+    where = f" on {len(nodes)} Ray node{'s' if len(nodes) > 1 else ''}" if nodes else ""
     if environment.kind == "cpu":
         return f"CPU: {environment.name}{where}"
     count = len(environment.devices)
@@ -97,6 +99,6 @@ def hardware_text(environment: Environment | None) -> str:
 
 
 def stack_text(environment: Environment | None) -> str:
-    """To follow `hardware_text`."""
+    """Returns the words that name the stack after `hardware_text`, or none for the built-in one."""
     stack = environment.stack if environment else BUILT_IN_STACK
     return "" if stack == BUILT_IN_STACK else f" for {stack}"

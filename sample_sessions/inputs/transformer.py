@@ -17,6 +17,8 @@ HEAD_DIM = HIDDEN // HEADS
 
 
 class Layer(nn.Module):
+    """One decoder layer, with attention and a feed-forward block."""
+
     def __init__(self) -> None:
         super().__init__()
         self.attention_norm, self.mlp_norm = nn.RMSNorm(HIDDEN), nn.RMSNorm(HIDDEN)
@@ -42,6 +44,8 @@ class Layer(nn.Module):
 
 
 class Step(nn.Module):
+    """The layers and the output head, as one step of serving runs them."""
+
     def __init__(self) -> None:
         super().__init__()
         self.layers = nn.Sequential(*(Layer() for _ in range(LAYERS)))

@@ -1,1 +1,1 @@
-"""The sources of telemetry, one to a module."""
+"""Holds the sources of telemetry, one to a module, so that each library is imported on demand."""

@@ -1,4 +1,4 @@
-"""AMD GPUs, through the JSON of `amd-smi` or of the older `rocm-smi`."""
+"""Reads AMD GPUs' sensors from the JSON of `amd-smi`, or of the older `rocm-smi`."""
 
 import json
 import os
@@ -37,7 +37,7 @@ def _run_for_json(program: str, *arguments: str) -> Any:
 
 
 def _at(entry: Any, *keys: str) -> Any:
-    """A whole section can be the text N/A."""
+    """Returns the value under these keys, or None. A whole section can be the text N/A."""
     for key in keys:
         entry = entry.get(key) if isinstance(entry, dict) else None
     return entry
@@ -50,7 +50,7 @@ def _by_gpu(*arguments: str) -> dict[int, Any]:
 
 
 def _power_cap_w(limit: Any) -> float | None:
-    """The cap in force, or else the highest that can be set.
+    """Returns the power cap in force, or else the highest that can be set.
 
     Since ROCm 7.2 they are under `ppt0`, the sustained limit. `ppt1` only bounds short peaks.
     """
@@ -60,6 +60,8 @@ def _power_cap_w(limit: Any) -> float | None:
 
 
 class AmdSmiCommand:
+    """A source of telemetry that runs `amd-smi`."""
+
     def __init__(self) -> None:
         self._identities = _by_gpu("list")
         self._limits = attempt(_by_gpu, "static", "--limit", otherwise={})
@@ -101,6 +103,8 @@ class AmdSmiCommand:
 
 
 class RocmSmiCommand:
+    """A source of telemetry that runs `rocm-smi`. It reports no processes and no throttling."""
+
     def read(self) -> list[SensorSample]:
         shown = ("use", "power", "maxpower", "temp", "clocks", "bus", "uniqueid")
         printed = _run_for_json("rocm-smi", *(f"--show{s}" for s in shown), "--showmeminfo", "vram")

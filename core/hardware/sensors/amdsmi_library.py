@@ -1,4 +1,4 @@
-"""AMD GPUs, through the node's own amdsmi package."""
+"""Reads AMD GPUs' sensors through the node's own amdsmi package."""
 
 from typing import Any
 
@@ -18,6 +18,8 @@ from rocmtune.core.hardware.sensors.sample import (
 
 
 class AmdsmiSource:
+    """A source of telemetry that calls the amdsmi library."""
+
     def __init__(self) -> None:
         amdsmi.amdsmi_init()
         self._handles = amdsmi.amdsmi_get_processor_handles()

@@ -1,4 +1,4 @@
-"""The host's own sensors, for sessions that tune CPU candidates."""
+"""Reads the host's own sensors, for sessions that tune CPU candidates."""
 
 import psutil
 
@@ -6,6 +6,8 @@ from rocmtune.core.hardware.sensors.sample import SensorSample, attempt, known
 
 
 class CpuSource:
+    """A source of telemetry that gives one sample for the whole host."""
+
     def __init__(self) -> None:
         psutil.cpu_percent(interval=0.1)  # Later calls report the usage since the previous one.
 

@@ -1,4 +1,4 @@
-"""NVIDIA GPUs, through NVML."""
+"""Reads NVIDIA GPUs' sensors through NVML."""
 
 import time
 from typing import Any
@@ -14,6 +14,8 @@ _ACTIVE_FROM_PERCENT = 5
 
 
 class NvmlSource:
+    """A source of telemetry that calls NVML."""
+
     def __init__(self) -> None:
         pynvml.nvmlInit()
         self._handles = [

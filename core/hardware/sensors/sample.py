@@ -1,4 +1,4 @@
-"""What every source of telemetry gives."""
+"""Defines what every source of telemetry gives, and parses the numbers that vendors report."""
 
 import contextlib
 import math
@@ -16,6 +16,8 @@ _ALL_ONES = {float(2**bits - 1) for bits in (16, 32, 64)}
 
 @dataclass(frozen=True)
 class GpuProcess:
+    """A process that has a GPU open."""
+
     pid: int
     name: str = ""
     is_active: bool = False
@@ -23,21 +25,25 @@ class GpuProcess:
 
 @dataclass(frozen=True)
 class SensorSample:
+    """The sensors of one GPU at one moment, with the identifiers that its source knows."""
+
     metrics: Metrics
     pci_address: str | None = None
     uuid: str | None = None
     processes: list[GpuProcess] = field(default_factory=list)
     counters: Metrics = field(default_factory=dict)
-    """AMD's running counts of `ticks`, and of those spent throttled by `power` or by `heat`."""
+    """Holds AMD's running counts of `ticks`, and of those throttled by `power` or by `heat`."""
 
 
 class SensorSource(Protocol):
+    """A library, command or set of files from which sensors can be read."""
+
     def read(self) -> list[SensorSample]:
-        """Every GPU of the node, in the source's own order."""
+        """Returns a sample for every GPU of the node, in the source's own order."""
 
 
 def number(value: Any, scale: float = 1) -> float | None:
-    """From a number, `(1259Mhz)` or `{"value": 5, "unit": "%"}`. None for N/A in any spelling."""
+    """Reads a number, `(1259Mhz)` or `{"value": 5, "unit": "%"}`. Any spelling of N/A is None."""
     if isinstance(value, dict):
         value = value.get("value")
     if isinstance(value, str):
@@ -58,7 +64,7 @@ def mean_number(values: Any) -> float | None:
 
 
 def attempt(read: Callable[..., Any], *arguments: Any, otherwise: Any = None) -> Any:
-    """Each vendor library fails in its own way, and one sensor must not hide the others."""
+    """Returns `otherwise` if the call raises, so that one sensor cannot hide the others."""
     with contextlib.suppress(Exception):
         return read(*arguments)
     return otherwise

@@ -1,4 +1,4 @@
-"""AMD GPUs, through the driver's files. These need no library, but show no processes."""
+"""Reads AMD GPUs' sensors from the driver's files."""
 
 import re
 from pathlib import Path
@@ -9,6 +9,8 @@ from rocmtune.core.hardware.sensors.sample import SensorSample, known, number
 
 
 class SysfsSource:
+    """A source of telemetry that needs no library, but reports no processes."""
+
     def read(self) -> list[SensorSample]:
         return [_sample(folder) for folder in host.amd_gpu_folders()]
 
