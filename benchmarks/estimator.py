@@ -21,7 +21,7 @@ from rocmtune.core.estimate import calibration, fit, kernel_rows, results_table,
 from rocmtune.core.estimate.constants import IDEAL
 from rocmtune.core.estimate.database import KernelRow
 from rocmtune.core.estimate.fit import Floats
-from rocmtune.core.estimate.kernel_model import KernelModel, Mode, Surfaces
+from rocmtune.core.estimate.kernel_model import KernelModel, LookupMode, Surfaces
 from rocmtune.core.estimate.simulator import METRICS, Observation
 from rocmtune.core.estimate.system import system_named
 
@@ -68,7 +68,7 @@ def serving(amd: list[Observation], nvidia: list[Observation]) -> None:
         print(f"  the {calibration.COVERAGE:.0%} band holds {held} of the AMD rows")
 
 
-def errors_in(mode: Mode, row: Observation, surfaces: Surfaces | None = None) -> Floats:
+def errors_in(mode: LookupMode, row: Observation, surfaces: Surfaces | None = None) -> Floats:
     constants = calibration.shipped().constants_for(*row.case.pair)
     system = system_named(row.case.system, with_probe=False)
     return fit.log_errors(KernelModel(system, constants, mode, surfaces), [row])
@@ -112,7 +112,7 @@ def with_the_tables(rows: list[Observation], timings: list[KernelRow]) -> None:
     rows = [row for row in rows if row.case.system == "mi355x"]
     own = [row for row in timings if SYSTEM_OF_HARDWARE.get(row.hardware) == "mi355x"]
     surfaces = kernel_rows.surfaces_of(own, "atom")
-    modes: tuple[Mode, ...] = ("empirical", "hybrid")
+    modes: tuple[LookupMode, ...] = ("empirical", "hybrid")
     for mode in modes:
         errors = np.concatenate([errors_in(mode, row, surfaces) for row in rows])
         show(f"MI355X as fitted, {mode} with those tables imported", errors)

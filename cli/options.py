@@ -8,7 +8,7 @@ import click
 
 from rocmtune.cli.value_types import DURATION, PART, POSITIVE, SETTING, SHARE, TOKEN_COUNTS, WEIGHTS
 from rocmtune.core.estimate import system
-from rocmtune.core.estimate.kernel_model import Mode
+from rocmtune.core.estimate.kernel_model import LookupMode
 from rocmtune.core.serving.adapters import ADAPTERS
 from rocmtune.core.session.server_run import OBJECTIVES
 from rocmtune.core.session.settings import (
@@ -184,7 +184,7 @@ weights_option = click.option(
 )
 mode_option = click.option(
     "--mode",
-    type=click.Choice(get_args(Mode), case_sensitive=False),
+    type=click.Choice(get_args(LookupMode), case_sensitive=False),
     default="hybrid",
     help="Where kernels' times come from [hybrid].",
 )

@@ -7,7 +7,7 @@ from rocmtune.core.client.new_session import TuneRequest
 from rocmtune.core.inputs.detection import InputOptions
 from rocmtune.core.profiles.analysis import TraceOptions
 from rocmtune.core.serving import run_file
-from rocmtune.core.serving.run_file import Tables
+from rocmtune.core.serving.run_file import TomlTables
 from rocmtune.core.session.settings import PRESETS
 from rocmtune.sample_sessions import input_path
 
@@ -26,7 +26,7 @@ def to_inputs(values: dict[str, Any]) -> list[str]:
     return [input_path(name) for name in values["inputs"]]
 
 
-def to_server_tables(values: dict[str, Any]) -> Tables:
+def to_server_tables(values: dict[str, Any]) -> TomlTables:
     return run_file.tables_of_flags({name: values[name] for name in run_file.RUN_FLAGS})
 
 

@@ -20,7 +20,7 @@ from rocmtune.core.backends.backend import DiscoveryContext, NothingToLoadError
 from rocmtune.core.backends.gemm_workload import StackGemm
 from rocmtune.core.backends.tunableop.backend import TunableOpBackend
 from rocmtune.core.hardware import stacks
-from rocmtune.core.kernels.gemm.shape import Layout
+from rocmtune.core.kernels.gemm.shape import BlasLayout
 from rocmtune.core.session import layer_moves
 from rocmtune.core.session.records import Params
 
@@ -114,7 +114,7 @@ def _watched_route(
     if call is None or call.result_dtype != gemm.output_dtype:
         return Route(_OWN_KERNELS[stack], spec)
     if call.weight_row_stride != shape.k:
-        layout = Layout("tn", (call.weight_row_stride, shape.k, shape.n))
+        layout = BlasLayout("tn", (call.weight_row_stride, shape.k, shape.n))
         spec["variant"] = " and ".join(filter(None, [layout.name, shape.variant]))
     return Route(TUNABLEOP, spec)
 

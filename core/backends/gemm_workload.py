@@ -18,8 +18,8 @@ from rocmtune.core.kernels.gemm.shape import (
     ELEMENT_BYTES,
     PRESHUFFLED,
     TENSOR_SCALES,
+    BlasLayout,
     GemmShape,
-    Layout,
     layout_named,
 )
 from rocmtune.core.measure.contracts import Workload
@@ -44,7 +44,7 @@ class StackGemm(Workload):
     scales: Scales
     result_dtype: str
     is_preshuffled: bool
-    layout: Layout | None
+    layout: BlasLayout | None
     """None for a linear layer's."""
     table: str = ""
     """AITER's family, or TunableOp's op and signature."""

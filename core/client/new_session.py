@@ -11,7 +11,7 @@ from rocmtune.core.client.delivery import refuse_if_read_only
 from rocmtune.core.estimate.collection import Collection
 from rocmtune.core.inputs.detection import InputOptions
 from rocmtune.core.profiles.analysis import TraceOptions
-from rocmtune.core.serving.run_file import Tables
+from rocmtune.core.serving.run_file import TomlTables
 from rocmtune.core.session import access, database, store
 from rocmtune.core.session.lock import WriterLock
 from rocmtune.core.session.optimization import PhaseName
@@ -31,7 +31,7 @@ class TuneRequest:
     overrides: Mapping[str, object] = field(default_factory=dict)
     """These settings were given. The rest keep the session's values, or the defaults."""
     trace_options: TraceOptions = field(default_factory=TraceOptions)
-    server_tables: Tables = field(default_factory=dict)
+    server_tables: TomlTables = field(default_factory=dict)
     """These values come from flags, and take the place of a run file's."""
     collection: Collection | None = None
     """If this is set, the inputs are models, whose kernels are only to be timed."""

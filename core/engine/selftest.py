@@ -47,7 +47,7 @@ _POLL_S = 0.2
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SelftestResult:
     subject: str
     provider: str | None
     problem: str | None
@@ -56,7 +56,7 @@ class Outcome:
 
 def self_test(
     environment: Environment, device: str, stack: str, folder: Path
-) -> tuple[list[Outcome], dict[str, object]]:
+) -> tuple[list[SelftestResult], dict[str, object]]:
     """Of one stack's providers, or with `auto`, of all that are available."""
     known = providers_in(environment)
     chosen = [o for o in known if o.sample and not o.why_not and stack in ("auto", o.stack)]
@@ -104,7 +104,7 @@ def self_test(
 
 def _test(
     chosen: Sequence[Availability], device: str, folder: Path
-) -> tuple[Session, list[Outcome]]:
+) -> tuple[Session, list[SelftestResult]]:
     session = _tuned(chosen, device, folder)
     cases = [
         (offer, next(t for t in session.targets.values() if t.source.startswith(str(offer.sample))))
@@ -173,14 +173,14 @@ def _outcome(
     target: Target,
     leader: Trial | None,
     checked: dict[int, float | str],
-) -> Outcome:
+) -> SelftestResult:
     discovery = session.discoveries.get(target.id)
     failures = [t.failure for t in session.trials_of(target) if t.provider == offer.provider]
     result = checked.get(leader.id) if leader else None
     # A library's kernel may refuse a shape, while every candidate of our own must run.
     is_ours = offer.provider != "sdpa" and discovery is None
     if isinstance(result, float) and not (is_ours and any(failures)):
-        return Outcome(offer.subject, offer.provider, None, result)
+        return SelftestResult(offer.subject, offer.provider, None, result)
     notes = (discovery.note or "").splitlines() if discovery else []
     causes = [target.failure, session.run.failure, session.run.refusal]
     causes += [
@@ -189,6 +189,6 @@ def _outcome(
         *(line for line in notes if f"'s {offer.provider} kernels" in line),
         *notes,
     ]
-    return Outcome(
+    return SelftestResult(
         offer.subject, offer.provider, first_line(next(filter(None, causes), "nothing was tuned"))
     )

@@ -7,7 +7,7 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.estimate import results_table
 from rocmtune.core.estimate.deployment import framework_named
 from rocmtune.core.estimate.estimator import Estimator, origins_text
-from rocmtune.core.estimate.kernel_model import Mode, NoDataError
+from rocmtune.core.estimate.kernel_model import LookupMode, NoDataError
 from rocmtune.core.estimate.replica import DoesNotFitError
 from rocmtune.core.estimate.simulator import METRICS, Case
 from rocmtune.core.estimate.system import system_named
@@ -23,7 +23,7 @@ _COLUMNS = [
 
 
 def estimated_table(
-    path: Path, models: Path, mode: Mode, database: Path | None
+    path: Path, models: Path, mode: LookupMode, database: Path | None
 ) -> tuple[str, list[str]]:
     """With a warning for each row that has no estimate."""
 

@@ -9,7 +9,7 @@ from rocmtune.core.estimate.calibration import Band, features_of
 from rocmtune.core.estimate.constants import Constants
 from rocmtune.core.estimate.database import KernelRow, ServingRow
 from rocmtune.core.estimate.deployment import Framework
-from rocmtune.core.estimate.kernel_model import KernelModel, Mode
+from rocmtune.core.estimate.kernel_model import KernelModel, LookupMode
 from rocmtune.core.estimate.simulator import METRICS, Case, Observation, Simulator
 from rocmtune.core.estimate.system import System
 from rocmtune.core.session.records import Metrics
@@ -32,7 +32,7 @@ class Estimator:
         self,
         system: System,
         framework: Framework,
-        mode: Mode = "hybrid",
+        mode: LookupMode = "hybrid",
         path: Path | None = None,
         fresh: Sequence[Observation] = (),
     ) -> None:

@@ -13,7 +13,7 @@ from rocmtune.core.session.records import RoofLimit
 if TYPE_CHECKING:
     from rocmtune.core.estimate.interpolation import Surface
 
-Mode = Literal["silicon", "hybrid", "empirical", "sol"]
+LookupMode = Literal["silicon", "hybrid", "empirical", "sol"]
 TimeOrigin = Literal["measured", "interpolated", "extrapolated", "empirical", "sol"]
 Surfaces = Mapping[tuple[str, str, str], Sequence["Surface"]]
 """By the kind of op, the most fitting software first."""
@@ -34,7 +34,11 @@ class NoDataError(InputError):
 
 class KernelModel:
     def __init__(
-        self, system: System, constants: Constants, mode: Mode, surfaces: Surfaces | None = None
+        self,
+        system: System,
+        constants: Constants,
+        mode: LookupMode,
+        surfaces: Surfaces | None = None,
     ) -> None:
         self.system, self.mode = system, mode
         self.constants = IDEAL if mode == "sol" else constants

@@ -12,7 +12,7 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.inputs.quantisation import MX_SCALES
 from rocmtune.core.inputs.shape_list import BOOLEANS, BadRowError, dimension
 from rocmtune.core.io.csv_table import COMMENT, commonest_delimiter, split_line
-from rocmtune.core.kernels.gemm.shape import TENSOR_SCALES, GemmShape, Layout, dtype_named
+from rocmtune.core.kernels.gemm.shape import TENSOR_SCALES, BlasLayout, GemmShape, dtype_named
 
 Fields = dict[str, str]
 """One call's arguments, by their names in lower case."""
@@ -145,8 +145,8 @@ def _shape_of(fields: Fields) -> GemmShape:
         dimension(name, fields[name]) if fields.get(name, "0") != "0" else usual
         for name, usual in zip(("lda", "ldb", "ldc"), dense, strict=True)
     )
-    layout, dtype = Layout(transposes, leading), _type(fields, "a_type")
-    traits = [] if layout == Layout("tn", (k, k, n)) else [layout.name]
+    layout, dtype = BlasLayout(transposes, leading), _type(fields, "a_type")
+    traits = [] if layout == BlasLayout("tn", (k, k, n)) else [layout.name]
     if dtype == "fp8":
         mode = fields.get("scalea", "0")
         traits.append(_FP8_SCALES.get(mode, f"scales of mode {mode[:8]}"))

@@ -14,7 +14,7 @@ from rocmtune.core.session.records import Environment, Params
 if TYPE_CHECKING:
     from torch import Tensor
 
-Route = Callable[[W, Sequence["Tensor"]], Sequence["Tensor"]]
+TorchRoute = Callable[[W, Sequence["Tensor"]], Sequence["Tensor"]]
 """From a workload and its inputs to its outputs. A module's own function, so that it pickles."""
 
 
@@ -22,7 +22,7 @@ class TorchBaseline(Provider[W]):
     name = "torch"
     revision = 1
 
-    def __init__(self, route: Route[W]) -> None:
+    def __init__(self, route: TorchRoute[W]) -> None:
         self._route = route
 
     def space(self, workload: W, environment: Environment) -> Space:
@@ -36,7 +36,7 @@ class CpuRoutes(Provider[W]):
     name = "cpu"
     revision = 1
 
-    def __init__(self, routes: Mapping[str, Route[W]]) -> None:
+    def __init__(self, routes: Mapping[str, TorchRoute[W]]) -> None:
         self._routes = routes
 
     def space(self, workload: W, environment: Environment) -> Space | None:

@@ -33,7 +33,7 @@ _MATRIX_STEPS = 1024
 _PROGRAMS_PER_UNIT = 8
 _MIB = 1 << 20
 
-Work = tuple[Callable[[], object], float]
+ProbeWork = tuple[Callable[[], object], float]
 """A call, and the operations or bytes in it."""
 
 _MODULE = "rocmtune.core.measure.probe_kernels"
@@ -58,7 +58,9 @@ def measure(environment: Environment, heartbeat: Heartbeat) -> Probe:
     timer = shared_timer("cpu" if is_cpu else f"cuda:{environment.devices[0].index}", 0)
     notes: list[str] = []
 
-    def rate_of(name: str, make: Callable[[], Sequence[Work]], duration_s: float) -> float | None:
+    def rate_of(
+        name: str, make: Callable[[], Sequence[ProbeWork]], duration_s: float
+    ) -> float | None:
         heartbeat()
         try:
             work = max(make(), key=lambda work: _rate(timer, work, _TRYOUT_S))
@@ -103,7 +105,7 @@ def measure(environment: Environment, heartbeat: Heartbeat) -> Probe:
     return Probe(key=ProbeKey.of(environment), flops=flops, streams=streams, notes=notes)
 
 
-def _rate(timer: Timer, work: Work, duration_s: float) -> float:
+def _rate(timer: Timer, work: ProbeWork, duration_s: float) -> float:
     """Per second, over the second half of the time: the first lets the clocks settle."""
     call, amount = work
     call()
@@ -129,12 +131,12 @@ def _compile_side_by_side(environment: Environment) -> None:
         pool.map(TritonBinary.build, binaries[1:])
 
 
-def _matrix_work(precision: str, environment: Environment, device: torch.device) -> list[Work]:
+def _matrix_work(precision: str, environment: Environment, device: torch.device) -> list[ProbeWork]:
     import torch
 
     dtype = getattr(torch, precisions(environment)[precision][1])
     programs = _PROGRAMS_PER_UNIT * environment.compute_units
-    loops: list[Work] = []
+    loops: list[ProbeWork] = []
     for binary in matrix_loops(precision, environment):
         m, n, k = (dict(binary.constants)[f"BLOCK_{axis}"] for axis in "MNK")
         # Random, since zeros draw less power and so run at clocks that real data never sees.
@@ -160,20 +162,20 @@ def _cpu_types(environment: Environment) -> dict[str, torch.dtype]:
     return {"fp32": torch.float32, **native}
 
 
-def _library_gemm(dtype: torch.dtype) -> list[Work]:
+def _library_gemm(dtype: torch.dtype) -> list[ProbeWork]:
     import torch
 
-    gemms: list[Work] = []
+    gemms: list[ProbeWork] = []
     for size in (512, 1536):
         a, b, out = (torch.randn(size, size).to(dtype) for _ in range(3))
         gemms.append((functools.partial(torch.mm, a, b.t(), out=out), 2.0 * size**3))
     return gemms
 
 
-def _reads(data: torch.Tensor, environment: Environment) -> list[Work]:
+def _reads(data: torch.Tensor, environment: Environment) -> list[ProbeWork]:
     if environment.kind == "cpu":
         return [(data.sum, data.nbytes), (data.max, data.nbytes)]
-    reads: list[Work] = []
+    reads: list[ProbeWork] = []
     for binary in read_streams(environment):
         constants = dict(binary.constants)
         sums = data.new_empty(data.numel() // (constants["BLOCK"] * constants["BLOCKS"]))
@@ -182,7 +184,7 @@ def _reads(data: torch.Tensor, environment: Environment) -> list[Work]:
     return reads
 
 
-def _copies(data: torch.Tensor, environment: Environment) -> list[Work]:
+def _copies(data: torch.Tensor, environment: Environment) -> list[ProbeWork]:
     import torch
 
     return [(functools.partial(torch.empty_like(data).copy_, data), 2.0 * data.nbytes)]

@@ -79,8 +79,8 @@ class _CacheEntry(CompiledArtifact):
             cache.put_group(index, paths)
 
 
-Launcher = Callable[..., None]
-Loader = Callable[[TritonBinary, Grid], Launcher]
+KernelLauncher = Callable[..., None]
+Loader = Callable[[TritonBinary, Grid], KernelLauncher]
 
 
 def compile_binary(binary: TritonBinary) -> Any:
@@ -94,7 +94,7 @@ def compile_binary(binary: TritonBinary) -> Any:
     return triton.compile(_ast_source(binary), target=target, options=dict(binary.options))
 
 
-def load(binary: TritonBinary, grid: Grid) -> Launcher:
+def load(binary: TritonBinary, grid: Grid) -> KernelLauncher:
     """A function that launches the binary on the current stream, given its arguments."""
     launch = _compile_once(binary)[grid]
     constants = [value for _, value in binary.constants] if _constants_are_arguments() else []

@@ -11,7 +11,7 @@ from rocmtune.core.estimate import layouts
 from rocmtune.core.estimate.architecture import Architecture
 from rocmtune.core.estimate.deployment import Demand, Layout, framework_named
 from rocmtune.core.estimate.estimator import Estimator, derived
-from rocmtune.core.estimate.kernel_model import Mode
+from rocmtune.core.estimate.kernel_model import LookupMode
 from rocmtune.core.estimate.simulator import METRICS, Case
 from rocmtune.core.estimate.system import system_named
 from rocmtune.core.inputs.detection import read_model
@@ -33,7 +33,7 @@ class PlanRequest:
     limits_ms: dict[str, float] = field(default_factory=dict)
     weights: str | None = None
     kv_dtype: str = "bf16"
-    mode: Mode = "hybrid"
+    mode: LookupMode = "hybrid"
     database: Path | None = None
 
     @property

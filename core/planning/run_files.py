@@ -8,7 +8,7 @@ from rocmtune.core.hardware.parts import PARTS
 from rocmtune.core.planning import commands, options
 from rocmtune.core.planning.plan import PlanRequest
 from rocmtune.core.serving import template
-from rocmtune.core.serving.run_file import Tables
+from rocmtune.core.serving.run_file import TomlTables
 from rocmtune.core.session.forecast import Forecast
 from rocmtune.core.session.server_run import UNSET
 
@@ -32,7 +32,7 @@ def write(request: PlanRequest, forecast: Forecast, path: Path) -> list[str]:
     longest = 1 / (1 - demand.length_spread / 2)
     search: dict[str, object] = {"evaluation": "hybrid", "default_space": True}
     search["system"] = request.system
-    tables: Tables = {
+    tables: TomlTables = {
         "server": {"command": command.deployed(leaders[0].params).as_text(), "gpus": request.gpus},
         "load": {
             "input_tokens": round(demand.input_tokens * longest),

@@ -15,7 +15,7 @@ from rocmtune.core.serving import adapters, config_file, drop_in, shell_words, s
 from rocmtune.core.serving.adapters.adapter import Adapter
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.load import prompts
-from rocmtune.core.serving.run_file import SearchTable, Source, Tables, suggestion
+from rocmtune.core.serving.run_file import SearchTable, Source, TomlTables, suggestion
 from rocmtune.core.session import places
 from rocmtune.core.session.records import Target
 from rocmtune.core.session.server_run import LATENCY, OBJECTIVES, ModelTraits, ServerRun, Traffic
@@ -53,7 +53,7 @@ class RunConfig:
         )
 
 
-def describe(path: Path | None, given: Tables) -> RunConfig:
+def describe(path: Path | None, given: TomlTables) -> RunConfig:
     source = Source(path, given)
     server, search = source.tables.server, source.tables.search
     home = path.parent.absolute() if path else Path.cwd()

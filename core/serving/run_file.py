@@ -17,7 +17,7 @@ from rocmtune.core.serving.argv import setting_value
 from rocmtune.core.session.settings import Value
 
 FORMAT_VERSION = 1
-Tables = dict[str, dict[str, Any]]
+TomlTables = dict[str, dict[str, Any]]
 
 T = TypeVar("T")
 _Listed = Annotated[
@@ -93,7 +93,7 @@ def suggestion(name: str, known: Sequence[str]) -> str:
 class Source:
     """A file, with whatever the command line puts in place of its values."""
 
-    def __init__(self, path: Path | None, given: Tables) -> None:
+    def __init__(self, path: Path | None, given: TomlTables) -> None:
         self.path, self._given = path, given
         self._text = "\n".join(read_text(path).splitlines()) if path else ""
         tables = read_toml(path, FORMAT_VERSION) if path else {}
@@ -162,9 +162,9 @@ _LIMIT = re.compile(r"(?:(mean|median|p[\d.]+)[:=])?(\d+(?:\.\d+)?) ?(?:ms)?")
 _VALUE = re.compile(r"\{.*?\}(?=,|$)|\[.*?\](?=,|$)|[^,]+")
 
 
-def tables_of_flags(values: Mapping[str, Any]) -> Tables:
+def tables_of_flags(values: Mapping[str, Any]) -> TomlTables:
     given = {name: value for name, value in values.items() if value not in (None, False, ())}
-    tables: Tables = {name: {} for name in ("server", "load", "limits", "search", "space")}
+    tables: TomlTables = {name: {} for name in ("server", "load", "limits", "search", "space")}
     for name, value in given.items():
         if name in _PLAIN_FLAGS:
             tables[_PLAIN_FLAGS[name][0]][_PLAIN_FLAGS[name][1]] = value

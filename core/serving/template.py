@@ -11,7 +11,7 @@ from rocmtune.core.hardware.parts import PARTS, Part
 from rocmtune.core.serving import run_file, space
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.run_config import RunConfig, describe
-from rocmtune.core.serving.run_file import Tables
+from rocmtune.core.serving.run_file import TomlTables
 from rocmtune.core.session.outputs import save
 from rocmtune.core.session.server_run import UNSET
 from rocmtune.core.session.settings import Value
@@ -21,7 +21,7 @@ _USUAL_SPREAD = 0.2
 _EXAMPLE_PART = PARTS["mi300x"]
 
 
-def write(path: Path, given: Tables, part: Part | None = None) -> list[str]:
+def write(path: Path, given: TomlTables, part: Part | None = None) -> list[str]:
     """Returns what was noticed in the command, and where an earlier file has been kept."""
     if not run_file.is_run_file(path.name):
         raise InputError(f"{path}: a run file's name ends in .toml")

@@ -22,7 +22,7 @@ from rocmtune.core.backends.aiter.tables import (
     table_merge,
 )
 from rocmtune.core.backends.aiter.tables.kinds import DEVICE_COLUMNS, FAMILIES, TableKind
-from rocmtune.core.backends.aiter.tables.table import Row, Table
+from rocmtune.core.backends.aiter.tables.table import Row, TunedTable
 from rocmtune.core.backends.export import (
     Export,
     ExportFormat,
@@ -61,7 +61,7 @@ def export_tables(session: Session, results: Sequence[TargetResult], output: Pat
         for result in its_results:
             if result not in winners and _is_captured(kind, result, list(rows.values()), in_use):
                 _hold_back(kind, result, rows, export)
-        ours = Table(path, _columns(kind), list(rows.values()), [kind])
+        ours = TunedTable(path, _columns(kind), list(rows.values()), [kind])
         merged = table_merge.merge(sources.Tables([ours], [kind]), in_use)
         loaded = [*rows.values(), *(row for each in in_use for row in each.rows)]
         for result in winners:
@@ -163,7 +163,7 @@ def _by_kind(
 
 def _tables_in_use(
     session: Session, kind: TableKind, results: Sequence[TargetResult], output: Path, export: Export
-) -> list[Table]:
+) -> list[TunedTable]:
     """Returns the tables whose rows the export must keep, as AITER's variable drops all others.
 
     They are those that the baseline was timed with and, over them, the rows that the output holds
@@ -225,7 +225,7 @@ def _row(
 
 
 def _is_captured(
-    kind: TableKind, result: TargetResult, ours: list[Row], in_use: Sequence[Table]
+    kind: TableKind, result: TargetResult, ours: list[Row], in_use: Sequence[TunedTable]
 ) -> bool:
     """Returns whether a measured shape that did not win would be padded up to a winner's row."""
     key = _facts(result).key

@@ -33,7 +33,7 @@ class Ck:
 
 
 @dataclass(frozen=True)
-class Table:
+class QuantisedTable:
     function: str
     ck: dict[str, Ck] = field(default_factory=dict)
     """By libtype."""
@@ -54,8 +54,8 @@ def _ck(name: str) -> Ck:
 
 
 TABLES = {
-    "a8w8": Table("gemm_a8w8", {"ck": _ck("a8w8")}, splits_k=True),
-    "a8w8_bpreshuffle": Table(
+    "a8w8": QuantisedTable("gemm_a8w8", {"ck": _ck("a8w8")}, splits_k=True),
+    "a8w8_bpreshuffle": QuantisedTable(
         "gemm_a8w8_bpreshuffle",
         {
             "ck": _ck("a8w8_bpreshuffle"),
@@ -66,7 +66,7 @@ TABLES = {
         },
         splits_k=True,
     ),
-    "a8w8_blockscale": Table(
+    "a8w8_blockscale": QuantisedTable(
         "gemm_a8w8_blockscale",
         {
             "ck": Ck(
@@ -78,7 +78,7 @@ TABLES = {
         },
         splits_k=True,
     ),
-    "a8w8_blockscale_bpreshuffle": Table(
+    "a8w8_blockscale_bpreshuffle": QuantisedTable(
         "gemm_a8w8_blockscale_bpreshuffle",
         {
             "ck": _ck("a8w8_blockscale_bpreshuffle"),
@@ -86,15 +86,17 @@ TABLES = {
         },
         "fp8gemm_blockscale/fp8gemm_bf16_blockscale.csv",
     ),
-    "a4w4": Table("gemm_a4w4", {"ck": _ck("a4w4_blockscale")}, "f4gemm/f4gemm_bf16_per1x32Fp4.csv"),
-    "a8w8_batched": Table("batched_gemm_a8w8_CK", {"ck": _ck("batched_gemm_a8w8")}),
-    "bf16_batched": Table("batched_gemm_bf16_CK", {"ck": _ck("batched_gemm_bf16")}),
+    "a4w4": QuantisedTable(
+        "gemm_a4w4", {"ck": _ck("a4w4_blockscale")}, "f4gemm/f4gemm_bf16_per1x32Fp4.csv"
+    ),
+    "a8w8_batched": QuantisedTable("batched_gemm_a8w8_CK", {"ck": _ck("batched_gemm_a8w8")}),
+    "bf16_batched": QuantisedTable("batched_gemm_bf16_CK", {"ck": _ck("batched_gemm_bf16")}),
 }
 # The int8 rows of a8w8_bpreshuffle belong to another function, which has only asm kernels.
-INT8_ASM = Table("gemm_a8w8_ASM", asm_list="i8gemm/i8gemm_bf16_perTokenI8.csv")
+INT8_ASM = QuantisedTable("gemm_a8w8_ASM", asm_list="i8gemm/i8gemm_bf16_perTokenI8.csv")
 
 
-def _table_of(gemm: StackGemm) -> Table:
+def _table_of(gemm: StackGemm) -> QuantisedTable:
     is_int8_asm = (gemm.table, gemm.shape.dtype) == ("a8w8_bpreshuffle", "int8")
     return INT8_ASM if is_int8_asm else TABLES[gemm.table]
 

@@ -106,9 +106,9 @@ class InductorKernel(Workload):
 
 @functools.lru_cache(maxsize=8)
 def captured(kernel: InductorKernel) -> Captured:
-    from rocmtune.core.backends.inductor.capture import Captured, Source
+    from rocmtune.core.backends.inductor.capture import Captured, KernelSource
 
-    return Captured(Source(kernel.file, kernel.digest, kernel.name, kernel.shape), kernel.key)
+    return Captured(KernelSource(kernel.file, kernel.digest, kernel.name, kernel.shape), kernel.key)
 
 
 def comparable(outputs: Sequence[Tensor], expected: Sequence[Tensor]) -> Tensor:
@@ -269,7 +269,7 @@ class InductorBackend(Backend):
         from rocmtune.core.measure.accuracy import Reference
 
         kernel, launched = InductorKernel.from_spec(check.spec), {}
-        source = capture.Source(kernel.file, kernel.digest, kernel.name, kernel.shape)
+        source = capture.KernelSource(kernel.file, kernel.digest, kernel.name, kernel.shape)
         out = capture.launch_all(source, lambda k, _: launched.update({capture.key_of(k): k}))
         require_loaded(capture.config_in_use(launched[kernel.key]) == check.winner.params)
         expected = capture.definition_of(source).function(*capture.inputs_of(source))

@@ -27,7 +27,7 @@ _NAME_SHOWN = 36
 
 
 @dataclass(frozen=True)
-class Source:
+class KernelSource:
     file: str
     digest: str
     name: str
@@ -54,7 +54,7 @@ def config_in_use(autotuner: Any) -> Params:
     return {**config.kwargs, "num_warps": config.num_warps}
 
 
-def launch_all(source: Source, on_launch: Callable[[Any, tuple[Any, ...]], None]) -> Any:
+def launch_all(source: KernelSource, on_launch: Callable[[Any, tuple[Any, ...]], None]) -> Any:
     """Runs the function once. `on_launch` gets each kernel and its arguments before it runs."""
     kind = heuristics().CachingAutotuner
     launch, function = kind.run, _compiled(source)
@@ -72,21 +72,21 @@ def launch_all(source: Source, on_launch: Callable[[Any, tuple[Any, ...]], None]
         raise loader.explained(source.file, error) from None
 
 
-def inputs_of(source: Source) -> Sequence[Any]:
+def inputs_of(source: KernelSource) -> Sequence[Any]:
     torch.manual_seed(0)
     device = torch.device("cuda", torch.cuda.current_device())
     inputs = definition_of(source).inputs(json.loads(source.shape), device)
     return inputs if isinstance(inputs, list | tuple) else [inputs]
 
 
-def definition_of(source: Source) -> CompiledFunction:
+def definition_of(source: KernelSource) -> CompiledFunction:
     found = loader.definitions_in(source.file, source.digest)[source.name]
     assert isinstance(found, CompiledFunction)
     return found
 
 
 @functools.lru_cache(maxsize=1)
-def _compiled(source: Source) -> Callable[..., Any]:
+def _compiled(source: KernelSource) -> Callable[..., Any]:
     definition = definition_of(source)
     # Or a second shape would be compiled as a dynamic one.
     torch._dynamo.reset()
@@ -98,7 +98,7 @@ def _compiled(source: Source) -> Callable[..., Any]:
 
 def targets_of(file: str, digest: str, name: str, shape: Params) -> Iterator[Target]:
     kernels: dict[str, Any] = {}
-    source = Source(file, digest, name, canonical(shape))
+    source = KernelSource(file, digest, name, canonical(shape))
     launch_all(source, lambda autotuner, _: kernels.update({key_of(autotuner): autotuner}))
     for key, autotuner in kernels.items():
         settings = [n for n in autotuner.launchers[0].config.kwargs if n not in _OPTIONAL_SETTINGS]
@@ -131,7 +131,7 @@ def targets_of(file: str, digest: str, name: str, shape: Params) -> Iterator[Tar
 class Captured:
     """One launch of one kernel, with its tensors as they were just before."""
 
-    def __init__(self, source: Source, key: str) -> None:
+    def __init__(self, source: KernelSource, key: str) -> None:
         self._arguments: list[Any] = []
 
         def keep(autotuner: Any, arguments: tuple[Any, ...]) -> None:

@@ -19,7 +19,7 @@ _Parameter = inspect.Parameter
 
 
 @dataclass(frozen=True)
-class Definition:
+class SourceDefinition:
     module: str
     node: ast.AST
     """A module, a class, a function, or the statement that sets a variable."""
@@ -34,7 +34,7 @@ class PackageSource:
         self._trees: dict[str, ast.Module | None] = {}
         self._being_resolved: set[tuple[str, str]] = set()
 
-    def find(self, dotted_name: str) -> Definition | None:
+    def find(self, dotted_name: str) -> SourceDefinition | None:
         """Follows imports, base classes, and variables that hold an instance of a class."""
         first, *others = dotted_name.split(".")
         return self._descend(self._module(first), others)
@@ -43,7 +43,7 @@ class PackageSource:
         first, _, rest = pattern.partition("/")
         return list(self._folders[first].glob(rest)) if first in self._folders else []
 
-    def strings_in(self, found: Definition) -> list[str]:
+    def strings_in(self, found: SourceDefinition) -> list[str]:
         """Comments do not count. In an f-string, each value stands as `{}`."""
         return [
             "".join(str(p.value) if isinstance(p, ast.Constant) else "{}" for p in node.values)
@@ -53,7 +53,7 @@ class PackageSource:
             if isinstance(node, ast.JoinedStr | ast.Constant)
         ]
 
-    def signature_of(self, found: Definition) -> inspect.Signature | None:
+    def signature_of(self, found: SourceDefinition) -> inspect.Signature | None:
         """None if the source does not show it."""
         if isinstance(found.node, _Function):
             return _signature(found.node.args, found.is_bound)
@@ -72,7 +72,9 @@ class PackageSource:
         kind = _Parameter.POSITIONAL_OR_KEYWORD
         return inspect.Signature([_Parameter(name, kind, default=None) for name in fields])
 
-    def _descend(self, found: Definition | None, names: Sequence[str]) -> Definition | None:
+    def _descend(
+        self, found: SourceDefinition | None, names: Sequence[str]
+    ) -> SourceDefinition | None:
         for name in names:
             found = found and self._member(found, name)
         return found
@@ -85,7 +87,7 @@ class PackageSource:
         candidates = path / "__init__.py", path.with_name(f"{path.name}.py"), path
         return next((each for each in candidates if each.exists()), None)
 
-    def _module(self, name: str) -> Definition | None:
+    def _module(self, name: str) -> SourceDefinition | None:
         if name not in self._trees:
             path = self._path_of(name)
             with warnings.catch_warnings():
@@ -93,9 +95,9 @@ class PackageSource:
                 code = path.read_bytes() if path and path.is_file() else b""
                 self._trees[name] = ast.parse(code, str(path)) if path else None
         tree = self._trees[name]
-        return Definition(name, tree) if tree else None
+        return SourceDefinition(name, tree) if tree else None
 
-    def _member(self, owner: Definition, name: str) -> Definition | None:
+    def _member(self, owner: SourceDefinition, name: str) -> SourceDefinition | None:
         if isinstance(owner.node, ast.Module):
             return self._module(f"{owner.module}.{name}") or self._global(owner, name)
         if isinstance(owner.node, ast.ClassDef):
@@ -108,7 +110,7 @@ class PackageSource:
                 return self._member(kind, name)
         return None
 
-    def _global(self, module: Definition, name: str) -> Definition | None:
+    def _global(self, module: SourceDefinition, name: str) -> SourceDefinition | None:
         if (module.module, name) in self._being_resolved:
             return None  # Modules import each other.
         self._being_resolved.add((module.module, name))
@@ -117,7 +119,7 @@ class PackageSource:
         finally:
             self._being_resolved.remove((module.module, name))
 
-    def _bindings(self, module: Definition, name: str) -> Iterator[Definition | None]:
+    def _bindings(self, module: SourceDefinition, name: str) -> Iterator[SourceDefinition | None]:
         """Those by name first, and the latest first."""
         starred = []
         for statement in reversed(_statements(module.node)):
@@ -125,7 +127,7 @@ class PackageSource:
                 value = getattr(statement, "value", None)
                 if isinstance(value, ast.Name | ast.Attribute):
                     yield self._evaluated(module.module, value)
-                yield Definition(module.module, statement)
+                yield SourceDefinition(module.module, statement)
             elif isinstance(statement, ast.ImportFrom):
                 for alias in statement.names:
                     if alias.name == "*":
@@ -134,18 +136,18 @@ class PackageSource:
                         origin = self._origin_of(statement, module)
                         is_ours = origin.partition(".")[0] in self._folders
                         imported = self.find(f"{origin}.{alias.name}")
-                        yield imported if is_ours else Definition(module.module, statement)
+                        yield imported if is_ours else SourceDefinition(module.module, statement)
         for origin in starred:
             if other := self._module(origin):
                 yield self._global(other, name)
 
-    def _origin_of(self, statement: ast.ImportFrom, module: Definition) -> str:
+    def _origin_of(self, statement: ast.ImportFrom, module: SourceDefinition) -> str:
         path = self._path_of(module.module)
         is_package = path is not None and path.name == "__init__.py"
         package = module.module if is_package else module.module.rpartition(".")[0]
         return resolve_name("." * statement.level + (statement.module or ""), package)
 
-    def _evaluated(self, module: str, expression: ast.AST | None) -> Definition | None:
+    def _evaluated(self, module: str, expression: ast.AST | None) -> SourceDefinition | None:
         """What a name stands for. An instance stands for its class, and `A | B` for `A`."""
         if isinstance(expression, ast.Name):
             scope = self._module(module)
@@ -157,7 +159,7 @@ class PackageSource:
                 return self._evaluated(module, getattr(expression, field))
         return None
 
-    def _lineage(self, found: Definition) -> Iterator[Definition]:
+    def _lineage(self, found: SourceDefinition) -> Iterator[SourceDefinition]:
         yield found
         for base in getattr(found.node, "bases", ()):
             parent = self._evaluated(found.module, base)
@@ -190,14 +192,14 @@ def _names_set_by(statement: ast.stmt) -> list[str]:
     return [target.id for target in _targets_of(statement) if isinstance(target, ast.Name)]
 
 
-def _member_of_class(owner: Definition, name: str) -> Definition | None:
+def _member_of_class(owner: SourceDefinition, name: str) -> SourceDefinition | None:
     for statement in reversed(_statements(owner.node)):
         if name in _names_set_by(statement):
             decorators = map(ast.unparse, getattr(statement, "decorator_list", ()))
-            return Definition(owner.module, statement, "staticmethod" not in decorators)
+            return SourceDefinition(owner.module, statement, "staticmethod" not in decorators)
     for node in ast.walk(owner.node):
         if f"self.{name}" in map(ast.unparse, _targets_of(node)):
-            return Definition(owner.module, node)
+            return SourceDefinition(owner.module, node)
     return None
 
 

@@ -14,8 +14,8 @@ from rocmtune.core.io.files import read_text
 from rocmtune.core.kernels.gemm.shape import (
     LARGEST_DIMENSION,
     TENSOR_SCALES,
+    BlasLayout,
     GemmShape,
-    Layout,
     dtype_named,
 )
 from rocmtune.core.session.records import Target
@@ -50,10 +50,10 @@ class Entry:
         transposes, *numbers, by_rows, bias = sizes.groups()
         n, m, k, batch, *leading = (int(number or 0) for number in numbers)
         dense = k if transposes[0] == "t" else n, m if transposes[1] == "t" else k, n
-        layout = Layout(transposes, tuple(leading) if all(leading) else dense)
+        layout = BlasLayout(transposes, tuple(leading) if all(leading) else dense)
         if max(n, m, k, batch) > LARGEST_DIMENSION:
             return None
-        traits = [] if layout == Layout("tn", (k, k, n)) else [layout.name]
+        traits = [] if layout == BlasLayout("tn", (k, k, n)) else [layout.name]
         dtype = dtype_named(op[2]) or op[2]
         if op[1] == "ScaledGemm":
             result = dtype_named(op[2].rpartition("_")[2])

@@ -98,7 +98,7 @@ def experts_touched(experts: int, top_k: int, tokens: int) -> float:
 
 
 @dataclass(frozen=True)
-class Layout:
+class BlasLayout:
     """As BLAS has it, by columns: of w, x and the result."""
 
     transposes: str
@@ -109,9 +109,9 @@ class Layout:
         return f"layout {self.transposes} {' '.join(map(str, self.leading))}"
 
 
-def layout_named(text: str) -> Layout | None:
+def layout_named(text: str) -> BlasLayout | None:
     found = _LAYOUT.fullmatch(text)
-    return Layout(found[1], tuple(map(int, found.groups()[1:]))) if found else None
+    return BlasLayout(found[1], tuple(map(int, found.groups()[1:]))) if found else None
 
 
 def aiter_paddings(m: int, n: int) -> list[tuple[int, str]]:

@@ -9,7 +9,7 @@ from rocmtune.core.serving.argv import Dialect
 from rocmtune.core.session.server_run import ModelTraits
 from rocmtune.core.session.settings import Value
 
-Choices = dict[str, Sequence[Value]]
+SuggestedValues = dict[str, Sequence[Value]]
 """By role, flag or variable."""
 Roles = Mapping[str, Value]
 
@@ -126,7 +126,7 @@ class Adapter:
     without_graphs: Mapping[str, Value] = field(default_factory=dict)
     """Settings that run the same kernels outside graphs, where a profile shows their shapes."""
     typical_start_s: float = 180.0
-    default_space: Callable[[SpaceContext], Choices] = lambda context: {}
+    default_space: Callable[[SpaceContext], SuggestedValues] = lambda context: {}
     first_tries: Sequence[Mapping[str, Value]] = ()
     """Changes, by role, that usually gain the most. Those outside the space are passed over."""
     is_coherent: Callable[[Mapping[str, Value]], bool] = lambda by_role: True

@@ -1,12 +1,18 @@
 """ROCm's ATOM. Flags and variables are those of August 2026, in the spelling of older builds."""
 
-from rocmtune.core.serving.adapters.adapter import Adapter, Choices, Profiler, SpaceContext, number
+from rocmtune.core.serving.adapters.adapter import (
+    Adapter,
+    Profiler,
+    SpaceContext,
+    SuggestedValues,
+    number,
+)
 from rocmtune.core.session.server_run import UNSET
 
 
-def _default_space(context: SpaceContext) -> Choices:
+def _default_space(context: SpaceContext) -> SuggestedValues:
     traits = context.traits
-    space: Choices = {
+    space: SuggestedValues = {
         "tp": context.tensor_parallel_sizes,
         "max_batched_tokens": context.token_budgets,
         "max_seqs": context.sequence_limits,

@@ -4,17 +4,17 @@ from collections.abc import Mapping
 
 from rocmtune.core.serving.adapters.adapter import (
     Adapter,
-    Choices,
     ReportedLimit,
     Roles,
     SpaceContext,
+    SuggestedValues,
     number,
 )
 from rocmtune.core.session.server_run import UNSET
 
 
-def _default_space(context: SpaceContext) -> Choices:
-    space: Choices = {
+def _default_space(context: SpaceContext) -> SuggestedValues:
+    space: SuggestedValues = {
         "max_seqs": context.sequence_limits[:2],
         "max_batched_tokens": [256, 1024, 2048] if context.is_gpu else [64, 256],
         "attention": ["on", "off"],

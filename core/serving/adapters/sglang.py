@@ -5,18 +5,18 @@ from collections.abc import Mapping
 
 from rocmtune.core.serving.adapters.adapter import (
     Adapter,
-    Choices,
     Profiler,
     ReportedLimit,
     Roles,
     SpaceContext,
+    SuggestedValues,
     number,
 )
 from rocmtune.core.session.server_run import UNSET
 
 
-def _default_space(context: SpaceContext) -> Choices:
-    space: Choices = {}
+def _default_space(context: SpaceContext) -> SuggestedValues:
+    space: SuggestedValues = {}
     if context.is_amd:
         space |= {"aiter": [0, 1], "attention": ["aiter", "triton"]}
     space["max_batched_tokens"] = context.token_budgets

@@ -4,7 +4,13 @@ import functools
 import json
 from collections.abc import Mapping
 
-from rocmtune.core.serving.adapters.adapter import Adapter, Choices, Profiler, SpaceContext, number
+from rocmtune.core.serving.adapters.adapter import (
+    Adapter,
+    Profiler,
+    SpaceContext,
+    SuggestedValues,
+    number,
+)
 from rocmtune.core.session.server_run import UNSET
 from rocmtune.core.session.settings import Value
 
@@ -13,9 +19,9 @@ def _mtp(draft_tokens: int) -> str:
     return f'{{"method":"mtp","num_speculative_tokens":{draft_tokens}}}'
 
 
-def _default_space(context: SpaceContext) -> Choices:
+def _default_space(context: SpaceContext) -> SuggestedValues:
     traits = context.traits
-    space: Choices = {}
+    space: SuggestedValues = {}
     if context.is_amd:
         space["aiter"] = [0, 1]
         # For sparse attention vLLM has one back end, and refuses the others.

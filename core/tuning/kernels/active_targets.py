@@ -14,7 +14,7 @@ from rocmtune.core.session.store import Writer
 from rocmtune.core.tuning.kernels import planner, queue_order, repeats
 from rocmtune.core.tuning.kernels.candidates import Candidates
 from rocmtune.core.tuning.kernels.discovery import Discoveries
-from rocmtune.core.tuning.kernels.planner import Plan, Step
+from rocmtune.core.tuning.kernels.planner import Plan, TimingStep
 from rocmtune.core.tuning.kernels.recorder import TrialRecorder
 from rocmtune.core.tuning.kernels.time_budget import TimeBudget
 
@@ -26,7 +26,7 @@ _PLAN_HOLDS_S = 0.1
 class ActiveTarget:
     target: Target
     is_at_rest: bool = False
-    ready: list[Step] = field(default_factory=list)
+    ready: list[TimingStep] = field(default_factory=list)
     """Compiled and not running, the most urgent first."""
     is_compiling: bool = False
     has_enough_candidates: bool = False
@@ -59,7 +59,7 @@ class ActiveTargets:
         self.unfinished = queue_order.in_order(self._session, self.unfinished)
 
     def first(
-        self, count: int, running: Mapping[int, Sequence[Step]], widest: int
+        self, count: int, running: Mapping[int, Sequence[TimingStep]], widest: int
     ) -> list[ActiveTarget]:
         """`running` is by target id, and `widest` the most devices that one job can have."""
         found: list[ActiveTarget] = []
@@ -97,7 +97,7 @@ class ActiveTargets:
             return False
         return active.basis == self._basis(active)
 
-    def _open(self, target: Target, running: Sequence[Step], widest: int) -> ActiveTarget:
+    def _open(self, target: Target, running: Sequence[TimingStep], widest: int) -> ActiveTarget:
         active, steps = ActiveTarget(target), []
         try:
             is_alone = any(step is planner.DISCOVERY or step.stage != "coarse" for step in running)
@@ -161,5 +161,5 @@ class ActiveTargets:
         self._writer.save(target, *skipped)
 
 
-def _may_run_beside(step: Step, busy: set[int]) -> bool:
+def _may_run_beside(step: TimingStep, busy: set[int]) -> bool:
     return step.stage == "coarse" and step.trials[0].id not in busy

@@ -18,7 +18,7 @@ from rocmtune.core.session.records import Environment, Params, Stage, Target, Tr
 from rocmtune.core.session.settings import Settings
 from rocmtune.core.session.store import Writer
 from rocmtune.core.tuning.kernels import planner, warm_start
-from rocmtune.core.tuning.kernels.planner import Step
+from rocmtune.core.tuning.kernels.planner import TimingStep
 from rocmtune.core.tuning.kernels.recorder import TrialRecorder, alpha_of
 from rocmtune.core.tuning.kernels.study import TargetSearch
 from rocmtune.core.workers.compile_pool import CompilePool, JobWithArtifacts
@@ -111,14 +111,16 @@ class Candidates:
                     self._writer.save(trial)
         return has_tried
 
-    def is_compiled(self, target: Target, step: Step) -> bool:
+    def is_compiled(self, target: Target, step: TimingStep) -> bool:
         """Starts what is missing, and fails the trials whose binaries could not be built."""
         return all([self._trial_is_compiled(target, trial) for trial in step.trials])  # noqa: C419
 
     def family_of(self, target: Target) -> Family:
         return registry.family(self._routed(target)[0])
 
-    def job_for(self, target: Target, step: Step, devices: Devices, settings: Settings) -> Job:
+    def job_for(
+        self, target: Target, step: TimingStep, devices: Devices, settings: Settings
+    ) -> Job:
         family = self.family_of(target)
         pairs = verdict.fewest_pairs(alpha_of(self._session))
         conditions = settings, self._environment, devices, pairs, step.repeat

@@ -11,7 +11,7 @@ AT_REST = ("done", "failed", "skipped", "held")
 
 
 @dataclass(frozen=True)
-class Step:
+class TimingStep:
     """Trials to time together, in alternation."""
 
     stage: Stage
@@ -21,14 +21,14 @@ class Step:
     """Runs only to see whether the device still works, so its timing is not kept."""
 
 
-DISCOVERY = Step("coarse", ())
+DISCOVERY = TimingStep("coarse", ())
 """Comes before any trial, where the stack must say what the candidates are."""
 
 
 @dataclass(frozen=True)
 class Plan:
     state: TargetState
-    steps: tuple[Step, ...] = ()
+    steps: tuple[TimingStep, ...] = ()
     """Any one of these may run now, once it is compiled; the first is the most urgent."""
 
 
@@ -86,16 +86,16 @@ def _plan(session: Session, target: Target, can_propose: bool, is_hurried: bool)
     is_short_list = limit is not None and limit <= session.settings.finalists
     first_stage: Stage = "precise" if is_short_list else "coarse"
     if baseline.is_pending:
-        return Plan("queued", (Step(first_stage, (baseline,)),))
+        return Plan("queued", (TimingStep(first_stage, (baseline,)),))
 
     free = [trial for trial in leaderboard.ranked if not trial.paused]
     pins = [trial for trial in free if trial.pinned and trial.stage != "precise"]
     waiting = sorted(waiting_trials(session, target), key=lambda trial: not trial.pinned)
     retakes = [t for t in free if "coarse" in t.disturbed and _needs(session, t, "coarse")]
     if waiting or retakes or (can_propose and trials_left(session, target) != 0):
-        steps = [Step("precise", (pin,)) for pin in pins if not pin.is_baseline]
-        steps += [Step("coarse", (trial,)) for trial in retakes]
-        steps += [Step(first_stage, (trial,)) for trial in waiting]
+        steps = [TimingStep("precise", (pin,)) for pin in pins if not pin.is_baseline]
+        steps += [TimingStep("coarse", (trial,)) for trial in retakes]
+        steps += [TimingStep(first_stage, (trial,)) for trial in waiting]
         return Plan("searching", tuple(steps))
 
     # A finalist that fails or is pruned drops out of this list, which promotes the next.
@@ -105,19 +105,19 @@ def _plan(session: Session, target: Target, can_propose: bool, is_hurried: bool)
     finalists += [leaderboard.challenger] if leaderboard.challenger else []
     untimed = {trial.id: trial for trial in finalists if _needs(session, trial, "precise")}
     if untimed:
-        return Plan("finalising", (Step("precise", tuple(untimed.values())),))
+        return Plan("finalising", (TimingStep("precise", tuple(untimed.values())),))
 
     # An earlier, proven trial stands in as the challenger while the leader's verdict is disturbed.
     leader = next((trial for trial in leaderboard.ranked if not trial.is_baseline), None)
     for rival in (leaderboard.challenger, leader):
         spoilt = session.verdicts.get(rival.id) if rival and "confirm" in rival.disturbed else None
         if rival and spoilt and not rival.paused and _needs(session, rival, "confirm"):
-            return Plan("confirming", (Step("confirm", (rival, baseline), spoilt.repeat),))
+            return Plan("confirming", (TimingStep("confirm", (rival, baseline), spoilt.repeat),))
 
     # It also does while the leader's gain awaits its repeat.
     pending = session.verdicts.get(leader.id) if leader and not leader.paused else None
     if leader and pending and repeats.is_due(pending):
-        return Plan("confirming", (Step("confirm", (leader, baseline), pending.repeat + 1),))
+        return Plan("confirming", (TimingStep("confirm", (leader, baseline), pending.repeat + 1),))
 
     if leaderboard.challenger and not leaderboard.challenger.paused:
         verdict = leaderboard.verdict
@@ -128,7 +128,7 @@ def _plan(session: Session, target: Target, can_propose: bool, is_hurried: bool)
         may_repeat |= repeats.is_due(verdict)
         if verdict is None or (verdict.outcome == "inconclusive" and may_repeat):
             return Plan(
-                "confirming", (Step("confirm", (leaderboard.challenger, baseline), repeat),)
+                "confirming", (TimingStep("confirm", (leaderboard.challenger, baseline), repeat),)
             )
 
     trials = session.trials_of(target)

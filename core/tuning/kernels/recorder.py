@@ -13,7 +13,7 @@ from rocmtune.core.session.store import Writer
 from rocmtune.core.session.summary import verdict_text
 from rocmtune.core.tuning.kernels import repeats
 from rocmtune.core.tuning.kernels.failure_streaks import Breakdown, FailureStreaks, machine_fault_in
-from rocmtune.core.tuning.kernels.planner import Step
+from rocmtune.core.tuning.kernels.planner import TimingStep
 from rocmtune.core.workers.executor import Devices
 from rocmtune.core.workers.jobs import Failure
 from rocmtune.core.workers.process import Died, Ending, Raised
@@ -64,15 +64,15 @@ class TrialRecorder:
                         trial.times_disturbed = dict.fromkeys(trial.disturbed, 0)
                         self._writer.save(trial)
 
-    def control_for(self, target: Target, device: Device) -> Step | None:
+    def control_for(self, target: Target, device: Device) -> TimingStep | None:
         """The run of the baseline that a streak of failures on the device calls for, if any."""
         baseline = self._writer.session.baseline_of(target)
         if baseline and baseline.state == "complete" and self._streaks.needs_a_control(device):
-            return Step("coarse", (baseline,), is_control=True)
+            return TimingStep("coarse", (baseline,), is_control=True)
         return None
 
     def record(
-        self, target: Target, step: Step, devices: Devices, ending: Ending
+        self, target: Target, step: TimingStep, devices: Devices, ending: Ending
     ) -> list[Measurement]:
         """Stores how a job ended, and returns the measurements that it gave."""
         with self._writer.transaction():
@@ -161,7 +161,7 @@ class TrialRecorder:
         return True
 
     def _record_failed_set_up(
-        self, target: Target, step: Step, device: Device, ending: Raised
+        self, target: Target, step: TimingStep, device: Device, ending: Raised
     ) -> None:
         """The shape's inputs or reference could not be made, which is no candidate's fault."""
         failure = Failure(ending.kind, ending.text)
@@ -170,7 +170,7 @@ class TrialRecorder:
             self.fail_target(target, ending.text, ending.kind)
             self._note(self._streaks.note_failure(device, baseline, failure))
 
-    def _record_death(self, target: Target, step: Step, device: Device, death: Died) -> None:
+    def _record_death(self, target: Target, step: TimingStep, device: Device, death: Died) -> None:
         suspect = step.trials[0]
         if death.with_its_node:
             return
@@ -205,7 +205,7 @@ class TrialRecorder:
             )
 
     def _record_reports(
-        self, target: Target, step: Step, devices: Devices, reports: list[Report]
+        self, target: Target, step: TimingStep, devices: Devices, reports: list[Report]
     ) -> list[Measurement]:
         measurements = []
         session = self._writer.session
@@ -224,7 +224,9 @@ class TrialRecorder:
             self._record_verdict(target, step, *reports)
         return measurements
 
-    def _record_verdict(self, target: Target, step: Step, ours: Report, baseline: Report) -> None:
+    def _record_verdict(
+        self, target: Target, step: TimingStep, ours: Report, baseline: Report
+    ) -> None:
         session = self._writer.session
         found = verdict.judge(
             ours.trial_id,
@@ -247,7 +249,7 @@ class TrialRecorder:
         self._writer.log(f"{target.name}: trial {found.trial_id}: {verdict_text(found)}")
 
     def _record_timing(
-        self, trial: Trial, step: Step, devices: Devices, report: Report
+        self, trial: Trial, step: TimingStep, devices: Devices, report: Report
     ) -> Measurement:
         self.suspects.discard(trial.id)
         del self._outside_kills[trial.id]

@@ -17,7 +17,7 @@ from rocmtune.core.tuning.kernels import inert_parameters, planner, queue_order,
 from rocmtune.core.tuning.kernels.active_targets import ActiveTarget, ActiveTargets
 from rocmtune.core.tuning.kernels.candidates import Candidates
 from rocmtune.core.tuning.kernels.discovery import Discoveries
-from rocmtune.core.tuning.kernels.planner import Step
+from rocmtune.core.tuning.kernels.planner import TimingStep
 from rocmtune.core.tuning.kernels.recorder import TrialRecorder
 from rocmtune.core.tuning.kernels.time_budget import TimeAccount, TimeBudget
 from rocmtune.core.workers import build_locks
@@ -44,7 +44,7 @@ class Placement:
                 self._settled.discard(target_id)
 
     def at_home(
-        self, target: Target, step: Step, free: Sequence[Device], most_residents: int
+        self, target: Target, step: TimingStep, free: Sequence[Device], most_residents: int
     ) -> Lease | None:
         if home := self._homes.get(target.id):
             return self._lease(target, step, [device for device in free if device in home])
@@ -53,11 +53,11 @@ class Placement:
         roomy = [d for d in emptiest_first if is_wide or self._residents[d] < most_residents]
         return self._lease(target, step, roomy)
 
-    def anywhere(self, target: Target, step: Step, free: Sequence[Device]) -> Lease | None:
+    def anywhere(self, target: Target, step: TimingStep, free: Sequence[Device]) -> Lease | None:
         is_tied = target.id in self._settled and step.stage != "coarse"
         return None if is_tied or target.device_count > 1 else self._lease(target, step, free)
 
-    def _lease(self, target: Target, step: Step, choices: Sequence[Device]) -> Lease | None:
+    def _lease(self, target: Target, step: TimingStep, choices: Sequence[Device]) -> Lease | None:
         lease = self._executor.lease(choices, target.device_count) if choices else None
         if lease and (target.id not in self._homes or step.stage != "coarse"):
             self._residents.subtract(self._homes.get(target.id, ()))
@@ -81,7 +81,7 @@ _MOST_TIME_FOR_PROPOSING = 0.25
 @dataclass(frozen=True)
 class _Running:
     target: Target
-    step: Step
+    step: TimingStep
 
 
 class KernelScheduler:
@@ -160,7 +160,7 @@ class KernelScheduler:
                 self._executor.locks.close()
             return False
         self._time.share_among(self._queue.unfinished, device_count)
-        running: dict[int, list[Step]] = defaultdict(list)
+        running: dict[int, list[TimingStep]] = defaultdict(list)
         for each in self._running.values():
             running[each.target.id].append(each.step)
         widest = max(self._executor.device_counts.values())
@@ -323,7 +323,7 @@ class KernelScheduler:
             self._said_to_be_shared.add(device)
             self._writer.log(f"another session is using GPU {device.index}; waiting", "warning")
 
-    def _take_step(self, active: ActiveTarget, *, may_batch: bool) -> Step:
+    def _take_step(self, active: ActiveTarget, *, may_batch: bool) -> TimingStep:
         """Leaves the opening those steps that may run beside this one."""
         step, *others = active.ready
         suspects = self._recorder.suspects
@@ -338,7 +338,7 @@ class KernelScheduler:
             step = replace(step, trials=step.trials + active.ready.pop(0).trials)
         return step
 
-    def _start(self, target: Target, step: Step, lease: Lease) -> None:
+    def _start(self, target: Target, step: TimingStep, lease: Lease) -> None:
         settings = self._session.settings
         if self._time.is_hurried(target):
             settings = settings.model_copy(update={"confirm_samples": 1})

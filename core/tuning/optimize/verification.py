@@ -23,7 +23,7 @@ from rocmtune.core.tuning.server.budget import FEWEST_PAIRS, alpha_for
 from rocmtune.core.tuning.server.lifecycle import Steps
 
 Ids = tuple[int, ...]
-Stage = Literal["audit", "each", "whole"]
+CheckStage = Literal["audit", "each", "whole"]
 Rounds = dict[Ids, list[CheckLaunch]]
 """By the changes that a server had. One that cannot run has only its failure."""
 
@@ -216,7 +216,11 @@ class Verification:
         return list(map(tuple, self._phase.facts["groups"]))
 
     def _rounds(
-        self, stage: Stage, servers: Sequence[Ids], pairs: Sequence[tuple[Ids, Ids]], kept_back: int
+        self,
+        stage: CheckStage,
+        servers: Sequence[Ids],
+        pairs: Sequence[tuple[Ids, Ids]],
+        kept_back: int,
     ) -> Steps[Rounds]:
         """Each round launches every server, forwards and backwards in turn, against drift."""
         rounds: Rounds = {each: [] for each in servers}
@@ -256,7 +260,7 @@ class Verification:
                 rounds[each].append(check)
         return rounds
 
-    def _check(self, stage: Stage, ids: Ids, repeat: int) -> Steps[CheckLaunch]:
+    def _check(self, stage: CheckStage, ids: Ids, repeat: int) -> Steps[CheckLaunch]:
         """Returns that launch, after as many tries as its failures deserve."""
         has_run = any(
             e.change_ids == list(ids) and not e.failure for e in self._session.checks.values()
@@ -283,7 +287,7 @@ class Verification:
             check.attempt = _NO_ATTEMPT
             self._writer.save(check)
 
-    def _stored(self, stage: Stage, ids: Ids, repeat: int) -> list[CheckLaunch]:
+    def _stored(self, stage: CheckStage, ids: Ids, repeat: int) -> list[CheckLaunch]:
         wanted = self._phase.attempt, stage, list(ids), repeat
         checks = self._session.checks.values()
         return [e for e in checks if (e.attempt, e.stage, e.change_ids, e.repeat) == wanted]

@@ -59,7 +59,7 @@ class EndSearchStep:
     by: Literal["time", "front"]
 
 
-Step = LaunchStep | JudgeStep | TrimStep | ProposeStep | EndSearchStep
+ServerStep = LaunchStep | JudgeStep | TrimStep | ProposeStep | EndSearchStep
 
 
 class Planner:
@@ -81,7 +81,7 @@ class Planner:
         if self._phase:
             self._left_s = self._phase.left_s
 
-    def plan(self, *, can_propose: bool) -> tuple[TargetState, Step | None]:
+    def plan(self, *, can_propose: bool) -> tuple[TargetState, ServerStep | None]:
         session, target = self._session, self._target
         if self._baseline.is_pending:
             first = LaunchStep(self._baseline, "coarse", self._loads)
@@ -105,7 +105,7 @@ class Planner:
         is_held = any(trial.is_pending and not session.is_pruned(trial) for trial in searched)
         return "held" if is_held or (self._baseline.paused and self._confirm()) else "done", None
 
-    def beside(self, *, can_propose: bool) -> Step | None:
+    def beside(self, *, can_propose: bool) -> ServerStep | None:
         """What may start while other launches run. Neighbours share the host's cores and power,
         so they only search: the first baseline, the finalists and the confirmation run alone."""
         if self._baseline.is_pending or any(step.stage != "coarse" for step in self._running):
@@ -129,7 +129,7 @@ class Planner:
         repeats = len(points.complete_launches(session, self._baseline, ["coarse"]))
         return LaunchStep(self._baseline, "coarse", self._loads, repeats)
 
-    def _search(self, can_propose: bool) -> Step | None:
+    def _search(self, can_propose: bool) -> ServerStep | None:
         session, target = self._session, self._target
         busy = {step.trial.id for step in self._running}
         waiting = [trial for trial in waiting_trials(session, target) if trial.id not in busy]
@@ -172,7 +172,7 @@ class Planner:
         count = len(self._command.changes(self._rivals[0].params)) if self._rivals else 0
         return count * self._budget.launch_s if count > 1 and not self._phase else 0.0
 
-    def _relaunch(self) -> Step | None:
+    def _relaunch(self) -> ServerStep | None:
         """The best of many noisy launches was lucky, so the leaders are each launched again."""
         session = self._session
         leaders = [trial for trial in self._rivals if ranking.is_ahead(session, trial, "coarse")]
@@ -183,7 +183,7 @@ class Planner:
         untimed = [trial for trial in pins + leaders if "precise" not in trial.results]
         return LaunchStep(untimed[0], "precise", self._loads) if untimed else None
 
-    def _confirm(self) -> Step | None:
+    def _confirm(self) -> ServerStep | None:
         """The leader, and while none is proven the next; or the fastest pin alone."""
         if self._phase:
             return None
@@ -234,7 +234,7 @@ class Planner:
         verdict = self._session.verdicts[trial.id]
         return verdict.outcome == "inconclusive" and verdict.note is None
 
-    def _next_in_confirmation(self, trial: Trial) -> Step | None:
+    def _next_in_confirmation(self, trial: Trial) -> ServerStep | None:
         ours, theirs = (
             [launch for launch in self._confirming_launches(trial) if launch.trial_id == side.id]
             for side in (trial, self._baseline)

@@ -28,7 +28,7 @@ _NAMED_BY_FAMILY = {
 
 
 @dataclass(frozen=True)
-class Finding:
+class TableFinding:
     level: Literal["error", "warning"]
     place: str
     text: str
@@ -60,10 +60,10 @@ def why_it_cannot_dispatch(row: Row, family: TableKind) -> str | None:
     return None
 
 
-def check(found: Tables, device: tuple[str, int] | None = None) -> list[Finding]:
+def check(found: Tables, device: tuple[str, int] | None = None) -> list[TableFinding]:
     """`device` is the gfx and the CU count that the tables are meant for."""
     findings = [
-        Finding("error", place, f"{text}; `configs merge` writes it as AITER reads it")
+        TableFinding("error", place, f"{text}; `configs merge` writes it as AITER reads it")
         for table in found.tables
         for place, text in table.misreadings
     ]
@@ -75,20 +75,22 @@ def check(found: Tables, device: tuple[str, int] | None = None) -> list[Finding]
     if device and device not in devices:
         listed = ", ".join(f"{gfx} with {count}" for gfx, count in sorted(devices)) or "none"
         text = f"no row is for {device[0]} with {device[1]} CUs; they are for {listed}"
-        findings.append(Finding("error", ", ".join(str(t.path) for t in found.tables), text))
+        findings.append(TableFinding("error", ", ".join(str(t.path) for t in found.tables), text))
     return findings
 
 
-def missing_keys(found: Tables) -> list[Finding]:
+def missing_keys(found: Tables) -> list[TableFinding]:
     return [
-        Finding("error", str(table.path), f"it has no {name}, which today's AITER needs in its key")
+        TableFinding(
+            "error", str(table.path), f"it has no {name}, which today's AITER needs in its key"
+        )
         for table in found.tables
         for name in found.family.shape
         if name not in table.columns
     ]
 
 
-def _duplicates(found: Tables) -> Iterator[Finding]:
+def _duplicates(found: Tables) -> Iterator[TableFinding]:
     family = found.family
     first_of: dict[tuple[str, ...], Row] = {}
     first_of_any_activation: dict[tuple[str, ...], Row] = {}
@@ -96,44 +98,46 @@ def _duplicates(found: Tables) -> Iterator[Finding]:
         first = first_of.setdefault(row.key(family), row)
         if first is not row and len(found.tables) > 1:
             outcome = "joining these with `:` makes AITER rewrite them and stop"
-            yield Finding("error", row.place, f"the same key as {first.place}; {outcome}")
+            yield TableFinding("error", row.place, f"the same key as {first.place}; {outcome}")
         elif first is not row and first.cells != row.cells and family.name != "fmoe":
             outcome = "AITER refuses the table"
-            yield Finding("error", row.place, f"the same key as {first.place}; {outcome}")
+            yield TableFinding("error", row.place, f"the same key as {first.place}; {outcome}")
         elif first is not row:
-            yield Finding("warning", row.place, f"the same key as {first.place}, which is used")
+            yield TableFinding(
+                "warning", row.place, f"the same key as {first.place}, which is used"
+            )
         elif family.name == "fmoe" and row.cells.get(TAG) != IGNORED_TAG:
             loose = row.key_of_any_activation(family)
             if (first := first_of_any_activation.setdefault(loose, row)) is not row:
                 text = f"it differs from {first.place} only in act_type or {TAG}, so that is used"
-                yield Finding("warning", row.place, text)
+                yield TableFinding("warning", row.place, text)
 
 
-def _faults_of(row: Row, family: TableKind) -> Iterator[Finding]:
+def _faults_of(row: Row, family: TableKind) -> Iterator[TableFinding]:
     gfx, count = row.cells["gfx"], int(row.cells["cu_num"])
     if cause := why_it_cannot_dispatch(row, family):
-        yield Finding("error", row.place, f"it cannot dispatch: {cause}")
+        yield TableFinding("error", row.place, f"it cannot dispatch: {cause}")
     if not re.fullmatch(r"gfx[0-9a-f]{3,4}", gfx):
-        yield Finding("error", row.place, f"{gfx!r} is not an architecture, such as gfx942")
+        yield TableFinding("error", row.place, f"{gfx!r} is not an architecture, such as gfx942")
     elif count not in _CU_COUNTS.get(gfx, [count]):
-        yield Finding("error", row.place, f"no {gfx} has {count} CUs, so it is never matched")
+        yield TableFinding("error", row.place, f"no {gfx} has {count} CUs, so it is never matched")
     if (foreign := _FOREIGN_FP8.get(gfx)) in (
         row.cells.get("q_dtype_w", ""),
         row.cells.get("q_dtype_a", ""),
     ):
-        yield Finding("warning", row.place, f"{foreign} is not the fp8 of {gfx}")
+        yield TableFinding("warning", row.place, f"{foreign} is not the fp8 of {gfx}")
     if row.cells_missing:
-        yield Finding(
+        yield TableFinding(
             "warning", row.place, f"it lacks {row.cells_missing} cell(s), and may be cut off"
         )
     if row.has_failed:
-        yield Finding(
+        yield TableFinding(
             "warning",
             row.place,
             f"its tuning failed (us is {row.cells['us']}), and it is still used",
         )
     if row.error_ratio > TOLERATED_ERROR_RATIO:
-        yield Finding(
+        yield TableFinding(
             "error" if is_wrong(row) else "warning",
             row.place,
             f"{row.error_ratio:.0%} of its outputs were outside the tuner's tolerance",

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rocmtune.core.backends.aiter.tables.kinds import TableKind
-from rocmtune.core.backends.aiter.tables.table import Row, Table, read_table
+from rocmtune.core.backends.aiter.tables.table import Row, TunedTable, read_table
 from rocmtune.core.errors import InputError
 from rocmtune.core.session import places
 
 
 @dataclass(frozen=True)
 class Tables:
-    tables: list[Table]
+    tables: list[TunedTable]
     families: list[TableKind]
     """Those that all of the tables can belong to. They share a key."""
 
@@ -57,7 +57,7 @@ def read_tables(names: Sequence[str], family: TableKind | None = None) -> Tables
     return Tables(tables, common_families(tables) if tables else [family] if family else [])
 
 
-def common_families(tables: Sequence[Table]) -> list[TableKind]:
+def common_families(tables: Sequence[TunedTable]) -> list[TableKind]:
     shared = tables[0].families
     for table in tables[1:]:
         fitting = [family for family in shared if family in table.families]

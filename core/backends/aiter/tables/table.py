@@ -64,7 +64,7 @@ class Row:
 
 
 @dataclass
-class Table:
+class TunedTable:
     path: Path
     columns: list[str] = field(default_factory=list)
     """With those that an older header implies."""
@@ -75,7 +75,7 @@ class Table:
     """Places that are read here, but that AITER would refuse or never match."""
 
 
-def read_table(path: Path, family: TableKind | None = None) -> Table:
+def read_table(path: Path, family: TableKind | None = None) -> TunedTable:
     table = _parsed(path, ("us", "cu_num"))
     kernel_names = [row.cells.get("kernelName", "") for row in table.rows]
     table.families = kinds.fitting(table.columns, path.name, kernel_names)
@@ -113,8 +113,8 @@ def refuse_other_tables(path: Path, text: str) -> None:
         raise InputError(f"{path}: {error}") from None
 
 
-def _parsed(path: Path, needed: Sequence[str]) -> Table:
-    table, header, text = Table(path), None, read_text(path)
+def _parsed(path: Path, needed: Sequence[str]) -> TunedTable:
+    table, header, text = TunedTable(path), None, read_text(path)
     refuse_other_tables(path, text)
     for place, delimiter, values in _records(table, text):
         names = [cells.column_named(value) for value in values]
@@ -141,7 +141,7 @@ def as_text(columns: Sequence[str], rows: Sequence[Mapping[str, str]]) -> str:
     return text.getvalue()
 
 
-def _records(table: Table, text: str) -> Iterator[tuple[str, str, list[str]]]:
+def _records(table: TunedTable, text: str) -> Iterator[tuple[str, str, list[str]]]:
     delimiter = None
     for number, whole_line in enumerate(lines_in(text), start=1):
         line = whole_line.removesuffix("\n")
@@ -172,7 +172,7 @@ def _is_header(names: Sequence[str]) -> bool:
 
 
 def _take_header(
-    table: Table, place: str, values: list[str], names: list[str], needed: Sequence[str]
+    table: TunedTable, place: str, values: list[str], names: list[str], needed: Sequence[str]
 ) -> list[str]:
     if "us" in needed and {"outdtype", "splitK"} <= set(names) and "dtype" not in names:
         raise InputError(
@@ -195,7 +195,9 @@ def _take_header(
     return names
 
 
-def _row(table: Table, place: str, header: list[str], values: list[str], delimiter: str) -> Row:
+def _row(
+    table: TunedTable, place: str, header: list[str], values: list[str], delimiter: str
+) -> Row:
     if any(value.strip() for value in values[len(header) :]):
         raise InputError(f"{len(values)} values under a header of {len(header)} columns")
     found, respelt = {}, None
@@ -215,7 +217,7 @@ def _is_matched_as_text(name: str, text: str) -> bool:
     return cells.number(text) is None and text.lower() not in ("true", "false") and name != TAG
 
 
-def _fill_in(table: Table) -> None:
+def _fill_in(table: TunedTable) -> None:
     family = table.families[0]
     if "gfx" not in table.columns and family.name == "bf16":
         table.misreadings.append((str(table.path), "AITER has needed a gfx column since June 2026"))

@@ -11,7 +11,7 @@ from rocmtune.core.backends.aiter.tables.checks import (
 )
 from rocmtune.core.backends.aiter.tables.kinds import DEVICE_COLUMNS, TAG, TableKind
 from rocmtune.core.backends.aiter.tables.sources import Tables
-from rocmtune.core.backends.aiter.tables.table import Row, Table
+from rocmtune.core.backends.aiter.tables.table import Row, TunedTable
 from rocmtune.core.errors import InputError
 
 _ERROR_COLUMNS = ("err_ratio", "errRatio")
@@ -45,7 +45,7 @@ def winners(rows: Iterable[Row], family: TableKind) -> dict[tuple[str, ...], Row
     return found
 
 
-def merge(given: Tables, shipped: Sequence[Table] = ()) -> Merged:
+def merge(given: Tables, shipped: Sequence[TunedTable] = ()) -> Merged:
     """A given row replaces a shipped one whatever their times, which are from other machines."""
     family, tables = given.family, [*given.tables, *shipped]
     ours = winners((row for row in given.rows if not is_wrong(row)), family)
@@ -82,7 +82,7 @@ def _ahead_of_other_activations(rows: list[Row], given: list[Row], family: Table
     return [rows[position] for *_, position in sorted(places)]
 
 
-def _columns(tables: Sequence[Table], family: TableKind) -> list[str]:
+def _columns(tables: Sequence[TunedTable], family: TableKind) -> list[str]:
     found: list[str] = []
     for each in tables:
         for position, name in enumerate(each.columns):
