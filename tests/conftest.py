@@ -8,6 +8,7 @@ from support import forked_command
 from support.commands import Cli, end_our_processes
 from support.paths import TESTS
 
+from rocmtune.core.backends.registry import backends
 from rocmtune.core.kernels import registry
 
 SLOWEST_FIRST = (
@@ -46,6 +47,7 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     yield
     registry.families.cache_clear()
+    backends.cache_clear()
 
 
 @pytest.fixture(scope="session")

@@ -56,8 +56,12 @@ def backends_of(name: str) -> list[str]:
 
 
 def results_in(session: Session, name: str) -> list[TargetResult]:
-    """Returns the results of the targets that a format holds."""
-    return results_of(session, *backends_of(name))
+    """Returns the results of a format's targets. Raises InputError if their facts are damaged."""
+    backend_names = backends_of(name)
+    for found in session.discoveries.values():
+        if found.consumer and found.consumer in backend_names:
+            registry.backend(found.consumer).facts_model.of(found)
+    return results_of(session, *backend_names)
 
 
 def export_of(session: Session, name: str, output: Path) -> Export:
@@ -95,9 +99,6 @@ def _everything(session: Session, folder: Path) -> Export:
 
 def _one(session: Session, name: str, output: Path) -> Export:
     export_format, results = registry.export_formats()[name], results_in(session, name)
-    for result in results:
-        if result.discovery.consumer:
-            registry.backend(result.discovery.consumer).facts_model.of(result.discovery)
     export = export_format.make(session, results, output)
     if export_format.is_loadable and not any(result.winner for result in results):
         export.warnings.append(f"{name}: no confirmed win or pin, so nothing new will run")
