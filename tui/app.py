@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import os
+import pkgutil
 import select
 import sys
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,91 +26,31 @@ from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.io.display import printable
 from rocmtune.core.session.forecast import Forecast
 from rocmtune.core.session.state import Session
+from rocmtune.core.tuning.modes import mode_of
 from rocmtune.tui import keys
 from rocmtune.tui.preferences import Preferences
 from rocmtune.tui.screens.base import PanelScreen
 from rocmtune.tui.screens.loading import LoadingScreen
 from rocmtune.tui.type_ahead import TypeAheadApp
-from rocmtune.tui.widgets.table_panel import BrowsableTable
+from rocmtune.tui.widgets.table_panel import TablePanel
 
 if TYPE_CHECKING:
     from rocmtune.core.planning.plan import PlanRequest
 
-_SPARKS, _LEVELS = "▁▂▃▄▅▆▇█", "__.-=+*#"
-_KNOWN = dict(zip(_SPARKS, _LEVELS, strict=True)) | dict(
-    zip("─━│┃░…·°⏎▼⠀", "-=||.~. <v ", strict=True)
-)
-_BY_NAME = {"BOX DRAWINGS": "+", "BRAILLE": ".", "BLOCK": "#", "ARROW": ">"}
-
-
-class AsciiFilter(LineFilter):
-    def apply(self, segments: list[Segment], background: Color) -> list[Segment]:
-        return [
-            each if each.text.isascii() else each._replace(text="".join(map(_plain, each.text)))
-            for each in segments
-        ]
-
-
-@functools.cache
-def _plain(character: str) -> str:
-    """Of the same width."""
-    if character in _KNOWN or character.isascii():
-        return _KNOWN.get(character, character)
-    name = unicodedata.name(character, "")
-    unaccented = unicodedata.normalize("NFKD", character)[0]
-    usual = unaccented if unaccented.isascii() else "?"
-    return next((mark for word, mark in _BY_NAME.items() if word in name), usual) * cell_len(
-        character
-    )
-
-
-def commands_of(
-    app: App[Any], screen: Screen[Any], keymap: dict[str, str], themes: list[str]
-) -> Iterator[SystemCommand]:
-    table = screen.focused if isinstance(screen.focused, BrowsableTable) else None
-    for owner, bindings in ((screen, getattr(screen, "KEYS", [])), (table, keys.TABLE)):
-        for binding in keys.bindings_in(bindings) if owner else ():
-            if binding.tooltip and binding.id != "palette":
-                key = keys.shown(keys.keys_of(binding, keymap)[0])
-                action = partial(app.run_action, binding.action, owner)
-                remark = f"{key}  (console.toml calls it {binding.id})".replace("[", "\\[")
-                yield SystemCommand(binding.tooltip, remark, action)
-    for name in themes:
-        yield SystemCommand(
-            f"Theme: {name}", "until you leave", partial(setattr, app, "theme", name)
-        )
-
-
-def home(defaults: TuneRequest) -> PanelScreen:
-    from rocmtune.tui.screens.home import HomeScreen
-
-    return HomeScreen(defaults)
-
-
-def of_a_plan(forecast: Forecast, request: PlanRequest | None = None) -> PanelScreen:
-    from rocmtune.tui.screens.plan import PlanScreen
-
-    return PlanScreen(forecast, request)
-
-
-def of_a_session(session: Session) -> PanelScreen:
-    if session.forecast and session.settings.evaluation == "model":
-        return of_a_plan(session.forecast)
-    if session.phases:
-        from rocmtune.tui.screens.optimize import PhasesScreen
-
-        return PhasesScreen(session)
-    if target := session.server_target:
-        from rocmtune.tui.screens.server import ServerScreen
-
-        return ServerScreen(session, target)
-    from rocmtune.tui.screens.kernels import SessionScreen
-
-    return SessionScreen(session)
-
+SCREEN_OF_MODE = {
+    "kernels": "rocmtune.tui.screens.kernels:KernelsScreen",
+    "server": "rocmtune.tui.screens.server:ServerScreen",
+    "optimize": "rocmtune.tui.screens.optimize:OptimizeScreen",
+}
+"""A screen is imported only when it is needed, so that the console starts sooner."""
 
 _HANG_UP_CHECK_S = 0.5
 _NOTES_SHOWN = 3
+_SPARKS, _LEVELS = "▁▂▃▄▅▆▇█", "__.-=+*#"
+_ASCII_OF = dict(zip(_SPARKS, _LEVELS, strict=True)) | dict(
+    zip("─━│┃░…·°⏎▼⠀", "-=||.~. <v ", strict=True)
+)
+_ASCII_BY_NAME = {"BOX DRAWINGS": "+", "BRAILLE": ".", "BLOCK": "#", "ARROW": ">"}
 
 
 class Console(TypeAheadApp[Path]):
@@ -127,9 +67,10 @@ class Console(TypeAheadApp[Path]):
         plan: tuple[Forecast, PlanRequest] | None = None,
     ) -> None:
         self.preferences = preferences or Preferences()
-        self._own_filters: list[LineFilter] = [AsciiFilter()] * self.preferences.is_ascii
+        self._own_filters: list[LineFilter] = [AsciiFilter()] if self.preferences.is_ascii else []
         super().__init__()
-        self._own_filters += [NoColor()] * self.no_color
+        if self.no_color:
+            self._own_filters.append(NoColor())
         self._first_session, self._first_notes, self._plan = session, notes, plan
         self.failure: RocmtuneError | None = None
         """Why the first session could not be read."""
@@ -146,11 +87,11 @@ class Console(TypeAheadApp[Path]):
         if self.preferences.keymap:
             self.set_keymap(self.preferences.keymap)
         if self._plan:
-            self.push_screen(of_a_plan(*self._plan))
+            self.push_screen(_plan_screen(*self._plan))
         elif self._first_session:
             self._show(self._first_session, self._first_notes)
         else:
-            self.push_screen(home(self._defaults))
+            self.push_screen(_home_screen(self._defaults))
 
     def get_line_filters(self) -> Sequence[LineFilter]:
         # Monochrome keeps shades of grey, which are colours too, and fails on a plot's blank cells.
@@ -158,7 +99,7 @@ class Console(TypeAheadApp[Path]):
         return [*usual, *self._own_filters]
 
     def get_system_commands(self, screen: Screen[Any]) -> Iterable[SystemCommand]:
-        return commands_of(self, screen, self.preferences.keymap, list(self._themes))
+        return _palette_commands(self, screen, self.preferences.keymap, list(self._themes))
 
     def on_panel_screen_opened(self, message: PanelScreen.Opened) -> None:
         match message.subject:
@@ -180,7 +121,7 @@ class Console(TypeAheadApp[Path]):
             else:
                 self.notify(printable(str(session)), severity="error", markup=False)
             return
-        self.push_screen(of_a_session(session))
+        self.push_screen(screen_of(session))
         for note in notes[:_NOTES_SHOWN]:
             self.notify(printable(note), severity="warning", markup=False, timeout=10)
 
@@ -189,7 +130,7 @@ class Console(TypeAheadApp[Path]):
             self.pop_screen()
         # The first session's folder was for that session alone.
         defaults = TuneRequest(overrides=self._defaults.overrides)
-        self.push_screen(home(defaults))
+        self.push_screen(_home_screen(defaults))
 
     async def action_quit(self) -> None:
         """Ctrl+Q asks the same question as q."""
@@ -206,3 +147,64 @@ def _exit_if_hung_up() -> None:
     if terminal.poll(0):
         # There is no terminal left to restore, and the console holds nothing of its own.
         os._exit(1)
+
+
+def screen_of(session: Session) -> PanelScreen[Any]:
+    """Returns a new screen for the session's mode, or its plan's if nothing is to be measured."""
+    if session.forecast and session.settings.evaluation == "model":
+        return _plan_screen(session.forecast)
+    screen: PanelScreen[Any] = pkgutil.resolve_name(SCREEN_OF_MODE[mode_of(session).name])(session)
+    return screen
+
+
+def _home_screen(defaults: TuneRequest) -> PanelScreen[Any]:
+    from rocmtune.tui.screens.home import HomeScreen
+
+    return HomeScreen(defaults)
+
+
+def _plan_screen(forecast: Forecast, request: PlanRequest | None = None) -> PanelScreen[Any]:
+    from rocmtune.tui.screens.plan import PlanScreen
+
+    return PlanScreen(forecast, request)
+
+
+def _palette_commands(
+    app: App[Any], screen: Screen[Any], keymap: dict[str, str], theme_names: list[str]
+) -> Iterator[SystemCommand]:
+    table = screen.focused if isinstance(screen.focused, TablePanel) else None
+    for owner, bindings in (
+        (screen, screen.BINDINGS if isinstance(screen, PanelScreen) else []),
+        (table, keys.TABLE),
+    ):
+        for binding in keys.bindings_in(bindings) if owner else ():
+            if binding.tooltip and binding.id != "palette":
+                key = keys.shown(keys.keys_of(binding, keymap)[0])
+                action = functools.partial(app.run_action, binding.action, owner)
+                remark = f"{key}  (console.toml calls it {binding.id})".replace("[", "\\[")
+                yield SystemCommand(binding.tooltip, remark, action)
+    for name in theme_names:
+        yield SystemCommand(
+            f"Theme: {name}", "until you leave", functools.partial(setattr, app, "theme", name)
+        )
+
+
+class AsciiFilter(LineFilter):
+    def apply(self, segments: list[Segment], background: Color) -> list[Segment]:
+        return [
+            each if each.text.isascii() else each._replace(text="".join(map(_as_ascii, each.text)))
+            for each in segments
+        ]
+
+
+@functools.cache
+def _as_ascii(character: str) -> str:
+    """Of the same width."""
+    if character in _ASCII_OF or character.isascii():
+        return _ASCII_OF.get(character, character)
+    name = unicodedata.name(character, "")
+    unaccented = unicodedata.normalize("NFKD", character)[0]
+    usual = unaccented if unaccented.isascii() else "?"
+    return next((mark for word, mark in _ASCII_BY_NAME.items() if word in name), usual) * cell_len(
+        character
+    )

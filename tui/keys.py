@@ -1,6 +1,6 @@
 """The one table of keys. The bindings, the footer, the help and the palette all come from it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from textual.binding import Binding, BindingType
 from textual.keys import key_to_character
@@ -11,8 +11,15 @@ def _key(keys: str, name: str, action: str, meaning: str, footer: str | None = N
     return Binding(keys, action, footer or name, footer is not None, tooltip=meaning, id=name)
 
 
-def _panels(count: int) -> list[BindingType]:
-    return [Binding(str(n), f"focus_panel({n})", show=False) for n in range(1, count + 1)]
+def _panel_key(
+    digit: str, name: str, panel_id: str, meaning: str, footer: str | None = None
+) -> Binding:
+    """Returns the key of a panel that a narrow screen hides, and that the help therefore lists."""
+    return _key(digit, name, _focus_action(panel_id), meaning, footer)
+
+
+def _focus_action(panel_id: str) -> str:
+    return f"focus_panel({panel_id!r})"
 
 
 _HELP = _key("question_mark", "help", "help", "Show these keys", "help")
@@ -52,34 +59,31 @@ _AXES: list[BindingType] = [
     _key("v", "axis_up", "switch_axis(1)", "Put another metric on its vertical axis"),
 ]
 
-SESSION: list[BindingType] = [
+KERNELS: list[BindingType] = [
     *_OF_TRIALS,
-    _key("6", "roofline", "focus_panel(6)", "Show the roofline; + and - magnify it", "roof"),
-    _key("7", "pareto", "focus_panel(7)", "Show the target's Pareto plot"),
+    _panel_key("6", "roofline", "roofline", "Show the roofline; + and - magnify it", "roof"),
+    _panel_key("7", "pareto", "pareto", "Show the target's Pareto plot"),
     *_AXES,
     *_OF_A_SESSION,
-    *_panels(5),
 ]
 SERVER: list[BindingType] = [
     *_OF_TRIALS,
     _key("m", "edit", "edit", "Modify the trial's settings, and queue the result", "edit"),
     _key("c", "compare", "compare", "Compare others with this trial, or the baseline again"),
-    _key("6", "server_log", "focus_panel(6)", "Show the server's own log"),
+    _panel_key("6", "server_log", "server-log", "Show the server's own log"),
     *_AXES,
     *_OF_A_SESSION,
-    *_panels(5),
 ]
-PHASES: list[BindingType] = [
+OPTIMIZE: list[BindingType] = [
     _HELP,
     _PAUSE,
     _key("s", "skip", "skip", "Skip the selected phase, or run an ended one again", "skip/redo"),
     _key("enter", "open", "open", "Show the phase's trials or details", "open"),
     _EXPORT,
     *_OF_A_SESSION,
-    *_panels(5),
 ]
-PLAN: list[BindingType] = [_HELP, _EXPORT, _OPEN, *_AXES, *_OF_PANELS, *_panels(3)]
-COMPARISON: list[BindingType] = [_HELP, _EXPORT, *_OF_PANELS, *_panels(2)]
+PLAN: list[BindingType] = [_HELP, _EXPORT, _OPEN, *_AXES, *_OF_PANELS]
+COMPARISON: list[BindingType] = [_HELP, _EXPORT, *_OF_PANELS]
 OUTPUT: list[BindingType] = [_HELP, _EXPORT, _PALETTE, _LEAVE]
 
 HOME: list[BindingType] = [
@@ -123,7 +127,26 @@ PLOT: list[BindingType] = [
     Binding("minus", "magnify(0.3333)", show=False, id="shrink"),
 ]
 
-SCREENS = (SESSION, SERVER, PHASES, PLAN, COMPARISON, OUTPUT, HOME)
+SCREENS = (KERNELS, SERVER, OPTIMIZE, PLAN, COMPARISON, OUTPUT, HOME)
+
+
+def with_panel_numbers(table: list[BindingType], panel_ids: Sequence[str]) -> list[BindingType]:
+    """Returns a screen's table of keys, with each panel on the digit of its place in the list.
+
+    A screen's only panel has no digit.
+    """
+    numbered = enumerate(panel_ids[:9] if len(panel_ids) > 1 else (), start=1)
+    digits = {_focus_action(panel_id): str(number) for number, panel_id in numbered}
+    named: list[BindingType] = [
+        each.with_key(digits.pop(each.action)) if each.action in digits else each
+        for each in bindings_in(table)
+    ]
+    return [*named, *(Binding(digit, action, show=False) for action, digit in digits.items())]
+
+
+def reserved_digits(table: list[BindingType]) -> list[BindingType]:
+    """Returns the panels' digits that console.toml cannot give to an action of this screen."""
+    return [] if table in (HOME, OUTPUT) else [Binding(digit, "") for digit in "12345"]
 
 
 def bindings_in(*tables: Iterable[BindingType]) -> list[Binding]:
@@ -140,16 +163,24 @@ def shown(key: str) -> str:
     return character if is_visible else {"escape": "esc"}.get(key, key)
 
 
-def help_rows(bindings: list[BindingType], keymap: Mapping[str, str]) -> list[tuple[str, str]]:
+def help_rows(
+    bindings: Iterable[BindingType],
+    keymap: Mapping[str, str],
+    *,
+    has_table: bool,
+    has_numbers: bool,
+) -> list[tuple[str, str]]:
     def text_of(*names: str) -> str:
         listed = (each for each in bindings_in(TABLE) if each.id in names)
         return " ".join(shown(keys_of(each, keymap)[-1]) for each in listed)
 
     rows = [
         (", ".join(map(shown, keys_of(each, keymap))), each.tooltip)
-        for each in bindings_in(bindings, TABLE if bindings is not OUTPUT else [])
+        for each in bindings_in(bindings, TABLE if has_table else [])
         if each.tooltip
     ]
     moving = f"{text_of('up', 'down', 'top', 'bottom')}, arrows"
     rows.append((moving, "Move in a table, or from point to point"))
-    return rows + [("tab, 1 2 3 ...", "Go to a panel")] * (bindings not in (HOME, OUTPUT))
+    if has_numbers:
+        rows.append(("tab, 1 2 3 ...", "Go to a panel"))
+    return rows

@@ -130,7 +130,7 @@ def _keymap_of(wanted: dict[str, str | list[str]]) -> dict[str, str]:
     for screen in keys.SCREENS:
         for focused in (keys.TABLE, keys.PLOT):
             taken: dict[str, str] = {}
-            for binding in keys.bindings_in(screen, focused):
+            for binding in keys.bindings_in(screen, keys.reserved_digits(screen), focused):
                 name = binding.id or "a panel's number"
                 for key in keys.keys_of(binding, keymap):
                     if taken.setdefault(key, name) != name:

@@ -7,31 +7,41 @@ from rocmtune.core.session import rules
 from rocmtune.core.session.ranking import Leaderboard
 from rocmtune.core.session.records import Stage, Trial
 from rocmtune.core.session.state import Session
+from rocmtune.tui.panels.state import KernelState
 from rocmtune.tui.text import Piece, tone_of
 from rocmtune.tui.widgets.table import Column
-from rocmtune.tui.widgets.table_panel import BrowsableTable
+from rocmtune.tui.widgets.table_panel import TablePanel
 
 _NOT_RANKED_ORDER = ("running", "compiling", "queued", "paused", "failed", "skipped", "pruned")
 
 
-class CandidatesPanel(BrowsableTable):
+class CandidatesPanel(TablePanel[KernelState]):
+    ID = "candidates"
+    TITLE = "Candidates: none"
+
     def __init__(self) -> None:
-        super().__init__(id="candidates", title="3 Candidates: none")
-        self._standing: Leaderboard | None = None
+        super().__init__()
+        self._leaderboard: Leaderboard | None = None
         self._trial_ids: list[int] = []
         self._widths: dict[str, int] = {}
 
-    def show(self, session: Session, standing: Leaderboard | None) -> None:
-        if standing is None:
-            self.set_title("3 Candidates: none")
+    def show(self, state: KernelState) -> None:
+        if leaderboard := state.leaderboard:
+            self.set_title(f"Candidates of {leaderboard.target.name}")
+            self._list_trials(state.session, leaderboard)
+            if state.is_following and leaderboard.ranked:
+                self.select(leaderboard.ranked[0].id)
+        else:
+            self.set_title(self.TITLE)
             self.set_rows([], [], lambda _: [])
-            return
-        self.set_title(f"3 Candidates of {standing.target.name}")
+        state.trial_id = self.selected
+
+    def _list_trials(self, session: Session, leaderboard: Leaderboard) -> None:
         # AITER's libraries each have settings of their own, some of them long names.
-        is_mixed = (session.backend_name_of(standing.target) or "").startswith("aiter")
-        if standing is not self._standing:
-            trials = self._in_order(session, standing)
-            self._standing, self._trial_ids = standing, [trial.id for trial in trials]
+        is_mixed = (session.backend_name_of(leaderboard.target) or "").startswith("aiter")
+        if leaderboard is not self._leaderboard:
+            trials = self._in_order(session, leaderboard)
+            self._leaderboard, self._trial_ids = leaderboard, [trial.id for trial in trials]
             self._widths = {} if is_mixed else _parameter_widths(trials)
             self.values_of = lambda key: rules.values_of(session.trials[key])
         widths = self._widths
@@ -49,22 +59,22 @@ class CandidatesPanel(BrowsableTable):
 
         def cells_of(trial_id: int) -> list[Piece]:
             trial = session.trials[trial_id]
-            stage, metrics = standing.shown_timing_of(trial)
+            stage, metrics = leaderboard.shown_timing_of(trial)
             if trial.state != "complete":
                 metrics = {}
             values = " ".join(str(trial.params.get(n, "")).rjust(w) for n, w in widths.items())
             if is_mixed:
                 values = " ".join([trial.provider, *map(str, trial.params.values())])
             cells: list[Piece] = [
-                (f"{'*' * trial.pinned}{trial.id}", "accent" if trial.pinned else "plain"),
+                (f"*{trial.id}", "accent") if trial.pinned else (str(trial.id), "plain"),
                 _stage(session, trial, stage),
                 (
                     time_text(metrics["time_us"]) if "time_us" in metrics else "",
-                    "strong" if trial is standing.best else "plain",
+                    "strong" if trial is leaderboard.best else "plain",
                 ),
                 (_spread(metrics["spread"]) if "spread" in metrics else "", "plain"),
                 ("" if trial.error is None else f"{trial.error:.1e}", "plain"),
-                _gain(session, standing, trial),
+                _gain(session, leaderboard, trial),
                 (f"{trial.provider} (baseline)", "accent")
                 if trial.is_baseline
                 else (values, "plain"),
@@ -73,11 +83,13 @@ class CandidatesPanel(BrowsableTable):
 
         self.set_rows(columns, self._trial_ids, cells_of)
 
-    def _in_order(self, session: Session, standing: Leaderboard) -> list[Trial]:
+    def _in_order(self, session: Session, leaderboard: Leaderboard) -> list[Trial]:
         # A pruned trial keeps its place while it is selected, so that the cursor does not leap.
-        placed = [t for t in standing.measured if t.id == self.selected or not session.is_pruned(t)]
+        placed = [
+            t for t in leaderboard.measured if t.id == self.selected or not session.is_pruned(t)
+        ]
         placed_ids = {trial.id for trial in placed}
-        others = [t for t in session.trials_of(standing.target) if t.id not in placed_ids]
+        others = [t for t in session.trials_of(leaderboard.target) if t.id not in placed_ids]
         others.sort(key=lambda trial: _NOT_RANKED_ORDER.index(session.trial_status(trial)))
         return [*placed, *others]
 
@@ -95,7 +107,7 @@ def _stage(session: Session, trial: Trial, stage: Stage | None) -> Piece:
     return (stage or status) if status == "complete" else status, tone_of(status)
 
 
-def _gain(session: Session, standing: Leaderboard, trial: Trial) -> Piece:
+def _gain(session: Session, leaderboard: Leaderboard, trial: Trial) -> Piece:
     if session.trial_status(trial) != "complete" or trial.is_baseline:
         return "", "plain"
     if verdict := session.verdicts.get(trial.id):
@@ -104,7 +116,7 @@ def _gain(session: Session, standing: Leaderboard, trial: Trial) -> Piece:
         if verdict.outcome != "inconclusive":
             return _ratio(verdict.speedup), tone_of(verdict.outcome)
         return f"~{_ratio(verdict.speedup)}", "faint"
-    speedup = standing.speedup_of(trial)
+    speedup = leaderboard.speedup_of(trial)
     return "" if speedup is None else f"~{_ratio(speedup)}", "faint"
 
 

@@ -9,6 +9,7 @@ from rocmtune.core.session.records import Trial
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import verdict_text
 from rocmtune.core.tuning.server import comparison, descriptions
+from rocmtune.tui.panels.state import ServerState
 from rocmtune.tui.text import Piece, Tone, tone_of
 from rocmtune.tui.widgets.panel import TextPanel
 
@@ -16,28 +17,25 @@ _ROOM_FOR_LONG_VALUES = 70
 _TONES: dict[bool | None, Tone] = {True: "success", False: "error", None: "faint"}
 
 
-class ComparisonPanel(TextPanel):
-    def __init__(self) -> None:
-        super().__init__(id="details", title="4 Details")
+class TrialComparisonPanel(TextPanel[ServerState]):
+    ID = "details"
+    TITLE = "Details"
 
-    def show(
-        self, session: Session, trial: Trial | None, other: Trial | None, load: float | None
-    ) -> None:
+    def show(self, state: ServerState) -> None:
+        session, trial, load = state.session, state.trial, state.load
         if trial is None:
             return
-        other = None if other is trial else other
-        against = (
-            ""
-            if other is None
-            else " against the baseline"
-            if other.is_baseline
-            else f" against {other.id}"
-        )
-        self.border_title = f"4 Trial {trial.id}{against}"
+        other = session.trials.get(state.reference_id or 0, state.view.leaderboard.baseline)
+        if other is trial:
+            other = None
+        title = f"Trial {trial.id}"
+        if other:
+            title += f" against {'the baseline' if other.is_baseline else other.id}"
+        self.set_title(title)
         changes = session.change_count(session.targets[trial.target_id])
         width = self.size.width - 2
         subject = trial.id, other and other.id, load, changes, session.engine_pid, width
-        self.set_text(
+        self.set_text_lazily(
             subject,
             lambda: [
                 *_verdict(session, trial, other, load),

@@ -11,39 +11,43 @@ from rocmtune.core.session.ranking import Leaderboard
 from rocmtune.core.session.records import Measurement, Trial, describe
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import verdict_text
+from rocmtune.tui.panels.state import KernelState
 from rocmtune.tui.text import Piece, tone_of
 from rocmtune.tui.widgets.panel import TextPanel
 
 
-class DetailsPanel(TextPanel):
-    def __init__(self) -> None:
-        super().__init__(id="details", title="4 Details")
+class DetailsPanel(TextPanel[KernelState]):
+    ID = "details"
+    TITLE = "Details"
 
-    def show(
-        self,
-        session: Session,
-        entry: QueueEntry | None,
-        standing: Leaderboard | None,
-        trial: Trial | None,
-    ) -> None:
-        changes = session.change_count(standing.target) if standing else 0
+    def show(self, state: KernelState) -> None:
+        session, entry, leaderboard, trial = (
+            state.session,
+            state.entry,
+            state.leaderboard,
+            state.trial,
+        )
+        changes = session.change_count(leaderboard.target) if leaderboard else 0
         subject = entry and (entry.key, entry.roof), trial and trial.id, changes, session.engine_pid
-        self.set_text(subject, lambda: _about(session, entry, standing, trial))
+        self.set_text_lazily(subject, lambda: _about(session, entry, leaderboard, trial))
 
 
 def _about(
-    session: Session, entry: QueueEntry | None, standing: Leaderboard | None, trial: Trial | None
+    session: Session, entry: QueueEntry | None, leaderboard: Leaderboard | None, trial: Trial | None
 ) -> Iterator[Piece]:
-    if standing:
-        failure = standing.target.failure
+    if leaderboard:
+        failure = leaderboard.target.failure
         if failure and not (trial and trial.failure and trial.failure in failure):
             yield f"{failure}\n", "error"
         if trial:
-            yield from _about_trial(session, standing, trial)
-        if weights := [f"{n} {w:.0%}" for n, w in standing.target.importance.items() if w >= 0.01]:
+            yield from _about_trial(session, leaderboard, trial)
+        if weights := [
+            f"{n} {w:.0%}" for n, w in leaderboard.target.importance.items() if w >= 0.01
+        ]:
             yield f"importance (modelled): {', '.join(weights)}\n", "accent"
-        if (found := session.discoveries.get(standing.target.id)) and found.note:
-            yield f"{found.note}{'; --retune tunes it too' * found.is_tuned}\n", "accent"
+        if (found := session.discoveries.get(leaderboard.target.id)) and found.note:
+            hint = "; --retune tunes it too" if found.is_tuned else ""
+            yield f"{found.note}{hint}\n", "accent"
     if entry:
         yield from _about_entry(entry)
     for note in session.profile.notes if session.profile else ():
@@ -65,14 +69,14 @@ def _about_entry(entry: QueueEntry) -> Iterator[Piece]:
         yield f"target {target.id}: {target.name}, from {target.source}\n", "faint"
 
 
-def _about_trial(session: Session, standing: Leaderboard, trial: Trial) -> Iterator[Piece]:
+def _about_trial(session: Session, leaderboard: Leaderboard, trial: Trial) -> Iterator[Piece]:
     status = session.trial_status(trial)
     marks = {
         "baseline": trial.is_baseline,
         "pinned": trial.pinned,
         "paused": trial.paused and status != "paused",
         "by rule": status == "pruned" and not trial.pruned,
-        "exported": trial is standing.best and not standing.target.pruned,
+        "exported": trial is leaderboard.best and not leaderboard.target.pruned,
     }
     yield f"trial {trial.id} ", "strong"
     yield ", ".join([status, *(mark for mark, on in marks.items() if on)]), tone_of(status)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from rocmtune.core.session.records import Event
-from rocmtune.core.session.state import Session
+from rocmtune.tui.panels.state import SessionState
 from rocmtune.tui.text import Piece, tone_of
 from rocmtune.tui.widgets.panel import TextPanel
 
@@ -12,16 +12,17 @@ from rocmtune.tui.widgets.panel import TextPanel
 _EVENTS_AT_A_GLANCE = 20
 
 
-class LogPanel(TextPanel):
-    def __init__(self) -> None:
-        super().__init__(id="log", title="5 Events")
+class EventsPanel(TextPanel[SessionState]):
+    ID = "log"
+    TITLE = "Events"
+    FOLLOWS_THE_CURSOR = False
 
     def on_mount(self) -> None:
         self.anchor()
 
-    def show(self, session: Session) -> None:
-        events = list(session.events)[0 if self.is_maximized else -_EVENTS_AT_A_GLANCE :]
-        self.set_text((events[-1:], self.is_maximized), lambda: _lines(events))
+    def show(self, state: SessionState) -> None:
+        events = list(state.session.events)[0 if self.is_maximized else -_EVENTS_AT_A_GLANCE :]
+        self.set_text_lazily((events[-1:], self.is_maximized), lambda: _lines(events))
 
 
 def _lines(events: Sequence[Event]) -> Iterator[Piece]:

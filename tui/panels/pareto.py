@@ -4,11 +4,10 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from rich.text import Text
-
 from rocmtune.core.session.scatter import Dot, Scatter
-from rocmtune.tui import keys
+from rocmtune.tui.panels.state import KernelState
 from rocmtune.tui.text import Piece
+from rocmtune.tui.widgets.panel import State
 from rocmtune.tui.widgets.plot_panel import PlotPanel
 
 if TYPE_CHECKING:
@@ -36,15 +35,15 @@ def _short(value: float) -> str:
     return f"{value:.4g}" if abs(value) >= 0.001 or not value else f"{value:.0e}"
 
 
-class ParetoPanel(PlotPanel):
-    BINDINGS = keys.PLOT
+class ParetoPanel(PlotPanel[State]):
     DEFAULT_CSS = "ParetoPanel > Static { height: 2; }"
+    ID = "pareto"
+    TITLE = "Pareto"
 
-    def __init__(self, number: int, pick: Callable[[Dot], None]) -> None:
-        super().__init__(
-            id="pareto", title=f"{number} Pareto", ticks_in=_round_ticks, label_of=_short
-        )
-        self._number, self._pick = number, pick
+    def __init__(self) -> None:
+        super().__init__(ticks_in=_round_ticks, label_of=_short)
+        self.when_picked: Callable[[Dot], None] = lambda _: None
+        """This is called with the dot that the operator has stepped to."""
         self._scatter: Scatter | None = None
         self._chosen: Dot | None = None
         self._axes: list[str | None] = [None, None]
@@ -61,7 +60,7 @@ class ParetoPanel(PlotPanel):
             self._axes = list(scatter.axes)
             self._axes[index] = names[(names.index(scatter.axes[index]) + 1) % len(names)]
 
-    def show(
+    def set_scatter(
         self, scatter: Scatter | None, trial_id: int | None, load: float | None = None
     ) -> None:
         dots = scatter.dots if scatter else []
@@ -76,7 +75,7 @@ class ParetoPanel(PlotPanel):
         self._scatter, self._chosen = scatter, chosen
         if scatter:
             across, up = (scatter.labels[axis] for axis in scatter.axes)
-            self.border_title = Text(f"{self._number} Pareto: {up} against {across}")
+            self.set_title(f"{self.TITLE}: {up} against {across}")
         self.set_caption(_caption(scatter, chosen))
         self._draw()
 
@@ -85,7 +84,7 @@ class ParetoPanel(PlotPanel):
         order = sorted(dots, key=lambda dot: (dot.x, dot.y) if across else (-dot.y, dot.x))
         if order:
             index = order.index(self._chosen) + steps if self._chosen in order else 0
-            self._pick(order[max(0, min(index, len(order) - 1))])
+            self.when_picked(order[max(0, min(index, len(order) - 1))])
 
     def _paint(self, plot: "Canvas") -> None:
         scatter, chosen = self._scatter, self._chosen
@@ -131,6 +130,16 @@ class ParetoPanel(PlotPanel):
             )
 
 
+class KernelParetoPanel(ParetoPanel[KernelState]):
+    """This panel plots the trials of the selected target."""
+
+    def show(self, state: KernelState) -> None:
+        if self.display:
+            leaderboard = state.leaderboard
+            scatter = state.view.scatter(leaderboard, self.wanted_axes) if leaderboard else None
+            self.set_scatter(scatter, state.trial_id)
+
+
 def _mark(dot: Dot) -> str:
     return _MARKS[dot.kind]
 
@@ -155,11 +164,12 @@ def _caption(scatter: Scatter | None, chosen: Dot | None) -> list[Piece]:
     if chosen is None:
         return pieces
     across, up = (scatter.labels[axis] for axis in scatter.axes)
+    tilde = "~" if chosen.is_modelled else ""
     remark = " past a limit" if not chosen.meets_limits else ""
     return [
         (chosen.name, "accent"),
         (
-            f" {'~' * chosen.is_modelled}{_short(chosen.y)} {up}, {_short(chosen.x)} {across}",
+            f" {tilde}{_short(chosen.y)} {up}, {_short(chosen.x)} {across}",
             "plain",
         ),
         (remark, "error"),

@@ -1,27 +1,57 @@
 """A forecast's options, each at its best load."""
 
+from dataclasses import dataclass
+
 from rocmtune.core.planning import options, wording
-from rocmtune.core.session.forecast import Forecast
+from rocmtune.core.planning.scatter import scatter_of
+from rocmtune.core.session.forecast import Forecast, PlanOption
+from rocmtune.core.session.points import Point
+from rocmtune.tui.panels.pareto import ParetoPanel
 from rocmtune.tui.text import Piece, tone_of
+from rocmtune.tui.widgets.panel import ScreenState, TextPanel
 from rocmtune.tui.widgets.table import Column
-from rocmtune.tui.widgets.table_panel import BrowsableTable
+from rocmtune.tui.widgets.table_panel import TablePanel
 
 _FIGURES = (Column("tok/s/GPU", 9, True), Column("TPOT ms", 7, True), Column("TTFT ms", 7, True))
 _WIDEST_NAME = 60
 _ROOM_FOR_REMARKS = 110
 
 
-class OptionsPanel(BrowsableTable):
-    def __init__(self) -> None:
-        super().__init__(id="trials", title="1 Options")
+@dataclass
+class PlanState(ScreenState):
+    """The state of a plan's screen holds the forecast and the selected option."""
 
-    def show(self, forecast: Forecast) -> None:
+    forecast: Forecast
+    selected: int | None = None
+    """Options are numbered from 1. None is selected while a filter hides them all."""
+    load: float | None = None
+    """The operator has picked this load in the plot. None stands for the option's best load."""
+
+    @property
+    def option(self) -> PlanOption:
+        """Returns the selected option, or else the first."""
+        return self.forecast.options[(self.selected or 1) - 1]
+
+    @property
+    def point(self) -> Point | None:
+        """Returns the estimate of the selected option at the picked load, or at its best."""
+        at_load = (p for p in options.points_of(self.forecast, self.option) if p.load == self.load)
+        return next(at_load, options.best_point(self.forecast, self.option))
+
+
+class OptionsPanel(TablePanel[PlanState]):
+    ID = "trials"
+    TITLE = "Options"
+
+    def show(self, state: PlanState) -> None:
+        forecast = state.forecast
+
         def cells_of(number: int) -> list[Piece]:
             option = forecast.options[number - 1]
-            point, state = options.best_point(forecast, option), wording.state_of(forecast, option)
+            point, status = options.best_point(forecast, option), wording.state_of(forecast, option)
             return [
                 (str(number), "faint"),
-                (state, tone_of(state)),
+                (status, tone_of(status)),
                 (f"{point.load:g}" if point else "", "plain"),
                 *(
                     (wording.figure_text(option, point, metric), "plain")
@@ -38,3 +68,29 @@ class OptionsPanel(BrowsableTable):
             widest = min(max(len(option.name) for option in forecast.options), _WIDEST_NAME)
             columns += [Column("layout", widest), Column("unvalidated")]
         self.set_rows(columns, range(1, len(forecast.options) + 1), cells_of)
+        state.selected = self.selected
+
+
+class PlanParetoPanel(ParetoPanel[PlanState]):
+    """This panel plots the modelled front, and the selected option at each of its loads."""
+
+    def show(self, state: PlanState) -> None:
+        number, point = state.selected or 1, state.point
+        scatter = scatter_of(state.forecast, self.wanted_axes, number)
+        self.set_scatter(scatter, number, point.load if point else None)
+
+
+class EstimatePanel(TextPanel[PlanState]):
+    """This panel gives the selected option's estimate, what that rests on, and its script."""
+
+    ID = "details"
+    TITLE = "Estimate"
+
+    def show(self, state: PlanState) -> None:
+        forecast, option, point = state.forecast, state.option, state.point
+        first, *lines = wording.details(forecast, option, point)
+        pieces: list[Piece] = [(first, "accent")]
+        pieces += [(f"\n{e}", "warning" if e.startswith("UNVAL") else "plain") for e in lines]
+        pieces += [(f"\n{note}", "warning") for note in forecast.notes]
+        pieces += [(f"\n{line}", "faint") for line in option.script if point]
+        self.set_text(pieces)

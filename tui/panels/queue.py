@@ -5,34 +5,46 @@ from collections.abc import Mapping
 from rocmtune.core.io.display import first_line, percent_text, time_text
 from rocmtune.core.profiles.headroom import QueueEntry
 from rocmtune.core.session.ranking import Leaderboard, LeaderboardCache
+from rocmtune.core.session.records import Target
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import verdict_text
+from rocmtune.tui.panels.state import KernelState
 from rocmtune.tui.text import Piece, bar, tone_of
 from rocmtune.tui.widgets.table import Column
-from rocmtune.tui.widgets.table_panel import BrowsableTable
+from rocmtune.tui.widgets.table_panel import TablePanel
 
 _ROOM_FOR_LONG_NAMES = 95
 _ROOM_FOR_A_BAR = 115
 _ROOM_FOR_AN_INTERVAL = 30
 
 
-class QueuePanel(BrowsableTable):
+class QueuePanel(TablePanel[KernelState]):
+    ID = "queue"
+    TITLE = "Queue"
+
     def __init__(self) -> None:
-        super().__init__(id="queue", title="2 Queue")
-        self._entries: Mapping[int, QueueEntry] | None = None
+        super().__init__()
+        self._entries: Mapping[int, QueueEntry] = {}
         self._keys: list[int] = []
         self._longest_name = 0
 
-    def show(
-        self,
-        session: Session,
-        standings: LeaderboardCache,
-        entries: Mapping[int, QueueEntry],
-        *,
-        is_following: bool,
+    def show(self, state: KernelState) -> None:
+        overview = state.view.overview
+        is_live = state.is_following and state.session.engine_pid is not None
+        self.set_title(f"{self.TITLE} (following)" if is_live else self.TITLE)
+        self._list_entries(state.session, state.view.standings, overview.by_key)
+        if state.is_following and overview.working_on:
+            self.select(overview.working_on.id)
+        state.entry = overview.by_key.get(self.selected or 0)
+
+    @property
+    def marked_targets(self) -> list[Target]:
+        """Returns the targets of the marked rows. A row that nothing can tune has none."""
+        return [target for key in self.marked if (target := self._entries[key].target)]
+
+    def _list_entries(
+        self, session: Session, standings: LeaderboardCache, entries: Mapping[int, QueueEntry]
     ) -> None:
-        is_following = is_following and session.engine_pid is not None
-        self.set_title("2 Queue" + (" (following)" if is_following else ""))
         width, limit = self.size.width, session.settings.trial_limit
         bar_width = 8 if limit and width >= _ROOM_FOR_A_BAR else 0
         if entries is not self._entries:
@@ -60,10 +72,10 @@ class QueuePanel(BrowsableTable):
                 (percent_text(entry.share, 1).replace("100.0", "100"), "plain"),
                 (percent_text(entry.attainment), "faint" if entry.attainment is None else "plain"),
             ]
-            standing = standings.of(target) if target else None
-            best_us = standing.value_of(standing.best) if standing else None
+            leaderboard = standings.of(target) if target else None
+            best_us = leaderboard.value_of(leaderboard.best) if leaderboard else None
             time: Piece = time_text(best_us or entry.time_us), "plain"
-            if target is None or standing is None:
+            if target is None or leaderboard is None:
                 blank: Piece = "", "plain"
                 return [
                     blank,
@@ -74,25 +86,25 @@ class QueuePanel(BrowsableTable):
                     time,
                     (entry.reason, "faint"),
                 ]
-            progress = str(standing.trials_used)
+            progress = str(leaderboard.trials_used)
             if limit:
                 count = f"{progress:>{len(str(limit))}}/{limit}"
-                progress = f"{bar(standing.trials_used / limit, bar_width)} {count}".strip()
+                progress = f"{bar(leaderboard.trials_used / limit, bar_width)} {count}".strip()
             return [
-                (f"{'*' * target.pinned}{target.id}", "accent" if target.pinned else "faint"),
+                (f"*{target.id}", "accent") if target.pinned else (str(target.id), "faint"),
                 (target.name, "faint" if target.pruned else "plain"),
-                _state(session, standing),
+                _state(session, leaderboard),
                 *headroom,
                 (progress, "plain"),
                 time,
-                _verdict(standing, with_interval=room >= _ROOM_FOR_AN_INTERVAL),
+                _verdict(leaderboard, with_interval=room >= _ROOM_FOR_AN_INTERVAL),
             ]
 
         self.set_rows([*columns, Column("verdict")], self._keys, cells_of)
 
 
-def _state(session: Session, standing: Leaderboard) -> Piece:
-    target, status = standing.target, session.target_status(standing.target)
+def _state(session: Session, leaderboard: Leaderboard) -> Piece:
+    target, status = leaderboard.target, session.target_status(leaderboard.target)
     if status == "done" and target.paused:
         status = "paused"
     elif status == "done" and target.search_ended_by == "roof":
@@ -102,12 +114,12 @@ def _state(session: Session, standing: Leaderboard) -> Piece:
     return status, tone_of(status)
 
 
-def _verdict(standing: Leaderboard, *, with_interval: bool) -> Piece:
-    if standing.target.failure:
-        return first_line(standing.target.failure), "error"
-    if verdict := standing.verdict:
+def _verdict(leaderboard: Leaderboard, *, with_interval: bool) -> Piece:
+    if leaderboard.target.failure:
+        return first_line(leaderboard.target.failure), "error"
+    if verdict := leaderboard.verdict:
         short = f"{verdict.outcome} {verdict.speedup:.2f}x"
         if verdict.disturbance:
             return "inconclusive, disturbed" if with_interval else "disturbed", "warning"
         return verdict_text(verdict) if with_interval else short, tone_of(verdict.outcome)
-    return standing.outcome or "", "faint"
+    return leaderboard.outcome or "", "faint"

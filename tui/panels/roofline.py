@@ -9,7 +9,7 @@ from rocmtune.core.hardware.roofline import roof_text
 from rocmtune.core.io.display import rate_text, shortened, time_text
 from rocmtune.core.profiles.headroom import QueueEntry, attainment_text
 from rocmtune.core.session.records import Roof
-from rocmtune.tui import keys
+from rocmtune.tui.panels.state import KernelState
 from rocmtune.tui.text import Piece
 from rocmtune.tui.widgets.plot_panel import PlotPanel
 
@@ -52,13 +52,14 @@ class _Point:
         return cls(entry.key, math.log10(cost.flops / cost.bytes), height(entry.time_us), tuned_y)
 
 
-class RooflinePanel(PlotPanel):
-    BINDINGS = keys.PLOT
+class RooflinePanel(PlotPanel[KernelState]):
+    ID = "roofline"
+    TITLE = "Roofline: TFLOP/s against FLOPs per byte"
 
-    def __init__(self, pick: Callable[[int], None]) -> None:
-        title = "6 Roofline: TFLOP/s against FLOPs per byte"
-        super().__init__(id="roofline", title=title, ticks_in=_decades, label_of=_power_text)
-        self._pick = pick
+    def __init__(self) -> None:
+        super().__init__(ticks_in=_decades, label_of=_power_text)
+        self.when_picked: Callable[[int], None] = lambda _: None
+        """This is called with the key of the entry that the operator has stepped to."""
         self._points: list[_Point] = []
         self._selected: int | None = None
         self._shown: object = None
@@ -67,7 +68,8 @@ class RooflinePanel(PlotPanel):
         self._entries: Sequence[QueueEntry] = ()
         self._part: str | None = None
 
-    def show(self, entries: Sequence[QueueEntry], selected: QueueEntry | None) -> None:
+    def show(self, state: KernelState) -> None:
+        entries, selected = state.view.overview.entries, state.entry
         roof = selected.roof if selected else None
         if not self.display:
             self._shown = None
@@ -88,12 +90,12 @@ class RooflinePanel(PlotPanel):
         self.set_caption(_caption(selected, precision))
         self._draw_soon(has_moved=before not in (None, self._selected))
 
-    def action_step(self, steps: int, by_intensity: bool) -> None:
-        points = sorted(self._points, key=lambda p: (p.x, p.y)) if by_intensity else self._points
+    def action_step(self, steps: int, across: bool) -> None:
+        points = sorted(self._points, key=lambda p: (p.x, p.y)) if across else self._points
         order = [point.key for point in points]
         if order:
             index = order.index(self._selected) + steps if self._selected in order else 0
-            self._pick(order[max(0, min(index, len(order) - 1))])
+            self.when_picked(order[max(0, min(index, len(order) - 1))])
 
     def _paint(self, plot: "Canvas") -> None:
         roof, precision = self._roof, self._precision

@@ -6,23 +6,38 @@ from rocmtune.core.session import points
 from rocmtune.core.session.ranking import Leaderboard
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.server import descriptions
+from rocmtune.core.tuning.server.comparison import point_at
+from rocmtune.tui.panels.pareto import ParetoPanel
+from rocmtune.tui.panels.state import ServerState
 from rocmtune.tui.text import Piece, tone_of
 from rocmtune.tui.widgets.table import Column
-from rocmtune.tui.widgets.table_panel import BrowsableTable
+from rocmtune.tui.widgets.table_panel import TablePanel
 
 _ROOM_FOR_LATENCIES = 100
 
 
-class ServerTrialsPanel(BrowsableTable):
+class ServerTrialsPanel(TablePanel[ServerState]):
+    ID = "trials"
+    TITLE = "Trials, each at its best load"
+
     def __init__(self) -> None:
-        super().__init__(id="trials", title="2 Trials")
-        self._standing: Leaderboard | None = None
+        super().__init__()
+        self._leaderboard: Leaderboard | None = None
         self._trial_ids: list[int] = []
 
-    def show(self, session: Session, standing: Leaderboard, *, is_following: bool) -> None:
-        run = points.server_of(standing.target)
-        following = " (following)" if is_following and session.engine_pid else ""
-        self.set_title(f"2 Trials, each at its best load{following}")
+    def show(self, state: ServerState) -> None:
+        session, leaderboard = state.session, state.view.leaderboard
+        is_live = state.is_following and session.engine_pid
+        self.set_title(f"{self.TITLE} (following)" if is_live else self.TITLE)
+        self._list_trials(session, leaderboard)
+        leader = leaderboard.replacement or next(iter(leaderboard.ranked), None)
+        if state.is_following and leader:
+            self.select(leader.id)
+            state.load = None
+        state.trial_id = self.selected
+
+    def _list_trials(self, session: Session, leaderboard: Leaderboard) -> None:
+        run = points.server_of(leaderboard.target)
         shown = list(reversed(points.axes_of(run)))
         if self.size.width >= _ROOM_FOR_LATENCIES:
             shown += descriptions.latency_metrics(run)
@@ -45,13 +60,13 @@ class ServerTrialsPanel(BrowsableTable):
             verdict = session.verdicts.get(trial_id)
             settings = descriptions.settings_text(session, trial)
             cells: list[Piece] = [
-                (f"{'*' * trial.pinned}{trial.id}", "accent" if trial.pinned else "plain"),
+                (f"*{trial.id}", "accent") if trial.pinned else (str(trial.id), "plain"),
                 (stage, "error" if stage.startswith("!") else tone_of(stage)),
                 (f"{point.load:g}" if point else "", "plain"),
                 *(
                     (
                         number_text(point.metrics.get(metric)) if point else "",
-                        "strong" if trial is standing.best else "plain",
+                        "strong" if trial is leaderboard.best else "plain",
                     )
                     for metric in shown
                 ),
@@ -70,11 +85,20 @@ class ServerTrialsPanel(BrowsableTable):
             ]
             return [(text, "faint") for text, _ in cells] if session.is_pruned(trial) else cells
 
-        if standing is not self._standing:
-            listed = descriptions.listed_trials(session, standing, keep_in_place=self.selected)
-            self._standing, self._trial_ids = standing, [trial.id for trial in listed]
+        if leaderboard is not self._leaderboard:
+            listed = descriptions.listed_trials(session, leaderboard, keep_in_place=self.selected)
+            self._leaderboard, self._trial_ids = leaderboard, [trial.id for trial in listed]
             command = ServerCommand(run)
             self.values_of = lambda key: (
                 (params := session.trials[key].params) | command.by_role(params)
             )
         self.set_rows(columns, self._trial_ids, cells_of)
+
+
+class ServerParetoPanel(ParetoPanel[ServerState]):
+    """This panel plots every trial at each of its loads."""
+
+    def show(self, state: ServerState) -> None:
+        point = point_at(state.session, state.trial, state.load) if state.trial else None
+        scatter = state.view.scatter(state.view.leaderboard, self.wanted_axes)
+        self.set_scatter(scatter, state.trial_id, point.load if point else None)

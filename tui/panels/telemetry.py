@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from rocmtune.core.io.display import UNKNOWN
 from rocmtune.core.session.records import Metrics, Reading
 from rocmtune.core.session.state import Session
+from rocmtune.tui.panels.state import SessionState
 from rocmtune.tui.text import Piece
+from rocmtune.tui.widgets.panel import Panel
 from rocmtune.tui.widgets.table import Column, Table
 
 _SPARKS = "▁▂▃▄▅▆▇█"
@@ -16,12 +18,16 @@ _MOST_OF_THE_SCREEN = 0.2
 _BRIEF_WIDTH = 18
 
 
-class TelemetryPanel(Table):
-    def __init__(self) -> None:
-        super().__init__(id="telemetry", title="1 Telemetry", has_header=False)
-        self._title = ""
+class TelemetryPanel(Table, Panel[SessionState]):
+    ID = "telemetry"
+    TITLE = "Telemetry"
+    FOLLOWS_THE_CURSOR = False
 
-    def show(self, session: Session) -> None:
+    def __init__(self) -> None:
+        super().__init__(has_header=False)
+
+    def show(self, state: SessionState) -> None:
+        session = state.session
         environment = session.run.environment
         ours = [device.index for device in environment.devices] if environment else []
         indices = ours + sorted(
@@ -29,8 +35,12 @@ class TelemetryPanel(Table):
         )
         room = int(self.screen.size.height * _MOST_OF_THE_SCREEN) - 1
         is_brief = 0 < room < len(indices) and not self.is_maximized
-        if (title := _title(session, is_brief)) != self._title:
-            self.border_title = self._title = title
+        remarks = list({readings[-1].source for readings in session.readings.values() if readings})
+        if not session.engine_pid:
+            remarks.append("last recorded")
+        if is_brief:
+            remarks.append(f"{self.number} then f shows more")
+        self.set_title(f"{self.TITLE} ({', '.join(remarks)})" if remarks else self.TITLE)
         if is_brief:
             self._show_several_to_a_line(session, indices, ours)
         else:
@@ -92,13 +102,6 @@ class TelemetryPanel(Table):
         self.set_rows([*columns, Column("")], indices, cells_of)
 
 
-def _title(session: Session, is_brief: bool) -> str:
-    sources = {readings[-1].source for readings in session.readings.values() if readings}
-    remarks = [*sources, *([] if session.engine_pid else ["last recorded"])]
-    remarks += ["1 then f shows more"] * is_brief
-    return "1 Telemetry" + (f" ({', '.join(remarks)})" if remarks else "")
-
-
 def _value(metrics: Metrics, unit: str, name: str, limit: str = "", scale: float = 1) -> str:
     if name not in metrics:
         return f"{UNKNOWN}{unit}"
@@ -121,7 +124,9 @@ def _trouble(reading: Reading | None) -> Piece:
         return "", "plain"
     is_hot = reading.metrics.get("heat_throttle_percent", 0) > 0
     is_capped = reading.metrics.get("power_throttle_percent", 0) > 0
-    words = [reading.disturbance or "throttled: heat" * is_hot, "power cap" * is_capped]
+    words = [reading.disturbance or ("throttled: heat" if is_hot else "")]
+    if is_capped:
+        words.append("power cap")
     if others := reading.other_processes:
         words.append(f"{len(others)} other: {', '.join(others)}")
     return "; ".join(filter(None, words)), "error" if reading.disturbance else "warning"

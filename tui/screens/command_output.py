@@ -8,40 +8,52 @@ import signal
 import subprocess
 import sys
 from collections.abc import Sequence
-
-from textual.app import ComposeResult
-from textual.widgets import Footer, Static
+from dataclasses import dataclass, field
 
 from rocmtune.core.errors import InputError
 from rocmtune.tui import keys
 from rocmtune.tui.screens.base import PanelScreen
-from rocmtune.tui.text import Piece, styled
+from rocmtune.tui.text import Piece
 from rocmtune.tui.widgets import forms
 from rocmtune.tui.widgets.dialogs import Field, FormDialog
-from rocmtune.tui.widgets.panel import TextPanel
+from rocmtune.tui.widgets.panel import ScreenState, TextPanel
 
 _PROGRAM = "import sys; sys.path.pop(0); from rocmtune.cli.main import main; main()"
 _LINES_SHOWN = 500
 _MOST_BYTES_KEPT = 32 << 20
 
 
-class OutputScreen(PanelScreen):
-    BINDINGS = KEYS = keys.OUTPUT
+@dataclass
+class OutputState(ScreenState):
+    """The state of a command's screen holds the end of what the command has printed."""
+
+    output: bytearray = field(default_factory=bytearray)
+    """This has both streams, in the order of their arrival."""
+
+
+class OutputPanel(TextPanel[OutputState]):
+    """This panel shows the last lines of a command's output."""
+
+    ID = "details"
+    TITLE = "Output"
+
+    def show(self, state: OutputState) -> None:
+        lines = state.output[-_LINES_SHOWN * 400 :].decode(errors="replace").splitlines()
+        self.set_text([("\n".join(lines[-_LINES_SHOWN:]), "plain")])
+        self.scroll_end(animate=False, x_axis=False)
+
+
+class OutputScreen(PanelScreen[OutputState]):
+    PANELS = (OutputPanel,)
+    KEYS = keys.OUTPUT
     AUTO_FOCUS = "#details"
-    PANELS = ("details",)
-    ZOOMED_WHEN_NARROW = ()
     LEGEND = "Leaving ends the command, but not a session that it has started."
 
     def __init__(self, arguments: Sequence[str]) -> None:
-        super().__init__()
+        super().__init__(OutputState())
         self._arguments = arguments
         self._status: int | None = None
-        self._data, self._everything = bytearray(), bytearray()
-
-    def compose(self) -> ComposeResult:
-        yield Static(id="headline")
-        yield TextPanel(id="details", title="Output")
-        yield Footer(show_command_palette=False)
+        self._stdout = bytearray()
 
     def on_mount(self) -> None:
         self.run_worker(self._run())
@@ -60,36 +72,30 @@ class OutputScreen(PanelScreen):
                 for buffer in buffers:
                     buffer += data
                     del buffer[:-_MOST_BYTES_KEPT]
-                self._draw()
+                self.redraw()
 
         try:
-            data = read(process.stdout, self._data, self._everything)
-            await asyncio.gather(data, read(process.stderr, self._everything))
+            data = read(process.stdout, self._stdout, self.state.output)
+            await asyncio.gather(data, read(process.stderr, self.state.output))
             self._status = await process.wait()
-            self._draw()
+            self.redraw()
         finally:
             if process.returncode is None:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGHUP)
 
-    def _draw(self) -> None:
-        if not self.is_running:
-            return  # A closing screen loses its panels before its worker is cancelled.
-        states: dict[int | None, Piece] = {None: ("RUNNING", "primary"), 0: ("FINISHED", "success")}
-        state, tone = states.get(self._status, ("FAILED", "error"))
-        heading = styled(
-            self.app.current_theme,
-            (f" {state} ", tone),
-            (f" {shlex.join(['rocmtune', *self._arguments])}", "strong"),
-        )
-        self.query_one("#headline", Static).update(heading)
-        lines = self._everything[-_LINES_SHOWN * 400 :].decode(errors="replace").splitlines()
-        pieces: list[Piece] = [("\n".join(lines[-_LINES_SHOWN:]), "plain")]
-        self.query_one(TextPanel).set_text(pieces, lambda: pieces)
-        self.query_one(TextPanel).scroll_end(animate=False, x_axis=False)
+    def redraw(self) -> None:
+        # A closing screen loses its panels before its worker is cancelled.
+        if self.is_running:
+            super().redraw()
+
+    def headline(self) -> list[list[Piece]]:
+        words: dict[int | None, Piece] = {None: ("RUNNING", "primary"), 0: ("FINISHED", "success")}
+        word, tone = words.get(self._status, ("FAILED", "error"))
+        return [[(f" {word} ", tone), (f" {shlex.join(['rocmtune', *self._arguments])}", "strong")]]
 
     def action_export(self) -> None:
-        form = forms.text_form("output.txt", self._data.decode(errors="replace"))
+        form = forms.text_form("output.txt", self._stdout.decode(errors="replace"))
         self.app.push_screen(form, self._say)
 
 

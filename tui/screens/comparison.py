@@ -1,9 +1,7 @@
 """Two sessions side by side."""
 
+from dataclasses import dataclass
 from pathlib import Path
-
-from textual.app import ComposeResult
-from textual.widgets import Footer, Static
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.io.csv_table import as_csv
@@ -12,43 +10,38 @@ from rocmtune.core.session import places, store
 from rocmtune.core.session.outputs import CSV
 from rocmtune.tui import keys
 from rocmtune.tui.screens.base import PanelScreen
-from rocmtune.tui.text import Piece, styled
+from rocmtune.tui.text import Piece
 from rocmtune.tui.widgets import forms
 from rocmtune.tui.widgets.dialogs import Field, FormDialog
-from rocmtune.tui.widgets.panel import TextPanel
+from rocmtune.tui.widgets.panel import ScreenState, TextPanel
 from rocmtune.tui.widgets.table import Column
-from rocmtune.tui.widgets.table_panel import BrowsableTable
+from rocmtune.tui.widgets.table_panel import TablePanel
 
 _FIGURES = [(1, 10), (2, 10), (3, 7), (4, 8), (5, 8), (6, 7)]
 _WIDEST_NAME, _ROOM_FOR_FIGURES = 40, 58
 _NOTABLE = 1.05
 
 
-class ComparisonScreen(PanelScreen):
-    BINDINGS = KEYS = keys.COMPARISON
-    AUTO_FOCUS = "#comparison"
-    PANELS = ("comparison", "details")
-    ZOOMED_WHEN_NARROW = ()
-    LEGEND = "The sessions were not timed in alternation, so no ratio is a verdict."
+@dataclass
+class ComparisonState(ScreenState):
+    """The state of a comparison's screen holds the comparison and its selected row."""
 
-    def __init__(self, comparison: Comparison) -> None:
-        super().__init__()
-        self._comparison, self._rows = comparison, range(len(comparison.pairs))
-        self._table = BrowsableTable(id="comparison", title="1 Comparison, B's losses first")
+    comparison: Comparison
+    row: int = 0
 
-    def compose(self) -> ComposeResult:
-        yield Static(id="headline")
-        yield self._table
-        yield TextPanel(id="details", title="2 Differences")
-        yield Footer(show_command_palette=False)
 
-    def _draw(self) -> None:
-        found = self._comparison
-        heading: list[Piece] = [
-            (f" {found.headline[0]}\n", "strong"),
-            (f" {found.headline[1]}", "plain"),
-        ]
-        self.query_one("#headline", Static).update(styled(self.app.current_theme, *heading))
+class PairsPanel(TablePanel[ComparisonState]):
+    """This panel has a row for each target, with the figures of both sessions."""
+
+    ID = "comparison"
+    TITLE = "Comparison, B's losses first"
+
+    _rows = range(0)
+
+    def show(self, state: ComparisonState) -> None:
+        found = state.comparison
+        if len(self._rows) != len(found.pairs):
+            self._rows = range(len(found.pairs))
 
         def cells_of(index: int) -> list[Piece]:
             pair = found.pairs[index]
@@ -60,18 +53,45 @@ class ComparisonScreen(PanelScreen):
             return cells
 
         longest = max(len(pair.name) for pair in found.pairs)
-        name = Column("", min(longest, _WIDEST_NAME, max(12, self.size.width - _ROOM_FOR_FIGURES)))
+        name = Column(
+            "", min(longest, _WIDEST_NAME, max(12, self.screen.size.width - _ROOM_FOR_FIGURES))
+        )
         figures = [Column(HEADER[index], width, True) for index, width in _FIGURES]
         # The panel below has the winners in full.
-        winner = [Column(HEADER[-1])] * self.has_class("-wide")
-        self._table.set_rows([name, *figures, *winner], self._rows, cells_of)
-        cells = found.pairs[self._table.selected or 0].cells
+        winner = [Column(HEADER[-1])] if self.screen.has_class("-wide") else []
+        self.set_rows([name, *figures, *winner], self._rows, cells_of)
+        state.row = self.selected or 0
+
+
+class DifferencesPanel(TextPanel[ComparisonState]):
+    """This panel gives the selected row's winners, and how the two sessions' setups differ."""
+
+    ID = "details"
+    TITLE = "Differences"
+
+    def show(self, state: ComparisonState) -> None:
+        cells = state.comparison.pairs[state.row].cells
+        differences = state.comparison.differences or ["the setups are the same"]
         pieces: list[Piece] = [(f"{cells[0]}: {cells[-1]}", "accent")]
-        pieces += [(f"\n{e}", "plain") for e in found.differences or ["the setups are the same"]]
-        self.query_one(TextPanel).set_text(pieces, lambda: pieces)
+        pieces += [(f"\n{each}", "plain") for each in differences]
+        self.set_text(pieces)
+
+
+class ComparisonScreen(PanelScreen[ComparisonState]):
+    PANELS = (PairsPanel, DifferencesPanel)
+    KEYS = keys.COMPARISON
+    AUTO_FOCUS = "#comparison"
+    LEGEND = "The sessions were not timed in alternation, so no ratio is a verdict."
+
+    def __init__(self, comparison: Comparison) -> None:
+        super().__init__(ComparisonState(comparison))
+
+    def headline(self) -> list[list[Piece]]:
+        lines = self.state.comparison.headline
+        return [[(f" {lines[0]}", "strong")], [(f" {lines[1]}", "plain")]]
 
     def action_export(self) -> None:
-        form = forms.text_form("comparison.csv", as_csv([], self._comparison.records), CSV)
+        form = forms.text_form("comparison.csv", as_csv([], self.state.comparison.records), CSV)
         self.app.push_screen(form, self._say)
 
 

@@ -3,22 +3,23 @@
 import asyncio
 import time
 from collections.abc import Callable
-from typing import Literal, cast
+from typing import Literal, TypeVar, cast
 
 from rocmtune.core.client.commands import Batch, Control, Retry, Undo
 from rocmtune.core.client.delivery import is_read_only
 from rocmtune.core.engine import steering
 from rocmtune.core.errors import RocmtuneError
-from rocmtune.core.io.display import printable
+from rocmtune.core.io.display import first_line, printable
 from rocmtune.core.session import store
-from rocmtune.core.session.ranking import LeaderboardCache
 from rocmtune.core.session.records import Target, Trial, Verb
 from rocmtune.core.session.state import Session
+from rocmtune.tui.panels.state import SessionState
 from rocmtune.tui.screens.base import PanelScreen
 from rocmtune.tui.screens.comparison import comparison_form
+from rocmtune.tui.text import Piece, tone_of
 from rocmtune.tui.widgets import forms
 from rocmtune.tui.widgets.dialogs import Dialog, LeaveDialog, TextDialog
-from rocmtune.tui.widgets.table_panel import BrowsableTable
+from rocmtune.tui.widgets.table_panel import TablePanel
 
 _CELLS_SENT_PER_S = 6000
 _PAUSE_IN_TYPING_S, _UNNOTICED_S, _STALEST_S = 0.5, 0.02, 10
@@ -29,13 +30,15 @@ _TOGGLES: dict[str, tuple[str, Verb]] = {
 }
 
 
-class LiveScreen(PanelScreen):
-    def __init__(self, session: Session) -> None:
-        super().__init__()
-        self.session = session
+_State = TypeVar("_State", bound=SessionState)
+
+
+class LiveScreen(PanelScreen[_State]):
+    def __init__(self, state: _State) -> None:
+        super().__init__(state)
+        self.session = session = state.session
         self.part_of: Session | None = None
-        """The session of phases that this screen was opened from."""
-        self._standings = LeaderboardCache(session)
+        """This is the session of `optimize` whose screen has opened this one, if there is one."""
         self._last_key_at = self._polled_at = self._poll_took_s = 0.0
         # What an earlier command was refused for is not news.
         self._last_problem = session.run.refusal if session.engine_pid is None else None
@@ -60,13 +63,30 @@ class LiveScreen(PanelScreen):
             self._poll()
         self.set_timer(self._refresh_s, self._tick)
 
-    @property
-    def target(self) -> Target | None:
-        return None
+    def headline(self) -> list[list[Piece]]:
+        session, texts = self.session, self.state.view.headline()
+        first: list[Piece] = [(f" {session.state.upper()} ", tone_of(session.state))]
+        if is_read_only():
+            first.append((" READ-ONLY ", "warning"))
+        first.append((f" {texts.progress}  ", "plain"))
+        first += [(texts.hardware, "strong"), (f"  {texts.subject}", "faint")]
+        second: list[Piece] = [(" ", "plain"), *_notice(session)]
+        second.append((texts.outcome, tone_of(texts.verdict)))
+        if texts.aside:
+            second.append((f"  {texts.aside}", "faint"))
+        if texts.last_line is None:
+            return [first, second]
+        return [first, second, [(f" {texts.last_line}", texts.last_line_tone)]]
 
     @property
     def trial(self) -> Trial | None:
-        return None
+        """Returns the selected trial."""
+        return self.state.trial
+
+    @property
+    def takes_more_targets(self) -> bool:
+        """Returns whether the form that adds time and trials offers more targets too."""
+        return False
 
     @property
     def subject(self) -> Target | Trial | None:
@@ -88,7 +108,7 @@ class LiveScreen(PanelScreen):
         problem, self._polled_at = None, time.monotonic()
         try:
             if store.refresh(self.session):
-                self._draw()
+                self.redraw()
                 self._poll_took_s = time.monotonic() - self._polled_at
             problem = self.session.run.refusal or self.session.run.failure
         except RocmtuneError as error:
@@ -124,7 +144,7 @@ class LiveScreen(PanelScreen):
             await self._carry_out(lambda: steering.resume(folder))
 
     async def action_mark(self, verb: Literal["pause", "prune", "pin"]) -> None:
-        self._is_following = False
+        self.state.is_following = False
         subjects = self.marked or [each for each in [self.subject] if each]
         if not subjects:
             self._say(self.why_no_subject)
@@ -145,7 +165,7 @@ class LiveScreen(PanelScreen):
         ]
         command = Batch(controls) if len(controls) > 1 else controls[0]
         if await self._carry_out(lambda: steering.send(self.session.folder, command)):
-            for table in self.query(BrowsableTable):
+            for table in self.query(TablePanel):
                 if table.marks:
                     table.drop_marks_or_filter()
 
@@ -153,7 +173,9 @@ class LiveScreen(PanelScreen):
         if is_read_only():
             self._say("this console is read-only")
         else:
-            self.app.push_screen(forms.addition_form(self.part_of or self.session), self._say)
+            whole = self.part_of or self.session
+            form = forms.addition_form(whole, with_targets=self.takes_more_targets)
+            self.app.push_screen(form, self._say)
 
     def action_compare_sessions(self) -> None:
         self.app.push_screen(comparison_form(None, self.session.folder), self.open)
@@ -166,10 +188,6 @@ class LiveScreen(PanelScreen):
             self._say(self.why_no_subject)
         else:
             await self._carry_out(lambda: steering.send(self.session.folder, Retry(trial.id)))
-
-    def action_prune_by_rule(self) -> None:
-        form = forms.rule_form(self.session.folder, self.target, self.session.parameter_names())
-        self.app.push_screen(form, self._say)
 
     def action_export(self) -> None:
         # Imported here so that the console starts without every format.
@@ -190,3 +208,17 @@ class LiveScreen(PanelScreen):
             return
         if keep_tuning or await self._carry_out(lambda: steering.stop(self.session.folder)):
             self.app.exit(self.session.folder)
+
+
+def _notice(session: Session) -> list[Piece]:
+    run = session.run
+    if problem := run.failure or run.refusal:
+        return [(f"{first_line(problem)}  ", "error")]
+    if session.state == "paused":
+        return [("p resumes.  ", "warning")]
+    if session.state == "stopped":
+        if run.ending == "held":
+            return [(f"h resumes {session.paused_work()}.  ", "warning")]
+        hint = "p carries on." if run.ending else "The engine is gone; p restarts it."
+        return [(f"{hint}  ", "warning")]
+    return []

@@ -15,7 +15,8 @@ def export_form(session: Session, trial: Trial | None) -> FormDialog[export_form
     choices: dict[str, tuple[str, int | None]] = {
         n: (n, None) for n in export_formats.formats_of(session)
     }
-    if session.server_target and trial:
+    has_scripts = export_formats.SCRIPT in choices
+    if has_scripts and trial:
         choices[f"script of trial {trial.id}"] = export_formats.SCRIPT, trial.id
 
     def submit(values: dict[str, str]) -> export_formats.Written:
@@ -42,7 +43,7 @@ def export_form(session: Session, trial: Trial | None) -> FormDialog[export_form
         hint = "stack writes a folder with all that your stack loads; best, a row per target.\n"
     if export_formats.BUNDLE in choices:
         hint = "bundle writes a folder with the verified script, its tables and the way back.\n"
-    elif session.server_target:
+    elif has_scripts:
         hint = "script starts the proven winner or the pin, or else the baseline.\n"
     hint += "A name that ends in .csv writes a table; in .html or .md, a report.\n"
     return FormDialog("Export", fields, f"{hint}enter writes, tab moves, esc cancels", submit)

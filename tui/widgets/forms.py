@@ -28,7 +28,7 @@ def text_form(usual_name: str, text: str, kind: FileKind | None = None) -> FormD
     return FormDialog("Export", [Field("file", placeholder=usual_name)], "enter writes", submit)
 
 
-def addition_form(session: Session) -> FormDialog[str]:
+def addition_form(session: Session, *, with_targets: bool) -> FormDialog[str]:
     def submit(values: dict[str, str]) -> str:
         now = store.peek(session.folder)
         settings, overrides = now.settings, dict[str, object]()
@@ -57,7 +57,7 @@ def addition_form(session: Session) -> FormDialog[str]:
             placeholder=f"each target has {settings.trial_limit or 'no limit'}",
         ),
     ]
-    if not session.server_target and not settings.collect:
+    if with_targets:
         fields.append(
             Field(
                 "targets",
@@ -68,20 +68,22 @@ def addition_form(session: Session) -> FormDialog[str]:
     return FormDialog("Add to the session", fields, "enter adds, tab moves, esc cancels", submit)
 
 
-def rule_form(folder: Path, target: Target | None, parameters: list[str]) -> FormDialog[str]:
+def rule_form(
+    session: Session, example: str, target: Target | None = None, *, with_scope: bool
+) -> FormDialog[str]:
     scopes = ["every target", *([f"only {target.name}"] if target else [])]
 
     def submit(values: dict[str, str]) -> str:
         target_id = target.id if target and values.get("scope", scopes[0]) != scopes[0] else None
-        return steering.send(folder, Control("prune", rule=values["rule"], target_id=target_id))
+        return steering.send(
+            session.folder, Control("prune", rule=values["rule"], target_id=target_id)
+        )
 
-    fields = [
-        Field("rule", placeholder="block_m=16, or block_m>=128,num_warps=4"),
-        Field("scope", choices=scopes),
-    ]
-    if target and target.server:
-        fields = [Field("rule", placeholder="tp=1, or max_seqs>=256,tp=2")]
-    return FormDialog("Prune a region", fields, f"Parameters: {', '.join(parameters)}", submit)
+    fields = [Field("rule", placeholder=example)]
+    if with_scope:
+        fields.append(Field("scope", choices=scopes))
+    hint = f"Parameters: {', '.join(session.parameter_names())}"
+    return FormDialog("Prune a region", fields, hint, submit)
 
 
 def new_run_form(defaults: TuneRequest) -> FormDialog[Launched]:

@@ -8,7 +8,9 @@ from textual.containers import Vertical
 from textual.timer import Timer
 from textual.widgets import Static
 
+from rocmtune.tui import keys
 from rocmtune.tui.text import Piece, colour_of, styled
+from rocmtune.tui.widgets.panel import Panel, State
 
 if TYPE_CHECKING:
     from rocmtune.tui.widgets.canvas import Canvas
@@ -17,8 +19,8 @@ _MOST_MAGNIFICATION = 27
 _PAUSE_IN_TYPING_S = 0.35
 
 
-class PlotPanel(Vertical, can_focus=True, can_focus_children=False):
-    ALLOW_MAXIMIZE = True
+class PlotPanel(Vertical, Panel[State], can_focus=True, can_focus_children=False):
+    BINDINGS = keys.PLOT
     DEFAULT_CSS = """
     PlotPanel PlotWidget { height: 1fr; }
     PlotPanel > Static {
@@ -37,13 +39,10 @@ class PlotPanel(Vertical, can_focus=True, can_focus_children=False):
     def __init__(
         self,
         *,
-        id: str,
-        title: str,
         ticks_in: Callable[[float, float], list[float]],
         label_of: Callable[[float], str],
     ) -> None:
-        super().__init__(id=id, classes="panel")
-        self.border_title = title
+        super().__init__()
         self._canvas: Canvas | None = None
         self._caption = Static()
         self._ticks_in, self._label_of = ticks_in, label_of
@@ -62,6 +61,10 @@ class PlotPanel(Vertical, can_focus=True, can_focus_children=False):
     def action_magnify(self, factor: float) -> None:
         self._magnification = min(max(self._magnification * factor, 1), _MOST_MAGNIFICATION)
         self._draw()
+
+    def action_step(self, steps: int, across: bool) -> None:
+        """Selects a neighbouring point, to the side if `across` and otherwise above or below."""
+        raise NotImplementedError
 
     def _window(self, low: float, high: float, centre: float | None) -> tuple[float, float]:
         if centre is None or self._magnification == 1:

@@ -32,9 +32,8 @@ class Table(ScrollView, can_focus=True, inherit_bindings=False):
     BINDINGS = keys.MOVES
     DEFAULT_CSS = "Table { overflow-x: hidden; }"
 
-    def __init__(self, *, id: str, title: str, has_header: bool = True) -> None:
-        super().__init__(id=id, classes="panel")
-        self.border_title = title
+    def __init__(self, *, has_header: bool = True) -> None:
+        super().__init__()
         self.selected: int | None = None
         self.marks: set[int] = set()
         self.columns: Sequence[Column] = ()

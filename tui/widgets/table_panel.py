@@ -6,8 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rich.text import Text
-
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.io.csv_table import as_csv
 from rocmtune.core.io.display import printable
@@ -18,6 +16,7 @@ from rocmtune.core.session.settings import Value
 from rocmtune.tui import keys
 from rocmtune.tui.text import Piece
 from rocmtune.tui.widgets.dialogs import PromptDialog
+from rocmtune.tui.widgets.panel import Panel, State
 from rocmtune.tui.widgets.table import Column, Table
 
 _NUMBER = re.compile(r"[~*]?(-?\d+(?:\.\d+)?(?:e[-+]?\d+)?) ?(us|ms|s|x|%|/\d+)?")
@@ -38,18 +37,18 @@ class Arrangement:
         values_of: Callable[[int], Mapping[str, Value]],
     ) -> Sequence[int]:
         for word in self.filter.lower().split():
-            ids = list(filter(_test_for(word, texts_of, values_of), ids))
+            ids = list(filter(_row_filter(word, texts_of, values_of), ids))
         if self.column is None:
             return ids[::-1] if self.is_inverted else ids
         cells = {each: (*texts_of(each)[self.column : self.column + 1], "")[0] for each in ids}
         # An unknown value is neither the largest nor the smallest.
         unknown = [each for each in ids if cells[each].strip() in ("", "N/A")]
         known = [each for each in ids if cells[each].strip() not in ("", "N/A")]
-        known.sort(key=lambda each: _rank_of(cells[each]), reverse=self.is_inverted)
+        known.sort(key=lambda each: _sort_key(cells[each]), reverse=self.is_inverted)
         return known + unknown
 
 
-def _test_for(
+def _row_filter(
     word: str,
     texts_of: Callable[[int], Sequence[str]],
     values_of: Callable[[int], Mapping[str, Value]],
@@ -70,7 +69,7 @@ def _test_for(
     return lambda row: has_the_word(row) == is_wanted
 
 
-def _rank_of(text: str) -> list[tuple[float, str]]:
+def _sort_key(text: str) -> list[tuple[float, str]]:
     """Times by their length, and names by the numbers in them: 9x64 comes before 10x64."""
     text = text.strip(" █░")
     if match := _NUMBER.fullmatch(text):
@@ -84,14 +83,13 @@ def _rank_of(text: str) -> list[tuple[float, str]]:
 _MOST_ROWS_FILTERED_WHILE_TYPING = 2000
 
 
-class BrowsableTable(Table):
+class TablePanel(Table, Panel[State]):
     BINDINGS = keys.TABLE
 
-    def __init__(self, *, id: str, title: str) -> None:
-        super().__init__(id=id, title=title)
+    def __init__(self) -> None:
+        super().__init__()
         self.values_of: Callable[[int], Mapping[str, Value]] = lambda _: {}
         """What a rule in the filter can name."""
-        self._title = self._title_shown = title
         self._arrangement = Arrangement()
         self._all_ids: Sequence[int] = ()
         self._arranged: tuple[Sequence[int], Arrangement] | None = None
@@ -101,17 +99,17 @@ class BrowsableTable(Table):
         """Only those that are shown, so that a key never acts on what cannot be seen."""
         return [each for each in self.ids if each in self.marks] if self.marks else []
 
-    def set_title(self, title: str) -> None:
+    def _title_remarks(self) -> list[str]:
         arrangement, remarks = self._arrangement, []
         if arrangement.filter:
             remarks.append(f"/{arrangement.filter}: {len(self.ids)} of {len(self._all_ids)}")
         if arrangement.column is not None and self.columns[arrangement.column :]:
             remarks.append(f"by {self.columns[arrangement.column].title or 'its last column'}")
-        remarks += ["inverted"] * arrangement.is_inverted
-        remarks += [f"{len(self.marked)} marked"] * bool(self.marks)
-        text = printable(title + (f" [{', '.join(remarks)}]" if remarks else ""))
-        if (title, text) != (self._title, self._title_shown):
-            self._title, self._title_shown, self.border_title = title, text, Text(text)
+        if arrangement.is_inverted:
+            remarks.append("inverted")
+        if self.marks:
+            remarks.append(f"{len(self.marked)} marked")
+        return remarks
 
     def set_rows(
         self,
@@ -151,7 +149,7 @@ class BrowsableTable(Table):
             if text and self._all_ids and not self.ids:
                 ends = (self._all_ids[0], self._all_ids[len(self._all_ids) // 2], self._all_ids[-1])
                 names = ", ".join(dict.fromkeys(name for e in ends for name in self.values_of(e)))
-                hint = f"; a rule in this table can name {names}" * bool(names)
+                hint = f"; a rule in this table can name {names}" if names else ""
                 self.notify(printable(f"no row matches{hint}"), markup=False, timeout=10)
 
         is_small = len(self._all_ids) <= _MOST_ROWS_FILTERED_WHILE_TYPING
@@ -183,7 +181,7 @@ class BrowsableTable(Table):
             dict(zip(titles, map(str.strip, self._texts_of(e)), strict=False)) for e in self.ids
         ]
         try:
-            path = numbered(Path(str(self.id)).absolute(), "-", ".csv")
+            path = numbered(Path(self.ID).absolute(), "-", ".csv")
             save(path, as_csv(titles, rows))
         except (RocmtuneError, OSError) as error:
             self.notify(printable(str(error)), severity="error", markup=False)

@@ -126,7 +126,7 @@ async def test_a_screen_can_be_left_while_its_plot_is_being_set_up(tmp_path, mon
             left.append(app.screen.remove())
 
         monkeypatch.setattr(Canvas, "__init__", make_and_leave)
-        app.push_screen(ServerScreen(session, session.server_target))
+        app.push_screen(ServerScreen(session))
         await until(pilot, lambda: left)
         await app.pop_screen()
         await pilot.pause()
