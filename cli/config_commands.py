@@ -9,19 +9,18 @@ import click
 from rocmtune.cli import value_types
 from rocmtune.cli.running import say, warn
 from rocmtune.core.backends.aiter.tables import (
-    activation_lines,
     cells,
     checks,
-    difference,
     misses,
     sources,
     table,
+    table_activation,
     table_merge,
 )
 from rocmtune.core.backends.aiter.tables.kinds import (
     DEVICE_COLUMNS,
-    FAMILIES,
     GFX_BY_CU_COUNT,
+    TABLE_KINDS,
     TableKind,
 )
 from rocmtune.core.backends.aiter.tables.lookup import Index, size_column, sizes_tried
@@ -34,8 +33,8 @@ from rocmtune.core.session.outputs import CSV, save
 
 _family_option = click.option(
     "--family",
-    type=click.Choice(list(FAMILIES)),
-    callback=lambda _context, _option, name: FAMILIES.get(name),
+    type=click.Choice(list(TABLE_KINDS)),
+    callback=lambda _context, _option, name: TABLE_KINDS.get(name),
     help="Where the files do not tell; with no file, the tables that AITER would load.",
 )
 _gpu_option = click.option("--gpu", type=value_types.PART, help="The part that the tables are for.")
@@ -65,8 +64,8 @@ def merge(
     shipped = [table.read_table(path, given.family) for path in paths]
     merged = table_merge.merge(given, shipped)
     inputs = [each.path for each in (*given.tables, *shipped)]
-    needs = activation_lines.Needs(merged.modules)
-    loading = activation_lines.activation(given.family, output or Path("-"), needs, inputs)
+    needs = table_activation.Needs(merged.modules)
+    loading = table_activation.activation(given.family, output or Path("-"), needs, inputs)
     scripts, lines = loading.files, loading.lines
     if len(given.families) > 1:
         names = " or ".join(each.name for each in given.families)
@@ -119,7 +118,7 @@ def check(files: tuple[str, ...], family: TableKind | None, gpu: str | None) -> 
 @_family_option
 def diff(old: str, new: str, family: TableKind | None) -> None:
     """Print as CSV the keys that were added, removed, given another kernel, or retimed."""
-    text, changes = difference.as_table(
+    text, changes = table_merge.difference_csv(
         *(sources.read_tables([name], family) for name in (old, new))
     )
     click.echo(text, nl=False)

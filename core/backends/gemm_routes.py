@@ -56,7 +56,7 @@ class Route:
 
     @property
     def table(self) -> str | None:
-        return self.name if self.name in kinds.FAMILIES else None
+        return self.name if self.name in kinds.TABLE_KINDS else None
 
     @property
     def backend(self) -> str:

@@ -19,7 +19,7 @@ from rocmtune import core
 from rocmtune.cli.doctor_command import doctor
 from rocmtune.core.backends import registry, stack_layers
 from rocmtune.core.backends.aiter import fused_moe, quantised, triton_gemm
-from rocmtune.core.backends.aiter.tables.kinds import FAMILIES
+from rocmtune.core.backends.aiter.tables.kinds import TABLE_KINDS
 from rocmtune.core.backends.reliances.check import Feature, Reliance, check, packages
 from rocmtune.core.backends.reliances.package_source import PackageSource
 from rocmtune.core.backends.vllm_attention import backend
@@ -146,7 +146,7 @@ def test_the_list_has_every_variable_that_our_code_names():
 def test_the_list_has_every_name_in_our_tables():
     names = {f"aiter.{m}.{f}" for m, f in (*stack_layers.TABLE_LOOKUPS, stack_layers.TILE_LOOKUP)}
     names |= {f"aiter.{each}.AITER_TRITON_CONFIGS_PATH" for each in triton_gemm.CONFIG_MODULES}
-    names |= {f"aiter.jit.core.AITER_CONFIGS.{each.variable}_FILE" for each in FAMILIES.values()}
+    names |= {f"aiter.jit.core.AITER_CONFIGS.{each.variable}_FILE" for each in TABLE_KINDS.values()}
     scripts = {fused_moe.SCRIPT + "FmoeTuner"}
     for table in (*quantised.TABLES.values(), quantised.INT8_ASM):
         names |= {f"aiter.{each.function}" for each in (table, *table.ck.values())}
@@ -155,11 +155,11 @@ def test_the_list_has_every_name_in_our_tables():
     names |= {"csrc." + each.replace("/", ".").replace(".py", ".") for each in scripts}
     assert names - NAMES == set()
     for name in [name for tables in stack_layers.TABLE_LOOKUPS.values() for name in tables]:
-        assert stack_layers.file_setting(name) == f"{FAMILIES[name].variable}_FILE"
+        assert stack_layers.file_setting(name) == f"{TABLE_KINDS[name].variable}_FILE"
     assert {name for names in backend._BACKENDS.values() for name in names} <= LAST_NAMES
     rows = [{"libtype": libtype} for libtype in ("ck", "cktile")]
     modules = {
-        FAMILIES[name].module_of(row)
+        TABLE_KINDS[name].module_of(row)
         for name, table in quantised.TABLES.items()
         for row in rows
         if row["libtype"] in table.ck

@@ -12,8 +12,8 @@ from typing import ClassVar
 from rocmtune.core.backends import stack_layers
 from rocmtune.core.backends.aiter import export, fused_moe, gemm, quantised, triton_gemm
 from rocmtune.core.backends.aiter.installation import TableFacts, TileFacts
-from rocmtune.core.backends.aiter.tables.activation_lines import JIT_VARIABLE
-from rocmtune.core.backends.aiter.tables.kinds import FAMILIES
+from rocmtune.core.backends.aiter.tables.kinds import TABLE_KINDS
+from rocmtune.core.backends.aiter.tables.table_activation import JIT_VARIABLE
 from rocmtune.core.backends.backend import (
     Availability,
     Backend,
@@ -59,7 +59,7 @@ class AiterGemmBackend(GemmBackend):
         # Each sample has an M of its own, so that all of them can be pinned at once.
         m = 0
         for name, providers in libtypes.items():
-            kind, why_not = FAMILIES[name], _why_no_aiter(environment)
+            kind, why_not = TABLE_KINDS[name], _why_no_aiter(environment)
             if not why_not and environment.arch in _ARCHITECTURES_WITHOUT.get(name, ("gfx90a",)):
                 why_not = f"{environment.arch} has no such kernels"
             for provider in providers:
@@ -92,7 +92,7 @@ class AiterGemmBackend(GemmBackend):
 
     def is_loaded(self, workload: StackGemm, check: LoadCheck) -> bool:
         spec, winner = check.spec, check.winner
-        our_table = os.environ[FAMILIES[workload.table].variable]
+        our_table = os.environ[TABLE_KINDS[workload.table].variable]
         pattern = "is tuned", our_table, f"M:{spec['M']}, N:{spec['N']}, K:{spec['K']}"
         lines = [record.getMessage() for record in _lookup_log().buffer]
         if not any(all(fragment in line for fragment in pattern) for line in lines):
@@ -148,7 +148,7 @@ class AiterMoeBackend(Backend):
         return Family(self.name, None, gemm.AiterToday(), external_timer=fused_moe.OperatorTimer)
 
     def availability(self, environment: Environment) -> Iterable[Availability]:
-        kind, why_not = FAMILIES["fmoe"], _why_no_aiter(environment)
+        kind, why_not = TABLE_KINDS["fmoe"], _why_no_aiter(environment)
         text = f"{','.join(kind.shape)}\n{_SAMPLE_MOE_ROW}\n"
         return [
             Availability("AITER fmoe", fused_moe.PROVIDER, why_not, "atom", kind.untuned_name, text)

@@ -14,14 +14,14 @@ from rocmtune.core.backends.activation import Step
 from rocmtune.core.backends.aiter import triton_gemm
 from rocmtune.core.backends.aiter.installation import TableFacts, TileFacts
 from rocmtune.core.backends.aiter.tables import (
-    activation_lines,
     cells,
     lookup,
     sources,
     table,
+    table_activation,
     table_merge,
 )
-from rocmtune.core.backends.aiter.tables.kinds import DEVICE_COLUMNS, FAMILIES, TableKind
+from rocmtune.core.backends.aiter.tables.kinds import DEVICE_COLUMNS, TABLE_KINDS, TableKind
 from rocmtune.core.backends.aiter.tables.table import Row, TunedTable
 from rocmtune.core.backends.export import (
     Export,
@@ -69,9 +69,9 @@ def export_tables(session: Session, results: Sequence[TargetResult], output: Pat
                 result, its_results, _gets_the_row_of(result, kind, loaded), token_count_of
             )
         built_in = _facts(its_results[0]).built_in
-        needs = activation_lines.Needs(merged.modules, built_in, _hipblaslt_of(winners, export))
+        needs = table_activation.Needs(merged.modules, built_in, _hipblaslt_of(winners, export))
         export.files[path] = merged.text
-        export.include(activation_lines.activation(kind, path, needs, [t.path for t in in_use]))
+        export.include(table_activation.activation(kind, path, needs, [t.path for t in in_use]))
     # Where a row leads to the tiles, only the counts that get the row get them.
     tiles.nearby_counts |= export.nearby_counts
     export.include(tiles)
@@ -94,7 +94,7 @@ def export_profiles(session: Session, results: Sequence[TargetResult], output: P
 
 def _prepare_tables(folder: Path) -> None:
     for path in sorted(folder.glob("*.csv")):
-        activation_lines.prepare(path)
+        table_activation.prepare(path)
 
 
 FORMATS = (
@@ -153,7 +153,7 @@ def _by_kind(
     groups: dict[TableKind, list[TargetResult]] = defaultdict(list)
     for result in results:
         if result.discovery.consumer != TILES_BACKEND:
-            groups[FAMILIES[_facts(result).family]].append(result)
+            groups[TABLE_KINDS[_facts(result).family]].append(result)
     found = [(k, its, file_at(output, f"{prefix}{k.stem}.csv")) for k, its in groups.items()]
     if len({path for _, _, path in found}) < len(found):
         names = " and ".join(kind.name for kind in groups)

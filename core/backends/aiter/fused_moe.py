@@ -24,7 +24,7 @@ from rocmtune.core.backends import stack_layers
 from rocmtune.core.backends.aiter import installation
 from rocmtune.core.backends.aiter.installation import FROM_THE_LOG
 from rocmtune.core.backends.aiter.tables import lookup, misses, moe_list, table
-from rocmtune.core.backends.aiter.tables.kinds import DEVICE_COLUMNS, FAMILIES, MOE_RESULTS
+from rocmtune.core.backends.aiter.tables.kinds import DEVICE_COLUMNS, MOE_RESULTS, TABLE_KINDS
 from rocmtune.core.backends.backend import DiscoveryContext, NothingToLoadError
 from rocmtune.core.hardware.host import visible_devices
 from rocmtune.core.measure.reported_times import ReportedTimesJob
@@ -33,7 +33,7 @@ from rocmtune.core.workers.jobs import CandidateError, Heartbeat, keep_alive
 
 PROVIDER = "tuner"
 SCRIPT = "ck_gemm_moe_2stages_codegen/gemm_moe_tune.py"
-_FAMILY = FAMILIES["fmoe"]
+_FAMILY = TABLE_KINDS["fmoe"]
 _NAMES = ("kernelName1", "kernelName2")
 _NUMBERS = ("block_m", "ksplit", "run_1stage", "xbf16", "flat")
 _OUTPUT_SHOWN = 1500

@@ -3,7 +3,7 @@
 from rocmtune.core.backends import stack_layers
 from rocmtune.core.backends.aiter import a16w16, installation, quantised, triton_gemm
 from rocmtune.core.backends.aiter.screening import listed_by, screened
-from rocmtune.core.backends.aiter.tables.kinds import FAMILIES
+from rocmtune.core.backends.aiter.tables.kinds import TABLE_KINDS
 from rocmtune.core.backends.backend import DiscoveryContext, NothingToLoadError
 from rocmtune.core.backends.gemm_workload import StackGemm
 from rocmtune.core.io.display import first_line
@@ -57,15 +57,15 @@ def discover(context: DiscoveryContext, backend_name: str) -> Discovery:
     gemm = StackGemm.from_spec(context.target.spec | spec)
     with context.keep_alive():
         AiterToday().warm_up(gemm)
-    device = installation.device_cells(FAMILIES[table])
+    device = installation.device_cells(TABLE_KINDS[table])
     if table == "a4w4" and installation.gfx_of_the_gpu() == "gfx942":
         raise NothingToLoadError("gfx942 has no fp4 GEMM")
-    if "B" in FAMILIES[table].shape and gemm.shape.batch == 1:
+    if "B" in TABLE_KINDS[table].shape and gemm.shape.batch == 1:
         raise NothingToLoadError("a batch of 1 is not tuned as a batched GEMM")
     inputs = context.inputs_of(gemm)
     key = device | _shape_cells(gemm, str(inputs[1].dtype))
     with context.keep_alive():
-        found = installation.discovery_of(context, backend_name, FAMILIES[table], key)
+        found = installation.discovery_of(context, backend_name, TABLE_KINDS[table], key)
     found.spec = spec
     if found.is_tuned and not context.settings.collect:
         return found
@@ -113,4 +113,4 @@ def _shape_cells(gemm: StackGemm, weight_dtype: str) -> dict[str, str]:
         "scaleAB": gemm.scales != "none",
         "bpreshuffle": gemm.is_preshuffled,
     }
-    return {name: str(cells[name]) for name in FAMILIES[gemm.table].shape}
+    return {name: str(cells[name]) for name in TABLE_KINDS[gemm.table].shape}

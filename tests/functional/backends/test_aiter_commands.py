@@ -19,7 +19,7 @@ from support.commands import rows_of
 from support.readers import targets_of
 
 from rocmtune.core.backends.aiter.tables import misses
-from rocmtune.core.backends.aiter.tables.kinds import FAMILIES
+from rocmtune.core.backends.aiter.tables.kinds import TABLE_KINDS
 from rocmtune.core.inputs.detection import InputOptions, read_inputs
 
 
@@ -128,7 +128,7 @@ def test_each_familys_misses_are_harvested_less_those_already_tuned(cli):
         "untuned_fmoe.csv": [moe(4)],
     }
     assert rows_of(cli("shapes", "out/bf16_untuned_gemm.csv").stdout)[0]["M"] == "99"
-    found, _ = misses.harvest([Path("log.gz")], FAMILIES["a8w8_blockscale"])
+    found, _ = misses.harvest([Path("log.gz")], TABLE_KINDS["a8w8_blockscale"])
     assert list(found.values()) == [[{"M": "5", "N": "2", "K": "3"}]]
 
 
@@ -151,7 +151,7 @@ def test_sizes_with_grouped_digits_are_written_back_plain(cli):
 
 @pytest.mark.parametrize("name", ["a8w8_blockscale", "a8w8_blockscale_bpreshuffle", "a4w4"])
 def test_harvested_shapes_keep_their_type_under_any_file_name(cli, name):
-    family = FAMILIES[name]
+    family = TABLE_KINDS[name]
     miss = f"shape is M:16, N:1280, K:8192, not found tuned config in /t/{family.stem}.csv"
     Path("log").write_text(f"[aiter] {miss}, will use default config!\n")
     outputs = ("misses.csv", family.untuned_name)

@@ -20,7 +20,7 @@ from support.installed_aiter import SOURCE
 from rocmtune.core.api import load_linear
 from rocmtune.core.backends.aiter import fused_moe
 from rocmtune.core.backends.aiter.tables import checks, sources
-from rocmtune.core.backends.aiter.tables.kinds import FAMILIES, MOE_RESULTS
+from rocmtune.core.backends.aiter.tables.kinds import MOE_RESULTS, TABLE_KINDS
 from rocmtune.core.backends.backend import Availability
 from rocmtune.core.engine import selftest
 from rocmtune.core.errors import InputError
@@ -32,7 +32,7 @@ from rocmtune.core.workers.jobs import CandidateError
 
 needs_source = pytest.mark.skipif(not SOURCE, reason="needs ROCMTUNE_AITER_SOURCE")
 ATOM = ["--stack", "atom"]
-MOE_LIST = f"""{",".join(FAMILIES["fmoe"].shape)}
+MOE_LIST = f"""{",".join(TABLE_KINDS["fmoe"].shape)}
 48,512,256,8,2,ActivationType.Silu,torch.bfloat16,torch.float8_e4m3fn,torch.float4_e2m1fn_x2,QuantType.per_1x32,1,0
 """
 
@@ -77,7 +77,7 @@ def test_bf16_goes_from_a_list_to_a_table_that_aiter_runs(cli, aiter, monkeypatc
     activation = cli("export", cli.session, "--format", "aiter", "-o", "my table.csv").stdout
     assert activation == f"export AITER_CONFIG_GEMM_BF16='{cli.folder}/my table.csv'\n"
     written = sources.read_tables(["my table.csv"])
-    shipped = sources.read_tables([], FAMILIES["bf16"])
+    shipped = sources.read_tables([], TABLE_KINDS["bf16"])
     assert len(written.rows) == len({row.key(shipped.family) for row in shipped.rows}) + 2
     assert [f for f in checks.check(written) if f.level == "error"] == []
 
@@ -103,7 +103,7 @@ def test_every_libtype_of_every_table_passes_the_self_test(cli, aiter):
     cli("doctor", "--device", "cpu", *ATOM, "--selftest", code=int(is_real))
     outcomes = json.loads(Path("rocmtune-selftest.json").read_text())["outcomes"]
     assert [o["subject"] for o in outcomes if o["problem"]] == ["AITER fmoe"] * is_real
-    assert {o["subject"] for o in outcomes} == {f"AITER {name}" for name in FAMILIES}
+    assert {o["subject"] for o in outcomes} == {f"AITER {name}" for name in TABLE_KINDS}
     assert len(outcomes) == 16
 
 

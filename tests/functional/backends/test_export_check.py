@@ -10,7 +10,7 @@ from support.sessions import add_trial, add_verdict, new_session
 
 from rocmtune.core.backends import stack_exports
 from rocmtune.core.backends.aiter import fused_moe
-from rocmtune.core.backends.aiter.tables.kinds import FAMILIES
+from rocmtune.core.backends.aiter.tables.kinds import TABLE_KINDS
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.hardware import stacks
 from rocmtune.core.measure import probe_runner
@@ -110,7 +110,7 @@ def test_on_another_setup_the_export_is_written_and_says_that_it_is_unchecked(
     monkeypatch.setenv("VLLM_ROCM_USE_AITER", "0")
     said = cli(*EXPORT).stderr
     assert stack_exports.UNCHECKED in said and "VLLM_ROCM_USE_AITER was 1, is 0" in said
-    assert exported_counts() == [32] and FAMILIES["bf16"].variable not in os.environ
+    assert exported_counts() == [32] and TABLE_KINDS["bf16"].variable not in os.environ
 
 
 def test_a_session_cannot_name_modules_for_the_check_to_load(site):
@@ -121,6 +121,6 @@ def test_a_session_cannot_name_modules_for_the_check_to_load(site):
 
 
 def test_a_moe_key_that_is_not_plain_never_reaches_aiters_script():
-    key = dict.fromkeys(FAMILIES["fmoe"].shape, "1") | {"act_type": "ActivationType.Silu or f()"}
+    key = dict.fromkeys(TABLE_KINDS["fmoe"].shape, "1") | {"act_type": "ActivationType.Silu or f()"}
     with pytest.raises(CandidateError, match="no value of AITER's"):
         fused_moe._list_of(key)

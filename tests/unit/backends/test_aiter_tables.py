@@ -18,13 +18,13 @@ from support.aiter_tables import (
 from support.readers import targets_of
 
 from rocmtune.core.backends.aiter.tables import checks, misses, sources, table_merge
-from rocmtune.core.backends.aiter.tables.kinds import FAMILIES
+from rocmtune.core.backends.aiter.tables.kinds import TABLE_KINDS
 from rocmtune.core.backends.aiter.tables.lookup import Index, sizes_tried
 from rocmtune.core.backends.aiter.tables.table import read_table
 from rocmtune.core.errors import InputError
 from rocmtune.core.inputs.detection import InputOptions, read_inputs
 
-MOE_KEY = ",".join(FAMILIES["fmoe"].shape)
+MOE_KEY = ",".join(TABLE_KINDS["fmoe"].shape)
 
 
 @pytest.mark.parametrize("unmeasured", ["0", "0.0", "-1", "inf", "", "nan", "Null"])
@@ -89,7 +89,7 @@ def test_a_bad_table_is_explained(lines, message):
     ],
 )
 def test_the_sizes_that_aiter_tries(family, size, n, tried):
-    assert list(sizes_tried(FAMILIES[family], size, n)) == tried
+    assert list(sizes_tried(TABLE_KINDS[family], size, n)) == tried
 
 
 def test_a_moe_lookup_skips_fallback_rows_and_takes_the_first_of_any_activation():

@@ -12,7 +12,7 @@ from support.sessions import CPU, add_trial, amd_environment, new_session
 
 from rocmtune.core.api import load_kernels, load_linear
 from rocmtune.core.backends.aiter.tables import misses
-from rocmtune.core.backends.aiter.tables.kinds import FAMILIES
+from rocmtune.core.backends.aiter.tables.kinds import TABLE_KINDS
 from rocmtune.core.backends.gemm_workload import StackGemm
 from rocmtune.core.backends.inductor.backend import comparable
 from rocmtune.core.backends.triton_moe.stack_kernels import StackMoe
@@ -99,7 +99,7 @@ def test_a_damaged_tunableop_line_is_named():
 
 
 def test_a_spreadsheets_error_value_is_no_comment():
-    header = ",".join(FAMILIES["fmoe"].shape)
+    header = ",".join(TABLE_KINDS["fmoe"].shape)
     Path("moe.csv").write_text(f"{header}\n# a note\n#DIV/0!,8,8,8,2,Silu,bf16,bf16,bf16,No,1,0\n")
     with pytest.raises(InputError, match="line 3: token is '#DIV/0!'"):
         targets_of("moe.csv")
@@ -215,7 +215,7 @@ def test_tunableop_results_of_both_generations_are_written_back_as_they_were(siz
 
 def test_a_moe_list_is_an_input_that_keeps_aiters_key():
     types = "torch.bfloat16,torch.bfloat16,torch.float4_e2m1fn_x2,QuantType.per_1x32"
-    header = ",".join(FAMILIES["fmoe"].shape)
+    header = ",".join(TABLE_KINDS["fmoe"].shape)
     Path("moe.csv").write_text(f"{header}\n2,256,256,8,4,ActivationType.Swiglu,{types},1,0\n")
     [target] = targets_of("moe.csv")
     assert target.name == "moe 2x256x256 4/8 fp4"

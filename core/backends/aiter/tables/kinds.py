@@ -1,8 +1,11 @@
 """Each kind of table: its variable, its file's name, its key, and what selects a kernel."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
+
+from rocmtune.core.errors import InputError
 
 DEVICE_COLUMNS = ("gfx", "cu_num")
 TAG = "_tag"
@@ -72,7 +75,7 @@ class TableKind:
         return _MODULES[self.name] + ("_cktile" if libtype == "cktile" else "")
 
 
-FAMILIES = {
+TABLE_KINDS = {
     family.name: family
     for family in (
         TableKind(
@@ -144,7 +147,7 @@ FAMILIES = {
 def named_in(file_name: str) -> TableKind | None:
     """As AITER finds a model's table: by the stem, anywhere in the name."""
     tuned = file_name.lower().replace("untuned", "tuned")
-    found = [family for family in FAMILIES.values() if family.stem in tuned]
+    found = [family for family in TABLE_KINDS.values() if family.stem in tuned]
     return max(found, key=lambda family: len(family.stem), default=None)
 
 
@@ -153,12 +156,12 @@ def fitting(
 ) -> list[TableKind]:
     """Several families share a header, so kernels' names and then the file's narrow them down."""
     if "token" in columns:
-        return [FAMILIES["fmoe"]]
+        return [TABLE_KINDS["fmoe"]]
     if "solidx" in columns or "dtype" in columns:
-        return [FAMILIES["bf16"]]
+        return [TABLE_KINDS["bf16"]]
     found = [
         family
-        for family in FAMILIES.values()
+        for family in TABLE_KINDS.values()
         if family.marks
         and ("B" in family.shape) == ("B" in columns)
         and ("q_dtype_w" in family.shape or "q_dtype_w" not in columns)
@@ -173,3 +176,67 @@ def fitting(
         and (family.libtypes or "libtype" not in columns)
     ]
     return named or marked or exact or found
+
+
+@dataclass(frozen=True)
+class OtherTable:
+    """One kind of table. Any one of its signs identifies it."""
+
+    title: str
+    file_name: str
+    """A pattern for the names that AITER gives such tables, with `untuned` read as `tuned`."""
+    headers: tuple[frozenset[str], ...] = ()
+    """Sets of columns, in lower case, that no table of a family that is read has together."""
+    kernel_mark: str | None = None
+    """A part of its kernels' names."""
+
+    def refusal(self) -> InputError:
+        return InputError(f"this is a table of {self.title}, which rocmtune does not read")
+
+
+def _headers(*headers: str) -> tuple[frozenset[str], ...]:
+    return tuple(frozenset(header.split()) for header in headers)
+
+
+MX_SCALE_BATCHED = OtherTable(
+    "MX-scale batched GEMMs",
+    "batched_gemm_a8w8_blockscale_mxscale",
+    _headers("b w_scale_block", "gfx b m libtype"),
+    "bmm_a8w8_mxscale",
+)
+# The first that fits is named, so the more particular come first.
+_OTHER_TABLES = (
+    OtherTable(
+        "MoE with a fused shared expert (FHMOE)", "tuned_fhmoe", _headers("shared_expert_id")
+    ),
+    OtherTable("grouped MoE", "grouped_fmoe", _headers("max_m", "gate_mode model_dim")),
+    OtherTable(
+        "gated delta net (GDN) kernels",
+        "gdn_h_.*tuned|gdr_decode_tuned",
+        _headers("hg is_varlen", "total_chunks", "num_k_heads"),
+    ),
+    MX_SCALE_BATCHED,
+    OtherTable(
+        "MX-scale GEMMs",
+        r"a[48]w[48]\w*_(mxscale|group32|mxfp8)\w*_tuned_gemm|asm_a8w8_mxfp8|a16w8_mxfp8",
+        _headers("w_scale_block", "b_intype"),
+        "_mxscale",
+    ),
+    OtherTable("fp6 GEMMs", r"(a6w[46]|a4w6)\w*_tuned_gemm"),
+    OtherTable("convolutions", r"tuned_conv\dd"),
+)
+
+
+def refuse_other_table(
+    file_name: str, columns: Collection[str] = (), kernel_names: str = ""
+) -> None:
+    """Raises InputError if the name, the header or the kernels are those of such a table."""
+    name = file_name.lower().replace("untuned", "tuned")
+    header = {column.lower() for column in columns}
+    for other in _OTHER_TABLES:
+        if (
+            re.search(other.file_name, name)
+            or any(each <= header for each in other.headers)
+            or (other.kernel_mark and other.kernel_mark in kernel_names.lower())
+        ):
+            raise other.refusal()

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rocmtune.core.backends.aiter.tables import cells, kinds, other_tables
-from rocmtune.core.backends.aiter.tables.kinds import FAMILIES, TableKind
+from rocmtune.core.backends.aiter.tables import cells, kinds
+from rocmtune.core.backends.aiter.tables.kinds import TABLE_KINDS, TableKind
 from rocmtune.core.backends.aiter.tables.lookup import Index
 from rocmtune.core.backends.aiter.tables.table import Row, as_text
 from rocmtune.core.errors import InputError
@@ -117,7 +117,7 @@ def _add(
     miss: re.Match[str], wanted: TableKind | None, layers: dict[tuple[str, ...], _Layer]
 ) -> None:
     if miss.re is _MOE:
-        family, fields, is_logged_once = FAMILIES["fmoe"], moe_fields(miss[1]), False
+        family, fields, is_logged_once = TABLE_KINDS["fmoe"], moe_fields(miss[1]), False
     else:
         fields = {"scaleAB": "False", "bpreshuffle": "False", **dict(_FIELD.findall(miss["head"]))}
         family = _gemm_family(miss["head"], fields, miss["file"], wanted)
@@ -132,7 +132,7 @@ def _add(
 
 def moe_fields(key: str) -> Shape:
     """The columns of a key as AITER logs it, given without its brackets."""
-    names = FAMILIES["fmoe"].shape
+    names = TABLE_KINDS["fmoe"].shape
     # An enum is printed as <ActivationType.Silu: 0>.
     values = [value.strip(" '<").partition(":")[0] for value in key.split(",")]
     if not 0 <= len(values) - len(names) <= len(kinds.DEVICE_COLUMNS):
@@ -143,14 +143,14 @@ def moe_fields(key: str) -> Shape:
 
 
 def _gemm_family(head: str, fields: Shape, file_name: str, wanted: TableKind | None) -> TableKind:
-    other_tables.refuse(Path(file_name).name, fields)
+    kinds.refuse_other_table(Path(file_name).name, fields)
     if "B" in fields and file_name != "CKGEMM" and not kinds.named_in(Path(file_name).name):
         # The two batched tables that are read never name their file, and this one does.
-        raise other_tables.MX_SCALE_BATCHED.refusal()
+        raise kinds.MX_SCALE_BATCHED.refusal()
     if "B" in fields:
-        return FAMILIES["bf16_batched" if "dtype is bf16" in head else "a8w8_batched"]
+        return TABLE_KINDS["bf16_batched" if "dtype is bf16" in head else "a8w8_batched"]
     if "otype" in fields:
-        return FAMILIES["bf16"]
+        return TABLE_KINDS["bf16"]
     possible = _QUANTISED if "q_dtype_w" in fields else _PLAIN
     for family in (kinds.named_in(Path(file_name).name), wanted):
         if family and family.name in possible:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rocmtune.core.backends.aiter.tables import table
-from rocmtune.core.backends.aiter.tables.kinds import FAMILIES
+from rocmtune.core.backends.aiter.tables.kinds import TABLE_KINDS
 from rocmtune.core.errors import InputError
 from rocmtune.core.kernels import registry
 from rocmtune.core.kernels.gemm.shape import BLOCK_SCALES, dtype_named
@@ -12,7 +12,7 @@ from rocmtune.core.session.records import Params, Target
 from rocmtune.core.session.store import storable
 
 _SIZES = {"token": "M", "inter_dim": "N", "model_dim": "K", "expert": "E", "topk": "topk"}
-_OTHERS = [name for name in FAMILIES["fmoe"].shape if name not in _SIZES]
+_OTHERS = [name for name in TABLE_KINDS["fmoe"].shape if name not in _SIZES]
 
 
 def read_targets(path: Path, text: str) -> Iterator[Target] | None:
@@ -25,7 +25,7 @@ def read_targets(path: Path, text: str) -> Iterator[Target] | None:
 
 
 def read_moe_list(path: Path) -> Iterator[Target]:
-    rows = table.read_shapes(path, FAMILIES["fmoe"])
+    rows = table.read_shapes(path, TABLE_KINDS["fmoe"])
     if not rows:
         raise InputError(f"{path} has a header but no shapes")
     for row in rows:
@@ -50,4 +50,4 @@ def key_cells(spec: Params) -> dict[str, str] | None:
         return None
     cells = dict(zip(_OTHERS, str(spec["aiter_key"]).split(" "), strict=True))
     cells |= {theirs: str(spec[ours]) for theirs, ours in _SIZES.items()}
-    return {name: cells[name] for name in FAMILIES["fmoe"].shape}
+    return {name: cells[name] for name in TABLE_KINDS["fmoe"].shape}

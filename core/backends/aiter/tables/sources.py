@@ -54,10 +54,10 @@ def read_tables(names: Sequence[str], family: TableKind | None = None) -> Tables
             raise InputError("name a table, or give --family to use those that AITER would load")
         paths = paths_in([os.environ.get(family.variable, "")]) or shipped_paths(family)
     tables = [read_table(path, family) for path in paths]
-    return Tables(tables, common_families(tables) if tables else [family] if family else [])
+    return Tables(tables, common_kinds(tables) if tables else [family] if family else [])
 
 
-def common_families(tables: Sequence[TunedTable]) -> list[TableKind]:
+def common_kinds(tables: Sequence[TunedTable]) -> list[TableKind]:
     shared = tables[0].families
     for table in tables[1:]:
         fitting = [family for family in shared if family in table.families]

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rocmtune.core.backends.aiter.tables import cells, kinds, other_tables
+from rocmtune.core.backends.aiter.tables import cells, kinds
 from rocmtune.core.backends.aiter.tables.kinds import (
     DEVICE_COLUMNS,
     GFX_BY_CU_COUNT,
@@ -107,8 +107,8 @@ def refuse_other_tables(path: Path, text: str) -> None:
     names_kernels = any("kernelName" in map(cells.column_named, each) for each in cells_by_line)
     try:
         for columns in cells_by_line:
-            other_tables.refuse(path.name, columns)
-        other_tables.refuse(path.name, kernel_names=text if names_kernels else "")
+            kinds.refuse_other_table(path.name, columns)
+        kinds.refuse_other_table(path.name, kernel_names=text if names_kernels else "")
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 

@@ -10,9 +10,10 @@ from rocmtune.core.backends.aiter.tables.checks import (
     why_it_cannot_dispatch,
 )
 from rocmtune.core.backends.aiter.tables.kinds import DEVICE_COLUMNS, TAG, TableKind
-from rocmtune.core.backends.aiter.tables.sources import Tables
+from rocmtune.core.backends.aiter.tables.sources import Tables, common_kinds
 from rocmtune.core.backends.aiter.tables.table import Row, TunedTable
 from rocmtune.core.errors import InputError
+from rocmtune.core.io.csv_table import as_csv
 
 _ERROR_COLUMNS = ("err_ratio", "errRatio")
 
@@ -105,3 +106,41 @@ def _filled(row: Row, columns: Sequence[str], family: TableKind) -> dict[str, st
     error = next((cells[name] for name in _ERROR_COLUMNS if name in cells), "0")
     gaps = {name: "" if name == TAG or name.startswith("kernelName") else "0" for name in columns}
     return gaps | dict.fromkeys(_ERROR_COLUMNS, error) | cells
+
+
+_SELECTORS = (
+    *("libtype", "solidx", "kernelId", "splitK", "kernelName"),
+    *("block_m", "ksplit", "kernelName1", "kernelName2", "run_1stage", "xbf16", "flat"),
+)
+
+
+def difference_csv(old: Tables, new: Tables) -> tuple[str, list[str]]:
+    """As CSV, and each row's kind of change."""
+    family = common_kinds([*old.tables, *new.tables])[0]
+    before, after = (winners(side.rows, family) for side in (old, new))
+    names = (*DEVICE_COLUMNS, *family.shape, TAG)
+    rows, changes = [], []
+    for key in before | after:
+        was, now = before.get(key), after.get(key)
+        if was and now and (_kernel_text(was), was.time_us) == (_kernel_text(now), now.time_us):
+            continue
+        is_retimed = was and now and _kernel_text(was) == _kernel_text(now)
+        changes.append(
+            "added" if not was else "removed" if not now else "retimed" if is_retimed else "changed"
+        )
+        row: dict[str, object] = {"change": changes[-1]}
+        row |= {name: value for name, value in zip(names, key, strict=True) if value}
+        for side, each in (("old", was), ("new", now)):
+            row |= {
+                f"{side}_us": each and each.time_us,
+                f"{side}_kernel": each and _kernel_text(each),
+            }
+        rows.append(row)
+    columns = ["change", *names[:-1], "old_us", "new_us", "old_kernel", "new_kernel"]
+    return as_csv(columns, rows), changes
+
+
+def _kernel_text(row: Row) -> str:
+    """A selector that is 0 means the same as one that an older header lacks."""
+    set_ones = [name for name in _SELECTORS if row.cells.get(name, "") not in ("", "0")]
+    return " ".join(f"{name}={row.cells[name]}" for name in set_ones)
