@@ -58,7 +58,7 @@ def ray_nodes(count: int, cleanup: contextlib.ExitStack) -> Iterable[Node]:
     from rocmtune.core.workers.ray import connection
 
     connection.connect(cluster.address)
-    return connection.take_nodes(on_cpus=False, start_child=Sleeper)
+    return connection.take_nodes(on_cpus=False, start_worker=Sleeper)
 
 
 def started_workers(nodes: Iterable[Node], settings: Settings) -> dict[Node, JobProcess]:

@@ -1,4 +1,4 @@
-"""The public Python API. Everything else in the package may change between releases."""
+"""This module is the public Python API. Everything else may change between releases."""
 
 import json
 import os
@@ -29,12 +29,12 @@ __all__ = [
 
 
 def load_linear(path: str | os.PathLike[str] | None = None, *, pad_m: bool = False) -> TunedLinear:
-    """A function like `torch.nn.functional.linear`, from a `best` CSV or a session folder.
+    """Returns a function like `torch.nn.functional.linear`, from a `best` CSV or a session folder.
 
     It runs the confirmed wins and the pins, each on exactly the shape and the kind of device that
-    it was tuned for. Every other call goes to torch. With `pad_m`, a GEMM also takes the winner
-    of the M that AITER would pad it to. Paths may be joined with `:`, and the last one wins.
-    With no path, it takes those of $ROCMTUNE_WINNERS, as `optimize` and its bundles set it.
+    it was tuned for. Every other call goes to torch. With `pad_m`, a GEMM also takes the winner of
+    the M that AITER would pad it to. Paths may be joined with `:`, and the last one wins. With no
+    path, it takes those of $ROCMTUNE_WINNERS, as `optimize` and its bundles set it.
     """
     return TunedLinear(Winners(_rows_in(path), pad_m=pad_m))
 
@@ -42,13 +42,16 @@ def load_linear(path: str | os.PathLike[str] | None = None, *, pad_m: bool = Fal
 def load_kernels(
     path: str | os.PathLike[str] | None = None, *, pad_m: bool = False
 ) -> TunedKernels:
-    """Likewise for every built-in family: an object with `linear`, `scaled_linear`,
-    `batched_linear`, `rms_norm`, `softmax`, `fused_moe` and `attention`."""
+    """Returns an object that runs the winners of every built-in family.
+
+    Its functions are `linear`, `scaled_linear`, `batched_linear`, `rms_norm`, `softmax`,
+    `fused_moe` and `attention`. The arguments mean what they mean to `load_linear`.
+    """
     return TunedKernels(Winners(_rows_in(path), pad_m=pad_m))
 
 
 def load_config(path: str | os.PathLike[str], name: str, /, **shape: Value) -> Params | None:
-    """The confirmed or pinned configuration of your own `Tunable` or `TimedCommand` at this shape.
+    """Returns the confirmed or pinned configuration of your `Tunable` or `TimedCommand` at a shape.
 
     None means that the baseline stays, or that this shape was not tuned.
     """

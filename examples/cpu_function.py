@@ -13,7 +13,7 @@ from rocmtune.core.api import Tunable
 def nearest_distances(
     config: dict[str, Any], points: torch.Tensor, centres: torch.Tensor
 ) -> torch.Tensor:
-    """For each point, the distance to its nearest centre, some rows at a time."""
+    """Returns each point's distance to its nearest centre, working on some rows at a time."""
 
     def distances(rows: torch.Tensor) -> torch.Tensor:
         if config["method"] == "cdist":

@@ -1,4 +1,4 @@
-"""A PyTorch transformer behind a completions server, with what `rocmtune optimize` asks of one.
+"""Serves completions from a PyTorch transformer, with what `rocmtune optimize` asks of a server.
 
     rocmtune optimize examples/torch_server.toml
 
@@ -35,6 +35,8 @@ linear = load_linear()
 
 
 class Transformer:
+    """This model has random weights, and a KV cache with one slot for each running request."""
+
     def __init__(self, slots: int, context: int) -> None:
         def weight(rows: int, columns: int) -> Tensor:
             return torch.randn(rows, columns).mul_(columns**-0.5)
@@ -61,7 +63,7 @@ class Transformer:
         self._through_the_layers(self.words[padded] + self.places[: len(padded)], attend)
 
     def decode(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Every slot takes a step, in use or not, so that the shapes never change."""
+        """Takes a step in every slot, in use or not, so that the shapes never change."""
         mask = (self.context <= positions[:, None])[:, None, None]
 
         def attend(cache: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -85,7 +87,7 @@ class Transformer:
 
 
 def stepper_of(model: Transformer) -> Callable[[list[list[int]]], tuple[Tensor, Tensor]]:
-    """From the slots' tokens and positions to what is likeliest next."""
+    """Returns a function from the slots' tokens and positions to the likeliest next tokens."""
     if not ON_GPU:
         return lambda state: model.decode(*torch.tensor(state))
     inputs = torch.zeros(2, len(model.slots), dtype=torch.long)
@@ -111,12 +113,16 @@ def stepper_of(model: Transformer) -> Callable[[list[list[int]]], tuple[Tensor, 
 
 @dataclass
 class Request:
+    """A request holds its tokens so far, how many more it wants, and the queue of its replies."""
+
     tokens: list[int]
     left: int
     replies: "asyncio.Queue[dict[str, float]]" = field(default_factory=asyncio.Queue)
 
 
 class Server:
+    """The server gives each request a slot, and decodes all the slots in one batch."""
+
     def __init__(self, slots: int, context: int) -> None:
         self._model, self._context = Transformer(slots, context), context
         self._step = stepper_of(self._model)

@@ -1,1 +1,1 @@
-"""Reads the shape lists, logs, model configs and landscapes that users give."""
+"""This package reads the shape lists, logs, model configs and landscapes that users give."""

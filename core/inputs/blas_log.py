@@ -1,4 +1,4 @@
-"""The GEMMs in hipBLASLt's and rocBLAS's logs, and in the tables that their benchmarks print.
+"""This module reads the GEMMs in hipBLASLt's and rocBLAS's logs and benchmark tables.
 
 BLAS stores matrices by columns and computes `w.T @ x`, so its m is our N and its n is our M.
 """
@@ -15,7 +15,7 @@ from rocmtune.core.io.csv_table import COMMENT, commonest_delimiter, split_line
 from rocmtune.core.kernels.gemm.shape import TENSOR_SCALES, BlasLayout, GemmShape, dtype_named
 
 Fields = dict[str, str]
-"""One call's arguments, by their names in lower case."""
+"""These are one call's arguments, by their names in lower case."""
 
 _COMMAND = re.compile(r"\b(hipblaslt|rocblas)-bench(?=\s+-)")
 _FLAG = re.compile(r"(?<!\S)--?([A-Za-z]\w*)(?:(?:=|\s+)(?!--?[A-Za-z])(\S+))?")
@@ -33,13 +33,13 @@ _FP8_SCALES = {"0": TENSOR_SCALES, "1": TENSOR_SCALES, "2": "", "3": MX_SCALES}
 
 
 def is_blas_log(text: str) -> bool:
-    """A comment in a plain list may quote a command, and does not make the list a log."""
+    """Returns whether the text is a log. A command that a comment quotes does not make it one."""
     lines = (line for line in text.splitlines() if not COMMENT.match(line.lstrip()))
     return any(_COMMAND.search(e) or _PROFILE.search(e) or _header_of(e) for e in lines)
 
 
 def read_shapes(path: Path, text: str, notes: list[str]) -> Iterator[tuple[int, GemmShape]]:
-    """Each GEMM with its line. A log holds much else, so lines of other kinds are passed over."""
+    """Yields each GEMM with its line's number, and passes over the log's other lines."""
     found, left_out = 0, list[str]()
     for number, fields in _calls(path, text):
         try:
@@ -97,7 +97,7 @@ def _cells(line: str) -> list[str]:
 
 
 def _is_a_row(cells: list[str], header: list[str]) -> bool:
-    """Between its rows a benchmark prints prose, which has neither transposes nor sizes."""
+    """Tells a row from the prose around it, which has neither transposes nor sizes."""
     fields = _named(list(zip(header, cells, strict=False)))
     if cells[0].lower() in ("total", "sum"):
         return False  # Added in a spreadsheet.
@@ -123,7 +123,7 @@ def _why_left_out(fields: Fields) -> str | None:
 
 
 def _type(fields: Fields, name: str) -> str:
-    """Our name for an operand's type, or else BLAS's."""
+    """Returns our name for an operand's type, or else BLAS's."""
     # rocBLAS's profile has the type only in the function's name, as in rocblas_sgemm.
     by_function = re.match(r"rocblas_([hsdcz])gemm", fields.get("function", ""))
     usual = fields.get("a_type") or fields.get("precision") or fields.get("dtype")

@@ -1,4 +1,4 @@
-"""Detects what kind of input each argument is, and gathers the distinct targets."""
+"""This module detects what kind of input each argument is, and gathers the distinct targets."""
 
 import importlib
 import os
@@ -32,23 +32,28 @@ _BACKEND_READERS = (
 
 @dataclass(frozen=True)
 class InputOptions:
+    """These are the command line's options that decide which targets an input gives."""
+
     tp: int | None = None
     tokens: tuple[int, ...] = ()
     dtype: str | None = None
-    """Replaces every shape's own type, and makes it a plain GEMM."""
+    """This replaces every shape's own type, and makes it a plain GEMM."""
     with_experts: bool = False
     """A model also gives its MoE layers, which only a serving stack has a kernel of its own for."""
     device: str = "auto"
-    """Where a function is compiled to find its kernels."""
+    """A function is compiled on this device to find its kernels."""
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """The inputs gave these targets, and these notes for the user."""
+
     targets: list[Target]
     notes: list[str]
 
 
 def read_inputs(names: Sequence[str], options: InputOptions) -> Inputs:
+    """Returns the distinct targets of sessions, kernel names, models and files, in their order."""
     notes: list[str] = []
     targets: dict[object, Target] = {}
     for name in names:
@@ -111,7 +116,7 @@ def _listed_in(name: str, options: InputOptions, notes: list[str]) -> Iterator[T
 
 
 def _is_model_id(name: str) -> bool:
-    """A mistyped path must give a plain error, and must not be sent to the hub."""
+    """Returns whether the name is a model's on the hub. A mistyped path must not be sent there."""
     return (
         _MODEL_ID.fullmatch(name) is not None
         and not name.lower().endswith(_FILE_SUFFIXES)
@@ -120,6 +125,7 @@ def _is_model_id(name: str) -> bool:
 
 
 def read_model(name: str) -> ModelConfig:
+    """Returns the config of a model's id, folder or config file."""
     if _is_model_id(name):
         return model_config.fetch(name)
     path = Path(name) / model_config.FILE_NAME if Path(name).is_dir() else Path(name)

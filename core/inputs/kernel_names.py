@@ -1,4 +1,4 @@
-"""Targets that are named on the command line, such as `rms_norm:M=1,64,N=8192`."""
+"""This module reads targets that are named on the command line, as in `softmax:M=1,64,N=96`."""
 
 import itertools
 import re

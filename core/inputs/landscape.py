@@ -1,4 +1,4 @@
-"""A recorded landscape: the time of every configuration, as a CSV or a Kernel Tuner cache."""
+"""This module reads a recorded landscape from a CSV or a Kernel Tuner cache."""
 
 import contextlib
 import json
@@ -24,10 +24,12 @@ _SPELLINGS = {name.lower(): name for name in (*_SHAPE, *_NO_PARAMETERS)}
 
 @dataclass
 class Landscape:
+    """A landscape holds the recorded time of every configuration of a kernel, by shape."""
+
     device: str
-    """Whatever names it: the file's own word, or else the file's name."""
+    """This is the device's name in the file, or else the file's own name."""
     times_us: dict[LandscapeShape, list[tuple[Params, float]]] = field(default_factory=dict)
-    """A configuration that failed takes infinity."""
+    """A configuration that failed has an infinite time."""
 
 
 def read_landscape(path: Path) -> Landscape:
@@ -67,12 +69,14 @@ def _of_csv(path: Path, text: str) -> Landscape:
 
 
 def _header_delimiter(line: str) -> str | None:
-    """The header is the first line that is not blank."""
+    """Takes the first line that is not blank for the header."""
     return commonest_delimiter(line.lstrip()) if line.strip() else None
 
 
 def _is_ok(status: str) -> bool:
-    """Of a row that has a time, which a mistyped "ok" must not discard."""
+    """Reads the status of a row that has a time. One that is no word is refused, not taken as
+    failed.
+    """
     if not (status.isascii() and status.isidentifier()):
         raise ValueError(f"status is {status[:40]!r}; write ok, or a word such as wrong_result")
     return status.lower() == "ok"
@@ -82,7 +86,8 @@ def _positive(name: str, text: str, *, is_size: bool = False) -> float:
     value = _value(text)
     if isinstance(value, int if is_size else int | float) and 0 < float(value) < 2**63:
         return float(value)
-    raise ValueError(f"{name} is {text[:40]!r}, which is not a positive {'whole ' * is_size}number")
+    wanted = "whole number" if is_size else "number"
+    raise ValueError(f"{name} is {text[:40]!r}, which is not a positive {wanted}")
 
 
 def _value(text: str) -> Value:
@@ -121,7 +126,7 @@ def _plain(value: Any) -> Value:
 
 
 def _time_us(entry: dict[str, Any], objective: str) -> float:
-    """A failure is a word in place of the objective, which need not be the time."""
+    """Returns the time, or infinity if the objective is a word, which marks a failure."""
     time_ms = entry.get("time")
     has_run = isinstance(time_ms, int | float) and not isinstance(entry.get(objective), str)
     return 1000.0 * entry["time"] if has_run and 0 < entry["time"] < math.inf else math.inf

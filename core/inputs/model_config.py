@@ -1,4 +1,4 @@
-"""A Hugging Face config.json, from a file or the hub, with checked access to its fields."""
+"""This module reads a Hugging Face config.json from a file or from the hub."""
 
 import json
 from collections import Counter
@@ -26,12 +26,12 @@ _QUANTISATION_KEY = "quantization_config"
 
 
 class ModelConfig:
-    """A model's fields. Those of a multimodal model's `text_config` count as its own."""
+    """A config gives checked access to a model's fields, including those of its `text_config`."""
 
     def __init__(self, label: str, text: str) -> None:
         self.label = label
         self.text = text
-        """JSON from which the same config can be made again, a side file's content included."""
+        """The same config can be made again from this JSON, which includes any side file."""
         self._source = text
         outer = parse_json(text, label)
         inner = outer.get("text_config") if isinstance(outer, dict) else None
@@ -50,7 +50,7 @@ class ModelConfig:
         return self._fields.get(name)
 
     def optional(self, *names: str) -> int:
-        """The first of these sizes that is set, or 0."""
+        """Returns the first of these sizes that is set, or 0."""
         for name in names:
             value = self._fields.get(name)
             if value in (None, 0):
@@ -61,6 +61,7 @@ class ModelConfig:
         return 0
 
     def size(self, *names: str) -> int:
+        """Returns the first of these sizes that is set, and raises InputError if none is."""
         if value := self.optional(*names):
             return value
         raise self.error(names[0], f"{names[0]} is missing or 0")
@@ -76,6 +77,7 @@ class ModelConfig:
         )
 
     def error(self, name: str, cause: str) -> InputError:
+        """Returns an InputError that gives the line of the field with this name."""
         # A nested text_config repeats the names of its siblings, so look there first.
         text = self._source
         offset = text.find(f'"{name}"', max(text.find('"text_config"'), 0))
@@ -84,7 +86,7 @@ class ModelConfig:
         return InputError(f"{self.label}{line}: {cause}")
 
     def schemes_of(self, module: Module, layers: Iterable[int | None]) -> Counter[Scheme]:
-        """How many of these layers have the module in each type, quantised or not."""
+        """Counts how many of these layers have the module in each type, quantised or not."""
         dtype = dtype_named(str(self.get("dtype") or self.get("torch_dtype")))
         # Servers run fp32 checkpoints in 16 bits.
         plain, found = Scheme("fp16" if dtype == "fp16" else "bf16"), Counter[Scheme]()
@@ -103,7 +105,7 @@ class ModelConfig:
         return read_quantisation(self.get(_QUANTISATION_KEY))
 
     def with_quantisation(self, quantisation: object) -> "ModelConfig":
-        """A copy with this `quantization_config`, or with none."""
+        """Returns a copy with this `quantization_config`, or with none."""
         left_out = ("text_config", "compression_config")
         fields = {name: value for name, value in self._fields.items() if name not in left_out}
         copy = ModelConfig(self.label, json.dumps(fields | {_QUANTISATION_KEY: quantisation}))
@@ -112,7 +114,7 @@ class ModelConfig:
 
 
 def read_config(path: Path, text: str | None = None) -> ModelConfig:
-    """From a file, whose text may have been read already, and from a side file beside it."""
+    """Reads a config file, whose text may be given, and any side file beside it."""
     config = ModelConfig(str(path), read_text(path) if text is None else text)
     if not path.name.endswith(FILE_NAME):
         return config
@@ -122,7 +124,7 @@ def read_config(path: Path, text: str | None = None) -> ModelConfig:
 
 
 def fetch(model_id: str) -> ModelConfig:
-    """From the hub, or from the local Hugging Face cache if the hub cannot be reached."""
+    """Reads a config from the hub, or from the local cache if the hub cannot be reached."""
     import huggingface_hub
     from huggingface_hub import errors
 
@@ -150,7 +152,7 @@ def fetch(model_id: str) -> ModelConfig:
 
 
 def _with_side_file(config: ModelConfig, path_of: Callable[[str], Path]) -> ModelConfig:
-    """As in vLLM, a side file counts only where the config itself does not describe its layers."""
+    """Adds a side file's quantisation if the config does not describe its layers, as vLLM does."""
     own = config.get(_QUANTISATION_KEY)
     # Some ModelOpt checkpoints name the method here, and their layers only in the side file.
     is_a_stub = (

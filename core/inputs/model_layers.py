@@ -1,6 +1,6 @@
-"""The linear layers that one tensor-parallel rank runs, fused and sharded as vLLM does.
+"""This module lists the linear layers of one tensor-parallel rank, fused and sharded as in vLLM.
 
-Routed experts are apart: they run in a fused MoE kernel, not as GEMMs.
+Routed experts are listed apart, since they run in a fused MoE kernel and not as GEMMs.
 """
 
 import math
@@ -43,7 +43,9 @@ _HEAD = Module(("lm_head",), kind="head")
 
 @dataclass(frozen=True)
 class Linear:
-    """A layer that is quantised in several ways is a Linear for each."""
+    """This is one projection of the model. One that is quantised in several ways is listed for
+    each.
+    """
 
     name: str
     n: int
@@ -51,9 +53,9 @@ class Linear:
     dtype: str
     bias: bool
     count: int = 1
-    """How many of the model's layers have it."""
+    """This many of the model's layers have it."""
     variant: str = ""
-    """Its scales, as in a GEMM target."""
+    """This names its scales, as in a GEMM target."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ class _Projection:
 
 @dataclass(frozen=True)
 class LayerCounts:
+    """These are the numbers of a model's layers of each kind."""
+
     total: int
     with_kv_cache: int
     sliding: int
@@ -79,9 +83,8 @@ class LayerCounts:
             sliding = kinds.count("sliding_attention")
         else:
             # Gemma keeps every second or sixth layer global; Mistral keeps none.
-            period = config.optional("sliding_window_pattern") or 2 * (
-                config.model_type == "gemma2"
-            )
+            usual_period = 2 if config.model_type == "gemma2" else 0
+            period = config.optional("sliding_window_pattern") or usual_period
             slides = config.get("sliding_window") and config.get("use_sliding_window") is not False
             sliding = total - (total // period if period else 0) if slides else 0
         linear = len(_with_linear_attention(config))
@@ -111,6 +114,7 @@ def _with_experts(config: ModelConfig) -> list[int]:
 
 
 def linear_layers(config: ModelConfig, tp: int) -> list[Linear]:
+    """Returns one rank's linear layers, and raises InputError for an unknown kind of model."""
     if config.model_type not in MODEL_TYPES:
         raise config.error(
             "model_type",
@@ -121,7 +125,7 @@ def linear_layers(config: ModelConfig, tp: int) -> list[Linear]:
 
 
 def expert_layers(config: ModelConfig, tp: int) -> list[Params]:
-    """The specs of the `moe` targets, less their tokens, without expert parallelism."""
+    """Returns the specs of the `moe` targets, less their tokens, without expert parallelism."""
     if not (layers := _with_experts(config)):
         return []
     sizes: Params = {
@@ -137,12 +141,12 @@ def expert_layers(config: ModelConfig, tp: int) -> list[Params]:
 
 
 def expert_scheme(config: ModelConfig) -> Scheme:
-    """That of the routed experts in most layers."""
+    """Returns the scheme that the routed experts have in most layers."""
     return config.schemes_of(_EXPERTS, _with_experts(config) or [0]).most_common(1)[0][0]
 
 
 def readable(config: ModelConfig) -> ModelConfig:
-    """The config, less any quantisation that cannot be read, for a user who names the type."""
+    """Returns the config without any unreadable quantisation, for a user who names a type."""
     try:
         linear_layers(config, 1), expert_scheme(config)
     except InputError:
@@ -151,6 +155,8 @@ def readable(config: ModelConfig) -> ModelConfig:
 
 
 class _Rank:
+    """A rank works out its share of each layer."""
+
     def __init__(self, config: ModelConfig, tp: int) -> None:
         self._config = config
         self._tp = tp
@@ -177,12 +183,13 @@ class _Rank:
             yield Linear(each.name, each.n, each.k, scheme.dtype, each.bias, count, scheme.variant)
 
     def _linear(self, name: str, path: str, n: int, k: int, bias: object = False) -> _Projection:
-        """`path` is the module's name within a decoder layer."""
+        """Returns a projection. `path` is the module's name within a decoder layer."""
         parent, _, last = path.rpartition(".")
         shards = tuple(f"{parent}.{shard}" for shard in _SHARDS.get(last, ()))
         return _Projection(name, Module((path,), shards), n, k, bool(bias))
 
     def shard(self, *names: str, times: int = 1) -> int:
+        """Returns this rank's share of a size, and raises InputError if it is not a whole one."""
         size = self._config.size(*names) * times
         if size % self._tp:
             raise self._config.error(

@@ -1,4 +1,4 @@
-"""The targets of a user's Python file."""
+"""This module finds the targets of a user's Python file, which it runs only in a worker."""
 
 import importlib
 from collections.abc import Iterator
@@ -21,6 +21,8 @@ _COMPILED_FUNCTION_READER = "rocmtune.core.backends.inductor.capture"
 
 @dataclass(frozen=True)
 class DescribeJob:
+    """This job runs a user's file, and returns a target for each shape of each definition."""
+
     file: str
     device: str
 
@@ -66,11 +68,12 @@ def is_definition_file(name: str) -> bool:
 
 
 def read_definitions(name: str, device: str = "auto") -> list[Target]:
-    child = WorkerProcess([], _TIMEOUT_S)
+    """Returns the file's targets, and raises InputError if running it fails in any way."""
+    worker = WorkerProcess([], _TIMEOUT_S)
     try:
-        ending = child.run_to_the_end(DescribeJob(str(Path(name).absolute()), device), _TIMEOUT_S)
+        ending = worker.run_to_the_end(DescribeJob(str(Path(name).absolute()), device), _TIMEOUT_S)
     finally:
-        child.kill()
+        worker.kill()
     if isinstance(ending, Died):
         raise InputError(f"{name}: {first_line(ending.failure.text)}")
     if isinstance(ending, Raised):

@@ -1,4 +1,4 @@
-"""Which type and scales each layer of a quantised checkpoint has, from its `quantization_config`.
+"""This module finds each layer's type and scales in a checkpoint's `quantization_config`.
 
 Every quantiser writes this differently. Each is turned into the same thing here: a list of layers
 that are left alone, rules for particular layers, and a scheme for the rest.
@@ -28,8 +28,11 @@ _LAYER_NUMBER = re.compile(r"(?:^|\.)layers\.([0-9]{1,9})\.")
 _LATER_EXPERT = re.compile(r"\.experts\.[1-9][0-9]*(\.|$)")
 
 Matching = Literal["exact", "parts", "substring"]
-"""How a plain name in a config is compared with a module's: as a whole; with any run of its dotted
-parts; or, as vLLM does for AWQ and ModelOpt, with any of its text."""
+"""A plain name in a config is compared with a module's in one of these ways.
+
+It must equal the whole, or any run of its dotted parts, or, as vLLM has it for AWQ and ModelOpt,
+any of its text.
+"""
 
 
 class QuantisationError(Exception):
@@ -42,19 +45,21 @@ class QuantisationError(Exception):
 
 @dataclass(frozen=True)
 class Scheme:
+    """A scheme is the type of a layer's weights, with the kind of their scales."""
+
     dtype: str
     variant: str = ""
-    """As in a GEMM target. For fp8 and int8, none means a scale for each row."""
+    """This is as in a GEMM target. For fp8 and int8, an empty one means a scale for each row."""
 
 
 @dataclass(frozen=True)
 class Module:
-    """A layer as a server runs it, with the names that a checkpoint may have for it."""
+    """A module is a layer as a server runs it, with the names that a checkpoint may have for it."""
 
     names: tuple[str, ...]
-    """Within a decoder layer, such as `self_attn.qkv_proj`."""
+    """These are its names within a decoder layer, such as `self_attn.qkv_proj`."""
     shards: tuple[str, ...] = ()
-    """The checkpoint's layers that the server fuses into this one."""
+    """The server fuses these layers of the checkpoint into this one."""
     kind: Literal["linear", "experts", "head", "router"] = "linear"
 
 
@@ -67,7 +72,7 @@ class _Rule:
 
 
 class _Rules:
-    """Patterns of module names, each with a scheme. The first that matches counts.
+    """The rules are patterns of module names, each with a scheme. The first that matches counts.
 
     A checkpoint can list every layer of every expert, so plain names are indexed by their layer.
     """
@@ -86,7 +91,7 @@ class _Rules:
             self._by_layer[int(number[1]) if number else None].append(rule)
 
     def find(self, module: Module, layer: int | None) -> _Rule | None:
-        """The rule for the fused name, or else the one that all of its shards have."""
+        """Returns the rule for the fused name, or else the one that all of its shards have."""
         whole = self._first(module.names, layer, is_fused=bool(module.shards))
         if whole or not module.shards:
             return whole
@@ -122,7 +127,7 @@ class _Rules:
 
 
 def _regex_of(pattern: str) -> re.Pattern[str] | None:
-    """None for a plain name. A wildcard that names a module also covers all that is in it."""
+    """Returns a pattern's regex, or None for a plain name. A wildcard covers submodules too."""
     if pattern.startswith("re:"):
         try:
             return re.compile(pattern.removeprefix("re:"))
@@ -136,7 +141,7 @@ def _regex_of(pattern: str) -> re.Pattern[str] | None:
 
 @dataclass
 class Quantisation:
-    """With no arguments, that of a model that is not quantised."""
+    """A quantisation gives each layer its scheme. The default one quantises nothing."""
 
     linear: Scheme | None = None
     experts: Scheme | None = None
@@ -145,7 +150,7 @@ class Quantisation:
     skipped: _Rules = field(default_factory=_Rules)
 
     def scheme_of(self, module: Module, layer: int | None) -> Scheme | None:
-        """None if that layer's module is not quantised. The LM head is in no layer."""
+        """Returns the module's scheme, or None if it is not quantised. The LM head has no layer."""
         if module.kind == "router" or self.skipped.find(module, layer):
             return None
         if rule := self.rules.find(module, layer):
@@ -154,7 +159,7 @@ class Quantisation:
 
 
 def read_quantisation(config: object) -> Quantisation:
-    """Raises QuantisationError for a method or a type that is not known, and never guesses."""
+    """Reads a `quantization_config`, and raises QuantisationError rather than guess at one."""
     if not config:
         return Quantisation()
     if not isinstance(config, dict):
@@ -187,13 +192,13 @@ def _method_of(fields: dict[str, Any]) -> str:
         name = method.replace("_", "-")
         return next((family for family in ("awq", "gptq", "mxfp4") if family in name), name)
     # Side files, and configs from before the field existed, are told by their keys.
-    signs = {"config_groups": "compressed-tensors", "w_bit": "awq", "bits": "gptq"}
-    signs |= {"load_in_4bit": "bitsandbytes", "load_in_8bit": "bitsandbytes"}
-    return next((name for key, name in signs.items() if key in fields), "")
+    methods = {"config_groups": "compressed-tensors", "w_bit": "awq", "bits": "gptq"}
+    methods |= {"load_in_4bit": "bitsandbytes", "load_in_8bit": "bitsandbytes"}
+    return next((name for key, name in methods.items() if key in fields), "")
 
 
 def _strings(value: object) -> Iterator[str]:
-    """GPTQ nests its list of modules."""
+    """Yields the names in a list of modules, which GPTQ nests."""
     if isinstance(value, list):
         for each in value:
             yield from _strings(each)
@@ -228,7 +233,7 @@ def _blocks(size: Sequence[int]) -> str:
 def _variant(
     kind: str, bits: object, weights: str, activations: str | None, size: Sequence[int]
 ) -> str:
-    """From what shares a scale: `tensor`, `channel`, `group` or `block` of `size`."""
+    """Returns the variant, given what shares a scale: a tensor, a channel, a group or a block."""
     if bits == 4:
         traits = [NVFP4_SCALES] if size[-1] == 16 else []
     elif weights in ("block", "group"):
@@ -249,7 +254,7 @@ def _fp8(fields: dict[str, Any]) -> Quantisation:
 
 
 def _integers(fields: dict[str, Any]) -> Quantisation:
-    """AWQ, GPTQ and AutoRound."""
+    """Reads the configs of AWQ, GPTQ and AutoRound."""
 
     def scheme_in(own: dict[str, Any]) -> Scheme | None:
         return _scheme(
@@ -356,8 +361,11 @@ def _quark(fields: dict[str, Any]) -> Quantisation:
 
 def _quark_scheme(layer: dict[str, Any]) -> Scheme | None:
     def narrowest(stages: Any) -> Any:
-        """Quantisation in two stages is a list. Either the weights' scales, or the weights again,
-        are quantised in the second."""
+        """Returns the last stage that quantises the values themselves.
+
+        Quantisation in two stages is a list. The second quantises either the weights' scales, or
+        the weights again.
+        """
         if not isinstance(stages, list):
             return stages
         return [stage for stage in stages if not stage.get("is_scale_quant")][-1]

@@ -1,4 +1,4 @@
-"""AITER's untuned and tuned GEMM tables, and plain lists of M, N and K."""
+"""This module reads AITER's untuned and tuned GEMM tables, and plain lists of M, N and K."""
 
 import csv
 import io
@@ -49,11 +49,11 @@ class _Header:
 
 
 class BadRowError(Exception):
-    """What is wrong with a row. Whoever catches it adds the file and the line."""
+    """This error says what is wrong with a row. Whoever catches it adds the file and the line."""
 
 
 def read_shape_list(path: Path, text: str, notes: list[str]) -> Iterator[tuple[int, GemmShape]]:
-    """Each shape with its line. Rows without a header are M, N, K."""
+    """Yields each shape with its line's number. Rows without a header are M, N, K."""
     lines = io.StringIO(text, newline=None).read().split("\n")
     header_line = next((i for i, line in enumerate(lines) if _is_header(line)), len(lines))
     header, index, found = None, 0, 0
@@ -87,14 +87,16 @@ def read_shape_list(path: Path, text: str, notes: list[str]) -> Iterator[tuple[i
 
 
 def _is_comment(line: str, header: _Header | None) -> bool:
-    """Not a row whose first column is a name, such as `#1 qkv`, that begins with a hash."""
+    """Returns whether the line is a comment. A row whose name begins with a hash, as `#1 qkv`, is
+    not.
+    """
     if not COMMENT.match(line):
         return False
     return not (header and _NAME_WITH_A_HASH.match(line) and _has_a_name_and_sizes(line, header))
 
 
 def _kind_of_named_row(line: str, header: _Header) -> str | None:
-    """What a row with sizes is, where its name shows that it is no shape."""
+    """Returns what a row with sizes is, if its name shows that it is a total or a comment."""
     name = line.strip()
     is_total = re.match(r'"?(total|sum)"?\s*[,;\t]', name, re.IGNORECASE)
     if (is_total or _is_comment(name, header)) and _has_a_name_and_sizes(line, header):
@@ -148,7 +150,7 @@ def _parse_header(line: str) -> _Header:
 
 
 def _split_row(lines: list[str], index: int, delimiter: str) -> tuple[list[str], int]:
-    """The cells, and how many more lines a quoted note ran on for."""
+    """Returns the cells, and how many more lines a quoted note ran on for."""
     if delimiter == " " or '"' not in lines[index]:
         return _cells(lines[index], delimiter), 0
     rest = (f"{lines[i]}\n" for i in range(index, len(lines)))
@@ -218,7 +220,9 @@ def dimension(name: str, text: str) -> int:
 
 
 def whole_number(name: str, text: str) -> int:
-    """As people and spreadsheets write it. One that could be read two ways is refused."""
+    """Reads a number as people and spreadsheets write it. One that could mean two things is
+    refused.
+    """
     if not text:
         raise BadRowError(f"{name} is missing")
     if match := _WHOLE_NUMBER.fullmatch(text):

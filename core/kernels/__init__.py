@@ -1,1 +1,1 @@
-"""Kernel families and the providers of their candidates."""
+"""This package holds the kernel families, their providers, and the runtime behind the API."""

@@ -1,4 +1,4 @@
-"""The description of a kernel family: how its targets are named, costed, run and checked."""
+"""This module defines how a kernel family is described."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Family:
 
     name: str
     workload: Callable[[Params], Workload] | None
-    """Builds the workload of a spec, and raises InputError for one that cannot be tuned.
+    """This builds the workload of a spec, and raises InputError for one that cannot be tuned.
 
     It is None for a family whose kernels only `external_timer` can run.
     """
@@ -35,7 +35,7 @@ class Family:
     """These providers offer the candidates that compete with the baseline."""
     _: KW_ONLY
     external_timer: Callable[[Params], ExternalTimer] | None = None
-    """Builds the timer of a spec, if something other than rocmtune's timer takes the samples."""
+    """This builds the timer of a spec, if something other than our own timer takes the samples."""
     sizes: tuple[str, ...] = ()
     """These are the sizes that a name such as `softmax:M=1,N=4096` must give.
 
@@ -44,13 +44,13 @@ class Family:
     options: Mapping[str, bool | str] = field(default_factory=dict)
     """These are the other things that a name may give besides `dtype`, with their defaults."""
     label: Callable[[Params], str] | None = None
-    """Returns the name that a target is shown by. The default lists its sizes and its dtype."""
+    """This returns the name that a target is shown by. The default lists its sizes and dtype."""
     cost: Callable[[Params], Cost | None] = lambda spec: None
-    """Returns the least that one call computes and moves. Without it, a target has no roof."""
+    """This returns the least that one call computes and moves. Without it, there is no roof."""
     device_count: Callable[[Params], int] = lambda spec: 1
-    """Returns the number of devices that one call occupies."""
+    """This returns the number of devices that one call occupies."""
     normalise: Callable[[Params], tuple[str, Params]] | None = None
-    """Returns the family and the spec to store, if one target can be written in several ways."""
+    """This returns the family and the spec to store, if a target can be written in several ways."""
     selftest_shapes: Mapping[str, str] = field(default_factory=dict)
     """The self-test tunes these kernel names, and reports each under its key.
 

@@ -1,4 +1,4 @@
-"""The interfaces that a kernel family and a provider of its candidates implement."""
+"""This module defines the provider interface, and helps to write one that wraps a library."""
 
 from __future__ import annotations
 
@@ -21,38 +21,49 @@ W = TypeVar("W", bound=Workload)
 
 
 class Provider(ABC, Generic[W]):
-    """Instances are sent to workers by pickle. Only `bind` may import torch."""
+    """A provider offers one family's candidates, and turns each into a kernel.
+
+    Instances are sent to workers by pickle. The engine calls `space` and `binaries`, so these must
+    not import torch.
+    """
 
     name: str
     revision: int
-    """Part of the session's fingerprint; raised whenever a candidate's timing may change."""
+    """Raise this whenever a candidate's timing may change. It is part of a session's fingerprint.
+    """
 
     @abstractmethod
     def space(self, workload: W, environment: Environment) -> Space | None:
-        """None where it has nothing to offer."""
+        """Returns the candidates for this workload on this device, or None if there are none."""
 
     def binaries(self, workload: W, params: Params, environment: Environment) -> Sequence[Binary]:
-        """What to compile before the candidate runs."""
+        """Returns what the compile pool should build before the candidate runs."""
         return []
 
     def warm_up(self, workload: W) -> None:
-        """Of a baseline: what a new worker must import or compile first, however long it takes."""
+        """Imports or compiles what a new worker needs first, free of a candidate's time limit.
+
+        It is called only on a family's baseline.
+        """
         return
 
     @abstractmethod
-    def bind(self, workload: W, params: Params, environment: Environment) -> Kernel: ...
+    def bind(self, workload: W, params: Params, environment: Environment) -> Kernel:
+        """Returns the kernel of one candidate. The baseline's `params` are empty."""
 
 
 class TritonProvider(Provider[W]):
+    """This is the base of the providers whose candidates are rocmtune's own Triton kernels."""
+
     name = "triton"
 
     def __init__(self, load: triton_binary.Loader = triton_binary.load) -> None:
-        """Tests pass a loader that runs Triton's interpreter."""
+        """Takes the function that loads a binary. Tests pass one that runs Triton's interpreter."""
         self._load = load
 
 
 class ListedProvider(Provider[W]):
-    """Its candidates are those that the target's discovery listed."""
+    """This is the base of the providers whose candidates are listed by a target's discovery."""
 
     revision = 1
 
@@ -64,6 +75,10 @@ def allocating_kernel(
     run: Callable[[Sequence[Tensor], Tensor, Tensor], Sequence[Tensor]],
     prepack: Mapping[int, Callable[[Tensor], Tensor]] | None = None,
 ) -> Kernel:
+    """Returns the kernel of a function that allocates its own outputs.
+
+    In its first call new tensors start as NaN, so an output that it does not write fails the check.
+    """
     is_first = True
 
     def guarded(inputs: Sequence[Tensor], out: Tensor, workspace: Tensor) -> Sequence[Tensor]:
@@ -76,6 +91,7 @@ def allocating_kernel(
 
 
 def is_capturing(out: Tensor) -> bool:
+    """Returns whether a graph is being captured on the tensor's GPU."""
     import torch
 
     return out.is_cuda and torch.cuda.is_current_stream_capturing()
@@ -83,8 +99,11 @@ def is_capturing(out: Tensor) -> bool:
 
 @contextlib.contextmanager
 def _new_tensors_poisoned(is_wanted: bool) -> Iterator[None]:
-    """`torch.empty` would hand a candidate the memory that holds an earlier one's right answer.
-    In its deterministic mode, torch fills such tensors with NaN."""
+    """Makes torch fill new tensors with NaN, as it does in its deterministic mode.
+
+    Otherwise `torch.empty` could hand a candidate the memory that holds an earlier one's right
+    answer.
+    """
     import torch
 
     if not is_wanted or torch.are_deterministic_algorithms_enabled():

@@ -1,4 +1,4 @@
-"""The table of kernel families. A family's module is imported when the family is first used."""
+"""The registry finds kernel families by name, and imports each when it is first used."""
 
 from __future__ import annotations
 

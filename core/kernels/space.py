@@ -1,4 +1,4 @@
-"""A provider's candidates for one target: a grid of named choices, less what cannot run."""
+"""A space holds a provider's candidates for one target."""
 
 from __future__ import annotations
 
@@ -17,35 +17,40 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
     Columns = Mapping[str, NDArray[np.float64]]
-    """Many candidates at once: each parameter's values."""
+    """Columns hold many candidates at once, as an array of values for each parameter."""
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """An estimate gives rough times for many candidates, from arithmetic alone."""
+
     time_us: NDArray[np.float64]
     roof_us: float
     quantities: Sequence[NDArray[np.float64]]
-    """Positive ones, which mean the same to the hardware whatever the shape."""
+    """The search learns from these. Each is positive, and means the same whatever the shape."""
 
 
 @dataclass(frozen=True)
 class Space:
+    """A space is a grid of named choices, less the points that cannot run."""
+
     choices: Mapping[str, Sequence[Value]] = field(default_factory=dict)
     """Numbers are listed in ascending order, so that neighbours in the list are alike."""
     is_valid: Callable[[Params], bool] = lambda params: True
     starting_points: Sequence[Params] = ()
-    """Good guesses, which a guided search tries first. Invalid ones are passed over."""
+    """A guided search tries these good guesses first, and passes over the invalid ones."""
     listed: Sequence[Params] | None = None
+    """If it is given, this list holds every valid point."""
 
     is_ranked: bool = False
     """The list is in the order of earlier timings, which a guided search follows."""
     estimate: Callable[[Columns], Estimate] | None = None
     binary_of: Callable[[Params], Hashable] | None = None
-    """Where candidates, of this target or of others, can share what is compiled."""
+    """This returns a key that is equal for candidates, of any target, that share compiled code."""
 
     @classmethod
     def of_list(cls, points: Sequence[Params], *, is_ranked: bool = True) -> Space:
-        """Of points with the same names."""
+        """Returns the space of exactly these points, which must all have the same names."""
         choices = {
             name: sorted(
                 {point[name] for point in points}, key=lambda v: (not isinstance(v, str), v)
@@ -71,13 +76,13 @@ class Space:
         return filter(self.is_valid, (dict(zip(self.choices, p, strict=True)) for p in points))
 
     def random_point(self, generator: random.Random) -> Params:
-        """A point of the grid, which may not be valid."""
+        """Returns a point of the grid, which may not be valid."""
         if self.listed:
             return generator.choice(self.listed)
         return {name: generator.choice(values) for name, values in self.choices.items()}
 
     def neighbours(self, params: Params) -> list[Params]:
-        """The grid points one step away, valid or not."""
+        """Returns the grid points one step away, valid or not."""
         found = []
         for name, values in self.choices.items():
             position = values.index(params[name])

@@ -1,4 +1,4 @@
-"""Element types, and random test data. Torch is imported only when a function is called."""
+"""This module names element types and makes random test data. It imports torch only on use."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def quantised(
     scales_shape: Sequence[int],
     deviation: float,
 ) -> list[torch.Tensor]:
-    """fp8 or int8 values, and fp32 scales that bring them to about `deviation`."""
+    """Returns fp8 or int8 values, and fp32 scales that bring them to about `deviation`."""
     import torch
 
     values = normal(generator, torch.bfloat16, *shape, deviation=_QUANTISED_DEVIATION)
@@ -78,7 +78,10 @@ def quantised(
 
 
 def dequantised(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """Along each axis there is one scale, one for each element, or one for each block."""
+    """Returns the values in fp32, times their scales.
+
+    Along each axis there is one scale, one for each element, or one for each block.
+    """
     for axis in range(-scales.dim(), 0):
         if scales.shape[axis] not in (1, values.shape[axis]):
             scales = scales.repeat_interleave(SCALE_BLOCK, axis).narrow(axis, 0, values.shape[axis])

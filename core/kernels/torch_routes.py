@@ -1,4 +1,4 @@
-"""Providers that are plain torch functions: baselines, and real alternatives on a CPU."""
+"""These providers are plain torch functions: baselines, and real alternatives on a CPU."""
 
 from __future__ import annotations
 
@@ -15,10 +15,15 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 TorchRoute = Callable[[W, Sequence["Tensor"]], Sequence["Tensor"]]
-"""From a workload and its inputs to its outputs. A module's own function, so that it pickles."""
+"""A route takes a workload and its inputs, and returns the outputs.
+
+It must be a module's own function, so that it can be pickled.
+"""
 
 
 class TorchBaseline(Provider[W]):
+    """This baseline runs one torch function."""
+
     name = "torch"
     revision = 1
 
@@ -33,6 +38,8 @@ class TorchBaseline(Provider[W]):
 
 
 class CpuRoutes(Provider[W]):
+    """This provider offers each of several torch functions at several thread counts, on a CPU."""
+
     name = "cpu"
     revision = 1
 
@@ -60,7 +67,10 @@ def thread_counts(environment: Environment) -> list[int]:
 
 @contextlib.contextmanager
 def threads(count: int) -> Iterator[None]:
-    """Inside the timed call, since a program that uses the winner pays for the switch too."""
+    """Sets torch's thread count for a while.
+
+    It is used inside the timed call, since a program that runs the winner pays for the switch too.
+    """
     import torch
 
     usual = torch.get_num_threads()

@@ -1,10 +1,10 @@
-"""What the built-in Triton providers share."""
+"""The built-in Triton providers share these helpers for arguments and compiler options."""
 
 from rocmtune.core.measure.triton_binary import Argument
 from rocmtune.core.session.records import Environment, Params
 
 MOST_LANES = 1024
-"""Of a workgroup."""
+"""A workgroup has at most this many lanes."""
 _COMPILER_OPTIONS = ("num_warps", "num_stages", "waves_per_eu", "matrix_instr_nonkdim", "kpack")
 
 

@@ -1,1 +1,1 @@
-"""Child processes, the accuracy check and the timers."""
+"""This package checks a kernel's result, and times it."""

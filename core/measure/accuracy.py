@@ -1,4 +1,4 @@
-"""Compares a kernel's output with its reference, element by element."""
+"""The accuracy check compares a kernel's output with its reference, element by element."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -17,14 +17,14 @@ _MOST_PERTURBATIONS = 12
 
 
 def tolerance_for(workload: Workload, tolerance_eps: float) -> float:
-    """The largest error that a right result of this workload may have."""
+    """Returns the largest error that a right result of this workload may have."""
     if workload.is_exact:
         return 0.0
     return tolerance_eps * max(torch.finfo(workload.output_dtype).eps, workload.least_eps)
 
 
 class Reference:
-    """A right result, and the scale on which each of its elements is judged.
+    """A reference holds a right result, and the scale on which each of its elements is judged.
 
     An element's error is |out - reference| / (|reference| + scale), and the largest one counts. A
     norm, or a share of bad elements, would let one wrong tile through.
@@ -39,7 +39,7 @@ class Reference:
     def __init__(
         self, values: torch.Tensor, perturbed: Iterator[torch.Tensor] | None = None
     ) -> None:
-        """`perturbed` yields the results for inputs that differ by `_PERTURBATION`."""
+        """Takes the right values. `perturbed` yields those of inputs moved by `_PERTURBATION`."""
         self._shape = values.shape
         self._blocks = self._blocks_of(values)
         self._perturbed = perturbed or iter(())
@@ -68,13 +68,13 @@ class Reference:
 
     @classmethod
     def of(cls, workload: Workload, inputs: Sequence[torch.Tensor]) -> "Reference":
-        """The workload's reference for these inputs, which must stay as they are."""
+        """Returns the workload's reference for these inputs, which must stay as they are."""
         return cls(workload.reference(inputs), _perturbed_results(workload, inputs))
 
     def check(
         self, out: torch.Tensor, tolerance: float, heartbeat: Callable[[], None] = lambda: None
     ) -> float:
-        """The error of `out`. Raises if it is above the tolerance, or not a number."""
+        """Returns the error of `out`. Raises if it is above the tolerance, or not a number."""
         blocks = self._blocks_of(out)
         # No kernel answers for a difference that its own type, or the fp32 reference, cannot hold.
         negligible = max(torch.finfo(out.dtype).tiny, self._rms * 2.0**-24)
@@ -89,7 +89,9 @@ class Reference:
         raise WrongResultError(self._explain(blocks, least_scale, error, tolerance), error)
 
     def _blocks_of(self, tensor: torch.Tensor) -> list[torch.Tensor]:
-        """Matrices of whole rows, in order, each small enough for its temporaries to fit."""
+        """Splits a tensor into matrices of whole rows, each small enough for its temporaries to
+        fit.
+        """
         flat = tensor.reshape(-1)
         width = self._shape[-1] if len(self._shape) > 1 else min(_RUN_ELEMENTS, len(flat))
         in_rows = len(flat) - len(flat) % width
@@ -108,7 +110,7 @@ class Reference:
         return float(torch.stack(largest).max())
 
     def _perturb_once_more(self) -> bool:
-        """Raises each element's scale to the size of its terms. False if no result is left."""
+        """Raises each element's scale to the size of its terms. Returns False once it cannot."""
         if (result := next(self._perturbed, None)) is None:
             return False
         found = [
@@ -140,7 +142,7 @@ class Reference:
 def _perturbed_results(
     workload: Workload, inputs: Sequence[torch.Tensor]
 ) -> Iterator[torch.Tensor]:
-    """References for inputs with a small random error in each element.
+    """Yields references for inputs with a small random error in each element.
 
     Integers are indices or quantised values, and fp8 is too coarse to move a little, so both stay.
     """

@@ -1,4 +1,4 @@
-"""One workload's tensors on one device: rotated inputs, a guarded output and the reference."""
+"""This module holds a workload's tensors on one device, and checks a kernel against them."""
 
 import copy
 import functools
@@ -23,12 +23,12 @@ _SMALLEST_GAP_MIB, _LARGEST_GAP_MIB = 64, 512
 
 
 def rotation_bytes(settings: Settings, environment: Environment) -> int:
-    """How much other memory is read between two uses of an input."""
+    """Returns how much other memory is read between two uses of an input."""
     return int(settings.rotate_factor * environment.cache_bytes) if settings.cache == "cold" else 0
 
 
 def input_copies(workload: Workload, settings: Settings, environment: Environment) -> int:
-    """Enough that a bundle meets a copy again only after a whole rotation.
+    """Returns enough copies that a bundle meets one again only after a whole rotation.
 
     Between bundles the timer sweeps the cache, so more copies than runs in a bundle are not needed.
     """
@@ -38,7 +38,7 @@ def input_copies(workload: Workload, settings: Settings, environment: Environmen
 
 
 def bytes_needed(workload: Workload, copies: int) -> int:
-    """The copies, the pristine inputs, their fp32 form, the output, and the check's tensors."""
+    """Returns the memory for the inputs and their copies, the output, and the check's tensors."""
     elements = math.prod(workload.output_shape)
     output_and_reference = elements * (workload.output_dtype.itemsize + 4)
     temporaries = 4 * 4 * min(elements, CHUNK_ELEMENTS)
@@ -46,13 +46,15 @@ def bytes_needed(workload: Workload, copies: int) -> int:
 
 
 def _have_the_same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Not every torch can compare fp8."""
+    """Compares two tensors as bytes, since not every torch can compare fp8."""
     return torch.equal(
         *(tensor.reshape(-1).contiguous().view(torch.uint8) for tensor in (first, second))
     )
 
 
 class BenchmarkBuffers:
+    """The buffers of a workload are its rotated inputs, its guarded output and its reference."""
+
     def __init__(self, workload: Workload, device: torch.device, copies: int, seed: int) -> None:
         generator = torch.Generator(device).manual_seed(seed % 2**63)
         self._pristine = workload.make_inputs(generator)
@@ -63,10 +65,11 @@ class BenchmarkBuffers:
         self._out = self._guarded[_GUARD_ELEMENTS:-_GUARD_ELEMENTS].view(workload.output_shape)
         self._workload = workload
         self._returned = WeakTensorKeyDictionary()
-        """The latest outputs of each kernel that makes its own, by that kernel's workspace."""
+        """This holds the latest outputs of each kernel that makes its own, by its workspace."""
 
     def elsewhere(self, count: int, free_bytes: int) -> list["BenchmarkBuffers"]:
-        """Up to that many more for timing, each with its inputs and output in other memory.
+        """Returns up to `count` more buffers for timing, with their inputs and output in other
+        memory.
 
         Their outputs have no guards, and so are aligned as a program's own would be.
         """
@@ -98,7 +101,7 @@ class BenchmarkBuffers:
         return torch.empty(kernel.workspace_floats, dtype=torch.float32, device=self._out.device)
 
     def calls(self, kernel: Kernel, workspace: torch.Tensor, count: int) -> list[Call]:
-        """`count` runs of the kernel, each on the next copy of the inputs."""
+        """Returns `count` calls of the kernel, each on the next copy of the inputs."""
 
         def keeping_outputs(*arguments: Any) -> None:
             # Dropped first, so that each run gets the same memory, as each run's `out` is.
@@ -113,6 +116,7 @@ class BenchmarkBuffers:
         return [distinct[index % len(distinct)] for index in range(count)]
 
     def check_alone(self, kernel: Kernel, tolerance_eps: float) -> float:
+        """Runs the kernel once with a workspace of its own, and checks it as `check` does."""
         workspace = self.workspace_for(kernel)
         return self.check(self.calls(kernel, workspace, 1)[0], workspace, tolerance_eps)
 
@@ -123,7 +127,7 @@ class BenchmarkBuffers:
         tolerance_eps: float,
         heartbeat: Heartbeat = lambda: None,
     ) -> float:
-        """Makes the call, and returns its error. Raises if it is wrong in any way."""
+        """Makes the call and returns its error. Raises WrongResultError if anything is wrong."""
         # Or an earlier candidate's right answer would stand in for a write that is missing.
         self._guarded.fill_(math.nan)
         workspace.fill_(math.nan)

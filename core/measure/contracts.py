@@ -1,4 +1,4 @@
-"""What a kernel family and its providers hand to the measuring code."""
+"""These are the interfaces through which a family and its providers hand over a kernel."""
 
 from __future__ import annotations
 
@@ -54,31 +54,35 @@ class Workload(Protocol):
         return _FP32_SUM_EPS
 
     def make_inputs(self, generator: torch.Generator) -> list[torch.Tensor]:
-        """Random inputs on the generator's device."""
+        """Returns random inputs on the generator's device."""
 
     def reference(self, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
-        """The result in fp32, from arithmetic that shares nothing with the candidates."""
+        """Returns the result in fp32, from arithmetic that shares nothing with the candidates."""
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """A candidate that is ready to run."""
+    """A kernel is a candidate that is ready to run."""
 
     run: Callable[[Sequence[torch.Tensor], torch.Tensor, torch.Tensor], object]
-    """Takes the inputs, the output to fill, and the fp32 workspace."""
+    """This function takes the inputs, the output to fill, and the fp32 workspace."""
     workspace_floats: int = 0
     prepack: Mapping[int, Callable[[torch.Tensor], torch.Tensor]] = field(default_factory=dict)
-    """By input position: a change to a weight that is made once, and so is not timed."""
+    """These functions change a weight once, untimed. The key is the weight's place in the inputs.
+    """
     returns_outputs: bool = False
-    """It returns new tensors, as torch's own functions do. A copy into the output is not timed."""
+    """The kernel returns new tensors, as torch does. Copying them into the output is not timed."""
     checked_form: Kernel | None = None
-    """Is checked in its place, if it works in place and so gives another result on each run."""
+    """This one is checked instead, if the kernel works in place and so differs from run to run."""
 
     def packed(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Returns the inputs with `prepack` applied."""
         return [self.prepack[i](t) if i in self.prepack else t for i, t in enumerate(inputs)]
 
 
 class WrongResultError(CandidateError):
+    """This error says that a kernel failed its check, and holds its error if that is finite."""
+
     def __init__(self, text: str, error: float = math.nan) -> None:
         super().__init__("wrong", text)
         self.error = error if math.isfinite(error) else None

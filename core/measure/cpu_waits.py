@@ -1,4 +1,4 @@
-"""Measures how long a piece of work was ready to run but had no CPU.
+"""This module measures how long a piece of work was ready to run but had no CPU.
 
 A load average cannot say whether a timing was touched: on a shared machine most short samples are
 not, while one stalled thread can hold up all the others of a threaded kernel a hundredfold. So
@@ -20,7 +20,7 @@ import psutil
 from rocmtune.core.hardware import host
 
 CPU_CONTENTION = "competition for the CPU"
-"""The name of this disturbance in measurements and verdicts."""
+"""Measurements and verdicts name this disturbance with these words."""
 
 _PROC = Path("/proc")
 _MOST_BYTES = 1 << 16
@@ -31,14 +31,14 @@ _LOOK_EVERY_S = 0.09
 
 @dataclass(frozen=True)
 class WaitCounters:
-    """The kernel's running totals for this process at one moment, in microseconds."""
+    """These are the kernel's running totals for this process at one moment, in microseconds."""
 
     run_queue_us: dict[str, float]
-    """By thread, its time in a run queue."""
+    """This is each thread's time in a run queue."""
     steal_us: dict[int, float]
-    """By usable CPU, the time that a hypervisor has given to other machines."""
+    """For each usable CPU, this is the time that a hypervisor has given to other machines."""
     throttled_us: float
-    """The time for which the container was stopped, having used up its CPU quota."""
+    """This is the time for which the container was stopped, having used up its CPU quota."""
 
     @classmethod
     def now(cls) -> "WaitCounters":
@@ -58,12 +58,12 @@ class WaitCounters:
 
 
 def own_thread_wait_us() -> float:
-    """The calling thread's total time in a run queue."""
+    """Returns the calling thread's total time in a run queue."""
     return _queued_us(f"{_PROC}/thread-self/schedstat")
 
 
 class ChildWaits:
-    """Follows the processes that this one starts from now on, whose counters end with them."""
+    """This follows the waits of the processes started from now on, whose counters end with them."""
 
     def __init__(self) -> None:
         self._started_at = self._looked_at = time.monotonic()
@@ -110,7 +110,7 @@ def _throttled_us() -> float:
 
 @functools.cache
 def _cgroup_statistics() -> list[str]:
-    """The `cpu.stat` files of this process's cgroup and of those above it, in either version."""
+    """Returns the `cpu.stat` files of this process's cgroup and of those above it, in v1 or v2."""
     folders = []
     for line in host.read_line(_PROC / "self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
@@ -121,7 +121,7 @@ def _cgroup_statistics() -> list[str]:
 
 
 def _read(path: str) -> bytes:
-    """Avoids Python's file objects, since it runs for every thread around every sample."""
+    """Reads without Python's file objects, since it runs for every thread around every sample."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
     except OSError:

@@ -1,4 +1,7 @@
-"""Measures a device's matrix throughput and memory bandwidth. It runs in a worker."""
+"""The probe measures a device's matrix throughput and memory bandwidth.
+
+The engine builds its job, so torch is imported only in the functions that a worker runs.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +37,7 @@ _PROGRAMS_PER_UNIT = 8
 _MIB = 1 << 20
 
 ProbeWork = tuple[Callable[[], object], float]
-"""A call, and the operations or bytes in it."""
+"""A piece of work is a call, and the number of operations or bytes in it."""
 
 _MODULE = "rocmtune.core.measure.probe_kernels"
 _DEPTHS = {"fp32": 16, "tf32": 64, "bf16": 128, "fp16": 128, "fp8": 256, "int8": 256}
@@ -42,6 +45,8 @@ _DEPTHS = {"fp32": 16, "tf32": 64, "bf16": 128, "fp16": 128, "fp8": 256, "int8":
 
 @dataclass(frozen=True)
 class ProbeJob:
+    """This job measures the roof of the environment's first device."""
+
     environment: Environment
 
     def run(self, heartbeat: Heartbeat) -> Probe:
@@ -49,7 +54,7 @@ class ProbeJob:
 
 
 def measure(environment: Environment, heartbeat: Heartbeat) -> Probe:
-    """What cannot be measured is left out with a note, so that the tables can stand in for it."""
+    """Measures the roof. What cannot be measured is left out with a note; tables stand in."""
     import torch
 
     from rocmtune.core.measure.timers import shared_timer
@@ -106,7 +111,7 @@ def measure(environment: Environment, heartbeat: Heartbeat) -> Probe:
 
 
 def _rate(timer: Timer, work: ProbeWork, duration_s: float) -> float:
-    """Per second, over the second half of the time: the first lets the clocks settle."""
+    """Returns the rate per second over the second half of the time, when clocks have settled."""
     call, amount = work
     call()
     count = max(1, int(_SAMPLE_US / timer.sample_us(call)))
@@ -122,7 +127,7 @@ def _rate(timer: Timer, work: ProbeWork, duration_s: float) -> float:
 
 
 def _compile_side_by_side(environment: Environment) -> None:
-    """Only fills the disk cache. A failure shows again, with its name, when the loop is run."""
+    """Fills the disk cache. A failure is ignored, since it shows again when the loop is run."""
     binaries = read_streams(environment)
     for precision in precisions(environment):
         binaries += matrix_loops(precision, environment)
@@ -191,7 +196,7 @@ def _copies(data: torch.Tensor, environment: Environment) -> list[ProbeWork]:
 
 
 def precisions(environment: Environment) -> dict[str, tuple[str, str]]:
-    """The natively supported ones, each with Triton's and torch's name for its type."""
+    """Returns the precisions that the GPU has natively, with Triton's and torch's type names."""
     types = {"bf16": ("bf16", "bfloat16"), "fp16": ("fp16", "float16")}
     capability = int(environment.arch[3:]) if environment.kind == "cuda" else 0
     if fp8 := fp8_names(environment.arch):
@@ -204,7 +209,7 @@ def precisions(environment: Environment) -> dict[str, tuple[str, str]]:
 
 
 def matrix_loops(precision: str, environment: Environment) -> list[TritonBinary]:
-    """The fastest of these gives the roof."""
+    """Returns the loops to try for a precision. The fastest gives the roof."""
     depth = _DEPTHS[precision]
     if environment.kind == "rocm":
         # Shallow enough that both tiles stay in registers; once with each size of instruction.
@@ -240,6 +245,7 @@ def matrix_loops(precision: str, environment: Environment) -> list[TritonBinary]
 
 
 def read_streams(environment: Environment) -> list[TritonBinary]:
+    """Returns the kernels to try for the read bandwidth."""
     return [
         TritonBinary(
             _MODULE,

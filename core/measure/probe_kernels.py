@@ -1,4 +1,4 @@
-"""The Triton source of the hardware probe."""
+"""This is the Triton source of the hardware probe."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""A job whose samples are times that something else reports, such as a user's command."""
+"""This job takes samples that something else has timed, such as a user's command."""
 
 import functools
 import random
@@ -19,16 +19,20 @@ _START_UP_WAIT_US = 200_000
 
 
 class ExternalTimer(Protocol):
+    """An external timer runs and times a candidate in its own way."""
+
     def time_us(self, params: Params, job: "ReportedTimesJob", heartbeat: Heartbeat) -> float:
-        """One sample. Raises CandidateError if there is none."""
+        """Returns one sample, and raises CandidateError if there is none."""
 
 
 @dataclass(frozen=True)
 class ReportedTimesJob:
+    """This job samples its candidates in alternation, through an external timer."""
+
     timer: ExternalTimer
     stage: Stage
     candidates: Mapping[int, Params]
-    """By trial; the baseline's are empty."""
+    """These are each trial's parameters, by its id. The baseline's are empty."""
     settings: Settings
     environment: Environment
     devices: tuple[Device, ...]

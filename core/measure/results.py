@@ -1,4 +1,4 @@
-"""What the engine asks of a worker, and what comes back. Importing this does not import torch."""
+"""These are the results that a timing job sends back to the engine."""
 
 import contextlib
 import time
@@ -12,7 +12,7 @@ from rocmtune.core.workers.jobs import DeviceResult, Failure
 
 @dataclass
 class Report:
-    """What became of one entrant."""
+    """A report holds what a job found out about one candidate: its samples, or its failure."""
 
     trial_id: int
     failure: Failure | None = None
@@ -20,10 +20,10 @@ class Report:
     bundle: int | None = None
     executions: int = 0
     placements: int = 1
-    """The samples take these in turn."""
+    """The samples take turns among this many places in memory."""
     samples: list[float] = field(default_factory=list)
     waits_us: list[float] = field(default_factory=list)
-    """For each sample, how much of it may have been spent waiting for a CPU."""
+    """For each sample, this is how much of it may have been spent waiting for a CPU."""
     disturbance: str | None = None
     metrics: Metrics = field(default_factory=dict)
     conditions: Params = field(default_factory=dict)
@@ -31,13 +31,17 @@ class Report:
 
 @dataclass(frozen=True)
 class JobResult(DeviceResult):
+    """A job's result holds a report for each of its candidates."""
+
     reports: list[Report]
     wall_s_per_sample: float | None = None
     phases_s: dict[str, float] = field(default_factory=dict)
-    """Where the worker's time went."""
+    """This is the worker's wall time, by what it was spent on."""
 
 
 class Stopwatch:
+    """A stopwatch adds up wall time, by what it was spent on."""
+
     def __init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
 

@@ -1,4 +1,7 @@
-"""Carries out a timing job inside a worker: check, estimate, then interleaved samples."""
+"""The timing job checks some candidates, estimates their times, and samples them in turn.
+
+The engine builds these jobs, so torch and the modules that need it are imported only in a worker.
+"""
 
 from __future__ import annotations
 
@@ -35,17 +38,20 @@ _trials_run_here: set[int] = set()
 
 @dataclass(frozen=True)
 class Candidate:
+    """A candidate is one trial in a timing job, with what earlier jobs found out about it."""
+
     trial_id: int
     bind: Callable[[], Kernel]
     bundle: int | None = None
     time_us: float | None = None
-    """None for a candidate that has yet to be checked."""
+    """This is its time so far, or None if it has yet to be checked."""
     spent: int = 0
+    """This is how many times it has run, which counts against its budget."""
 
 
 @dataclass(frozen=True)
 class TimingJob:
-    """Times the candidates in alternation, on one device."""
+    """This job times its candidates in alternation, on one device."""
 
     workload: Workload
     stage: Stage
@@ -56,14 +62,14 @@ class TimingJob:
     fewest_pairs: int = 0
     repeat: int = 0
     warm_up: Callable[[], object] | None = None
-    """Imports or compiles what may take a new worker longer than a candidate is allowed."""
+    """This imports or compiles what may take a new worker longer than a candidate is allowed."""
 
     def run(self, heartbeat: Heartbeat) -> JobResult:
         return _run(self, heartbeat)
 
 
 def _run(job: TimingJob, heartbeat: Heartbeat) -> JobResult:
-    """Raises for what is the shape's fault, and reports what is a candidate's."""
+    """Runs the job. A fault of the shape's is raised, and a candidate's goes into its report."""
     stopwatch = Stopwatch()
     with stopwatch.spent("making inputs"):
         timer = timer_for(job.settings, job.environment, job.devices[0])
@@ -86,7 +92,7 @@ def _run(job: TimingJob, heartbeat: Heartbeat) -> JobResult:
 
 
 def timer_for(settings: Settings, environment: Environment, device: Device) -> Timer:
-    """Also makes the device current."""
+    """Returns this process's timer for the device, and makes the device current."""
     from rocmtune.core.measure import buffers
     from rocmtune.core.measure.timers import shared_timer
 
@@ -102,7 +108,10 @@ def timer_for(settings: Settings, environment: Environment, device: Device) -> T
 
 @functools.cache
 def _ready_triton() -> None:
-    """Its first use hashes its library and runs a C compiler, which the baselines can hide."""
+    """Starts Triton's first use in a thread, while the baselines are timed.
+
+    That use is slow, as it hashes Triton's library and runs a C compiler.
+    """
 
     def work() -> None:
         with contextlib.suppress(Exception):  # A real fault shows again in the first candidate.
@@ -140,18 +149,24 @@ def _buffers_for(job: TimingJob, timer: Timer) -> BenchmarkBuffers:
 
 
 class _DeviceLostError(Exception):
+    """A candidate has left the device unusable for this process."""
+
     pass
 
 
 @dataclass
 class _Prepared:
+    """A prepared candidate has been checked, and is ready to be sampled."""
+
     report: Report
     plan: schedule.Schedule
     replays: list[Call]
-    """One for each placement of the tensors."""
+    """There is one replay for each placement of the tensors."""
 
 
 class _Timing:
+    """A timing is one run of a `TimingJob`."""
+
     def __init__(
         self,
         job: TimingJob,
@@ -240,8 +255,11 @@ class _Timing:
         return _Prepared(report, plan, replays)
 
     def _estimate(self, call: Call) -> list[float]:
-        """Through a graph, warmed up: the host's share of a plain launch would make the bundle too
-        small, and the timer's own few microseconds would then count against this candidate."""
+        """Returns one or two rough times, taken through a graph on a device that is awake.
+
+        The host's share of a plain launch would make the bundle too small, and the timer's own few
+        microseconds would then count against this candidate.
+        """
         self._heartbeat()
         self._timer.wake(self._settings.warmup_ms)
         replay = self._timer.bundled([call])
@@ -258,7 +276,7 @@ class _Timing:
         return schedule.plan(job.settings, job.stage, bundle, time_us, spent)
 
     def _plan_confirmation(self, time_us: float) -> schedule.Schedule:
-        """`time_us` stands in for the time of a candidate that has none yet."""
+        """Plans a confirmation, with `time_us` as the time of any candidate that has none yet."""
         job = self._job
         times_us = [candidate.time_us or time_us for candidate in job.candidates]
         return schedule.plan_confirmation(job.settings, times_us, job.fewest_pairs, job.repeat)
@@ -291,6 +309,9 @@ class _Timing:
 
     @contextlib.contextmanager
     def _blaming(self, report: Report) -> Iterator[None]:
+        """Records any exception as this candidate's failure, and ends the job if the device is
+        lost.
+        """
         self._heartbeat()
         try:
             yield
@@ -315,7 +336,7 @@ def _failure_of(error: Exception, timer: Timer) -> Failure:
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    """Libraries that allocate for themselves raise a plain RuntimeError."""
+    """Tells by the message too, since a library that allocates for itself raises RuntimeError."""
     import torch
 
     messages = ("allocate memory", "error: out of memory", "_ALLOC_FAILED")
@@ -324,7 +345,7 @@ def _is_out_of_memory(error: Exception) -> bool:
 
 
 def _occupation(timer: Timer) -> str:
-    """A remark on the memory that other processes hold, or nothing if they hold little."""
+    """Returns a remark on the memory that other processes hold, or nothing if they hold little."""
     with contextlib.suppress(RuntimeError):  # The device may be lost.
         if foreign := timer.foreign_bytes():
             return f" ({OCCUPIED_GPU}: other processes hold {foreign / _GIB:,.1f} GiB)"

@@ -1,4 +1,4 @@
-"""Takes the samples of several candidates in alternation, and sets disturbed ones aside."""
+"""This module samples several candidates in alternation, and sets disturbed samples aside."""
 
 import random
 import time
@@ -21,21 +21,25 @@ _PAUSES_S = (0.1, 0.3, 0.6, 1.0)
 
 @dataclass(frozen=True)
 class Sample:
+    """A sample is one timing of a candidate, divided by the number of runs in it."""
+
     time_us: float
     waited_us: float = 0.0
-    """How much of that time may have been spent waiting for a CPU."""
+    """This is how much of that time may have been spent waiting for a CPU."""
 
 
 @dataclass(frozen=True)
 class Series:
-    """The samples to take of one candidate."""
+    """A series says which samples to take of one candidate, and how."""
 
     report: Report
     warmups: int
     samples: int
     take: Callable[[int], Sample | None]
-    """Takes the sample of that turn; warm-ups have negative turns. Returns None if the candidate
-    failed, having put the failure in the report."""
+    """This takes the sample of a turn, and warm-ups have negative turns.
+
+    It returns None if the candidate failed, having put the failure in the report.
+    """
 
 
 def take_in_turns(stage: Stage, all_series: Sequence[Series], order: random.Random) -> None:

@@ -1,8 +1,8 @@
-"""How many runs go into a sample, and how many samples into a stage.
+"""A schedule says how many runs go into a sample, and how many samples into a stage.
 
-After MIGraphX's adaptive benchmarking (PR 5133): a candidate may run `1 + 20 x bundle` times over
-its check, estimate, coarse and precise timings together, which is what a fixed 20-sample schedule
-spends.
+It follows MIGraphX's adaptive benchmarking (PR 5133): a candidate may run `1 + 20 x bundle` times
+over its check, estimate, coarse and precise timings together, which is what a fixed 20-sample
+schedule spends.
 """
 
 import math
@@ -23,6 +23,8 @@ _PAIRS_PER_PLACEMENT = 4
 
 @dataclass(frozen=True)
 class Schedule:
+    """A schedule is a number of warm-ups and of samples, each of `bundle` runs."""
+
     bundle: int
     warmups: int
     samples: int
@@ -45,7 +47,7 @@ def lifetime_budget(settings: Settings, bundle: int) -> int:
 
 
 def plan(settings: Settings, stage: Stage, bundle: int, time_us: float, spent: int) -> Schedule:
-    """A coarse or precise timing, for a candidate that has already run `spent` times."""
+    """Plans a coarse or precise timing, for a candidate that has already run `spent` times."""
     sample_us = bundle * time_us
     warmups = warmups_for(sample_us)
     if stage == "coarse":
@@ -65,7 +67,7 @@ def plan(settings: Settings, stage: Stage, bundle: int, time_us: float, spent: i
 def plan_confirmation(
     settings: Settings, times_us: Sequence[float], fewest_pairs: int, repeat: int
 ) -> Schedule:
-    """One schedule for both sides, so that the timer's overhead is the same for each."""
+    """Plans one schedule for both sides, so that the timer's overhead is the same for each."""
     bundle = bundle_for(settings, min(times_us))
     pair_us = bundle * sum(times_us)
     pairs = min(int(settings.confirm_ms * 1000 / pair_us), settings.confirm_samples)
@@ -74,18 +76,22 @@ def plan_confirmation(
 
 
 def placements_for(pairs: int) -> int:
-    """How many places in a GPU's memory a confirmation uses: as many as get a steady median."""
+    """Returns how many places in a GPU's memory a confirmation uses, each with a steady median."""
     return min(max(pairs // _PAIRS_PER_PLACEMENT, _FEWEST_PLACEMENTS), _MOST_PLACEMENTS)
 
 
 def checked(time_us: float) -> float:
+    """Returns the time, and raises CandidateError if it is not a positive, finite number."""
     if not (math.isfinite(time_us) and time_us > 0):
         raise CandidateError("error", f"the timer gave {time_us} µs, which is no duration")
     return time_us
 
 
 def summarise(samples_us: Sequence[float]) -> Metrics:
-    """The median (the lower of two, as noise only adds time), and the relative quartile range."""
+    """Returns the median and the interquartile range relative to it.
+
+    Of two middle samples the lower is taken, as noise only adds time.
+    """
     metrics = {"time_us": statistics.median_low(samples_us)}
     if len(samples_us) > 1:
         lower, _, upper = statistics.quantiles(samples_us, n=4, method="inclusive")

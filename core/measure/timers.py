@@ -1,4 +1,4 @@
-"""Times a bundle of runs: a graph replay between events on a GPU, the wall clock on a CPU."""
+"""The timers take one sample: of a graph replay on a GPU, or by the wall clock on a CPU."""
 
 import functools
 import time
@@ -18,6 +18,8 @@ _LONGEST_SPIN_CYCLES = 4_000_000
 
 
 class Timer(ABC):
+    """A timer takes samples on one device, and sweeps the device's cache before each."""
+
     name: str
 
     def __init__(self, device: torch.device, sweep_bytes: int) -> None:
@@ -26,10 +28,10 @@ class Timer(ABC):
         self._sweep = torch.ones(sweep_bytes // 4, device=device)
         self._last_used_at = 0.0
         self.waited_us = 0.0
-        """How much of the latest sample may have been spent waiting for a CPU."""
+        """This is how much of the latest sample may have been spent waiting for a CPU."""
 
     def sample_us(self, call: Call) -> float:
-        """One timing of `call`, with its inputs out of the cache unless the cache mode is warm."""
+        """Times `call` once, with its inputs out of the cache unless the cache mode is warm."""
         self._lead_in()
         elapsed_us = self._elapsed_us(call)
         self._last_used_at = time.monotonic()
@@ -50,7 +52,7 @@ class Timer(ABC):
 
     @abstractmethod
     def bundled(self, calls: Sequence[Call]) -> Call:
-        """One call that makes all of these, in order. Making it runs none of them."""
+        """Returns one call that makes all of these, in order. Building it runs none of them."""
 
     @abstractmethod
     def _elapsed_us(self, call: Call) -> float: ...
@@ -62,11 +64,13 @@ class Timer(ABC):
     def free_bytes(self) -> int: ...
 
     def foreign_bytes(self) -> int:
-        """The memory that other processes hold on a GPU, if that is a large part of it."""
+        """Returns the memory that other processes hold on a GPU, or 0 if it is little."""
         return 0
 
 
 class WallClockTimer(Timer):
+    """This timer times CPU work by the wall clock, and notes how long it waited for a core."""
+
     name = "wall clock"
 
     def __init__(self, device: torch.device, sweep_bytes: int) -> None:
@@ -89,14 +93,14 @@ class WallClockTimer(Timer):
         return elapsed_us
 
     def synchronize(self) -> None:
-        """CPU calls return when they are done."""
+        """Does nothing, since a CPU call returns when it is done."""
 
     def free_bytes(self) -> int:
         return host.free_memory_bytes()
 
 
 class GraphTimer(Timer):
-    """The same calls drive HIP and CUDA."""
+    """This timer replays a captured graph between two events. The same calls drive HIP and CUDA."""
 
     name = "graph replay"
 
@@ -162,6 +166,6 @@ class GraphTimer(Timer):
 
 @functools.cache
 def shared_timer(device_name: str, sweep_bytes: int) -> Timer:
-    """One per process, since it owns the stream and the buffer that sweeps the cache."""
+    """Returns the process's one timer, which owns the stream and the cache-sweeping buffer."""
     device = torch.device(device_name)
     return (WallClockTimer if device.type == "cpu" else GraphTimer)(device, sweep_bytes)

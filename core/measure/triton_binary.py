@@ -1,4 +1,4 @@
-"""Compiles Triton kernels for a named architecture, with or without that GPU.
+"""This module compiles Triton kernels for a named architecture, with or without that GPU.
 
 The compile pool and the timing worker both call `compile_binary`. Equal descriptions give equal
 keys in Triton's disk cache, so the worker loads what the pool has built.
@@ -21,16 +21,18 @@ _NEEDED_TO_LAUNCH = (".json", ".hsaco", ".cubin")
 
 @dataclass(frozen=True)
 class Argument:
+    """An argument of a kernel has a Triton type, and hints that the compiler may rely on."""
+
     name: str
     type: str
     multiple_of_16: bool = False
     within_2_gib: bool = False
-    """Lets the AMD back end use buffer loads, as Triton's JIT does for such tensors."""
+    """This lets the AMD back end use buffer loads, as Triton's JIT does for such tensors."""
 
 
 @dataclass(frozen=True)
 class TritonBinary:
-    """Everything that decides a kernel's machine code."""
+    """A Triton binary is described by everything that decides the kernel's machine code."""
 
     module: str
     function: str
@@ -38,11 +40,11 @@ class TritonBinary:
     lds_limit_bytes: int | None
     arguments: tuple[Argument, ...]
     constants: tuple[tuple[str, int], ...]
-    """The kernel's constexpr parameters, which follow its arguments."""
+    """These are the kernel's constexpr parameters, which follow its arguments."""
     options: tuple[tuple[str, int], ...]
 
     def build(self) -> None:
-        """Compiles into the disk cache. Triton itself would not mind the LDS until the launch."""
+        """Compiles into the disk cache, and checks the LDS, which Triton leaves to the launch."""
         needed = compile_binary(self).metadata.shared
         if self.lds_limit_bytes is not None and needed > self.lds_limit_bytes:
             raise CandidateError(
@@ -64,7 +66,10 @@ class TritonBinary:
 
 @dataclass(frozen=True)
 class _CacheEntry(CompiledArtifact):
-    """A node whose Triton differs looks under another key, and so compiles for itself."""
+    """This is an entry of Triton's disk cache.
+
+    A node whose Triton differs looks under another key, and so compiles for itself.
+    """
 
     key: str
     files: dict[str, bytes]
@@ -95,7 +100,7 @@ def compile_binary(binary: TritonBinary) -> Any:
 
 
 def load(binary: TritonBinary, grid: Grid) -> KernelLauncher:
-    """A function that launches the binary on the current stream, given its arguments."""
+    """Returns a function that launches the binary on the current stream, given its arguments."""
     launch = _compile_once(binary)[grid]
     constants = [value for _, value in binary.constants] if _constants_are_arguments() else []
     return lambda *arguments: launch(*arguments, *constants)
@@ -107,7 +112,7 @@ _compile_once = functools.cache(compile_binary)
 
 @functools.cache
 def _constants_are_arguments() -> bool:
-    """True from Triton 3.3 on."""
+    """Returns whether a launch takes the constexprs too, as it does from Triton 3.3 on."""
     from triton.compiler import ASTSource
 
     return "constexprs" in inspect.signature(ASTSource).parameters

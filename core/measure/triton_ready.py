@@ -1,4 +1,4 @@
-"""Importing this does the second of work that Triton needs before its first compilation."""
+"""Importing this module does the slow work that Triton needs before its first compilation."""
 
 import contextlib
 

@@ -1,1 +1,1 @@
-"""Runs jobs in replaceable worker processes, and leases GPUs to them."""
+"""This package runs jobs in replaceable worker processes, and leases GPUs to them."""

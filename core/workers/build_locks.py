@@ -1,4 +1,4 @@
-"""Kills a process that may be building a kernel, without leaving its build lock behind.
+"""This module kills a process that may be building a kernel, and leaves no build lock behind.
 
 torch's and AITER's extension builders take a lock by creating a file, and release it by removing
 the file. When a builder is killed, every later one waits for that file for ever. Triton takes no
@@ -70,7 +70,7 @@ def release_build_locks(
 
 
 def _tree_of(pid: int) -> list[psutil.Process]:
-    """A child, its descendants, and the orphans in the session that it leads.
+    """Returns a child, its descendants, and the orphans in the session that it leads.
 
     Its process group is not enough, since Ninja gives each compiler a group of its own. Parents
     come first, or one could see its child die and go on to start another.
@@ -147,7 +147,7 @@ def _owner_of(lock: Path) -> tuple[int, str] | None:
 
 
 def _open_files() -> set[Path]:
-    """The files that any process has open. Both builders keep a lock open while they hold it."""
+    """Returns the files that any process has open. Both builders keep a held lock open."""
     processes = psutil.process_iter(["open_files"])
     return {Path(file.path) for each in processes for file in each.info["open_files"] or ()}
 

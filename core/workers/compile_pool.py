@@ -1,4 +1,4 @@
-"""Compiles binaries on the CPU while the GPU times others."""
+"""The compile pool builds binaries on the CPU while the GPU times others."""
 
 import time
 from collections import deque
@@ -17,6 +17,8 @@ _RECYCLE_AFTER = 100
 
 @dataclass(frozen=True)
 class CompileJob:
+    """This job builds one binary, and returns its artifact if another node may need it."""
+
     binary: Binary
     is_to_be_shipped: bool = False
 
@@ -28,6 +30,8 @@ class CompileJob:
 
 @dataclass(frozen=True)
 class JobWithArtifacts:
+    """This job unpacks what other nodes have compiled, and then runs another job."""
+
     job: Job
     artifacts: list[CompiledArtifact]
 
@@ -40,12 +44,18 @@ class JobWithArtifacts:
 @dataclass
 class _Slot:
     node: Node
-    child: JobProcess | None = None
+    worker: JobProcess | None = None
     binary: Binary | None = None
     started_at: float = 0.0
 
 
 class CompilePool:
+    """The pool compiles each requested binary once, in processes of low priority on every node.
+
+    A binary is tried again if its node is lost, and once more if its compiler is killed from
+    outside.
+    """
+
     def __init__(self, settings: Settings, device_counts: Mapping[Node, int]) -> None:
         self._settings = settings
         self._slots = [
@@ -69,16 +79,16 @@ class CompilePool:
 
     @property
     def children(self) -> list[JobProcess]:
-        return [slot.child for slot in self._slots if slot.child]
+        return [slot.worker for slot in self._slots if slot.worker]
 
     @property
     def ended_count(self) -> int:
         return len(self._ended)
 
     def start_ahead(self, module: str) -> None:
-        """Starts every process now, importing this, so that no binary has to wait for that."""
+        """Starts every process now with the module imported, so that no binary waits for that."""
         for slot in self._slots:
-            slot.child = slot.child or self._start(slot.node, [module])
+            slot.worker = slot.worker or self._start(slot.node, [module])
 
     def request(self, binaries: Iterable[Binary]) -> None:
         for binary in binaries:
@@ -93,32 +103,34 @@ class CompilePool:
         return self._ended.get(binary)
 
     def artifacts_of(self, binaries: Iterable[Binary]) -> list[CompiledArtifact]:
-        """Those that were built in a cluster, whose nodes share no cache."""
+        """Returns the artifacts of the binaries that were built in a cluster, which shares no
+        cache.
+        """
         return [self._artifacts[binary] for binary in set(binaries) if binary in self._artifacts]
 
     def collect(self) -> None:
         for slot in self._slots:
-            if slot.child and (ending := slot.child.poll()):
+            if slot.worker and (ending := slot.worker.poll()):
                 if slot.binary is not None:
                     self.busy_s += time.monotonic() - slot.started_at
                     self._record(slot.binary, ending)
                 slot.binary = None
-                if slot.child.is_dead or slot.child.jobs_run >= _RECYCLE_AFTER:
-                    slot.child.kill()
-                    slot.child = None
-        self._slots = [slot for slot in self._slots if slot.child or not slot.node.loss]
+                if slot.worker.is_dead or slot.worker.jobs_run >= _RECYCLE_AFTER:
+                    slot.worker.kill()
+                    slot.worker = None
+        self._slots = [slot for slot in self._slots if slot.worker or not slot.node.loss]
 
     def start_waiting(self) -> None:
         idle = [slot for slot in self._slots if slot.binary is None] if self._waiting else []
-        for slot in sorted(idle, key=lambda slot: slot.child is None)[: len(self._waiting)]:
-            slot.child = slot.child or self._start(slot.node, [])
+        for slot in sorted(idle, key=lambda slot: slot.worker is None)[: len(self._waiting)]:
+            slot.worker = slot.worker or self._start(slot.node, [])
             slot.binary, slot.started_at = self._waiting.popleft(), time.monotonic()
             job = CompileJob(slot.binary, is_to_be_shipped=slot.node.name is not None)
-            slot.child.submit(job, self._settings.compile_timeout_s)
+            slot.worker.submit(job, self._settings.compile_timeout_s)
 
     def close(self) -> None:
-        for child in self.children:
-            child.kill()
+        for worker in self.children:
+            worker.kill()
         self._slots.clear()
 
     def _start(self, node: Node, preload: list[str]) -> JobProcess:

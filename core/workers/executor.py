@@ -1,4 +1,4 @@
-"""Leases a session's devices to jobs, and keeps a replaceable worker for each."""
+"""The executor leases a session's devices to jobs, and keeps a replaceable worker for each."""
 
 import fcntl
 import math
@@ -28,13 +28,14 @@ def start_worker(settings: Settings, node: Node = HERE) -> JobProcess:
 
 
 class GpuLocks:
-    """Keeps this user's other sessions off a GPU. CPU sessions share the cores instead."""
+    """These locks keep this user's other sessions off a GPU. CPU sessions share their cores."""
 
     def __init__(self) -> None:
         self.refused: set[Device] = set()
         self._descriptors: dict[str, int] = {}
 
     def take(self, device: Device) -> bool:
+        """Locks the device, and returns False if another session holds it."""
         if device.uuid is None or device.uuid in self._descriptors:
             return True
         path = places.runtime_folder() / f"gpu-{device.uuid}.lock"
@@ -53,17 +54,19 @@ class GpuLocks:
 
 @dataclass(eq=False)
 class Lease:
-    """A job's sole use of some devices. It runs in the worker of the first."""
+    """A lease is a job's sole use of some devices. The job runs in the first device's worker."""
 
     devices: Devices
     kill_at: float | None = None
-    """Set once the job is cancelled."""
+    """Once the job is cancelled, this is the monotonic time at which its worker is killed."""
     taken_at: float = field(default_factory=time.monotonic)
 
 
 class Executor:
+    """The executor runs at most one job on each device, and replaces workers that die or age."""
+
     def __init__(self, devices: Devices, first_workers: Mapping[Node, JobProcess]) -> None:
-        """Each node has one worker already, which found its devices."""
+        """Takes over the one worker that each node has already, which found the node's devices."""
         self.devices = devices
         self.locks = GpuLocks()
         self._nodes = {node.name: node for node in first_workers}
@@ -83,7 +86,7 @@ class Executor:
         return [device for device in self.devices if device not in self._leased]
 
     def lease(self, choices: Sequence[Device], count: int) -> Lease | None:
-        """The first `count` of the choices, on one node, that no session is using."""
+        """Leases the first `count` choices that are free and on one node, or returns None."""
         by_node: dict[str | None, list[Device]] = defaultdict(list)
         for device in choices:
             is_free = device not in self._leased and not self._nodes[device.node].loss
@@ -98,7 +101,9 @@ class Executor:
     def submit(
         self, lease: Lease, job: Job, settings: Settings, *, started_after: float = -math.inf
     ) -> None:
-        """A worker that is older than the monotonic time `started_after` is replaced first."""
+        """Starts the job, in a new worker if the old one began before `started_after`, a monotonic
+        time.
+        """
         device = lease.devices[0]
         # Loaded kernels and graph pools pile up in a process until it ends.
         if device in self._workers and (
@@ -117,7 +122,9 @@ class Executor:
             lease.kill_at = time.monotonic() + (0 if is_over else _CANCEL_GRACE_S)
 
     def collect(self) -> list[tuple[Lease, Ending]]:
-        """The jobs that have ended. A cancelled one ends as `Done(None)`, whatever it found."""
+        """Returns the jobs that have ended. A cancelled one ends as `Done(None)`, whatever it
+        found.
+        """
         ended = []
         leases = {lease.devices[0]: lease for lease in self._leases}
         for device, worker in list(self._workers.items()):
@@ -139,7 +146,7 @@ class Executor:
         return ended
 
     def drop_lost_nodes(self) -> list[Node]:
-        """Each only once its jobs have been collected."""
+        """Forgets and returns the lost nodes whose jobs have all been collected."""
         lost = [node for node in self._nodes.values() if node.loss]
         lost = [node for node in lost if all(d.node != node.name for d in self._workers)]
         for node in lost:

@@ -1,4 +1,4 @@
-"""The jobs that ask about the hardware, which a driver could crash or hang."""
+"""These jobs ask about the hardware. They run in a worker, since a driver may crash or hang."""
 
 from dataclasses import dataclass
 
@@ -10,6 +10,8 @@ from rocmtune.core.workers.jobs import Heartbeat
 
 @dataclass(frozen=True)
 class InspectJob:
+    """This job finds the devices that `--device` selects, and returns them with any warnings."""
+
     device_option: str
 
     def run(self, heartbeat: Heartbeat) -> tuple[Environment, list[str]]:
@@ -20,7 +22,7 @@ class InspectJob:
 
 @dataclass(frozen=True)
 class InspectHostJob:
-    """For a server on the CPU, where importing torch would only take time."""
+    """This job describes the host without importing torch, for a server that runs on the CPU."""
 
     def run(self, heartbeat: Heartbeat) -> tuple[Environment, list[str]]:
         return host.environment(), []
@@ -28,6 +30,8 @@ class InspectHostJob:
 
 @dataclass(frozen=True)
 class SensorJob:
+    """This job reads every GPU's sensors once, from one telemetry source."""
+
     source: str
 
     def run(self, heartbeat: Heartbeat) -> list[SensorSample]:

@@ -1,4 +1,4 @@
-"""What a job is, how it shows that it is alive, and how it fails."""
+"""This module defines what a job is, how it shows that it is alive, and how it fails."""
 
 import contextlib
 import threading
@@ -13,15 +13,26 @@ from rocmtune.core.session.records import FailureKind
 _KEEP_ALIVE_INTERVAL_S = 0.3
 
 Heartbeat = Callable[[], None]
-"""Tells the engine that the worker is alive. Raises `Cancelled` if the job is no longer wanted."""
+"""A job calls this to tell the engine that it is alive. It raises `Cancelled` if the job is no
+longer wanted.
+"""
 
 
 class Cancelled(BaseException):
-    """Not an Exception, so that it is never taken for a candidate's fault."""
+    """The heartbeat raises this to end a job that the engine no longer wants.
+
+    It is not an Exception, so that it is never taken for a candidate's fault.
+    """
 
 
 class Job(Protocol):
-    def run(self, heartbeat: Heartbeat) -> object: ...
+    """A job is a piece of work that is pickled, sent to a worker process and run there.
+
+    The engine imports a job's module too, so a job imports torch only when it runs.
+    """
+
+    def run(self, heartbeat: Heartbeat) -> object:
+        """Does the work and returns its result, calling `heartbeat` often meanwhile."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,12 +45,14 @@ class DeviceResult:
 
 @dataclass(frozen=True)
 class Failure:
+    """A failure says why a candidate or a job gave no result. The cause is on the first line."""
+
     kind: FailureKind
     text: str
 
 
 class CandidateError(Exception):
-    """A failure whose kind is known, and whose message needs no traceback."""
+    """This error carries a failure whose kind is known and whose message needs no traceback."""
 
     def __init__(self, kind: FailureKind, text: str) -> None:
         super().__init__(text)
@@ -47,24 +60,31 @@ class CandidateError(Exception):
 
 
 class CompiledArtifact(ABC):
-    """What was compiled on one node, on its way to another."""
+    """An artifact holds what one node compiled, so that another need not compile it again."""
 
     @abstractmethod
-    def unpack(self) -> None: ...
+    def unpack(self) -> None:
+        """Puts the compiled code into this node's cache."""
 
 
 class Binary(Protocol):
-    """Something to compile ahead, without a GPU. Equal binaries are compiled once.
+    """A binary is something to compile ahead, without a GPU. Equal binaries are compiled once.
 
-    One that can be taken to another node also has `artifact`, which returns a `CompiledArtifact`.
+    One that can be taken to another node also has a method `artifact`, which returns a
+    `CompiledArtifact`.
     """
 
-    def build(self) -> None: ...
+    def build(self) -> None:
+        """Compiles the binary into a cache that the timing worker reads."""
 
 
 @contextlib.contextmanager
 def keep_alive(heartbeat: Heartbeat, limit_s: float) -> Iterator[None]:
-    """Past the limit, or once cancelled, the beats stop and the engine kills the worker."""
+    """Sends heartbeats from a thread while a library builds or tunes, which can take an hour.
+
+    Past the limit, or once the job is cancelled, the heartbeats stop and the engine kills the
+    worker.
+    """
     is_over, deadline = threading.Event(), time.monotonic() + limit_s
 
     def beat() -> None:

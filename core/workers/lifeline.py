@@ -1,4 +1,4 @@
-"""Ties a process group's life to its starter's."""
+"""This module ties the life of a process group to that of the process that started it."""
 
 import fcntl
 import os
@@ -6,7 +6,7 @@ import signal
 
 
 def kill_group_at_end_of_file(pipe_reader: int, process_group: int) -> None:
-    """Has the kernel kill the group once the pipe's last writer is gone.
+    """Makes the kernel kill the group once the pipe's last writer is gone.
 
     This needs no thread in a child that may hang, and unlike PR_SET_PDEATHSIG it also reaches the
     compilers that a child starts. Outside Linux, children leave when they find the channel closed.

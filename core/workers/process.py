@@ -1,4 +1,4 @@
-"""A replaceable child process that runs jobs, as the engine sees it."""
+"""This module starts and watches worker processes, which run jobs and can be replaced."""
 
 import contextlib
 import os
@@ -27,24 +27,31 @@ _WAIT_S = 0.1
 
 @dataclass(frozen=True)
 class Done:
+    """The job returned, or was cancelled."""
+
     value: object
-    """The job's result, or None if it was cancelled."""
+    """This is the job's result, or None if it was cancelled."""
 
 
 @dataclass(frozen=True)
 class Raised:
+    """The job raised an exception, and its process lives on."""
+
     text: str
     was_foreseen: bool = False
+    """The exception was one of ours, so the text has no traceback and the worker can be reused."""
     exit_code: int = 1
     kind: FailureKind = "error"
 
 
 @dataclass(frozen=True)
 class Died:
+    """The process crashed, was killed, or was silent for too long."""
+
     failure: Failure
     before_the_job: bool = False
     from_outside: bool = False
-    """By a signal that code does not earn by faulting, so the job may well be innocent."""
+    """The signal was not one that a fault causes, so the job may well be innocent."""
     with_its_node: bool = False
 
     @property
@@ -56,7 +63,7 @@ Ending = Done | Raised | Died
 
 
 def describe_exception(error: BaseException) -> str:
-    """The cause on the first line, for tables, and the traceback below it."""
+    """Returns the cause on the first line, for tables, with the traceback below it."""
     headline = f"{type(error).__name__}: {error}".strip().splitlines()[0]
     return f"{headline}\n\n{''.join(traceback.format_exception(error))[-_OUTPUT_KEPT_BYTES:]}"
 
@@ -66,7 +73,10 @@ def python_command(module: str) -> list[str]:
 
 
 def python_environment() -> dict[str, str]:
-    """For a child that starts in `/`, where `-m` cannot import a file of the user's by accident."""
+    """Returns the variables for a Python child, with every entry of PYTHONPATH made absolute.
+
+    A child starts in `/`, where `-m` cannot import a file of the user's by accident.
+    """
     environment = dict(os.environ)
     if environment.get("PYTHONPATH"):
         entries = environment["PYTHONPATH"].split(os.pathsep)
@@ -75,7 +85,7 @@ def python_environment() -> dict[str, str]:
 
 
 class JobProcess(Protocol):
-    """A `WorkerProcess`, here or on another node."""
+    """This is the interface of a `WorkerProcess`, whether it runs here or on another node."""
 
     jobs_run: int
 
@@ -93,7 +103,10 @@ class JobProcess(Protocol):
 
 
 class WorkerProcess:
-    """Leads a process group of its own, which ends when the engine does, however it does."""
+    """A worker process runs one job at a time, and is killed if a job stays silent for too long.
+
+    It leads a process group of its own, which ends when the engine does, however the engine ends.
+    """
 
     def __init__(
         self,
@@ -146,7 +159,7 @@ class WorkerProcess:
         return self._channel.fileno()
 
     def submit(self, job: Job, timeout_s: float) -> None:
-        """`timeout_s` is the longest silence, counted from when the child is ready."""
+        """Starts a job. `timeout_s` is its longest silence, counted once the process is ready."""
         self.jobs_run += 1
         self._submitted_at = time.time()
         self._timeout_s = timeout_s
@@ -155,14 +168,16 @@ class WorkerProcess:
             self._send_waiting_job()
 
     def run_to_the_end(self, job: Job, timeout_s: float) -> Ending:
-        """For a caller with nothing else to do."""
+        """Submits a job, and blocks until it has ended."""
         self.submit(job, timeout_s)
         while (ending := self.poll()) is None:
             self._channel.poll(_WAIT_S)
         return ending
 
     def cancel(self) -> bool:
-        """Asks the job to end at its next heartbeat. True if it had not begun, and so is over."""
+        """Asks the job to end at its next heartbeat. Returns True if it had not begun, and so is
+        over.
+        """
         if self._waiting_job is not None:
             self._waiting_job = self._timeout_s = None
             return True
@@ -170,7 +185,9 @@ class WorkerProcess:
         return False
 
     def poll(self) -> Ending | None:
-        """How the job ended, once it has; also the death of an idle child."""
+        """Returns how the job ended, or None while it runs. It also reports an idle process's
+        death.
+        """
         try:
             while self._channel.poll():
                 message = self._channel.recv()
@@ -196,7 +213,7 @@ class WorkerProcess:
         return None
 
     def kill(self) -> None:
-        """Ends the child and whatever it started. A job's build leaves no lock behind."""
+        """Ends the process and whatever it started, and releases any build lock that they held."""
         if self.is_dead:
             return
         if self.is_working:
@@ -247,8 +264,10 @@ class WorkerProcess:
 
 
 class Node:
+    """A node is a machine that runs worker processes: this one, or in a subclass another."""
+
     name: str | None = None
-    """What its devices have as their `node`."""
+    """The node's devices have this name as their `node`. It is None for this machine."""
 
     @property
     def cores(self) -> int:
@@ -256,7 +275,7 @@ class Node:
 
     @property
     def loss(self) -> str | None:
-        """Why it can no longer be reached."""
+        """Returns why the node can no longer be reached, or None while it can."""
         return None
 
     def start(self, preload: Sequence[str], timeout_s: float, *, niceness: int = 0) -> JobProcess:

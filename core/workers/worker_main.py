@@ -1,4 +1,4 @@
-"""The program of a worker or a compiling process: run jobs until the engine is gone."""
+"""This is the program of a worker process. It runs jobs until the engine is gone."""
 
 import contextlib
 import gc

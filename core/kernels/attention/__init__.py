@@ -1,1 +1,1 @@
-"""Attention, on the back ends that torch can select."""
+"""The attention family compares the back ends that torch can select."""

@@ -1,4 +1,4 @@
-"""The `attention` family: scaled dot-product attention, with grouped KV heads."""
+"""This module describes the `attention` family, and its one provider."""
 
 from __future__ import annotations
 
@@ -37,6 +37,8 @@ _MOST_SCORES_IN_MEMORY = 2**28
 
 
 class Sdpa(Provider[Attention]):
+    """This provider offers the back ends of torch's `scaled_dot_product_attention`."""
+
     name = "sdpa"
     revision = 1
 
@@ -64,7 +66,7 @@ class Sdpa(Provider[Attention]):
 
 @contextlib.contextmanager
 def _on_ck() -> Iterator[None]:
-    """In place of AOTriton. A torch that was built without CK only warns."""
+    """Selects CK in place of AOTriton, and raises where torch lacks CK and would only warn."""
     import torch
 
     prefer = torch.backends.cuda.preferred_rocm_fa_library

@@ -1,4 +1,4 @@
-"""One attention shape, its test data and its reference.
+"""This module defines attention's workload.
 
 The inputs are q [B, H, M, K], and k and v [B, HKV, N, K].
 """
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Attention(Workload):
+    """This workload is one attention shape, with its test data and its reference."""
+
     batch: int
     heads: int
     kv_heads: int
@@ -29,7 +31,9 @@ class Attention(Workload):
     k: int
     dtype: str
     is_causal: bool
-    """As in torch. One query that decodes sees every key, so that is not causal."""
+    """This means what it does in torch, so one query that decodes, and sees every key, is not
+    causal.
+    """
 
     @classmethod
     def from_spec(cls, spec: Params) -> Attention:

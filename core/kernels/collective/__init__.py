@@ -1,1 +1,1 @@
-"""Collectives through torch.distributed: RCCL or NCCL on GPUs, and gloo on a CPU."""
+"""Collectives run through torch.distributed: on RCCL or NCCL with GPUs, and on gloo without."""

@@ -1,4 +1,4 @@
-"""A worker's group of rank processes, which it keeps from one timing to the next."""
+"""This module describes the collective families, and times them in a group of rank processes."""
 
 import functools
 import os
@@ -24,6 +24,8 @@ _POLL_S = 0.002
 
 
 class Distributed(ListedProvider[Any]):
+    """This baseline only names torch.distributed. The family's timer is what runs it."""
+
     name = "torch.distributed"
 
     def bind(self, workload: Any, params: Params, environment: Environment) -> Kernel:
@@ -31,6 +33,8 @@ class Distributed(ListedProvider[Any]):
 
 
 class _Group:
+    """A group has one process for each rank. A worker keeps it from one timing to the next."""
+
     def __init__(self, devices: list[str], start_timeout_s: float) -> None:
         self.devices, self.is_new = devices, True
         # It has no name, so it leaves nothing behind when the worker is killed.
@@ -69,6 +73,8 @@ _groups: list[_Group] = []
 
 @dataclass(frozen=True)
 class CollectiveTimer:
+    """This timer runs one collective on every rank, and starts the ranks if they are not there."""
+
     family: str
     spec: Params
 

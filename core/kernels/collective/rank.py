@@ -1,4 +1,4 @@
-"""One rank's part in checking and timing a collective."""
+"""This module does one rank's part in checking and timing a collective."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ _PATTERN_PERIOD = 13
 
 @dataclass(frozen=True)
 class Place:
+    """A place says which rank a process is, and where it meets the others."""
+
     rank: int
     ranks: int
     device: str
@@ -33,14 +35,18 @@ class Place:
 
 @dataclass(frozen=True)
 class Collective:
+    """A collective is one operation at one size and dtype."""
+
     family: str
     size_bytes: int
-    """Of the larger of one rank's input and output."""
+    """This is the size of the larger of one rank's input and output."""
     dtype: str
 
 
 @dataclass(frozen=True)
 class SampleJob:
+    """This job takes one sample on one rank. A new collective is checked first."""
+
     place: Place
     collective: Collective
 
@@ -103,7 +109,7 @@ def _prepared(place: Place, collective: Collective) -> tuple[Call, int]:
 def _call(
     family: str, place: Place, sent_by: Callable[[int], Tensor]
 ) -> tuple[Call, Tensor, Tensor]:
-    """With the tensor that it fills, and what that should then hold."""
+    """Returns the collective's call, the tensor that it fills, and what that should then hold."""
     import torch
     import torch.distributed as dist
 

@@ -1,1 +1,1 @@
-"""The user's own kernels and commands, from a Python file."""
+"""These families tune the kernels and commands that a user's Python file defines."""

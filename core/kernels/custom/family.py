@@ -1,4 +1,4 @@
-"""A user's `Tunable` as a workload and a provider."""
+"""This module describes the `custom` and `command` families, and runs a user's `Tunable`."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class UserWorkload(Workload):
-    """Its sizes are known only once its file has run, in a worker."""
+    """This workload is one shape of a user's definition.
+
+    Its sizes are known only once its file has run, which happens in a worker.
+    """
 
     file: str
     digest: str
@@ -62,7 +65,9 @@ class UserWorkload(Workload):
 
     @property
     def is_exact(self) -> bool:
-        """An index that is off by one is not nearly right."""
+        """Returns whether the result is integers, since an index that is off by one is simply
+        wrong.
+        """
         return _sizes(self)[3]
 
     def make_inputs(self, generator: torch.Generator) -> list[Tensor]:
@@ -86,7 +91,10 @@ class UserWorkload(Workload):
 
 @functools.cache
 def _sizes(workload: UserWorkload) -> tuple[int, tuple[int, ...], torch.dtype, bool]:
-    """The result is judged in the precision of the narrowest floating input, or else of fp32."""
+    """Returns the inputs' size, the output's shape and dtype, and whether the output is exact.
+
+    The result is judged in the precision of the narrowest floating input, or else of fp32.
+    """
     import torch
 
     # The worker's timer has started its GPU by now, if it has one.
@@ -126,6 +134,8 @@ def _as_list(result: Any) -> list[Tensor]:
 
 
 class UserFunction(Provider[UserWorkload]):
+    """This provider runs a user's function with one configuration of its space."""
+
     revision = 1
 
     def __init__(self, name: str) -> None:
@@ -142,7 +152,7 @@ class UserFunction(Provider[UserWorkload]):
         def run(inputs: Sequence[Tensor], out: Tensor, workspace: Tensor) -> list[Tensor]:
             with _holding(autotuner, held):
                 outputs = _as_list(tunable.run(dict(config), *inputs))
-            found = (len(outputs), *outputs[0].shape)[len(outputs) == 1 :]
+            found = outputs[0].shape if len(outputs) == 1 else (len(outputs), *outputs[0].shape)
             if found != out.shape:
                 raise CandidateError(
                     "wrong", f"it returned {list(found)}, and the reference {list(out.shape)}"
@@ -154,7 +164,7 @@ class UserFunction(Provider[UserWorkload]):
 
 @contextlib.contextmanager
 def _holding(autotuner: Any, configs: list[Any] | None) -> Iterator[None]:
-    """An autotuner with a single configuration launches it, and times nothing."""
+    """Leaves an autotuner only these configurations. With a single one, it times nothing."""
     if configs is None:
         yield
         return

@@ -1,4 +1,4 @@
-"""Runs a user's file, which happens only in a child process, and describes its targets."""
+"""The loader runs a user's file, only ever in a worker, and describes its targets."""
 
 import base64
 import functools
@@ -41,6 +41,7 @@ def digest_of(file: str) -> str:
 
 @functools.cache
 def definitions_in(file: str, digest: str) -> dict[str, Definition]:
+    """Runs the file once and returns its definitions by name. A changed file is refused."""
     if digest_of(file) != digest:
         raise InputError(f"{file} has changed since this target was made; tune it as a new input")
     name = f"rocmtune_user_{digest}"
@@ -59,6 +60,7 @@ def definitions_in(file: str, digest: str) -> dict[str, Definition]:
 
 
 def explained(file: str, error: BaseException) -> InputError:
+    """Returns an InputError that gives the line of the user's file at which the error arose."""
     lines = [
         frame.lineno
         for frame in traceback.extract_tb(error.__traceback__)
@@ -173,7 +175,7 @@ def _command_of(name: str, timed: TimedCommand) -> dict[str, object]:
 
 
 def autotuner_of(definition: Tunable | TimedCommand) -> Any:
-    """From under any `@triton.heuristics`."""
+    """Returns a definition's Triton autotuner from under any `@triton.heuristics`, or None."""
     kernel = given = getattr(definition, "autotuned", None)
     while kernel is not None and not hasattr(kernel, "configs"):
         kernel = getattr(kernel, "fn", None)
@@ -191,7 +193,7 @@ def settings_of(config: Any) -> Params:
 
 
 def triton_config(params: Params, known: Sequence[Any]) -> Any:
-    """One of the kernel's own where it has it, since that may carry a hook."""
+    """Returns a `triton.Config`, and the kernel's own if it has one, as that may carry a hook."""
     import triton
 
     if same := [config for config in known if settings_of(config) == params]:
@@ -203,7 +205,10 @@ def triton_config(params: Params, known: Sequence[Any]) -> Any:
 
 @functools.cache
 def space_of(choices_text: str, valid_text: str) -> Space:
-    """The engine never runs the file, so which points are valid was worked out beforehand."""
+    """Returns the space that a spec stores.
+
+    The engine never runs the file, so which points are valid was worked out beforehand.
+    """
     choices: dict[str, list[Value]] = json.loads(choices_text)
     valid = zlib.decompressobj().decompress(base64.b85decode(valid_text), _MOST_POINTS)
 

@@ -1,4 +1,4 @@
-"""A user's `TimedCommand`. Each sample is one run of it, and the time that it prints."""
+"""This module times a user's `TimedCommand`."""
 
 import json
 import math
@@ -28,6 +28,8 @@ _OUTSIDE_KILLS_FORGIVEN = 2
 
 @dataclass(frozen=True)
 class CommandTimer:
+    """This timer runs the command once for each sample, and reads the time that it prints."""
+
     spec: Params
 
     def time_us(self, params: Params, job: ReportedTimesJob, heartbeat: Heartbeat) -> float:

@@ -1,4 +1,4 @@
-"""A rough time for a tiled GEMM from arithmetic alone, and the quantities that it turns on.
+"""The cost model gives a rough time for a tiled GEMM, from arithmetic alone.
 
 The search starts from this estimate, and learns how far off it is.
 """
@@ -30,6 +30,8 @@ _COST_OF_NO_SHARING = 0.2
 
 @dataclass(frozen=True)
 class TileCost:
+    """This estimates the times of many tilings of one GEMM, and what those times turn on."""
+
     gemm: Gemm
     environment: Environment
 
@@ -83,7 +85,9 @@ class TileCost:
             tile_m * tile_n / (tile_m + tile_n),
             np.full_like(time_us, arithmetic_us / memory_us),
         ]
-        return Estimate(time_us, roof_us, quantities + [sharing] * ("group_m" in columns))
+        if "group_m" in columns:
+            quantities.append(sharing)
+        return Estimate(time_us, roof_us, quantities)
 
     def _rates(self) -> tuple[float, float]:
         environment, units = self.environment, self.environment.compute_units

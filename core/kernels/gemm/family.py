@@ -1,4 +1,4 @@
-"""The GEMM families: `gemm`, and `batched_gemm` for a batch of more than one."""
+"""This module describes `gemm`, and `batched_gemm` for a batch of more than one."""
 
 from rocmtune.core.kernels.family import Family
 from rocmtune.core.kernels.gemm.shape import GemmShape
@@ -50,6 +50,6 @@ def _cost(spec: Params) -> Cost | None:
 
 
 def _normalise(spec: Params) -> tuple[str, Params]:
-    """A batch of one is a plain GEMM."""
+    """Returns the family and the spec to store, in which a batch of one is a plain GEMM."""
     shape = GemmShape.of(spec)
     return shape.family, shape.spec

@@ -1,4 +1,4 @@
-"""A GEMM as the readers find it, and the target that it becomes."""
+"""This module describes a GEMM as the readers find it: its sizes, dtype, scales and layout."""
 
 import re
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ _DTYPE_SPELLINGS = {
 
 
 def dtype_named(text: str) -> str | None:
-    """Our name for `torch.bfloat16`, `BF16` and the like."""
+    """Returns our name for `torch.bfloat16`, `BF16` and the like, or None for an unknown type."""
     name = text.lower().removeprefix("torch.").removeprefix("dtypes.")
     for bits in (4, 8):
         if name.startswith((f"float{bits}", f"fp{bits}", f"mxfp{bits}")):
@@ -35,6 +35,8 @@ def dtype_named(text: str) -> str | None:
 
 @dataclass(frozen=True)
 class GemmShape:
+    """A shape is a GEMM of any type and variant, whether or not a provider can run it."""
+
     m: int
     n: int
     k: int
@@ -42,7 +44,7 @@ class GemmShape:
     bias: bool = False
     batch: int = 1
     variant: str = ""
-    """What makes it more than a plain GEMM, such as AITER's `bpreshuffle`."""
+    """This names what makes it more than a plain GEMM, such as AITER's `bpreshuffle`."""
 
     @classmethod
     def of(cls, spec: Params) -> "GemmShape":
@@ -53,10 +55,9 @@ class GemmShape:
 
     @property
     def name(self) -> str:
-        sizes = [self.batch] * (self.batch > 1) + [self.m, self.n, self.k]
-        return (
-            f"{'x'.join(map(str, sizes))} {self.dtype}{'+bias' * self.bias} {self.variant}".strip()
-        )
+        batch = f"{self.batch}x" if self.batch > 1 else ""
+        bias = "+bias" if self.bias else ""
+        return f"{batch}{self.m}x{self.n}x{self.k} {self.dtype}{bias} {self.variant}".strip()
 
     @property
     def cost(self) -> Cost | None:
@@ -93,13 +94,16 @@ class GemmShape:
 
 
 def experts_touched(experts: int, top_k: int, tokens: int) -> float:
-    """How many experts' weights a batch reads, if each token picks its own at random."""
+    """Returns how many experts' weights a batch reads, if each token picks its own at random."""
     return experts * (1 - (1 - min(top_k / experts, 1)) ** tokens)
 
 
 @dataclass(frozen=True)
 class BlasLayout:
-    """As BLAS has it, by columns: of w, x and the result."""
+    """A layout gives the transposes and the leading dimensions of w, x and the result.
+
+    They are stated as BLAS has them, by columns.
+    """
 
     transposes: str
     leading: tuple[int, ...]
@@ -110,6 +114,7 @@ class BlasLayout:
 
 
 def layout_named(text: str) -> BlasLayout | None:
+    """Returns the layout that has this `name`, or None for any other text."""
     found = _LAYOUT.fullmatch(text)
     return BlasLayout(found[1], tuple(map(int, found.groups()[1:]))) if found else None
 

@@ -1,4 +1,4 @@
-"""The baseline: the library that torch calls for a linear layer (hipBLASLt, cuBLAS, oneDNN)."""
+"""These GEMM providers call torch: the vendor's library, and alternatives on a CPU."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ _FEWEST_INT8_ROWS = 32
 
 
 class VendorGemm(Provider[Gemm]):
+    """This baseline is the library that torch calls for a linear layer, such as hipBLASLt."""
+
     name = "vendor"
     revision = 1
 
@@ -47,7 +49,7 @@ class VendorGemm(Provider[Gemm]):
 
 
 def scaled_in_torch(gemm: Gemm, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """torch has a fused GEMM for fp8 only; its int8 one leaves the scales to other kernels."""
+    """Computes a GEMM of 8 bits. torch fuses the scales for fp8 only, and not for int8."""
     import torch
 
     x, w, x_scale, w_scale = inputs[:4]
@@ -70,13 +72,15 @@ def scaled(gemm: Gemm, product: Tensor, inputs: Sequence[Tensor]) -> Tensor:
 
 
 class CpuGemm(Provider[Gemm]):
-    """
-    layout: `nk` keeps the weight as it is; `kn` stores it transposed; `swapped` computes the
-    transposed product, w @ x.T; `onednn` prepacks it into oneDNN's blocked format.
-    compute: in the inputs' own type, or in fp32 with the weight converted once.
-    blocks: the number of pieces that the output's columns are computed in.
+    """This provider offers real ways to compute a GEMM on a CPU, for machines with no GPU.
 
-    Batched GEMMs and those of 8 bits, which are widened on every call, have only `compute`.
+    The `layout` `nk` keeps the weight as it is, `kn` stores it transposed, `swapped` computes the
+    transposed product, w @ x.T, and `onednn` prepacks it into oneDNN's blocked format. `compute` is
+    in the inputs' own type, or in fp32 with the weight converted once. `blocks` is the number of
+    pieces that the output's columns are computed in.
+
+    Batched GEMMs and those of 8 bits, which are widened on every call, have only `compute` and
+    `threads`.
     """
 
     name = "cpu"

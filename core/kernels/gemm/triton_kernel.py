@@ -1,4 +1,4 @@
-"""The Triton source of the built-in GEMM.
+"""This is the Triton source of the built-in GEMM.
 
 Only what changes the generated code is a constexpr. The shape, the split count and the tile order
 are run-time arguments, so one binary serves many shapes and many candidates.
@@ -30,7 +30,7 @@ def gemm_tiles(
     SCALED: tl.constexpr,
     BATCHED: tl.constexpr,
 ) -> None:
-    """One output tile over one slice of K. `out_ptr` is [slices, m, n], or else [batch, m, n]."""
+    """Computes one tile over one slice of K. `out_ptr` is [slices, m, n] or [batch, m, n]."""
     if BATCHED:
         member = tl.program_id(2).to(tl.int64)
         x_ptr += member * m * k
@@ -140,8 +140,8 @@ def gemv_rows(
     BLOCK_K: tl.constexpr,
     ADD_BIAS: tl.constexpr,
 ) -> None:
-    """A few rows of w times the one row of x. With no matrix instruction to fill, a program can be
-    so small that thousands of them keep loads in flight."""
+    """Multiplies a few rows of w by the one row of x. With no matrix instruction to fill, a program
+    can be so small that thousands of them keep loads in flight."""
     first = tl.program_id(0) * BLOCK_N
     rows = tl.arange(0, BLOCK_N)
     w_rows = w_ptr + first.to(tl.int64) * k + tl.minimum(rows, n - 1 - first)[:, None] * k

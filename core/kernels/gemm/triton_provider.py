@@ -1,4 +1,4 @@
-"""Our Triton GEMM as a provider: the binaries of a candidate, and how to launch them."""
+"""These providers compile and launch rocmtune's own Triton GEMMs."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ _ELEMENTS_PER_LANE = range(8, 65)
 
 
 class TritonGemm(TritonProvider[Gemm]):
+    """This provider offers the tiled GEMM, with or without split-K."""
+
     revision = 1
 
     def space(self, workload: Gemm, environment: Environment) -> Space | None:
@@ -138,6 +140,8 @@ def _sum_binary(gemm: Gemm, environment: Environment) -> TritonBinary:
 
 
 class TritonGemv(TritonProvider[Gemm]):
+    """This provider offers a kernel for a single row of x, as in one request's decode step."""
+
     name = "gemv"
     revision = 1
 

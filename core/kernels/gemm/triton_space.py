@@ -1,4 +1,4 @@
-"""Which configurations of the Triton GEMM are worth compiling, decided by arithmetic alone."""
+"""This module decides by arithmetic which tilings of the Triton GEMM are worth compiling."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ _ASYNC_COPY_PADDING = 1.07
 
 
 def lds_bytes(params: Params, environment: Environment, element_bytes: int = ELEMENT_BYTES) -> int:
-    """The operand tiles that the pipeline keeps in LDS; tests hold this against the compiler."""
+    """Returns the size of the operand tiles in LDS. Tests hold this against the compiler."""
     block_m, block_n, block_k = (int(params[f"block_{axis}"]) for axis in "mnk")
     stages = int(params["num_stages"])
     tiles = (block_m + block_n) * block_k * element_bytes
@@ -77,7 +77,7 @@ def amd_choices(environment: Environment) -> dict[str, Sequence[Value]]:
 
 
 def blocks(size: int, smallest: int) -> list[int]:
-    """Powers of two, up to the first that covers `size`."""
+    """Returns powers of two, up to the first that covers `size`."""
     covering = max(16, next_power_of_two(size))
     return [
         b for b in (16, 32, 64, 128, _LARGEST_BLOCK) if min(smallest, covering) <= b <= covering
@@ -85,6 +85,7 @@ def blocks(size: int, smallest: int) -> list[int]:
 
 
 def fits(params: Params, environment: Environment, element_bytes: int = ELEMENT_BYTES) -> bool:
+    """Returns whether a tiling fits the GPU's LDS, registers and matrix instructions."""
     if lds_bytes(params, environment, element_bytes) > (environment.lds_bytes or math.inf):
         return False
     block_m, block_n = int(params["block_m"]), int(params["block_n"])
@@ -117,7 +118,7 @@ def _suits(params: Params, gemm: Gemm, environment: Environment) -> bool:
 def _starting_points(
     gemm: Gemm, environment: Environment, choices: dict[str, Sequence[Value]]
 ) -> list[Params]:
-    """Common tiles, each split along K until the GPU has about one tile per compute unit."""
+    """Returns common tiles, each split along K until there is about one per compute unit."""
     if gemm.m <= 64:
         tiles = [(64, 64, 128, 4), (64, 128, 128, 4), (64, 32, 256, 4), (64, 128, 64, 4)]
     else:
@@ -146,4 +147,5 @@ def _starting_points(
 
 
 def at_most(limit: int, values: Sequence[Value]) -> Value:
+    """Returns the largest value that is within the limit, or else the first."""
     return max((value for value in values if int(value) <= limit), key=int, default=values[0])

@@ -1,4 +1,4 @@
-"""One GEMM shape, its test data and its reference.
+"""This module defines the GEMM's workload.
 
 The inputs are x [M, K] and w [N, K], each with a leading batch if there is one. Those of 8 bits are
 followed by a scale for each row of x and of w, and give bf16. Any bias comes last.
@@ -27,6 +27,8 @@ _MOST_BATCH = 65_535
 
 @dataclass(frozen=True)
 class Gemm(Workload):
+    """This workload is one GEMM shape, with its test data and its reference."""
+
     m: int
     n: int
     k: int

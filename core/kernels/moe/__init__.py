@@ -1,1 +1,1 @@
-"""A fused mixture-of-experts layer with SwiGLU experts."""
+"""The MoE family computes a fused mixture-of-experts layer with SwiGLU experts."""

@@ -1,4 +1,4 @@
-"""The `moe` family: a mixture-of-experts layer, from its routed tokens to their weighted sum."""
+"""This module describes the `moe` family, and its Triton provider."""
 
 from __future__ import annotations
 
@@ -32,8 +32,11 @@ _COMBINE_BLOCK = 1024
 
 
 class TritonMoe(TritonProvider[Moe]):
-    """The first GEMM computes `block_n` columns of the gate and as many of up; the second, twice
-    `block_n` of its own. Both then hold the same tiles."""
+    """This provider runs four kernels, which route, compute gate and up, compute down, and combine.
+
+    The first GEMM computes `block_n` columns of the gate and as many of up; the second, twice
+    `block_n` of its own. Both then hold the same tiles.
+    """
 
     revision = 1
 

@@ -1,4 +1,4 @@
-"""The Triton source of the fused MoE. A pair is one token with one of its experts.
+"""This is the Triton source of the fused MoE. A pair is one token with one of its experts.
 
 No step needs the host, or an atomic, so the result has the same bits on every run.
 Raise `TritonMoe.revision` with any change here that can move a timing.
@@ -48,7 +48,7 @@ def expert_tiles(
     EVEN_K: tl.constexpr,
     GATED: tl.constexpr,
 ) -> None:
-    """One tile of one expert's pairs times its weights. `out_ptr` is [pairs, n].
+    """Multiplies one tile of one expert's pairs by its weights. `out_ptr` is [pairs, n].
 
     With GATED, the weights are [experts, 2n, k], and the output is silu(gate) * up.
     """

@@ -1,4 +1,4 @@
-"""One MoE layer's shape, its test data, its reference and its torch routes.
+"""This module defines the MoE layer's workload, and the ways to compute it in torch.
 
 The inputs are vLLM's: x [M, K], w1 [E, 2N, K] with the gate first, w2 [E, K, N], and for each token
 the weights and the numbers of its distinct experts, [M, topk].
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Moe(Workload):
+    """This workload is one MoE layer's shape, with its test data and its reference."""
+
     m: int
     n: int
     k: int
@@ -65,8 +67,11 @@ class Moe(Workload):
 
     @property
     def least_eps(self) -> float:
-        """Both GEMMs and the activation round, so over millions of elements a right result is
-        three of its dtype's epsilons off."""
+        """Returns twice the dtype's epsilon.
+
+        Both GEMMs and the activation round, so over millions of elements a right result is three of
+        its dtype's epsilons off.
+        """
         import torch
 
         return 2 * torch.finfo(self.output_dtype).eps
@@ -115,7 +120,7 @@ def _swiglu(both: Tensor) -> Tensor:
 
 
 def in_torch(moe: Moe, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """The best that torch has without waiting for the GPU, which a graph forbids."""
+    """Takes the best route that torch has without waiting for the GPU, which a graph forbids."""
     x = inputs[0]
     if not x.is_cuda:
         return expert_by_expert(moe, inputs)
@@ -124,7 +129,7 @@ def in_torch(moe: Moe, inputs: Sequence[Tensor]) -> list[Tensor]:
 
 @functools.cache
 def _groups_without_waiting(device: torch.device, dtype: torch.dtype) -> bool:
-    """Where torch has no grouped kernel, it reads the groups' sizes back and loops."""
+    """Returns whether torch has a grouped kernel. Without one it reads the groups' sizes back."""
     import torch
 
     x, w = (torch.zeros(shape, device=device, dtype=dtype) for shape in ((16, 16), (1, 16, 16)))
@@ -156,7 +161,7 @@ def grouped(moe: Moe, inputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def every_expert(moe: Moe, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """All experts on all tokens, of which those that were not chosen count for nothing."""
+    """Runs all experts on all tokens, and gives those that were not chosen a weight of zero."""
     x, w1, w2, weights, chosen = inputs
     shares = weights.new_zeros(moe.m, moe.experts).scatter_(1, chosen.long(), weights)
     by_expert = _swiglu(x @ w1.transpose(1, 2)) @ w2.transpose(1, 2)

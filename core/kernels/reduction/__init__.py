@@ -1,1 +1,1 @@
-"""Reductions over rows that stay in registers: RMSNorm with a residual, and softmax."""
+"""The reduction families, softmax and RMSNorm with a residual, keep their rows in registers."""

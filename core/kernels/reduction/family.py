@@ -1,4 +1,4 @@
-"""The families that reduce along a row: `rms_norm` and `softmax`."""
+"""This module describes `rms_norm` and `softmax`, and their Triton provider."""
 
 from __future__ import annotations
 
@@ -37,6 +37,8 @@ _MOST_ELEMENTS_PER_LANE = 128
 
 
 class TritonReduction(TritonProvider[Softmax]):
+    """This provider offers kernels whose programs each hold several whole rows."""
+
     revision = 1
 
     def space(self, workload: Softmax, environment: Environment) -> Space | None:
@@ -147,7 +149,7 @@ def families() -> list[Family]:
 
 
 def _rms_norm_cost(spec: Params) -> Cost:
-    """The kernel reads x, the residual and one row of weights, and writes two outputs."""
+    """Counts reading x, the residual and one row of weights, and writing two outputs."""
     return _cost(spec, rows_moved=4 * int(spec["M"]) + 1)
 
 

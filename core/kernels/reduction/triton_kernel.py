@@ -1,5 +1,6 @@
-"""The Triton source of the reductions. A program holds ROWS whole rows, so each is read once.
+"""This is the Triton source of the reductions.
 
+A program holds ROWS whole rows, so each is read once.
 Raise `TritonReduction.revision` with any change here that can move a timing.
 """
 
@@ -11,7 +12,7 @@ import triton.language as tl
 def _places(
     m: tl.tensor, N: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The first row's offset, which alone needs 64 bits; the offsets from it; and their mask."""
+    """Returns the first row's offset, in 64 bits; the smaller offsets from it; and their mask."""
     first_row = tl.program_id(0) * ROWS
     rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
     return first_row.to(tl.int64) * N, rows * N + columns, (first_row + rows < m) & (columns < N)
@@ -58,7 +59,7 @@ def rms_norm(
     WIDTH: tl.constexpr,
     STREAM: tl.constexpr,
 ) -> None:
-    """`out_ptr` is [2, m, N]: the normalised sum, and the sum."""
+    """Writes the normalised sum, and then the sum, to `out_ptr`, which is [2, m, N]."""
     origin, offsets, inside = _places(m, N, ROWS, WIDTH)
     columns = tl.arange(0, WIDTH)[None, :]
     total = _read(x_ptr + origin + offsets, inside, 0.0, STREAM)

@@ -1,4 +1,4 @@
-"""The shapes of the reductions, their test data, their references and their torch routes."""
+"""This module defines the reductions' workloads, and the ways to compute them in torch."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ LONGEST_ROW = 32_768
 
 @dataclass(frozen=True)
 class Softmax(Workload):
+    """This workload is a softmax over M rows of N elements, with its test data and reference."""
+
     m: int
     n: int
     dtype: str
@@ -56,7 +58,7 @@ class Softmax(Workload):
 
 @dataclass(frozen=True)
 class RmsNorm(Softmax):
-    """Its outputs are the normalised sum of `x` and the residual, and that sum."""
+    """This workload's outputs are the normalised sum of `x` and the residual, and that sum."""
 
     eps: float = 1e-6
 
@@ -98,7 +100,7 @@ def rms_norm_in_torch(workload: RmsNorm, inputs: Sequence[Tensor]) -> list[Tenso
 
 
 def rms_norm_by_vector_norm(workload: RmsNorm, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """It spares the squares their own tensor."""
+    """Computes the norm without making a tensor of the squares."""
     import torch
 
     total = inputs[0] + inputs[1]

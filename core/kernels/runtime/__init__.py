@@ -1,1 +1,1 @@
-"""The runtime behind the Python API, which reads winners and runs them in a user's program."""
+"""The runtime behind the Python API reads winners, and runs them in a user's program."""

@@ -1,4 +1,4 @@
-"""Every built-in family as a function, which runs a session's winner where it has one."""
+"""This module offers every built-in family as a function that runs a winner where it has one."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -26,10 +26,13 @@ _SPOTS_CHECKED = 64
 
 @dataclass
 class _Bound:
+    """This holds a winner's kernel, and the weights that have been packed for it."""
+
     kernel: Kernel
     packed_weights: WeakTensorKeyDictionary = field(default_factory=WeakTensorKeyDictionary)
 
     def packed(self, weight: torch.Tensor) -> torch.Tensor:
+        """Returns the weight as the kernel wants it, and packs it again if it has changed."""
         if 1 not in self.kernel.prepack:
             return weight
         version = weight.data_ptr(), 0 if weight.is_inference() else weight._version
@@ -45,13 +48,15 @@ class _Bound:
 
 
 class TunedLinear:
+    """This is a drop-in for `torch.nn.functional.linear` that runs a session's winners."""
+
     def __init__(self, known: winners.Winners) -> None:
         self._winners = known
         self._bound: dict[tuple[Gemm, torch.device], _Bound] = {}
 
     @property
     def shapes(self) -> list[tuple[int, int, int, str, bool]]:
-        """The (M, N, K, dtype, bias) that have a winner."""
+        """Returns the (M, N, K, dtype, bias) that have a winner."""
         gemms = [each for each in self._winners.rows if isinstance(each, Gemm)]
         return [(g.m, g.n, g.k, g.dtype, g.bias) for g in gemms if g.batch == 1 and not g.is_scaled]
 
@@ -72,7 +77,7 @@ class TunedLinear:
 
 
 def _gemm_of(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> Gemm | None:
-    """None for any call that differs from what was checked and timed."""
+    """Returns the call's workload, or None if the call differs from what was checked and timed."""
     if x.dtype not in winners.DTYPE_NAMES or x.dim() < 1 or weight.dim() != 2 or not weight.numel():
         return None
     n, k = weight.shape
@@ -85,6 +90,8 @@ def _gemm_of(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -
 
 
 class TunedKernels:
+    """Each function here runs the winner for its arguments' shape, or else torch's own kernel."""
+
     def __init__(self, known: winners.Winners) -> None:
         self.linear = TunedLinear(known)
         self._winners = known
@@ -97,7 +104,7 @@ class TunedKernels:
         weight_scale: Tensor,
         bias: Tensor | None = None,
     ) -> Tensor:
-        """fp8 or int8 x [M, K] and weight [N, K], with an fp32 scale for each row. Gives bf16."""
+        """Multiplies fp8 or int8 x [M, K] and weight [N, K] into bf16. Rows have fp32 scales."""
         if x.dim() != 2:
             flat = self.scaled_linear(
                 x.reshape(-1, x.shape[-1]), weight, x_scale, weight_scale, bias
@@ -125,7 +132,7 @@ class TunedKernels:
         return self._call(gemm, inputs, expected[: len(inputs)], scaled_in_torch)[0]
 
     def batched_linear(self, x: Tensor, weight: Tensor) -> Tensor:
-        """x [B, M, K] times weight [B, N, K], transposed."""
+        """Multiplies x [B, M, K] by the transpose of weight [B, N, K]."""
         (batch, m, k), n = x.shape, weight.shape[1]
         if batch == 1:
             return self.linear(x, weight[0])
@@ -134,7 +141,7 @@ class TunedKernels:
         return self._call(gemm, [x, weight], expected, lambda *_: [x @ weight.transpose(1, 2)])[0]
 
     def softmax(self, x: Tensor) -> Tensor:
-        """Over the last dimension."""
+        """Returns the softmax over the last dimension."""
         rows = Softmax(x.shape[:-1].numel(), x.shape[-1], _name_of(x))
         return self._call(rows, [x], [(x.shape, x.dtype)], reduction.softmax_in_torch)[0].view(
             x.shape
@@ -143,7 +150,7 @@ class TunedKernels:
     def rms_norm(
         self, x: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6
     ) -> tuple[Tensor, Tensor]:
-        """The RMSNorm of `x + residual` over the last dimension, and that sum."""
+        """Returns the RMSNorm of `x + residual` over the last dimension, and that sum."""
         rows = RmsNorm(x.shape[:-1].numel(), x.shape[-1], _name_of(x), eps)
         expected = [(x.shape, x.dtype), (x.shape, x.dtype), (x.shape[-1:], x.dtype)]
         normed, total = self._call(
@@ -154,7 +161,7 @@ class TunedKernels:
     def fused_moe(
         self, x: Tensor, w1: Tensor, w2: Tensor, topk_weights: Tensor, topk_ids: Tensor
     ) -> Tensor:
-        """x [M, K], w1 [E, 2N, K] with the gate first, w2 [E, K, N], and each token's routing."""
+        """Runs x [M, K] through its experts: w1 [E, 2N, K] with the gate first, w2 [E, K, N]."""
         if x.dim() != 2:
             x_rows, *routing = (
                 each.reshape(-1, each.shape[-1]) for each in (x, topk_weights, topk_ids)
@@ -171,7 +178,7 @@ class TunedKernels:
     def attention(
         self, query: Tensor, key: Tensor, value: Tensor, is_causal: bool = False
     ) -> Tensor:
-        """query [B, H, M, K]; key and value [B, HKV, N, K]."""
+        """Returns the attention of query [B, H, M, K] over key and value [B, HKV, N, K]."""
         (batch, heads, m, k), (_, kv_heads, n, _) = query.shape, key.shape
         shape = Attention(batch, heads, kv_heads, m, n, k, _name_of(query), is_causal)
         expected = [(query.shape, query.dtype), *[((batch, kv_heads, n, k), query.dtype)] * 2]

@@ -1,4 +1,4 @@
-"""Loads an export as a user's program would, and checks each winner against its reference."""
+"""This module checks an export for the Python API, in a new process."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,12 +15,14 @@ _FUNCTIONS = {"batched_gemm": "batched_linear", "moe": "fused_moe"}
 
 @dataclass(frozen=True)
 class CheckWinnersJob:
+    """This job loads an export as a user's program would, and checks each winner's result."""
+
     export: Path
     environment: Environment
     tolerance_eps: float
 
     def run(self, heartbeat: Heartbeat) -> dict[int, float | str]:
-        """By trial, its error; or what went wrong."""
+        """Returns, by trial, the winner's error or else what went wrong."""
         import warnings
 
         import torch

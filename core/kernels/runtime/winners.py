@@ -1,4 +1,4 @@
-"""Binds a session's winners for a program that calls them."""
+"""This module finds and binds a session's winners for a program that calls them."""
 
 import functools
 import logging
@@ -29,7 +29,7 @@ def _environment_of(device: torch.device) -> Environment:
 
 
 class Winners:
-    """The rows that the Python API runs, each bound on its first use."""
+    """This holds the winners that the Python API runs, and binds each on its first use."""
 
     def __init__(self, rows: Sequence[WinnerRow], *, pad_m: bool = False) -> None:
         self.rows = {
@@ -41,6 +41,7 @@ class Winners:
         self._bound: dict[tuple[Workload, torch.device], Kernel | None] = {}
 
     def kernel_for(self, workload: Workload, device: torch.device) -> Kernel | None:
+        """Returns the kernel that replaces torch's for this workload, or None if there is none."""
         if (workload, device) not in self._bound:
             tuned = next((each for each in self._stand_ins(workload) if each in self.rows), None)
             row = self.rows[tuned] if tuned else None
@@ -53,6 +54,7 @@ class Winners:
         return self._bound[workload, device]
 
     def _stand_ins(self, workload: Workload) -> list[Workload]:
+        """Returns the workloads whose winners may serve this one, the closest first."""
         if isinstance(workload, RmsNorm):
             # eps is an argument of the kernel, so a winner holds for any.
             return [replace(workload, eps=RmsNorm.eps)]
@@ -63,6 +65,7 @@ class Winners:
 
 
 def _bind(row: WinnerRow, tuned: Workload, workload: Workload, now: Environment) -> Kernel | None:
+    """Returns the winner's kernel. Warns and returns None if it was tuned elsewhere."""
     winner = row.winner
     now = replace(now, providers=registry.revisions())
     then = replace(
@@ -88,7 +91,11 @@ def _bind(row: WinnerRow, tuned: Workload, workload: Workload, now: Environment)
 
 
 def are_as_timed(tensors: Sequence[torch.Tensor]) -> bool:
-    """Contiguous, aligned, on the current device, and with nothing for autograd or autocast."""
+    """Returns whether the tensors are like those that a winner was timed on.
+
+    They must be contiguous, aligned and on the current device, and need neither autograd nor
+    autocast.
+    """
     first = tensors[0]
     is_current_gpu = first.is_cuda and first.device.index == torch.cuda.current_device()
     if not (is_current_gpu or first.is_cpu) or torch.is_autocast_enabled(first.device.type):
@@ -103,6 +110,10 @@ def are_as_timed(tensors: Sequence[torch.Tensor]) -> bool:
 
 
 def _log_lookup(workload: Workload, row: WinnerRow | None) -> None:
+    """Logs whether a shape has a winner, if AITER_LOG_TUNED_CONFIG is set.
+
+    A 16-bit GEMM's miss has the form of AITER's, so that `rocmtune configs harvest` reads both.
+    """
     if os.environ.get("AITER_LOG_TUNED_CONFIG", "0") in ("", "0"):
         return
     if row is None:

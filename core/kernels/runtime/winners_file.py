@@ -1,4 +1,4 @@
-"""Reads a `best` export back."""
+"""This module reads a `best` export back."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +21,8 @@ _NOT_OF_EVERY_FAMILY = ("M", "N", "K", "B", "E", "topk", "H", "HKV", "bias", "ca
 
 
 class Winner(BaseModel, extra="allow"):
+    """A winner is one row of a `best` export. The columns without a field here are kept as text."""
+
     trial: int
     family: str
     M: int | None = None
@@ -73,7 +75,7 @@ class Winner(BaseModel, extra="allow"):
 
     @property
     def replaces_baseline(self) -> bool:
-        """Through the Python API. A stack's winners are for that stack to load."""
+        """Returns whether the Python API should run it. A stack's winners are for that stack."""
         is_chosen = not self.is_baseline and (self.pinned or self.verdict == "faster")
         return is_chosen and self.consumer == API_BACKEND
 
@@ -83,12 +85,14 @@ _SPELLINGS = {name.lower(): name for name in Winner.model_fields}
 
 @dataclass(frozen=True)
 class WinnerRow:
+    """This is a winner with its file and line, for messages."""
+
     place: str
     winner: Winner
 
 
 def read_winners(path: Path, text: str | None = None) -> list[WinnerRow]:
-    """From a `best` CSV, or straight from a session folder. Rows without a result are left out."""
+    """Reads a `best` CSV, whose text may be given. Rows without a result are left out."""
     text = read_text(path) if text is None else text
     # A spreadsheet may have saved it again with its own separator, or with a title above it.
     reader = CsvReader(path, lines_in(text), _header_delimiter)

@@ -1,1 +1,1 @@
-"""Runs the workers and compilers on a Ray cluster's nodes. The engine stays the only writer."""
+"""This package runs the workers on a Ray cluster's nodes. The engine stays the only writer."""

@@ -1,7 +1,7 @@
-"""The Ray actor on each node. It keeps that node's child processes, and their deadlines.
+"""The agent is the Ray actor on each node. It keeps that node's workers and their deadlines.
 
-A candidate never runs in the actor, so a crash or a hang costs one child, as it does without Ray.
-The children end with the actor, and the actor with the engine.
+A candidate never runs in the actor, so a crash or a hang costs one worker, as it does without Ray.
+The workers end with the actor, and the actor with the engine.
 """
 
 import os
@@ -23,7 +23,7 @@ _ABANDONED_AFTER_S = 300.0
 
 @dataclass(frozen=True)
 class SealedJob:
-    """Only the child opens it, so the actor imports nothing that a job needs."""
+    """This job stays pickled until it is in its worker, so the actor imports none of its code."""
 
     pickled: bytes
 
@@ -33,6 +33,8 @@ class SealedJob:
 
 @dataclass(frozen=True)
 class Start:
+    """This order starts a worker process."""
+
     preload: Sequence[str]
     timeout_s: float
     niceness: int
@@ -40,33 +42,44 @@ class Start:
 
 @dataclass(frozen=True)
 class Submit:
+    """This order gives a worker a job."""
+
     job: SealedJob
     timeout_s: float
 
 
 @dataclass(frozen=True)
 class Interrupt:
+    """This order cancels a worker's job, or with `is_for_good`, kills the worker."""
+
     is_for_good: bool
 
 
 Order = Start | Submit | Interrupt
 News = Ending | int
-"""How a job ended, or a new child's process id."""
+"""A piece of news is how a job ended, or a new worker's process id."""
 
 
 class Agent:
-    """`tell` and `listen` are called at the same time; only `listen` touches the children."""
+    """The agent carries out the engine's orders on one node, and reports what its workers do.
 
-    def __init__(self, start_child: Callable[..., JobProcess] = WorkerProcess) -> None:
-        self._start_child = start_child
-        self._children: dict[int, JobProcess] = {}
+    `tell` and `listen` are called at the same time, so only `listen` touches the workers.
+    """
+
+    def __init__(self, start_worker: Callable[..., JobProcess] = WorkerProcess) -> None:
+        self._start_worker = start_worker
+        self._workers: dict[int, JobProcess] = {}
         self._orders: deque[tuple[int, Order]] = deque()
-        self._bell, self._bell_rope = os.pipe()
+        self._wake_reader, self._wake_writer = os.pipe()
         self._asked_at = time.monotonic()
         threading.Thread(target=self._leave_once_abandoned, daemon=True).start()
 
     def _leave_once_abandoned(self) -> None:
-        """Ray can leave an actor running after its raylet is killed, and with it the GPUs held."""
+        """Exits once the raylet or the engine is gone.
+
+        Ray can leave an actor running after its raylet is killed, and the GPUs would then stay
+        held.
+        """
         raylet = os.getppid()
         while os.getppid() == raylet and time.monotonic() - self._asked_at < _ABANDONED_AFTER_S:
             time.sleep(_LONGEST_SILENCE_S)
@@ -74,42 +87,50 @@ class Agent:
 
     def tell(self, orders: Sequence[tuple[int, Order]]) -> None:
         self._orders.extend(orders)
-        os.write(self._bell_rope, b".")
+        os.write(self._wake_writer, b".")
 
     def listen(self) -> list[tuple[int, News]]:
-        """Also returns with no news now and then, which shows that the node is alive."""
+        """Returns the news. It also returns with none now and then, which shows that the node
+        lives.
+        """
         news: list[tuple[int, News]] = []
         self._asked_at = time.monotonic()
         deadline = self._asked_at + _LONGEST_SILENCE_S
         while not news and time.monotonic() < deadline:
             waiting = select.poll()
-            for each in (self._bell, *(child.fileno() for child in self._children.values())):
+            for each in (
+                self._wake_reader,
+                *(worker.fileno() for worker in self._workers.values()),
+            ):
                 waiting.register(each, select.POLLIN)
-            if any(descriptor == self._bell for descriptor, _ in waiting.poll(_DEADLINES_EVERY_MS)):
-                os.read(self._bell, 1 << 16)
+            if any(
+                descriptor == self._wake_reader
+                for descriptor, _ in waiting.poll(_DEADLINES_EVERY_MS)
+            ):
+                os.read(self._wake_reader, 1 << 16)
             while self._orders:
                 key, order = self._orders.popleft()
                 if (item := self._carry_out(key, order)) is not None:
                     news.append((key, item))
-            for key, child in list(self._children.items()):
-                if ending := child.poll():
+            for key, worker in list(self._workers.items()):
+                if ending := worker.poll():
                     news.append((key, ending))
-                if child.is_dead:
-                    del self._children[key]
+                if worker.is_dead:
+                    del self._workers[key]
         return news
 
     def _carry_out(self, key: int, order: Order) -> News | None:
         if isinstance(order, Start):
-            self._children[key] = self._start_child(
+            self._workers[key] = self._start_worker(
                 order.preload, order.timeout_s, niceness=order.niceness
             )
-            return self._children[key].pid
-        if (child := self._children.get(key)) is None:
+            return self._workers[key].pid
+        if (worker := self._workers.get(key)) is None:
             return None  # The news of its death is on its way.
         if isinstance(order, Submit):
-            child.submit(order.job, order.timeout_s)
+            worker.submit(order.job, order.timeout_s)
         elif order.is_for_good:
-            self._children.pop(key).kill()
-        elif child.cancel():
+            self._workers.pop(key).kill()
+        elif worker.cancel():
             return Done(None)
         return None

@@ -1,4 +1,7 @@
-"""Connects to a Ray cluster, and puts an agent on each node that has something free."""
+"""This module joins a Ray cluster, and shows its nodes and their workers to the engine.
+
+Once the nodes are taken, no call waits for the network.
+"""
 
 import contextlib
 import itertools
@@ -23,18 +26,20 @@ from rocmtune.core.workers.jobs import Failure, Job
 from rocmtune.core.workers.process import Died, Ending, JobProcess, Node, WorkerProcess
 from rocmtune.core.workers.ray.agent import Agent, Interrupt, Order, SealedJob, Start, Submit
 
-# An agent can be held up for 30 s by a child that is stuck in a GPU driver.
+# An agent can be held up for 30 s by a worker that is stuck in a GPU driver.
 _LONGEST_SILENCE_S = 120.0
 
 
 class RemoteNode(Node):
+    """A remote node talks to one agent from two threads, which send orders and fetch news."""
+
     def __init__(self, name: str, cores: int, agent: Any) -> None:
         self.name, self._cores, self._agent = name, cores, agent
-        self.children: dict[int, RemoteChild] = {}
+        self.workers: dict[int, RemoteWorker] = {}
         self.orders: queue.SimpleQueue[tuple[int, Order]] = queue.SimpleQueue()
-        self.bell, self._bell_rope = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self.wake_reader, self._wake_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._news: deque[Any] = deque()
-        self._rings: deque[None] = deque()
+        self._wakeups: deque[None] = deque()
         self._loss: str | None = None
         self._keys = itertools.count()
         for work in (self._send_orders, self._fetch_news):
@@ -50,23 +55,23 @@ class RemoteNode(Node):
 
     def start(
         self, preload: Sequence[str], timeout_s: float, *, niceness: int = 0
-    ) -> "RemoteChild":
+    ) -> "RemoteWorker":
         key = next(self._keys)
-        self.children[key] = RemoteChild(self, key)
+        self.workers[key] = RemoteWorker(self, key)
         self.orders.put((key, Start(preload, timeout_s, niceness)))
-        return self.children[key]
+        return self.workers[key]
 
     def hand_out_news(self) -> None:
-        while self._rings:
-            self._rings.pop()
-            os.read(self.bell, 1)
+        while self._wakeups:
+            self._wakeups.pop()
+            os.read(self.wake_reader, 1)
         while self._news:
             key, news = self._news.popleft()
-            if child := self.children.get(key):
+            if worker := self.workers.get(key):
                 if isinstance(news, int):
-                    child.pid = news
+                    worker.pid = news
                 else:
-                    child.endings.append(news)
+                    worker.endings.append(news)
 
     def release(self, why: str = "it was released") -> None:
         self._loss = self._loss or why
@@ -85,10 +90,10 @@ class RemoteNode(Node):
             self.release(missing or "it has left the cluster, or Ray ended our process there")
         except Exception as error:
             self.release(first_line(str(getattr(error, "cause", None) or error)))
-        self._ring()
+        self._wake_the_engine()
 
     def _send_orders(self) -> None:
-        """One call at a time, since Ray may reorder them."""
+        """Sends all waiting orders in one call and waits for it, since Ray may reorder calls."""
         orders = [self.orders.get()]
         while not self.orders.empty():
             orders.append(self.orders.get())
@@ -97,15 +102,17 @@ class RemoteNode(Node):
     def _fetch_news(self) -> None:
         if news := ray.get(self._agent.listen.remote(), timeout=_LONGEST_SILENCE_S):
             self._news.extend(news)
-            self._ring()
+            self._wake_the_engine()
 
-    def _ring(self) -> None:
+    def _wake_the_engine(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            os.write(self._bell_rope, b".")
-            self._rings.append(None)
+            os.write(self._wake_writer, b".")
+            self._wakeups.append(None)
 
 
-class RemoteChild:
+class RemoteWorker:
+    """A remote worker stands for a `WorkerProcess` that an agent keeps on another node."""
+
     def __init__(self, node: RemoteNode, key: int) -> None:
         self._node, self._key = node, key
         self.endings: deque[Ending] = deque()
@@ -113,7 +120,7 @@ class RemoteChild:
         self.is_dead = self.is_working = False
 
     def fileno(self) -> int:
-        return self._node.bell
+        return self._node.wake_reader
 
     def submit(self, job: Job, timeout_s: float) -> None:
         self.jobs_run += 1
@@ -141,7 +148,7 @@ class RemoteChild:
     def kill(self) -> None:
         if not self.is_dead:
             self.is_dead = True
-            del self._node.children[self._key]
+            del self._node.workers[self._key]
             self._node.orders.put((self._key, Interrupt(is_for_good=True)))
 
 
@@ -149,6 +156,7 @@ _CONNECT_TIMEOUT_S = 10
 
 
 def connect(address: str) -> None:
+    """Joins the cluster at that address, and raises InputError if there is none."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
         if address != "auto":
@@ -162,9 +170,12 @@ def connect(address: str) -> None:
 
 
 def take_nodes(
-    *, on_cpus: bool, start_child: Callable[..., JobProcess] = WorkerProcess
+    *, on_cpus: bool, start_worker: Callable[..., JobProcess] = WorkerProcess
 ) -> dict[RemoteNode, int]:
-    """With the number of workers that each can have. A CPU has one, as timings share its cores."""
+    """Puts an agent on each node with something free, and returns how many workers each can have.
+
+    A node has only one worker on its CPUs, since timings would share its cores.
+    """
     free, taken = available_resources_per_node(), {}
     for node in sorted(ray.nodes(), key=lambda each: each["NodeManagerHostname"]):
         has = free.get(node["NodeID"], {}) if node["Alive"] else {}
@@ -179,7 +190,7 @@ def take_nodes(
                     max_concurrency=2,
                     scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
                 )
-                .remote(start_child)
+                .remote(start_worker)
             )
             name = f"{node['NodeManagerHostname']}/{node['NodeID'][:6]}"
             taken[RemoteNode(name, cores, agent)] = gpus or 1
