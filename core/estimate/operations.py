@@ -77,7 +77,7 @@ def op(family: str, dtype: str, variant: str, *sizes: int) -> Op:
 def op_of(family: str, spec: Params) -> Op | None:
     """Of a target; None for one that is no op of a model. A bias or a preshuffle costs little."""
     dtype = str(spec.get("dtype"))
-    if not registry.sizes(family) or dtype not in ELEMENT_BYTES:
+    if not registry.is_built_in(family) or dtype not in ELEMENT_BYTES:
         return None
     variant = BLOCK_SCALES * (BLOCK_SCALES in str(spec.get("variant")))
     if family == "attention" and int(spec["M"]) > 1:

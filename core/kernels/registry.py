@@ -115,6 +115,11 @@ def family(name: str) -> Family:
     return families()[name]
 
 
+def is_built_in(family_name: str) -> bool:
+    """Returns whether the family is rocmtune's own, and not a backend's or a plug-in's."""
+    return family_name in _BUILT_IN_MODULES
+
+
 def sizes(family_name: str) -> tuple[str, ...]:
     """Returns the names of a family's sizes, or none if it is unknown or cannot be named."""
     return families().sizes_of(family_name)

@@ -15,6 +15,7 @@ from support.sessions import CPU, amd_environment
 
 from rocmtune.core.api import load_kernels
 from rocmtune.core.errors import InputError
+from rocmtune.core.estimate.operations import op_of
 from rocmtune.core.inputs.kernel_names import targets_named
 from rocmtune.core.kernels import registry
 from rocmtune.core.measure.buffers import BenchmarkBuffers
@@ -139,6 +140,7 @@ def test_an_amd_gpu_has_candidates_whose_binaries_reach_the_compile_pool(family,
 def test_a_family_that_states_no_cost_has_none():
     [target] = targets_named("scale:rows=4,width=8")
     assert (target.name, target.cost) == ("scale 4x8 bf16", None)
+    assert op_of(target.family, target.spec) is None
 
 
 def test_a_family_is_imported_on_first_use_and_none_imports_torch():
