@@ -20,6 +20,7 @@ from rocmtune.core.session.optimization import PHASES, VERIFYING, PhaseName
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.modes import view_of
 from rocmtune.core.tuning.optimize import bundle
+from rocmtune.core.tuning.output_format import BUNDLE
 
 _FOLDER = click.Path(path_type=Path)
 
@@ -71,7 +72,7 @@ def _report_the_copy(session: Session, output: Path) -> None:
         say(f"the bundle will be written to {output} when the session finishes")
         return
     # The engine has normally written it. If that failed, this fails the command with the cause.
-    warn(export_formats.write(session, export_formats.BUNDLE, output).warnings)
+    warn(export_formats.write(session, BUNDLE, output).warnings)
     say(f"the bundle is {output}; its README.md says how to use it")
 
 

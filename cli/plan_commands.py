@@ -20,6 +20,7 @@ from rocmtune.core.planning import exports, run_files
 from rocmtune.core.planning.plan import PlanRequest, plan
 from rocmtune.core.reports import export_formats
 from rocmtune.core.session.outputs import CSV, JSON, SHELL_SCRIPT, check_output, save
+from rocmtune.core.tuning.output_format import PLAN, PLAN_SCRIPT
 from rocmtune.core.tuning.server.forecast_view import forecast_text
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -90,8 +91,8 @@ def make_plan(**values: Any) -> None:
     else:
         click.echo(printable(forecast_text(forecast)))
     for name, path in (
-        (export_formats.PLAN, values["output"]),
-        (export_formats.PLAN_SCRIPT, values["script"]),
+        (PLAN, values["output"]),
+        (PLAN_SCRIPT, values["script"]),
     ):
         if path and str(path) != "-":
             written = export_formats.write_forecast(forecast, name, path, values["number"])

@@ -1,4 +1,4 @@
-"""A session as Optuna's SQLite storage, with a study for each target and provider."""
+"""Writes a session as Optuna's SQLite storage, with a study for each target and provider."""
 
 import sqlite3
 from collections import defaultdict
@@ -10,15 +10,17 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.trial import FrozenTrial, TrialState
 
-from rocmtune.core.session import points, ranking
+from rocmtune.core.session import ranking
 from rocmtune.core.session.records import Target, Trial
 from rocmtune.core.session.settings import Value
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import hardware_text
+from rocmtune.core.tuning.modes import view_of
+from rocmtune.core.tuning.view import View
 
 
 def write(session: Session, path: Path) -> None:
-    """Makes a new storage at a path that is free."""
+    """Writes a new storage, at a path where there is no file yet."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
 
     def connect() -> sqlite3.Connection:
@@ -28,6 +30,7 @@ def write(session: Session, path: Path) -> None:
 
     # The address only says that it is SQLite, so no character of the path needs quoting.
     storage = optuna.storages.RDBStorage("sqlite:///study.db", {"creator": connect})
+    view = view_of(session)
     for target in session.targets.values():
         ended = [t for t in session.trials_of(target) if t.state in ("complete", "failed")]
         by_provider = defaultdict(list)
@@ -35,23 +38,24 @@ def write(session: Session, path: Path) -> None:
             by_provider[trial.provider].append(trial)
         for provider, trials in by_provider.items():
             if any(trial.params for trial in trials) or len(by_provider) == 1:
-                _add_study(storage, session, target, provider, trials)
+                _add_study(storage, view, target, provider, trials)
     storage.remove_session()
     storage.engine.dispose()
 
 
 def _add_study(
     storage: optuna.storages.BaseStorage,
-    session: Session,
+    view: View,
     target: Target,
     provider: str,
     trials: Sequence[Trial],
 ) -> None:
-    metrics = list(reversed(points.axes_of(target.server))) if target.server else ["time_us"]
+    session, objectives = view.session, view.objectives()
+    metrics = list(objectives)
     study = optuna.create_study(
         storage=storage,
         study_name=f"{target.id} {target.name} ({provider})",
-        directions=["maximize" if target.server else "minimize"] * len(metrics),
+        directions=list(objectives.values()),
     )
     standing = ranking.leaderboard_of(session, target)
     about: dict[str, object] = {
@@ -68,13 +72,13 @@ def _add_study(
         name: CategoricalDistribution(sorted(found, key=lambda v: (isinstance(v, str), v)))
         for name, found in values.items()
     }
-    study.add_trials(_frozen(session, trial, metrics, distributions) for trial in trials)
+    study.add_trials(_frozen(view, trial, metrics, distributions) for trial in trials)
 
 
 def _frozen(
-    session: Session, trial: Trial, metrics: list[str], distributions: dict[str, BaseDistribution]
+    view: View, trial: Trial, metrics: list[str], distributions: dict[str, BaseDistribution]
 ) -> FrozenTrial:
-    point = points.operating_point_of(session, trial) if session.server_target else None
+    session, point = view.session, view.operating_point(trial)
     figures, verdict = point.metrics if point else trial.metrics, session.verdicts.get(trial.id)
     state = TrialState.COMPLETE
     if trial.state == "failed" or not figures.keys() >= set(metrics):

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from rocmtune.core.session.state import Session
     from rocmtune.core.session.store import Writer
     from rocmtune.core.tuning.interference import InterferenceMonitor
+    from rocmtune.core.tuning.output_format import OutputFormat
     from rocmtune.core.tuning.view import View
     from rocmtune.core.workers.compile_pool import CompilePool
     from rocmtune.core.workers.process import JobProcess, Node
@@ -84,6 +85,8 @@ class Mode(ABC):
     name: str
     tunes: str
     """This is what it tunes, as a message words it. Sessions are comparable if it is the same."""
+    lacking_a_format: str
+    """This is what an error calls a session that does not have the format that was asked for."""
     times_kernels: bool
     """Whether it times kernels in workers, and so needs their toolchain and the GPU's roof."""
     search_bounds: tuple[str, ...]
@@ -117,6 +120,14 @@ class Mode(ABC):
     @abstractmethod
     def make_runner(self, context: RunContext) -> Runner:
         """Returns the runner that does the session's work."""
+
+    @abstractmethod
+    def output_formats(self) -> list[OutputFormat]:
+        """Returns every format of its own that a session of this mode can be exported in."""
+
+    @abstractmethod
+    def offered_formats(self, session: Session) -> list[str]:
+        """Returns the names of the formats that this session has, with the most useful first."""
 
     @abstractmethod
     def possible_values(self, session: Session, name: str) -> list[Value]:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Literal
 
 from rocmtune.core import __version__
 from rocmtune.core.io import markdown
-from rocmtune.core.io.display import duration_text
+from rocmtune.core.io.display import duration_text, number_text, time_text
 from rocmtune.core.session import rules
 from rocmtune.core.session.ranking import Leaderboard, LeaderboardCache
 from rocmtune.core.session.scatter import Scatter, Wanted
@@ -24,6 +24,8 @@ from rocmtune.core.session.summary import hardware_text, stack_text, summarise
 
 if TYPE_CHECKING:
     from rocmtune.core.profiles.headroom import QueueEntry
+    from rocmtune.core.session.points import Point
+    from rocmtune.core.session.records import Trial
 
 Rows = list[list[str]]
 """The cells of a table, whose first row is its header."""
@@ -64,6 +66,44 @@ class Headline:
     last_line: str | None = None
     """The headline has a third line unless this is None."""
     last_line_tone: Literal["plain", "faint", "warning"] = "plain"
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A pair holds one figure of two sessions, A and B, before and after their tuning."""
+
+    name: str
+    baselines: tuple[float | None, float | None]
+    bests: tuple[float | None, float | None]
+    winners: tuple[str, str]
+    is_a_time: bool = True
+    is_maximized: bool = False
+
+    def gain(self, values: tuple[float | None, float | None]) -> float | None:
+        """Returns the ratio of the two values, which is above 1 where B is the better."""
+        first, second = values
+        if not first or not second:
+            return None
+        return second / first if self.is_maximized else first / second
+
+    @property
+    def cells(self) -> list[str]:
+        text_of, cells = time_text if self.is_a_time else number_text, [self.name]
+        for values in (self.baselines, self.bests):
+            gain = self.gain(values)
+            cells += [*map(text_of, values), f"~{gain:.3f}x" if gain else ""]
+        first, second = self.winners
+        return [*cells, f"the same: {first}" if first == second else f"{first} -> {second}"]
+
+
+@dataclass(frozen=True)
+class SideBySide:
+    """These are the figures that two sessions have in common, and how their conditions differ."""
+
+    pairs: list[Pair]
+    counted: list[Pair]
+    """The overall gain is the geometric mean over these pairs."""
+    differences: list[str]
 
 
 class View(ABC):
@@ -110,6 +150,14 @@ class View(ABC):
         """Returns the Pareto plot of a target. An axis that is None in `wanted` has its default."""
 
     @abstractmethod
+    def beside(self, other: Session) -> SideBySide:
+        """Returns this session's figures beside those of another that tunes the same kind."""
+
+    @abstractmethod
+    def objectives(self) -> dict[str, Literal["minimize", "maximize"]]:
+        """Returns the metrics that the search optimizes, each with its direction."""
+
+    @abstractmethod
     def next_step(self) -> str | None:
         """Returns the advice that ends a finished run, if there is any.
 
@@ -119,6 +167,10 @@ class View(ABC):
     def activity(self) -> str:
         """Returns one line on what the engine is doing."""
         return summarise(self.session, self.standings).progress_text()
+
+    def operating_point(self, trial: Trial) -> Point | None:
+        """Returns the load at which a trial is judged, in a mode that sweeps loads."""
+        return None
 
     def news(self) -> dict[str, str]:
         """Returns the texts that deserve a notification now. Each key is notified only once."""

@@ -24,7 +24,7 @@ from rocmtune.tui.widgets.table import Table
 from rocmtune.tui.widgets.table_panel import TablePanel
 
 if TYPE_CHECKING:
-    from rocmtune.core.reports.export_formats import Written
+    from rocmtune.core.tuning.output_format import Written
 
 _CHARACTERS_READ_PER_S = 12
 _LAYOUTS_BY_WIDTH = [(0, "-narrow"), (160, "-wide")]

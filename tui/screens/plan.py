@@ -6,9 +6,9 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.planning import run_files, wording
 from rocmtune.core.planning.plan import PlanRequest
 from rocmtune.core.reports import export_formats
-from rocmtune.core.reports.export_formats import Written
 from rocmtune.core.session.forecast import Forecast
 from rocmtune.core.session.scatter import Dot
+from rocmtune.core.tuning.output_format import PLAN, PLAN_SCRIPT, Written
 from rocmtune.tui import keys
 from rocmtune.tui.panels.plan import EstimatePanel, OptionsPanel, PlanParetoPanel, PlanState
 from rocmtune.tui.screens.base import Group, PanelScreen
@@ -17,8 +17,8 @@ from rocmtune.tui.widgets.dialogs import Field, FormDialog
 
 _RUN_FILE = "run file"
 _FILE_NAMES = {
-    export_formats.PLAN: "plan.csv",
-    export_formats.PLAN_SCRIPT: "serve.sh",
+    PLAN: "plan.csv",
+    PLAN_SCRIPT: "serve.sh",
     _RUN_FILE: "run.toml",
 }
 

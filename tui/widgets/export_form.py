@@ -7,19 +7,20 @@ from rocmtune.core.reports import export_formats
 from rocmtune.core.session import store
 from rocmtune.core.session.records import Trial
 from rocmtune.core.session.state import Session
+from rocmtune.core.tuning.output_format import BUNDLE, SCRIPT, Written
 from rocmtune.tui.widgets.dialogs import Field, FormDialog
 from rocmtune.tui.widgets.forms import expanded
 
 
-def export_form(session: Session, trial: Trial | None) -> FormDialog[export_formats.Written]:
+def export_form(session: Session, trial: Trial | None) -> FormDialog[Written]:
     choices: dict[str, tuple[str, int | None]] = {
         n: (n, None) for n in export_formats.formats_of(session)
     }
-    has_scripts = export_formats.SCRIPT in choices
+    has_scripts = SCRIPT in choices
     if has_scripts and trial:
-        choices[f"script of trial {trial.id}"] = export_formats.SCRIPT, trial.id
+        choices[f"script of trial {trial.id}"] = SCRIPT, trial.id
 
-    def submit(values: dict[str, str]) -> export_formats.Written:
+    def submit(values: dict[str, str]) -> Written:
         format_name, trial_id = choices[values["format"]]
         if values["format"] == next(iter(choices)):
             # The user may not have looked at the format, so the file's name decides.
@@ -41,7 +42,7 @@ def export_form(session: Session, trial: Trial | None) -> FormDialog[export_form
     hint = "A row per target (best), candidate (trials) or raw timing (samples).\n"
     if "stack" in choices:
         hint = "stack writes a folder with all that your stack loads; best, a row per target.\n"
-    if export_formats.BUNDLE in choices:
+    if BUNDLE in choices:
         hint = "bundle writes a folder with the verified script, its tables and the way back.\n"
     elif has_scripts:
         hint = "script starts the proven winner or the pin, or else the baseline.\n"

@@ -2,9 +2,13 @@
 
 import contextlib
 from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
 
 from rocmtune.core.client.commands import Extend
 from rocmtune.core.errors import InputError
+from rocmtune.core.io import files
+from rocmtune.core.session.outputs import FOLDER, save
 from rocmtune.core.session.records import Environment, Level, Profile, Target
 from rocmtune.core.session.settings import Settings, Value
 from rocmtune.core.session.state import Session
@@ -14,6 +18,7 @@ from rocmtune.core.tuning.mode import (
     RunContext,
     Runner,
 )
+from rocmtune.core.tuning.output_format import OutputFormat, Written, check_export_path, csv_format
 from rocmtune.core.tuning.view import View
 
 
@@ -22,6 +27,7 @@ class KernelMode(Mode):
 
     name = "kernels"
     tunes = "kernels"
+    lacking_a_format = "a kernel session"
     times_kernels = True
     search_bounds = ("time_s", "saturation", "retune")
     failure_streak = 20
@@ -62,6 +68,22 @@ class KernelMode(Mode):
             context.writer, context.environment, executor, context.interference, context.pool
         )
 
+    def output_formats(self) -> list[OutputFormat]:
+        from rocmtune.core.backends import stack_exports
+        from rocmtune.core.tuning.kernels import csv_exports
+
+        tables = [csv_format(name, text) for name, text in csv_exports.FORMATS.items()]
+        return tables + [
+            OutputFormat(name, "tuned", FOLDER, write=partial(_write_for_a_stack, name))
+            for name in stack_exports.names()
+        ]
+
+    def offered_formats(self, session: Session) -> list[str]:
+        from rocmtune.core.backends import stack_exports
+        from rocmtune.core.tuning.kernels import csv_exports
+
+        return [*stack_exports.names_for(session), *csv_exports.FORMATS]
+
     def possible_values(self, session: Session, name: str) -> list[Value]:
         from rocmtune.core.kernels import registry
 
@@ -93,6 +115,22 @@ class KernelMode(Mode):
             text = f"{tuned} target(s) are in the stack's tables already; --retune tunes them too"
             remarks.append((text, "info"))
         return remarks
+
+
+def _write_for_a_stack(format_name: str, session: Session, output: Path) -> Written:
+    from rocmtune.core.backends import stack_exports
+
+    if not str(output).isprintable():
+        raise InputError(f"{str(output)!r} cannot stand in a line of shell; choose another path")
+    export = stack_exports.export_of(session, format_name, output)
+    if output.absolute() not in export.files:
+        FOLDER.check_name(output)
+    for path, text in export.files.items():
+        check_export_path(session, path, text)
+    for path, text in export.files.items():
+        files.make_folder(path.parent)
+        export.warnings += save(path, text)
+    return Written(list(export.files), export.warnings, export.lines)
 
 
 def _drop_other_versions(writer: Writer, given: Sequence[Target]) -> None:

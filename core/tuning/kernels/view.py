@@ -1,6 +1,7 @@
 """The view of a session that tunes kernels."""
 
 import shlex
+from typing import Literal
 
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.hardware.roofline import roof_text
@@ -20,9 +21,10 @@ from rocmtune.core.session import ranking
 from rocmtune.core.session.ranking import Leaderboard, LeaderboardCache
 from rocmtune.core.session.records import describe
 from rocmtune.core.session.scatter import Scatter, TrialResult, Wanted, dots_of
+from rocmtune.core.session.settings import TIMING_CONDITIONS
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import hardware_text, stack_text, summarise, verdict_text
-from rocmtune.core.tuning.view import Headline, Roofline, Rows, Section, View
+from rocmtune.core.tuning.view import Headline, Pair, Roofline, Rows, Section, SideBySide, View
 
 _SHARE_OF_THE_SEARCH = 0.85
 _MOST_TRIALS_PLOTTED = 500
@@ -147,6 +149,27 @@ class KernelView(View):
         axes = wanted[0] or usual_axis, wanted[1] or "time_us"
         return Scatter(axes, _AXIS_LABELS, dots_of(results, axes))
 
+    def beside(self, other: Session) -> SideBySide:
+        differences = []
+        for name in TIMING_CONDITIONS:
+            old, new = getattr(self.session.settings, name), getattr(other.settings, name)
+            if old != new:
+                differences.append(f"{name} was {old}, is {new}, so the timings are not alike")
+        theirs = {target.key: target for target in other.targets.values()}
+        pairs = [
+            _pair_of(self.standings.of(target), ranking.leaderboard_of(other, theirs[target.key]))
+            for target in self.session.targets.values()
+            if target.key in theirs
+        ]
+        for label, session in (("A", self.session), ("B", other)):
+            if alone := len(session.targets) - len(pairs):
+                differences.append(f"{alone} target(s) are only in {label}")
+        pairs.sort(key=lambda pair: pair.gain(pair.bests) or float("inf"))
+        return SideBySide(pairs, pairs, differences)
+
+    def objectives(self) -> dict[str, Literal["minimize", "maximize"]]:
+        return {"time_us": "minimize"}
+
     def next_step(self) -> str | None:
         session = self.session
         if not session.targets:
@@ -205,6 +228,19 @@ class KernelView(View):
             str(best.id) if best else "",
             "; ".join(filter(None, remarks)),
         ]
+
+
+def _pair_of(a: Leaderboard, b: Leaderboard) -> Pair:
+    def winner(leaderboard: Leaderboard) -> str:
+        trial = leaderboard.replacement
+        return f"{trial.provider} {describe(trial.params)}".strip() if trial else "baseline"
+
+    return Pair(
+        a.target.name,
+        baselines=(a.value_of(a.baseline), b.value_of(b.baseline)),
+        bests=(a.value_of(a.replacement or a.baseline), b.value_of(b.replacement or b.baseline)),
+        winners=(winner(a), winner(b)),
+    )
 
 
 def _progress_of(session: Session, standings: LeaderboardCache) -> float | None:

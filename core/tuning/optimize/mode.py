@@ -1,9 +1,11 @@
 """The mode of a session of `optimize`, `profile` or `verify`."""
 
 import math
+from pathlib import Path
 
 from rocmtune.core.client.commands import Extend
 from rocmtune.core.errors import InputError
+from rocmtune.core.session.outputs import FOLDER
 from rocmtune.core.session.settings import Settings
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.store import Writer
@@ -11,6 +13,7 @@ from rocmtune.core.tuning.mode import (
     RunContext,
     Runner,
 )
+from rocmtune.core.tuning.output_format import BUNDLE, OutputFormat, Written
 from rocmtune.core.tuning.server.mode import ServerMode
 from rocmtune.core.tuning.view import View
 
@@ -50,6 +53,19 @@ class OptimizeMode(ServerMode):
         target = self.target_of(context.writer.session)
         return PhaseScheduler(context.writer, context.environment, target, context.interference)
 
+    def output_formats(self) -> list[OutputFormat]:
+        bundle = OutputFormat(BUNDLE, "bundle", FOLDER, write=_write_the_bundle)
+        return [bundle, *super().output_formats()]
+
+    def offered_formats(self, session: Session) -> list[str]:
+        names = super().offered_formats(session)
+        return [BUNDLE, *names] if "bundle" in session.phases else names
+
+    def launch_script(self, session: Session, trial_id: int | None) -> str:
+        if trial_id is None and "bundle" in session.phases:
+            raise InputError("its verified script is in --format bundle; --trial gives a trial's")
+        return super().launch_script(session, trial_id)
+
     def after_run(self, writer: Writer) -> None:
         from rocmtune.core.tuning.optimize import bundle_copy
 
@@ -62,3 +78,11 @@ class OptimizeMode(ServerMode):
     def has_unconfirmed_choice(self, session: Session) -> bool:
         """Returns False, since only `redo` takes a finished session back to a phase."""
         return False
+
+
+def _write_the_bundle(session: Session, path: Path) -> Written:
+    from rocmtune.core.tuning.optimize import bundle
+
+    if "bundle" not in session.phases:
+        raise InputError("only `optimize` and `verify` make a bundle")
+    return Written([path], bundle.write(session, path))

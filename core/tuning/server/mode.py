@@ -1,8 +1,12 @@
 """The mode of a session that tunes a server's settings."""
 
+from collections.abc import Callable
+
 from rocmtune.core.client.commands import Extend
 from rocmtune.core.errors import InputError
 from rocmtune.core.session import points, rules
+from rocmtune.core.session.forecast import Forecast
+from rocmtune.core.session.outputs import CSV, SHELL_SCRIPT
 from rocmtune.core.session.records import Condition, Target
 from rocmtune.core.session.settings import Settings, Value
 from rocmtune.core.session.state import Session
@@ -15,7 +19,10 @@ from rocmtune.core.tuning.mode import (
     has_timings,
     reopen_searches,
 )
+from rocmtune.core.tuning.output_format import PLAN, PLAN_SCRIPT, SCRIPT, OutputFormat, csv_format
 from rocmtune.core.tuning.view import View
+
+FORECAST_KINDS = {PLAN: CSV, PLAN_SCRIPT: SHELL_SCRIPT}
 
 
 class ServerMode(Mode):
@@ -23,6 +30,7 @@ class ServerMode(Mode):
 
     name = "server"
     tunes = "a server"
+    lacking_a_format = "a session without --evaluation"
     times_kernels = False
     search_bounds = ("time_s", "patience", "strategy", "evaluation")
     failure_streak = 3
@@ -67,6 +75,31 @@ class ServerMode(Mode):
         target = self.target_of(context.writer.session)
         return ServerScheduler(context.writer, context.environment, target, context.interference)
 
+    def output_formats(self) -> list[OutputFormat]:
+        from rocmtune.core.tuning.server import csv_exports
+
+        def table(name: str, text: Callable[[Session, Target], str]) -> OutputFormat:
+            return csv_format(name, lambda session: text(session, self.target_of(session)))
+
+        return [
+            OutputFormat(
+                SCRIPT,
+                "serve.sh",
+                SHELL_SCRIPT,
+                self.launch_script,
+                takes_a_trial=True,
+                warnings=self._script_warnings,
+            ),
+            *(table(name, text) for name, text in csv_exports.FORMATS.items()),
+            _forecast_format(PLAN, "plan.csv", takes_a_trial=False),
+            _forecast_format(PLAN_SCRIPT, "serve.sh", takes_a_trial=True),
+        ]
+
+    def offered_formats(self, session: Session) -> list[str]:
+        from rocmtune.core.tuning.server import csv_exports
+
+        return [SCRIPT, *csv_exports.FORMATS, *(FORECAST_KINDS if session.forecast else ())]
+
     def possible_values(self, session: Session, name: str) -> list[Value]:
         searched = points.server_of(self.target_of(session)).searched or {}
         return [v for each, values in searched.items() if rules.word(each) == name for v in values]
@@ -96,11 +129,40 @@ class ServerMode(Mode):
         value = str(command.spelled(setting, condition.value)).lower()
         return Condition(rules.word(setting), condition.operator, value)
 
+    def launch_script(self, session: Session, trial_id: int | None) -> str:
+        """Returns the script of a trial, which by default is the proven winner or the baseline."""
+        from rocmtune.core.tuning.server import script
+
+        target = self.target_of(session)
+        return script.script_of(session, target, script.trial_to_export(session, target, trial_id))
+
+    def _script_warnings(self, session: Session, trial_id: int | None) -> list[str]:
+        from rocmtune.core.tuning.server import script
+
+        return script.warnings_of(session, self.target_of(session), trial_id)
+
     @staticmethod
     def target_of(session: Session) -> Target:
         target = session.server_target
         assert target is not None
         return target
+
+
+def forecast_export(forecast: Forecast, format_name: str, option: int | None) -> str:
+    """Returns a forecast as a table of all its points, or as the script of one option."""
+    from rocmtune.core.planning import exports
+
+    if format_name == PLAN:
+        return exports.as_table(forecast)
+    return exports.script_of(forecast, option)
+
+
+def _forecast_format(name: str, file_name: str, *, takes_a_trial: bool) -> OutputFormat:
+    def text(session: Session, option: int | None) -> str:
+        assert session.forecast is not None
+        return forecast_export(session.forecast, name, option)
+
+    return OutputFormat(name, file_name, FORECAST_KINDS[name], text, takes_a_trial=takes_a_trial)
 
 
 def _adopt_server(writer: Writer, target: Target, described: Target) -> None:

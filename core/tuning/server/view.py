@@ -2,6 +2,7 @@
 
 import dataclasses
 import shlex
+from typing import Literal
 
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.io import markdown
@@ -10,13 +11,15 @@ from rocmtune.core.planning.scatter import with_forecast
 from rocmtune.core.serving import logs
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points, ranking
+from rocmtune.core.session.points import Point
 from rocmtune.core.session.ranking import Leaderboard
-from rocmtune.core.session.records import Target, Trial
+from rocmtune.core.session.records import Metrics, Target, Trial
 from rocmtune.core.session.scatter import Scatter, TrialResult, Wanted, dots_of, limit_on
 from rocmtune.core.session.server_run import OBJECTIVES
+from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import hardware_text
 from rocmtune.core.tuning.server import budget, descriptions
-from rocmtune.core.tuning.view import Headline, Rows, Section, View
+from rocmtune.core.tuning.view import Headline, Pair, Rows, Section, SideBySide, View
 
 _LATENCIES = ("ttft_mean_ms", "ttft_p99_ms", "tpot_mean_ms", "itl_p99_ms", "e2e_mean_ms")
 
@@ -189,6 +192,37 @@ class ServerView(View):
         measured = Scatter(axes, labels, dots_of(results, axes), limits)
         return with_forecast(measured, session.forecast)
 
+    def beside(self, other: Session) -> SideBySide:
+        theirs, run = ServerView(other), points.server_of(self.target)
+        old, new = run.identity(), points.server_of(theirs.target).identity()
+        differences = [f"the {name} differs" for name in old if old[name] != new[name]]
+        versions = [
+            next((each.version for each in session.launches.values() if each.version), None)
+            for session in (self.session, other)
+        ]
+        if versions[0] != versions[1]:
+            differences.append(f"the server was {versions[0]}, is {versions[1]}")
+        today_a, tuned_a, winner_a = _before_and_after(self)
+        today_b, tuned_b, winner_b = _before_and_after(theirs)
+        pairs = [
+            Pair(
+                descriptions.label_of(self.session, metric),
+                baselines=(today_a.get(metric), today_b.get(metric)),
+                bests=(tuned_a.get(metric), tuned_b.get(metric)),
+                winners=(winner_a, winner_b),
+                is_a_time=False,
+                is_maximized=points.is_maximized(metric),
+            )
+            for metric in dict.fromkeys([*self.objectives(), *descriptions.latency_metrics(run)])
+        ]
+        return SideBySide(pairs, pairs[:1], differences)
+
+    def objectives(self) -> dict[str, Literal["minimize", "maximize"]]:
+        return dict.fromkeys(reversed(points.axes_of(points.server_of(self.target))), "maximize")
+
+    def operating_point(self, trial: Trial) -> Point | None:
+        return points.operating_point_of(self.session, trial)
+
     def news(self) -> dict[str, str]:
         session, leaderboard = self.session, self.leaderboard
         if leaderboard.challenger and leaderboard.outcome == "faster":
@@ -228,3 +262,12 @@ class ServerView(View):
             Section("Trials", self.trial_table(), are_trials_in_the_summary),
             Section("Pareto front", self.scatter(self.leaderboard), False),
         ]
+
+
+def _before_and_after(view: ServerView) -> tuple[Metrics, Metrics, str]:
+    """Returns the baseline's metrics, and the metrics and settings of what takes its place."""
+    session, leaderboard = view.session, view.leaderboard
+    best = leaderboard.replacement or leaderboard.baseline
+    shown = [t and points.shown_point_of(session, t) for t in (leaderboard.baseline, best)]
+    today, tuned = (point.metrics if point else {} for point in shown)
+    return today, tuned, descriptions.settings_text(session, best) if best else ""
