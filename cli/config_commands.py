@@ -1,4 +1,4 @@
-"""`rocmtune configs`: AITER's tuned tables."""
+"""The commands of `rocmtune configs`, which work on AITER's tuned tables."""
 
 import re
 from collections import Counter
@@ -33,6 +33,7 @@ from rocmtune.core.session.outputs import CSV, save
 
 _family_option = click.option(
     "--family",
+    "kind",
     type=click.Choice(list(TABLE_KINDS)),
     callback=lambda _context, _option, name: TABLE_KINDS.get(name),
     help="Where the files do not tell; with no file, the tables that AITER would load.",
@@ -54,21 +55,21 @@ def configs() -> None:
 @_family_option
 @click.option("--with-shipped", is_flag=True, help="Keep the installed AITER's own rows too.")
 def merge(
-    files: tuple[str, ...], output: Path | None, family: TableKind | None, with_shipped: bool
+    files: tuple[str, ...], output: Path | None, kind: TableKind | None, with_shipped: bool
 ) -> None:
     """One table with the fastest measured row of each key. The inputs stay as they are."""
-    given = sources.read_tables(files, family)
-    if with_shipped and len(given.families) > 1:
-        raise InputError(f"give --family: {' or '.join(each.name for each in given.families)}")
-    paths = sources.shipped_paths(given.family) if with_shipped else []
-    shipped = [table.read_table(path, given.family) for path in paths]
+    given = sources.read_tables(files, kind)
+    if with_shipped and len(given.kinds) > 1:
+        raise InputError(f"give --family: {' or '.join(each.name for each in given.kinds)}")
+    paths = sources.shipped_paths(given.kind) if with_shipped else []
+    shipped = [table.read_table(path, given.kind) for path in paths]
     merged = table_merge.merge(given, shipped)
     inputs = [each.path for each in (*given.tables, *shipped)]
     needs = table_activation.Needs(merged.modules)
-    loading = table_activation.activation(given.family, output or Path("-"), needs, inputs)
+    loading = table_activation.activation(given.kind, output or Path("-"), needs, inputs)
     scripts, lines = loading.files, loading.lines
-    if len(given.families) > 1:
-        names = " or ".join(each.name for each in given.families)
+    if len(given.kinds) > 1:
+        names = " or ".join(each.name for each in given.kinds)
         scripts, lines = {}, [f"# merge again with --family {names}, which have other variables"]
     is_file = _put(merged.text, output, inputs)
     for path, text in scripts.items() if is_file else ():
@@ -79,7 +80,7 @@ def merge(
             f"warning: {len(merged.wrong)} row(s) gave mostly wrong results and were left out, "
             f"such as {merged.wrong[0].place}"
         )
-    if unsound := [row for row in merged.rows if checks.why_it_cannot_dispatch(row, given.family)]:
+    if unsound := [row for row in merged.rows if checks.why_it_cannot_dispatch(row, given.kind)]:
         say(f"warning: {len(unsound)} cannot dispatch, such as {unsound[0].place}")
     for finding in checks.missing_keys(given):
         say(f"warning: {finding.place}: {finding.text}")
@@ -94,9 +95,9 @@ def merge(
 @click.argument("files", nargs=-1, metavar="[FILE...]")
 @_family_option
 @_gpu_option
-def check(files: tuple[str, ...], family: TableKind | None, gpu: str | None) -> None:
+def check(files: tuple[str, ...], kind: TableKind | None, gpu: str | None) -> None:
     """Find duplicates, wrong devices, and rows that AITER would miss or cannot run."""
-    found = sources.read_tables(files, family)
+    found = sources.read_tables(files, kind)
     device = _device(gpu)
     findings = checks.check(found, (device["gfx"], int(device["cu_num"])) if device else None)
     for finding in findings:
@@ -104,7 +105,7 @@ def check(files: tuple[str, ...], family: TableKind | None, gpu: str | None) -> 
     counts = Counter(finding.level for finding in findings)
     unmeasured = sum(row.time_us is None for row in found.rows)
     summary = (
-        f"{len(found.rows)} rows of {' or '.join(each.name for each in found.families)}, "
+        f"{len(found.rows)} rows of {' or '.join(each.name for each in found.kinds)}, "
         f"{unmeasured} unmeasured: {counts['error']} error(s), {counts['warning']} warning(s)"
     )
     if counts["error"]:
@@ -116,39 +117,42 @@ def check(files: tuple[str, ...], family: TableKind | None, gpu: str | None) -> 
 @click.argument("old")
 @click.argument("new")
 @_family_option
-def diff(old: str, new: str, family: TableKind | None) -> None:
+def diff(old: str, new: str, kind: TableKind | None) -> None:
     """Print as CSV the keys that were added, removed, given another kernel, or retimed."""
     text, changes = table_merge.difference_csv(
-        *(sources.read_tables([name], family) for name in (old, new))
+        *(sources.read_tables([name], kind) for name in (old, new))
     )
     click.echo(text, nl=False)
-    say(", ".join(f"{count} {kind}" for kind, count in Counter(changes).items()) or "no difference")
+    say(
+        ", ".join(f"{count} {change}" for change, count in Counter(changes).items())
+        or "no difference"
+    )
 
 
 @configs.command()
 @click.argument("words", nargs=-1, required=True, metavar="[FILE...] SHAPE...")
 @_family_option
 @_gpu_option
-def lookup(words: tuple[str, ...], family: TableKind | None, gpu: str | None) -> None:
+def lookup(words: tuple[str, ...], kind: TableKind | None, gpu: str | None) -> None:
     """Print as CSV the row that AITER would take.
 
     SHAPE is MxNxK, or COLUMN=VALUE such as bias=True or token=48. A column that is left out may
     have any value.
     """
     is_shape = re.compile(r"\d+([x,]\d+){2,3}|\w+=.*").fullmatch
-    found = sources.read_tables([word for word in words if not is_shape(word)], family)
-    shape = _device(gpu) | _shape(list(filter(is_shape, words)), found.family)
-    hits = Index(found.rows, found.family).hits(shape)
+    found = sources.read_tables([word for word in words if not is_shape(word)], kind)
+    shape = _device(gpu) | _shape(list(filter(is_shape, words)), found.kind)
+    hits = Index(found.rows, found.kind).hits(shape)
     rows = [{"how": hit.how, "source": hit.row.place, **hit.row.cells} for hit in hits]
     click.echo(
         as_csv(["how", "source"], [{n: _typed(v) for n, v in row.items()} for row in rows]),
         nl=False,
     )
     if not hits:
-        size = size_column(found.family)
-        tried = sizes_tried(found.family, int(shape[size]), int(shape.get("N", 0)))
+        size = size_column(found.kind)
+        tried = sizes_tried(found.kind, int(shape[size]), int(shape.get("N", 0)))
         say(f"no row at {size} = {' or '.join(map(str, tried))}, so AITER runs its default")
-    if found.family.name in ("a8w8", "bf16_batched"):
+    if found.kind.name in ("a8w8", "bf16_batched"):
         say("warning: this family's compiled table pads M in its own way, so another row may run")
 
 
@@ -161,18 +165,18 @@ def lookup(words: tuple[str, ...], family: TableKind | None, gpu: str | None) ->
 def harvest(
     logs: tuple[Path, ...],
     output_name: str | None,
-    family: TableKind | None,
+    kind: TableKind | None,
     gpu: str | None,
     tuned: tuple[str, ...],
 ) -> None:
     """Write the shapes that a server's log reports as untuned. OUT may be a folder."""
-    found, notes = misses.harvest(logs, family)
+    found, notes = misses.harvest(logs, kind)
     for note in notes:
         say(f"warning: {note}")
     if not found:
-        which = f" of {family.name}" if family else "; AITER logs them at level INFO"
+        which = f" of {kind.name}" if kind else "; AITER logs them at level INFO"
         raise InputError(f"{logs[0]}: it reports no untuned shape{which}")
-    covering = [table.read_table(path, family) for path in sources.paths_in(tuned)]
+    covering = [table.read_table(path, kind) for path in sources.paths_in(tuned)]
     output = Path(output_name) if output_name else None
     has_a_slash = (output_name or "").endswith("/")
     if output and (has_a_slash or (len(found) > 1 and not output.suffix and output_name != "-")):
@@ -184,7 +188,7 @@ def harvest(
             f"there are shapes of several families ({listed}); give --family, or a folder to -o"
         )
     for each, shapes in found.items():
-        rows = [row for t in covering if each in t.families for row in t.rows]
+        rows = [row for t in covering if each in t.kinds for row in t.rows]
         left = misses.still_untuned(shapes, each, rows, _device(gpu))
         path = output / each.untuned_name if output and is_folder else output
         _put(misses.as_list(left, each, path), path, [*logs, *(t.path for t in covering)])
@@ -192,7 +196,7 @@ def harvest(
 
 
 def _put(text: str, output: Path | None, inputs: list[Path]) -> bool:
-    """True if it went to a file."""
+    """Writes the text to the output, and returns whether that was a file."""
     if output is None or str(output) == "-":
         click.echo(text, nl=False)
         return False
@@ -210,8 +214,8 @@ def _device(gpu: str | None) -> dict[str, str]:
     return {"gfx": GFX_BY_CU_COUNT[count], "cu_num": str(count)}
 
 
-def _shape(words: list[str], family: TableKind) -> dict[str, str]:
-    shape, known = {}, (*DEVICE_COLUMNS, *family.shape)
+def _shape(words: list[str], kind: TableKind) -> dict[str, str]:
+    shape, known = {}, (*DEVICE_COLUMNS, *kind.shape)
     for word in words:
         name, equals, value = word.partition("=")
         sizes = re.split("[x,]", word)
@@ -219,9 +223,7 @@ def _shape(words: list[str], family: TableKind) -> dict[str, str]:
         for name, value in pairs:
             column = cells.column_named(name)
             if column not in known:
-                raise InputError(
-                    f"{family.name} has no {name} in its key; it has {', '.join(known)}"
-                )
+                raise InputError(f"{kind.name} has no {name} in its key; it has {', '.join(known)}")
             shape[column] = cells.canonical(column, value)
     needed = [name for name in known if name in ("M", "N", "K", "token")]
     if missing := [name for name in needed if name not in shape]:
@@ -230,5 +232,5 @@ def _shape(words: list[str], family: TableKind) -> dict[str, str]:
 
 
 def _typed(text: str) -> object:
-    """So that a negative number is not taken for a formula."""
+    """Returns a negative number as an int, so that it is not escaped as a formula."""
     return int(text) if re.fullmatch(r"-\d+", text) else text

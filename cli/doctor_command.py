@@ -1,4 +1,4 @@
-"""`rocmtune doctor`."""
+"""The command `rocmtune doctor`, which lists the providers and can test them."""
 
 import json
 import tempfile
@@ -73,6 +73,6 @@ def doctor(stack: str | None, device: str, selftest: bool, output: Path) -> None
         raise RocmtuneError(f"{failed} of {len(outcomes)} failed; please send us that report")
 
 
-def _availability(offer: Availability, packages: list[check.Checked]) -> str:
-    causes = [offer.why_not, *(each.why_not(offer.subject, offer.provider) for each in packages)]
+def _availability(row: Availability, packages: list[check.Checked]) -> str:
+    causes = [row.why_not, *(each.why_not(row.subject, row.provider) for each in packages)]
     return next((f"no: {cause}" for cause in causes if cause), "yes")

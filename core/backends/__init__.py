@@ -1,1 +1,1 @@
-"""Providers that drive the kernels of vLLM, SGLang, AITER and PyTorch, which load the winners."""
+"""The backends are the libraries whose kernels are tuned, and that load the winners."""

@@ -1,4 +1,4 @@
-"""Which table a stack reads for a GEMM.
+"""The routes, which say which backend and which table a stack uses for a GEMM.
 
 Wherever the stack's own layer can be built, a call of it is watched. The other routes are written
 here by hand, and reliances.toml says which versions they hold for. Where a stack's choice turns
@@ -64,11 +64,11 @@ class Route:
 
 
 def route_of(context: DiscoveryContext, gemm: StackGemm) -> Route:
-    """Raises NothingToLoadError if the stack reads nothing that rocmtune can tune."""
+    """Returns the GEMM's route. Raises NothingToLoadError if there is nothing to tune on it."""
     stack, source = context.environment.stack, context.target.source
     has_aiter = stack_layers.uses_aiter(stack)
-    family = kinds.named_in(source)
-    named = family.name if has_aiter and family and _fits(family, gemm) else None
+    kind = kinds.named_in(source)
+    named = kind.name if has_aiter and kind and _fits(kind, gemm) else None
     usual_tables = _TABLES_OF_THE_LAYER.get((stack, gemm.scales), ())
     if named and (named not in usual_tables or gemm.shape.dtype == "int8"):
         if stack == "atom" and named == "a8w8_blockscale":
@@ -86,18 +86,22 @@ def route_of(context: DiscoveryContext, gemm: StackGemm) -> Route:
     raise NothingToLoadError(f"without AITER, {stack} has no table that rocmtune can tune for it")
 
 
-def _fits(family: kinds.TableKind, gemm: StackGemm) -> bool:
-    """A list of 16-bit shapes is anybody's, and --dtype may have changed what a list said."""
-    if "B" in family.shape:
-        return gemm.scales == ("none" if family.name == "bf16_batched" else "row")
-    if "q_dtype_w" in family.shape:
-        return family.name != "fmoe" and gemm.scales == "row"
-    return gemm.scales == ("mx" if family.name == "a4w4" else "block") and family.name != "bf16"
+def _fits(kind: kinds.TableKind, gemm: StackGemm) -> bool:
+    """Returns whether a list that is named after that table shows that the GEMM reads it.
+
+    A list of 16-bit shapes can be anybody's, and --dtype may have changed what a list said.
+    """
+    if "B" in kind.shape:
+        return gemm.scales == ("none" if kind.name == "bf16_batched" else "row")
+    if "q_dtype_w" in kind.shape:
+        return kind.name != "fmoe" and gemm.scales == "row"
+    return gemm.scales == ("mx" if kind.name == "a4w4" else "block") and kind.name != "bf16"
 
 
 def _watched_route(
     context: DiscoveryContext, gemm: StackGemm, has_aiter: bool, is_named: bool
 ) -> Route:
+    """Builds the stack's layer, and returns the route that one call of it takes."""
     stack, shape, inputs = context.environment.stack, gemm.shape, context.inputs_of(gemm)
     layer = stack_layers.load(stack, gemm, inputs)
     reached = stack_layers.watch(layer.call, has_aiter)
@@ -120,7 +124,7 @@ def _watched_route(
 
 
 def _would_move(context: DiscoveryContext, gemm: StackGemm) -> bool:
-    """Whether vLLM would give the layer to AITER's preshuffled table, if that had a row for it."""
+    """Returns whether vLLM would give the layer to AITER's preshuffled table, if that had a row."""
     with stack_layers.as_if_vllm_found_a_preshuffled_row():
         layer = stack_layers.load("vllm", gemm, context.inputs_of(gemm))
     try:
@@ -131,17 +135,17 @@ def _would_move(context: DiscoveryContext, gemm: StackGemm) -> bool:
 
 
 def _written_route(stack: str, gemm: StackGemm, named: str | None) -> Route:
-    """For a linear layer, with AITER on."""
-    kind = "int8" if gemm.shape.dtype == "int8" else gemm.scales
+    """Returns the route of a linear layer that cannot be built here, with AITER on."""
+    scales = "int8" if gemm.shape.dtype == "int8" else gemm.scales
     if stack == "atom":
         return _atoms_route(gemm, named)
-    if kind == "none":
+    if scales == "none":
         return Route("bf16")  # It is preshuffled, or has a wider result, as only AITER's can.
-    if kind == "tensor":
+    if scales == "tensor":
         return Route(TUNABLEOP)
-    if (stack, kind) == ("vllm", "int8"):
+    if (stack, scales) == ("vllm", "int8"):
         return Route("a8w8")
-    if (stack, kind) == ("vllm", "mx"):
+    if (stack, scales) == ("vllm", "mx"):
         return _vllms_fp4_route(gemm)
     if named:
         return Route(named)
@@ -149,7 +153,10 @@ def _written_route(stack: str, gemm: StackGemm, named: str | None) -> Route:
 
 
 def _vllms_fp4_route(gemm: StackGemm) -> Route:
-    """Its layer quantises inside one operator with the GEMM, so only its predicates are asked."""
+    """Returns the route that vLLM's predicates give.
+
+    Its layer cannot be watched, as it quantises inside one operator with the GEMM.
+    """
     ops = importlib.import_module("vllm._aiter_ops").rocm_aiter_ops
     n, k_bytes = gemm.shape.n, gemm.shape.k // 2
     has_tiles = ops.is_triton_gemm_afp4wfp4_presh_ws_tuned(n, k_bytes)
@@ -163,7 +170,7 @@ def _vllms_fp4_route(gemm: StackGemm) -> Route:
 
 
 def _atoms_route(gemm: StackGemm, named: str | None) -> Route:
-    """ATOM's layer cannot be built without its engine's process groups and configuration."""
+    """Returns ATOM's route. Its layer cannot be built without its engine's process groups."""
     if gemm.shape.dtype == "int8":
         return Route("a8w8")
     if gemm.scales == "none":

@@ -40,21 +40,23 @@ _RESULTS = {"bf16 output": "bf16", "fp16 output": "fp16", "fp32 output": "fp32"}
 
 @dataclass(frozen=True)
 class StackGemm(Workload):
+    """This workload is a GEMM with the scales, layout and result type that a stack gives it."""
+
     shape: GemmShape
     scales: Scales
     result_dtype: str
     is_preshuffled: bool
     layout: BlasLayout | None
-    """None for a linear layer's."""
+    """This is None for the layout of a linear layer."""
     table: str = ""
-    """AITER's family, or TunableOp's op and signature."""
+    """This names AITER's kind of table, or TunableOp's op and signature."""
     has_triton: bool = True
-    """False where the discovery found that AITER's Triton GEMM cannot be used."""
+    """This is false if the discovery found that AITER's Triton GEMM cannot be used."""
     stack: str = ""
     is_watched: bool = False
-    """The stack's own layer was seen to run it, and is its baseline."""
+    """If true, the stack's own layer was seen to run it, and is its baseline."""
     weight_row_stride: int = 0
-    """Where the stack pads each row of the weight, which can change the kernels' order."""
+    """This is set if the stack pads the weight's rows, which can change the fastest kernel."""
 
     @classmethod
     def from_spec(cls, spec: Params) -> StackGemm:
@@ -96,7 +98,10 @@ class StackGemm(Workload):
 
     @property
     def least_eps(self) -> float:
-        """An fp32 result is asked for its range, and matrix cores sum narrow inputs less finely."""
+        """This is fp16's epsilon, even for an fp32 result.
+
+        Such a result is asked for its range, and matrix cores sum narrow inputs less finely.
+        """
         return 2.0**-10
 
     @property
@@ -130,7 +135,10 @@ class StackGemm(Workload):
         return product.add_(inputs[-1]) if self.shape.bias else product
 
     def _operand(self, generator: torch.Generator, rows: int, rows_per_scale: int) -> list[Tensor]:
-        """With its scales. The product is of size 1, as the bias is, so neither hides a fault."""
+        """Returns an operand and its scales.
+
+        The product is of magnitude 1, as the bias is, so that neither hides a fault in the other.
+        """
         import torch
 
         k, deviation = self.shape.k, self.shape.k**-0.25
@@ -171,7 +179,7 @@ class StackGemm(Workload):
 
 
 def with_row_stride(tensor: Tensor, stride: int) -> Tensor:
-    """The same values, with each row padded to that many elements."""
+    """Returns the same values, with each row padded to that many elements."""
     padded = tensor.new_zeros(*tensor.shape[:-1], stride)[..., : tensor.shape[-1]]
     return padded.copy_(tensor)
 

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from rocmtune.core.backends import registry as backends
 from rocmtune.core.backends.activation import Step
 from rocmtune.core.backends.backend import LoadCheck
+from rocmtune.core.backends.registry import backend, backends
 from rocmtune.core.io.display import first_line
 from rocmtune.core.kernels import registry
 from rocmtune.core.measure import schedule
@@ -54,8 +54,8 @@ class LoadCheckJob:
 
     def run(self, heartbeat: Heartbeat) -> dict[int, float | str]:
         """Returns, by trial id, each winner's error against the reference, or what went wrong."""
-        for backend in backends.backends().values():
-            os.environ.update(backend.load_check_variables)
+        for each_backend in backends().values():
+            os.environ.update(each_backend.load_check_variables)
         for step in self.steps:
             step.apply()
         found: dict[int, float | str] = {}
@@ -71,7 +71,7 @@ class LoadCheckJob:
 
     def _error_of(self, each: ExportedWinner) -> float:
         name, spec = registry.routed(each.target, each.discovery)
-        return backends.backend(name).check_loaded(
+        return backend(name).check_loaded(
             LoadCheck(
                 spec, each.winner, self.steps, self.environment, self.settings, self._device()
             )
@@ -124,7 +124,7 @@ class LayerSampleJob:
         timer = runner.timer_for(settings, environment, environment.devices[0])
         if family.workload is None:
             time_us = functools.partial(
-                backends.backend(self.backend).time_operator_us,
+                backend(self.backend).time_operator_us,
                 *(self.spec, self.token_count, environment.stack),
             )
             return lambda turn: (time_us(), 0.0)

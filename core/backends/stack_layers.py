@@ -82,15 +82,15 @@ def use_the_tables_of(stack: str) -> None:
 
 @dataclass(frozen=True)
 class LoadedLayer:
-    """A stack's layer that holds one set of a GEMM's inputs."""
+    """A loaded layer is a stack's layer that holds one set of a GEMM's inputs."""
 
     call: Callable[[], Tensor]
     weight: Tensor
-    """As the layer keeps it, which may be shuffled, transposed or padded."""
+    """This is the weight as the layer keeps it, which may be shuffled, transposed or padded."""
 
 
 def can_build(stack: str, gemm: StackGemm, environment: Environment, has_aiter: bool) -> bool:
-    """Whether `load` has a layer of that stack's for the GEMM."""
+    """Returns whether `load` has a layer of that stack's for the GEMM."""
     shape = gemm.shape
     is_usual_result = gemm.result_dtype == (shape.dtype if gemm.scales == "none" else "bf16")
     if shape.batch > 1 or gemm.layout or gemm.is_preshuffled or not is_usual_result:
@@ -178,7 +178,7 @@ def _vllm_fp8(gemm: StackGemm, inputs: Sequence[Tensor]) -> LoadedLayer:
 
 @contextlib.contextmanager
 def as_if_vllm_found_a_preshuffled_row() -> Iterator[None]:
-    """vLLM gives a per-token fp8 layer to AITER only if a table has a row for that layer."""
+    """Makes vLLM find a row for any per-token fp8 layer. Only then does it give one to AITER."""
     from vllm._aiter_ops import rocm_aiter_ops
 
     with mock.patch.object(
@@ -189,7 +189,7 @@ def as_if_vllm_found_a_preshuffled_row() -> Iterator[None]:
 
 @functools.cache
 def publish_sglangs_defaults() -> None:
-    """Its layers read a server's settings. The model "dummy" stands for the defaults."""
+    """Publishes the settings that SGLang's layers read. The model "dummy" gives the defaults."""
     arguments = importlib.import_module("sglang.srt.server_args").ServerArgs(model_path="dummy")
     importlib.import_module("sglang.srt.runtime_context").publish(arguments, role="scheduler")
 
@@ -220,7 +220,7 @@ def _sglang_fp8(gemm: StackGemm, inputs: Sequence[Tensor]) -> LoadedLayer:
 
 @dataclass(frozen=True)
 class _LayerKernel(Kernel):
-    """A layer prepares its weight and its scales together, so each set of inputs gets its own."""
+    """This kernel builds a layer for each set of inputs, which it prepares together."""
 
     loader: Callable[[Sequence[Tensor]], LoadedLayer] | None = None
 
@@ -232,7 +232,7 @@ class _LayerKernel(Kernel):
 
 
 def kernel_of(stack: str, gemm: StackGemm) -> Kernel:
-    """The stack's layer as something to check and to time."""
+    """Returns the stack's layer as a kernel that can be checked and timed."""
 
     def run(inputs: Sequence[Any], out: Tensor, workspace: Tensor) -> list[Tensor]:
         return [inputs[0].loaded_layer.call()]
@@ -255,10 +255,10 @@ def warm_up(stack: str, gemm: StackGemm) -> None:
 
 
 class StackLayer(ListedProvider[StackGemm]):
-    """The baseline of a GEMM that the stack does not take from one of AITER's CSV tables."""
+    """This is the baseline of a GEMM that the stack does not take from one of AITER's tables."""
 
     def __init__(self, name: str, stack: str = "") -> None:
-        """Without `stack`, it is the workload's."""
+        """Without `stack`, the layer is that of the workload's stack."""
         self.name, self._stack = name, stack
 
     def warm_up(self, workload: StackGemm) -> None:
@@ -270,7 +270,7 @@ class StackLayer(ListedProvider[StackGemm]):
 
 @dataclass(frozen=True)
 class TorchCall:
-    """A call of `linear` or `_scaled_mm`, which TunableOp would see."""
+    """This describes a call of `linear` or `_scaled_mm`, which TunableOp would see."""
 
     weight_row_stride: int
     result_dtype: torch.dtype | None
@@ -278,16 +278,20 @@ class TorchCall:
 
 @dataclass(frozen=True)
 class Reached:
-    """What one call used. If nothing is set, it ran a kernel of the stack's own."""
+    """This holds what one call of a layer used.
+
+    If nothing is set, it ran the stack's own kernel.
+    """
 
     table: str | None
-    """The family of AITER's CSV table that it looked a row up in."""
+    """This names the kind of AITER table in which it looked a row up."""
     tiles: str | None
-    """The name of the JSON files that one of AITER's Triton kernels took its tiles from."""
+    """This names the JSON files from which one of AITER's Triton kernels took its tiles."""
     torch_call: TorchCall | None
 
 
 def watch(call: Callable[[], object], has_aiter: bool) -> Reached:
+    """Makes the call once, and returns which table or library function it reached."""
     import torch
 
     def spy_on(owner: Any, name: str) -> mock.Mock:

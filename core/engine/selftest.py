@@ -1,4 +1,4 @@
-"""Takes one small shape through each provider: tune, export, load in a new process, and check."""
+"""The self-test, which tunes, exports, loads and checks one small shape with each provider."""
 
 import dataclasses
 import itertools
@@ -39,15 +39,17 @@ _SETTINGS = {
     "cache": "warm",
     "retune": True,
 }
-# For AITER, enough that each libtype has a turn.
+# AITER needs enough trials for each libtype to have a turn.
 _TRIALS = {"atom": 7}
-# Or their MoE layers would go to AITER, which has a test of its own.
+# Without these, the stacks' MoE layers would go to AITER, which has a test of its own.
 _WITHOUT_AITER = {"VLLM_ROCM_USE_AITER": "0", "SGLANG_USE_AITER": "0"}
 _POLL_S = 0.2
 
 
 @dataclass(frozen=True)
 class SelftestResult:
+    """A result says what went wrong with one provider, or else how large its error was."""
+
     subject: str
     provider: str | None
     problem: str | None
@@ -57,13 +59,15 @@ class SelftestResult:
 def self_test(
     environment: Environment, device: str, stack: str, folder: Path
 ) -> tuple[list[SelftestResult], dict[str, object]]:
-    """Of one stack's providers, or with `auto`, of all that are available."""
+    """Tests one stack's available providers, or all with `auto`. Returns results and a report."""
     known = providers_in(environment)
-    chosen = [o for o in known if o.sample and not o.why_not and stack in ("auto", o.stack)]
+    chosen = [
+        row for row in known if row.sample and not row.why_not and stack in ("auto", row.stack)
+    ]
     if not chosen:
         raise RocmtuneError("no provider is available, so there is nothing to test")
     outcomes, sessions = [], []
-    for name, group in itertools.groupby(chosen, lambda offer: offer.stack):
+    for name, group in itertools.groupby(chosen, lambda row: row.stack):
         with mock.patch.dict(os.environ, _WITHOUT_AITER):
             session, found = _test(list(group), device, folder / name)
         sessions.append(session)
@@ -83,7 +87,8 @@ def self_test(
             if name.islower()
         },
         "offers": [
-            {"subject": o.subject, "provider": o.provider, "why_not": o.why_not} for o in known
+            {"subject": row.subject, "provider": row.provider, "why_not": row.why_not}
+            for row in known
         ],
         "outcomes": [dataclasses.asdict(outcome) for outcome in outcomes],
         "failures": [
@@ -107,24 +112,24 @@ def _test(
 ) -> tuple[Session, list[SelftestResult]]:
     session = _tuned(chosen, device, folder)
     cases = [
-        (offer, next(t for t in session.targets.values() if t.source.startswith(str(offer.sample))))
-        for offer in chosen
+        (row, next(t for t in session.targets.values() if t.source.startswith(str(row.sample))))
+        for row in chosen
     ]
-    leaders = {target.id: _leader(session, target, offer.provider) for offer, target in cases}
+    leaders = {target.id: _leader(session, target, row.provider) for row, target in cases}
     for leader in filter(None, leaders.values()):
         steering.send(session.folder, Control("pin", leader.id))
     store.refresh(session)
     checked = _checked(session, folder) if any(leaders.values()) else {}
-    return session, [_outcome(session, o, t, leaders[t.id], checked) for o, t in cases]
+    return session, [_outcome(session, row, t, leaders[t.id], checked) for row, t in cases]
 
 
 def _tuned(chosen: Sequence[Availability], device: str, folder: Path) -> Session:
     folder.mkdir()
     names, stack = [], chosen[0].stack
-    for offer in chosen:
-        if offer.sample_text:
-            (folder / str(offer.sample)).write_text(offer.sample_text)
-        names.append(str(folder / str(offer.sample)) if offer.sample_text else str(offer.sample))
+    for row in chosen:
+        if row.sample_text:
+            (folder / str(row.sample)).write_text(row.sample_text)
+        names.append(str(folder / str(row.sample)) if row.sample_text else str(row.sample))
     overrides = {**_SETTINGS, "device": device, "stack": stack, "trials": _TRIALS.get(stack, 4)}
     session = launch(TuneRequest(names, folder / "session", overrides=overrides)).folder
     try:
@@ -141,7 +146,7 @@ def _leader(session: Session, target: Target, provider: str) -> Trial | None:
 
 
 def _checked(session: Session, folder: Path) -> dict[int, float | str]:
-    """By trial, its error; or what went wrong."""
+    """Loads the export in a new process. Returns, by trial, its error or what went wrong."""
     environment, settings = session.run.environment, session.settings
     assert environment is not None
     job: Job
@@ -157,11 +162,11 @@ def _checked(session: Session, folder: Path) -> dict[int, float | str]:
         export = stack_exports.export_of(session, stack_exports.EVERYTHING, folder)
         export.write_files()
         job = LoadCheckJob(winners, export.steps, environment, settings)
-    child = WorkerProcess([], settings.start_timeout_s)
+    worker = WorkerProcess([], settings.start_timeout_s)
     try:
-        ending = child.run_to_the_end(job, settings.library_timeout_s)
+        ending = worker.run_to_the_end(job, settings.library_timeout_s)
     finally:
-        child.kill()
+        worker.kill()
     if isinstance(ending, Done):
         return cast(dict[int, float | str], ending.value)
     return dict.fromkeys(session.trials, ending.text)
@@ -169,26 +174,26 @@ def _checked(session: Session, folder: Path) -> dict[int, float | str]:
 
 def _outcome(
     session: Session,
-    offer: Availability,
+    row: Availability,
     target: Target,
     leader: Trial | None,
     checked: dict[int, float | str],
 ) -> SelftestResult:
     discovery = session.discoveries.get(target.id)
-    failures = [t.failure for t in session.trials_of(target) if t.provider == offer.provider]
+    failures = [t.failure for t in session.trials_of(target) if t.provider == row.provider]
     result = checked.get(leader.id) if leader else None
     # A library's kernel may refuse a shape, while every candidate of our own must run.
-    is_ours = offer.provider != "sdpa" and discovery is None
+    is_ours = row.provider != "sdpa" and discovery is None
     if isinstance(result, float) and not (is_ours and any(failures)):
-        return SelftestResult(offer.subject, offer.provider, None, result)
+        return SelftestResult(row.subject, row.provider, None, result)
     notes = (discovery.note or "").splitlines() if discovery else []
     causes = [target.failure, session.run.failure, session.run.refusal]
     causes += [
         result if isinstance(result, str) else None,
         *failures,
-        *(line for line in notes if f"'s {offer.provider} kernels" in line),
+        *(line for line in notes if f"'s {row.provider} kernels" in line),
         *notes,
     ]
     return SelftestResult(
-        offer.subject, offer.provider, first_line(next(filter(None, causes), "nothing was tuned"))
+        row.subject, row.provider, first_line(next(filter(None, causes), "nothing was tuned"))
     )

@@ -57,7 +57,7 @@ def of_aiter_table(path: Path, only: System | None = None) -> list[KernelRow]:
         hardware = f"{row.cells['gfx']}/{row.cells['cu_num']}"
         if row.time_us is None or (only and hardware not in only.hardware_keys):
             continue
-        if op := operations.op_of(*_shape_of(row, found.families[0].name)):
+        if op := operations.op_of(*_shape_of(row, found.kinds[0].name)):
             key = only.name if only else hardware, op
             fastest[key] = min(row.time_us, fastest.get(key, row.time_us))
     if not fastest:

@@ -15,25 +15,28 @@ from rocmtune.core.session.state import Session
 COVERING_SIZES = tuple(2**exponent for exponent in range(15))
 """With a row at each of these M, a GEMM finds one at every M up to a server's usual largest."""
 WATCHED = "is_watched"
-"""In a discovery's spec: the route and the baseline are those of the stack's own layer."""
+"""A discovery's spec has this if its route and baseline are those of the stack's own layer."""
 MOVES = "moves_the_layer"
-"""In a discovery's spec: the layer does not run on AITER's table today."""
+"""A discovery's spec has this if the layer does not run on AITER's table today."""
 
 
 @dataclass
 class Moves:
+    """This holds the decision about each layer that can only move as a whole."""
+
     rows: dict[int, Trial | None] = field(default_factory=dict)
-    """For each target of such a layer, the trial that its row names; None if the layer stays."""
+    """By target, this is the trial that its row names, or None if the layer stays."""
     doubts: list[str] = field(default_factory=list)
-    """Why a layer with a win stays where it is."""
+    """These say why a layer with a win stays where it is."""
 
 
-def decide(session: Session, standings: Iterable[Leaderboard]) -> Moves:
+def decide(session: Session, leaderboards: Iterable[Leaderboard]) -> Moves:
+    """Decides which layers move: those with a win, and with a win or a tie at every size."""
     layers: dict[tuple[int, int], list[Leaderboard]] = defaultdict(list)
-    for standing in standings:
-        found, spec = session.discoveries.get(standing.target.id), standing.target.spec
-        if found and not standing.target.pruned and _may_move(session, found):
-            layers[int(spec["N"]), int(spec["K"])].append(standing)
+    for leaderboard in leaderboards:
+        found, spec = session.discoveries.get(leaderboard.target.id), leaderboard.target.spec
+        if found and not leaderboard.target.pruned and _may_move(session, found):
+            layers[int(spec["N"]), int(spec["K"])].append(leaderboard)
     moves = Moves()
     for (n, k), shapes in layers.items():
         rows = {each.target.id: _row_for(each) for each in shapes}
@@ -49,17 +52,25 @@ def decide(session: Session, standings: Iterable[Leaderboard]) -> Moves:
 
 
 def _may_move(session: Session, found: Discovery) -> bool:
+    """Returns whether a row for the target would move its layer.
+
+    Sessions from before layers were watched show that only by their key: a GEMM's, in fp8, that has
+    no row today.
+    """
     if found.spec.get(WATCHED):
         return bool(found.spec.get(MOVES))
     environment = session.run.environment
-    is_per_token = "float8" in found.facts.get("key", {}).get("q_dtype_w", "")
-    is_vllms = environment is not None and environment.stack == "vllm" and found.consumer == "aiter"
+    key = found.facts.get("key", {})
+    is_per_token = "M" in key and "float8" in key.get("q_dtype_w", "")
+    is_vllms = environment is not None and environment.stack == "vllm"
     return is_vllms and is_per_token and not found.facts.get("today")
 
 
-def _row_for(standing: Leaderboard) -> Trial | None:
-    """A tie will do, since it loses nothing."""
-    return standing.replacement or (standing.challenger if standing.outcome == "tie" else None)
+def _row_for(leaderboard: Leaderboard) -> Trial | None:
+    """Returns the trial for a target's row. A tie will do, since it loses nothing."""
+    return leaderboard.replacement or (
+        leaderboard.challenger if leaderboard.outcome == "tie" else None
+    )
 
 
 def _obstacle(session: Session, shapes: list[Leaderboard]) -> str | None:

@@ -28,6 +28,7 @@ _SEMAPHORES = 1024
 
 
 def today(gemm: StackGemm) -> Kernel:
+    """Returns the call by which a stack runs the GEMM with the tables in use."""
     tgemm = installation.module("tuned_gemm").tgemm
 
     def run(inputs: Sequence[Tensor], out: Tensor, workspace: Tensor) -> list[Tensor]:
@@ -37,7 +38,7 @@ def today(gemm: StackGemm) -> Kernel:
 
 
 def row_today(gemm: StackGemm, key: dict[str, str]) -> dict[str, str]:
-    """Also where no table has the shape, and AITER falls back on a default."""
+    """Returns the cells that AITER uses today, which are a default where no table has a row."""
     shape = gemm.shape
     config = installation.module("tuned_gemm").get_GEMM_A16W16_config(
         *(shape.m, shape.n, shape.k, shape.bias, key["dtype"], key["outdtype"]),
@@ -47,6 +48,7 @@ def row_today(gemm: StackGemm, key: dict[str, str]) -> dict[str, str]:
 
 
 def candidate(gemm: StackGemm, libtype: str, row: Params) -> Kernel:
+    """Returns the kernel that a row with that libtype and those cells would run."""
     function = installation.module("tuned_gemm").solMap[libtype]
 
     def run(inputs: Sequence[Tensor], out: Tensor, workspace: Tensor) -> list[Tensor]:
@@ -58,7 +60,7 @@ def candidate(gemm: StackGemm, libtype: str, row: Params) -> Kernel:
 
 
 def offers(gemm: StackGemm, inputs: Sequence[Tensor], cu_count: int) -> Listers:
-    """For each libtype that could run it, a function that lists its candidates."""
+    """Returns, for each libtype that could run the GEMM, a function that lists its candidates."""
     shape, is_plain = gemm.shape, gemm.scales == "none" and not gemm.is_preshuffled
 
     def skinny() -> list[Params]:
@@ -75,7 +77,7 @@ def offers(gemm: StackGemm, inputs: Sequence[Tensor], cu_count: int) -> Listers:
 
 
 def kernel_names(solutions: Sequence[Params]) -> dict[str, str]:
-    """By hipBLASLt's solution number, the name by which later releases of AITER check a row."""
+    """Returns each hipBLASLt solution's name, by which later releases of AITER check a row."""
     # Asking for the name of the default, which has none, would end the process.
     numbers = [each["solidx"] for each in solutions if each["solidx"] != _DEFAULT_SOLUTION]
     with contextlib.suppress(AttributeError, RuntimeError, TypeError):
@@ -87,7 +89,10 @@ def kernel_names(solutions: Sequence[Params]) -> dict[str, str]:
 
 @functools.cache
 def hipblaslt_build() -> dict[str, str] | None:
-    """Identifies the hipBLASLt that this process has loaded. Its solution numbers are its own."""
+    """Identifies the hipBLASLt that this process has loaded.
+
+    Solution numbers hold only for that build.
+    """
     paths = [Path(each.path) for each in psutil.Process().memory_maps()]
     loaded = next((p for p in paths if p.name.startswith("libhipblaslt.so") and p.is_file()), None)
     return prepare_script.build_of(loaded) if loaded else None

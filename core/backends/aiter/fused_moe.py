@@ -33,7 +33,7 @@ from rocmtune.core.workers.jobs import CandidateError, Heartbeat, keep_alive
 
 PROVIDER = "tuner"
 SCRIPT = "ck_gemm_moe_2stages_codegen/gemm_moe_tune.py"
-_FAMILY = TABLE_KINDS["fmoe"]
+_KIND = TABLE_KINDS["fmoe"]
 _NAMES = ("kernelName1", "kernelName2")
 _NUMBERS = ("block_m", "ksplit", "run_1stage", "xbf16", "flat")
 _OUTPUT_SHOWN = 1500
@@ -48,10 +48,10 @@ def discover(context: DiscoveryContext, backend_name: str) -> Discovery:
         raise NothingToLoadError(
             f"AITER's key depends on how the stack pads and fuses the experts; {FROM_THE_LOG}"
         )
-    [padded] = lookup.sizes_tried(_FAMILY, int(cells["token"]), 0)
+    [padded] = lookup.sizes_tried(_KIND, int(cells["token"]), 0)
     with context.keep_alive():
-        key = installation.device_cells(_FAMILY) | cells | {"token": str(padded)}
-        found = installation.discovery_of(context, backend_name, _FAMILY, key)
+        key = installation.device_cells(_KIND) | cells | {"token": str(padded)}
+        found = installation.discovery_of(context, backend_name, _KIND, key)
         if found.is_tuned:
             return found
         _require_a_true_benchmark(key)
@@ -76,15 +76,19 @@ def _require_a_true_benchmark(key: dict[str, str]) -> None:
 
 
 def _list_of(key: dict[str, str]) -> str:
-    """The script evaluates these cells as Python, and a session or a list can be anybody's."""
-    for name in _FAMILY.shape:
+    """Returns the key as a list of shapes for the tuner script.
+
+    The script evaluates these cells as Python, and a session or a list can be anybody's, so any
+    cell that is not a plain name is refused.
+    """
+    for name in _KIND.shape:
         if not re.fullmatch(r"\w+(\.\w+)?", key[name]):
             raise CandidateError("error", f"{name} is {key[name]!r}, which is no value of AITER's")
-    return table.as_text(_FAMILY.shape, [key])
+    return table.as_text(_KIND.shape, [key])
 
 
 def _profile_of(context: DiscoveryContext, key: dict[str, str]) -> list[table.Row]:
-    """The rows that ran, fastest first."""
+    """Runs the tuner script, and returns the rows that it timed, fastest first."""
     env = dict(os.environ)
     if context.environment.kind != "cpu":
         env |= visible_devices([context.timer.device.index], context.environment.kind)
@@ -97,7 +101,7 @@ def _profile_of(context: DiscoveryContext, key: dict[str, str]) -> list[table.Ro
             list(map(str, command)), cwd=name, env=env, capture_output=True, errors="replace"
         )
         # It can fail after writing the profile, as it does where the package is read-only.
-        rows = table.read_table(profile, _FAMILY).rows if profile.exists() else []
+        rows = table.read_table(profile, _KIND).rows if profile.exists() else []
     if timed := [row for row in rows if row.time_us]:
         return sorted(timed, key=lambda row: row.time_us or 0)
     output = (ran.stdout + ran.stderr).strip()[-_OUTPUT_SHOWN:]
@@ -107,7 +111,7 @@ def _profile_of(context: DiscoveryContext, key: dict[str, str]) -> list[table.Ro
 
 @contextlib.contextmanager
 def _package_log_restored() -> Iterator[None]:
-    """The script also appends every timing to a file inside the installed package."""
+    """Restores the file inside the installed package to which the script appends every timing."""
     log = Path(installation.module("jit.core").AITER_ROOT_DIR) / "aiter/configs/profile_fmoe.csv"
     before = log.read_bytes() if log.exists() else None
     try:
@@ -135,6 +139,8 @@ def _trial_of(row: table.Row) -> Trial:
 
 @dataclass(frozen=True)
 class OperatorTimer:
+    """This timer takes its samples with the tuner script's benchmark of the whole operator."""
+
     spec: Params
 
     def time_us(self, params: Params, job: ReportedTimesJob, heartbeat: Heartbeat) -> float:
@@ -148,7 +154,7 @@ class OperatorTimer:
 
 
 def operator_time_us(key: dict[str, str], params: Params, expected: Params | None = None) -> float:
-    """With the row that `params` make; if they are empty, with the tables in use.
+    """Returns the operator's time with the row of `params`, or without any, with the tables in use.
 
     Raises CandidateError unless the operator ran the kernels of `expected`, or else of `params`.
     """
@@ -192,7 +198,10 @@ def _require_the_row(choices: list[str], key: dict[str, str], params: Params) ->
 
 @contextlib.contextmanager
 def _in_the_servers_gate_mode(key: dict[str, str]) -> Iterator[None]:
-    """The benchmark never passes a gate mode, and the operator reaches these keys in only one."""
+    """Runs the operator in the gate mode that a server uses for this key.
+
+    The benchmark never passes a gate mode, and the operator reaches some keys in only one.
+    """
     activations, is_mx = key["q_dtype_a"], key["q_type"].endswith("per_1x32")
     is_a16w4 = key["q_dtype_w"] == _FP4 != activations and "Situ" not in key["act_type"]
     if not is_mx or not (is_a16w4 or "float8" in activations):
@@ -206,14 +215,14 @@ def _in_the_servers_gate_mode(key: dict[str, str]) -> Iterator[None]:
 
 @functools.cache
 def _tuner() -> tuple[Any, Any]:
-    """The script's tuner, and the default device that its methods count on."""
+    """Returns the script's tuner, and the default device that its methods count on."""
     import torch
 
     script = installation.source_path(SCRIPT)
     sys.path.insert(0, str(script.parent))
     try:
         kind = runpy.run_path(str(script))["FmoeTuner"]
-        tuner = kind("fmoeTuner", [*DEVICE_COLUMNS, *_FAMILY.shape], list(MOE_RESULTS), "")
+        tuner = kind("fmoeTuner", [*DEVICE_COLUMNS, *_KIND.shape], list(MOE_RESULTS), "")
         # Later revisions make the GPU the default only when they are run as a program.
         has_gpu = torch.cuda.is_available()
         return tuner, torch.device("cuda") if has_gpu else torch.get_default_device()
@@ -224,14 +233,17 @@ def _tuner() -> tuple[Any, Any]:
 
 @contextlib.contextmanager
 def _reading(path: Path | None) -> Iterator[None]:
-    """The script's own switch of tables would also rebuild every module."""
-    usual = os.environ.get(_FAMILY.variable)
+    """Makes AITER read that table, or the usual ones if it is None.
+
+    The script's own way to switch tables would also rebuild every module.
+    """
+    usual = os.environ.get(_KIND.variable)
     if path:
-        os.environ[_FAMILY.variable] = str(path)
+        os.environ[_KIND.variable] = str(path)
     installation.module("jit.core").AITER_CONFIGS.get_config_file.cache_clear()
     _tuner()[0]._clear_op_caches()
     try:
         yield
     finally:
-        os.environ.pop(_FAMILY.variable, None)
-        os.environ.update({} if usual is None else {_FAMILY.variable: usual})
+        os.environ.pop(_KIND.variable, None)
+        os.environ.update({} if usual is None else {_KIND.variable: usual})

@@ -17,6 +17,8 @@ _FEWEST_NAMED_SOLUTIONS = 128
 
 
 class AiterToday(ListedProvider[StackGemm]):
+    """This baseline runs a GEMM through the stack's layer or AITER's own dispatch, as today."""
+
     name = "as_today"
 
     def warm_up(self, workload: StackGemm) -> None:
@@ -33,7 +35,10 @@ class AiterToday(ListedProvider[StackGemm]):
 
 
 class Libtype(ListedProvider[StackGemm]):
-    """A candidate's parameters are the cells of its row."""
+    """This provider runs the kernels of one libtype.
+
+    A candidate's parameters are its row's cells.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -64,26 +64,31 @@ class TableFacts(Facts):
 
 
 def module(name: str = "") -> Any:
+    """Imports and returns one of AITER's modules, or the package itself."""
     return importlib.import_module(f"aiter.{name}" if name else "aiter")
 
 
 def gfx_of_the_gpu() -> str:
-    """Not `get_gfx`, which names the last of GPU_ARCHS; that is all that older releases have."""
+    """Returns the GPU's architecture.
+
+    `get_gfx` names the last of GPU_ARCHS instead, so it is used only in older releases, which have
+    nothing else.
+    """
     chip = module("jit.utils.chip_info")
     return str(getattr(chip, "get_gfx_runtime", chip.get_gfx)())
 
 
-def device_cells(family: TableKind) -> dict[str, str]:
-    """The device as that family's lookup names it, which AITER's variables can override."""
+def device_cells(kind: TableKind) -> dict[str, str]:
+    """Returns the device as that table's lookup names it, which AITER's variables can override."""
     # The bf16 lookup has used either function, under one name.
-    bf16_lookups = getattr(module("tuned_gemm"), "get_gfx", None) if family.name == "bf16" else None
+    bf16_lookups = getattr(module("tuned_gemm"), "get_gfx", None) if kind.name == "bf16" else None
     gfx = str(bf16_lookups()) if bf16_lookups else gfx_of_the_gpu()
     return {"gfx": gfx, "cu_num": str(module("jit.utils.chip_info").get_cu_num())}
 
 
 @contextlib.contextmanager
 def log_lines() -> Iterator[list[str]]:
-    """Gives a list that, after the block, holds what AITER logged in it, whatever its level."""
+    """Yields a list that, after the block, holds what AITER logged in it, whatever its level."""
     logger, handler = logging.getLogger("aiter"), logging.handlers.BufferingHandler(sys.maxsize)
     level = logger.level
     lines: list[str] = []
@@ -103,13 +108,16 @@ def source_path(name: str) -> Path:
 
 @functools.cache
 def ck_kernels(file: str, variable: str) -> dict[int, str]:
-    """Their names, by the number that the tuning entry takes."""
+    """Returns the names of the CK kernels in a list, by the number that the tuning entry takes."""
     listed = runpy.run_path(str(source_path(file)))[variable]
     return {number: kernel.name for number, kernel in listed.items()}
 
 
 def asm_kernels(file: str) -> list[dict[str, str]]:
-    """With the columns in lower case and without `_`, as their spelling differs between lists."""
+    """Returns the rows of a list of asm kernels for this GPU.
+
+    The columns are put in lower case and without `_`, as their spelling differs between lists.
+    """
     path = Path(module("jit.core").get_asm_dir()).with_name(gfx_of_the_gpu()) / file
     if not path.is_file():
         return []
@@ -119,32 +127,33 @@ def asm_kernels(file: str) -> list[dict[str, str]]:
 
 
 @functools.cache
-def _loaded(family: TableKind) -> tuple[Index, str]:
-    found = sources.read_tables([], family)
-    return Index(found.rows, family), sources.digest_of([table.path for table in found.tables])
+def _loaded(kind: TableKind) -> tuple[Index, str]:
+    found = sources.read_tables([], kind)
+    return Index(found.rows, kind), sources.digest_of([table.path for table in found.tables])
 
 
-def row_today(family: TableKind, key: Mapping[str, str]) -> Hit | None:
-    return next(iter(_loaded(family)[0].hits(key)), None)
+def row_today(kind: TableKind, key: Mapping[str, str]) -> Hit | None:
+    """Returns the row that AITER takes for the key from the tables in use, if it finds one."""
+    return next(iter(_loaded(kind)[0].hits(key)), None)
 
 
 def discovery_of(
-    context: DiscoveryContext, backend_name: str, family: TableKind, key: dict[str, str]
+    context: DiscoveryContext, backend_name: str, kind: TableKind, key: dict[str, str]
 ) -> Discovery:
     """Returns what the discovery of any table's target holds before candidates are listed."""
     stack_layers.use_the_tables_of(context.environment.stack)
-    hit, digest = row_today(family, key), _loaded(family)[1]
+    hit, digest = row_today(kind, key), _loaded(kind)[1]
     facts = TableFacts(
-        family=family.name,
+        family=kind.name,
         key=key,
-        base=os.environ.get(family.variable, ""),
+        base=os.environ.get(kind.variable, ""),
         built_in=os.environ.get("AITER_JIT_DIR", ""),
         digest=digest,
         today=hit.row.cells if hit else None,
     )
-    if facts.base and not context.environment.stack_setup.get(family.variable):
+    if facts.base and not context.environment.stack_setup.get(kind.variable):
         # The stack made this table, in a temporary folder that an export cannot count on.
-        facts.base_copy = f"{family.stem}.{digest}.csv"
+        facts.base_copy = f"{kind.stem}.{digest}.csv"
         context.files[facts.base_copy] = Path(facts.base).read_bytes()
     is_exact = hit is not None and hit.how == "exact" and not hit.row.has_failed
     is_tuned = is_exact and not context.settings.retune

@@ -27,6 +27,8 @@ _A4W4_ROW_PADDING = 256
 
 @dataclass(frozen=True)
 class Ck:
+    """This names the tuning entry of some CK kernels, and the file and variable that list them."""
+
     function: str
     file: str
     variable: str = "kernels_list"
@@ -34,12 +36,14 @@ class Ck:
 
 @dataclass(frozen=True)
 class QuantisedTable:
+    """This holds the function that reads one table, and the kernels that its rows can name."""
+
     function: str
     ck: dict[str, Ck] = field(default_factory=dict)
-    """By libtype."""
+    """These are its CK kernels, by libtype."""
     asm_list: str | None = None
     splits_k: bool = False
-    """Whether the compiled-in CK kernels take the row's splitK."""
+    """If true, the compiled-in CK kernels take the row's splitK."""
 
 
 _BLOCKSCALE_CKTILE = (
@@ -102,6 +106,7 @@ def _table_of(gemm: StackGemm) -> QuantisedTable:
 
 
 def today(gemm: StackGemm) -> Kernel:
+    """Returns the call by which a stack runs the GEMM with the tables in use."""
     function = getattr(installation.module(), _table_of(gemm).function)
 
     def run(inputs: Sequence[Tensor], out: Tensor, workspace: Tensor) -> list[Tensor]:
@@ -112,7 +117,7 @@ def today(gemm: StackGemm) -> Kernel:
 
 
 def offers(gemm: StackGemm, cu_count: int) -> Listers:
-    """For each libtype of its table, a function that lists its candidates."""
+    """Returns, for each libtype of the GEMM's table, a function that lists its candidates."""
     table, shape = _table_of(gemm), gemm.shape
     tiles = math.ceil(shape.m / _USUAL_TILE) * math.ceil(shape.n / _USUAL_TILE)
     exponents = [e for e in range(4) if not e or 2**e * tiles <= cu_count]
@@ -132,7 +137,7 @@ def _ck_offers(ck: Ck, exponents: Sequence[int]) -> Iterator[Params]:
 
 
 def _asm_offers(gemm: StackGemm, file: str, exponents: Sequence[int]) -> Iterator[Params]:
-    """splitK is an exponent for a4w4, and a count for the others."""
+    """Yields the asm candidates. Their splitK is an exponent for a4w4, and otherwise a count."""
     for number, kernel in enumerate(installation.asm_kernels(file)):
         for exponent in exponents if int(kernel["splitk"]) else [0]:
             if int(kernel["bpreshuffle"]) and gemm.shape.k % (_USUAL_TILE << exponent) == 0:
@@ -141,6 +146,7 @@ def _asm_offers(gemm: StackGemm, file: str, exponents: Sequence[int]) -> Iterato
 
 
 def candidate(gemm: StackGemm, libtype: str, row: Params) -> Kernel:
+    """Returns the kernel that a row with that libtype and those cells would run."""
     aiter, name, split = installation.module(), row["kernelName"], row["splitK"]
 
     def into(inputs: Sequence[Tensor], out: Tensor, workspace: Tensor) -> None:
@@ -183,7 +189,7 @@ def _zero_bias(columns: int, device: Any) -> Tensor:
 
 
 def _prepack(gemm: StackGemm) -> dict[int, Callable[[Tensor], Tensor]]:
-    """Into the layouts that AITER's tuners give these kernels."""
+    """Returns the changes that put the inputs in the layouts which AITER's tuners use."""
     shuffle = installation.module("ops.shuffle")
     if gemm.table == "a4w4":
         dtypes = installation.module().dtypes

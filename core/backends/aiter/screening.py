@@ -1,4 +1,4 @@
-"""Puts a library's list in order with one quick timing each.
+"""The screening puts a library's list of candidates in order, with one quick timing each.
 
 A vendor's solution numbers say nothing of their speed, and a search has time for only dozens of
 the thousands. These timings only choose which candidates are checked and measured first.
@@ -18,13 +18,13 @@ from rocmtune.core.measure.contracts import Workload
 from rocmtune.core.session.records import Params, canonical
 
 Listers = dict[str, Callable[[], Iterable[Params]]]
-"""By provider, a function that asks a library for its candidates."""
+"""By provider, this holds a function that asks a library for its candidates."""
 
 _SAMPLES = 2
 
 
 def listed_by(listers: Listers) -> tuple[dict[str, list[Params]], dict[str, str]]:
-    """The candidates of each provider that answered, and why each of the others did not."""
+    """Returns the candidates of each provider that answered, and why each other one did not."""
     offers, failures = {}, {}
     for name, lister in listers.items():
         try:
@@ -37,7 +37,7 @@ def listed_by(listers: Listers) -> tuple[dict[str, list[Params]], dict[str, str]
 def screened(
     context: DiscoveryContext, workload: Workload, offers: Mapping[Provider[Any], Sequence[Params]]
 ) -> tuple[dict[str, list[Params]], str]:
-    """By provider, the candidates that ran, fastest first; and a note on how many did."""
+    """Returns each provider's candidates that ran, fastest first, and a note on how many did."""
     screen, listed, notes = _Screen(context, workload), {}, []
     for provider, points in offers.items():
         times_us, complaint = screen.times_of(provider, points)
@@ -50,6 +50,8 @@ def screened(
 
 
 class _Screen:
+    """The screen times candidates, and keeps each time in a journal that outlives its worker."""
+
     def __init__(self, context: DiscoveryContext, workload: Workload) -> None:
         self._context, self._workload = context, workload
         self._inputs = context.inputs_of(workload)

@@ -1,4 +1,7 @@
-"""AITER's Triton GEMM. A row can only select it; its tiles come from a JSON file in the package."""
+"""The provider of AITER's Triton GEMM.
+
+A row can only select it, and a JSON file gives its tiles.
+"""
 
 from __future__ import annotations
 
@@ -50,7 +53,7 @@ def tile_file_of(gemm: StackGemm) -> installation.TileFile:
 
 
 def _configs_folder() -> Path:
-    """The constant moved from `core` to `config_utils` in September 2026."""
+    """Returns AITER's folder of tiles. Its constant moved to `config_utils` in September 2026."""
     for name in CONFIG_MODULES:
         with contextlib.suppress(ImportError, AttributeError):
             return Path(installation.module(name).AITER_TRITON_CONFIGS_PATH)
@@ -76,13 +79,15 @@ def read_as_if_copied(copies: Sequence[Sequence[Path]]) -> None:
 
 
 def has_the_tiles(gemm: StackGemm, params: Params) -> bool:
-    """Whether AITER's own lookup gives these for the shape."""
+    """Returns whether AITER's own lookup gives these tiles for the shape."""
     utilities, shape = installation.module("ops.triton.utils.gemm_config_utils"), gemm.shape
     config, _ = utilities.get_gemm_config(CONFIG_NAME, shape.m, shape.n, shape.k)
     return all((config.get(name) or None) == (value or None) for name, value in params.items())
 
 
 class AiterTriton(Provider[StackGemm]):
+    """This provider searches the tiles of AITER's Triton kernel for bf16 GEMMs."""
+
     name = "triton"
     revision = 1
 

@@ -61,6 +61,8 @@ _TINY_ROW = 256
 
 @dataclass(frozen=True)
 class InductorKernel(Workload):
+    """This workload is one kernel that Inductor generates for a user's function and shape."""
+
     file: str
     digest: str
     name: str
@@ -112,8 +114,11 @@ def captured(kernel: InductorKernel) -> Captured:
 
 
 def comparable(outputs: Sequence[Tensor], expected: Sequence[Tensor]) -> Tensor:
-    """All outputs in one tensor, each on its own scale, so that a large one hides no small one.
-    What must match exactly, as an index or a mask's -inf must, is 1 where it does and else 0."""
+    """Returns all outputs in one tensor, each on its own scale, so that none hides a smaller one.
+
+    A value that must match exactly, such as an index or a mask's -inf, becomes 1 if it does and
+    otherwise 0.
+    """
     import torch
 
     parts = []
@@ -130,13 +135,18 @@ def comparable(outputs: Sequence[Tensor], expected: Sequence[Tensor]) -> Tensor:
 
 
 class InductorBlocks(Provider[InductorKernel]):
+    """This provider runs Inductor's kernel with other blocks or, given no parameters, as it is."""
+
     revision = 1
 
     def __init__(self, name: str) -> None:
         self.name = name
 
     def space(self, workload: InductorKernel, environment: Environment) -> Space:
-        """Inductor filters its own list by a hint, and caps a persistent tile at 4,096 elements."""
+        """Returns more blocks than Inductor tries.
+
+        It filters its own list by a hint, and caps a persistent tile at 4,096 elements.
+        """
         largest: dict[str, int] = json.loads(workload.largest_blocks)
         sizes = {f"{n.upper()}BLOCK": size for n, size in json.loads(workload.size_hints).items()}
         # A persistent reduction holds its whole row, and has no block for it.

@@ -1,4 +1,4 @@
-"""Catches Inductor's kernels as a compiled function launches them.
+"""The capture of Inductor's kernels as a compiled function launches them.
 
 Everything here is torch's private API, as of 2.11 and 2.13.
 """
@@ -28,6 +28,8 @@ _NAME_SHOWN = 36
 
 @dataclass(frozen=True)
 class KernelSource:
+    """A source names a `CompiledFunction` in a user's file, and one of its shapes."""
+
     file: str
     digest: str
     name: str
@@ -129,7 +131,7 @@ def targets_of(file: str, digest: str, name: str, shape: Params) -> Iterator[Tar
 
 
 class Captured:
-    """One launch of one kernel, with its tensors as they were just before."""
+    """This is one launch of one kernel, with its tensors as they were just before."""
 
     def __init__(self, source: KernelSource, key: str) -> None:
         self._arguments: list[Any] = []
@@ -153,7 +155,7 @@ class Captured:
         self.expected = self.outputs_of(self.launcher({}), self.inputs)
 
     def launcher(self, params: Params) -> Callable[[list[Tensor]], None]:
-        """Empty parameters give Inductor's own choice."""
+        """Returns a launch with those blocks or, given no parameters, with Inductor's own."""
         autotuner = self._autotuner
         if params:
             import triton
@@ -182,6 +184,9 @@ class Captured:
 
 
 def _copy_of(tensor: Tensor) -> Tensor:
-    """A kernel takes an address and has the strides in its source, so the layout must stay."""
+    """Returns a flat copy of a tensor's memory.
+
+    A kernel takes an address and has the strides in its source, so the layout must stay.
+    """
     elements = tensor.untyped_storage().nbytes() // tensor.element_size() - tensor.storage_offset()
     return tensor.detach().as_strided((elements,), (1,)).clone()

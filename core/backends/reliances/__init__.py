@@ -1,1 +1,1 @@
-"""What rocmtune relies on in vLLM, SGLang, AITER and ATOM, and whether a copy of them has it."""
+"""The list of what rocmtune relies on in vLLM, SGLang, AITER and ATOM, and its check."""

@@ -1,4 +1,4 @@
-"""Reads the list in reliances.toml, and checks it against a package's source."""
+"""The reader of the list in reliances.toml, and its check against a package's source."""
 
 import functools
 import importlib.util
@@ -21,7 +21,7 @@ _ANY_NAME = "_"
 
 @dataclass(frozen=True)
 class Reliance:
-    """One line of the list, whose forms reliances.toml explains."""
+    """A reliance is one line of the list, whose forms reliances.toml explains."""
 
     name: str
     arguments: tuple[str, ...] | None = None
@@ -45,7 +45,7 @@ class Reliance:
             return f"the source of {self.name} cannot be read: {error}"
 
     def _is_said_in(self, text: str) -> bool:
-        """As whole words, since the name of one variable is often the start of another's."""
+        """Matches whole words, since the name of one variable is often the start of another's."""
         return re.search(rf"(?<![\w-]){re.escape(str(self.text))}(?![\w-])", text) is not None
 
     def _problem_of_file(self, source: PackageSource) -> str | None:
@@ -79,14 +79,14 @@ class Reliance:
 
 @dataclass(frozen=True)
 class Feature:
-    """Something that rocmtune does with a package, and what it needs for that."""
+    """A feature is something that rocmtune does with a package, with what it needs for that."""
 
     what: str
     needs: Sequence[str]
     providers: Sequence[str] = ()
-    """Patterns for the rows of `doctor` that cannot work without it, as `subject/provider`."""
+    """These `subject/provider` patterns match the rows of `doctor` that depend on it."""
     since: str = ""
-    """The package's first release that has it, if that is later than the oldest one claimed."""
+    """This is the first release that has it, if that is later than the oldest one claimed."""
 
     def problems_in(self, source: PackageSource) -> list[str]:
         found = []
@@ -102,18 +102,23 @@ class Feature:
 
 @dataclass(frozen=True)
 class Package:
+    """A package is one library's part of the list."""
+
     name: str
     title: str
     features: Sequence[Feature]
     written_routes: str
-    """Its rules that rocmtune restates, because it cannot be asked about them."""
+    """These are its rules that rocmtune restates, because it cannot be asked about them."""
     routes_read_in: Sequence[str]
-    """The releases or commits whose source those rules were compared with."""
+    """Those rules were compared with the source of these releases or commits."""
     releases: Sequence[str] = ()
-    """The published releases that CI checks."""
+    """CI checks these published releases."""
 
     def routes_hold_for(self, version: str) -> bool:
-        """A build from git has `+g` and a part of its commit in its version."""
+        """Returns whether the rules were compared with that version.
+
+        A build from git has `+g` and a part of its commit in its version.
+        """
         release, _, build = version.partition("+")
         commit = re.match(r"g([0-9a-f]{7})", build)
         return any(
@@ -124,10 +129,12 @@ class Package:
 
 @dataclass(frozen=True)
 class Checked:
+    """This is the result of checking one copy of a package."""
+
     package: Package
     version: str
     broken: Sequence[tuple[Feature, list[str]]]
-    """Each feature that lacks something, with what it lacks."""
+    """This holds each feature that lacks something, with what it lacks."""
 
     @property
     def summary(self) -> str:
@@ -164,7 +171,7 @@ def packages() -> dict[str, Package]:
 
 
 def check(package: Package, folder: Path, version: str) -> Checked:
-    """`folder` is the package's own, with its `__init__.py`."""
+    """Checks the copy of a package whose `__init__.py` is in `folder`."""
     source = PackageSource(_folders_of(package, folder))
     problems = [(feature, feature.problems_in(source)) for feature in package.features]
     return Checked(package, version, [pair for pair in problems if pair[1]])

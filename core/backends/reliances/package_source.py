@@ -1,4 +1,4 @@
-"""Finds definitions in a package's source without importing it.
+"""The search for definitions in a package's source, without importing it.
 
 Importing a stack takes a minute and needs its GPU, and importing AITER can start a build.
 """
@@ -20,22 +20,29 @@ _Parameter = inspect.Parameter
 
 @dataclass(frozen=True)
 class SourceDefinition:
+    """A definition is a node of the syntax tree, with the module that holds it."""
+
     module: str
     node: ast.AST
-    """A module, a class, a function, or the statement that sets a variable."""
+    """This is a module, a class, a function, or the statement that sets a variable."""
     is_bound: bool = False
-    """It is a method whose first parameter is filled in by Python."""
+    """If true, it is a method whose first parameter is filled in by Python."""
 
 
 class PackageSource:
+    """This resolves dotted names in the source of some packages, parsing files as it needs them."""
+
     def __init__(self, folders: Mapping[str, Path]) -> None:
-        """`folders` has each top-level package by its name."""
+        """Takes the folder of each top-level package, by the package's name."""
         self._folders = folders
         self._trees: dict[str, ast.Module | None] = {}
         self._being_resolved: set[tuple[str, str]] = set()
 
     def find(self, dotted_name: str) -> SourceDefinition | None:
-        """Follows imports, base classes, and variables that hold an instance of a class."""
+        """Returns a name's definition.
+
+        It follows imports, base classes, and variables that hold an instance of a class.
+        """
         first, *others = dotted_name.split(".")
         return self._descend(self._module(first), others)
 
@@ -44,7 +51,7 @@ class PackageSource:
         return list(self._folders[first].glob(rest)) if first in self._folders else []
 
     def strings_in(self, found: SourceDefinition) -> list[str]:
-        """Comments do not count. In an f-string, each value stands as `{}`."""
+        """Returns the constants in a definition, as text. In an f-string, each value is `{}`."""
         return [
             "".join(str(p.value) if isinstance(p, ast.Constant) else "{}" for p in node.values)
             if isinstance(node, ast.JoinedStr)
@@ -54,7 +61,7 @@ class PackageSource:
         ]
 
     def signature_of(self, found: SourceDefinition) -> inspect.Signature | None:
-        """None if the source does not show it."""
+        """Returns the signature of a function or class, or None for anything else."""
         if isinstance(found.node, _Function):
             return _signature(found.node.args, found.is_bound)
         if not isinstance(found.node, ast.ClassDef):
@@ -120,7 +127,7 @@ class PackageSource:
             self._being_resolved.remove((module.module, name))
 
     def _bindings(self, module: SourceDefinition, name: str) -> Iterator[SourceDefinition | None]:
-        """Those by name first, and the latest first."""
+        """Yields what a name may be bound to: the latest binding first, and `*` imports last."""
         starred = []
         for statement in reversed(_statements(module.node)):
             if name in _names_set_by(statement):
@@ -148,7 +155,10 @@ class PackageSource:
         return resolve_name("." * statement.level + (statement.module or ""), package)
 
     def _evaluated(self, module: str, expression: ast.AST | None) -> SourceDefinition | None:
-        """What a name stands for. An instance stands for its class, and `A | B` for `A`."""
+        """Returns what an expression names.
+
+        An instance stands for its class, and `A | B` for `A`.
+        """
         if isinstance(expression, ast.Name):
             scope = self._module(module)
             return scope and self._global(scope, expression.id)
@@ -169,7 +179,7 @@ class PackageSource:
 
 @functools.lru_cache(maxsize=256)
 def _statements(scope: ast.AST) -> list[ast.stmt]:
-    """Those of a module or class, with the ones under `if`, `try` and `with`."""
+    """Returns the statements of a module or class, with those under `if`, `try` and `with`."""
     found = []
     for child in ast.iter_child_nodes(scope):
         if isinstance(child, ast.If | ast.Try | ast.ExceptHandler | ast.With):

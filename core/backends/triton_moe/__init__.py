@@ -1,1 +1,1 @@
-"""Tunes and exports the tiles of the fused-MoE Triton kernel of vLLM and SGLang."""
+"""The backend of the fused-MoE Triton kernel of vLLM and SGLang."""

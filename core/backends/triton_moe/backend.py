@@ -91,13 +91,15 @@ def _discover(context: DiscoveryContext, backend_name: str) -> Discovery:
 
 @functools.cache
 def changes_with_tokens(moe: StackMoe) -> list[tuple[int, list[Params]]]:
-    """Each token count from which the stack picks other configurations, with those."""
+    """Returns each token count from which the stack picks other tiles, with those tiles."""
     picks = functools.partial(moe_stack(moe.stack).configs_today, moe)
     runs = itertools.groupby(range(1, _MOST_TOKENS + 1), picks)
     return [(next(counts), configs) for configs, counts in runs]
 
 
 class MoeToday(ListedProvider[StackMoe]):
+    """This baseline runs the stack's kernel with the tiles that the stack picks."""
+
     name = "as_today"
 
     def warm_up(self, workload: StackMoe) -> None:
@@ -111,6 +113,8 @@ class MoeToday(ListedProvider[StackMoe]):
 
 
 class FusedMoe(Provider[StackMoe]):
+    """This provider searches the tiles of the stack's kernel."""
+
     name = "fused_moe"
     revision = 1
 
@@ -187,7 +191,7 @@ def _export(session: Session, results: Sequence[TargetResult], output: Path) -> 
 
 
 def _nearest(counts: Sequence[int], tokens: int) -> int | None:
-    """The measured count whose result holds for that many tokens."""
+    """Returns the measured count whose result holds for that many tokens, if any does."""
     near = [count for count in counts if count / REACH <= tokens <= count * REACH]
     return min(near, key=lambda count: abs(count - tokens), default=None)
 
@@ -199,7 +203,11 @@ def _holds_at(count: int, counts: Sequence[int], tokens: int) -> bool:
 def entries(
     today: Sequence[tuple[int, Params]], wins: dict[int, Params | None]
 ) -> dict[int, Params]:
-    """`today` has each count from which the stack's choice changes; `wins`, the measured counts."""
+    """Returns a file's tiles by token count.
+
+    `today` has each count from which the stack's choice changes, and `wins` has each measured
+    count, with its winner or None.
+    """
     firsts, counts = [first for first, _ in today], sorted(wins)
 
     def config_at(tokens: int) -> Params:

@@ -1,4 +1,4 @@
-"""The calls into vLLM's and SGLang's fused-MoE Triton kernels."""
+"""A MoE layer as vLLM and SGLang take it, and the calls into their fused-MoE Triton kernels."""
 
 from __future__ import annotations
 
@@ -28,13 +28,16 @@ _FP8_EPS = 0.125
 
 @dataclass(frozen=True)
 class StackMoe(Moe):
-    """`dtype` is that of the tokens."""
+    """This workload is a MoE layer whose weights may be fp8. `dtype` is that of the tokens.
+
+    In fp8, the scales of w1 and of w2 are the last inputs.
+    """
 
     stack: str = ""
     is_fp8: bool = False
     has_block_scales: bool = False
     today: str = "{}"
-    """The configuration that the stack picks, as JSON."""
+    """This is the configuration that the stack picks, as JSON."""
 
     @classmethod
     def from_spec(cls, spec: Params) -> StackMoe:
@@ -85,6 +88,8 @@ class StackMoe(Moe):
 
 
 class MoeStack(ABC):
+    """This wraps one stack's fused-MoE kernel, and the lookup of its tiles."""
+
     def __init__(self, package: str, configs: str) -> None:
         self._package = importlib.import_module(package)
         self._configs = importlib.import_module(f"{package}.{configs}")
@@ -95,12 +100,12 @@ class MoeStack(ABC):
         )
 
     def tuned_counts(self, moe: StackMoe) -> list[int]:
-        """The token counts in the file that it loads today."""
+        """Returns the token counts in the file that the stack loads today."""
         blocks = moe.block_shape or (0, 0)
         return list(self._configs.get_moe_configs(moe.experts, moe.n, _dtype(moe), *blocks) or ())
 
     def configs_today(self, moe: StackMoe, tokens: int) -> list[Params]:
-        """For both GEMMs; or for the first and the second, if it keeps them apart."""
+        """Returns the tiles for both GEMMs, or for each if the stack keeps them apart."""
         return [self._optimal(moe, tokens)]
 
     def run(self, moe: StackMoe, inputs: Sequence[Tensor], config: Params | None) -> Tensor:
@@ -113,7 +118,7 @@ class MoeStack(ABC):
             holding.__exit__(None, None, None)
 
     def prepack(self, moe: StackMoe) -> dict[int, Callable[[Tensor], Tensor]]:
-        """By input, what the stack does to a weight when it loads it."""
+        """Returns, by input, what the stack does to a weight when it loads it."""
         return {}
 
     def _optimal(self, moe: StackMoe, tokens: int, **options: bool) -> Any:
@@ -178,7 +183,7 @@ class _Sglang(MoeStack):
 
 
 def _padded_as_by_vllm(weight: Tensor) -> Tensor:
-    """Rows that are a multiple of 512 bytes get 256 more, which changes how fast they are read."""
+    """Adds 256 bytes to rows that are a multiple of 512, which changes how fast they are read."""
     columns, size = weight.shape[-1], weight.element_size()
     return weight if columns * size % 512 else with_row_stride(weight, columns + 256 // size)
 

@@ -1,1 +1,1 @@
-"""Tunes and exports the GEMMs that PyTorch's TunableOp selects."""
+"""The backend of the GEMMs that PyTorch's TunableOp selects."""

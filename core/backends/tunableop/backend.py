@@ -94,6 +94,7 @@ def _discover(context: DiscoveryContext, gemm: StackGemm) -> Discovery:
 
 
 def is_loaded(key: str, solution: str) -> bool:
+    """Returns whether this process's TunableOp holds that solution for the key."""
     import torch
 
     results: Any = torch.cuda.tunable.get_results()
@@ -169,6 +170,8 @@ def _relayouts(gemm: StackGemm) -> dict[int, Callable[[Tensor], Tensor]]:
 
 
 class TorchGemm(ListedProvider[StackGemm]):
+    """This baseline runs the GEMM in torch, in the layout that the stack passes."""
+
     name = "vendor"
 
     def bind(self, workload: StackGemm, params: Params, environment: Environment) -> Kernel:
@@ -180,6 +183,8 @@ class TorchGemm(ListedProvider[StackGemm]):
 
 
 class TunableOp(ListedProvider[StackGemm]):
+    """This provider runs the GEMM in torch, with a given solution loaded into TunableOp."""
+
     name = TUNABLEOP
 
     def bind(self, workload: StackGemm, params: Params, environment: Environment) -> Kernel:

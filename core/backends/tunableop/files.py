@@ -31,6 +31,8 @@ _FIRST_CELL = re.compile(r'^[\s"]*(Validator\b|\w*Gemm\w*TunableOp_)', re.MULTIL
 
 @dataclass(frozen=True)
 class Entry:
+    """An entry is one GEMM in a TunableOp file, with its solution if it has been tuned."""
+
     op: str
     signature: str
     solution: str = ""
@@ -43,7 +45,7 @@ class Entry:
 
     @property
     def shape(self) -> GemmShape | None:
-        """None for an op or a signature of another form."""
+        """This is the entry's GEMM, or None if its op or its signature has an unknown form."""
         op, sizes = _OP.fullmatch(self.op), _SIGNATURE.fullmatch(self.signature)
         if op is None or sizes is None:
             return None
@@ -57,13 +59,18 @@ class Entry:
         dtype = dtype_named(op[2]) or op[2]
         if op[1] == "ScaledGemm":
             result = dtype_named(op[2].rpartition("_")[2])
-            traits += [TENSOR_SCALES] * (by_rows != "1") + [f"{result} output"] * (result != "bf16")
+            if by_rows != "1":
+                traits.append(TENSOR_SCALES)
+            if result != "bf16":
+                traits.append(f"{result} output")
         has_bias = op[1] == "GemmAndBias" or bias not in (None, "None")
         return GemmShape(m, n, k, dtype, has_bias, batch or 1, " and ".join(traits))
 
 
 @dataclass
 class Results:
+    """These are the contents of a TunableOp file."""
+
     validators: dict[str, str] = field(default_factory=dict)
     entries: list[Entry] = field(default_factory=list)
 
@@ -73,7 +80,7 @@ def is_tunableop_file(text: str) -> bool:
 
 
 def read_results(path: Path) -> Results:
-    """Also reads a file of untuned GEMMs, whose entries have no solution."""
+    """Reads a file of results, or one of untuned GEMMs, whose entries have no solution."""
     results = Results()
     for number, line in enumerate(lines_in(read_text(path)), start=1):
         try:
@@ -116,7 +123,7 @@ def read_shapes(path: Path) -> Iterator[tuple[int, GemmShape]]:
 
 
 def as_text(validators: Mapping[str, str], entries: Sequence[Entry]) -> str:
-    """Of two entries with one key, the first is kept, as torch does."""
+    """Returns a file of results. Of two entries with one key the first is kept, as torch does."""
     lines = {name: f"Validator,{name},{value}" for name, value in validators.items()}
     for entry in entries:
         lines.setdefault(entry.key, f"{entry.key},{entry.solution},{entry.time_ms or 0}")
@@ -124,7 +131,7 @@ def as_text(validators: Mapping[str, str], entries: Sequence[Entry]) -> str:
 
 
 def file_of_gpu(path: Path, ordinal: int) -> Path:
-    """The file that torch reads when PYTORCH_TUNABLEOP_FILENAME is `path`."""
+    """Returns the file that torch reads for a GPU when PYTORCH_TUNABLEOP_FILENAME is `path`."""
     text = str(path)
     if "%d" in text:
         return Path(text.replace("%d", str(ordinal), 1))

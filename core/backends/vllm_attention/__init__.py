@@ -1,1 +1,1 @@
-"""Chooses among vLLM's attention back ends."""
+"""The backend that chooses among vLLM's attention back ends."""

@@ -45,8 +45,11 @@ _BACKENDS = {
 
 @dataclass(frozen=True)
 class PagedAttention(Attention):
-    """The inputs are q [B x M, H x K]; all keys and values, [2, B, N, HKV, K]; and this step's own
-    of those, [2, B x M, HKV x K], which the layer also writes to its cache."""
+    """This workload is attention with the inputs that vLLM's layer takes.
+
+    They are q [B x M, H x K]; all keys and values, [2, B, N, HKV, K]; and this step's own keys and
+    values, [2, B x M, HKV x K], which the layer also writes to its cache.
+    """
 
     @property
     def output_shape(self) -> tuple[int, ...]:
@@ -76,6 +79,8 @@ def _layer(shape: PagedAttention, backend: str | None) -> PagedLayer:
 
 
 class AttentionLayer(ListedProvider[PagedAttention]):
+    """This provider runs vLLM's layer on a named back end or, given none, on vLLM's choice."""
+
     def __init__(self, name: str) -> None:
         self.name = name
 

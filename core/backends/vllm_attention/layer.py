@@ -31,6 +31,8 @@ _MOST_BLOCK_TOKENS = 256
 
 
 class PagedLayer:
+    """This is a layer on one back end, with the cache and the metadata of one batch."""
+
     def __init__(self, shape: Attention, backend: str | None, device: torch.device) -> None:
         """With no back end, vLLM chooses as it would for a server."""
         self._shape, self._device = shape, device
@@ -56,7 +58,7 @@ class PagedLayer:
         return str(self._layer.get_attn_backend().get_name())
 
     def filled_cache(self, keys_and_values: Tensor) -> Tensor:
-        """From [2, B, N, HKV, K]."""
+        """Returns a paged cache that holds the keys and values, given as [2, B, N, HKV, K]."""
         context = self._config.compilation_config.static_forward_context
         with configs.set_current_vllm_config(self._config):
             attn_utils.init_kv_cache(
@@ -89,7 +91,7 @@ class PagedLayer:
         return kv_cache_planning.get_kv_cache_configs(config, [layers], [size], groups)[0]
 
     def _plan_step(self, block_tokens: int) -> tuple[Tensor, Tensor, Any]:
-        """The places in the cache of all tokens and of this step's, and the batch's metadata."""
+        """Returns the cache's slots for all tokens and for this step's, and the metadata."""
         shape, device = self._shape, self._device
         count = shape.batch * math.ceil(shape.n / block_tokens)
         # Scattered, as in a server that has been running. Block 0 is vLLM's null block.
@@ -132,7 +134,11 @@ def _config_for(shape: Attention, backend: str | None) -> Any:
 
 
 class _NoModel(torch.nn.Module):
-    """vLLM takes a config only if it knows its class, and starts a process to inspect its own."""
+    """This stands in for a model's class.
+
+    vLLM takes a config only if it knows the class, and would start a process to inspect one of its
+    own.
+    """
 
     def __init__(self, vllm_config: Any, prefix: str = "") -> None: ...
     def embed_input_ids(self, input_ids: Tensor) -> None: ...
@@ -142,7 +148,7 @@ class _NoModel(torch.nn.Module):
 
 @functools.cache
 def _model_of(heads: int, kv_heads: int, depth: int, dtype: str, length: int) -> Any:
-    """The back ends read their sizes from a model's config, so they get that of one layer."""
+    """Returns the config of a one-layer model, from which the back ends read their sizes."""
     ModelRegistry.register_model(_NoModel.__name__, _NoModel)
     sizes = {
         "architectures": [_NoModel.__name__],

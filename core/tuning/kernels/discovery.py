@@ -1,4 +1,4 @@
-"""The first step of a target that runs on the stack's own kernels."""
+"""The scheduling and recording of discoveries, the first step of a target that a stack runs."""
 
 import json
 from pathlib import Path
@@ -18,7 +18,7 @@ _MOST_DEATHS = 50
 
 
 def unloadable_work(session: Session, stack: str) -> list[str]:
-    """Warnings about the built-in families that a serving stack has no table for."""
+    """Returns a warning for each built-in family that a serving stack has no table for."""
     families = {t.family for t in session.targets.values() if registry.sizes(t.family)}
     return [
         f"{stack} does not load {family} winners, so theirs is a gain only for the Python API"
@@ -29,6 +29,8 @@ def unloadable_work(session: Session, stack: str) -> list[str]:
 
 
 class Discoveries:
+    """This decides which targets need a discovery, makes their jobs, and records the results."""
+
     def __init__(self, writer: Writer, environment: Environment, recorder: TrialRecorder) -> None:
         self._writer, self._session = writer, writer.session
         self._environment = environment
@@ -37,12 +39,14 @@ class Discoveries:
         self._said: set[str] = set()
 
     def is_due(self, target: Target) -> bool:
+        """Returns whether the target must be discovered before it can be tuned."""
         if target.search_ended_by or not runs_on_stack(target.family, self._environment.stack):
             return False
         found = self._session.discoveries.get(target.id)
         return found is None or (found.is_tuned and self._session.settings.retune)
 
     def close_if_nothing_to_tune(self, target: Target) -> None:
+        """Ends the search of a target that the stack has tuned already, or has no table for."""
         found = self._session.discoveries.get(target.id)
         is_tuned = found and found.is_tuned and not self._session.settings.collect
         if found and (is_tuned or not found.consumer) and not self.is_due(target):
@@ -54,6 +58,7 @@ class Discoveries:
         return DiscoveryJob(target, settings, self._environment, device, self._journal(target))
 
     def record(self, target: Target, ending: Ending) -> None:
+        """Stores a discovery's result or failure. After a worker's death it may stay due."""
         journal = self._journal(target)
         if isinstance(ending, Died):
             if ending.with_its_node:

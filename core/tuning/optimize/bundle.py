@@ -1,4 +1,4 @@
-"""One folder with all that it takes to deploy the verified changes, or to go back."""
+"""The bundle, a folder with all that it takes to deploy the verified changes or to go back."""
 
 import dataclasses
 import json
@@ -32,7 +32,7 @@ _CHECK = 'python3 "$BUNDLE/check.py" || echo "warning: starting all the same" >&
 
 
 def write(session: Session, folder: Path) -> list[str]:
-    """Writes it whole or not at all. Returns a note if another bundle had to be moved aside."""
+    """Writes the bundle whole or not at all. Returns a note if another had to be moved aside."""
     if (phase := session.phases.get("verify")) is None or phase.is_open:
         raise InputError("there is no bundle until the verification has ended")
     check_the_place(folder)
@@ -47,6 +47,7 @@ def write(session: Session, folder: Path) -> list[str]:
 
 
 def check_the_place(folder: Path) -> None:
+    """Raises InputError unless the folder is new, is empty, or holds a bundle."""
     FOLDER.check_name(folder)
     if folder.exists() and not is_bundle(folder) and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} holds something other than a bundle; name a new folder")
@@ -62,7 +63,7 @@ class _Readable(BaseModel):
 
 
 def changes_in(folder: Path) -> list[Change]:
-    """Those that it kept, to be verified again."""
+    """Returns the changes that a bundle kept, as proposals to be verified again."""
     path = folder / MANIFEST
     try:
         text = read_text(path)
@@ -185,7 +186,8 @@ def _readme(session: Session, command: ServerCommand, manifest: dict[str, Any]) 
         projected = f" (projected ~{change.projected:.3f}x)" if change.projected else ""
         lines.append(f"- {change.state.upper()} {plain(change.name)}{projected}")
         lines += [f"  - {plain(detail)}" for detail in wording.change_details(change)]
-    lines += ["None was proposed."] * (not changes.in_play(session))
+    if not changes.in_play(session):
+        lines.append("None was proposed.")
     lines += [
         "",
         "## It holds for",
@@ -197,7 +199,8 @@ def _readme(session: Session, command: ServerCommand, manifest: dict[str, Any]) 
     facts["Load"] = run.traffic.text
     lines += [f"- {plain(f'{name}: {value}')}" for name, value in facts.items() if value]
     again = "rocmtune verify RUN.toml --change THIS_FOLDER"
-    lines += ["", f"Elsewhere `serve.sh` warns, and `{again}` measures it again."] * bool(verdict)
+    if verdict:
+        lines += ["", f"Elsewhere `serve.sh` warns, and `{again}` measures it again."]
     lines += ["", "## Phases", ""]
     lines += [
         f"- {phase.name}: {phase.state}. {plain(phase.note or '')}"

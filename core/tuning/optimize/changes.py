@@ -1,4 +1,4 @@
-"""Changes as a server takes them, and the signs in its log that it uses a tuned table."""
+"""A session's changes as a server takes them, and the search of its log for their tables' use."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -17,7 +17,7 @@ _LONGEST_LINE_BYTES = 1 << 16
 
 
 def in_play(session: Session) -> list[Change]:
-    """Settings first, since tables count on them."""
+    """Returns the changes that are not withdrawn. Settings come first, as tables count on them."""
     found = [change for change in session.changes.values() if change.state != "withdrawn"]
     return sorted(found, key=lambda change: bool(change.files))
 
@@ -27,7 +27,7 @@ def kept(session: Session) -> list[Change]:
 
 
 def folder_of(change: Change, root: Path | str) -> str:
-    """`root` is the session's folder, or the bundle's."""
+    """Returns the folder of a change's files. `root` is the session's folder, or the bundle's."""
     parts = Path(change.files or "").parts
     if len(parts) != 2 or parts[0] != TUNED_FOLDER or parts[1].startswith("."):
         raise InputError(f"the session names the folder {change.files!r}, which is not its own")
@@ -35,6 +35,7 @@ def folder_of(change: Change, root: Path | str) -> str:
 
 
 def params_of(changes: Iterable[Change], root: Path | str) -> Params:
+    """Returns the changes' flags and variables, with their files' paths under `root`."""
     return {
         name: value.replace(FILES, folder_of(change, root))
         if change.files and isinstance(value, str)
@@ -58,19 +59,21 @@ def logging_for(changes: Iterable[Change]) -> Params:
     return variables
 
 
-def signs_in(log: Path, changes: Sequence[Change], root: Path) -> dict[int, int]:
-    """By change, how many of its signs the log has."""
+def count_log_matches(log: Path, changes: Sequence[Change], root: Path) -> dict[int, int]:
+    """Returns, by change, how many of its log patterns occur in the log."""
     wanted = [
-        (change.id, [_filled(fragment, change, root) for fragment in sign])
+        (change.id, [_filled(fragment, change, root) for fragment in pattern])
         for change in changes
-        for sign in change.signs
+        for pattern in change.signs
     ]
     seen, earlier = set(), set()
     with log.open("rb") as file:
         for line in iter(lambda: file.readline(_LONGEST_LINE_BYTES), b"") if wanted else ():
             if (digest := hash(line)) not in earlier:
                 earlier.add(digest)
-                seen |= {i for i, (_, sign) in enumerate(wanted) if all(f in line for f in sign)}
+                seen |= {
+                    i for i, (_, pattern) in enumerate(wanted) if all(f in line for f in pattern)
+                }
     return {c.id: sum(wanted[index][0] == c.id for index in seen) for c in changes if c.signs}
 
 

@@ -121,11 +121,11 @@ def _audit(
     context: PhaseContext, server: Server, check: CheckLaunch, applied: list[Change], log: Path
 ) -> Steps[None]:
     check.answers = yield from server.answer(_loads(context))
-    check.signs_seen = changes.signs_in(log, applied, context.session.folder)
+    check.signs_seen = changes.count_log_matches(log, applied, context.session.folder)
     if any(check.signs_seen[each.id] < len(each.signs) for each in applied if each.signs):
         for load in _loads(context):
             yield from server.measure(load)
-        check.signs_seen = changes.signs_in(log, applied, context.session.folder)
+        check.signs_seen = changes.count_log_matches(log, applied, context.session.folder)
 
 
 def _time(context: PhaseContext, server: Server, check: CheckLaunch) -> Steps[None]:

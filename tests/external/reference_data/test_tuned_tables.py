@@ -18,7 +18,7 @@ def test_every_real_table_is_recognised_without_its_name_and_written_back_whole(
     assert len(paths) == 9
     for path in paths:
         Path("table.csv").write_bytes(path.read_bytes())
-        [family] = read_table(Path("table.csv")).families
+        [family] = read_table(Path("table.csv")).kinds
         assert family.stem in path.name
         original, ours = rows_of(path.read_text()), merged("table.csv", str(path))
         assert [{name: row[name] for name in original[0]} for row in ours] == original

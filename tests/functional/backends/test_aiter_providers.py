@@ -78,7 +78,7 @@ def test_bf16_goes_from_a_list_to_a_table_that_aiter_runs(cli, aiter, monkeypatc
     assert activation == f"export AITER_CONFIG_GEMM_BF16='{cli.folder}/my table.csv'\n"
     written = sources.read_tables(["my table.csv"])
     shipped = sources.read_tables([], TABLE_KINDS["bf16"])
-    assert len(written.rows) == len({row.key(shipped.family) for row in shipped.rows}) + 2
+    assert len(written.rows) == len({row.key(shipped.kind) for row in shipped.rows}) + 2
     assert [f for f in checks.check(written) if f.level == "error"] == []
 
     # M=24 was kept at its baseline, and would otherwise be padded up to the winner's row.

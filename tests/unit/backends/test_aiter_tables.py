@@ -95,7 +95,7 @@ def test_the_sizes_that_aiter_tries(family, size, n, tried):
 def test_a_moe_lookup_skips_fallback_rows_and_takes_the_first_of_any_activation():
     rows = f"304,{moe(4)},1,flydsl_fallback", f"304,{moe(4, 'Gelu')},2", f"304,{moe(4)},3,"
     found = sources.read_tables([written("m.csv", f"cu_num,{MOE_KEY},us,_tag", *rows)])
-    [hit] = Index(found.rows, found.family).hits({"token": "3", "act_type": "ActivationType.Silu"})
+    [hit] = Index(found.rows, found.kind).hits({"token": "3", "act_type": "ActivationType.Silu"})
     assert hit.row.time_us == 2 and len(merged("m.csv")) == 3
     assert [finding.place for finding in checks.check(found)] == ["m.csv, line 4"]
 
@@ -125,7 +125,7 @@ def test_a_given_moe_row_goes_before_a_shipped_one_of_another_activation():
     shipped = written("s.csv", header, f"304,{moe(2)},1", f"304,{moe(4, 'Gelu')},2")
     given = sources.read_tables([written("g.csv", header, f"304,{moe(4)},3")])
     rows = table_merge.merge(given, [read_table(Path(shipped))]).rows
-    [hit] = Index(rows, given.family).hits({"token": "4"})
+    [hit] = Index(rows, given.kind).hits({"token": "4"})
     assert (hit.row.time_us, len(rows)) == (3, 3)
 
 
@@ -240,7 +240,7 @@ def test_a_table_is_known_by_its_kernels_and_written_back_whole(kind, cells, ker
     row = {name: str(v) for name, v in (SIZES | cells | RESULTS | {"kernelName": kernel}).items()}
     name = written("table.csv", ",".join(row), ",".join(row.values()))
     tables = sources.read_tables([name])
-    assert tables.family.name == kind
+    assert tables.kind.name == kind
     assert merged(name, written("copy.csv", Path(name).read_text().strip())) == [row]
     assert not [finding for finding in checks.check(tables) if finding.level == "error"]
     assert [target.spec["dtype"] for target in targets_of(name)] == [dtype]

@@ -1,4 +1,4 @@
-"""A cell as AITER must find it, from a cell as people and spreadsheets leave it."""
+"""The conversion of cells, as people and spreadsheets leave them, to what AITER matches."""
 
 import contextlib
 import math
@@ -33,7 +33,10 @@ _BY_LETTERS = {re.sub(r"[\W_]", "", name.lower()): name for name in _KNOWN} | {"
 
 
 def column_named(text: str) -> str:
-    """The error's column keeps its own spelling, which differs between families."""
+    """Returns AITER's spelling of a column's name.
+
+    The error's column keeps its own spelling, which differs between kinds of table.
+    """
     name = text.strip()
     if name.lower() in ("err_ratio", "errratio"):
         return "err_ratio" if "_" in name else "errRatio"
@@ -41,6 +44,7 @@ def column_named(text: str) -> str:
 
 
 def canonical(column: str, text: str, *, has_decimal_commas: bool = False) -> str:
+    """Returns a cell as AITER must find it, and raises InputError if it has no such form."""
     text = text.strip()
     whole = _WHOLE.fullmatch(text)
     if column in SIZES:
@@ -70,6 +74,7 @@ def canonical(column: str, text: str, *, has_decimal_commas: bool = False) -> st
 
 
 def number(text: str) -> float | None:
+    """Returns the number or percentage in a cell, or None if it holds neither."""
     try:
         value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
     except ValueError:
@@ -78,7 +83,7 @@ def number(text: str) -> float | None:
 
 
 def _torch_dtype(column: str, text: str) -> str:
-    """fp8 has a flavour for each architecture, so it is never guessed."""
+    """Returns torch's name for a type. fp8 differs between architectures, so it is not guessed."""
     name = text.lower().removeprefix("torch.")
     name = _TORCH_NAMES.get(dtype_named(name) or "", name)
     if not re.fullmatch(r"(b?float|u?int)\d+(_\w+)?", name) or name in ("float8", "float4"):

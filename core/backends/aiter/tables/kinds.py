@@ -1,4 +1,7 @@
-"""Each kind of table: its variable, its file's name, its key, and what selects a kernel."""
+"""The kinds of table that AITER has: those that rocmtune reads, and those that it refuses by name.
+
+Several of the refused ones have a header that would pass for another kind's, with another meaning.
+"""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -42,19 +45,24 @@ MOE_RESULTS = (
 
 @dataclass(frozen=True)
 class TableKind:
+    """A kind of table has its own variable, file name, key, and columns that select a kernel.
+
+    The command line calls it a family.
+    """
+
     name: str
     variable: str
     stem: str
     shape: tuple[str, ...]
     padding: Literal["gemm", "moe", "none"] = "gemm"
     libtypes: tuple[str, ...] = ()
-    """Empty where its tables have no such column."""
+    """This is empty if its tables have no such column."""
     marks: tuple[str, ...] = ()
-    """Parts of its kernels' names, in lower case."""
+    """These are parts of its kernels' names, in lower case."""
 
     @property
     def results(self) -> tuple[str, ...]:
-        """The columns after the key."""
+        """These are the columns after the key."""
         if self.name == "fmoe":
             return MOE_RESULTS
         if self.name == "bf16":
@@ -67,7 +75,7 @@ class TableKind:
         return "untuned".join(self.stem.rsplit("tuned", 1)) + ".csv"
 
     def module_of(self, row: Mapping[str, str]) -> str | None:
-        """The module that must be built again for the row to take effect; None if it needs none."""
+        """Returns the module that must be built again for the row to take effect, if any."""
         libtype = row.get("libtype", "ck")
         is_asm = self.name == "a4w4" and "_ZN" in row.get("kernelName", "")
         if self.name not in _MODULES or libtype not in _CK or is_asm:
@@ -76,8 +84,8 @@ class TableKind:
 
 
 TABLE_KINDS = {
-    family.name: family
-    for family in (
+    kind.name: kind
+    for kind in (
         TableKind(
             "bf16",
             "AITER_CONFIG_GEMM_BF16",
@@ -145,50 +153,53 @@ TABLE_KINDS = {
 
 
 def named_in(file_name: str) -> TableKind | None:
-    """As AITER finds a model's table: by the stem, anywhere in the name."""
+    """Returns the kind whose stem is in the file's name, as AITER finds a model's table."""
     tuned = file_name.lower().replace("untuned", "tuned")
-    found = [family for family in TABLE_KINDS.values() if family.stem in tuned]
-    return max(found, key=lambda family: len(family.stem), default=None)
+    found = [kind for kind in TABLE_KINDS.values() if kind.stem in tuned]
+    return max(found, key=lambda kind: len(kind.stem), default=None)
 
 
 def fitting(
     columns: Collection[str], file_name: str, kernel_names: Sequence[str]
 ) -> list[TableKind]:
-    """Several families share a header, so kernels' names and then the file's narrow them down."""
+    """Returns the kinds that a table can be of.
+
+    Several share a header, so the kernels' names and then the file's name narrow them down.
+    """
     if "token" in columns:
         return [TABLE_KINDS["fmoe"]]
     if "solidx" in columns or "dtype" in columns:
         return [TABLE_KINDS["bf16"]]
     found = [
-        family
-        for family in TABLE_KINDS.values()
-        if family.marks
-        and ("B" in family.shape) == ("B" in columns)
-        and ("q_dtype_w" in family.shape or "q_dtype_w" not in columns)
+        kind
+        for kind in TABLE_KINDS.values()
+        if kind.marks
+        and ("B" in kind.shape) == ("B" in columns)
+        and ("q_dtype_w" in kind.shape or "q_dtype_w" not in columns)
     ]
     names = "\n".join(kernel_names).lower()
-    marked = [family for family in found if any(mark in names for mark in family.marks)]
-    named = [family for family in marked or found if family is named_in(file_name)]
+    marked = [kind for kind in found if any(mark in names for mark in kind.marks)]
+    named = [kind for kind in marked or found if kind is named_in(file_name)]
     exact = [
-        family
-        for family in found
-        if ("q_dtype_w" in family.shape) == ("q_dtype_w" in columns)
-        and (family.libtypes or "libtype" not in columns)
+        kind
+        for kind in found
+        if ("q_dtype_w" in kind.shape) == ("q_dtype_w" in columns)
+        and (kind.libtypes or "libtype" not in columns)
     ]
     return named or marked or exact or found
 
 
 @dataclass(frozen=True)
 class OtherTable:
-    """One kind of table. Any one of its signs identifies it."""
+    """This is a kind of table that rocmtune does not read. Any one of its traits identifies it."""
 
     title: str
     file_name: str
-    """A pattern for the names that AITER gives such tables, with `untuned` read as `tuned`."""
+    """This pattern matches AITER's names for such tables, with `untuned` read as `tuned`."""
     headers: tuple[frozenset[str], ...] = ()
-    """Sets of columns, in lower case, that no table of a family that is read has together."""
+    """No table that rocmtune reads has all the columns of one of these lower-case sets."""
     kernel_mark: str | None = None
-    """A part of its kernels' names."""
+    """This is a part of its kernels' names."""
 
     def refusal(self) -> InputError:
         return InputError(f"this is a table of {self.title}, which rocmtune does not read")

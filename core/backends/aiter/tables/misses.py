@@ -28,7 +28,7 @@ _LARGEST_BATCH = re.compile(r"(?:max_num_batched_tokens|chunked_prefill_size)'?[
 _WORTH_READING = re.compile(r"not found|default for|max_num_batched_tokens|chunked_prefill_size")
 _PLAIN = ("a8w8_blockscale", "a8w8_blockscale_bpreshuffle", "a4w4")
 _QUANTISED = ("a8w8", "a8w8_bpreshuffle")
-# These families' keys hold no type. AITER's tuners ignore the columns that say it.
+# These tables' keys hold no type. AITER's tuners ignore the columns that say it.
 _TYPE_COLUMNS = {
     "a8w8_blockscale": {"q_dtype_w": "fp8", "variant": BLOCK_SCALES},
     "a8w8_blockscale_bpreshuffle": {"q_dtype_w": "fp8", "variant": BLOCK_SCALES},
@@ -41,19 +41,19 @@ _VLLM_QUESTIONS = {1, 2, 4, *range(8, 513, 8), 1024, 1536, *(2**i for i in range
 
 @dataclass
 class _Layer:
-    """The misses of one family that differ only in M."""
+    """A layer holds the misses of one kind of table that differ only in M."""
 
-    family: TableKind
+    kind: TableKind
     shape: Shape
     sizes: dict[int, None] = field(default_factory=dict)
     is_logged_once: bool = False
-    """Its line is of the newer form, which AITER prints for the first M alone."""
+    """If true, its line is of the newer form, which AITER prints only for the first M."""
 
 
 def harvest(
     paths: Sequence[Path], wanted: TableKind | None = None
 ) -> tuple[dict[TableKind, list[Shape]], list[str]]:
-    """The distinct shapes by family, and notes on what was not read or not taken literally."""
+    """Returns the distinct shapes by kind of table, and notes on what was skipped or inferred."""
     layers: dict[tuple[str, ...], _Layer] = {}
     first_places: dict[str, str] = {}
     counts: Counter[str] = Counter()
@@ -71,21 +71,21 @@ def harvest(
     notes = [f"{first_places[why]}: {why}; {n} miss(es) are left out" for why, n in counts.items()]
     found: dict[TableKind, list[Shape]] = defaultdict(list)
     for layer in layers.values():
-        if wanted in (None, layer.family):
+        if wanted in (None, layer.kind):
             size = "M" if "M" in layer.shape else "token"
             sizes = _sizes_to_tune(layer, largest_batch)
-            found[layer.family] += [layer.shape | {size: str(each)} for each in sizes]
+            found[layer.kind] += [layer.shape | {size: str(each)} for each in sizes]
     return {f: shapes for f, shapes in found.items() if shapes}, notes + _notes_on(layers)
 
 
 def still_untuned(
-    shapes: Sequence[Shape], family: TableKind, rows: Sequence[Row], device: Shape
+    shapes: Sequence[Shape], kind: TableKind, rows: Sequence[Row], device: Shape
 ) -> list[Shape]:
     """Returns the shapes that the rows do not cover on the device.
 
     A log does not name its GPU. So if no device is given, each GPU in the rows must cover a shape.
     """
-    index = Index(rows, family)
+    index = Index(rows, kind)
     named = {
         tuple((name, row.cells[name]) for name in kinds.DEVICE_COLUMNS if row.cells.get(name))
         for row in rows
@@ -98,15 +98,15 @@ def still_untuned(
     ]
 
 
-def as_list(shapes: Sequence[Shape], family: TableKind, path: Path | None) -> str:
+def as_list(shapes: Sequence[Shape], kind: TableKind, path: Path | None) -> str:
     """Returns the shapes as CSV, with their type unless the file's name gives it."""
-    is_named = path is not None and kinds.named_in(path.name) is family
-    types = {} if is_named else _TYPE_COLUMNS.get(family.name, {})
-    return as_text([*family.shape, *types], [shape | types for shape in shapes])
+    is_named = path is not None and kinds.named_in(path.name) is kind
+    types = {} if is_named else _TYPE_COLUMNS.get(kind.name, {})
+    return as_text([*kind.shape, *types], [shape | types for shape in shapes])
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    """The lines that may matter, from a log of any size."""
+    """Yields the lines that may matter, with their numbers, from a log of any size."""
     with reading(path) as raw:
         for number, line in enumerate(log_lines(unpacked(raw)), start=1):
             if _WORTH_READING.search(line):
@@ -117,21 +117,21 @@ def _add(
     miss: re.Match[str], wanted: TableKind | None, layers: dict[tuple[str, ...], _Layer]
 ) -> None:
     if miss.re is _MOE:
-        family, fields, is_logged_once = TABLE_KINDS["fmoe"], moe_fields(miss[1]), False
+        kind, fields, is_logged_once = TABLE_KINDS["fmoe"], moe_fields(miss[1]), False
     else:
         fields = {"scaleAB": "False", "bpreshuffle": "False", **dict(_FIELD.findall(miss["head"]))}
-        family = _gemm_family(miss["head"], fields, miss["file"], wanted)
+        kind = _gemm_kind(miss["head"], fields, miss["file"], wanted)
         is_logged_once = bool(miss["device"]) or "M" not in fields
         fields = {"M": "1", "outdtype": fields.get("otype", ""), **fields}
-    shape = {name: cells.canonical(name, fields.get(name, "")) for name in family.shape}
-    key = family.name, *(value for name, value in shape.items() if name not in ("M", "token"))
-    layer = layers.setdefault(key, _Layer(family, shape))
+    shape = {name: cells.canonical(name, fields.get(name, "")) for name in kind.shape}
+    key = kind.name, *(value for name, value in shape.items() if name not in ("M", "token"))
+    layer = layers.setdefault(key, _Layer(kind, shape))
     layer.sizes[int(shape.get("M") or shape["token"])] = None
     layer.is_logged_once |= is_logged_once
 
 
 def moe_fields(key: str) -> Shape:
-    """The columns of a key as AITER logs it, given without its brackets."""
+    """Returns the columns of a key as AITER logs it. The key is given without its brackets."""
     names = TABLE_KINDS["fmoe"].shape
     # An enum is printed as <ActivationType.Silu: 0>.
     values = [value.strip(" '<").partition(":")[0] for value in key.split(",")]
@@ -142,7 +142,7 @@ def moe_fields(key: str) -> Shape:
     return fields | {"q_dtype_w": fields["q_dtype_w"].replace("uint32", "int4")}
 
 
-def _gemm_family(head: str, fields: Shape, file_name: str, wanted: TableKind | None) -> TableKind:
+def _gemm_kind(head: str, fields: Shape, file_name: str, wanted: TableKind | None) -> TableKind:
     kinds.refuse_other_table(Path(file_name).name, fields)
     if "B" in fields and file_name != "CKGEMM" and not kinds.named_in(Path(file_name).name):
         # The two batched tables that are read never name their file, and this one does.
@@ -152,27 +152,27 @@ def _gemm_family(head: str, fields: Shape, file_name: str, wanted: TableKind | N
     if "otype" in fields:
         return TABLE_KINDS["bf16"]
     possible = _QUANTISED if "q_dtype_w" in fields else _PLAIN
-    for family in (kinds.named_in(Path(file_name).name), wanted):
-        if family and family.name in possible:
-            return family
+    for kind in (kinds.named_in(Path(file_name).name), wanted):
+        if kind and kind.name in possible:
+            return kind
     raise InputError(
         f"misses in {file_name} may be of {' or '.join(possible)}; --family says which"
     )
 
 
 def _is_only_asked_about(layer: _Layer) -> bool:
-    """Whether vLLM's questions all missed, in which case it never runs the layer on that table."""
-    return layer.family.name in _QUANTISED and layer.sizes.keys() >= _VLLM_QUESTIONS
+    """Returns whether all of vLLM's questions missed, so that it never ran the layer there."""
+    return layer.kind.name in _QUANTISED and layer.sizes.keys() >= _VLLM_QUESTIONS
 
 
 def _sizes_to_tune(layer: _Layer, largest_batch: int) -> list[int]:
     if _is_only_asked_about(layer):
         # vLLM prefers the preshuffled table, so that is the one that could take the layer over.
-        return list(COVERING_SIZES) if layer.family.name == "a8w8_bpreshuffle" else []
+        return list(COVERING_SIZES) if layer.kind.name == "a8w8_bpreshuffle" else []
     if not layer.is_logged_once:
         return list(layer.sizes)
     # vLLM gives a per-token layer to AITER whole, so such a layer needs every row.
-    is_limited = largest_batch and layer.family.name not in _QUANTISED
+    is_limited = largest_batch and layer.kind.name not in _QUANTISED
     reached = [size for size in COVERING_SIZES if not is_limited or size < 2 * largest_batch]
     return sorted({*reached, *layer.sizes})
 

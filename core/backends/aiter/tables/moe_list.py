@@ -1,4 +1,4 @@
-"""AITER's lists of MoE shapes, tuned or not, as targets."""
+"""The reader that makes targets of AITER's lists of MoE shapes, tuned or not."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -45,7 +45,7 @@ def spec_of(row: table.Row) -> Params:
 
 
 def key_cells(spec: Params) -> dict[str, str] | None:
-    """None for a target that did not come from such a list."""
+    """Returns the cells of a target's key, or None if it did not come from such a list."""
     if "aiter_key" not in spec:
         return None
     cells = dict(zip(_OTHERS, str(spec["aiter_key"]).split(" "), strict=True))

@@ -1,4 +1,4 @@
-"""Reading and writing one tuned table, of any header generation."""
+"""The reader and the writer of one tuned table, with any of the headers that AITER has used."""
 
 import csv
 import io
@@ -22,19 +22,21 @@ from rocmtune.core.io.files import read_text
 _FIRST_LINES = 20
 _ERROR_COLUMNS = ("errRatio", "err_ratio", "err", "err1", "err2")
 _NO_GFX = ("", "0", "nan", "none")
-# What a row meant before its family had the column.
+# What a row meant before its kind of table had the column.
 _IMPLIED = {"bpreshuffle": "False", "scaleAB": "False", "bias": "False"}
 
 
 @dataclass(frozen=True)
 class Row:
+    """A row holds its cells as AITER must find them, and the file and line that it came from."""
+
     cells: dict[str, str]
     place: str
     cells_missing: int = 0
 
     @property
     def time_us(self) -> float | None:
-        """None for 0, -1, inf and a gap, which all mean that it was not measured."""
+        """This is None for 0, -1, inf and an empty cell, which all mean "not measured" here."""
         value = cells.number(self.cells.get("us", ""))
         return value if value is not None and 0 < value < math.inf else None
 
@@ -45,51 +47,54 @@ class Row:
 
     @property
     def error_ratio(self) -> float:
-        """The share of its outputs that its tuner found out of tolerance, in the worse stage."""
+        """This is the share of outputs that were out of tolerance, in the worse stage."""
         ratios = [cells.number(self.cells.get(name, "")) or 0 for name in _ERROR_COLUMNS]
         # A negative ratio marks a check that could not be made because the kernel failed.
         return 1.0 if min(ratios) < 0 else min(1.0, max(ratios))
 
-    def key_of_any_activation(self, family: TableKind) -> tuple[str, ...]:
-        """What AITER's MoE lookup really compares; it takes the first row that has it."""
-        names = (*DEVICE_COLUMNS, *family.shape)
+    def key_of_any_activation(self, kind: TableKind) -> tuple[str, ...]:
+        """Returns what AITER's MoE lookup really compares. It takes the first row that matches."""
+        names = (*DEVICE_COLUMNS, *kind.shape)
         return tuple(self.cells.get(name, "") for name in names if name != "act_type")
 
-    def key(self, family: TableKind) -> tuple[str, ...]:
-        return tuple(self.cells.get(name, "") for name in (*DEVICE_COLUMNS, *family.shape, TAG))
+    def key(self, kind: TableKind) -> tuple[str, ...]:
+        return tuple(self.cells.get(name, "") for name in (*DEVICE_COLUMNS, *kind.shape, TAG))
 
-    def describe(self, family: TableKind) -> str:
-        named = (*DEVICE_COLUMNS, *family.shape, TAG)
+    def describe(self, kind: TableKind) -> str:
+        named = (*DEVICE_COLUMNS, *kind.shape, TAG)
         return " ".join(f"{name}={self.cells[name]}" for name in named if self.cells.get(name))
 
 
 @dataclass
 class TunedTable:
+    """A tuned table holds the rows of one file."""
+
     path: Path
     columns: list[str] = field(default_factory=list)
-    """With those that an older header implies."""
+    """These include the columns that an older header implies."""
     rows: list[Row] = field(default_factory=list)
-    families: list[TableKind] = field(default_factory=list)
-    """More than one where nothing in it tells them apart."""
+    kinds: list[TableKind] = field(default_factory=list)
+    """There is more than one if nothing in the file tells them apart."""
     misreadings: list[tuple[str, str]] = field(default_factory=list)
-    """Places that are read here, but that AITER would refuse or never match."""
+    """These are the places that rocmtune reads, but that AITER would refuse or never match."""
 
 
-def read_table(path: Path, family: TableKind | None = None) -> TunedTable:
+def read_table(path: Path, kind: TableKind | None = None) -> TunedTable:
+    """Reads a tuned table, and raises InputError if it is damaged or not of the given kind."""
     table = _parsed(path, ("us", "cu_num"))
     kernel_names = [row.cells.get("kernelName", "") for row in table.rows]
-    table.families = kinds.fitting(table.columns, path.name, kernel_names)
-    if family:
-        if family not in [*table.families, *kinds.fitting(table.columns, "", [])]:
-            raise InputError(f"{path} is a table of {table.families[0].name}, not of {family.name}")
-        table.families = [family]
+    table.kinds = kinds.fitting(table.columns, path.name, kernel_names)
+    if kind:
+        if kind not in [*table.kinds, *kinds.fitting(table.columns, "", [])]:
+            raise InputError(f"{path} is a table of {table.kinds[0].name}, not of {kind.name}")
+        table.kinds = [kind]
     _fill_in(table)
     return table
 
 
-def read_shapes(path: Path, family: TableKind) -> list[Row]:
-    """The rows of a list of shapes, or of a tuned table."""
-    return _parsed(path, family.shape).rows
+def read_shapes(path: Path, kind: TableKind) -> list[Row]:
+    """Returns the rows of a list of shapes, or of a tuned table."""
+    return _parsed(path, kind.shape).rows
 
 
 def has_moe_header(text: str) -> bool:
@@ -133,7 +138,7 @@ def _parsed(path: Path, needed: Sequence[str]) -> TunedTable:
 
 
 def as_text(columns: Sequence[str], rows: Sequence[Mapping[str, str]]) -> str:
-    """Cells are written as they are, for AITER to read. None that was read can be a formula."""
+    """Returns the rows as CSV for AITER, with no cell escaped. The reader refuses formulas."""
     text = io.StringIO()
     writer = csv.DictWriter(text, columns, lineterminator="\n", extrasaction="ignore")
     writer.writeheader()
@@ -213,16 +218,19 @@ def _row(
 
 
 def _is_matched_as_text(name: str, text: str) -> bool:
-    """pandas reads numbers whatever their spaces, and booleans whatever their case."""
+    """Returns whether AITER compares a cell letter for letter.
+
+    pandas reads numbers whatever their spaces, and booleans whatever their case.
+    """
     return cells.number(text) is None and text.lower() not in ("true", "false") and name != TAG
 
 
 def _fill_in(table: TunedTable) -> None:
-    family = table.families[0]
-    if "gfx" not in table.columns and family.name == "bf16":
+    kind = table.kinds[0]
+    if "gfx" not in table.columns and kind.name == "bf16":
         table.misreadings.append((str(table.path), "AITER has needed a gfx column since June 2026"))
-    implied = {name: value for name, value in _IMPLIED.items() if name in family.shape}
-    if family.libtypes and family.name != "bf16":
+    implied = {name: value for name, value in _IMPLIED.items() if name in kind.shape}
+    if kind.libtypes and kind.name != "bf16":
         implied["libtype"] = "ck"
     for name in [name for name in implied if name not in table.columns]:
         table.misreadings.append((str(table.path), f"AITER needs a {name} column"))
@@ -235,5 +243,5 @@ def _fill_in(table: TunedTable) -> None:
             row.cells.setdefault(name, value)
     table.columns += [name for name in ("gfx", *implied) if name not in table.columns]
     # Old tables of a8w8 are keyed without q_dtype_w.
-    if missing := [n for n in family.shape if n not in table.columns and n != "q_dtype_w"]:
-        raise InputError(f"{table.path}: a table of {family.name} needs a {missing[0]} column")
+    if missing := [n for n in kind.shape if n not in table.columns and n != "q_dtype_w"]:
+        raise InputError(f"{table.path}: a table of {kind.name} needs a {missing[0]} column")

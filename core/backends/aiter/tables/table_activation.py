@@ -1,4 +1,4 @@
-"""The lines that make AITER load a table, and the script that makes it safe to.
+"""The steps that make AITER load a table, and the script that makes it safe to do so.
 
 Two kinds of row need more than AITER's variable. A CK row is compiled into one of its modules, and
 a hipBLASLt row holds a number that means something to only one build of that library.
@@ -27,21 +27,21 @@ _NEEDS_LINE = re.compile(r"^NEEDS = (.*)$", re.MULTILINE)
 
 @dataclasses.dataclass(frozen=True)
 class Needs:
-    """What a table's rows count on."""
+    """The needs are what a table's rows count on."""
 
     modules: list[Annotated[str, StringConstraints(pattern=r"^\w+$")]]
-    """Those that must be built from the table."""
+    """These modules must be built from the table."""
     built_in: str = ""
-    """The operator's own AITER_JIT_DIR, if that is where the other modules are."""
+    """This is the operator's own AITER_JIT_DIR, if that is where the other modules are."""
     hipblaslt: dict[str, str] | None = None
-    """The build that its solution numbers belong to."""
+    """This identifies the build that the table's solution numbers belong to."""
 
 
 def script_beside(table: Path) -> Path:
     return table.with_name(table.name.removesuffix(".csv") + SCRIPT_SUFFIX)
 
 
-def activation(family: TableKind, table: Path, needs: Needs, taken_in: Sequence[Path]) -> Export:
+def activation(kind: TableKind, table: Path, needs: Needs, taken_in: Sequence[Path]) -> Export:
     """Returns the steps that load a table, with the script to write beside it if it needs one.
 
     `taken_in` are the tables whose rows it includes, and so whose needs it inherits.
@@ -53,10 +53,10 @@ def activation(family: TableKind, table: Path, needs: Needs, taken_in: Sequence[
         needs = dataclasses.replace(needs, built_in="")
     for other in taken_in:
         needs = _with_those_of(other, needs)
-    steps: list[Step] = [SetVariable(family.variable, str(table))]
+    steps: list[Step] = [SetVariable(kind.variable, str(table))]
     if not needs.modules and not needs.hipblaslt:
         return Export(steps=steps)
-    variables = [family.variable]
+    variables = [kind.variable]
     if needs.modules:
         folder = table.parent / prepare_script.JIT_FOLDER
         steps.append(SetVariable(JIT_VARIABLE, str(folder)))

@@ -1,4 +1,4 @@
-"""Several tables as one, with one row for each key."""
+"""The merge of several tables into one with a row for each key, and the difference between two."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -20,61 +20,72 @@ _ERROR_COLUMNS = ("err_ratio", "errRatio")
 
 @dataclass(frozen=True)
 class Merged:
+    """This is the table that a merge gives, with what the merge left out."""
+
     text: str
     rows: list[Row]
     dropped: int
-    """How many rows lost to another with their key."""
+    """This many rows lost to another with their key."""
     wrong: list[Row]
-    """The rows that are left out whatever their rivals, because their results were wrong."""
+    """These rows are left out whatever their rivals, because their results were wrong."""
     modules: list[str]
-    """Those of AITER's that the given rows are compiled into."""
+    """The given rows are compiled into these modules of AITER's."""
 
 
-def _soundness(row: Row, family: TableKind) -> tuple[bool, float, bool, bool]:
-    """Lower is better. AITER's own merge looks only at the time, and lets 0 or -1 win."""
+def _soundness(row: Row, kind: TableKind) -> tuple[bool, float, bool, bool]:
+    """Returns a sort key that puts sound rows first.
+
+    AITER's own merge looks only at the time, and so lets 0 or -1 win.
+    """
     excess_error = row.error_ratio if row.error_ratio > TOLERATED_ERROR_RATIO else 0
-    cannot_dispatch = why_it_cannot_dispatch(row, family) is not None
+    cannot_dispatch = why_it_cannot_dispatch(row, kind) is not None
     return cannot_dispatch, excess_error, row.time_us is None, row.has_failed
 
 
-def winners(rows: Iterable[Row], family: TableKind) -> dict[tuple[str, ...], Row]:
-    """The fastest measured row of each key, among the most accurate; of equals, the first."""
+def winners(rows: Iterable[Row], kind: TableKind) -> dict[tuple[str, ...], Row]:
+    """Returns, for each key, the fastest measured row among the most accurate.
+
+    The first wins a tie.
+    """
     found: dict[tuple[str, ...], Row] = {}
     for row in rows:
-        rivals = found.get(row.key(family), row), row
-        found[row.key(family)] = min(rivals, key=lambda r: (_soundness(r, family), r.time_us or 0))
+        rivals = found.get(row.key(kind), row), row
+        found[row.key(kind)] = min(rivals, key=lambda r: (_soundness(r, kind), r.time_us or 0))
     return found
 
 
 def merge(given: Tables, shipped: Sequence[TunedTable] = ()) -> Merged:
-    """A given row replaces a shipped one whatever their times, which are from other machines."""
-    family, tables = given.family, [*given.tables, *shipped]
-    ours = winners((row for row in given.rows if not is_wrong(row)), family)
-    kept = winners((row for each in shipped for row in each.rows), family)
+    """Merges the given tables over the shipped ones.
+
+    A given row replaces a shipped one whatever their times, as those are from different machines.
+    """
+    kind, tables = given.kind, [*given.tables, *shipped]
+    ours = winners((row for row in given.rows if not is_wrong(row)), kind)
+    kept = winners((row for each in shipped for row in each.rows), kind)
     for key, row in ours.items():
-        kept[key] = min(row, kept.get(key, row), key=lambda each: _soundness(each, family))
-    columns = _columns(tables, family)
+        kept[key] = min(row, kept.get(key, row), key=lambda each: _soundness(each, kind))
+    columns = _columns(tables, kind)
     rows = list(kept.values())
     taken = [row for key, row in ours.items() if kept[key] is row]
-    if family.name == "fmoe":
-        rows = _ahead_of_other_activations(rows, taken, family)
+    if kind.name == "fmoe":
+        rows = _ahead_of_other_activations(rows, taken, kind)
     wrong = [row for row in given.rows if is_wrong(row)]
     return Merged(
-        table.as_text(columns, [_filled(row, columns, family) for row in rows]),
+        table.as_text(columns, [_filled(row, columns, kind) for row in rows]),
         rows,
         sum(len(each.rows) for each in tables) - len(rows) - len(wrong),
         wrong,
-        sorted({module for row in taken if (module := family.module_of(row.cells))}),
+        sorted({module for row in taken if (module := kind.module_of(row.cells))}),
     )
 
 
-def _ahead_of_other_activations(rows: list[Row], given: list[Row], family: TableKind) -> list[Row]:
-    """AITER takes the first MoE row of any activation, so a given row goes before shipped ones."""
+def _ahead_of_other_activations(rows: list[Row], given: list[Row], kind: TableKind) -> list[Row]:
+    """Moves given MoE rows before shipped ones, as AITER takes the first row of any activation."""
     given_ids = set(map(id, given))
     first_shipped: dict[tuple[str, ...], int] = {}
     places = []
     for position, row in enumerate(rows):
-        key = row.key_of_any_activation(family)
+        key = row.key_of_any_activation(kind)
         if id(row) in given_ids:
             places.append((first_shipped.get(key, position), 0, position))
         else:
@@ -83,7 +94,7 @@ def _ahead_of_other_activations(rows: list[Row], given: list[Row], family: Table
     return [rows[position] for *_, position in sorted(places)]
 
 
-def _columns(tables: Sequence[TunedTable], family: TableKind) -> list[str]:
+def _columns(tables: Sequence[TunedTable], kind: TableKind) -> list[str]:
     found: list[str] = []
     for each in tables:
         for position, name in enumerate(each.columns):
@@ -92,16 +103,17 @@ def _columns(tables: Sequence[TunedTable], family: TableKind) -> list[str]:
             ):
                 later = [found.index(n) for n in each.columns[position:] if n in found]
                 found.insert(later[0] if later else len(found), name)
-    key = [name for name in (*DEVICE_COLUMNS, *family.shape) if name in found]
+    key = [name for name in (*DEVICE_COLUMNS, *kind.shape) if name in found]
     if "libtype" in found:
         key.append("libtype")
-    return [*key, *(name for name in found if name not in (*key, TAG)), *[TAG] * (TAG in found)]
+    others = [name for name in found if name not in (*key, TAG)]
+    return [*key, *others, TAG] if TAG in found else [*key, *others]
 
 
-def _filled(row: Row, columns: Sequence[str], family: TableKind) -> dict[str, str]:
-    """With 0 in a column that its own table lacked, as in AITER's merge."""
+def _filled(row: Row, columns: Sequence[str], kind: TableKind) -> dict[str, str]:
+    """Returns a row's cells with 0 in each column that its own table lacked, as AITER does."""
     cells = dict(row.cells)
-    if missing := [name for name in family.shape if name in columns and name not in cells]:
+    if missing := [name for name in kind.shape if name in columns and name not in cells]:
         raise InputError(f"{row.place}: it has no {missing[0]}, which the other tables' key has")
     error = next((cells[name] for name in _ERROR_COLUMNS if name in cells), "0")
     gaps = {name: "" if name == TAG or name.startswith("kernelName") else "0" for name in columns}
@@ -115,10 +127,10 @@ _SELECTORS = (
 
 
 def difference_csv(old: Tables, new: Tables) -> tuple[str, list[str]]:
-    """As CSV, and each row's kind of change."""
-    family = common_kinds([*old.tables, *new.tables])[0]
-    before, after = (winners(side.rows, family) for side in (old, new))
-    names = (*DEVICE_COLUMNS, *family.shape, TAG)
+    """Returns the keys whose rows differ, as CSV, and the kind of change of each."""
+    kind = common_kinds([*old.tables, *new.tables])[0]
+    before, after = (winners(side.rows, kind) for side in (old, new))
+    names = (*DEVICE_COLUMNS, *kind.shape, TAG)
     rows, changes = [], []
     for key in before | after:
         was, now = before.get(key), after.get(key)
@@ -141,6 +153,6 @@ def difference_csv(old: Tables, new: Tables) -> tuple[str, list[str]]:
 
 
 def _kernel_text(row: Row) -> str:
-    """A selector that is 0 means the same as one that an older header lacks."""
+    """Returns the cells that select a row's kernel. A 0 means the same as a missing column."""
     set_ones = [name for name in _SELECTORS if row.cells.get(name, "") not in ("", "0")]
     return " ".join(f"{name}={row.cells[name]}" for name in set_ones)

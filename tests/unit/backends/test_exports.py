@@ -14,7 +14,7 @@ from support.commands import rows_of
 from support.sessions import add_trial, add_verdict, amd_environment, new_session
 
 from rocmtune.core.backends.gemm_workload import StackGemm
-from rocmtune.core.backends.triton_moe import backend as moe
+from rocmtune.core.backends.triton_moe.backend import REACH, entries
 from rocmtune.core.backends.tunableop import backend
 from rocmtune.core.errors import InputError
 from rocmtune.core.measure.buffers import BenchmarkBuffers
@@ -35,11 +35,11 @@ def test_torch_has_the_tunableop_functions_that_rocmtune_calls():
 )
 def test_the_nearest_moe_entry_is_a_winner_only_near_its_own_count(firsts, wins):
     today = [(first, {"today": first}) for first in sorted({1, *firsts})]
-    entries = moe.entries(today, {m: {"won": m} if won else None for m, won in wins.items()})
+    by_count = entries(today, {m: {"won": m} if won else None for m, won in wins.items()})
     for tokens in range(1, 700):
-        taken = entries[min(entries, key=lambda count: abs(count - tokens))]
+        taken = by_count[min(by_count, key=lambda count: abs(count - tokens))]
         if "won" in taken:
-            assert taken["won"] / moe.REACH <= tokens <= taken["won"] * moe.REACH
+            assert taken["won"] / REACH <= tokens <= taken["won"] * REACH
             assert tokens == taken["won"] or tokens not in wins
         else:
             assert taken["today"] == max(first for first, _ in today if first <= tokens)
