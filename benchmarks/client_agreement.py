@@ -15,6 +15,7 @@ from pathlib import Path
 
 from rocmtune.core.serving.bench_results import read_sweeps
 from rocmtune.core.serving.command import LOOPBACK
+from rocmtune.core.serving.load import load_generator, readiness
 from rocmtune.core.serving.load.jobs import Endpoint, LoadJob, ReadyJob
 from rocmtune.core.session.records import Metrics
 from rocmtune.core.session.server_run import ServerRun, Traffic
@@ -65,12 +66,15 @@ def main(port: str, tokenizer: str, count: str) -> None:
         requests_per_stream=REQUESTS_PER_STREAM,
     )
     run = ServerRun(framework="vllm", model="", command=(), traffic=traffic)
-    endpoint = ReadyJob(f"http://{LOOPBACK}:{port}", run, silence_s=600)()
+    endpoint = readiness.wait_for_a_token(ReadyJob(f"http://{LOOPBACK}:{port}", run, silence_s=600))
     assert isinstance(endpoint, Endpoint), endpoint
     # Its prompts follow from its seed, and an earlier run may have left them in the prefix cache.
     first_seed = random.randrange(1 << 30)
     pairs = [
-        (LoadJob(endpoint, run, STREAMS)().metrics, theirs(endpoint, tokenizer, seed))
+        (
+            load_generator.measure(LoadJob(endpoint, run, STREAMS)).metrics,
+            theirs(endpoint, tokenizer, seed),
+        )
         for seed in range(first_seed, first_seed + int(count))
     ]
     for name in COMPARED:

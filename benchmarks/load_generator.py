@@ -10,6 +10,7 @@ import time
 
 from rocmtune.core.hardware import host
 from rocmtune.core.serving.command import LOOPBACK
+from rocmtune.core.serving.load import load_generator
 from rocmtune.core.serving.load.jobs import Endpoint, LoadJob
 from rocmtune.core.serving.process import free_ports
 from rocmtune.core.session.server_run import ServerRun, Traffic
@@ -59,9 +60,8 @@ def main() -> None:
     run = ServerRun(framework="command", model="", command=(), traffic=traffic)
     print(f"{cores} cores, {STREAMS} streams; TTFT is {TTFT_S * 1000:g} ms at the source")
     for tpot_ms in TPOTS_MS:
-        report = LoadJob(
-            Endpoint(f"http://{LOOPBACK}:{port}", "", {"tpot_ms": tpot_ms}), run, STREAMS
-        )()
+        endpoint = Endpoint(f"http://{LOOPBACK}:{port}", "", {"tpot_ms": tpot_ms})
+        report = load_generator.measure(LoadJob(endpoint, run, STREAMS))
         found = report.metrics
         print(
             report.rejection_reason

@@ -207,13 +207,10 @@ class ServerCommand:
         if "tp" not in by_role:
             return None
         sizes = [number(by_role, role) for role in ("tp", "pp", "dp")]
-        shared, ranks = (
-            params.get(flag, self.baseline_value(flag))
-            for flag in ("--enable-dp-attention", "--prefill-context-parallel-size")
-        )
-        # Before release 1.0, SGLang's attention replicas were counted inside the TP group.
-        if self.adapter.name == "sglang" and shared is True:
+        switch, flag = self.adapter.replicas_share_gpus_with, "--prefill-context-parallel-size"
+        if switch and params.get(switch, self.baseline_value(switch)) is True:
             sizes.pop()
+        ranks = params.get(flag, self.baseline_value(flag))
         return int(math.prod(sizes)) * (ranks if isinstance(ranks, int) else 1)
 
     def lossy_changes(self, params: Mapping[str, Value]) -> list[str]:

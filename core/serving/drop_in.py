@@ -58,12 +58,7 @@ def stated_context(command: ServerCommand) -> int | None:
     """Returns the most tokens that a request can have, going by the command or the model."""
     by_role = command.by_role({})
     if tokens := argv.count_in(by_role.get("context")):
-        is_shared = command.adapter.name != "llama.cpp" or {"-kvu", "--kv-unified"} & {
-            *command.arguments
-        }
-        # llama.cpp rounds a slot's share up to a multiple of 256.
-        slots = 1 if is_shared else argv.count_in(by_role["max_seqs"]) or 1
-        return tokens if slots == 1 else -(-tokens // slots // 256) * 256
+        return command.adapter.context_per_request(tokens, by_role, command.arguments)
     overrides = re.search("override|rope", " ".join(command.all_arguments))
     return None if overrides else command.run.traits.context_tokens
 

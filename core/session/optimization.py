@@ -15,8 +15,6 @@ PHASES_OF_COMMAND: dict[str, tuple[PhaseName, ...]] = {
     "profile": ("profile",),
 }
 KERNELS_FOLDER, BUNDLE_FOLDER = "kernels", "bundle"
-CHOOSES_EVALUATION = "chooses_evaluation"
-"""This fact of the settings phase says that the operator has named no --evaluation."""
 FILES = "{files}"
 """In a change's values, this stands for the folder of its files, wherever that is."""
 

@@ -14,6 +14,7 @@ from support.sessions import CPU
 
 from rocmtune.core.serving import space
 from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.serving.load import load_generator, readiness
 from rocmtune.core.serving.load.jobs import LoadJob, ReadyJob
 from rocmtune.core.serving.process import free_ports
 from rocmtune.core.serving.run_config import describe
@@ -132,7 +133,8 @@ def serves(script, command):
     ) as server:
         try:
             run = command_of(command, load={"input_tokens": 8, "output_tokens": 4}).run
-            report = LoadJob(ReadyJob(f"http://127.0.0.1:{port}", run, 120)(), run, 2)()
+            endpoint = readiness.wait_for_a_token(ReadyJob(f"http://127.0.0.1:{port}", run, 120))
+            report = load_generator.measure(LoadJob(endpoint, run, 2))
             started = " ".join(psutil.Process(server.pid).cmdline())
         finally:
             server.terminate()

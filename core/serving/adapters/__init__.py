@@ -15,6 +15,8 @@ TEMPLATE = Adapter(
     help_flags=(),
     takes_abbreviations=False,
     profilers=(Profiler(lambda folder: {"ROCMTUNE_PROFILE_DIR": folder}),),
+    # The program may be llama.cpp under another name, or a script that starts it.
+    broken_character_errors=LLAMA_CPP.broken_character_errors,
     typical_start_s=60.0,
 )
 """Any program that streams OpenAI completions, with {port} in its command."""

@@ -113,11 +113,19 @@ class Adapter:
     keeping_capacity: Callable[[Roles, Roles, Mapping[str, int]], Roles] = lambda *_: {}
     """Given the baseline's roles, a trial's, and the capacities that the baseline reported, returns
     the roles that must change too, so that the trial can hold as much."""
+    context_per_request: Callable[[int, Roles, Sequence[str]], int] = lambda tokens, *_: tokens
+    """Given the context that a command states, its roles and its arguments, returns the most
+    tokens that one request can have."""
+    replicas_share_gpus_with: str | None = None
+    """A switch with which data-parallel replicas lie within the TP group, and take no more GPUs."""
     shared_cache: str | None = None
     """A compile cache, within the home folder, whose key leaves out settings that change graphs."""
     request: Mapping[str, object] = field(default_factory=dict)
     blank_replies_allowed: float = 0.0
     """The share that may have tokens but no text, where special tokens cannot be shown."""
+    broken_character_errors: Sequence[str] = ()
+    """The errors with which it gives up on a reply in which the model wrote part of a character.
+    That is chance, and no fault of the settings."""
     disaggregation: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """The words of a `prefill` and of a `decode` server, with LINK_PORT for their own port."""
     link_port_variable: str | None = None
@@ -150,8 +158,13 @@ class Adapter:
         """Its index, past wrappers such as numactl and python; None in another's command."""
         for index, word in enumerate(command):
             if re.fullmatch(self.marker, word):
-                return index + 1 + (list(command[index + 1 : index + 2]) == ["serve"])
+                has_a_subcommand = list(command[index + 1 : index + 2]) == ["serve"]
+                return index + (2 if has_a_subcommand else 1)
         return None
+
+    def tells_of_a_broken_character(self, error: str | None) -> bool:
+        """Returns whether a reply's error is one of `broken_character_errors`."""
+        return any(text in (error or "") for text in self.broken_character_errors)
 
 
 def number(by_role: Mapping[str, Value], role: str, otherwise: int = 1) -> float:

@@ -1,6 +1,6 @@
 """llama.cpp's server. Flags are those of build 9222."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from rocmtune.core.serving.adapters.adapter import (
     Adapter,
@@ -10,6 +10,7 @@ from rocmtune.core.serving.adapters.adapter import (
     SuggestedValues,
     number,
 )
+from rocmtune.core.serving.argv import count_in
 from rocmtune.core.session.server_run import UNSET
 
 
@@ -35,6 +36,13 @@ def _keeping_capacity(baseline: Roles, trial: Roles, reported: Mapping[str, int]
     total = int(number(baseline, "context", 0))
     each = reported.get("context") or total // max(1, int(number(baseline, "max_seqs")))
     return {"context": each * slots} if each * slots > total else {}
+
+
+def _context_per_request(tokens: int, by_role: Roles, arguments: Sequence[str]) -> int:
+    """Returns a slot's share of the context, which llama.cpp rounds up to a multiple of 256."""
+    is_unified = not {"-kvu", "--kv-unified"}.isdisjoint(arguments)
+    slots = 1 if is_unified else count_in(by_role["max_seqs"]) or 1
+    return tokens if slots == 1 else -(-tokens // slots // 256) * 256
 
 
 LLAMA_CPP = Adapter(
@@ -79,6 +87,12 @@ LLAMA_CPP = Adapter(
     ),
     default_capacities={"max_seqs": 4},
     keeping_capacity=_keeping_capacity,
+    context_per_request=_context_per_request,
+    # These are from its issues 24327 and 27543.
+    broken_character_errors=(
+        "Failed to parse input at pos",
+        "output that does not match the expected",
+    ),
     env_prefixes=("LLAMA_ARG_", "GGML_"),
     typical_start_s=10.0,
     default_space=_default_space,

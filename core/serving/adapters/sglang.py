@@ -98,6 +98,8 @@ SGLANG = Adapter(
     # It works both out from the memory, so no value is known to be above its own.
     default_capacities={"max_seqs": math.inf, "memory_fraction": math.inf},
     keeping_capacity=_keeping_capacity,
+    # Before release 1.0, its attention replicas were counted inside the TP group.
+    replicas_share_gpus_with="--enable-dp-attention",
     request={"skip_special_tokens": False},
     disaggregation={
         side: ("--disaggregation-mode", side, "--disaggregation-bootstrap-port", "LINK_PORT")

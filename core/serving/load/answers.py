@@ -9,6 +9,7 @@ from typing import Any
 
 import aiohttp
 
+from rocmtune.core.serving.adapters import ADAPTERS
 from rocmtune.core.serving.load import load_generator, prompts, replies
 from rocmtune.core.serving.load.agreement import ANSWER_TOKENS, FIXED_PROMPTS, LEAD_INS
 from rocmtune.core.serving.load.jobs import LoadJob
@@ -26,7 +27,7 @@ def ask(job: LoadJob) -> list[Answer] | str:
 
 async def _ask(job: LoadJob) -> list[Answer] | str:
     texts, streams = _prompts_for(job), int(job.load)
-    slots = asyncio.Semaphore(streams)
+    adapter, slots = ADAPTERS[job.run.framework], asyncio.Semaphore(streams)
     fields: dict[str, object] = {"temperature": 0, "logprobs": _LEADING_TOKENS}
 
     async def answer(http: aiohttp.ClientSession, number: int) -> Answer | str:
@@ -36,7 +37,7 @@ async def _ask(job: LoadJob) -> list[Answer] | str:
         choices: list[Any] = []
         async with slots:
             reply = await replies.complete(http, job.endpoint.url, body, ANSWER_TOKENS, choices)
-        if choices and replies.tells_of_a_broken_character(reply.error):
+        if choices and adapter.tells_of_a_broken_character(reply.error):
             reply.error = None  # Asking again would give the same, so its start is the answer.
         return reply.error or _answer_in(number, choices)
 

@@ -1,13 +1,12 @@
 """What the engine asks of the load generator's process. Importing this imports no HTTP client."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from rocmtune.core.serving.load.prompts import TokenScale
-from rocmtune.core.session.records import Answer, Metrics
+from rocmtune.core.session.records import Metrics
 from rocmtune.core.session.server_run import ServerRun
-from rocmtune.core.workers.jobs import Heartbeat
 
 
 @dataclass(frozen=True)
@@ -43,11 +42,6 @@ class ReadyJob:
     request: Mapping[str, object] | None = field(default=None, repr=False)
     """The run's own fields of a request with their secrets put back, where it has any."""
 
-    def __call__(self) -> Endpoint | str:
-        from rocmtune.core.serving.load import readiness
-
-        return readiness.wait_for_a_token(self)
-
 
 @dataclass(frozen=True)
 class LoadReport:
@@ -71,20 +65,10 @@ class LoadJob:
     is_warm: bool = False
     """Whether a `WarmUpJob` has been run at this load. If not, this job warms up first."""
 
-    def __call__(self) -> LoadReport:
-        from rocmtune.core.serving.load import load_generator
-
-        return load_generator.measure(self)
-
 
 @dataclass(frozen=True)
 class WarmUpJob:
     load: LoadJob
-
-    def __call__(self) -> str | None:
-        from rocmtune.core.serving.load import load_generator
-
-        return load_generator.warm_up(self.load)
 
 
 @dataclass(frozen=True)
@@ -93,25 +77,10 @@ class ProfileJob:
     request: Mapping[str, object] | None
     least_s: float
 
-    def __call__(self) -> str | None:
-        from rocmtune.core.serving.load import profile_window
-
-        return profile_window.record(self)
-
 
 @dataclass(frozen=True)
 class AnswersJob:
     load: LoadJob
 
-    def __call__(self) -> list[Answer] | str:
-        from rocmtune.core.serving.load import answers
 
-        return answers.ask(self.load)
-
-
-@dataclass(frozen=True)
-class ClientJob:
-    work: Callable[[], object]
-
-    def run(self, heartbeat: Heartbeat) -> object:
-        return self.work()
+RequestJob = ReadyJob | WarmUpJob | LoadJob | ProfileJob | AnswersJob

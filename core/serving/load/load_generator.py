@@ -73,7 +73,8 @@ def warm_up(job: LoadJob) -> str | None:
     ]
     warmed = asyncio.run(_drive(job, requests[:wave], wave, lambda: None))
     rejection = metrics.rejection_reason(warmed.replies, blank_share_allowed=1)
-    return None if replies.tells_of_a_broken_character(rejection) else rejection
+    adapter = ADAPTERS[job.run.framework]
+    return None if adapter.tells_of_a_broken_character(rejection) else rejection
 
 
 def measure(job: LoadJob) -> LoadReport:
@@ -81,7 +82,7 @@ def measure(job: LoadJob) -> LoadReport:
         return LoadReport(rejection)
     for _ in range(replies.ATTEMPTS_AT_WHOLE_CHARACTERS):
         report = _measure_once(job)
-        if not replies.tells_of_a_broken_character(report.rejection_reason):
+        if not ADAPTERS[job.run.framework].tells_of_a_broken_character(report.rejection_reason):
             return report
     return LoadReport(f"the model keeps writing text that is not UTF-8: {report.rejection_reason}")
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import aiohttp
 
 from rocmtune.core.serving.adapters import ADAPTERS
+from rocmtune.core.serving.adapters.adapter import Adapter
 from rocmtune.core.serving.load import replies
 from rocmtune.core.serving.load.jobs import Endpoint, ReadyJob
 from rocmtune.core.serving.load.prompts import TokenScale, random_words
@@ -48,7 +49,7 @@ async def _wait(job: ReadyJob) -> Endpoint | str:
         for report in adapter.capacity_reports:
             if found := await _field(http, job.url + report.route, int, *report.path):
                 capacities[report.role] = min(found, capacities.get(report.role, found))
-        scale = await _token_scale(http, endpoint, job.run.traffic.input_tokens)
+        scale = await _token_scale(http, adapter, endpoint, job.run.traffic.input_tokens)
         version = next(filter(None, versions), None)
         return replace(endpoint, scale=scale, version=version, capacities=capacities)
 
@@ -67,7 +68,7 @@ async def _field(
 
 
 async def _token_scale(
-    http: aiohttp.ClientSession, endpoint: Endpoint, input_tokens: int | None
+    http: aiohttp.ClientSession, adapter: Adapter, endpoint: Endpoint, input_tokens: int | None
 ) -> TokenScale:
     """From the same words in every launch, so that every launch gets the same lengths."""
     if input_tokens is None:
@@ -79,7 +80,7 @@ async def _token_scale(
         body = endpoint.body(random_words(count, random.Random(count)), 1)
         for _ in range(replies.ATTEMPTS_AT_WHOLE_CHARACTERS):
             reply = await replies.complete(http, endpoint.url, body, 1)
-            if not replies.tells_of_a_broken_character(reply.error):
+            if not adapter.tells_of_a_broken_character(reply.error):
                 break
         if reply.input_tokens is None:
             return TokenScale()

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import re
 import time
 from array import array
 from collections.abc import Iterator, Sequence
@@ -17,11 +16,6 @@ ROUTE = "/v1/completions"
 _LONGEST_ERROR = 300
 # Parsing a long reply in one go would hold up the timestamps of every other stream.
 _EVENTS_BETWEEN_BREAKS = 64
-# llama.cpp gives up on a reply in which the model wrote part of a character (its issues 24327 and
-# 27543). That is chance, and no fault of the settings.
-_BROKEN_CHARACTER = re.compile(
-    "Failed to parse input at pos|output that does not match the expected"
-)
 ATTEMPTS_AT_WHOLE_CHARACTERS = 4
 
 
@@ -37,10 +31,6 @@ class Reply:
     input_tokens: int | None = None
     output_tokens: int | None = None
     has_text: bool = False
-
-
-def tells_of_a_broken_character(error: str | None) -> bool:
-    return bool(error and _BROKEN_CHARACTER.search(error))
 
 
 def client(silence_s: float) -> aiohttp.ClientSession:

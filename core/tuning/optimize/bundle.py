@@ -22,6 +22,7 @@ from rocmtune.core.session.outputs import FOLDER
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import hardware_text
 from rocmtune.core.tuning.optimize import changes, phase_support, setup_check, tuned_tables, wording
+from rocmtune.core.tuning.optimize.facts import VerifyFacts
 from rocmtune.core.tuning.server import descriptions, script
 
 FORMAT_VERSION = 1
@@ -140,7 +141,7 @@ def _manifest(session: Session, command: ServerCommand, files: dict[str, str]) -
         "hardware": hardware_text(environment),
         "device_kind": environment and environment.kind,
         "server_version": next((each.version for each in checks if each.version), None),
-        "holds_for": phase.facts.get("holds_for", {}),
+        "holds_for": VerifyFacts.of(session).holds_for or {},
         "program": command.program,
         "folder": command.run.folder,
         "load": command.run.traffic.model_dump(),

@@ -8,14 +8,13 @@ from pathlib import Path
 from rocmtune.core.errors import InputError
 from rocmtune.core.session import access
 from rocmtune.core.session.store import Writer
-
-_OUTPUT = "output"
+from rocmtune.core.tuning.optimize.facts import BundleFacts
 
 
 def order_a_copy(writer: Writer, output: str) -> None:
     """Stores the wish, so that it also holds after the session is stopped and resumed."""
     if phase := writer.session.phases.get("bundle"):
-        phase.facts[_OUTPUT] = output
+        BundleFacts(output=output).add_to(phase)
         writer.save(phase)
 
 
@@ -23,11 +22,14 @@ def copy_the_bundle(writer: Writer) -> None:
     """Writes the copy that was ordered, once the session has its own bundle."""
     session = writer.session
     phase = session.phases.get("bundle")
-    if phase is None or phase.state != "done" or _OUTPUT not in phase.facts:
+    if phase is None or phase.state != "done":
+        return
+    if (facts := BundleFacts.of(session)).output is None:
         return
     from rocmtune.core.tuning.optimize import bundle
 
-    output = Path(phase.facts.pop(_OUTPUT))
+    output = Path(facts.output)
+    facts.remove_from(phase)
     try:
         with access.usual_umask(session.folder):
             notes = bundle.write(session, output)

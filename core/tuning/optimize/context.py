@@ -12,18 +12,17 @@ import psutil
 
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.serving.command import ServerCommand
-from rocmtune.core.serving.process import free_ports
 from rocmtune.core.session import points
 from rocmtune.core.session.optimization import Phase
-from rocmtune.core.session.records import Environment, Params, Target
+from rocmtune.core.session.records import Device, Environment, Params, Target
 from rocmtune.core.session.store import Writer
 from rocmtune.core.tuning.clock import Clock
 from rocmtune.core.tuning.interference import InterferenceMonitor
 from rocmtune.core.tuning.optimize import time_plan
-from rocmtune.core.tuning.optimize.verification import OutOfTimeError
+from rocmtune.core.tuning.optimize.time_plan import OutOfTimeError
+from rocmtune.core.tuning.server.budget import typical_launch_s
 from rocmtune.core.tuning.server.lifecycle import Server, Steps
 from rocmtune.core.tuning.server.scheduler import ServerScheduler
-from rocmtune.core.workers.executor import GpuLocks
 from rocmtune.core.workers.jobs import Cancelled, Job
 from rocmtune.core.workers.process import Done, JobProcess, WorkerProcess
 
@@ -49,14 +48,13 @@ class PhaseContext:
         environment: Environment,
         target: Target,
         interference: InterferenceMonitor,
+        clock: Clock,
     ) -> None:
         self.writer, self.session, self.target = writer, writer.session, target
         self.environment, self.interference = environment, interference
-        self.clock = Clock(self.session)
-        self.search = ServerScheduler(writer, environment, target, interference, self.clock)
+        self.search = ServerScheduler(writer, environment, target, interference, clock)
         self.is_stopping = False
-        self._locks = GpuLocks()
-        self._server: Server | None = None
+        self.pool = self.search.pool
         self._worker: WorkerProcess | None = None
 
     def enter(self, phase: Phase) -> None:
@@ -73,12 +71,10 @@ class PhaseContext:
 
     @property
     def children(self) -> list[JobProcess]:
-        own = self._worker, self._server.client if self._server else None
-        return [*self.search.children, *filter(None, own)]
+        return [*self.pool.clients, *filter(None, [self._worker])]
 
     def own_pids(self) -> set[int]:
-        found = self.search.own_pids | (self._server.process.pids() if self._server else set())
-        return found | {each.pid for each in psutil.Process().children(recursive=True)}
+        return self.pool.pids | {each.pid for each in psutil.Process().children(recursive=True)}
 
     def say(self, activity: str) -> None:
         if activity != self.phase.activity:
@@ -88,7 +84,7 @@ class PhaseContext:
     def check(self) -> None:
         if self.is_stopping or self.session.run.paused or not self.is_still_wanted:
             raise Cancelled
-        overrun_s = _OVERRUNS.get(self.phase.name, 0) * time_plan.launch_s(self.session)
+        overrun_s = _OVERRUNS.get(self.phase.name, 0) * typical_launch_s(self.session)
         if time_plan.left_s(self.session) < 0 or self.phase.left_s < -overrun_s:
             raise OutOfTimeError
 
@@ -104,27 +100,20 @@ class PhaseContext:
                 yield
 
     def launch(self, params: Params, log: Path, work: Callable[[Server], Steps[T]]) -> Steps[T]:
-        command = self.command
-        devices = self.environment.devices[: command.gpus_needed(params)]
-        while not (
-            all(map(self._locks.take, devices)) and all(map(self.interference.is_quiet, devices))
-        ):
-            if self._locks.refused:
-                self.release_the_gpus()
-                self.say("waiting for a GPU that another session is using")
+        def say_why(_: Device) -> None:
+            self.say("waiting for a GPU that another session is using")
+
+        devices = self.environment.devices[: self.command.gpus_needed(params)]
+        while not self.pool.lease(devices, say_why):
             self.check()
             yield
         self.check()
-        self.interference.note_start(devices)
-        self._server = server = Server(self.writer, params, devices, log, free_ports(2))
-        with contextlib.closing(server):
+        with self.pool.launch(params, devices, log) as server:
             try:
                 outcome: T | BaseException = yield from self.watching(work(server))
             except (Exception, Cancelled) as error:
                 outcome = error
             held = yield from server.end(lambda: self.is_stopping)
-        self._server = None
-        self.interference.note_end(devices, [])
         if held:
             raise GpusHeldError(f"GPU memory has not come back: {held}; free it, and resume")
         if isinstance(outcome, BaseException):
@@ -145,8 +134,3 @@ class PhaseContext:
         if not isinstance(ending, Done):
             raise RocmtuneError(ending.text)
         return ending.value
-
-    def release_the_gpus(self) -> None:
-        self._locks.close()
-        self._locks.refused.clear()
-        self.search.release_the_gpus()

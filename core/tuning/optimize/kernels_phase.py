@@ -25,7 +25,7 @@ from rocmtune.core.profiles.work import read_work
 from rocmtune.core.session import database, lock, rules, store
 from rocmtune.core.session.optimization import KERNELS_FOLDER
 from rocmtune.core.session.ranking import LeaderboardCache
-from rocmtune.core.session.records import Rule, Target, canonical
+from rocmtune.core.session.records import Params, Rule, Target, canonical
 from rocmtune.core.session.server_run import UNSET
 from rocmtune.core.session.settings import BUILT_IN_STACK, DEFAULT_TRIALS, PRESETS, Settings
 from rocmtune.core.session.state import Session
@@ -33,7 +33,8 @@ from rocmtune.core.session.summary import summarise
 from rocmtune.core.tuning.kernels.start import options_for
 from rocmtune.core.tuning.optimize import changes, phase_support, profile_outputs, tuned_tables
 from rocmtune.core.tuning.optimize.context import PhaseContext, SkippedError
-from rocmtune.core.tuning.optimize.verification import OutOfTimeError
+from rocmtune.core.tuning.optimize.facts import KernelsFacts, ProfileFacts
+from rocmtune.core.tuning.optimize.time_plan import OutOfTimeError
 from rocmtune.core.tuning.server.lifecycle import Steps, pause_for
 from rocmtune.core.workers.jobs import Cancelled, Heartbeat
 
@@ -50,7 +51,7 @@ class PrepareJob:
     folder: Path
     inputs: list[str]
     overrides: dict[str, object]
-    load: float
+    load: float | None
     only_specs: list[str]
     """If there are any."""
 
@@ -72,7 +73,7 @@ class PrepareJob:
         return Extend(names, targets, self.overrides, work.profile)
 
 
-def _worth_tuning(targets: Sequence[Target], load: float) -> list[Target]:
+def _worth_tuning(targets: Sequence[Target], load: float | None) -> list[Target]:
     """A log names every batch's size. AITER pads M up to a row, so a few of them serve for all."""
 
     def layer_of(target: Target) -> tuple[str, str]:
@@ -93,15 +94,15 @@ def _worth_tuning(targets: Sequence[Target], load: float) -> list[Target]:
 
 def tune(context: PhaseContext) -> Steps[str]:
     session, phase = context.session, context.phase
-    profile, folder = session.phases["profile"].facts, session.folder / KERNELS_FOLDER
-    if (most := profile["recoverable_share"]) is not None and most < session.settings.margin:
+    profile, folder = ProfileFacts.of(session), session.folder / KERNELS_FOLDER
+    if (most := profile.recoverable_share) is not None and most < session.settings.margin:
         raise SkippedError(f"tuning could save at most {most:.1%} of the server's time")
     settled = changes.params_of([c for c in changes.in_play(session) if c.source == "settings"], "")
     _make_room(context, folder, {n: v for n, v in settled.items() if n.isidentifier()})
     context.say("listing the kernels")
-    inputs = [str(session.folder / profile_outputs.FOLDER / name) for name in profile["inputs"]]
+    inputs = [str(session.folder / profile_outputs.FOLDER / name) for name in profile.inputs]
     job = PrepareJob(
-        folder, inputs, _overrides(context, folder), profile["load"], _only_specs(context)
+        folder, inputs, _overrides(context, folder), profile.load, _only_specs(context)
     )
     request = cast(Extend | None, (yield from context.run_in_a_worker(job)))
     if request is None:
@@ -127,7 +128,7 @@ def tune(context: PhaseContext) -> Steps[str]:
 
 def _only_specs(context: PhaseContext) -> list[str]:
     """Our kernels take the host longer to launch than torch's do, by more than they save."""
-    specs: list[str] = context.session.phases["profile"].facts.get("hidden_by_graphs", [])
+    specs = ProfileFacts.of(context.session).hidden_by_graphs
     if not specs or phase_support.stack_of(context.session) != BUILT_IN_STACK:
         return []
     context.writer.log("the GPU mostly waits for the host, so only what runs in a graph is tuned")
@@ -138,11 +139,12 @@ def propose_the_winners(context: PhaseContext) -> None:
     """Once the phase is over, however it ended."""
     session, phase = context.session, context.session.phases.get("kernels")
     folder = session.folder / KERNELS_FOLDER
-    if phase is None or phase.is_open or phase.facts.get("has_proposed"):
+    facts = KernelsFacts.of(session)
+    if phase is None or phase.is_open or facts.has_proposed:
         return
     found = []
-    if "variables" in phase.facts and database.is_session(folder):
-        busy_share = session.phases["profile"].facts.get("busy_share", 1.0)
+    if facts.variables is not None and database.is_session(folder):
+        busy_share = ProfileFacts.of(session).busy_share
         try:
             found = list(tuned_tables.of_session(store.load(folder), session.folder, busy_share))
         except RocmtuneError as error:
@@ -150,11 +152,11 @@ def propose_the_winners(context: PhaseContext) -> None:
     today = context.command.baseline_value(WINNERS_VARIABLE)
     for change in (each for each in found if WINNERS_VARIABLE in each.params and today != UNSET):
         change.params[WINNERS_VARIABLE] = f"{today}:{change.params[WINNERS_VARIABLE]}"
-    phase.facts["has_proposed"] = True
+    KernelsFacts(has_proposed=True).add_to(phase)
     context.writer.save(phase, *found)
 
 
-def _make_room(context: PhaseContext, folder: Path, variables: dict[str, object]) -> None:
+def _make_room(context: PhaseContext, folder: Path, variables: Params) -> None:
     """Timings that were taken under other variables are of other kernels."""
     marker = folder / "variables.json"
     text = canonical({name: str(value) for name, value in variables.items()})
@@ -162,7 +164,7 @@ def _make_room(context: PhaseContext, folder: Path, variables: dict[str, object]
         folder.rename(numbered(folder, "."))
     folder.mkdir(exist_ok=True)
     marker.write_text(text)
-    context.phase.facts["variables"] = variables
+    KernelsFacts(variables=variables).add_to(context.phase)
 
 
 def _overrides(context: PhaseContext, folder: Path) -> dict[str, object]:

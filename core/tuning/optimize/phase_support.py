@@ -7,6 +7,7 @@ from rocmtune.core.session.optimization import PhaseName
 from rocmtune.core.session.server_run import ServerRun
 from rocmtune.core.session.settings import BUILT_IN_STACK
 from rocmtune.core.session.state import Session
+from rocmtune.core.tuning.optimize.facts import ProfileFacts
 
 
 def run_of(session: Session) -> ServerRun:
@@ -35,7 +36,7 @@ def stack_of(session: Session) -> str:
         return session.settings.stack
     if framework != TEMPLATE.name:
         return framework
-    return BUILT_IN_STACK if session.phases["profile"].facts.get("uses_the_api") else "torch"
+    return BUILT_IN_STACK if ProfileFacts.of(session).uses_the_api else "torch"
 
 
 def _why_no_kernels(session: Session) -> str | None:
@@ -52,6 +53,6 @@ def _why_no_kernels(session: Session) -> str | None:
         return f"on a CPU, {adapter.title} loads no tuned kernels"
     if cause := stacks.unavailability_reason(stack):
         return f"{cause}; install rocmtune in the server's own Python"
-    if not profile.is_open and not profile.facts.get("inputs"):
+    if not profile.is_open and not ProfileFacts.of(session).inputs:
         return "there is no profile to say which kernels run"
     return None

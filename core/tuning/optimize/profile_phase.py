@@ -13,6 +13,7 @@ from rocmtune.core.serving.load.jobs import ProfileJob
 from rocmtune.core.session.records import Params
 from rocmtune.core.tuning.optimize import changes, profile_outputs
 from rocmtune.core.tuning.optimize.context import PhaseContext, SkippedError
+from rocmtune.core.tuning.optimize.facts import ProfileFacts, SettingsFacts
 from rocmtune.core.tuning.optimize.profile_outputs import Gathered, GatherJob
 from rocmtune.core.tuning.server.lifecycle import LaunchError, Server, Steps
 
@@ -23,8 +24,7 @@ _LONGEST_WAIT_FOR_A_FILE_S = 3
 def profile(context: PhaseContext) -> Steps[str]:
     session, phase, command = context.session, context.phase, context.command
     folder, log = session.folder / profile_outputs.FOLDER, session.folder / "logs" / "profile.log"
-    searched = session.phases["settings"].facts if "settings" in session.phases else {}
-    load = searched.get("load", command.run.traffic.loads[-1])
+    load = SettingsFacts.of(session).load or command.run.traffic.loads[-1]
     found = [each for each in changes.in_play(session) if each.source == "settings"]
     params = changes.params_of(found, session.folder) | changes.LOGGING
     gathered = yield from _profile_with(context, params, load, folder, log)
@@ -33,28 +33,29 @@ def profile(context: PhaseContext) -> Steps[str]:
             "the server wrote no trace of its graphs' captures, so it is profiled again "
             "without graphs, which shows the shapes"
         )
-        phase.facts = {"busy_share_with_graphs": gathered.busy_share}
+        phase.facts = ProfileFacts(busy_share_with_graphs=gathered.busy_share).as_stored()
         context.writer.save(phase)
         gathered = yield from _profile_with(context, params, load, folder, log)
-    if "busy_share_with_graphs" in phase.facts:
+    facts = ProfileFacts.of(session)
+    if facts.busy_share_with_graphs is not None:
         # Without graphs the GPU waits for the host, as it does not in the real server.
-        busy_share, most = phase.facts["busy_share_with_graphs"], gathered.recoverable_share
+        busy_share, most = facts.busy_share_with_graphs, gathered.recoverable_share
         gathered.recoverable_share = most and most * busy_share / gathered.busy_share
         gathered.busy_share = busy_share
     if not gathered.inputs:
-        raise SkippedError(phase.facts["problem"] or gathered.notes[0])
-    phase.facts |= {
-        "inputs": gathered.inputs,
-        "uses_the_api": gathered.uses_the_api,
-        "hidden_by_graphs": gathered.hidden_by_graphs,
-        "busy_share": gathered.busy_share,
-        "recoverable_share": gathered.recoverable_share,
-        "load": load,
-    }
+        raise SkippedError(facts.problem or gathered.notes[0])
+    ProfileFacts(
+        inputs=gathered.inputs,
+        uses_the_api=gathered.uses_the_api,
+        hidden_by_graphs=gathered.hidden_by_graphs,
+        busy_share=gathered.busy_share,
+        recoverable_share=gathered.recoverable_share,
+        load=load,
+    ).add_to(phase)
     if gathered.profile:
         gathered.profile.id = session.profile.id if session.profile else 0
         context.writer.save(gathered.profile)
-    for note in filter(None, [phase.facts["problem"], *gathered.notes[1:]]):
+    for note in filter(None, [facts.problem, *gathered.notes[1:]]):
         context.writer.log(note, "warning")
     return f"at {command.run.traffic.load_text(load)}, {gathered.notes[0]}"
 
@@ -64,7 +65,7 @@ def _needs_a_launch_without_graphs(
 ) -> bool:
     """A replayed kernel has no shapes of its own, and vLLM 0.36 no longer records the captures."""
     command = context.command
-    is_first = "busy_share_with_graphs" not in context.phase.facts
+    is_first = ProfileFacts.of(context.session).busy_share_with_graphs is None
     is_eager = params.get("--enforce-eager", command.baseline_value("--enforce-eager")) is True
     has_graphs = (
         command.adapter.without_graphs and context.environment.kind != "cpu" and not is_eager
@@ -76,10 +77,12 @@ def _profile_with(
     context: PhaseContext, params: Params, load: float, folder: Path, log: Path
 ) -> Steps[Gathered]:
     phase, command = context.phase, context.command
-    if "busy_share_with_graphs" in phase.facts:
+    facts = ProfileFacts.of(context.session)
+    is_first, capture_folder = facts.busy_share_with_graphs is None, facts.capture_folder
+    if not is_first:
         params = {**params, **command.adapter.without_graphs}
-    if "capture_folder" not in phase.facts:
-        if "busy_share_with_graphs" not in phase.facts:
+    if capture_folder is None:
+        if is_first:
             _move_aside(folder, phase.attempt)
         for profiler in command.adapter.profilers:
             shutil.rmtree(folder, ignore_errors=True)
@@ -96,11 +99,12 @@ def _profile_with(
                     f"trying the profiler with fewer settings: {first_line(str(error))}", "warning"
                 )
         # From here on, a restart needs no new launch.
-        phase.facts |= {"capture_folder": profiler.capture_folder, "problem": problem}
+        capture_folder = profiler.capture_folder
+        ProfileFacts(capture_folder=capture_folder, problem=problem).add_to(phase)
     context.say("reading the trace")
     has_stages = command.by_role(params).get("pp", 1) != 1
     is_serving = command.run.framework in SERVING_STACKS
-    job = GatherJob(folder, log, phase.facts["capture_folder"], has_stages, is_serving)
+    job = GatherJob(folder, log, capture_folder, has_stages, is_serving)
     return cast(Gathered, (yield from context.run_in_a_worker(job)))
 
 

@@ -1,6 +1,6 @@
 """Takes a session through its phases, one at a time, each within its share of the time."""
 
-import time
+import math
 from collections.abc import Callable
 from typing import Literal
 
@@ -10,6 +10,7 @@ from rocmtune.core.io.display import duration_text, first_line
 from rocmtune.core.session.optimization import Phase, PhaseName
 from rocmtune.core.session.records import Environment, Target
 from rocmtune.core.session.store import Writer
+from rocmtune.core.tuning.clock import Clock
 from rocmtune.core.tuning.interference import InterferenceMonitor
 from rocmtune.core.tuning.optimize import (
     changes,
@@ -21,7 +22,7 @@ from rocmtune.core.tuning.optimize import (
     verify_phase,
 )
 from rocmtune.core.tuning.optimize.context import GpusHeldError, PhaseContext, SkippedError
-from rocmtune.core.tuning.optimize.verification import OutOfTimeError
+from rocmtune.core.tuning.optimize.time_plan import OutOfTimeError
 from rocmtune.core.tuning.server.lifecycle import LaunchError, Steps
 from rocmtune.core.workers.jobs import Cancelled
 from rocmtune.core.workers.process import JobProcess
@@ -47,14 +48,17 @@ class PhaseScheduler:
         environment: Environment,
         target: Target,
         interference: InterferenceMonitor,
+        clock: Clock | None = None,
     ) -> None:
         self._writer, self._session = writer, writer.session
-        self._context = PhaseContext(writer, environment, target, interference)
+        self._clock = clock or Clock(writer.session)
+        self._context = PhaseContext(writer, environment, target, interference, self._clock)
         self._steps: Steps[str] | None = None
         self._pids: set[int] = set()
-        self._planned_at = 0.0
-        # The operator's time began with the command.
-        self._session.run.elapsed_s += host.process_age_s() * self.has_work
+        self._planned_at = -math.inf
+        if self.has_work:
+            # The operator's time began with the command.
+            self._session.run.elapsed_s += host.process_age_s()
         self._charged_until_s = self._session.run.elapsed_s
 
     @property
@@ -63,7 +67,7 @@ class PhaseScheduler:
 
     @property
     def own_pids(self) -> set[int]:
-        return self._pids | self._context.search.own_pids
+        return self._pids | self._context.pool.pids
 
     @property
     def has_work(self) -> bool:
@@ -74,15 +78,15 @@ class PhaseScheduler:
 
     def reconsider(self) -> None:
         self._context.search.reconsider()
-        self._planned_at = 0.0
+        self._planned_at = -math.inf
 
     def tick(self) -> bool:
         context, run = self._context, self._session.run
-        context.clock.tick()
+        self._clock.tick()
         if self._steps and context.is_still_wanted:
             context.phase.spent_s += run.elapsed_s - self._charged_until_s
         self._charged_until_s = run.elapsed_s
-        if time.monotonic() - self._planned_at > _PLAN_EVERY_S:
+        if self._clock.now() - self._planned_at > _PLAN_EVERY_S:
             self._plan()
         if self._steps is None:
             phase = self._session.current_phase
@@ -101,10 +105,9 @@ class PhaseScheduler:
         if self._steps:
             self._steps.close()
         self._context.search.close()
-        self._context.release_the_gpus()
 
     def _plan(self) -> None:
-        self._planned_at, self._pids = time.monotonic(), self._context.own_pids()
+        self._planned_at, self._pids = self._clock.now(), self._context.own_pids()
         if self._session.run.paused:
             return
         with self._writer.transaction():
@@ -155,7 +158,7 @@ class PhaseScheduler:
                 ) from None
             self._end("failed", str(error))
         self._steps = None
-        self._context.release_the_gpus()
+        self._context.pool.release()
         return True
 
     def _end(self, state: Literal["done", "skipped", "failed"], note: str) -> None:

@@ -7,10 +7,11 @@ from rocmtune.core.io.display import first_line
 from rocmtune.core.planning.subject import Subject
 from rocmtune.core.serving import logs
 from rocmtune.core.session import points, ranking
-from rocmtune.core.session.optimization import CHOOSES_EVALUATION, Change
+from rocmtune.core.session.optimization import Change
 from rocmtune.core.tuning.optimize import changes
 from rocmtune.core.tuning.optimize.context import PhaseContext
-from rocmtune.core.tuning.optimize.verification import OutOfTimeError
+from rocmtune.core.tuning.optimize.facts import SettingsFacts
+from rocmtune.core.tuning.optimize.time_plan import OutOfTimeError
 from rocmtune.core.tuning.server import budget, descriptions
 from rocmtune.core.tuning.server.lifecycle import Steps
 from rocmtune.core.tuning.server.planner import Planner
@@ -50,7 +51,7 @@ def search_the_settings(context: PhaseContext) -> Steps[str]:
 def propose_the_leader(context: PhaseContext) -> None:
     """Once the search is over, also if it was cut short or skipped."""
     session, phase = context.session, context.session.phases.get("settings")
-    if phase is None or phase.is_open or "loads" in phase.facts:
+    if phase is None or phase.is_open or SettingsFacts.of(session).loads is not None:
         return
     leaderboard, command = ranking.leaderboard_of(session, context.target), context.command
     leader = (
@@ -65,7 +66,7 @@ def propose_the_leader(context: PhaseContext) -> None:
     settings = [{n: v} for n, v in command.changes(trial.params).items() if {n: v} not in given]
     projected = gain[0] if gain and len(settings) == 1 else None
     loads = Planner(session, context.target).loads_to_confirm(trial)
-    phase.facts |= {"load": point.load, "loads": list(loads), "gain": gain and gain[0]}
+    SettingsFacts(load=point.load, loads=list(loads), gain=gain[0] if gain else None).add_to(phase)
     context.writer.save(
         phase,
         *(
@@ -94,7 +95,9 @@ def _until_at_rest(context: PhaseContext) -> Steps[None]:
 
 def _use_the_estimator_if_it_can(context: PhaseContext) -> None:
     session, phase = context.session, context.session.phases["settings"]
-    if not phase.facts.pop(CHOOSES_EVALUATION, False):
+    choice = SettingsFacts(chooses_evaluation=SettingsFacts.of(session).chooses_evaluation)
+    choice.remove_from(phase)
+    if not choice.chooses_evaluation:
         return
     try:
         Subject(session, context.target)

@@ -15,7 +15,6 @@ from rocmtune.core.serving.run_config import RunConfig
 from rocmtune.core.serving.space import EMPTY_SPACE, check_values
 from rocmtune.core.session import places, store
 from rocmtune.core.session.optimization import (
-    CHOOSES_EVALUATION,
     PHASES_OF_COMMAND,
     Change,
     Phase,
@@ -24,6 +23,7 @@ from rocmtune.core.session.optimization import (
 from rocmtune.core.session.records import Params, Record
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.optimize import bundle, changes, phase_support, tuned_tables
+from rocmtune.core.tuning.optimize.facts import SettingsFacts
 from rocmtune.core.tuning.server.additions import parse_settings
 from rocmtune.core.tuning.server.start import ServerRequest
 
@@ -45,7 +45,7 @@ class InitialRecords:
 
     @property
     def records(self) -> list[Record]:
-        facts = {"settings": {CHOOSES_EVALUATION: self.chooses_evaluation}}
+        facts = {"settings": SettingsFacts(chooses_evaluation=self.chooses_evaluation).as_stored()}
         return [*(Phase(name=n, facts=facts.get(n, {})) for n in self.phases), *self.changes]
 
     def copy_files_to(self, folder: Path) -> None:

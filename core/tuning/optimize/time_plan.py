@@ -9,7 +9,11 @@ from rocmtune.core.session import points
 from rocmtune.core.session.optimization import PhaseName
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.optimize import phase_support
-from rocmtune.core.tuning.server.budget import FEWEST_PAIRS, Budget
+from rocmtune.core.tuning.server.budget import (
+    FEWEST_PAIRS,
+    baseline_phase_repeats,
+    typical_launch_s,
+)
 
 _TAKERS_OF_THE_REST: tuple[PhaseName, ...] = ("settings", "kernels", "verify", "profile")
 AUDITS = 3
@@ -19,7 +23,7 @@ _GAIN_OF_SETTINGS, _GAIN_OF_UNMODELLED_SETTINGS, _GAIN_OF_KERNELS = 0.2, 0.1, 0.
 _LEAST_SHARE = 0.15
 _USUAL_SETTINGS_IN_A_WINNER = 3
 _MOST_SHARE_TO_VERIFY = 0.5
-_LAUNCHES_FOR_EACH_BASELINE, _LAUNCHES_FOR_THE_LOOP = 8, 40
+_LAUNCHES_FOR_THE_LOOP = 40
 _LAUNCHES_FOR_A_VERDICT = FEWEST_TO_VERIFY + 2
 _LAUNCHES_TO_PROFILE, _READING_S = 2, 60.0
 _AITER_BUILD_S, _MOST_SHARE_TO_BUILD = 1800.0, 0.1
@@ -27,19 +31,14 @@ _AITER_BUILD_S, _MOST_SHARE_TO_BUILD = 1800.0, 0.1
 _CLOSING_S, _MOST_SHARE_TO_CLOSE = 40.0, 0.1
 
 
-def launch_s(session: Session) -> float:
-    if timed := [e.wall_s for e in session.checks.values() if e.results and e.stage != "audit"]:
-        return statistics.median(timed)
-    target = session.server_target
-    assert target is not None
-    budget, audits = Budget.of(session, target), [e.wall_s for e in session.checks.values()]
-    return budget.launch_s if budget.is_measured or not audits else min(audits)
+class OutOfTimeError(Exception):
+    """The phase under way has used up its time, or the session's."""
 
 
 def _answering_s(session: Session) -> float:
     """What the checks of answers add to their launches: much, if a slow server has few streams."""
     if audits := [each.wall_s for each in session.checks.values() if each.answers]:
-        return AUDITS * max(0.0, statistics.median(audits) - launch_s(session))
+        return AUDITS * max(0.0, statistics.median(audits) - typical_launch_s(session))
     target = session.server_target
     baseline = session.baseline_of(target) if target else None
     if baseline is None or (point := points.operating_point_of(session, baseline)) is None:
@@ -49,18 +48,12 @@ def _answering_s(session: Session) -> float:
     )
 
 
-def baseline_repeats(session: Session) -> int:
-    wanted, limit_s = session.settings.baseline_repeats, session.settings.time_s
-    if limit_s is None:
-        return wanted
-    return max(1, min(wanted, int(limit_s / launch_s(session) / _LAUNCHES_FOR_EACH_BASELINE)))
-
-
 def left_s(session: Session) -> float:
     """Until whatever runs must end."""
     if (limit_s := session.settings.time_s) is None:
         return float("inf")
-    closing_s = min(_CLOSING_S, _MOST_SHARE_TO_CLOSE * limit_s) * ("bundle" in session.phases)
+    has_a_bundle = "bundle" in session.phases
+    closing_s = min(_CLOSING_S, _MOST_SHARE_TO_CLOSE * limit_s) if has_a_bundle else 0.0
     return limit_s - closing_s - session.run.elapsed_s
 
 
@@ -73,7 +66,7 @@ def divide(session: Session) -> dict[PhaseName, float | None]:
         n for n in phases if n != "bundle" and phase_support.skip_reason(session, n) is None
     ]
     total_s = spare_s = max(0.0, left_s(session) + sum(each.spent_s for each in phases.values()))
-    each_s, found = launch_s(session), dict.fromkeys(phases, 0.0)
+    each_s, found = typical_launch_s(session), dict.fromkeys(phases, 0.0)
 
     def give(name: PhaseName, time_s: float) -> None:
         nonlocal spare_s
@@ -81,7 +74,7 @@ def divide(session: Session) -> dict[PhaseName, float | None]:
             time_s = max(0.0, min(time_s, spare_s))
             found[name], spare_s = found[name] + time_s, spare_s - time_s
 
-    give("baseline", baseline_repeats(session) * each_s)
+    give("baseline", baseline_phase_repeats(session) * each_s)
     answering_s = _answering_s(session)
     most_s = max(_MOST_SHARE_TO_VERIFY * total_s, (FEWEST_TO_VERIFY + 1) * each_s + answering_s)
     give("verify", min(_launches_to_verify(session, wanted) * each_s + answering_s, most_s))
@@ -111,7 +104,12 @@ def enough_s(session: Session) -> float | None:
         return None
     has_a_search = "settings" in session.phases
     launches = _LAUNCHES_FOR_THE_LOOP if has_a_search else _launches_to_verify(session, [])
-    return session.run.elapsed_s + _CLOSING_S + launches * launch_s(session) + _answering_s(session)
+    return (
+        session.run.elapsed_s
+        + _CLOSING_S
+        + launches * typical_launch_s(session)
+        + _answering_s(session)
+    )
 
 
 def outlook_text(launch_s: float, time_s: float | None) -> str:
@@ -132,7 +130,10 @@ def outlook_text(launch_s: float, time_s: float | None) -> str:
 
 def _launches_to_verify(session: Session, wanted: list[PhaseName]) -> int:
     changes = sum(each.state != "withdrawn" for each in session.changes.values())
-    changes += _USUAL_SETTINGS_IN_A_WINNER * ("settings" in wanted) + ("kernels" in wanted)
+    if "settings" in wanted:
+        changes += _USUAL_SETTINGS_IN_A_WINNER
+    if "kernels" in wanted:
+        changes += 1
     # A round has the baseline, all changes, and all but each; then what is kept is run again.
     return AUDITS + session.settings.confirm_pairs * (changes + 4 if changes > 1 else 2)
 

@@ -17,9 +17,11 @@ from rocmtune.core.session.optimization import Change, CheckLaunch
 from rocmtune.core.session.records import Launch, Verdict
 from rocmtune.core.session.store import Writer
 from rocmtune.core.session.summary import verdict_text
-from rocmtune.core.tuning.optimize import changes, phase_support, time_plan
+from rocmtune.core.tuning.optimize import changes, phase_support
+from rocmtune.core.tuning.optimize.facts import VerifyFacts
+from rocmtune.core.tuning.optimize.time_plan import OutOfTimeError
 from rocmtune.core.tuning.server import launch_failures, server_verdict
-from rocmtune.core.tuning.server.budget import FEWEST_PAIRS, alpha_for
+from rocmtune.core.tuning.server.budget import FEWEST_PAIRS, alpha_for, typical_launch_s
 from rocmtune.core.tuning.server.lifecycle import Steps
 
 Ids = tuple[int, ...]
@@ -31,10 +33,6 @@ _TRIES = 2
 _NO_ATTEMPT = -1
 _WIDEST_USEFUL_INTERVAL = 1.5
 _LAUNCHES_FOR_THE_WHOLE = 1 + 2 * FEWEST_PAIRS
-
-
-class OutOfTimeError(Exception):
-    pass
 
 
 class Verification:
@@ -122,7 +120,7 @@ class Verification:
         without = {group: self._without(every, group) for group in groups}
         servers = list(dict.fromkeys([(), every, *without.values()]))
         pairs = [(every, rest) for rest in without.values()]
-        kept_back = _LAUNCHES_FOR_THE_WHOLE * (len(groups) > 1)
+        kept_back = _LAUNCHES_FOR_THE_WHOLE if len(groups) > 1 else 0
         rounds = yield from self._rounds("each", servers, pairs, kept_back)
         if failure := rounds[every][-1].failure:
             self._settle(every, "dropped", f"the server fails under load: {first_line(failure)}")
@@ -185,7 +183,7 @@ class Verification:
             if verdict.outcome != "inconclusive" or len(earlier) == 2:
                 return chosen, verdict
         # Changes that overlap, or are each too small to show, may still matter together.
-        servers = list(dict.fromkeys([(), chosen, *[every] * may_restore]))
+        servers = list(dict.fromkeys([(), chosen, every if may_restore else chosen]))
         try:
             rounds = yield from self._rounds("whole", servers, [(chosen, ())], 0)
         except OutOfTimeError:
@@ -202,18 +200,20 @@ class Verification:
 
     def _groups_of(self, every: Ids) -> list[Ids]:
         """Each change alone, if the time allows; else settings and tables; else all as one."""
-        if "groups" not in self._phase.facts:
+        if (chosen := VerifyFacts.of(self._session).groups) is None:
             has_files = {each: bool(self._session.changes[each].files) for each in every}
             by_kind = [tuple(group) for _, group in itertools.groupby(every, has_files.get)]
-            launches = self._phase.left_s / time_plan.launch_s(self._session)
-            self._phase.facts["groups"] = next(
+            launches = self._phase.left_s / typical_launch_s(self._session)
+            alone: list[Ids] = [(each,) for each in every]
+            chosen = next(
                 groups
-                for groups in ([(each,) for each in every], by_kind, [every])
+                for groups in (alone, by_kind, [every])
                 if len(groups) == 1
                 or FEWEST_PAIRS * (len(groups) + 2) + _LAUNCHES_FOR_THE_WHOLE <= launches
             )
+            VerifyFacts(groups=chosen).add_to(self._phase)
             self._writer.save(self._phase)
-        return list(map(tuple, self._phase.facts["groups"]))
+        return chosen
 
     def _rounds(
         self,
@@ -242,7 +242,7 @@ class Verification:
             ):
                 break
             needed = len(running) + kept_back if repeat >= FEWEST_PAIRS else len(running)
-            has_time = self._phase.left_s >= needed * time_plan.launch_s(self._session)
+            has_time = self._phase.left_s >= needed * typical_launch_s(self._session)
             try:
                 if not has_time and not self._stored(stage, (), repeat) + self._stored(
                     stage, running[-1], repeat

@@ -17,14 +17,17 @@ from rocmtune.core.tuning.optimize import (
     wording,
 )
 from rocmtune.core.tuning.optimize.context import PhaseContext
-from rocmtune.core.tuning.optimize.verification import OutOfTimeError, Verification
+from rocmtune.core.tuning.optimize.facts import SettingsFacts, VerifyFacts
+from rocmtune.core.tuning.optimize.time_plan import OutOfTimeError
+from rocmtune.core.tuning.optimize.verification import Verification
 from rocmtune.core.tuning.server import descriptions, preparation
+from rocmtune.core.tuning.server.budget import typical_launch_s
 from rocmtune.core.tuning.server.lifecycle import LaunchError, Server, Steps
 
 
 def verify(context: PhaseContext) -> Steps[str]:
     session, phase = context.session, context.phase
-    needed_s = time_plan.FEWEST_TO_VERIFY * time_plan.launch_s(session)
+    needed_s = time_plan.FEWEST_TO_VERIFY * typical_launch_s(session)
     if session.launches and not session.checks and phase.left_s < needed_s / 2:
         raise OutOfTimeError
     yield from _check_the_flags(context)
@@ -67,7 +70,9 @@ def _note_the_setup(context: PhaseContext) -> None:
     command, phase = context.command, context.phase
     is_cpu = context.environment.kind == "cpu"
     now = setup_check.facts(command.program, command.run.folder, is_cpu=is_cpu)
-    if phase.facts.setdefault("holds_for", now) != now:
+    if (before := VerifyFacts.of(context.session).holds_for) is None:
+        VerifyFacts(holds_for=now).add_to(phase)
+    elif before != now:
         context.writer.log(
             "the server's software has changed, so all is verified afresh", "warning"
         )
@@ -113,8 +118,7 @@ def _launch(context: PhaseContext, check: CheckLaunch) -> Steps[None]:
 
 def _loads(context: PhaseContext) -> list[float]:
     """Those at which the search's leader and the baseline are best, or else all."""
-    searched = context.session.phases.get("settings")
-    return list((searched and searched.facts.get("loads")) or context.command.run.traffic.loads)
+    return list(SettingsFacts.of(context.session).loads or context.command.run.traffic.loads)
 
 
 def _audit(

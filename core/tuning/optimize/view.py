@@ -13,6 +13,7 @@ from rocmtune.core.session.records import Profile
 from rocmtune.core.session.summary import hardware_text
 from rocmtune.core.tuning.kernels.view import KernelView
 from rocmtune.core.tuning.optimize import changes, wording
+from rocmtune.core.tuning.optimize.facts import ProfileFacts
 from rocmtune.core.tuning.server import descriptions
 from rocmtune.core.tuning.server.view import ServerView
 from rocmtune.core.tuning.view import Headline, Roofline, Rows, Section
@@ -105,7 +106,7 @@ class OptimizeView(ServerView):
         if phase.state != "done":
             raise RocmtuneError(f"nothing was recorded: {phase.note}")
         folder = session.folder / profile_outputs.FOLDER
-        inputs = [str(folder / name) for name in phase.facts["inputs"]]
+        inputs = [str(folder / name) for name in ProfileFacts.of(session).inputs]
         return f"tune its kernels: {shlex.join(['rocmtune-tui', *inputs])}"
 
     def _kernel_sections(self) -> list[Section]:

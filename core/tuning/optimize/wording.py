@@ -8,6 +8,7 @@ from rocmtune.core.session.optimization import Change, Phase
 from rocmtune.core.session.records import Verdict
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.optimize import changes, time_plan
+from rocmtune.core.tuning.optimize.facts import SettingsFacts
 from rocmtune.core.tuning.server import descriptions
 
 PHASE_HEADER = ("phase", "state", "time", "budget", "")
@@ -36,8 +37,7 @@ def gain_text(verdict: Verdict | None) -> str:
 
 def projected_gain(session: Session) -> float | None:
     """Of all that was proposed: the search's own ratio, times the kernels' savings."""
-    settings = session.phases.get("settings")
-    factors = [settings.facts.get("gain") if settings else None]
+    factors = [SettingsFacts.of(session).gain]
     factors += [each.projected for each in changes.in_play(session) if each.source == "kernels"]
     return math.prod(filter(None, factors)) if any(factors) else None
 

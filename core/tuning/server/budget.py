@@ -16,6 +16,7 @@ FEWEST_PAIRS = 3
 _ASSUMED_TPOT_S = 0.025
 _POWER = 0.8
 _MOST_SHARE_FOR_PROOF = 0.6
+_LAUNCHES_FOR_EACH_BASELINE = 8
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,25 @@ class Budget:
 
 def _space_size(run: ServerRun) -> int | None:
     return None if run.searched is None else math.prod(map(len, run.searched.values()))
+
+
+def typical_launch_s(session: Session) -> float:
+    """Returns how long a launch takes in a session of phases, by the best evidence so far."""
+    if timed := [e.wall_s for e in session.checks.values() if e.results and e.stage != "audit"]:
+        return statistics.median(timed)
+    target = session.server_target
+    assert target is not None
+    budget, audits = Budget.of(session, target), [e.wall_s for e in session.checks.values()]
+    return budget.launch_s if budget.is_measured or not audits else min(audits)
+
+
+def baseline_phase_repeats(session: Session) -> int:
+    """Returns how many times the baseline phase launches the baseline, given the session's time."""
+    wanted, limit_s = session.settings.baseline_repeats, session.settings.time_s
+    if limit_s is None:
+        return wanted
+    affordable = int(limit_s / typical_launch_s(session) / _LAUNCHES_FOR_EACH_BASELINE)
+    return max(1, min(wanted, affordable))
 
 
 def alpha_for(settings: Settings, judged_before: int) -> float:

@@ -2,19 +2,20 @@
 
 import contextlib
 import time
-from collections.abc import Sequence
 
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.io.display import first_line
 from rocmtune.core.serving import logs
 from rocmtune.core.serving.load.jobs import LoadReport
 from rocmtune.core.session import points
-from rocmtune.core.session.records import Device, Launch, Measurement, Target
+from rocmtune.core.session.records import Launch, Measurement, Target
 from rocmtune.core.session.store import Writer
 from rocmtune.core.tuning.server import answer_checks, early_stopping
 from rocmtune.core.tuning.server.lifecycle import LaunchError, Server, Steps
 from rocmtune.core.tuning.server.planner import LaunchStep
+from rocmtune.core.tuning.server.pool import ServerPool
 from rocmtune.core.tuning.server.recorder import LaunchRecorder
+from rocmtune.core.workers.executor import Devices
 from rocmtune.core.workers.jobs import Cancelled
 
 _LOG_LINES_STORED = 40
@@ -30,12 +31,10 @@ class Launcher:
         recorder: LaunchRecorder,
         target: Target,
         step: LaunchStep,
-        devices: Sequence[Device],
-        ports: Sequence[int],
+        pool: ServerPool,
+        devices: Devices,
     ) -> None:
-        self._ports = ports
-        self.step, self.devices = step, tuple(devices)
-        self.server: Server | None = None
+        self.step, self._pool, self._devices = step, pool, devices
         self.is_ending = self.is_stopping = self.has_had_neighbours = self.must_run_alone = False
         self._writer, self._session, self._recorder = writer, writer.session, recorder
         self._target, self._run = target, points.server_of(target)
@@ -52,14 +51,14 @@ class Launcher:
         launch, trial, folder = self._launch, self.step.trial, self._session.folder
         self._recorder.begin(launch, trial)
         started_at, log = time.monotonic(), logs.path_of(folder, launch)
-        try:
-            self.server = Server(self._writer, trial.params, self.devices, log, self._ports)
-        except InputError:
-            launch.state, launch.activity = "cancelled", "ended"
-            self._recorder.finish(self._target, launch, [])
-            raise
-        launch.command = self.server.argv
-        with contextlib.closing(self.server) as server:
+        with contextlib.ExitStack() as cleanup:
+            try:
+                server = cleanup.enter_context(self._pool.launch(trial.params, self._devices, log))
+            except RocmtuneError:
+                launch.state, launch.activity = "cancelled", "ended"
+                self._recorder.finish(self._target, launch, [])
+                raise
+            launch.command = server.argv
             problem = None
             try:
                 yield from self._sweep(server)
@@ -181,7 +180,7 @@ class Launcher:
                 metrics=metrics,
                 samples=[metrics[self._run.objective]],
                 conditions={"launch": self._launch.id},
-                devices=[device.uuid or str(device.index) for device in self.devices],
+                devices=[device.uuid or str(device.index) for device in self._devices],
                 disturbance=disturbance,
                 requests=report.requests,
             )

@@ -20,13 +20,14 @@ from rocmtune.core.serving import diagnosis, drop_in, logs, private_home
 from rocmtune.core.serving.command import LOOPBACK, Invocation, ServerCommand
 from rocmtune.core.serving.diagnosis import Cause
 from rocmtune.core.serving.load import agreement
+from rocmtune.core.serving.load.client_process import PRELOADED_MODULES, ClientJob
 from rocmtune.core.serving.load.jobs import (
     AnswersJob,
-    ClientJob,
     Endpoint,
     LoadJob,
     LoadReport,
     ReadyJob,
+    RequestJob,
     WarmUpJob,
 )
 from rocmtune.core.serving.process import BuildWatch, ServerProcess
@@ -47,10 +48,6 @@ _LONGEST_WAIT_FOR_A_READING_S = 5.0
 _RELEASE_WAIT_WHEN_STOPPING_S = 15.0
 _FALL_THAT_COUNTS_BYTES = 64 << 20
 _CLIENT_DEATHS_FORGIVEN = 2
-_CLIENT_MODULES = [
-    "rocmtune.core.serving.load.readiness",
-    "rocmtune.core.serving.load.load_generator",
-]
 
 
 class LaunchError(Exception):
@@ -257,7 +254,7 @@ class Server:
 
     def ask(
         self,
-        job: Callable[[], object],
+        job: RequestJob,
         longest_s: float | None,
         doing: str,
         if_overdue: Cause = "timeout",
@@ -270,7 +267,9 @@ class Server:
         watch, deaths = _LogWatch(self._log, self._log_start), 0
         while True:
             if self.client is None:
-                self.client = WorkerProcess(_CLIENT_MODULES, self._session.settings.start_timeout_s)
+                self.client = WorkerProcess(
+                    PRELOADED_MODULES, self._session.settings.start_timeout_s
+                )
             if not self.client.is_working:
                 self.client.submit(ClientJob(job), _NO_DEADLINE_S)
             yield

@@ -11,9 +11,8 @@ from rocmtune.core.session.points import Point
 from rocmtune.core.session.records import Launch, Stage, Target, TargetState, Trial
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.kernels.planner import AT_REST, trials_left, waiting_trials
-from rocmtune.core.tuning.optimize.time_plan import baseline_repeats
 from rocmtune.core.tuning.server import answer_checks, launch_failures
-from rocmtune.core.tuning.server.budget import FEWEST_PAIRS, Budget
+from rocmtune.core.tuning.server.budget import FEWEST_PAIRS, Budget, baseline_phase_repeats
 from rocmtune.core.tuning.server.server_verdict import deserves_more_pairs
 from rocmtune.core.tuning.server.study import trials_since_the_front_moved
 from rocmtune.core.tuning.server.trimming import Trimming, trim
@@ -88,7 +87,7 @@ class Planner:
             return ("held", None) if self._baseline.paused else ("searching", first)
         if self._phase and self._phase.name == "baseline":
             done = len(points.complete_launches(session, self._baseline, ["coarse"]))
-            is_due = done < baseline_repeats(session) and not self._baseline.paused
+            is_due = done < baseline_phase_repeats(session) and not self._baseline.paused
             again = LaunchStep(self._baseline, "coarse", self._loads, done)
             return "searching", again if is_due else None
         if step := self._baseline_if_needed(is_ending=False):

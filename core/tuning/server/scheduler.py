@@ -1,13 +1,9 @@
 """Runs a server target's steps, and searches with as many servers as fit on disjoint GPUs."""
 
-import time
-from collections.abc import Sequence
-
 from rocmtune.core.errors import InputError
 from rocmtune.core.serving import drop_in, space
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.help_text import Help
-from rocmtune.core.serving.process import free_ports
 from rocmtune.core.session import points
 from rocmtune.core.session.records import Device, Environment, Target, Trial
 from rocmtune.core.session.store import Writer
@@ -16,7 +12,7 @@ from rocmtune.core.tuning.interference import InterferenceMonitor
 from rocmtune.core.tuning.kernels.planner import AT_REST
 from rocmtune.core.tuning.server import forecasts, preparation, study
 from rocmtune.core.tuning.server.launcher import Launcher
-from rocmtune.core.tuning.server.lifecycle import Server, Steps
+from rocmtune.core.tuning.server.lifecycle import Steps
 from rocmtune.core.tuning.server.planner import (
     EndSearchStep,
     JudgeStep,
@@ -25,12 +21,11 @@ from rocmtune.core.tuning.server.planner import (
     ProposeStep,
     TrimStep,
 )
+from rocmtune.core.tuning.server.pool import ServerPool
 from rocmtune.core.tuning.server.recorder import LaunchRecorder
-from rocmtune.core.workers.executor import GpuLocks
 from rocmtune.core.workers.jobs import Cancelled
 from rocmtune.core.workers.process import JobProcess
 
-_FIND_PROCESSES_EVERY_S = 0.5
 _ENDED = object()
 
 
@@ -47,9 +42,8 @@ class ServerScheduler:
     ) -> None:
         self._writer, self._session, self._target = writer, writer.session, target
         self._devices = environment.devices
-        self._interference = interference
+        self.pool = ServerPool(writer, environment.devices, interference)
         self._recorder = LaunchRecorder(writer)
-        self._locks = GpuLocks()
         self._help: Help | None = None
         self._is_settled = False
         self._can_propose = True
@@ -58,24 +52,15 @@ class ServerScheduler:
         self._loners: set[int] = set()
         self._launches: dict[Launcher, Steps[None]] = {}
         self._preparing: Steps[None] | None = self._prepare()
-        self._pids: set[int] = set()
         self._clock = clock or Clock(writer.session)
-        self._pids_found_at = time.monotonic()
-
-    @property
-    def _servers(self) -> list[Server]:
-        return [launcher.server for launcher in self._launches if launcher.server]
 
     @property
     def children(self) -> list[JobProcess]:
-        return [server.client for server in self._servers if server.client]
+        return self.pool.clients
 
     @property
     def own_pids(self) -> set[int]:
-        if self._launches and time.monotonic() - self._pids_found_at > _FIND_PROCESSES_EVERY_S:
-            self._pids = {pid for server in self._servers for pid in server.process.pids()}
-            self._pids_found_at = time.monotonic()
-        return self._pids
+        return self.pool.pids
 
     @property
     def has_work(self) -> bool:
@@ -111,19 +96,16 @@ class ServerScheduler:
             self._recorder.end_search(self._target, EndSearchStep("time"))
         if self._session.run.paused:
             if not self._launches:
-                self._locks.close()
+                self.pool.release()
             return False
         if self._launches:
             return self._may_have_room and self._take_a_step_beside()
         return not self._is_at_rest and self._take_next_step()
 
-    def release_the_gpus(self) -> None:
-        self._locks.close()
-
     def close(self) -> None:
         for steps in filter(None, (self._preparing, *self._launches.values())):
             steps.close()
-        self._locks.close()
+        self.pool.release()
 
     def _prepare(self) -> Steps[None]:
         command = ServerCommand(points.server_of(self._target))
@@ -136,7 +118,6 @@ class ServerScheduler:
             if steps := self._launches.get(launcher):
                 next(steps) if error is None else steps.throw(error)
         except StopIteration:
-            self._interference.note_end(launcher.devices, [])
             del self._launches[launcher]
             if launcher.must_run_alone:
                 self._loners.add(launcher.step.trial.id)
@@ -198,7 +179,7 @@ class ServerScheduler:
             launcher.step.trial.id in self._loners for launcher in self._launches
         )
         most = 1 if is_alone else settings.side_by_side
-        has_room = self._unused_devices and len(self._launches) < (most or len(self._devices))
+        has_room = self.pool.unused_group(1) and len(self._launches) < (most or len(self._devices))
         step = None
         if has_room and not (target.paused or target.pruned or target.failure):
             planner = Planner(self._session, target, [each.step for each in self._launches])
@@ -210,11 +191,6 @@ class ServerScheduler:
             return self._launch(step)
         self._may_have_room = False
         return False
-
-    @property
-    def _unused_devices(self) -> list[Device]:
-        used = {device for launcher in self._launches for device in launcher.devices}
-        return [device for device in self._devices if device not in used]
 
     def _propose(self) -> None:
         gpus = len(self._devices)
@@ -231,22 +207,16 @@ class ServerScheduler:
         command = ServerCommand(points.server_of(self._target))
         if self._is_refused(command, step.trial):
             return True
-        count, unused = (
-            command.gpus_needed(step.trial.params) or len(self._devices),
-            self._unused_devices,
-        )
-        # In aligned groups, which keep a server's GPUs on one socket wherever that can be.
-        groups = (self._devices[at : at + count] for at in range(0, len(self._devices), count))
-        devices = next((g for g in groups if sum(d in unused for d in g) == count), None)
-        if devices is None:
+        count = command.gpus_needed(step.trial.params) or len(self._devices)
+        if (devices := self.pool.unused_group(count)) is None:
             self._may_have_room = False
-        elif self._are_free(devices):
-            ports = free_ports(2, {port for server in self._servers for port in server.ports})
-            launcher = Launcher(self._writer, self._recorder, self._target, step, devices, ports)
+        elif self.pool.lease(devices, self._warn_of_another_session):
+            launcher = Launcher(
+                self._writer, self._recorder, self._target, step, self.pool, devices
+            )
             self._launches[launcher] = launcher.run()
             for each in self._launches:
                 each.has_had_neighbours |= len(self._launches) > 1
-            self._interference.note_start(devices)
             self._advance(launcher)
         return False
 
@@ -269,13 +239,6 @@ class ServerScheduler:
             return True
         return False
 
-    def _are_free(self, devices: Sequence[Device]) -> bool:
-        for device in devices:
-            if not self._locks.take(device):
-                # Or two sessions could each hold what the other waits for.
-                if not self._launches:
-                    self._locks.close()
-                text = f"another session is using GPU {device.index}; waiting"
-                self._recorder.warn_once(text, text)
-                return False
-        return all(map(self._interference.is_quiet, devices))
+    def _warn_of_another_session(self, device: Device) -> None:
+        text = f"another session is using GPU {device.index}; waiting"
+        self._recorder.warn_once(text, text)

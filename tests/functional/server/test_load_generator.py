@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 from support.servers import FAULTY, command_of, noted
 
-from rocmtune.core.serving.load.jobs import AnswersJob, LoadJob, ReadyJob
+from rocmtune.core.serving.load import answers, readiness
+from rocmtune.core.serving.load.jobs import LoadJob, ReadyJob
+from rocmtune.core.serving.load.load_generator import measure
 from rocmtune.core.serving.process import free_ports
 
 
@@ -20,7 +22,8 @@ def job_against():
         started.append(subprocess.Popen([*FAULTY, "--port", str(port), *arguments]))
         lengths = {"output_tokens": 6} | ({} if "prompts" in load else {"input_tokens": 41})
         run = command_of("any {port}", load=lengths | {"requests_per_stream": 2} | load).run
-        return LoadJob(ReadyJob(f"http://127.0.0.1:{port}", run, 120)(), run, at)
+        endpoint = readiness.wait_for_a_token(ReadyJob(f"http://127.0.0.1:{port}", run, 120))
+        return LoadJob(endpoint, run, at)
 
     yield start
     for process in started:
@@ -41,26 +44,26 @@ def job_against():
     ],
 )
 def test_bad_replies_give_no_figures(job_against, fault, rejection):
-    report = job_against("--fault", fault)()
+    report = measure(job_against("--fault", fault))
     assert rejection in report.rejection_reason and not report.metrics
 
 
 def test_a_character_that_the_model_splits_by_chance_fails_nothing(job_against):
     job = job_against("--fault", "splits")
-    found = job().metrics
+    found = measure(job).metrics
     assert (found["requests"], found["input_tokens_mean"]) == (8, 41)
-    assert {tuple(answer.tokens) for answer in AnswersJob(job)()} == {(" half",)}
+    assert {tuple(answer.tokens) for answer in answers.ask(job)} == {(" half",)}
 
 
 def test_a_reply_that_stalls_is_given_up(job_against):
     assert (
         "no data for 0.3 s"
-        in replace(job_against("--fault", "gate"), silence_s=0.3)().rejection_reason
+        in measure(replace(job_against("--fault", "gate"), silence_s=0.3)).rejection_reason
     )
 
 
 def test_tokens_are_counted_from_usage_whatever_the_chunks(job_against):
-    found = job_against("--fault", "packs")().metrics
+    found = measure(job_against("--fault", "packs")).metrics
     assert (found["requests"], found["output_tokens_mean"], found["input_tokens_mean"]) == (
         8,
         6,
@@ -76,7 +79,7 @@ def test_tokens_are_counted_from_usage_whatever_the_chunks(job_against):
 def test_no_prompt_begins_like_another_and_lengths_repeat(job_against, load):
     Path("one.txt").write_text("The same question, every time.\n")
     job = job_against(at=40 if "rate" in load else 4, length_spread=0.5, **load)
-    first, second = job(), job()
+    first, second = measure(job), measure(job)
     sent = noted("prompts")
     assert len({tuple(prompt.split()[:5]) for prompt in sent}) == len(sent) > 16
     assert first.metrics["requests"] == (10 if "rate" in load else 8)
@@ -87,7 +90,7 @@ def test_no_prompt_begins_like_another_and_lengths_repeat(job_against, load):
 @pytest.mark.parametrize("processes", [1, 3])
 def test_512_streams_are_open_at_once(job_against, processes):
     job = job_against("--hold-until", "512", at=512, requests_per_stream=1, output_tokens=4)
-    requests = replace(job, processes=processes, is_warm=True, silence_s=120)().requests
+    requests = measure(replace(job, processes=processes, is_warm=True, silence_s=120)).requests
     ends_s = [
         sent + e2e / 1000 for sent, e2e in zip(requests["sent_s"], requests["e2e_ms"], strict=True)
     ]

@@ -12,7 +12,9 @@ from rocmtune.core.serving.load import agreement
 from rocmtune.core.session.optimization import PHASES, VERIFYING, Change, Phase
 from rocmtune.core.session.records import Answer, LoadResult
 from rocmtune.core.tuning.optimize import changes, time_plan, wording
-from rocmtune.core.tuning.optimize.verification import OutOfTimeError, Verification
+from rocmtune.core.tuning.optimize.time_plan import OutOfTimeError
+from rocmtune.core.tuning.optimize.verification import Verification
+from rocmtune.core.tuning.server.budget import typical_launch_s
 
 LAUNCH_S = 300
 
@@ -198,7 +200,7 @@ def test_a_night_is_divided_by_expected_gain_and_what_one_phase_leaves_goes_on(
 ):
     monkeypatch.setattr("rocmtune.core.hardware.stacks.unavailability_reason", lambda stack: None)
     session = session_of(tmp_path, [], PHASES, time_s=8 * 3600).session
-    plan, launch_s = time_plan.divide(session), time_plan.launch_s(session)
+    plan, launch_s = time_plan.divide(session), typical_launch_s(session)
     assert sum(filter(None, plan.values())) == pytest.approx(time_plan.left_s(session))
     assert plan["settings"] == pytest.approx(4 * plan["kernels"])
     assert plan["verify"] > 20 * launch_s and plan["profile"] > launch_s
