@@ -6,7 +6,7 @@ from rocmtune.core import secrets
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware.parts import Part
 from rocmtune.core.kernels.space import Space
-from rocmtune.core.serving import argv, drop_in, space
+from rocmtune.core.serving import argv, drop_in
 from rocmtune.core.serving.adapters.adapter import SpaceContext, number
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.help_text import Help
@@ -167,7 +167,7 @@ def describe(command: ServerCommand, choices: Mapping[str, Sequence[Value]]) -> 
 EMPTY_SPACE = "the space is empty, so only the baseline is measured"
 
 
-def read_table(source: Source, command: ServerCommand) -> space.Choices:
+def read_table(source: Source, command: ServerCommand) -> Choices:
     found = {}
     for name, values in source.tables.space.items():
         with source.at("space", name):

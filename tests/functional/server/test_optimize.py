@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -14,14 +13,26 @@ from support import installed_aiter
 from support.commands import ROCMTUNE, our_processes, wait_for
 from support.consoles import OnATerminal, opened, until
 from support.paths import EXAMPLES
-from support.servers import export_of_a_table, faulty_run, noted, optimize_through_kills
+from support.servers import (
+    FAULTY,
+    export_of_a_table,
+    faulty_run,
+    noted,
+    optimize_through_kills,
+    server_session,
+)
 from support.traces import Kineto
 
 from rocmtune.core.client.new_session import TuneRequest
+from rocmtune.core.hardware import host
 from rocmtune.core.session import store
+from rocmtune.core.session.optimization import PHASES, Phase
+from rocmtune.core.tuning.clock import Clock
+from rocmtune.core.tuning.interference import InterferenceMonitor
 from rocmtune.core.tuning.optimize import setup_check
 from rocmtune.core.tuning.optimize.kernels_phase import PrepareJob
 from rocmtune.core.tuning.optimize.profile_outputs import GatherJob
+from rocmtune.core.tuning.optimize.scheduler import PhaseScheduler
 from rocmtune.tui.app import Console
 
 CPU = ["--device", "cpu"]
@@ -143,12 +154,36 @@ def test_where_the_host_is_the_limit_only_what_runs_in_a_graph_is_tuned(idle_us,
     assert {target.spec["M"] for target in job.run(lambda: None).targets} == tuned
 
 
-def test_the_time_is_kept_and_more_of_it_carries_on(cli):
+def test_a_server_that_never_answers_is_ended_in_time_for_the_bundle(tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "process_age_s", lambda: 0.0)
+    tables = {"server": {"framework": "vllm", "command": [*FAULTY, "--fault", "gate"]}}
+    writer = server_session(tmp_path / "s", tables, time_s=3600)
+    writer.save(*(Phase(name=name) for name in PHASES))
+    session, now_s = writer.session, 0.0
+    environment, clock = session.run.environment, Clock(session, lambda: now_s)
+    interference = InterferenceMonitor(writer, environment.devices, is_watched=False)
+    scheduler = PhaseScheduler(writer, environment, session.server_target, interference, clock)
+
+    def tick_until(condition):
+        wait_for(lambda: (scheduler.tick(), condition())[1])
+
+    tick_until(Path("at-gate").exists)
+    now_s = 3550.0
+    scheduler.tick()
+    assert session.launches[1].state == "running"
+    now_s = 3570.0
+    tick_until(lambda: not scheduler.has_work)
+    scheduler.close()
+    baseline = session.phases["baseline"]
+    assert (baseline.state, baseline.note) == ("skipped", "its time ran out")
+    assert session.phases["bundle"].state == "done" and session.run.elapsed_s == 3570
+    wait_for(lambda: not our_processes())
+
+
+def test_a_session_that_was_short_of_time_carries_on_with_more(cli):
     path = faulty_run(*SLOW, "--fault", "gate", space='"--token-ms" = [2]')
-    started_at = time.monotonic()
     said = cli("optimize", path, "--session", cli.session, *CPU, "--time", "6s").stdout
     advised = re.search(r"carries on with --time (\d+m)", said)[1]
-    assert cli.load().run.elapsed_s < 6.5 and time.monotonic() - started_at < 30
     readme = (cli.session / "bundle/README.md").read_text()
     assert "nothing is proven faster" in readme and f"time {advised}" in readme
     wait_for(lambda: not our_processes())
