@@ -37,7 +37,7 @@ from rocmtune.core.tuning.modes import mode_of
 from rocmtune.core.tuning.optimize import phase_controls
 from rocmtune.core.tuning.server import additions
 
-Subject = Run | Target | Trial | Rule
+ControlSubject = Run | Target | Trial | Rule
 Marks = dict[Literal["paused", "pruned", "pinned"], bool]
 
 # Pinned and pruned exclude each other, and the later word counts.
@@ -143,7 +143,7 @@ def undo(writer: Writer) -> str:
     return message
 
 
-def subject_of(session: Session, action: Action) -> Subject:
+def subject_of(session: Session, action: Action) -> ControlSubject:
     match action.subject_kind:
         case "session":
             return session.run
@@ -155,7 +155,7 @@ def subject_of(session: Session, action: Action) -> Subject:
             return session.rules[action.subject_id]
 
 
-def _set_marks(writer: Writer, subject: Subject, marks: Marks) -> None:
+def _set_marks(writer: Writer, subject: ControlSubject, marks: Marks) -> None:
     for mark, value in marks.items():
         setattr(subject, mark, value)
     if isinstance(subject, Trial) and subject.pinned and subject.state == "skipped":
@@ -163,7 +163,7 @@ def _set_marks(writer: Writer, subject: Subject, marks: Marks) -> None:
     writer.save(subject)
 
 
-def _find(session: Session, control: Control) -> Subject:
+def _find(session: Session, control: Control) -> ControlSubject:
     if control.target_id is not None and control.target_id not in session.targets:
         raise InputError(_missing("target", control.target_id, len(session.targets)))
     if control.trial_id is not None:
@@ -239,7 +239,7 @@ def _check_trial(session: Session, trial: Trial, verb: Verb) -> None:
         raise InputError(f"trial {trial.id} is pruned by a rule; lift the rule, or pin the trial")
 
 
-def _name(subject: Subject) -> str:
+def _name(subject: ControlSubject) -> str:
     match subject:
         case Run():
             return "the session"

@@ -28,7 +28,7 @@ EVENTS_KEPT = 1000
 READINGS_KEPT = 120
 API_BACKEND = "api"
 
-SessionState = Literal["running", "paused", "stopped", "finished"]
+SessionStatus = Literal["running", "paused", "stopped", "finished"]
 
 
 class Session:
@@ -116,7 +116,7 @@ class Session:
         return self.run.settings
 
     @property
-    def state(self) -> SessionState:
+    def state(self) -> SessionStatus:
         if self.engine_pid is not None:
             return "paused" if self.run.paused else "running"
         return "finished" if self.run.ending == "finished" else "stopped"

@@ -45,13 +45,13 @@ class Group:
     """A group of panels shares one container, which the stylesheet lays out by its id."""
 
     id: str
-    parts: "Sequence[Part]"
+    parts: "Sequence[LayoutPart]"
 
 
-Part = type[Panel[Any]] | WideOnly | Group
+LayoutPart = type[Panel[Any]] | WideOnly | Group
 
 
-def panels_in(parts: Sequence[Part]) -> Iterator[tuple[type[Panel[Any]], bool]]:
+def panels_in(parts: Sequence[LayoutPart]) -> Iterator[tuple[type[Panel[Any]], bool]]:
     """Yields each class of panel in order, and whether only a wide screen has room for it."""
     for part in parts:
         if isinstance(part, Group):
@@ -73,7 +73,7 @@ class PanelScreen(Screen[None], Generic[State]):
     ESCAPE_TO_MINIMIZE = False
     HORIZONTAL_BREAKPOINTS = _LAYOUTS_BY_WIDTH
 
-    PANELS: ClassVar[Sequence[Part]] = ()
+    PANELS: ClassVar[Sequence[LayoutPart]] = ()
     KEYS: ClassVar[list[BindingType]] = []
     """This is the screen's table in `keys`. `BINDINGS` adds the panels' digits to it."""
     LEGEND: ClassVar[str]
@@ -111,7 +111,7 @@ class PanelScreen(Screen[None], Generic[State]):
     def _top_widget(self) -> Widget:
         return Static(id="headline")
 
-    def _widget_of(self, part: Part) -> Widget:
+    def _widget_of(self, part: LayoutPart) -> Widget:
         if isinstance(part, Group):
             return Container(*map(self._widget_of, part.parts), id=part.id)
         return self.panels[part.panel.ID if isinstance(part, WideOnly) else part.ID]

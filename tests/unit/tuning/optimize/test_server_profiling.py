@@ -49,7 +49,7 @@ def test_a_server_that_records_no_captures_is_profiled_without_graphs(tmp_path, 
         log.touch()
         yield
 
-    def in_a_child(job):
+    def run_in_a_worker(job):
         yield
         return job.run(lambda: None)
 
@@ -60,7 +60,7 @@ def test_a_server_that_records_no_captures_is_profiled_without_graphs(tmp_path, 
         command=ServerCommand(writer.session.server_target.server),
         environment=NODE,
         launch=launch,
-        in_a_child=in_a_child,
+        run_in_a_worker=run_in_a_worker,
         say=lambda text: None,
     )
     list(profile_phase.profile(site))
