@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from rocmtune.cli import value_types
+from rocmtune.cli import options
 from rocmtune.cli.running import say, warn
 from rocmtune.core.backends.aiter.tables import (
     cells,
@@ -38,7 +38,7 @@ _family_option = click.option(
     callback=lambda _context, _option, name: TABLE_KINDS.get(name),
     help="Where the files do not tell; with no file, the tables that AITER would load.",
 )
-_gpu_option = click.option("--gpu", type=value_types.PART, help="The part that the tables are for.")
+_gpu_option = click.option("--gpu", type=options.PART, help="The part that the tables are for.")
 _output_option = click.option(
     "-o", "--output", type=click.Path(path_type=Path), metavar="OUT", help="[standard output]"
 )

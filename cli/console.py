@@ -13,7 +13,7 @@ import click
 
 from rocmtune import sample_sessions, themes
 from rocmtune.cli import options, requests, running
-from rocmtune.cli.running import say
+from rocmtune.cli.running import say, warn
 from rocmtune.core import __version__
 from rocmtune.core.client.delivery import READ_ONLY_VARIABLE
 from rocmtune.core.client.new_session import TuneRequest
@@ -64,7 +64,7 @@ def show(
     wanted: Preferences | None = None,
     afterwards: Callable[[Session], None] | None = None,
 ) -> NoReturn:
-    """`afterwards` is given the request's session, once the console has closed."""
+    """Opens the console on a request. When that closes, `afterwards` is given the session."""
     wanted = wanted or preferences.load()
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         # A bad input is the more useful thing to report.
@@ -81,8 +81,7 @@ def show(
     folder = app.run()
     if app.failure:
         raise app.failure
-    for note in notes:
-        say(f"warning: {note}")
+    warn(notes)
     if folder and database.is_session(folder):
         shown = store.peek(folder)
         if shown.run.refusal and shown.run.refusal != earlier_refusal:

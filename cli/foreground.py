@@ -1,17 +1,112 @@
-"""Starts a session, and stays with it until its engine ends."""
+"""Starts or watches a session, and stays with it until its engine leaves."""
 
+import contextlib
+import json
 import shlex
+import signal
+import sys
+import time
 from collections.abc import Callable
+from pathlib import Path
 
 import click
 
-from rocmtune.cli.follow import follow
-from rocmtune.cli.running import say
+from rocmtune.cli.running import say, warn
+from rocmtune.core.client.delivery import LOG_NAME
 from rocmtune.core.client.new_session import TuneRequest
+from rocmtune.core.engine import steering
 from rocmtune.core.engine.launch import launch
-from rocmtune.core.io.display import printable
+from rocmtune.core.errors import InputError, RocmtuneError
+from rocmtune.core.io.display import first_line, printable
+from rocmtune.core.session import store
+from rocmtune.core.session.records import Event
 from rocmtune.core.session.state import Session
-from rocmtune.core.tuning.modes import view_of
+from rocmtune.core.tuning.modes import mode_of, view_of
+
+_POLL_S = 0.15
+_WATCH_S = 1.0
+
+
+def follow(folder: Path, first_new_event: int) -> Session:
+    """Prints the session's events until its engine leaves, and raises unless it has finished.
+
+    Ctrl-C and SIGTERM stop the session. A hang-up leaves it running.
+    """
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        session = _report_progress(folder, first_new_event)
+    except KeyboardInterrupt:
+        steering.stop(folder)
+        raise RocmtuneError("interrupted; the same command carries on") from None
+
+    run = session.run
+    if run.refusal:
+        raise InputError(run.refusal)
+    if run.ending == "failed":
+        cause = first_line(run.failure)
+        is_the_whole_cause = cause == run.failure
+        raise RocmtuneError(
+            cause if is_the_whole_cause else f"the engine failed: {cause}; see {folder / LOG_NAME}"
+        )
+    if run.ending is None:
+        raise RocmtuneError("the engine was killed; the same command carries on")
+    if run.ending != "finished":
+        raise RocmtuneError("the session was stopped before it finished")
+    return session
+
+
+def watch(session: Session, *, as_json: bool) -> None:
+    """Shows the status until the engine leaves. Ctrl-C leaves the session running.
+
+    A terminal is redrawn every second, and a pipe gets a status whenever a record changes.
+    """
+    is_screen, shown = sys.stdout.isatty() and not as_json, None
+    with contextlib.suppress(KeyboardInterrupt):
+        while True:
+            changes: list[object] = [
+                session.state,
+                *map(session.change_count, session.targets.values()),
+            ]
+            changes += [(each.state, each.activity) for each in session.phases.values()]
+            if is_screen:
+                click.clear()
+            if is_screen or changes != shown:
+                view = view_of(session)
+                text = json.dumps(view.status_json()) if as_json else f"{view.status_text()}\n"
+                click.echo(printable(text))
+                shown = changes
+            if session.engine_pid is None:
+                return
+            time.sleep(_WATCH_S)
+            store.refresh(session)
+
+
+def _is_the_final_error(session: Session, event: Event) -> bool:
+    """Returns whether the command will fail with this event's text, which needs no warning."""
+    return event.level == "error" and event.text == session.run.failure
+
+
+def _report_progress(folder: Path, next_event: int) -> Session:
+    session = store.load(folder)
+    view = view_of(session)
+    said_at = time.monotonic()
+    every_s = mode_of(session).progress_every_s
+    if session.state == "paused":
+        say(f"the session is paused; `rocmtune resume {shlex.quote(str(folder))}` carries on")
+    while True:
+        for event in session.events:
+            if event.id >= next_event:
+                next_event = event.id + 1
+                if not _is_the_final_error(session, event):
+                    say(event.text if event.level == "info" else f"warning: {event.text}")
+        if session.engine_pid is None:
+            return session
+        if session.state == "running" and time.monotonic() - said_at > every_s:
+            said_at = time.monotonic()
+            say(f"[{view.clock_text()}] {view.activity()}")
+        time.sleep(_POLL_S)
+        store.refresh(session)
 
 
 def run(
@@ -20,13 +115,13 @@ def run(
     in_the_console: bool,
     after_the_console: Callable[[Session], None] | None = None,
 ) -> Session:
+    """Launches the request and returns its finished session. With the console, it never returns."""
     if in_the_console:
         from rocmtune.cli.console import show
 
         show(request, afterwards=after_the_console)
     launched = launch(request)
-    for note in launched.notes:
-        say(f"warning: {note}")
+    warn(launched.notes)
     say(f"session: {launched.folder}; rocmtune-tui {shlex.quote(str(launched.folder))} shows it")
     session = follow(launched.folder, launched.first_new_event)
     click.echo(printable(view_of(session).status_text()))

@@ -1,14 +1,18 @@
-"""The options that commands share."""
+"""The options that commands share, and the kinds of value that options take."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 import click
 
-from rocmtune.cli.value_types import DURATION, PART, POSITIVE, SETTING, SHARE, TOKEN_COUNTS, WEIGHTS
+from rocmtune.core.errors import InputError
 from rocmtune.core.estimate import system
 from rocmtune.core.estimate.kernel_model import LookupMode
+from rocmtune.core.hardware.parts import PARTS
+from rocmtune.core.io.display import parse_counts, parse_duration_s
+from rocmtune.core.kernels.gemm.shape import dtype_named
 from rocmtune.core.serving.adapters import ADAPTERS
 from rocmtune.core.session.server_run import OBJECTIVES
 from rocmtune.core.session.settings import (
@@ -17,7 +21,75 @@ from rocmtune.core.session.settings import (
     Evaluation,
     Sampler,
     Stack,
+    Weights,
 )
+
+
+class _Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
+    def __init__(self, name: str, parse: Callable[[str], object]) -> None:
+        self.name = name
+        self._parse = parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value)
+        except InputError as error:
+            self.fail(str(error), param, ctx)
+
+
+def _setting(text: str) -> tuple[str, str | None]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise InputError(f"{text!r} should be NAME=VALUE")
+    return name.strip().replace("-", "_"), None if value.lower() == "none" else value
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
+def _share(text: str) -> float:
+    share = _number(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    if not 0 <= share < 1:
+        raise InputError(f"{text!r} is not a share, such as 0.5% or 0.005")
+    return share
+
+
+def _positive(text: str) -> float:
+    if not 0 < _number(text) < math.inf:
+        raise InputError(f"{text!r} is not a positive number")
+    return float(text)
+
+
+def _weights(text: str) -> str:
+    if (dtype := dtype_named(text)) not in get_args(Weights):
+        raise InputError(f"{text!r} is not one of {', '.join(get_args(Weights))}")
+    return str(dtype)
+
+
+COUNTS = _Parsed("N,N,...", parse_counts)
+POSITIVE = _Parsed("number", _positive)
+PART = click.Choice(list(PARTS), case_sensitive=False)
+SETTING = _Parsed("NAME=VALUE", _setting)
+SHARE = _Parsed("share", _share)
+DURATION = _Parsed("duration", parse_duration_s)
+TOKEN_COUNTS = _Parsed("M,M,...", parse_counts)
+WEIGHTS = _Parsed("bf16|fp8|mxfp4|...", _weights)
+
+
+class LateChoice(click.Choice):  # type: ignore[type-arg]
+    """This choice lists its values only when it is used, as listing them imports more modules."""
+
+    def __init__(self, list_values: Callable[[], Sequence[str]]) -> None:
+        self._list_values, self.case_sensitive = list_values, True
+
+    @property
+    def choices(self) -> Sequence[str]:  # type: ignore[override]
+        return self._list_values()
+
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -117,6 +189,7 @@ def server_options(function: F) -> F:
     )(function)
 
 
+session_argument = click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 dry_run_option = click.option(
     "--dry-run", is_flag=True, help="Show a server's plan, and start nothing."
 )

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from rocmtune.cli import foreground, options, requests, value_types
+from rocmtune.cli import foreground, options, requests
 from rocmtune.cli.running import say
 from rocmtune.core.client.new_session import TuneRequest
 from rocmtune.core.errors import InputError, RocmtuneError
@@ -25,10 +25,10 @@ from rocmtune.core.session import store
 
 @click.command()
 @click.argument("models", nargs=-1, required=True, metavar="MODEL...")
-@click.option("--tp", type=value_types.COUNTS, default="1", help="Tensor parallel sizes [1].")
+@click.option("--tp", type=options.COUNTS, default="1", help="Tensor parallel sizes [1].")
 @click.option("--ep", is_flag=True, help="Also the shapes of expert parallelism.")
-@click.option("--tokens", type=value_types.COUNTS, help="Tokens in a step [1,2,4,...,16384].")
-@click.option("--contexts", type=value_types.COUNTS, help="Tokens attended to [256,512,...,16384].")
+@click.option("--tokens", type=options.COUNTS, help="Tokens in a step [1,2,4,...,16384].")
+@click.option("--contexts", type=options.COUNTS, help="Tokens attended to [256,512,...,16384].")
 @click.option("--only", multiple=True, type=click.Choice(collection.KINDS), help="May be repeated.")
 @options.weights_option
 @options.stack_option

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from rocmtune.cli import options, value_types
+from rocmtune.cli import options
 from rocmtune.cli.running import say, warn
 from rocmtune.core.errors import InputError
 from rocmtune.core.estimate import batch, system
@@ -33,8 +33,8 @@ _TOKENS = click.IntRange(1, 1 << 24)
 @click.option("--gpus", type=click.IntRange(1, 1024), default=8, help="[8]")
 @click.option("--isl", type=_TOKENS, default=1024, help="Mean tokens in a prompt [1024].")
 @click.option("--osl", type=_TOKENS, default=1024, help="Mean tokens in a reply [1024].")
-@click.option("--ttft", type=value_types.POSITIVE, metavar="MS", help="Limit on the mean TTFT.")
-@click.option("--tpot", type=value_types.POSITIVE, metavar="MS", help="Limit on the mean TPOT.")
+@click.option("--ttft", type=options.POSITIVE, metavar="MS", help="Limit on the mean TTFT.")
+@click.option("--tpot", type=options.POSITIVE, metavar="MS", help="Limit on the mean TPOT.")
 @click.option(
     "--framework",
     type=click.Choice(list(FRAMEWORKS), case_sensitive=False),
@@ -118,8 +118,7 @@ def estimate(rows: Path, models: Path, mode: Any, database: Path | None) -> None
     """Print a CSV of serving settings again, with each row's estimates."""
     text, warnings = batch.estimated_table(rows, models, mode, database)
     click.echo(text, nl=False)
-    for warning in warnings:
-        say(f"warning: {warning}")
+    warn(warnings)
 
 
 @click.command()

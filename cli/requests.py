@@ -1,4 +1,4 @@
-"""From the values of the shared options to what the core is asked for."""
+"""Turns the values of the shared options into requests to the core."""
 
 from collections.abc import Sequence
 from typing import Any

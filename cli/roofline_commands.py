@@ -2,25 +2,145 @@
 
 import dataclasses
 import json
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-from rocmtune.cli import options, queue_report, requests, value_types
-from rocmtune.cli.running import say
+from rocmtune.cli import options, requests
+from rocmtune.cli.running import say, warn
 from rocmtune.core.estimate.ceiling import Load, decode_ceiling, model_size
 from rocmtune.core.hardware import parts, probe_cache, roofline
 from rocmtune.core.hardware.roofline import roof_text
 from rocmtune.core.hardware.stacks import SERVING_STACKS
 from rocmtune.core.inputs.detection import read_model
-from rocmtune.core.io.display import UNKNOWN, as_table, percent_text, printable, rate_text
+from rocmtune.core.io.display import (
+    UNKNOWN,
+    as_table,
+    kernel_text,
+    percent_text,
+    printable,
+    rate_text,
+    shortened,
+    time_text,
+)
 from rocmtune.core.measure import probe_runner
-from rocmtune.core.profiles.analysis import analyse
+from rocmtune.core.profiles.analysis import Analysis, analyse
+from rocmtune.core.profiles.headroom import RankedRow
 from rocmtune.core.session.records import RoofLimit
 from rocmtune.core.session.settings import Settings, Stack
 from rocmtune.core.tuning.kernels.start import likely_stack
+
+_QUEUE_HEADER = ("priority", "share", "of roof", "bound", "time", "calls", "kernel", "op", "")
+
+
+def queue_json(analysis: Analysis) -> dict[str, object]:
+    """Returns the ranked queue of a trace, as `queue --json` prints it."""
+    trace, profile = analysis.trace, analysis.profile
+    by_name = trace.totals_by_name()
+    inside, outside = trace.totals_by_name(in_step=True), trace.totals_by_name(in_step=False)
+    return {
+        **_sums(by_name.values()),
+        "rows": [_row_json(entry) for entry in analysis.ranked],
+        "below_floor": [_row_json(entry) for entry in analysis.below_floor],
+        "min_share": profile.min_share,
+        "tunable_share": analysis.tunable_share,
+        "in_step": {
+            **_sums(inside.values()),
+            "busy_us": trace.timeline.busy_us if trace.timeline else None,
+            "span_us": trace.timeline.span_us if trace.timeline else None,
+        },
+        "outside_step": {**_sums(outside.values()), "kernels": _named(outside)},
+        "kernels": _named(by_name),
+        "mostly_idle": analysis.is_mostly_idle,
+        "steps": trace.steps,
+        "ranks": trace.ranks,
+        "format": trace.format,
+        "device_name": trace.machine.name if trace.machine else None,
+        "compute_units": trace.machine.compute_units if trace.machine else None,
+        "roof": dataclasses.asdict(profile.roof),
+        "notes": profile.notes,
+    }
+
+
+def _sums(totals: Iterable[Any]) -> dict[str, object]:
+    listed = list(totals)
+    return {
+        "kernel_count": sum(total.count for total in listed),
+        "kernel_time_us": round(sum(total.time_us for total in listed), 3),
+    }
+
+
+def _named(totals: dict[str, Any]) -> list[dict[str, object]]:
+    return [
+        {"name": n, "count": t.count, "time_us": round(t.time_us, 3)} for n, t in totals.items()
+    ]
+
+
+def _row_json(entry: RankedRow) -> dict[str, object]:
+    row, found = entry.row, entry.found
+    return {
+        "name": row.name,
+        "share": entry.share,
+        "attainment": entry.attainment,
+        "priority": entry.priority,
+        "bound": found.bound if found else None,
+        "roof_layer": found.limit.layer if found else None,
+        "above_roof": found is not None and found.value is None,
+        "time_us": round(row.time_us, 3),
+        "calls": row.calls,
+        "kind": row.kind,
+        "op": row.op,
+        "shape": row.shape,
+        **(
+            dataclasses.asdict(row.cost)
+            if row.cost
+            else dict.fromkeys(("flops", "bytes", "precision"))
+        ),
+        "kernels": row.kernels,
+        "target": {"family": row.family, **row.spec} if row.spec else None,
+        "reason": row.reason,
+    }
+
+
+def queue_text(analysis: Analysis) -> str:
+    """Returns the ranked queue of a trace as a table."""
+    profile, below = analysis.profile, analysis.below_floor
+    ranks = analysis.trace.ranks
+    steps = f"{profile.steps // ranks} step(s)"
+    if ranks > 1:
+        steps += f" on each of {ranks} ranks"
+    lines = [
+        f"{profile.source}: {time_text(profile.total_us)} of kernels in {steps}",
+        roof_text(profile.roof),
+        *profile.notes,
+        "",
+        *as_table([_QUEUE_HEADER, *map(_row_cells, analysis.ranked)]),
+    ]
+    if below:
+        share = sum(entry.share for entry in below)
+        lines.append(
+            f"and {len(below)} row(s) under {profile.min_share * 100:g}%, {share:.1%} in all"
+        )
+    return "\n".join(lines)
+
+
+def _row_cells(entry: RankedRow) -> list[str]:
+    row, found = entry.row, entry.found
+    return [
+        f"{entry.priority:.1%}",
+        f"{entry.share:.1%}",
+        percent_text(entry.attainment),
+        "" if found is None else "above roof" if found.value is None else found.bound,
+        time_text(row.time_us),
+        str(row.calls),
+        shortened(kernel_text(row.name), 32),
+        shortened(" ".join(filter(None, [(row.op or "").rpartition("::")[2], row.shape])), 48),
+        row.reason or "tunable",
+    ]
+
 
 _json_flag = click.option("--json", "as_json", is_flag=True, help="For scripts.")
 _device_option = click.option("--device", default="auto", metavar="auto|cpu|0", help="[auto]")
@@ -35,8 +155,7 @@ def probe(device: str, refresh: bool, as_json: bool) -> None:
     """Measure the device's matrix throughput and bandwidth. Run it while the device is idle."""
     environment, found, is_new = probe_runner.probe_device(device, refresh=refresh)
     origin = "measured now" if is_new else "cached; --refresh measures again"
-    for note in found.notes:
-        say(f"warning: {note}")
+    warn(found.notes)
     say(f"{origin}: {probe_cache.path_for(found.key)}")
     if as_json:
         click.echo(probe_cache.as_json(found), nl=False)
@@ -72,14 +191,14 @@ def queue(traces: tuple[Path, ...], stack: Stack | None, as_json: bool, **values
     is_serving = likely_stack(Settings(stack=stack or "auto")) in SERVING_STACKS
     analysis = analyse(traces, replace(requests.to_trace_options(values), with_experts=is_serving))
     if as_json:
-        click.echo(json.dumps(queue_report.as_json(analysis), indent=2))
+        click.echo(json.dumps(queue_json(analysis), indent=2))
     else:
-        click.echo(printable(queue_report.as_text(analysis)))
+        click.echo(printable(queue_text(analysis)))
 
 
 @click.command()
 @click.argument("model")
-@click.option("--gpu", type=value_types.PART, help="Use this part's table [this machine's roof].")
+@click.option("--gpu", type=options.PART, help="Use this part's table [this machine's roof].")
 @_device_option
 @click.option("--gpus", type=_COUNT, default=1, show_default=True)
 @click.option("--concurrency", type=_COUNT, default=1, show_default=True)
@@ -93,7 +212,7 @@ def queue(traces: tuple[Path, ...], stack: Stack | None, as_json: bool, **values
 @click.option("--kv", type=click.Choice(["bf16", "fp16", "fp8"]), default="bf16", show_default=True)
 @click.option(
     "--measured",
-    type=value_types.POSITIVE,
+    type=options.POSITIVE,
     metavar="TOK/S",
     help="Output rate of all GPUs, to compare.",
 )

@@ -16,7 +16,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def say(text: str) -> None:
-    """Progress and warnings, which go to standard error."""
+    """Prints progress or advice, which goes to standard error."""
     click.echo(printable(text), err=True)
 
 
@@ -26,6 +26,7 @@ def warn(notes: Iterable[str]) -> None:
 
 
 def run(command: click.Command) -> NoReturn:
+    """Runs a command, and turns an expected error into one line and an exit status."""
     gc.freeze()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:

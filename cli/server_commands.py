@@ -1,4 +1,4 @@
-"""The commands that only servers have."""
+"""The commands that describe a server, add to its session, and test the notifications."""
 
 import shlex
 from pathlib import Path
@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from rocmtune.cli import options, requests, value_types
-from rocmtune.cli.running import say
+from rocmtune.cli import options, requests
+from rocmtune.cli.running import say, warn
 from rocmtune.core.client.commands import Edit
 from rocmtune.core.client.new_session import TuneRequest
 from rocmtune.core.engine import notifications, steering
@@ -31,9 +31,7 @@ _PATH = click.Path(path_type=Path)
 @click.option("--from-command", "command", metavar="'vllm serve ...'", help="What you run today.")
 @options.server_options
 @options.budget_options
-@click.option(
-    "--gpu", type=value_types.PART, help="The part whose default space it shows [mi300x]."
-)
+@click.option("--gpu", type=options.PART, help="The part whose default space it shows [mi300x].")
 @click.option("-o", "--output", type=_PATH, default="run.toml", metavar="FILE", help="[run.toml]")
 def init(output: Path, gpu: str | None, **values: Any) -> None:
     """Write a commented run file for a server, from your own launch command."""
@@ -42,13 +40,12 @@ def init(output: Path, gpu: str | None, **values: Any) -> None:
         raise InputError("give --from-command 'vllm serve …', or --framework and --model")
     budget = {"time": values["time_s"], "trials": values["trials"], "strategy": values["strategy"]}
     tables["search"] = tables.get("search", {}) | {n: v for n, v in budget.items() if v}
-    for note in template.write(output, tables, PARTS.get(gpu or "")):
-        say(f"warning: {note}")
+    warn(template.write(output, tables, PARTS.get(gpu or "")))
     say(f"wrote {output}; check its load and limits, then: rocmtune-tui {shlex.quote(str(output))}")
 
 
 @click.command(name="try", context_settings={"ignore_unknown_options": True})
-@click.argument("folder", metavar="DIR", type=_PATH)
+@options.session_argument
 @click.argument("trial", type=int)
 @click.argument("settings", nargs=-1, required=True, metavar="NAME=VALUE...")
 def try_settings(folder: Path, trial: int, settings: tuple[str, ...]) -> None:
@@ -83,6 +80,7 @@ def notify() -> None:
 
 
 def show_plan(request: TuneRequest, part_name: str | None) -> None:
+    """Prints the baseline, load, space and budget of a server, for `--dry-run`."""
     server = read_server_request(request)
     if server is None:
         raise InputError(
@@ -92,11 +90,9 @@ def show_plan(request: TuneRequest, part_name: str | None) -> None:
     run, gpus = server.config.run, len(server.config.gpus)
     command, part = ServerCommand(run), PARTS[part_name or "mi300x"]
     choices, _ = space.resolve(command, space.context_on_part(run, part, gpus), None)
-    where = (
-        f" on {gpus} x {part.name} (it is fitted to the machine at the start)" * run.default_space
-    )
-    for note in server.config.notes:
-        say(f"warning: {note}")
+    fitted = f" on {gpus} x {part.name} (it is fitted to the machine at the start)"
+    where = fitted if run.default_space else ""
+    warn(server.config.notes)
     settings = Settings().overridden(server.overrides)
     budget = Budget.assumed(run.model_copy(update={"searched": choices}), settings)
     lines = [

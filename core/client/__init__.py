@@ -1,1 +1,1 @@
-"""Sends commands to a running engine, or applies them to the store when none runs."""
+"""What a client of an engine needs: its commands, its socket, its process, and a new session."""

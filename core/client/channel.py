@@ -1,4 +1,4 @@
-"""The owner-only Unix socket: one command and one reply per connection."""
+"""The engine's Unix socket, which only its owner can use. A connection carries one command."""
 
 import contextlib
 import socket
@@ -17,7 +17,10 @@ _REPLY_TIMEOUT_S = 60
 
 
 class Listener:
-    """Made by the holder of the session's lock, so a socket that is already there is stale."""
+    """A listener is the engine's end of the socket.
+
+    Only the holder of the session's lock makes one, so a socket that is already there is stale.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._path = places.socket_path(folder)
@@ -53,7 +56,7 @@ class Listener:
 
 
 def ask(folder: Path, command: Command) -> CommandReply | None:
-    """None if no engine took the command, because it is starting, leaving or gone."""
+    """Returns the engine's reply, or None if the engine is starting, leaving or gone."""
     with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as lines:
         connection.settimeout(_REPLY_TIMEOUT_S)
         try:

@@ -1,4 +1,4 @@
-"""What an operator can ask of a session. These cross the socket as one line of JSON."""
+"""The commands that an operator can give a session. Each crosses the socket as a line of JSON."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
@@ -13,7 +13,10 @@ from rocmtune.core.session.records import Profile, Target, Verb
 
 @dataclass(frozen=True)
 class Control:
-    """On the trial, else the rule (within the target), else the target, else the session."""
+    """Pauses, prunes or pins something, or lifts such a mark.
+
+    Its subject is the trial, else the rule (within the target), else the target, else the session.
+    """
 
     verb: Verb
     trial_id: int | None = None
@@ -24,7 +27,7 @@ class Control:
 
 @dataclass(frozen=True)
 class Batch:
-    """Carried out, and undone, as one."""
+    """Applies several controls, which one `Undo` takes back together."""
 
     controls: list[Control]
     kind: Literal["batch"] = "batch"
@@ -32,17 +35,21 @@ class Batch:
 
 @dataclass(frozen=True)
 class Undo:
+    """Takes back the latest control."""
+
     kind: Literal["undo"] = "undo"
 
 
 @dataclass(frozen=True)
 class Stop:
+    """Ends the engine, so that the session can be carried on later."""
+
     kind: Literal["stop"] = "stop"
 
 
 @dataclass(frozen=True)
 class Extend:
-    """What a `tune` command asks for: its targets, and the options that were given."""
+    """Gives a session the targets and the options of a `tune` command."""
 
     inputs: list[str] = field(default_factory=list)
     targets: list[Target] = field(default_factory=list)
@@ -50,7 +57,7 @@ class Extend:
     profile: Profile | None = None
     bundle_output: str | None = None
     secret_values: dict[str, str] = field(default_factory=dict, repr=False)
-    """What was withheld from a server's description. The engine keeps it in memory alone."""
+    """These were withheld from a server's description. The engine keeps them in memory alone."""
     kind: Literal["extend"] = "extend"
 
 
@@ -73,13 +80,15 @@ class Retry:
 
 @dataclass(frozen=True)
 class Import:
+    """Adds results that were measured elsewhere to a server's session."""
+
     sweeps: list[Sweep]
     kind: Literal["import"] = "import"
 
 
 @dataclass(frozen=True)
 class Steer:
-    """With no phase, it is about the one under way."""
+    """Skips or repeats a phase, which by default is the one under way."""
 
     verb: Literal["skip", "redo"]
     phase: PhaseName | None = None
@@ -87,17 +96,20 @@ class Steer:
 
 
 StoreCommand = Control | Batch | Undo | Edit | Retry | Import | Steer
-"""Those that change only the store, and so need no engine."""
+"""These commands change only the store, and so need no engine."""
 
 Command = StoreCommand | Stop | Extend
 
 
 @dataclass(frozen=True)
 class CommandReply:
+    """A reply holds the message for the operator, which is an error if it has an exit code."""
+
     text: str
     exit_code: int = 0
 
     def unwrap(self) -> str:
+        """Returns the message, or raises it if it is an error."""
         if self.exit_code:
             raise error_for(self.text, self.exit_code)
         return self.text

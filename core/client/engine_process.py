@@ -17,7 +17,7 @@ _POLL_S = 0.05
 
 
 def engine_of(folder: Path) -> psutil.Process | None:
-    """The session's engine, if this user can see from here that it has the session's lock open.
+    """Returns the session's engine, if this user can see that it has the session's lock open.
 
     The number in the lock file alone proves nothing: the folder may be a copy, the number may have
     been used again, and in another container it belongs to another process.
@@ -51,37 +51,40 @@ def is_frozen(process: psutil.Process) -> bool:
 
 
 def end(engine: psutil.Process) -> bool:
-    """Returns once the engine and all that it started are gone; True if it left by itself.
+    """Ends the engine and all that it started, and returns whether it left without being killed.
 
     psutil checks a process's start time before each signal, so a reused number is never hit.
     """
-    family = {engine}
+    tree = {engine}
     with contextlib.suppress(psutil.NoSuchProcess):
-        family.update(engine.children(recursive=True))
+        tree.update(engine.children(recursive=True))
         # A frozen engine finds the request waiting when it wakes, and so starts nothing more.
         engine.terminate()
-    has_left = _wait_for({engine}, family, PATIENCE_S)
+    has_left = _wait_for({engine}, tree, PATIENCE_S)
     if not has_left:
         _kill({engine})
-    # Workers die with the engine, and a server's keeper needs a moment to end its server.
-    if not _wait_for(family, family, _CHILDREN_PATIENCE_S):
-        _kill(family)
-        if not _wait_for(family, family, PATIENCE_S):
-            pids = ", ".join(str(each.pid) for each in family if _is_alive(each))
+    # Workers die with the engine, and a server's supervisor needs a moment to end its server.
+    if not _wait_for(tree, tree, _CHILDREN_PATIENCE_S):
+        _kill(tree)
+        if not _wait_for(tree, tree, PATIENCE_S):
+            pids = ", ".join(str(each.pid) for each in tree if _is_alive(each))
             raise RocmtuneError(f"even SIGKILL has not ended pid {pids}; the GPU driver may hang")
     return has_left
 
 
-def _wait_for(awaited: set[psutil.Process], family: set[psutil.Process], timeout_s: float) -> bool:
-    """Meanwhile it adds new children to `family`, and wakes those of it that are frozen."""
+def _wait_for(awaited: set[psutil.Process], tree: set[psutil.Process], timeout_s: float) -> bool:
+    """Returns whether the awaited processes ended in time.
+
+    Meanwhile it adds new descendants to `tree`, and wakes those in it that are frozen.
+    """
     deadline = time.monotonic() + timeout_s
     while any(map(_is_alive, awaited)):
         if time.monotonic() > deadline:
             return False
-        for process in list(filter(_is_alive, family)):
+        for process in list(filter(_is_alive, tree)):
             with contextlib.suppress(psutil.Error):
-                if process.ppid() not in {each.pid for each in family}:
-                    family.update(process.children(recursive=True))
+                if process.ppid() not in {each.pid for each in tree}:
+                    tree.update(process.children(recursive=True))
                 if is_frozen(process):
                     process.resume()
         time.sleep(_POLL_S)

@@ -25,7 +25,7 @@ def retry(writer: Writer, trial_id: int) -> str:
 
 
 def requeue(writer: Writer, trial: Trial) -> None:
-    """Its failures stay in the records, but no longer count against it."""
+    """Queues a trial again. Its failures stay in the records, but no longer count against it."""
     session = writer.session
     target, launches = session.targets[trial.target_id], session.launches_of(trial)
     for launch in launches:

@@ -1,1 +1,1 @@
-"""The session's process, and the calls that start and steer it."""
+"""The process that runs a session, and the functions that launch and steer it from outside."""

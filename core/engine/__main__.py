@@ -1,5 +1,8 @@
-"""The engine's process. It reads its request from standard input, and answers on standard output
-once it holds the session. With no answer and status 0, another engine holds it."""
+"""The engine's process.
+
+It reads its request from standard input, and answers on standard output once it holds the session.
+If it ends with status 0 and no answer, another engine holds the session.
+"""
 
 import contextlib
 import gc

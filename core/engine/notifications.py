@@ -24,6 +24,7 @@ NOT_DELIVERED = f"a notification was not delivered; `rocmtune notify` tests ${NO
 
 
 def channels() -> "Apprise | None":
+    """Returns the services to notify, if any. Raises `InputError` for a bad address."""
     addresses = os.environ.get(NOTIFY_VARIABLE, "").split()
     if not addresses:
         return None
@@ -44,13 +45,14 @@ def channels() -> "Apprise | None":
 
 
 def send(to: "Apprise", title: str, text: str) -> bool:
+    """Sends a message, and returns whether every service has taken it."""
     import apprise
 
     return bool(to.notify(title=title, body=text, body_format=apprise.NotifyFormat.TEXT))
 
 
 class Notifier:
-    """Watches the session, and sends from a thread, so that a slow service delays nothing."""
+    """A notifier sends the session's news from a thread, so that a slow service delays nothing."""
 
     def __init__(self, writer: Writer) -> None:
         self._writer, self._session = writer, writer.session

@@ -1,6 +1,7 @@
 """Reads the sensors about once a second, from the first source that works.
 
-In a child process, because a vendor's library can block or crash, and must not stop the tuning.
+They are read in a child process, so that a vendor's library that blocks or crashes cannot stop
+the tuning.
 """
 
 import time
@@ -19,46 +20,51 @@ _FAILURES_FORGIVEN = 3
 
 @dataclass(frozen=True)
 class SensorSweep:
+    """A sweep holds one sample of every device of a node."""
+
     source: str
     samples: list[SensorSample]
     asked_at: float
 
 
 class SensorMonitor:
+    """A monitor polls one node's sensors, and goes on to the next source when one fails."""
+
     def __init__(self, environment: Environment, node: Node = HERE) -> None:
         self._node = node
         self._environment = environment
         self._sources = list(telemetry.SOURCES[environment.kind])
         self._problems: list[str] = []
-        self._child: JobProcess | None = None
+        self._process: JobProcess | None = None
         self._failures_left = 0
         self._asked_at = time.monotonic() - INTERVAL_S
 
     @property
     def children(self) -> list[JobProcess]:
-        return [self._child] if self._child else []
+        return [self._process] if self._process else []
 
     def poll(self) -> SensorSweep | str | None:
-        """New samples; or, once, why there will be none."""
+        """Returns a new sweep if there is one, or, only once, the reason why there will be none."""
         if not self._sources:
             return None
-        if self._child is None:
-            self._child = self._node.start([], _TIMEOUT_S)
-        if ending := self._child.poll():
+        if self._process is None:
+            self._process = self._node.start([], _TIMEOUT_S)
+        if ending := self._process.poll():
             return self._take(ending)
-        if not self._child.is_working and time.monotonic() - self._asked_at >= INTERVAL_S:
+        if not self._process.is_working and time.monotonic() - self._asked_at >= INTERVAL_S:
             self._asked_at = time.monotonic()
-            self._child.submit(SensorJob(self._sources[0]), _TIMEOUT_S)
+            self._process.submit(SensorJob(self._sources[0]), _TIMEOUT_S)
         return None
 
     def hurry(self) -> None:
-        if self._child and not self._child.is_working:
+        """Makes the next poll ask for a sweep without waiting for the interval."""
+        if self._process and not self._process.is_working:
             self._asked_at -= INTERVAL_S
 
     def close(self) -> None:
-        if self._child:
-            self._child.kill()
-            self._child = None
+        if self._process:
+            self._process.kill()
+            self._process = None
 
     def _take(self, ending: Ending) -> SensorSweep | str | None:
         if isinstance(ending, Done):

@@ -17,7 +17,7 @@ from rocmtune.core.workers.process import Died, Raised, WorkerProcess
 
 
 def probe_device(device: str, *, refresh: bool) -> tuple[Environment, Probe, bool]:
-    """Also whether it was measured now, and not found in the cache."""
+    """Returns the device, its probe, and whether that was measured now and not cached."""
     settings = Settings().overridden({"device": device})
     worker = WorkerProcess(WORKER_MODULES, settings.start_timeout_s)
     with contextlib.ExitStack() as cleanup:
@@ -38,6 +38,7 @@ def probe_device(device: str, *, refresh: bool) -> tuple[Environment, Probe, boo
 
 
 def detect(device: str) -> Environment:
+    """Returns the hardware and software that a new worker finds for `--device`."""
     settings = Settings().overridden({"device": device})
     worker = WorkerProcess(WORKER_MODULES, settings.start_timeout_s)
     try:

@@ -1,1 +1,1 @@
-"""Sessions for readers: status tables, reports, comparisons, and Optuna's storage."""
+"""Exports, HTML and Markdown reports, comparisons, and Optuna's storage."""

@@ -1,4 +1,4 @@
-"""The roofline and the Pareto front as SVG."""
+"""Draws the roofline and the Pareto front as SVG."""
 
 import io
 import warnings
@@ -29,7 +29,7 @@ _TERA = 1e12
 
 
 def roofline(entries: Sequence[QueueEntry]) -> str | None:
-    """Of the machine that the first entry is from."""
+    """Returns the roofline of the first entry's machine, or None if no kernel has a known cost."""
     known = [e for e in entries if e.cost and e.cost.flops and e.cost.bytes and e.time_us]
     if not known:
         return None
@@ -62,6 +62,7 @@ def roofline(entries: Sequence[QueueEntry]) -> str | None:
 
 
 def pareto(scatter: Scatter) -> str | None:
+    """Returns the plot of a scatter, or None if it has fewer than two dots."""
     dots = sorted([*scatter.backdrop, *scatter.dots], key=lambda dot: not dot.is_on_front)
     if len(dots) < 2:
         return None

@@ -57,12 +57,15 @@ def _add_study(
         study_name=f"{target.id} {target.name} ({provider})",
         directions=list(objectives.values()),
     )
-    standing = ranking.leaderboard_of(session, target)
+    leaderboard = ranking.leaderboard_of(session, target)
     about: dict[str, object] = {
         "hardware": hardware_text(session.run.environment),
         "objectives": metrics,
     }
-    about |= {"baseline": standing.value_of(standing.baseline), "verdict": standing.outcome}
+    about |= {
+        "baseline": leaderboard.value_of(leaderboard.baseline),
+        "verdict": leaderboard.outcome,
+    }
     for name, fact in about.items():
         study.set_user_attr(name, fact)
     values: dict[str, dict[Value, None]] = defaultdict(dict)

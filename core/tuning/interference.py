@@ -21,7 +21,7 @@ _LONGEST_WAIT_FOR_A_READING_S = 5.0
 
 
 @dataclass(frozen=True)
-class _Taken:
+class _UncheckedJob:
     devices: Devices
     measurements: Sequence[Measurement]
     ended_at: float
@@ -29,6 +29,8 @@ class _Taken:
 
 
 class InterferenceMonitor:
+    """A monitor knows when each device was in use, and matches sensor readings with that."""
+
     def __init__(self, writer: Writer, devices: Devices, *, is_watched: bool) -> None:
         self._watched = set(devices if is_watched else ())
         self._writer = writer
@@ -37,17 +39,17 @@ class InterferenceMonitor:
         self._disturbed_since: dict[Device, float] = {}
         self._met_by_running_job: dict[Device, str] = {}
         self._disturbed_at_start: set[Device] = set()
-        self._unchecked: list[_Taken] = []
+        self._unchecked: list[_UncheckedJob] = []
         self._first_reading_due_at: float | None = time.monotonic() + _LONGEST_WAIT_FOR_A_READING_S
 
     @property
     def awaits_a_reading(self) -> bool:
-        """Whether the latest results may yet be flagged."""
+        """Returns whether the latest results may yet be flagged."""
         overdue = time.monotonic() - _LONGEST_WAIT_FOR_A_READING_S
         return any(taken.ended_at > overdue for taken in self._unchecked)
 
     def stop_watching(self, devices: Devices | None = None) -> None:
-        """With no sensors left, nothing could ever say that a disturbance has passed."""
+        """Gives up on devices without sensors, where no disturbance could be seen to pass."""
         for device in devices or self._devices:
             self._watched.discard(device)
             self._disturbed_since.pop(device, None)
@@ -69,8 +71,11 @@ class InterferenceMonitor:
         *,
         may_look_foreign: bool = False,
     ) -> None:
-        """`may_look_foreign` is for a job that starts programs, whose load cannot be told from a
-        stranger's. Foreign load then counts only if it was there before the job."""
+        """Notes that a job has ended, and flags its measurements if it met a disturbance.
+
+        `may_look_foreign` is for a job that starts programs, whose load cannot be told from a
+        stranger's. Foreign load then counts only if it was there before the job.
+        """
         now = time.monotonic()
         may_look_foreign &= self._disturbed_at_start.isdisjoint(devices)
         self._used_until |= dict.fromkeys(devices, now)
@@ -78,13 +83,13 @@ class InterferenceMonitor:
         if causes := [cause for cause in met if cause != _FOREIGN_LOAD or not may_look_foreign]:
             self._flag(measurements, causes[0])
         elif devices[0] in self._watched and measurements:
-            self._unchecked.append(_Taken(devices, measurements, now, may_look_foreign))
+            self._unchecked.append(_UncheckedJob(devices, measurements, now, may_look_foreign))
 
     def idle_devices(self, at: float) -> list[Device]:
         return [device for device, until in self._used_until.items() if until + _SETTLING_S < at]
 
     def is_quiet(self, device: Device) -> bool:
-        """Or disturbed for so long that waiting is no longer worth it."""
+        """Returns whether a device is undisturbed, or has been waited for as long as is allowed."""
         now = time.monotonic()
         if device in self._watched and now < (self._first_reading_due_at or 0):
             return False
@@ -94,7 +99,7 @@ class InterferenceMonitor:
     def take_in(
         self, readings: Sequence[Reading], read_from: float, devices: Devices | None = None
     ) -> bool:
-        """The readings of one node's devices. True if any measurement was flagged."""
+        """Takes the readings of one node's devices, and returns whether they flagged a result."""
         devices = devices or self._devices
         self._first_reading_due_at = None
         causes = {reading.device: reading.disturbance for reading in readings}

@@ -37,19 +37,19 @@ class Runner(Protocol):
 
     @property
     def children(self) -> list[JobProcess]:
-        """The engine wakes when one of these processes has something to report."""
+        """Returns the processes whose reports should wake the engine."""
 
     @property
     def own_pids(self) -> set[int]:
-        """The load of these processes on a GPU is not taken for interference."""
+        """Returns the processes whose load on a GPU is not interference."""
 
     @property
     def has_work(self) -> bool:
-        """The engine leaves once this is false, unless the session is paused."""
+        """Returns whether work is left. If none is, the engine leaves unless it is paused."""
 
     @property
     def only_awaits_a_reading(self) -> bool:
-        """The engine reads the sensors sooner while this is true."""
+        """Returns whether it only waits for the sensors, which the engine then reads sooner."""
 
     def tick(self) -> bool:
         """Takes one step without blocking, and returns whether another can follow at once."""

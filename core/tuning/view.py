@@ -115,7 +115,7 @@ class View(ABC):
 
     def __init__(self, session: Session) -> None:
         self.session = session
-        self.standings = LeaderboardCache(session)
+        self.leaderboards = LeaderboardCache(session)
 
     @abstractmethod
     def subject(self) -> str:
@@ -166,7 +166,7 @@ class View(ABC):
 
     def activity(self) -> str:
         """Returns one line on what the engine is doing."""
-        return summarise(self.session, self.standings).progress_text()
+        return summarise(self.session, self.leaderboards).progress_text()
 
     def operating_point(self, trial: Trial) -> Point | None:
         """Returns the load at which a trial is judged, in a mode that sweeps loads."""
@@ -208,8 +208,8 @@ class View(ABC):
             "last_refusal": run.refusal,
             "elapsed_s": round(run.elapsed_s, 3),
             "left_s": self.left_s(),
-            **dataclasses.asdict(summarise(session, self.standings)),
-            "saving_per_step_us": headroom.saving_per_step_us(session, self.standings),
+            **dataclasses.asdict(summarise(session, self.leaderboards)),
+            "saving_per_step_us": headroom.saving_per_step_us(session, self.leaderboards),
             "trial_states": Counter(map(session.trial_status, session.trials.values())),
             "rules": [rules.as_text(r.conditions) for r in session.rules.values() if r.pruned],
             "environment": dataclasses.asdict(run.environment) if run.environment else None,

@@ -4,7 +4,7 @@ import gzip
 import json
 from pathlib import Path
 
-from rocmtune.cli import queue_report
+from rocmtune.cli import roofline_commands
 from rocmtune.core.profiles.analysis import TraceOptions, analyse
 
 BF16 = "c10::BFloat16"
@@ -55,7 +55,7 @@ class Kineto:
 
 
 def queue(path, **options):
-    return queue_report.as_json(analyse([Path(path)], TraceOptions(**options)))
+    return roofline_commands.queue_json(analyse([Path(path)], TraceOptions(**options)))
 
 
 def calls_by_shape(report):

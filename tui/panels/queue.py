@@ -32,7 +32,7 @@ class QueuePanel(TablePanel[KernelState]):
         overview = state.view.overview
         is_live = state.is_following and state.session.engine_pid is not None
         self.set_title(f"{self.TITLE} (following)" if is_live else self.TITLE)
-        self._list_entries(state.session, state.view.standings, overview.by_key)
+        self._list_entries(state.session, state.view.leaderboards, overview.by_key)
         if state.is_following and overview.working_on:
             self.select(overview.working_on.id)
         state.entry = overview.by_key.get(self.selected or 0)

@@ -51,7 +51,7 @@ class KernelState(SessionState):
     @property
     def leaderboard(self) -> Leaderboard | None:
         """Returns the leaderboard of the selected target."""
-        return self.view.standings.of(self.target) if self.target else None
+        return self.view.leaderboards.of(self.target) if self.target else None
 
 
 @dataclass

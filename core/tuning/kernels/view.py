@@ -35,13 +35,13 @@ _WHAT_A_VERDICT_IS = "A verdict is on the best rival. Unless that is faster, the
 class Overview:
     """An overview holds the figures that take a pass over every target to work out."""
 
-    def __init__(self, session: Session, standings: LeaderboardCache) -> None:
+    def __init__(self, session: Session, leaderboards: LeaderboardCache) -> None:
         self._session = session
         self._made_from = self._basis()
-        self.summary = summarise(session, standings)
-        self.projection = headroom.projection_text(session, standings)
-        self.progress = _progress_of(session, standings)
-        self.entries = headroom.entries(session, standings)
+        self.summary = summarise(session, leaderboards)
+        self.projection = headroom.projection_text(session, leaderboards)
+        self.progress = _progress_of(session, leaderboards)
+        self.entries = headroom.entries(session, leaderboards)
         self.by_key = {entry.key: entry for entry in self.entries}
         self.working_on = session.first_target_underway()
 
@@ -63,21 +63,21 @@ class KernelView(View):
 
     @property
     def overview(self) -> Overview:
-        """The overview is worked out once for each new result."""
+        """Returns the overview, which is worked out once for each new result."""
         if self._overview is None or not self._overview.is_current():
-            self._overview = Overview(self.session, self.standings)
+            self._overview = Overview(self.session, self.leaderboards)
         return self._overview
 
     def subject(self) -> str:
         return ", ".join(self.session.run.inputs)
 
     def outcome(self) -> str:
-        return summarise(self.session, self.standings).verdict_text()
+        return summarise(self.session, self.leaderboards).verdict_text()
 
     def progress(self) -> float | None:
         if self._overview and self._overview.is_current():
             return self._overview.progress
-        return _progress_of(self.session, self.standings)
+        return _progress_of(self.session, self.leaderboards)
 
     def headline(self) -> Headline:
         overview = self.overview
@@ -118,7 +118,7 @@ class KernelView(View):
 
     def target_sections(self) -> list[Section]:
         """Returns a report's sections on the targets: the verdicts, the winners and the plots."""
-        leaderboards = self._leaderboards()
+        listed = self._listed_leaderboards()
         found = [
             Section("Verdicts", self.target_table()),
             Section("", _WHAT_A_VERDICT_IS),
@@ -126,12 +126,12 @@ class KernelView(View):
         ]
         if winners := [
             [each.target.name, trial.provider, describe(trial.params)]
-            for each in leaderboards
+            for each in listed
             if (trial := each.replacement)
         ]:
             rows = [["target", "provider", "parameters"], *winners]
             found.append(Section("Winners", rows, False))
-        searched = [each for each in leaderboards if len(each.ranked) > 1]
+        searched = [each for each in listed if len(each.ranked) > 1]
         if leading := max(searched, key=lambda each: each.confirmed_speedup, default=None):
             title = f"Pareto front of {printable(leading.target.name)}"
             found.append(Section(title, self.scatter(leading), False))
@@ -157,7 +157,9 @@ class KernelView(View):
                 differences.append(f"{name} was {old}, is {new}, so the timings are not alike")
         theirs = {target.key: target for target in other.targets.values()}
         pairs = [
-            _pair_of(self.standings.of(target), ranking.leaderboard_of(other, theirs[target.key]))
+            _pair_of(
+                self.leaderboards.of(target), ranking.leaderboard_of(other, theirs[target.key])
+            )
             for target in self.session.targets.values()
             if target.key in theirs
         ]
@@ -185,8 +187,10 @@ class KernelView(View):
         environment = self.session.run.environment
         return hardware_text(environment) + stack_text(environment)
 
-    def _leaderboards(self) -> list[Leaderboard]:
-        return [self.standings.of(entry.target) for entry in self.overview.entries if entry.target]
+    def _listed_leaderboards(self) -> list[Leaderboard]:
+        return [
+            self.leaderboards.of(entry.target) for entry in self.overview.entries if entry.target
+        ]
 
     def _is_for_a_stack(self) -> bool:
         # The console starts sooner without the exports.
@@ -195,7 +199,7 @@ class KernelView(View):
         return bool(stack_exports.names_for(self.session))
 
     def _how_to_apply(self) -> str:
-        if not any(each.replacement for each in self._leaderboards()):
+        if not any(each.replacement for each in self._listed_leaderboards()):
             return "Nothing is confirmed faster or pinned, so there is nothing to apply."
         export = f"rocmtune export {shlex.quote(self.session.folder.resolve().name)}"
         if self._is_for_a_stack():
@@ -209,7 +213,7 @@ class KernelView(View):
         cells.append(time_text(entry.time_us))
         if target is None:
             return ["", shortened(entry.name, 44), "not tunable", *cells, "", "", entry.reason]
-        leaderboard = self.standings.of(target)
+        leaderboard = self.leaderboards.of(target)
         best, verdict = leaderboard.best, leaderboard.verdict
         discovery = self.session.discoveries.get(target.id)
         remarks = [
@@ -243,13 +247,13 @@ def _pair_of(a: Leaderboard, b: Leaderboard) -> Pair:
     )
 
 
-def _progress_of(session: Session, standings: LeaderboardCache) -> float | None:
+def _progress_of(session: Session, leaderboards: LeaderboardCache) -> float | None:
     if (limit := session.settings.trial_limit) is None:
         return None
     shares = [
         1
         if target.state == "done"
-        else _SHARE_OF_THE_SEARCH * min(1, standings.of(target).trials_used / limit)
+        else _SHARE_OF_THE_SEARCH * min(1, leaderboards.of(target).trials_used / limit)
         for target in session.targets.values()
         if not target.pruned and target.state not in ("failed", "skipped")
     ]

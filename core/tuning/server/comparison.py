@@ -1,4 +1,4 @@
-"""Two server trials side by side: the settings in which they differ, and their figures."""
+"""Sets two server trials side by side: the settings in which they differ, and their figures."""
 
 from dataclasses import dataclass
 
@@ -18,22 +18,26 @@ _FIGURES = (
 
 
 @dataclass(frozen=True)
-class Line:
+class ComparisonLine:
+    """A line holds one setting or metric of both trials."""
+
     label: str
     ours: str
     theirs: str
     change: float | None = None
     is_better: bool | None = None
-    """None for a change that is within the noise."""
+    """This is None for a change that is within the noise."""
 
 
 def point_at(session: Session, trial: Trial, load: float | None) -> Point | None:
-    """At this load; or with none, or none there, at its best."""
+    """Returns a trial's point at this load, or failing that, at its best load."""
     found = (point for point in points.points_of(session, trial) if point.load == load)
     return next(found, None) or points.shown_point_of(session, trial)
 
 
-def compare(session: Session, ours: Trial, theirs: Trial, load: float | None) -> list[Line]:
+def compare(
+    session: Session, ours: Trial, theirs: Trial, load: float | None
+) -> list[ComparisonLine]:
     target = session.targets[ours.target_id]
     run = points.server_of(target)
     command, lines = ServerCommand(run), []
@@ -42,14 +46,15 @@ def compare(session: Session, ours: Trial, theirs: Trial, load: float | None) ->
             a, b = (t.params.get(name, command.baseline_value(name)) for t in (ours, theirs))
             if a != b:
                 lossy = any(command.lossy_changes({name: value}) for value in (a, b))
-                lines.append(Line(command.label(name) + " LOSSY" * lossy, str(a), str(b)))
+                label = f"{command.label(name)} LOSSY" if lossy else command.label(name)
+                lines.append(ComparisonLine(label, str(a), str(b)))
     mine, other = point_at(session, ours, load), point_at(session, theirs, load)
     verdict = session.verdicts.get(ours.id) if ours.state == "complete" else None
     if verdict and theirs.is_baseline and load in (None, verdict.load):
         mine, other = points.compared_points(session, verdict) or (mine, other)
     if mine is None:
         return lines
-    lines.append(Line("load", f"{mine.load:g}", f"{other.load:g}" if other else ""))
+    lines.append(ComparisonLine("load", f"{mine.load:g}", f"{other.load:g}" if other else ""))
     step = points.smallest_step(session, target)
     for metric in dict.fromkeys([*reversed(points.axes_of(run)), *run.limits_ms, *_FIGURES]):
         value, base = mine.metrics.get(metric), other.metrics.get(metric) if other else None
@@ -60,5 +65,10 @@ def compare(session: Session, ours: Trial, theirs: Trial, load: float | None) ->
         if change is not None and abs(change) > step:
             is_better = (change > 0) == points.is_maximized(metric)
         figures = number_text(value), number_text(base)
-        lines.append(Line(descriptions.label_of(session, metric), *figures, change, is_better))
-    return [*lines, Line("launches", str(mine.launches), str(other.launches) if other else "")]
+        lines.append(
+            ComparisonLine(descriptions.label_of(session, metric), *figures, change, is_better)
+        )
+    return [
+        *lines,
+        ComparisonLine("launches", str(mine.launches), str(other.launches) if other else ""),
+    ]

@@ -1,4 +1,4 @@
-"""A server session in words, for its events, its status and the console."""
+"""Puts a server's trials, launches and verdicts into words, for its events, exports and view."""
 
 import time
 
@@ -18,13 +18,13 @@ _LATENCY_WORTH_A_WARNING = 1.25
 
 
 def label_of(session: Session, metric: str) -> str:
-    """A CPU's figure is not called a GPU's."""
+    """Returns a metric's label, which says CPU in place of GPU where the server ran on one."""
     environment, label = session.run.environment, metric_label(metric)
     return label.replace("/GPU", "/CPU") if environment and environment.kind == "cpu" else label
 
 
 def latency_metrics(run: ServerRun) -> tuple[str, str]:
-    """The TTFT and TPOT to show: those that are limited, or else the means."""
+    """Returns the TTFT and TPOT to show: those that are limited, or else the means."""
     ttft, tpot = (
         next((metric for metric in run.limits_ms if metric.startswith(kind)), f"{kind}_mean_ms")
         for kind in ("ttft", "tpot")
@@ -58,7 +58,7 @@ def launch_text(session: Session, launch: Launch) -> str:
     if launch.stage == "confirm":
         return f"{name}, pair {launch.repeat + 1} of confirming trial {launch.rival_id}"
     if trial.is_baseline:
-        return name + " again" * bool(launch.repeat)
+        return f"{name} again" if launch.repeat else name
     return f"{name}{_PURPOSES[launch.stage]} ({settings_text(session, trial)})"
 
 
@@ -113,7 +113,8 @@ def activity_text(session: Session) -> str | None:
 
 def progress_text(session: Session, leaderboard: Leaderboard) -> str:
     trials, launches = leaderboard.trials_used, session.launch_count
-    return f"{trials} trial{'s' * (trials != 1)}, {launches} launch{'es' * (launches != 1)}"
+    trials_text = "1 trial" if trials == 1 else f"{trials} trials"
+    return f"{trials_text}, {'1 launch' if launches == 1 else f'{launches} launches'}"
 
 
 def outcome_text(session: Session, leaderboard: Leaderboard) -> str:
@@ -124,7 +125,7 @@ def outcome_text(session: Session, leaderboard: Leaderboard) -> str:
         return "imported results, which are shown and not judged"
     if challenger and leaderboard.verdict:
         kept = "" if leaderboard.best is challenger else "; the baseline stays"
-        pinned = " (pinned)" * challenger.pinned
+        pinned = " (pinned)" if challenger.pinned else ""
         return f"trial {challenger.id}{pinned} is {verdict_text(leaderboard.verdict)}{kept}"
     if challenger and session.phases:
         return f"trial {challenger.id} {'is pinned' if challenger.pinned else 'leads'}, unconfirmed"
@@ -140,7 +141,7 @@ def outcome_text(session: Session, leaderboard: Leaderboard) -> str:
     )
     is_over = target.state == "done"
     if baseline and not baseline.meets_limits:
-        return "nothing meets the limits" + " yet" * (not is_over)
+        return "nothing meets the limits" if is_over else "nothing meets the limits yet"
     if not is_over:
         return "no verdict yet"
     if lost := _lost_leader(session, leaderboard):
@@ -151,7 +152,7 @@ def outcome_text(session: Session, leaderboard: Leaderboard) -> str:
     if leaderboard.trials_used < 2:
         return "no candidate was tried"
     in_time = f" ({leaderboard.trials_used - 1} tried in the time)"
-    return "no candidate beat the baseline" + in_time * (target.search_ended_by == "time")
+    return "no candidate beat the baseline" + (in_time if target.search_ended_by == "time" else "")
 
 
 def _lost_leader(session: Session, leaderboard: Leaderboard) -> Trial | None:
@@ -197,7 +198,7 @@ def stage_of(session: Session, trial: Trial) -> str:
 
 
 def gain_of(session: Session, trial: Trial) -> tuple[float, bool] | None:
-    """Over the baseline, each at its best load within the limits; and whether it is proven."""
+    """Returns the gain over the baseline, each at its best load, and whether it is proven."""
     target = session.targets[trial.target_id]
     baseline, verdict = session.baseline_of(target), session.verdicts.get(trial.id)
     if trial.state != "complete" or baseline in (None, trial) or trial.origin != "measured":
@@ -220,7 +221,7 @@ def gain_text(session: Session, trial: Trial) -> str:
 def listed_trials(
     session: Session, leaderboard: Leaderboard, keep_in_place: int | None = None
 ) -> list[Trial]:
-    """What is exported first, then the others by rank, then those with no rank."""
+    """Returns the trial that is exported, then the others by rank, then those with no rank."""
     placed = [t for t in leaderboard.measured if t.id == keep_in_place or not session.is_pruned(t)]
     placed.sort(key=lambda trial: trial is not leaderboard.replacement)
     ids = {trial.id for trial in placed}

@@ -51,7 +51,7 @@ class ServerMode(Mode):
     def check_request(
         self, session: Session, request: Extend, settings: Settings, *, is_running: bool
     ) -> None:
-        """A server's session keeps its command, load and limits once anything is measured."""
+        """Refuses kernels and Ray, and after a measurement, another command, load or limit."""
         described = next((target.server for target in request.targets if target.server), None)
         if request.targets and described is None:
             raise InputError(f"{session.folder} tunes {self.tunes}; give --session a new folder")

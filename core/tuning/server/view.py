@@ -35,7 +35,7 @@ class ServerView(View):
 
     @property
     def leaderboard(self) -> Leaderboard:
-        return self.standings.of(self.target)
+        return self.leaderboards.of(self.target)
 
     def subject(self) -> str:
         return self.target.name
