@@ -1,1 +1,1 @@
-"""Inference servers: their commands, their processes, and the load that measures them."""
+"""This package knows inference servers: their commands, their processes and their load."""

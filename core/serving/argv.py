@@ -1,4 +1,4 @@
-"""Reading and changing the flags of a command, as the server's own parser would read them."""
+"""Reads and changes the flags of a command, as the server's own parser would read them."""
 
 import contextlib
 import json
@@ -25,7 +25,7 @@ def is_variable(name: str) -> bool:
 
 
 def typed(text: str) -> Value:
-    """Returns a number only where it would be written back as it came."""
+    """Returns the text as a number if it is a plain one, and otherwise unchanged."""
     for kind in (int, float):
         try:
             number = kind(text)
@@ -43,6 +43,7 @@ def count_in(value: object) -> int | None:
 
 
 def json_object(value: object) -> dict[str, Any] | None:
+    """Returns the object that a value holds as JSON text, or None if it holds none."""
     with contextlib.suppress(ValueError, RecursionError):
         if isinstance(value, str) and isinstance(found := json.loads(value), dict):
             return found
@@ -51,7 +52,7 @@ def json_object(value: object) -> dict[str, Any] | None:
 
 @dataclass(frozen=True)
 class Use:
-    """Where a flag stands in a command, and its value."""
+    """A use is one occurrence of a flag in a command: the words that it spans, and its value."""
 
     flag: str
     start: int
@@ -61,7 +62,7 @@ class Use:
 
 @dataclass(frozen=True)
 class Dialect:
-    """The ways in which one server's flags can be spelt.
+    """A dialect holds the ways in which one server's flags can be spelt.
 
     A flag that takes a JSON object can also be given key by key, as `--flag.key value`. Both
     spellings are one setting here.
@@ -69,15 +70,16 @@ class Dialect:
 
     aliases: Mapping[str, str]
     switches: frozenset[str] = frozenset()
-    """Flags with no value, so that a word after one is not taken for it."""
+    """These flags have no value, so a word after one is not taken for it."""
     lists: frozenset[str] = frozenset()
-    """Flags that take every word up to the next flag."""
+    """These flags take every word up to the next flag."""
     keys: Mapping[str, str] = field(default_factory=dict)
-    """Flags that stand for one key of another flag's object, with that key's dotted name."""
+    """This maps each flag that stands for one key of another flag's object to the dotted name."""
     known: frozenset[str] = frozenset()
-    """The whole flags that an abbreviation can stand for. Empty if the server takes none."""
+    """An abbreviation can stand for one of these flags. There are none if the server takes none."""
 
     def canonical(self, flag: str) -> str:
+        """Returns a flag's full name, in place of an alias or an abbreviation."""
         name, dot, rest = flag.partition(".")
         name = name.replace("_", "-")
         if name not in self.aliases and name not in self.known and name.startswith("--"):
@@ -86,6 +88,7 @@ class Dialect:
         return self.aliases.get(name, name) + dot + rest
 
     def uses(self, words: Sequence[str]) -> Iterator[Use]:
+        """Yields each flag among the words, in order."""
         for index, word in enumerate(words):
             if not is_flag(word):
                 continue

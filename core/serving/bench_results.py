@@ -1,4 +1,4 @@
-"""Result files of `vllm bench serve`, its forerunner benchmark_serving.py, and SGLang's fork."""
+"""Reads the results of `vllm bench serve`, of the older benchmark_serving.py and of SGLang's."""
 
 import contextlib
 import math
@@ -24,14 +24,14 @@ _COUNTS = ("completed", "total_input_tokens", "total_output_tokens", "duration")
 
 @dataclass(frozen=True)
 class Sweep:
-    """The results of one model, label and pair of lengths, at any number of loads."""
+    """A sweep holds the results of one model, label and pair of lengths, at any number of loads."""
 
     params: Params
     is_open_loop: bool
     gpus: int
     results: list[LoadResult]
     notes: list[str] = field(default_factory=list)
-    """What the files leave in doubt."""
+    """These say what the files leave in doubt."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ class _Result:
 
 
 def read_sweeps(paths: Sequence[Path], gpus: int) -> list[Sweep]:
+    """Returns the files' results as sweeps. Raises InputError for a result that cannot rank."""
     groups = defaultdict(list)
     for path in dict.fromkeys(paths):
         if not (entries := list(json_entries(read_text(path), path))):

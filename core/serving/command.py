@@ -1,4 +1,4 @@
-"""The baseline's command with a trial's changes: as it is deployed, and as it is measured."""
+"""Applies a trial's changes to the baseline's command, for deploying it or for measuring it."""
 
 import difflib
 import math
@@ -34,7 +34,7 @@ _WHEN_UNSET: dict[str | None, Value] = {"tp": 1, "pp": 1, "dp": 1, "aiter": 0}
 
 @dataclass(frozen=True)
 class Invocation:
-    """A program's words and variables. A secret in them is still a `${NAME}` reference."""
+    """An invocation holds a program's words and variables, with each secret still as `${NAME}`."""
 
     argv: list[str]
     env: dict[str, str]
@@ -45,7 +45,7 @@ class Invocation:
 
 
 class ServerCommand:
-    """Understands a run's command as its server does, and applies a trial's settings to it."""
+    """A server command reads a run's command as its server does, and applies settings to it."""
 
     def __init__(self, run: ServerRun) -> None:
         self.run = run
@@ -61,7 +61,7 @@ class ServerCommand:
 
     @cached_property
     def all_arguments(self) -> list[str]:
-        """The arguments, with the flags of a config file in its place. The command's own win."""
+        """Returns the arguments with a config file's flags in its place. The command's own win."""
         if not self.run.config_flags:
             return self.arguments
         own = self.dialect.without(self.arguments, config_file.FLAG)
@@ -91,12 +91,13 @@ class ServerCommand:
 
     @cached_property
     def placeholders(self) -> list[str]:
+        """Returns the `{name}` parts of the command whose values come from the space."""
         texts = [*self.run.command, *self.env.values()]
         found = dict.fromkeys(name for text in texts for name in _PLACEHOLDER.findall(text))
         return [name for name in found if name not in ("{host}", "{port}", "{model}")]
 
     def reads(self, variable: str) -> bool:
-        """Whether a variable that happens to be exported is one of the server's settings."""
+        """Returns whether a variable that happens to be exported is a setting of the server."""
         if variable in VISIBILITY_VARIABLES:
             return False
         return variable in self.run.space or setting_kinds.is_setting(
@@ -152,6 +153,7 @@ class ServerCommand:
         return argv.typed(value) if isinstance(value, str) else value
 
     def baseline_value(self, setting: str) -> Value:
+        """Returns the baseline's value of a setting, or UNSET if that is left to the server."""
         if setting not in self._baseline_values:
             self._baseline_values[setting] = self._value_in_command(setting)
         return self._baseline_values[setting]
@@ -193,6 +195,7 @@ class ServerCommand:
         return self.changes({**params, **self.implied(params)})
 
     def by_role(self, params: Mapping[str, Value]) -> Params:
+        """Returns the value of each role in a trial's server, with what its settings imply."""
         return self._chosen_by_role({**params, **self.implied(params)})
 
     def _chosen_by_role(self, params: Mapping[str, Value]) -> Params:
@@ -200,7 +203,7 @@ class ServerCommand:
         return {role: params.get(name, self.baseline_value(name)) for role, name in roles}
 
     def gpus_needed(self, params: Mapping[str, Value]) -> int | None:
-        """Returns None for a server that spreads itself over whatever it sees."""
+        """Returns a trial's number of GPUs, or None if the server spreads over all that it sees."""
         return self._gpus(self.by_role(params), params)
 
     def _gpus(self, by_role: Params, params: Mapping[str, Value]) -> int | None:
@@ -222,6 +225,7 @@ class ServerCommand:
         ]
 
     def label(self, setting: str) -> str:
+        """Returns the name under which a setting is shown, which is its role if it has one."""
         return self.role_of(setting) or setting.strip("{}")
 
     def describe(self, params: Mapping[str, Value], *, with_implied: bool = True) -> str:
@@ -259,7 +263,10 @@ class ServerCommand:
         )
 
     def _outgrows_its_file(self, applied: Params) -> bool:
-        """A flag can override a plain value in a config file, but cannot take one away."""
+        """Returns whether the config file must be written out as flags.
+
+        A flag can override a plain value in the file, but cannot take one away.
+        """
         in_file = list(self.run.config_flags)
         removed = [use.flag for use in self.dialect.uses(in_file) if self._is_a_guard(use)]
         for name, value in applied.items():
@@ -275,7 +282,7 @@ class ServerCommand:
         return self.dialect.with_value(arguments, flag, value)
 
     def _is_a_guard(self, use: argv.Use) -> bool:
-        """Whether a flag guards or addresses a deployment, and would only lock out our load."""
+        """Returns whether a flag guards or addresses a deployment, and would lock out our load."""
         if secrets.is_secret(use.flag) and secrets.references_in(str(use.value)):
             return bool(_GUARDS_THE_SERVER.fullmatch(use.flag))
         return use.flag in _DEPLOYMENT_FLAGS and self.adapter is not TEMPLATE
@@ -311,7 +318,7 @@ class ServerCommand:
         return Invocation(deployed.argv[: len(self.program)] + arguments, env | deployed.env)
 
     def _environment(self, params: Mapping[str, Value]) -> dict[str, str]:
-        """A setting that the shell exports now, and the baseline did not have, is left out."""
+        """Returns the engine's environment, without settings that the baseline did not have."""
         hidden = [secrets.NOTIFY_VARIABLE, *secrets.API_KEY_VARIABLES, *self.run.unset_env]
         hidden += self.changes(params)
         found = {n: v for n, v in os.environ.items() if not self.reads(n) or secrets.is_secret(n)}

@@ -1,4 +1,4 @@
-"""The YAML file that vLLM and SGLang take with `--config`, read as the flags that it stands for."""
+"""Reads the YAML file that vLLM and SGLang take with `--config` as the flags that it stands for."""
 
 import json
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ def flags_of(
 
 
 def _read(path: Path) -> list[str]:
-    """A switch that is false becomes its `--no-` twin, whether or not the server has one."""
+    """Returns the file's flags. A false switch becomes `--no-`, even if the server lacks that."""
     import yaml
 
     text = read_text(path, _LARGEST_BYTES)

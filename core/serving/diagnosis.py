@@ -21,13 +21,15 @@ Cause = Literal[
     "replies",
     "capacity",
 ]
-"""Those from `killed` on are seen from outside, and not in the log."""
+"""A cause is the kind of a failure. Those from `killed` on are seen from outside the log."""
 
 _LONGEST_LINE = 400
 
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """A diagnosis holds the kind of a failure, and the line of the log that shows it."""
+
     cause: Cause
     text: str
     is_recognised: bool = True
@@ -86,6 +88,7 @@ _PREFIX = re.compile(
 
 
 def diagnose(log: str) -> Diagnosis | None:
+    """Returns the likeliest cause of a failure in a log, or None if the log is empty."""
     lines = [line for line in log.splitlines() if line.strip() and not _HARMLESS.search(line)]
     # A traceback quotes the source of a message just before the message itself.
     errors_first = sorted(lines, key=lambda line: not _EXCEPTION.search(line))

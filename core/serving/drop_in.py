@@ -1,4 +1,4 @@
-"""What a server must keep of the baseline's abilities, to be deployed in its place."""
+"""Checks that a server keeps the baseline's abilities, so that it can be deployed in its place."""
 
 import re
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ _NEGATIVE_NAME = re.compile(r"(^|[^a-z])(no|disable)[^a-z]", re.IGNORECASE)
 
 
 def lowers_a_capacity(command: ServerCommand, setting: str, value: Value) -> bool:
-    """Whether the value would cap traffic that the baseline takes, and the test never sends."""
+    """Returns whether a value would cap traffic that the baseline takes, and no test sends."""
     role = command.role_of(setting) or ""
     # Without chunked prefill, the token budget is also the longest prompt.
     is_whole = command.baseline_value("--enable-chunked-prefill") is False
@@ -64,6 +64,7 @@ def stated_context(command: ServerCommand) -> int | None:
 
 
 def check_the_load_fits(run: ServerRun, context_tokens: int | None) -> None:
+    """Raises InputError if a request of the load is longer than the server's context."""
     traffic = run.traffic
     if context_tokens and (traffic.input_tokens or 1) + traffic.output_tokens > context_tokens:
         prompt = f"{traffic.input_tokens} input and " if traffic.input_tokens else ""

@@ -1,4 +1,4 @@
-"""The flags that an installed server's help lists, and their choices."""
+"""Reads the flags that an installed server's help lists, and their choices."""
 
 import difflib
 import re
@@ -19,12 +19,15 @@ _FEWEST_FLAGS = 10
 
 @dataclass(frozen=True)
 class Help:
+    """A server's help says which flags and values the installed release takes."""
+
     dialect: Dialect
     choices: Mapping[str, tuple[str, ...]]
-    """By flag; empty where any value may do."""
+    """This maps each flag to its allowed values, which are empty where any value may do."""
 
     @classmethod
     def parse(cls, text: str, dialect: Dialect) -> "Help | None":
+        """Returns the help in a text, or None if it lists too few flags to be one."""
         choices, whole = {}, replace(dialect, known=frozenset())
         for definition, remark in _DEFINITION.findall(_COLOURS.sub("", text)):
             if "has been removed" not in remark:
@@ -35,9 +38,11 @@ class Help:
 
     @property
     def negatable(self) -> tuple[str, ...]:
+        """Returns the flags that have a `--no-` twin."""
         return tuple(flag for flag in self.choices if negation(flag) in self.choices)
 
     def rejection_reason(self, flag: str, value: Value = UNSET) -> str | None:
+        """Returns why the server would refuse this flag or value, or None if it would not."""
         name, dot, _ = replace(self.dialect, known=frozenset()).canonical(flag).partition(".")
         if name not in self.choices:
             # argparse takes any prefix that is not ambiguous, and vLLM takes -O3. A flag that the

@@ -1,4 +1,4 @@
-"""The servers' own output, a file for each launch in the session's folder."""
+"""Reads the servers' own output, which the session's folder has in a file for each launch."""
 
 import os
 import re
@@ -14,7 +14,7 @@ _BYTES_PER_LINE = 300
 
 
 def path_of(folder: Path, launch: Launch | None) -> Path:
-    """With no launch, that of the server's help."""
+    """Returns the path of a launch's log, or with no launch that of the server's help."""
     return folder / _FOLDER / (f"launch-{launch.id}.log" if launch else "help.log")
 
 
@@ -26,7 +26,7 @@ def size_of(path: Path) -> int:
 
 
 def read(path: Path, start: int = 0, most_bytes: int = _MOST_BYTES) -> str:
-    """Its end, without colours or the earlier states of progress bars."""
+    """Returns the end of a log, without colours or the earlier states of progress bars."""
     try:
         with path.open("rb") as file:
             file.seek(max(start, file.seek(0, os.SEEK_END) - most_bytes))
@@ -37,6 +37,6 @@ def read(path: Path, start: int = 0, most_bytes: int = _MOST_BYTES) -> str:
 
 
 def tail(folder: Path, launch: Launch, lines: int) -> str:
-    """A session that was copied without its logs still has the end of each."""
+    """Returns a launch's last lines, from the store if the session was copied without its logs."""
     text = read(path_of(folder, launch), most_bytes=lines * _BYTES_PER_LINE) or launch.log_tail
     return "\n".join(text.splitlines()[-lines:])

@@ -1,4 +1,4 @@
-"""A running server as the engine sees it, through its keeper."""
+"""Starts, watches and ends a server's processes from the engine, through their supervisor."""
 
 import contextlib
 import json
@@ -25,9 +25,16 @@ _END_WAIT_S = 30
 # the port to one of the many listeners that collectives open.
 _PORTS, _PORTS_TRIED = range(20000, 29000), 200
 
+_COMPILER = re.compile(
+    r"(amd)?clang.*|hipcc.*|nvcc|cicc|ptxas|cc1(plus)?|(ld\.)?lld|ninja|c?make|g?cc|[gc]\+\+"
+)
+# AITER writes these around each module that it builds at its first use.
+_MARK = re.compile(r"\b(start|finish) build ")
+_LOOK_EVERY_S = 0.5
+
 
 def free_ports(count: int, promised: Collection[int] = ()) -> list[int]:
-    """`promised` are those of servers that may have yet to bind them."""
+    """Returns free ports of loopback, other than those `promised` to servers that are starting."""
     found: list[int] = []
     for port in random.SystemRandom().sample(_PORTS, _PORTS_TRIED):
         with contextlib.suppress(OSError), socket.socket() as probe:
@@ -39,6 +46,11 @@ def free_ports(count: int, promised: Collection[int] = ()) -> list[int]:
 
 
 class ServerProcess:
+    """A server process is the engine's handle on a server's whole tree of processes.
+
+    The tree ends with `close`, and also if the engine dies.
+    """
+
     def __init__(self, invocation: Invocation, folder: str, log: Path) -> None:
         argv = list(map(secrets.revealed, invocation.argv))
         request = {"argv": argv, "env": invocation.env, "folder": folder}
@@ -59,13 +71,13 @@ class ServerProcess:
 
     @property
     def was_killed(self) -> bool:
-        """Whether someone ended the keeper or the server, as opposed to a crash."""
+        """Returns whether someone ended the supervisor or the server, as opposed to a crash."""
         code = self._supervisor.poll() or 0
         return code < 0 or code - 128 in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
 
     @property
     def exit_text(self) -> str | None:
-        """None while any of it runs."""
+        """Returns how the server ended, or None while any of it runs."""
         code = self._supervisor.poll()
         if code is None:
             return None
@@ -75,6 +87,7 @@ class ServerProcess:
         return f"exited with status {code}"
 
     def pids(self) -> set[int]:
+        """Returns the id of every process of the server that has been seen so far."""
         if self._supervisor.poll() is None:
             with contextlib.suppress(psutil.Error):
                 self._seen.update(psutil.Process(self._supervisor.pid).children(recursive=True))
@@ -90,7 +103,7 @@ class ServerProcess:
         return names
 
     def exposed_address(self, port: int) -> str | None:
-        """Where it listens on this port, if that is beyond loopback."""
+        """Returns the address at which it listens on this port, if that is beyond loopback."""
         self.pids()
         for process in self._seen:
             with contextlib.suppress(psutil.Error):
@@ -104,11 +117,12 @@ class ServerProcess:
         return None
 
     def ask_to_end(self) -> None:
+        """Asks the server to end in good order, and does not wait for that."""
         self.pids()
         self._tell(supervisor.STOP)
 
     def close(self) -> None:
-        """Ends it at once, if it has not ended."""
+        """Ends the server at once, if it has not ended, and removes the locks of its builds."""
         assert self._supervisor.stdin is not None
         with contextlib.suppress(OSError):
             self._supervisor.stdin.close()
@@ -128,16 +142,11 @@ class ServerProcess:
             self._supervisor.stdin.flush()
 
 
-_COMPILER = re.compile(
-    r"(amd)?clang.*|hipcc.*|nvcc|cicc|ptxas|cc1(plus)?|(ld\.)?lld|ninja|c?make|g?cc|[gc]\+\+"
-)
-# AITER writes these around each module that it builds at its first use.
-_MARK = re.compile(r"\b(start|finish) build ")
-_LOOK_EVERY_S = 0.5
-
-
 class BuildWatch:
-    """Adds up the time, from now on, in which a compiler runs or the log shows a build."""
+    """A build watch adds up the time in which a compiler runs or the server's log shows a build.
+
+    That time is no part of how fast the server serves.
+    """
 
     def __init__(self, process: ServerProcess, log: Path, log_start: int) -> None:
         self._process, self._log, self._read_to = process, log, log_start

@@ -1,4 +1,4 @@
-"""From a run file and flags to a checked `ServerRun`."""
+"""Turns a run file and flags into a checked `ServerRun`."""
 
 import json
 import os
@@ -27,18 +27,19 @@ _MOST_GPUS = 64
 
 @dataclass(frozen=True)
 class RunConfig:
-    """A server's run as the operator described it, before anything is launched."""
+    """A run's config holds the run as the operator described it, before anything is launched."""
 
     run: ServerRun
     overrides: dict[str, object]
     gpus: list[int]
     notes: list[str]
     secret_values: dict[str, str] = field(default_factory=dict, repr=False)
-    """What was withheld from the run. It goes to the engine's memory, and nowhere else."""
+    """These values were withheld from the run. They go to the engine's memory, and nowhere else."""
     own_secrets: tuple[str, ...] = ()
-    """The secret variables that the command sets, as opposed to those of the shell."""
+    """These secret variables are set by the command, as opposed to the shell."""
 
     def target(self, source: str) -> Target:
+        """Returns the session's target for this run."""
         run = self.run
         model = run.model.rstrip("/").rpartition("/")[2].removesuffix(".gguf")
         return Target(
@@ -54,6 +55,10 @@ class RunConfig:
 
 
 def describe(path: Path | None, given: TomlTables) -> RunConfig:
+    """Returns the run that a file describes, with the `given` tables in place of its values.
+
+    Raises InputError for a mistake, with the file's line where it has one.
+    """
     source = Source(path, given)
     server, search = source.tables.server, source.tables.search
     home = path.parent.absolute() if path else Path.cwd()
@@ -109,7 +114,7 @@ def describe(path: Path | None, given: TomlTables) -> RunConfig:
 
 
 def _with_inherited_variables(run: ServerRun) -> ServerRun:
-    """What the shell exports is part of the baseline, unless the command overrides it."""
+    """Adds the settings that the shell exports to the baseline, unless the command sets them."""
     command, own = ServerCommand(run), {*run.env, *run.secret_env, *run.unset_env}
     exported = {n: v for n, v in os.environ.items() if command.reads(n) and n not in own}
     inherited, secret = secrets.Withholder().in_variables(exported)
@@ -233,7 +238,7 @@ def _limits(source: Source) -> dict[str, float]:
 
 
 def _gpus(source: Source, command: ServerCommand, masks: dict[str, str]) -> list[int]:
-    """Where nothing says, as many as the baseline uses."""
+    """Returns the run's GPUs, by default as many as the baseline uses."""
     given, needed = source.tables.server.gpus, command.gpus_needed({}) or 1
     if given is None and masks:
         name, mask = next(iter(masks.items()))

@@ -1,4 +1,4 @@
-"""The TOML file that describes a server's run: its tables, and errors that name their line."""
+"""Reads the TOML file that describes a server's run, and the flags that stand for its values."""
 
 import contextlib
 import difflib
@@ -26,12 +26,25 @@ _Listed = Annotated[
 _Tokens = Annotated[int, Field(ge=1, le=10_000_000)]
 _MOST_STREAMS = 16_384
 
+_PLAIN_FLAGS = {
+    **{name: ("server", name) for name in ("command", "framework", "model", "gpus")},
+    **{name: ("search", name) for name in ("objective", "allow_lossy")},
+    "isl": ("load", "input_tokens"),
+    "osl": ("load", "output_tokens"),
+}
+RUN_FLAGS = (*_PLAIN_FLAGS, "prompts", "concurrency", "rate", "ttft", "tpot", "space")
+_LIMIT = re.compile(r"(?:(mean|median|p[\d.]+)[:=])?(\d+(?:\.\d+)?) ?(?:ms)?")
+# Not the commas inside a JSON value.
+_VALUE = re.compile(r"\{.*?\}(?=,|$)|\[.*?\](?=,|$)|[^,]+")
+
 
 class _Table(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, strict=True, defer_build=True)
 
 
 class ServerTable(_Table):
+    """The [server] table gives the baseline's command, and where and on what it runs."""
+
     command: str | list[str] | None = None
     framework: str | None = None
     model: str | None = None
@@ -42,6 +55,8 @@ class ServerTable(_Table):
 
 
 class LoadTable(_Table):
+    """The [load] table gives the requests that every launch is measured with."""
+
     input_tokens: _Tokens = 1024
     output_tokens: Annotated[_Tokens, Field(ge=2)] = 256
     length_spread: float = Field(0.0, ge=0, lt=1)
@@ -56,7 +71,7 @@ class LoadTable(_Table):
 
 
 class SearchTable(_Table):
-    """It also takes any of `rocmtune settings`."""
+    """The [search] table says what is sought. It also takes any of `rocmtune settings`."""
 
     model_config = ConfigDict(extra="allow")
     objective: str = "tok_s_per_gpu"
@@ -66,6 +81,8 @@ class SearchTable(_Table):
 
 
 class RunFile(_Table):
+    """A run file holds its five tables, whose keys and types are checked."""
+
     server: ServerTable = Field(default_factory=ServerTable)
     load: LoadTable = Field(default_factory=LoadTable)
     limits: dict[str, Annotated[float, Field(gt=0)]] = {}
@@ -86,12 +103,13 @@ def is_run_file(name: str) -> bool:
 
 
 def suggestion(name: str, known: Sequence[str]) -> str:
+    """Returns the known name that was probably meant, or else all of them, as part of a message."""
     close = difflib.get_close_matches(_OTHER_NAMES.get(name, name.lower()), known, n=1)
     return f"did you mean {close[0]}?" if close else f"there are {', '.join(known)}"
 
 
 class Source:
-    """A file, with whatever the command line puts in place of its values."""
+    """A source is a run file, with whatever the command line puts in place of its values."""
 
     def __init__(self, path: Path | None, given: TomlTables) -> None:
         self.path, self._given = path, given
@@ -107,12 +125,14 @@ class Source:
 
     @contextlib.contextmanager
     def at(self, table: str, key: str = "") -> Iterator[None]:
+        """Gives an InputError that is raised in the block the place of this key."""
         try:
             yield
         except InputError as error:
             raise self.error(table, key, str(error)) from None
 
     def error(self, table: str, key: str, cause: str) -> InputError:
+        """Returns an error that names the key's line, if its value came from the file."""
         if self.path is None or key in self._given.get(table, {}):
             return InputError(cause)
         heading = re.search(rf"^[ \t]*\[? *{re.escape(table)}\b", self._text, re.MULTILINE)
@@ -150,19 +170,8 @@ def _unknown(table: str, key: str) -> str:
     return f"there is no table {table!r}; {suggestion(table, list(RunFile.model_fields))}"
 
 
-_PLAIN_FLAGS = {
-    **{name: ("server", name) for name in ("command", "framework", "model", "gpus")},
-    **{name: ("search", name) for name in ("objective", "allow_lossy")},
-    "isl": ("load", "input_tokens"),
-    "osl": ("load", "output_tokens"),
-}
-RUN_FLAGS = (*_PLAIN_FLAGS, "prompts", "concurrency", "rate", "ttft", "tpot", "space")
-_LIMIT = re.compile(r"(?:(mean|median|p[\d.]+)[:=])?(\d+(?:\.\d+)?) ?(?:ms)?")
-# Not the commas inside a JSON value.
-_VALUE = re.compile(r"\{.*?\}(?=,|$)|\[.*?\](?=,|$)|[^,]+")
-
-
 def tables_of_flags(values: Mapping[str, Any]) -> TomlTables:
+    """Returns the values of flags or of a form in the shape of a run file's tables."""
     given = {name: value for name, value in values.items() if value not in (None, False, ())}
     tables: TomlTables = {name: {} for name in ("server", "load", "limits", "search", "space")}
     for name, value in given.items():

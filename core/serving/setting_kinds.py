@@ -1,4 +1,7 @@
-"""Which settings can change a model's answers by more than rounding does."""
+"""Tells from its name whether a variable is a server's setting, and whether a setting is lossy.
+
+A lossy setting can change a model's answers by more than rounding does.
+"""
 
 import json
 import re
@@ -33,25 +36,6 @@ _EXACT_VALUES: list[tuple[str, tuple[str, ...]]] = [
     ),
 ]
 
-
-def is_lossy(setting: str, value: Value) -> bool:
-    """Whether changing a flag or a variable to this value can change answers."""
-    name = re.sub(r"\W+", "_", setting).strip("_").lower()
-    if name.endswith("load_format"):
-        return value == "dummy"
-    for pattern, exact in _EXACT_VALUES:
-        if re.search(pattern, name):
-            return str(value).lower() not in exact
-    # A draft is checked by the model itself, so only the rule that accepts it can do harm.
-    keys = json_object(value) or {}
-    is_draft = "speculative" in name
-    return any(
-        is_lossy(f"{setting}.{key}", inner if isinstance(inner, Value) else json.dumps(inner))
-        for key, inner in keys.items()
-        if inner is not None and not (is_draft and re.search("quant|dtype", key))
-    )
-
-
 _SETTING_PREFIXES = (
     *("AITER_", "AMDGCN_", "AMD_", "CK_", "FLYDSL_", "GPU_", "HIP_", "HIPBLASLT_", "HSA_"),
     *("MIOPEN_", "MORI_", "RCCL_", "ROCBLAS_", "ROCM_", "ROCR_", "ROCSHMEM_", "ROC_", "TENSILE_"),
@@ -71,7 +55,25 @@ _OF_THE_INSTALLATION = re.compile(
 _OVERRIDES_A_VERSION = re.compile(r".*_(OVERRIDE|FLASH_ATTN)_.*")
 
 
+def is_lossy(setting: str, value: Value) -> bool:
+    """Returns whether changing a flag or a variable to this value can change answers."""
+    name = re.sub(r"\W+", "_", setting).strip("_").lower()
+    if name.endswith("load_format"):
+        return value == "dummy"
+    for pattern, exact in _EXACT_VALUES:
+        if re.search(pattern, name):
+            return str(value).lower() not in exact
+    # A draft is checked by the model itself, so only the rule that accepts it can do harm.
+    keys = json_object(value) or {}
+    is_draft = "speculative" in name
+    return any(
+        is_lossy(f"{setting}.{key}", inner if isinstance(inner, Value) else json.dumps(inner))
+        for key, inner in keys.items()
+        if inner is not None and not (is_draft and re.search("quant|dtype", key))
+    )
+
+
 def is_setting(name: str, own_prefixes: tuple[str, ...] = ()) -> bool:
-    """`own_prefixes` are those of the serving framework itself."""
+    """Returns whether an exported variable is a setting, given the framework's own prefixes."""
     is_a_label = _OF_THE_INSTALLATION.fullmatch(name) and not _OVERRIDES_A_VERSION.fullmatch(name)
     return name.startswith(_SETTING_PREFIXES + own_prefixes) and not is_a_label

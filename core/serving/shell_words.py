@@ -24,7 +24,7 @@ _NEED_A_SHELL = ("source", ".", "if", "for", "while", "case", "function", "ulimi
 
 @dataclass
 class PastedCommand:
-    """A server's command, with what the lines before it set up."""
+    """A pasted command holds a server's words, and what the lines before them set up."""
 
     words: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
@@ -33,7 +33,8 @@ class PastedCommand:
 
 
 def split(text: str) -> PastedCommand:
-    """Lines of `export`, `unset`, `cd`, `set` and assignments may come before the command.
+    """Reads a command, before which lines of `export`, `unset`, `cd`, `set` or assignments may
+    come.
 
     A variable that is not exported stays marked in the result, since it may be a secret's value.
     `require_known` refuses the others.
@@ -94,11 +95,13 @@ def split(text: str) -> PastedCommand:
 
 
 def require_known(*texts: str) -> None:
+    """Raises InputError if a text still uses a variable that is not exported."""
     if match := _MARKED.search(" ".join(texts)):
         raise InputError(f"the command uses ${match[1]}, which is not exported")
 
 
 def check_program(command: list[str]) -> None:
+    """Raises InputError if the program needs a shell, or starts the server out of our reach."""
     if not command:
         raise InputError("the command names no program")
     program = command[0].rpartition("/")[2]
@@ -115,7 +118,7 @@ def check_program(command: list[str]) -> None:
 
 
 def _check_continuation(so_far: list[str], separator: str, word: str) -> None:
-    """A line whose backslash was lost in pasting still belongs to the command."""
+    """Refuses a second command, but not a line whose backslash was lost in pasting."""
     awaits_a_value = is_flag(so_far[-1]) or so_far[-1] == "serve"
     is_a_statement = word in ("export", "unset", "cd")
     if separator != "\n" or is_a_statement or not (is_flag(word) or awaits_a_value):

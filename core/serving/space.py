@@ -1,4 +1,4 @@
-"""The settings that a server's search may change, and which combinations can run."""
+"""Works out which settings a server's search may change, and which combinations can run."""
 
 from collections.abc import Mapping, Sequence
 
@@ -20,8 +20,11 @@ Choices = dict[str, tuple[Value, ...]]
 _GIB = 1 << 30
 _STREAMS_PER_REQUEST_RATE = 16
 
+EMPTY_SPACE = "the space is empty, so only the baseline is measured"
+
 
 def context_on(run: ServerRun, environment: Environment) -> SpaceContext:
+    """Returns the context of a default space on the session's own machine."""
     return _context(
         run,
         environment.kind,
@@ -32,6 +35,7 @@ def context_on(run: ServerRun, environment: Environment) -> SpaceContext:
 
 
 def context_on_part(run: ServerRun, part: Part, gpus: int) -> SpaceContext:
+    """Returns the context of a default space on that many GPUs of a named part."""
     kind = "rocm" if part.name.startswith("MI") else "cuda"
     return _context(run, kind, gpus, part.memory_gib, part.compute_units)
 
@@ -71,7 +75,7 @@ def defaults(command: ServerCommand, context: SpaceContext) -> Choices:
 def resolve(
     command: ServerCommand, context: SpaceContext, server_help: Help | None
 ) -> tuple[Choices, list[str]]:
-    """The space with the baseline's values in it, and what was left out of the default one."""
+    """Returns the space with the baseline's values in it, and notes on what was left out."""
     run, title, notes = command.run, command.adapter.title, []
     if server_help:
         used = [(use.flag, use.value) for use in command.dialect.uses(command.all_arguments)]
@@ -101,6 +105,7 @@ def resolve(
 def check_against(
     server_help: Help, command: ServerCommand, settings: Sequence[tuple[str, Value]]
 ) -> None:
+    """Raises InputError if the server's help does not list one of these flags or values."""
     for name, value in settings:
         is_literal = argv.is_flag(name) and value not in command.placeholders
         if is_literal and (rejection := server_help.rejection_reason(name, value)):
@@ -111,13 +116,14 @@ def check_against(
 
 
 def _in_order(values: Sequence[Value]) -> tuple[Value, ...]:
-    """Numbers ascend, and the server's own default comes after them, as it is usually large."""
+    """Sorts numbers upwards, and puts the server's default after them, as it is usually large."""
     distinct = list(dict.fromkeys(values))
     numbers = sorted(value for value in distinct if not isinstance(value, str))
     return (*numbers, *(value for value in distinct if isinstance(value, str)))
 
 
 def why_invalid(command: ServerCommand, params: Mapping[str, Value], gpus: int) -> str | None:
+    """Returns why a trial's parallel sizes do not suit the model or the GPUs, or None."""
     by_role, heads = command.by_role(params), command.run.traits.attention_heads
     if any(number(by_role, role) < 1 for role in ("tp", "pp", "dp")):
         return "a parallel size must be 1 or more"
@@ -131,6 +137,7 @@ def why_invalid(command: ServerCommand, params: Mapping[str, Value], gpus: int) 
 
 
 def search_space(command: ServerCommand, gpus: int) -> Space:
+    """Returns the settled space as the samplers take it, with its rule for valid trials."""
     choices = command.run.searched or {}
     adapter = command.adapter
     baseline: Params = {setting: command.baseline_value(setting) for setting in choices}
@@ -164,10 +171,8 @@ def describe(command: ServerCommand, choices: Mapping[str, Sequence[Value]]) -> 
     )
 
 
-EMPTY_SPACE = "the space is empty, so only the baseline is measured"
-
-
 def read_table(source: Source, command: ServerCommand) -> Choices:
+    """Returns a run file's [space] table, checked and in the server's own spelling."""
     found = {}
     for name, values in source.tables.space.items():
         with source.at("space", name):
@@ -184,6 +189,7 @@ def read_table(source: Source, command: ServerCommand) -> Choices:
 
 
 def check_values(command: ServerCommand, setting: str, values: tuple[object, ...]) -> None:
+    """Raises InputError if one of the values cannot be given to this setting."""
     role = command.role_of(setting)
     takes_a_count = role in ("tp", "pp", "dp", "max_seqs", "block_size") or setting == "--ep-size"
     for value in values:
@@ -209,6 +215,7 @@ def check_values(command: ServerCommand, setting: str, values: tuple[object, ...
 
 
 def check_table(source: Source, command: ServerCommand, notes: list[str]) -> None:
+    """Refuses a lossy setting that the run does not allow, and adds to `notes` what is doubtful."""
     run = command.run
     for name, (setting, values) in zip(source.tables.space, run.space.items(), strict=True):
         if not run.allow_lossy and any(command.lossy_changes({setting: v}) for v in values):

@@ -1,8 +1,8 @@
-"""The parent of one server. It ends the server's whole tree when its own input closes.
+"""Runs as the parent of one server, and ends the server's whole tree when its own input closes.
 
-The engine holds the other end, so this also happens on `kill -9` of the engine. As a subreaper it
-inherits orphans, so a worker that has left the process group is found too. Its exit status is the
-server's.
+The engine holds the other end, so this also happens on `kill -9` of the engine. As a subreaper the
+supervisor inherits orphans, so a worker that has left the process group is found too. Its exit
+status is the server's.
 """
 
 import contextlib
@@ -37,7 +37,7 @@ _LONGEST_LINE_BYTES = 1 << 20
 
 
 def _end_tree(server: subprocess.Popen[bytes], grace_s: float) -> None:
-    """Politely first, so that the server can remove its shared memory."""
+    """Ends every process, with SIGTERM first so that the server can remove its shared memory."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(server.pid, signal.SIGTERM)
     started_at = time.monotonic()
@@ -57,7 +57,10 @@ def _end_tree(server: subprocess.Popen[bytes], grace_s: float) -> None:
 
 
 def _copy_without_secrets(output: IO[bytes], known: dict[str, str]) -> None:
-    """A server may print its environment. A full disk must not make it block on its output."""
+    """Copies the server's output to the log without secrets, as it may print its environment.
+
+    A failed write is ignored, since a full disk must not make the server block on its output.
+    """
     rest = b""
     while True:
         data = os.read(output.fileno(), _CHUNK_BYTES)

@@ -22,7 +22,7 @@ _EXAMPLE_PART = PARTS["mi300x"]
 
 
 def write(path: Path, given: TomlTables, part: Part | None = None) -> list[str]:
-    """Returns what was noticed in the command, and where an earlier file has been kept."""
+    """Writes the run file, and returns notes on the command and on any earlier file."""
     if not run_file.is_run_file(path.name):
         raise InputError(f"{path}: a run file's name ends in .toml")
     # Replies of one length would keep the streams in step, and bring their prompts in bursts.
@@ -35,6 +35,7 @@ def write(path: Path, given: TomlTables, part: Part | None = None) -> list[str]:
 
 
 def text_of(description: RunConfig, home: Path, part: Part | None = None) -> str:
+    """Returns the text of a run file that is to lie in the folder `home`."""
     command = ServerCommand(description.run)
     sections = [
         [

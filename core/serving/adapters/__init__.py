@@ -1,4 +1,4 @@
-"""The serving frameworks. A new one is a module here, and an entry below."""
+"""Lists the serving frameworks. A new one is a module here, and an entry in `ADAPTERS`."""
 
 from collections.abc import Sequence
 
@@ -19,13 +19,16 @@ TEMPLATE = Adapter(
     broken_character_errors=LLAMA_CPP.broken_character_errors,
     typical_start_s=60.0,
 )
-"""Any program that streams OpenAI completions, with {port} in its command."""
+"""This adapter serves any program that streams OpenAI completions and has {port} in its command."""
 
 ADAPTERS = {adapter.name: adapter for adapter in (VLLM, SGLANG, ATOM, LLAMA_CPP, TEMPLATE)}
 
 
 def detect(command: Sequence[str]) -> Adapter:
-    """By the earliest marker, as a model's folder may be named after another framework."""
+    """Returns the adapter of a command's framework, or `TEMPLATE` if it names none.
+
+    The earliest marker decides, as a model's folder may be named after another framework.
+    """
     found = [
         (start, adapter)
         for adapter in ADAPTERS.values()

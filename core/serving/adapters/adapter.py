@@ -1,4 +1,4 @@
-"""What rocmtune must know of one serving framework. Everything else is shared."""
+"""Defines what rocmtune must know of one serving framework. Everything else is shared."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -18,12 +18,12 @@ ROLES = (
     *("block_size", "kv_dtype", "attention", "aiter", "speculative", "quantised_all_reduce"),
     "dp_attention",
 )
-"""Names that mean the same for every framework that has them."""
+"""A role is a setting's name that means the same for every framework that has the setting."""
 
 
 @dataclass(frozen=True)
 class SpaceContext:
-    """What a default space is cut to."""
+    """A space's context holds the machine, load and model that a default space is fitted to."""
 
     is_amd: bool
     is_gpu: bool
@@ -40,13 +40,13 @@ class SpaceContext:
 
     @property
     def sequence_limits(self) -> list[int]:
-        """Past the highest load, a limit only costs memory and graphs to capture."""
+        """Returns limits near the highest load, as a larger one only costs memory and graphs."""
         enough = 1 << (self.most_streams - 1).bit_length()
         return sorted({max(enough // 2, 1), enough, 2 * enough})
 
     @property
     def token_budgets(self) -> list[int]:
-        """MI325X and MI355X have the memory for one step more than MI300X."""
+        """Returns the sizes of a step to try. MI325X and MI355X have room for a larger one."""
         if not self.is_gpu:
             return [256, 1024, 4096]
         return [2048, 4096, 8192, 16384, 32768, *([65536] if self.memory_gib > 200 else [])]
@@ -54,17 +54,18 @@ class SpaceContext:
 
 @dataclass(frozen=True)
 class Profiler:
-    """How a server is made to answer /start_profile and /stop_profile."""
+    """A profiler holds what makes a server answer /start_profile and /stop_profile."""
 
     settings: Callable[[str], Mapping[str, Value]]
-    """Its flags and variables, given the folder for its traces."""
+    """Given the folder for the traces, this returns the flags and variables that turn it on."""
     request: Mapping[str, object] | None = None
+    """This is the body of the request to /start_profile."""
     capture_folder: str = "capture_traces"
 
 
 @dataclass(frozen=True)
 class ReportedLimit:
-    """Where a running server states one of its limits, in the JSON of a route."""
+    """A reported limit says where in the JSON of a route a running server states a capacity."""
 
     role: str
     route: str
@@ -73,75 +74,83 @@ class ReportedLimit:
 
 @dataclass(frozen=True, kw_only=True)
 class Adapter:
-    """One serving framework: its flags, its default space, and its peculiarities."""
+    """An adapter describes one serving framework: its flags, default space and peculiarities.
+
+    No other code in this package asks for a framework by name. tests/contracts/test_adapters.py
+    holds what every adapter must keep to.
+    """
 
     name: str
     title: str
     marker: str
-    """Matches the word of a command after which the server's own arguments begin."""
+    """This pattern matches the word of a command after which the server's own arguments begin."""
     program: Sequence[str] = ()
-    """The usual command, up to the model."""
+    """These are the words of the usual command, up to the model."""
     model_flags: Sequence[str] = ("--model",)
     port_flag: str = "--port"
     internal_port_flag: str | None = None
     help_flags: Sequence[str] = ("--help",)
-    """Tried in turn."""
+    """These flags are tried in turn, until one prints a list of the server's flags."""
     version_routes: Mapping[str, str] = field(default_factory=dict)
+    """This maps each route that may state the server's release to the key that holds it."""
     roles: Mapping[str, str] = field(default_factory=dict)
-    """The flag or variable that fills each role."""
+    """This maps each role to the flag or variable that fills it."""
     role_values: Mapping[str, Mapping[Value, Value]] = field(default_factory=dict)
-    """The framework's own spelling of common values, such as fp8."""
+    """This maps a role's common values, such as fp8, to the framework's own spelling."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     switches: Sequence[str] = ()
     lists: Sequence[str] = ("--api-key",)
-    """Flags that take several words."""
+    """These flags take several words."""
     keys: Mapping[str, str] = field(default_factory=dict)
-    """Flags that stand for one key of a JSON flag."""
+    """Each of these flags stands for one key of a JSON flag."""
     takes_abbreviations: bool = True
     takes_a_config_file: bool = False
     env_prefixes: tuple[str, ...] = ()
     tuning_env: Mapping[str, str] = field(default_factory=dict)
+    """These variables are set while the server is measured, and are not exported."""
     time_outs: Sequence[str] = ()
-    """The flags and variables, in seconds, after which the server gives up on a slow build."""
+    """After these flags' and variables' seconds, the server gives up on a slow build."""
     start_time_out: tuple[str, float] | None = None
-    """The one of them that bounds its start, and its default."""
+    """This is the time-out that bounds the server's start, with its default in seconds."""
     capacity_reports: Sequence[ReportedLimit] = (
         ReportedLimit("context", "/v1/models", ("data", 0, "max_model_len")),
     )
     default_capacities: Mapping[str, float] = field(default_factory=dict)
-    """By role, the most that the server takes where the command does not say."""
+    """This gives, by role, the most that the server takes where the command does not say."""
     keeping_capacity: Callable[[Roles, Roles, Mapping[str, int]], Roles] = lambda *_: {}
-    """Given the baseline's roles, a trial's, and the capacities that the baseline reported, returns
-    the roles that must change too, so that the trial can hold as much."""
+    """Given the baseline's roles, a trial's, and the capacities that the baseline reported, this
+    returns the roles that must change too, so that the trial can hold as much."""
     context_per_request: Callable[[int, Roles, Sequence[str]], int] = lambda tokens, *_: tokens
-    """Given the context that a command states, its roles and its arguments, returns the most
+    """Given the context that a command states, its roles and its arguments, this returns the most
     tokens that one request can have."""
     replicas_share_gpus_with: str | None = None
-    """A switch with which data-parallel replicas lie within the TP group, and take no more GPUs."""
+    """With this switch, data-parallel replicas lie within the TP group and take no more GPUs."""
     shared_cache: str | None = None
-    """A compile cache, within the home folder, whose key leaves out settings that change graphs."""
+    """The key of this cache, within the home folder, leaves out settings that change graphs."""
     request: Mapping[str, object] = field(default_factory=dict)
+    """These fields are added to every request."""
     blank_replies_allowed: float = 0.0
-    """The share that may have tokens but no text, where special tokens cannot be shown."""
+    """This share of replies may have tokens but no text, where special tokens cannot be shown."""
     broken_character_errors: Sequence[str] = ()
-    """The errors with which it gives up on a reply in which the model wrote part of a character.
-    That is chance, and no fault of the settings."""
+    """With these errors the server gives up on a reply in which the model wrote part of a
+    character. That is chance, and no fault of the settings."""
     disaggregation: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """The words of a `prefill` and of a `decode` server, with LINK_PORT for their own port."""
+    """These words make a `prefill` or a `decode` server. LINK_PORT stands for its own port."""
     link_port_variable: str | None = None
     profilers: Sequence[Profiler] = ()
-    """Tried in turn, since earlier releases lack some settings."""
+    """These are tried in turn, since earlier releases lack some settings."""
     without_graphs: Mapping[str, Value] = field(default_factory=dict)
-    """Settings that run the same kernels outside graphs, where a profile shows their shapes."""
+    """These settings run the same kernels outside graphs, where a profile shows their shapes."""
     typical_start_s: float = 180.0
     default_space: Callable[[SpaceContext], SuggestedValues] = lambda context: {}
     first_tries: Sequence[Mapping[str, Value]] = ()
-    """Changes, by role, that usually gain the most. Those outside the space are passed over."""
+    """These changes, by role, usually gain the most. Those outside the space are passed over."""
     is_coherent: Callable[[Mapping[str, Value]], bool] = lambda by_role: True
+    """Given a trial's roles, this returns whether they go together."""
 
     @cached_property
     def dialect(self) -> Dialect:
-        """It knows the flags that rocmtune acts on. The server's help adds the others."""
+        """Returns the spellings of the flags that rocmtune acts on. The help adds the others."""
         named = [*self.roles.values(), *self.aliases, *self.aliases.values(), *self.switches]
         named += [*self.lists, *self.keys, *self.model_flags, *self.time_outs]
         named += [self.port_flag, "--host", "--port", "--hf-token"]
@@ -155,7 +164,10 @@ class Adapter:
         )
 
     def first_argument(self, command: Sequence[str]) -> int | None:
-        """Its index, past wrappers such as numactl and python; None in another's command."""
+        """Returns the index of the server's first argument, past wrappers such as numactl.
+
+        The result is None for a command of another framework.
+        """
         for index, word in enumerate(command):
             if re.fullmatch(self.marker, word):
                 has_a_subcommand = list(command[index + 1 : index + 2]) == ["serve"]
@@ -168,5 +180,6 @@ class Adapter:
 
 
 def number(by_role: Mapping[str, Value], role: str, otherwise: int = 1) -> float:
+    """Returns a role's value if it is a number, and `otherwise` if it is unset or text."""
     value = by_role.get(role)
     return value if isinstance(value, int | float) else otherwise

@@ -1,4 +1,4 @@
-"""ROCm's ATOM. Flags and variables are those of August 2026, in the spelling of older builds."""
+"""Describes ROCm's ATOM, with the flags and variables of August 2026 as older builds spell them."""
 
 from rocmtune.core.serving.adapters.adapter import (
     Adapter,

@@ -1,4 +1,4 @@
-"""llama.cpp's server. Flags are those of build 9222."""
+"""Describes llama.cpp's server, with the flags of build 9222."""
 
 from collections.abc import Mapping, Sequence
 
@@ -29,7 +29,7 @@ def _default_space(context: SpaceContext) -> SuggestedValues:
 
 
 def _keeping_capacity(baseline: Roles, trial: Roles, reported: Mapping[str, int]) -> Roles:
-    """A given number of slots divide the context among them, so it must grow with their number."""
+    """Grows the context with the number of slots, since the slots divide it among them."""
     slots = int(number(trial, "max_seqs"))
     if trial["max_seqs"] == baseline["max_seqs"] or trial["context"] != baseline["context"]:
         return {}

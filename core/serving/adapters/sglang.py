@@ -1,4 +1,4 @@
-"""SGLang. Flags and variables are those of release 1.0."""
+"""Describes SGLang, with the flags and variables of release 1.0."""
 
 import math
 from collections.abc import Mapping
@@ -37,7 +37,7 @@ def _default_space(context: SpaceContext) -> SuggestedValues:
 
 
 def _keeping_capacity(baseline: Roles, trial: Roles, reported: Mapping[str, int]) -> Roles:
-    """With speculation SGLang runs only 48 requests at once, unless it is told otherwise."""
+    """Keeps the baseline's limit on requests, which SGLang lowers to 48 when it speculates."""
     starts_to_speculate = baseline["speculative"] == UNSET != trial["speculative"]
     if starts_to_speculate and trial["max_seqs"] == UNSET and "max_seqs" in reported:
         return {"max_seqs": reported["max_seqs"]}

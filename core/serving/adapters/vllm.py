@@ -1,4 +1,4 @@
-"""vLLM. Flags and variables are those of releases 0.26 to 0.36."""
+"""Describes vLLM, with the flags and variables of releases 0.26 to 0.36."""
 
 import functools
 import json

@@ -1,6 +1,7 @@
-"""Whether a server's answers differ from the baseline's by more than the baseline's own do.
+"""Checks whether a server's answers differ from the baseline's by more than the baseline's own do.
 
-Two replies share a context only up to their first different token, so they are compared that far.
+Every server is asked the same fixed prompts. Two replies share a context only up to their first
+different token, so they are compared that far.
 """
 
 import itertools
@@ -13,7 +14,7 @@ from rocmtune.core.session.records import Answer
 from rocmtune.core.session.server_run import Traffic
 
 Passes = Mapping[int, Sequence[Answer]]
-"""One launch's answers, by the number of streams that asked."""
+"""Passes are one launch's answers, by the number of streams that asked."""
 
 _TIMES_ITS_OWN = 2.0
 # Another kernel's rounding decides near ties otherwise, even where the baseline never varies.
@@ -24,9 +25,44 @@ _SIGNIFICANCE = 0.001
 _WORD = re.compile(r"[A-Za-z0-9]+|\S")
 _SHIFT_OF_A_MISSING_TOKEN = 5.0
 
+FIXED_PROMPTS = (
+    "The river that flows through Paris is",
+    "def fibonacci(n):\n    if n < 2:",
+    "Water freezes at a temperature of",
+    "1, 2, 4, 8, 16, 32,",
+    "Dear customer, we are sorry that your",
+    "The three primary colours are",
+    "SELECT name FROM employees WHERE",
+    "To make bread, first mix the",
+    "Monday, Tuesday, Wednesday,",
+    "Der Hund läuft schnell durch den",
+    "The largest planet in the solar system is",
+    '{"name": "Ada", "age":',
+    "Plants turn sunlight into energy through",
+    "Twelve plus thirty equals",
+    "Once upon a time, in a small",
+    "for (int i = 0; i <",
+    "The opposite of cold is",
+    "La capital de España es",
+    "A triangle has three sides, and a square",
+    "Question: Why is the sky blue? Answer:",
+    "The patient was admitted to the",
+    "import numpy as",
+    "Interest rates rose because the",
+    "She opened the door and saw",
+)
+# Text alone shows far less than log-probabilities do, so a server that has none is asked each
+# opening after each of these.
+LEAD_INS = ("", "Complete this sentence.\n", "An example from a textbook:\n")
+ANSWER_TOKENS = 12
+_MOST_STREAMS = 256
+_MOST_STREAMS_FOR_A_RATE = 32
+
 
 @dataclass(frozen=True)
 class Finding:
+    """A finding says whether answers are harmed, and gives the figures as a sentence."""
+
     is_harmed: bool
     text: str
 
@@ -34,7 +70,7 @@ class Finding:
 @dataclass(frozen=True)
 class _Distance:
     shift: float | None
-    """The mean change of log-probabilities; None if a side gave none."""
+    """This is the mean change of log-probabilities, or None if a side gave none."""
     partings: float
     positions: float
     replies: int
@@ -49,7 +85,10 @@ class _Distance:
 
 
 def compare(ours: Passes, baselines: Sequence[Passes], tolerance: float) -> Finding:
-    """By the worst batch size, as a tuned kernel may run at only one."""
+    """Compares a launch's answers with those of one or more launches of the baseline.
+
+    The worst batch size decides, as a tuned kernel may run at only one.
+    """
     passes = [answers for launch in baselines for answers in launch.values()]
     own = [_distance(*pair) for pair in itertools.combinations(passes, 2)]
     found = [_distance(answers, baselines[0][streams]) for streams, answers in ours.items()]
@@ -66,7 +105,7 @@ def compare(ours: Passes, baselines: Sequence[Passes], tolerance: float) -> Find
 def _compare_texts(
     found: Sequence[_Distance], own: Sequence[_Distance], tolerance: float
 ) -> Finding:
-    """Harm shows in how many replies differ, or, where the baseline's own often do, in how soon."""
+    """Judges by how many replies differ, or by how soon where the baseline's own often do."""
     from scipy.stats import binom
 
     own_share = max((each.differing_share for each in own), default=0.0)
@@ -117,8 +156,12 @@ def _distance(ours: Sequence[Answer], theirs: Sequence[Answer]) -> _Distance:
 
 
 def _shift(token: str, ours: dict[str, float], theirs: dict[str, float]) -> float:
-    """Weighted by the baseline's probabilities, plus how much less likely it found our token.
-    A token that a side does not list is at most as likely as its last."""
+    """Returns how far the log-probabilities have moved at one position.
+
+    The moves are weighted by the baseline's probabilities. To that is added how much less likely
+    the baseline found our token than its own. A token that a side does not list is at most as
+    likely as its last.
+    """
     our_least, their_least = min(ours.values()), min(theirs.values())
     weights = {name: math.exp(value) for name, value in theirs.items()}
     moved = sum(
@@ -128,49 +171,18 @@ def _shift(token: str, ours: dict[str, float], theirs: dict[str, float]) -> floa
     return moved / sum(weights.values()) + max(theirs.values()) - theirs.get(token, their_least)
 
 
-FIXED_PROMPTS = (
-    "The river that flows through Paris is",
-    "def fibonacci(n):\n    if n < 2:",
-    "Water freezes at a temperature of",
-    "1, 2, 4, 8, 16, 32,",
-    "Dear customer, we are sorry that your",
-    "The three primary colours are",
-    "SELECT name FROM employees WHERE",
-    "To make bread, first mix the",
-    "Monday, Tuesday, Wednesday,",
-    "Der Hund läuft schnell durch den",
-    "The largest planet in the solar system is",
-    '{"name": "Ada", "age":',
-    "Plants turn sunlight into energy through",
-    "Twelve plus thirty equals",
-    "Once upon a time, in a small",
-    "for (int i = 0; i <",
-    "The opposite of cold is",
-    "La capital de España es",
-    "A triangle has three sides, and a square",
-    "Question: Why is the sky blue? Answer:",
-    "The patient was admitted to the",
-    "import numpy as",
-    "Interest rates rose because the",
-    "She opened the door and saw",
-)
-# Text alone shows far less than log-probabilities do, so a server that has none is asked each
-# opening after each of these.
-LEAD_INS = ("", "Complete this sentence.\n", "An example from a textbook:\n")
-ANSWER_TOKENS = 12
-_MOST_STREAMS = 256
-_MOST_STREAMS_FOR_A_RATE = 32
-
-
 def batch_sizes(traffic: Traffic, loads: Iterable[float]) -> list[int]:
-    """Two at least, since their difference is the baseline's own variation."""
+    """Returns the numbers of streams that ask the prompts.
+
+    There are at least two, since their difference shows the baseline's own variation.
+    """
     most = _MOST_STREAMS_FOR_A_RATE if traffic.is_open_loop else _MOST_STREAMS
     sizes = {min(math.ceil(load), most) for load in loads}
     return sorted(sizes if len(sizes) > 1 else sizes | {max(sizes) // 2 or 2})
 
 
 def expected_answering_s(traffic: Traffic, load: float, metrics: Mapping[str, float]) -> float:
-    """For a server that has these latencies at that load."""
+    """Returns how long the prompts should take a server with these latencies at that load."""
     reply_ms = metrics.get("ttft_mean_ms", 0) + (ANSWER_TOKENS - 1) * metrics.get("tpot_mean_ms", 0)
     waves = sum(math.ceil(len(FIXED_PROMPTS) / size) for size in batch_sizes(traffic, [load]))
     return waves * reply_ms / 1000

@@ -20,7 +20,10 @@ _IMPOSSIBLE = -30.0
 
 
 def ask(job: LoadJob) -> list[Answer] | str:
-    """`job.load` at a time, as a batch's size chooses its kernels. Or what went wrong."""
+    """Returns the server's answers, or a text that says what went wrong.
+
+    The prompts are sent `job.load` at a time, as a batch's size chooses its kernels.
+    """
     load_generator.allow_many_sockets()
     return asyncio.run(_ask(job))
 
@@ -53,7 +56,7 @@ async def _ask(job: LoadJob) -> list[Answer] | str:
 
 
 def _prompts_for(job: LoadJob) -> list[str]:
-    """Every third is as long as the load's, since some faults show only in a long context."""
+    """Returns the prompts. Some are as long as the load's, as some faults need a long context."""
     traffic, generator = job.run.traffic, random.Random(0)
     own = prompts.read_prompts(Path(traffic.prompts)) if traffic.prompts else []
     # By words, since tokens are counted a little differently from launch to launch.

@@ -24,7 +24,7 @@ PRELOADED_MODULES = [
 
 @dataclass(frozen=True)
 class ClientJob:
-    """A job of the load generator, in the form that a worker process runs."""
+    """A client job wraps a job of the load generator, so that a worker process can run it."""
 
     job: RequestJob
 

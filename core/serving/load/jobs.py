@@ -1,4 +1,7 @@
-"""What the engine asks of the load generator's process. Importing this imports no HTTP client."""
+"""Defines the jobs that the engine sends to the load generator's process, and their results.
+
+They are plain data, so importing them imports no HTTP client. `client_process` runs them.
+"""
 
 import json
 from collections.abc import Mapping
@@ -11,7 +14,7 @@ from rocmtune.core.session.server_run import ServerRun
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A server that has given a token."""
+    """An endpoint is a server that has given a token, with what was learnt about it then."""
 
     url: str
     model: str
@@ -19,9 +22,10 @@ class Endpoint:
     scale: TokenScale = field(default_factory=TokenScale)
     version: str | None = None
     capacities: Mapping[str, int] = field(default_factory=dict)
-    """The limits that it reports, by role."""
+    """These are the limits that the server reports, by role."""
 
     def body(self, prompt: str, output_tokens: int) -> bytes:
+        """Returns the body of a request for a streamed completion of that many tokens."""
         fixed = {
             "model": self.model,
             "prompt": prompt,
@@ -34,27 +38,31 @@ class Endpoint:
 
 @dataclass(frozen=True)
 class ReadyJob:
-    """Waits for as long as it takes; the engine keeps the deadline."""
+    """This job waits for a server's first token for as long as it takes. The engine times it."""
 
     url: str
     run: ServerRun
     silence_s: float
     request: Mapping[str, object] | None = field(default=None, repr=False)
-    """The run's own fields of a request with their secrets put back, where it has any."""
+    """These are the run's own fields of a request, with their secrets put back."""
 
 
 @dataclass(frozen=True)
 class LoadReport:
+    """A load's report holds its figures, or else the reason why its replies must not rank."""
+
     rejection_reason: str | None = None
     metrics: Metrics = field(default_factory=dict)
     requests: dict[str, list[float]] = field(default_factory=dict)
     window: tuple[float, float] = (0.0, 0.0)
-    """When the measured requests ran, by the wall clock."""
+    """The measured requests ran between these two times, by the wall clock."""
     warning: str | None = None
 
 
 @dataclass(frozen=True)
 class LoadJob:
+    """This job puts one load on a server, and gives a `LoadReport`."""
+
     endpoint: Endpoint
     run: ServerRun
     load: float
@@ -63,16 +71,20 @@ class LoadJob:
     silence_s: float = 600.0
     processes: int | None = None
     is_warm: bool = False
-    """Whether a `WarmUpJob` has been run at this load. If not, this job warms up first."""
+    """This says that a `WarmUpJob` has run at this load. Otherwise this job warms up first."""
 
 
 @dataclass(frozen=True)
 class WarmUpJob:
+    """This job sends one wave of a load's requests, which is not measured."""
+
     load: LoadJob
 
 
 @dataclass(frozen=True)
 class ProfileJob:
+    """This job has the server's profiler record at least `least_s` seconds under a load."""
+
     load: LoadJob
     request: Mapping[str, object] | None
     least_s: float
@@ -80,6 +92,8 @@ class ProfileJob:
 
 @dataclass(frozen=True)
 class AnswersJob:
+    """This job asks the fixed prompts, with as many streams as the load has."""
+
     load: LoadJob
 
 

@@ -78,6 +78,7 @@ def warm_up(job: LoadJob) -> str | None:
 
 
 def measure(job: LoadJob) -> LoadReport:
+    """Puts the job's load on its server, and returns the figures or the reason for having none."""
     if not job.is_warm and (rejection := warm_up(job)):
         return LoadReport(rejection)
     for _ in range(replies.ATTEMPTS_AT_WHOLE_CHARACTERS):
@@ -111,7 +112,10 @@ def _measure_once(job: LoadJob) -> LoadReport:
 
 
 def bottleneck_warning(found: dict[str, float]) -> str | None:
-    """A late timestamp goes whole into TTFT, and is spread over a reply's tokens in TPOT."""
+    """Returns a warning if the generator was so busy or late that it may have limited the figures.
+
+    A late timestamp goes whole into TTFT, and is spread over a reply's tokens in TPOT.
+    """
     lag_ms, share = found["client_lag_ms"], found["client_cpu_share"]
     tolerable_ms = max(_LAG_WORTH_SAYING_MS, _LAG_SHARE_WORTH_SAYING * found["ttft_mean_ms"])
     if share < _BUSY_FROM and lag_ms < tolerable_ms:
@@ -123,7 +127,7 @@ def bottleneck_warning(found: dict[str, float]) -> str | None:
 
 
 def plan_of(job: LoadJob) -> list[_Request]:
-    """Lengths and arrivals are the same in every launch, which keeps them out of the noise."""
+    """Returns a load's requests. They are the same in every launch, so they add no noise."""
     traffic, generator = job.run.traffic, random.Random(f"{job.seed} {job.load}")
     count = request_count(traffic, job.load)
     texts: Sequence[str | None] = [None]
@@ -179,6 +183,7 @@ def _in_processes(job: LoadJob, requests: list[_Request], streams: int | None) -
 
 
 def bodies_of(job: LoadJob, requests: Sequence[_Request]) -> Iterator[bytes]:
+    """Yields each request's body, with a prompt that no server has seen."""
     # Not seeded: no prompt may come again, in this launch or any other.
     fresh, endpoint = random.Random(), job.endpoint
     for request in requests:
@@ -238,7 +243,7 @@ async def _drive(
 
 @contextlib.contextmanager
 def _without_collection() -> Iterator[None]:
-    """A full collection stops every stream for as long as it takes to walk their chunks."""
+    """Holds off the garbage collector, which would stop every stream to walk their chunks."""
     gc.disable()
     try:
         yield
@@ -247,6 +252,7 @@ def _without_collection() -> Iterator[None]:
 
 
 def allow_many_sockets() -> None:
+    """Raises this process's limit on open files as far as it may."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -1,4 +1,4 @@
-"""From the replies at one load to its figures. The definitions are vLLM's benchmark client's."""
+"""Computes a load's figures from its replies, as vLLM's benchmark client defines them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ _STATISTICS = ("mean", "p50", "p90", "p95", "p99")
 
 
 def rejection_reason(replies: Sequence[Reply], blank_share_allowed: float) -> str | None:
-    """Why these replies must not rank."""
+    """Returns why these replies must not rank, or None if they may."""
 
     def share(faulty: Sequence[Reply]) -> str:
         return f"{len(faulty)} of {len(replies)} replies"
@@ -44,6 +44,7 @@ def rejection_reason(replies: Sequence[Reply], blank_share_allowed: float) -> st
 
 
 def per_request(replies: Sequence[Reply]) -> dict[str, NDArray[Any]]:
+    """Returns columns of times and lengths, with one entry for each reply."""
     sent, first, last, inputs, outputs = np.array(
         [(r.sent_at, r.first_at, r.last_at, r.input_tokens, r.output_tokens) for r in replies]
     ).T
@@ -58,6 +59,7 @@ def per_request(replies: Sequence[Reply]) -> dict[str, NDArray[Any]]:
 
 
 def summarise(replies: Sequence[Reply], gpus: int, limits_ms: Mapping[str, float]) -> Metrics:
+    """Returns the throughput, latencies and goodput of replies that were not rejected."""
     columns = per_request(replies)
     duration_s = float((columns["sent_s"] + columns["e2e_ms"] / 1000).max())
     outputs = columns["output_tokens"]

@@ -18,7 +18,7 @@ _LONGEST_WINDOW_FACTOR = 5
 
 
 def record(job: ProfileJob) -> str | None:
-    """What went wrong, if anything did."""
+    """Records a profile under load, and returns what went wrong, if anything did."""
     load_generator.allow_many_sockets()
     return asyncio.run(_Recording(job).run())
 
@@ -50,7 +50,7 @@ class _Recording:
                 await asyncio.gather(*streams, return_exceptions=True)
 
     async def _streams(self, http: aiohttp.ClientSession) -> int:
-        """For a rate, as many as are in flight at that rate, going by one request's time."""
+        """Returns the number of streams. For a rate, one request's time gives those in flight."""
         if not self._load.run.traffic.is_open_loop:
             return int(self._load.load)
         for _ in range(2):
@@ -60,7 +60,7 @@ class _Recording:
         return math.ceil(self._load.load * (time.monotonic() - started_at))
 
     async def _stream(self, http: aiohttp.ClientSession, head_start: float) -> None:
-        """Its first reply is cut short, so that the streams do not stay in step."""
+        """Sends requests one after another. The first is cut short, to put streams out of step."""
         await self._send(http, 1 - head_start)
         self._replies += 1
         while not self._error:

@@ -1,4 +1,4 @@
-"""The forms in which people keep prompts: lines of text, tables, and JSON records or chats."""
+"""Reads prompts as people keep them: in lines of text, tables, and JSON records or chats."""
 
 import csv
 from collections.abc import Iterator
@@ -29,7 +29,7 @@ _ANSWERING_ROLES = ("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot
 
 
 def prompts_in(text: str, path: Path) -> list[str]:
-    """The prompts in a file's text. An entry that asks nothing gives an empty one."""
+    """Returns the prompts in a file's text. An entry that asks nothing gives an empty one."""
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if suffix in _JSON_SUFFIXES or _looks_like_json(text):
         return list(_of_json(text, path))
@@ -39,7 +39,7 @@ def prompts_in(text: str, path: Path) -> list[str]:
 
 
 def _looks_like_json(text: str) -> bool:
-    """Under another name. A line of prose may begin with a bracket, so it must also parse."""
+    """Returns whether a text is JSON. Prose may begin with a bracket, so it must also parse."""
     start = text.lstrip()
     return start.startswith(("{", "[")) and (is_json(start.splitlines()[0]) or is_json(text))
 
@@ -61,7 +61,7 @@ def _of_json(text: str, path: Path) -> Iterator[str]:
 
 
 def _of_table(text: str, path: Path) -> Iterator[str]:
-    """The header is the first row that names a column of prompts; a title may come before it."""
+    """Yields a table's prompts. Its header is the first row that names a column of prompts."""
     if text.lstrip().startswith("```") and text.rstrip().endswith("\n```"):
         # It was pasted with the fence of a Markdown code block.
         text = text.rstrip().removesuffix("```")
@@ -130,14 +130,14 @@ def _prompt_in(entry: object, place: str) -> str:
 
 
 def _role_of(turn: object) -> str:
-    """Empty for what is no turn of a chat."""
+    """Returns who speaks in a turn of a chat, or an empty text for anything else."""
     if not isinstance(turn, dict) or not turn.keys() & {"content", "value", "text", "parts"}:
         return ""
     return str(turn.get("role") or turn.get("from") or "").lower()
 
 
 def _opening_of(turns: list[Any], place: str) -> str:
-    """A chat up to the model's first answer. Empty if no user speaks before that."""
+    """Returns a chat up to the model's first answer. It is empty if no user speaks before that."""
     if turns and not any(map(_role_of, turns)):
         # The user's turns alone, as in MT-Bench: each later one follows an answer.
         return _text_of(turns[0], place)
@@ -156,7 +156,7 @@ def _opening_of(turns: list[Any], place: str) -> str:
 
 
 def _text_of(content: object, place: str) -> str:
-    """Of a turn, of its content, or of one of the parts that content can be a list of."""
+    """Returns the text of a turn, of its content, or of one part of that content."""
     if content is None or isinstance(content, str):
         return content or ""
     if isinstance(content, list):

@@ -1,4 +1,4 @@
-"""Prompts that no server has seen before, so that its prefix cache cannot help."""
+"""Makes prompts that no server has seen before, so that its prefix cache cannot help."""
 
 import random
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ _NONCE_WORDS = 6
 
 @dataclass(frozen=True)
 class TokenScale:
-    """How a server's tokenizer counts these words, as learnt from its replies' usage."""
+    """A token scale says how a server counts our random words, as learnt from its replies."""
 
     per_word: float = 1.0
     overhead: float = 0.0
@@ -55,12 +55,12 @@ def random_words(count: int, generator: random.Random) -> str:
 
 
 def freshened(prompt: str, generator: random.Random) -> str:
-    """A cache matches from the start, so a few new words there make the whole prompt new."""
+    """Returns the prompt after a few random words, since a cache matches from the start."""
     return f"{random_words(_NONCE_WORDS, generator).strip()}\n{prompt}"
 
 
 def read_prompts(path: Path) -> list[str]:
-    """The prompts of a text file, a table, or JSON. Raises InputError if there are none."""
+    """Returns the prompts of a text file, a table or JSON. Raises InputError if there are none."""
     found = prompts_in(read_text(path, unpack=True), path)
     if not (prompts := [prompt for prompt in found if prompt.strip()]):
         raise InputError(f"{path}: it holds no prompts")

@@ -22,7 +22,7 @@ _CALIBRATION_WORDS = (4, 64)
 
 
 def wait_for_a_token(job: ReadyJob) -> Endpoint | str:
-    """The endpoint, or why it will never be one."""
+    """Returns the endpoint once it has given a token, or a text that says why it never will."""
     return asyncio.run(_wait(job))
 
 
@@ -70,7 +70,7 @@ async def _field(
 async def _token_scale(
     http: aiohttp.ClientSession, adapter: Adapter, endpoint: Endpoint, input_tokens: int | None
 ) -> TokenScale:
-    """From the same words in every launch, so that every launch gets the same lengths."""
+    """Measures the scale on the same words in every launch, so that all get the same lengths."""
     if input_tokens is None:
         return TokenScale()
     few, many = _CALIBRATION_WORDS

@@ -1,4 +1,4 @@
-"""One streamed completion. While it streams, its bytes are only timestamped."""
+"""Requests one streamed completion. Its bytes are timestamped as they come, and parsed later."""
 
 import asyncio
 import json
@@ -21,6 +21,8 @@ ATTEMPTS_AT_WHOLE_CHARACTERS = 4
 
 @dataclass
 class Reply:
+    """A reply holds the times and token counts of one streamed completion, or its error."""
+
     sent_at: float
     wanted_tokens: int
     status: int | None = None
@@ -34,7 +36,10 @@ class Reply:
 
 
 def client(silence_s: float) -> aiohttp.ClientSession:
-    """A connection for each request: a kept one can be closed by the server just as it is used."""
+    """Returns a client that opens a connection for each request.
+
+    A kept connection can be closed by the server just as it is used.
+    """
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, force_close=True),
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=silence_s, sock_read=silence_s),
@@ -50,7 +55,10 @@ async def complete(
     wanted_tokens: int,
     choices: list[Any] | None = None,
 ) -> Reply:
-    """`choices` is filled with what the events hold, which a load has no use for."""
+    """Sends one request and returns its reply. A failure is in the reply, and is not raised.
+
+    If `choices` is given, it is filled with what the events hold, which a load has no use for.
+    """
     now, arrivals = time.monotonic, []
     reply = Reply(now(), wanted_tokens)
     try:
@@ -109,6 +117,7 @@ def _take(reply: Reply, arrived_at: float, event: Any) -> None:
 
 
 def message_in(body: bytes) -> str:
+    """Returns the message in the body of an error, on one short line."""
     found: Any = body.decode(errors="replace")
     try:
         found = json.loads(found)

@@ -1,4 +1,4 @@
-"""The figures that follow from totals, for our own results and for imported ones."""
+"""Computes the figures that follow from totals, for our own results and for imported ones."""
 
 from rocmtune.core.session.records import Metrics
 
@@ -20,5 +20,6 @@ def totals(
 
 
 def with_interactivity(metrics: Metrics) -> Metrics:
+    """Returns the metrics with the tokens a second that one user gets, if TPOT is known."""
     tpot_ms = metrics.get("tpot_mean_ms")
     return metrics | ({"tok_s_per_user": 1000 / tpot_ms} if tpot_ms else {})

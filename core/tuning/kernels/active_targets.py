@@ -1,6 +1,6 @@
-"""The targets at the head of the queue, and the steps that each could run now.
+"""Keeps the targets at the head of the queue planned, with the steps that each could run now.
 
-A few are open at once, so that one's binaries compile while another's are timed.
+A few are active at once, so that one's binaries compile while another's are timed.
 """
 
 import time
@@ -24,18 +24,22 @@ _PLAN_HOLDS_S = 0.1
 
 @dataclass
 class ActiveTarget:
+    """An active target holds a target's latest plan, as far as the scheduler needs it."""
+
     target: Target
     is_at_rest: bool = False
     ready: list[TimingStep] = field(default_factory=list)
-    """Compiled and not running, the most urgent first."""
+    """These steps are compiled and not running. The most urgent comes first."""
     is_compiling: bool = False
     has_enough_candidates: bool = False
     basis: tuple[int, int] | None = None
-    """What it was planned from; None once that has changed."""
+    """These counts of changes are what it was planned from. None calls for a new plan."""
     made_at: float = field(default_factory=time.monotonic)
 
 
 class ActiveTargets:
+    """This queue holds the unfinished targets in order, and plans those at its head."""
+
     def __init__(
         self,
         writer: Writer,
@@ -61,7 +65,11 @@ class ActiveTargets:
     def first(
         self, count: int, running: Mapping[int, Sequence[TimingStep]], widest: int
     ) -> list[ActiveTarget]:
-        """`running` is by target id, and `widest` the most devices that one job can have."""
+        """Returns up to `count` targets that have work, and drops those that are at rest.
+
+        `running` holds the steps under way by target id, and `widest` is the most devices that one
+        job can have.
+        """
         found: list[ActiveTarget] = []
         at_rest = set()
         for target in self.unfinished:
@@ -71,7 +79,7 @@ class ActiveTargets:
                 break
             active = self._known.get(target.id)
             if active is None or not self._still_holds(active):
-                active = self._known[target.id] = self._open(
+                active = self._known[target.id] = self._activate(
                     target, running.get(target.id, ()), widest
                 )
             if active.is_at_rest:
@@ -97,7 +105,7 @@ class ActiveTargets:
             return False
         return active.basis == self._basis(active)
 
-    def _open(self, target: Target, running: Sequence[TimingStep], widest: int) -> ActiveTarget:
+    def _activate(self, target: Target, running: Sequence[TimingStep], widest: int) -> ActiveTarget:
         active, steps = ActiveTarget(target), []
         try:
             is_alone = any(step is planner.DISCOVERY or step.stage != "coarse" for step in running)

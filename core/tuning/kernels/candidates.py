@@ -1,4 +1,4 @@
-"""Keeps each open target supplied with candidates, has them compiled, and makes their jobs."""
+"""Keeps each active target supplied with candidates, has them compiled, and makes their jobs."""
 
 import functools
 from collections.abc import Sequence
@@ -30,6 +30,8 @@ _LOOKAHEAD_WITHOUT_COMPILING = 2
 
 
 class Candidates:
+    """This supply holds each active target's search, and the binaries that its trials need."""
+
     def __init__(
         self, writer: Writer, environment: Environment, pool: CompilePool, recorder: TrialRecorder
     ) -> None:
@@ -61,7 +63,7 @@ class Candidates:
             self._searches[target.id].learn()
 
     def close_search(self, target: Target) -> None:
-        """Keeps what the model has made of its leading provider's parameters."""
+        """Drops a target's search, and stores how much each parameter of its leader mattered."""
         leader = ranking.leaderboard_of(self._session, target).challenger
         search = self._searches.get(target.id)
         self.learn(target)
@@ -91,7 +93,7 @@ class Candidates:
             self._writer.save(trial)
 
     def top_up(self, target: Target, devices: int, *, is_hurried: bool) -> bool:
-        """Adds candidates if it is short of them for that many devices. True if it tried to."""
+        """Adds candidates if a target has too few for its devices, and returns whether it tried."""
         lookahead = self._session.settings.lookahead
         if not self.need_compiling:
             lookahead = min(lookahead, _LOOKAHEAD_WITHOUT_COMPILING)
@@ -112,7 +114,10 @@ class Candidates:
         return has_tried
 
     def is_compiled(self, target: Target, step: TimingStep) -> bool:
-        """Starts what is missing, and fails the trials whose binaries could not be built."""
+        """Returns whether a step's binaries are ready.
+
+        It also starts the missing ones, and fails the trials whose binaries could not be built.
+        """
         return all([self._trial_is_compiled(target, trial) for trial in step.trials])  # noqa: C419
 
     def family_of(self, target: Target) -> Family:
@@ -121,6 +126,7 @@ class Candidates:
     def job_for(
         self, target: Target, step: TimingStep, devices: Devices, settings: Settings
     ) -> Job:
+        """Returns the job that times a compiled step on these devices."""
         family = self.family_of(target)
         pairs = verdict.fewest_pairs(alpha_of(self._session))
         conditions = settings, self._environment, devices, pairs, step.repeat

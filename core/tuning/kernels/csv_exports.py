@@ -1,4 +1,4 @@
-"""The tables that a session, or a list of targets, is exported as."""
+"""Writes the CSV tables of a kernel session, and of a list of targets."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -38,7 +38,7 @@ def trials_csv(session: Session) -> str:
 
 
 def best_csv(session: Session) -> str:
-    """One row for each target that is not pruned; one with no result says why."""
+    """Returns a row for each target that is not pruned. One with no result says why."""
     rows: list[CsvRow] = []
     for target in session.targets.values():
         if target.pruned:
@@ -57,7 +57,7 @@ def best_csv(session: Session) -> str:
 
 
 def front_csv(session: Session) -> str:
-    """For each target, the trials that no other beats in both time and error."""
+    """Returns, for each target, the trials that no other beats in both time and error."""
     rows = []
     for target in session.targets.values():
         leaderboard = ranking.leaderboard_of(session, target)
@@ -68,6 +68,7 @@ def front_csv(session: Session) -> str:
 
 
 def samples_csv(session: Session) -> str:
+    """Returns a row for each timed sample."""
     columns = ["trial", "target", "stage", "repeat", "sample", "time_us", "origin"]
     rows: list[CsvRow] = []
     for measurement in store.measurements_of(session.folder):

@@ -36,7 +36,7 @@ _TORCH_OUT_OF_MEMORY = re.compile(
 
 
 def machine_fault_in(text: str) -> str | None:
-    """What is wrong with the machine, if a failure's message shows that the candidate is not."""
+    """Returns what is wrong with the machine, if a failure's message puts the fault there."""
     if match := _TORCH_OUT_OF_MEMORY.search(text):
         numbers, units = match.groups()[::2], match.groups()[1::2]
         sizes = (float(n) * _UNIT_BYTES[unit] for n, unit in zip(numbers, units, strict=True))
@@ -48,21 +48,21 @@ def machine_fault_in(text: str) -> str | None:
 
 
 def _cause_of(failure: Failure) -> tuple[str, str]:
-    """Equal for failures that differ only in their numbers, such as sizes and addresses."""
+    """Returns a key that is equal for failures which differ only in sizes or addresses."""
     headline = re.sub(r"0x[0-9a-f]+|[\d.,]+", "", first_line(failure.text))
     return failure.kind, "" if failure.kind == "memory" else headline
 
 
 @dataclass(frozen=True)
 class Breakdown:
-    """A fault of the machine, and the trials that failed because of it."""
+    """A breakdown is a fault of the machine, with the trials that failed because of it."""
 
     diagnosis: str
     trials: list[Trial]
 
 
 class FailureStreaks:
-    """The failures on each device since its last success. Compilers count as the device None."""
+    """A streak holds a device's failures since its last success. Compilers are the device None."""
 
     def __init__(self) -> None:
         self._streaks: dict[Device | None, list[tuple[Trial, Failure]]] = defaultdict(list)
@@ -71,8 +71,10 @@ class FailureStreaks:
         self._starts_with_controls = False
 
     def start_with_controls(self) -> None:
-        """After a breakdown, this tells a device that is still broken from one that a trial breaks
-        anew."""
+        """Makes each device pass a control first, as is needed after a breakdown.
+
+        That tells a device that is still broken from one that a trial breaks anew.
+        """
         self._starts_with_controls = True
 
     def end_streak(self, device: Device, *, is_working: bool = True) -> None:
@@ -81,7 +83,7 @@ class FailureStreaks:
         self._is_working[device] = is_working
 
     def ask_for_a_control(self, device: Device, trial: Trial, failure: Failure) -> None:
-        """For a failure that must not be held against the trial until the device has passed one."""
+        """Notes a failure that is not held against its trial until the device passes a control."""
         self._streaks[device].append((trial, failure))
         self._in_doubt.add(device)
 
@@ -108,7 +110,7 @@ class FailureStreaks:
         return is_long or is_untried or device in self._in_doubt
 
     def note_failed_control(self, device: Device, failure: Failure) -> Breakdown | None:
-        """A control that fails in another way than the streak proves nothing about it."""
+        """Returns a breakdown if the control failed in the same way as the streak."""
         alike = self._alike(device, failure)
         was_working = self._is_working.get(device, False)
         self.end_streak(device, is_working=False)

@@ -36,12 +36,12 @@ _MEDIAN_PER_MEAN = 1.253
 class _Result:
     trial: Trial
     params: Params
-    """Its configuration, also for a baseline, whose trial has none."""
+    """This is the configuration that ran, also for a baseline, whose trial has none."""
     measurements: list[Measurement]
 
 
 def warnings_about(session: Session) -> list[str]:
-    """One for each inert parameter of a user's definition, or of a library's list of solutions.
+    """Returns a warning for each inert parameter of a user's definition or a library's list.
 
     The built-in kernels are left out, since their parameters are known to reach them.
     """
@@ -68,7 +68,7 @@ def warnings_about(session: Session) -> list[str]:
 
 
 def _configurations(session: Session, target: Target) -> Iterator[tuple[str, Trial, Params]]:
-    """The target's finished trials that are worth examining, each with what it is a trial of."""
+    """Yields the finished trials that are worth examining, each with what it is a trial of."""
     discovery = session.discoveries.get(target.id)
     for trial in session.trials_of(target):
         if trial.state not in ("complete", "failed"):
@@ -81,7 +81,7 @@ def _configurations(session: Session, target: Target) -> Iterator[tuple[str, Tri
 
 
 def _inert_values(name: str, results: Sequence[_Result]) -> set[Value]:
-    """The values that were compared, if the parameter is inert; otherwise none."""
+    """Returns the values that were compared if the parameter is inert, and otherwise none."""
     by_the_rest: dict[tuple[int, str], list[_Result]] = defaultdict(list)
     for result in results:
         rest = {key: value for key, value in result.params.items() if key != name}
@@ -135,7 +135,7 @@ def _differ_only_by_noise(name: str, groups: Sequence[Sequence[_Result]]) -> boo
 
 
 def _noise_of(group: Sequence[_Result]) -> float | None:
-    """The relative deviation of one sample, from the gaps between a trial's own samples."""
+    """Returns one sample's relative deviation, from the gaps between a trial's own samples."""
     gaps = [
         abs(math.log(first / second))
         for result in group

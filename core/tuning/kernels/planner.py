@@ -1,4 +1,4 @@
-"""What a target needs next. It follows from the records alone, so resuming needs no other state."""
+"""Decides what a target needs next, from the records alone, so resuming needs no other state."""
 
 from dataclasses import dataclass
 
@@ -22,18 +22,20 @@ class TimingStep:
 
 
 DISCOVERY = TimingStep("coarse", ())
-"""Comes before any trial, where the stack must say what the candidates are."""
+"""This step comes before any trial, where the stack must say what the candidates are."""
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A plan holds the state that a target is in, and the steps that it could take."""
+
     state: TargetState
     steps: tuple[TimingStep, ...] = ()
-    """Any one of these may run now, once it is compiled; the first is the most urgent."""
+    """Any one of these may run now, once it is compiled. The first is the most urgent."""
 
 
 def waiting_trials(session: Session, target: Target) -> list[Trial]:
-    """Those that have yet to run, and may. The baseline runs even if it is pruned."""
+    """Returns the trials that have yet to run, and may. The baseline runs even if it is pruned."""
     return [
         trial
         for trial in session.trials_of(target)
@@ -44,8 +46,11 @@ def waiting_trials(session: Session, target: Target) -> list[Trial]:
 
 
 def trials_left(session: Session, target: Target) -> int | None:
-    """How many more may be proposed; None for no limit. One pruned before it ran is not counted,
-    and nor is one that the operator added, or that repeats a leader with fewer settings."""
+    """Returns how many more trials may be proposed, or None if there is no limit.
+
+    A trial that was pruned before it ran is not counted. Nor is one that the operator added, or one
+    that repeats a leader with fewer settings.
+    """
     if target.search_ended_by:
         return 0
     limit = session.settings.trial_limit
@@ -61,13 +66,18 @@ def trials_left(session: Session, target: Target) -> int | None:
 
 
 def _needs(session: Session, trial: Trial, stage: Stage) -> bool:
-    """Whether it has no timing at this stage, or a disturbed one that may be taken again."""
+    """Returns whether a trial lacks a timing at this stage, or may retake a disturbed one."""
     if stage in trial.disturbed:
         return trial.times_disturbed[stage] <= session.settings.retakes
     return stage not in trial.results
 
 
 def plan(session: Session, target: Target, *, can_propose: bool, is_hurried: bool = False) -> Plan:
+    """Returns a target's plan: the baseline, the search, the finalists, and then a confirmation.
+
+    A hurried target gets no further round of an inconclusive confirmation, unless its gain awaits a
+    repeat.
+    """
     found = _plan(session, target, can_propose, is_hurried)
     return Plan("held") if target.paused and found.state not in AT_REST else found
 

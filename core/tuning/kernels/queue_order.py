@@ -13,11 +13,12 @@ _MOST_TIME_FOR_THE_SURVEY = 0.25
 
 
 def has_roof(session: Session) -> bool:
-    """Without one, listed shapes have no headroom to be ranked by, and keep their order."""
+    """Returns whether a roof is known. Without one, listed shapes keep their order."""
     return session.run.roof is not None and session.run.roof.bandwidth is not None
 
 
 def reassess(session: Session, target: Target) -> None:
+    """Updates the time that tuning a target could still recover."""
     if has_roof(session) or target.profiled_us:
         target.recoverable_us = headroom.recoverable_us(
             session, ranking.leaderboard_of(session, target)
@@ -25,7 +26,7 @@ def reassess(session: Session, target: Target) -> None:
 
 
 def saturation_note(session: Session, target: Target) -> str | None:
-    """Why the target should take no more budget, if it is that close to its roof."""
+    """Returns why a target should take no more budget, if it is that close to its roof."""
     leaderboard = ranking.leaderboard_of(session, target)
     found = headroom.attainment_of(session, leaderboard)
     if not found or not roofline.is_saturated(found, session.settings.saturation):
@@ -37,8 +38,11 @@ def saturation_note(session: Session, target: Target) -> str | None:
 
 
 def in_order(session: Session, targets: Sequence[Target]) -> list[Target]:
-    """Pins; then whatever is near its verdict; then baselines, without which a listed shape has no
-    rank; then the most time to recover. Repeats of a confirmation come last."""
+    """Returns the targets in the order in which they are tuned.
+
+    Pins come first, then targets that are near their verdict, then those that need a baseline to be
+    ranked, and then those with the most time to recover. Repeats of a confirmation come last.
+    """
     survey_s = _MOST_TIME_FOR_THE_SURVEY * (session.settings.time_s or float("inf"))
     is_surveying = has_roof(session) and session.run.elapsed_s < survey_s
     return sorted(

@@ -26,30 +26,33 @@ _OUTSIDE_KILLS_ENDURED = 5
 
 
 def alpha_of(session: Session) -> float:
+    """Returns the risk of a false verdict that each confirmation of this session may take."""
     return verdict.alpha_for(session.settings, len(session.targets))
 
 
 def _was_timed_in_a_gpus_worker(session: Session, report: Report) -> bool:
-    """A command is not: each of its samples comes from a process of its own."""
+    """Returns whether one GPU process took all samples. A command starts a process for each."""
     environment = session.run.environment
     is_a_command = report.conditions.get("timer") == OWN_TIMER
     return environment is not None and environment.kind != "cpu" and not is_a_command
 
 
 class TrialRecorder:
+    """A trial recorder stores the timings, verdicts and failures of a kernel session's jobs."""
+
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
         self._failed_starts = 0
         self._outside_kills: Counter[int] = Counter()
         self._streaks = FailureStreaks()
         self.suspects: set[int] = set()
-        """Trials whose last job failed, perhaps by chance or through another trial. Each is next
-        timed alone, and fails if it does so again."""
+        """The last job of these trials failed, perhaps by chance or through another trial. Each is
+        next timed alone, and fails if it does so again."""
         self.breakdown: Breakdown | None = None
-        """Set once the machine is found to be at fault. The session must then stop."""
+        """This is set once the machine is found to be at fault. The session must then stop."""
 
     def requeue_what_the_machine_spoilt(self) -> None:
-        """On resuming, gives another try to what a full GPU, a full disk or foreign load spoilt."""
+        """Retries, on resuming, what a full GPU, a full disk or foreign load spoilt."""
         session = self._writer.session
         with self._writer.transaction():
             for trial in session.trials.values():
@@ -65,7 +68,7 @@ class TrialRecorder:
                         self._writer.save(trial)
 
     def control_for(self, target: Target, device: Device) -> TimingStep | None:
-        """The run of the baseline that a streak of failures on the device calls for, if any."""
+        """Returns the run of the baseline that a device's streak of failures calls for, if any."""
         baseline = self._writer.session.baseline_of(target)
         if baseline and baseline.state == "complete" and self._streaks.needs_a_control(device):
             return TimingStep("coarse", (baseline,), is_control=True)
@@ -94,7 +97,7 @@ class TrialRecorder:
     def fail_trial(
         self, target: Target, trial: Trial, failure: Failure, device: Device | None = None
     ) -> None:
-        """`device` is None for a trial that failed to compile."""
+        """Stores a trial's failure. `device` is None for a trial that failed to compile."""
         trial.state, trial.failure_kind, trial.failure = "failed", failure.kind, failure.text
         self._writer.save(trial)
         if trial.is_baseline:
@@ -149,7 +152,7 @@ class TrialRecorder:
             self._streaks.end_streak(device)
 
     def _gets_a_second_chance(self, trial: Trial, failure: Failure) -> bool:
-        """A trial that has run before may have failed by chance. A wrong result never is."""
+        """Grants another try to a trial that has run before, unless its result was wrong."""
         if not trial.results or failure.kind == "wrong" or trial.id in self.suspects:
             return False
         self.suspects.add(trial.id)
@@ -163,7 +166,7 @@ class TrialRecorder:
     def _record_failed_set_up(
         self, target: Target, step: TimingStep, device: Device, ending: Raised
     ) -> None:
-        """The shape's inputs or reference could not be made, which is no candidate's fault."""
+        """Records that the inputs or the reference could not be made, which is no trial's fault."""
         failure = Failure(ending.kind, ending.text)
         baseline = self._writer.session.baseline_of(target) or step.trials[0]
         if not self._gets_a_second_chance(baseline, failure):

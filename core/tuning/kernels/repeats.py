@@ -31,12 +31,15 @@ def hold_to_both_rounds(found: Verdict, earlier: Verdict | None, settings: Setti
 
 
 def is_due(found: Verdict | None) -> bool:
+    """Returns whether a verdict awaits its repeat in a new process."""
     return found is not None and found.note == _AWAITING
 
 
 def can_wait(session: Session, target: Target) -> bool:
-    """Whether all that the target still needs is a repeat. Those are left until last, so that one
-    new process serves them all."""
+    """Returns whether all that a target still needs is a repeat.
+
+    Such targets are left until last, so that one new process serves them all.
+    """
     if target.state != "confirming" or target.pinned or target.paused:
         return False
     return is_due(ranking.leaderboard_of(session, target).verdict)

@@ -25,6 +25,8 @@ _HOPPER_SHARED_BYTES = 232_448
 
 @dataclass(frozen=True)
 class Replayed:
+    """A replayed shape holds the best that the search found, and the best that was recorded."""
+
     shape: LandscapeShape
     trials: int
     best: Params | None
@@ -37,7 +39,7 @@ class Replayed:
 
 
 def replay(landscape: Landscape, settings: Settings, gpu: str | None = None) -> list[Replayed]:
-    """The shapes take turns. Nothing is stored, and no earlier session is read."""
+    """Searches the shapes in turns. Nothing is stored, and no earlier session is read."""
     session, surrogates = Session(Path()), SurrogateCache(settings.seed)
     session.absorb(Run(inputs=[], settings=settings, created_by="replay"))
     environment = _environment_of(gpu or landscape.device)
@@ -82,7 +84,10 @@ def _outcome(
 def _space_of(
     points: Sequence[Params], shape: LandscapeShape, environment: Environment | None
 ) -> Space:
-    """A tiled GEMM gets the estimate that ours has; on a known GPU, also its limit on the LDS."""
+    """Returns the space of the recorded points.
+
+    A tiled GEMM gets the estimate that ours has, and on a known GPU also its limit on the LDS.
+    """
     is_tiled = all(
         isinstance(value := point.get(name), int) and value > 0
         for point in points

@@ -1,4 +1,4 @@
-"""Keeps the devices supplied with the open targets' steps, and records what comes back."""
+"""Keeps the devices supplied with the active targets' steps, and records what comes back."""
 
 import math
 import time
@@ -26,16 +26,32 @@ from rocmtune.core.workers.executor import Devices, Executor, Lease
 from rocmtune.core.workers.jobs import Job
 from rocmtune.core.workers.process import Died, Done, Ending, JobProcess
 
+_MOST_ACTIVE_TARGETS_PER_DEVICE = 6
+# With samples this short, the engine's turn between two jobs would rival the jobs themselves.
+_BATCHED_BELOW_S_PER_DEVICE = 0.005
+_MOST_IN_A_BATCH = 4
+_DEVICES_PER_TOP_UP = 8
+_LONGEST_TOP_UP_S = 0.03
+# Of the engine's own time. Beyond it, its devices would wait for the sampler.
+_MOST_TIME_FOR_PROPOSING = 0.25
+
 
 class Placement:
+    """A placement chooses the devices that a target's next job runs on.
+
+    A target has a home, where its inputs already are. Its coarse timings only choose the finalists,
+    so they may also use any device that would otherwise be idle. From its first precise timing on,
+    all that is compared runs at home.
+    """
+
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
         self._homes: dict[int, Devices] = {}
         self._settled: set[int] = set()
         self._residents: Counter[Device] = Counter()
 
-    def count_residents(self, open_targets: Iterable[Target]) -> None:
-        self._residents = Counter(d for t in open_targets for d in self._homes.get(t.id, ()))
+    def count_residents(self, active_targets: Iterable[Target]) -> None:
+        self._residents = Counter(d for t in active_targets for d in self._homes.get(t.id, ()))
 
     def forget_lost_homes(self) -> None:
         for target_id, home in list(self._homes.items()):
@@ -46,6 +62,7 @@ class Placement:
     def at_home(
         self, target: Target, step: TimingStep, free: Sequence[Device], most_residents: int
     ) -> Lease | None:
+        """Leases a target's home if it is free. A target with none gets the emptiest devices."""
         if home := self._homes.get(target.id):
             return self._lease(target, step, [device for device in free if device in home])
         emptiest_first = sorted(free, key=self._residents.__getitem__)
@@ -54,6 +71,7 @@ class Placement:
         return self._lease(target, step, roomy)
 
     def anywhere(self, target: Target, step: TimingStep, free: Sequence[Device]) -> Lease | None:
+        """Leases any free device, unless the step must run at home."""
         is_tied = target.id in self._settled and step.stage != "coarse"
         return None if is_tied or target.device_count > 1 else self._lease(target, step, free)
 
@@ -68,16 +86,6 @@ class Placement:
         return lease
 
 
-_MOST_OPEN_TARGETS_PER_DEVICE = 6
-# With samples this short, the engine's turn between two jobs would rival the jobs themselves.
-_BATCHED_BELOW_S_PER_DEVICE = 0.005
-_MOST_IN_A_BATCH = 4
-_DEVICES_PER_TOP_UP = 8
-_LONGEST_TOP_UP_S = 0.03
-# Of the engine's own time. Beyond it, its devices would wait for the sampler.
-_MOST_TIME_FOR_PROPOSING = 0.25
-
-
 @dataclass(frozen=True)
 class _Running:
     target: Target
@@ -85,6 +93,8 @@ class _Running:
 
 
 class KernelScheduler:
+    """The kernel scheduler is the runner of a kernel session. It times jobs on every device."""
+
     def __init__(
         self,
         writer: Writer,
@@ -141,7 +151,7 @@ class KernelScheduler:
         return self.account.text(start_up_s)
 
     def reconsider(self) -> None:
-        """To be called after every command, which may have opened or closed any work."""
+        """Plans afresh after a command, which may have opened or closed any work."""
         self._candidates.forget()
         self._queue.requeue_all()
         for lease, running in self._running.items():
@@ -149,7 +159,7 @@ class KernelScheduler:
                 self._executor.cancel(lease)
 
     def tick(self) -> bool:
-        """Records what has ended and starts what can. True if there is more to do at once."""
+        """Records what has ended, starts what can, and returns whether more can be done at once."""
         self._keep_time()
         with_news = self._collect()
         self._stop_if_broken_down()
@@ -177,8 +187,7 @@ class KernelScheduler:
             return self._top_up(active_targets)
 
     def wind_down(self) -> bool:
-        """Gives the warnings that need all results. A worker is simply killed, so there is nothing
-        to wait for."""
+        """Gives the warnings that need all results. It waits for nothing, as workers are killed."""
         if not self.has_work:
             said = {event.text for event in self._session.events}
             for warning in inert_parameters.warnings_about(self._session):
@@ -198,7 +207,7 @@ class KernelScheduler:
             raise RocmtuneError(self._recorder.breakdown.diagnosis)
 
     def _release_build_locks(self, targets: Iterable[Target]) -> None:
-        """Also looks beside the users' files, where a dead worker can no longer say that it ran."""
+        """Removes the locks of killed builds, also beside the users' own files."""
         folders = {Path(str(t.spec["_file"])).parent for t in targets if "_file" in t.spec}
         for path in build_locks.release_build_locks(self._session.run.created_at, folders=folders):
             self._writer.log(f"removed {path}, the lock of a build that was killed")
@@ -268,14 +277,14 @@ class KernelScheduler:
 
     @property
     def _open_per_device(self) -> int:
-        """Enough targets that their waiting candidates keep the compile pool busy."""
+        """Returns how many targets it takes for their candidates to keep the compilers busy."""
         if not self._candidates.need_compiling:
             return 1
         lookahead = self._session.settings.lookahead * len(self._executor.devices)
-        return min(1 + math.ceil(2 * self._pool.size / lookahead), _MOST_OPEN_TARGETS_PER_DEVICE)
+        return min(1 + math.ceil(2 * self._pool.size / lookahead), _MOST_ACTIVE_TARGETS_PER_DEVICE)
 
     def _top_up(self, active_targets: list[ActiveTarget]) -> bool:
-        """Only a few targets at a time, so that a device which comes free does not wait long."""
+        """Proposes for only a few targets, so that a device which comes free does not wait long."""
         device_count = len(self._executor.devices)
         searching = [each for each in active_targets if each.target.state == "searching"]
         devices_each = math.ceil(device_count / max(1, len(searching)))
@@ -324,7 +333,7 @@ class KernelScheduler:
             self._writer.log(f"another session is using GPU {device.index}; waiting", "warning")
 
     def _take_step(self, active: ActiveTarget, *, may_batch: bool) -> TimingStep:
-        """Leaves the opening those steps that may run beside this one."""
+        """Takes a target's next step, and leaves it only those that may run beside that one."""
         step, *others = active.ready
         suspects = self._recorder.suspects
         active.ready = [s for s in others if s.stage == step.stage == "coarse"]

@@ -1,4 +1,4 @@
-"""The search for one target. Its Optuna studies live in memory, and are rebuilt from the trials.
+"""Searches one target's spaces. The Optuna studies live in memory, and are rebuilt from trials.
 
 Optuna's storages cannot change a finished trial, as pruning needs, and are slow or left locked
 after a kill.
@@ -22,7 +22,10 @@ optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 
 class TargetSearch:
-    """Holds for as long as the rules, the pruned trials and the settings stay as they are."""
+    """A target's search has one study for each provider.
+
+    It is valid for as long as the rules, the pruned trials and the settings stay as they are.
+    """
 
     def __init__(
         self,
@@ -48,7 +51,7 @@ class TargetSearch:
         return not self._studies
 
     def propose(self, *, is_hurried: bool = False) -> Trial | None:
-        """The next candidate, from the provider that has had the fewest. The caller stores it."""
+        """Returns a candidate of the provider that has had the fewest. The caller stores it."""
         while self._studies:
             study = min(self._studies, key=lambda study: len(study.trials()))
             if trial := study.ask(is_hurried):

@@ -1,4 +1,4 @@
-"""Shares a session's time among its targets, keeping back what their finalists will need."""
+"""Shares a session's time among its targets, and accounts for where that time went."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -8,8 +8,13 @@ from rocmtune.core.session.records import Target
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.kernels import repeats
 
+TIME_EVENT_PREFIX = "time: "
+_LEAST_SHOWN_S = 0.05
+
 
 class TimeBudget:
+    """A time budget gives each target a share, and keeps back what its finalists will need."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._fastest_sample_s: dict[int, float] = {}
@@ -30,7 +35,7 @@ class TimeBudget:
         return self._fastest_sample_s.get(target.id, float("inf"))
 
     def share_among(self, unfinished: Sequence[Target], device_count: int) -> None:
-        """Half equally and half by recoverable time. What one leaves unused goes to the rest."""
+        """Shares the time that is left, half equally and half by recoverable time."""
         limit_s = self._session.settings.time_s
         if limit_s is not None:
             unfinished = [t for t in unfinished if not repeats.can_wait(self._session, t)]
@@ -48,6 +53,7 @@ class TimeBudget:
         return self._pool_s * (equal + earned) / 2
 
     def must_stop_searching(self, target: Target) -> bool:
+        """Returns whether the rest of a target's share is needed to reach a verdict."""
         if self._session.settings.time_s is None:
             return False
         measured = sum(bool(trial.results) for trial in self._session.trials_of(target))
@@ -59,23 +65,21 @@ class TimeBudget:
         return self.is_spent or (measured >= 2 and not self._has_time_for(target, reserve_s))
 
     def is_hurried(self, target: Target) -> bool:
-        """Whether the target is left with time for only the shortest sound confirmation."""
+        """Returns whether a target has time left for only the shortest sound confirmation."""
         samples = 2 * self._session.settings.confirm_samples
         needed_s = samples * self._fastest_sample_s.get(target.id, 0.0)
         return self.is_spent or not self._has_time_for(target, needed_s)
 
     def _has_time_for(self, target: Target, needed_s: float) -> bool:
-        """On one device, as finalists need, however many its search has had."""
+        """Returns whether that much time is left on one device, which is all that finalists use."""
         if self._session.settings.time_s is None or not self._sharers:
             return True
         return needed_s < min(self._share_s(target) - target.spent_s, self._left_s)
 
 
-TIME_EVENT_PREFIX = "time: "
-_LEAST_SHOWN_S = 0.05
-
-
 class TimeAccount:
+    """A time account adds up where an engine's time went, on its devices and beside them."""
+
     def __init__(self) -> None:
         self.in_jobs = Stopwatch()
         self.beside = Stopwatch()
@@ -84,7 +88,7 @@ class TimeAccount:
         self._noted_at = self._started_at = time.monotonic()
 
     def note(self, devices: int, waiting_for_the_compiler: int) -> None:
-        """How many devices there are from now on, and how many of those have nothing compiled."""
+        """Notes how many devices there are from now on, and how many have nothing compiled."""
         now = time.monotonic()
         self._device_s += self._devices * (now - self._noted_at)
         self._compiler_wait_s += self._waiting_for_the_compiler * (now - self._noted_at)
@@ -92,6 +96,7 @@ class TimeAccount:
         self._noted_at = now
 
     def share_beside(self, phase: str) -> float:
+        """Returns the share of the engine's own time that has gone into this work."""
         return self.beside.seconds.get(phase, 0.0) / (time.monotonic() - self._started_at)
 
     def text(self, start_up_s: float) -> str | None:

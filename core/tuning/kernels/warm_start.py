@@ -16,7 +16,7 @@ _MOST_SESSIONS_READ = 3
 
 
 def recall(surrogates: SurrogateCache, session: Session, environment: Environment) -> int:
-    """Returns how many results came from earlier sessions."""
+    """Gives the models all known results, and returns how many came from earlier sessions."""
     families = {target.family for target in session.targets.values()}
     earlier = list(_alike(session, environment)) if session.settings.warm_start else []
     recalled = 0
@@ -27,7 +27,7 @@ def recall(surrogates: SurrogateCache, session: Session, environment: Environmen
                 with contextlib.suppress(RocmtuneError):
                     source = None if each is session else each.folder
                     count = _take(surrogates, each, target, environment, source)
-                    recalled += count * (each is not session)
+                    recalled += 0 if each is session else count
     return recalled
 
 

@@ -1,4 +1,4 @@
-"""The copy of the bundle that `-o` asks for.
+"""Writes the copy of the bundle that `-o` asks for.
 
 The engine writes it, because the command that asked may have been left hours before.
 """

@@ -1,4 +1,4 @@
-"""What a phase works with: the session's GPUs, a server on them, or a child process.
+"""Gives a phase what it works with: the session's GPUs, a server on them, or a worker process.
 
 Whatever waits here ends, with its processes gone, when the phase must.
 """
@@ -34,14 +34,16 @@ _OVERRUNS = {"baseline": float("inf"), "settings": 1.0, "profile": 3.0}
 
 
 class SkippedError(Exception):
-    """The phase cannot be done here, for this reason."""
+    """The phase cannot be done here, and the message says why."""
 
 
 class GpusHeldError(RocmtuneError):
-    """No later phase could run either."""
+    """A server's GPU memory has not come back, so no later phase could run either."""
 
 
 class PhaseContext:
+    """A phase's context holds the session, the phase under way, and the means to do its work."""
+
     def __init__(
         self,
         writer: Writer,
@@ -58,6 +60,7 @@ class PhaseContext:
         self._worker: WorkerProcess | None = None
 
     def enter(self, phase: Phase) -> None:
+        """Makes this the phase under way."""
         self.phase, self._attempt = phase, phase.attempt
 
     @property
@@ -66,6 +69,7 @@ class PhaseContext:
 
     @property
     def is_still_wanted(self) -> bool:
+        """Returns False once the operator has skipped the phase or gone back."""
         phase = self.session.current_phase
         return phase is self.phase and (phase.state, phase.attempt) == ("running", self._attempt)
 
@@ -77,11 +81,13 @@ class PhaseContext:
         return self.pool.pids | {each.pid for each in psutil.Process().children(recursive=True)}
 
     def say(self, activity: str) -> None:
+        """Stores what the phase is doing now, for the status and the console."""
         if activity != self.phase.activity:
             self.phase.activity = activity
             self.writer.save(self.phase)
 
     def check(self) -> None:
+        """Raises Cancelled if the phase must stop, and OutOfTimeError if its time is up."""
         if self.is_stopping or self.session.run.paused or not self.is_still_wanted:
             raise Cancelled
         overrun_s = _OVERRUNS.get(self.phase.name, 0) * typical_launch_s(self.session)
@@ -89,6 +95,7 @@ class PhaseContext:
             raise OutOfTimeError
 
     def watching(self, steps: Steps[T]) -> Steps[T]:
+        """Runs the steps, and calls `check` before each."""
         with contextlib.closing(steps):
             while True:
                 self.check()
@@ -100,6 +107,11 @@ class PhaseContext:
                 yield
 
     def launch(self, params: Params, log: Path, work: Callable[[Server], Steps[T]]) -> Steps[T]:
+        """Runs `work` on a new server with these settings, and returns its result.
+
+        The server has ended in good order before this returns or raises.
+        """
+
         def say_why(_: Device) -> None:
             self.say("waiting for a GPU that another session is using")
 
@@ -121,7 +133,7 @@ class PhaseContext:
         return outcome
 
     def run_in_a_worker(self, job: Job) -> Steps[object]:
-        """For work that would keep the engine from its commands."""
+        """Returns the result of a job that would keep the engine from its commands."""
         self._worker = worker = WorkerProcess([], self.session.settings.start_timeout_s)
         try:
             worker.submit(job, _NO_DEADLINE_S)

@@ -1,4 +1,4 @@
-"""What each phase leaves for later phases, and for itself after a restart.
+"""Defines what each phase leaves for later phases, and for itself after a restart.
 
 The store keeps a phase's facts as one JSON object, which has only those that are known so far.
 """
@@ -15,7 +15,7 @@ _Facts = TypeVar("_Facts", bound="PhaseFacts")
 
 
 class PhaseFacts(BaseModel):
-    """A typed, read-only view of `Phase.facts`. A fact that is not stored has its default."""
+    """This is a typed, read-only view of `Phase.facts`. A fact not stored has its default."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
     PHASE: ClassVar[PhaseName]
@@ -41,66 +41,66 @@ class PhaseFacts(BaseModel):
 
 
 class SettingsFacts(PhaseFacts):
-    """The facts of the search of settings. Its leader is the baseline if no trial beat that."""
+    """These facts describe the search's leader, which is the baseline if no trial beat that."""
 
     PHASE = "settings"
     chooses_evaluation: bool = False
-    """Whether the session has yet to choose its evaluation, as the operator has named none."""
+    """The operator has named no evaluation, and the session has yet to choose one."""
     load: float | None = None
-    """The load at which the leader is best, and at which it is profiled."""
+    """The leader is best at this load, and is profiled at it."""
     loads: list[float] | None = None
-    """The loads at which changes are verified. They are None until the leader is proposed."""
+    """Changes are verified at these loads. They are None until the leader is proposed."""
     gain: float | None = None
-    """The leader's ratio to the baseline in the search, which is only a projection."""
+    """This is the leader's ratio to the baseline in the search, which is only a projection."""
 
 
 class ProfileFacts(PhaseFacts):
-    """The facts of the profile, from which the kernels phase chooses what to tune."""
+    """These facts describe the profile, from which the kernels phase chooses what to tune."""
 
     PHASE = "profile"
     busy_share_with_graphs: float | None = None
-    """The busy share of the first launch, if the server is profiled again without graphs."""
+    """This is the first launch's busy share, if the server is profiled again without graphs."""
     capture_folder: str | None = None
-    """The profiler's folder for graph captures. Once it is known, a restart needs no launch."""
+    """The profiler puts graph captures here. Once this is known, a restart needs no launch."""
     problem: str | None = None
-    """What went wrong in the recording, if anything did."""
+    """This says what went wrong in the recording, if anything did."""
     inputs: list[str] = []
-    """The traces and lists of shapes to tune, within the profile's folder."""
+    """These are the traces and lists of shapes to tune, within the profile's folder."""
     uses_the_api: bool = False
-    """Whether the server's log shows that it calls rocmtune's own kernels."""
+    """This is true if the server's log shows that it calls rocmtune's own kernels."""
     hidden_by_graphs: list[str] = []
-    """Where the GPU mostly waits for the host, the specs whose launches cost the host nothing."""
+    """Where the GPU mostly waits for the host, launching these specs costs the host nothing."""
     busy_share: float = 1.0
-    """The share of the recorded time in which the GPU ran kernels."""
+    """The GPU ran kernels in this share of the recorded time."""
     recoverable_share: float | None = None
-    """The most that tuning could save, or None if the log has shapes whose time is not known."""
+    """Tuning could save at most this share. It is None if some shapes' time is not known."""
     load: float | None = None
-    """The load at which the server was profiled."""
+    """The server was profiled at this load."""
 
 
 class KernelsFacts(PhaseFacts):
-    """The facts of the tuning of kernels, whose results are in a session of their own."""
+    """These facts describe the tuning of kernels, whose results are in a session of their own."""
 
     PHASE = "kernels"
     variables: Params | None = None
-    """The server's variables under which kernels are timed. They are None until tuning begins."""
+    """Kernels are timed under these variables of the server. They are None until that begins."""
     has_proposed: bool = False
-    """Whether the winners have been turned into changes."""
+    """This is true once the winners have been turned into changes."""
 
 
 class VerifyFacts(PhaseFacts):
-    """The facts of the verification."""
+    """These facts keep the verification the same across restarts."""
 
     PHASE = "verify"
     holds_for: dict[str, str] | None = None
-    """The hardware and software that the launches ran on, as `setup_check.facts` gives them."""
+    """The launches ran on this hardware and software, as `setup_check.facts` gives them."""
     groups: list[tuple[int, ...]] | None = None
-    """The ids of the changes that are timed as one. They are kept, so a restart cannot regroup."""
+    """Each group holds the ids of changes that are timed as one."""
 
 
 class BundleFacts(PhaseFacts):
-    """The facts of the phase that writes the bundle."""
+    """These facts say what is still to be done with the bundle."""
 
     PHASE = "bundle"
     output: str | None = None
-    """The folder to which `-o` asks for a copy of the bundle, until that is written."""
+    """`-o` has asked for a copy of the bundle in this folder, which has yet to be written."""

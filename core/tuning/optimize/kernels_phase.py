@@ -1,4 +1,4 @@
-"""The phase that tunes the profile's kernels, in a session of their own inside this one.
+"""Tunes the profile's kernels, in a session of their own inside this one.
 
 Its engine runs with the best server's variables, since they decide which kernels the stack calls.
 """
@@ -48,14 +48,17 @@ _LONGEST_STOP_S = 10
 
 @dataclass(frozen=True)
 class PrepareJob:
+    """This job reads a profile's inputs, and creates the session that tunes their kernels."""
+
     folder: Path
     inputs: list[str]
     overrides: dict[str, object]
     load: float | None
     only_specs: list[str]
-    """If there are any."""
+    """If there are any, only the targets with these specs are tuned."""
 
     def run(self, heartbeat: Heartbeat) -> Extend | None:
+        """Returns the request for that session's engine, or None if nothing can be tuned."""
         settings = Settings().overridden(self.overrides)
         options = options_for(InputOptions(), settings)
         work = read_work(self.inputs, options, TraceOptions())
@@ -74,7 +77,7 @@ class PrepareJob:
 
 
 def _worth_tuning(targets: Sequence[Target], load: float | None) -> list[Target]:
-    """A log names every batch's size. AITER pads M up to a row, so a few of them serve for all."""
+    """Keeps a few of the batch sizes that a log names, as AITER pads M up to a tuned row."""
 
     def layer_of(target: Target) -> tuple[str, str]:
         return target.family, canonical({n: v for n, v in target.spec.items() if n != "M"})
@@ -93,6 +96,7 @@ def _worth_tuning(targets: Sequence[Target], load: float | None) -> list[Target]
 
 
 def tune(context: PhaseContext) -> Steps[str]:
+    """Runs the kernels phase, and returns its note."""
     session, phase = context.session, context.phase
     profile, folder = ProfileFacts.of(session), session.folder / KERNELS_FOLDER
     if (most := profile.recoverable_share) is not None and most < session.settings.margin:
@@ -127,7 +131,10 @@ def tune(context: PhaseContext) -> Steps[str]:
 
 
 def _only_specs(context: PhaseContext) -> list[str]:
-    """Our kernels take the host longer to launch than torch's do, by more than they save."""
+    """Returns the only specs worth tuning where the host is the bottleneck, and otherwise none.
+
+    Our kernels take the host longer to launch than torch's do, by more than they save.
+    """
     specs = ProfileFacts.of(context.session).hidden_by_graphs
     if not specs or phase_support.stack_of(context.session) != BUILT_IN_STACK:
         return []
@@ -136,7 +143,7 @@ def _only_specs(context: PhaseContext) -> list[str]:
 
 
 def propose_the_winners(context: PhaseContext) -> None:
-    """Once the phase is over, however it ended."""
+    """Turns the tuned kernels into changes once the phase is over, however it ended."""
     session, phase = context.session, context.session.phases.get("kernels")
     folder = session.folder / KERNELS_FOLDER
     facts = KernelsFacts.of(session)
@@ -157,7 +164,7 @@ def propose_the_winners(context: PhaseContext) -> None:
 
 
 def _make_room(context: PhaseContext, folder: Path, variables: Params) -> None:
-    """Timings that were taken under other variables are of other kernels."""
+    """Sets aside a session that ran under other variables, as it timed other kernels."""
     marker = folder / "variables.json"
     text = canonical({name: str(value) for name, value in variables.items()})
     if marker.is_file() and marker.read_text() != text:

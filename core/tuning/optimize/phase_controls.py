@@ -1,4 +1,4 @@
-"""Skipping a phase, and going back to one. Both change only the store."""
+"""Skips a phase, or goes back to one. Both change only the store."""
 
 from rocmtune.core.client.commands import Steer
 from rocmtune.core.errors import InputError
@@ -9,6 +9,7 @@ _NEVER_SKIPPED = ("baseline", "bundle")
 
 
 def steer(writer: Writer, command: Steer) -> str:
+    """Carries out `skip` or `redo`, and returns what to tell the operator."""
     session = writer.session
     if not session.phases:
         raise InputError("only a session of `optimize`, `profile` or `verify` has phases")
@@ -23,7 +24,7 @@ def steer(writer: Writer, command: Steer) -> str:
 
 
 def reopen(writer: Writer, name: PhaseName, *, keep_launches: bool = False) -> None:
-    """That phase and all after it, with what they had proposed or decided."""
+    """Makes a phase and all after it run again, and takes back what they proposed or decided."""
     session, later = writer.session, PHASES[PHASES.index(name) :]
     with writer.transaction():
         for phase in (session.phases[each] for each in later if each in session.phases):
@@ -50,6 +51,7 @@ def reopen(writer: Writer, name: PhaseName, *, keep_launches: bool = False) -> N
 
 
 def go_on_with_more_time(writer: Writer) -> None:
+    """Reopens the first phase that was short of time, if any was."""
     phases = writer.session.phases.values()
     if phase := next((e for e in phases if e.was_short_of_time and not e.is_open), None):
         reopen(writer, phase.name, keep_launches=phase.name == "verify")
@@ -61,10 +63,11 @@ def _skip(writer: Writer, phase: Phase) -> str:
         raise InputError(f"the {phase.name} phase cannot be skipped; `stop` ends the session")
     if not phase.is_open:
         raise InputError(f"the {phase.name} phase has ended; `redo` runs it again")
-    phase.note = "by the operator" + ", with what it had found" * (phase.state == "running")
+    has_begun = phase.state == "running"
+    phase.note = "by the operator, with what it had found" if has_begun else "by the operator"
     phase.state, phase.is_skipped_by_operator, phase.activity = "skipped", True, None
     writer.save(phase)
-    warning = "; the bundle will have no change" * (phase.name == "verify")
+    warning = "; the bundle will have no change" if phase.name == "verify" else ""
     return f"skipped the {phase.name} phase{warning}"
 
 

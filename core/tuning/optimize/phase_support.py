@@ -1,4 +1,4 @@
-"""Which phases this server, on this machine, can go through."""
+"""Says which phases this server, on this machine, can go through."""
 
 from rocmtune.core.hardware import stacks
 from rocmtune.core.serving.adapters import ADAPTERS, TEMPLATE
@@ -16,6 +16,7 @@ def run_of(session: Session) -> ServerRun:
 
 
 def skip_reason(session: Session, name: PhaseName) -> str | None:
+    """Returns why a phase cannot be done, or None if it can, as far as is known yet."""
     run = run_of(session)
     if name == "settings" and run.searched == {} and len(session.trials) < 2:
         return "the space is empty"
@@ -30,7 +31,7 @@ def why_no_profile(run: ServerRun) -> str | None:
 
 
 def stack_of(session: Session) -> str:
-    """What would load the winners."""
+    """Returns the stack that would load the tuned kernels."""
     framework = run_of(session).framework
     if session.settings.stack != "auto":
         return session.settings.stack

@@ -21,32 +21,36 @@ _OF_OUR_API = re.compile(r"tuned config in rocmtune,|is tuned as M:")
 
 
 @dataclass
-class Gathered:
+class ProfileOutputs:
+    """This holds what was gathered from a profiled server. `ProfileFacts` describes its figures."""
+
     inputs: list[str] = field(default_factory=list)
-    """What to tune, within the profile's folder."""
+    """These are the files to tune, within the profile's folder."""
     notes: list[str] = field(default_factory=list)
-    """The first is the summary."""
+    """The first of these is the summary, and the others are warnings."""
     profile: Profile | None = None
     busy_share: float = 1.0
     recoverable_share: float | None = None
-    """The most that tuning could save; None if the log has shapes whose time is not known."""
+    """Tuning could save at most this share. It is None if some shapes' time is not known."""
     uses_the_api: bool = False
     has_captures: bool = False
     hidden_by_graphs: list[str] = field(default_factory=list)
-    """Where the GPU mostly waits for the host, the specs whose launches cost the host nothing."""
+    """Where the GPU mostly waits for the host, launching these specs costs the host nothing."""
 
 
 @dataclass(frozen=True)
 class GatherJob:
+    """This job reads a profiled server's traces and log, in a worker process."""
+
     folder: Path
     log: Path
     capture_folder: str
     has_stages: bool
-    """Other ranks do the same work as the first, unless they are a pipeline's."""
+    """A pipeline's ranks are all read. Otherwise the first is enough, as all do the same work."""
     with_experts: bool
 
-    def run(self, heartbeat: Heartbeat) -> Gathered:
-        found = Gathered(uses_the_api=bool(_OF_OUR_API.search(logs.read(self.log))))
+    def run(self, heartbeat: Heartbeat) -> ProfileOutputs:
+        found = ProfileOutputs(uses_the_api=bool(_OF_OUR_API.search(logs.read(self.log))))
         try:
             self._read_traces(found)
         except InputError as error:
@@ -63,7 +67,7 @@ class GatherJob:
         found.notes += notes
         return found
 
-    def _read_traces(self, found: Gathered) -> None:
+    def _read_traces(self, found: ProfileOutputs) -> None:
         traces = self.folder / TRACES_FOLDER
         self._put_in_order(traces)
         found.has_captures = (traces / _CAPTURES).is_dir()
@@ -89,7 +93,7 @@ class GatherJob:
         found.recoverable_share = found.busy_share * sum(priorities)
 
     def _put_in_order(self, traces: Path) -> None:
-        """As `rocmtune queue` reads them: the ranks in one folder, and the captures beside them."""
+        """Puts the ranks in one folder and the captures beside them, as `queue` reads them."""
         raw = self.folder / RAW_FOLDER
         make_folder(traces)
         for file in sorted(raw.rglob("*.json*")):

@@ -1,4 +1,4 @@
-"""The phase that profiles the best server under load."""
+"""Profiles the best server under load."""
 
 import functools
 import shutil
@@ -14,7 +14,7 @@ from rocmtune.core.session.records import Params
 from rocmtune.core.tuning.optimize import changes, profile_outputs
 from rocmtune.core.tuning.optimize.context import PhaseContext, SkippedError
 from rocmtune.core.tuning.optimize.facts import ProfileFacts, SettingsFacts
-from rocmtune.core.tuning.optimize.profile_outputs import Gathered, GatherJob
+from rocmtune.core.tuning.optimize.profile_outputs import GatherJob, ProfileOutputs
 from rocmtune.core.tuning.server.lifecycle import LaunchError, Server, Steps
 
 # The servers answer once they have written, but a rank may be a little behind.
@@ -22,6 +22,7 @@ _LONGEST_WAIT_FOR_A_FILE_S = 3
 
 
 def profile(context: PhaseContext) -> Steps[str]:
+    """Runs the profile phase, and returns its note."""
     session, phase, command = context.session, context.phase, context.command
     folder, log = session.folder / profile_outputs.FOLDER, session.folder / "logs" / "profile.log"
     load = SettingsFacts.of(session).load or command.run.traffic.loads[-1]
@@ -61,9 +62,12 @@ def profile(context: PhaseContext) -> Steps[str]:
 
 
 def _needs_a_launch_without_graphs(
-    context: PhaseContext, params: Params, gathered: Gathered
+    context: PhaseContext, params: Params, gathered: ProfileOutputs
 ) -> bool:
-    """A replayed kernel has no shapes of its own, and vLLM 0.36 no longer records the captures."""
+    """Returns whether graphs have hidden the kernels' shapes from the first profile.
+
+    A replayed kernel has no shapes of its own, and vLLM 0.36 no longer records the captures.
+    """
     command = context.command
     is_first = ProfileFacts.of(context.session).busy_share_with_graphs is None
     is_eager = params.get("--enforce-eager", command.baseline_value("--enforce-eager")) is True
@@ -75,7 +79,7 @@ def _needs_a_launch_without_graphs(
 
 def _profile_with(
     context: PhaseContext, params: Params, load: float, folder: Path, log: Path
-) -> Steps[Gathered]:
+) -> Steps[ProfileOutputs]:
     phase, command = context.phase, context.command
     facts = ProfileFacts.of(context.session)
     is_first, capture_folder = facts.busy_share_with_graphs is None, facts.capture_folder
@@ -105,7 +109,7 @@ def _profile_with(
     has_stages = command.by_role(params).get("pp", 1) != 1
     is_serving = command.run.framework in SERVING_STACKS
     job = GatherJob(folder, log, capture_folder, has_stages, is_serving)
-    return cast(Gathered, (yield from context.run_in_a_worker(job)))
+    return cast(ProfileOutputs, (yield from context.run_in_a_worker(job)))
 
 
 def _record(
@@ -127,7 +131,7 @@ def _record(
 
 
 def _move_aside(folder: Path, attempt: int) -> None:
-    """An earlier attempt's traces are kept."""
+    """Renames an earlier attempt's folder, so that its traces are kept."""
     earlier = folder.with_name(f"{folder.name}.{attempt}")
     if attempt and folder.is_dir() and not earlier.exists():
         folder.rename(earlier)

@@ -40,6 +40,8 @@ _NO_TIME = "no time is left for it"
 
 
 class PhaseScheduler:
+    """The phase scheduler is the runner of `optimize`, `profile` and `verify`."""
+
     only_awaits_a_reading = False
 
     def __init__(
@@ -74,7 +76,7 @@ class PhaseScheduler:
         return bool(self._steps or self._session.current_phase)
 
     def account_text(self, start_up_s: float) -> None:
-        """Each phase records its own time."""
+        """Returns no account, since each phase records its own time."""
 
     def reconsider(self) -> None:
         self._context.search.reconsider()
@@ -136,7 +138,7 @@ class PhaseScheduler:
         return (yield from _WORK[phase.name](self._context))
 
     def _advance(self, steps: Steps[str]) -> bool:
-        """True if there is more to do at once."""
+        """Takes the phase one step on, and returns whether more can be done at once."""
         try:
             next(steps)
             return False

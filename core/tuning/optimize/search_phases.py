@@ -1,4 +1,4 @@
-"""The first two phases, which a server's own scheduler carries out."""
+"""Runs the baseline and settings phases, through a server's own scheduler."""
 
 import contextlib
 
@@ -19,6 +19,7 @@ from rocmtune.core.workers.jobs import Cancelled
 
 
 def measure_the_baseline(context: PhaseContext) -> Steps[str]:
+    """Runs the baseline phase, and returns its note."""
     session = context.session
     _use_the_estimator_if_it_can(context)
     context.say("preparing")
@@ -33,6 +34,7 @@ def measure_the_baseline(context: PhaseContext) -> Steps[str]:
 
 
 def search_the_settings(context: PhaseContext) -> Steps[str]:
+    """Runs the settings phase, and returns its note."""
     context.say("choosing a trial")
     with contextlib.suppress(OutOfTimeError):
         yield from _until_at_rest(context)
@@ -49,7 +51,7 @@ def search_the_settings(context: PhaseContext) -> Steps[str]:
 
 
 def propose_the_leader(context: PhaseContext) -> None:
-    """Once the search is over, also if it was cut short or skipped."""
+    """Turns the leader's settings into changes once the search is over, however it ended."""
     session, phase = context.session, context.session.phases.get("settings")
     if phase is None or phase.is_open or SettingsFacts.of(session).loads is not None:
         return

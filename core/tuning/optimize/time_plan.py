@@ -36,7 +36,7 @@ class OutOfTimeError(Exception):
 
 
 def _answering_s(session: Session) -> float:
-    """What the checks of answers add to their launches: much, if a slow server has few streams."""
+    """Returns the time that checks of answers add, which is long for a slow server."""
     if audits := [each.wall_s for each in session.checks.values() if each.answers]:
         return AUDITS * max(0.0, statistics.median(audits) - typical_launch_s(session))
     target = session.server_target
@@ -49,7 +49,7 @@ def _answering_s(session: Session) -> float:
 
 
 def left_s(session: Session) -> float:
-    """Until whatever runs must end."""
+    """Returns the time until whatever runs must end, which leaves some to write the bundle."""
     if (limit_s := session.settings.time_s) is None:
         return float("inf")
     has_a_bundle = "bundle" in session.phases
@@ -58,7 +58,7 @@ def left_s(session: Session) -> float:
 
 
 def divide(session: Session) -> dict[PhaseName, float | None]:
-    """For each phase that has not ended, its whole time, with what it has spent."""
+    """Returns the whole time of each phase that has not ended, including what it has spent."""
     phases = {name: phase for name, phase in session.phases.items() if phase.is_open}
     if session.settings.time_s is None:
         return dict.fromkeys(phases)
@@ -95,7 +95,7 @@ def divide(session: Session) -> dict[PhaseName, float | None]:
 
 
 def enough_s(session: Session) -> float | None:
-    """A `--time` that would do, for a session that has ended without the time for a verdict."""
+    """Returns a `--time` that would do, if the session has ended without time for a verdict."""
     phases, verify = session.phases.values(), session.phases.get("verify")
     if verify is None or verify.is_open:
         return None
@@ -113,7 +113,7 @@ def enough_s(session: Session) -> float | None:
 
 
 def outlook_text(launch_s: float, time_s: float | None) -> str:
-    """What the loop would need, before anything is measured."""
+    """Describes the time that the loop would need, before anything is measured."""
     loop_s, verdict_s = (
         launches * launch_s + _CLOSING_S
         for launches in (_LAUNCHES_FOR_THE_LOOP, _LAUNCHES_FOR_A_VERDICT)

@@ -27,7 +27,7 @@ from rocmtune.core.tuning.server.lifecycle import Steps
 Ids = tuple[int, ...]
 CheckStage = Literal["audit", "each", "whole"]
 Rounds = dict[Ids, list[CheckLaunch]]
-"""By the changes that a server had. One that cannot run has only its failure."""
+"""Rounds hold each server's launches by its changes. One that cannot run ends with its failure."""
 
 _TRIES = 2
 _NO_ATTEMPT = -1
@@ -36,14 +36,17 @@ _LAUNCHES_FOR_THE_WHOLE = 1 + 2 * FEWEST_PAIRS
 
 
 class Verification:
+    """A verification audits the proposed changes, times each, and then proves those that gain."""
+
     def __init__(self, writer: Writer, launch: Callable[[CheckLaunch], Steps[None]]) -> None:
-        """`launch` fills the record in and stores it, or raises OutOfTimeError."""
+        """Takes a `launch` that fills the record in and stores it, or raises OutOfTimeError."""
         self._writer, self._session, self._launch = writer, writer.session, launch
         self._settings, self._phase = writer.session.settings, writer.session.phases["verify"]
         self._run = phase_support.run_of(self._session)
         self._order = [change.id for change in changes.in_play(self._session)]
 
     def run(self) -> Steps[None]:
+        """Keeps or drops every proposed change. One that time leaves undecided is dropped."""
         try:
             if sound := (yield from self._audit(tuple(self._order))):
                 yield from self._weigh(sound)
@@ -53,6 +56,7 @@ class Verification:
             self._settle(undecided, "dropped", "it was not verified in the time")
 
     def _audit(self, every: Ids) -> Steps[Ids]:
+        """Drops the changes that fail, harm answers or go unused, and returns the rest."""
         sound = every
         if (yield from self._rejection_reason(every)):
             sound = yield from self._add_one_by_one(every)
@@ -70,7 +74,7 @@ class Verification:
         return self._among(sound, leaving=unused)
 
     def _add_one_by_one(self, every: Ids) -> Steps[Ids]:
-        """One that could not start gets another chance once others are in, as it may need them."""
+        """Returns the sound changes. One that fails is tried again, as it may need the others."""
         sound: Ids = ()
         causes = dict.fromkeys(every, "it cannot run without a change that was dropped")
         harmful = set()
@@ -106,7 +110,7 @@ class Verification:
         return f"it harms answers: {finding.text}" if finding.is_harmed else None
 
     def _answers_of(self, check: CheckLaunch) -> Steps[agreement.Finding]:
-        """Harm is believed only once the baseline has shown how it varies between launches."""
+        """Judges a launch's answers. Harm is believed only after two launches of the baseline."""
         baselines = []
         for repeat in range(2):
             baselines.append((yield from self._check("audit", (), repeat)).answers)
@@ -116,6 +120,7 @@ class Verification:
         return finding
 
     def _weigh(self, every: Ids) -> Steps[None]:
+        """Times all changes against all but each, and keeps those whose gain is then proven."""
         groups = self._groups_of(every)
         without = {group: self._without(every, group) for group in groups}
         servers = list(dict.fromkeys([(), every, *without.values()]))
@@ -172,7 +177,7 @@ class Verification:
     def _prove(
         self, chosen: Ids, every: Ids, earlier: Rounds, *, may_restore: bool
     ) -> Steps[tuple[Ids, Verdict | None]]:
-        """The changes to keep if the verdict is `faster`, and that verdict."""
+        """Returns the changes to keep if the verdict is `faster`, and that verdict."""
         if cause := (yield from self._rejection_reason(chosen)):
             self._writer.log(f"without the idle changes, {cause}", "warning")
             chosen = every
@@ -199,7 +204,7 @@ class Verification:
         return running[0], self._judge(rounds, running[0], (), choices=len(servers) - 1)
 
     def _groups_of(self, every: Ids) -> list[Ids]:
-        """Each change alone, if the time allows; else settings and tables; else all as one."""
+        """Returns each change alone if time allows, or settings and tables, or else all as one."""
         if (chosen := VerifyFacts.of(self._session).groups) is None:
             has_files = {each: bool(self._session.changes[each].files) for each in every}
             by_kind = [tuple(group) for _, group in itertools.groupby(every, has_files.get)]
@@ -222,7 +227,7 @@ class Verification:
         pairs: Sequence[tuple[Ids, Ids]],
         kept_back: int,
     ) -> Steps[Rounds]:
-        """Each round launches every server, forwards and backwards in turn, against drift."""
+        """Launches every server in each round, forwards and backwards in turn, against drift."""
         rounds: Rounds = {each: [] for each in servers}
         batch = self._settings.confirm_pairs
         for repeat in range(batch * self._settings.confirm_rounds):
@@ -281,7 +286,7 @@ class Verification:
         return found[-1]
 
     def _forget_the_latest_failures(self) -> None:
-        """Where even the baseline fails, the machine is at fault, and resuming launches anew."""
+        """Lets failed launches run again on resuming, as even the baseline has failed here."""
         latest = itertools.takewhile(lambda e: e.failure, reversed(self._session.checks.values()))
         for check in list(latest):
             check.attempt = _NO_ATTEMPT
@@ -305,7 +310,7 @@ class Verification:
         return replace(verdict, repeat=(verdict.pairs - 1) // self._settings.confirm_pairs)
 
     def _without(self, every: Ids, group: Ids) -> Ids:
-        """Also without any setting that cannot run once those are gone."""
+        """Returns the changes without a group, and without any that cannot run once it is gone."""
         rest = self._among(every, leaving=group)
         fewer = (c for size in range(len(rest), 0, -1) for c in itertools.combinations(rest, size))
         return next(filter(self._can_run, fewer), ())

@@ -1,4 +1,4 @@
-"""The last two phases: the verification's launches, and the bundle."""
+"""Runs the last two phases: it launches the verification's servers, and writes the bundle."""
 
 import time
 from pathlib import Path
@@ -26,6 +26,7 @@ from rocmtune.core.tuning.server.lifecycle import LaunchError, Server, Steps
 
 
 def verify(context: PhaseContext) -> Steps[str]:
+    """Runs the verify phase, and returns its note."""
     session, phase = context.session, context.phase
     needed_s = time_plan.FEWEST_TO_VERIFY * typical_launch_s(session)
     if session.launches and not session.checks and phase.left_s < needed_s / 2:
@@ -44,6 +45,7 @@ def verify(context: PhaseContext) -> Steps[str]:
 
 
 def write_the_bundle(context: PhaseContext) -> Steps[str]:
+    """Runs the bundle phase, and returns its note."""
     yield
     folder = context.session.folder / BUNDLE_FOLDER
     bundle.write(context.session, folder)
@@ -51,7 +53,10 @@ def write_the_bundle(context: PhaseContext) -> Steps[str]:
 
 
 def _check_the_flags(context: PhaseContext) -> Steps[None]:
-    """Where no search has done so. The help also says which flags have a --no- twin."""
+    """Checks the changes against the server's help, where no search has done so.
+
+    The help also says which flags have a --no- twin.
+    """
     command = context.command
     given = changes.params_of(changes.in_play(context.session), "")
     if (
@@ -117,7 +122,7 @@ def _launch(context: PhaseContext, check: CheckLaunch) -> Steps[None]:
 
 
 def _loads(context: PhaseContext) -> list[float]:
-    """Those at which the search's leader and the baseline are best, or else all."""
+    """Returns the loads at which the search's leader and the baseline are best, or else all."""
     return list(SettingsFacts.of(context.session).loads or context.command.run.traffic.loads)
 
 

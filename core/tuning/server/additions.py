@@ -1,4 +1,4 @@
-"""Trials that the operator adds: an edit of another, or results from elsewhere."""
+"""Adds the operator's own trials to a session: an edit of another, or results from elsewhere."""
 
 import shlex
 
@@ -20,7 +20,7 @@ _LENGTH_TOLERANCE = 0.25
 
 
 def parse_settings(text: str) -> dict[str, str]:
-    """`tp=4 --enforce-eager VLLM_X=1`, and `--flag value` too."""
+    """Reads settings as they are typed: `tp=4 --enforce-eager VLLM_X=1`, or `--flag value`."""
     try:
         pieces = shlex.split(text)
     except ValueError as error:
@@ -45,6 +45,7 @@ def settings_in(pieces: list[str]) -> dict[str, str]:
 
 
 def edit(writer: Writer, request: Edit) -> str:
+    """Queues a copy of a trial with the operator's changes, and returns what to tell them."""
     session = writer.session
     target = _server_target(session)
     command = ServerCommand(points.server_of(target))
@@ -71,7 +72,7 @@ def edit(writer: Writer, request: Edit) -> str:
     )
     with writer.transaction():
         writer.save(trial)
-        lossy = " (lossy: it can change answers)" * bool(command.lossy_changes(params))
+        lossy = " (lossy: it can change answers)" if command.lossy_changes(params) else ""
         message = f"queued trial {trial.id}: {command.describe(params)}{lossy}"
         writer.log(message)
     return message
@@ -90,7 +91,10 @@ def _checked(session: Session, command: ServerCommand, settings: dict[str, str])
 
 
 def add_imported(writer: Writer, request: Import) -> str:
-    """They were taken by another client at another time, so they are shown and never judged."""
+    """Adds results from files, and returns what to tell the operator.
+
+    They were taken by another client at another time, so they are shown and never judged.
+    """
     target = _server_target(writer.session)
     run = points.server_of(target)
     known = [trial.params for trial in writer.session.trials_of(target)]

@@ -1,4 +1,4 @@
-"""Which launches of a search are asked the fixed prompts, and what follows from their answers.
+"""Decides which launches of a search are asked the fixed prompts, and judges their answers.
 
 A launch answers after its timed loads, so a check costs no launch of its own. Only harm needs one:
 it is believed once a second launch of the baseline has shown how the baseline itself varies.
@@ -29,7 +29,10 @@ def awaiting_the_baseline(session: Session, target: Target) -> list[Trial]:
 
 
 def is_to_be_asked(session: Session, trial: Trial, launch: Launch) -> bool:
-    """A candidate is asked once it could be exported, and the baseline when one needs it."""
+    """Returns whether this launch is to answer the fixed prompts.
+
+    A candidate is asked once it could be exported, and the baseline when a candidate needs it.
+    """
     target, given = session.targets[trial.target_id], len(answers_of(session, trial))
     run = points.server_of(target)
     if trial.is_baseline:

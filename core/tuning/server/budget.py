@@ -1,4 +1,4 @@
-"""How many launches a session's time buys, and the smallest gain that they can show."""
+"""Works out how many launches a session's time buys, and the smallest gain that they can show."""
 
 import math
 import statistics
@@ -21,16 +21,19 @@ _LAUNCHES_FOR_EACH_BASELINE = 8
 
 @dataclass(frozen=True)
 class Budget:
+    """A budget divides a search's time into launches of the baseline, candidates and proof."""
+
     settings: Settings
     launch_s: float
-    """One launch with a whole sweep."""
+    """This is the time of one launch with a whole sweep."""
     space_size: int | None
     is_measured: bool = False
     is_a_phase: bool = False
-    """Of `optimize`, whose other phases measure the baseline and give the proof."""
+    """The search may be a phase of `optimize`, whose other phases give the baseline and proof."""
 
     @classmethod
     def assumed(cls, run: ServerRun, settings: Settings) -> "Budget":
+        """Returns the budget before any launch, from a guess at how long one takes."""
         traffic = run.traffic
         reply_s = traffic.output_tokens * _ASSUMED_TPOT_S
         load_s = (
@@ -41,6 +44,7 @@ class Budget:
 
     @classmethod
     def of(cls, session: Session, target: Target) -> "Budget":
+        """Returns a session's budget, from the baseline's launches once it has any."""
         baseline = session.baseline_of(target)
         swept = points.complete_launches(session, baseline, ["coarse"]) if baseline else []
         run, settings, phase = (
@@ -62,7 +66,7 @@ class Budget:
 
     @property
     def pairs(self) -> int:
-        """In each round of a confirmation. A short budget takes fewer, to leave room to search."""
+        """Returns the pairs in a round of confirmation. A short budget keeps room to search."""
         wanted = self.settings.confirm_pairs
         if self.launches is None:
             return wanted
@@ -74,6 +78,7 @@ class Budget:
 
     @property
     def relaunches(self) -> int:
+        """Returns how many leaders are launched again before one is confirmed."""
         return self._affordable(self.settings.server_finalists, launches_for_each=8)
 
     @property
@@ -82,6 +87,7 @@ class Budget:
 
     @property
     def reserve_s(self) -> float:
+        """Returns the time that the search must leave for finalists and their confirmation."""
         return (self.relaunches + self.confirming_launches) * self.launch_s
 
     def text(self) -> str:
@@ -133,8 +139,11 @@ def baseline_phase_repeats(session: Session) -> int:
 
 
 def alpha_for(settings: Settings, judged_before: int) -> float:
-    """Halved for each further trial. Half of an interval's risk is that of a false gain, so those
-    risks add up to less than 1 - confidence, however many trials are judged."""
+    """Returns the risk that one round of a confirmation may take.
+
+    It is halved for each further trial. Half of an interval's risk is that of a false gain, so
+    those risks add up to less than 1 - confidence, however many trials are judged.
+    """
     return (1 - settings.confidence) / settings.confirm_rounds * 0.5**judged_before
 
 
@@ -145,12 +154,13 @@ def t_quantile(share: float, pairs: int) -> float:
 
 
 def detectable_gain(relative_sd: float, pairs: int, settings: Settings) -> float:
-    """The true gain that one round of confirmation proves four times in five."""
+    """Returns the true gain that one round of confirmation proves four times in five."""
     spread = t_quantile(1 - alpha_for(settings, 0) / 2, pairs) + t_quantile(_POWER, pairs)
     return (1 + settings.margin) * math.exp(spread * relative_sd * math.sqrt(2 / pairs)) - 1
 
 
 def noise_text(session: Session, target: Target) -> str | None:
+    """Describes the baseline's noise and the gain that can show, once the noise is known."""
     noise = points.noise_of(session, target)
     if noise is None:
         return None

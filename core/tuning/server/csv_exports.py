@@ -1,4 +1,4 @@
-"""The CSV tables of a server session."""
+"""Writes the CSV tables of a server session."""
 
 import json
 from collections.abc import Callable
@@ -98,24 +98,27 @@ class _Rows:
 
 
 def trials_csv(session: Session, target: Target) -> str:
-    """Each trial at its best load."""
+    """Returns a row for each trial, at its best load."""
     rows = _Rows(session, target)
     trials = session.trials_of(target)
     return as_csv(_COLUMNS, [rows.of(t, points.shown_point_of(session, t)) for t in trials])
 
 
 def points_csv(session: Session, target: Target) -> str:
+    """Returns a row for each trial at each of its loads."""
     rows = _Rows(session, target)
     found = [rows.of(t, p) for t in session.trials_of(target) for p in points.points_of(session, t)]
     return as_csv(_COLUMNS, found)
 
 
 def front_csv(session: Session, target: Target) -> str:
+    """Returns a row for each point on the front."""
     rows = _Rows(session, target)
     return as_csv(_COLUMNS, [rows.of(session.trials[p.trial_id], p) for p in rows.front])
 
 
 def best_csv(session: Session, target: Target) -> str:
+    """Returns one row with the best trial, and the verdict on the challenger."""
     rows, leaderboard = _Rows(session, target), ranking.leaderboard_of(session, target)
     best, challenger = leaderboard.best, leaderboard.challenger
     row: CsvRow = {
@@ -134,7 +137,7 @@ def best_csv(session: Session, target: Target) -> str:
 
 
 def samples_csv(session: Session, target: Target) -> str:
-    """A row for each request."""
+    """Returns a row for each request."""
     rows: list[CsvRow] = []
     for taken in store.measurements_of(session.folder):
         common = {

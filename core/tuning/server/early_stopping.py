@@ -1,4 +1,4 @@
-"""When the rest of a launch's sweep is not worth its time."""
+"""Decides when the rest of a launch's sweep is not worth its time."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ _SLACK_S = 30.0
 
 
 def past_a_limit(run: ServerRun, result: LoadResult, hopeless: float) -> str | None:
-    """Latency only grows with load."""
+    """Returns why to stop if a latency is far past its limit, as it only grows with load."""
     for metric, limit_ms in run.limits_ms.items():
         if result.metrics.get(metric, 0) > limit_ms * (1 + hopeless):
             return (
@@ -32,7 +32,10 @@ def far_behind(
     hopeless: float,
     noise: float,
 ) -> str | None:
-    """On both axes, at two loads, and not catching up: some settings only pay under high load."""
+    """Returns why to stop if a launch is far behind the baseline on both axes at two loads.
+
+    One that is catching up goes on, since some settings only pay under high load.
+    """
     theirs = {point.load: point.metrics for point in baseline}
     axes = points.axes_of(run)
     latest = results[-_LOADS_BEHIND:]
@@ -49,6 +52,7 @@ def far_behind(
 
 
 def longest_load_s(baseline: Sequence[Point], load: float) -> float | None:
+    """Returns how long a load may take, going by the baseline, or None if that has not run it."""
     durations = [point.metrics["duration_s"] for point in baseline if point.load == load]
     if not durations:
         return None

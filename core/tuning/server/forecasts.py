@@ -13,7 +13,7 @@ from rocmtune.core.session.store import Writer
 
 
 def guide_of(writer: Writer, target: Target, gpus: int) -> Guide | None:
-    """None unless the evaluation is hybrid."""
+    """Returns the guide of a hybrid search and stores its forecast. Other searches get None."""
     if writer.session.settings.evaluation != "hybrid":
         return None
     guide = Guide(writer.session, target, gpus)
@@ -22,7 +22,7 @@ def guide_of(writer: Writer, target: Target, gpus: int) -> Guide | None:
 
 
 def check_and_forecast(writer: Writer, target: Target, gpus: int) -> None:
-    """Before the first launch, so that a model which cannot be estimated costs none."""
+    """Forecasts before the first launch, so that a model which cannot be estimated costs none."""
     if writer.session.settings.evaluation != "hybrid":
         return
     try:
@@ -31,15 +31,14 @@ def check_and_forecast(writer: Writer, target: Target, gpus: int) -> None:
             guide := guide_of(writer, target, gpus)
         ):
             unfit = sum(option.refusal is not None for option in guide.forecast.options)
-            writer.log(
-                wording.outcome_text(guide.forecast)
-                + f"; {unfit} layout(s) cannot run" * bool(unfit)
-            )
+            remark = f"; {unfit} layout(s) cannot run" if unfit else ""
+            writer.log(wording.outcome_text(guide.forecast) + remark)
     except InputError as error:
         raise InputError(f"{error}; --evaluation real needs no model") from None
 
 
 def forecast_alone(writer: Writer, target: Target) -> None:
+    """Finishes a session with only a forecast, and launches nothing."""
     session, run = writer.session, points.server_of(target)
     if run.searched is None or not session.trials:
         part = system_named(Subject(session, target).system).part

@@ -1,4 +1,4 @@
-"""What the telemetry says of the GPUs that a server runs on."""
+"""Reads from the session's telemetry what it says of the GPUs that a server runs on."""
 
 import statistics
 import time
@@ -18,7 +18,10 @@ _SHARE_THAT_MAY_LINGER = 0.01
 
 
 class GpuSensors:
-    """Empty on a CPU, whose sensors are the whole machine's, and wherever a sensor is missing."""
+    """These sensors give the power, memory and disturbances of one launch's GPUs.
+
+    They know nothing on a CPU, whose sensors are the whole machine's, or where a sensor is missing.
+    """
 
     def __init__(self, session: Session, devices: Sequence[Device]) -> None:
         environment = session.run.environment
@@ -30,7 +33,7 @@ class GpuSensors:
         self._memory_before = self._memory_since(time.time() - _STALE_AFTER_S)
 
     def collect(self) -> None:
-        """A session keeps only the latest readings in memory, and a load can outlast them."""
+        """Keeps the latest readings, as a load can outlast those that the session has in memory."""
         for index in self._indices:
             self._taken |= {each.id: each for each in list(self._session.readings[index])[-3:]}
 
@@ -38,6 +41,7 @@ class GpuSensors:
         return [each for each in self._taken.values() if window[0] <= each.taken_at <= window[1]]
 
     def power_w(self, window: tuple[float, float]) -> float | None:
+        """Returns the GPUs' mean power in all, or None unless each was read in the window."""
         by_device = defaultdict(list)
         for reading in self._within(window):
             if "power_w" in reading.metrics:
@@ -76,6 +80,7 @@ class GpuSensors:
         return None
 
     def memory_still_held(self, ended_at: float) -> str | None:
+        """Returns why the memory is not known to be free again, or None once it is."""
         if not self.has_read_since(ended_at):
             return "the GPUs have not been read since"
         slack_bytes = max(_MEMORY_SLACK_BYTES, _SHARE_THAT_MAY_LINGER * self._memory_bytes)

@@ -1,4 +1,4 @@
-"""Tells a launch that failed by chance from one that will fail again."""
+"""Decides whether a failed launch is tried again, doubts the machine, or closes part of a space."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,9 +12,26 @@ _TRIES_OF_A_NEW_SERVER, _TRIES_OF_ONE_THAT_HAS_RUN = 2, 3
 _FAILURES_UNDER_LOAD_OF_AN_UNSTABLE_SERVER = 2
 _STREAK = 3
 
+# 1 where more of a setting asks more of a GPU's memory, -1 where less does, 0 with no known order.
+_COMMON = {
+    **{"tp": -1, "pp": -1, "max_seqs": 1, "max_batched_tokens": 1, "context": 1},
+    **{"dp": 0, "ep": 0, "kv_dtype": 0, "speculative": 0},
+}
+_DIRECTIONS = {
+    # A larger fraction makes room for the KV cache, and takes it from everything else.
+    "no room": _COMMON | {"memory_fraction": -1},
+    "out of memory": _COMMON | {"memory_fraction": 1},
+    "occupied": {"memory_fraction": 1},
+}
+_SPEED_ONLY = ("aiter", "attention")
+"""These roles change how a step runs, but not whether the weights leave room for a cache."""
+
 
 def deserves_another_try(causes: Sequence[str | None], *, has_run: bool) -> bool:
-    """`causes` are those of a server's failures since it last ran, the latest last."""
+    """Returns whether a server may have failed by chance.
+
+    `causes` are those of its failures since it last ran, the latest last.
+    """
     if has_run or causes[-1] == "killed":
         return len(causes) < _TRIES_OF_ONE_THAT_HAS_RUN
     is_certain = causes[-1] in _OF_THE_SETTINGS + _OF_MEMORY
@@ -22,7 +39,10 @@ def deserves_another_try(causes: Sequence[str | None], *, has_run: bool) -> bool
 
 
 def trial_deserves_another_try(session: Session, trial: Trial) -> bool:
-    """A candidate that keeps dying under load is not safe to export, however often it survives."""
+    """Returns whether a trial whose launch has failed is launched again.
+
+    A candidate that keeps dying under load is not safe to export, however often it survives.
+    """
     launches = session.launches_of(trial)
     crashes = [e for e in launches if e.state == "failed" and e.start_s and e.cause != "killed"]
     if not trial.is_baseline and len(crashes) >= _FAILURES_UNDER_LOAD_OF_AN_UNSTABLE_SERVER:
@@ -43,7 +63,7 @@ def latest_failures(launches: Sequence[Launch]) -> list[Launch]:
 
 
 def doubts_the_machine(session: Session, *, is_ending: bool) -> bool:
-    """Whether the latest failures call for a launch of the baseline, which is known to run.
+    """Returns whether the latest failures call for a launch of the baseline, which has run before.
 
     If that fails too, the fault is not the candidates'. A session does not end on such a doubt.
     """
@@ -52,22 +72,9 @@ def doubts_the_machine(session: Session, *, is_ending: bool) -> bool:
     return len(causes) >= (1 if is_ending else _STREAK) or "occupied" in causes
 
 
-# 1 where more of a setting asks more of a GPU's memory, -1 where less does, 0 with no known order.
-_COMMON = {
-    **{"tp": -1, "pp": -1, "max_seqs": 1, "max_batched_tokens": 1, "context": 1},
-    **{"dp": 0, "ep": 0, "kv_dtype": 0, "speculative": 0},
-}
-_DIRECTIONS = {
-    # A larger fraction makes room for the KV cache, and takes it from everything else.
-    "no room": _COMMON | {"memory_fraction": -1},
-    "out of memory": _COMMON | {"memory_fraction": 1},
-    "occupied": {"memory_fraction": 1},
-}
-_SPEED_ONLY = ("aiter", "attention")
-"""They change how a step runs, but not whether the weights leave room for a cache."""
-
-
 class MemoryFailures:
+    """Memory failures close the part of a space that asks as much as a launch that ran out."""
+
     def __init__(self, session: Session, target: Target, command: ServerCommand) -> None:
         self._command = command
         trials = [trial for trial in session.trials_of(target) if trial.origin == "measured"]
@@ -88,10 +95,14 @@ class MemoryFailures:
         return list(self._lessons)
 
     def dooms(self, params: Params) -> bool:
+        """Returns whether these settings ask at least as much memory as some that failed."""
         return any(self._asks_as_much(params, *lesson) for lesson in self._lessons.values())
 
     def _directions(self, failed: Params, cause: str) -> dict[str, int]:
-        """Any other change may have been the cause, so the lesson holds only where it is kept."""
+        """Returns which way each setting asks for more memory.
+
+        Any other change may have been the cause, so the lesson holds only where that is kept.
+        """
         command, roles = self._command, self._command.adapter.roles
         harmless = _SPEED_ONLY if cause == "no room" else ()
         others = {

@@ -25,6 +25,8 @@ _OWN_FAULTS = ("no room", "out of memory", "fault", "capacity")
 
 
 class Launcher:
+    """A launcher carries out one launch of a search, on GPUs that its scheduler has leased."""
+
     def __init__(
         self,
         writer: Writer,
@@ -48,6 +50,7 @@ class Launcher:
         )
 
     def run(self) -> Steps[None]:
+        """Runs the launch to its end, and records it also if it fails or is cancelled."""
         launch, trial, folder = self._launch, self.step.trial, self._session.folder
         self._recorder.begin(launch, trial)
         started_at, log = time.monotonic(), logs.path_of(folder, launch)
@@ -98,7 +101,7 @@ class Launcher:
             raise problem
 
     def _ask_for_answers(self, server: Server) -> Steps[float]:
-        """Returns the seconds that it took."""
+        """Asks the fixed prompts if this launch is to answer, and returns the seconds taken."""
         launch, started_at = self._launch, time.monotonic()
         if answer_checks.is_to_be_asked(self._session, self.step.trial, launch):
             launch.activity = "answering the fixed prompts"
@@ -141,7 +144,7 @@ class Launcher:
 
     @property
     def _baseline_points(self) -> list[points.Point]:
-        """Those to cut by; none for a launch that is measured whatever it shows."""
+        """Returns the points to stop early by, or none if the launch is measured in any case."""
         trial, baseline = self.step.trial, self._session.baseline_of(self._target)
         is_exempt = (
             trial.is_baseline or trial.pinned or trial.by_operator or self.step.stage != "coarse"

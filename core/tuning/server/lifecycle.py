@@ -1,4 +1,4 @@
-"""One server from its start to its end, the same for every framework.
+"""Takes one server from its start to its end, in the same way for every framework.
 
 Each method that waits is a generator, which yields whenever the engine should get on with other
 things. `Cancelled` is thrown into it, and `end` must be run whatever happened.
@@ -40,6 +40,7 @@ from rocmtune.core.workers.process import Died, Done, WorkerProcess
 
 T = TypeVar("T")
 Steps = Generator[None, None, T]
+"""Steps are work that yields to the engine whenever it waits, and returns a result at its end."""
 
 _NO_DEADLINE_S = 10 * 365 * 86400.0
 _SILENCE_AFTER_A_FAULT_S = 60.0
@@ -51,6 +52,8 @@ _CLIENT_DEATHS_FORGIVEN = 2
 
 
 class LaunchError(Exception):
+    """A launch has failed, and `cause` is the kind of its failure."""
+
     def __init__(self, text: str, cause: Cause = "other") -> None:
         super().__init__(text)
         self.cause = cause
@@ -63,6 +66,7 @@ def pause_for(duration_s: float) -> Steps[None]:
 
 
 def device_mask(session: Session, devices: Sequence[Device]) -> dict[str, str]:
+    """Returns the variables that let a server see only these devices."""
     assert session.run.environment is not None
     if (kind := session.run.environment.kind) != "cpu":
         return visible_devices([device.index for device in devices], kind)
@@ -72,7 +76,10 @@ def device_mask(session: Session, devices: Sequence[Device]) -> dict[str, str]:
 
 
 class Server:
-    """One launch of a trial's server, with the process that sends it requests."""
+    """A server is one launch of a trial's command, with the process that sends it requests.
+
+    `ServerPool.launch` makes one.
+    """
 
     def __init__(
         self,
@@ -90,7 +97,7 @@ class Server:
         command.reread_config_file()
         self._request = json.loads(secrets.revealed(json.dumps(self._run.traffic.request)))
         self.gpus = len(devices)
-        """What its figures per GPU are divided by."""
+        """Its figures per GPU are divided by this number."""
         self.sensors = GpuSensors(self._session, devices)
         self.ports = self.port, spare_port = ports
         measured = command.measured(params, self.port, spare_port)
@@ -107,7 +114,7 @@ class Server:
         self._has_built = False
 
     def wait_for_a_token(self) -> Steps[Endpoint]:
-        """Returns once it serves, and is known to hold as much as the baseline does."""
+        """Returns once the server answers, and is known to hold as much as the baseline does."""
         settings = self._session.settings
         url = f"http://{LOOPBACK}:{self.port}"
         job = ReadyJob(url, self._run, settings.launch_timeout_s, self._request)
@@ -142,7 +149,7 @@ class Server:
             self._writer.save(self._target)
 
     def _count_gpus(self) -> Steps[None]:
-        """A figure per GPU is only as true as the count, so the sensors must bear it out."""
+        """Checks the count of GPUs against the sensors, as a figure per GPU depends on it."""
         asked_at = time.time()
         while not self.sensors.has_read_since(asked_at):
             if time.time() - asked_at > _LONGEST_WAIT_FOR_A_READING_S:
@@ -170,7 +177,10 @@ class Server:
         )
 
     def measure(self, load: float, longest_s: float | None = None) -> Steps[LoadReport]:
-        """`longest_s` does not cover the warm-up, in which a server may build kernels."""
+        """Warms the server up at a load, and measures it. Raises LaunchError for bad replies.
+
+        `longest_s` does not cover the warm-up, in which a server may build kernels.
+        """
         at, job = self._run.traffic.load_text(load), self.load_job(load)
         rejection = None
         if load not in self._warm_loads:
@@ -202,7 +212,7 @@ class Server:
     def measure_undisturbed(
         self, load: float, longest_s: float | None, warn: Callable[[str], None]
     ) -> Steps[tuple[LoadReport, LoadResult]]:
-        """Returns the first quiet attempt, or else the last, flagged. The result has the power."""
+        """Returns the first undisturbed measurement, or else the last, flagged, with its power."""
         for retakes_left in range(self._session.settings.retakes, -1, -1):
             report = yield from self.measure(load, longest_s)
             disturbance = self.sensors.disturbance(report.window)
@@ -221,7 +231,7 @@ class Server:
         return report, LoadResult(load, metrics, disturbance)
 
     def end(self, is_stopping: Callable[[], bool]) -> Steps[str | None]:
-        """Returns once nothing of it is left, with what is wrong if its memory is still held.
+        """Ends the server, and returns what is wrong if its GPU memory has not come back.
 
         A driver can take minutes to reclaim a large model's, so the wait lasts while it falls.
         """
@@ -244,6 +254,7 @@ class Server:
         return None
 
     def close(self) -> None:
+        """Kills whatever is left of the server and its client, without waiting for its memory."""
         self._drop_client()
         self.process.close()
 
@@ -309,7 +320,7 @@ class Server:
 
 
 class _LogWatch:
-    """A server whose worker has died can wait for it for ever."""
+    """A log watch notices silence after a fault, as a server may wait for a dead worker."""
 
     def __init__(self, log: Path, start: int) -> None:
         self._log, self._start = log, start

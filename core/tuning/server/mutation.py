@@ -1,4 +1,4 @@
-"""The guided loop: change one setting of the best so far, measure, and keep or discard it."""
+"""Searches by changing one setting of the best trial so far, and keeping or discarding that."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -27,15 +27,17 @@ _REMEDIES = {
 
 @dataclass(frozen=True)
 class Decision:
+    """A decision says whether a trial was kept as the new best, and why."""
+
     trial: Trial
     rival: Trial
-    """The best before it."""
+    """This was the best trial before it."""
     is_kept: bool
     reason: str
 
 
 def decisions(session: Session, target: Target) -> list[Decision]:
-    """Replayed from the records, so that a prune or a restart changes nothing else."""
+    """Returns each decision, replayed from the records so that a restart changes none."""
     best, step = session.baseline_of(target), points.smallest_step(session, target)
     found: list[Decision] = []
     for trial in session.trials_of(target):
@@ -70,6 +72,8 @@ def _weighed(session: Session, trial: Trial, best: Trial, step: float) -> tuple[
 
 
 class MutationSampler(DistinctSampler):
+    """This sampler proposes the likeliest single change of the best trial, and says why."""
+
     def __init__(
         self,
         space: Space,

@@ -1,4 +1,4 @@
-"""What a server target needs next. It follows from the records alone, as a kernel's plan does."""
+"""Decides what a server target needs next, from the records alone, as a kernel's planner does."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,17 +25,22 @@ _SLO_RATIO_AT_THE_EDGE = 0.98
 
 @dataclass(frozen=True)
 class LaunchStep:
+    """This step launches a trial's server, and measures it at these loads."""
+
     trial: Trial
     stage: Stage
     loads: tuple[float, ...]
     repeat: int = 0
     rival: Trial | None = None
+    """In a confirmation this is the trial being confirmed, also in the baseline's launches."""
     give_up_at_s: float | None = None
-    """On the session's clock: a candidate that hangs must not take the confirmation's time."""
+    """The launch is cancelled at this time of the session, to save the confirmation's time."""
 
 
 @dataclass(frozen=True)
 class JudgeStep:
+    """This step gives a verdict on a trial, from its launches and the baseline's in pairs."""
+
     trial: Trial
     ours: list[Launch]
     theirs: list[Launch]
@@ -44,17 +49,21 @@ class JudgeStep:
 
 @dataclass(frozen=True)
 class TrimStep:
+    """This step adds the next trial of a trimming, or records where that has ended."""
+
     leader: Trial
     trimming: Trimming
 
 
 @dataclass(frozen=True)
 class ProposeStep:
-    pass
+    """This step asks the sampler for a new trial."""
 
 
 @dataclass(frozen=True)
 class EndSearchStep:
+    """This step ends the search, as its time is up or the front has stopped moving."""
+
     by: Literal["time", "front"]
 
 
@@ -62,6 +71,8 @@ ServerStep = LaunchStep | JudgeStep | TrimStep | ProposeStep | EndSearchStep
 
 
 class Planner:
+    """A planner chooses the next step of a server target. One is made for each decision."""
+
     def __init__(
         self, session: Session, target: Target, running: Sequence[LaunchStep] = ()
     ) -> None:
@@ -81,6 +92,7 @@ class Planner:
             self._left_s = self._phase.left_s
 
     def plan(self, *, can_propose: bool) -> tuple[TargetState, ServerStep | None]:
+        """Returns the target's state, and its next step when no launch is running."""
         session, target = self._session, self._target
         if self._baseline.is_pending:
             first = LaunchStep(self._baseline, "coarse", self._loads)
@@ -105,8 +117,11 @@ class Planner:
         return "held" if is_held or (self._baseline.paused and self._confirm()) else "done", None
 
     def beside(self, *, can_propose: bool) -> ServerStep | None:
-        """What may start while other launches run. Neighbours share the host's cores and power,
-        so they only search: the first baseline, the finalists and the confirmation run alone."""
+        """Returns a step that may start while other launches run, if there is one.
+
+        Neighbours share the host's cores and power, so they only search. The first baseline, the
+        finalists and the confirmation run alone.
+        """
         if self._baseline.is_pending or any(step.stage != "coarse" for step in self._running):
             return None
         if self._phase and self._phase.name == "baseline":
@@ -117,7 +132,7 @@ class Planner:
         return None if isinstance(step, EndSearchStep) else step
 
     def _baseline_if_needed(self, *, is_ending: bool) -> LaunchStep | None:
-        """Its answers may be needed to judge a candidate's, or its start to clear the machine."""
+        """Launches the baseline if its answers are needed, or if the machine is in doubt."""
         session = self._session
         has_time = self._left_s >= self._budget.launch_s
         awaiting = answer_checks.awaiting_the_baseline(session, self._target)
@@ -172,7 +187,7 @@ class Planner:
         return count * self._budget.launch_s if count > 1 and not self._phase else 0.0
 
     def _relaunch(self) -> ServerStep | None:
-        """The best of many noisy launches was lucky, so the leaders are each launched again."""
+        """Launches the next leader again, since the best of many noisy launches was lucky."""
         session = self._session
         leaders = [trial for trial in self._rivals if ranking.is_ahead(session, trial, "coarse")]
         leaders.sort(key=lambda t: ranking.search_merit(session, t, "coarse"), reverse=True)
@@ -183,7 +198,7 @@ class Planner:
         return LaunchStep(untimed[0], "precise", self._loads) if untimed else None
 
     def _confirm(self) -> ServerStep | None:
-        """The leader, and while none is proven the next; or the fastest pin alone."""
+        """Confirms the fastest pin, or else the leader and, while none is proven, the next."""
         if self._phase:
             return None
         session = self._session
@@ -270,7 +285,7 @@ class Planner:
         return None
 
     def loads_to_confirm(self, trial: Trial) -> tuple[float, ...]:
-        """Both sides run each one's best load, and any that may in truth be the baseline's best."""
+        """Returns each side's best load, and any other that may in truth be the baseline's best."""
         objective = self._target.objective
         its_sweep = points.points_of(self._session, trial, points.SEARCH_STAGES)
         if not its_sweep and trial.trimmed_from:
@@ -294,7 +309,7 @@ class Planner:
         return tuple(sorted({ours.load, theirs.load, *others}))
 
     def _edge(self, sweep: Sequence[Point], best: Point) -> list[float]:
-        """The load between the best and the next at which the limits should just be met."""
+        """Returns the load between the best and the next at which the limits are just met."""
         above = next((point for point in sweep if point.load > best.load), None)
         if above is None or above.meets_limits or best.slo_ratio >= _SLO_RATIO_AT_THE_EDGE:
             return []

@@ -1,4 +1,4 @@
-"""The one way to lease a session's GPUs and launch a server on them."""
+"""Leases a session's GPUs and launches servers on them, for a search and for every phase."""
 
 import contextlib
 import time
@@ -17,7 +17,7 @@ _FIND_PROCESSES_EVERY_S = 0.5
 
 
 class ServerPool:
-    """A session's GPUs, and the servers that are running on them.
+    """A pool holds a session's GPUs, and the servers that are running on them.
 
     A search and the phases of `optimize` both call `lease` until it succeeds, and then `launch`.
     The GPUs stay locked against other sessions from one launch to the next, until `release`.

@@ -1,4 +1,4 @@
-"""Before the first launch: reads the installed server's help, and settles the space."""
+"""Reads the installed server's help and settles the space, before the first launch."""
 
 import contextlib
 import time
@@ -18,6 +18,7 @@ from rocmtune.core.tuning.server.lifecycle import Steps
 
 
 def read_help(session: Session, command: ServerCommand) -> Steps[Help | None]:
+    """Returns the server's help, or None if flags are not checked. Raises if it lists none."""
     log, title = logs.path_of(session.folder, None), command.adapter.title
     flags = command.adapter.help_flags if command.run.check_flags else ()
     for flag in flags:
@@ -47,6 +48,7 @@ def with_help(run: ServerRun, server_help: Help) -> ServerRun:
 
 
 def settle(writer: Writer, target: Target, server_help: Help | None) -> None:
+    """Stores the space and the baseline's trial. Raises InputError if the baseline cannot run."""
     session, run = writer.session, points.server_of(target)
     environment = session.run.environment
     assert environment is not None

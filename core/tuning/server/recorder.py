@@ -30,6 +30,8 @@ _FAILURE_KINDS: dict[str | None, FailureKind] = {
 
 
 class LaunchRecorder:
+    """A launch recorder stores what a server search's steps have found, and logs it."""
+
     def __init__(self, writer: Writer) -> None:
         self._writer, self._session = writer, writer.session
         self._warned_of: set[str] = set()
@@ -45,6 +47,7 @@ class LaunchRecorder:
         self._writer.save(trial, launch)
 
     def finish(self, target: Target, launch: Launch, measurements: Sequence[Measurement]) -> None:
+        """Stores how a launch ended and what follows for its trial, in one transaction."""
         trial = self._session.trials[launch.trial_id]
         with self._writer.transaction():
             self._writer.save(launch)
@@ -123,6 +126,7 @@ class LaunchRecorder:
                 )
 
     def report_idle_settings(self, target: Target) -> None:
+        """Warns of each setting that seems to have no effect under this load."""
         names, bound = trimming.settings_without_effect(self._session, target)
         command = ServerCommand(points.server_of(target))
         for name in names:
@@ -171,7 +175,7 @@ class LaunchRecorder:
             self._writer.log(f"nothing that asks as much memory as trial {trial.id} will be tried")
 
     def _stop(self, target: Target, launch: Launch) -> None:
-        """If even the baseline fails, the trials that failed just before it are not to blame."""
+        """Fails the target for its baseline's failure, and requeues the latest failed trials."""
         session = self._session
         failures = launch_failures.latest_failures(list(session.launches.values()))
         victims = {each.trial_id: session.trials[each.trial_id] for each in failures}

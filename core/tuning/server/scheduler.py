@@ -30,6 +30,8 @@ _ENDED = object()
 
 
 class ServerScheduler:
+    """The server scheduler is the runner of a server session, and of `optimize`'s search."""
+
     only_awaits_a_reading = False
 
     def __init__(
@@ -67,7 +69,7 @@ class ServerScheduler:
         return bool(self._preparing or self._launches) or not self._is_at_rest
 
     def account_text(self, start_up_s: float) -> None:
-        """Each launch records its own times."""
+        """Returns no account, since each launch records its own times."""
 
     def reconsider(self) -> None:
         self._can_propose, self._is_at_rest, self._may_have_room = True, False, True
@@ -76,7 +78,7 @@ class ServerScheduler:
                 self._cancel(launcher)
 
     def wind_down(self) -> bool:
-        """Ends the servers in good order. True until that is done."""
+        """Ends the servers in good order, and returns True until that is done."""
         for launcher in list(self._launches):
             launcher.is_stopping = True
             self._cancel(launcher)
@@ -140,7 +142,7 @@ class ServerScheduler:
         )
 
     def _take_next_step(self) -> bool:
-        """True if there is more to do at once."""
+        """Takes the planner's next step, and returns whether more can be done at once."""
         target = self._target
         if not self._is_settled or points.server_of(target).searched is None:
             preparation.settle(self._writer, target, self._help)
@@ -172,7 +174,7 @@ class ServerScheduler:
         return step is not None
 
     def _take_a_step_beside(self) -> bool:
-        """True if there is more to do at once."""
+        """Takes a step beside the running launches, and returns whether more can be done now."""
         target, settings = self._target, self._session.settings
         # Each mutation builds on the result of the last.
         is_alone = settings.strategy == "mutate" or any(
@@ -221,7 +223,10 @@ class ServerScheduler:
         return False
 
     def _is_refused(self, command: ServerCommand, trial: Trial) -> bool:
-        """For the operator's own trials, and those of a session that has lost GPUs."""
+        """Fails a waiting trial that cannot be launched, and returns whether it did.
+
+        That can happen to the operator's own trials, and in a session that has lost GPUs.
+        """
         try:
             reason = space.why_invalid(command, trial.params, len(self._devices))
             if reason := reason or drop_in.why_unproven(command, trial.params):

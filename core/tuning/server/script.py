@@ -1,4 +1,4 @@
-"""A shell script that starts a trial's server, as the operator would deploy it."""
+"""Writes a shell script that starts a trial's server, as the operator would deploy it."""
 
 import re
 import shlex
@@ -25,6 +25,7 @@ _SHELL_TEXT = re.compile("\0(.*?)\0")
 
 
 def trial_to_export(session: Session, target: Target, trial_id: int | None) -> Trial:
+    """Returns the trial of this number, or the best. Raises InputError unless it was measured."""
     trial = (
         ranking.leaderboard_of(session, target).best
         if trial_id is None
@@ -44,6 +45,7 @@ def trial_to_export(session: Session, target: Target, trial_id: int | None) -> T
 
 
 def warnings_of(session: Session, target: Target, trial_id: int | None) -> list[str]:
+    """Returns what the operator should know before deploying this trial."""
     trial = trial_to_export(session, target, trial_id)
     verdict, found = session.verdicts.get(trial.id), []
     if trial.is_baseline and trial_id is None and not trial.pinned:
@@ -68,6 +70,7 @@ def _reservations(session: Session, trial: Trial) -> list[str]:
 
 
 def script_of(session: Session, target: Target, trial: Trial) -> str:
+    """Returns a trial's script, whose comments give the evidence for it."""
     command = ServerCommand(points.server_of(target))
     return script_for(session, command, trial.params, _remarks(session, command, trial))
 
@@ -84,6 +87,7 @@ def script_for(
     remarks: Sequence[str],
     first_lines: Sequence[str] = (),
 ) -> str:
+    """Returns the script for these settings, with `remarks` as its opening comments."""
     run, deployed = command.run, command.deployed(params, **_ADDRESS)
     has_address = command.adapter is TEMPLATE or any("{port}" in word for word in run.command)
     usage = "HOST and PORT set its address; any" if has_address else "Any"
@@ -129,7 +133,7 @@ def _masks(session: Session, command: ServerCommand, params: Params) -> list[str
 
 
 def _longer_start(session: Session, command: ServerCommand) -> list[str]:
-    """The server's own time-out was raised for tuning. A slow starter needs that here too."""
+    """Raises the start's time-out for a slow starter, as it was raised for tuning."""
     if command.adapter.start_time_out is None:
         return []
     name, default_s = command.adapter.start_time_out

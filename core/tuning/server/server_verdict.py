@@ -23,7 +23,7 @@ _SMALLEST = 1e-9
 
 
 def interval(values: Sequence[float], alpha: float) -> tuple[float, float, float]:
-    """The geometric mean, and its bounds."""
+    """Returns the geometric mean of the values, and the bounds of its interval."""
     logs = [math.log(max(value, _SMALLEST)) for value in values]
     mean = statistics.fmean(logs)
     reach = t_quantile(1 - alpha / 2, len(logs)) * statistics.stdev(logs) / math.sqrt(len(logs))
@@ -31,7 +31,7 @@ def interval(values: Sequence[float], alpha: float) -> tuple[float, float, float
 
 
 def deserves_more_pairs(verdict: Verdict, more: int, margin: float) -> bool:
-    """Not if the gain is so small against its noise that they could hardly prove it."""
+    """Returns whether `more` pairs have a fair chance to settle an inconclusive verdict."""
     if verdict.outcome != "inconclusive" or verdict.note in (MISSES_LIMITS, DOES_LESS_WORK):
         return False
     share, pairs = 1 - verdict.alpha / 2, verdict.pairs
@@ -51,8 +51,11 @@ def judge(
     margin: float,
     repeat: int,
 ) -> Verdict:
-    """Each side runs at its own best load within the limits. The baseline gets the benefit of the
-    doubt there: noise that pushed it just past a limit would otherwise look like a large gain."""
+    """Returns the verdict on pairs of launches, with each side at its best load within the limits.
+
+    The baseline gets the benefit of the doubt there: noise that pushed it just past a limit would
+    otherwise look like a large gain.
+    """
 
     def series(launches: Sequence[Launch], load: float, metric: str) -> list[float]:
         results = (result for launch in launches for result in launch.results)

@@ -1,4 +1,4 @@
-"""The search of a server's settings: two objectives, under the latency limits.
+"""Searches a server's settings for two objectives, under the latency limits.
 
 A launch takes minutes, so the study is simply rebuilt from the records for each proposal.
 """
@@ -27,7 +27,7 @@ _MOST_SLO_RATIO = 100.0
 def propose(
     session: Session, target: Target, gpus: int, guide: Guide | None = None
 ) -> Trial | None:
-    """None once the space is exhausted. The caller stores the trial."""
+    """Returns the next trial, or None once the space is exhausted. The caller stores it."""
     command = ServerCommand(points.server_of(target))
     space = search_space(command, gpus)
     if not space.choices:
@@ -74,7 +74,7 @@ def propose(
 
 
 def _in_space(command: ServerCommand, space: Space, trial: Trial) -> Params | None:
-    """None for a trial from another space, or with the operator's own settings."""
+    """Returns a trial's point in the space, or None if it has a setting from outside it."""
     params = {name: command.baseline_value(name) for name in space.choices}
     params |= command.changes(trial.params)
     is_listed = all(value in space.choices.get(name, ()) for name, value in params.items())
@@ -108,7 +108,10 @@ def _as_optuna_trial(
 
 
 def trials_since_the_front_moved(session: Session, target: Target) -> int:
-    """A point moves it only by beating every earlier one by more than the noise, on some axis."""
+    """Returns how many trials have ended since one last moved the front.
+
+    A point moves it only by beating every earlier one by more than the noise, on some axis.
+    """
     axes, step = points.axes_of(points.server_of(target)), points.smallest_step(session, target)
     earlier: list[points.Point] = []
     count = 0

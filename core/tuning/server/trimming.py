@@ -25,7 +25,7 @@ _SLO_RATIO_BEYOND_DOUBT = 1.25
 
 @dataclass(frozen=True)
 class Trimming:
-    """How far the records take it. It is done when it needs neither a new trial nor a launch."""
+    """A trimming holds the trial kept so far. It is done when it needs no new trial or launch."""
 
     kept: Trial
     load: float
@@ -36,7 +36,10 @@ class Trimming:
 def trim(
     session: Session, leader: Trial, is_valid: Callable[[Params], bool], *, may_repeat: bool
 ) -> Trimming:
-    """Without `may_repeat`, each setting is judged on the launches that there are."""
+    """Returns how far the records take the trimming of a leader, and what it needs next.
+
+    Without `may_repeat`, each setting is judged on the launches that there are.
+    """
     target = session.targets[leader.target_id]
     command = ServerCommand(points.server_of(target))
     best = points.operating_point_of(session, leader, points.SEARCH_STAGES)
