@@ -170,17 +170,16 @@ def test_a_servers_change_can_be_moved_and_a_table_in_it_can_be_seen_in_the_log(
         assert bool(change.signs) == bool(change.files) == (FILES in str(change.params))
 
 
-def test_inductors_step_does_what_its_lines_do(monkeypatch):
+def test_inductors_step_does_what_its_lines_do():
     from torch._inductor import config
 
     export = stack_exports.export_of(session_with_a_winner("inductor"), "inductor", AWKWARD_FOLDER)
     export.write_files()
     effects = []
     for take in (export.steps[0].apply, lambda: exec("\n".join(export.lines), {})):
-        monkeypatch.setattr(config, "autotune_lookup_table", {})
-        monkeypatch.setattr(config, "compile_threads", 8)
-        take()
-        effects.append((config.autotune_lookup_table["hash"]["XBLOCK"], config.compile_threads))
+        with config.patch(autotune_lookup_table={}, compile_threads=8):
+            take()
+            effects.append((config.autotune_lookup_table["hash"]["XBLOCK"], config.compile_threads))
     assert effects == [(512, 1)] * 2
 
 

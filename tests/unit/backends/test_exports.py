@@ -185,7 +185,7 @@ def test_an_attention_change_needs_no_line_in_the_servers_log():
     assert (change.params, change.signs) == ({"--attention-backend": "ROCM_AITER_FA"}, [])
 
 
-def test_inductors_own_lookup_takes_the_table_from_the_printed_lines(monkeypatch):
+def test_inductors_own_lookup_takes_the_table_from_the_printed_lines():
     from torch._inductor import config
     from torch._inductor.runtime import triton_heuristics
 
@@ -199,13 +199,12 @@ def test_inductors_own_lookup_takes_the_table_from_the_printed_lines(monkeypatch
     writer.save(Target(family="inductor", name="f", spec={"_key": capture.key_of(kernel("a_0"))}))
     add_trial(writer, 12, 12, is_baseline=True)
     add_verdict(writer, add_trial(writer, 9, 9, params={"XBLOCK": 512, "num_warps": 2}), "faster")
-    for name in ("autotune_lookup_table", "compile_threads"):
-        monkeypatch.setattr(config, name, getattr(config, name))
-    exec("\n".join(export_formats.write(writer.session, "inductor", Path("it's.json")).activation))
-
-    found = triton_heuristics.lookup_autotune_config({"x": 64}, kernel("a_7").fn)
-    assert (found.kwargs, found.num_warps) == ({"XBLOCK": 512}, 2)
-    assert triton_heuristics.lookup_autotune_config({"x": 128}, kernel("a_0").fn) is None
+    lines = export_formats.write(writer.session, "inductor", Path("it's.json")).activation
+    with config.patch(autotune_lookup_table={}, compile_threads=config.compile_threads):
+        exec("\n".join(lines))
+        found = triton_heuristics.lookup_autotune_config({"x": 64}, kernel("a_7").fn)
+        assert (found.kwargs, found.num_warps) == ({"XBLOCK": 512}, 2)
+        assert triton_heuristics.lookup_autotune_config({"x": 128}, kernel("a_0").fn) is None
 
 
 @pytest.mark.parametrize(
