@@ -5,6 +5,7 @@ from support import installed_aiter
 from support.commands import rows_of
 from support.estimates import SPARSE, TINY, folder_of
 
+from rocmtune.core.api import load_kernels
 from rocmtune.core.estimate import database
 from rocmtune.core.estimate.collection import Collection
 from rocmtune.core.estimate.database import KernelRow
@@ -37,6 +38,7 @@ def test_the_other_collectives_give_right_results_between_real_ranks(cli):
     names = [f"{n}:ranks=2,bytes=4096" for n in ("all_gather", "reduce_scatter", "all_to_all")]
     cli.tune(*names)
     assert [row["state"] for row in cli.export("best")] == ["complete"] * 3
+    assert load_kernels(cli.session).linear.shapes == []
 
 
 def test_under_a_stack_it_is_the_stacks_kernel_that_is_timed(cli, tmp_path, monkeypatch):
