@@ -10,7 +10,7 @@ from rocmtune.core.session.server_run import ModelTraits
 from rocmtune.core.session.settings import Value
 
 SuggestedValues = dict[str, Sequence[Value]]
-"""By role, flag or variable."""
+"""A default space holds the values to try for each role, flag or variable."""
 Roles = Mapping[str, Value]
 
 ROLES = (

@@ -12,13 +12,13 @@ AT_REST = ("done", "failed", "skipped", "held")
 
 @dataclass(frozen=True)
 class TimingStep:
-    """Trials to time together, in alternation."""
+    """A timing step holds the trials that are timed together, in alternation."""
 
     stage: Stage
     trials: tuple[Trial, ...]
     repeat: int = 0
     is_control: bool = False
-    """Runs only to see whether the device still works, so its timing is not kept."""
+    """A control runs only to see whether the device still works, so its timing is not kept."""
 
 
 DISCOVERY = TimingStep("coarse", ())

@@ -62,7 +62,7 @@ def judge(
         return [result.metrics.get(metric, 0.0) for result in results if result.load == load]
 
     def figures(launches: Sequence[Launch], point: Point) -> Metrics:
-        """Geometric means, so that the ratio of two sides' figures is the verdict's speed-up."""
+        """Returns geometric means, so that the ratio of two sides' figures is the speed-up."""
         every = {name: series(launches, point.load, name) for name in point.metrics}
         return {
             name: statistics.geometric_mean(values) if min(values) > 0 else point.metrics[name]
