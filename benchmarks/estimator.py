@@ -17,11 +17,10 @@ from pathlib import Path
 
 import numpy as np
 
-from rocmtune.core.estimate import calibration, fit, kernel_rows, results_table, validation
-from rocmtune.core.estimate.constants import IDEAL
+from rocmtune.core.estimate import calibration, database_rows, fit, results_table
 from rocmtune.core.estimate.database import KernelRow
 from rocmtune.core.estimate.fit import Floats
-from rocmtune.core.estimate.kernel_model import KernelModel, LookupMode, Surfaces
+from rocmtune.core.estimate.kernel_model import IDEAL, KernelModel, LookupMode, Surfaces
 from rocmtune.core.estimate.simulator import METRICS, Observation
 from rocmtune.core.estimate.system import system_named
 
@@ -35,7 +34,7 @@ def shares(values: Sequence[float]) -> str:
 
 def show(label: str, errors: Floats) -> None:
     missing = np.isnan(errors[:, 0]).sum()
-    found = shares(validation.mean_absolute_errors(errors))
+    found = shares(fit.mean_absolute_errors(errors))
     print(f"{label}: {found} over {len(errors)} rows, {missing} of them without an estimate")
 
 
@@ -44,7 +43,7 @@ def coverage(errors: Floats, folds: Sequence[object]) -> list[float]:
     inside = np.full(errors.shape, np.nan)
     for fold in set(folds):
         own = np.array([each == fold for each in folds])
-        band = np.log([validation.band_of(errors[~own])[metric] for metric in METRICS])
+        band = np.log([fit.band_of(errors[~own])[metric] for metric in METRICS])
         inside[own] = (band[:, 0] <= errors[own]) & (errors[own] <= band[:, 1])
     inside[np.isnan(errors)] = np.nan
     return list(np.nanmean(inside, axis=0))
@@ -55,11 +54,11 @@ def serving(amd: list[Observation], nvidia: list[Observation]) -> None:
     is_amd = np.arange(len(everything)) < len(amd)
     pairs: list[object] = [each.case.pair for each in everything]
     for what, folds in (
-        ("sweeps", validation.folds_of_sweeps(everything)),
-        ("a model", validation.folds_of_models(everything)),
+        ("sweeps", fit.folds_of_sweeps(everything)),
+        ("a model", fit.folds_of_models(everything)),
         ("a GPU and framework", pairs),
     ):
-        errors = validation.left_out_errors(everything, folds)
+        errors = fit.left_out_errors(everything, folds)
         show(f"{what} left out, AMD", errors[is_amd])
         for fold in dict.fromkeys(folds[: len(amd)]) if what != "sweeps" else ():
             show(f"  {fold}", errors[is_amd & np.array([each == fold for each in folds])])
@@ -86,7 +85,7 @@ def kernels(rows: list[KernelRow]) -> None:
         by_hardware[row.hardware].append(row)
     errors: dict[str, list[float]] = defaultdict(list)
     for hardware, own in by_hardware.items():
-        own = list({kernel_rows.op_in(row): row for row in own}.values())
+        own = list({database_rows.op_in(row): row for row in own}.values())
         folds = np.random.default_rng(0).permutation(len(own)) % KERNEL_FOLDS
         # Only extrapolation needs a roofline, and the other parts have none.
         name = SYSTEM_OF_HARDWARE.get(hardware)
@@ -94,9 +93,11 @@ def kernels(rows: list[KernelRow]) -> None:
         for fold in range(KERNEL_FOLDS):
             kept = [row for row, each in zip(own, folds, strict=True) if each != fold]
             system = system_named(name or "mi300x", with_probe=False)
-            model = KernelModel(system, constants, "hybrid", kernel_rows.surfaces_of(kept, "atom"))
+            model = KernelModel(
+                system, constants, "hybrid", database_rows.surfaces_of(kept, "atom")
+            )
             for row in (row for row, each in zip(own, folds, strict=True) if each == fold):
-                op = kernel_rows.op_in(row)
+                op = database_rows.op_in(row)
                 answer = model.time_of(op)
                 if name or answer.origin == "interpolated":
                     errors[answer.origin].append(abs(answer.time_us / row.time_us - 1))
@@ -111,7 +112,7 @@ def kernels(rows: list[KernelRow]) -> None:
 def with_the_tables(rows: list[Observation], timings: list[KernelRow]) -> None:
     rows = [row for row in rows if row.case.system == "mi355x"]
     own = [row for row in timings if SYSTEM_OF_HARDWARE.get(row.hardware) == "mi355x"]
-    surfaces = kernel_rows.surfaces_of(own, "atom")
+    surfaces = database_rows.surfaces_of(own, "atom")
     modes: tuple[LookupMode, ...] = ("empirical", "hybrid")
     for mode in modes:
         errors = np.concatenate([errors_in(mode, row, surfaces) for row in rows])
@@ -138,7 +139,7 @@ def main(data: Path) -> None:
         for name in ("measured.csv", "h100_reference.csv")
     )
     tables = [path for path in sorted(data.glob("aiter/*.csv")) if "untuned" not in path.name]
-    timings = [row for path in tables for row in kernel_rows.of_aiter_table(path)]
+    timings = [row for path in tables for row in database_rows.kernel_rows_of_aiter_table(path)]
     time_a_plan(data / "models")
     bounds(amd + nvidia)
     kernels(timings)

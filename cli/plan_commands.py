@@ -11,12 +11,12 @@ import click
 from rocmtune.cli import options
 from rocmtune.cli.running import say, warn
 from rocmtune.core.errors import InputError
-from rocmtune.core.estimate import batch, system
+from rocmtune.core.estimate import results_table, system
 from rocmtune.core.estimate.deployment import FRAMEWORKS, Demand
 from rocmtune.core.hardware import host, stacks
 from rocmtune.core.io.display import printable
 from rocmtune.core.measure import probe_runner
-from rocmtune.core.planning import exports, run_files
+from rocmtune.core.planning import exports
 from rocmtune.core.planning.plan import PlanRequest, plan
 from rocmtune.core.reports import export_formats
 from rocmtune.core.session.outputs import CSV, JSON, SHELL_SCRIPT, check_output, save
@@ -99,7 +99,7 @@ def make_plan(**values: Any) -> None:
             warn(written.warnings)
             say(written.text)
     if path := values["run_file"]:
-        warn(run_files.write(request, forecast, path))
+        warn(exports.write_run_file(request, forecast, path))
         say(f"wrote {path}; measure its leaders on the node: rocmtune-tui {shlex.quote(str(path))}")
 
 
@@ -116,7 +116,7 @@ def _this_system() -> str:
 @options.database_option
 def estimate(rows: Path, models: Path, mode: Any, database: Path | None) -> None:
     """Print a CSV of serving settings again, with each row's estimates."""
-    text, warnings = batch.estimated_table(rows, models, mode, database)
+    text, warnings = results_table.estimated_table(rows, models, mode, database)
     click.echo(text, nl=False)
     warn(warnings)
 
@@ -128,17 +128,17 @@ def estimate(rows: Path, models: Path, mode: Any, database: Path | None) -> None
 @click.option("-o", "--output", type=_FILE, required=True, metavar="FILE")
 def calibrate(files: tuple[Path, ...], models: Path, credit: str, output: Path) -> None:
     """Fit the calibration that rocmtune ships. `perfdb import` adds your own results to it."""
-    from rocmtune.core.estimate import results_table, validation
+    from rocmtune.core.estimate import fit, results_table
 
     def report(what: str, errors: Any) -> None:
-        shares = " / ".join(f"{error:.1%}" for error in validation.mean_absolute_errors(errors))
+        shares = " / ".join(f"{error:.1%}" for error in fit.mean_absolute_errors(errors))
         say(f"with {what} left out, throughput / TPOT / TTFT are off by {shares}")
 
     check_output(output, JSON, files)
     observations = [
         each for path in files for each in results_table.read_observations(path, models)
     ]
-    found = validation.calibrate(observations, credit, report)
+    found = fit.calibrate(observations, credit, report)
     warn(save(output, found.model_dump_json(indent=1) + "\n", JSON))
     say(f"wrote {output}, from {len(observations)} rows")
 

@@ -11,7 +11,7 @@ import click
 
 from rocmtune.cli import options, requests
 from rocmtune.cli.running import say, warn
-from rocmtune.core.estimate.ceiling import Load, decode_ceiling, model_size
+from rocmtune.core.estimate.ceiling import DecodeLoad, decode_ceiling, model_size
 from rocmtune.core.hardware import parts, probe_cache, roofline
 from rocmtune.core.hardware.roofline import roof_text
 from rocmtune.core.hardware.stacks import SERVING_STACKS
@@ -227,7 +227,9 @@ def ceiling(model: str, gpu: str | None, device: str, as_json: bool, **values: A
         environment = probe_runner.detect(device)
         roof = roofline.roof_of(environment, probe_cache.find(environment))
         memory_bytes = environment.memory_bytes
-    load = Load(values["gpus"], values["concurrency"], values["isl"], values["osl"], values["kv"])
+    load = DecodeLoad(
+        values["gpus"], values["concurrency"], values["isl"], values["osl"], values["kv"]
+    )
     found = decode_ceiling(size, load, roof)
     attainment = values["measured"] / found.tok_s if values["measured"] else None
     needed_bytes = size.weight_bytes + load.concurrency * found.kv_bytes_per_request

@@ -1,4 +1,4 @@
-"""Themes and stylesheets of the console."""
+"""This package holds the console's themes and its stylesheet."""
 
 from dataclasses import replace
 from pathlib import Path

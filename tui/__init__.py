@@ -1,1 +1,1 @@
-"""The console: it draws a session's state and sends commands."""
+"""This package is the console, which draws sessions and sends the operator's commands."""

@@ -1,4 +1,4 @@
-"""The console's application. It ends with the folder of the session that it showed, if any."""
+"""This module holds the console's application, which opens screens and filters their output."""
 
 from __future__ import annotations
 
@@ -54,6 +54,11 @@ _ASCII_BY_NAME = {"BOX DRAWINGS": "+", "BRAILLE": ".", "BLOCK": "#", "ARROW": ">
 
 
 class Console(TypeAheadApp[Path]):
+    """The console shows a session, a plan or the first screen.
+
+    It ends with the folder of the session that it showed, if any.
+    """
+
     TITLE = "rocmtune"
     CSS_PATH = themes.STYLESHEET
 
@@ -73,7 +78,7 @@ class Console(TypeAheadApp[Path]):
             self._own_filters.append(NoColor())
         self._first_session, self._first_notes, self._plan = session, notes, plan
         self.failure: RocmtuneError | None = None
-        """Why the first session could not be read."""
+        """This says why the first session could not be read."""
         self._defaults = defaults or TuneRequest()
         self._themes = themes.THEMES | {self.preferences.theme.name: self.preferences.theme}
         for theme in self._themes.values():
@@ -133,7 +138,7 @@ class Console(TypeAheadApp[Path]):
         self.push_screen(_home_screen(defaults))
 
     async def action_quit(self) -> None:
-        """Ctrl+Q asks the same question as q."""
+        """Leaves as `q` does, so that Ctrl+Q asks the same question."""
         if isinstance(self.screen, PanelScreen):
             self.screen.action_leave()
         else:
@@ -141,7 +146,10 @@ class Console(TypeAheadApp[Path]):
 
 
 def _exit_if_hung_up() -> None:
-    """A terminal can close without a SIGHUP, and Textual then spins on its dead input for ever."""
+    """Ends the process if its terminal has closed.
+
+    A terminal can close without a SIGHUP, and Textual then spins on its dead input for ever.
+    """
     terminal = select.poll()
     terminal.register(sys.__stdin__ or 0, 0)
     if terminal.poll(0):
@@ -172,6 +180,7 @@ def _plan_screen(forecast: Forecast, request: PlanRequest | None = None) -> Pane
 def _palette_commands(
     app: App[Any], screen: Screen[Any], keymap: dict[str, str], theme_names: list[str]
 ) -> Iterator[SystemCommand]:
+    """Yields the palette's entries: the actions of the screen and of its table, and the themes."""
     table = screen.focused if isinstance(screen.focused, TablePanel) else None
     for owner, bindings in (
         (screen, screen.BINDINGS if isinstance(screen, PanelScreen) else []),
@@ -190,6 +199,8 @@ def _palette_commands(
 
 
 class AsciiFilter(LineFilter):
+    """This filter draws the console in ASCII, for terminals and fonts that have nothing else."""
+
     def apply(self, segments: list[Segment], background: Color) -> list[Segment]:
         return [
             each if each.text.isascii() else each._replace(text="".join(map(_as_ascii, each.text)))
@@ -199,7 +210,7 @@ class AsciiFilter(LineFilter):
 
 @functools.cache
 def _as_ascii(character: str) -> str:
-    """Of the same width."""
+    """Returns ASCII of the same width that stands in for the character."""
     if character in _ASCII_OF or character.isascii():
         return _ASCII_OF.get(character, character)
     name = unicodedata.name(character, "")

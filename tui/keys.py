@@ -1,4 +1,4 @@
-"""The one table of keys. The bindings, the footer, the help and the palette all come from it."""
+"""This is the one table of keys, from which bindings, footer, help and palette all come."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -7,7 +7,7 @@ from textual.keys import key_to_character
 
 
 def _key(keys: str, name: str, action: str, meaning: str, footer: str | None = None) -> Binding:
-    """`name` is what the operator's file calls it."""
+    """Returns a binding that console.toml knows as `name`. `footer` is its label in the footer."""
     return Binding(keys, action, footer or name, footer is not None, tooltip=meaning, id=name)
 
 
@@ -154,10 +154,12 @@ def bindings_in(*tables: Iterable[BindingType]) -> list[Binding]:
 
 
 def keys_of(binding: Binding, keymap: Mapping[str, str]) -> list[str]:
+    """Returns a binding's keys, after the operator's changes."""
     return keymap.get(binding.id or "", binding.key).split(",")
 
 
 def shown(key: str) -> str:
+    """Returns a key's name as the help shows it."""
     character = key_to_character(key) or {"slash": "/", "backslash": "\\"}.get(key, "")
     is_visible = character.isprintable() and character.strip()
     return character if is_visible else {"escape": "esc"}.get(key, key)
@@ -170,6 +172,8 @@ def help_rows(
     has_table: bool,
     has_numbers: bool,
 ) -> list[tuple[str, str]]:
+    """Returns the keys and the meaning of each line of a screen's help."""
+
     def text_of(*names: str) -> str:
         listed = (each for each in bindings_in(TABLE) if each.id in names)
         return " ".join(shown(keys_of(each, keymap)[-1]) for each in listed)

@@ -1,4 +1,4 @@
-"""The operator's theme, keys and pace, from the terminal, a file and the flags."""
+"""This module reads the operator's preferences from the terminal, console.toml and the flags."""
 
 import os
 import re
@@ -27,10 +27,12 @@ _WITH_A_MODIFIER = re.compile(r"((ctrl|alt|shift)\+)+\w+")
 
 @dataclass(frozen=True)
 class Preferences:
+    """The preferences hold the console's theme, keys, pace and character set."""
+
     theme: Theme = field(default_factory=lambda: themes.DARK)
     keymap: dict[str, str] = field(default_factory=dict)
     refresh_s: float | None = None
-    """None goes by the size of the terminal."""
+    """None lets the size of the terminal decide."""
     is_ascii: bool = False
 
 
@@ -53,7 +55,7 @@ def usual_path() -> Path:
 def load(
     theme: str | None = None, refresh_s: float | None = None, *, is_ascii: bool = False
 ) -> Preferences:
-    """`theme` is a name, or a file to read in place of the usual one."""
+    """Returns the preferences. `theme` is a name, or a file to read in place of the usual one."""
     is_a_file = theme is not None and theme not in themes.THEMES and theme.lower().endswith(".toml")
     path, name = (Path(str(theme)), None) if is_a_file else (usual_path(), theme)
     if name and name not in themes.THEMES:
@@ -75,7 +77,10 @@ def _for_this_terminal() -> Theme:
 
 
 def _lacks_unicode() -> bool:
-    """A container often sets no locale at all, on a terminal that is good."""
+    """Returns whether the locale or the output's encoding is known not to be Unicode.
+
+    No locale at all counts as Unicode, since a container often sets none on a good terminal.
+    """
     named = os.environ.get("LC_ALL") or os.environ.get("LC_CTYPE") or "utf"
     return not all("utf" in text.lower() for text in (named, sys.stdout.encoding or "utf"))
 

@@ -1,4 +1,4 @@
-"""Styled text that is never parsed as markup, whatever it holds."""
+"""This module styles text, which is never parsed as markup, whatever it holds."""
 
 from typing import Literal
 
@@ -27,7 +27,10 @@ _WEIGHTS: dict[Tone, Style] = {
 
 
 def tone_of(word: str | None) -> Tone:
-    """The colour of a state or a verdict. The word is always shown too."""
+    """Returns the tone of a state or a verdict.
+
+    Colour never stands alone: the word is shown too.
+    """
     return _TONES.get(word or "", "plain")
 
 
@@ -38,7 +41,7 @@ def style_of(tone: Tone, theme: Theme) -> Style:
 
 
 def colour_of(theme: Theme, name: str) -> str:
-    """As Rich spells it."""
+    """Returns one of the theme's colours, as Rich spells it."""
     if name == "grey":
         return "bright_black" if theme.ansi else "#808080"
     return str(getattr(theme, name)).removeprefix("ansi_")

@@ -21,6 +21,8 @@ _PASSES_PER_KEY = 2
 
 
 class TypeAheadApp(App[T]):
+    """This application holds each key back until the one before it has had its effect."""
+
     def __init__(self) -> None:
         super().__init__()
         self._typed_ahead: deque[events.Event] = deque()
@@ -43,7 +45,7 @@ class TypeAheadApp(App[T]):
         self.is_handling_a_key = False
 
     async def _has_settled(self) -> bool:
-        """False if a widget is still at work after the longest hold."""
+        """Waits for the last key's effect. Returns False if that outlasts the longest hold."""
         await _caught_up(self, None)
         passes = 0
         while passes < _PASSES_PER_KEY and self.screen_stack:

@@ -1,1 +1,1 @@
-"""Predicts what kernels and servers will take, without running them."""
+"""This package predicts the speed of kernels and servers, without running them."""

@@ -1,4 +1,4 @@
-"""A model's structure and size, as one tensor-parallel rank holds it."""
+"""This module derives a model's structure and sizes from its config, for one rank to hold."""
 
 import functools
 from dataclasses import dataclass, replace
@@ -25,6 +25,8 @@ _STORED_BYTES = ELEMENT_BYTES | {"fp4": 17 / 32, "int4": 18 / 32}
 
 @dataclass(frozen=True)
 class Experts:
+    """This describes the mixture-of-experts layers of a model."""
+
     layers: int
     count: int
     top_k: int
@@ -34,15 +36,22 @@ class Experts:
 
 @dataclass(frozen=True)
 class Latent:
+    """This gives the sizes of multi-head latent attention."""
+
     rank: int
     rope_dim: int
     mean_head_dim: int
-    """Of keys and values, once they are expanded for a prompt."""
+    """This is the mean width of keys and values, once expanded for a prompt."""
 
 
 class Architecture:
+    """An architecture holds the layers and sizes of a model that can be estimated."""
+
     def __init__(self, config: ModelConfig, weights: str | None = None) -> None:
-        """`weights` replaces the config's own type. Raises for a model that cannot be estimated."""
+        """Raises `InputError` for a model that cannot be estimated.
+
+        `weights` replaces the type that the config gives the weights.
+        """
         config = readable(config) if weights else config
         self.config, self.weights = config, weights
         _refuse_the_unknown(config)
@@ -74,16 +83,19 @@ class Architecture:
 
     @property
     def dtype(self) -> str:
-        """That of most weights."""
+        """Returns the type of most of the weights."""
         return (self.experts or max(self.linears(1), key=lambda e: e.count * e.n * e.k)).dtype
 
     @property
     def outline(self) -> str:
-        """The same for models that differ only in their training."""
+        """Returns a name that is shared by models that differ only in their training."""
         return f"{self.config.model_type} {self.layers}x{self.hidden} {self.dtype}"
 
     def variant_of(self, dtype: str) -> str:
-        """The estimator tells only block scales from all others."""
+        """Returns the kernels' variant for a type.
+
+        The estimator tells only block scales from all others.
+        """
         return BLOCK_SCALES if dtype == "fp8" and self._has_block_scales else ""
 
     @functools.cached_property
@@ -92,7 +104,7 @@ class Architecture:
         return BLOCK_SCALES in variants | {expert_scheme(self.config).variant}
 
     def weight_bytes(self, tp: int, expert_ranks: int) -> float:
-        """On one rank, over all layers."""
+        """Returns the size of one rank's weights, over all layers."""
         total = sum(e.count * e.n * e.k * _STORED_BYTES[e.dtype] for e in self.linears(tp))
         if not self.config.get("tie_word_embeddings"):
             total += self.vocabulary * self.hidden * ELEMENT_BYTES["bf16"] / tp
@@ -102,7 +114,10 @@ class Architecture:
         return total
 
     def kv_bytes(self, tokens: float, tp: int, kv_dtype: str) -> float:
-        """Of one request on one rank. Every rank holds all of a latent cache."""
+        """Returns the size of one request's KV cache on one rank.
+
+        Every rank holds all of a latent cache.
+        """
         if self.latent:
             values = self.latent.rank + self.latent.rope_dim
         else:

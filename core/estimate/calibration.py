@@ -1,11 +1,11 @@
-"""Fitted constants for each GPU and framework, with the errors that they were seen to make."""
+"""This module holds the fitted constants of each GPU and framework, and their known errors."""
 
 import functools
 from importlib import resources
 
 from pydantic import BaseModel, ConfigDict
 
-from rocmtune.core.estimate.constants import Constants
+from rocmtune.core.estimate.kernel_model import Constants
 from rocmtune.core.estimate.simulator import Case
 from rocmtune.core.estimate.system import GPUS_IN_A_NODE
 
@@ -16,25 +16,30 @@ REPLICAS = "dp"
 ADVANCED_LAYOUTS = {"disaggregated", "pp", "ep", "dp over experts"}
 
 Band = dict[str, tuple[float, float]]
-"""By metric, the measured value over the estimate, at the band's two ends."""
+"""A band gives, by metric, the lowest and highest usual ratio of measurement to estimate."""
 
 
 class Calibration(BaseModel):
+    """A calibration is the result of a fit: its constants, what they cover, and their errors."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     format_version: int = FORMAT_VERSION
     credit: str = ""
     constants: dict[str, Constants]
-    """By `gpu/framework`, where either may be ANY."""
+    """The keys are `gpu/framework`, where either may be `ANY`."""
     models: dict[str, list[str]] = {}
-    """The outlines of those that each pair was measured with."""
+    """These are the outlines of the models that each pair was measured with."""
     features: list[str] = []
-    """Those that some measured run had."""
+    """Some measured run had each of these features; see `features_of`."""
     band_of_known_models: Band = {}
     band_of_other_models: Band = {}
 
     def constants_for(self, gpu: str, framework: str) -> Constants:
-        """A pair with no data gets the pooled values, moved for its GPU and its framework."""
+        """Returns the constants of a GPU and a framework.
+
+        A pair with no data gets the pooled values, shifted for its GPU and for its framework.
+        """
         if own := self.constants.get(key_of(gpu, framework)):
             return own
         pooled = self.constants[key_of(ANY, ANY)]
@@ -43,11 +48,12 @@ class Calibration(BaseModel):
         return Constants.of_vector([first + second - both for both, first, second in vectors])
 
     def knows(self, case: Case) -> bool:
+        """Returns whether the case's model was measured on its GPU and framework."""
         return case.model.outline in self.models.get(key_of(*case.pair), ())
 
 
 def features_of(case: Case) -> list[str]:
-    """What must have been measured for an estimate to count as validated."""
+    """Returns what must have been measured for the case's estimate to count as validated."""
     layout = case.layout
     shares_experts = case.model.experts is not None and case.framework.shards_experts_over_replicas
     features = {
@@ -70,5 +76,6 @@ def key_of(gpu: str, framework: str) -> str:
 
 @functools.cache
 def shipped() -> Calibration:
+    """Returns the calibration that comes with rocmtune."""
     text = resources.files(__package__).joinpath("calibration.json").read_text()
     return Calibration.model_validate_json(text)

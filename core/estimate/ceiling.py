@@ -1,4 +1,4 @@
-"""The fastest that decoding can be, given that each step reads its weights and KV cache."""
+"""This module bounds decoding's speed, given that each step reads its weights and KV cache."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -12,17 +12,19 @@ from rocmtune.core.session.records import Roof, RoofLimit
 
 @dataclass(frozen=True)
 class ModelSize:
+    """This holds what a decode step reads and computes, for the whole model."""
+
     dense_bytes: float
-    """Weights that every step reads. The embedding table is only looked up."""
+    """Every step reads these weights. The embedding table is only looked up, so it is left out."""
     expert_bytes: float
     experts: int
     top_k: int
     active_parameters: dict[str, float]
-    """By precision."""
+    """A token uses this many parameters of each precision."""
     kv_values_per_token: float
-    """Of one layer."""
+    """One layer caches this many values for a token."""
     attention_windows: list[int | None]
-    """For each layer with a KV cache, the most tokens that it reads."""
+    """Each layer with a KV cache reads at most this many tokens. None sets no limit."""
 
     @property
     def weight_bytes(self) -> float:
@@ -30,12 +32,14 @@ class ModelSize:
 
     @property
     def dtype(self) -> str:
-        """That of most active parameters."""
+        """Returns the type of most of the active parameters."""
         return max(self.active_parameters, key=lambda dtype: self.active_parameters[dtype])
 
 
 @dataclass(frozen=True)
-class Load:
+class DecodeLoad:
+    """This describes the GPUs and the requests that a ceiling is worked out for."""
+
     gpus: int
     concurrency: int
     input_tokens: int
@@ -45,6 +49,8 @@ class Load:
 
 @dataclass(frozen=True)
 class Ceiling:
+    """A ceiling holds the highest rates of output that bandwidth and compute each allow."""
+
     memory_tok_s: float
     compute_tok_s: float | None
     weight_bytes_per_step: float
@@ -61,6 +67,7 @@ class Ceiling:
 
 
 def model_size(config: ModelConfig, weight_dtype: str | None = None) -> ModelSize:
+    """Returns a model's size. `weight_dtype` replaces the type that its config gives."""
     config = readable(config) if weight_dtype else config
     counts = LayerCounts.of(config)
     dense_bytes, active = 0.0, dict[str, float]()
@@ -89,7 +96,8 @@ def model_size(config: ModelConfig, weight_dtype: str | None = None) -> ModelSiz
     return ModelSize(dense_bytes, expert_bytes, experts, top_k, active, kv_values, windows)
 
 
-def decode_ceiling(size: ModelSize, load: Load, roof: Roof) -> Ceiling:
+def decode_ceiling(size: ModelSize, load: DecodeLoad, roof: Roof) -> Ceiling:
+    """Returns the ceiling under a roof. Raises `InputError` if that has no bandwidth."""
     if roof.bandwidth is None:
         raise InputError(f"no roof is known for {roof.part}; run `rocmtune probe`, or name a --gpu")
     weight_bytes = size.dense_bytes

@@ -1,4 +1,4 @@
-"""The kernels that a model's estimates need timed, on a grid to interpolate over."""
+"""This module lists the kernels that `collect` times, on a grid to interpolate over."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ _MOST_KV_BYTES_OF_A_LAYER = 2 << 30
 
 @dataclass(frozen=True)
 class Collection:
+    """A collection says which kinds of kernel to time, and at which sizes."""
+
     tp_sizes: Sequence[int] = (1,)
     tokens: Sequence[int] = TOKENS
     contexts: Sequence[int] = CONTEXTS
@@ -26,7 +28,10 @@ class Collection:
 
 
 def ops_of(model: Architecture, wanted: Collection) -> list[Op]:
-    """Collectives come last, so that their ranks do not sit on the GPUs while the rest is timed."""
+    """Returns each op that the collection needs timed, once.
+
+    Collectives come last, so that their ranks do not sit on the GPUs while the rest is timed.
+    """
     found = dict.fromkeys(op for tp in wanted.tp_sizes for op in _of_a_rank(model, wanted, tp))
     kept = [op for op in found if _kind_of(op) in wanted.kinds]
     return sorted(kept, key=lambda op: op.sizes[0] if op.family in COLLECTIVES else 0)

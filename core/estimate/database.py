@@ -1,4 +1,4 @@
-"""The performance database: kernel timings and serving results, by hardware and software."""
+"""The performance database stores kernel timings and serving results, by hardware and software."""
 
 import contextlib
 import dataclasses
@@ -38,19 +38,23 @@ COMMIT;
 
 @dataclass(frozen=True, kw_only=True)
 class DatabaseRow:
+    """Every row of the database says where, when and with what it was measured."""
+
     TABLE: ClassVar[str]
 
     hardware: str
     stack: str
-    """Whose kernels or server ran."""
+    """This names the stack whose kernels or server ran."""
     software: str
-    """Their versions."""
+    """This gives the versions of that stack's software."""
     source: str
     taken_at: float = field(default_factory=time.time)
 
 
 @dataclass(frozen=True, kw_only=True)
 class KernelRow(DatabaseRow):
+    """A kernel row holds the time of one op."""
+
     TABLE = "kernelrow"
 
     family: str
@@ -62,6 +66,8 @@ class KernelRow(DatabaseRow):
 
 @dataclass(frozen=True, kw_only=True)
 class ServingRow(DatabaseRow):
+    """A serving row holds the results of one server at one load."""
+
     TABLE = "servingrow"
 
     model_config: str
@@ -81,7 +87,7 @@ def usual_path() -> Path:
 
 
 def add(path: Path, rows: Sequence[DatabaseRow]) -> None:
-    """All or none. A row replaces an earlier one of the same thing."""
+    """Stores all of the rows, or none. A row replaces an earlier one of the same thing."""
     with _opened(path, write=True) as connection, connection:
         for row in rows:
             cells = dataclasses.asdict(row)
@@ -90,7 +96,7 @@ def add(path: Path, rows: Sequence[DatabaseRow]) -> None:
 
 
 def read(path: Path, kind: type[R], hardware: Sequence[str] = ()) -> list[R]:
-    """Newest first; none if there is no file yet."""
+    """Returns the rows of one kind, newest first. A file that does not exist yet has none."""
     if not path.exists():
         return []
     where = f"WHERE hardware IN ({', '.join('?' * len(hardware))})" if hardware else ""
@@ -101,6 +107,7 @@ def read(path: Path, kind: type[R], hardware: Sequence[str] = ()) -> list[R]:
 
 
 def forget(path: Path, source: str) -> int:
+    """Deletes the rows that came from a source, and returns their number."""
     with _opened(path, write=True) as connection, connection:
         queries = (f"DELETE FROM {kind.TABLE} WHERE source = ?" for kind in (KernelRow, ServingRow))
         return sum(connection.execute(query, [source]).rowcount for query in queries)

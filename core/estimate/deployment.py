@@ -1,4 +1,4 @@
-"""What an estimate is about: a framework, how the model lies on the GPUs, and the load."""
+"""This module defines what an estimate is about: a framework, a layout on the GPUs, and a load."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from rocmtune.core.errors import InputError
 
 @dataclass(frozen=True)
 class Framework:
-    """Defaults are those on a GPU of 160 GiB or more."""
+    """This describes how a framework schedules, with its defaults on a GPU of 160 GiB or more."""
 
     name: str
     max_seqs: int
@@ -38,7 +38,7 @@ def framework_named(name: str) -> Framework:
 
 @dataclass(frozen=True)
 class Layout:
-    """None leaves a setting to the framework."""
+    """A layout says how a model is spread over GPUs. None leaves a setting to the framework."""
 
     tp: int = 1
     pp: int = 1
@@ -49,7 +49,10 @@ class Layout:
     memory_fraction: float | None = None
     kv_dtype: str = "bf16"
     prefill: "Layout | None" = None
-    """Other GPUs that take the prompts, so that these only decode. Each replica is a server."""
+    """These other GPUs take the prompts, so that the layout's own only decode.
+
+    Each replica is then a server.
+    """
 
     @property
     def gpus(self) -> int:
@@ -65,7 +68,8 @@ class Layout:
             f"tp={self.tp}",
             *(f"{n}={v}" for n, v in (("pp", self.pp), ("dp", self.dp)) if v > 1),
         ]
-        words += ["ep"] * self.ep
+        if self.ep:
+            words.append("ep")
         if self.max_batched_tokens:
             words.append(f"tokens={self.max_batched_tokens}")
         return " ".join(words)
@@ -73,11 +77,12 @@ class Layout:
 
 @dataclass(frozen=True)
 class Demand:
+    """A demand describes the requests that a server is given. Its lengths are means."""
+
     input_tokens: float
     output_tokens: float
-    """Both are means."""
     load: float
-    """Streams; or, as a rate, requests a second."""
+    """This is the number of streams, or requests a second if `is_rate`."""
     is_rate: bool = False
     length_spread: float = 0.2
     requests_per_stream: float | None = 10
@@ -85,4 +90,4 @@ class Demand:
     is_cold: bool = False
     """No request came before these."""
     duration_s: float = 60.0
-    """For how long a rate lasts."""
+    """A rate lasts for this long."""

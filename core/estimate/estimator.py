@@ -1,15 +1,14 @@
-"""Estimates for one GPU and framework, from the shipped calibration and the operator's own data."""
+"""This module is the estimator's entry point, which joins the calibration and the database."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rocmtune.core.estimate import calibration, database, kernel_rows, serving_rows
+from rocmtune.core.estimate import calibration, database, database_rows
 from rocmtune.core.estimate.calibration import Band, features_of
-from rocmtune.core.estimate.constants import Constants
 from rocmtune.core.estimate.database import KernelRow, ServingRow
 from rocmtune.core.estimate.deployment import Framework
-from rocmtune.core.estimate.kernel_model import KernelModel, LookupMode
+from rocmtune.core.estimate.kernel_model import Constants, KernelModel, LookupMode
 from rocmtune.core.estimate.simulator import METRICS, Case, Observation, Simulator
 from rocmtune.core.estimate.system import System
 from rocmtune.core.session.records import Metrics
@@ -20,7 +19,7 @@ _TIMED_ORIGINS = {"measured", "interpolated", "extrapolated"}
 
 @dataclass(frozen=True)
 class Trust:
-    """What an estimate rests on."""
+    """This says what an estimate rests on, and how far off it may be."""
 
     band: Band
     origins: dict[str, float]
@@ -28,6 +27,11 @@ class Trust:
 
 
 class Estimator:
+    """An estimator predicts servers on one kind of GPU under one framework.
+
+    It starts from the shipped calibration, and refines that on the operator's own results.
+    """
+
     def __init__(
         self,
         system: System,
@@ -36,12 +40,14 @@ class Estimator:
         path: Path | None = None,
         fresh: Sequence[Observation] = (),
     ) -> None:
-        """`fresh` results come before those in the database."""
+        """Reads the database at `path`. `fresh` results take the place of their stored copies."""
         self.system, self.framework, self.mode = system, framework, mode
         path, keys = path or database.usual_path(), system.hardware_keys
         timings = database.read(path, KernelRow, keys) if mode in ("hybrid", "silicon") else []
-        surfaces = kernel_rows.surfaces_of(timings, framework.name)
-        stored = serving_rows.observations_in(database.read(path, ServingRow, keys), framework.name)
+        surfaces = database_rows.surfaces_of(timings, framework.name)
+        stored = database_rows.observations_in(
+            database.read(path, ServingRow, keys), framework.name
+        )
         again = {observation.sweep for observation in fresh}
         self.own_results = [*fresh, *(each for each in stored if each.sweep not in again)]
         self._calibration = calibration.shipped()
@@ -58,12 +64,16 @@ class Estimator:
         self.simulator = Simulator(kernels_of(constants))
 
     def metrics(self, case: Case) -> Metrics:
-        """Under the names of a measured load's. Raises for a layout that cannot run."""
+        """Returns the estimate, under the names that a measured load's metrics have.
+
+        Raises `InputError` for a layout that cannot run.
+        """
         flow = self.simulator.flow(case)
         found = dict(zip(METRICS, (flow.output_tok_s, flow.tpot_ms, flow.ttft_ms), strict=True))
         return derived(case, found) | {"batch": flow.batch, "kv_cache_requests": flow.capacity}
 
     def trust(self, case: Case) -> Trust:
+        """Returns the case's error band, its kernel times' origins, and what is unvalidated."""
         demand, (decoder, _) = case.demand, self.simulator.replicas(case)
         context = demand.input_tokens + demand.output_tokens / 2
         origins = decoder.origins(self.simulator.flow(case).batch, context, demand.input_tokens)
@@ -85,7 +95,7 @@ def origins_text(origins: dict[str, float]) -> str:
 
 
 def derived(case: Case, figures: Metrics) -> Metrics:
-    """The figures, with the other metrics that follow from them."""
+    """Returns the figures, with the other metrics that follow from them."""
     found, demand = dict(figures), case.demand
     if rate := figures.get("output_tok_s"):
         found["tok_s_per_gpu"] = rate / case.layout.gpus

@@ -1,4 +1,7 @@
-"""Fits the constants to measured runs, by robust least squares on the logarithms of the errors."""
+"""This module fits the constants to measured runs, and finds the errors on runs left out.
+
+The fit is by robust least squares on the logarithms of the errors.
+"""
 
 import math
 from collections import defaultdict
@@ -8,10 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.estimate.calibration import ANY, Calibration, features_of, key_of
-from rocmtune.core.estimate.constants import NAMES, Constants
-from rocmtune.core.estimate.kernel_model import KernelModel
-from rocmtune.core.estimate.simulator import Observation, Simulator
+from rocmtune.core.estimate.calibration import ANY, COVERAGE, Band, Calibration, features_of, key_of
+from rocmtune.core.estimate.kernel_model import CONSTANT_NAMES, Constants, KernelModel
+from rocmtune.core.estimate.simulator import METRICS, Observation, Simulator
 from rocmtune.core.estimate.system import system_named
 
 Floats = NDArray[np.float64]
@@ -27,10 +29,14 @@ _ROUNDS, _ROUNDS_OF_A_REFINEMENT = 10, 4
 _LONGEST_STEP = 0.7
 _SETTLED = 0.01
 _NUDGE = 1e-4
+_FOLDS = 6
 
 
 def fit(observations: Sequence[Observation]) -> Calibration:
-    """A pair's constants are the pooled ones, moved for its GPU, its framework and itself."""
+    """Returns a calibration that is fitted to the runs, with no error bands yet.
+
+    A pair's constants are the pooled ones, shifted for its GPU, its framework and itself.
+    """
     by_pair: dict[tuple[str, str], list[Observation]] = defaultdict(list)
     for observation in observations:
         by_pair[observation.case.pair].append(observation)
@@ -41,7 +47,7 @@ def fit(observations: Sequence[Observation]) -> Calibration:
 
     def terms(pair: tuple[str, str]) -> Floats:
         applies = [all(a in (ANY, b) for a, b in zip(k, pair, strict=True)) for k in spreads]
-        return np.kron(np.array(applies, dtype=float), np.eye(len(NAMES)))
+        return np.kron(np.array(applies, dtype=float), np.eye(len(CONSTANT_NAMES)))
 
     def kernels_of(gpu: str) -> KernelsOf:
         system = system_named(gpu, with_probe=False)
@@ -49,7 +55,7 @@ def fit(observations: Sequence[Observation]) -> Calibration:
 
     start = np.array(Constants().as_vector())
     groups = [(terms(pair), kernels_of(pair[0]), rows) for pair, rows in by_pair.items()]
-    shifts = _solve(start, groups, np.repeat(list(spreads.values()), len(NAMES)), _ROUNDS)
+    shifts = _solve(start, groups, np.repeat(list(spreads.values()), len(CONSTANT_NAMES)), _ROUNDS)
     return Calibration(
         constants={
             key_of(*pair): _rounded(start + terms(pair) @ shifts) for pair in sorted(spreads)
@@ -64,14 +70,17 @@ def fit(observations: Sequence[Observation]) -> Calibration:
 
 def refine(constants: Constants, kernels_of: KernelsOf, own: Sequence[Observation]) -> Constants:
     """Moves one pair's constants as far as the operator's own runs give reason to."""
-    start, each = np.array(constants.as_vector()), np.eye(len(NAMES))
-    spreads = np.full(len(NAMES), _OF_AN_OPERATOR)
+    start, each = np.array(constants.as_vector()), np.eye(len(CONSTANT_NAMES))
+    spreads = np.full(len(CONSTANT_NAMES), _OF_AN_OPERATOR)
     shifts = _solve(start, [(each, kernels_of, own)], spreads, _ROUNDS_OF_A_REFINEMENT)
     return Constants.of_vector((start + shifts).tolist())
 
 
 def log_errors(kernels: KernelModel, observations: Sequence[Observation]) -> Floats:
-    """Measured over estimated, a row for each. NaN where either is missing."""
+    """Returns the logarithms of measurement over estimate, with a row for each observation.
+
+    An entry is NaN where either is missing.
+    """
     simulator = Simulator(kernels)
     found = np.full((len(observations), len(_SCATTER)), np.nan)
     for row, observation in zip(found, observations, strict=True):
@@ -89,7 +98,10 @@ def _solve(
     spreads: Floats,
     rounds: int,
 ) -> Floats:
-    """Gauss-Newton, in which each group's errors depend on only its own few sums of the shifts."""
+    """Returns the shifts of the constants that fit best, by Gauss-Newton.
+
+    Each group's errors depend on only its own few sums of the shifts.
+    """
 
     def residuals(vector: Floats, kernels_of: KernelsOf, rows: Sequence[Observation]) -> Floats:
         errors = log_errors(kernels_of(Constants.of_vector(vector.tolist())), rows)
@@ -119,4 +131,68 @@ def _solve(
 
 def _rounded(vector: Floats) -> Constants:
     exact = Constants.of_vector(vector.tolist())
-    return Constants(*(float(f"{getattr(exact, name):.4g}") for name in NAMES))
+    return Constants(*(float(f"{getattr(exact, name):.4g}") for name in CONSTANT_NAMES))
+
+
+def folds_of_sweeps(observations: Sequence[Observation]) -> list[object]:
+    """Returns each observation's fold, such that a sweep is left out whole."""
+    sweeps = sorted({observation.sweep for observation in observations})
+    return [sweeps.index(observation.sweep) % _FOLDS for observation in observations]
+
+
+def folds_of_models(observations: Sequence[Observation]) -> list[object]:
+    """Returns each observation's fold, such that a model is left out in all its precisions."""
+    return [observation.case.model.outline.rpartition(" ")[0] for observation in observations]
+
+
+def errors_of(calibration: Calibration, observations: Sequence[Observation]) -> Floats:
+    def kernels(gpu: str, framework: str) -> KernelModel:
+        constants = calibration.constants_for(gpu, framework)
+        return KernelModel(system_named(gpu, with_probe=False), constants, "empirical")
+
+    return np.concatenate([log_errors(kernels(*each.case.pair), [each]) for each in observations])
+
+
+def left_out_errors(observations: Sequence[Observation], folds: Sequence[object]) -> Floats:
+    """Returns each row's errors under a fit to the other folds, or NaN if there are none."""
+    found = np.full((len(observations), len(METRICS)), np.nan)
+    for fold in dict.fromkeys(folds):
+        left_out = [index for index, each in enumerate(folds) if each == fold]
+        if kept := [row for row, each in zip(observations, folds, strict=True) if each != fold]:
+            found[left_out] = errors_of(fit(kept), [observations[index] for index in left_out])
+    return found
+
+
+def band_of(errors: Floats) -> Band:
+    """Returns the band that spans `COVERAGE` of the errors, and always holds the estimate."""
+    ends = (1 - COVERAGE) / 2, (1 + COVERAGE) / 2
+    band = {}
+    for metric, column in zip(METRICS, errors.T, strict=True):
+        if np.isfinite(column).any():
+            low, high = np.exp(np.nanquantile(column, ends)).round(3).tolist()
+            band[metric] = min(low, 1.0), max(high, 1.0)
+    return band
+
+
+def mean_absolute_errors(errors: Floats) -> list[float]:
+    """Returns each metric's mean error, as a share of the measured values."""
+    return list(np.nanmean(np.abs(np.exp(-errors) - 1), axis=0))
+
+
+def calibrate(
+    observations: Sequence[Observation], credit: str, report: Callable[[str, Floats], None]
+) -> Calibration:
+    """Returns a fit to all the runs, with the bands of the errors on runs left out.
+
+    If there are runs on AMD GPUs, the bands come from those alone.
+    """
+    bands = {}
+    is_amd = np.array([system_named(e.case.system, with_probe=False).is_amd for e in observations])
+    for field, what, folds in (
+        ("band_of_known_models", "sweeps", folds_of_sweeps(observations)),
+        ("band_of_other_models", "models", folds_of_models(observations)),
+    ):
+        errors = left_out_errors(observations, folds)[is_amd | (not is_amd.any())]
+        report(what, errors)
+        bands[field] = band_of(errors)
+    return fit(observations).model_copy(update={"credit": credit, **bands})

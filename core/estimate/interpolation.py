@@ -1,4 +1,4 @@
-"""Measured times of one kind of op, interpolated with radial basis functions over log sizes."""
+"""This module interpolates measured times, with radial basis functions over log sizes."""
 
 import functools
 from collections import defaultdict
@@ -19,9 +19,13 @@ _NEIGHBOURS = 48
 
 
 class Surface:
+    """A surface holds one stack's measured times of one kind of op.
+
+    `is_served` says whether the server that is estimated runs these very kernels.
+    """
+
     def __init__(self, times_us: Mapping[Op, float], stack: str, *, is_served: bool) -> None:
         self.stack, self.is_served = stack, is_served
-        """Whose kernels were timed, and whether the server runs those."""
         self.times_us = {op.sizes: time_us for op, time_us in times_us.items()}
         self._ops = list(times_us)
         self._points = np.log2([op.sizes for op in self._ops])
@@ -39,7 +43,7 @@ class Surface:
         return self._ops[int(distances.argmin())], float(distances.min())
 
     def _interpolated_us(self, sizes: Sizes) -> float | None:
-        """None unless measurements lie around it, and near."""
+        """Returns the time at these sizes, or None unless measurements lie closely around them."""
         point = np.log2(sizes)
         # Shapes that differ in one size mostly share a kernel, and say more than any others.
         for axis in range(len(sizes)):

@@ -1,10 +1,12 @@
-"""One kernel's time, in four modes. Each answer names its origin."""
+"""This module predicts the time of one kernel, from measurements or from the roofline."""
 
+import dataclasses
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.estimate.constants import IDEAL, Constants
 from rocmtune.core.estimate.operations import Op
 from rocmtune.core.estimate.system import System
 from rocmtune.core.kernels.registry import COLLECTIVES
@@ -12,27 +14,81 @@ from rocmtune.core.session.records import RoofLimit
 
 if TYPE_CHECKING:
     from rocmtune.core.estimate.interpolation import Surface
-
 LookupMode = Literal["silicon", "hybrid", "empirical", "sol"]
 TimeOrigin = Literal["measured", "interpolated", "extrapolated", "empirical", "sol"]
 Surfaces = Mapping[tuple[str, str, str], Sequence["Surface"]]
-"""By the kind of op, the most fitting software first."""
+"""These are the measurements of each kind of op, with the most fitting software first."""
 
 # In doublings of the sizes. What a measurement says of the roofline's error fades with distance.
 _FARTHEST_ANCHOR = 5.0
 
 
+@dataclass(frozen=True)
+class Constants:
+    """The constants say how well a framework uses a GPU.
+
+    An efficiency is a share of the vendor's peak. The defaults are only where a fit starts.
+    """
+
+    weight_read_efficiency: float = 0.8
+    expert_read_efficiency: float = 0.7
+    kv_read_efficiency: float = 0.6
+    gemm_efficiency: float = 0.55
+    fp4_efficiency: float = 0.35
+    expert_efficiency: float = 0.3
+    attention_efficiency: float = 0.3
+    link_efficiency: float = 0.7
+    kernel_us: float = 4.0
+    """A kernel in a graph takes this long, however small it is."""
+    collective_us: float = 12.0
+    eager_launch_us: float = 40.0
+    """The host takes this long for each kernel of a prefill, which no graph holds."""
+    step_us: float = 500.0
+    sequence_us: float = 10.0
+    """Scheduling, sampling and streaming take this long for each sequence in a step."""
+    request_us: float = 10_000.0
+    first_compile_us: float = 500_000.0
+    """A cold server compiles its MXFP4 kernels during the first requests."""
+
+    def as_vector(self) -> list[float]:
+        """Returns the constants on a scale without bounds.
+
+        No fit on that scale can give a negative time, or an efficiency above 1.
+        """
+        pairs = dataclasses.asdict(self).items()
+        return [math.log(1 / value - 1 if _is_share(name) else value) for name, value in pairs]
+
+    @classmethod
+    def of_vector(cls, vector: Sequence[float]) -> "Constants":
+        pairs = zip(CONSTANT_NAMES, map(math.exp, vector), strict=True)
+        return cls(*(1 / (1 + value) if _is_share(name) else value for name, value in pairs))
+
+
+def _is_share(name: str) -> bool:
+    return name.endswith("efficiency")
+
+
+CONSTANT_NAMES = [field.name for field in dataclasses.fields(Constants)]
+IDEAL = Constants(*(float(_is_share(name)) for name in CONSTANT_NAMES))
+
+
 class KernelTime(NamedTuple):
+    """This is a kernel's predicted time, with where that came from."""
+
     time_us: float
     origin: TimeOrigin
     surface: "Surface | None" = None
 
 
 class NoDataError(InputError):
+    """Silicon mode raises this for an op that has no measurement near it."""
+
     pass
 
 
 class KernelModel:
+    """A kernel model gives the time of any op on one kind of GPU, in one of four modes."""
+
     def __init__(
         self,
         system: System,
@@ -51,13 +107,18 @@ class KernelModel:
         return answer
 
     def empirical_us(self, op: Op) -> float:
-        """The two sides are added: real kernels hide little of one behind the other."""
+        """Returns the time by the fitted constants alone.
+
+        Computing and moving the bytes are added, as real kernels hide little of one behind the
+        other.
+        """
         fixed_us = (
             self.constants.collective_us if op.family in COLLECTIVES else self.constants.kernel_us
         )
         return fixed_us + sum(self._sides_us(op, self.constants))
 
     def bound_us(self, op: Op) -> float:
+        """Returns the time that the roof allows, which no kernel beats."""
         return max(self._sides_us(op, IDEAL))
 
     def _work_out(self, op: Op) -> KernelTime:
@@ -85,7 +146,7 @@ class KernelModel:
         return KernelTime(max(time_us, self.bound_us(op)), "extrapolated", surface)
 
     def _sides_us(self, op: Op, constants: Constants) -> tuple[float, float]:
-        """Computing, and moving the bytes."""
+        """Returns the time of the arithmetic, and the time of moving the bytes."""
         system, roof = self.system, self.system.roof
         if op.family in COLLECTIVES:
             return 0, op.bytes * 1e6 / (

@@ -1,4 +1,7 @@
-"""The kernels that one rank runs in a step. Most are targets too, so that they can be timed."""
+"""This module lists the kernels that one rank runs in a step.
+
+Most are targets too, so that they can be timed.
+"""
 
 import functools
 import math
@@ -19,17 +22,19 @@ _SMALL_KERNELS_OF_EXPERTS = 4
 
 
 class Op(NamedTuple):
+    """An op is one call of a kernel, with its sizes and its cost."""
+
     family: str
     dtype: str
     variant: str
     sizes: tuple[int, ...]
-    """In the order of its family's names."""
+    """These are in the order of the family's names for them."""
     flops: float
     bytes: float
 
     @property
     def kind(self) -> tuple[str, str, str]:
-        """Times are interpolated within one."""
+        """Returns what ops must share for their times to be interpolated together."""
         return self.family, self.dtype, self.variant
 
     @property
@@ -37,17 +42,19 @@ class Op(NamedTuple):
         return " ".join(filter(None, (self.family, "x".join(map(str, self.sizes)), *self.kind[1:])))
 
     def target(self, source: str) -> Target | None:
-        """None for one that no kernel family can time."""
+        """Returns the target that times this op, or None if no kernel family can."""
         if not registry.sizes(self.family):
             return None
         return registry.family(self.family).target(_spec(*self[:4]), source)
 
 
 Work = tuple[tuple[Op, float], ...]
-"""Each op with the number of times that it runs."""
+"""Work pairs each op with the number of times that it runs."""
 
 
 class Sharding(NamedTuple):
+    """A sharding says how the weights and the experts are divided among ranks."""
+
     tp: int
     expert_ranks: int
     ep: bool
@@ -75,11 +82,14 @@ def op(family: str, dtype: str, variant: str, *sizes: int) -> Op:
 
 
 def op_of(family: str, spec: Params) -> Op | None:
-    """Of a target; None for one that is no op of a model. A bias or a preshuffle costs little."""
+    """Returns a target's op, or None if no model runs such an op.
+
+    A bias and a preshuffle cost little, and are ignored.
+    """
     dtype = str(spec.get("dtype"))
     if not registry.is_built_in(family) or dtype not in ELEMENT_BYTES:
         return None
-    variant = BLOCK_SCALES * (BLOCK_SCALES in str(spec.get("variant")))
+    variant = BLOCK_SCALES if BLOCK_SCALES in str(spec.get("variant")) else ""
     if family == "attention" and int(spec["M"]) > 1:
         variant = "causal" if spec["causal"] else "whole"
     return op(family, dtype, variant, *(int(spec[name]) for name in registry.sizes(family)))
@@ -87,7 +97,7 @@ def op_of(family: str, spec: Params) -> Op | None:
 
 @functools.lru_cache(maxsize=1 << 14)
 def decode(model: Architecture, sharding: Sharding, batch: int, context: int) -> Work:
-    """Only the attention; `per_token` has the rest."""
+    """Returns the attention of one decode step. `per_token` has the rest of the step."""
     heads, kv_heads = _heads(model, sharding.tp)
     if latent := model.latent:
         width = latent.rank + latent.rope_dim
@@ -103,7 +113,7 @@ def decode(model: Architecture, sharding: Sharding, batch: int, context: int) ->
 
 @functools.lru_cache(maxsize=1 << 10)
 def prefill(model: Architecture, sharding: Sharding, tokens: int) -> Work:
-    """The attention of one whole prompt."""
+    """Returns the attention of one whole prompt."""
     heads, kv_heads = _heads(model, sharding.tp)
     head_dim = model.latent.mean_head_dim if model.latent else model.head_dim
     work = []
@@ -118,12 +128,16 @@ def prefill(model: Architecture, sharding: Sharding, tokens: int) -> Work:
 def per_token(
     model: Architecture, sharding: Sharding, tokens: int, sampled: int, replicas: int
 ) -> Work:
-    """All but attention. `replicas` is how many send that many tokens to the same experts."""
+    """Returns all the work of a step but its attention.
+
+    `replicas` is the number of replicas that each send this many tokens to the same experts.
+    """
     work: list[tuple[Op, float]] = [
         (op("rms_norm", "bf16", "", tokens, model.hidden), 2 * model.layers)
     ]
     small_kernels = _SMALL_KERNELS_OF_A_LAYER * model.layers
-    small_kernels += _SMALL_KERNELS_OF_LATENT_ATTENTION * model.layers * bool(model.latent)
+    if model.latent:
+        small_kernels += _SMALL_KERNELS_OF_LATENT_ATTENTION * model.layers
     small_values = 0
     for layer in model.linears(sharding.tp):
         rows = sampled if layer.name == "lm_head" else tokens
@@ -171,7 +185,7 @@ def _heads(model: Architecture, tp: int) -> tuple[int, int]:
 
 
 def _spans(model: Architecture, context: int) -> list[tuple[int, int]]:
-    """How many tokens a query sees, with the number of layers in which it does."""
+    """Returns how many tokens a query sees, each with the number of layers in which it does."""
     full = model.layers - model.sliding_layers
     spans = (context, full), (min(context, model.window), model.sliding_layers)
     return [span for span in spans if span[1]]

@@ -1,4 +1,4 @@
-"""One replica of a server: what fits in its memory, and how long its steps take."""
+"""This module works out what fits in one replica's memory, and how long its steps take."""
 
 import math
 from collections import Counter
@@ -20,10 +20,13 @@ _HIDDEN_STATES_ALIVE = 6
 
 
 class DoesNotFitError(InputError):
+    """A layout's weights leave no room for the KV cache of even one request."""
+
     pass
 
 
 def sharding_of(model: Architecture, framework: Framework, layout: Layout) -> Sharding:
+    """Returns how the layout divides the model. Raises `InputError` if it cannot."""
     is_shared = model.experts is not None and framework.shards_experts_over_replicas
     ranks = layout.tp * (layout.dp if is_shared else 1)
     is_spread = layout.ep and ranks > 1 and model.experts is not None
@@ -38,6 +41,8 @@ def sharding_of(model: Architecture, framework: Framework, layout: Layout) -> Sh
 
 
 class Replica:
+    """A replica is one copy of the model, on the GPUs of its tensor and pipeline ranks."""
+
     def __init__(
         self, model: Architecture, kernels: KernelModel, framework: Framework, layout: Layout
     ) -> None:
@@ -46,7 +51,7 @@ class Replica:
         self.sharding = sharding_of(model, framework, layout)
         self.token_budget = layout.max_batched_tokens or framework.max_batched_tokens
         self.peers = self.sharding.expert_ranks // layout.tp
-        """Replicas that share its experts, and so take their steps with it; itself included."""
+        """This many replicas, itself included, share its experts and take their steps together."""
         # The longest stage sets the pipeline's pace.
         self._stage_share = math.ceil(model.layers / layout.pp) / model.layers
         self.weight_bytes = model.weight_bytes(*self.sharding[:2]) * self._stage_share
@@ -56,7 +61,7 @@ class Replica:
         return self.model.kv_bytes(tokens, self.layout.tp, self.layout.kv_dtype) * self._stage_share
 
     def capacity(self, tokens: float) -> float:
-        """How many requests of that length it can hold. Raises if not even one."""
+        """Returns how many requests of this length it holds. Raises `DoesNotFitError` if none."""
         model, system = self.model, self.kernels.system
         fraction = self.layout.memory_fraction or self.framework.memory_fraction
         allowed = system.memory_bytes * fraction
@@ -74,8 +79,11 @@ class Replica:
         return min(requests, self.layout.max_seqs or self.framework.max_seqs, self.token_budget)
 
     def decode_us(self, batch: float, context: float) -> float:
-        """From one token of a request to its next. A pipeline carries a micro-batch on each stage,
-        and with fewer requests than stages, some of them stand idle."""
+        """Returns the time from one token of a request to its next.
+
+        A pipeline carries a micro-batch on each stage. With fewer requests than stages, some stages
+        stand idle.
+        """
 
         def step_us(size: int) -> float:
             attention_us = self._sum(operations.decode, size, round(context))[0]
@@ -85,13 +93,13 @@ class Replica:
         return _between_counts(step_us, batch / self.layout.pp)
 
     def shared_with_prefill_us(self) -> float:
-        """What a decode step saves by riding along with a prefill, which reads the same weights."""
+        """Returns what a decode step saves by joining a prefill, which reads the same weights."""
         if not self.framework.mixes_prefill_with_decode:
             return 0.0
         return self._sum(operations.per_token, 1, 1, self.peers)[0] + self.constants.step_us
 
     def prefill_us(self, prompts: float, tokens: float, busy_peers: int = 1) -> float:
-        """For that many prompts that arrive together, in as many steps as the budget needs."""
+        """Returns the time for prompts that arrive together, in as many steps as they need."""
 
         def all_us(count: int) -> float:
             steps = math.ceil(count * tokens / self.token_budget)
@@ -106,7 +114,7 @@ class Replica:
         return _between_counts(all_us, prompts)
 
     def origins(self, batch: float, context: float, prompt_tokens: float) -> dict[str, float]:
-        """The share of the kernels' time in one request that each origin accounts for."""
+        """Returns the share of one request's kernel time that each origin accounts for."""
         size = max(1, round(batch / self.layout.pp))
         chunks = math.ceil(prompt_tokens / self.token_budget)
         subject = self.model, self.sharding
@@ -138,7 +146,11 @@ class Replica:
         return layout.pp * (all_layers_us * self._stage_share + hop_us)
 
     def _time_of(self, op: Op) -> KernelTime:
-        """A server has kernels and collectives of its own where those beat torch's and RCCL's."""
+        """Returns an op's time in a server.
+
+        A server has kernels and collectives of its own where those beat torch's and RCCL's, so in
+        hybrid mode a timing of theirs is capped by the empirical time.
+        """
         answer = self.kernels.time_of(op)
         if self.kernels.mode == "hybrid" and answer.surface and not answer.surface.is_served:
             return min(
@@ -147,7 +159,7 @@ class Replica:
         return answer
 
     def _sum(self, work_of: Callable[..., Work], *sizes: int) -> tuple[float, float]:
-        """The time, and the number of kernels."""
+        """Returns the time of some work, and its number of kernels."""
         if (found := self._times_us.get((work_of, *sizes))) is None:
             time_us = launches = 0.0
             for op, count in work_of(self.model, self.sharding, *sizes):
@@ -157,7 +169,7 @@ class Replica:
 
 
 def _between_counts(time_of: Callable[[int], float], count: float) -> float:
-    """A mean count is a mixture of the two whole ones around it."""
+    """Returns the time at a mean count, as a mixture of the two whole counts around it."""
     low = max(1, math.floor(count))
     share = max(0.0, count - low)
     return time_of(low) * (1 - share) + (time_of(low + 1) * share if share else 0)

@@ -1,5 +1,6 @@
-"""A CSV of serving runs: each row's settings, and its results if it has been measured."""
+"""This module reads a CSV of serving runs, and writes it again with an estimate for each row."""
 
+import functools
 import math
 import re
 from collections.abc import Iterator
@@ -9,23 +10,42 @@ from pathlib import Path
 from rocmtune.core.errors import InputError
 from rocmtune.core.estimate.architecture import WEIGHT_DTYPES, Architecture
 from rocmtune.core.estimate.deployment import Demand, Layout, framework_named
+from rocmtune.core.estimate.estimator import Estimator, origins_text
+from rocmtune.core.estimate.kernel_model import LookupMode, NoDataError
+from rocmtune.core.estimate.replica import DoesNotFitError
 from rocmtune.core.estimate.simulator import METRICS, Case, Observation
 from rocmtune.core.estimate.system import system_named
 from rocmtune.core.inputs.detection import read_model
 from rocmtune.core.inputs.shape_list import BOOLEANS
-from rocmtune.core.io.csv_table import COMMENT, DELIMITERS, CsvReader, commonest_delimiter, lines_in
+from rocmtune.core.io.csv_table import (
+    COMMENT,
+    DELIMITERS,
+    CsvReader,
+    as_csv,
+    commonest_delimiter,
+    lines_in,
+)
 from rocmtune.core.io.files import read_text
 from rocmtune.core.kernels.gemm.shape import dtype_named
 
 _NEEDED = ("model_config", "gpu", "framework", "tp", "isl", "osl", "concurrency")
 _LARGEST = 1e9
+_FIGURES = dict(zip(("est_output_tok_s", "est_tpot_ms", "est_ttft_ms"), METRICS, strict=True))
+_ENDS = ("low", "high")
+_ESTIMATE_COLUMNS = [
+    *_FIGURES,
+    *(f"{column}_{end}" for column in _FIGURES for end in _ENDS),
+    *("est_origin", "est_unvalidated", "est_note"),
+]
 
 
 @dataclass(frozen=True)
 class ResultRow:
+    """A row holds the settings of one run, and its results if it has been measured."""
+
     place: str
     cells: dict[str, str]
-    """As they were written, under the header's own spelling."""
+    """The cells are as they were written, under the header's own spelling."""
     case: Case
     measured: tuple[float | None, ...]
     sweep: str
@@ -36,7 +56,7 @@ def is_results_table(text: str) -> bool:
 
 
 def read_rows(path: Path, models: Path) -> tuple[list[str], list[ResultRow]]:
-    """With the header. `models` holds the folder that each `model_config` names."""
+    """Returns the header and the rows. `models` holds the folder that each `model_config` names."""
     if not models.is_dir():
         raise InputError(f"--models {models}: there is no such folder")
     header, rows = None, []
@@ -66,6 +86,7 @@ def read_rows(path: Path, models: Path) -> tuple[list[str], list[ResultRow]]:
 
 
 def read_observations(path: Path, models: Path) -> list[Observation]:
+    """Returns the rows that have a result. Raises `InputError` if none has."""
     rows = [row for row in read_rows(path, models)[1] if any(row.measured)]
     if not rows:
         raise InputError(f"{path} has no result in any of {', '.join(METRICS)}")
@@ -77,6 +98,7 @@ def _column(name: str) -> str:
 
 
 def _header_delimiter(line: str) -> str | None:
+    """Returns the line's delimiter if it is the header of such a table, and otherwise None."""
     names = {_column(name.strip(' "')) for name in re.split(f"[{DELIMITERS}]", line)}
     return commonest_delimiter(line) if len(names & set(_NEEDED)) > 2 else None
 
@@ -180,3 +202,39 @@ def _case(cells: _Cells, models: Path, known: dict[tuple[str, str | None], Archi
     )
     system = system_named(cells.text("gpu"), with_probe=False).name
     return Case(known[key], system, framework_named(cells.text("framework")), layout, demand)
+
+
+def estimated_table(
+    path: Path, models: Path, mode: LookupMode, database: Path | None
+) -> tuple[str, list[str]]:
+    """Returns the table with its estimates as CSV, and a warning for each row that has none."""
+
+    @functools.cache
+    def estimator_for(gpu: str, framework: str) -> Estimator:
+        return Estimator(system_named(gpu), framework_named(framework), mode, database)
+
+    header, rows = read_rows(path, models)
+    written, warnings = [], []
+    for row in rows:
+        cells: dict[str, object] = {**row.cells, **dict.fromkeys(_ESTIMATE_COLUMNS)}
+        estimator = estimator_for(*row.case.pair)
+        try:
+            cells |= _estimate_cells(estimator, row.case)
+        except (DoesNotFitError, NoDataError) as error:
+            cells["est_note"] = str(error)
+            warnings.append(f"{row.place}: {error}")
+        except InputError as error:
+            raise InputError(f"{row.place}: {error}") from None
+        written.append(cells)
+    return as_csv([*header, *_ESTIMATE_COLUMNS], written), warnings
+
+
+def _estimate_cells(estimator: Estimator, case: Case) -> dict[str, object]:
+    metrics, trust = estimator.metrics(case), estimator.trust(case)
+    cells: dict[str, object] = {}
+    for column, metric in _FIGURES.items():
+        cells[column] = metrics[metric]
+        for end, factor in zip(_ENDS, trust.band.get(metric, ()), strict=False):
+            cells[f"{column}_{end}"] = metrics[metric] * factor
+    cells["est_origin"] = f"modelled: {origins_text(trust.origins)}"
+    return cells | {"est_unvalidated": ", ".join(trust.unvalidated)}

@@ -1,4 +1,4 @@
-"""One kind of GPU in an eight-GPU node, as the estimator sees it."""
+"""This module describes the GPUs that the estimator has a model of."""
 
 from dataclasses import dataclass
 
@@ -15,6 +15,8 @@ NAMES = [name for name, part in PARTS.items() if part.link_gb_s and part.tflops]
 
 @dataclass(frozen=True)
 class System:
+    """A system is one kind of GPU in an eight-GPU node, with its roof."""
+
     part: Part
     roof: Roof
 
@@ -32,15 +34,24 @@ class System:
 
     @property
     def hardware_keys(self) -> tuple[str, str]:
-        """In the performance database. AITER's tables give only the second."""
+        """Returns its two names in the performance database.
+
+        AITER's tables give only the second.
+        """
         return self.name, f"{self.part.arch}/{self.part.compute_units}"
 
     def precision_of(self, dtype: str) -> str:
-        """Weights of a type that the GPU has no instruction for are widened as they are used."""
+        """Returns the precision in which weights of this type are multiplied.
+
+        Weights of a type that the GPU has no instruction for are widened as they are used.
+        """
         return dtype if dtype in self.part.tflops else "bf16"
 
     def link_bytes_s(self, ranks: int) -> float:
-        """AMD's GPUs are a full mesh, so a group uses only the links between its own members."""
+        """Returns the rate at which one of this many ranks sends to the others.
+
+        AMD's GPUs are a full mesh, so a group uses only the links between its own members.
+        """
         assert self.part.link_gb_s is not None
         if ranks > GPUS_IN_A_NODE:
             return NETWORK_BYTES_S
@@ -49,6 +60,7 @@ class System:
 
 
 def system_named(name: str, *, with_probe: bool = True) -> System:
+    """Returns the named system. `with_probe` uses a roof measured on this machine, if any."""
     key = "".join(name.lower().split())
     if key not in NAMES:
         raise InputError(f"there is no model of the GPU {name!r}; there are {', '.join(NAMES)}")
@@ -60,7 +72,7 @@ def system_named(name: str, *, with_probe: bool = True) -> System:
 
 
 def name_of(environment: Environment) -> str | None:
-    """None for a CPU, a partition, or a GPU that has no model."""
+    """Returns a device's system name, or None for a CPU, a partition or a GPU with no model."""
     part = parts.identify(environment.name, environment.compute_units, environment.memory_bytes)
     is_whole = part is not None and part.compute_units == environment.compute_units
     return part.name.lower() if part and is_whole and part.name.lower() in NAMES else None

@@ -1,1 +1,1 @@
-"""Chooses what to launch, from the estimator's forecasts."""
+"""This package chooses what to launch, from the estimator's forecasts."""

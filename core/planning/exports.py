@@ -1,14 +1,21 @@
-"""A forecast as CSV, and as a launch script."""
+"""This module writes a forecast as CSV, as a launch script, and as a run file."""
 
 import textwrap
+from pathlib import Path
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.estimate.simulator import METRICS
+from rocmtune.core.estimate.system import GPUS_IN_A_NODE
+from rocmtune.core.hardware.parts import PARTS
 from rocmtune.core.io.csv_table import as_csv
 from rocmtune.core.io.display import printable
-from rocmtune.core.planning import options, wording
+from rocmtune.core.planning import layout_flags, options, wording
+from rocmtune.core.planning.plan import PlanRequest
+from rocmtune.core.serving import template
+from rocmtune.core.serving.run_file import TomlTables
 from rocmtune.core.session import points
 from rocmtune.core.session.forecast import Forecast, PlanOption
+from rocmtune.core.session.server_run import UNSET
 
 FORMAT_VERSION = 1
 _COLUMNS = ("option", "layout", "origin", "state", "gpus", "load", "meets_limits", "is_best_load")
@@ -16,7 +23,7 @@ _AXES = ("tok_s_per_user", "tok_s_per_gpu")
 
 
 def rows_of(forecast: Forecast) -> list[dict[str, object]]:
-    """One for each option and load."""
+    """Returns a row for each option and load, and one for each option that cannot run."""
     swept = [options.points_of(forecast, option) for option in forecast.options]
     modelled = (
         each for o, each in zip(forecast.options, swept, strict=True) if o.origin == "modelled"
@@ -43,7 +50,8 @@ def rows_of(forecast: Forecast) -> list[dict[str, object]]:
                 if ends := wording.band_ends(option, point, metric):
                     row[f"{metric}_low"], row[f"{metric}_high"] = ends
             rows.append(row | last)
-        rows += [first | last] * (not found)
+        if not found:
+            rows.append(first | last)
     return rows
 
 
@@ -52,6 +60,7 @@ def as_table(forecast: Forecast) -> str:
 
 
 def option_numbered(forecast: Forecast, number: int | None) -> PlanOption:
+    """Returns that option, or the first. Raises `InputError` unless it has a command."""
     number = 1 if number is None else number
     if not 1 <= number <= len(forecast.options):
         raise InputError(f"there is no option {number}; there are {len(forecast.options)}")
@@ -64,6 +73,7 @@ def option_numbered(forecast: Forecast, number: int | None) -> PlanOption:
 
 
 def script_of(forecast: Forecast, number: int | None = None) -> str:
+    """Returns the script that starts an option, with its estimate in comments."""
     option = option_numbered(forecast, number)
     remarks = [
         f"rocmtune launch script, format {FORMAT_VERSION}: {wording.heading(forecast)}.",
@@ -77,3 +87,41 @@ def script_of(forecast: Forecast, number: int | None = None) -> str:
         for line in textwrap.wrap(" ".join(printable(text).split()), 98, subsequent_indent="  ")
     ]
     return "\n".join(["#!/usr/bin/env bash", *comments, "set -euo pipefail", *option.script]) + "\n"
+
+
+def write_run_file(request: PlanRequest, forecast: Forecast, path: Path) -> list[str]:
+    """Writes a run file that measures the plan's leaders, and returns the notes on it.
+
+    Its baseline is the safest layout. Its space has the best layouts that one command starts.
+    """
+    leaders = [each for each in forecast.options if each.params and each.results]
+    leaders = [*filter(None, [options.safest_of(leaders)]), *leaders[: options.MOST_WORTH_A_LAUNCH]]
+    if not leaders:
+        raise InputError("only disaggregated layouts fit, and a run file tunes a single server")
+    if request.gpus > GPUS_IN_A_NODE:
+        raise InputError(f"a run file tunes one node; plan with --gpus {GPUS_IN_A_NODE} or fewer")
+    is_amd = PARTS[request.system].arch.startswith("gfx")
+    command = layout_flags.usual_command(request.framework, request.served_name, is_amd=is_amd)
+    names = dict.fromkeys(name for option in leaders for name in option.params)
+    values = {n: list(dict.fromkeys(o.params.get(n, UNSET) for o in leaders)) for n in names}
+    best = [point.load for o in leaders if (point := options.best_point(forecast, o))]
+    loads = {max(1, round(load)) for load in (best[0] / 2, best[0], *best[1:2], max(best))}
+    demand = request.demand
+    # A run file's lengths are the longest, and a plan's are the means.
+    longest = 1 / (1 - demand.length_spread / 2)
+    search: dict[str, object] = {"evaluation": "hybrid", "default_space": True}
+    search["system"] = request.system
+    tables: TomlTables = {
+        "server": {"command": command.deployed(leaders[0].params).as_text(), "gpus": request.gpus},
+        "load": {
+            "input_tokens": round(demand.input_tokens * longest),
+            "output_tokens": round(demand.output_tokens * longest),
+            "length_spread": demand.length_spread,
+            "requests_per_stream": round(demand.requests_per_stream or 10),
+            "concurrency": sorted(loads),
+        },
+        "limits": dict(forecast.limits_ms),
+        "search": search | ({"weights": request.weights} if request.weights else {}),
+        "space": {command.label(name): each for name, each in values.items() if len(each) > 1},
+    }
+    return template.write(path, {n: t for n, t in tables.items() if t}, PARTS[request.system])

@@ -1,4 +1,4 @@
-"""The estimator's view of a server session, recalibrated on what the session has measured."""
+"""This module lets the estimator guide the search of a server's settings."""
 
 import itertools
 import math
@@ -10,8 +10,8 @@ from rocmtune.core.estimate.estimator import Estimator
 from rocmtune.core.estimate.replica import DoesNotFitError
 from rocmtune.core.estimate.simulator import Case
 from rocmtune.core.estimate.system import system_named
-from rocmtune.core.planning import options, roles, wording
-from rocmtune.core.planning.subject import Subject
+from rocmtune.core.planning import layout_flags, options, wording
+from rocmtune.core.planning.modelled_server import ModelledServer
 from rocmtune.core.serving.space import search_space
 from rocmtune.core.session import points
 from rocmtune.core.session.forecast import Forecast, PlanOption
@@ -24,21 +24,23 @@ _MOST_LAYOUTS = 200
 
 
 class Guide:
+    """A guide forecasts a session's layouts, recalibrated on what the session has measured."""
+
     def __init__(self, session: Session, target: Target, gpus: int) -> None:
-        """Raises if the estimator cannot model this server."""
+        """Raises `InputError` if the estimator cannot model this server."""
         self._session, self._target, self._gpus = session, target, gpus
-        self._subject = subject = Subject(session, target)
-        self._command, run = subject.command, points.server_of(target)
+        self._server = server = ModelledServer(session, target)
+        self._command, run = server.command, points.server_of(target)
         self._space = search_space(self._command, gpus)
         self._estimator = Estimator(
-            system_named(subject.system), subject.framework, fresh=subject.observations()
+            system_named(server.system), server.framework, fresh=server.observations()
         )
         self._fitting: dict[Layout, bool] = {}
-        leader = subject.leader()
+        leader = server.leader()
         self._lead: Params = {n: self._command.baseline_value(n) for n in self._space.choices}
         if leader and (its := self._lead | self._command.changes(leader.params)) in self._space:
             self._lead = its
-        case = subject.case(self._lead)
+        case = server.case(self._lead)
         self.forecast = Forecast(
             id=session.forecast.id if session.forecast else 0,
             subject=wording.subject(run.model, case, gpus, case.layout.kv_dtype),
@@ -58,16 +60,17 @@ class Guide:
         self.forecast.options = options.ranked(self.forecast, self._survey())
 
     def allows(self, params: Params) -> bool:
+        """Returns False only for settings that a credible forecast says do not fit in memory."""
         return not self._is_credible or self._fits(params)
 
     def promising(self) -> list[tuple[Params, str]]:
-        """Untried layouts that may beat the leader, best first, each with the reason."""
+        """Returns the untried layouts that may beat the leader, best first, with the reasons."""
         trials = [t for t in self._session.trials_of(self._target) if t.origin == "measured"]
-        tried = {roles.layout_of(self._command, trial.params) for trial in trials}
+        tried = {layout_flags.layout_of(self._command, trial.params) for trial in trials}
         lead, forecast, found = self._option(self._lead), self.forecast, []
         for option in [each for each in forecast.options if each.is_worth_a_launch]:
             layout, point = (
-                roles.layout_of(self._command, option.params),
+                layout_flags.layout_of(self._command, option.params),
                 options.best_point(forecast, option),
             )
             is_new = all(_parallel_part(layout) != _parallel_part(other) for other in tried)
@@ -78,7 +81,7 @@ class Guide:
         return found
 
     def _fits(self, params: Params) -> bool:
-        case = self._subject.case(params)
+        case = self._server.case(params)
         if case.layout not in self._fitting:
             try:
                 replica, _ = self._estimator.simulator.replicas(case)
@@ -89,13 +92,17 @@ class Guide:
         return self._fitting[case.layout]
 
     def _survey(self) -> list[PlanOption]:
-        """Each way of dividing the model, with the scheduling settings that suit it best."""
+        """Returns each way of dividing the model, with the scheduling settings that suit it."""
         command, choices = self._command, self._space.choices
-        parallel = [name for name in choices if command.role_of(name) in roles.PARALLEL_ROLES]
-        scheduling = [name for name in choices if command.role_of(name) in roles.SCHEDULING_ROLES]
+        parallel = [
+            name for name in choices if command.role_of(name) in layout_flags.PARALLEL_ROLES
+        ]
+        scheduling = [
+            name for name in choices if command.role_of(name) in layout_flags.SCHEDULING_ROLES
+        ]
         grid = itertools.product(*(choices[name] for name in parallel))
         starts = (self._lead | dict(zip(parallel, values, strict=True)) for values in grid)
-        by_layout = {roles.layout_of(command, p): p for p in filter(self._is_open, starts)}
+        by_layout = {layout_flags.layout_of(command, p): p for p in filter(self._is_open, starts)}
         found = []
         for start in itertools.islice(by_layout.values(), _MOST_LAYOUTS):
             best = self._option(start)
@@ -107,7 +114,7 @@ class Guide:
                             self.forecast, option, best
                         ):
                             best = option
-            options.add_trust(self.forecast, best, self._estimator, self._subject.case(best.params))
+            options.add_trust(self.forecast, best, self._estimator, self._server.case(best.params))
             best.script = [f'{command.deployed(best.params).as_text()} "$@"']
             found.append(best)
         return found or [self._option(self._lead)]
@@ -122,18 +129,21 @@ class Guide:
             return [LoadResult(each.demand.load, self._estimator.metrics(each)) for each in cases]
 
         loads, name = self._command.run.traffic.loads, self._command.describe(params) or "baseline"
-        case = self._subject.case(params)
+        case = self._server.case(params)
         if case.layout.gpus != self._gpus:
-            name += f" ({case.layout.gpus} GPU{'s' * (case.layout.gpus > 1)})"
+            name += f" ({case.layout.gpus} GPU{'s' if case.layout.gpus > 1 else ''})"
         return replace(options.estimated(case, name, results_of), params=params)
 
 
 def _parallel_part(layout: Layout) -> list[object]:
-    return [getattr(layout, role) for role in roles.PARALLEL_ROLES]
+    return [getattr(layout, role) for role in layout_flags.PARALLEL_ROLES]
 
 
 def _as_limits_on_means(limits_ms: dict[str, float]) -> dict[str, float]:
-    """Only means are estimated. A mean that is past a percentile's limit is a failure too."""
+    """Returns the limits as limits on means, which are all that is estimated.
+
+    A mean that is past a percentile's limit counts as a failure too.
+    """
     found: dict[str, float] = {}
     for metric, limit_ms in limits_ms.items():
         if match := LATENCY.fullmatch(metric):

@@ -1,4 +1,4 @@
-"""A forecast's options: making them, and ranking them."""
+"""This module makes a forecast's options, and ranks them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -36,11 +36,12 @@ def merit(forecast: Forecast, option: PlanOption) -> tuple[bool, float]:
 
 
 def is_clearly_better(forecast: Forecast, option: PlanOption, other: PlanOption) -> bool:
+    """Returns whether the option leads by enough for the estimator to tell the two apart."""
     return _scaled(merit(forecast, option), 1 / _SMALLEST_GAIN) > merit(forecast, other)
 
 
 def is_within_reach(forecast: Forecast, option: PlanOption, leader: PlanOption) -> bool:
-    """Whether the estimator's usual error could put it ahead."""
+    """Returns whether the estimator's usual error could put the option ahead of the leader."""
     return _scaled(merit(forecast, option), 1 / _WITHIN_REACH) >= merit(forecast, leader)
 
 
@@ -50,6 +51,7 @@ def _scaled(found: tuple[bool, float], factor: float) -> tuple[bool, float]:
 
 
 def estimated(case: Case, name: str, results_of: Callable[[Case], list[LoadResult]]) -> PlanOption:
+    """Returns the option of a case, with its results or with the reason that it cannot run."""
     try:
         return PlanOption(name=name, gpus=case.layout.gpus, results=results_of(case))
     except InputError as error:
@@ -63,6 +65,7 @@ def _cause(error: InputError, case: Case) -> str:
 
 
 def add_trust(forecast: Forecast, option: PlanOption, estimator: Estimator, case: Case) -> None:
+    """Notes in the option what the estimate at its best load rests on."""
     if point := best_point(forecast, option):
         trust = estimator.trust(replace(case, demand=replace(case.demand, load=point.load)))
         option.band, option.origins, option.unvalidated = (
@@ -74,7 +77,7 @@ def add_trust(forecast: Forecast, option: PlanOption, estimator: Estimator, case
 
 
 def ranked(forecast: Forecast, options: Sequence[PlanOption]) -> list[PlanOption]:
-    """Also marks the few that are worth a launch."""
+    """Returns the options best first, and marks the few that are worth a launch."""
     found = sorted(options, key=lambda option: merit(forecast, option), reverse=True)
     for option in found[:MOST_WORTH_A_LAUNCH]:
         option.is_worth_a_launch = bool(option.results) and is_within_reach(
@@ -87,6 +90,6 @@ def ranked(forecast: Forecast, options: Sequence[PlanOption]) -> list[PlanOption
 
 
 def safest_of(ranked_options: Sequence[PlanOption]) -> PlanOption | None:
-    """The best of a kind of layout that has measurements behind it."""
+    """Returns the best option whose kind of layout has measurements behind it."""
     plain = (each for each in ranked_options if not ADVANCED_LAYOUTS & set(each.unvalidated))
     return next((each for each in plain if each.results and each.origin == "modelled"), None)

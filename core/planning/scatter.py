@@ -1,4 +1,4 @@
-"""A forecast's points on two axes, alone or beside a session's measured ones."""
+"""This module places a forecast's points on two axes, alone or behind a session's measured ones."""
 
 from dataclasses import replace
 
@@ -19,7 +19,10 @@ _AXES = (
 
 
 def scatter_of(forecast: Forecast, wanted: Wanted, chosen: int | None) -> Scatter:
-    """Of the front, the measured points and one option; all of the rest would bury those."""
+    """Returns the plot of the front, the measured points and the chosen option.
+
+    The other options are left out, since they would bury those.
+    """
     axes = wanted[0] or _AXES[0], wanted[1] or _AXES[1]
     dots = [
         dot
@@ -31,12 +34,13 @@ def scatter_of(forecast: Forecast, wanted: Wanted, chosen: int | None) -> Scatte
 
 
 def with_forecast(measured: Scatter, forecast: Forecast | None) -> Scatter:
+    """Returns the measured plot, with the forecast's front as its backdrop."""
     front = [dot for dot in _dots(forecast, measured.axes) if dot.is_on_front] if forecast else []
     return replace(measured, backdrop=front)
 
 
 def _dots(forecast: Forecast, axes: tuple[str, str]) -> list[Dot]:
-    """A dot's `trial_id` is its option's number."""
+    """Returns a dot for each option and load. A dot's `trial_id` is its option's number."""
     found = [
         (number, option, point)
         for number, option in enumerate(forecast.options, start=1)

@@ -1,4 +1,4 @@
-"""A forecast in words and cells, as the command line and the console both show it."""
+"""This module puts a forecast into words, for both the command line and the console."""
 
 from rocmtune.core.estimate.architecture import Architecture
 from rocmtune.core.estimate.calibration import COVERAGE
@@ -61,10 +61,11 @@ def state_of(forecast: Forecast, option: PlanOption) -> str:
 
 
 def figure_text(option: PlanOption, point: Point | None, metric: str) -> str:
-    """`~` marks what is modelled."""
+    """Returns a metric's value as text, with `~` before one that is modelled."""
     if point is None or metric not in point.metrics:
         return ""
-    return f"{'~' * (option.origin == 'modelled')}{number_text(point.metrics[metric])}"
+    text = number_text(point.metrics[metric])
+    return f"~{text}" if option.origin == "modelled" else text
 
 
 def band_ends(option: PlanOption, point: Point, metric: str) -> tuple[float, float] | None:

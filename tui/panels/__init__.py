@@ -1,1 +1,1 @@
-"""The panels that show a session or a plan."""
+"""This package holds the panels that show a session or a plan."""

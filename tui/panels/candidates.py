@@ -1,4 +1,4 @@
-"""The trials of the selected target, best first."""
+"""This module holds the table of a kernel's candidates."""
 
 from collections.abc import Sequence
 
@@ -16,6 +16,8 @@ _NOT_RANKED_ORDER = ("running", "compiling", "queued", "paused", "failed", "skip
 
 
 class CandidatesPanel(TablePanel[KernelState]):
+    """This panel lists the trials of the selected target, best first."""
+
     ID = "candidates"
     TITLE = "Candidates: none"
 
@@ -136,5 +138,5 @@ def _parameter_widths(trials: Sequence[Trial]) -> dict[str, int]:
 
 
 def _initials(name: str) -> str:
-    """`bm` for block_m. The details panel spells the names out."""
+    """Returns a parameter's short name, such as `bm` for block_m. The details spell it out."""
     return "".join(word[:1] for word in name.split("_")) if "_" in name else name

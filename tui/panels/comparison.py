@@ -1,4 +1,4 @@
-"""The selected server trial beside the baseline, or beside one that the operator has marked."""
+"""This module holds the panel that compares two trials of a server."""
 
 from collections.abc import Iterator
 
@@ -18,6 +18,8 @@ _TONES: dict[bool | None, Tone] = {True: "success", False: "error", None: "faint
 
 
 class TrialComparisonPanel(TextPanel[ServerState]):
+    """This panel shows the selected trial beside the baseline, or beside a chosen trial."""
+
     ID = "details"
     TITLE = "Details"
 
@@ -48,7 +50,7 @@ class TrialComparisonPanel(TextPanel[ServerState]):
 def _verdict(
     session: Session, trial: Trial, other: Trial | None, load: float | None
 ) -> Iterator[Piece]:
-    """A verdict heads only the figures that it came from."""
+    """Yields the trial's failure, or its verdict if the figures below are the ones it came from."""
     verdict = session.verdicts.get(trial.id)
     if trial.failure:
         yield f"{trial.failure}\n", "error"

@@ -1,4 +1,4 @@
-"""Everything that is known about the selected trial."""
+"""This module holds the panel of details on a kernel session's screen."""
 
 import contextlib
 from collections.abc import Iterator
@@ -17,6 +17,8 @@ from rocmtune.tui.widgets.panel import TextPanel
 
 
 class DetailsPanel(TextPanel[KernelState]):
+    """This panel shows all that is known about the selected trial and its target."""
+
     ID = "details"
     TITLE = "Details"
 

@@ -1,4 +1,4 @@
-"""What the engine and the operator have done, newest last."""
+"""This module holds the panel of a session's events."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -13,6 +13,8 @@ _EVENTS_AT_A_GLANCE = 20
 
 
 class EventsPanel(TextPanel[SessionState]):
+    """This panel lists what the engine and the operator have done, newest last."""
+
     ID = "log"
     TITLE = "Events"
     FOLLOWS_THE_CURSOR = False

@@ -1,4 +1,4 @@
-"""The phases of `optimize`, and the changes that they have proposed."""
+"""This module holds the panels of the screen of `optimize`."""
 
 from collections.abc import Iterator
 
@@ -16,6 +16,8 @@ _ROOM_FOR_REASONS = 110
 
 
 class PhasesPanel(TablePanel[OptimizeState]):
+    """This panel lists the phases, each with its state, time and budget."""
+
     ID = "phases"
     TITLE = "Phases"
 
@@ -38,6 +40,8 @@ class PhasesPanel(TablePanel[OptimizeState]):
 
 
 class ChangesPanel(TablePanel[OptimizeState]):
+    """This panel lists the changes that the phases have proposed, with their gains."""
+
     ID = "changes"
     TITLE = "Changes"
 

@@ -1,4 +1,4 @@
-"""A scatter of two metrics with its Pareto front, for servers' points and for kernels' trials."""
+"""This module plots two metrics with their Pareto front, for kernels, servers and plans."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -36,6 +36,8 @@ def _short(value: float) -> str:
 
 
 class ParetoPanel(PlotPanel[State]):
+    """A Pareto panel draws a scatter. A subclass's `show` passes one to `set_scatter`."""
+
     DEFAULT_CSS = "ParetoPanel > Static { height: 2; }"
     ID = "pareto"
     TITLE = "Pareto"
@@ -51,10 +53,11 @@ class ParetoPanel(PlotPanel[State]):
 
     @property
     def wanted_axes(self) -> tuple[str | None, str | None]:
-        """Those that the operator has switched to."""
+        """Returns the metrics that the operator has switched to. None leaves the default."""
         return self._axes[0], self._axes[1]
 
     def switch_axis(self, index: int) -> None:
+        """Chooses the next metric for the horizontal axis (0) or the vertical one (1)."""
         if scatter := self._scatter:
             names = [name for name in scatter.labels if name != scatter.axes[1 - index]]
             self._axes = list(scatter.axes)
@@ -63,6 +66,7 @@ class ParetoPanel(PlotPanel[State]):
     def set_scatter(
         self, scatter: Scatter | None, trial_id: int | None, load: float | None = None
     ) -> None:
+        """Draws the scatter, and highlights the dot of this trial and load."""
         dots = scatter.dots if scatter else []
         chosen = next((dot for dot in dots if (dot.trial_id, dot.load) == (trial_id, load)), None)
         if scatter and (scatter, chosen, self.app.theme) == (
@@ -145,7 +149,7 @@ def _mark(dot: Dot) -> str:
 
 
 def _extent(values: Sequence[float], limit: float | None) -> tuple[float, float]:
-    """With the limit, unless that would squeeze the points into a corner."""
+    """Returns an axis's range, with the limit unless that would squeeze the points together."""
     low, high = min(values), max(values)
     # Or a difference that is only noise would fill the plot.
     span = max(high - low, _LEAST_SPAN * abs(high)) or 1.0

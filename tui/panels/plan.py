@@ -1,4 +1,4 @@
-"""A forecast's options, each at its best load."""
+"""This module holds the panels of a plan's screen, and the state that they share."""
 
 from dataclasses import dataclass
 
@@ -40,6 +40,8 @@ class PlanState(ScreenState):
 
 
 class OptionsPanel(TablePanel[PlanState]):
+    """This panel lists a forecast's options, each at its best load."""
+
     ID = "trials"
     TITLE = "Options"
 

@@ -1,4 +1,4 @@
-"""The targets, and the profiled kernels that nothing can tune, by the time left to recover."""
+"""This module holds the table of a kernel session's targets."""
 
 from collections.abc import Mapping
 
@@ -19,6 +19,11 @@ _ROOM_FOR_AN_INTERVAL = 30
 
 
 class QueuePanel(TablePanel[KernelState]):
+    """This panel lists the targets by the time left to recover.
+
+    It also has the profiled kernels that nothing can tune.
+    """
+
     ID = "queue"
     TITLE = "Queue"
 

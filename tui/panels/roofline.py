@@ -1,4 +1,4 @@
-"""The log-log roofline, with a point for each line of the queue whose cost is known."""
+"""This module holds the roofline plot."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ _TERA = 1e12
 
 
 def _decades(low: float, high: float) -> list[float]:
-    """The plot has no log scale, so it is given logarithms."""
+    """Returns the ticks of an axis. The plot has no log scale, so it is given logarithms."""
     if high - low < 2:
         return [low + (high - low) * eighths / 8 for eighths in (1, 4, 7)]
     return [float(decade) for decade in range(math.ceil(low), math.floor(high) + 1)]
@@ -32,7 +32,7 @@ def _power_text(exponent: float) -> str:
 
 @dataclass(frozen=True)
 class _Point:
-    """Logarithms of FLOPs per byte and of TFLOP/s."""
+    """A point holds the logarithms of a kernel's FLOPs per byte and of its TFLOP/s."""
 
     key: int
     x: float
@@ -53,6 +53,8 @@ class _Point:
 
 
 class RooflinePanel(PlotPanel[KernelState]):
+    """This panel plots each row of the queue whose cost is known, on log-log axes."""
+
     ID = "roofline"
     TITLE = "Roofline: TFLOP/s against FLOPs per byte"
 

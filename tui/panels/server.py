@@ -1,4 +1,4 @@
-"""A server's trials, best first, each at its best load within the limits."""
+"""This module holds the table and the plot of a server's trials."""
 
 from rocmtune.core.io.display import number_text
 from rocmtune.core.serving.command import ServerCommand
@@ -17,6 +17,8 @@ _ROOM_FOR_LATENCIES = 100
 
 
 class ServerTrialsPanel(TablePanel[ServerState]):
+    """This panel lists the trials, best first, each at its best load within the limits."""
+
     ID = "trials"
     TITLE = "Trials, each at its best load"
 

@@ -1,4 +1,4 @@
-"""The end of a server's own output, live while it runs."""
+"""This module holds the panel of a server's own output."""
 
 from rocmtune.core.serving import logs
 from rocmtune.tui.panels.state import ServerState
@@ -9,6 +9,8 @@ _LINES_WHEN_ZOOMED = 400
 
 
 class ServerLogPanel(TextPanel[ServerState]):
+    """This panel shows the end of the running launch's log, or of the selected trial's last."""
+
     ID = "server-log"
     TITLE = "Server log"
 

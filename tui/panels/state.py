@@ -1,4 +1,4 @@
-"""The states that the screens of a session share with their panels."""
+"""This module defines the states that the screens of a session share with their panels."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One line of sensor readings, with their history, for each GPU of the node."""
+"""This module holds the panel of sensor readings."""
 
 from collections.abc import Sequence
 
@@ -19,6 +19,8 @@ _BRIEF_WIDTH = 18
 
 
 class TelemetryPanel(Table, Panel[SessionState]):
+    """This panel shows each GPU's readings with their history, or in brief if rows are few."""
+
     ID = "telemetry"
     TITLE = "Telemetry"
     FOLLOWS_THE_CURSOR = False

@@ -1,1 +1,1 @@
-"""The screens of the console. Each one lists its panels, and handles its keys."""
+"""This package holds the console's screens. Each lists its panels, and handles its keys."""

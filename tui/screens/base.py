@@ -1,4 +1,4 @@
-"""A screen of numbered panels that zoom, with help and messages."""
+"""This module defines the screen of numbered panels, from which the other screens derive."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -129,6 +129,7 @@ class PanelScreen(Screen[None], Generic[State]):
         return getattr(self.app, "preferences", None) or Preferences()
 
     def open(self, subject: object) -> None:
+        """Asks the console to show what a form has returned, unless the form was cancelled."""
         if subject is not None:
             self.post_message(self.Opened(subject))
 
@@ -201,6 +202,7 @@ class PanelScreen(Screen[None], Generic[State]):
             self.call_after_refresh(self.redraw)
 
     def zoom_to(self, panel: Panel[Any]) -> None:
+        """Fills the screen with the panel, and gives it the focus."""
         self.maximize(panel, container=False)
         self.action_focus_panel(panel.ID)
 
@@ -211,7 +213,10 @@ class PanelScreen(Screen[None], Generic[State]):
             self.redraw()
 
     def action_filter(self) -> None:
-        """Outside a table too, or what is typed next would be taken for commands."""
+        """Opens the main table's filter from another panel.
+
+        Otherwise, the filter's words would be taken for commands.
+        """
         table = self.query_one(str(self.AUTO_FOCUS), TablePanel)
         self.action_focus_panel(table.ID)
         table.action_filter()
@@ -233,7 +238,7 @@ class PanelScreen(Screen[None], Generic[State]):
         self.call_after_refresh(self.redraw)
 
     def action_leave(self) -> None:
-        """To the screen that opened it, if any."""
+        """Returns to the screen that opened this one, or else ends the console."""
         if any(isinstance(each, PanelScreen) for each in self.app.screen_stack[:-1]):
             self.dismiss()
         else:

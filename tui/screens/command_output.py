@@ -1,4 +1,4 @@
-"""Runs a rocmtune command that has no screen of its own, and shows what it prints."""
+"""This module runs the rocmtune commands that have no screen of their own."""
 
 import asyncio
 import contextlib
@@ -44,6 +44,8 @@ class OutputPanel(TextPanel[OutputState]):
 
 
 class OutputScreen(PanelScreen[OutputState]):
+    """This screen runs a command, shows what it prints, and ends it when the screen closes."""
+
     PANELS = (OutputPanel,)
     KEYS = keys.OUTPUT
     AUTO_FOCUS = "#details"

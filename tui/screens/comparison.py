@@ -1,4 +1,4 @@
-"""Two sessions side by side."""
+"""This module holds the screen that compares two sessions, and the form that opens it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,6 +78,8 @@ class DifferencesPanel(TextPanel[ComparisonState]):
 
 
 class ComparisonScreen(PanelScreen[ComparisonState]):
+    """This screen shows two sessions side by side."""
+
     PANELS = (PairsPanel, DifferencesPanel)
     KEYS = keys.COMPARISON
     AUTO_FOCUS = "#comparison"
@@ -96,7 +98,10 @@ class ComparisonScreen(PanelScreen[ComparisonState]):
 
 
 def comparison_form(first: Path | None, second: Path | None) -> FormDialog[ComparisonScreen]:
-    """With no `first`, the most recent other session is offered."""
+    """Returns the form that asks for two sessions.
+
+    With no `first`, it offers the most recent other session.
+    """
     others = (each for each in places.recent_sessions() if not second or each != second.resolve())
 
     def submit(values: dict[str, str]) -> ComparisonScreen:

@@ -1,4 +1,4 @@
-"""What the console offers when it is given nothing: every workflow, recent sessions and samples."""
+"""This module holds the first screen, and its forms that plan and that collect timings."""
 
 import asyncio
 from dataclasses import dataclass, replace
@@ -80,6 +80,8 @@ class ChoicesPanel(TablePanel[HomeState]):
 
 
 class HomeScreen(PanelScreen[HomeState]):
+    """This screen offers every workflow, the recent sessions and the samples."""
+
     PANELS = (ChoicesPanel,)
     KEYS = keys.HOME
     AUTO_FOCUS = "#choices"
@@ -137,7 +139,7 @@ class HomeScreen(PanelScreen[HomeState]):
         self.open(await asyncio.to_thread(launch, request))
 
     def action_compare_sessions(self) -> None:
-        """The list has the newest first."""
+        """Offers to compare the marked sessions. The lower row is older, so it is `before`."""
         rows = self._table.marked or [self._table.selected or 0]
         second, first, *_ = [*filter(None, (self._entries[row].folder for row in rows)), None, None]
         self.app.push_screen(comparison_form(first, second), self.open)

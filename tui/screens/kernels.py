@@ -1,4 +1,4 @@
-"""A kernel session: the queue, the selected target's candidates, the roofline and the scatter."""
+"""This module holds the screen of a session that tunes kernels."""
 
 from rocmtune.core.session.records import Target, Trial
 from rocmtune.core.session.scatter import Dot
@@ -19,6 +19,8 @@ from rocmtune.tui.widgets import forms
 
 
 class KernelsScreen(LiveScreen[KernelState]):
+    """This screen shows the queue, the selected target's candidates, and two plots."""
+
     PANELS = (
         TelemetryPanel,
         Group("tables", [QueuePanel, CandidatesPanel]),

@@ -1,4 +1,4 @@
-"""What every session's screen does: follow the store, and send the operator's keys."""
+"""This module holds what the screens of all sessions share."""
 
 import asyncio
 import time
@@ -34,6 +34,8 @@ _State = TypeVar("_State", bound=SessionState)
 
 
 class LiveScreen(PanelScreen[_State]):
+    """A live screen follows a session's store, and sends the operator's keys as commands."""
+
     def __init__(self, state: _State) -> None:
         super().__init__(state)
         self.session = session = state.session
@@ -48,7 +50,10 @@ class LiveScreen(PanelScreen[_State]):
 
     @property
     def _refresh_s(self) -> float:
-        """A large terminal is updated less often, so that it needs no faster link."""
+        """Returns the time between updates.
+
+        A large terminal is updated less often, so that it needs no faster link.
+        """
         by_size_s = self.app.size.area / _CELLS_SENT_PER_S
         return self.preferences.refresh_s or min(max(by_size_s, 0.5), 2)
 
@@ -90,12 +95,12 @@ class LiveScreen(PanelScreen[_State]):
 
     @property
     def subject(self) -> Target | Trial | None:
-        """What a key acts on."""
+        """Returns what a key acts on while no row is marked."""
         return self.trial
 
     @property
     def marked(self) -> list[Target | Trial]:
-        """What a key acts on instead, if there are any."""
+        """Returns the marked rows, which a key acts on in place of the subject."""
         return []
 
     @property
@@ -120,7 +125,10 @@ class LiveScreen(PanelScreen[_State]):
         self._last_problem = problem
 
     async def _carry_out(self, work: Callable[[], str]) -> bool:
-        """Awaited by the key's action, so that the next key sees this one's result."""
+        """Runs a command in a thread, shows its answer, and returns whether it succeeded.
+
+        A key's action awaits this, so that the next key sees the result.
+        """
         try:
             self._say(await asyncio.to_thread(work))
         except (RocmtuneError, OSError) as error:

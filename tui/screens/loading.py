@@ -1,4 +1,4 @@
-"""Stands in for a session while its store is read, which takes seconds for 100,000 trials."""
+"""This module reads a session's store in the background, which takes seconds for 100,000 trials."""
 
 import asyncio
 import gc
@@ -22,6 +22,8 @@ def is_slow_to_read(folder: Path) -> bool:
 
 
 class LoadingScreen(Screen[Session | RocmtuneError]):
+    """This screen stands in while a session is read, and ends with the session or the error."""
+
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self._folder = folder

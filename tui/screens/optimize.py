@@ -1,4 +1,4 @@
-"""A session of `optimize`, `profile` or `verify`: its phases, and each change's fate."""
+"""This module holds the screen of `optimize`, `profile` and `verify`."""
 
 from typing import Any
 
@@ -22,6 +22,8 @@ from rocmtune.tui.widgets.dialogs import QuestionDialog
 
 
 class OptimizeScreen(LiveScreen[OptimizeState]):
+    """This screen shows a session's phases, and what has become of each change."""
+
     PANELS = (
         TelemetryPanel,
         PhasesPanel,

@@ -1,9 +1,9 @@
-"""A forecast: its options, their Pareto front, and what each estimate rests on."""
+"""This module holds the screen of `plan`."""
 
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.planning import run_files, wording
+from rocmtune.core.planning import exports, wording
 from rocmtune.core.planning.plan import PlanRequest
 from rocmtune.core.reports import export_formats
 from rocmtune.core.session.forecast import Forecast
@@ -24,6 +24,8 @@ _FILE_NAMES = {
 
 
 class PlanScreen(PanelScreen[PlanState]):
+    """This screen shows a forecast's options, their front, and what each estimate rests on."""
+
     PANELS = (Group("server-panels", [OptionsPanel, PlanParetoPanel, EstimatePanel]),)
     KEYS = keys.PLAN
     AUTO_FOCUS = "#trials"
@@ -33,7 +35,7 @@ class PlanScreen(PanelScreen[PlanState]):
     )
 
     def __init__(self, forecast: Forecast, request: PlanRequest | None = None) -> None:
-        """Without the request, it is a session's, which has its run file already."""
+        """Takes no request for a session's forecast, since that has its run file already."""
         super().__init__(PlanState(forecast))
         self._request = request
         self.panel(PlanParetoPanel).when_picked = self._pick_dot
@@ -70,7 +72,7 @@ class PlanScreen(PanelScreen[PlanState]):
             except RuntimeError:
                 raise InputError(f"{values['file']}: there is no such home folder") from None
             if request and name == _RUN_FILE:
-                return Written([path], run_files.write(request, forecast, path))
+                return Written([path], exports.write_run_file(request, forecast, path))
             return export_formats.write_forecast(forecast, name, path, number)
 
         names = [name for name in _FILE_NAMES if request or name != _RUN_FILE]

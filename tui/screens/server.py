@@ -1,4 +1,4 @@
-"""A server's session: its trials, their Pareto front, a comparison, and the server's log."""
+"""This module holds the screen of a session that tunes a server."""
 
 from rocmtune.core.session.records import Target, Trial
 from rocmtune.core.session.scatter import Dot
@@ -17,6 +17,8 @@ from rocmtune.tui.widgets import forms, server_forms
 
 
 class ServerScreen(LiveScreen[ServerState]):
+    """This screen shows a server's trials, their Pareto front, a comparison and the logs."""
+
     PANELS = (
         TelemetryPanel,
         Group(

@@ -1,1 +1,1 @@
-"""The parts that panels and screens are built from: tables, plots, dialogs and forms."""
+"""This package holds what panels and screens are built from: tables, plots, dialogs and forms."""

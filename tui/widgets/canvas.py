@@ -1,4 +1,4 @@
-"""The surface that plots are drawn on. It needs numpy, so it is imported after the first frame."""
+"""This module wraps the plotting library, which needs numpy and so loads after the first frame."""
 
 from collections.abc import Callable, Sequence
 
@@ -19,12 +19,14 @@ class _Axis(AxisFormatter):
 
 
 class Canvas(PlotWidget):
+    """A canvas is the surface that a plot panel draws on."""
+
     def __init__(self) -> None:
         super().__init__(allow_pan_and_zoom=False)
 
     @property
     def is_usable(self) -> bool:
-        """On a screen that is closing, its parts are gone or were never made."""
+        """Returns False on a screen that is closing, where its parts are gone or not yet made."""
         return self.is_mounted and bool(self.query("#plot"))
 
     def set_axes(

@@ -1,4 +1,4 @@
-"""Help, questions and forms that open over a screen."""
+"""This module holds the help, the questions and the forms that open over a screen."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -21,6 +21,8 @@ _MOST_SPACED_FIELDS = 7
 
 
 class Dialog(ModalScreen[T | None], Generic[T]):
+    """A dialog is a titled frame over a screen. Escape closes it with None."""
+
     BINDINGS: ClassVar[list[BindingType]] = [("escape", "dismiss")]
 
     def __init__(self, title: str) -> None:
@@ -34,6 +36,8 @@ class Dialog(ModalScreen[T | None], Generic[T]):
 
 
 class TextDialog(Dialog[None]):
+    """This dialog shows a text until it is closed."""
+
     BINDINGS: ClassVar[list[BindingType]] = [("question_mark,q,enter", "dismiss")]
 
     def __init__(self, title: str, text: str) -> None:
@@ -51,7 +55,7 @@ def help_dialog(rows: Sequence[tuple[str, str]], legend: str = "") -> TextDialog
 
 
 class PromptDialog(ModalScreen[str | None]):
-    """One line in the footer's place, over a screen that stays in view."""
+    """This dialog takes one line in the footer's place, over a screen that stays in view."""
 
     BINDINGS: ClassVar[list[BindingType]] = [("escape", "dismiss")]
 
@@ -73,6 +77,8 @@ class PromptDialog(ModalScreen[str | None]):
 
 
 class QuestionDialog(Dialog[bool]):
+    """This dialog asks a question, and closes with True for yes."""
+
     BINDINGS: ClassVar[list[BindingType]] = [("y,enter", "dismiss(True)"), ("n,q", "dismiss")]
 
     def __init__(self, question: str) -> None:
@@ -85,7 +91,7 @@ class QuestionDialog(Dialog[bool]):
 
 
 class LeaveDialog(Dialog[bool]):
-    """Answers whether to keep tuning."""
+    """This dialog closes with whether to keep tuning, or with None to stay in the console."""
 
     BINDINGS: ClassVar[list[BindingType]] = [
         ("k,y,q", "answer(True)"),
@@ -111,6 +117,8 @@ class LeaveDialog(Dialog[bool]):
 
 @dataclass(frozen=True)
 class Field:
+    """A field is one line of a form. It is a list to pick from if it has `choices`."""
+
     name: str
     value: str = ""
     placeholder: str = ""
@@ -119,7 +127,10 @@ class Field:
 
 
 class FormDialog(Dialog[T]):
-    """Stays open, with what was typed, for as long as `submit` refuses it."""
+    """A form closes with what `submit` returns for its values.
+
+    It stays open, with what was typed, for as long as `submit` refuses them.
+    """
 
     AUTO_FOCUS = "Input"
 

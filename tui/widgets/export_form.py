@@ -1,4 +1,4 @@
-"""The form that exports a session."""
+"""This module holds the form that exports a session. It imports every format, so it loads late."""
 
 from pathlib import Path
 

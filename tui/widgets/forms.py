@@ -1,4 +1,4 @@
-"""The console's forms, and what each does when it is submitted."""
+"""This module holds the forms that start a run, add to it, prune it and save a text."""
 
 import os
 import shlex
@@ -71,6 +71,7 @@ def addition_form(session: Session, *, with_targets: bool) -> FormDialog[str]:
 def rule_form(
     session: Session, example: str, target: Target | None = None, *, with_scope: bool
 ) -> FormDialog[str]:
+    """Returns the form that prunes by a rule. `with_scope` offers to limit that to `target`."""
     scopes = ["every target", *([f"only {target.name}"] if target else [])]
 
     def submit(values: dict[str, str]) -> str:
@@ -115,6 +116,7 @@ def new_run_form(defaults: TuneRequest) -> FormDialog[Launched]:
 
 
 def input_names(text: str) -> list[str]:
+    """Returns the inputs in a field, which holds one path or else a shell's words."""
     try:
         names = [text] if os.path.lexists(expanded(text)) else shlex.split(text)
     except ValueError as error:

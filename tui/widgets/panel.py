@@ -1,4 +1,4 @@
-"""The interface of a panel, and the panel of scrolling text."""
+"""This module defines the interface of a panel, and the panel of scrolling text."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field

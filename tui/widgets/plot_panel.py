@@ -1,4 +1,4 @@
-"""What the plots share: a canvas with a caption, which takes the focus as one panel."""
+"""This module holds what the console's plots share."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -20,6 +20,8 @@ _PAUSE_IN_TYPING_S = 0.35
 
 
 class PlotPanel(Vertical, Panel[State], can_focus=True, can_focus_children=False):
+    """A plot panel is a canvas with a caption, which take the focus together."""
+
     BINDINGS = keys.PLOT
     DEFAULT_CSS = """
     PlotPanel PlotWidget { height: 1fr; }
@@ -73,7 +75,7 @@ class PlotPanel(Vertical, Panel[State], can_focus=True, can_focus_children=False
         return centre - reach, centre + reach
 
     def _draw_soon(self, *, has_moved: bool) -> None:
-        """A plot takes 50 ms or more, so it waits while a table's cursor is on the move."""
+        """Draws the plot once a table's cursor has come to rest, as that takes 50 ms or more."""
         if self._drawing:
             self._drawing.stop()
         if has_moved and not self.has_focus:

@@ -1,4 +1,4 @@
-"""The forms that describe a server's run, and change a trial's settings."""
+"""This module holds the forms that start a server's run, and that edit a trial's settings."""
 
 import os
 import shlex

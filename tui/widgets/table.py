@@ -1,6 +1,6 @@
-"""A table that draws only its visible rows, and whose cursor stays on a row when rows move.
+"""This module holds a table that draws only its visible rows.
 
-Textual's DataTable takes over 100 ms to update one cell of 500 rows.
+It replaces Textual's DataTable, which takes over 100 ms to update one cell of 500 rows.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,6 +21,8 @@ from rocmtune.tui.text import Piece, style_of
 
 @dataclass(frozen=True)
 class Column:
+    """A column has a title and a width in cells. Numbers are aligned to the right."""
+
     title: str
     width: int | None = None
     """None takes what is left of the line."""
@@ -28,6 +30,8 @@ class Column:
 
 
 class Table(ScrollView, can_focus=True, inherit_bindings=False):
+    """A table knows each row by an id, so that its cursor stays on a row when rows move."""
+
     ALLOW_MAXIMIZE = True
     BINDINGS = keys.MOVES
     DEFAULT_CSS = "Table { overflow-x: hidden; }"
@@ -40,7 +44,10 @@ class Table(ScrollView, can_focus=True, inherit_bindings=False):
         self.ids: Sequence[int] = ()
         self.cells_of: Callable[[int], Sequence[Piece]] = lambda _: ()
         self.when_moved: Callable[[], None] = lambda: None
-        """Not a message, which could arrive after the next key or a draw that undoes the move."""
+        """This is called when the operator moves the cursor.
+
+        A message could arrive after the next key, or after a draw that undoes the move.
+        """
         self._header_rows = int(has_header)
         self._positions: dict[int, int] = {}
         self._drawn: dict[int, object] = {}
@@ -52,7 +59,7 @@ class Table(ScrollView, can_focus=True, inherit_bindings=False):
         ids: Sequence[int],
         cells_of: Callable[[int], Sequence[Piece]],
     ) -> None:
-        """`cells_of` is asked only for the rows on the screen."""
+        """Shows the rows with these ids. `cells_of` is asked only for those on the screen."""
         was_visible = self._is_visible(self._cursor)
         if ids is not self.ids:
             self._positions = {row_id: position for position, row_id in enumerate(ids)}
@@ -122,7 +129,7 @@ class Table(ScrollView, can_focus=True, inherit_bindings=False):
         return marker, self.cells_of(row_id), is_selected and self.has_focus, self.columns
 
     def _refresh_what_has_changed(self) -> None:
-        """Textual sends a line that is refreshed, even if it is the same."""
+        """Refreshes only changed lines, since Textual sends even one that is the same."""
         width, height = self.size
         changed = [y for y in range(height) if self._content_at(y) != self._drawn.get(y)]
         if changed:

@@ -1,4 +1,4 @@
-"""A table that the operator can filter, sort, mark, save and copy from."""
+"""This module holds the panel that shows a table, and the filter and order of its rows."""
 
 import contextlib
 import re
@@ -26,6 +26,8 @@ _MICROSECONDS = {"ms": 1e3, "s": 1e6, "m": 6e7, "h": 3.6e9}
 
 @dataclass(frozen=True)
 class Arrangement:
+    """An arrangement says which rows of a table the operator wants to see, and in what order."""
+
     filter: str = ""
     column: int | None = None
     is_inverted: bool = False
@@ -36,6 +38,7 @@ class Arrangement:
         texts_of: Callable[[int], Sequence[str]],
         values_of: Callable[[int], Mapping[str, Value]],
     ) -> Sequence[int]:
+        """Returns the ids of the rows that pass the filter, in the chosen order."""
         for word in self.filter.lower().split():
             ids = list(filter(_row_filter(word, texts_of, values_of), ids))
         if self.column is None:
@@ -70,7 +73,10 @@ def _row_filter(
 
 
 def _sort_key(text: str) -> list[tuple[float, str]]:
-    """Times by their length, and names by the numbers in them: 9x64 comes before 10x64."""
+    """Returns a key that orders times by their length, and names by the numbers in them.
+
+    So 9x64 comes before 10x64.
+    """
     text = text.strip(" █░")
     if match := _NUMBER.fullmatch(text):
         return [(float(match[1]) * _MICROSECONDS.get(match[2], 1), "")]
@@ -84,19 +90,21 @@ _MOST_ROWS_FILTERED_WHILE_TYPING = 2000
 
 
 class TablePanel(Table, Panel[State]):
+    """A table panel lets the operator filter, sort, mark, save and copy its rows."""
+
     BINDINGS = keys.TABLE
 
     def __init__(self) -> None:
         super().__init__()
         self.values_of: Callable[[int], Mapping[str, Value]] = lambda _: {}
-        """What a rule in the filter can name."""
+        """This gives the values of a row that a rule in the filter can name."""
         self._arrangement = Arrangement()
         self._all_ids: Sequence[int] = ()
         self._arranged: tuple[Sequence[int], Arrangement] | None = None
 
     @property
     def marked(self) -> list[int]:
-        """Only those that are shown, so that a key never acts on what cannot be seen."""
+        """Returns the marked rows that are shown, so that no key acts on what is hidden."""
         return [each for each in self.ids if each in self.marks] if self.marks else []
 
     def _title_remarks(self) -> list[str]:
@@ -117,7 +125,7 @@ class TablePanel(Table, Panel[State]):
         ids: Sequence[int],
         cells_of: Callable[[int], Sequence[Piece]],
     ) -> None:
-        """Rows are arranged again only when `ids` is another object."""
+        """Shows the rows. They are filtered and sorted again only if `ids` is another object."""
         self.cells_of, self._all_ids, shown = cells_of, ids, self.ids
         if (
             not self._arranged
@@ -131,7 +139,7 @@ class TablePanel(Table, Panel[State]):
         self.set_title(self._title)
 
     def drop_marks_or_filter(self) -> bool:
-        """False if it has neither, and is in its own order."""
+        """Drops the marks, or else the filter and the order. Returns False if it had none."""
         if not self.marks and self._arrangement == Arrangement():
             return False
         had_marks, self.marks = bool(self.marks), set()

@@ -4,7 +4,7 @@ import contextlib
 
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.io.display import first_line
-from rocmtune.core.planning.subject import Subject
+from rocmtune.core.planning.modelled_server import ModelledServer
 from rocmtune.core.serving import logs
 from rocmtune.core.session import points, ranking
 from rocmtune.core.session.optimization import Change
@@ -102,7 +102,7 @@ def _use_the_estimator_if_it_can(context: PhaseContext) -> None:
     if not choice.chooses_evaluation:
         return
     try:
-        Subject(session, context.target)
+        ModelledServer(session, context.target)
     except InputError:
         context.writer.save(phase)
     else:

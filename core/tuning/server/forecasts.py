@@ -4,7 +4,7 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.estimate.system import system_named
 from rocmtune.core.planning import wording
 from rocmtune.core.planning.guide import Guide
-from rocmtune.core.planning.subject import Subject
+from rocmtune.core.planning.modelled_server import ModelledServer
 from rocmtune.core.serving import space
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points
@@ -26,7 +26,7 @@ def check_and_forecast(writer: Writer, target: Target, gpus: int) -> None:
     if writer.session.settings.evaluation != "hybrid":
         return
     try:
-        Subject(writer.session, target)
+        ModelledServer(writer.session, target)
         if points.server_of(target).traffic.input_tokens and (
             guide := guide_of(writer, target, gpus)
         ):
@@ -41,7 +41,7 @@ def forecast_alone(writer: Writer, target: Target) -> None:
     """Finishes a session with only a forecast, and launches nothing."""
     session, run = writer.session, points.server_of(target)
     if run.searched is None or not session.trials:
-        part = system_named(Subject(session, target).system).part
+        part = system_named(ModelledServer(session, target).system).part
         context = space.context_on_part(run, part, target.device_count)
         searched, _ = space.resolve(ServerCommand(run), context, None)
         target.server = run.model_copy(update={"searched": searched})

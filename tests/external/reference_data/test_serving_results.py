@@ -12,7 +12,7 @@ import pytest
 from support.servers import command_of
 from support.simulated_server import judged
 
-from rocmtune.core.estimate import calibration, results_table, validation
+from rocmtune.core.estimate import calibration, fit, results_table
 from rocmtune.core.serving import bench_results
 from rocmtune.core.serving.load import metrics
 from rocmtune.core.serving.load.replies import Reply
@@ -22,9 +22,9 @@ def test_the_shipped_calibration_still_fits_the_published_runs(shared_data):
     rows = results_table.read_observations(
         shared_data / "serving/measured.csv", shared_data / "models"
     )
-    errors = validation.errors_of(calibration.shipped(), rows)
+    errors = fit.errors_of(calibration.shipped(), rows)
     assert np.isfinite(errors[:, 0]).all()
-    assert (np.array(validation.mean_absolute_errors(errors)) < [0.11, 0.11, 0.25]).all()
+    assert (np.array(fit.mean_absolute_errors(errors)) < [0.11, 0.11, 0.25]).all()
 
 
 def test_our_figures_from_vllms_own_timestamps_are_its_figures(shared_data):

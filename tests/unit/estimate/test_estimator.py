@@ -18,10 +18,9 @@ from support.estimates import (
 )
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.estimate import calibration, fit, results_table, validation
-from rocmtune.core.estimate.constants import Constants
+from rocmtune.core.estimate import calibration, fit, results_table
 from rocmtune.core.estimate.deployment import Layout
-from rocmtune.core.estimate.kernel_model import KernelModel
+from rocmtune.core.estimate.kernel_model import Constants, KernelModel
 from rocmtune.core.estimate.replica import DoesNotFitError
 from rocmtune.core.estimate.simulator import Observation, Simulator
 from rocmtune.core.estimate.system import system_named
@@ -167,7 +166,7 @@ def test_a_fit_predicts_loads_that_it_has_not_seen_despite_a_wild_row():
     rows = observations_under(SLOW)
     rows.append(replace(rows[0], measured=(1.0, 900.0, 90_000.0)))
     fitted = fit.fit(rows)
-    errors = validation.errors_of(fitted, observations_under(SLOW, loads=(3, 24)))
+    errors = fit.errors_of(fitted, observations_under(SLOW, loads=(3, 24)))
     assert np.abs(errors).max() < 0.1
     pooled = fitted.constants["*/*"].as_vector()
     assert fitted.constants_for("mi355x", "sglang").as_vector() == pytest.approx(pooled)
@@ -191,7 +190,7 @@ def test_the_shipped_calibration_is_scored_against_a_table_of_runs():
             f"{header}\ndense,mi300x,vllm,8,1024,256,16,300,{tpot_ms},800\n"
         )
         rows = results_table.read_observations(Path("runs.csv"), Path("models"))
-        return validation.errors_of(calibration.shipped(), rows)[0]
+        return fit.errors_of(calibration.shipped(), rows)[0]
 
     quick, slow = errors_at(10), errors_at(20)
     assert np.isfinite(quick).all() and slow - quick == pytest.approx([0, np.log(2), 0])

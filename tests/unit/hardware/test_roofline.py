@@ -5,7 +5,7 @@ from support.sessions import add_trial, add_verdict, amd_environment, new_sessio
 from support.traces import MI300X, Kineto
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.estimate.ceiling import Load, ModelSize, decode_ceiling
+from rocmtune.core.estimate.ceiling import DecodeLoad, ModelSize, decode_ceiling
 from rocmtune.core.hardware import parts, probe_cache, roofline
 from rocmtune.core.hardware.probe_cache import Probe, ProbeKey
 from rocmtune.core.profiles import headroom
@@ -166,11 +166,11 @@ def test_a_partition_has_its_share_of_the_peak():
 
 def test_the_decode_ceiling_of_hyperlooms_worked_example():
     size = ModelSize(3e9, 58e9, 128, 8, {"bf16": 3.3e9}, 2 * 4 * 128, [None] * 48)
-    found = decode_ceiling(size, Load(1, 64, 256, 256), MI355X)
+    found = decode_ceiling(size, DecodeLoad(1, 64, 256, 256), MI355X)
     assert (found.tok_s, found.bound) == (pytest.approx(7293, rel=0.001), "bandwidth")
     assert (
         decode_ceiling(
-            size, Load(1, 10**6, 1, 1), replace(MI355X, bandwidth=RoofLimit(1e15, "probe"))
+            size, DecodeLoad(1, 10**6, 1, 1), replace(MI355X, bandwidth=RoofLimit(1e15, "probe"))
         ).bound
         == "compute"
     )

@@ -6,7 +6,7 @@ from support.estimates import DENSE, HUGE, folder_of
 from support.servers import launch_of, server_session
 from support.simulated_server import NODE
 
-from rocmtune.core.planning import options, perfdb_import, roles
+from rocmtune.core.planning import layout_flags, options, perfdb_import
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.tuning.server import forecasts, study
 from rocmtune.core.tuning.server.recorder import LaunchRecorder
@@ -43,7 +43,7 @@ def test_the_most_promising_layout_comes_first_and_none_that_cannot_fit_comes_at
     assert {1, 2} <= set(target.server.searched["--tensor-parallel-size"])
     for _ in range(30):
         writer.save(study.propose(session, target, 8, guide))
-    sizes = [roles.layout_of(command, trial.params).tp for trial in session.trials.values()]
+    sizes = [layout_flags.layout_of(command, trial.params).tp for trial in session.trials.values()]
     assert set(sizes) == {4, 8}
     assert sizes[1] == 4 and "the estimator's choice" in session.trials[2].reason
 

@@ -7,8 +7,8 @@ from support.commands import rows_of
 from support.estimates import DENSE, HEADER, HUGE, SPARSE, folder_of, request_of
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.estimate import batch
-from rocmtune.core.planning import exports, roles
+from rocmtune.core.estimate import results_table
+from rocmtune.core.planning import exports, layout_flags
 from rocmtune.core.planning.plan import plan
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.run_config import describe
@@ -17,7 +17,9 @@ from rocmtune.core.serving.run_config import describe
 def estimated(text):
     folder_of(DENSE), folder_of(HUGE, "huge")
     Path("rows.csv").write_bytes(text if isinstance(text, bytes) else text.encode())
-    table, warnings = batch.estimated_table(Path("rows.csv"), Path("models"), "hybrid", None)
+    table, warnings = results_table.estimated_table(
+        Path("rows.csv"), Path("models"), "hybrid", None
+    )
     return rows_of(table), warnings
 
 
@@ -29,7 +31,7 @@ def test_each_command_says_the_layout_that_was_estimated(framework):
     for option in single:
         text = option.script[-1].removesuffix(' "$@"')
         command = ServerCommand(describe(None, {"server": {"command": text}}).run)
-        assert roles.layout_of(command, {}).name == option.name
+        assert layout_flags.layout_of(command, {}).name == option.name
     for option in (each for each in forecast.options if each.name.startswith("prefill")):
         masks = [line.split()[0].partition("=")[2] for line in option.script if "VISIBLE" in line]
         assert sorted(",".join(masks).split(",")) == list("0123")[: option.gpus]

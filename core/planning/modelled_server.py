@@ -1,14 +1,14 @@
-"""A server session in the estimator's terms: its model, its load and its results."""
+"""This module translates a server session into the estimator's terms."""
 
 from dataclasses import replace
 from functools import cached_property
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.estimate import system
+from rocmtune.core.estimate.database_rows import architecture_of
 from rocmtune.core.estimate.deployment import Demand, framework_named
-from rocmtune.core.estimate.serving_rows import architecture_of
 from rocmtune.core.estimate.simulator import METRICS, Case, Observation
-from rocmtune.core.planning import roles
+from rocmtune.core.planning import layout_flags
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points, ranking, store
 from rocmtune.core.session.records import Params, Target, Trial
@@ -16,9 +16,11 @@ from rocmtune.core.session.server_run import UNSET
 from rocmtune.core.session.state import Session
 
 
-class Subject:
+class ModelledServer:
+    """A modelled server gives a session's model, load and results as the estimator takes them."""
+
     def __init__(self, session: Session, target: Target) -> None:
-        """Raises if the estimator cannot model this server."""
+        """Raises `InputError` if the estimator cannot model this server."""
         self._session, self._target = session, target
         run, environment = points.server_of(target), session.run.environment
         self.command = ServerCommand(run)
@@ -43,22 +45,23 @@ class Subject:
             raise InputError(f"the command's context of {limit} cannot hold {longest} tokens")
 
     def case(self, params: Params) -> Case:
-        layout = roles.layout_of(self.command, params)
+        layout = layout_flags.layout_of(self.command, params)
         return Case(self.model, self.system, self.framework, layout, self._demand)
 
     def leader(self) -> Trial | None:
+        """Returns the best trial that does not decode speculatively, which is not modelled."""
         ranked = ranking.leaderboard_of(self._session, self._target).ranked
         return next((trial for trial in ranked if not self._speculates(trial.params)), None)
 
     def observations(self) -> list[Observation]:
-        """Of the trials that differ from the leader only in what the estimator can see."""
+        """Returns the results of trials that differ from the leader only in what is modelled."""
         session, leader, found = self._session, self.leader(), []
-        wanted = roles.unmodelled(self.command, leader.params) if leader else None
+        wanted = layout_flags.unmodelled(self.command, leader.params) if leader else None
         source = store.storable(str(session.folder.resolve()))
         for trial in session.trials_of(self._target):
             if (
                 trial.origin == "measured"
-                and roles.unmodelled(self.command, trial.params) == wanted
+                and layout_flags.unmodelled(self.command, trial.params) == wanted
             ):
                 case = self.case(trial.params)
                 found += [
