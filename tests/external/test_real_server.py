@@ -72,7 +72,7 @@ def test_from_a_command_to_a_script_that_starts_a_working_server(cli, llama):
 @pytest.mark.parametrize("llama", [2048], indirect=True)
 def test_the_loop_keeps_a_real_gain_and_rejects_two_planted_changes(cli, llama):
     # Reading a prompt one token at a time is slower than any noise can hide.
-    load = ["--isl", 40, "--osl", 2, "--concurrency", 1, "--space", "max_batched_tokens=64"]
+    load = ["--isl", 300, "--osl", 2, "--concurrency", 1, "--space", "max_batched_tokens=64"]
     cli("init", "--from-command", f"{llama} -ub 1", *load)
     planted = ["--change", "--timeout=601", "--change", CORRUPTING]
     settings = ["confirm_pairs=5", "baseline_repeats=1", "server_finalists=1", "margin=0.25"]

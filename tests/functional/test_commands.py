@@ -46,7 +46,7 @@ def test_tune_export_prune_pin_and_carry_on(cli):
 
     cli("tune", cli.session, "--trials", "14")
     pinned = cli.export("best")[2]
-    assert (pinned["trial"], pinned["stage"]) == (slow["trial"], "precise")
+    assert (pinned["trial"], pinned["stage"]) == (slow["trial"], "confirm")
     assert pinned["verdict"] != "unconfirmed"
     assert len(complete(cli)) == 28
     assert cli.load().trials[int(first["trial"])].pruned
