@@ -50,17 +50,17 @@ class Export:
 
     @property
     def lines(self) -> list[str]:
-        """The lines that a user runs to make the stack load the files."""
+        """These are the lines that a user runs to make the stack load the files."""
         return activation.lines_of(self.steps)
 
     @property
     def env(self) -> dict[str, str]:
-        """The environment variables that the stack needs."""
+        """These are the environment variables that the stack needs."""
         return activation.variables_of(self.steps)
 
     @property
     def flags(self) -> dict[str, str]:
-        """The flags that the server's command needs."""
+        """These are the flags that the server's command needs."""
         return activation.flags_of(self.steps)
 
     def include(self, other: "Export") -> None:
