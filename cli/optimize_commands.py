@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from rocmtune.cli import foreground, optimize_commands, options, requests
+from rocmtune.cli import foreground, options, requests
 from rocmtune.cli.running import say, warn
 from rocmtune.cli.server_commands import show_plan
 from rocmtune.core.client.commands import Steer
@@ -101,7 +101,7 @@ def redo(folder: Path, phase: PhaseName) -> None:
 @options.time_option
 def _profile_a_server(inputs: str, **values: Any) -> None:
     """Launch a server, record it at its highest load, and list the shapes that it has untuned."""
-    optimize_commands._run_phases(["profile"], values | {"inputs": [inputs], "command": None})
+    _run_phases(["profile"], values | {"inputs": [inputs], "command": None})
 
 
 @click.command(context_settings={"allow_interspersed_args": False})

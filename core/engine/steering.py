@@ -5,15 +5,7 @@ import time
 from pathlib import Path
 
 from rocmtune.core.client import engine_process
-from rocmtune.core.client.commands import (
-    Batch,
-    Control,
-    Edit,
-    Extend,
-    Retry,
-    Stop,
-    StoreCommand,
-)
+from rocmtune.core.client.commands import Batch, Control, Edit, Extend, Retry, Stop, StoreCommand
 from rocmtune.core.client.delivery import deliver, refuse_if_read_only, spawn_engine
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.session import database, lock, places, store

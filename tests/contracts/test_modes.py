@@ -32,7 +32,7 @@ SERVER = {
 
 
 class Kernels:
-    parameter = "block_m"
+    parameter = "blocks"
 
     def begin(self, folder):
         return new_session(folder)

@@ -13,11 +13,7 @@ from rocmtune.core.session.records import Environment, Level, Profile, Target
 from rocmtune.core.session.settings import Settings, Value
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.store import Writer
-from rocmtune.core.tuning.mode import (
-    Mode,
-    RunContext,
-    Runner,
-)
+from rocmtune.core.tuning.mode import Mode, RunContext, Runner
 from rocmtune.core.tuning.output_format import OutputFormat, Written, check_export_path, csv_format
 from rocmtune.core.tuning.view import View
 

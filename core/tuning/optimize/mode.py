@@ -9,10 +9,7 @@ from rocmtune.core.session.outputs import FOLDER
 from rocmtune.core.session.settings import Settings
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.store import Writer
-from rocmtune.core.tuning.mode import (
-    RunContext,
-    Runner,
-)
+from rocmtune.core.tuning.mode import RunContext, Runner
 from rocmtune.core.tuning.output_format import BUNDLE, OutputFormat, Written
 from rocmtune.core.tuning.server.mode import ServerMode
 from rocmtune.core.tuning.view import View

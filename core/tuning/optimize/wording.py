@@ -1,4 +1,4 @@
-"""A session of phases in words, for its status, its bundle and the console."""
+"""Puts a session of phases into words, for its view, its bundle and the console."""
 
 import math
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ PURPOSES = {
 
 
 def verdict_of(session: Session) -> Verdict | None:
-    """Only one that a bundle stands on."""
+    """Returns the verdict of a finished verification, if that has kept a change."""
     phase = session.phases.get("verify")
     return phase.verdict if phase and phase.state == "done" and changes.kept(session) else None
 
@@ -36,7 +36,7 @@ def gain_text(verdict: Verdict | None) -> str:
 
 
 def projected_gain(session: Session) -> float | None:
-    """Of all that was proposed: the search's own ratio, times the kernels' savings."""
+    """Returns the gain of all that was proposed: the search's ratio, times the kernels'."""
     factors = [SettingsFacts.of(session).gain]
     factors += [each.projected for each in changes.in_play(session) if each.source == "kernels"]
     return math.prod(filter(None, factors)) if any(factors) else None
@@ -62,11 +62,13 @@ def _why_unverified(session: Session, verify: Phase) -> str:
     if verify.is_skipped_by_operator:
         return "the verification was skipped"
     if search and search.state == "skipped" and not changes.in_play(session):
-        return "the search was skipped" + " for lack of time" * search.was_short_of_time
+        reason = " for lack of time" if search.was_short_of_time else ""
+        return f"the search was skipped{reason}"
     return first_line(verify.note)
 
 
 def shortage_text(session: Session) -> str | None:
+    """Returns advice on a larger --time, if the lack of time has cut a phase short."""
     if (enough_s := time_plan.enough_s(session)) is None:
         return None
     return f"its time was too short; it carries on with --time {math.ceil(enough_s / 60)}m or more"
@@ -103,14 +105,14 @@ def change_details(change: Change) -> list[str]:
     lines = [
         change.reason,
         verdict and f"with it against without: {gain_text(verdict)}, in {verdict.pairs} pairs",
-        change.answers and f"answers {change.answers}" * change.answers.startswith("hold"),
+        f"answers {change.answers}" if (change.answers or "").startswith("hold") else None,
         change.use and f"tuned entries seen in use: {change.use}",
     ]
     return [line for line in lines if isinstance(line, str) and line]
 
 
 def names_text(session: Session, ids: Sequence[int]) -> str:
-    """A server of the verification, by what it has or what it lacks."""
+    """Names a server of the verification by the changes that it has, or by those that it lacks."""
     in_play = [
         each for each in changes.in_play(session) if each.state != "dropped" or each.id in ids
     ]
