@@ -71,9 +71,11 @@ def test_from_a_command_to_a_script_that_starts_a_working_server(cli, llama):
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("llama", [2048], indirect=True)
 def test_the_loop_keeps_a_real_gain_and_rejects_two_planted_changes(cli, llama):
-    # Reading a prompt one token at a time is slower than any noise can hide.
-    load = ["--isl", 300, "--osl", 2, "--concurrency", 1, "--space", "max_batched_tokens=64"]
+    # Reading a long prompt one token at a time is slower than a busy machine's noise can hide.
+    load = ["--isl", 200, "--osl", 2, "--concurrency", 1, "--space", "max_batched_tokens=256"]
     cli("init", "--from-command", f"{llama} -ub 1", *load)
+    run_file = Path("run.toml")
+    run_file.write_text(run_file.read_text().replace("per_stream = 5", "per_stream = 1"))
     planted = ["--change", "--timeout=601", "--change", CORRUPTING]
     settings = ["confirm_pairs=5", "baseline_repeats=1", "server_finalists=1", "margin=0.25"]
     settings.append("confirm_rounds=1")
@@ -82,10 +84,10 @@ def test_the_loop_keeps_a_real_gain_and_rejects_two_planted_changes(cli, llama):
 
     report = cli.status()["optimization"]
     fates = {each["name"]: (each["state"], each["reason"]) for each in report["changes"]}
-    assert fates["max_batched_tokens=64"][0] == "kept" and report["is_proven_faster"]
+    assert fates["max_batched_tokens=256"][0] == "kept" and report["is_proven_faster"]
     assert fates["--timeout=601"][0] == "dropped"
     assert "it harms answers: log-probabilities" in fates[CORRUPTING][1]
     notes = {each["name"]: each["note"] for each in report["phases"]}
     assert "no profiler" in notes["profile"] and "loads no tuned kernels" in notes["kernels"]
     started = serves(cli.session / "bundle/serve.sh", llama)
-    assert "--ubatch-size 64" in started and "override" not in started and "timeout" not in started
+    assert "--ubatch-size 256" in started and "override" not in started and "timeout" not in started

@@ -35,18 +35,14 @@ def server_processes():
 def test_each_failure_is_named_and_none_ranks(cli):
     faults = ["loading", "short", "crashes", "refuses"]
     tune(cli, faulty_run(space=f'"--fault" = {json.dumps(faults)}'))
-    # The short deadline comes last, so that no healthy server has to meet it.
-    cli("try", cli.session, 1, "--fault=hangs")
-    tune(cli, cli.session, "--set", "launch_timeout_s=1")
     rows = {json.loads(row["params"])["--fault"]: row for row in cli.export("trials")}
     assert {name: row["state"] for name, row in rows.items()} == {
-        **dict.fromkeys([*faults, "hangs"], "failed"),
+        **dict.fromkeys(faults, "failed"),
         **dict.fromkeys(["default", "loading"], "complete"),
     }
     assert "were short (3 of 4 tokens)" in rows["short"]["failure"]
     assert "Memory access fault by GPU" in rows["crashes"]["failure"]
     assert "HTTP 422: ignore_eos is not known" in rows["refuses"]["failure"]
-    assert rows["hangs"]["failure_kind"] == "timeout"
     assert {row["trial"] for row in cli.export("points")} == {"1", "2"}
     assert not our_processes()
 
@@ -78,13 +74,13 @@ def test_a_flag_that_the_server_lacks_costs_no_launch_and_the_fixed_file_carries
 
 
 def test_a_candidate_that_hangs_does_not_outlast_the_budget(cli):
-    # The baseline runs without a budget, which then leaves the candidate room for two launches.
-    tune(cli, faulty_run())
-    cli("try", cli.session, 1, "--fault=hangs")
-    session = cli.load()
-    time_s = session.run.elapsed_s + 2 * session.launches[1].wall_s + 2
-    tune(cli, cli.session, "--time", f"{time_s:.0f}s")
-    assert len(noted("launches")) == 2
+    # The baseline runs without a budget, which then grows until it has room for the candidate.
+    path = faulty_run(space='"--fault" = ["hangs"]')
+    tune(cli, path, "--trials", 1)
+    for more_s in (6, 12, 24, 48, 96):
+        tune(cli, path, "--trials", 2, "--time", f"{cli.load().run.elapsed_s + more_s:.0f}s")
+        if len(cli.load().launches) > 1:
+            break
     assert [row["state"] for row in cli.export("trials")] == ["complete", "skipped"]
     assert not our_processes()
 

@@ -66,6 +66,14 @@ def test_a_server_that_spreads_itself_is_charged_for_the_gpus_that_it_fills(tmp_
     assert bench.server.load_job(1).gpus == 1
 
 
+def test_a_server_that_gives_no_token_is_given_up(tmp_path):
+    bench = Bench(tmp_path / "s", "--fault", "hangs", launch_timeout_s=1)
+    with pytest.raises(LaunchError, match="took over 1s to give a first token") as error:
+        bench.finish(bench.server.wait_for_a_token())
+    bench.server.close()
+    assert error.value.cause == "timeout"
+
+
 def test_a_launch_on_a_gpu_that_another_process_fills_says_so(tmp_path):
     bench = Bench(tmp_path / "s", "--fits", "0", used_gib=(0, 174))
     with pytest.raises(LaunchError, match=r"another process held 174\.0 GiB of GPU 1") as error:

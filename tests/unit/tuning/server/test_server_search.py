@@ -216,3 +216,9 @@ def test_launches_of_one_configuration_are_not_called_a_gain_though_some_are_far
 
     outcomes = [judged(run, launches(), launches()).outcome for _ in range(400)]
     assert outcomes.count("faster") <= 5
+
+
+def test_a_trial_whose_launches_take_too_long_fails_as_a_timeout(tmp_path):
+    faults = {"fails": lambda step: "timeout" if step.trial.id == 2 else None}
+    trial = simulate(tmp_path, faults=faults, strategy="random", trials=3).session.trials[2]
+    assert (trial.state, trial.failure_kind) == ("failed", "timeout")
