@@ -19,6 +19,7 @@ from rocmtune.core.backends import activation, registry, stack_exports
 from rocmtune.core.backends.backend import Backend
 from rocmtune.core.errors import InputError
 from rocmtune.core.kernels import registry as kernel_registry
+from rocmtune.core.reports import export_formats
 from rocmtune.core.session.optimization import FILES
 from rocmtune.core.tuning.optimize import tuned_tables
 
@@ -206,3 +207,9 @@ def test_a_backend_from_one_module_outside_the_tree_is_tuned_checked_and_exporte
 
     cli("export", cli.session, "--format", "stack", "-o", "all", "--no-check")
     assert Path("all/activate.sh").read_text() == result.stdout.replace("/out/", "/all/")
+
+
+def test_a_format_that_would_have_no_file_says_so():
+    session = session_with_a_winner("aiter_triton")
+    with pytest.raises(InputError, match="aiter-profile has nothing to write"):
+        export_formats.write(session, "aiter-profile", Path("profile.csv"))

@@ -119,6 +119,9 @@ def _write_for_a_stack(format_name: str, session: Session, output: Path) -> Writ
     if not str(output).isprintable():
         raise InputError(f"{str(output)!r} cannot stand in a line of shell; choose another path")
     export = stack_exports.export_of(session, format_name, output)
+    if not export.files:
+        reason = export.warnings[-1] if export.warnings else "no target has a result of that kind"
+        raise InputError(f"--format {format_name} has nothing to write: {reason}")
     if output.absolute() not in export.files:
         FOLDER.check_name(output)
     for path, text in export.files.items():
