@@ -80,7 +80,8 @@ def merge(
     for finding in checking.missing_keys(given):
         say(f"warning: {finding.place}: {finding.text}")
     if is_file and output:
-        say("\n".join(["AITER loads it after:", *lines]))
+        say("AITER loads it after:")
+        click.echo("\n".join(lines))
         if not with_shipped:
             say("warning: that variable drops AITER's own rows; --with-shipped keeps them")
 
@@ -165,7 +166,8 @@ def harvest(
     for note in notes:
         say(f"warning: {note}")
     if not found:
-        raise InputError(f"{logs[0]}: it reports no untuned shape; AITER logs them at level INFO")
+        which = f" of {family.name}" if family else "; AITER logs them at level INFO"
+        raise InputError(f"{logs[0]}: it reports no untuned shape{which}")
     covering = [table.read_table(path, family) for path in sources.paths_in(tuned)]
     output = Path(output_name) if output_name else None
     has_a_slash = (output_name or "").endswith("/")
@@ -178,14 +180,10 @@ def harvest(
             f"there are shapes of several families ({listed}); give --family, or a folder to -o"
         )
     for each, shapes in found.items():
-        index = Index((row for t in covering if each in t.families for row in t.rows), each)
-        left = [
-            shape
-            for shape in shapes
-            if all(hit.row.has_failed for hit in index.hits(shape | _device(gpu)))
-        ]
+        rows = [row for t in covering if each in t.families for row in t.rows]
+        left = misses.still_untuned(shapes, each, rows, _device(gpu))
         path = output / each.untuned_name if output and is_folder else output
-        _put(table.as_text(each.shape, left), path, [*logs, *(t.path for t in covering)])
+        _put(misses.as_list(left, each, path), path, [*logs, *(t.path for t in covering)])
         say(f"{each.name}: {len(left)} shape(s); {len(shapes) - len(left)} already tuned")
 
 

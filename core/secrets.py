@@ -92,8 +92,8 @@ def revealed(text: str) -> str:
     def required(name: str) -> str:
         if (value := value_of(name)) is None:
             raise InputError(
-                f"the server needs the secret ${name}, which is never stored; export it, or give "
-                "the run file again"
+                f"the server needs the secret ${name}, which is never stored; export it, and run "
+                "the same command again"
             )
         return value
 
@@ -103,7 +103,8 @@ def revealed(text: str) -> str:
 class Withholder:
     """Takes the secrets out of one server's description, and gives each a variable of its own."""
 
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "") -> None:
+        self._prefix = prefix
         self.values: dict[str, str] = {}
         """The secrets that were written out, by the name of their variable."""
         self._names: dict[str, str] = {}
@@ -157,7 +158,7 @@ class Withholder:
         return self._withheld(flag.rpartition(".")[2], value)
 
     def _withheld(self, name: str, value: str) -> str:
-        stem = re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_").upper()
+        stem = re.sub(r"\W+", "_", self._prefix + name, flags=re.ASCII).strip("_").upper()
         if not (stem.isidentifier() and is_secret(stem)):
             stem = f"SERVER_{stem}_SECRET"
         variable, count = stem, 1

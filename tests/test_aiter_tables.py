@@ -85,7 +85,7 @@ def test_merge_leaves_its_inputs_and_keeps_the_shipped_rows_on_request(cli, monk
     mine = written("mine.csv", BLOCKSCALE, "gfx942,304,1,2,3,ck,2,0,5.0,a8w8_blockscale_1x128")
     before = Path(mine).read_bytes()
     assert "one of the inputs" in cli("configs", "merge", mine, "-o", "./mine.csv", code=2).stderr
-    said = cli("configs", "merge", mine, "--with-shipped", "-o", "my table.csv").stderr
+    said = cli("configs", "merge", mine, "--with-shipped", "-o", "my table.csv").stdout
     assert f"export AITER_CONFIG_GEMM_A8W8_BLOCKSCALE='{tmp_path}/my table.csv'" in said
     assert "AITER_REBUILD" not in said and "AITER_JIT_DIR" in said
     assert "module_gemm_a8w8_blockscale" in Path("my table.prepare.py").read_text()
@@ -382,3 +382,29 @@ def test_sizes_with_grouped_digits_are_written_back_plain(cli):
     name = written("a4w4_blockscale_tuned_gemm.csv", "cu_num,M,N,K,us", '256,1,"1,280",8 192,3')
     [row] = rows_of(cli("configs", "merge", name).stdout)
     assert (row["N"], row["K"]) == ("1280", "8192")
+
+
+@pytest.mark.parametrize("name", ["a8w8_blockscale", "a8w8_blockscale_bpreshuffle", "a4w4"])
+def test_harvested_shapes_keep_their_type_under_any_file_name(cli, name):
+    family = FAMILIES[name]
+    miss = f"shape is M:16, N:1280, K:8192, not found tuned config in /t/{family.stem}.csv"
+    Path("log").write_text(f"[aiter] {miss}, will use default config!\n")
+    outputs = ("misses.csv", family.untuned_name)
+    for output in outputs:
+        cli("configs", "harvest", "log", "-o", output)
+    renamed, named = (read_inputs([output], InputOptions()).targets[0].spec for output in outputs)
+    assert renamed == named and named["dtype"] != "bf16"
+    assert Path(family.untuned_name).read_text() == "M,N,K\n16,1280,8192\n"
+
+
+def test_a_row_for_another_gpu_does_not_hide_a_miss(cli):
+    name = "a8w8_blockscale_tuned_gemm.csv"
+    header = "gfx,cu_num,M,N,K,libtype,kernelId,splitK,us,kernelName\n"
+    rows = "gfx950,256,16,1280,8192,ck,1,0,9,k\ngfx942,304,16,64,64,ck,1,0,9,k\n"
+    Path(name).write_text(header + rows)
+    miss = f"shape is M:16, N:1280, K:8192, not found tuned config in /t/{name}"
+    Path("log").write_text(f"[aiter] {miss}, will use default config!\n")
+    harvest = ("configs", "harvest", "log", "--tuned", name)
+    assert "16,1280,8192" in cli(*harvest).stdout
+    assert "16,1280,8192" not in cli(*harvest, "--gpu", "mi355x").stdout
+    assert "splits a table's path" in cli("configs", "merge", name, "-o", "a:b.csv", code=2).stderr

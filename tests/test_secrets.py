@@ -120,3 +120,14 @@ def test_the_server_and_the_script_get_what_the_session_never_stores(cli, monkey
 
     cli("retry", cli.session, 2)
     assert "needs the secret $" in cli("tune", cli.session, code=2).stderr
+
+
+def test_a_config_files_secrets_take_no_name_from_the_commands_and_a_missing_one_is_named():
+    Path("serve.yaml").write_text("api-key: XX1\n")
+    command = "vllm serve org/m --api-key XX2 XX3 --config serve.yaml --db pg://u:XX4@h"
+    described = describe(None, {"server": {"command": command}, "space": {"max_seqs": [8]}})
+    assert described.secret_values == {"API_KEY": "XX2", "API_KEY_2": "XX3", "DB_PASSWORD": "XX4"}
+    stored = {"server": {"command": list(described.run.command)}, "space": {"max_seqs": [8]}}
+    assert describe(None, stored).notes == [
+        "DB_PASSWORD is a secret, so it is not stored; export it before you tune"
+    ]

@@ -66,7 +66,7 @@ def test_a_config_file_stays_unless_a_setting_must_be_taken_out_of_it():
 def test_a_key_in_a_config_file_guards_the_deployment_and_not_the_measurement():
     Path("serve.yaml").write_text("api-key: hunter22\nhost: 0.0.0.0\n")
     command = command_of("vllm serve ./model --config serve.yaml")
-    assert command.deployed({}).argv[3:] == ["--api-key", "${API_KEY}", "--host", "0.0.0.0"]
+    assert command.deployed({}).argv[3:] == ["--api-key", "${CONFIG_API_KEY}", "--host", "0.0.0.0"]
     assert command.measured({}, 1, 2).argv[3:] == ["--host", "127.0.0.1", "--port", "1"]
 
 

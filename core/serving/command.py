@@ -79,14 +79,14 @@ class ServerCommand:
 
     def reread_config_file(self) -> None:
         """Takes the file's secrets into memory, and refuses a file that has changed."""
-        withholder, run = secrets.Withholder(), self.run
-        now = config_file.flags_of(self.adapter, run.command, Path(run.folder), withholder)
+        run = self.run
+        now, secret_values = config_file.flags_of(self.adapter, run.command, Path(run.folder))
         if tuple(now) != run.config_flags:
             raise InputError(
                 "the server's --config file is not as it was when the session began, so old and "
                 "new results could not be compared; restore it, or give --session a new folder"
             )
-        secrets.remember(withholder.values)
+        secrets.remember(secret_values)
 
     @cached_property
     def placeholders(self) -> list[str]:
@@ -277,6 +277,12 @@ class ServerCommand:
         if secrets.is_secret(use.flag) and secrets.references_in(str(use.value)):
             return bool(_GUARDS_THE_SERVER.fullmatch(use.flag))
         return use.flag in _DEPLOYMENT_FLAGS and self.adapter is not TEMPLATE
+
+    def secrets_to_measure(self) -> list[str]:
+        """Returns the variables of the command's own secrets that a launch cannot do without."""
+        uses = self.dialect.uses(self.arguments)
+        unneeded = [use.flag for use in uses if self._is_a_guard(use) or use.flag == "--hf-token"]
+        return secrets.references_in(" ".join(self.dialect.without(self.arguments, *unneeded)))
 
     def measured(self, params: Mapping[str, Setting], port: int, spare_port: int) -> Invocation:
         """Returns the trial's server on loopback, with the whole environment of its process."""

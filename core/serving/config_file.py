@@ -16,11 +16,13 @@ _LARGEST_BYTES = 1 << 20
 
 
 def flags_of(
-    adapter: Adapter, command: Sequence[str], folder: Path, withholder: Withholder
-) -> list[str]:
-    """Returns the flags in the command's config file; none if it names no such file."""
+    adapter: Adapter, command: Sequence[str], folder: Path
+) -> tuple[list[str], dict[str, str]]:
+    """Returns the flags in the command's config file, if it names one, and their secrets."""
+    withholder = Withholder("config-")
     name = adapter.dialect.value_of(command, FLAG) if adapter.takes_a_config_file else None
-    return [] if name is None else withholder.in_command(_read(folder / str(name)))
+    flags = [] if name is None else withholder.in_command(_read(folder / str(name)))
+    return flags, withholder.values
 
 
 def _read(path: Path) -> list[str]:

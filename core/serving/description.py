@@ -76,7 +76,7 @@ def describe(path: Path | None, given: Tables) -> Description:
     withholder = secrets.Withholder()
     masks = {name: pasted.env.pop(name) for name in VISIBILITY_VARIABLES if name in pasted.env}
     with source.at("server", "command"):
-        config_flags = config_file.flags_of(adapter, pasted.words, folder, withholder)
+        config_flags, _ = config_file.flags_of(adapter, pasted.words, folder)
         env, secret_env = withholder.in_variables(pasted.env)
         argv = withholder.in_command(pasted.words, adapter.dialect.canonical)
         shell_words.require_known(*argv, *env.values(), *masks.values())
@@ -99,7 +99,7 @@ def describe(path: Path | None, given: Tables) -> Description:
         allow_lossy=search.allow_lossy,
         check_flags=server.check_flags,
     )
-    for name in secret_env:
+    for name in dict.fromkeys([*secret_env, *ServerCommand(run).secrets_to_measure()]):
         if name not in {*withholder.values, *os.environ, *secrets.API_KEY_VARIABLES}:
             notes.append(f"{name} is a secret, so it is not stored; export it before you tune")
     run = run.model_copy(update={"space": space_table.read(source, ServerCommand(run))})
@@ -194,9 +194,11 @@ def _traits(run: ServerRun, notes: list[str]) -> ModelTraits:
         )
     except InputError as error:
         cause = first_line(str(error)).partition(" (")[0]
-        notes.append(
-            f"the default space takes the model for a dense one, as its config is unread: {cause}"
-        )
+        if run.default_space:
+            notes.append(
+                "the default space takes the model for a dense one, as its config is unread: "
+                f"{cause}"
+            )
         return ModelTraits()
 
 

@@ -48,6 +48,8 @@ def activation(
 
     `taken_in` are the tables whose rows it includes, and so whose needs it inherits.
     """
+    if table != Path("-") and ":" in str(table.absolute()):
+        raise InputError(f"{table}: AITER splits a table's path at each `:`; write it elsewhere")
     table = table.absolute()
     if Path(needs.built_in).name == prepare_script.JIT_FOLDER:
         needs = dataclasses.replace(needs, built_in="")

@@ -9,7 +9,10 @@ from pathlib import Path
 from rocmtune.core.errors import InputError
 from rocmtune.core.formats.aiter import cells, families, other_tables
 from rocmtune.core.formats.aiter.families import FAMILIES, Family
+from rocmtune.core.formats.aiter.lookup import Index
+from rocmtune.core.formats.aiter.table import Row, as_text
 from rocmtune.core.formats.files import log_lines, reading, unpacked
+from rocmtune.core.formats.gemm_shape import BLOCK_SCALES
 from rocmtune.core.session.layer_moves import COVERING_SIZES
 
 Shape = dict[str, str]
@@ -25,6 +28,13 @@ _LARGEST_BATCH = re.compile(r"(?:max_num_batched_tokens|chunked_prefill_size)'?[
 _WORTH_READING = re.compile(r"not found|default for|max_num_batched_tokens|chunked_prefill_size")
 _PLAIN = ("a8w8_blockscale", "a8w8_blockscale_bpreshuffle", "a4w4")
 _QUANTISED = ("a8w8", "a8w8_bpreshuffle")
+# These families' keys hold no type. AITER's tuners ignore the columns that say it.
+_TYPE_COLUMNS = {
+    "a8w8_blockscale": {"q_dtype_w": "fp8", "variant": BLOCK_SCALES},
+    "a8w8_blockscale_bpreshuffle": {"q_dtype_w": "fp8", "variant": BLOCK_SCALES},
+    "a4w4": {"q_dtype_w": "fp4"},
+    "a8w8_batched": {"q_dtype_w": "int8"},
+}
 # vLLM asks both of those tables about these M for each per-token fp8 layer, until it gets a row.
 _VLLM_QUESTIONS = {1, 2, 4, *range(8, 513, 8), 1024, 1536, *(2**i for i in range(11, 19))}
 
@@ -66,6 +76,33 @@ def harvest(
             sizes = _sizes_to_tune(layer, largest_batch)
             found[layer.family] += [layer.shape | {size: str(each)} for each in sizes]
     return {f: shapes for f, shapes in found.items() if shapes}, notes + _notes_on(layers)
+
+
+def still_untuned(
+    shapes: Sequence[Shape], family: Family, rows: Sequence[Row], device: Shape
+) -> list[Shape]:
+    """Returns the shapes that the rows do not cover on the device.
+
+    A log does not name its GPU. So if no device is given, each GPU in the rows must cover a shape.
+    """
+    index = Index(rows, family)
+    named = {
+        tuple((name, row.cells[name]) for name in families.DEVICE_COLUMNS if row.cells.get(name))
+        for row in rows
+    }
+    devices = [device] if device or not named else [dict(each) for each in named]
+    return [
+        shape
+        for shape in shapes
+        if any(all(hit.row.has_failed for hit in index.hits(shape | each)) for each in devices)
+    ]
+
+
+def as_list(shapes: Sequence[Shape], family: Family, path: Path | None) -> str:
+    """Returns the shapes as CSV, with their type unless the file's name gives it."""
+    is_named = path is not None and families.named_in(path.name) is family
+    types = {} if is_named else _TYPE_COLUMNS.get(family.name, {})
+    return as_text([*family.shape, *types], [shape | types for shape in shapes])
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
