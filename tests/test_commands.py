@@ -26,7 +26,8 @@ def test_tune_export_prune_pin_and_carry_on(cli):
     measured = [row for row in cli.export("trials") if row["state"] == "complete"]
     assert len({(row["target"], row["params"]) for row in measured}) == len(measured) == 24
     assert all(float(row["time_us"]) > 0 and float(row["error"]) < 0.01 for row in measured)
-    assert Counter(row["stage"] for row in measured)["precise"] in (20, 21, 22)
+    stages = Counter(row["stage"] for row in measured)
+    assert stages["confirm"] == 4 and stages["precise"] in (16, 17, 18)
     assert {row["stage"] for row in cli.export("samples")} == {"coarse", "precise", "confirm"}
     first, too_large, last = cli.export("best")
     assert {first["verdict"], last["verdict"]} <= {"faster", "tie", "slower", "inconclusive"}
@@ -47,7 +48,7 @@ def test_tune_export_prune_pin_and_carry_on(cli):
 
     cli("tune", cli.session, "--trials", "14")
     pinned = cli.export("best")[2]
-    assert (pinned["trial"], pinned["stage"]) == (slow["trial"], "precise")
+    assert (pinned["trial"], pinned["stage"]) == (slow["trial"], "confirm")
     assert pinned["verdict"] != "unconfirmed"
     assert len(complete(cli)) == 28
     assert cli.load().trials[int(first["trial"])].pruned

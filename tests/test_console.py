@@ -53,9 +53,12 @@ async def test_pause_prune_pin_undo_and_export_while_tuning(cli, faults):
         await until(pilot, "wrote")
         (row,) = rows_of(Path("best.csv").read_text())
         assert (row["trial"], row["pinned"], row["verdict"]) == (str(pinned), "True", "slower")
+        Path("best.csv").write_text("mine")
         await pilot.press("e", "enter")
-        await until(pilot, "enter again")
-        await pilot.press("escape", "q")
+        await until(pilot, lambda: Path("best.csv.1.bak").exists())
+        assert Path("best.csv.1.bak").read_text() == "mine"
+        await until(pilot, "q leave")
+        await pilot.press("q")
     assert app.return_value == cli.session
 
 

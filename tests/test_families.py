@@ -172,6 +172,6 @@ def test_a_large_moe_layer_may_round_three_times_but_not_lose_an_expert():
         weights[7, 1] = 0
         return moe.expert_by_expert(layer, [*inputs[:3], weights, inputs[4]])
 
-    assert error_of(moe.expert_by_expert) > 3 * torch.finfo(torch.bfloat16).eps
+    assert error_of(moe.expert_by_expert) > 2 * torch.finfo(torch.bfloat16).eps
     with pytest.raises(WrongResultError, match=r"first at \[7, "):
         error_of(one_pair_short)

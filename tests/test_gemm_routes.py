@@ -244,6 +244,8 @@ def test_sglangs_own_rows_are_in_the_baseline_and_stay_in_the_export(cli, instal
     session = cli.load()
     assert session.discoveries[1].is_tuned
     (site / "temporary.csv").unlink()
-    cli("pin", cli.session, max(session.trials))
+    # The stand-in has a wrong kernel too, and timings decide where it comes in the list.
+    right = [trial for trial in session.trials.values() if trial.state == "complete"]
+    cli("pin", cli.session, right[-1].id)
     exporting.write(cli.load(), "aiter", Path("t.csv"))
     assert [row["M"] for row in rows_of(Path("t.csv").read_text())] == ["128", "64", "16"]

@@ -51,7 +51,7 @@ def test_from_a_command_to_a_script_that_starts_a_working_server(cli, llama):
 
     rows = {row["changes"].lstrip("'"): row for row in cli.export("trials")}
     assert "it could not load the model" in rows["--model=missing.gguf"]["failure"]
-    batched = rows["max_seqs=4"]
+    batched = rows["max_seqs=4 context=4096"]
     assert (batched["state"], batched["output_tokens_mean"]) == ("complete", "3.0")
     assert float(batched["input_tokens_mean"]) == pytest.approx(16, abs=0.5)
     assert batched["server_version"] and cli.export("front")
@@ -71,7 +71,7 @@ def test_from_a_command_to_a_script_that_starts_a_working_server(cli, llama):
 @pytest.mark.parametrize("llama", [2048], indirect=True)
 def test_the_loop_keeps_a_real_gain_and_rejects_two_planted_changes(cli, llama):
     # Reading a prompt one token at a time is slower than any noise can hide.
-    load = ["--isl", 40, "--osl", 2, "--concurrency", 1, "--space", "max_batched_tokens=64"]
+    load = ["--isl", 300, "--osl", 2, "--concurrency", 1, "--space", "max_batched_tokens=64"]
     cli("init", "--from-command", f"{llama} -ub 1", *load)
     planted = ["--change", "--timeout=601", "--change", CORRUPTING]
     settings = ["confirm_pairs=5", "baseline_repeats=1", "server_finalists=1", "margin=0.25"]

@@ -21,6 +21,7 @@ _STAGES: tuple[Stage, ...] = ("coarse", "precise", "trim")
 _STANDARD_ERRORS = 2.0
 _MOST_LAUNCHES_EACH = 3
 _STRAIN_BEYOND_DOUBT = 1.25
+_WIDEST_BOUND_THAT_TELLS = 0.1
 
 
 @dataclass(frozen=True)
@@ -143,6 +144,8 @@ def settings_without_effect(session: Session, target: Target) -> tuple[list[str]
     command = ServerCommand(run := points.server_of(target))
     noise = _STANDARD_ERRORS * math.sqrt(2) * _relative_sd(session, target)
     bound = max(math.log1p(session.settings.margin), noise)
+    if bound > _WIDEST_BOUND_THAT_TELLS:
+        return [], math.expm1(bound)
     ended = [t for t in session.trials_of(target) if t.state in ("complete", "failed")]
     sweeps = [
         (
