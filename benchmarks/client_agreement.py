@@ -18,7 +18,8 @@ from rocmtune.core.serving.command import LOOPBACK
 from rocmtune.core.serving.load import load_generator, readiness
 from rocmtune.core.serving.load.jobs import Endpoint, LoadJob, ReadyJob
 from rocmtune.core.session.records import Metrics
-from rocmtune.core.session.server_run import ServerRun, Traffic
+from rocmtune.core.session.server_run import ServerRun
+from rocmtune.core.session.traffic import Traffic
 
 STREAMS, INPUT_TOKENS, OUTPUT_TOKENS, REQUESTS_PER_STREAM = 4, 32, 12, 2
 COMPARED = (

@@ -13,7 +13,8 @@ from rocmtune.core.serving.command import LOOPBACK
 from rocmtune.core.serving.load import load_generator
 from rocmtune.core.serving.load.jobs import Endpoint, LoadJob
 from rocmtune.core.serving.process import free_ports
-from rocmtune.core.session.server_run import ServerRun, Traffic
+from rocmtune.core.session.server_run import ServerRun
+from rocmtune.core.session.traffic import Traffic
 
 STREAMS, TOKENS, TTFT_S = 512, 256, 0.2
 TPOTS_MS = (50, 20, 10, 5)

@@ -9,8 +9,9 @@ from rocmtune.core.serving.adapters import ADAPTERS
 from rocmtune.core.serving.argv import count_in
 from rocmtune.core.serving.command import Invocation, ServerCommand
 from rocmtune.core.session.records import Params
-from rocmtune.core.session.server_run import ServerRun, Traffic
+from rocmtune.core.session.server_run import ServerRun
 from rocmtune.core.session.settings import Value
+from rocmtune.core.session.traffic import Traffic
 
 PARALLEL_ROLES = ("tp", "pp", "dp", "ep", "kv_dtype")
 SCHEDULING_ROLES = ("max_batched_tokens", "max_seqs", "memory_fraction")

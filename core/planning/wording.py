@@ -8,7 +8,8 @@ from rocmtune.core.io.display import number_text
 from rocmtune.core.planning import options
 from rocmtune.core.session.forecast import Forecast, PlanOption
 from rocmtune.core.session.points import Point
-from rocmtune.core.session.server_run import metric_label, text_of_limits, text_of_load
+from rocmtune.core.session.server_run import metric_label, text_of_limits
+from rocmtune.core.session.traffic import text_of_load
 
 SHOWN = ("tok_s_per_gpu", "tpot_mean_ms", "ttft_mean_ms")
 _LONG_WAIT_MS = 5000

@@ -1,6 +1,5 @@
 """Turns a run file and flags into a checked `ServerRun`."""
 
-import json
 import os
 import re
 from dataclasses import dataclass, field
@@ -14,11 +13,11 @@ from rocmtune.core.io.display import first_line, parse_duration_s
 from rocmtune.core.serving import adapters, config_file, drop_in, shell_words, space
 from rocmtune.core.serving.adapters.adapter import Adapter
 from rocmtune.core.serving.command import ServerCommand
-from rocmtune.core.serving.load import prompts
 from rocmtune.core.serving.run_file import SearchTable, Source, TomlTables, suggestion
+from rocmtune.core.serving.traffic import load_table
 from rocmtune.core.session import places
 from rocmtune.core.session.records import Target
-from rocmtune.core.session.server_run import LATENCY, OBJECTIVES, ModelTraits, ServerRun, Traffic
+from rocmtune.core.session.server_run import LATENCY, OBJECTIVES, ModelTraits, ServerRun
 from rocmtune.core.session.settings import Settings
 
 _LIMITS = [f"{kind}_{s}_ms" for kind in ("ttft", "tpot", "itl", "e2e") for s in ("mean", "p99")]
@@ -88,7 +87,7 @@ def describe(path: Path | None, given: TomlTables) -> RunConfig:
         inherited_masks={n: os.environ[n] for n in VISIBILITY_VARIABLES if os.environ.get(n)},
         secret_env=tuple(secret_env),
         folder=str(folder),
-        traffic=_traffic(source, home, withholder),
+        traffic=load_table.traffic_of(source.tables.load, home, withholder, source.error),
         limits_ms=_limits(source),
         objective=search.objective,
         default_space=not source.tables.space
@@ -198,32 +197,6 @@ def _traits(run: ServerRun, notes: list[str]) -> ModelTraits:
                 f"{cause}"
             )
         return ModelTraits()
-
-
-def _traffic(source: Source, home: Path, withholder: secrets.Withholder) -> Traffic:
-    load = source.tables.load
-    for first, second in (("concurrency", "rate"), ("input_tokens", "prompts")):
-        if {first, second} <= load.model_fields_set:
-            raise source.error("load", second, f"give {first} or {second}, not both")
-    path = digest = None
-    if load.prompts is not None:
-        path = home / os.path.expanduser(load.prompts)  # noqa: PTH111
-        digest = places.digest(json.dumps(prompts.read_prompts(path)).encode())
-    try:
-        request = json.loads(withholder.in_text(json.dumps(load.request, allow_nan=False)))
-    except (TypeError, ValueError) as error:
-        raise source.error("load", "request", f"request: {error}") from None
-    return Traffic(
-        input_tokens=None if path else load.input_tokens,
-        prompts=str(path) if path else None,
-        prompts_digest=digest,
-        is_open_loop=load.rate is not None,
-        loads=tuple(sorted(set(load.rate or load.concurrency))),
-        request=request,
-        **load.model_dump(
-            include={"output_tokens", "length_spread", "requests_per_stream", "duration_s"}
-        ),
-    )
 
 
 def _limits(source: Source) -> dict[str, float]:

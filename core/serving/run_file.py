@@ -2,47 +2,37 @@
 
 import contextlib
 import difflib
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field, ValidationError
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.io.files import read_text, read_toml
 from rocmtune.core.secrets import NOTIFY_VARIABLE
 from rocmtune.core.serving.argv import setting_value
+from rocmtune.core.serving.toml_tables import Listed, Table
+from rocmtune.core.serving.traffic import load_table
+from rocmtune.core.serving.traffic.load_table import LoadTable
 from rocmtune.core.session.settings import Value
 
 FORMAT_VERSION = 1
 TomlTables = dict[str, dict[str, Any]]
 
-T = TypeVar("T")
-_Listed = Annotated[
-    list[T], BeforeValidator(lambda value: value if isinstance(value, list) else [value])
-]
-_Tokens = Annotated[int, Field(ge=1, le=10_000_000)]
-_MOST_STREAMS = 16_384
 
 _PLAIN_FLAGS = {
     **{name: ("server", name) for name in ("command", "framework", "model", "gpus")},
     **{name: ("search", name) for name in ("objective", "allow_lossy")},
-    "isl": ("load", "input_tokens"),
-    "osl": ("load", "output_tokens"),
 }
-RUN_FLAGS = (*_PLAIN_FLAGS, "prompts", "concurrency", "rate", "ttft", "tpot", "space")
+RUN_FLAGS = (*_PLAIN_FLAGS, *load_table.FLAGS, "ttft", "tpot", "space")
 _LIMIT = re.compile(r"(?:(mean|median|p[\d.]+)[:=])?(\d+(?:\.\d+)?) ?(?:ms)?")
 # Not the commas inside a JSON value.
 _VALUE = re.compile(r"\{.*?\}(?=,|$)|\[.*?\](?=,|$)|[^,]+")
 
 
-class _Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, strict=True, defer_build=True)
-
-
-class ServerTable(_Table):
+class ServerTable(Table):
     """The [server] table gives the baseline's command, and where and on what it runs."""
 
     command: str | list[str] | None = None
@@ -54,23 +44,7 @@ class ServerTable(_Table):
     check_flags: bool = True
 
 
-class LoadTable(_Table):
-    """The [load] table gives the requests that every launch is measured with."""
-
-    input_tokens: _Tokens = 1024
-    output_tokens: Annotated[_Tokens, Field(ge=2)] = 256
-    length_spread: float = Field(0.0, ge=0, lt=1)
-    prompts: str | None = None
-    concurrency: _Listed[Annotated[int, Field(ge=1, le=_MOST_STREAMS)]] = Field(
-        [4, 16, 64], min_length=1
-    )
-    rate: _Listed[Annotated[float, Field(gt=0, le=10_000)]] | None = Field(None, min_length=1)
-    requests_per_stream: int = Field(5, ge=1, le=1000)
-    duration_s: float = Field(60.0, gt=0, le=86_400)
-    request: dict[str, Any] = {}
-
-
-class SearchTable(_Table):
+class SearchTable(Table):
     """The [search] table says what is sought. It also takes any of `rocmtune settings`."""
 
     model_config = ConfigDict(extra="allow")
@@ -80,14 +54,14 @@ class SearchTable(_Table):
     allow_lossy: bool = False
 
 
-class RunFile(_Table):
+class RunFile(Table):
     """A run file holds its five tables, whose keys and types are checked."""
 
     server: ServerTable = Field(default_factory=ServerTable)
     load: LoadTable = Field(default_factory=LoadTable)
     limits: dict[str, Annotated[float, Field(gt=0)]] = {}
     search: SearchTable = Field(default_factory=SearchTable)
-    space: dict[str, Annotated[_Listed[Value], Field(min_length=1)]] = {}
+    space: dict[str, Annotated[Listed[Value], Field(min_length=1)]] = {}
 
 
 _KEYS = {
@@ -117,9 +91,8 @@ class Source:
         tables = read_toml(path, FORMAT_VERSION) if path else {}
         for table, values in given.items():
             if isinstance(found := tables.setdefault(table, {}), dict):
-                for rivals in (("concurrency", "rate"), ("input_tokens", "prompts")):
-                    for name in rivals if values.keys() & set(rivals) else ():
-                        found.pop(name, None)
+                for name in load_table.keys_replaced_by(values) if table == "load" else ():
+                    found.pop(name, None)
                 found |= values
         self.tables = self._validated(tables)
 
@@ -177,10 +150,8 @@ def tables_of_flags(values: Mapping[str, Any]) -> TomlTables:
     for name, value in given.items():
         if name in _PLAIN_FLAGS:
             tables[_PLAIN_FLAGS[name][0]][_PLAIN_FLAGS[name][1]] = value
-        elif name == "prompts":
-            tables["load"][name] = os.path.abspath(os.path.expanduser(value))  # noqa: PTH100, PTH111
-        elif name in ("concurrency", "rate"):
-            tables["load"][name] = _values(value.replace(" ", ","))
+        elif name in load_table.FLAGS:
+            tables["load"] |= load_table.entry_of_flag(name, value)
         elif name == "space":
             tables["space"] = dict(map(_space_entry, value))
         else:

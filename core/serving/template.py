@@ -1,6 +1,5 @@
 """Writes a commented run file from the operator's own command."""
 
-import json
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,12 +11,12 @@ from rocmtune.core.serving import run_file, space
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.run_config import RunConfig, describe
 from rocmtune.core.serving.run_file import TomlTables
+from rocmtune.core.serving.toml_tables import toml_line, toml_value
+from rocmtune.core.serving.traffic import load_table
 from rocmtune.core.session.outputs import save
 from rocmtune.core.session.server_run import UNSET
 from rocmtune.core.session.settings import Value
 
-_COMMENT_COLUMN = 34
-_USUAL_SPREAD = 0.2
 _EXAMPLE_PART = PARTS["mi300x"]
 
 
@@ -25,8 +24,7 @@ def write(path: Path, given: TomlTables, part: Part | None = None) -> list[str]:
     """Writes the run file, and returns notes on the command and on any earlier file."""
     if not run_file.is_run_file(path.name):
         raise InputError(f"{path}: a run file's name ends in .toml")
-    # Replies of one length would keep the streams in step, and bring their prompts in bursts.
-    given = given | {"load": {"length_spread": _USUAL_SPREAD} | given.get("load", {})}
+    given = given | {"load": load_table.for_a_new_file(given.get("load", {}))}
     description = describe(None, given)
     notes = [*save(path, text_of(description, path.absolute().parent, part)), *description.notes]
     if exports := ", ".join(description.secret_values):
@@ -43,7 +41,7 @@ def text_of(description: RunConfig, home: Path, part: Part | None = None) -> str
             f"format = {run_file.FORMAT_VERSION}",
         ],
         _server(description, home),
-        _load(description),
+        load_table.lines_of(description.run.traffic),
         _limits(description),
         _search(description),
         _space(command, part or _EXAMPLE_PART, len(description.gpus)),
@@ -51,83 +49,27 @@ def text_of(description: RunConfig, home: Path, part: Part | None = None) -> str
     return "\n\n".join("\n".join(lines) for lines in sections) + "\n"
 
 
-def _toml(value: object) -> str:
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_toml, value))}]"
-    if isinstance(value, dict):
-        return f"{{ {', '.join(f'{_key(k)} = {_toml(v)}' for k, v in value.items())} }}"
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
-    if isinstance(value, str) and '"' in value and "'" not in value and value.isprintable():
-        return f"'{value}'"
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-
-def _key(name: str) -> str:
-    return name if name.isidentifier() and name.isascii() else json.dumps(name)
-
-
-def _line(name: str, value: object, remark: str = "", *, is_set: bool = True) -> str:
-    text = f"{'' if is_set else '# '}{_key(name)} = {_toml(value)}"
-    return f"{text:<{_COMMENT_COLUMN}}  # {remark}" if remark else text
-
-
 def _server(description: RunConfig, home: Path) -> list[str]:
     run, gpus = description.run, description.gpus
     lines = [
         "[server]",
         "# The baseline: what you run today. No shell runs it, and it is measured on loopback.",
-        _line("command", "".join(f"unset {n}; " for n in run.unset_env) + shlex.join(run.command)),
-        _line("framework", run.framework),
+        toml_line(
+            "command", "".join(f"unset {n}; " for n in run.unset_env) + shlex.join(run.command)
+        ),
+        toml_line("framework", run.framework),
     ]
     if any("{model}" in word for word in run.command):
-        lines.append(_line("model", run.model))
+        lines.append(toml_line("model", run.model))
     if env := run.env | {name: secrets.reference(name) for name in description.own_secrets}:
         remark = "export each secret; none is stored" if description.own_secrets else ""
-        lines.append(_line("env", env, remark))
+        lines.append(toml_line("env", env, remark))
     if home.resolve() != Path(run.folder):
-        lines.append(_line("folder", run.folder, "where the command runs"))
+        lines.append(toml_line("folder", run.folder, "where the command runs"))
     counted = len(gpus) if gpus == list(range(len(gpus))) else gpus
     return [
         *lines,
-        _line("gpus", counted, "the most that a trial may use; or their numbers, [4, 5]"),
-    ]
-
-
-def _load(description: RunConfig) -> list[str]:
-    traffic = description.run.traffic
-    is_open = traffic.is_open_loop
-    return [
-        "[load]",
-        "# Make this like your traffic: the result holds for this load alone.",
-        _line("input_tokens", traffic.input_tokens or 1024, is_set=not traffic.prompts),
-        _line(
-            "prompts",
-            traffic.prompts or "prompts.jsonl",
-            "real prompts, in place of input_tokens",
-            is_set=bool(traffic.prompts),
-        ),
-        _line("output_tokens", traffic.output_tokens),
-        _line(
-            "length_spread",
-            traffic.length_spread or _USUAL_SPREAD,
-            "0.2 gives lengths from 80% to 100% of the above",
-            is_set=bool(traffic.length_spread),
-        ),
-        _line(
-            "concurrency",
-            [4, 16, 64] if is_open else traffic.loads,
-            "streams; each launch sweeps them all",
-            is_set=not is_open,
-        ),
-        _line("requests_per_stream", traffic.requests_per_stream, is_set=not is_open),
-        _line(
-            "rate",
-            traffic.loads if is_open else [2, 4, 8],
-            "requests a second, in place of concurrency",
-            is_set=is_open,
-        ),
-        _line("duration_s", traffic.duration_s, "of each rate", is_set=is_open),
+        toml_line("gpus", counted, "the most that a trial may use; or their numbers, [4, 5]"),
     ]
 
 
@@ -137,7 +79,7 @@ def _limits(description: RunConfig) -> list[str]:
     return [
         "[limits]",
         "# ttft, tpot, itl or e2e; then mean or a percentile. A load past a limit cannot win.",
-        *(_line(name, value, is_set=bool(limits)) for name, value in examples.items()),
+        *(toml_line(name, value, is_set=bool(limits)) for name, value in examples.items()),
     ]
 
 
@@ -146,26 +88,30 @@ def _search(description: RunConfig) -> list[str]:
     time_s = given.get("time_s")
     return [
         "[search]",
-        _line(
+        toml_line(
             "time",
             f"{time_s:g}s" if time_s else "4h",
             "all of it, confirmation included",
             is_set=bool(time_s),
         ),
-        _line(
+        toml_line(
             "trials",
             given.get("trials", 32),
             "candidates; 32 unless time is set",
             is_set="trials" in given,
         ),
-        _line("strategy", given.get("strategy", "bayesian"), "or mutate, grid, random"),
-        _line("evaluation", given.get("evaluation", "real"), "hybrid lets the estimator lead"),
-        *([_line("weights", given["weights"], "for the estimator")] if "weights" in given else []),
-        _line("objective", run.objective, "or tok_s_per_user, goodput_req_s, tokens_per_joule"),
-        _line(
+        toml_line("strategy", given.get("strategy", "bayesian"), "or mutate, grid, random"),
+        toml_line("evaluation", given.get("evaluation", "real"), "hybrid lets the estimator lead"),
+        *(
+            [toml_line("weights", given["weights"], "for the estimator")]
+            if "weights" in given
+            else []
+        ),
+        toml_line("objective", run.objective, "or tok_s_per_user, goodput_req_s, tokens_per_joule"),
+        toml_line(
             "allow_lossy", run.allow_lossy, "true also searches settings that can change answers"
         ),
-        _line("default_space", run.default_space, "false searches only what [space] lists"),
+        toml_line("default_space", run.default_space, "false searches only what [space] lists"),
     ]
 
 
@@ -176,10 +122,10 @@ def _space(command: ServerCommand, part: Part, gpus: int) -> list[str]:
 
     def line(setting: str, values: Sequence[Value]) -> str:
         today = command.baseline_value(setting)
-        remark = "today unset" if today == UNSET else f"today {_toml(today)}"
+        remark = "today unset" if today == UNSET else f"today {toml_value(today)}"
         if any(command.lossy_changes({setting: value}) for value in values):
             remark += "; LOSSY, needs allow_lossy"
-        return _line(command.label(setting), values, remark, is_set=setting in run.space)
+        return toml_line(command.label(setting), values, remark, is_set=setting in run.space)
 
     lines = [
         "[space]",

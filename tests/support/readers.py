@@ -14,8 +14,8 @@ from rocmtune.core.inputs.landscape import read_landscape
 from rocmtune.core.kernels.runtime.winners_file import read_winners
 from rocmtune.core.profiles.readers import read_traces
 from rocmtune.core.serving.bench_results import read_sweeps
-from rocmtune.core.serving.load.prompts import read_prompts
 from rocmtune.core.serving.run_config import describe
+from rocmtune.core.serving.traffic.prompts import read_prompts
 from rocmtune.core.tuning.optimize import bundle
 from rocmtune.tui import preferences
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from rocmtune.core.session.records import Answer
-from rocmtune.core.session.server_run import Traffic
+from rocmtune.core.session.traffic import Traffic
 
 Passes = Mapping[int, Sequence[Answer]]
 """Passes are one launch's answers, by the number of streams that asked."""

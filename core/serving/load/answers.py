@@ -10,9 +10,10 @@ from typing import Any
 import aiohttp
 
 from rocmtune.core.serving.adapters import ADAPTERS
-from rocmtune.core.serving.load import load_generator, prompts, replies
+from rocmtune.core.serving.load import load_generator, replies
 from rocmtune.core.serving.load.agreement import ANSWER_TOKENS, FIXED_PROMPTS, LEAD_INS
 from rocmtune.core.serving.load.jobs import LoadJob
+from rocmtune.core.serving.traffic import prompts
 from rocmtune.core.session.records import Answer
 
 _LEADING_TOKENS = 5

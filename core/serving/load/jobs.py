@@ -7,7 +7,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from rocmtune.core.serving.load.prompts import TokenScale
+from rocmtune.core.serving.traffic.prompts import TokenScale
 from rocmtune.core.session.records import Metrics
 from rocmtune.core.session.server_run import ServerRun
 

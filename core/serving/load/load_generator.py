@@ -19,10 +19,11 @@ import numpy as np
 
 from rocmtune.core.hardware import host
 from rocmtune.core.serving.adapters import ADAPTERS
-from rocmtune.core.serving.load import metrics, prompts, replies
+from rocmtune.core.serving.load import metrics, replies
 from rocmtune.core.serving.load.jobs import LoadJob, LoadReport
 from rocmtune.core.serving.load.replies import Reply
-from rocmtune.core.session.server_run import Traffic
+from rocmtune.core.serving.traffic import prompts
+from rocmtune.core.session.traffic import Traffic
 
 _STREAMS_PER_PROCESS = 128
 _REQUESTS_PER_SECOND_PER_PROCESS = 8

@@ -11,7 +11,7 @@ from rocmtune.core.serving.adapters import ADAPTERS
 from rocmtune.core.serving.adapters.adapter import Adapter
 from rocmtune.core.serving.load import replies
 from rocmtune.core.serving.load.jobs import Endpoint, ReadyJob
-from rocmtune.core.serving.load.prompts import TokenScale, random_words
+from rocmtune.core.serving.traffic.prompts import TokenScale, random_words
 
 T = TypeVar("T")
 

@@ -11,9 +11,9 @@ from rocmtune.core.serving.help_text import Help
 from rocmtune.core.serving.space import check_values
 from rocmtune.core.session import points
 from rocmtune.core.session.records import Launch, Params, Target, Trial
-from rocmtune.core.session.server_run import Traffic
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.store import Writer
+from rocmtune.core.session.traffic import Traffic
 from rocmtune.core.tuning.server.trimming import trial_with
 
 _LENGTH_TOLERANCE = 0.25

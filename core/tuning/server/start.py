@@ -12,8 +12,9 @@ from rocmtune.core.serving.bench_results import Sweep
 from rocmtune.core.serving.run_config import RunConfig, describe
 from rocmtune.core.session import places, store
 from rocmtune.core.session.records import Record, Target
-from rocmtune.core.session.server_run import ServerRun, Traffic
+from rocmtune.core.session.server_run import ServerRun
 from rocmtune.core.session.settings import Settings
+from rocmtune.core.session.traffic import Traffic
 
 _STRATEGY_OF_SAMPLER = {"tpe": "bayesian", "grid": "grid", "random": "random"}
 

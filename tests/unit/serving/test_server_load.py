@@ -9,8 +9,9 @@ from support.bench_results import VLLM_RESULT
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.serving import bench_results
-from rocmtune.core.serving.load import load_generator, metrics, prompts
+from rocmtune.core.serving.load import load_generator, metrics
 from rocmtune.core.serving.load.replies import Reply
+from rocmtune.core.serving.traffic import prompts
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.io.files import read_text
-from rocmtune.core.serving.load.prompt_files import prompts_in
+from rocmtune.core.serving.traffic.prompt_files import prompts_in
 
 # Short, common words, which the usual tokenizers take as one token each after a space.
 _WORDS = """
