@@ -39,7 +39,7 @@ class ServerTable(Table):
     framework: str | None = None
     model: str | None = None
     gpus: int | list[int] | None = None
-    env: dict[str, Value] = {}
+    env: dict[str, Value] = Field(default_factory=dict)
     folder: str = "."
     check_flags: bool = True
 
@@ -59,9 +59,9 @@ class RunFile(Table):
 
     server: ServerTable = Field(default_factory=ServerTable)
     load: LoadTable = Field(default_factory=LoadTable)
-    limits: dict[str, Annotated[float, Field(gt=0)]] = {}
+    limits: dict[str, Annotated[float, Field(gt=0)]] = Field(default_factory=dict)
     search: SearchTable = Field(default_factory=SearchTable)
-    space: dict[str, Annotated[Listed[Value], Field(min_length=1)]] = {}
+    space: dict[str, Annotated[Listed[Value], Field(min_length=1)]] = Field(default_factory=dict)
 
 
 _KEYS = {

@@ -36,7 +36,7 @@ class LoadTable(Table):
     rate: Listed[Annotated[float, Field(gt=0, le=10_000)]] | None = Field(None, min_length=1)
     requests_per_stream: int = Field(5, ge=1, le=1000)
     duration_s: float = Field(60.0, gt=0, le=86_400)
-    request: dict[str, Any] = {}
+    request: dict[str, Any] = Field(default_factory=dict)
 
 
 def entry_of_flag(name: str, value: Any) -> dict[str, Any]:
