@@ -186,6 +186,17 @@ def server_options(function: F) -> F:
             "file has default_space = true. May be repeated.",
         ),
         click.option("--allow-lossy", is_flag=True, help="Also search what can change answers."),
+        click.option(
+            "--accuracy",
+            metavar="FILE",
+            help="Questions with answers. Lossy settings are searched, and must hold their score.",
+        ),
+        click.option(
+            "--accuracy-command",
+            metavar="'score.py {url}'",
+            help="A command that prints a score, in place of --accuracy.",
+        ),
+        click.option("--max-loss", metavar="SHARE", help="The score that may be lost [2%]."),
     )(function)
 
 

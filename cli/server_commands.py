@@ -99,6 +99,7 @@ def show_plan(request: TuneRequest, part_name: str | None) -> None:
         f"baseline: {command.deployed({}).as_text()}",
         f"load: {run.traffic.text}",
         f"limits: {run.limits_text or 'none'}",
+        *([f"accuracy gate: {run.accuracy.text}"] if run.accuracy else []),
         f"space{where}: {space.describe(command, choices) or 'empty'}",
         outlook_text(budget.launch_s, settings.time_s) if request.phases else budget.text(),
     ]

@@ -11,6 +11,7 @@ from rocmtune.core.hardware.host import VISIBILITY_VARIABLES
 from rocmtune.core.inputs.detection import read_model
 from rocmtune.core.io.display import first_line, parse_duration_s
 from rocmtune.core.serving import adapters, config_file, drop_in, shell_words, space
+from rocmtune.core.serving.accuracy import gate_table
 from rocmtune.core.serving.adapters.adapter import Adapter
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.run_file import SearchTable, Source, TomlTables, suggestion
@@ -77,6 +78,7 @@ def describe(path: Path | None, given: TomlTables) -> RunConfig:
         env, secret_env = withholder.in_variables(pasted.env)
         argv = withholder.in_command(pasted.words, adapter.dialect.canonical)
         shell_words.require_known(*argv, *env.values(), *masks.values())
+    gate = gate_table.gate_of(source.tables.accuracy, home, withholder, source.at)
     run = ServerRun(
         framework=adapter.name,
         model=withholder.in_text(_model(source, adapter, [*argv, *config_flags]), "MODEL"),
@@ -93,7 +95,8 @@ def describe(path: Path | None, given: TomlTables) -> RunConfig:
         default_space=not source.tables.space
         if search.default_space is None
         else search.default_space,
-        allow_lossy=search.allow_lossy,
+        allow_lossy=search.allow_lossy or gate is not None,
+        accuracy=gate,
         check_flags=server.check_flags,
     )
     for name in dict.fromkeys([*secret_env, *ServerCommand(run).secrets_to_measure()]):
@@ -107,6 +110,9 @@ def describe(path: Path | None, given: TomlTables) -> RunConfig:
         drop_in.check_the_load_fits(run, drop_in.stated_context(command))
     gpus = _gpus(source, command, masks)
     overrides = _overrides(source)
+    if gate:
+        with source.at("accuracy", "questions"):
+            notes += gate_table.check_the_size(gate, Settings().overridden(overrides).confidence)
     if gpus != [0]:
         overrides.setdefault("device", ",".join(map(str, gpus)))
     return RunConfig(run, overrides, gpus, notes, withholder.values, tuple(secret_env))

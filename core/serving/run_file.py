@@ -12,6 +12,8 @@ from pydantic import ConfigDict, Field, ValidationError
 from rocmtune.core.errors import InputError
 from rocmtune.core.io.files import read_text, read_toml
 from rocmtune.core.secrets import NOTIFY_VARIABLE
+from rocmtune.core.serving.accuracy import gate_table
+from rocmtune.core.serving.accuracy.gate_table import AccuracyTable
 from rocmtune.core.serving.argv import setting_value
 from rocmtune.core.serving.toml_tables import Listed, Table
 from rocmtune.core.serving.traffic import load_table
@@ -26,7 +28,7 @@ _PLAIN_FLAGS = {
     **{name: ("server", name) for name in ("command", "framework", "model", "gpus")},
     **{name: ("search", name) for name in ("objective", "allow_lossy")},
 }
-RUN_FLAGS = (*_PLAIN_FLAGS, *load_table.FLAGS, "ttft", "tpot", "space")
+RUN_FLAGS = (*_PLAIN_FLAGS, *load_table.FLAGS, *gate_table.FLAGS, "ttft", "tpot", "space")
 _LIMIT = re.compile(r"(?:(mean|median|p[\d.]+)[:=])?(\d+(?:\.\d+)?) ?(?:ms)?")
 # Not the commas inside a JSON value.
 _VALUE = re.compile(r"\{.*?\}(?=,|$)|\[.*?\](?=,|$)|[^,]+")
@@ -55,11 +57,12 @@ class SearchTable(Table):
 
 
 class RunFile(Table):
-    """A run file holds its five tables, whose keys and types are checked."""
+    """A run file holds its tables, whose keys and types are checked."""
 
     server: ServerTable = Field(default_factory=ServerTable)
     load: LoadTable = Field(default_factory=LoadTable)
     limits: dict[str, Annotated[float, Field(gt=0)]] = Field(default_factory=dict)
+    accuracy: AccuracyTable = Field(default_factory=AccuracyTable)
     search: SearchTable = Field(default_factory=SearchTable)
     space: dict[str, Annotated[Listed[Value], Field(min_length=1)]] = Field(default_factory=dict)
 
@@ -68,6 +71,7 @@ _KEYS = {
     "server": list(ServerTable.model_fields),
     "load": list(LoadTable.model_fields),
     "search": list(SearchTable.model_fields),
+    "accuracy": list(AccuracyTable.model_fields),
 }
 _OTHER_NAMES = {"isl": "input_tokens", "osl": "output_tokens", "rates": "rate", "slo": "limits"}
 
@@ -92,6 +96,8 @@ class Source:
         for table, values in given.items():
             if isinstance(found := tables.setdefault(table, {}), dict):
                 for name in load_table.keys_replaced_by(values) if table == "load" else ():
+                    found.pop(name, None)
+                for name in gate_table.keys_replaced_by(values) if table == "accuracy" else ():
                     found.pop(name, None)
                 found |= values
         self.tables = self._validated(tables)
@@ -146,12 +152,14 @@ def _unknown(table: str, key: str) -> str:
 def tables_of_flags(values: Mapping[str, Any]) -> TomlTables:
     """Returns the values of flags or of a form in the shape of a run file's tables."""
     given = {name: value for name, value in values.items() if value not in (None, False, ())}
-    tables: TomlTables = {name: {} for name in ("server", "load", "limits", "search", "space")}
+    tables: TomlTables = {name: {} for name in RunFile.model_fields}
     for name, value in given.items():
         if name in _PLAIN_FLAGS:
             tables[_PLAIN_FLAGS[name][0]][_PLAIN_FLAGS[name][1]] = value
         elif name in load_table.FLAGS:
             tables["load"] |= load_table.entry_of_flag(name, value)
+        elif name in gate_table.FLAGS:
+            tables["accuracy"] |= gate_table.entry_of_flag(name, value)
         elif name == "space":
             tables["space"] = dict(map(_space_entry, value))
         else:

@@ -220,8 +220,8 @@ def check_table(source: Source, command: ServerCommand, notes: list[str]) -> Non
     for name, (setting, values) in zip(source.tables.space, run.space.items(), strict=True):
         if not run.allow_lossy and any(command.lossy_changes({setting: v}) for v in values):
             cause = (
-                f"{name} can change the model's answers; to search it, set allow_lossy = true "
-                "under [search], or pass --allow-lossy"
+                f"{name} can change the model's answers; to search it, name a gate under "
+                "[accuracy], or set allow_lossy = true under [search], or pass --allow-lossy"
             )
             raise source.error("space", name, cause)
         if command.role_of(setting) == "speculative" and not run.traffic.prompts:

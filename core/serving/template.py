@@ -8,6 +8,7 @@ from rocmtune.core import secrets
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware.parts import PARTS, Part
 from rocmtune.core.serving import run_file, space
+from rocmtune.core.serving.accuracy import gate_table
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.run_config import RunConfig, describe
 from rocmtune.core.serving.run_file import TomlTables
@@ -43,6 +44,7 @@ def text_of(description: RunConfig, home: Path, part: Part | None = None) -> str
         _server(description, home),
         load_table.lines_of(description.run.traffic),
         _limits(description),
+        gate_table.lines_of(description.run.accuracy, home),
         _search(description),
         _space(command, part or _EXAMPLE_PART, len(description.gpus)),
     ]
@@ -109,7 +111,9 @@ def _search(description: RunConfig) -> list[str]:
         ),
         toml_line("objective", run.objective, "or tok_s_per_user, goodput_req_s, tokens_per_joule"),
         toml_line(
-            "allow_lossy", run.allow_lossy, "true also searches settings that can change answers"
+            "allow_lossy",
+            run.allow_lossy and not run.accuracy,
+            "true searches lossy settings even without a gate",
         ),
         toml_line("default_space", run.default_space, "false searches only what [space] lists"),
     ]
@@ -124,7 +128,7 @@ def _space(command: ServerCommand, part: Part, gpus: int) -> list[str]:
         today = command.baseline_value(setting)
         remark = "today unset" if today == UNSET else f"today {toml_value(today)}"
         if any(command.lossy_changes({setting: value}) for value in values):
-            remark += "; LOSSY, needs allow_lossy"
+            remark += "; LOSSY" if run.accuracy else "; LOSSY, needs a gate or allow_lossy"
         return toml_line(command.label(setting), values, remark, is_set=setting in run.space)
 
     lines = [

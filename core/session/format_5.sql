@@ -10,3 +10,11 @@ ALTER TABLE trial ADD COLUMN retries INTEGER DEFAULT 0;
 ALTER TABLE verdict ADD COLUMN metrics JSON_TEXT;
 ALTER TABLE verdict ADD COLUMN baseline_metrics JSON_TEXT;
 ALTER TABLE checklaunch ADD COLUMN cause TEXT;
+
+-- It also adds the accuracy gate's scores and verdicts. The gate itself is in the server's JSON.
+ALTER TABLE launch ADD COLUMN score JSON_TEXT;
+ALTER TABLE checklaunch ADD COLUMN score JSON_TEXT;
+ALTER TABLE trial ADD COLUMN is_gated INTEGER DEFAULT 0;
+ALTER TABLE trial ADD COLUMN accuracy JSON_TEXT;
+ALTER TABLE change ADD COLUMN accuracy JSON_TEXT;
+ALTER TABLE verdict ADD COLUMN accuracy JSON_TEXT;

@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
+from rocmtune.core.session.accuracy import AccuracyVerdict, Score
 from rocmtune.core.session.records import Answer, LoadResult, Params, Record, Verdict
 
 PhaseName = Literal["baseline", "settings", "profile", "kernels", "verify", "bundle"]
@@ -66,6 +67,8 @@ class Change(Record):
     state: Literal["proposed", "kept", "dropped", "withdrawn"] = "proposed"
     reason: str | None = None
     answers: str | None = None
+    accuracy: AccuracyVerdict | None = None
+    """For a lossy change, this is the gate's verdict on a server that has it."""
     use: str | None = None
     verdict: Verdict | None = None
     """Compares all changes with all changes but this one."""
@@ -76,12 +79,13 @@ class CheckLaunch(Record):
     """One launch of the verification, with some of the changes applied.
 
     An audit asks for answers and reads the log. It is not timed, since that logging costs time.
+    It also runs the accuracy gate where that is due, and only otherwise does `score` launch for it.
     """
 
     TABLE = "checklaunch"
 
     attempt: int
-    stage: Literal["audit", "each", "whole"]
+    stage: Literal["audit", "score", "each", "whole"]
     change_ids: list[int]
     repeat: int
     gpus: int = 1
@@ -89,6 +93,7 @@ class CheckLaunch(Record):
     results: list[LoadResult] = field(default_factory=list)
     answers: dict[int, list[Answer]] = field(default_factory=dict)
     """The key is the number of streams that asked."""
+    score: Score | None = None
     signs_seen: dict[int, int] = field(default_factory=dict)
     """Maps each change's id to the number of its log patterns that were seen."""
     failure: str | None = None

@@ -177,7 +177,7 @@ def _server_leaderboard(session: Session, target: Target) -> Leaderboard:
     order = [t for t in measured if not session.is_pruned(t) and points.fills_the_gpus(session, t)]
     baseline = session.baseline_of(target)
     rivals = [trial for trial in order if not trial.is_baseline]
-    judged = [trial for trial in rivals if trial.id in session.verdicts]
+    judged = [t for t in rivals if t.id in session.verdicts and not t.awaits_the_gate]
     judged.sort(key=lambda trial: session.verdicts[trial.id].speedup, reverse=True)
     proven = [trial for trial in judged if session.verdicts[trial.id].outcome == "faster"]
     hopefuls = [trial for trial in rivals if not trial.paused and is_ahead(session, trial)]
@@ -187,7 +187,7 @@ def _server_leaderboard(session: Session, target: Target) -> Leaderboard:
     hopefuls = [trial for trial in stand_ins if trial in rivals]
     pinned_rivals = [trial for trial in rivals if trial.pinned]
     challenger = next(iter(pinned_rivals or proven or judged or hopefuls), None)
-    verdict = session.verdicts.get(challenger.id) if challenger else None
+    verdict = session.verdicts[challenger.id] if challenger and challenger in judged else None
     pins = [trial for trial in order if trial.pinned]
     best = next(iter(pins or proven or [trial for trial in order if trial.is_baseline]), None)
     used = sum(trial.state in ("complete", "failed") for trial in trials)

@@ -7,14 +7,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
+from rocmtune.core.session.accuracy import AccuracyVerdict, Score
 from rocmtune.core.session.server_run import ServerRun
 from rocmtune.core.session.settings import BUILT_IN_STACK, Settings, Value
 
 Params = dict[str, Value]
 Metrics = dict[str, float]
 
-Stage = Literal["coarse", "precise", "trim", "confirm"]
-"""Only a server has `trim`, which finds the settings of a leader that do not matter."""
+Stage = Literal["coarse", "precise", "trim", "score", "confirm"]
+"""Only a server has `trim`, which finds the settings of a leader that do not matter, and `score`,
+which runs the accuracy gate and times nothing."""
 Origin = Literal["measured", "imported", "replayed", "interpolated", "modelled"]
 FailureKind = Literal["compile", "wrong", "crash", "timeout", "memory", "error"]
 Outcome = Literal["faster", "tie", "slower", "inconclusive"]
@@ -288,6 +290,9 @@ class Trial(Controlled):
     """Counts the times that it was queued again after a failure, by the operator or the engine."""
     answers: str | None = None
     """Says how a server's answers compare with the baseline's, once they have been compared."""
+    is_gated: bool = False
+    """The accuracy gate judges this server's answers, as it has a lossy setting."""
+    accuracy: AccuracyVerdict | None = None
     trimmed_from: int | None = None
     """Identifies the leader that this trial repeats with some settings left out."""
     trimmed_to: int | None = None
@@ -309,6 +314,11 @@ class Trial(Controlled):
     def is_disturbed(self) -> bool:
         """Says whether the timing by which the trial is ranked was disturbed."""
         return self.stage in self.disturbed
+
+    @property
+    def awaits_the_gate(self) -> bool:
+        """Says whether the server has yet to pass the accuracy gate, without which it cannot win."""
+        return self.is_gated and not (self.accuracy and self.accuracy.has_passed)
 
     @property
     def is_pending(self) -> bool:
@@ -385,6 +395,7 @@ class Launch(Record):
     results: list[LoadResult] = field(default_factory=list)
     answers: dict[int, list[Answer]] = field(default_factory=dict)
     """The key is the number of streams that asked."""
+    score: Score | None = None
     cut: str | None = None
     """Says why the sweep ended before the highest load, if it did."""
     cause: str | None = None
@@ -420,6 +431,8 @@ class Verdict(Record):
     metrics: Metrics = field(default_factory=dict)
     """For a server, this holds all figures at that load, from the launches that were compared."""
     baseline_metrics: Metrics = field(default_factory=dict)
+    accuracy: AccuracyVerdict | None = None
+    """For a lossy server, this compares its score on the accuracy gate with the baseline's."""
 
     @property
     def disturbance(self) -> str | None:

@@ -4,6 +4,7 @@ import re
 
 from pydantic import BaseModel, ConfigDict
 
+from rocmtune.core.session.accuracy import Gate
 from rocmtune.core.session.settings import Value
 from rocmtune.core.session.traffic import Traffic
 
@@ -80,6 +81,8 @@ class ServerRun(_Frozen):
     """Holds the values that the operator asked to try, by flag, variable or placeholder."""
     default_space: bool = True
     allow_lossy: bool = False
+    """This is also true with an accuracy gate."""
+    accuracy: Gate | None = None
     check_flags: bool = True
 
     searched: dict[str, tuple[Value, ...]] | None = None

@@ -85,6 +85,8 @@ def _history(session: Session, trial: Trial) -> Iterator[Piece]:
         yield f"\nwhy: {trial.reason}\n", "plain"
     if trial.answers:
         yield f"\nanswers hold: {trial.answers}\n", "plain"
+    if trial.accuracy and trial.accuracy.has_passed:
+        yield f"\n{trial.accuracy.line}\n", "plain"
     swept = points.points_of(session, trial)
     yield "\nmeans over all of its launches:" if swept else "", "faint"
     for point in swept:

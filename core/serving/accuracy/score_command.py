@@ -185,7 +185,7 @@ async def _run(
 ) -> str | None:
     """Returns how the command failed, if it did. It is in this process's group, and ends with it."""
     environment = dict(os.environ)
-    exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")  # noqa: SIM112
+    exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     # A cluster's proxy could not reach the server, and must not see the questions.
     environment |= dict.fromkeys(("no_proxy", "NO_PROXY"), ",".join(filter(None, [exempt, host])))
     try:

@@ -105,6 +105,8 @@ def _fill(session: Session, folder: Path) -> None:
     remarks[1:1] = [
         f"- {line}" for line in descriptions.sides_of(session, wording.verdict_of(session))
     ]
+    if lossy := command.lossy_changes(params):
+        remarks.insert(-1, f"LOSSY: {', '.join(lossy)} can change answers.")
     first_lines = [_FIND_THE_BUNDLE, _CHECK] if kept else []
     for change in filter(lambda each: each.files, kept):
         named = f'"$BUNDLE"/{shlex.quote(str(change.files))}'
@@ -137,6 +139,7 @@ def _manifest(session: Session, command: ServerCommand, files: dict[str, str]) -
         "measured_on": time.strftime("%Y-%m-%d", time.gmtime(ended_at)),
         "is_proven_faster": wording.verdict_of(session) is not None,
         "verdict": phase.verdict and dataclasses.asdict(phase.verdict),
+        "accuracy_gate": command.run.accuracy and command.run.accuracy.model_dump(mode="json"),
         "projected_gain": wording.projected_gain(session),
         "hardware": hardware_text(environment),
         "device_kind": environment and environment.kind,
@@ -198,6 +201,7 @@ def _readme(session: Session, command: ServerCommand, manifest: dict[str, Any]) 
     facts |= {command.adapter.title: manifest["server_version"], **manifest["holds_for"]}
     facts.pop("CPU", None)  # Only where it is the hardware.
     facts["Load"] = run.traffic.text
+    facts["Accuracy gate"] = run.accuracy and run.accuracy.text
     lines += [f"- {plain(f'{name}: {value}')}" for name, value in facts.items() if value]
     again = "rocmtune verify RUN.toml --change THIS_FOLDER"
     if verdict:

@@ -44,6 +44,11 @@ class OptimizeMode(ServerMode):
         if request.bundle_output:
             bundle_copy.order_a_copy(writer, request.bundle_output)
 
+    def after_a_change_of_the_gate(self, writer: Writer) -> None:
+        from rocmtune.core.tuning.optimize import gate_scores
+
+        gate_scores.verify_again(writer)
+
     def make_runner(self, context: RunContext) -> Runner:
         from rocmtune.core.tuning.optimize.scheduler import PhaseScheduler
 

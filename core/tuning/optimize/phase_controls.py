@@ -41,6 +41,7 @@ def reopen(writer: Writer, name: PhaseName, *, keep_launches: bool = False) -> N
             is_gone = change.source in later or change.state == "withdrawn"
             change.state = "withdrawn" if is_gone else "proposed"
             change.reason = change.answers = change.use = change.verdict = None
+            change.accuracy = None
             writer.save(change)
         if "settings" in later and (target := session.server_target):
             target.search_ended_by = None

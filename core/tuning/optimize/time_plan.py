@@ -9,6 +9,7 @@ from rocmtune.core.session import points
 from rocmtune.core.session.optimization import PhaseName
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.optimize import phase_support
+from rocmtune.core.tuning.server import gate_checks
 from rocmtune.core.tuning.server.budget import (
     FEWEST_PAIRS,
     baseline_phase_repeats,
@@ -17,6 +18,8 @@ from rocmtune.core.tuning.server.budget import (
 
 _TAKERS_OF_THE_REST: tuple[PhaseName, ...] = ("settings", "kernels", "verify", "profile")
 AUDITS = 3
+# The accuracy gate scores all changes, and then those that gain.
+_SCORINGS = 2
 FEWEST_TO_VERIFY = 2 + 2 * FEWEST_PAIRS
 # Assumptions, until something is known: settings usually gain several times what kernels do.
 _GAIN_OF_SETTINGS, _GAIN_OF_UNMODELLED_SETTINGS, _GAIN_OF_KERNELS = 0.2, 0.1, 0.05
@@ -37,6 +40,10 @@ class OutOfTimeError(Exception):
 
 def _answering_s(session: Session) -> float:
     """Returns the time that checks of answers add, which is long for a slow server."""
+    return _asking_s(session) + _SCORINGS * gate_checks.scoring_s(session)
+
+
+def _asking_s(session: Session) -> float:
     if audits := [each.wall_s for each in session.checks.values() if each.answers]:
         return AUDITS * max(0.0, statistics.median(audits) - typical_launch_s(session))
     target = session.server_target

@@ -1,5 +1,8 @@
 """Decides which changes are kept: each must leave answers as they are, be used, and gain.
 
+With an accuracy gate, a server that has a lossy change must pass that instead, and its other
+changes must leave answers as they are without it.
+
 A launch that the store has is not made again, so after a restart this runs from its beginning.
 """
 
@@ -17,20 +20,19 @@ from rocmtune.core.session.optimization import Change, CheckLaunch
 from rocmtune.core.session.records import Launch, Verdict
 from rocmtune.core.session.store import Writer
 from rocmtune.core.session.summary import verdict_text
-from rocmtune.core.tuning.optimize import changes, phase_support
+from rocmtune.core.tuning.optimize import changes, gate_scores, phase_support
 from rocmtune.core.tuning.optimize.facts import VerifyFacts
 from rocmtune.core.tuning.optimize.time_plan import OutOfTimeError
-from rocmtune.core.tuning.server import launch_failures, server_verdict
+from rocmtune.core.tuning.server import gate_checks, launch_failures, server_verdict
 from rocmtune.core.tuning.server.budget import FEWEST_PAIRS, alpha_for, typical_launch_s
 from rocmtune.core.tuning.server.lifecycle import Steps
 
 Ids = tuple[int, ...]
-CheckStage = Literal["audit", "each", "whole"]
+CheckStage = Literal["audit", "score", "each", "whole"]
 Rounds = dict[Ids, list[CheckLaunch]]
 """Rounds hold each server's launches by its changes. One that cannot run ends with its failure."""
 
 _TRIES = 2
-_NO_ATTEMPT = -1
 _WIDEST_USEFUL_INTERVAL = 1.5
 _LAUNCHES_FOR_THE_WHOLE = 1 + 2 * FEWEST_PAIRS
 
@@ -63,9 +65,12 @@ class Verification:
         if not sound:
             return ()
         check = yield from self._check("audit", sound, 0)
-        finding = yield from self._answers_of(check)
+        finding = yield from self._answers_without_the_lossy(sound)
         for change in (self._session.changes[each] for each in sound):
-            change.answers = f"hold: {finding.text}"
+            if self._gated([change.id]):
+                change.accuracy = gate_scores.verdict_on(self._session, sound)
+            elif finding:
+                change.answers = f"hold: {finding.text}"
             if change.signs:
                 change.use = f"{check.signs_seen[change.id]} of {len(change.signs)} in the log"
             self._writer.save(change)
@@ -75,8 +80,13 @@ class Verification:
 
     def _add_one_by_one(self, every: Ids) -> Steps[Ids]:
         """Returns the sound changes. One that fails is tried again, as it may need the others."""
-        sound: Ids = ()
-        causes = dict.fromkeys(every, "it cannot run without a change that was dropped")
+        lossy = self._gated(every)
+        sound = self._among(every, leaving=lossy) if lossy else ()
+        if sound and (yield from self._rejection_reason(sound)):
+            sound = ()
+        # Lossy changes come last, or each change after them would cost another scoring.
+        waiting = [*self._among(every, leaving=sound + lossy), *lossy]
+        causes = dict.fromkeys(waiting, "it cannot run without a change that was dropped")
         harmful = set()
         for _ in range(_TRIES):
             for each in [e for e in causes if e not in harmful]:
@@ -85,7 +95,11 @@ class Verification:
                 if cause := (yield from self._rejection_reason(tried)):
                     causes[each] = cause
                     ran = [check for check in self._stored("audit", tried, 0) if not check.failure]
-                    if ran:
+                    if ran and self._gated(tried):
+                        accuracy = gate_scores.verdict_on(self._session, tried)
+                        self._session.changes[each].accuracy = accuracy
+                        harmful.add(each)
+                    elif ran:
                         text = (yield from self._answers_of(ran[0])).text
                         self._session.changes[each].answers = f"HARMED: {text}"
                         harmful.add(each)
@@ -103,11 +117,34 @@ class Verification:
         params = changes.params_of([self._session.changes[each] for each in ids], "")
         if reason := drop_in.why_unproven(ServerCommand(self._run), params):
             return reason
+        finding = yield from self._answers_without_the_lossy(ids)
+        if finding and finding.is_harmed:
+            return f"it harms answers: {finding.text}"
         check = yield from self._check("audit", ids, 0)
+        if self._gated(ids) and not (check.failure or gate_scores.verdict_on(self._session, ids)):
+            # Its audit was scored on another gate, or before there was one.
+            if gate_scores.baseline_score(self._session) is None:
+                yield from self._check("score", (), 0)
+            if gate_scores.verdict_on(self._session, ids) is None:
+                check = yield from self._check("score", ids, 0)
         if check.failure:
             return f"the server fails with it: {first_line(check.failure)}"
-        finding = yield from self._answers_of(check)
-        return f"it harms answers: {finding.text}" if finding.is_harmed else None
+        if not self._gated(ids):
+            return None
+        accuracy = gate_scores.verdict_on(self._session, ids)
+        assert accuracy is not None
+        return None if accuracy.has_passed else gate_checks.failure_text(accuracy)
+
+    def _gated(self, ids: Sequence[int]) -> Ids:
+        return gate_scores.gated(self._session, ids)
+
+    def _answers_without_the_lossy(self, ids: Ids) -> Steps[agreement.Finding | None]:
+        """Judges the changes that the gate does not, unless they cannot run by themselves."""
+        rest = self._among(ids, leaving=self._gated(ids))
+        if not rest or not self._can_run(rest):
+            return None
+        check = yield from self._check("audit", rest, 0)
+        return None if check.failure else (yield from self._answers_of(check))
 
     def _answers_of(self, check: CheckLaunch) -> Steps[agreement.Finding]:
         """Judges a launch's answers. Harm is believed only after two launches of the baseline."""
@@ -140,6 +177,14 @@ class Verification:
             or every
         )
         whole, verdict = yield from self._prove(chosen, every, rounds, may_restore=len(idle) > 1)
+        if verdict and verdict.outcome == "faster" and self._gated(whole):
+            # Whichever way the proof went, exactly what is kept must have passed.
+            if cause := (yield from self._rejection_reason(whole)):
+                self._settle(every, "dropped", cause)
+                return
+            verdict.accuracy = gate_scores.verdict_on(self._session, whole)
+            for each in self._gated(whole):
+                self._session.changes[each].accuracy = verdict.accuracy
         self._phase.verdict = verdict
         for group, (does_gain, reason) in reasons.items():
             is_kept = verdict is not None and verdict.outcome == "faster" and group[0] in whole
@@ -180,6 +225,8 @@ class Verification:
         """Returns the changes to keep if the verdict is `faster`, and that verdict."""
         if cause := (yield from self._rejection_reason(chosen)):
             self._writer.log(f"without the idle changes, {cause}", "warning")
+            if chosen == every:
+                return chosen, None
             chosen = every
         verdict = None
         if chosen in earlier and not earlier[chosen][-1].failure:
@@ -205,7 +252,9 @@ class Verification:
 
     def _groups_of(self, every: Ids) -> list[Ids]:
         """Returns each change alone if time allows, or settings and tables, or else all as one."""
-        if (chosen := VerifyFacts.of(self._session).groups) is None:
+        chosen = VerifyFacts.of(self._session).groups
+        # Another accuracy gate may have let other changes through.
+        if chosen is None or tuple(itertools.chain(*chosen)) != every:
             has_files = {each: bool(self._session.changes[each].files) for each in every}
             by_kind = [tuple(group) for _, group in itertools.groupby(every, has_files.get)]
             launches = self._phase.left_s / typical_launch_s(self._session)
@@ -289,13 +338,16 @@ class Verification:
         """Lets failed launches run again on resuming, as even the baseline has failed here."""
         latest = itertools.takewhile(lambda e: e.failure, reversed(self._session.checks.values()))
         for check in list(latest):
-            check.attempt = _NO_ATTEMPT
+            check.attempt = gate_scores.NO_ATTEMPT
             self._writer.save(check)
 
     def _stored(self, stage: CheckStage, ids: Ids, repeat: int) -> list[CheckLaunch]:
         wanted = self._phase.attempt, stage, list(ids), repeat
         checks = self._session.checks.values()
-        return [e for e in checks if (e.attempt, e.stage, e.change_ids, e.repeat) == wanted]
+        found = [e for e in checks if (e.attempt, e.stage, e.change_ids, e.repeat) == wanted]
+        if stage == "score":
+            return [e for e in found if e.failure or gate_scores.is_current(self._session, e)]
+        return found
 
     def _judge(self, rounds: Rounds, ours: Ids, theirs: Ids, choices: int = 1) -> Verdict:
         mine, other = (

@@ -11,6 +11,7 @@ from rocmtune.core.session.records import Launch
 from rocmtune.core.tuning.optimize import (
     bundle,
     changes,
+    gate_scores,
     phase_controls,
     setup_check,
     time_plan,
@@ -20,9 +21,11 @@ from rocmtune.core.tuning.optimize.context import PhaseContext
 from rocmtune.core.tuning.optimize.facts import SettingsFacts, VerifyFacts
 from rocmtune.core.tuning.optimize.time_plan import OutOfTimeError
 from rocmtune.core.tuning.optimize.verification import Verification
-from rocmtune.core.tuning.server import descriptions, preparation
+from rocmtune.core.tuning.server import descriptions, preparation, scoring
 from rocmtune.core.tuning.server.budget import typical_launch_s
 from rocmtune.core.tuning.server.lifecycle import LaunchError, Server, Steps
+
+_PURPOSES = {"audit": "answers of", "score": "accuracy of"}
 
 
 def verify(context: PhaseContext) -> Steps[str]:
@@ -94,7 +97,7 @@ def _launch(context: PhaseContext, check: CheckLaunch) -> Steps[None]:
     params |= changes.logging_for(applied) if is_audit else {}
     number = len(session.checks) + 1
     log = session.folder / "logs" / f"check-{number}.log"
-    purpose = "answers of" if is_audit else f"round {check.repeat + 1},"
+    purpose = _PURPOSES.get(check.stage, f"round {check.repeat + 1},")
     label = f"check {number}: {purpose} {wording.names_text(session, check.change_ids)}"
     context.say(label)
     started_at = time.monotonic()
@@ -102,22 +105,27 @@ def _launch(context: PhaseContext, check: CheckLaunch) -> Steps[None]:
     def work(server: Server) -> Steps[None]:
         check.version = (yield from server.wait_for_a_token()).version
         check.gpus = server.gpus
-        yield from (
-            _audit(context, server, check, applied, log)
-            if is_audit
-            else _time(context, server, check)
-        )
+        if is_audit:
+            yield from _audit(context, server, check, applied, log)
+        elif check.stage != "score":
+            yield from _time(context, server, check)
+        if gate_scores.is_to_be_scored(session, check):
+            context.say(f"{label}, running the accuracy gate")
+            baseline = gate_scores.baseline_score(session) if applied else None
+            check.score = yield from scoring.score(context.writer, server, baseline)
 
     try:
         yield from context.launch(params, log, work)
     except LaunchError as error:
         check.failure, check.cause, check.results = str(error), error.cause, []
+    # Few launches are scored, so that time is kept out of what a launch is said to take.
+    started_at += check.score.duration_s if check.score else 0.0
     check.wall_s, check.ended_at = time.monotonic() - started_at, time.time()
     with context.writer.transaction():
         context.writer.save(check)
         if check.failure:
             context.writer.log(f"{label} failed: {first_line(check.failure)}; see {log}", "warning")
-        elif not is_audit:
+        elif check.results:
             context.writer.log(f"{label}: {_figure_text(context, check)}")
 
 

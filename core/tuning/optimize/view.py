@@ -56,6 +56,7 @@ class OptimizeView(ServerView):
             f"{session.state} on {hardware_text(run.environment)}: {self.subject()}, "
             f"{duration_text(run.elapsed_s)}",
             wording.end_text(session) if session.engine_pid else None,
+            *wording.gate_lines(session),
             *descriptions.sides_of(session, wording.verdict_of(session)),
             self.outcome() if "verify" in session.phases else None,
             wording.shortage_text(session),
@@ -81,7 +82,12 @@ class OptimizeView(ServerView):
     def findings(self) -> list[Section]:
         session, verdict = self.session, wording.verdict_of(self.session)
         sides = descriptions.sides_of(session, verdict)
-        lines = [self.outcome(), *sides, wording.shortage_text(session)]
+        lines = [
+            self.outcome(),
+            *sides,
+            *wording.gate_lines(session),
+            wording.shortage_text(session),
+        ]
         found = [Section("", markdown.bullets(lines))]
         if changes.in_play(session):
             found.append(Section("Changes", self._change_table()))

@@ -106,9 +106,19 @@ def change_details(change: Change) -> list[str]:
         change.reason,
         verdict and f"with it against without: {gain_text(verdict)}, in {verdict.pairs} pairs",
         f"answers {change.answers}" if (change.answers or "").startswith("hold") else None,
+        change.accuracy.line if change.accuracy and change.accuracy.has_passed else None,
         change.use and f"tuned entries seen in use: {change.use}",
     ]
     return [line for line in lines if isinstance(line, str) and line]
+
+
+def gate_lines(session: Session) -> list[str]:
+    """Returns a line for each change that the accuracy gate has rejected."""
+    return [
+        f"with {each.name}, {each.accuracy.line}"
+        for each in changes.in_play(session)
+        if each.accuracy and not each.accuracy.has_passed
+    ]
 
 
 def names_text(session: Session, ids: Sequence[int]) -> str:

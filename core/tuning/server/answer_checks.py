@@ -2,6 +2,7 @@
 
 A launch answers after its timed loads, so a check costs no launch of its own. Only harm needs one:
 it is believed once a second launch of the baseline has shown how the baseline itself varies.
+A lossy trial is left to the accuracy gate, if the run has one.
 """
 
 from rocmtune.core.serving.load import agreement
@@ -9,6 +10,7 @@ from rocmtune.core.session import points
 from rocmtune.core.session.records import Launch, Target, Trial
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.store import Writer
+from rocmtune.core.tuning.server import gate_checks
 
 _BASELINES_FOR_HARM = 2
 
@@ -24,7 +26,7 @@ def awaiting_the_baseline(session: Session, target: Target) -> list[Trial]:
         trial
         for trial in session.trials_of(target)
         if trial.state == "complete" and not trial.is_baseline and trial.answers is None
-        if answers_of(session, trial) and not session.is_pruned(trial)
+        if answers_of(session, trial) and not session.is_pruned(trial) and not trial.is_gated
     ]
 
 
@@ -35,6 +37,8 @@ def is_to_be_asked(session: Session, trial: Trial, launch: Launch) -> bool:
     """
     target, given = session.targets[trial.target_id], len(answers_of(session, trial))
     run = points.server_of(target)
+    if launch.stage == "score" or gate_checks.gated_changes(run, trial.params):
+        return False
     if trial.is_baseline:
         is_needed = bool(awaiting_the_baseline(session, target))
         return given < (_BASELINES_FOR_HARM if is_needed else 1 if run.searched else 0)
@@ -67,3 +71,4 @@ def judge(writer: Writer, target: Target) -> None:
             trial.failure = f"it harms answers: {finding.text}"
             writer.log(f"trial {trial.id} is dropped, as {trial.failure}", "warning")
         writer.save(trial)
+    gate_checks.judge(writer, target)

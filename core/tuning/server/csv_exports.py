@@ -21,6 +21,9 @@ _COLUMNS = (
     *("device_kind", "device", "server_version", "format_version"),
     *("answers", "baseline_load", "baseline_tok_s_per_gpu", "baseline_tok_s_per_user"),
     *("baseline_output_tok_s", "baseline_ttft_mean_ms", "baseline_tpot_mean_ms"),
+    *("accuracy_verdict", "accuracy", "accuracy_low", "accuracy_high", "baseline_accuracy"),
+    *("baseline_accuracy_low", "baseline_accuracy_high"),
+    *("accuracy_loss", "accuracy_loss_low", "accuracy_loss_high"),
 )
 
 
@@ -52,6 +55,14 @@ class _Rows:
         }
         if trial.origin == "measured":
             row |= self._launch_columns(trial)
+        if found := trial.accuracy:
+            row["accuracy_verdict"] = found.outcome
+            for name, each in (
+                ("accuracy", found.score),
+                ("baseline_accuracy", found.baseline_score),
+                ("accuracy_loss", found.loss),
+            ):
+                row |= {name: each.value, f"{name}_low": each.low, f"{name}_high": each.high}
         if point:
             row |= {
                 **point.metrics,

@@ -57,6 +57,8 @@ def launch_text(session: Session, launch: Launch) -> str:
     name = "the baseline" if trial.is_baseline else f"trial {trial.id}"
     if launch.stage == "confirm":
         return f"{name}, pair {launch.repeat + 1} of confirming trial {launch.rival_id}"
+    if launch.stage == "score":
+        return f"{name}, for the accuracy gate"
     if trial.is_baseline:
         return f"{name} again" if launch.repeat else name
     return f"{name}{_PURPOSES[launch.stage]} ({settings_text(session, trial)})"
@@ -76,7 +78,7 @@ def _figures_text(session: Session, load: float, metrics: Metrics) -> str:
 
 
 def sides_of(session: Session, verdict: Verdict | None) -> list[str]:
-    """Returns a line with each side's throughput and latency, and one on what latency is lost."""
+    """Returns a line with each side's throughput and latency, and on any that is lost, and on accuracy."""
     if verdict is None or session.server_target is None:
         return []
     ours, theirs = verdict.metrics, verdict.baseline_metrics
@@ -97,7 +99,17 @@ def sides_of(session: Session, verdict: Verdict | None) -> list[str]:
     ]
     if prices and verdict.outcome == "faster":
         lines.append(f"this gain comes with {' and '.join(prices)}; --ttft and --tpot set limits")
-    return lines
+    return lines + ([verdict.accuracy.line] if verdict.accuracy else [])
+
+
+def gate_lines(session: Session, leaderboard: Leaderboard) -> list[str]:
+    """Returns a line for each trial that the accuracy gate has judged, other than the verdict's."""
+    shown = leaderboard.verdict.trial_id if leaderboard.verdict else None
+    return [
+        f"trial {trial.id}'s {trial.accuracy.line}"
+        for trial in session.trials_of(leaderboard.target)
+        if trial.accuracy and trial.id != shown
+    ]
 
 
 def activity_text(session: Session) -> str | None:
@@ -134,6 +146,7 @@ def outcome_text(session: Session, leaderboard: Leaderboard) -> str:
     if challenger:
         limit_s, launch_s = session.settings.time_s, Budget.of(session, target).launch_s
         is_short = limit_s and limit_s - session.run.elapsed_s < 2 * FEWEST_PAIRS * launch_s
+        is_short = is_short or (limit_s and challenger.awaits_the_gate)
         advice = "; that takes a larger --time" if is_short and target.state == "done" else ""
         return f"trial {challenger.id} leads, unconfirmed{advice}"
     baseline = (
@@ -176,6 +189,8 @@ def _lost_leader(session: Session, leaderboard: Leaderboard) -> Trial | None:
 
 def _fate_text(trial: Trial) -> str:
     cause = first_line(trial.failure)
+    if trial.accuracy and not trial.accuracy.has_passed:
+        return "it does not pass the accuracy gate"
     return cause if trial.failure_kind == "wrong" else f"then failed ({cause})"
 
 

@@ -49,7 +49,10 @@ def is_in_use(session: Session) -> bool:
 
 def baseline_score_among(session: Session, scores: Iterable[Score | None]) -> Score | None:
     """Returns the first of the baseline's scores that the present gate can judge others by."""
-    gate, alpha = _run_of(session).accuracy, noninferiority.alpha_for(session.settings.confidence, 0)
+    gate, alpha = (
+        _run_of(session).accuracy,
+        noninferiority.alpha_for(session.settings.confidence, 0),
+    )
     for score in filter(None, scores):
         if gate and score.is_of(gate) and not noninferiority.why_useless(score, gate, alpha):
             return score
@@ -172,7 +175,7 @@ def gate_after(session: Session, described: ServerRun | None) -> Gate | None:
     return described.accuracy
 
 
-def is_another(session: Session, new: Gate | None) -> bool:
+def _is_another(session: Session, new: Gate | None) -> bool:
     """Returns whether this gate could decide otherwise than the session's own."""
     old = _run_of(session).accuracy
     if old is None or new is None:
@@ -182,21 +185,23 @@ def is_another(session: Session, new: Gate | None) -> bool:
     return has_other_files or (old.digest, old.max_loss) != (new.digest, new.max_loss)
 
 
-def adopt(writer: Writer, target: Target, gate: Gate | None) -> None:
-    """Stores the gate. If it is another, whatever the old one decided is taken back."""
+def adopt(writer: Writer, target: Target, gate: Gate | None) -> bool:
+    """Stores the gate. If it is another, takes back what the old one decided, and returns True."""
     session, run = writer.session, points.server_of(target)
     if gate == run.accuracy:
-        return
-    is_changed = is_another(session, gate)
+        return False
+    is_changed = _is_another(session, gate)
     target.server = run.model_copy(update={"accuracy": gate})
     writer.save(target)
     if not is_changed or not (session.launches or session.checks):
-        return
+        return False
     writer.log("the accuracy gate has changed, so lossy changes are judged again", "warning")
     for trial in session.trials_of(target):
         if trial.origin != "measured" or not ServerCommand(run).lossy_changes(trial.params):
             continue
-        unscored = [e for e in session.launches_of(trial) if (e.stage, e.state) == ("score", "failed")]
+        unscored = [
+            e for e in session.launches_of(trial) if (e.stage, e.state) == ("score", "failed")
+        ]
         for launch in unscored:
             launch.state = "cancelled"
             writer.save(launch)
@@ -206,3 +211,4 @@ def adopt(writer: Writer, target: Target, gate: Gate | None) -> None:
         trial.is_gated = gate is not None
         _note(writer, trial, None)
     judge(writer, target)
+    return True

@@ -10,7 +10,7 @@ from rocmtune.core.serving.load.jobs import LoadReport
 from rocmtune.core.session import points
 from rocmtune.core.session.records import Launch, Measurement, Target
 from rocmtune.core.session.store import Writer
-from rocmtune.core.tuning.server import answer_checks, early_stopping
+from rocmtune.core.tuning.server import answer_checks, early_stopping, gate_checks, scoring
 from rocmtune.core.tuning.server.lifecycle import LaunchError, Server, Steps
 from rocmtune.core.tuning.server.planner import LaunchStep
 from rocmtune.core.tuning.server.pool import ServerPool
@@ -101,12 +101,17 @@ class Launcher:
             raise problem
 
     def _ask_for_answers(self, server: Server) -> Steps[float]:
-        """Asks the fixed prompts if this launch is to answer, and returns the seconds taken."""
+        """Asks the fixed prompts and runs the gate where they are due, and returns the seconds."""
         launch, started_at = self._launch, time.monotonic()
         if answer_checks.is_to_be_asked(self._session, self.step.trial, launch):
             launch.activity = "answering the fixed prompts"
             self._writer.save(launch)
             launch.answers = yield from server.answer(self._run.traffic.loads)
+        if gate_checks.is_to_be_scored(self._session, self.step.trial, launch):
+            launch.activity = "running the accuracy gate"
+            self._writer.save(launch)
+            baseline = gate_checks.baseline_score(self._session)
+            launch.score = yield from scoring.score(self._writer, server, baseline)
         return time.monotonic() - started_at
 
     def _sweep(self, server: Server) -> Steps[None]:

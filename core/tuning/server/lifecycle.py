@@ -17,6 +17,7 @@ from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.hardware.host import visible_devices
 from rocmtune.core.io.display import duration_text
 from rocmtune.core.serving import diagnosis, drop_in, logs, private_home
+from rocmtune.core.serving.accuracy.jobs import ScoreJob
 from rocmtune.core.serving.command import LOOPBACK, Invocation, ServerCommand
 from rocmtune.core.serving.diagnosis import Cause
 from rocmtune.core.serving.load import agreement
@@ -169,6 +170,11 @@ class Server:
                 "layout",
             )
 
+    @property
+    def endpoint(self) -> Endpoint:
+        assert self._endpoint is not None
+        return self._endpoint
+
     def load_job(self, load: float) -> LoadJob:
         assert self._endpoint is not None
         settings = self._session.settings
@@ -265,7 +271,7 @@ class Server:
 
     def ask(
         self,
-        job: RequestJob,
+        job: RequestJob | ScoreJob,
         longest_s: float | None,
         doing: str,
         if_overdue: Cause = "timeout",
@@ -282,7 +288,8 @@ class Server:
                     PRELOADED_MODULES, self._session.settings.start_timeout_s
                 )
             if not self.client.is_working:
-                self.client.submit(ClientJob(job), _NO_DEADLINE_S)
+                runnable = job if isinstance(job, ScoreJob) else ClientJob(job)
+                self.client.submit(runnable, _NO_DEADLINE_S)
             yield
             self.sensors.collect()
             builds.look()

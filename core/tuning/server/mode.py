@@ -52,6 +52,8 @@ class ServerMode(Mode):
         self, session: Session, request: Extend, settings: Settings, *, is_running: bool
     ) -> None:
         """Refuses kernels and Ray, and after a measurement, another command, load or limit."""
+        from rocmtune.core.tuning.server import gate_checks
+
         described = next((target.server for target in request.targets if target.server), None)
         if request.targets and described is None:
             raise InputError(f"{session.folder} tunes {self.tunes}; give --session a new folder")
@@ -62,12 +64,22 @@ class ServerMode(Mode):
                 raise InputError(
                     f"{session.folder} was measured with another {what}, {INCOMPARABLE}"
                 )
+        gate_checks.gate_after(session, described)
         if settings.ray:
             raise InputError("--ray is for kernels; a server is tuned on the node that it runs on")
 
     def accept_request(self, writer: Writer, request: Extend, settings: Settings) -> None:
+        from rocmtune.core.tuning.server import gate_checks
+
+        target = self.target_of(writer.session)
+        described = request.targets[0].server if request.targets else None
+        if gate_checks.adopt(writer, target, gate_checks.gate_after(writer.session, described)):
+            self.after_a_change_of_the_gate(writer)
         if request.targets:
-            _adopt_server(writer, self.target_of(writer.session), request.targets[0])
+            _adopt_server(writer, target, request.targets[0])
+
+    def after_a_change_of_the_gate(self, writer: Writer) -> None:
+        """Takes back what else the old accuracy gate decided. A search has nothing else."""
 
     def make_runner(self, context: RunContext) -> Runner:
         from rocmtune.core.tuning.server.scheduler import ServerScheduler

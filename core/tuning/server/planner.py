@@ -11,11 +11,11 @@ from rocmtune.core.session.points import Point
 from rocmtune.core.session.records import Launch, Stage, Target, TargetState, Trial
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.kernels.planner import AT_REST, trials_left, waiting_trials
-from rocmtune.core.tuning.server import answer_checks, launch_failures
+from rocmtune.core.tuning.server import answer_checks, gate_checks, launch_failures
 from rocmtune.core.tuning.server.budget import FEWEST_PAIRS, Budget, baseline_phase_repeats
 from rocmtune.core.tuning.server.server_verdict import deserves_more_pairs
 from rocmtune.core.tuning.server.study import trials_since_the_front_moved
-from rocmtune.core.tuning.server.trimming import Trimming, trim
+from rocmtune.core.tuning.server.trimming import Trimming, trial_with, trim
 
 _RIVALS_BETWEEN_BASELINES = 3
 _ALTERNATIVE_LOAD_FROM = 0.9
@@ -105,6 +105,9 @@ class Planner:
         if step := self._baseline_if_needed(is_ending=False):
             return "searching" if target.state in AT_REST else target.state, step
         if search_step := self._search(can_propose):
+            if isinstance(search_step, LaunchStep) and gate_checks.lacks_the_baseline(session):
+                # The gate is new, and may turn out to be useless.
+                search_step = self._score_of(self._baseline) or search_step
             return "searching", search_step
         if relaunch := self._relaunch():
             return "finalising", relaunch
@@ -156,7 +159,7 @@ class Planner:
         may_propose = can_propose and trials_left(session, target) != 0
         # With nothing to confirm, time that was kept back would only go unused.
         has_a_leader = any(ranking.is_ahead(session, trial) for trial in self._rivals)
-        reserve_s = self._budget.reserve_s + self._trimming_s if has_a_leader else 0
+        reserve_s = self._budget.reserve_s + self._trimming_s + self._gate_s if has_a_leader else 0
         if self._left_s < reserve_s + self._budget.launch_s:
             return EndSearchStep("time") if waiting or may_propose else None
 
@@ -186,12 +189,20 @@ class Planner:
         count = len(self._command.changes(self._rivals[0].params)) if self._rivals else 0
         return count * self._budget.launch_s if count > 1 and not self._phase else 0.0
 
+    @property
+    def _gate_s(self) -> float:
+        """Returns the time to score a lossy leader, and to launch it without its lossy settings."""
+        if self._phase or not (self._rivals and self._rivals[0].awaits_the_gate):
+            return 0.0
+        return 2 * self._budget.launch_s + gate_checks.scoring_s(self._session)
+
     def _relaunch(self) -> ServerStep | None:
         """Launches the next leader again, since the best of many noisy launches was lucky."""
         session = self._session
         leaders = [trial for trial in self._rivals if ranking.is_ahead(session, trial, "coarse")]
         leaders.sort(key=lambda t: ranking.search_merit(session, t, "coarse"), reverse=True)
         needed_s = (self._budget.confirming_launches + 1) * self._budget.launch_s + self._trimming_s
+        needed_s += self._gate_s
         leaders = leaders[: self._budget.relaunches if self._left_s >= needed_s else 0]
         pins = [trial for trial in self._rivals if trial.pinned]
         untimed = [trial for trial in pins + leaders if "precise" not in trial.results]
@@ -213,6 +224,10 @@ class Planner:
                 return trial
             if trial.state != "complete" or trial.paused or session.is_pruned(trial):
                 continue
+            if trial.awaits_the_gate:
+                if gate_step := self._next_for_the_gate(trial):
+                    return gate_step
+                continue
             if step := self._next_in_confirmation(trial):
                 return step
             verdict = session.verdicts.get(trial.id)
@@ -228,17 +243,44 @@ class Planner:
             return session.trials[leader.trimmed_to]
         assert session.run.environment is not None
         space = search_space(self._command, len(session.run.environment.devices))
-        spare_s = self._left_s - self._budget.confirming_launches * launch_s
+        spare_s = self._left_s - self._budget.confirming_launches * launch_s - self._gate_s
         found = trim(session, leader, space.is_valid, may_repeat=spare_s > self._trimming_s)
         if found.new_params is None and found.to_launch is None:
             # One whose confirmation has begun is taken as it is.
             return found.kept if self._confirming_launches(found.kept) else TrimStep(leader, found)
-        if self._left_s < (2 * FEWEST_PAIRS + 1) * launch_s:
+        if self._left_s < (2 * FEWEST_PAIRS + 1) * launch_s + self._gate_s:
             return found.kept
         if found.to_launch is None:
             return TrimStep(leader, found)
         repeat = len(points.complete_launches(session, found.to_launch, ["trim"]))
         return LaunchStep(found.to_launch, "trim", (found.load,), repeat)
+
+    def _next_for_the_gate(self, trial: Trial) -> LaunchStep | TrimStep | None:
+        """Returns the next step towards scoring a trial, if there is time to confirm it then.
+
+        Its lossless settings must first pass the comparison of answers, which is far stricter. The
+        trial that has only those is also what can still win if the gate rejects the others.
+        """
+        session, run = self._session, self._command.run
+        needed_s = (2 * FEWEST_PAIRS + 1) * self._budget.launch_s + gate_checks.scoring_s(session)
+        if self._left_s < needed_s and not (trial.pinned or self._confirming_launches(trial)):
+            return None
+        assert session.run.environment is not None
+        space = search_space(self._command, len(session.run.environment.devices))
+        params = gate_checks.lossless_part(run, trial.params)
+        part = trial_with(session, self._target, params)
+        if part is None and space.is_valid(params):
+            return TrimStep(trial, Trimming(trial, self._loads[-1], new_params=params))
+        # One that cannot run, as without fp8 it may not fit, leaves all to the gate.
+        if part and not (part.is_baseline or part.state == "failed" or session.is_pruned(part)):
+            if part.paused or (part.answers is None and answer_checks.answers_of(session, part)):
+                return None
+            if part.answers is None:
+                return LaunchStep(part, "precise", self._loads)
+        return self._score_of(trial if gate_checks.baseline_score(session) else self._baseline)
+
+    def _score_of(self, trial: Trial) -> LaunchStep | None:
+        return None if trial.paused else LaunchStep(trial, "score", ())
 
     def _confirming_launches(self, trial: Trial) -> list[Launch]:
         launches = self._session.launches.values()
@@ -253,7 +295,7 @@ class Planner:
             [launch for launch in self._confirming_launches(trial) if launch.trial_id == side.id]
             for side in (trial, self._baseline)
         )
-        if ours and not answer_checks.answers_of(self._session, trial):
+        if ours and not (trial.is_gated or answer_checks.answers_of(self._session, trial)):
             # The operator has retried it, or it was confirmed by a release that did not ask.
             return LaunchStep(trial, "precise", self._loads)
         verdict, pairs = self._session.verdicts.get(trial.id), min(len(ours), len(theirs))

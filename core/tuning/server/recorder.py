@@ -89,6 +89,7 @@ class LaunchRecorder:
             margin=session.settings.margin,
             repeat=step.repeat,
         )
+        verdict.accuracy = step.trial.accuracy
         with self._writer.transaction():
             self._writer.save(verdict)
             self._writer.log(f"trial {verdict.trial_id} is {verdict_text(verdict)}")
@@ -137,6 +138,8 @@ class LaunchRecorder:
             )
 
     def _complete(self, target: Target, trial: Trial, launch: Launch) -> None:
+        if launch.stage == "score":
+            return
         run = points.server_of(target)
         point = points.operating_point(points.pooled(run, [launch]), run.objective)
         assert point is not None

@@ -27,9 +27,7 @@ _OF_A_LOAD_ONLY = (
 )
 
 
-def score(
-    writer: Writer, server: Server, endpoint: Endpoint, baseline: Score | None
-) -> Steps[Score]:
+def score(writer: Writer, server: Server, baseline: Score | None) -> Steps[Score]:
     """Returns a server's score. Without a `baseline` to compare it with, it is the baseline's.
 
     A candidate that cannot be scored raises LaunchError. A baseline that cannot, or whose score
@@ -38,15 +36,20 @@ def score(
     session = writer.session
     assert session.server_target is not None
     run, started_at = points.server_of(session.server_target), time.monotonic()
-    assert (gate := run.accuracy) is not None
+    gate = run.accuracy
+    assert gate is not None
     _check_it_is_unchanged(gate, baseline)
-    job = _job(run, gate, endpoint, baseline, session.settings.request_timeout_s)
+    job = _job(run, gate, server.endpoint, baseline, session.settings.request_timeout_s)
     found = cast(Score | str, (yield from server.ask(job, None, "when it was scored")))
     _check_it_is_unchanged(gate, baseline)
     if isinstance(found, str):
         if baseline is None:
-            raise InputError(f"the accuracy gate cannot score the baseline: {secrets.scrubbed(found)}")
-        raise LaunchError(f"the accuracy gate cannot score it: {secrets.scrubbed(found)}", "replies")
+            raise InputError(
+                f"the accuracy gate cannot score the baseline: {secrets.scrubbed(found)}"
+            )
+        raise LaunchError(
+            f"the accuracy gate cannot score it: {secrets.scrubbed(found)}", "replies"
+        )
     alpha = noninferiority.alpha_for(session.settings.confidence, 0)
     duration_s = time.monotonic() - started_at
     if baseline is None:

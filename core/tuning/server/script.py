@@ -52,7 +52,8 @@ def warnings_of(session: Session, target: Target, trial_id: int | None) -> list[
         found.append("nothing is proven faster, so this is the baseline's script")
     elif not trial.is_baseline and (verdict is None or verdict.outcome != "faster"):
         found.append(f"trial {trial.id} is not proven faster than the baseline")
-    if lossy := ServerCommand(points.server_of(target)).lossy_changes(trial.params):
+    lossy = ServerCommand(points.server_of(target)).lossy_changes(trial.params)
+    if lossy and not trial.accuracy:
         found.append(f"{', '.join(lossy)} can change answers")
     return found + _reservations(session, trial)
 
@@ -60,7 +61,9 @@ def warnings_of(session: Session, target: Target, trial_id: int | None) -> list[
 def _reservations(session: Session, trial: Trial) -> list[str]:
     """Returns what has not been shown of a trial, as of one that is asked for by its number."""
     found = []
-    if not trial.is_baseline and trial.answers is None:
+    if trial.awaits_the_gate:
+        found.append("it has not been through the accuracy gate")
+    elif not (trial.is_baseline or trial.is_gated) and trial.answers is None:
         found.append("its answers were not compared with the baseline's")
     if flags := descriptions.unmeasured_settings(session, trial):
         found.append(
@@ -176,6 +179,10 @@ def _remarks(session: Session, command: ServerCommand, trial: Trial) -> list[str
         ]
     if lossy := command.lossy_changes(trial.params):
         remarks.append(f"LOSSY: {', '.join(lossy)} can change answers.")
+    if trial.accuracy and not (verdict and verdict.accuracy):
+        remarks.append(f"Its {trial.accuracy.line}.")
+    if trial.accuracy and run.accuracy:
+        remarks.append(f"The accuracy gate: {run.accuracy.text}.")
     return remarks
 
 

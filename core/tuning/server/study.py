@@ -16,6 +16,7 @@ from rocmtune.core.serving.space import search_space
 from rocmtune.core.session import points
 from rocmtune.core.session.records import Params, Target, Trial, canonical
 from rocmtune.core.session.state import Session
+from rocmtune.core.tuning.server import gate_checks
 from rocmtune.core.tuning.server.launch_failures import MemoryFailures
 from rocmtune.core.tuning.server.mutation import MutationSampler
 
@@ -42,6 +43,7 @@ def propose(
             canonical(command.applied(params)) in tried
             or session.is_closed(target.id, provider, params)
             or failures.dooms(params)
+            or gate_checks.rejected_with(session, params)
             or (guide is not None and not guide.allows(params))
         )
 

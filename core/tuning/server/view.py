@@ -87,6 +87,7 @@ class ServerView(View):
             limits and f"limits: {limits}",
             descriptions.activity_text(session),
             budget.noise_text(session, target),
+            *descriptions.gate_lines(session, leaderboard),
             *descriptions.sides_of(session, leaderboard.verdict),
             self.outcome(),
             session.run.failure or session.run.refusal,
@@ -100,6 +101,11 @@ class ServerView(View):
             "outcome": descriptions.outcome_text(session, leaderboard),
             "best_trial": leaderboard.best and leaderboard.best.id,
             "verdict": leaderboard.verdict and dataclasses.asdict(leaderboard.verdict),
+            "accuracy": [
+                {"trial": trial.id, **dataclasses.asdict(trial.accuracy)}
+                for trial in session.trials_of(target)
+                if trial.accuracy
+            ],
             "launches": session.launch_count,
             "activity": descriptions.activity_text(session),
             "noise": noise and noise.relative_sd,
@@ -141,6 +147,7 @@ class ServerView(View):
         lines = [
             self.outcome(),
             *descriptions.sides_of(session, leaderboard.verdict),
+            *descriptions.gate_lines(session, leaderboard),
             budget.noise_text(session, target),
         ]
         if leaderboard.replacement:
@@ -164,6 +171,7 @@ class ServerView(View):
             f"baseline: {command.deployed({}).as_text()}" if run.command else None,
             f"load: {run.traffic.text}",
             run.limits_text and f"limits: {run.limits_text}",
+            f"accuracy gate: {run.accuracy.text}" if run.accuracy else None,
         ]
 
     def scatter(self, leaderboard: Leaderboard, wanted: Wanted = (None, None)) -> Scatter:
