@@ -317,7 +317,7 @@ class Trial(Controlled):
 
     @property
     def awaits_the_gate(self) -> bool:
-        """Says whether the server has yet to pass the accuracy gate, without which it cannot win."""
+        """Says whether the server has yet to pass the accuracy gate, and so cannot win."""
         return self.is_gated and not (self.accuracy and self.accuracy.has_passed)
 
     @property

@@ -44,7 +44,7 @@ class AccuracyTable(Table):
     chat: bool | None = None
     max_tokens: int | None = Field(None, ge=1)
     concurrency: int | None = Field(None, ge=1, le=512)
-    request: dict[str, Any] = {}
+    request: dict[str, Any] = Field(default_factory=dict)
     timeout: float | str | None = None
     folder: str = "."
 
@@ -116,7 +116,7 @@ def as_it_is_now(gate: Gate) -> Gate:
 
 
 def check_the_size(gate: Gate, confidence: float) -> list[str]:
-    """Refuses a file that could pass nothing, and returns a note if it would seldom pass a change."""
+    """Refuses a file that could pass nothing, and notes one that would seldom pass a change."""
     if gate.count is None:
         return []
     alpha = noninferiority.alpha_for(confidence, 0)
@@ -140,7 +140,7 @@ def lines_of(gate: Gate | None, home: Path) -> list[str]:
     is_elsewhere = gate and command and Path(gate.folder) != home.resolve()
     return [
         "[accuracy]",
-        "# With a gate, lossy settings such as fp8 are searched too, and kept only if they pass it.",
+        "# With a gate, lossy settings such as fp8 are searched too, and kept if they pass it.",
         toml_line("questions", path or "gsm8k.jsonl", "with their answers", is_set=bool(path)),
         toml_line(
             "command",
@@ -165,8 +165,8 @@ def _max_loss(given: float | str) -> float:
         if 1e-6 <= share <= _MOST_LOSS:
             return share
     raise InputError(
-        f"max_loss is {text}; it should be above 0 and at most {_MOST_LOSS}, such as 0.02 or 2% for "
-        "two points of the score"
+        f"max_loss is {text}; it should be above 0 and at most {_MOST_LOSS}, such as 0.02 or 2% "
+        "for two points of the score"
     )
 
 

@@ -1,14 +1,9 @@
-"""Defines the job that scores a running server, in the process that sends it requests.
-
-The engine imports this module to send the job, so it imports the HTTP client only when one runs.
-"""
+"""Defines the job that scores a running server. It is plain data, and `scorer` runs it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from rocmtune.core.session.accuracy import Gate, Score
-from rocmtune.core.workers.jobs import Heartbeat
+from rocmtune.core.session.accuracy import Gate
 
 MOST_SHARE_UNANSWERED = 0.1
 
@@ -27,12 +22,3 @@ class ScoreJob:
     max_tokens: int = 2048
     streams: int = 16
     silence_s: float = 600.0
-
-    def run(self, heartbeat: Heartbeat | None = None) -> Score | str:
-        from rocmtune.core.serving.accuracy import asking, questions, score_command
-
-        if self.gate.questions is None:
-            return score_command.score(self)
-        return asking.score(
-            self, questions.read_questions(Path(self.gate.questions), self.gate.limit)
-        )

@@ -34,7 +34,7 @@ def alpha_for(confidence: float, judged_before: int) -> float:
 
 
 def compare(ours: Score, baseline: Score, gate: Gate, alpha: float) -> AccuracyVerdict:
-    """Returns the verdict on two scores of the same form. Against a useless baseline none passes."""
+    """Returns the verdict on two scores of one form. Against a useless baseline none passes."""
     score, baseline_score, needed = estimate(ours, alpha), estimate(baseline, alpha), None
     if baseline.outcomes:
         # A question that the baseline could not be asked shows nothing. One that only the other

@@ -20,11 +20,15 @@ from rocmtune.core.serving.accuracy import grading
 
 LETTERS = string.ascii_uppercase
 # In each of these, the first name that an entry has is the one that counts.
-_QUESTION_KEYS = ("messages", "conversations", "question", "problem", "instruction", "query")
-_QUESTION_KEYS += ("prompt", "input", "inputs", "text")
-_ANSWER_KEYS = ("answerkey", "finalanswer", "correctanswer", "answer", "answers", "expected")
-_ANSWER_KEYS += ("expectedanswer", "expectedoutput", "ideal", "target", "targets", "groundtruth")
-_ANSWER_KEYS += ("gold", "reference", "label", "output", "completion", "response", "solution")
+_QUESTION_KEYS = (
+    *("messages", "conversations", "question", "problem", "instruction", "query"),
+    *("prompt", "input", "inputs", "text"),
+)
+_ANSWER_KEYS = (
+    *("answerkey", "finalanswer", "correctanswer", "answer", "answers", "expected"),
+    *("expectedanswer", "expectedoutput", "ideal", "target", "targets", "groundtruth"),
+    *("gold", "reference", "label", "output", "completion", "response", "solution"),
+)
 _CONTEXT_KEYS = ("context", "passage", "article", "input")
 _OPTION_COLUMN = re.compile(r"(?:option|choice)?([a-j])|(?:option|choice)(\d)")
 _LETTER_ANSWER = re.compile(r"\(?([A-Za-z])[).]?")

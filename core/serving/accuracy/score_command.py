@@ -183,7 +183,7 @@ async def _output_of(job: ScoreJob) -> str:
 async def _run(
     job: ScoreJob, words: Sequence[str], host: str, output: IO[bytes], errors: IO[bytes]
 ) -> str | None:
-    """Returns how the command failed, if it did. It is in this process's group, and ends with it."""
+    """Returns how the command failed, if it did. It ends with this process's group."""
     environment = dict(os.environ)
     exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     # A cluster's proxy could not reach the server, and must not see the questions.

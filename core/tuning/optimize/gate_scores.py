@@ -1,4 +1,4 @@
-"""Finds the scores that a verification's launches hold, and what the accuracy gate makes of them."""
+"""Finds the scores in a verification's launches, and the accuracy gate's verdicts on them."""
 
 from collections.abc import Sequence
 
@@ -33,7 +33,7 @@ def _scored(session: Session) -> list[CheckLaunch]:
 
 
 def baseline_score(session: Session) -> Score | None:
-    """Returns the baseline's score. The search's own counts until the verification starts afresh."""
+    """Returns the baseline's score. The search's own counts until verification starts afresh."""
     own = next((each.score for each in _scored(session) if not each.change_ids), None)
     is_first = session.phases["verify"].attempt == 0
     return own or (gate_checks.baseline_score(session) if is_first else None)

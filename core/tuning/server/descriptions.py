@@ -78,7 +78,7 @@ def _figures_text(session: Session, load: float, metrics: Metrics) -> str:
 
 
 def sides_of(session: Session, verdict: Verdict | None) -> list[str]:
-    """Returns a line with each side's throughput and latency, and on any that is lost, and on accuracy."""
+    """Returns lines on each side's throughput and latency, on latency lost, and on accuracy."""
     if verdict is None or session.server_target is None:
         return []
     ours, theirs = verdict.metrics, verdict.baseline_metrics

@@ -68,10 +68,14 @@ def baseline_score(session: Session) -> Score | None:
     return baseline_score_among(session, (each.score for each in baseline_launches(session)))
 
 
+def _scores_in(session: Session) -> list[Score]:
+    of_the_search = [each.score for each in session.launches.values() if each.score]
+    return of_the_search + [each.score for each in session.checks.values() if each.score]
+
+
 def scoring_s(session: Session) -> float:
     """Returns how long the latest scoring took, or 0 before the first."""
-    scores = [each.score for each in (*session.launches.values(), *session.checks.values())]
-    return next((score.duration_s for score in reversed(scores) if score), 0.0)
+    return next((score.duration_s for score in reversed(_scores_in(session))), 0.0)
 
 
 def lacks_the_baseline(session: Session) -> bool:
@@ -169,8 +173,8 @@ def gate_after(session: Session, described: ServerRun | None) -> Gate | None:
     has_results |= any(check.score and check.change_ids for check in session.checks.values())
     if described.accuracy is None and old and has_results:
         raise InputError(
-            f"{session.folder} has lossy results that only its accuracy gate may judge; name a gate "
-            "again, or give --session a new folder"
+            f"{session.folder} has lossy results that only its accuracy gate may judge; name a "
+            "gate again, or give --session a new folder"
         )
     return described.accuracy
 
@@ -180,8 +184,7 @@ def _is_another(session: Session, new: Gate | None) -> bool:
     old = _run_of(session).accuracy
     if old is None or new is None:
         return old is not new
-    scores = [each.score for each in (*session.launches.values(), *session.checks.values())]
-    has_other_files = any(s.is_of(old) != s.is_of(new) for s in filter(None, scores))
+    has_other_files = any(each.is_of(old) != each.is_of(new) for each in _scores_in(session))
     return has_other_files or (old.digest, old.max_loss) != (new.digest, new.max_loss)
 
 

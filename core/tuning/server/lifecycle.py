@@ -18,6 +18,7 @@ from rocmtune.core.hardware.host import visible_devices
 from rocmtune.core.io.display import duration_text
 from rocmtune.core.serving import diagnosis, drop_in, logs, private_home
 from rocmtune.core.serving.accuracy.jobs import ScoreJob
+from rocmtune.core.serving.accuracy.scorer import Scorer
 from rocmtune.core.serving.command import LOOPBACK, Invocation, ServerCommand
 from rocmtune.core.serving.diagnosis import Cause
 from rocmtune.core.serving.load import agreement
@@ -288,7 +289,7 @@ class Server:
                     PRELOADED_MODULES, self._session.settings.start_timeout_s
                 )
             if not self.client.is_working:
-                runnable = job if isinstance(job, ScoreJob) else ClientJob(job)
+                runnable = Scorer(job) if isinstance(job, ScoreJob) else ClientJob(job)
                 self.client.submit(runnable, _NO_DEADLINE_S)
             yield
             self.sensors.collect()
