@@ -142,7 +142,9 @@ def _unknown(table: str, key: str) -> str:
     name = key or table
     if name.startswith("notif"):
         return f"notification addresses are secrets, so they go in ${NOTIFY_VARIABLE}, not here"
-    if home := next((other for other, keys in _KEYS.items() if name in keys), None):
+    home = next((other for other, keys in _KEYS.items() if name in keys), None)
+    # The table [limit] is a misspelt [limits], and not the accuracy gate's key.
+    if home and (key or f"{table}s" not in RunFile.model_fields):
         return f"{name} belongs under [{home}]"
     if key:
         return f"[{table}] has no key {key!r}; {suggestion(key, _KEYS[table])}"

@@ -20,25 +20,26 @@ COLUMNS = {
     "importance",
     "trial": "paused pruned pinned target_id provider params is_baseline state "
     "failure_kind failure error results origin bundle executions disturbed "
-    "times_disturbed reason by_operator answers trimmed_from trimmed_to retries",
+    "times_disturbed reason by_operator answers trimmed_from trimmed_to retries "
+    "is_gated accuracy",
     "measurement": "trial_id stage load repeat metrics samples conditions devices disturbance "
     "origin taken_at requests",
     "verdict": "trial_id outcome speedup speedup_low speedup_high value baseline_value pairs "
-    "repeat alpha metric load baseline_load note metrics baseline_metrics",
+    "repeat alpha metric load baseline_load note metrics baseline_metrics accuracy",
     "rule": "conditions target_id pruned",
     "action": "verb subject_kind subject_id before undone taken_at",
     "event": "text level taken_at",
     "profile": "source roof total_us steps min_share rows notes",
     "reading": "device name source metrics other_processes disturbance taken_at",
     "launch": "trial_id stage repeat rival_id state activity command gpus version start_s "
-    "wall_s results cut cause failure memory_returned log_tail started_at answers",
+    "wall_s results cut cause failure memory_returned log_tail started_at answers score",
     "discovery": "target_id consumer spec listed facts is_tuned note",
     "forecast": "subject objective limits_ms is_open_loop options notes",
     "phase": "name state budget_s spent_s note attempt is_skipped_by_operator "
     "was_short_of_time facts verdict activity",
-    "change": "name source params files signs projected state reason answers use verdict",
+    "change": "name source params files signs projected state reason answers use verdict accuracy",
     "checklaunch": "attempt stage change_ids repeat gpus version results answers signs_seen "
-    "failure wall_s ended_at cause",
+    "failure wall_s ended_at cause score",
 }
 RUN_FILE = """format = 1
 [server]
