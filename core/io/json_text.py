@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,13 @@ from rocmtune.core.errors import InputError
 
 DEEPEST_NESTING = 64
 LONGEST_VALUE_BYTES = 8 << 20
+LONGEST_RECORD_BYTES = 32 << 20
 LONGEST_KEY_BYTES = 4096
 LONGEST_NUMBER_DIGITS = 256
 VALUE_TOO_LONG = f"a value is longer than the limit of {LONGEST_VALUE_BYTES >> 20} MiB"
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 _COLON = re.compile(rb"\s*:")
+_BETWEEN_VALUES = re.compile(r"[\s,]*")
 _SAMPLE_BYTES = 1 << 18
 
 
@@ -128,6 +130,86 @@ def json_entries(text: str, label: object) -> Iterator[tuple[str, Any]]:
             yield from ((f"{label}, entry {n}", each) for n, each in enumerate(value, start=1))
         else:
             yield str(label) if len(filled) > 1 else f"{label}, line {filled[0][0]}", value
+
+
+def streamed_entries(pieces: Iterable[str], label: object) -> Iterator[tuple[int, int, Any]]:
+    """Yields the values of JSON Lines, or the entries of a list, without holding the whole text.
+
+    Each comes after its line, and after the number of outermost lists that have begun.
+    """
+    text, decoder = _TextWindow(pieces), json.JSONDecoder()
+    lists, is_in_a_list = 0, False
+    while mark := text.skip_to_a_value():
+        if mark == ("]" if is_in_a_list else "["):
+            lists, is_in_a_list = lists + (not is_in_a_list), not is_in_a_list
+            text.move_to(text.start + 1)
+            continue
+        line = text.line
+        while True:
+            try:
+                value, end = decoder.raw_decode(text.held, text.start)
+                break
+            except (ValueError, RecursionError) as error:
+                is_cut = isinstance(error, json.JSONDecodeError)
+                if not (is_cut and text.length <= LONGEST_RECORD_BYTES and text.read_more()):
+                    raise _error_in(text.held[text.start :], error, label, line) from None
+        record = text.held[text.start : end]
+        if record.count("[") + record.count("{") > DEEPEST_NESTING:
+            parse_json(record, label, line)  # This refuses a record that is past a limit.
+        text.move_to(end)
+        yield line, lists, value
+    if is_in_a_list:
+        raise InputError(f"{label}, line {text.line}: not valid JSON: it ends inside a list")
+
+
+def _error_in(rest: str, error: Exception, label: object, line: int) -> InputError:
+    """Returns the error for a record that cannot be parsed, at the start of `rest`."""
+    if isinstance(error, json.JSONDecodeError):
+        at = error.pos - (len(error.doc) - len(rest))
+        is_at_the_end = error.msg.startswith("Unterminated") or "\n" not in rest[at:]
+        if len(rest) > LONGEST_RECORD_BYTES and is_at_the_end:
+            cause = f"a record is longer than the limit of {LONGEST_RECORD_BYTES >> 20} MiB"
+        else:
+            line, cause = line + rest.count("\n", 0, at), f"not valid JSON: {error.msg}"
+    elif isinstance(error, RecursionError):
+        cause = f"it is nested deeper than the limit of {DEEPEST_NESTING}"
+    else:
+        cause = f"a number is longer than the limit of {LONGEST_NUMBER_DIGITS} digits"
+    return InputError(f"{label}, line {line}: {cause}")
+
+
+class _TextWindow:
+    """A text window holds the part of a long text from `start` on that has been read so far."""
+
+    def __init__(self, pieces: Iterable[str]) -> None:
+        self._pieces = iter(pieces)
+        self.held, self.start, self.line = "", 0, 1
+
+    @property
+    def length(self) -> int:
+        return len(self.held) - self.start
+
+    def move_to(self, offset: int) -> None:
+        passed = self.held[self.start : offset]
+        self.line += passed.count("\n")
+        self.start = offset
+
+    def read_more(self) -> bool:
+        """Doubles what is held, which keeps the cost linear. Returns False at the text's end."""
+        more: list[str] = []
+        while sum(map(len, more)) <= self.length and (piece := next(self._pieces, None)) is not None:
+            more.append(piece)
+        if any(more):
+            self.held, self.start = "".join([self.held[self.start :], *more]), 0
+        return any(more)
+
+    def skip_to_a_value(self) -> str:
+        """Returns the next character past spaces and commas, which is empty at the text's end."""
+        while True:
+            between = _BETWEEN_VALUES.match(self.held, self.start)
+            self.move_to(between.end() if between else self.start)
+            if self.length or not self.read_more():
+                return self.held[self.start : self.start + 1]
 
 
 def is_json(text: str) -> bool:

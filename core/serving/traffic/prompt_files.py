@@ -7,33 +7,42 @@ from typing import Any
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.io.csv_table import DELIMITERS, CsvReader, lines_in
+from rocmtune.core.io.files import read_text
 from rocmtune.core.io.json_text import LONGEST_VALUE_BYTES, is_json, json_entries
 
-_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_TABLE_SUFFIXES = (".csv", ".tsv")
-_CHAT_KEYS = ("messages", "conversations", "conversation", "turns")
-_LIST_KEYS = ("prompts", "data", "instances")
-_SYSTEM_KEYS = ("system", "system_prompt")
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+TABLE_SUFFIXES = (".csv", ".tsv")
+CHAT_KEYS = ("messages", "conversations", "conversation", "turns")
+LIST_KEYS = ("prompts", "data", "instances")
+SYSTEM_KEYS = ("system", "system_prompt")
 # The first of these that a record has is what it asks, and the keys beside it complete that. A
 # record with an instruction often has a `text` too, which holds the answer as well.
-_ASKING_KEYS = {
+ASKING_KEYS = {
     "prompt": (),
     "instruction": ("input", "context"),
     "question": ("context",),
     "input": ("context",),
     **dict.fromkeys(("text", "query", "problem", "content", "value", "inputs"), ()),
 }
-_USER_ROLES = ("user", "human", "prompter")
-_SYSTEM_ROLES = ("system", "developer")
-_ANSWERING_ROLES = ("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot", "ai")
+USER_ROLES = ("user", "human", "prompter")
+SYSTEM_ROLES = ("system", "developer")
+ANSWERING_ROLES = ("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot", "ai")
 
 
-def prompts_in(text: str, path: Path) -> list[str]:
+def read_prompts(path: Path) -> list[str]:
+    """Returns the prompts of a text file, a table or JSON. Raises InputError if there are none."""
+    found = _prompts_in(read_text(path, unpack=True), path)
+    if not (prompts := [prompt for prompt in found if prompt.strip()]):
+        raise InputError(f"{path}: it holds no prompts")
+    return prompts
+
+
+def _prompts_in(text: str, path: Path) -> list[str]:
     """Returns the prompts in a file's text. An entry that asks nothing gives an empty one."""
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if suffix in _JSON_SUFFIXES or _looks_like_json(text):
+    if suffix in JSON_SUFFIXES or _looks_like_json(text):
         return list(_of_json(text, path))
-    if suffix in _TABLE_SUFFIXES:
+    if suffix in TABLE_SUFFIXES:
         return list(_of_table(text, path))
     return [line.strip() for line in lines_in(text)]
 
@@ -47,17 +56,17 @@ def _looks_like_json(text: str) -> bool:
 def _of_json(text: str, path: Path) -> Iterator[str]:
     entries = list(json_entries(text, path))
     values = [value for _, value in entries]
-    if values and all(map(_role_of, values)) and len(set(map(_role_of, values))) > 1:
+    if values and all(map(role_of, values)) and len(set(map(role_of, values))) > 1:
         # The whole file is one chat, whose answers must not be sent as prompts.
         yield _opening_of(values, str(path))
         return
     for place, entry in entries:
-        keys = _LIST_KEYS if isinstance(entry, dict) and len(entries) == 1 else ()
+        keys = LIST_KEYS if isinstance(entry, dict) and len(entries) == 1 else ()
         if key := next((key for key in keys if isinstance(entry.get(key), list)), None):
             numbered = enumerate(entry[key], start=1)
-            yield from (_prompt_in(each, f"{path}, entry {n} of {key}") for n, each in numbered)
+            yield from (prompt_in(each, f"{path}, entry {n} of {key}") for n, each in numbered)
         else:
-            yield _prompt_in(entry, place)
+            yield prompt_in(entry, place)
 
 
 def _of_table(text: str, path: Path) -> Iterator[str]:
@@ -68,7 +77,7 @@ def _of_table(text: str, path: Path) -> Iterator[str]:
     delimiters = ("\t" if ".tsv" in path.name.lower() else ",", *DELIMITERS)
 
     def header_delimiter(line: str) -> str | None:
-        return next((d for d in delimiters if _ASKING_KEYS.keys() & _columns_in(line, d)), None)
+        return next((d for d in delimiters if ASKING_KEYS.keys() & _columns_in(line, d)), None)
 
     reader = CsvReader(path, lines_in(text), header_delimiter, within=10)
     if reader.header_line is None:
@@ -89,7 +98,7 @@ def _of_table(text: str, path: Path) -> Iterator[str]:
                 )
             row = dict.fromkeys(columns, "") | dict(zip(columns, cells, strict=False))
             if [cell.strip().lower() for cell in cells] != columns:
-                yield _prompt_in({name: cell.strip() for name, cell in row.items()}, place)
+                yield prompt_in({name: cell.strip() for name, cell in row.items()}, place)
     finally:
         csv.field_size_limit(limit)
 
@@ -98,7 +107,8 @@ def _columns_in(header: str, delimiter: str) -> list[str]:
     return [cell.strip(' "\t\n').lower() for cell in header.split(delimiter)]
 
 
-def _prompt_in(entry: object, place: str) -> str:
+def prompt_in(entry: object, place: str) -> str:
+    """Returns what a record asks, as plain text. Raises InputError if that cannot be told."""
     if isinstance(entry, str):
         return entry
     if isinstance(entry, list):
@@ -108,28 +118,29 @@ def _prompt_in(entry: object, place: str) -> str:
             f"{place}: expected a prompt's text, a record or a chat, not {entry!r:.40}"
         )
     if isinstance(entry.get("body"), dict):  # A request in OpenAI's batch format.
-        return _prompt_in(entry["body"], place)
-    if _role_of(entry):
+        return prompt_in(entry["body"], place)
+    if role_of(entry):
         return _opening_of([entry], place)
-    chat = next((entry[key] for key in _CHAT_KEYS if isinstance(entry.get(key), list)), None)
-    key = next((key for key in _ASKING_KEYS if isinstance(entry.get(key), str | list)), None)
+    chat = next((entry[key] for key in CHAT_KEYS if isinstance(entry.get(key), list)), None)
+    key = next((key for key in ASKING_KEYS if isinstance(entry.get(key), str | list)), None)
     if chat is not None and key != "prompt":
         parts = [_opening_of(chat, place)]
     elif key is not None:
-        beside = [_text_of(entry.get(other), place) for other in _ASKING_KEYS[key]]
-        asked = _prompt_in(entry[key], place)
+        beside = [_text_of(entry.get(other), place) for other in ASKING_KEYS[key]]
+        asked = prompt_in(entry[key], place)
         parts = [asked, *beside] if key == "instruction" else [*beside, asked]
     else:
         is_a_trace = entry.keys() & {"input_length", "hash_ids", "input_tokens"}
-        found = "lengths and no text" if is_a_trace else f"only {', '.join(entry)[:80] or 'braces'}"
+        found = f"only {', '.join(entry)[:80] or 'braces'}"
+        found = "lengths and no text, so give it as --traffic" if is_a_trace else found
         raise InputError(
             f'{place}: expected a string, or an object with "prompt" or "messages"; it has {found}'
         )
-    system = [_text_of(entry.get(key), place) for key in _SYSTEM_KEYS]
+    system = [_text_of(entry.get(key), place) for key in SYSTEM_KEYS]
     return "\n".join(filter(None, [*system, *parts])) if any(parts) else ""
 
 
-def _role_of(turn: object) -> str:
+def role_of(turn: object) -> str:
     """Returns who speaks in a turn of a chat, or an empty text for anything else."""
     if not isinstance(turn, dict) or not turn.keys() & {"content", "value", "text", "parts"}:
         return ""
@@ -138,19 +149,19 @@ def _role_of(turn: object) -> str:
 
 def _opening_of(turns: list[Any], place: str) -> str:
     """Returns a chat up to the model's first answer. It is empty if no user speaks before that."""
-    if turns and not any(map(_role_of, turns)):
+    if turns and not any(map(role_of, turns)):
         # The user's turns alone, as in MT-Bench: each later one follows an answer.
         return _text_of(turns[0], place)
     said, has_asked = [], False
     for turn in turns:
-        role = _role_of(turn)
-        if role not in (*_USER_ROLES, *_SYSTEM_ROLES):
-            if has_asked or role in _ANSWERING_ROLES:
+        role = role_of(turn)
+        if role not in (*USER_ROLES, *SYSTEM_ROLES):
+            if has_asked or role in ANSWERING_ROLES:
                 break
             raise InputError(
                 f"{place}: a turn is from {role[:40]!r}; write system, user or assistant"
             )
-        has_asked |= role in _USER_ROLES
+        has_asked |= role in USER_ROLES
         said.append(_text_of(turn, place))
     return "\n".join(filter(None, said)) if has_asked else ""
 
