@@ -4,7 +4,6 @@ import asyncio
 import json
 import math
 import random
-from pathlib import Path
 from typing import Any
 
 import aiohttp
@@ -13,11 +12,14 @@ from rocmtune.core.serving.adapters import ADAPTERS
 from rocmtune.core.serving.load import load_generator, replies
 from rocmtune.core.serving.load.agreement import ANSWER_TOKENS, FIXED_PROMPTS, LEAD_INS
 from rocmtune.core.serving.load.jobs import LoadJob
-from rocmtune.core.serving.traffic import prompts
+from rocmtune.core.serving.traffic.prompts import COMPLETIONS
+from rocmtune.core.serving.traffic.sources import source_of
+from rocmtune.core.serving.traffic.words import random_words
 from rocmtune.core.session.records import Answer
 
 _LEADING_TOKENS = 5
 _IMPOSSIBLE = -30.0
+_LONGEST_FOR_A_FILE_TOKENS = 8192
 
 
 def ask(job: LoadJob) -> list[Answer] | str:
@@ -38,9 +40,10 @@ async def _ask(job: LoadJob) -> list[Answer] | str:
         body = json.dumps(
             json.loads(job.endpoint.body(texts[number], ANSWER_TOKENS)) | fields
         ).encode()
+        url = job.endpoint.url + COMPLETIONS
         choices: list[Any] = []
         async with slots:
-            reply = await replies.complete(http, job.endpoint.url, body, ANSWER_TOKENS, choices)
+            reply = await replies.complete(http, url, body, ANSWER_TOKENS, choices)
         if choices and adapter.tells_of_a_broken_character(reply.error):
             reply.error = None  # Asking again would give the same, so its start is the answer.
         return reply.error or _answer_in(number, choices)
@@ -59,17 +62,26 @@ async def _ask(job: LoadJob) -> list[Answer] | str:
 def _prompts_for(job: LoadJob) -> list[str]:
     """Returns the prompts. Some are as long as the load's, as some faults need a long context."""
     traffic, generator = job.run.traffic, random.Random(0)
-    own = prompts.read_prompts(Path(traffic.prompts)) if traffic.prompts else []
+    own = source_of(traffic).texts
     # By words, since tokens are counted a little differently from launch to launch.
-    words = max(0, (traffic.input_tokens or 0) * 3 // 4 - 2 * ANSWER_TOKENS)
+    words = max(0, _usual_prompt_tokens(job) * 3 // 4 - 2 * ANSWER_TOKENS)
 
     def long(start: str) -> str:
         return (
-            generator.choice(own) if own else f"{prompts.random_words(words, generator)}\n{start}"
+            generator.choice(own) if own else f"{random_words(words, generator)}\n{start}"
         )
 
     first = [start if index % 3 else long(start) for index, start in enumerate(FIXED_PROMPTS)]
     return first + [lead_in + start for lead_in in LEAD_INS[1:] for start in FIXED_PROMPTS]
+
+
+def _usual_prompt_tokens(job: LoadJob) -> int:
+    traffic = job.run.traffic
+    if not traffic.file:
+        return traffic.prefix_tokens + (traffic.input_tokens or 0)
+    context_tokens = job.run.capacities.get("context") or job.endpoint.capacities.get("context")
+    longest = min(_LONGEST_FOR_A_FILE_TOKENS, context_tokens or _LONGEST_FOR_A_FILE_TOKENS)
+    return int(min(traffic.shape.input_tokens or 0, longest))
 
 
 def _answer_in(number: int, choices: list[Any]) -> Answer:

@@ -5,6 +5,7 @@ The engine imports this module to send a job, so it imports the HTTP client only
 
 from dataclasses import dataclass
 
+from rocmtune.core.errors import InputError
 from rocmtune.core.serving.load.jobs import (
     AnswersJob,
     LoadJob,
@@ -29,7 +30,13 @@ class ClientJob:
     job: RequestJob
 
     def run(self, heartbeat: Heartbeat) -> object:
-        """Returns what the function that carries out this kind of job returns."""
+        """Returns the job's result, or the InputError that the operator's traffic has caused."""
+        try:
+            return self._carry_out()
+        except InputError as error:
+            return error
+
+    def _carry_out(self) -> object:
         from rocmtune.core.serving.load import answers, load_generator, profile_window, readiness
 
         match self.job:

@@ -7,7 +7,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from rocmtune.core.serving.traffic.prompts import TokenScale
+from rocmtune.core.serving.traffic.words import TokenScale
 from rocmtune.core.session.records import Metrics
 from rocmtune.core.session.server_run import ServerRun
 
@@ -23,17 +23,25 @@ class Endpoint:
     version: str | None = None
     capacities: Mapping[str, int] = field(default_factory=dict)
     """These are the limits that the server reports, by role."""
+    api_key: str | None = field(default=None, repr=False)
+    takes_a_cache_salt: bool = False
+    """If true, real text is sent word for word, and a `cache_salt` keeps the cache cold."""
 
     def body(self, prompt: str, output_tokens: int) -> bytes:
         """Returns the body of a request for a streamed completion of that many tokens."""
+        return self.body_with({"prompt": prompt}, output_tokens)
+
+    def body_with(self, fields: Mapping[str, object], output_tokens: int) -> bytes:
+        """Returns the body of a streamed request. The run's own fields replace recorded ones."""
+        asked = {name: fields[name] for name in ("prompt", "messages") if name in fields}
         fixed = {
             "model": self.model,
-            "prompt": prompt,
+            **asked,
             "max_tokens": output_tokens,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        return json.dumps({"ignore_eos": True, **self.request, **fixed}).encode()
+        return json.dumps({"ignore_eos": True, **fields, **self.request, **fixed}).encode()
 
 
 @dataclass(frozen=True)
@@ -57,6 +65,8 @@ class LoadReport:
     window: tuple[float, float] = (0.0, 0.0)
     """The measured requests ran between these two times, by the wall clock."""
     warning: str | None = None
+    better_scale: TokenScale | None = None
+    """The load was given up, because its prompts had the wrong lengths without this scale."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +82,12 @@ class LoadJob:
     processes: int | None = None
     is_warm: bool = False
     """This says that a `WarmUpJob` has run at this load. Otherwise this job warms up first."""
+    is_from_the_start: bool = False
+    """If true, the traffic is sent from its start, in place of a primed sample of it."""
+    first: int | None = None
+    """From the start, only this many conversations are sent."""
+    checks_the_scale: bool = False
+    """If true, the endpoint's scale is a guess, which the first reply may prove wrong."""
 
 
 @dataclass(frozen=True)

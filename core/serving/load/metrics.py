@@ -14,24 +14,33 @@ from rocmtune.core.session.server_run import LATENCY
 _STATISTICS = ("mean", "p50", "p90", "p95", "p99")
 
 
+def served(replies: Sequence[Reply]) -> list[Reply]:
+    """Returns the replies without those to requests that were refused as too long."""
+    return [reply for reply in replies if not reply.is_too_long]
+
+
 def rejection_reason(replies: Sequence[Reply], blank_share_allowed: float) -> str | None:
     """Returns why these replies must not rank, or None if they may."""
 
     def share(faulty: Sequence[Reply]) -> str:
         return f"{len(faulty)} of {len(replies)} replies"
 
+    if not (replies := served(replies)):
+        return "each request was longer than the server's context"
     if failed := [reply for reply in replies if reply.error]:
         return f"{share(failed)} failed: {failed[0].error}"
     if silent := [reply for reply in replies if reply.first_at is None or reply.output_tokens == 0]:
         return f"{share(silent)} were empty"
     if uncounted := [reply for reply in replies if reply.output_tokens is None]:
         return f"{share(uncounted)} had no usage, so their tokens cannot be counted"
-    if short := [reply for reply in replies if (reply.output_tokens or 0) < reply.wanted_tokens]:
+    forced = [reply for reply in replies if not reply.may_end_early]
+    if short := [reply for reply in forced if (reply.output_tokens or 0) < reply.wanted_tokens]:
         return (
             f"{share(short)} were short ({short[0].output_tokens} of {short[0].wanted_tokens} "
             "tokens); is the context long enough, and is ignore_eos obeyed?"
         )
-    blank = [reply for reply in replies if not reply.has_text]
+    # A reply of a trace can be one token long, and that may be a part of a character.
+    blank = [reply for reply in replies if not reply.has_text and reply.wanted_tokens > 1]
     if len(blank) > blank_share_allowed * len(replies):
         return f"{share(blank)} were empty"
     if long := [

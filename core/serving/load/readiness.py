@@ -11,7 +11,10 @@ from rocmtune.core.serving.adapters import ADAPTERS
 from rocmtune.core.serving.adapters.adapter import Adapter
 from rocmtune.core.serving.load import replies
 from rocmtune.core.serving.load.jobs import Endpoint, ReadyJob
-from rocmtune.core.serving.traffic.prompts import TokenScale, random_words
+from rocmtune.core.serving.traffic.prompts import COMPLETIONS
+from rocmtune.core.serving.traffic.sources import source_of
+from rocmtune.core.serving.traffic.words import TokenScale, random_words
+from rocmtune.core.session.traffic import Traffic
 
 T = TypeVar("T")
 
@@ -23,6 +26,8 @@ _CALIBRATION_WORDS = (4, 64)
 
 def wait_for_a_token(job: ReadyJob) -> Endpoint | str:
     """Returns the endpoint once it has given a token, or a text that says why it never will."""
+    # A large traffic file is read here, while the server is still starting.
+    source_of(job.run.traffic).check()
     return asyncio.run(_wait(job))
 
 
@@ -34,12 +39,12 @@ async def _wait(job: ReadyJob) -> Endpoint | str:
         while True:
             listed = await _field(http, f"{job.url}/v1/models", str, "data", 0, "id")
             endpoint = Endpoint(job.url, listed or job.run.model, request)
-            reply = await replies.complete(http, job.url, endpoint.body("Hello", 1), 1)
+            reply = await replies.complete(http, job.url + COMPLETIONS, endpoint.body("Hello", 1), 1)
             if reply.first_at is not None and not reply.error:
                 break
             refusals += reply.status is not None and reply.status < 500
             if refusals >= _REFUSALS_BELIEVED:
-                return f"it answers {replies.ROUTE} with {reply.error or 'no streamed token'}"
+                return f"it answers {COMPLETIONS} with {reply.error or 'no streamed token'}"
             await asyncio.sleep(_POLL_S)
         versions = [
             await _field(http, job.url + route, str, key)
@@ -49,9 +54,10 @@ async def _wait(job: ReadyJob) -> Endpoint | str:
         for report in adapter.capacity_reports:
             if found := await _field(http, job.url + report.route, int, *report.path):
                 capacities[report.role] = min(found, capacities.get(report.role, found))
-        scale = await _token_scale(http, adapter, endpoint, job.run.traffic.input_tokens)
+        endpoint = replace(endpoint, capacities=capacities)
+        scale = await _token_scale(http, adapter, endpoint, job.run.traffic)
         version = next(filter(None, versions), None)
-        return replace(endpoint, scale=scale, version=version, capacities=capacities)
+        return replace(endpoint, scale=scale, version=version)
 
 
 async def _field(
@@ -68,18 +74,20 @@ async def _field(
 
 
 async def _token_scale(
-    http: aiohttp.ClientSession, adapter: Adapter, endpoint: Endpoint, input_tokens: int | None
+    http: aiohttp.ClientSession, adapter: Adapter, endpoint: Endpoint, traffic: Traffic
 ) -> TokenScale:
     """Measures the scale on the same words in every launch, so that all get the same lengths."""
-    if input_tokens is None:
+    if traffic.is_real_text:
         return TokenScale()
     few, many = _CALIBRATION_WORDS
+    input_tokens = int(traffic.input_tokens or traffic.shape.input_tokens or 0)
+    input_tokens = min(input_tokens, endpoint.capacities.get("context", input_tokens))
     many = max(many, min(input_tokens // 4, 512))
     counts = []
     for count in (few, many):
         body = endpoint.body(random_words(count, random.Random(count)), 1)
         for _ in range(replies.ATTEMPTS_AT_WHOLE_CHARACTERS):
-            reply = await replies.complete(http, endpoint.url, body, 1)
+            reply = await replies.complete(http, endpoint.url + COMPLETIONS, body, 1)
             if not adapter.tells_of_a_broken_character(reply.error):
                 break
         if reply.input_tokens is None:

@@ -4,7 +4,6 @@ A plan follows from the traffic, the load and the seed alone, so both sides of a
 same one.
 """
 
-import functools
 import itertools
 import json
 import math
@@ -74,11 +73,16 @@ class TrafficSource(ABC):
     def __init__(self, traffic: Traffic) -> None:
         self._traffic = traffic
 
+    @property
+    def texts(self) -> list[str]:
+        """Returns the operator's prompts that can be asked as they are, if there are any."""
+        return []
+
     @abstractmethod
     def plan(self, request: PlanRequest) -> LoadPlan:
         """Returns the same plan for the same request. Raises InputError if nothing can be sent."""
 
-    def check(self, first: int | None = None) -> None:  # noqa: B027
+    def check(self) -> None:  # noqa: B027
         """Raises InputError if a file no longer holds what the session was measured with."""
 
     def _count(self, request: PlanRequest) -> int:
@@ -180,17 +184,18 @@ class MadeUpTraffic(TrafficSource):
 class ListedPrompts(TrafficSource):
     """Listed prompts are real texts, each sent by itself and worded so that it shares nothing."""
 
-    @functools.cached_property
+    @property
     def texts(self) -> list[str]:
         return read_prompts(Path(self._traffic.prompts or ""))
 
-    def check(self, first: int | None = None) -> None:
+    def check(self) -> None:
         if digest_of_prompts(self.texts) != self._traffic.prompts_digest:
             raise _changed(self._traffic.prompts)
 
     def plan(self, request: PlanRequest) -> LoadPlan:
         generator, count = _generator_of(request), request.first or self._count(request)
-        texts = generator.sample(self.texts, min(count, len(self.texts)))
+        listed = self.texts
+        texts = generator.sample(listed, min(count, len(listed)))
         times_s = _poisson_times_s(count, request.load, generator)
         conversations = [
             Conversation(
@@ -204,9 +209,9 @@ class ListedPrompts(TrafficSource):
 class RecordedTraffic(TrafficSource):
     """Recorded traffic is a file's chats, logged requests or trace, whole or sampled down."""
 
-    def check(self, first: int | None = None) -> None:
+    def check(self) -> None:
         assert self._traffic.file is not None
-        if self._whole(first).digest != self._traffic.file.digest:
+        if self._whole(None).digest != self._traffic.file.digest:
             raise _changed(self._traffic.file.path)
 
     def _whole(self, first: int | None) -> Recording:
