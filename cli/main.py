@@ -5,6 +5,7 @@ from typing import NoReturn
 import click
 
 from rocmtune.cli import (
+    bench_command,
     config_commands,
     doctor_command,
     optimize_commands,
@@ -29,6 +30,7 @@ from rocmtune.core import __version__
         *report_commands.COMMANDS,
         *roofline_commands.COMMANDS,
         *server_commands.COMMANDS,
+        bench_command.bench,
         *optimize_commands.COMMANDS,
         *plan_commands.COMMANDS,
         *perfdb_commands.COMMANDS,

@@ -164,19 +164,33 @@ def trace_options(function: F) -> F:
     )(function)
 
 
-def server_options(function: F) -> F:
+def load_options(function: F) -> F:
+    count = click.IntRange(min=1)
     limit: dict[str, Any] = {"multiple": True, "metavar": "[p99:]MS"}
+    return _stacked(
+        click.option("--traffic", metavar="FILE", help="Chats, a log of requests or a trace."),
+        click.option("--isl", type=count, help="Tokens in a made-up prompt [1024]."),
+        click.option("--osl", type=click.IntRange(min=2), help="Tokens in a reply [256]."),
+        click.option("--prefix-tokens", type=count, help="Shared tokens before each prompt."),
+        click.option("--turns", type=count, help="Turns in a made-up conversation [1]."),
+        click.option(
+            "--think-time", type=POSITIVE, metavar="SECONDS", help="The pause between turns."
+        ),
+        click.option("--prompts", metavar="FILE", help="Real prompts, in place of --isl."),
+        click.option("--concurrency", metavar="N,N,...", help="Streams to sweep [4,16,64]."),
+        click.option("--rate", metavar="R,R,...", help="Requests a second, in their place."),
+        click.option("--speed", metavar="X,X,...", help="Or multiples of a trace's own rate."),
+        click.option("--ttft", **limit, help="Limit on the time to the first token."),
+        click.option("--tpot", **limit, help="Limit on the time for each further token."),
+    )(function)
+
+
+def server_options(function: F) -> F:
     return _stacked(
         click.option("--framework", type=click.Choice(list(ADAPTERS)), help="[from the command]"),
         click.option("--model", help="With --framework, in place of a command."),
         click.option("--gpus", type=click.IntRange(min=1), help="The most GPUs a server may use."),
-        click.option("--isl", type=click.IntRange(min=1), help="Tokens in a prompt [1024]."),
-        click.option("--osl", type=click.IntRange(min=2), help="Tokens in a reply [256]."),
-        click.option("--prompts", metavar="FILE", help="Real prompts, in place of --isl."),
-        click.option("--concurrency", metavar="N,N,...", help="Streams to sweep [4,16,64]."),
-        click.option("--rate", metavar="R,R,...", help="Requests a second, in their place."),
-        click.option("--ttft", **limit, help="Limit on the time to the first token."),
-        click.option("--tpot", **limit, help="Limit on the time for each further token."),
+        load_options,
         click.option("--objective", type=click.Choice(list(OBJECTIVES)), help="[tok_s_per_gpu]"),
         click.option(
             "--space",

@@ -197,7 +197,9 @@ class _TextWindow:
     def read_more(self) -> bool:
         """Doubles what is held, which keeps the cost linear. Returns False at the text's end."""
         more: list[str] = []
-        while sum(map(len, more)) <= self.length and (piece := next(self._pieces, None)) is not None:
+        while (
+            sum(map(len, more)) <= self.length and (piece := next(self._pieces, None)) is not None
+        ):
             more.append(piece)
         if any(more):
             self.held, self.start = "".join([self.held[self.start :], *more]), 0

@@ -10,6 +10,7 @@ from rocmtune.core.session.server_run import UNSET, ServerRun
 from rocmtune.core.session.settings import Value
 
 _PREFIX_CACHE = re.compile(r"prefix.?cach|radix.?cache|cache.prompt|cache.reuse|cache.ram", re.I)
+_DRAFTS = re.compile(r"speculative|^--(spec|draft)-|-draft$", re.IGNORECASE)
 _NEGATIVE_NAME = re.compile(r"(^|[^a-z])(no|disable)[^a-z]", re.IGNORECASE)
 
 
@@ -30,17 +31,27 @@ def lowers_a_capacity(command: ServerCommand, setting: str, value: Value) -> boo
 
 def why_unproven(command: ServerCommand, params: Mapping[str, Value]) -> str | None:
     """Returns why no measurement of ours could show that these settings are a gain."""
+    traffic = command.run.traffic
     for name, value in command.changes(params).items():
+        if _is_about_drafts(command, name) and not traffic.is_real_text:
+            return (
+                "made-up prompts are random words, whose drafts are accepted far more or less "
+                "often than real text's; give your own chats as --traffic, or --prompts"
+            )
         is_false = str(value).lower() in ("0", "false", "off")
         is_negative = bool(_NEGATIVE_NAME.search(name))
         is_off = (value != UNSET and not is_false) if is_negative else is_false
-        if _PREFIX_CACHE.search(name) and is_off:
+        if _PREFIX_CACHE.search(name) and is_off and not traffic.reuses_prefixes:
             return (
                 "no prompt of the load shares a prefix, so it would show the prefix cache's cost "
-                "and none of its gain; if your traffic shares none either, turn the cache off in "
-                "your own command"
+                "and none of its gain; give your own requests as --traffic, or if they share "
+                "none either, turn the cache off in your own command"
             )
     return None
+
+
+def _is_about_drafts(command: ServerCommand, setting: str) -> bool:
+    return command.role_of(setting) == "speculative" or bool(_DRAFTS.search(setting))
 
 
 def lost_context(
@@ -66,10 +77,13 @@ def stated_context(command: ServerCommand) -> int | None:
 def check_the_load_fits(run: ServerRun, context_tokens: int | None) -> None:
     """Raises InputError if a request of the load is longer than the server's context."""
     traffic = run.traffic
-    if context_tokens and (traffic.input_tokens or 1) + traffic.output_tokens > context_tokens:
-        prompt = f"{traffic.input_tokens} input and " if traffic.input_tokens else ""
-        raise InputError(
-            f"a request of the load has {prompt}{traffic.output_tokens} output tokens, and the "
-            f"server's context holds {context_tokens}; shorten the load with input_tokens and "
-            "output_tokens (--isl, --osl), or give the server a longer context"
-        )
+    # A traffic file's longest requests are left out and counted.
+    if traffic.file or not context_tokens or traffic.shape.longest_tokens <= context_tokens:
+        return
+    prompt_tokens = traffic.shape.longest_tokens - traffic.output_tokens
+    prompt = f"{prompt_tokens} input and " if traffic.input_tokens else ""
+    raise InputError(
+        f"a request of the load has {prompt}{traffic.output_tokens} output tokens, and the "
+        f"server's context holds {context_tokens}; shorten the load with input_tokens and "
+        "output_tokens (--isl, --osl), or give the server a longer context"
+    )

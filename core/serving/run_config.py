@@ -79,6 +79,9 @@ def describe(path: Path | None, given: TomlTables) -> RunConfig:
         argv = withholder.in_command(pasted.words, adapter.dialect.canonical)
         shell_words.require_known(*argv, *env.values(), *masks.values())
     gate = gate_table.gate_of(source.tables.accuracy, home, withholder, source.at)
+    reader = load_table.LoadReader(home, withholder, source.error, notes=notes)
+    # One user's speed is best at the lowest load, so it has no highest load to find.
+    seeks_a_limit = bool(source.tables.limits) and search.objective != "tok_s_per_user"
     run = ServerRun(
         framework=adapter.name,
         model=withholder.in_text(_model(source, adapter, [*argv, *config_flags]), "MODEL"),
@@ -89,8 +92,8 @@ def describe(path: Path | None, given: TomlTables) -> RunConfig:
         inherited_masks={n: os.environ[n] for n in VISIBILITY_VARIABLES if os.environ.get(n)},
         secret_env=tuple(secret_env),
         folder=str(folder),
-        traffic=load_table.traffic_of(source.tables.load, home, withholder, source.error),
-        limits_ms=_limits(source),
+        traffic=reader.traffic_of(source.tables.load, seeks_a_limit=seeks_a_limit),
+        limits_ms=limits_of(source),
         objective=search.objective,
         default_space=not source.tables.space
         if search.default_space is None
@@ -205,7 +208,7 @@ def _traits(run: ServerRun, notes: list[str]) -> ModelTraits:
         return ModelTraits()
 
 
-def _limits(source: Source) -> dict[str, float]:
+def limits_of(source: Source) -> dict[str, float]:
     found = {}
     for name, limit_ms in source.tables.limits.items():
         metric = name.replace("_median_", "_p50_")

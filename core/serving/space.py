@@ -50,7 +50,7 @@ def _context(run: ServerRun, kind: str, gpus: int, memory_gib: float, cores: int
         memory_gib=memory_gib,
         cores=cores,
         most_streams=max(1, int(streams)),
-        has_real_prompts=traffic.prompts is not None,
+        has_real_prompts=traffic.is_real_text,
         traits=run.traits,
     )
 
@@ -224,7 +224,5 @@ def check_table(source: Source, command: ServerCommand, notes: list[str]) -> Non
                 "[accuracy], or set allow_lossy = true under [search], or pass --allow-lossy"
             )
             raise source.error("space", name, cause)
-        if command.role_of(setting) == "speculative" and not run.traffic.prompts:
-            notes.append("drafts are accepted differently on random words; give real prompts")
     if not run.space and not (run.default_space and command.adapter.roles):
         notes.append(EMPTY_SPACE)

@@ -55,14 +55,18 @@ def slo_ratio_of(metrics: Metrics, limits_ms: Mapping[str, float]) -> float:
     return max((metrics.get(m, math.inf) / limit for m, limit in limits_ms.items()), default=0.0)
 
 
+def keeps_up(metrics: Metrics) -> bool:
+    """Returns whether a load's last requests were served about as fast as its first."""
+    return metrics.get("latency_growth", 1) < _GROWTH_WHEN_FALLING_BEHIND
+
+
 def is_held_by_the_rate(run: ServerRun, point: Point) -> bool:
     """Returns whether the server keeps up, so that its throughput is just the request rate."""
-    keeps_up = point.metrics.get("latency_growth", 1) < _GROWTH_WHEN_FALLING_BEHIND
-    return run.traffic.is_open_loop and run.objective in _THROUGHPUTS and keeps_up
+    return run.traffic.is_open_loop and run.objective in _THROUGHPUTS and keeps_up(point.metrics)
 
 
 def is_maximized(metric: str) -> bool:
-    return metric in OBJECTIVES or metric.endswith(("_tok_s", "_req_s"))
+    return metric in OBJECTIVES or metric.endswith(("_tok_s", "_req_s", "_rate"))
 
 
 def axes_of(run: ServerRun) -> tuple[str, str]:

@@ -19,13 +19,14 @@ OBJECTIVES = {
     "goodput_req_s": "goodput req/s",
     "tokens_per_joule": "tok/J",
 }
+_RATES = {"prefix_hit_rate": "prefix cache hit rate", "draft_acceptance_rate": "drafts accepted"}
 LATENCY = re.compile(r"(ttft|tpot|itl|e2e)_(mean|p\d\d?(?:\.\d+)?)_ms")
 
 
 def metric_label(metric: str) -> str:
     if match := LATENCY.fullmatch(metric):
         return f"{match[1].upper()} {match[2]} ms"
-    return OBJECTIVES.get(metric, metric)
+    return (OBJECTIVES | _RATES).get(metric, metric)
 
 
 def text_of_limits(limits_ms: dict[str, float]) -> str:
@@ -103,8 +104,14 @@ class ServerRun(_Frozen):
             "env": sorted(self.env.items()),
             "limits": sorted(self.limits_ms.items()),
             "objective": self.objective,
-            **self.traffic.model_dump(exclude={"prompts"}),
+            **self.traffic.identity(),
         }
+
+    def differences_from(self, other: "ServerRun") -> list[str]:
+        """Returns the names of what keeps the two runs' results from being compared."""
+        ours, theirs = self.identity(), other.identity()
+        differing = (name for name in ours | theirs if ours.get(name) != theirs.get(name))
+        return [name.removesuffix("_digest") for name in differing]
 
     @property
     def limits_text(self) -> str:

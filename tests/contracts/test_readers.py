@@ -16,7 +16,7 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.inputs.landscape import read_landscape
 from rocmtune.core.kernels.runtime.winners_file import read_winners
 
-STREAMED = {"trace.json", "kernel_trace.csv"}
+STREAMED = {"trace.json", "kernel_trace.csv", "traffic.jsonl", "traffic.csv"}
 ODD_VALUES = [None, True, 0, -1, 1e300, 10**30, 0.5, "", "x", "nan", [], [[]], {}, {"a": 1}]
 ODD_WORDS = [
     *(json.dumps(each) for each in ODD_VALUES),

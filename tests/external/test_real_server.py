@@ -10,6 +10,7 @@ from small_model import MODEL_ID, write_gguf
 from support.commands import our_processes, wait_for
 from support.paths import ROOT
 from support.servers import optimize_through_kills, serves
+from support.traffic import chat, written
 
 INSTALLED_BY_SCRIPT = ROOT / ".venv" / "llama.cpp" / "bin"
 CORRUPTING = "--override-kv=gpt2.attention.layer_norm_epsilon=float:1"
@@ -54,7 +55,8 @@ def test_from_a_command_to_a_script_that_starts_a_working_server(cli, llama):
     assert "it could not load the model" in rows["--model=missing.gguf"]["failure"]
     batched = rows["max_seqs=4 context=4096"]
     assert (batched["state"], batched["output_tokens_mean"]) == ("complete", "3.0")
-    assert float(batched["input_tokens_mean"]) == pytest.approx(16, abs=0.5)
+    # A new run file spreads the lengths over the fifth below --isl.
+    assert float(batched["input_tokens_mean"]) == pytest.approx(14.5, abs=1.5)
     assert batched["server_version"] and cli.export("front")
 
     # A pin is confirmed whatever this machine's noise made of it.
@@ -66,6 +68,34 @@ def test_from_a_command_to_a_script_that_starts_a_working_server(cli, llama):
 
     cli("export", cli.session, "--format", "script", "-o", "serve.sh")
     assert "--parallel 4" in serves(Path("serve.sh"), llama)
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("llama", [2048], indirect=True)
+def test_a_server_is_tuned_on_chats_of_several_turns(cli, llama):
+    # The baseline reads each turn's history again, and does so one token at a time.
+    command = f"{llama} -ub 1 --no-cache-prompt --cache-ram 0"
+    written([chat(number, words=12) for number in range(6)])
+    load = ["--traffic", "traffic.jsonl", "--concurrency", 1, "--think-time", 0.01]
+    cli(
+        "init",
+        "--from-command",
+        command,
+        *load,
+        "--space=--cache-prompt=true",
+        "--strategy",
+        "grid",
+    )
+    settings = ["confirm_pairs=3", "baseline_repeats=1", "server_finalists=1"]
+    options = [word for each in settings for word in ("--set", each)]
+    tuning = cli("tune", "run.toml", "--session", cli.session, "--device", "cpu", *options)
+
+    baseline, cached = cli.export("trials")
+    assert (baseline["requests"], baseline["output_tokens_mean"]) == ("6.0", "12.0")
+    assert float(baseline["prefix_hit_rate"]) == 0 and "its cache may be off" in tuning.stderr
+    intended = float(cached["prefix_hit_rate_intended"])
+    assert float(cached["prefix_hit_rate"]) == pytest.approx(intended, abs=0.1) and intended > 0.7
+    assert cached["verdict"] and f"({intended:.0%} intended)" in tuning.stderr
 
 
 @pytest.mark.timeout(600)

@@ -15,7 +15,8 @@ from rocmtune.core.kernels.runtime.winners_file import read_winners
 from rocmtune.core.profiles.readers import read_traces
 from rocmtune.core.serving.bench_results import read_sweeps
 from rocmtune.core.serving.run_config import describe
-from rocmtune.core.serving.traffic.prompts import read_prompts
+from rocmtune.core.serving.traffic import recording
+from rocmtune.core.serving.traffic.prompt_files import read_prompts
 from rocmtune.core.tuning.optimize import bundle
 from rocmtune.tui import preferences
 
@@ -31,6 +32,8 @@ READERS = {
     "run.toml": lambda path: describe(path, {}),
     "console.toml": lambda path: preferences.load(str(path)),
     "prompts.jsonl": read_prompts,
+    "traffic.jsonl": lambda path: recording.read(path, 8),
+    "traffic.csv": lambda path: recording.read(path, 8),
     "bench.json": lambda path: read_sweeps([path], 1),
     "rows.csv": lambda path: results_table.read_rows(path, INPUTS),
     "probe.json": probe_cache.read,

@@ -27,7 +27,7 @@ _LABEL_WIDTH = 19
 def new_run_form(defaults: TuneRequest) -> FormDialog[Launched]:
     def submit(values: dict[str, str]) -> Launched:
         given: dict[str, object] = {
-            n: values[n] for n in ("command", "prompts", "concurrency") if values[n]
+            n: values[n] for n in ("command", "traffic", "prompts", "concurrency") if values[n]
         }
         given |= {n: parse_counts(values[n])[0] for n in ("gpus", "isl", "osl") if values[n]}
         given |= {n: tuple(values[n].replace(",", " ").split()) for n in ("ttft", "tpot")}
@@ -48,10 +48,11 @@ def new_run_form(defaults: TuneRequest) -> FormDialog[Launched]:
     fields = [
         Field("command", placeholder="vllm serve org/model -tp 8"),
         Field("gpus", label="GPUs", placeholder="as many as the command uses"),
-        Field("isl", label="Input tokens", placeholder="1024"),
+        Field("traffic", label="Traffic file", placeholder="none; or chats, a log or a trace"),
+        Field("isl", label="or input tokens", placeholder="1024"),
         Field("prompts", label="or prompt file", placeholder="none"),
         Field("osl", label="Output tokens", placeholder="256"),
-        Field("concurrency", placeholder="4,16,64"),
+        Field("concurrency", placeholder="4,16,64; with a limit, the highest within it"),
         Field("ttft", label="TTFT limit, ms", placeholder="none; or 500, or p99:2000"),
         Field("tpot", label="TPOT limit, ms", placeholder="none; or 30, or p99:50"),
         Field("space", placeholder="the default; or tp=4,8 max_seqs=64,128"),

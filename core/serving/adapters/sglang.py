@@ -100,7 +100,11 @@ SGLANG = Adapter(
     keeping_capacity=_keeping_capacity,
     # Before release 1.0, its attention replicas were counted inside the TP group.
     replicas_share_gpus_with="--enable-dp-attention",
-    request={"skip_special_tokens": False},
+    request={
+        "skip_special_tokens": False,
+        "return_cached_tokens_details": True,
+        "return_spec_tokens_details": True,
+    },
     disaggregation={
         side: ("--disaggregation-mode", side, "--disaggregation-bootstrap-port", "LINK_PORT")
         for side in ("prefill", "decode")

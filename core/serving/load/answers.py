@@ -67,9 +67,7 @@ def _prompts_for(job: LoadJob) -> list[str]:
     words = max(0, _usual_prompt_tokens(job) * 3 // 4 - 2 * ANSWER_TOKENS)
 
     def long(start: str) -> str:
-        return (
-            generator.choice(own) if own else f"{random_words(words, generator)}\n{start}"
-        )
+        return generator.choice(own) if own else f"{random_words(words, generator)}\n{start}"
 
     first = [start if index % 3 else long(start) for index, start in enumerate(FIXED_PROMPTS)]
     return first + [lead_in + start for lead_in in LEAD_INS[1:] for start in FIXED_PROMPTS]

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 
 from rocmtune.core.session import points
+from rocmtune.core.session.points import Point
 from rocmtune.core.session.records import LoadResult
 from rocmtune.core.session.server_run import ServerRun
 
@@ -35,14 +36,19 @@ def loads_between(low: float, high: float, *, is_rate: bool) -> list[float]:
     return sorted(load for load in loads if low < load < high)
 
 
-def loads_to_compare(ours: float, baseline: float, *, is_rate: bool) -> set[float]:
-    """Returns the loads at which to compare two servers whose searches have ended at these.
+def loads_to_compare(
+    ours: Point, baseline: Sequence[Point], is_rate: bool, objective: str
+) -> list[float]:
+    """Returns the loads at which to compare a server's best point with the baseline's search.
 
     Noise can end the baseline's search early. So if it ended lower, it is also given the loads at
     which it would show that: the rung below the other's best, and one halfway.
     """
-    between = loads_between(baseline, ours, is_rate=is_rate)
-    return {ours, baseline, *between[-1:], *between[(len(between) - 1) // 2 :][:1]}
+    theirs = points.operating_point(baseline, objective)
+    assert theirs is not None
+    between = loads_between(theirs.load, ours.load, is_rate=is_rate)
+    halfway = between[(len(between) - 1) // 2 :][:1]
+    return sorted({ours.load, theirs.load, *halfway, *between[-1:]})
 
 
 def next_load(run: ServerRun, results: Sequence[LoadResult], start: float | None) -> float | None:

@@ -39,7 +39,9 @@ async def _wait(job: ReadyJob) -> Endpoint | str:
         while True:
             listed = await _field(http, f"{job.url}/v1/models", str, "data", 0, "id")
             endpoint = Endpoint(job.url, listed or job.run.model, request)
-            reply = await replies.complete(http, job.url + COMPLETIONS, endpoint.body("Hello", 1), 1)
+            reply = await replies.complete(
+                http, job.url + COMPLETIONS, endpoint.body("Hello", 1), 1
+            )
             if reply.first_at is not None and not reply.error:
                 break
             refusals += reply.status is not None and reply.status < 500

@@ -112,7 +112,9 @@ def _delimiter_of(line: str, columns: Iterable[str]) -> str | None:
 
 
 def _is_the_header_of_a_trace(line: str) -> bool:
-    return bool(_delimiter_of(line, records.INPUT_KEYS) and _delimiter_of(line, records.OUTPUT_KEYS))
+    return bool(
+        _delimiter_of(line, records.INPUT_KEYS) and _delimiter_of(line, records.OUTPUT_KEYS)
+    )
 
 
 def _of_table(lines: Iterable[str], path: Path) -> Iterator[Entry]:

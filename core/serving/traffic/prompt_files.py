@@ -1,7 +1,8 @@
 """Reads prompts as people keep them: in lines of text, tables, and JSON records or chats."""
 
 import csv
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.io.csv_table import DELIMITERS, CsvReader, lines_in
 from rocmtune.core.io.files import read_text
 from rocmtune.core.io.json_text import LONGEST_VALUE_BYTES, is_json, json_entries
+from rocmtune.core.session import places
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv")
@@ -35,6 +37,10 @@ def read_prompts(path: Path) -> list[str]:
     if not (prompts := [prompt for prompt in found if prompt.strip()]):
         raise InputError(f"{path}: it holds no prompts")
     return prompts
+
+
+def digest_of(prompts: Sequence[str]) -> str:
+    return places.digest(json.dumps(prompts).encode())
 
 
 def _prompts_in(text: str, path: Path) -> list[str]:

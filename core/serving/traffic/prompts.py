@@ -134,7 +134,7 @@ class MadeUpPrompt(Prompt):
         scale = wording.scale
         ends = np.rint((np.cumsum(self.blocks.tokens) - scale.overhead) / scale.per_word)
         counts = np.diff(np.maximum(ends, 1).astype(np.int64), prepend=0)
-        seeds = np.repeat(self.blocks.keys, counts)
+        seeds = np.repeat(self.blocks.keys, counts.astype(np.intp))
         seeds += np.arange(len(seeds), dtype=np.uint64)
         seeds[:_MARK_WORDS] += np.uint64(wording.salt)
         return {"prompt": words_of(seeds)}

@@ -71,12 +71,14 @@ def _choose(
     whole_copies = max(requests // len(recording.turns), streams // len(stretches))
     taken = list(range(len(stretches))) * whole_copies
     count = whole_copies * len(recording.turns)
-    spare, drawn = generator.sample(range(len(stretches)), len(stretches)), []
+    spare = generator.sample(range(len(stretches)), len(stretches))
+    drawn: list[int] = []
     while spare and (count < requests or len(taken) + len(drawn) < streams):
         drawn.append(spare.pop())
         count += len(stretches[drawn[-1]])
     if drawn and spare:
-        _swap_towards_the_mix(_deviations(recording, stretches) / count, stretches, drawn, spare)
+        deviations = _deviations(recording, stretches) / count
+        _swap_towards_the_mix(deviations, stretches, drawn, spare, count - requests)
     return sorted(taken + drawn)
 
 
@@ -93,11 +95,19 @@ def _deviations(recording: Recording, stretches: Sequence[range]) -> NDArray[np.
 
 
 def _swap_towards_the_mix(
-    deviations: NDArray[np.float64], stretches: Sequence[range], drawn: list[int], spare: list[int]
+    deviations: NDArray[np.float64],
+    stretches: Sequence[range],
+    drawn: list[int],
+    spare: list[int],
+    surplus: int,
 ) -> None:
-    """Exchanges drawn stretches for spare ones of as many turns, while that improves the mix."""
+    """Exchanges drawn stretches for spare ones, while that improves the mix.
+
+    The sample may lose its `surplus` of requests, and gain as many as one stretch has.
+    """
     sizes = np.array([len(each) for each in stretches])
-    error = deviations[drawn].sum(axis=0)
+    error, growth = deviations[drawn].sum(axis=0), 0
+    least_growth = -min(surplus, sizes.max())
     for swap in range(_SWAPS):
         if np.abs(error).max() < _CLOSE_ENOUGH:
             return
@@ -105,10 +115,12 @@ def _swap_towards_the_mix(
         places = [(swap * _RIVALS_OF_A_SWAP + n) % len(spare) for n in range(_RIVALS_OF_A_SWAP)]
         rivals = [spare[place] for place in places]
         errors = error - deviations[drawn[ours]] + deviations[rivals]
-        costs = np.where(sizes[rivals] == sizes[drawn[ours]], (errors**2).sum(axis=1), np.inf)
+        growths = growth + sizes[rivals] - sizes[drawn[ours]]
+        fits = (least_growth <= growths) & (growths <= sizes.max())
+        costs = np.where(fits, (errors**2).sum(axis=1), np.inf)
         best = int(costs.argmin())
         if costs[best] < (error**2).sum():
-            error = errors[best]
+            error, growth = errors[best], growths[best]
             drawn[ours], spare[places[best]] = rivals[best], drawn[ours]
 
 

@@ -5,7 +5,6 @@ same one.
 """
 
 import itertools
-import json
 import math
 import random
 from abc import ABC, abstractmethod
@@ -15,7 +14,7 @@ from pathlib import Path
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.serving.traffic import recording, sampling
-from rocmtune.core.serving.traffic.prompt_files import read_prompts
+from rocmtune.core.serving.traffic.prompt_files import digest_of, read_prompts
 from rocmtune.core.serving.traffic.prompts import (
     Blocks,
     Chat,
@@ -28,7 +27,6 @@ from rocmtune.core.serving.traffic.prompts import (
 )
 from rocmtune.core.serving.traffic.recording import Recording
 from rocmtune.core.serving.traffic.words import TokenScale, random_words
-from rocmtune.core.session import places
 from rocmtune.core.session.traffic import Traffic
 
 _FEWEST_TURNS_IN_A_STRETCH = 5
@@ -150,7 +148,9 @@ class MadeUpTraffic(TrafficSource):
                 history += new + reply
         prefixes = min(traffic.prefixes, count) if traffic.prefix_tokens else 0
         primers = [
-            Conversation([Turn(self._prompts(request, count * traffic.prefixes + n, [[1, 1]])[0], 1)])
+            Conversation(
+                [Turn(self._prompts(request, count * traffic.prefixes + n, [[1, 1]])[0], 1)]
+            )
             for n in range(0 if request.is_from_the_start else prefixes)
         ]
         reusable -= (prefixes - len(primers)) * traffic.prefix_tokens
@@ -189,7 +189,7 @@ class ListedPrompts(TrafficSource):
         return read_prompts(Path(self._traffic.prompts or ""))
 
     def check(self) -> None:
-        if digest_of_prompts(self.texts) != self._traffic.prompts_digest:
+        if digest_of(self.texts) != self._traffic.prompts_digest:
             raise _changed(self._traffic.prompts)
 
     def plan(self, request: PlanRequest) -> LoadPlan:
@@ -219,7 +219,11 @@ class RecordedTraffic(TrafficSource):
         return recording.read_once(self._traffic.file.path, self._traffic.output_tokens, first)
 
     def plan(self, request: PlanRequest) -> LoadPlan:
-        traffic, generator, whole = self._traffic, _generator_of(request), self._whole(request.first)
+        traffic, generator, whole = (
+            self._traffic,
+            _generator_of(request),
+            self._whole(request.first),
+        )
         fitting = recording.within(whole, request.context_tokens)
         if not fitting.conversations:
             raise InputError(
@@ -271,10 +275,6 @@ def _changed(path: str | None) -> InputError:
         f"{path} has changed, so old and new results could not be compared; restore it, or give "
         "--session a new folder"
     )
-
-
-def digest_of_prompts(texts: Sequence[str]) -> str:
-    return places.digest(json.dumps(texts).encode())
 
 
 def source_of(traffic: Traffic) -> TrafficSource:

@@ -34,7 +34,9 @@ thing think three time today top town trade train tree true try turn two under u
 voice wait walk wall war warm watch water wave way week weight west white whole wide wife wind
 window winter woman wood word work world write year young
 """.split()  # noqa: SIM905
-_LETTERS = np.array([f" {word}".encode() for word in _WORDS]).view(np.uint8).reshape(len(_WORDS), -1)
+_LETTERS = (
+    np.array([f" {word}".encode() for word in _WORDS]).view(np.uint8).reshape(len(_WORDS), -1)
+)
 """Each row spells a word after a space, and is padded with zeros."""
 
 

@@ -80,6 +80,9 @@ class PhaseContext:
     def own_pids(self) -> set[int]:
         return self.pool.pids | {each.pid for each in psutil.Process().children(recursive=True)}
 
+    def warn_of_a_retake(self, cause: str) -> None:
+        self.writer.log(f"{cause}; measuring again", "warning")
+
     def say(self, activity: str) -> None:
         """Stores what the phase is doing now, for the status and the console."""
         if activity != self.phase.activity:

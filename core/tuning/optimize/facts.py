@@ -96,6 +96,8 @@ class VerifyFacts(PhaseFacts):
     """The launches ran on this hardware and software, as `setup_check.facts` gives them."""
     groups: list[tuple[int, ...]] | None = None
     """Each group holds the ids of changes that are timed as one."""
+    loads: list[float] | None = None
+    """The audits have found these loads, since no list and no search of settings gave any."""
 
 
 class BundleFacts(PhaseFacts):

@@ -10,7 +10,8 @@ from typing import cast
 from rocmtune.core.hardware.stacks import SERVING_STACKS
 from rocmtune.core.io.display import first_line
 from rocmtune.core.serving.load.jobs import ProfileJob
-from rocmtune.core.session.records import Params
+from rocmtune.core.session import points
+from rocmtune.core.session.records import Launch, LoadResult, Params
 from rocmtune.core.tuning.optimize import changes, profile_outputs
 from rocmtune.core.tuning.optimize.context import PhaseContext, SkippedError
 from rocmtune.core.tuning.optimize.facts import ProfileFacts, SettingsFacts
@@ -25,16 +26,17 @@ def profile(context: PhaseContext) -> Steps[str]:
     """Runs the profile phase, and returns its note."""
     session, phase, command = context.session, context.phase, context.command
     folder, log = session.folder / profile_outputs.FOLDER, session.folder / "logs" / "profile.log"
-    load = SettingsFacts.of(session).load or command.run.traffic.loads[-1]
     found = [each for each in changes.in_play(session) if each.source == "settings"]
     params = changes.params_of(found, session.folder) | changes.LOGGING
+    load = yield from _load_for(context, params, log)
     gathered = yield from _profile_with(context, params, load, folder, log)
     if _needs_a_launch_without_graphs(context, params, gathered):
         context.writer.log(
             "the server wrote no trace of its graphs' captures, so it is profiled again "
             "without graphs, which shows the shapes"
         )
-        phase.facts = ProfileFacts(busy_share_with_graphs=gathered.busy_share).as_stored()
+        kept = ProfileFacts(busy_share_with_graphs=gathered.busy_share, load=load)
+        phase.facts = kept.as_stored()
         context.writer.save(phase)
         gathered = yield from _profile_with(context, params, load, folder, log)
     facts = ProfileFacts.of(session)
@@ -59,6 +61,28 @@ def profile(context: PhaseContext) -> Steps[str]:
     for note in filter(None, [facts.problem, *gathered.notes[1:]]):
         context.writer.log(note, "warning")
     return f"at {command.run.traffic.load_text(load)}, {gathered.notes[0]}"
+
+
+def _load_for(context: PhaseContext, params: Params, log: Path) -> Steps[float]:
+    """Returns the load to profile at: the search's best, or the highest that is listed or held."""
+    session, run = context.session, context.command.run
+    if known := SettingsFacts.of(session).load or ProfileFacts.of(session).load:
+        return known
+    if not run.traffic.finds_its_load:
+        return run.traffic.loads[-1]
+
+    def search(server: Server) -> Steps[list[LoadResult]]:
+        context.say("finding the highest load that the server holds")
+        yield from server.wait_for_a_token()
+        return (yield from server.find_the_highest_load(None, context.warn_of_a_retake))
+
+    results = yield from context.launch(params, log, search)
+    swept = points.pooled(run, [Launch(trial_id=0, stage="coarse", results=results)])
+    best = points.operating_point(swept, run.objective)
+    assert best is not None
+    ProfileFacts(load=best.load).add_to(context.phase)
+    context.writer.save(context.phase)
+    return best.load
 
 
 def _needs_a_launch_without_graphs(

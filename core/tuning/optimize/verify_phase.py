@@ -5,8 +5,10 @@ from pathlib import Path
 
 from rocmtune.core.io.display import first_line, number_text
 from rocmtune.core.serving import argv, space
+from rocmtune.core.serving.load import load_search
 from rocmtune.core.session import points
 from rocmtune.core.session.optimization import BUNDLE_FOLDER, Change, CheckLaunch
+from rocmtune.core.session.points import Point
 from rocmtune.core.session.records import Launch
 from rocmtune.core.tuning.optimize import (
     bundle,
@@ -134,10 +136,50 @@ def _loads(context: PhaseContext) -> list[float]:
     return list(SettingsFacts.of(context.session).loads or context.command.run.traffic.loads)
 
 
+def _must_find_the_loads(context: PhaseContext) -> bool:
+    """Returns whether neither the run file nor a search has said where to compare."""
+    known = SettingsFacts.of(context.session).loads or VerifyFacts.of(context.session).loads
+    return context.command.run.traffic.finds_its_load and not known
+
+
+def _loads_to_time(context: PhaseContext) -> list[float]:
+    """Returns the loads of every timed launch. Any that the audits have found are then fixed."""
+    session, run = context.session, context.command.run
+    if _must_find_the_loads(context):
+        baseline, changed = _audited_points(context, changed=False), _audited_points(context)
+        best = points.operating_point(changed or baseline, run.objective)
+        assert best is not None
+        is_rate = run.traffic.is_open_loop
+        loads = load_search.loads_to_compare(best, baseline, is_rate, run.objective)
+        VerifyFacts(loads=loads).add_to(context.phase)
+        context.writer.save(context.phase)
+    return VerifyFacts.of(session).loads or _loads(context)
+
+
+def _audited_points(context: PhaseContext, *, changed: bool = True) -> list[Point]:
+    """Returns the points of the latest audit that has searched, with changes or without."""
+    audits = [
+        check
+        for check in context.session.checks.values()
+        if check.stage == "audit" and check.results and bool(check.change_ids) == changed
+    ]
+    return _points_of(context, audits[-1]) if audits else []
+
+
+def _points_of(context: PhaseContext, check: CheckLaunch) -> list[Point]:
+    launch = Launch(trial_id=0, stage="confirm", results=check.results)
+    return points.pooled(context.command.run, [launch])
+
+
 def _audit(
     context: PhaseContext, server: Server, check: CheckLaunch, applied: list[Change], log: Path
 ) -> Steps[None]:
     check.answers = yield from server.answer(_loads(context))
+    if _must_find_the_loads(context):
+        earlier = _audited_points(context, changed=False)
+        best = points.operating_point(earlier, context.command.run.objective)
+        start = best.load if best else None
+        check.results = yield from server.find_the_highest_load(start, context.warn_of_a_retake)
     check.signs_seen = changes.count_log_matches(log, applied, context.session.folder)
     if any(check.signs_seen[each.id] < len(each.signs) for each in applied if each.signs):
         for load in _loads(context):
@@ -146,17 +188,14 @@ def _audit(
 
 
 def _time(context: PhaseContext, server: Server, check: CheckLaunch) -> Steps[None]:
-    def warn(cause: str) -> None:
-        context.writer.log(f"{cause}; measuring again", "warning")
-
-    for load in _loads(context):
-        check.results.append((yield from server.measure_undisturbed(load, None, warn))[1])
+    for load in _loads_to_time(context):
+        _, result = yield from server.measure_undisturbed(load, None, context.warn_of_a_retake)
+        check.results.append(result)
 
 
 def _figure_text(context: PhaseContext, check: CheckLaunch) -> str:
     run = context.command.run
-    swept = points.pooled(run, [Launch(trial_id=0, stage="confirm", results=check.results)])
-    point = points.operating_point(swept, run.objective)
+    point = points.operating_point(_points_of(context, check), run.objective)
     assert point is not None
     figure = number_text(point.metrics[run.objective])
     label = descriptions.label_of(context.session, run.objective)

@@ -14,6 +14,7 @@ from rocmtune.core.session.state import Session
 
 FEWEST_PAIRS = 3
 _ASSUMED_TPOT_S = 0.025
+_LOADS_OF_A_SEARCH = 4
 _POWER = 0.8
 _MOST_SHARE_FOR_PROOF = 0.6
 _LAUNCHES_FOR_EACH_BASELINE = 8
@@ -35,12 +36,13 @@ class Budget:
     def assumed(cls, run: ServerRun, settings: Settings) -> "Budget":
         """Returns the budget before any launch, from a guess at how long one takes."""
         traffic = run.traffic
-        reply_s = traffic.output_tokens * _ASSUMED_TPOT_S
+        reply_s = traffic.shape.output_tokens * _ASSUMED_TPOT_S
         load_s = (
             traffic.duration_s if traffic.is_open_loop else reply_s * traffic.requests_per_stream
         )
+        loads = _LOADS_OF_A_SEARCH if traffic.finds_its_load else len(traffic.loads)
         start_s = ADAPTERS.get(run.framework, TEMPLATE).typical_start_s
-        return cls(settings, start_s + load_s * len(traffic.loads), _space_size(run))
+        return cls(settings, start_s + load_s * loads, _space_size(run))
 
     @classmethod
     def of(cls, session: Session, target: Target) -> "Budget":

@@ -13,7 +13,7 @@ from rocmtune.core.tuning.server import descriptions
 _FIGURES = (
     *("tok_s_per_gpu", "tok_s_per_user", "ttft_mean_ms", "ttft_p99_ms", "tpot_mean_ms"),
     *("tpot_p99_ms", "itl_p99_ms", "e2e_mean_ms", "output_tok_s", "total_tok_s_per_gpu"),
-    *("goodput_req_s", "tokens_per_joule"),
+    *("goodput_req_s", "tokens_per_joule", "prefix_hit_rate", "draft_acceptance_rate"),
 )
 
 

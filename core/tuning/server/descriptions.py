@@ -4,6 +4,7 @@ import time
 
 from rocmtune.core.io.display import duration_text, first_line, number_text
 from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.serving.load import load_warnings
 from rocmtune.core.session import points
 from rocmtune.core.session.points import Point
 from rocmtune.core.session.ranking import Leaderboard
@@ -74,6 +75,7 @@ def _figures_text(session: Session, load: float, metrics: Metrics) -> str:
     run = points.server_of(session.server_target)
     shown = dict.fromkeys([*reversed(points.axes_of(run)), *latency_metrics(run)])
     figures = [f"{number_text(metrics.get(m))} {label_of(session, m)}" for m in shown]
+    figures += load_warnings.rates_text(metrics)
     return f"at {run.traffic.load_text(load)}, {', '.join(figures)}"
 
 

@@ -53,7 +53,7 @@ def far_behind(
 
 def longest_load_s(baseline: Sequence[Point], load: float) -> float | None:
     """Returns how long a load may take, going by the baseline, or None if that has not run it."""
-    durations = [point.metrics["duration_s"] for point in baseline if point.load == load]
-    if not durations:
+    found = next((point.metrics for point in baseline if point.load == load), None)
+    if found is None:
         return None
-    return _LONGEST_LOAD_IN_BASELINES * durations[0] + _SLACK_S
+    return _LONGEST_LOAD_IN_BASELINES * (found["duration_s"] + found.get("priming_s", 0)) + _SLACK_S

@@ -2,10 +2,12 @@
 
 import contextlib
 import time
+from collections.abc import Iterator
 
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.io.display import first_line
 from rocmtune.core.serving import logs
+from rocmtune.core.serving.load import load_search, load_warnings
 from rocmtune.core.serving.load.jobs import LoadReport
 from rocmtune.core.session import points
 from rocmtune.core.session.records import Launch, Measurement, Target
@@ -19,7 +21,6 @@ from rocmtune.core.workers.executor import Devices
 from rocmtune.core.workers.jobs import Cancelled
 
 _LOG_LINES_STORED = 40
-_LENGTH_TOLERANCE = 0.1
 # Neighbours share ports, cores and the host's memory, but no GPU.
 _OWN_FAULTS = ("no room", "out of memory", "fault", "capacity")
 
@@ -121,7 +122,8 @@ class Launcher:
         launch.start_s, launch.version = time.monotonic() - started_at, endpoint.version
         launch.gpus = server.gpus
         self._check_version()
-        for load in self.step.loads:
+        is_a_search = self._run.traffic.finds_its_load and launch.stage in points.SEARCH_STAGES
+        for load in self._loads_of_a_search() if is_a_search else self.step.loads:
             launch.activity = f"measuring at {self._run.traffic.load_text(load)}"
             self._writer.save(launch)
             try:
@@ -130,10 +132,21 @@ class Launcher:
                 if error.cause != "slow" or not launch.results:
                     raise
                 launch.cut = f"{error}, several times the baseline's time"
-            if load != self.step.loads[-1]:
+            if not is_a_search and load != self.step.loads[-1]:
                 launch.cut = launch.cut or self._reason_to_cut()
             if launch.cut:
                 return
+
+    def _loads_of_a_search(self) -> Iterator[float]:
+        """Yields each load in the light of those before it, from the best one known so far."""
+        baseline = self._session.baseline_of(self._target)
+        known = (
+            points.operating_point_of(self._session, trial, points.SEARCH_STAGES)
+            for trial in filter(None, [self.step.trial, baseline])
+        )
+        start = next((point.load for point in known if point), None)
+        while load := load_search.next_load(self._run, self._launch.results, start):
+            yield load
 
     def _check_version(self) -> None:
         ran = (each for each in self._session.launches.values() if each.state == "complete")
@@ -195,12 +208,5 @@ class Launcher:
         )
 
     def _warn_of(self, report: LoadReport) -> None:
-        traffic, found = self._run.traffic, report.metrics["input_tokens_mean"]
-        if report.warning:
-            self._recorder.warn_once("bottleneck", report.warning)
-        if traffic.input_tokens:
-            most = traffic.input_tokens
-            least = most * (1 - traffic.length_spread)
-            if not least * (1 - _LENGTH_TOLERANCE) <= found <= most * (1 + _LENGTH_TOLERANCE):
-                text = f"the server counts {found:.0f} tokens in prompts that should have {most}"
-                self._recorder.warn_once("lengths", text)
+        for topic, text in load_warnings.warnings_of(self._run.traffic, report).items():
+            self._recorder.warn_once(topic, text)

@@ -21,7 +21,7 @@ from rocmtune.core.serving.accuracy.jobs import ScoreJob
 from rocmtune.core.serving.accuracy.scorer import Scorer
 from rocmtune.core.serving.command import LOOPBACK, Invocation, ServerCommand
 from rocmtune.core.serving.diagnosis import Cause
-from rocmtune.core.serving.load import agreement
+from rocmtune.core.serving.load import agreement, load_search
 from rocmtune.core.serving.load.client_process import PRELOADED_MODULES, ClientJob
 from rocmtune.core.serving.load.jobs import (
     AnswersJob,
@@ -237,6 +237,15 @@ class Server:
             )
         return report, LoadResult(load, metrics, disturbance)
 
+    def find_the_highest_load(
+        self, start: float | None, warn: Callable[[str], None]
+    ) -> Steps[list[LoadResult]]:
+        """Searches for the highest load that the server holds, and returns what it measured."""
+        results: list[LoadResult] = []
+        while load := load_search.next_load(self._run, results, start):
+            results.append((yield from self.measure_undisturbed(load, None, warn))[1])
+        return results
+
     def end(self, is_stopping: Callable[[], bool]) -> Steps[str | None]:
         """Ends the server, and returns what is wrong if its GPU memory has not come back.
 
@@ -297,6 +306,8 @@ class Server:
             self._has_built = builds.building_s > 0
             ending = self.client.poll()
             if isinstance(ending, Done):
+                if isinstance(ending.value, InputError):
+                    raise ending.value
                 return ending.value
             if ending is not None:
                 self._drop_client()

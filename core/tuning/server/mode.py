@@ -57,13 +57,11 @@ class ServerMode(Mode):
         described = next((target.server for target in request.targets if target.server), None)
         if request.targets and described is None:
             raise InputError(f"{session.folder} tunes {self.tunes}; give --session a new folder")
-        if described and (has_timings(session) or is_running):
-            old, new = points.server_of(self.target_of(session)).identity(), described.identity()
-            if changed := [name.removesuffix("_digest") for name in old if old[name] != new[name]]:
-                what = ", ".join(changed)
-                raise InputError(
-                    f"{session.folder} was measured with another {what}, {INCOMPARABLE}"
-                )
+        stored = points.server_of(self.target_of(session))
+        changed = stored.differences_from(described) if described else []
+        if changed and (has_timings(session) or is_running):
+            what = ", ".join(changed)
+            raise InputError(f"{session.folder} was measured with another {what}, {INCOMPARABLE}")
         gate_checks.gate_after(session, described)
         if settings.ray:
             raise InputError("--ray is for kernels; a server is tuned on the node that it runs on")
@@ -190,6 +188,9 @@ def _adopt_server(writer: Writer, target: Target, described: Target) -> None:
         kept = {
             name: getattr(old, name) for name in ("inherited_env", "inherited_masks", "capacities")
         }
+        if not old.traffic.finds_its_load:
+            # Its baseline was measured at fixed loads, which a search would not match.
+            kept["traffic"] = new.traffic.model_copy(update={"finds_its_load": False})
         secret_env = tuple(dict.fromkeys([*old.secret_env, *new.secret_env]))
         new = new.model_copy(update={**kept, "secret_env": secret_env, "traits": traits})
     settled = {name: getattr(old, name) for name in ("searched", "negatable", "listed_flags")}

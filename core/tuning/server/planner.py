@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.serving.load import load_search
 from rocmtune.core.serving.space import search_space
 from rocmtune.core.session import points, ranking
 from rocmtune.core.session.points import Point
@@ -336,6 +337,9 @@ class Planner:
         swept = points.points_of(self._session, self._baseline, points.SEARCH_STAGES)
         theirs = points.operating_point(swept, objective)
         assert ours is not None and theirs is not None
+        if (traffic := points.server_of(self._target).traffic).finds_its_load:
+            compared = load_search.loads_to_compare(ours, swept, traffic.is_open_loop, objective)
+            return tuple(compared)
         least = _ALTERNATIVE_LOAD_FROM * theirs.metrics.get(objective, 0)
         others = [
             point.load

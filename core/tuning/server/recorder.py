@@ -149,7 +149,9 @@ class LaunchRecorder:
         figures = descriptions.point_text(self._session, point)
         self._writer.log(f"{descriptions.launch_text(self._session, launch)}: {figures}{cut}")
         if trial.is_baseline and launch.stage == "coarse":
-            is_at_the_top = point.meets_limits and point.load == run.traffic.loads[-1]
+            highest = max(result.load for result in launch.results)
+            is_at_the_top = point.meets_limits and point.load == highest
+            is_at_the_top &= not (launch.cut or run.traffic.finds_its_load)
             if is_at_the_top and points.is_held_by_the_rate(run, point):
                 self.warn_once(
                     "rate",

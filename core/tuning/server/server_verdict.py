@@ -18,7 +18,9 @@ from rocmtune.core.tuning.server.budget import t_quantile
 
 MISSES_LIMITS = "it misses the limits in confirmation"
 DOES_LESS_WORK = "it serves fewer tokens in all than the baseline"
+REFUSES_MORE = "it refuses long requests that the baseline serves"
 _OBJECTIVES_THAT_IDLING_RAISES = ("tok_s_per_user", "tokens_per_joule")
+_FINAL_NOTES = (MISSES_LIMITS, DOES_LESS_WORK, REFUSES_MORE)
 _SMALLEST = 1e-9
 
 
@@ -32,7 +34,7 @@ def interval(values: Sequence[float], alpha: float) -> tuple[float, float, float
 
 def deserves_more_pairs(verdict: Verdict, more: int, margin: float) -> bool:
     """Returns whether `more` pairs have a fair chance to settle an inconclusive verdict."""
-    if verdict.outcome != "inconclusive" or verdict.note in (MISSES_LIMITS, DOES_LESS_WORK):
+    if verdict.outcome != "inconclusive" or verdict.note in _FINAL_NOTES:
         return False
     share, pairs = 1 - verdict.alpha / 2, verdict.pairs
     narrowing = t_quantile(share, pairs + more) / t_quantile(share, pairs)
@@ -134,6 +136,9 @@ def judge(
             work = compared(point, same_load, "output_tok_s")
             if work.speedup < 1 / (1 + margin) and work.speedup_high < 1:
                 verdict.outcome, verdict.note = "inconclusive", DOES_LESS_WORK
+    refused = [series(side, point.load, "requests_refused") for side in (ours, theirs)]
+    if verdict.outcome == "faster" and min(refused[0]) > max(refused[1]):
+        verdict.outcome, verdict.note = "inconclusive", REFUSES_MORE
     if any(result.disturbance for launch in (*ours, *theirs) for result in launch.results):
         verdict.outcome, verdict.note = "inconclusive", "a launch was disturbed"
     return verdict

@@ -202,8 +202,8 @@ class ServerView(View):
 
     def beside(self, other: Session) -> SideBySide:
         theirs, run = ServerView(other), points.server_of(self.target)
-        old, new = run.identity(), points.server_of(theirs.target).identity()
-        differences = [f"the {name} differs" for name in old if old[name] != new[name]]
+        differing = run.differences_from(points.server_of(theirs.target))
+        differences = [f"the {name} differs" for name in differing]
         versions = [
             next((each.version for each in session.launches.values() if each.version), None)
             for session in (self.session, other)

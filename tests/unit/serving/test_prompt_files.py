@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.serving.traffic.prompts import read_prompts
+from rocmtune.core.serving.traffic.prompt_files import read_prompts
 
 ASK, ANSWER = {"role": "user", "content": "one"}, {"role": "assistant", "content": "no"}
 

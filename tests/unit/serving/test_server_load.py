@@ -11,7 +11,7 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.serving import bench_results
 from rocmtune.core.serving.load import load_generator, metrics
 from rocmtune.core.serving.load.replies import Reply
-from rocmtune.core.serving.traffic import prompts
+from rocmtune.core.serving.traffic import prompt_files
 
 
 @pytest.mark.parametrize(
@@ -60,14 +60,14 @@ def test_a_result_that_cannot_rank_is_refused(content, message):
 )  # fmt: skip
 def test_prompt_files(name, text):
     Path(name).write_text(text)
-    assert prompts.read_prompts(Path(name)) == ["one", "two"]
+    assert prompt_files.read_prompts(Path(name)) == ["one", "two"]
 
 
 def test_a_short_prompt_in_utf8_is_not_taken_for_another_encoding():
     Path("p.jsonl").write_text(
         '{"prompt": "拦刊康钩拦刊康钩拦"}\n{"prompt": "two words"}\n', "utf-8"
     )
-    assert prompts.read_prompts(Path("p.jsonl"))[0] == "拦刊康钩拦刊康钩拦"
+    assert prompt_files.read_prompts(Path("p.jsonl"))[0] == "拦刊康钩拦刊康钩拦"
 
 
 def test_our_figures_and_those_of_a_result_file_mean_the_same():
