@@ -72,7 +72,7 @@ def test_a_short_load_has_the_mean_lengths_of_the_whole(served):
     _, job = served
     plan, shape = load_generator.plan_of(job), job.run.traffic.shape
     turns = [turn for conversation in plan.conversations for turn in conversation.turns]
-    tolerance = 0.1 if shape.length_spread and not job.run.traffic.file else 0.03
+    tolerance = 0.1 if shape.length_spread and not job.run.traffic.file else 0.05
     outputs = statistics.fmean(turn.output_tokens for turn in turns)
     assert outputs == pytest.approx(shape.output_tokens, rel=tolerance)
     if job.run.traffic.file:

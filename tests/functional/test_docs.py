@@ -117,7 +117,7 @@ def test_the_shell_completes(cli, monkeypatch, typed, offered):
 
 def test_the_manuals_provider_is_tuned(cli, monkeypatch):
     Path("by_rows.py").write_text(blocks_in(DOCS / "development.md", "python")[0])
-    monkeypatch.setenv("PYTHONPATH", str(Path.cwd()))
+    monkeypatch.setenv("PYTHONPATH", str(Path.cwd()), prepend=":")
     monkeypatch.setenv("ROCMTUNE_PLUGIN", "by_rows")
     cli.tune(cli.shapes(), "--set", "finalists=1", "--set", "confirm_rounds=1")
     states = [row["state"] for row in cli.export("trials") if row["provider"] == "by_rows"]

@@ -77,8 +77,7 @@ def _choose(
         drawn.append(spare.pop())
         count += len(stretches[drawn[-1]])
     if drawn and spare:
-        deviations = _deviations(recording, stretches) / count
-        _swap_towards_the_mix(deviations, stretches, drawn, spare, count - requests)
+        _swap_towards_the_mix(_deviations(recording, stretches) / count, stretches, drawn, spare)
     return sorted(taken + drawn)
 
 
@@ -95,19 +94,11 @@ def _deviations(recording: Recording, stretches: Sequence[range]) -> NDArray[np.
 
 
 def _swap_towards_the_mix(
-    deviations: NDArray[np.float64],
-    stretches: Sequence[range],
-    drawn: list[int],
-    spare: list[int],
-    surplus: int,
+    deviations: NDArray[np.float64], stretches: Sequence[range], drawn: list[int], spare: list[int]
 ) -> None:
-    """Exchanges drawn stretches for spare ones, while that improves the mix.
-
-    The sample may lose its `surplus` of requests, and gain as many as one stretch has.
-    """
+    """Exchanges drawn stretches for spare ones of as many turns, while that improves the mix."""
     sizes = np.array([len(each) for each in stretches])
-    error, growth = deviations[drawn].sum(axis=0), 0
-    least_growth = -min(surplus, sizes.max())
+    error = deviations[drawn].sum(axis=0)
     for swap in range(_SWAPS):
         if np.abs(error).max() < _CLOSE_ENOUGH:
             return
@@ -115,12 +106,10 @@ def _swap_towards_the_mix(
         places = [(swap * _RIVALS_OF_A_SWAP + n) % len(spare) for n in range(_RIVALS_OF_A_SWAP)]
         rivals = [spare[place] for place in places]
         errors = error - deviations[drawn[ours]] + deviations[rivals]
-        growths = growth + sizes[rivals] - sizes[drawn[ours]]
-        fits = (least_growth <= growths) & (growths <= sizes.max())
-        costs = np.where(fits, (errors**2).sum(axis=1), np.inf)
+        costs = np.where(sizes[rivals] == sizes[drawn[ours]], (errors**2).sum(axis=1), np.inf)
         best = int(costs.argmin())
         if costs[best] < (error**2).sum():
-            error, growth = errors[best], growths[best]
+            error = errors[best]
             drawn[ours], spare[places[best]] = rivals[best], drawn[ours]
 
 
