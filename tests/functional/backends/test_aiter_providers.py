@@ -196,7 +196,7 @@ def test_the_moe_tuners_default_device_does_not_outlast_its_calls(stand_in):
     key = dict(zip(*(line.split(",") for line in MOE_LIST.splitlines()), strict=True))
     key["token"] = "512"
     program = f"""import torch
-from rocmtune.core.kernels.stacks.aiter import fused_moe
+from rocmtune.core.backends.aiter import fused_moe
 fused_moe.operator_time_us({key}, {{}})
 print(torch.empty(1).device)"""
     assert printed_by(program)[0] == "cpu"
@@ -206,7 +206,7 @@ def test_a_moe_tuner_that_leaves_the_default_device_alone_still_gets_the_gpu(sta
     script = stand_in / "csrc" / fused_moe.SCRIPT
     script.write_text(script.read_text().replace('torch.set_default_device("meta")', ""))
     program = """import torch
-from rocmtune.core.kernels.stacks.aiter import fused_moe
+from rocmtune.core.backends.aiter import fused_moe
 torch.cuda.is_available = lambda: True
 print(fused_moe._tuner()[1])"""
     assert printed_by(program)[0] == "cuda"
@@ -252,9 +252,13 @@ def test_a_hipblaslt_row_names_its_kernel_and_is_not_activated_on_another_build(
     library.write_text("one build")
     monkeypatch.setenv("STAND_IN_HIPBLASLT", str(library))
     cli.tune(cli.shapes("32,320,256"), *ATOM, "--trials", 12)
-    cli("pin", cli.session, trial_of(cli.load(), 1, "hipblaslt", solidx=7).id)
+    # Which solutions the search reaches depends on their timings.
+    timed = (t for t in cli.load().trials.values() if t.state == "complete")
+    solution = next(t for t in timed if t.provider == "hipblaslt" and t.params["solidx"] >= 0)
+    cli("pin", cli.session, solution.id)
     export_formats.write(cli.load(), "stack", Path("out"))
-    assert rows_of(Path("out/bf16_tuned_gemm.csv").read_text())[-1]["kernelName"] == "Cijk_7"
+    row = rows_of(Path("out/bf16_tuned_gemm.csv").read_text())[-1]
+    assert row["kernelName"] == f"Cijk_{solution.params['solidx']}"
 
     program = "import os; print(os.environ.get('AITER_CONFIG_GEMM_BF16'))"
     assert printed_by(program, [". out/activate.sh"])[0].endswith("out/bf16_tuned_gemm.csv")

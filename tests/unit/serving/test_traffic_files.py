@@ -119,7 +119,8 @@ def test_a_bad_record_is_refused_with_its_place(records, cause):
 
 
 def test_only_what_is_needed_of_a_file_is_read(monkeypatch):
-    Path(written(trace(20_000))).open("a").write("not JSON")
+    with Path(written(trace(20_000))).open("a") as file:
+        file.write("not JSON")
     assert len(read("traffic.jsonl", first=3).turns) == 3
     monkeypatch.setattr(recording, "MOST_REQUESTS", 50)
     assert "its first 50 requests" in read("traffic.jsonl").unread
