@@ -3,7 +3,7 @@
 import random
 from typing import Any
 
-QUESTIONS = 600
+QUESTIONS = 300
 COLOURS = ("red", "green", "blue", "black", "white", "brown", "yellow", "pink", "grey", "purple")
 THINGS = ("hat", "car", "door", "cup", "boat", "shirt", "box", "chair", "pen", "bag", "bird", "key")
 
