@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -29,6 +30,7 @@ parser.add_argument("--context", type=int, help="shared by the sequences, as in 
 parser.add_argument("--async-scheduling", action=argparse.BooleanOptionalAction)
 parser.add_argument("--fits", type=int, default=1 << 30)
 parser.add_argument("--kv-cache-dtype", choices=["auto", "fp8"])
+parser.add_argument("--quantization", choices=["fp8", "awq"], help="fast, and awq adds badly")
 parser.add_argument("--api-key", nargs="+")
 parser.add_argument("--idle")
 parser.add_argument("--profiler-config", type=json.loads)
@@ -38,6 +40,7 @@ fault = options.fault
 asked = arrived = 0
 all_have_arrived = asyncio.Event()
 table = os.environ.get("AITER_CONFIG_GEMM_BF16", "")
+options.token_ms /= {"fp8": 6, "awq": 40}.get(options.quantization, 1)
 has_a_table = fault != "deaf" and Path(table).is_file()
 
 
@@ -51,8 +54,22 @@ def event(text, usage=None, finish=None):
     return f"data: {json.dumps({'choices': choices, 'usage': usage})}\n\n".encode()
 
 
+def add_up(body, writer):
+    """Answers an accuracy gate's question, which is a sum. It has no chat template."""
+    if "prompt" not in body:
+        writer.write(b'HTTP/1.0 400 No\r\n\r\n{"error": "no chat template"}')
+        return
+    first, second = map(int, re.findall(r"\d+", body["prompt"]))
+    is_wrong = first % {"awq": 2}.get(options.quantization, 10) == 0
+    reply = {"choices": [{"text": f" {first + second + is_wrong}"}]}
+    writer.write(b"HTTP/1.0 200 OK\r\n\r\n" + json.dumps(reply).encode())
+
+
 async def complete(body, writer):
     global asked, arrived
+    if body.get("stream") is False:
+        add_up(body, writer)
+        return
     asked += 1
     count = body["max_tokens"]
     is_load = count > 1

@@ -13,6 +13,7 @@ from rocmtune.core.inputs.detection import InputOptions, read_inputs
 from rocmtune.core.inputs.landscape import read_landscape
 from rocmtune.core.kernels.runtime.winners_file import read_winners
 from rocmtune.core.profiles.readers import read_traces
+from rocmtune.core.serving.accuracy.questions import read_questions
 from rocmtune.core.serving.bench_results import read_sweeps
 from rocmtune.core.serving.run_config import describe
 from rocmtune.core.serving.traffic import recording
@@ -34,6 +35,8 @@ READERS = {
     "prompts.jsonl": read_prompts,
     "traffic.jsonl": lambda path: recording.read(path, 8),
     "traffic.csv": lambda path: recording.read(path, 8),
+    "questions.jsonl": read_questions,
+    "questions.csv": read_questions,
     "bench.json": lambda path: read_sweeps([path], 1),
     "rows.csv": lambda path: results_table.read_rows(path, INPUTS),
     "probe.json": probe_cache.read,

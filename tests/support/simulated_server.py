@@ -4,13 +4,14 @@ import math
 import random
 from dataclasses import replace
 
+from support.gates import score_on
 from support.servers import launch_of, model_folder, server_session
 from support.sessions import amd_environment
 
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session.records import Answer, Device
 from rocmtune.core.session.settings import Settings
-from rocmtune.core.tuning.server import answer_checks, budget, planner, server_verdict, study
+from rocmtune.core.tuning.server import answer_checks, budget, gate_checks, planner, server_verdict, study
 from rocmtune.core.tuning.server.recorder import LaunchRecorder
 
 LAUNCH_S = 300.0
@@ -34,9 +35,14 @@ def simulate(folder, speed=speed_of, noise=0.01, tables=None, faults=None, **set
 
 
 def carry_on(
-    writer, speed=speed_of, noise=0.01, lies=lambda by_role: False, fails=lambda step: None
+    writer,
+    speed=speed_of,
+    noise=0.01,
+    lies=lambda by_role: False,
+    fails=lambda step: None,
+    forgets=lambda by_role: 0,
 ):
-    """`fails` gives the cause of a launch's failure, or None."""
+    """`fails` gives the cause of a launch's failure, and `forgets` the questions that it loses."""
     session, recorder = writer.session, LaunchRecorder(writer)
     target, luck = session.server_target, random.Random(f"luck {session.settings.seed}")
     command, can_propose = ServerCommand(target.server), True
@@ -64,6 +70,8 @@ def carry_on(
             if answer_checks.is_to_be_asked(session, step.trial, launch):
                 text = "nonsense" if lies(by_role) else "sense"
                 launch.answers = {4: [Answer(prompt, [text]) for prompt in range(24)]}
+            if gate_checks.is_to_be_scored(session, step.trial, launch):
+                launch.score = score_on(target.server.accuracy, forgets(by_role))
             if cause := fails(step):
                 launch.state, launch.cause, launch.failure = "failed", cause, f"it failed: {cause}"
             launch.repeat, launch.rival_id = step.repeat, step.rival and step.rival.id

@@ -5,15 +5,18 @@ import random
 from dataclasses import replace
 
 import pytest
+from support.gates import score_on, sums
 from support.servers import launch_of, model_folder, server_session
 from support.simulated_server import NODE, figures
 
 from rocmtune.core.serving.load import agreement
+from rocmtune.core.serving.run_config import describe
 from rocmtune.core.session.optimization import PHASES, VERIFYING, Change, Phase
 from rocmtune.core.session.records import Answer, LoadResult
-from rocmtune.core.tuning.optimize import changes, time_plan, wording
+from rocmtune.core.tuning.optimize import changes, gate_scores, time_plan, wording
 from rocmtune.core.tuning.optimize.time_plan import OutOfTimeError
 from rocmtune.core.tuning.optimize.verification import Verification
+from rocmtune.core.tuning.server import gate_checks
 from rocmtune.core.tuning.server.budget import typical_launch_s
 
 LAUNCH_S = 300
@@ -42,8 +45,8 @@ def answers(noise=0.0, seed=0, *, as_text=False, repeats=1, stray=False):
 RIGHT, WRONG = answers(), answers(1.0)
 
 
-def session_of(folder, names, phases=VERIFYING, command="vllm serve {} -tp 8", **settings):
-    tables = {"server": {"command": command.format(model_folder())}}
+def session_of(folder, names, phases=VERIFYING, command="vllm serve {} -tp 8", gate=None, **settings):
+    tables = {"server": {"command": command.format(model_folder())}, "accuracy": gate or {}}
     writer = server_session(folder, tables, NODE, **settings)
     writer.save(*(Phase(name=name) for name in phases))
     for name in names:
@@ -52,8 +55,11 @@ def session_of(folder, names, phases=VERIFYING, command="vllm serve {} -tp 8", *
     return writer
 
 
-def verify(writer, speed_of, *, noise=0.01, seed=0, launches=None, is_killed=False):
-    """`speed_of` takes the changes' names, and gives a factor, `lies` or `fails`."""
+def verify(writer, speed_of, *, noise=0.01, seed=0, launches=None, is_killed=False, lost=None):
+    """`speed_of` takes the changes' names, and gives a factor, `lies` or `fails`.
+
+    `lost` gives the number of the accuracy gate's questions that a change loses, by its name.
+    """
     session, luck = writer.session, random.Random(seed)
     phase = session.phases["verify"]
     phase.budget_s = launches and launches * LAUNCH_S
@@ -68,8 +74,11 @@ def verify(writer, speed_of, *, noise=0.01, seed=0, launches=None, is_killed=Fal
         elif check.stage == "audit":
             check.answers = dict.fromkeys((8, 16), WRONG if speed == "lies" else RIGHT)
             check.signs_seen = {e.id: int(e.name != "UNUSED") for e in applied if e.signs}
-        else:
+        elif check.stage != "score":
             check.results = [LoadResult(16, figures(16, speed * luck.lognormvariate(0, noise)))]
+        if not check.failure and gate_scores.is_to_be_scored(session, check):
+            forgotten = sum((lost or {}).get(each.name, 0) for each in applied)
+            check.score = score_on(session.server_target.server.accuracy, forgotten)
         check.wall_s, phase.spent_s = LAUNCH_S, phase.spent_s + LAUNCH_S
         writer.save(check)
         if is_killed:
@@ -256,3 +265,62 @@ def test_an_idle_change_is_not_kept_because_noise_hid_the_gain_of_another(tmp_pa
         kept += [change.name for change in changes.kept(writer.session)]
         writer.close()
     assert kept.count("GAINS") >= 15 and kept.count("IDLE") <= 1
+
+
+FP8, KV = "--quantization=fp8", "--kv-cache-dtype=fp8"
+
+
+def each_gains(names):
+    return "lies" if "CORRUPTS" in names else 1.2 ** len(names - {"IDLE"})
+
+
+def kept_of(fates):
+    return {name for name, (state, _) in fates.items() if state == "kept"}
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_the_gate_drops_only_the_lossy_change_that_loses_accuracy(tmp_path, is_killed):
+    writer = session_of(tmp_path, [FP8, "GAINS", KV], gate={"questions": sums()})
+    fates = verify(writer, each_gains, lost={FP8: 80, KV: 3}, is_killed=is_killed)
+    assert kept_of(fates) == {"GAINS", KV}
+    assert "does not pass the accuracy gate: 72.0% " in fates[FP8][1]
+    accuracy = wording.verdict_of(writer.session).accuracy
+    assert (accuracy.score.value, accuracy.baseline_score.value) == (0.797, 0.8)
+
+
+def test_lossy_changes_that_pass_alone_are_not_kept_together_if_their_sum_fails(tmp_path):
+    writer = session_of(tmp_path, [FP8, KV], gate={"questions": sums(4000)})
+    assert kept_of(verify(writer, each_gains, lost={FP8: 45, KV: 45})) == {FP8}
+
+
+def test_what_is_left_without_an_idle_change_passes_the_gate_itself(tmp_path):
+    writer = session_of(tmp_path, [FP8, "IDLE"], gate={"questions": sums()})
+    assert kept_of(verify(writer, each_gains)) == {FP8}
+    assert [1] in [check.change_ids for check in writer.session.checks.values() if check.score]
+
+
+def test_the_gate_does_not_excuse_a_change_that_is_not_lossy(tmp_path):
+    writer = session_of(tmp_path, ["CORRUPTS", FP8], gate={"questions": sums()})
+    fates = verify(writer, each_gains)
+    assert kept_of(fates) == {FP8} and "it harms answers" in fates["CORRUPTS"][1]
+
+
+def test_without_a_lossy_change_nothing_is_scored(tmp_path):
+    writer = session_of(tmp_path, ["GAINS"], gate={"questions": sums()})
+    assert kept_of(verify(writer, each_gains)) == {"GAINS"}
+    assert not any(check.score for check in writer.session.checks.values())
+
+
+@pytest.mark.parametrize(
+    ("count", "max_loss", "kept"), [(1000, "10%", {FP8}), (1001, "10%", {FP8}), (1001, "2%", set())]
+)
+def test_another_gate_judges_the_changes_again(tmp_path, count, max_loss, kept):
+    writer = session_of(
+        tmp_path, [FP8], gate={"questions": sums(), "max_loss": "2%" if kept else "10%"}
+    )
+    assert kept_of(verify(writer, each_gains, lost={FP8: 40})) == {FP8} - kept
+    gate = {"questions": sums(count), "max_loss": max_loss}
+    run = describe(None, {"server": {"command": "vllm serve m"}, "accuracy": gate}).run
+    assert gate_checks.adopt(writer, writer.session.server_target, run.accuracy)
+    gate_scores.verify_again(writer)
+    assert kept_of(verify(writer, each_gains, lost={FP8: 40})) == kept
