@@ -31,6 +31,7 @@ parser.add_argument("--async-scheduling", action=argparse.BooleanOptionalAction)
 parser.add_argument("--fits", type=int, default=1 << 30)
 parser.add_argument("--kv-cache-dtype", choices=["auto", "fp8"])
 parser.add_argument("--quantization", choices=["fp8", "awq"], help="fast, and awq adds badly")
+parser.add_argument("--dtype", help="half adds badly too")
 parser.add_argument("--api-key", nargs="+")
 parser.add_argument("--idle")
 parser.add_argument("--profiler-config", type=json.loads)
@@ -60,7 +61,7 @@ def add_up(body, writer):
         writer.write(b'HTTP/1.0 400 No\r\n\r\n{"error": "no chat template"}')
         return
     first, second = map(int, re.findall(r"\d+", body["prompt"]))
-    is_wrong = first % {"awq": 2}.get(options.quantization, 10) == 0
+    is_wrong = first % (2 if options.quantization == "awq" or options.dtype == "half" else 10) == 0
     reply = {"choices": [{"text": f" {first + second + is_wrong}"}]}
     writer.write(b"HTTP/1.0 200 OK\r\n\r\n" + json.dumps(reply).encode())
 

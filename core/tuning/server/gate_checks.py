@@ -5,7 +5,7 @@ is scored only when it is about to be confirmed. Scores are kept with the digest
 after a change of the gate, those of the old one are simply not found.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.serving.accuracy import gate_table, noninferiority
@@ -109,6 +109,16 @@ def rejected_with(session: Session, params: Params) -> Trial | None:
     return next(
         (t for t in rejected if gated_changes(run, t.params).items() <= params.items()), None
     )
+
+
+def fallbacks(session: Session) -> Iterator[tuple[Trial, Params]]:
+    """Yields each rejected trial with its settings less one lossy one, where those could pass."""
+    for trial in (t for t in session.trials.values() if t.accuracy and not t.accuracy.has_passed):
+        command = ServerCommand(_run_of(session))
+        for name in gated_changes(command.run, trial.params):
+            params = trial.params | {name: command.baseline_value(name)}
+            if not rejected_with(session, params):
+                yield trial, params
 
 
 def judge(writer: Writer, target: Target) -> None:

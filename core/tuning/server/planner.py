@@ -110,7 +110,7 @@ class Planner:
                 # The gate is new, and may turn out to be useless.
                 search_step = self._score_of(self._baseline) or search_step
             return "searching", search_step
-        if relaunch := self._relaunch():
+        if relaunch := self._fallback() or self._relaunch():
             return "finalising", relaunch
         if not self._baseline.paused and (confirmation := self._confirm()):
             return "confirming", confirmation
@@ -196,6 +196,27 @@ class Planner:
         if self._phase or not (self._rivals and self._rivals[0].awaits_the_gate):
             return 0.0
         return 2 * self._budget.launch_s + gate_checks.scoring_s(self._session)
+
+    def _fallback(self) -> LaunchStep | TrimStep | None:
+        """Measures a trial that the accuracy gate has rejected without each lossy setting in turn.
+
+        The gate does not say which of them did the harm, and the others may be worth keeping.
+        """
+        session = self._session
+        needed_s = (2 * FEWEST_PAIRS + 2) * self._budget.launch_s + gate_checks.scoring_s(session)
+        if self._phase or self._left_s < needed_s:
+            return None
+        assert session.run.environment is not None
+        for rejected, params in gate_checks.fallbacks(session):
+            if (trial := trial_with(session, self._target, params)) is None:
+                space = search_space(self._command, len(session.run.environment.devices))
+                if space.is_valid(params):
+                    return TrimStep(rejected, Trimming(rejected, self._loads[-1], params))
+                continue
+            is_out = trial.state == "failed" or trial.paused or session.is_pruned(trial)
+            if not (is_out or trial.is_baseline or "precise" in trial.results):
+                return LaunchStep(trial, "precise", self._loads)
+        return None
 
     def _relaunch(self) -> ServerStep | None:
         """Launches the next leader again, since the best of many noisy launches was lucky."""
@@ -330,7 +351,9 @@ class Planner:
     def loads_to_confirm(self, trial: Trial) -> tuple[float, ...]:
         """Returns each side's best load, and any other that may in truth be the baseline's best."""
         objective = self._target.objective
-        its_sweep = points.points_of(self._session, trial, points.SEARCH_STAGES)
+        # The leader that a trial was trimmed from may have failed since, and its sweep still holds.
+        launches = points.complete_launches(self._session, trial, points.SEARCH_STAGES)
+        its_sweep = points.pooled(self._command.run, launches)
         if not its_sweep and trial.trimmed_from:
             return self.loads_to_confirm(self._session.trials[trial.trimmed_from])
         ours = points.operating_point(its_sweep, objective)

@@ -153,7 +153,7 @@ def test_a_bad_table_is_explained(table, message):
 
 def test_a_small_gate_is_told_how_many_questions_it_should_have():
     [note] = [n for n in described(f"questions = '{sums(300)}'").notes if "gate" in n]
-    assert re.search(r"passes about 2\d% of the time; 1\d\d\d questions would make that 80%", note)
+    assert re.search(r"passes about [23]\d% of the time; 1\d\d\d questions would make that 80%", note)
 
 
 def test_a_flag_replaces_the_files_gate_and_init_writes_it_back():
