@@ -116,9 +116,9 @@ class AccuracyVerdict:
     @property
     def text(self) -> str:
         """Returns both scores, their difference with its interval, and what follows from that."""
-        # Subtracting from 0 keeps a change of nothing from being shown as -0.0.
+        # Adding 0 keeps a change of nothing from being shown as -0.0.
         change, least, most = (
-            0 + round(0 - 100 * each, 1)
+            0 + round(-100 * each, 1)
             for each in (self.loss.value, self.loss.high, self.loss.low)
         )
         finding = {"passed": "ruled out", "failed": "shown", "inconclusive": "not ruled out"}
@@ -129,8 +129,9 @@ class AccuracyVerdict:
         )
         return (
             f"{self.score.text} against the baseline's {self.baseline_score.text}, a change of "
-            f"{change:+.1f} points ({least:+.1f} to {most:+.1f}) on {self.basis}; a loss of over "
-            f"{points_text(self.max_loss)} is {finding[self.outcome]}{advice}"
+            f"{change:+.1f} points ({100 * (1 - self.alpha):.4g}% interval {least:+.1f} to "
+            f"{most:+.1f}) on {self.basis}; a loss of over {points_text(self.max_loss)} is "
+            f"{finding[self.outcome]}{advice}"
         )
 
     @property

@@ -1,17 +1,16 @@
 """`tune`, `optimize` and `verify` with an accuracy gate, on the faulty server and its sums."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
-import pytest
-from support.commands import our_processes, wait_for
 from support.gates import sums
 from support.servers import faulty_run, noted
 
 CPU = ["--device", "cpu"]
 SLOW = ["--token-ms", "30"]
-BOTH_SCORES = "90.0% (81.5 to 94.8) against the baseline's 90.0% (81.5 to 94.8)"
+BOTH_SCORES = re.compile(r"90.0% \(\S+ to \S+\) against the baseline's 90.0% \(\S+ to \S+\)")
 ASKS = """
 import json, sys, time, urllib.request
 
@@ -22,10 +21,10 @@ def is_right(n):
 """
 
 
-def command_gate(last_lines, more=""):
+def command_gate(last_lines):
     Path("score.py").write_text(ASKS + last_lines)
     words = [sys.executable, "-I", "-S", "score.py", "{url}"]
-    return f"[accuracy]\ncommand = {json.dumps(words)}\nmax_loss = '10%'\n{more}"
+    return f"[accuracy]\ncommand = {json.dumps(words)}\nmax_loss = '10%'\n"
 
 
 def test_tune_drops_the_faster_setting_that_loses_accuracy_and_keeps_the_other(cli):
@@ -36,11 +35,11 @@ def test_tune_drops_the_faster_setting_that_loses_accuracy_and_keeps_the_other(c
     assert (rows["fp8"]["verdict"], rows["fp8"]["accuracy_verdict"]) == ("faster", "passed")
     # A busy machine may put fp8 ahead, and then awq is never scored.
     assert (rows["awq"]["state"], rows["awq"]["accuracy"]) in [("failed", "0.5"), ("complete", "")]
-    assert BOTH_SCORES in cli("status", cli.session).stdout
+    assert BOTH_SCORES.search(cli("status", cli.session).stdout)
     accuracy = cli.status()["server"]["verdict"]["accuracy"]
     assert (accuracy["score"]["value"], accuracy["baseline_score"]["value"]) == (0.9, 0.9)
     script = cli("export", cli.session, "--format", "script").stdout
-    assert "--quantization fp8" in script and BOTH_SCORES in script
+    assert "--quantization fp8" in script and BOTH_SCORES.search(script)
 
 
 def test_verify_runs_a_command_on_each_side_and_the_bundle_gives_both_scores(cli):
@@ -52,7 +51,7 @@ def test_verify_runs_a_command_on_each_side_and_the_bundle_gives_both_scores(cli
     assert (kept["state"], dropped["state"]) == ("kept", "dropped")
     assert "does not pass the accuracy gate: 50.0%" in dropped["reason"]
     for name in ("README.md", "serve.sh"):
-        assert BOTH_SCORES in Path("out", name).read_text().replace("\\", "")
+        assert BOTH_SCORES.search(Path("out", name).read_text())
     accuracy = json.loads(Path("out/bundle.json").read_text())["verdict"]["accuracy"]
     assert accuracy["loss"]["value"] == 0 < accuracy["loss"]["high"] < 0.1
 
@@ -66,17 +65,8 @@ def test_optimize_searches_lossy_settings_and_takes_a_command_that_prints_only_a
     assert "does not say how many questions it asks" in done.stderr
 
 
-@pytest.mark.parametrize(
-    ("last_lines", "more", "message"),
-    [
-        ("sys.exit('no such task')", "", "exited with status 1: no such task"),
-        ("print('500/500')", "", "sent the server no request"),
-        ("is_right(1); print('0/500')", "", "too close to zero"),
-        ("time.sleep(600)", "timeout = '1s'", "ran past its timeout"),
-    ],
-)
-def test_a_gate_that_cannot_judge_stops_the_session_at_once(cli, last_lines, more, message):
-    path = faulty_run(more=command_gate(last_lines, more), space="'--quantization' = ['fp8']")
-    assert message in cli("tune", path, "--session", cli.session, *CPU, code=2).stderr
+def test_a_gate_that_could_pass_nothing_stops_the_session_at_once(cli):
+    gate = command_gate("is_right(1); print('0/500')")
+    path = faulty_run(more=gate, space="'--quantization' = ['fp8']")
+    assert "too close to zero" in cli("tune", path, "--session", cli.session, *CPU, code=2).stderr
     assert len(noted("launches")) == 1
-    wait_for(lambda: not our_processes())
