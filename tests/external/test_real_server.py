@@ -3,14 +3,22 @@
 import json
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 from small_model import MODEL_ID, write_gguf
 from support.commands import our_processes, wait_for
-from support.paths import ROOT
-from support.servers import optimize_through_kills, serves
+from support.paths import EXAMPLES, ROOT
+from support.servers import command_of, optimize_through_kills, serves
 from support.traffic import chat, written
+
+from rocmtune.core.serving.accuracy.jobs import ScoreJob
+from rocmtune.core.serving.accuracy.scorer import Scorer
+from rocmtune.core.serving.load import readiness
+from rocmtune.core.serving.load.jobs import ReadyJob
+from rocmtune.core.serving.process import free_ports
+from rocmtune.core.session.accuracy import Gate
 
 INSTALLED_BY_SCRIPT = ROOT / ".venv" / "llama.cpp" / "bin"
 CORRUPTING = "--override-kv=gpt2.attention.layer_norm_epsilon=float:1"
@@ -121,3 +129,38 @@ def test_the_loop_keeps_a_real_gain_and_rejects_two_planted_changes(cli, llama):
     assert "no profiler" in notes["profile"] and "loads no tuned kernels" in notes["kernels"]
     started = serves(cli.session / "bundle/serve.sh", llama)
     assert "--ubatch-size 256" in started and "override" not in started and "timeout" not in started
+
+
+@pytest.fixture
+def whole_model(llama):
+    """Serves all of the model's layers, which it needs to answer, and gives the server's URL."""
+    write_gguf(Path("small.gguf"))
+    [port] = free_ports(1)
+    with subprocess.Popen([*llama.split(), "--host", "127.0.0.1", "--port", str(port)]) as server:
+        try:
+            url, run = f"http://127.0.0.1:{port}", command_of(llama).run
+            yield readiness.wait_for_a_token(ReadyJob(url, run, 120)).url
+        finally:
+            server.terminate()
+
+
+@pytest.mark.timeout(600)
+def test_a_real_models_answers_are_graded(whole_model):
+    prompt = "I saw: red hat, blue car, green door. I saw: red hat, blue"
+    entries = [{"prompt": prompt, "answer": "car"}, {"prompt": f"{prompt} car,", "answer": "cup"}]
+    Path("recall.json").write_text(json.dumps(entries))
+    gate = Gate(questions="recall.json")
+    job = ScoreJob(gate=gate, url=whole_model, model="m", is_chat=False, max_tokens=2)
+    assert Scorer(job).run().outcomes == {"0": 1, "1": 0}
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.skipif(not shutil.which("lm_eval"), reason="lm_eval, of lm-eval[api], is not on PATH")
+def test_the_example_scores_each_question_with_lm_evaluation_harness(whole_model, monkeypatch):
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(Path("datasets").absolute()))
+    python = Path(shutil.which("lm_eval")).with_name("python")
+    task = ["--tasks", "recall", "--include_path", EXAMPLES / "lm_eval_tasks", "--limit", 12]
+    command = tuple(map(str, [python, EXAMPLES / "lm_eval_gate.py", "{url}", "{model}", *task]))
+    job = ScoreJob(gate=Gate(command=command), command=command, url=whole_model, model="m")
+    found = Scorer(job).run()
+    assert len(found.outcomes) == 12 and found.value > 0.5
