@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -138,8 +139,8 @@ def whole_model(llama):
     [port] = free_ports(1)
     with subprocess.Popen([*llama.split(), "--host", "127.0.0.1", "--port", str(port)]) as server:
         try:
-            url, run = f"http://127.0.0.1:{port}", command_of(llama).run
-            yield readiness.wait_for_a_token(ReadyJob(url, run, 120)).url
+            run = command_of(llama, load={"input_tokens": 8, "output_tokens": 4}).run
+            yield readiness.wait_for_a_token(ReadyJob(f"http://127.0.0.1:{port}", run, 120)).url
         finally:
             server.terminate()
 
@@ -152,6 +153,8 @@ def test_a_real_models_answers_are_graded(whole_model):
     gate = Gate(questions="recall.json")
     job = ScoreJob(gate=gate, url=whole_model, model="m", is_chat=False, max_tokens=2)
     assert Scorer(job).run().outcomes == {"0": 1, "1": 0}
+    in_a_chat = Scorer(replace(job, is_chat=None)).run()
+    assert in_a_chat.is_chat and len(in_a_chat.outcomes) == 2
 
 
 @pytest.mark.timeout(600)
