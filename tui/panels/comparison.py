@@ -50,12 +50,19 @@ class TrialComparisonPanel(TextPanel[ServerState]):
 def _verdict(
     session: Session, trial: Trial, other: Trial | None, load: float | None
 ) -> Iterator[Piece]:
-    """Yields the trial's failure, or its verdict if the figures below are the ones it came from."""
+    """Yields the trial's failure, or its verdict if the figures below are the ones it came from.
+
+    What the accuracy gate has found follows.
+    """
     verdict = session.verdicts.get(trial.id)
     if trial.failure:
         yield f"{trial.failure}\n", "error"
     elif verdict and other and other.is_baseline and load in (None, verdict.load):
         yield f"{verdict_text(verdict)}, {verdict.pairs} pairs\n", tone_of(verdict.outcome)
+    if trial.accuracy and trial.accuracy.has_passed:
+        yield f"{trial.accuracy.line}\n", "plain"
+    elif trial.awaits_the_gate and not trial.failure:
+        yield "it is lossy, and has not been through the accuracy gate\n", "faint"
 
 
 def _side_by_side(
@@ -85,8 +92,6 @@ def _history(session: Session, trial: Trial) -> Iterator[Piece]:
         yield f"\nwhy: {trial.reason}\n", "plain"
     if trial.answers:
         yield f"\nanswers hold: {trial.answers}\n", "plain"
-    if trial.accuracy and trial.accuracy.has_passed:
-        yield f"\n{trial.accuracy.line}\n", "plain"
     swept = points.points_of(session, trial)
     yield "\nmeans over all of its launches:" if swept else "", "faint"
     for point in swept:

@@ -10,7 +10,6 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.io.display import duration_text
 from rocmtune.core.serving.accuracy import gate_table, noninferiority
 from rocmtune.core.serving.accuracy.jobs import MOST_SHARE_UNANSWERED, ScoreJob
-from rocmtune.core.serving.load import agreement
 from rocmtune.core.serving.load.jobs import Endpoint
 from rocmtune.core.session import points
 from rocmtune.core.session.accuracy import Gate, Score
@@ -19,7 +18,7 @@ from rocmtune.core.session.store import Writer
 from rocmtune.core.tuning.server.lifecycle import LaunchError, Server, Steps
 
 _USUAL_MAX_TOKENS = 2048
-_FEWEST_STREAMS = 4
+_FEWEST_STREAMS, _MOST_STREAMS = 4, 256
 # With these fields a load makes its replies random or of one length, which would spoil answers.
 _OF_A_LOAD_ONLY = (
     *("ignore_eos", "min_tokens", "max_completion_tokens", "n_predict", "skip_special_tokens"),
@@ -88,7 +87,7 @@ def _job(
     # The baseline's context sets the length for both sides, and leaves half to the question.
     room = run.capacities.get("context", 2 * _USUAL_MAX_TOKENS) // 2
     # A batch's size chooses its kernels, so the questions come as densely as the load does.
-    streams = max(_FEWEST_STREAMS, *agreement.batch_sizes(run.traffic, run.traffic.loads))
+    streams = min(max(_FEWEST_STREAMS, run.traffic.most_streams), _MOST_STREAMS)
     request = {name: v for name, v in endpoint.request.items() if name not in _OF_A_LOAD_ONLY}
     return ScoreJob(
         gate=gate,

@@ -58,8 +58,9 @@ def test_a_table_reads_the_same_after_a_spreadsheet():
     assert [each.answers for each in expected] == [("B",), ("B",), ("A",)]
     assert chance_of(expected) == pytest.approx(1 / 3)
     saved = (
-        "\ufeffOur quiz\r\n\r\nQuestion;A;B;C;Answer\r\nWhich is a metal, of these?;wood;iron;glass;b"
-        "\r\nWhich is the largest?;7;12;9;B\r\n;;;;\r\nWhich is served in a café?;coffee;sand;rope;A"
+        "\ufeffOur quiz\r\n\r\nQuestion;A;B;C;Answer\r\n"
+        "Which is a metal, of these?;wood;iron;glass;b\r\nWhich is the largest?;7;12;9;B\r\n"
+        ";;;;\r\nWhich is served in a café?;coffee;sand;rope;A"
     )
     assert read(saved, "quiz.csv") == expected
 
