@@ -78,7 +78,7 @@ def main() -> None:
         scores = scores_in(Path(folder), options.metric, options.filter)
     if not scores:
         sys.exit("lm_eval scored no question; check --tasks")
-    print(json.dumps({"scores": scores}))
+    sys.stdout.write(json.dumps({"scores": scores}) + "\n")
 
 
 if __name__ == "__main__":

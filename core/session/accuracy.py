@@ -118,8 +118,7 @@ class AccuracyVerdict:
         """Returns both scores, their difference with its interval, and what follows from that."""
         # Adding 0 keeps a change of nothing from being shown as -0.0.
         change, least, most = (
-            0 + round(-100 * each, 1)
-            for each in (self.loss.value, self.loss.high, self.loss.low)
+            0 + round(-100 * each, 1) for each in (self.loss.value, self.loss.high, self.loss.low)
         )
         finding = {"passed": "ruled out", "failed": "shown", "inconclusive": "not ruled out"}
         advice = (

@@ -11,7 +11,14 @@ from support.sessions import amd_environment
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session.records import Answer, Device
 from rocmtune.core.session.settings import Settings
-from rocmtune.core.tuning.server import answer_checks, budget, gate_checks, planner, server_verdict, study
+from rocmtune.core.tuning.server import (
+    answer_checks,
+    budget,
+    gate_checks,
+    planner,
+    server_verdict,
+    study,
+)
 from rocmtune.core.tuning.server.recorder import LaunchRecorder
 
 LAUNCH_S = 300.0

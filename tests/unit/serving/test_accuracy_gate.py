@@ -32,8 +32,16 @@ def read(text, name="questions.jsonl"):
 @pytest.mark.parametrize(
     ("entry", "answers", "kind"),
     [
-        ({"question": "q", "answer": "2 * 600 = <<2*600=1200>>1200\n#### 1,200"}, "1,200", "number"),
-        ({"problem": "q", "solution": r"So it is $\boxed{\frac{1}{2}}$."}, r"\frac{1}{2}", "number"),
+        (
+            {"question": "q", "answer": "2 * 600 = <<2*600=1200>>1200\n#### 1,200"},
+            "1,200",
+            "number",
+        ),
+        (
+            {"problem": "q", "solution": r"So it is $\boxed{\frac{1}{2}}$."},
+            r"\frac{1}{2}",
+            "number",
+        ),
         ({"question": "q", "answer": 0}, "0", "number"),
         ({"question": "q", "choices": METALS, "answer": 1}, "B", "choice"),
         ({"question": "q", "options": METALS, "answer": "iron"}, "B", "choice"),
@@ -154,7 +162,9 @@ def test_a_bad_table_is_explained(table, message):
 
 def test_a_small_gate_is_told_how_many_questions_it_should_have():
     [note] = [n for n in described(f"questions = '{sums(300)}'").notes if "gate" in n]
-    assert re.search(r"passes about [23]\d% of the time; 1\d\d\d questions would make that 80%", note)
+    assert re.search(
+        r"passes about [23]\d% of the time; 1\d\d\d questions would make that 80%", note
+    )
 
 
 def test_a_flag_replaces_the_files_gate_and_init_writes_it_back():

@@ -45,7 +45,9 @@ def answers(noise=0.0, seed=0, *, as_text=False, repeats=1, stray=False):
 RIGHT, WRONG = answers(), answers(1.0)
 
 
-def session_of(folder, names, phases=VERIFYING, command="vllm serve {} -tp 8", gate=None, **settings):
+def session_of(
+    folder, names, phases=VERIFYING, command="vllm serve {} -tp 8", gate=None, **settings
+):
     tables = {"server": {"command": command.format(model_folder())}, "accuracy": gate or {}}
     writer = server_session(folder, tables, NODE, **settings)
     writer.save(*(Phase(name=name) for name in phases))

@@ -51,7 +51,7 @@ def test_lossy_settings_that_hold_the_score_win_and_every_output_gives_both_scor
     both = "79.5% (76.9 to 81.9) against the baseline's 80.0% (77.4 to 82.4)"
     assert both in export_formats.text_of(writer.session, "script")
     assert both in export_formats.text_of(writer.session, "markdown")
-    assert any(both in line for line in ServerView(writer.session).status_text())
+    assert both in ServerView(writer.session).status_text()
     [row] = rows_of(export_formats.text_of(writer.session, "best"))
     assert (row["accuracy_verdict"], row["accuracy"]) == ("passed", "0.795")
     assert float(row["accuracy_loss_low"]) < 0.005 < float(row["accuracy_loss_high"]) < 0.02
