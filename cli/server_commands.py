@@ -18,6 +18,8 @@ from rocmtune.core.io.display import printable
 from rocmtune.core.secrets import NOTIFY_VARIABLE
 from rocmtune.core.serving import space, template
 from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.serving.deployments import reader
+from rocmtune.core.session.outputs import check_output
 from rocmtune.core.session.settings import Settings
 from rocmtune.core.tuning.optimize.time_plan import outlook_text
 from rocmtune.core.tuning.server.additions import settings_in
@@ -28,19 +30,35 @@ _PATH = click.Path(path_type=Path)
 
 
 @click.command()
-@click.option("--from-command", "command", metavar="'vllm serve ...'", help="What you run today.")
+@click.option("--from-command", "command", metavar="TEXT", help="What you run today, as it is.")
+@click.option(
+    "--from-file", type=_PATH, metavar="FILE", help="A script, Compose file or Kubernetes manifest."
+)
+@click.option("--pick", metavar="N|NAME", help="Which server, if it starts several.")
 @options.server_options
 @options.budget_options
 @click.option("--gpu", type=options.PART, help="The part whose default space it shows [mi300x].")
 @click.option("-o", "--output", type=_PATH, default="run.toml", metavar="FILE", help="[run.toml]")
-def init(output: Path, gpu: str | None, **values: Any) -> None:
-    """Write a commented run file for a server, from your own launch command."""
+def init(
+    output: Path, gpu: str | None, from_file: Path | None, pick: str | None, **values: Any
+) -> None:
+    """Write a commented run file for a server, from your own command, script or manifest."""
     tables = requests.to_server_tables(values)
-    if "server" not in tables:
-        raise InputError("give --from-command 'vllm serve …', or --framework and --model")
+    text, framework, imported = values["command"], values["framework"], None
+    if text and from_file:
+        raise InputError("give --from-command or --from-file, not both")
+    if from_file:
+        check_output(output, inputs=[from_file])
+        imported = reader.from_file(from_file, framework, pick)
+    elif text:
+        imported = reader.from_text(text, framework, pick)
+    elif "server" not in tables:
+        raise InputError(
+            "give --from-command 'vllm serve …', --from-file FILE, or --framework and --model"
+        )
     budget = {"time": values["time_s"], "trials": values["trials"], "strategy": values["strategy"]}
     tables["search"] = tables.get("search", {}) | {n: v for n, v in budget.items() if v}
-    warn(template.write(output, tables, PARTS.get(gpu or "")))
+    warn(template.write(output, tables, PARTS.get(gpu or ""), imported))
     say(f"wrote {output}; check its load and limits, then: rocmtune-tui {shlex.quote(str(output))}")
 
 

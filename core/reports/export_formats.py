@@ -12,6 +12,7 @@ from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.modes import MODES, mode_of
 from rocmtune.core.tuning.output_format import (
     BUNDLE,
+    PATCH,
     PLAN,
     PLAN_SCRIPT,
     SCRIPT,
@@ -21,7 +22,18 @@ from rocmtune.core.tuning.output_format import (
 )
 from rocmtune.core.tuning.server.mode import FORECAST_KINDS, forecast_export
 
-_LISTED_FIRST = ("best", "trials", "samples", "front", "points", SCRIPT, PLAN, PLAN_SCRIPT, BUNDLE)
+_LISTED_FIRST = (
+    "best",
+    "trials",
+    "samples",
+    "front",
+    "points",
+    SCRIPT,
+    PATCH,
+    PLAN,
+    PLAN_SCRIPT,
+    BUNDLE,
+)
 
 
 def _write_optuna_storage(session: Session, path: Path) -> Written:
@@ -89,8 +101,11 @@ def write(session: Session, format_name: str, path: Path, trial_id: int | None =
         return chosen.write(session, path)
     text = text_of(session, format_name, trial_id)
     check_export_path(session, path, text)
-    notes = save(path, text, chosen.kind)
-    return Written([path], [*notes, *chosen.warnings(session, trial_id)])
+    paths, notes = [path], save(path, text, chosen.kind)
+    if format_name == SCRIPT and PATCH in formats_of(session) and path.is_file():
+        paths.append(path.with_name(f"{path.name.removesuffix('.sh')}.patch"))
+        notes += save(paths[-1], text_of(session, PATCH, trial_id))
+    return Written(paths, [*notes, *chosen.warnings(session, trial_id)])
 
 
 def write_forecast(forecast: Forecast, format_name: str, path: Path, option: int | None) -> Written:
@@ -113,4 +128,4 @@ def _format_named(name: str, session: Session | None = None) -> OutputFormat:
 
 def _check_trial(chosen: OutputFormat, trial_id: int | None) -> None:
     if trial_id is not None and not chosen.takes_a_trial:
-        raise InputError("--trial chooses the trial of --format script")
+        raise InputError("--trial chooses the trial of --format script or patch")

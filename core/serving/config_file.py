@@ -15,13 +15,18 @@ FLAG = "--config"
 _LARGEST_BYTES = 1 << 20
 
 
+def path_of(adapter: Adapter, command: Sequence[str], folder: Path) -> Path | None:
+    name = adapter.dialect.value_of(command, FLAG) if adapter.takes_a_config_file else None
+    return None if name is None else folder / str(name)
+
+
 def flags_of(
     adapter: Adapter, command: Sequence[str], folder: Path
 ) -> tuple[list[str], dict[str, str]]:
     """Returns the flags in the command's config file, if it names one, and their secrets."""
     withholder = Withholder("config-")
-    name = adapter.dialect.value_of(command, FLAG) if adapter.takes_a_config_file else None
-    flags = [] if name is None else withholder.in_command(_read(folder / str(name)))
+    path = path_of(adapter, command, folder)
+    flags = [] if path is None else withholder.in_command(_read(path))
     return flags, withholder.values
 
 

@@ -2,21 +2,24 @@
 
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rocmtune.core import secrets
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware.host import VISIBILITY_VARIABLES
 from rocmtune.core.inputs.detection import read_model
-from rocmtune.core.io.display import first_line, parse_duration_s
-from rocmtune.core.serving import adapters, config_file, drop_in, shell_words, space
+from rocmtune.core.io.display import first_line, parse_duration_s, printable
 from rocmtune.core.serving.accuracy import gate_table
+from rocmtune.core.serving import adapters, config_file, drop_in, space
 from rocmtune.core.serving.adapters.adapter import Adapter
 from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.serving.deployments import origins, reader
+from rocmtune.core.serving.deployments.reader import Deployment
 from rocmtune.core.serving.run_file import SearchTable, Source, TomlTables, suggestion
 from rocmtune.core.serving.traffic import load_table
 from rocmtune.core.session import places
+from rocmtune.core.session.origin import Origin
 from rocmtune.core.session.records import Target
 from rocmtune.core.session.server_run import LATENCY, OBJECTIVES, ModelTraits, ServerRun
 from rocmtune.core.session.settings import Settings
@@ -37,6 +40,8 @@ class RunConfig:
     """These values were withheld from the run. They go to the engine's memory, and nowhere else."""
     own_secrets: tuple[str, ...] = ()
     """These secret variables are set by the command, as opposed to the shell."""
+    is_complete: bool = True
+    """This is false for an imported command whose values or config file are not all at hand."""
 
     def target(self, source: str) -> Target:
         """Returns the session's target for this run."""
@@ -54,10 +59,11 @@ class RunConfig:
         )
 
 
-def describe(path: Path | None, given: TomlTables) -> RunConfig:
+def describe(path: Path | None, given: TomlTables, imported: Deployment | None = None) -> RunConfig:
     """Returns the run that a file describes, with the `given` tables in place of its values.
 
-    Raises InputError for a mistake, with the file's line where it has one.
+    Raises InputError for a mistake, with the file's line where it has one. An `imported` server
+    may be meant for another machine, so what it lacks here is noted and not refused.
     """
     source = Source(path, given)
     server, search = source.tables.server, source.tables.search
@@ -65,19 +71,24 @@ def describe(path: Path | None, given: TomlTables) -> RunConfig:
     if search.objective not in OBJECTIVES:
         hint = suggestion(search.objective, list(OBJECTIVES))
         raise source.error("search", "objective", f"no objective {search.objective!r}; {hint}")
-    adapter, pasted = _command(source)
+    adapter, pasted = _command(source, imported)
+    notes = list(pasted.notes)
     folder = (home / os.path.expanduser(server.folder) / pasted.folder).resolve()  # noqa: PTH111
-    if not folder.is_dir():
-        raise source.error("server", "folder", f"there is no folder {folder}")
-
-    notes: list[str] = []
     withholder = secrets.Withholder()
-    masks = {name: pasted.env.pop(name) for name in VISIBILITY_VARIABLES if name in pasted.env}
+    # A mask that is still open stays a variable, so that the run file keeps it.
+    masked = [n for n in VISIBILITY_VARIABLES if not pasted.open_values(pasted.env.get(n, ""))]
+    masks = {name: pasted.env.pop(name) for name in masked if name in pasted.env}
+    env, secret_env = withholder.in_variables(pasted.env)
+    argv = withholder.in_command(pasted.words, adapter.dialect.canonical)
+    config = config_file.path_of(adapter, pasted.words, folder)
+    lacking = _lacking(pasted, [*argv, *env.values()], folder, config)
+    if imported:
+        notes += [f"{cause}; supply it before you tune, or edit the run file" for _, cause in lacking]
+    elif lacking:
+        raise source.error("server", *lacking[0])
     with source.at("server", "command"):
-        config_flags, _ = config_file.flags_of(adapter, pasted.words, folder)
-        env, secret_env = withholder.in_variables(pasted.env)
-        argv = withholder.in_command(pasted.words, adapter.dialect.canonical)
-        shell_words.require_known(*argv, *env.values(), *masks.values())
+        has_a_config = config and os.path.lexists(config)
+        config_flags = config_file.flags_of(adapter, pasted.words, folder)[0] if has_a_config else []
     gate = gate_table.gate_of(source.tables.accuracy, home, withholder, source.at)
     reader = load_table.LoadReader(home, withholder, source.error, notes=notes)
     # One user's speed is best at the lowest load, so it has no highest load to find.
@@ -92,6 +103,7 @@ def describe(path: Path | None, given: TomlTables) -> RunConfig:
         inherited_masks={n: os.environ[n] for n in VISIBILITY_VARIABLES if os.environ.get(n)},
         secret_env=tuple(secret_env),
         folder=str(folder),
+        origin=pasted.origin or _origin(source, home, notes),
         traffic=reader.traffic_of(source.tables.load, seeks_a_limit=seeks_a_limit),
         limits_ms=limits_of(source),
         objective=search.objective,
@@ -118,7 +130,32 @@ def describe(path: Path | None, given: TomlTables) -> RunConfig:
             notes += gate_table.check_the_size(gate, Settings().overridden(overrides).confidence)
     if gpus != [0]:
         overrides.setdefault("device", ",".join(map(str, gpus)))
-    return RunConfig(run, overrides, gpus, notes, withholder.values, tuple(secret_env))
+    return RunConfig(run, overrides, gpus, notes, withholder.values, tuple(secret_env), not lacking)
+
+
+def _lacking(
+    pasted: Deployment, texts: list[str], folder: Path, config: Path | None
+) -> list[tuple[str, str]]:
+    """Returns what the server needs and does not have here, each with its key in [server]."""
+    found = [] if folder.is_dir() else [("folder", f"there is no folder {folder}")]
+    found += [
+        ("command", f"the command uses ${name}, which {why}")
+        for name, why in pasted.open_values(*texts).items()
+    ]
+    if config and not pasted.open_values(str(config)) and not os.path.lexists(config):
+        found.append(("command", printable(f"there is no --config file {config}")))
+    return found
+
+
+def _origin(source: Source, home: Path, notes: list[str]) -> Origin | None:
+    """Returns the file's origin, unless a flag has put another command in place of the file's."""
+    name = source.tables.server.origin
+    if name is None or source.is_given("server", "command"):
+        return None
+    if not os.path.lexists(home / name):
+        notes.append(f"there is no {home / name}, so the result cannot be given as a patch")
+        return None
+    return origins.read(home / name)
 
 
 def _with_inherited_variables(run: ServerRun) -> ServerRun:
@@ -131,7 +168,7 @@ def _with_inherited_variables(run: ServerRun) -> ServerRun:
     )
 
 
-def _command(source: Source) -> tuple[Adapter, shell_words.PastedCommand]:
+def _command(source: Source, imported: Deployment | None) -> tuple[Adapter, Deployment]:
     server = source.tables.server
     named = None
     if server.framework is not None:
@@ -140,16 +177,21 @@ def _command(source: Source) -> tuple[Adapter, shell_words.PastedCommand]:
             hint = suggestion(server.framework, list(adapters.ADAPTERS))
             raise source.error("server", "framework", f"no framework {server.framework!r}; {hint}")
     with source.at("server", "command"):
-        if isinstance(server.command, str):
-            pasted = shell_words.split(server.command)
+        if imported:
+            pasted = imported
+        elif isinstance(server.command, str):
+            pasted = reader.from_command(server.command)
         elif server.command is not None:
-            pasted = shell_words.PastedCommand(list(server.command))
+            pasted = Deployment(list(server.command))
         elif named and named.program and server.model:
-            pasted = shell_words.PastedCommand([*named.program, server.model])
+            pasted = Deployment([*named.program, server.model])
         else:
             raise InputError("give the server's command, or a framework and a model")
-        shell_words.check_program(pasted.words)
-        pasted.env |= {n: str(int(v) if isinstance(v, bool) else v) for n, v in server.env.items()}
+        reader.check_program(pasted.words)
+        listed = {n: str(int(v) if isinstance(v, bool) else v) for n, v in server.env.items()}
+        if "\0" in "".join([*listed.values(), *(server.command or ())]):
+            raise InputError("the command holds a NUL character")
+        pasted = replace(pasted, env=pasted.env | listed)
         adapter = named or adapters.detect(pasted.words)
         has_a_port = "{port}" in " ".join([*pasted.words, *pasted.env.values()])
         if adapter is adapters.TEMPLATE and not has_a_port:
@@ -180,7 +222,7 @@ def _model(source: Source, adapter: Adapter, argv: list[str]) -> str:
 
 
 def _traits(run: ServerRun, notes: list[str]) -> ModelTraits:
-    if "tp" not in adapters.ADAPTERS[run.framework].roles:
+    if "tp" not in adapters.ADAPTERS[run.framework].roles or secrets.UNKNOWN_VALUE in run.model:
         return ModelTraits()
     local = Path(run.folder) / run.model
     try:

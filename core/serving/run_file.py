@@ -43,6 +43,7 @@ class ServerTable(Table):
     gpus: int | list[int] | None = None
     env: dict[str, Value] = Field(default_factory=dict)
     folder: str = "."
+    origin: str | None = None
     check_flags: bool = True
 
 
@@ -110,9 +111,13 @@ class Source:
         except InputError as error:
             raise self.error(table, key, str(error)) from None
 
+    def is_given(self, table: str, key: str) -> bool:
+        """Returns whether the command line has put a value in place of this key's."""
+        return key in self._given.get(table, {})
+
     def error(self, table: str, key: str, cause: str) -> InputError:
         """Returns an error that names the key's line, if its value came from the file."""
-        if self.path is None or key in self._given.get(table, {}):
+        if self.path is None or self.is_given(table, key):
             return InputError(cause)
         heading = re.search(rf"^[ \t]*\[? *{re.escape(table)}\b", self._text, re.MULTILINE)
         pattern = re.compile(rf"""^[ \t]*["']?{re.escape(key)}["']?[ \t]*[=.]""", re.MULTILINE)

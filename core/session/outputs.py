@@ -38,6 +38,7 @@ class FileKind:
 
 CSV = FileKind("a CSV table", (".csv",))
 SHELL_SCRIPT = FileKind("a shell script", (".sh", ".bash"))
+PATCH_FILE = FileKind("a patch", (".patch", ".diff"))
 HTML = FileKind("an HTML page", (".html", ".htm"))
 MARKDOWN = FileKind("Markdown", (".md", ".markdown"))
 JSON = FileKind("JSON", (".json",))

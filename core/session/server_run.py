@@ -5,6 +5,7 @@ import re
 from pydantic import BaseModel, ConfigDict
 
 from rocmtune.core.session.accuracy import Gate
+from rocmtune.core.session.origin import Origin
 from rocmtune.core.session.settings import Value
 from rocmtune.core.session.traffic import Traffic
 
@@ -73,6 +74,8 @@ class ServerRun(_Frozen):
     secret_env: tuple[str, ...] = ()
     """Lists the server's variables that hold a secret. Their values are not stored."""
     folder: str = "/"
+    origin: Origin | None = None
+    """Says where the command is written in the script or manifest that it was imported from."""
     traffic: Traffic
     limits_ms: dict[str, float] = {}
     objective: str = "tok_s_per_gpu"

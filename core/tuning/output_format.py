@@ -9,6 +9,7 @@ from rocmtune.core.session.outputs import CSV, FileKind, check_output
 from rocmtune.core.session.state import Session
 
 SCRIPT, PLAN, PLAN_SCRIPT, BUNDLE = "script", "plan", "plan-script", "bundle"
+PATCH = "patch"
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,8 @@ class Written:
 
     @property
     def text(self) -> str:
-        more = len(self.paths) - 1
+        if (more := len(self.paths) - 1) == 1:
+            return f"wrote {self.paths[0]} and {self.paths[1]}"
         return f"wrote {self.paths[0]}{f' and {more} more file(s)' if more else ''}"
 
 

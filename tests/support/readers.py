@@ -15,6 +15,7 @@ from rocmtune.core.kernels.runtime.winners_file import read_winners
 from rocmtune.core.profiles.readers import read_traces
 from rocmtune.core.serving.accuracy.questions import read_questions
 from rocmtune.core.serving.bench_results import read_sweeps
+from rocmtune.core.serving.deployments import reader
 from rocmtune.core.serving.run_config import describe
 from rocmtune.core.serving.traffic import recording
 from rocmtune.core.serving.traffic.prompt_files import read_prompts
@@ -31,6 +32,9 @@ READERS = {
     "landscape.csv": read_landscape,
     "cache.json": read_landscape,
     "run.toml": lambda path: describe(path, {}),
+    "serve.sh": reader.from_file,
+    "compose.yaml": reader.from_file,
+    "deployment.yaml": reader.from_file,
     "console.toml": lambda path: preferences.load(str(path)),
     "prompts.jsonl": read_prompts,
     "traffic.jsonl": lambda path: recording.read(path, 8),

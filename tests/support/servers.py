@@ -62,10 +62,10 @@ def model_folder(name="model", **fields):
     return f"./{name}"
 
 
-def server_session(folder, tables, environment=CPU, **settings):
+def server_session(folder, tables, environment=CPU, path=None, **settings):
     """An open writer on a session whose space is settled, and whose baseline waits."""
     folder.mkdir(parents=True, exist_ok=True)
-    target = describe(None, tables).target("test")
+    target = describe(path, tables).target("test")
     command = ServerCommand(target.server)
     searched, _ = space.resolve(command, space.context_on(target.server, environment), None)
     target.server = target.server.model_copy(update={"searched": searched})

@@ -1,11 +1,13 @@
 """This module holds the help, the questions and the forms that open over a screen."""
 
 import asyncio
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Generic, TypeVar
 
 from rich.text import Text
+from textual import events
 from textual.app import ComposeResult
 from textual.binding import BindingType
 from textual.containers import Horizontal, VerticalScroll
@@ -18,6 +20,7 @@ from rocmtune.core.io.display import printable
 T = TypeVar("T")
 
 _MOST_SPACED_FIELDS = 7
+_LINE_END, _TAB = "↵", "⇥"
 
 
 class Dialog(ModalScreen[T | None], Generic[T]):
@@ -124,6 +127,23 @@ class Field:
     placeholder: str = ""
     choices: Sequence[str] = ()
     label: str | None = None
+    keeps_lines: bool = False
+    """If this is true, a paste of several lines is kept whole."""
+
+
+class _LinesInput(Input):
+    """This input shows a paste of several lines on one. A plain one keeps only the first."""
+
+    def on_paste(self, event: events.Paste) -> None:
+        event.prevent_default()
+        event.stop()
+        self.replace(
+            re.sub(r"\r\n?|\n", _LINE_END, event.text).replace("\t", _TAB), *self.selection
+        )
+
+    @property
+    def typed(self) -> str:
+        return self.value.replace(_LINE_END, "\n").replace(_TAB, "\t")
 
 
 class FormDialog(Dialog[T]):
@@ -158,7 +178,8 @@ class FormDialog(Dialog[T]):
                         options = [(Text(choice), choice) for choice in field.choices]
                         yield Select(options, allow_blank=False, compact=True, id=field.name)
                     else:
-                        yield Input(field.value, field.placeholder, compact=True, id=field.name)
+                        kind = _LinesInput if field.keeps_lines else Input
+                        yield kind(field.value, field.placeholder, compact=True, id=field.name)
             yield Static(Text(printable(self._hint)), classes="hint")
             yield Static(classes="problem")
 
@@ -168,6 +189,8 @@ class FormDialog(Dialog[T]):
 
     async def on_input_submitted(self) -> None:
         values = {widget.id or "": widget.value.strip() for widget in self.query(Input)}
+        # The first line's indent matters in YAML.
+        values |= {widget.id or "": widget.typed.rstrip() for widget in self.query(_LinesInput)}
         values |= {widget.id or "": str(widget.value) for widget in self.query(Select)}
         problem = self.query_one(".problem", Static)
         problem.update("")

@@ -13,6 +13,7 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.io.display import parse_counts, parse_duration_s, shortened
 from rocmtune.core.serving import run_file, template
 from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.serving.deployments import reader
 from rocmtune.core.session import points, store
 from rocmtune.core.session.optimization import PHASES_OF_COMMAND
 from rocmtune.core.session.records import Trial
@@ -26,8 +27,9 @@ _LABEL_WIDTH = 19
 
 def new_run_form(defaults: TuneRequest) -> FormDialog[Launched]:
     def submit(values: dict[str, str]) -> Launched:
+        imported = _deployment_in(values["command"], values["pick"] or None)
         given: dict[str, object] = {
-            n: values[n] for n in ("command", "traffic", "prompts", "concurrency") if values[n]
+            n: values[n] for n in ("traffic", "prompts", "concurrency") if values[n]
         }
         given |= {n: parse_counts(values[n])[0] for n in ("gpus", "isl", "osl") if values[n]}
         given |= {n: tuple(values[n].replace(",", " ").split()) for n in ("ttft", "tpot")}
@@ -41,12 +43,17 @@ def new_run_form(defaults: TuneRequest) -> FormDialog[Launched]:
             tables["search"]["trials"] = parse_counts(values["trials"])[0]
         path = Path(expanded(values["file"]) or "run.toml").absolute()
         # The launch below repeats the notes on the command.
-        written = [f"wrote {path}", *template.write(path, tables)]
+        written = [f"wrote {path}", *template.write(path, tables, imported=imported)]
         launched = launch(replace(defaults, inputs=[str(path)], server_tables={}))
         return replace(launched, notes=list(dict.fromkeys([*written, *launched.notes])))
 
     fields = [
-        Field("command", placeholder="vllm serve org/model -tp 8"),
+        Field(
+            "command",
+            placeholder="paste a command, script or manifest; or name its file",
+            keeps_lines=True,
+        ),
+        Field("pick", label="Which server", placeholder="the only one; or its number or name"),
         Field("gpus", label="GPUs", placeholder="as many as the command uses"),
         Field("traffic", label="Traffic file", placeholder="none; or chats, a log or a trace"),
         Field("isl", label="or input tokens", placeholder="1024"),
@@ -64,9 +71,19 @@ def new_run_form(defaults: TuneRequest) -> FormDialog[Launched]:
     return FormDialog("New server run", fields, hint, submit)
 
 
+def _deployment_in(text: str, choice: str | None) -> reader.Deployment:
+    """Returns the server in a field, which holds a file's name or else the text itself."""
+    name = expanded(text.strip())
+    if not name:
+        raise InputError("give the server's command, such as vllm serve org/model -tp 8")
+    if os.path.lexists(name):
+        return reader.from_file(Path(name), choice=choice)
+    return reader.from_text(text, choice=choice)
+
+
 def optimize_form(defaults: TuneRequest) -> FormDialog[Launched]:
     def submit(values: dict[str, str]) -> Launched:
-        server, overrides = expanded(values["server"]), dict(defaults.overrides)
+        server, overrides = expanded(values["server"].strip()), dict(defaults.overrides)
         is_a_command = " " in server and not os.path.lexists(server)
         if values["time"]:
             overrides["time_s"] = parse_duration_s(values["time"])
@@ -81,7 +98,9 @@ def optimize_form(defaults: TuneRequest) -> FormDialog[Launched]:
         return launch(request)
 
     fields = [
-        Field("server", placeholder="run.toml; or a command, at the default load"),
+        Field(
+            "server", placeholder="run.toml; or a command, at the default load", keeps_lines=True
+        ),
         Field("time", placeholder="no limit; or 8h"),
         Field("changes", placeholder="none of your own; or max_seqs=128 tuned/"),
         Field("session", placeholder="a folder named after the server, in your data folder"),

@@ -41,7 +41,7 @@ def write(session: Session, folder: Path) -> list[str]:
     with drafting(folder) as draft:
         try:
             draft.mkdir()
-            _fill(session, draft)
+            _fill(session, draft, folder.absolute())
         except OSError as error:
             raise InputError(f"cannot write the bundle {folder}: {error.strerror}") from error
         return save_folder(draft, folder)
@@ -87,7 +87,7 @@ def changes_in(folder: Path) -> list[Change]:
     ]
 
 
-def _fill(session: Session, folder: Path) -> None:
+def _fill(session: Session, folder: Path, destination: Path) -> None:
     command = ServerCommand(phase_support.run_of(session))
     kept = changes.kept(session) if wording.verdict_of(session) else []
     files = {}
@@ -123,10 +123,32 @@ def _fill(session: Session, folder: Path) -> None:
         MANIFEST: json.dumps(manifest, indent=2) + "\n",
         "README.md": _readme(session, command, manifest),
     }
+    if command.run.origin:
+        needs = _needs_of_the_tables(kept, folder, destination)
+        in_place = changes.params_of(kept, destination)
+        texts["serve.patch"] = script.patch_for(session, command, in_place, [*remarks, *needs])
     for name, text in texts.items():
-        (folder / name).write_text(text, encoding="utf-8")
+        (folder / name).write_bytes(text.encode())
     for name in ("serve.sh", "rollback.sh"):
         make_executable(folder / name)
+
+
+def _needs_of_the_tables(kept: list[Change], folder: Path, destination: Path) -> list[str]:
+    """Returns what a launcher other than serve.sh must do for the bundle's tables to be loaded."""
+    tables = [str(change.files) for change in kept if change.files]
+    lines = [
+        line.removesuffix(" || exit")
+        for each in tables
+        for line in tuned_tables.preparing_lines(
+            folder / each, shlex.quote(str(destination / each))
+        )
+    ]
+    needs = [
+        f"BY HAND: the server must find the tables in {destination}, so mount that folder in "
+        "any container."
+    ]
+    needs += [f"BY HAND: run `{line}` where the server runs, before it starts." for line in lines]
+    return needs if tables else []
 
 
 def _manifest(session: Session, command: ServerCommand, files: dict[str, str]) -> dict[str, Any]:
@@ -179,6 +201,9 @@ def _readme(session: Session, command: ServerCommand, manifest: dict[str, Any]) 
             "`./serve.sh` starts the server. Its tables are beside it, so move the folder whole.",
             "`./rollback.sh` starts the command that you gave. Nothing installed was changed.",
         ]
+        if run.origin:
+            source = plain(run.origin.name or "the text that you pasted")
+            lines.append(f"`serve.patch` makes the same changes to {source}.")
     else:
         lines.append(
             "Keep what you run today: `serve.sh` and `rollback.sh` both start the baseline."

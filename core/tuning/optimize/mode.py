@@ -6,6 +6,7 @@ from pathlib import Path
 from rocmtune.core.client.commands import Extend
 from rocmtune.core.errors import InputError
 from rocmtune.core.session.outputs import FOLDER
+from rocmtune.core.session.records import Trial
 from rocmtune.core.session.settings import Settings
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.store import Writer
@@ -63,10 +64,10 @@ class OptimizeMode(ServerMode):
         names = super().offered_formats(session)
         return [BUNDLE, *names] if "bundle" in session.phases else names
 
-    def launch_script(self, session: Session, trial_id: int | None) -> str:
+    def trial_to_export(self, session: Session, trial_id: int | None) -> Trial:
         if trial_id is None and "bundle" in session.phases:
             raise InputError("its verified script is in --format bundle; --trial gives a trial's")
-        return super().launch_script(session, trial_id)
+        return super().trial_to_export(session, trial_id)
 
     def after_run(self, writer: Writer) -> None:
         from rocmtune.core.tuning.optimize import bundle_copy

@@ -6,8 +6,8 @@ from rocmtune.core.client.commands import Extend
 from rocmtune.core.errors import InputError
 from rocmtune.core.session import points, rules
 from rocmtune.core.session.forecast import Forecast
-from rocmtune.core.session.outputs import CSV, SHELL_SCRIPT
-from rocmtune.core.session.records import Condition, Target
+from rocmtune.core.session.outputs import CSV, PATCH_FILE, SHELL_SCRIPT
+from rocmtune.core.session.records import Condition, Target, Trial
 from rocmtune.core.session.settings import Settings, Value
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.store import Writer
@@ -19,7 +19,14 @@ from rocmtune.core.tuning.mode import (
     has_timings,
     reopen_searches,
 )
-from rocmtune.core.tuning.output_format import PLAN, PLAN_SCRIPT, SCRIPT, OutputFormat, csv_format
+from rocmtune.core.tuning.output_format import (
+    PATCH,
+    PLAN,
+    PLAN_SCRIPT,
+    SCRIPT,
+    OutputFormat,
+    csv_format,
+)
 from rocmtune.core.tuning.view import View
 
 FORECAST_KINDS = {PLAN: CSV, PLAN_SCRIPT: SHELL_SCRIPT}
@@ -96,7 +103,15 @@ class ServerMode(Mode):
                 SCRIPT,
                 "serve.sh",
                 SHELL_SCRIPT,
-                self.launch_script,
+                self._launch_script,
+                takes_a_trial=True,
+                warnings=self._script_warnings,
+            ),
+            OutputFormat(
+                PATCH,
+                "serve.patch",
+                PATCH_FILE,
+                self._patch,
                 takes_a_trial=True,
                 warnings=self._script_warnings,
             ),
@@ -108,7 +123,8 @@ class ServerMode(Mode):
     def offered_formats(self, session: Session) -> list[str]:
         from rocmtune.core.tuning.server import csv_exports
 
-        return [SCRIPT, *csv_exports.FORMATS, *(FORECAST_KINDS if session.forecast else ())]
+        patch = [PATCH] if points.server_of(self.target_of(session)).origin else []
+        return [SCRIPT, *patch, *csv_exports.FORMATS, *(FORECAST_KINDS if session.forecast else ())]
 
     def possible_values(self, session: Session, name: str) -> list[Value]:
         searched = points.server_of(self.target_of(session)).searched or {}
@@ -139,12 +155,23 @@ class ServerMode(Mode):
         value = str(command.spelled(setting, condition.value)).lower()
         return Condition(rules.word(setting), condition.operator, value)
 
-    def launch_script(self, session: Session, trial_id: int | None) -> str:
+    def _launch_script(self, session: Session, trial_id: int | None) -> str:
         """Returns the script of a trial, which by default is the proven winner or the baseline."""
         from rocmtune.core.tuning.server import script
 
-        target = self.target_of(session)
-        return script.script_of(session, target, script.trial_to_export(session, target, trial_id))
+        trial = self.trial_to_export(session, trial_id)
+        return script.script_of(session, self.target_of(session), trial)
+
+    def _patch(self, session: Session, trial_id: int | None) -> str:
+        from rocmtune.core.tuning.server import script
+
+        trial = self.trial_to_export(session, trial_id)
+        return script.patch_of(session, self.target_of(session), trial)
+
+    def trial_to_export(self, session: Session, trial_id: int | None) -> Trial:
+        from rocmtune.core.tuning.server import script
+
+        return script.trial_to_export(session, self.target_of(session), trial_id)
 
     def _script_warnings(self, session: Session, trial_id: int | None) -> list[str]:
         from rocmtune.core.tuning.server import script
@@ -194,8 +221,11 @@ def _adopt_server(writer: Writer, target: Target, described: Target) -> None:
         secret_env = tuple(dict.fromkeys([*old.secret_env, *new.secret_env]))
         new = new.model_copy(update={**kept, "secret_env": secret_env, "traits": traits})
     settled = {name: getattr(old, name) for name in ("searched", "negatable", "listed_flags")}
-    if new.model_copy(update=settled) != old:
+    if new.model_copy(update=settled | {"origin": old.origin}) != old:
         target.server, target.spec, target.name = new, described.spec, described.name
         target.objective, target.device_count = described.objective, described.device_count
         reopen_searches(writer)
+        writer.save(target)
+    elif new.origin != old.origin:
+        target.server = old.model_copy(update={"origin": new.origin})
         writer.save(target)

@@ -1,9 +1,10 @@
-"""Writes a shell script that starts a trial's server, as the operator would deploy it."""
+"""Writes a shell script that starts a trial's server, and a patch for the operator's own."""
 
 import re
 import shlex
 import textwrap
 from collections.abc import Sequence
+from dataclasses import replace
 
 from rocmtune.core import secrets
 from rocmtune.core.errors import InputError
@@ -12,6 +13,7 @@ from rocmtune.core.io.display import first_line, printable
 from rocmtune.core.serving import argv, private_home
 from rocmtune.core.serving.adapters import TEMPLATE
 from rocmtune.core.serving.command import LOOPBACK, RAISED_TIME_OUT_S, ServerCommand
+from rocmtune.core.serving.deployments import patch
 from rocmtune.core.session import points, ranking
 from rocmtune.core.session.records import Params, Target, Trial, Verdict
 from rocmtune.core.session.state import Session
@@ -75,7 +77,9 @@ def _reservations(session: Session, trial: Trial) -> list[str]:
 def script_of(session: Session, target: Target, trial: Trial) -> str:
     """Returns a trial's script, whose comments give the evidence for it."""
     command = ServerCommand(points.server_of(target))
-    return script_for(session, command, trial.params, _remarks(session, command, trial))
+    return script_for(
+        session, command, trial.params, _remarks(session, command, trial, "launch script")
+    )
 
 
 def shell_text(text: str) -> str:
@@ -94,11 +98,7 @@ def script_for(
     run, deployed = command.run, command.deployed(params, **_ADDRESS)
     has_address = command.adapter is TEMPLATE or any("{port}" in word for word in run.command)
     usage = "HOST and PORT set its address; any" if has_address else "Any"
-    comments = [
-        f"# {line}"
-        for text in (*remarks, f"{usage} arguments are passed on to the server.")
-        for line in textwrap.wrap(" ".join(printable(text).split()), 98, subsequent_indent="  ")
-    ]
+    comments = _comments([*remarks, f"{usage} arguments are passed on to the server."])
     lines = ["#!/usr/bin/env bash", *comments, "set -euo pipefail", *first_lines]
     lines.append(f"cd {shlex.quote(run.folder)}")
     lines += [f': "${{{name}:?export it first}}"' for name in run.secret_env if name.isidentifier()]
@@ -106,7 +106,8 @@ def script_for(
     lines += [f"unset {name}" for name in unset if name.isidentifier()]
     lines += _masks(session, command, params) + exports_of(deployed.env)
     if command.changes(params):
-        lines += _longer_start(session, command) + private_home.shell_lines(command, params)
+        lines += [f"export {n}=${{{n}:-{v}}}" for n, v in _longer_start(session, command).items()]
+        lines += private_home.shell_lines(command, params)
 
     rows = ["exec"]
     for index, word in enumerate(deployed.argv):
@@ -117,6 +118,43 @@ def script_for(
         )
         rows[-1] += f" {_quoted(word)}"
     return "\n".join([*lines, " \\\n".join([*rows, '    "$@"'])]) + "\n"
+
+
+def patch_of(session: Session, target: Target, trial: Trial) -> str:
+    """Returns a trial's patch, whose comments give the evidence for it."""
+    command = ServerCommand(points.server_of(target))
+    return patch_for(session, command, trial.params, _remarks(session, command, trial, "patch"))
+
+
+def patch_for(
+    session: Session, command: ServerCommand, params: Params, remarks: Sequence[str]
+) -> str:
+    """Returns these settings as changes to the script or manifest that the server came from."""
+    origin, trial = command.run.origin, command.deployed(params)
+    assert origin is not None
+    if not command.changes(params):
+        return "\n".join(_comments([*remarks, "There is nothing to change."])) + "\n"
+    trial = replace(trial, env=_longer_start(session, command) | trial.env)
+    found = patch.patch_of(origin, command.dialect, command.deployed({}), trial)
+    source = shlex.quote(origin.name or "YOUR_SCRIPT")
+    usage = [f"Apply it with `patch {source} THIS_FILE`; `patch -R` takes it back."]
+    if cache := command.adapter.shared_cache:
+        usage.append(
+            f"BY HAND: empty ~/{cache} before the first start, as {command.adapter.title} would "
+            "load graphs that were compiled under other settings."
+        )
+    return "\n".join([*_comments([*remarks, *usage, *found.remarks]), found.diff])
+
+
+def _comments(remarks: Sequence[str]) -> list[str]:
+    texts = (" ".join(printable(text).split()) for text in remarks)
+    return [
+        f"# {line}"
+        for text in texts
+        for line in textwrap.wrap(
+            text, 98, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+        )
+    ]
 
 
 def _masks(session: Session, command: ServerCommand, params: Params) -> list[str]:
@@ -135,15 +173,15 @@ def _masks(session: Session, command: ServerCommand, params: Params) -> list[str
     return lines
 
 
-def _longer_start(session: Session, command: ServerCommand) -> list[str]:
+def _longer_start(session: Session, command: ServerCommand) -> dict[str, str]:
     """Raises the start's time-out for a slow starter, as it was raised for tuning."""
     if command.adapter.start_time_out is None:
-        return []
+        return {}
     name, default_s = command.adapter.start_time_out
     starts_s = [launch.start_s or 0 for launch in session.launches.values()]
     starts_s += [check.wall_s for check in session.checks.values() if check.answers]
     is_slow = max(starts_s, default=0) > default_s / 2
-    return [f"export {name}=${{{name}:-{RAISED_TIME_OUT_S}}}"] if is_slow else []
+    return {name: str(RAISED_TIME_OUT_S)} if is_slow else {}
 
 
 def exports_of(variables: dict[str, str]) -> list[str]:
@@ -156,12 +194,12 @@ def _quoted(word: str) -> str:
     return "".join(quoted) or "''"
 
 
-def _remarks(session: Session, command: ServerCommand, trial: Trial) -> list[str]:
+def _remarks(session: Session, command: ServerCommand, trial: Trial, kind: str) -> list[str]:
     run, verdict = command.run, session.verdicts.get(trial.id)
     launches = points.complete_launches(session, trial)
     version = next((f" {launch.version}" for launch in launches if launch.version), "")
     name, hardware = session.targets[trial.target_id].name, hardware_text(session.run.environment)
-    remarks = [f"rocmtune launch script, format {FORMAT_VERSION}: trial {trial.id} of {name}."]
+    remarks = [f"rocmtune {kind}, format {FORMAT_VERSION}: trial {trial.id} of {name}."]
     if trial.is_baseline:
         remarks.append("This is the baseline, unchanged.")
     else:

@@ -7,6 +7,7 @@ from support.consoles import opened, screen_text, until
 from support.servers import FAULTY, faulty_run, noted
 from support.sessions import add_trial, new_session
 from support.simulated_server import simulate
+from textual import events
 
 from rocmtune.core.client.new_session import TuneRequest
 from rocmtune.core.engine import steering
@@ -65,14 +66,18 @@ async def test_the_log_is_live_and_a_prune_ends_the_server(cli):
 async def test_the_form_writes_a_run_file_and_starts_it():
     app = Console(defaults=TuneRequest(overrides={"device": "cpu"}))
     async with opened(app) as pilot:
-        await pilot.press("s", *"vllm serve m | x", "enter")
-        await until(pilot, "no shell runs it")
-        for name, text in [("command", " ".join([*FAULTY, "--port", "{port}"])), ("osl", "2")]:
-            app.screen.query_one(f"#{name}").value = text
+        await pilot.press("s", *"ls | x", "enter")
+        await until(pilot, "there is no command that starts")
+        await pilot.press("ctrl+u")
+        script = f"# Mine\rexport A=1\r{' '.join(FAULTY)} \\\r\t--port {{port}} | tee log &\r"
+        app.post_message(events.Paste(script))
+        await until(pilot, lambda: app.screen.query_one("#command").value)
+        app.screen.query_one("#osl").value = "2"
         await pilot.press("enter")
         await until(pilot, lambda: noted("launches") and isinstance(app.screen, ServerScreen))
         steering.stop(app.screen.session.folder)
     assert "output_tokens = 2" in Path("run.toml").read_text()
+    assert noted("launches")[0]["env"]["A"] == "1" and not Path("log").exists()
 
 
 async def test_a_kernel_session_has_the_same_scatter_for_time_against_error(cli):

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from support.commands import ROCMTUNE, our_processes, wait_for
 from support.consoles import OnATerminal, opened, until
 from support.paths import EXAMPLES
 from support.servers import (
+    FAULTY,
     FAULTY,
     export_of_a_table,
     faulty_run,
@@ -44,7 +46,9 @@ def changes_of(cli):
 
 
 def test_a_verified_table_travels_in_its_bundle_which_warns_elsewhere(cli):
-    path = faulty_run(*SLOW)
+    Path("start.sh").write_text(shlex.join([*FAULTY, *SLOW]) + ' "$@"\n')
+    cli("init", "--from-file", "start.sh", "--framework", "vllm")
+    path = faulty_run(*SLOW, more="origin = 'run.origin.json'")
     given = ["--change", export_of_a_table(), "--change", "--fault=lies"]
     cli("verify", path, *given, "--session", cli.session, *CPU, "-o", "out")
     found = changes_of(cli)
@@ -52,6 +56,11 @@ def test_a_verified_table_travels_in_its_bundle_which_warns_elsewhere(cli):
     assert "100% of 72 greedy replies differ" in found["--fault=lies"]["reason"]
     is_logging = ["AITER_LOG_TUNED_CONFIG" in each["env"] for each in noted("launches")]
     assert any(is_logging) and not any(is_logging[-6:])
+
+    subprocess.run(["patch", "start.sh", "out/serve.patch"], check=True)
+    subprocess.run(["bash", "start.sh", "--fits", "0"], capture_output=True)
+    table = Path(noted("launches")[-1]["env"]["AITER_CONFIG_GEMM_BF16"])
+    assert table.is_file() and table.is_relative_to(Path("out").absolute())
 
     moved = Path(shutil.move("out", "it's moved")).absolute()
     shutil.rmtree("tuned"), shutil.rmtree(cli.session)

@@ -7,7 +7,8 @@ import pytest
 from support.servers import command_of, model_folder
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.serving import setting_kinds, shell_words
+from rocmtune.core.serving import setting_kinds
+from rocmtune.core.serving.deployments import reader
 from rocmtune.core.serving.help_text import Help
 from rocmtune.core.serving.process import free_ports
 from rocmtune.core.serving.run_config import describe
@@ -132,9 +133,9 @@ def test_a_flag_that_was_removed_is_not_taken_for_an_abbreviation():
 
 def test_a_pasted_script_is_read_as_a_shell_would(monkeypatch):
     monkeypatch.setenv("M", "my model")
-    found = shell_words.split(
+    found = reader.from_command(
         "#!/bin/bash\r\nset -eu\r\nexport A=1 B='x y'  # why\r\n\r\nTP=${TP:-2}; unset C\n"
-        'cd models && D=$A vllm\xa0serve $M \\\n --x \'{"a": "$b|c"}\' -tp $TP\n  --y "${M}s"#1'
+        'cd models && D=$A vllm\xa0serve "$M" \\\n --x \'{"a": "$b|c"}\' -tp $TP\n  --y "${M}s"#1'
     )
     assert found.words == [
         "vllm",
@@ -147,7 +148,7 @@ def test_a_pasted_script_is_read_as_a_shell_would(monkeypatch):
         "--y",
         "my models#1",
     ]
-    assert (found.env, found.unset) == ({"A": "1", "B": "x y", "D": "1"}, ["C"])
+    assert (found.env, found.unset) == ({"A": "1", "B": "x y", "D": "1"}, ("C",))
     assert Path(found.folder) == Path("models")
 
 
@@ -155,7 +156,7 @@ def test_a_pasted_script_is_read_as_a_shell_would(monkeypatch):
     ("text", "message"),
     [
         ("pip install vllm\nvllm serve ./model", "`pip` is followed by a second command"),
-        ("vllm serve ./model\nexport A=1", "followed by a second command"),
+        ("vllm serve ./model\nsleep 1", "followed by a second command"),
         ("source env.sh\nvllm serve ./model", "holds `source`"),
         ("vllm serve $NOT_SET", "uses $NOT_SET, which is not exported"),
         ("export A=1", "names no program"),
