@@ -10,8 +10,8 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.hardware.host import VISIBILITY_VARIABLES
 from rocmtune.core.inputs.detection import read_model
 from rocmtune.core.io.display import first_line, parse_duration_s, printable
-from rocmtune.core.serving.accuracy import gate_table
 from rocmtune.core.serving import adapters, config_file, drop_in, space
+from rocmtune.core.serving.accuracy import gate_table
 from rocmtune.core.serving.adapters.adapter import Adapter
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.deployments import origins, reader
@@ -83,12 +83,16 @@ def describe(path: Path | None, given: TomlTables, imported: Deployment | None =
     config = config_file.path_of(adapter, pasted.words, folder)
     lacking = _lacking(pasted, [*argv, *env.values()], folder, config)
     if imported:
-        notes += [f"{cause}; supply it before you tune, or edit the run file" for _, cause in lacking]
+        notes += [
+            f"{cause}; supply it before you tune, or edit the run file" for _, cause in lacking
+        ]
     elif lacking:
         raise source.error("server", *lacking[0])
     with source.at("server", "command"):
         has_a_config = config and os.path.lexists(config)
-        config_flags = config_file.flags_of(adapter, pasted.words, folder)[0] if has_a_config else []
+        config_flags = (
+            config_file.flags_of(adapter, pasted.words, folder)[0] if has_a_config else []
+        )
     gate = gate_table.gate_of(source.tables.accuracy, home, withholder, source.at)
     reader = load_table.LoadReader(home, withholder, source.error, notes=notes)
     # One user's speed is best at the lowest load, so it has no highest load to find.
@@ -143,7 +147,7 @@ def _lacking(
         for name, why in pasted.open_values(*texts).items()
     ]
     if config and not pasted.open_values(str(config)) and not os.path.lexists(config):
-        found.append(("command", printable(f"there is no --config file {config}")))
+        found.append(("command", printable(f"{config}: cannot read it, as it is not there")))
     return found
 
 

@@ -176,18 +176,23 @@ def test_a_variable_from_a_config_map_gets_a_value_of_its_own():
 
 def test_what_a_script_leaves_open_stays_open_and_nothing_is_run(cli, monkeypatch):
     Path("serve.sh").write_text(
-        "touch ran; export HIP_VISIBLE_DEVICES=$GPUS; MODEL=$1; export VLLM_HOST_IP=$(touch ran; hostname -i)\ncd /no/such/folder\n"
+        "touch ran; export HIP_VISIBLE_DEVICES=$GPUS; MODEL=$1; "
+        "export VLLM_HOST_IP=$(touch ran; hostname -i)\ncd /no/such/folder\n"
         'vllm serve "$MODEL" -tp $TP --served-model-name <your name> $MORE > ran\n'
     )
     said = cli("init", "--from-file", "serve.sh").stderr
     assert not Path("ran").exists()
-    assert "$MODEL, which is an argument of the script on line 1" in said and "`touch` (line 1)" in said
+    assert (
+        "$MODEL, which is an argument of the script on line 1" in said
+        and "`touch` (line 1)" in said
+    )
     assert "there is no folder /no/such/folder;" in said
     Path("run.toml").write_text(Path("run.toml").read_text().replace("/no/such/folder", "."))
     assert "uses $MODEL, which is not" in cli("tune", "run.toml", "--dry-run", code=2).stderr
 
     values = {
-        "MODEL": "my model", "GPUS": "4,5",
+        "MODEL": "my model",
+        "GPUS": "4,5",
         "TP": "2",
         "YOUR_NAME": "n",
         "MORE": "--a 1",

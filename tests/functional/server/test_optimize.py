@@ -16,7 +16,6 @@ from support.consoles import OnATerminal, opened, until
 from support.paths import EXAMPLES
 from support.servers import (
     FAULTY,
-    FAULTY,
     export_of_a_table,
     faulty_run,
     noted,
