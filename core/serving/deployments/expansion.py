@@ -193,7 +193,9 @@ class Expander:
         if prefix == "!" and value:
             name, value = value.value, self.value_of(value.value)
         is_missing = value is None or UNSET.fullmatch(value.value) is not None
-        if operator and operator[-1] in "-=+":
+        # A script that insists on a value usually takes it as ${NAME:-}, and then tests it.
+        is_required = self.reading.is_exploring and operator in ("-", ":-") and not operand.value
+        if operator and operator[-1] in "-=+" and not is_required:
             is_empty = is_missing or (operator[0] == ":" and not (value and value.value))
             if is_empty != (operator[-1] == "+"):
                 return self._alternative(name, operator[-1], operand, context)

@@ -22,6 +22,7 @@ _STARTS_AS_YAML = re.compile(
     r"""(?:[^\S\n]*(?:#.*)?\n)*\s*(?:---|\{\s*"|\{\{|(?:- +)?["']?[\w.-]+["']?:\s)"""
 )
 _TYPOGRAPHY = re.compile(r"[\u2018\u2019\u201c\u201d]|-?[\u2010-\u2015\u2212]")
+_COLOUR_CODE = re.compile(r"\x1b\[[\d;]*[mK]")
 _OUT_OF_REACH = ("docker", "podman", "nerdctl", "sudo", "ssh", "kubectl", "sbatch", "systemd-run")
 _NEED_A_SHELL = ("source", ".", "ulimit", "alias", "eval")
 _IMPORT_IT = "`rocmtune init --from-command` takes the server's own command out of such a text"
@@ -108,7 +109,7 @@ def _with_plain_lines(text: str) -> str:
         )
     if "\0" in text:
         raise InputError("the command holds a NUL character")
-    return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
+    return re.sub(r"\r\n?", "\n", _COLOUR_CODE.sub("", text.removeprefix("\ufeff")))
 
 
 def _imported(
@@ -121,6 +122,9 @@ def _imported(
         explored = _read(Reading(source, _read_document, path, framework, is_exploring=True))
         if servers := _servers(explored):
             reading = explored
+            reading.notes.append(
+                "it starts no server without arguments or variables, so those are left open"
+            )
     server = _chosen(reading, servers or _other_programs(reading), choice)
     check_program(server.values)
     notes = [*server.scope.notes, *reading.notes, *_left_out(reading, server)]

@@ -232,6 +232,8 @@ class _Shell:
 
     def _command(self, tokens: list[Token]) -> Outcome:
         reading = self._reading
+        if not tokens:
+            raise reading.error("this is not valid shell")
         reading.move_to(tokens[0].text)
         count = next((i for i, t in enumerate(tokens) if not ASSIGNMENT.match(t.value)), None)
         if count is None:

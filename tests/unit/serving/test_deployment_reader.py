@@ -18,6 +18,7 @@ SERVE = "vllm serve org/m -tp 2"
     "text",
     [
         f"$ export A=1\n$ {SERVE}\nINFO Started server (pid 7)",
+        f"\x1b[32mexport\x1b[0m A=1\n{SERVE}",
         f"root@node:/app# A=1 {SERVE}",
         f"Start it (once) like this:\n\n```bash\nA=1 {SERVE}\n```\nThat's all.",
         "A=1 vllm serve org/m \\ \n  # --enforce-eager \\\n  -tp 2 \\\n",
@@ -42,6 +43,11 @@ SERVE = "vllm serve org/m -tp 2"
 def test_the_server_is_found(text):
     found = reader.from_text(text)
     assert (found.words, found.env) == (SERVE.split(), {"A": "1"})
+
+
+def test_a_value_that_a_script_insists_on_is_left_open():
+    found = reader.from_text('M=${M:-}\n[ -n "$M" ] || exit 1\nvllm serve "/models/$M"')
+    assert found.open_values(*found.words) == {"M": "is not exported"}
 
 
 def test_what_is_left_out_is_named():
