@@ -94,7 +94,7 @@ def describe(path: Path | None, given: TomlTables, imported: Deployment | None =
             config_file.flags_of(adapter, pasted.words, folder)[0] if has_a_config else []
         )
     gate = gate_table.gate_of(source.tables.accuracy, home, withholder, source.at)
-    reader = load_table.LoadReader(home, withholder, source.error, notes=notes)
+    load_reader = load_table.LoadReader(home, withholder, source.error, notes=notes)
     # One user's speed is best at the lowest load, so it has no highest load to find.
     seeks_a_limit = bool(source.tables.limits) and search.objective != "tok_s_per_user"
     run = ServerRun(
@@ -108,7 +108,7 @@ def describe(path: Path | None, given: TomlTables, imported: Deployment | None =
         secret_env=tuple(secret_env),
         folder=str(folder),
         origin=pasted.origin or _origin(source, home, notes),
-        traffic=reader.traffic_of(source.tables.load, seeks_a_limit=seeks_a_limit),
+        traffic=load_reader.traffic_of(source.tables.load, seeks_a_limit=seeks_a_limit),
         limits_ms=limits_of(source),
         objective=search.objective,
         default_space=not source.tables.space
