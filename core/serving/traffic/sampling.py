@@ -19,6 +19,7 @@ from rocmtune.core.serving.traffic.recording import Recording
 _SWAPS = 600
 _RIVALS_OF_A_SWAP = 64
 _CLOSE_ENOUGH = 0.004
+_WEIGHT_OF_THE_SPREAD = 0.15
 _FEWEST_TOKENS_WORTH_PRIMING = 16
 
 
@@ -90,6 +91,7 @@ def _deviations(recording: Recording, stretches: Sequence[range]) -> NDArray[np.
     features = np.column_stack([lengths, np.sqrt(lengths[:, :2])])
     means = features.mean(axis=0)
     scales = means[[0, 1, 0, 3, 4]]  # Reusable tokens count as a share of the prompts'.
+    scales[3:] /= _WEIGHT_OF_THE_SPREAD
     return np.add.reduceat((features - means) / scales, [each.start for each in stretches])
 
 
