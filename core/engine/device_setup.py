@@ -125,7 +125,9 @@ class DeviceSetup:
         is_modelled = for_kernels and settings.sampler == "model" and not settings.collect
         # A CPU's trials are slow enough to hide it, and its cores are better left to the worker.
         if is_modelled and settings.device != "cpu":
-            importlib.import_module("rocmtune.core.search.surrogate").load_the_library()
+            from rocmtune.core.search import surrogate
+
+            surrogate.preload_sklearn()
 
     def _on_idle_gpus(self, worker: JobProcess, node: Environment) -> tuple[Environment, list[str]]:
         def inspect(*devices: Device) -> tuple[Environment, list[str]]:

@@ -26,13 +26,12 @@ def register(families):
     families["gemm"].providers = [Faulty()]
     if "FAULT_BASELINE" in os.environ:
         families["gemm"].baseline = FaultyBaseline()
-    if "pytest" not in sys.modules:
-        ignore_waits_for_the_cpu()
 
 
-def ignore_waits_for_the_cpu():
-    """These candidates sleep, and differ by far more than any noise. On a busy machine each would
-    wake late, which rightly counts as a disturbance and would cost the tests their verdicts."""
+# These candidates sleep, and differ by far more than any noise. On a busy machine each would wake
+# late, which rightly counts as a disturbance and would cost the tests their verdicts. A worker
+# imports this module to unpickle its job, and does not call `register`.
+if "pytest" not in sys.modules:
     mock.patch.object(WaitCounters, "waited_since_us", lambda self, before: 0.0).start()
 
 

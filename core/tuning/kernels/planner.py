@@ -132,11 +132,11 @@ def _plan(session: Session, target: Target, can_propose: bool, is_hurried: bool)
     if leaderboard.challenger and not leaderboard.challenger.paused:
         verdict = leaderboard.verdict
         repeat = verdict.repeat + 1 if verdict else 0
-        if verdict and "confirm" in leaderboard.challenger.disturbed:
-            return Plan("done")
+        # A disturbed confirmation has had its retakes, and is taken again on resuming.
+        is_spent = verdict is not None and "confirm" in leaderboard.challenger.disturbed
         may_repeat = repeat < session.settings.confirm_rounds and not is_hurried
         may_repeat |= repeats.is_due(verdict)
-        if verdict is None or (verdict.outcome == "inconclusive" and may_repeat):
+        if verdict is None or (verdict.outcome == "inconclusive" and may_repeat and not is_spent):
             return Plan(
                 "confirming", (TimingStep("confirm", (leaderboard.challenger, baseline), repeat),)
             )

@@ -109,17 +109,14 @@ def test_nothing_of_a_server_survives(cli, how):
     if how == "keeper":
         Path("gate-open").touch()
         wait_for(lambda: cli.load().state == "finished")
-        assert [each.cause for each in cli.load().launches.values()] == [None, "killed", None]
+        # Noise may put the candidate ahead, which earns it more launches.
+        assert [each.cause for each in cli.load().launches.values()][:3] == [None, "killed", None]
     if how in ("pause", "engine"):
         Path("gate-open").touch()
         cli("resume", cli.session)
         wait_for(lambda: cli.load().state == "finished")
-        session = cli.load()
-        assert [launch.state for launch in session.launches.values()] == [
-            "complete",
-            "cancelled",
-            "complete",
-        ]
+        states = [launch.state for launch in cli.load().launches.values()]
+        assert states[:3] == ["complete", "cancelled", "complete"]
     following.communicate()
     wait_for(lambda: not our_processes())
 
