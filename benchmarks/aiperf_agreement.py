@@ -60,7 +60,12 @@ def theirs(url: str, tokenizer: str, chats: list[list[str]], folder: Path) -> Fi
         "ui-type": "none",
     }
     flags = [word for name, value in options.items() for word in (f"--{name}", str(value))]
-    flags += ["--streaming", "--use-server-token-count", "--no-gpu-telemetry", "--no-server-metrics"]
+    flags += [
+        "--streaming",
+        "--use-server-token-count",
+        "--no-gpu-telemetry",
+        "--no-server-metrics",
+    ]
     subprocess.run(["aiperf", "profile", *flags], check=True, stdout=subprocess.DEVNULL)
     report = json.loads((folder / "profile_export_aiperf.json").read_text())
     return {name: report[metric][statistic] for name, (metric, statistic) in COMPARED.items()}

@@ -29,7 +29,7 @@ def new_run_form(defaults: TuneRequest) -> FormDialog[Launched]:
     def submit(values: dict[str, str]) -> Launched:
         imported = _deployment_in(values["command"], values["pick"] or None)
         given: dict[str, object] = {
-            n: values[n] for n in ("traffic", "prompts", "concurrency") if values[n]
+            n: values[n] for n in ("traffic", "prompts", "concurrency", "accuracy") if values[n]
         }
         given |= {n: parse_counts(values[n])[0] for n in ("gpus", "isl", "osl") if values[n]}
         given |= {n: tuple(values[n].replace(",", " ").split()) for n in ("ttft", "tpot")}
@@ -62,6 +62,7 @@ def new_run_form(defaults: TuneRequest) -> FormDialog[Launched]:
         Field("concurrency", placeholder="4,16,64; with a limit, the highest within it"),
         Field("ttft", label="TTFT limit, ms", placeholder="none; or 500, or p99:2000"),
         Field("tpot", label="TPOT limit, ms", placeholder="none; or 30, or p99:50"),
+        Field("accuracy", label="Accuracy gate", placeholder="none; or a file of questions"),
         Field("space", placeholder="the default; or tp=4,8 max_seqs=64,128"),
         Field("time", placeholder="no limit; or 4h"),
         Field("trials", placeholder="32, unless there is a time"),

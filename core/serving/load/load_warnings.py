@@ -60,7 +60,8 @@ def _of_the_context(traffic: Traffic, found: Metrics) -> str | None:
 
 def _of_the_cache(found: Metrics) -> str | None:
     seen, intended = found.get("prefix_hit_rate"), found.get("prefix_hit_rate_intended", 0.0)
-    if seen is None or intended - seen < _SHORTFALL_WORTH_A_WARNING:
+    # The intended rate of real text is an estimate, and requests that start together share less.
+    if seen is None or intended - seen < max(_SHORTFALL_WORTH_A_WARNING, intended / 3):
         return None
     return (
         f"{percent_text(intended)} of the prompts could come from the prefix cache, and the server "

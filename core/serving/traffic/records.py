@@ -27,10 +27,12 @@ from rocmtune.core.serving.traffic.prompts import (
 INPUT_KEYS = (
     *("input_length", "contexttokens", "input_tokens", "prompt_tokens", "request_tokens"),
     *("num_prefill_tokens", "input_len", "prompt_len", "prompt_tokens_count", "isl", "in"),
+    "context_tokens",
 )
 OUTPUT_KEYS = (
     *("output_length", "generatedtokens", "output_tokens", "completion_tokens", "response_tokens"),
     *("num_decode_tokens", "output_len", "output_tokens_count", "osl", "out"),
+    "generated_tokens",
 )
 MOST_TOKENS = 10_000_000
 _LIMIT_KEYS = ("max_completion_tokens", "max_tokens", "max_new_tokens")
@@ -145,8 +147,11 @@ class RecordReader:
         self, record: Record, due_s: float | None, size: int, scope: int, place: str
     ) -> Iterator[Turn]:
         tokens, output_tokens = (_count_in(record, k, place) for k in (INPUT_KEYS, OUTPUT_KEYS))
-        if tokens is None or (output_tokens is None and record.keys() & set(OUTPUT_KEYS)):
-            raise InputError(f"{place}: the length of its prompt or of its reply is missing")
+        if tokens is None or (output_tokens is None and set(record).isdisjoint(_LIMIT_KEYS)):
+            raise InputError(
+                f"{place}: the length of its prompt or of its reply is missing; give them as "
+                "input_tokens and output_tokens"
+            )
         if tokens == 0:  # A trace records a request that failed like this.
             return
         names = _block_names(record, place)[: math.ceil(tokens / size)]
@@ -264,7 +269,7 @@ def _alternating(messages: Sequence[Message]) -> list[Message]:
 def _message_of(turn: Any, place: str) -> Message:
     if not isinstance(turn, dict):
         raise InputError(f"{place}: expected a message with a role and content, not {turn!r:.40}")
-    speaker = str(turn.get("role") or turn.get("from") or "").lower()
+    speaker = str(turn.get("role") or turn.get("from") or "").strip().lower()
     if speaker not in _ROLES:
         raise InputError(
             f"{place}: a message is from {speaker[:40]!r}; write system, user, assistant or tool"
@@ -293,6 +298,8 @@ def _block_names(record: Record, place: str) -> list[int]:
     ids = record.get("hash_ids") or []
     if isinstance(ids, str):
         ids = [int(n) if n.isdecimal() else n for n in re.findall(r"[\w-]{1,64}", ids)]
+    if isinstance(ids, list) and float in map(type, ids):  # A data frame has saved them.
+        ids = [int(n) if isinstance(n, float) and n.is_integer() else n for n in ids]
     if not isinstance(ids, list) or not {*map(type, ids)} <= {int, str}:
         raise InputError(f"{place}: hash_ids should be a list of whole numbers")
     return [n % (1 << 63) if isinstance(n, int) else zlib.crc32(ascii(n).encode()) for n in ids]

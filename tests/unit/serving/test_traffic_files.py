@@ -108,6 +108,7 @@ def test_how_a_file_was_saved_changes_nothing(resave):
     [
         ([], "holds no requests"),
         ([{"input_length": -4, "output_length": 1}], "line 1: input_length"),
+        ([{"input_tokens": 4, "reply_size": 1}], "of its reply is missing"),
         ([chat(0), {"messages": [{"role": "narrator", "content": "x"}]}], "line 2: .*'narrator'"),
         ([{"timestamp": "noon", "prompt": "x"}], "line 1: timestamp should be"),
         ([{"timestamp": 1, "prompt": "x"}, {"prompt": "y"}], "request 2 has no time"),
