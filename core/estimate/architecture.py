@@ -1,95 +1,74 @@
-"""This module derives a model's structure and sizes from its config, for one rank to hold."""
+"""This module gives a model's weights their types, and works out what one rank holds."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import get_args
 
-from rocmtune.core.errors import InputError
 from rocmtune.core.inputs.model_config import ModelConfig
-from rocmtune.core.inputs.model_layers import (
-    MODEL_TYPES,
-    LayerCounts,
-    Linear,
-    expert_scheme,
-    linear_layers,
-    readable,
-)
+from rocmtune.core.inputs.model_layers import Linear, expert_scheme, linears_of, readable
+from rocmtune.core.inputs.model_structure import ModelStructure, structure_of
 from rocmtune.core.kernels.gemm.shape import BLOCK_SCALES, ELEMENT_BYTES
 from rocmtune.core.session.settings import Weights
 
 WEIGHT_DTYPES: tuple[str, ...] = get_args(Weights)
-_NEVER_QUANTISED = ("lm_head", "router", "shared_expert_gate")
 # With a scale for every 32 weights.
 _STORED_BYTES = ELEMENT_BYTES | {"fp4": 17 / 32, "int4": 18 / 32}
 
 
-@dataclass(frozen=True)
-class Experts:
-    """This describes the mixture-of-experts layers of a model."""
-
-    layers: int
-    count: int
-    top_k: int
-    width: int
-    dtype: str
-
-
-@dataclass(frozen=True)
-class Latent:
-    """This gives the sizes of multi-head latent attention."""
-
-    rank: int
-    rope_dim: int
-    mean_head_dim: int
-    """This is the mean width of keys and values, once expanded for a prompt."""
-
-
 class Architecture:
-    """An architecture holds the layers and sizes of a model that can be estimated."""
+    """An architecture is a model's structure, with the weights that it is served in."""
 
-    def __init__(self, config: ModelConfig, weights: str | None = None) -> None:
-        """Raises `InputError` for a model that cannot be estimated.
+    def __init__(
+        self,
+        config: ModelConfig,
+        weights: str | None = None,
+        structure: ModelStructure | None = None,
+    ) -> None:
+        """Raises `InputError` for a model whose layers are not known.
 
-        `weights` replaces the type that the config gives the weights.
+        `weights` replaces the type that the config gives the weights. `structure` takes only some
+        of the model's blocks.
         """
         config = readable(config) if weights else config
         self.config, self.weights = config, weights
-        _refuse_the_unknown(config)
-        counts = LayerCounts.of(config)
-        self.layers = counts.total
+        self.structure = structure = structure or structure_of(config)
+        self.layers = structure.layers
         self.hidden = config.size("hidden_size")
-        self.vocabulary = config.size("vocab_size")
-        self.heads = config.size("num_attention_heads")
-        self.kv_heads = config.size("num_key_value_heads", "num_attention_heads")
-        self.head_dim = config.head_dim
-        self.sliding_layers = counts.sliding
-        self.window = config.size("sliding_window") if counts.sliding else 0
-        self.latent = self.experts = None
-        if rank := config.optional("kv_lora_rank"):
-            rope, nope = config.size("qk_rope_head_dim"), config.size("qk_nope_head_dim")
-            self.latent = Latent(rank, rope, (rope + nope + config.size("v_head_dim")) // 2)
-        if counts.with_experts > 0:
-            self.experts = Experts(
-                counts.with_experts,
-                config.experts,
-                config.size("num_experts_per_tok", "experts_per_token"),
-                config.size("moe_intermediate_size", "intermediate_size"),
-                weights or expert_scheme(config).dtype,
-            )
+        self.experts = structure.experts
+        self.expert_layers = len(structure.blocks[self.experts]) if self.experts else 0
+        self._expert_scheme = expert_scheme(structure)
         self.linears = functools.cache(self._linears)
-        if not self.head_dim or counts.sliding > counts.total:
-            raise InputError(f"{config.label}: its sizes do not describe a model")
+        self.kv_bytes = functools.lru_cache(maxsize=256)(self._kv_bytes)
+        self.weight_bytes = functools.cache(self._weight_bytes)
         self.linears(1)
 
-    @property
+    @functools.cached_property
+    def drafter(self) -> "Architecture":
+        """Returns the one layer that drafts tokens, whether the model's own or an EAGLE head."""
+        return Architecture(self.config, self.weights, self.structure.last_layer())
+
+    @functools.cached_property
     def dtype(self) -> str:
-        """Returns the type of most of the weights."""
-        return (self.experts or max(self.linears(1), key=lambda e: e.count * e.n * e.k)).dtype
+        """Returns the type of the routed experts, or else that of most of the weights."""
+        if self._expert_scheme:
+            return self.weights or self._expert_scheme.dtype
+        return max(self.linears(1), key=lambda layer: layer.parameters).dtype
 
     @property
     def outline(self) -> str:
         """Returns a name that is shared by models that differ only in their training."""
         return f"{self.config.model_type} {self.layers}x{self.hidden} {self.dtype}"
+
+    @functools.cached_property
+    def kinds_of_attention(self) -> list[str]:
+        """Returns the kinds that it has besides full, sliding-window and latent attention."""
+        reaches = [cache.reach for cache, _ in self.structure.caches(1)]
+        kinds = {
+            "linear attention": bool(self.structure.states(1)),
+            "sparse attention": any(reach.top_k for reach in reaches),
+            "compressed attention": any(reach.tokens_per_entry > 1 for reach in reaches),
+        }
+        return [kind for kind, is_present in kinds.items() if is_present]
 
     def variant_of(self, dtype: str) -> str:
         """Returns the kernels' variant for a type.
@@ -100,58 +79,38 @@ class Architecture:
 
     @functools.cached_property
     def _has_block_scales(self) -> bool:
-        variants = {layer.variant for layer in self.linears(1)}
-        return BLOCK_SCALES in variants | {expert_scheme(self.config).variant}
+        variants = [layer.variant for layer in self.linears(1)]
+        return BLOCK_SCALES in (*variants, self._expert_scheme and self._expert_scheme.variant)
 
-    def weight_bytes(self, tp: int, expert_ranks: int) -> float:
-        """Returns the size of one rank's weights, over all layers."""
-        total = sum(e.count * e.n * e.k * _STORED_BYTES[e.dtype] for e in self.linears(tp))
-        if not self.config.get("tie_word_embeddings"):
-            total += self.vocabulary * self.hidden * ELEMENT_BYTES["bf16"] / tp
+    def layer_bytes(self, tp: int, expert_ranks: int) -> float:
+        """Returns the size of one rank's weights, without the embedding table and the LM head."""
+        total = sum(_stored_bytes(layer) for layer in self.linears(tp)[:-1])
         if experts := self.experts:
-            values = experts.layers * experts.count * 3 * self.hidden * experts.width
-            total += values * _STORED_BYTES[experts.dtype] / expert_ranks
+            values = self.expert_layers * experts.count * experts.parameters
+            total += values * _STORED_BYTES[self.dtype] / expert_ranks
         return total
 
-    def kv_bytes(self, tokens: float, tp: int, kv_dtype: str) -> float:
-        """Returns the size of one request's KV cache on one rank.
+    def _weight_bytes(self, tp: int, expert_ranks: int) -> float:
+        """Returns the size of all of one rank's weights."""
+        total = self.layer_bytes(tp, expert_ranks) + _stored_bytes(self.linears(tp)[-1])
+        if not self.config.get("tie_word_embeddings"):
+            total += self.config.size("vocab_size") * self.hidden * ELEMENT_BYTES["bf16"] / tp
+        return total
 
-        Every rank holds all of a latent cache.
-        """
-        if self.latent:
-            values = self.latent.rank + self.latent.rope_dim
-        else:
-            values = 2 * max(1, self.kv_heads // tp) * self.head_dim
-        kept = (self.layers - self.sliding_layers) * tokens
-        kept += self.sliding_layers * min(tokens, self.window)
-        return kept * values * ELEMENT_BYTES[kv_dtype]
+    def _kv_bytes(self, tokens: float, tp: int, kv_dtype: str) -> float:
+        """Returns the size of one request's KV cache and recurrent state on one rank."""
+        return self.structure.cache_bytes(tokens, tp, kv_dtype, only_read=False)
 
     def _linears(self, tp: int) -> list[Linear]:
-        return [replace(e, dtype=self._dtype_of(e)) for e in linear_layers(self.config, tp)]
+        return [replace(e, dtype=self._dtype_of(e)) for e in linears_of(self.structure, tp)]
 
     def _dtype_of(self, layer: Linear) -> str:
-        if self.weights is None or layer.name in _NEVER_QUANTISED:
+        if self.weights is None or not layer.is_quantisable:
             return layer.dtype
         # Published 4-bit models with experts leave attention as it was.
         is_spared = self.experts and self.weights.endswith("4") and "mlp" not in layer.name
         return layer.dtype if is_spared else self.weights
 
 
-def _refuse_the_unknown(config: ModelConfig) -> None:
-    counts, cause = LayerCounts.of(config) if config.model_type in MODEL_TYPES else None, None
-    kinds = config.get("layer_types")
-    known = ("full_attention", "sliding_attention")
-    if counts is None:
-        cause = "its layers are not known"
-    elif counts.with_kv_cache < counts.total:
-        cause = "it has linear attention"
-    elif config.get("index_topk"):
-        cause = "it has sparse attention"
-    elif isinstance(kinds, list) and (other := [kind for kind in kinds if kind not in known]):
-        cause = f"it has layers of the type {other[0]!r}"
-    if cause:
-        raise config.error(
-            "model_type",
-            f"the architecture {config.model_type!r} cannot be estimated: {cause}. Dense and MoE "
-            "models with full, sliding-window or latent attention can",
-        )
+def _stored_bytes(layer: Linear) -> float:
+    return layer.parameters * _STORED_BYTES[layer.dtype]

@@ -1,11 +1,13 @@
 """This module bounds decoding's speed, given that each step reads its weights and KV cache."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.inputs.model_config import ModelConfig
-from rocmtune.core.inputs.model_layers import LayerCounts, expert_scheme, linear_layers, readable
+from rocmtune.core.inputs.model_layers import expert_scheme, linears_of, readable
+from rocmtune.core.inputs.model_structure import structure_of
 from rocmtune.core.kernels.gemm.shape import ELEMENT_BYTES, experts_touched
 from rocmtune.core.session.records import Roof, RoofLimit
 
@@ -21,10 +23,8 @@ class ModelSize:
     top_k: int
     active_parameters: dict[str, float]
     """A token uses this many parameters of each precision."""
-    kv_values_per_token: float
-    """One layer caches this many values for a token."""
-    attention_windows: list[int | None]
-    """Each layer with a KV cache reads at most this many tokens. None sets no limit."""
+    cache_bytes_read: Callable[[float, str], float]
+    """Given a request's length and the KV cache's type, this returns what a step reads for it."""
 
     @property
     def weight_bytes(self) -> float:
@@ -69,31 +69,26 @@ class Ceiling:
 def model_size(config: ModelConfig, weight_dtype: str | None = None) -> ModelSize:
     """Returns a model's size. `weight_dtype` replaces the type that its config gives."""
     config = readable(config) if weight_dtype else config
-    counts = LayerCounts.of(config)
+    structure = structure_of(config)
     dense_bytes, active = 0.0, dict[str, float]()
-    for layer in linear_layers(config, tp=1):
-        dtype = layer.dtype if layer.name == "lm_head" else weight_dtype or layer.dtype
-        parameters = layer.count * layer.n * layer.k
-        dense_bytes += parameters * ELEMENT_BYTES[dtype]
-        active[dtype] = active.get(dtype, 0) + parameters
+    for layer in linears_of(structure, tp=1):
+        dtype = weight_dtype if weight_dtype and layer.is_quantisable else layer.dtype
+        dense_bytes += layer.parameters * ELEMENT_BYTES[dtype]
+        active[dtype] = active.get(dtype, 0) + layer.parameters
 
-    experts, top_k, expert_bytes = config.experts, 0, 0.0
-    if experts:
-        top_k = config.size("num_experts_per_tok", "experts_per_token")
-        width = config.size("moe_intermediate_size", "intermediate_size")
-        per_expert = counts.with_experts * 3 * config.size("hidden_size") * width
-        dtype = weight_dtype or expert_scheme(config).dtype
-        expert_bytes = experts * per_expert * ELEMENT_BYTES[dtype]
-        active[dtype] = active.get(dtype, 0) + top_k * per_expert
+    def cache_bytes_read(tokens: float, kv_dtype: str) -> float:
+        return structure.cache_bytes(tokens, 1, kv_dtype, only_read=True)
 
-    if rank := config.optional("kv_lora_rank"):
-        kv_values = rank + config.size("qk_rope_head_dim")
-    else:
-        kv_values = 2 * config.size("num_key_value_heads", "num_attention_heads") * config.head_dim
-    # Sparse attention reads only the tokens that its indexer picks.
-    windows: list[int | None] = [config.optional("index_topk") or None] * counts.with_kv_cache
-    windows[: counts.sliding] = [config.optional("sliding_window") or None] * counts.sliding
-    return ModelSize(dense_bytes, expert_bytes, experts, top_k, active, kv_values, windows)
+    experts, scheme = structure.experts, expert_scheme(structure)
+    if not experts or not scheme:
+        return ModelSize(dense_bytes, 0, 0, 0, active, cache_bytes_read)
+    per_expert = len(structure.blocks[experts]) * experts.parameters
+    dtype = weight_dtype or scheme.dtype
+    active[dtype] = active.get(dtype, 0) + experts.top_k * per_expert
+    expert_bytes = experts.count * per_expert * ELEMENT_BYTES[dtype]
+    return ModelSize(
+        dense_bytes, expert_bytes, experts.count, experts.top_k, active, cache_bytes_read
+    )
 
 
 def decode_ceiling(size: ModelSize, load: DecodeLoad, roof: Roof) -> Ceiling:
@@ -104,9 +99,7 @@ def decode_ceiling(size: ModelSize, load: DecodeLoad, roof: Roof) -> Ceiling:
     if size.experts:
         touched = experts_touched(size.experts, size.top_k, load.concurrency)
         weight_bytes += size.expert_bytes * touched / size.experts
-    context = load.input_tokens + load.output_tokens / 2
-    tokens_read = sum(min(context, window or context) for window in size.attention_windows)
-    kv_bytes = tokens_read * size.kv_values_per_token * ELEMENT_BYTES[load.kv_dtype]
+    kv_bytes = size.cache_bytes_read(load.input_tokens + load.output_tokens / 2, load.kv_dtype)
     memory_tok_s = load.gpus * roof.bandwidth.value / (weight_bytes / load.concurrency + kv_bytes)
 
     compute_tok_s = None

@@ -38,7 +38,9 @@ def ops_of(model: Architecture, wanted: Collection) -> list[Op]:
 
 
 def _kind_of(op: Op) -> str:
-    return "collectives" if op.family in COLLECTIVES else op.family.removeprefix("latent_")
+    if op.family in COLLECTIVES:
+        return "collectives"
+    return "attention" if op.family.endswith("attention") else op.family
 
 
 def _of_a_rank(model: Architecture, wanted: Collection, tp: int) -> Iterator[Op]:

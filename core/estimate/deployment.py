@@ -53,25 +53,36 @@ class Layout:
 
     Each replica is then a server.
     """
+    dp_attention: bool = False
+    """The `dp` replicas have attention of their own, and divide the experts among them all."""
+    servers: int = 1
+    """This many copies of the whole stand behind a router."""
+    draft_tokens: int = 0
+    """Speculative decoding drafts this many tokens for each step to check."""
+
+    @property
+    def replicas(self) -> int:
+        """Returns the number of replicas that decode."""
+        return self.servers * self.dp
 
     @property
     def gpus(self) -> int:
-        return self.tp * self.pp * self.dp + (self.prefill.gpus if self.prefill else 0)
+        return self.tp * self.pp * self.replicas + (self.prefill.gpus if self.prefill else 0)
 
     @property
     def name(self) -> str:
-        if self.prefill:
-            return (
-                f"prefill {self.prefill.dp} x tp={self.prefill.tp}, decode {self.dp} x tp={self.tp}"
-            )
-        words = [
-            f"tp={self.tp}",
-            *(f"{n}={v}" for n, v in (("pp", self.pp), ("dp", self.dp)) if v > 1),
-        ]
+        if prefill := self.prefill:
+            words = [f"prefill {prefill.dp} x tp={prefill.tp}, decode {self.dp} x tp={self.tp}"]
+        else:
+            sizes = ("pp", self.pp), ("dp-attention" if self.dp_attention else "dp", self.dp)
+            words = [f"{self.servers} x"] if self.servers > 1 else []
+            words += [f"tp={self.tp}", *(f"{name}={size}" for name, size in sizes if size > 1)]
         if self.ep:
             words.append("ep")
         if self.max_batched_tokens:
             words.append(f"tokens={self.max_batched_tokens}")
+        if self.draft_tokens:
+            words.append(f"drafts={self.draft_tokens}")
         return " ".join(words)
 
 
@@ -91,3 +102,7 @@ class Demand:
     """No request came before these."""
     duration_s: float = 60.0
     """A rate lasts for this long."""
+    prefix_hit_rate: float = 0.0
+    """A cache that had seen every earlier request could serve this share of the prompts' tokens."""
+    acceptance: float | None = None
+    """This share of the drafted tokens is accepted, as servers log it. None is not known."""

@@ -99,7 +99,10 @@ class KernelModel:
         self.system, self.mode = system, mode
         self.constants = IDEAL if mode == "sol" else constants
         self.surfaces = surfaces or {}
+        self.is_only_calibrated = mode == "empirical" or (mode == "hybrid" and not surfaces)
+        """Every time comes from `empirical_us`."""
         self._answers: dict[Op, KernelTime] = {}
+        self._rates: dict[tuple[object, ...], tuple[float, float]] = {}
 
     def time_of(self, op: Op) -> KernelTime:
         if (answer := self._answers.get(op)) is None:
@@ -112,14 +115,17 @@ class KernelModel:
         Computing and moving the bytes are added, as real kernels hide little of one behind the
         other.
         """
-        fixed_us = (
-            self.constants.collective_us if op.family in COLLECTIVES else self.constants.kernel_us
-        )
-        return fixed_us + sum(self._sides_us(op, self.constants))
+        is_collective = op.family in COLLECTIVES
+        key = op.family, op.dtype, op.variant, is_collective and op.sizes[0]
+        if (rates := self._rates.get(key)) is None:
+            rates = self._rates[key] = self._rates_per_us(op, self.constants)
+        fixed_us = self.constants.collective_us if is_collective else self.constants.kernel_us
+        return fixed_us + op.flops / rates[0] + op.bytes / rates[1]
 
     def bound_us(self, op: Op) -> float:
         """Returns the time that the roof allows, which no kernel beats."""
-        return max(self._sides_us(op, IDEAL))
+        flops_per_us, bytes_per_us = self._rates_per_us(op, IDEAL)
+        return max(op.flops / flops_per_us, op.bytes / bytes_per_us)
 
     def _work_out(self, op: Op) -> KernelTime:
         if self.mode == "sol":
@@ -145,13 +151,11 @@ class KernelModel:
         time_us = self.empirical_us(op) * ratio ** (1 - (distance / _FARTHEST_ANCHOR) ** 2)
         return KernelTime(max(time_us, self.bound_us(op)), "extrapolated", surface)
 
-    def _sides_us(self, op: Op, constants: Constants) -> tuple[float, float]:
-        """Returns the time of the arithmetic, and the time of moving the bytes."""
+    def _rates_per_us(self, op: Op, constants: Constants) -> tuple[float, float]:
+        """Returns the FLOPs that such an op does in a microsecond, and the bytes that it moves."""
         system, roof = self.system, self.system.roof
         if op.family in COLLECTIVES:
-            return 0, op.bytes * 1e6 / (
-                system.link_bytes_s(op.sizes[0]) * constants.link_efficiency
-            )
+            return math.inf, system.link_bytes_s(op.sizes[0]) * constants.link_efficiency / 1e6
         precision = system.precision_of(op.dtype)
         computing, reading = constants.gemm_efficiency, constants.weight_read_efficiency
         if op.family.endswith("attention"):
@@ -164,7 +168,7 @@ class KernelModel:
         assert roof.vendor_bandwidth is not None
         flops_s = _capped(computing * roof.vendor_flops[precision], roof.flops[precision])
         bytes_s = _capped(reading * roof.vendor_bandwidth, roof.bandwidth)
-        return op.flops * 1e6 / flops_s, op.bytes * 1e6 / bytes_s
+        return flops_s / 1e6, bytes_s / 1e6
 
 
 def _capped(rate: float, roof: RoofLimit | None) -> float:

@@ -5,20 +5,48 @@ Most are targets too, so that they can be timed.
 
 import functools
 import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from rocmtune.core.estimate.architecture import Architecture
+from rocmtune.core.inputs.model_blocks import (
+    Attention,
+    Block,
+    CompressedAttention,
+    Experts,
+    GatedDeltaNet,
+    KimiDeltaAttention,
+    KvCache,
+    LatentAttention,
+    Mamba,
+    Mlp,
+    RecurrentState,
+)
 from rocmtune.core.kernels import registry
 from rocmtune.core.kernels.gemm.shape import BLOCK_SCALES, ELEMENT_BYTES
 from rocmtune.core.kernels.registry import COLLECTIVES
 from rocmtune.core.session.records import Params, Target
 
-LATENT_DECODE = "latent_attention"
 _ACTIVATION_BYTES = 2
-# Kernels beside the two norms, the GEMMs and the attention or the experts themselves.
-_SMALL_KERNELS_OF_A_LAYER = 3
-_SMALL_KERNELS_OF_LATENT_ATTENTION = 4
-_SMALL_KERNELS_OF_EXPERTS = 4
+_SCORE_BYTES = 4
+_FOLLOWED = "qkv_proj", "up_proj", "b_proj", "wq_b"
+# These are the kernels of a block beside its norm, its GEMMs and its attention or experts.
+_SMALL_KERNELS: dict[type[Block], int] = {
+    Attention: 2,
+    LatentAttention: 6,
+    CompressedAttention: 8,
+    GatedDeltaNet: 4,
+    KimiDeltaAttention: 4,
+    Mamba: 3,
+    Mlp: 1,
+    Experts: 5,
+}
+# An indexer norms, rotates, quantises and stores its keys and queries, and picks by the scores.
+_SMALL_KERNELS_OF_AN_INDEXER = 7
+# A prompt's recurrence runs in chunks of tokens, in several kernels that each pass over them.
+_CHUNK_TOKENS = 64
+_KERNELS_OF_A_CHUNKED_RECURRENCE = 6
 
 
 class Op(NamedTuple):
@@ -96,32 +124,91 @@ def op_of(family: str, spec: Params) -> Op | None:
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def decode(model: Architecture, sharding: Sharding, batch: int, context: int) -> Work:
-    """Returns the attention of one decode step. `per_token` has the rest of the step."""
-    heads, kv_heads = _heads(model, sharding.tp)
-    if latent := model.latent:
-        width = latent.rank + latent.rope_dim
-        flops = 2.0 * batch * heads * context * (width + latent.rank)
-        read = batch * context * width * ELEMENT_BYTES[sharding.kv_dtype]
-        sizes = batch, heads, context
-        return ((Op(LATENT_DECODE, sharding.kv_dtype, "", sizes, flops, read), model.layers),)
-    return tuple(
-        (op("attention", sharding.kv_dtype, "", batch, heads, kv_heads, 1, seen, model.head_dim), n)
-        for seen, n in _spans(model, context)
-    )
+def decode(
+    model: Architecture, sharding: Sharding, batch: int, context: int, queries: int = 1
+) -> Work:
+    """Returns the attention of one decode step. `per_token` has the rest of the step.
+
+    Each request has `queries` new tokens, which is more than one when drafts are checked.
+    """
+    work: list[tuple[Op, float]] = []
+    for cache, layers in model.structure.caches(sharding.tp):
+        ops = _attention_over_a_cache(cache, sharding.kv_dtype, batch, queries, context)
+        work += [(each, layers) for each in ops]
+    for state, layers in model.structure.states(sharding.tp):
+        # The state is read once, and written after each token, since any draft may be rejected.
+        flops = 6.0 * batch * queries * state.heads * state.key_dim * state.value_dim
+        moved = batch * (1 + queries) * state.bytes
+        sizes = batch, state.heads, queries
+        work.append((Op("linear_attention", "bf16", "", sizes, flops, moved), layers))
+    return tuple(work)
+
+
+def _attention_over_a_cache(
+    cache: KvCache, kv_dtype: str, batch: int, queries: int, context: int
+) -> Iterator[Op]:
+    seen = max(1, round(cache.reach.read(context)))
+    if cache.latent_dim:
+        flops = 4.0 * batch * queries * cache.heads * seen * cache.latent_dim
+        # With sparse attention, each query reads entries of its own choice.
+        readers = batch * (queries if cache.reach.top_k else 1)
+        read = readers * seen * cache.values * ELEMENT_BYTES[kv_dtype]
+        yield Op("latent_attention", kv_dtype, "", (batch, cache.heads, seen), flops, read)
+    else:
+        sizes = batch, cache.heads, cache.kv_heads, queries, seen, cache.head_dim
+        yield op("attention", kv_dtype, "whole" if queries > 1 else "", *sizes)
+    yield from _scoring(cache, batch, queries, cache.reach.entries(context))
+
+
+def _scoring(cache: KvCache, batch: int, queries: int, entries: float) -> Iterator[Op]:
+    """Yields the indexer's scoring of the entries, if the layer has one."""
+    if indexer := cache.indexer:
+        scores = batch * queries * entries
+        # The scores are written, and read again to pick the best.
+        moved = batch * entries * indexer.head_dim + 2 * scores * _SCORE_BYTES
+        flops = 2.0 * scores * indexer.heads * indexer.head_dim
+        yield Op("indexer_attention", "fp8", "", (batch, queries, round(entries)), flops, moved)
 
 
 @functools.lru_cache(maxsize=1 << 10)
-def prefill(model: Architecture, sharding: Sharding, tokens: int) -> Work:
-    """Returns the attention of one whole prompt."""
-    heads, kv_heads = _heads(model, sharding.tp)
-    head_dim = model.latent.mean_head_dim if model.latent else model.head_dim
-    work = []
-    for seen, layers in _spans(model, tokens):
-        variant = "causal" if seen == tokens else "whole"
-        sizes = 1, heads, heads if model.latent else kv_heads, tokens, seen, head_dim
-        work.append((op("attention", "bf16", variant, *sizes), layers))
+def prefill(model: Architecture, sharding: Sharding, tokens: int, cached: int = 0) -> Work:
+    """Returns the attention of one prompt, whose first `cached` tokens need no work."""
+    work: list[tuple[Op, float]] = []
+    for cache, layers in model.structure.caches(sharding.tp):
+        ops = _attention_over_a_prompt(cache, sharding.kv_dtype, tokens, tokens - cached)
+        work += [(each, layers) for each in ops]
+    for state, layers in model.structure.states(sharding.tp):
+        count = layers * _KERNELS_OF_A_CHUNKED_RECURRENCE
+        work.append((_kernel_of_a_chunked_recurrence(state, tokens - cached), count))
     return tuple(work)
+
+
+def _attention_over_a_prompt(cache: KvCache, kv_dtype: str, tokens: int, new: int) -> Iterator[Op]:
+    reach = cache.reach
+    if reach.read(tokens) == tokens:
+        sizes = 1, cache.heads, cache.kv_heads, new, tokens, cache.head_dim
+        yield op("attention", "bf16", "causal", *sizes)
+        return
+    positions = [tokens - new * (eighth + 0.5) / 8 for eighth in range(8)]
+    seen = max(1, round(sum(map(reach.read, positions)) / len(positions)))
+    if cache.latent_dim and reach.top_k:
+        # No two queries share their entries, so each is attended to as in decoding.
+        flops = 4.0 * new * cache.heads * seen * cache.latent_dim
+        read = new * seen * cache.values * ELEMENT_BYTES[kv_dtype]
+        yield Op("latent_attention", kv_dtype, "", (new, cache.heads, seen), flops, read)
+    else:
+        sizes = 1, cache.heads, cache.kv_heads, new, seen, cache.head_dim
+        yield op("attention", "bf16", "whole", *sizes)
+    yield from _scoring(cache, 1, new, reach.entries(tokens - new / 2))
+
+
+def _kernel_of_a_chunked_recurrence(state: RecurrentState, tokens: int) -> Op:
+    """Returns the mean of its kernels. Each chunk's state goes through memory."""
+    widths, kernels = state.key_dim + state.value_dim, _KERNELS_OF_A_CHUNKED_RECURRENCE
+    flops = tokens * state.heads * (6 * state.key_dim * state.value_dim + 4 * _CHUNK_TOKENS * widths)
+    moved = 2 * tokens * state.heads * widths * _ACTIVATION_BYTES
+    moved += 2 * math.ceil(tokens / _CHUNK_TOKENS) * state.bytes // kernels
+    return Op("linear_attention", "bf16", "", (1, state.heads, tokens), flops / kernels, moved)
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -132,60 +219,68 @@ def per_token(
 
     `replicas` is the number of replicas that each send this many tokens to the same experts.
     """
-    work: list[tuple[Op, float]] = [
-        (op("rms_norm", "bf16", "", tokens, model.hidden), 2 * model.layers)
-    ]
-    small_kernels = _SMALL_KERNELS_OF_A_LAYER * model.layers
-    if model.latent:
-        small_kernels += _SMALL_KERNELS_OF_LATENT_ATTENTION * model.layers
+    structure = model.structure
+    blocks = sum(map(len, structure.blocks.values()))
+    work: list[tuple[Op, float]] = [(op("rms_norm", "bf16", "", tokens, model.hidden), blocks)]
+    small_kernels = sum(_SMALL_KERNELS[type(b)] * len(its) for b, its in structure.blocks.items())
+    indexers = sum(layers for cache, layers in structure.caches(sharding.tp) if cache.indexer)
+    small_kernels += _SMALL_KERNELS_OF_AN_INDEXER * indexers
     small_values = 0
     for layer in model.linears(sharding.tp):
         rows = sampled if layer.name == "lm_head" else tokens
-        variant = model.variant_of(layer.dtype)
-        work.append((op("gemm", layer.dtype, variant, rows, layer.n, layer.k), layer.count))
+        sizes = rows, layer.batch * layer.n, layer.k
+        work.append((op("gemm", layer.dtype, model.variant_of(layer.dtype), *sizes), layer.count))
         # Rotary embedding or the activation takes a wide output, and quantising takes an input.
         is_quantised = ELEMENT_BYTES[layer.dtype] < _ACTIVATION_BYTES
         small_kernels += layer.count * is_quantised
-        is_followed = layer.name.endswith(("qkv_proj", "gate_up_proj", "b_proj"))
+        is_followed = layer.name.endswith(_FOLLOWED) or layer.name.startswith("in_proj")
         small_values += layer.count * (layer.n * is_followed + layer.k * is_quantised)
     if model.experts:
         work += _experts(model, sharding, tokens * replicas)
-        small_kernels += _SMALL_KERNELS_OF_EXPERTS * model.experts.layers
-        small_values += model.experts.layers * model.experts.top_k * model.hidden
+        small_values += model.expert_layers * model.experts.top_k * model.experts.input_dim
     # Each is taken for a norm that moves as much; a norm reads and writes two rows.
     width = 64 * max(1, round(small_values * 1.5 / 4 / small_kernels / 64))
     work.append((op("rms_norm", "bf16", "", tokens, width), small_kernels))
     if sharding.tp > 1:
         size_bytes = tokens * model.hidden * _ACTIVATION_BYTES
-        work.append((op("all_reduce", "bf16", "", sharding.tp, size_bytes), 2 * model.layers))
+        work.append((op("all_reduce", "bf16", "", sharding.tp, size_bytes), blocks))
     return tuple(work)
 
 
 def _experts(model: Architecture, sharding: Sharding, tokens: int) -> list[tuple[Op, float]]:
     experts, ranks = model.experts, sharding.expert_ranks
     assert experts is not None
-    sizes = tokens, math.ceil(experts.width / ranks), model.hidden, experts.count, experts.top_k
+    # Experts without a gate count as narrower ones with as many weights.
+    width, inputs = experts.parameters // (3 * experts.input_dim) or 1, experts.input_dim
+    sizes = tokens, math.ceil(width / ranks), inputs, experts.count, experts.top_k
     if sharding.ep:
         # The step waits for the rank that chance has given the most tokens.
         mean = tokens * experts.top_k / ranks
         busiest = math.ceil(mean + math.sqrt(2 * mean * math.log(ranks)))
-        sizes = busiest, experts.width, model.hidden, experts.count // ranks, 1
+        sizes = busiest, width, inputs, experts.count // ranks, 1
     work: list[tuple[Op, float]] = [
-        (op("moe", experts.dtype, model.variant_of(experts.dtype), *sizes), experts.layers)
+        (op("moe", model.dtype, model.variant_of(model.dtype), *sizes), model.expert_layers)
     ]
     if ranks > sharding.tp:
         copies = min(experts.top_k, ranks) / ranks if sharding.ep else 1
-        size_bytes = math.ceil(tokens * copies) * model.hidden * _ACTIVATION_BYTES
-        work.append((op("all_to_all", "bf16", "", ranks, size_bytes), 2 * experts.layers))
+        size_bytes = math.ceil(tokens * copies) * inputs * _ACTIVATION_BYTES
+        work.append((op("all_to_all", "bf16", "", ranks, size_bytes), 2 * model.expert_layers))
     return work
 
 
-def _heads(model: Architecture, tp: int) -> tuple[int, int]:
-    return model.heads // tp, max(1, model.kv_heads // tp)
+@functools.lru_cache(maxsize=1 << 15)
+def merged(work_of: Callable[..., Work], *arguments: object) -> Work:
+    """Returns some work with the ops of each kind replaced by their mean.
 
-
-def _spans(model: Architecture, context: int) -> list[tuple[int, int]]:
-    """Returns how many tokens a query sees, each with the number of layers in which it does."""
-    full = model.layers - model.sliding_layers
-    spans = (context, full), (min(context, model.window), model.sliding_layers)
-    return [span for span in spans if span[1]]
+    The calibrated roofline gives both the same time, and a fit asks for it thousands of times.
+    """
+    by_kind: dict[tuple[object, ...], list[tuple[Op, float]]] = defaultdict(list)
+    for each, count in work_of(*arguments):
+        by_kind[each.kind, each.family in COLLECTIVES and each.sizes[0]].append((each, count))
+    work = []
+    for members in by_kind.values():
+        total = sum(count for _, count in members)
+        flops = sum(each.flops * count for each, count in members) / total
+        moved = sum(each.bytes * count for each, count in members) / total
+        work.append((members[0][0]._replace(flops=flops, bytes=moved), total))
+    return tuple(work)

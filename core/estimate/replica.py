@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable
+from typing import NamedTuple
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.estimate import operations
@@ -25,16 +26,32 @@ class DoesNotFitError(InputError):
     pass
 
 
+class Prompt(NamedTuple):
+    """A prompt has this many tokens, of which the prefix cache holds the first few."""
+
+    tokens: int
+    cached: int
+
+    @property
+    def new(self) -> int:
+        return self.tokens - self.cached
+
+
+def shares_experts(model: Architecture, framework: Framework, layout: Layout) -> bool:
+    """Returns whether a server's replicas divide the experts, and have only attention apart."""
+    is_asked = layout.dp_attention or framework.shards_experts_over_replicas
+    return is_asked and layout.dp > 1 and model.experts is not None
+
+
 def sharding_of(model: Architecture, framework: Framework, layout: Layout) -> Sharding:
     """Returns how the layout divides the model. Raises `InputError` if it cannot."""
-    is_shared = model.experts is not None and framework.shards_experts_over_replicas
-    ranks = layout.tp * (layout.dp if is_shared else 1)
+    ranks = layout.tp * (layout.dp if shares_experts(model, framework, layout) else 1)
     is_spread = layout.ep and ranks > 1 and model.experts is not None
     if layout.tp > GPUS_IN_A_NODE:
         raise InputError(f"tp={layout.tp} would leave the node, which has {GPUS_IN_A_NODE} GPUs")
     if layout.pp > model.layers:
         raise InputError(f"pp={layout.pp} is more than the model's {model.layers} layers")
-    if model.experts and (model.experts.count if is_spread else model.experts.width) % ranks:
+    if model.experts and (model.experts.count if is_spread else model.experts.width.value) % ranks:
         raise InputError(f"the experts cannot be divided among {ranks} GPUs")
     model.linears(layout.tp)
     return Sharding(layout.tp, ranks, is_spread, layout.kv_dtype)
@@ -55,10 +72,19 @@ class Replica:
         # The longest stage sets the pipeline's pace.
         self._stage_share = math.ceil(model.layers / layout.pp) / model.layers
         self.weight_bytes = model.weight_bytes(*self.sharding[:2]) * self._stage_share
+        if layout.draft_tokens:
+            self.weight_bytes += model.drafter.layer_bytes(*self.sharding[:2])
         self._times_us: dict[tuple[object, ...], tuple[float, float]] = {}
 
     def request_kv_bytes(self, tokens: float) -> float:
-        return self.model.kv_bytes(tokens, self.layout.tp, self.layout.kv_dtype) * self._stage_share
+        """Returns the size of one request's KV cache and recurrent state on one rank."""
+        model, tp, kv_dtype = self.model, self.layout.tp, self.layout.kv_dtype
+        total = model.kv_bytes(tokens, tp, kv_dtype)
+        if depth := self.layout.draft_tokens:
+            # A recurrent state is all that an empty request has, and each draft needs a copy.
+            total += depth * model.kv_bytes(0, tp, kv_dtype)
+            total += model.drafter.kv_bytes(tokens, tp, kv_dtype)
+        return total * self._stage_share
 
     def capacity(self, tokens: float) -> float:
         """Returns how many requests of this length it holds. Raises `DoesNotFitError` if none."""
@@ -70,61 +96,86 @@ class Replica:
             inner = [e.n for e in model.linears(self.layout.tp) if e.name != "lm_head"]
             values = _HIDDEN_STATES_ALIVE * model.hidden + 1.5 * max(inner)
             free -= _RUNTIME_BYTES + 2 * values * self.token_budget
-        requests = free * _KV_CACHE_IN_USE / self.request_kv_bytes(tokens)
+        requests = free * _KV_CACHE_IN_USE / max(1, self.request_kv_bytes(tokens))
         if requests < 1:
             raise DoesNotFitError(
                 f"it does not fit: {self.weight_bytes / _GB:,.0f} GB of weights on each GPU leave "
                 f"no room for one request, of the {allowed / _GB:,.0f} GB that it may use"
             )
-        return min(requests, self.layout.max_seqs or self.framework.max_seqs, self.token_budget)
+        in_a_step = max(1, self.token_budget // (1 + self.layout.draft_tokens))
+        return min(requests, self.layout.max_seqs or self.framework.max_seqs, in_a_step)
 
     def decode_us(self, batch: float, context: float) -> float:
-        """Returns the time from one token of a request to its next.
+        """Returns the time from one decode step of a request to its next.
 
         A pipeline carries a micro-batch on each stage. With fewer requests than stages, some stages
         stand idle.
         """
+        model, queries = self.model, 1 + self.layout.draft_tokens
 
         def step_us(size: int) -> float:
-            attention_us = self._sum(operations.decode, size, round(context))[0]
-            gpu_us = self._sum(operations.per_token, size, size, self.peers)[0] + attention_us
-            return self._through_the_stages_us(gpu_us, size) + self._host_us(size)
+            tokens = size * queries
+            gpu_us = self._sum(operations.decode, model, size, round(context), queries)[0]
+            gpu_us += self._sum(operations.per_token, model, tokens, tokens, self.peers)[0]
+            drafting_us = self._drafting_us(size, round(context))
+            return self._through_the_stages_us(gpu_us, tokens) + drafting_us + self._host_us(size)
 
         return _between_counts(step_us, batch / self.layout.pp)
+
+    def _drafting_us(self, batch: int, context: int) -> float:
+        """Returns the time to draft a step's tokens, one after another and outside any graph."""
+        depth, total_us = self.layout.draft_tokens, 0.0
+        # The first pass catches up on all the tokens that the model has just checked.
+        for queries, passes in ((1 + depth, 1), (1, depth - 1)) if depth else ():
+            drafter = self.model.drafter
+            gpu_us, launches = self._sum(
+                operations.per_token, drafter, batch * queries, batch, self.peers
+            )
+            gpu_us += self._sum(operations.decode, drafter, batch, context, queries)[0]
+            total_us += passes * self._eager_us(gpu_us, launches)
+        return total_us
+
+    def _eager_us(self, gpu_us: float, launches: float) -> float:
+        # The host launches while the GPU works, and the slower of the two mostly decides.
+        return math.hypot(gpu_us, launches * self.constants.eager_launch_us)
 
     def shared_with_prefill_us(self) -> float:
         """Returns what a decode step saves by joining a prefill, which reads the same weights."""
         if not self.framework.mixes_prefill_with_decode:
             return 0.0
-        return self._sum(operations.per_token, 1, 1, self.peers)[0] + self.constants.step_us
+        weights_us = self._sum(operations.per_token, self.model, 1, 1, self.peers)[0]
+        return weights_us + self.constants.step_us
 
-    def prefill_us(self, prompts: float, tokens: float, busy_peers: int = 1) -> float:
+    def prefill_us(self, prompts: float, prompt: Prompt, busy_peers: int = 1) -> float:
         """Returns the time for prompts that arrive together, in as many steps as they need."""
+        models = [self.model, self.model.drafter] if self.layout.draft_tokens else [self.model]
 
         def all_us(count: int) -> float:
-            steps = math.ceil(count * tokens / self.token_budget)
-            size, sampled = math.ceil(count * tokens / steps), math.ceil(count / steps)
-            gpu_us, launches = self._sum(operations.per_token, size, sampled, busy_peers)
-            gpu_us += self._sum(operations.prefill, round(tokens))[0] * count / steps
-            # The host launches while the GPU works, and the slower of the two mostly decides.
-            step_us = math.hypot(gpu_us, launches * self.constants.eager_launch_us)
-            step_us = self._through_the_stages_us(step_us, size) + self._host_us(sampled)
-            return step_us * (1 + (steps - 1) / self.layout.pp)
+            steps = math.ceil(count * prompt.new / self.token_budget)
+            size, sampled = math.ceil(count * prompt.new / steps), math.ceil(count / steps)
+            gpu_us = launches = 0.0
+            for model in models:
+                rest = self._sum(operations.per_token, model, size, sampled, busy_peers)
+                attention_us = self._sum(operations.prefill, model, *prompt)[0]
+                gpu_us += rest[0] + attention_us * count / steps
+                launches += rest[1]
+            step_us = self._through_the_stages_us(self._eager_us(gpu_us, launches), size)
+            return (step_us + self._host_us(sampled)) * (1 + (steps - 1) / self.layout.pp)
 
         return _between_counts(all_us, prompts)
 
-    def origins(self, batch: float, context: float, prompt_tokens: float) -> dict[str, float]:
+    def origins(self, batch: float, prompt: Prompt, decode_steps: float) -> dict[str, float]:
         """Returns the share of one request's kernel time that each origin accounts for."""
-        size = max(1, round(batch / self.layout.pp))
-        chunks = math.ceil(prompt_tokens / self.token_budget)
-        subject = self.model, self.sharding
-        steps = 2 * (context - prompt_tokens) / size
+        size, queries = max(1, round(batch / self.layout.pp)), 1 + self.layout.draft_tokens
+        chunks = math.ceil(prompt.new / self.token_budget)
+        subject, tokens = (self.model, self.sharding), size * queries
+        context = round(prompt.tokens + decode_steps / 2)
         shares: Counter[str] = Counter()
         for work, times in (
-            (operations.decode(*subject, size, round(context)), steps),
-            (operations.per_token(*subject, size, size, self.peers), steps),
-            (operations.prefill(*subject, round(prompt_tokens)), 1),
-            (operations.per_token(*subject, math.ceil(prompt_tokens / chunks), 1, 1), chunks),
+            (operations.decode(*subject, size, context, queries), decode_steps / size),
+            (operations.per_token(*subject, tokens, tokens, self.peers), decode_steps / size),
+            (operations.prefill(*subject, *prompt), 1),
+            (operations.per_token(*subject, math.ceil(prompt.new / chunks), 1, 1), chunks),
         ):
             for op, count in work:
                 answer = self._time_of(op)
@@ -158,13 +209,19 @@ class Replica:
             )
         return answer
 
-    def _sum(self, work_of: Callable[..., Work], *sizes: int) -> tuple[float, float]:
+    def _sum(
+        self, work_of: Callable[..., Work], model: Architecture, *sizes: int
+    ) -> tuple[float, float]:
         """Returns the time of some work, and its number of kernels."""
-        if (found := self._times_us.get((work_of, *sizes))) is None:
-            time_us = launches = 0.0
-            for op, count in work_of(self.model, self.sharding, *sizes):
-                time_us, launches = time_us + self._time_of(op).time_us * count, launches + count
-            found = self._times_us[(work_of, *sizes)] = time_us, launches
+        key = work_of, model, *sizes
+        if (found := self._times_us.get(key)) is None:
+            if self.kernels.is_only_calibrated:
+                work = operations.merged(work_of, model, self.sharding, *sizes)
+                time_us = sum(self.kernels.empirical_us(op) * count for op, count in work)
+            else:
+                work = work_of(model, self.sharding, *sizes)
+                time_us = sum(self._time_of(op).time_us * count for op, count in work)
+            found = self._times_us[key] = time_us, sum(count for _, count in work)
         return found
 
 

@@ -4,7 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
@@ -14,6 +14,7 @@ from rocmtune.core.estimate.estimator import Estimator, origins_text
 from rocmtune.core.estimate.kernel_model import LookupMode, NoDataError
 from rocmtune.core.estimate.replica import DoesNotFitError
 from rocmtune.core.estimate.simulator import METRICS, Case, Observation
+from rocmtune.core.estimate.speculation import MOST_DRAFT_TOKENS
 from rocmtune.core.estimate.system import system_named
 from rocmtune.core.inputs.detection import read_model
 from rocmtune.core.inputs.shape_list import BOOLEANS
@@ -149,6 +150,16 @@ class _Cells:
             raise InputError(f"{name} is {text[:40]!r}, and must be {wanted}")
         return value
 
+    def optional_or_zero(self, name: str, most: float) -> float | None:
+        return 0.0 if re.fullmatch(r"0+([.,]0*)?%?", self.text(name)) else self.optional(name, most)
+
+    def share(self, name: str) -> float | None:
+        """Returns a share from 0 to 1, which may be written as a percentage."""
+        if not (text := self.text(name)).endswith("%"):
+            return self.optional_or_zero(name, 1)
+        percent = replace(self, values={name: text[:-1].strip()}).optional_or_zero(name, 100)
+        return percent and percent / 100
+
     def count(self, name: str) -> int | None:
         value = self.optional(name)
         # 8.000 may be eight, or eight thousand.
@@ -181,6 +192,7 @@ def _case(cells: _Cells, models: Path, known: dict[tuple[str, str | None], Archi
     if tp * pp * dp != gpus:
         replicas = f"dp={dp}" if cells.count("dp") else "whole replicas"
         raise InputError(f"num_gpus is {gpus}, which tp={tp}, pp={pp} and {replicas} do not make")
+    drafts = cells.optional_or_zero("draft_tokens", MOST_DRAFT_TOKENS)
     layout = Layout(
         tp,
         pp,
@@ -190,6 +202,8 @@ def _case(cells: _Cells, models: Path, known: dict[tuple[str, str | None], Archi
         cells.count("max_seqs"),
         cells.optional("gpu_mem_util", 1),
         cells.dtype("kv_dtype", ("bf16", "fp16", "fp8")) or "bf16",
+        dp_attention=cells.flag("dp_attention", False),
+        draft_tokens=cells.count("draft_tokens") or 0 if drafts else 0,
     )
     spread = 1 - (cells.optional("range_ratio", 1) or 1)
     isl, osl, streams = (cells.count(name) or 1 for name in ("isl", "osl", "concurrency"))
@@ -199,6 +213,8 @@ def _case(cells: _Cells, models: Path, known: dict[tuple[str, str | None], Archi
         streams,
         length_spread=spread,
         is_cold=not cells.flag("warmed_up", True),
+        prefix_hit_rate=cells.share("prefix_hit_rate") or 0.0,
+        acceptance=cells.share("acceptance") if drafts else None,
     )
     system = system_named(cells.text("gpu"), with_probe=False).name
     return Case(known[key], system, framework_named(cells.text("framework")), layout, demand)

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from rocmtune.core.estimate.architecture import Architecture
 from rocmtune.core.estimate.deployment import Demand, Framework, Layout
 from rocmtune.core.estimate.kernel_model import KernelModel
-from rocmtune.core.estimate.replica import Replica
+from rocmtune.core.estimate.replica import Prompt, Replica
+from rocmtune.core.estimate.speculation import tokens_per_step
 from rocmtune.core.estimate.system import GPUS_IN_A_NODE, NETWORK_BYTES_S
 
 METRICS = ("output_tok_s", "tpot_mean_ms", "ttft_mean_ms")
@@ -69,7 +70,7 @@ class Simulator:
 
     def flow(self, case: Case) -> Flow:
         layout = case.layout
-        servers = layout.dp, layout.prefill.dp if layout.prefill else 0
+        servers = layout.replicas, layout.prefill.dp if layout.prefill else 0
         return _flow_of(*self.replicas(case), case.demand, servers)
 
     def figures(self, case: Case) -> tuple[float, float, float]:
@@ -121,22 +122,38 @@ def _flow_of(
     return replace(found, ttft_ms=full.ttft_ms + queued_ms)
 
 
+def prompt_at(replica: Replica, demand: Demand) -> Prompt:
+    """Returns the mean prompt, with the part of it that this replica finds in its cache.
+
+    A router between servers sends a request where its prefix is. The replicas within one server
+    take requests regardless, so each computes a prefix that it has not met. If the number of times
+    that a prefix is used is geometric, the share of misses then grows as below.
+    """
+    missed, replicas = 1 - demand.prefix_hit_rate, replica.layout.dp
+    missed *= replicas / (1 + (replicas - 1) * missed)
+    tokens = max(1, round(demand.input_tokens))
+    # The last token is always computed, since the reply starts from it.
+    return Prompt(tokens, min(tokens - 1, round(tokens * (1 - missed))))
+
+
 def _aggregated(replica: Replica, demand: Demand) -> Flow:
-    prompt, reply = demand.input_tokens, demand.output_tokens
-    capacity = replica.capacity(prompt + reply)
+    prompt, reply = prompt_at(replica, demand), demand.output_tokens
+    capacity = replica.capacity(prompt.tokens + reply)
     batch = min(demand.load, capacity)
-    step_us = replica.decode_us(batch, prompt + reply / 2)
+    step_us = replica.decode_us(batch, prompt.tokens + reply / 2)
+    gained = tokens_per_step(replica.layout.draft_tokens, demand.acceptance)
+    token_us = step_us / gained
     if replica.kernels.mode == "sol":
         # No stall and no queue, and each prompt costs only its share of a full step.
         cheapest_us = replica.prefill_us(batch, prompt) / batch
-        cycle_us = max(step_us * (reply - 1), cheapest_us * batch)
+        cycle_us = max(token_us * (reply - 1), cheapest_us * batch)
         lone_ms = replica.prefill_us(1, prompt) / 1000
-        return Flow(batch * reply * 1e6 / cycle_us, step_us / 1000, lone_ms, batch, capacity)
+        return Flow(batch * reply * 1e6 / cycle_us, token_us / 1000, lone_ms, batch, capacity)
 
-    together = _arriving_together(replica, demand, batch)
+    together = _arriving_together(replica, demand, batch, reply / gained)
     # A prefill holds up every replica that shares the experts, and every micro-batch behind it
     # in a pipeline.
-    chance = min(1.0, batch / together / reply)
+    chance = min(1.0, batch / together / (reply / gained))
     stalls = (1 - (1 - chance) ** replica.peers) / chance
     prefill_us = replica.prefill_us(together, prompt, round(replica.peers / stalls))
     stall_us = max(0.0, prefill_us - replica.shared_with_prefill_us())
@@ -144,12 +161,12 @@ def _aggregated(replica: Replica, demand: Demand) -> Flow:
         replica, together, prompt
     ) + _STEPS_BEFORE_A_PREFILL * step_us * min(1, batch - 1)
     others_us = stall_us * stalls * (batch / together - 1)
-    cycle_us = max(steady_us, prefill_us) + others_us + step_us * (reply - 1)
+    cycle_us = max(steady_us, prefill_us) + others_us + token_us * (reply - 1)
 
     first_share = _first_request_share(demand)
     burst_us = _first_token_us(replica, batch, prompt)
     served_us = steady_us + first_share * max(0.0, burst_us - steady_us)
-    tpot_us = max(step_us, (cycle_us - served_us) / max(1, reply - 1))
+    tpot_us = max(token_us, (cycle_us - served_us) / max(1, reply - 1))
     # Those for whom the KV cache has no room wait for others to end; the very first do not.
     queued_us = cycle_us * (demand.load / batch - 1) * (1 - first_share * batch / demand.load / 2)
     cold_us = _cold_us(replica, demand)
@@ -162,19 +179,20 @@ def _disaggregated(
     decoder: Replica, prefiller: Replica, demand: Demand, servers: tuple[int, int]
 ) -> Flow:
     decoders, prefillers = servers
-    prompt, reply = demand.input_tokens, demand.output_tokens
-    capacity = decoder.capacity(prompt + reply)
-    group = max(1, min(prefiller.token_budget // prompt, prefiller.capacity(prompt) // 1))
+    prompt, reply = prompt_at(prefiller, demand), demand.output_tokens
+    capacity = decoder.capacity(prompt.tokens + reply)
+    held = prefiller.capacity(prompt.tokens) // 1
+    group = max(1, min(prefiller.token_budget // prompt.new, held))
+    gained = tokens_per_step(decoder.layout.draft_tokens, demand.acceptance)
     lone_us, busy_us = prefiller.prefill_us(1, prompt), prefiller.prefill_us(group, prompt) / group
-    unqueued_us = (
-        prefiller.constants.request_us + lone_us + _transfer_us(decoder, prefiller, prompt, servers)
-    )
+    transfer_us = _transfer_us(decoder, prefiller, prompt.tokens, servers)
+    unqueued_us = prefiller.constants.request_us + lone_us + transfer_us
 
-    def step_us(decoding: float) -> float:
-        return decoder.decode_us(decoding / decoders, prompt + reply / 2)
+    def token_us(decoding: float) -> float:
+        return decoder.decode_us(decoding / decoders, prompt.tokens + reply / 2) / gained
 
     def rate_per_us(decoding: float) -> float:
-        return decoding / (step_us(decoding) * max(1, reply - 1))
+        return decoding / (token_us(decoding) * max(1, reply - 1))
 
     def has_streams_for(decoding: float) -> bool:
         rate = rate_per_us(decoding)
@@ -193,7 +211,7 @@ def _disaggregated(
     ttft_us = steady_us + _first_request_share(demand) * max(0.0, burst_us - steady_us)
     output_tok_s = rate * 1e6 * reply / _drain_factor(demand)
     return Flow(
-        output_tok_s, step_us(decoding) / 1000, ttft_us / 1000, decoding / decoders, capacity
+        output_tok_s, token_us(decoding) / 1000, ttft_us / 1000, decoding / decoders, capacity
     )
 
 
@@ -210,27 +228,27 @@ def _transfer_us(
     return size_bytes * 1e6 / (bytes_s * min(sizes) * decoder.constants.link_efficiency)
 
 
-def _arriving_together(replica: Replica, demand: Demand, batch: float) -> float:
+def _arriving_together(replica: Replica, demand: Demand, batch: float, steps: float) -> float:
     """Returns how many prompts arrive at once.
 
     Streams begin in step, and drift apart only as far as their replies differ in length.
     """
     rounds = demand.requests_per_stream or math.inf
     drift = demand.length_spread * math.sqrt(rounds / 2) if demand.length_spread else 0
-    together = 1 + max(0, batch - 1) / max(1, demand.output_tokens * min(1, drift))
+    together = 1 + max(0, batch - 1) / max(1, steps * min(1, drift))
     if replica.framework.mixes_prefill_with_decode:
         # The first to be served decode while the rest wait, and so they also end sooner.
-        return min(together, max(1, replica.token_budget / demand.input_tokens))
+        return min(together, max(1, replica.token_budget / prompt_at(replica, demand).new))
     return together
 
 
-def _first_token_us(replica: Replica, prompts: float, tokens: float) -> float:
+def _first_token_us(replica: Replica, prompts: float, prompt: Prompt) -> float:
     """Returns the mean TTFT of prompts that arrive together.
 
     Each is answered when its own step ends.
     """
-    in_a_step = min(prompts, max(1, replica.token_budget / tokens))
-    ends_us = replica.prefill_us(in_a_step, tokens) + replica.prefill_us(prompts, tokens)
+    in_a_step = min(prompts, max(1, replica.token_budget / prompt.new))
+    ends_us = replica.prefill_us(in_a_step, prompt) + replica.prefill_us(prompts, prompt)
     return replica.constants.request_us + ends_us / 2
 
 

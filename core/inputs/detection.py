@@ -135,10 +135,9 @@ def read_model(name: str) -> ModelConfig:
 def _model_targets(config: ModelConfig, label: str, options: InputOptions) -> Iterator[Target]:
     config = readable(config) if options.dtype else config
     for layer in linear_layers(config, options.tp or 1):
-        if layer.n < 1 or layer.k < 1:
-            raise InputError(f"{config.label}: its sizes leave {layer.name} empty")
         for tokens in options.tokens or DEFAULT_TOKENS:
-            shape = GemmShape(tokens, layer.n, layer.k, layer.dtype, layer.bias, 1, layer.variant)
+            sizes = tokens, layer.n, layer.k
+            shape = GemmShape(*sizes, layer.dtype, layer.bias, layer.batch, layer.variant)
             yield shape.target(f"{label} {layer.name}")
     for spec in expert_layers(config, options.tp or 1) if options.with_experts else ():
         for tokens in options.tokens or DEFAULT_TOKENS:

@@ -1,5 +1,6 @@
 """This module reads a Hugging Face config.json from a file or from the hub."""
 
+import copy
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -49,6 +50,18 @@ class ModelConfig:
     def get(self, name: str) -> Any:
         return self._fields.get(name)
 
+    def section(self, name: str) -> "ModelConfig | None":
+        """Returns the same checked access to a nested object, or None if the field is not one."""
+        return self.part(self.get(name))
+
+    def part(self, fields: object) -> "ModelConfig | None":
+        """Returns the same checked access to any object of this config, or None if it is none."""
+        if not isinstance(fields, dict):
+            return None
+        found = copy.copy(self)
+        found._fields = fields
+        return found
+
     def optional(self, *names: str) -> int:
         """Returns the first of these sizes that is set, or 0."""
         for name in names:
@@ -68,7 +81,17 @@ class ModelConfig:
 
     @property
     def experts(self) -> int:
-        return self.optional("num_local_experts", "n_routed_experts", "num_experts")
+        return self.optional("num_local_experts", "n_routed_experts", "num_experts", "moe_num_experts")
+
+    @property
+    def has_draft_layers(self) -> bool:
+        """Returns whether the checkpoint has layers for multi-token prediction."""
+        return self.optional("num_nextn_predict_layers", "mtp_num_hidden_layers") > 0
+
+    @property
+    def has_own_code(self) -> bool:
+        """Returns whether the checkpoint names Python files of its own for a server to load."""
+        return bool(self.get("auto_map"))
 
     @property
     def head_dim(self) -> int:
@@ -102,15 +125,19 @@ class ModelConfig:
 
     @cached_property
     def _quantisation(self) -> Quantisation:
-        return read_quantisation(self.get(_QUANTISATION_KEY))
+        fields = self.get(_QUANTISATION_KEY)
+        # DeepSeek-V4 gives its experts' type outside the quantisation's own object.
+        if isinstance(fields, dict) and fields and (dtype := self.get("expert_dtype")):
+            fields = {"expert_dtype": dtype} | fields
+        return read_quantisation(fields)
 
     def with_quantisation(self, quantisation: object) -> "ModelConfig":
         """Returns a copy with this `quantization_config`, or with none."""
         left_out = ("text_config", "compression_config")
         fields = {name: value for name, value in self._fields.items() if name not in left_out}
-        copy = ModelConfig(self.label, json.dumps(fields | {_QUANTISATION_KEY: quantisation}))
-        copy._source = self._source
-        return copy
+        found = ModelConfig(self.label, json.dumps(fields | {_QUANTISATION_KEY: quantisation}))
+        found._source = self._source
+        return found
 
 
 def read_config(path: Path, text: str | None = None) -> ModelConfig:

@@ -23,7 +23,10 @@ _SKIP_LISTS = (
     *("llm_int8_skip_modules", "skip_modules"),
 )
 # A multimodal checkpoint puts its language model under one of these, and vLLM maps between them.
-_LAYER_PREFIXES = ("model", "model.language_model", "language_model.model", "language_model")
+_LAYER_PREFIXES = (
+    *("model", "model.language_model", "language_model.model", "language_model"),
+    "backbone",
+)
 _LAYER_NUMBER = re.compile(r"(?:^|\.)layers\.([0-9]{1,9})\.")
 _LATER_EXPERT = re.compile(r"\.experts\.[1-9][0-9]*(\.|$)")
 
@@ -60,7 +63,7 @@ class Module:
     """These are its names within a decoder layer, such as `self_attn.qkv_proj`."""
     shards: tuple[str, ...] = ()
     """The server fuses these layers of the checkpoint into this one."""
-    kind: Literal["linear", "experts", "head", "router"] = "linear"
+    kind: Literal["linear", "experts", "head", "unquantised"] = "linear"
 
 
 @dataclass(frozen=True)
@@ -151,7 +154,7 @@ class Quantisation:
 
     def scheme_of(self, module: Module, layer: int | None) -> Scheme | None:
         """Returns the module's scheme, or None if it is not quantised. The LM head has no layer."""
-        if module.kind == "router" or self.skipped.find(module, layer):
+        if module.kind == "unquantised" or self.skipped.find(module, layer):
             return None
         if rule := self.rules.find(module, layer):
             return rule.scheme
@@ -176,7 +179,10 @@ def read_quantisation(config: object) -> Quantisation:
             )
         read, matching = _READERS[method]
         found = read(fields)
-        names = (name for key in _SKIP_LISTS for name in _strings(fields.get(key)))
+        # Where ModelOpt has narrowed only the experts of an fp8 checkpoint, its list of what it
+        # left alone names layers that are still in fp8.
+        lists = () if method == "fp8" and fields.get("moe_quant_algo") else _SKIP_LISTS
+        names = (name for key in lists for name in _strings(fields.get(key)))
         found.skipped = _Rules(((name, None) for name in names), matching)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         cause = f"its quantization_config is not as quantisers write it ({error!r})"
@@ -250,6 +256,8 @@ def _fp8(fields: dict[str, Any]) -> Quantisation:
     found = _everywhere(Scheme("fp8", _blocks(size) if size else TENSOR_SCALES))
     if "fp4" in str(fields.get("store_dtype") or fields.get("expert_dtype")):
         found.experts = Scheme("fp4")
+    if algorithm := fields.get("moe_quant_algo"):
+        found.experts = _MODELOPT_SCHEMES[algorithm]
     return found
 
 
