@@ -40,7 +40,7 @@ class Architecture:
         self.linears = functools.cache(self._linears)
         self.kv_bytes = functools.lru_cache(maxsize=256)(self._kv_bytes)
         self.weight_bytes = functools.cache(self._weight_bytes)
-        self.linears(1)
+        self.linears(1)  # An unreadable quantisation is refused now, and not in mid-estimate.
 
     @functools.cached_property
     def drafter(self) -> "Architecture":

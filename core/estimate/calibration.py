@@ -6,14 +6,15 @@ from importlib import resources
 from pydantic import BaseModel, ConfigDict
 
 from rocmtune.core.estimate.kernel_model import Constants
+from rocmtune.core.estimate.replica import shares_experts
 from rocmtune.core.estimate.simulator import Case
 from rocmtune.core.estimate.system import GPUS_IN_A_NODE
 
 FORMAT_VERSION = 1
 ANY = "*"
 COVERAGE = 0.8
-REPLICAS = "dp"
-ADVANCED_LAYOUTS = {"disaggregated", "pp", "ep", "dp over experts"}
+ADVANCED_LAYOUTS = {"disaggregated", "pp", "ep", "dp-attention", "speculation", "several nodes"}
+"""Independent replicas are not among these, since each of them is a layout that was measured."""
 
 Band = dict[str, tuple[float, float]]
 """A band gives, by metric, the lowest and highest usual ratio of measurement to estimate."""
@@ -55,13 +56,16 @@ class Calibration(BaseModel):
 def features_of(case: Case) -> list[str]:
     """Returns what must have been measured for the case's estimate to count as validated."""
     layout = case.layout
-    shares_experts = case.model.experts is not None and case.framework.shards_experts_over_replicas
+    gpus_of_a_server = layout.gpus // layout.servers
     features = {
         "disaggregated": layout.prefill is not None,
         "pp": layout.pp > 1,
         "ep": layout.ep,
-        "dp over experts" if shares_experts else REPLICAS: layout.dp > 1 and not layout.prefill,
-        "several nodes": layout.gpus > GPUS_IN_A_NODE,
+        "dp-attention": not layout.prefill and shares_experts(case.model, case.framework, layout),
+        "speculation": layout.draft_tokens > 0,
+        "several nodes": gpus_of_a_server > GPUS_IN_A_NODE,
+        **dict.fromkeys(case.model.kinds_of_attention, True),
+        "prefix reuse": case.demand.prefix_hit_rate > 0,
         f"{case.model.dtype} weights": True,
         f"{case.framework.name} on {case.system}": True,
         "request rates": case.demand.is_rate,

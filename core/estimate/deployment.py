@@ -16,6 +16,12 @@ class Framework:
     mixes_prefill_with_decode: bool = False
     shards_experts_over_replicas: bool = False
     fraction_covers_activations: bool = True
+    compiles_the_model: bool = True
+    """A compiler fuses away the copies and casts between a block's kernels."""
+    divides_limits_among_replicas: bool = False
+    """With data-parallel attention, its limits on tokens and sequences are the whole server's."""
+    max_seqs_when_drafting: int | None = None
+    has_graphs_in_pipelines: bool = True
 
 
 FRAMEWORKS = {
@@ -24,8 +30,16 @@ FRAMEWORKS = {
         Framework(
             "vllm", 1024, 0.92, mixes_prefill_with_decode=True, shards_experts_over_replicas=True
         ),
-        Framework("sglang", 4096, 0.85, fraction_covers_activations=False),
-        Framework("atom", 512, 0.9),
+        Framework(
+            "sglang",
+            4096,
+            0.85,
+            fraction_covers_activations=False,
+            compiles_the_model=False,
+            divides_limits_among_replicas=True,
+            max_seqs_when_drafting=48,
+        ),
+        Framework("atom", 512, 0.9, has_graphs_in_pipelines=False),
     )
 }
 
@@ -104,5 +118,5 @@ class Demand:
     """A rate lasts for this long."""
     prefix_hit_rate: float = 0.0
     """A cache that had seen every earlier request could serve this share of the prompts' tokens."""
-    acceptance: float | None = None
-    """This share of the drafted tokens is accepted, as servers log it. None is not known."""
+    draft_chance: float | None = None
+    """A drafted token has this chance of acceptance if those before it had. None is not known."""

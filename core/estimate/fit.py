@@ -25,9 +25,13 @@ _SCATTER = np.array([0.12, 0.12, 0.35])
 # framework, and one pair.
 _POOLED, _OF_A_GPU, _OF_A_FRAMEWORK, _OF_A_PAIR = 0.7, 0.2, 0.3, 0.15
 _OF_AN_OPERATOR = 0.4
+# Neither a GPU nor a framework has a say in which experts a token takes.
+_ONLY_POOLED = ("routing_variance",)
 _ROUNDS, _ROUNDS_OF_A_REFINEMENT = 10, 4
 _LONGEST_STEP = 0.7
 _SETTLED = 0.01
+# The slopes take most of a fit's time, and stay good enough over a move of this length.
+_SLOPES_LAST = 0.1
 _NUDGE = 1e-4
 _FOLDS = 6
 
@@ -35,8 +39,10 @@ _FOLDS = 6
 def fit(observations: Sequence[Observation]) -> Calibration:
     """Returns a calibration that is fitted to the runs, with no error bands yet.
 
-    A pair's constants are the pooled ones, shifted for its GPU, its framework and itself.
+    A pair's constants are the pooled ones, shifted for its GPU, its framework and itself. A run
+    with an unknown acceptance rate cannot say how long its steps took, so it is not used.
     """
+    observations = [each for each in observations if not each.case.assumes_acceptance]
     by_pair: dict[tuple[str, str], list[Observation]] = defaultdict(list)
     for observation in observations:
         by_pair[observation.case.pair].append(observation)
@@ -47,7 +53,9 @@ def fit(observations: Sequence[Observation]) -> Calibration:
 
     def terms(pair: tuple[str, str]) -> Floats:
         applies = [all(a in (ANY, b) for a, b in zip(k, pair, strict=True)) for k in spreads]
-        return np.kron(np.array(applies, dtype=float), np.eye(len(CONSTANT_NAMES)))
+        shifted = np.diag([float(name not in _ONLY_POOLED) for name in CONSTANT_NAMES])
+        own = np.kron(np.array(applies[1:], dtype=float), shifted)
+        return np.hstack([np.eye(len(CONSTANT_NAMES)), own])
 
     def kernels_of(gpu: str) -> KernelsOf:
         system = system_named(gpu, with_probe=False)
@@ -109,14 +117,17 @@ def _solve(
         return scaled
 
     shifts = np.zeros(len(spreads))
+    slopes_at: dict[int, tuple[Floats, Floats]] = {}
     for _ in range(rounds):
         curvature, slope = np.diag(spreads**-2.0), shifts / spreads**2
-        for terms, kernels_of, rows in groups:
+        for group, (terms, kernels_of, rows) in enumerate(groups):
             vector = start + terms @ shifts
             here = residuals(vector, kernels_of, rows)
-            nudged = (vector + _NUDGE * axis for axis in np.eye(len(vector)))
-            slopes = np.stack([residuals(v, kernels_of, rows) - here for v in nudged], axis=1)
-            jacobian = slopes / _NUDGE @ terms
+            if group not in slopes_at or np.abs(vector - slopes_at[group][0]).max() > _SLOPES_LAST:
+                nudged = (vector + _NUDGE * axis for axis in np.eye(len(vector)))
+                slopes = np.stack([residuals(v, kernels_of, rows) - here for v in nudged], axis=1)
+                slopes_at[group] = vector, slopes
+            jacobian = slopes_at[group][1] / _NUDGE @ terms
             # A row that is far off, as when a library picks a poor kernel, pulls only linearly.
             weights = 1 / np.sqrt(1 + here**2)
             curvature += jacobian.T @ (jacobian * weights[:, None])
@@ -187,6 +198,7 @@ def calibrate(
     If there are runs on AMD GPUs, the bands come from those alone.
     """
     bands = {}
+    observations = [each for each in observations if not each.case.assumes_acceptance]
     is_amd = np.array([system_named(e.case.system, with_probe=False).is_amd for e in observations])
     for field, what, folds in (
         ("band_of_known_models", "sweeps", folds_of_sweeps(observations)),

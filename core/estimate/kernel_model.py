@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from rocmtune.core.errors import InputError
 from rocmtune.core.estimate.operations import Op
 from rocmtune.core.estimate.system import System
+from rocmtune.core.kernels.gemm.shape import ELEMENT_BYTES
 from rocmtune.core.kernels.registry import COLLECTIVES
 from rocmtune.core.session.records import RoofLimit
 
@@ -21,6 +22,8 @@ Surfaces = Mapping[tuple[str, str, str], Sequence["Surface"]]
 
 # In doublings of the sizes. What a measurement says of the roofline's error fades with distance.
 _FARTHEST_ANCHOR = 5.0
+# Each expert's tokens are padded to whole tiles, which adds about this many rows of arithmetic.
+_PADDING_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -34,12 +37,17 @@ class Constants:
     expert_read_efficiency: float = 0.7
     kv_read_efficiency: float = 0.6
     gemm_efficiency: float = 0.55
-    fp4_efficiency: float = 0.35
+    fp4_efficiency: float = 0.65
+    """Arithmetic in fp4 keeps this share of the efficiency that wider types have."""
     expert_efficiency: float = 0.3
     attention_efficiency: float = 0.3
     link_efficiency: float = 0.7
+    routing_variance: float = 0.4
+    """The experts' popularity varies this much around a mean of 1, so a step reads fewer."""
     kernel_us: float = 4.0
     """A kernel in a graph takes this long, however small it is."""
+    scaled_block_us: float = 0.08
+    """A GEMM with block scales takes this long for every 128 values of K, however few its rows."""
     collective_us: float = 12.0
     eager_launch_us: float = 40.0
     """The host takes this long for each kernel of a prefill, which no graph holds."""
@@ -119,8 +127,13 @@ class KernelModel:
         key = op.family, op.dtype, op.variant, is_collective and op.sizes[0]
         if (rates := self._rates.get(key)) is None:
             rates = self._rates[key] = self._rates_per_us(op, self.constants)
-        fixed_us = self.constants.collective_us if is_collective else self.constants.kernel_us
-        return fixed_us + op.flops / rates[0] + op.bytes / rates[1]
+        constants, flops, moved = self.constants, op.flops, op.bytes
+        if op.family == "moe":
+            moved *= _share_of_even_routing(op, constants.routing_variance)
+            flops += 2 * _PADDING_ROWS * moved / ELEMENT_BYTES[op.dtype]
+        fixed_us = constants.collective_us if is_collective else constants.kernel_us
+        fixed_us += op.scaled_blocks * constants.scaled_block_us
+        return fixed_us + flops / rates[0] + moved / rates[1]
 
     def bound_us(self, op: Op) -> float:
         """Returns the time that the roof allows, which no kernel beats."""
@@ -164,11 +177,24 @@ class KernelModel:
         elif op.family == "moe":
             computing, reading = constants.expert_efficiency, constants.expert_read_efficiency
         if precision == "fp4":
-            computing *= constants.fp4_efficiency / constants.gemm_efficiency
+            computing *= constants.fp4_efficiency
         assert roof.vendor_bandwidth is not None
         flops_s = _capped(computing * roof.vendor_flops[precision], roof.flops[precision])
         bytes_s = _capped(reading * roof.vendor_bandwidth, roof.bandwidth)
         return flops_s / 1e6, bytes_s / 1e6
+
+
+def _share_of_even_routing(op: Op, variance: float) -> float:
+    """Returns the experts that a step touches, as a share of those that even routing would.
+
+    Each expert's popularity is taken to follow a gamma distribution.
+    """
+    tokens, _, _, experts, top_k = op.sizes
+    first = min(1.0, top_k / experts)
+    # The first token has its experts to itself, however popular they are.
+    picks = (tokens - 1) * first
+    untouched = (1 + picks * variance) ** (-1 / variance) if variance else math.exp(-picks)
+    return float((1 - (1 - first) * untouched) / (1 - (1 - first) * math.exp(-picks)))
 
 
 def _capped(rate: float, roof: RoofLimit | None) -> float:

@@ -31,7 +31,8 @@ from rocmtune.core.session.records import Params, Target
 _ACTIVATION_BYTES = 2
 _SCORE_BYTES = 4
 _FOLLOWED = "qkv_proj", "up_proj", "b_proj", "wq_b"
-# These are the kernels of a block beside its norm, its GEMMs and its attention or experts.
+# These are the kernels of a block beside its norm, its GEMMs and its attention or experts. Those of
+# plain attention and of experts are counted in profiles of vLLM and SGLang on AMD GPUs.
 _SMALL_KERNELS: dict[type[Block], int] = {
     Attention: 2,
     LatentAttention: 6,
@@ -40,8 +41,10 @@ _SMALL_KERNELS: dict[type[Block], int] = {
     KimiDeltaAttention: 4,
     Mamba: 3,
     Mlp: 1,
-    Experts: 5,
+    Experts: 8,
 }
+_UNFUSED_KERNELS = 2
+_VALUES_OF_A_SCALE = 128
 # An indexer norms, rotates, quantises and stores its keys and queries, and picks by the scores.
 _SMALL_KERNELS_OF_AN_INDEXER = 7
 # A prompt's recurrence runs in chunks of tokens, in several kernels that each pass over them.
@@ -59,6 +62,8 @@ class Op(NamedTuple):
     """These are in the order of the family's names for them."""
     flops: float
     bytes: float
+    scaled_blocks: float = 0
+    """A GEMM with block scales applies them to this many blocks of K, one after another."""
 
     @property
     def kind(self) -> tuple[str, str, str]:
@@ -87,6 +92,7 @@ class Sharding(NamedTuple):
     expert_ranks: int
     ep: bool
     kv_dtype: str
+    is_compiled: bool = True
 
 
 def _spec(family: str, dtype: str, variant: str, sizes: tuple[int, ...]) -> Params:
@@ -106,7 +112,9 @@ def op(family: str, dtype: str, variant: str, *sizes: int) -> Op:
         return Op(family, dtype, variant, sizes, 0, sent)
     cost = registry.family(family).target(_spec(family, dtype, variant, sizes), "").cost
     assert cost is not None
-    return Op(family, dtype, variant, sizes, cost.flops, cost.bytes)
+    has_block_scales = family.endswith("gemm") and (variant == BLOCK_SCALES or dtype.endswith("4"))
+    blocks = sizes[registry.sizes(family).index("K")] / _VALUES_OF_A_SCALE if has_block_scales else 0
+    return Op(family, dtype, variant, sizes, cost.flops, cost.bytes, blocks)
 
 
 def op_of(family: str, spec: Params) -> Op | None:
@@ -223,6 +231,9 @@ def per_token(
     blocks = sum(map(len, structure.blocks.values()))
     work: list[tuple[Op, float]] = [(op("rms_norm", "bf16", "", tokens, model.hidden), blocks)]
     small_kernels = sum(_SMALL_KERNELS[type(b)] * len(its) for b, its in structure.blocks.items())
+    if not sharding.is_compiled:
+        unfused = (its for block, its in structure.blocks.items() if not isinstance(block, Mlp))
+        small_kernels += _UNFUSED_KERNELS * sum(map(len, unfused))
     indexers = sum(layers for cache, layers in structure.caches(sharding.tp) if cache.indexer)
     small_kernels += _SMALL_KERNELS_OF_AN_INDEXER * indexers
     small_values = 0
@@ -280,7 +291,9 @@ def merged(work_of: Callable[..., Work], *arguments: object) -> Work:
     work = []
     for members in by_kind.values():
         total = sum(count for _, count in members)
-        flops = sum(each.flops * count for each, count in members) / total
-        moved = sum(each.bytes * count for each, count in members) / total
-        work.append((members[0][0]._replace(flops=flops, bytes=moved), total))
+        means = {
+            name: sum(getattr(each, name) * count for each, count in members) / total
+            for name in ("flops", "bytes", "scaled_blocks")
+        }
+        work.append((members[0][0]._replace(**means), total))  # type: ignore[arg-type]
     return tuple(work)

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable
+from functools import cached_property
 from typing import NamedTuple
 
 from rocmtune.core.errors import InputError
@@ -54,7 +55,7 @@ def sharding_of(model: Architecture, framework: Framework, layout: Layout) -> Sh
     if model.experts and (model.experts.count if is_spread else model.experts.width.value) % ranks:
         raise InputError(f"the experts cannot be divided among {ranks} GPUs")
     model.linears(layout.tp)
-    return Sharding(layout.tp, ranks, is_spread, layout.kv_dtype)
+    return Sharding(layout.tp, ranks, is_spread, layout.kv_dtype, framework.compiles_the_model)
 
 
 class Replica:
@@ -66,7 +67,11 @@ class Replica:
         self.model, self.framework, self.layout = model, framework, layout
         self.kernels, self.constants = kernels, kernels.constants
         self.sharding = sharding_of(model, framework, layout)
-        self.token_budget = layout.max_batched_tokens or framework.max_batched_tokens
+        sharers = layout.dp if layout.dp_attention and framework.divides_limits_among_replicas else 1
+        usual_seqs = (layout.draft_tokens and framework.max_seqs_when_drafting) or framework.max_seqs
+        self._max_seqs = max(1, (layout.max_seqs or usual_seqs) // sharers)
+        budget = layout.max_batched_tokens or framework.max_batched_tokens
+        self.token_budget = max(1, budget // sharers)
         self.peers = self.sharding.expert_ranks // layout.tp
         """This many replicas, itself included, share its experts and take their steps together."""
         # The longest stage sets the pipeline's pace.
@@ -88,22 +93,32 @@ class Replica:
 
     def capacity(self, tokens: float) -> float:
         """Returns how many requests of this length it holds. Raises `DoesNotFitError` if none."""
-        model, system = self.model, self.kernels.system
+        if (requests := self.requests_in_memory(tokens)) < 1:
+            raise DoesNotFitError(
+                f"it does not fit: {self.weight_bytes / _GB:,.0f} GB of weights on each GPU leave "
+                f"no room for one request, of the {self._allowed_bytes / _GB:,.0f} GB that it may "
+                "use"
+            )
+        in_a_step = max(1, self.token_budget // (1 + self.layout.draft_tokens))
+        return min(requests, self._max_seqs, in_a_step)
+
+    def requests_in_memory(self, tokens: float) -> float:
+        """Returns how many requests of this length the KV cache has room for."""
+        return self._cache_bytes / max(1, self.request_kv_bytes(tokens))
+
+    @property
+    def _allowed_bytes(self) -> float:
         fraction = self.layout.memory_fraction or self.framework.memory_fraction
-        allowed = system.memory_bytes * fraction
-        free = allowed - self.weight_bytes
+        return self.kernels.system.memory_bytes * fraction
+
+    @cached_property
+    def _cache_bytes(self) -> float:
+        model, free = self.model, self._allowed_bytes - self.weight_bytes
         if self.framework.fraction_covers_activations:
             inner = [e.n for e in model.linears(self.layout.tp) if e.name != "lm_head"]
             values = _HIDDEN_STATES_ALIVE * model.hidden + 1.5 * max(inner)
             free -= _RUNTIME_BYTES + 2 * values * self.token_budget
-        requests = free * _KV_CACHE_IN_USE / max(1, self.request_kv_bytes(tokens))
-        if requests < 1:
-            raise DoesNotFitError(
-                f"it does not fit: {self.weight_bytes / _GB:,.0f} GB of weights on each GPU leave "
-                f"no room for one request, of the {allowed / _GB:,.0f} GB that it may use"
-            )
-        in_a_step = max(1, self.token_budget // (1 + self.layout.draft_tokens))
-        return min(requests, self.layout.max_seqs or self.framework.max_seqs, in_a_step)
+        return free * _KV_CACHE_IN_USE
 
     def decode_us(self, batch: float, context: float) -> float:
         """Returns the time from one decode step of a request to its next.
@@ -115,8 +130,10 @@ class Replica:
 
         def step_us(size: int) -> float:
             tokens = size * queries
-            gpu_us = self._sum(operations.decode, model, size, round(context), queries)[0]
-            gpu_us += self._sum(operations.per_token, model, tokens, tokens, self.peers)[0]
+            gpu_us, launches = self._sum(operations.per_token, model, tokens, tokens, self.peers)
+            gpu_us += self._sum(operations.decode, model, size, round(context), queries)[0]
+            if self.layout.pp > 1 and not self.framework.has_graphs_in_pipelines:
+                gpu_us = self._eager_us(gpu_us, launches)
             drafting_us = self._drafting_us(size, round(context))
             return self._through_the_stages_us(gpu_us, tokens) + drafting_us + self._host_us(size)
 

@@ -14,7 +14,7 @@ from rocmtune.core.estimate.estimator import Estimator, origins_text
 from rocmtune.core.estimate.kernel_model import LookupMode, NoDataError
 from rocmtune.core.estimate.replica import DoesNotFitError
 from rocmtune.core.estimate.simulator import METRICS, Case, Observation
-from rocmtune.core.estimate.speculation import MOST_DRAFT_TOKENS
+from rocmtune.core.estimate.speculation import MOST_DRAFT_TOKENS, chance_of
 from rocmtune.core.estimate.system import system_named
 from rocmtune.core.inputs.detection import read_model
 from rocmtune.core.inputs.shape_list import BOOLEANS
@@ -192,7 +192,9 @@ def _case(cells: _Cells, models: Path, known: dict[tuple[str, str | None], Archi
     if tp * pp * dp != gpus:
         replicas = f"dp={dp}" if cells.count("dp") else "whole replicas"
         raise InputError(f"num_gpus is {gpus}, which tp={tp}, pp={pp} and {replicas} do not make")
-    drafts = cells.optional_or_zero("draft_tokens", MOST_DRAFT_TOKENS)
+    has_drafts = cells.optional_or_zero("draft_tokens", MOST_DRAFT_TOKENS)
+    depth = (cells.count("draft_tokens") or 0) if has_drafts else 0
+    acceptance = cells.share("acceptance")
     layout = Layout(
         tp,
         pp,
@@ -203,7 +205,7 @@ def _case(cells: _Cells, models: Path, known: dict[tuple[str, str | None], Archi
         cells.optional("gpu_mem_util", 1),
         cells.dtype("kv_dtype", ("bf16", "fp16", "fp8")) or "bf16",
         dp_attention=cells.flag("dp_attention", False),
-        draft_tokens=cells.count("draft_tokens") or 0 if drafts else 0,
+        draft_tokens=depth,
     )
     spread = 1 - (cells.optional("range_ratio", 1) or 1)
     isl, osl, streams = (cells.count(name) or 1 for name in ("isl", "osl", "concurrency"))
@@ -214,7 +216,7 @@ def _case(cells: _Cells, models: Path, known: dict[tuple[str, str | None], Archi
         length_spread=spread,
         is_cold=not cells.flag("warmed_up", True),
         prefix_hit_rate=cells.share("prefix_hit_rate") or 0.0,
-        acceptance=cells.share("acceptance") if drafts else None,
+        draft_chance=chance_of(acceptance, depth) if depth and acceptance is not None else None,
     )
     system = system_named(cells.text("gpu"), with_probe=False).name
     return Case(known[key], system, framework_named(cells.text("framework")), layout, demand)
@@ -252,5 +254,7 @@ def _estimate_cells(estimator: Estimator, case: Case) -> dict[str, object]:
         cells[column] = metrics[metric]
         for end, factor in zip(_ENDS, trust.band.get(metric, ()), strict=False):
             cells[f"{column}_{end}"] = metrics[metric] * factor
-    cells["est_origin"] = f"modelled: {origins_text(trust.origins)}"
+    cells["est_origin"] = f"modelled; kernel times: {origins_text(trust.origins)}"
+    if depth := case.layout.draft_tokens:
+        cells["est_note"] = estimator.acceptance_text(case, depth)
     return cells | {"est_unvalidated": ", ".join(trust.unvalidated)}

@@ -37,6 +37,11 @@ class Case:
         """Returns the GPU and the framework, which have constants of their own."""
         return self.system, self.framework.name
 
+    @property
+    def assumes_acceptance(self) -> bool:
+        """Returns whether it drafts tokens without knowing how many of them are accepted."""
+        return self.layout.draft_tokens > 0 and self.demand.draft_chance is None
+
 
 @dataclass(frozen=True)
 class Flow:
@@ -141,7 +146,7 @@ def _aggregated(replica: Replica, demand: Demand) -> Flow:
     capacity = replica.capacity(prompt.tokens + reply)
     batch = min(demand.load, capacity)
     step_us = replica.decode_us(batch, prompt.tokens + reply / 2)
-    gained = tokens_per_step(replica.layout.draft_tokens, demand.acceptance)
+    gained = tokens_per_step(replica.layout.draft_tokens, demand.draft_chance)
     token_us = step_us / gained
     if replica.kernels.mode == "sol":
         # No stall and no queue, and each prompt costs only its share of a full step.
@@ -157,9 +162,8 @@ def _aggregated(replica: Replica, demand: Demand) -> Flow:
     stalls = (1 - (1 - chance) ** replica.peers) / chance
     prefill_us = replica.prefill_us(together, prompt, round(replica.peers / stalls))
     stall_us = max(0.0, prefill_us - replica.shared_with_prefill_us())
-    steady_us = _first_token_us(
-        replica, together, prompt
-    ) + _STEPS_BEFORE_A_PREFILL * step_us * min(1, batch - 1)
+    waiting_us = _STEPS_BEFORE_A_PREFILL * step_us * min(1, batch - 1)
+    steady_us = waiting_us + _first_token_us(replica, together, prompt)
     others_us = stall_us * stalls * (batch / together - 1)
     cycle_us = max(steady_us, prefill_us) + others_us + token_us * (reply - 1)
 
@@ -183,7 +187,7 @@ def _disaggregated(
     capacity = decoder.capacity(prompt.tokens + reply)
     held = prefiller.capacity(prompt.tokens) // 1
     group = max(1, min(prefiller.token_budget // prompt.new, held))
-    gained = tokens_per_step(decoder.layout.draft_tokens, demand.acceptance)
+    gained = tokens_per_step(decoder.layout.draft_tokens, demand.draft_chance)
     lone_us, busy_us = prefiller.prefill_us(1, prompt), prefiller.prefill_us(group, prompt) / group
     transfer_us = _transfer_us(decoder, prefiller, prompt.tokens, servers)
     unqueued_us = prefiller.constants.request_us + lone_us + transfer_us
