@@ -10,6 +10,7 @@ import click
 from rocmtune.core.errors import InputError
 from rocmtune.core.estimate import system
 from rocmtune.core.estimate.kernel_model import LookupMode
+from rocmtune.core.estimate.speculation import MOST_DRAFT_TOKENS
 from rocmtune.core.hardware.parts import PARTS
 from rocmtune.core.io.display import parse_counts, parse_duration_s
 from rocmtune.core.kernels.gemm.shape import dtype_named
@@ -64,6 +65,13 @@ def _positive(text: str) -> float:
     return float(text)
 
 
+def _depths(text: str) -> tuple[int, ...]:
+    words, allowed = text.replace(",", " ").split(), map(str, range(MOST_DRAFT_TOKENS + 1))
+    if not words or not set(words) <= set(allowed):
+        raise InputError(f"{text!r} is not a list of depths from 0 to {MOST_DRAFT_TOKENS}")
+    return tuple(map(int, words))
+
+
 def _weights(text: str) -> str:
     if (dtype := dtype_named(text)) not in get_args(Weights):
         raise InputError(f"{text!r} is not one of {', '.join(get_args(Weights))}")
@@ -71,6 +79,7 @@ def _weights(text: str) -> str:
 
 
 COUNTS = _Parsed("N,N,...", parse_counts)
+DEPTHS = _Parsed("N,N,...", _depths)
 POSITIVE = _Parsed("number", _positive)
 PART = click.Choice(list(PARTS), case_sensitive=False)
 SETTING = _Parsed("NAME=VALUE", _setting)

@@ -11,7 +11,7 @@ import click
 from rocmtune.cli import options
 from rocmtune.cli.running import say, warn
 from rocmtune.core.errors import InputError
-from rocmtune.core.estimate import results_table, system
+from rocmtune.core.estimate import results_table, speculation, system
 from rocmtune.core.estimate.deployment import FRAMEWORKS, Demand
 from rocmtune.core.hardware import host, stacks
 from rocmtune.core.io.display import printable
@@ -24,6 +24,7 @@ from rocmtune.core.tuning.output_format import PLAN, PLAN_SCRIPT
 from rocmtune.core.tuning.server.forecast_view import forecast_text
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
+_USUAL_TOKENS = 1024
 _TOKENS = click.IntRange(1, 1 << 24)
 
 
@@ -31,8 +32,9 @@ _TOKENS = click.IntRange(1, 1 << 24)
 @click.option("--model", required=True, help="A Hugging Face id, a config.json, or its folder.")
 @options.system_option
 @click.option("--gpus", type=click.IntRange(1, 1024), default=8, help="[8]")
-@click.option("--isl", type=_TOKENS, default=1024, help="Mean tokens in a prompt [1024].")
-@click.option("--osl", type=_TOKENS, default=1024, help="Mean tokens in a reply [1024].")
+@click.option("--isl", type=_TOKENS, help="Mean tokens in a prompt [1024].")
+@click.option("--osl", type=_TOKENS, help="Mean tokens in a reply [1024].")
+@click.option("--prefix-hit-rate", type=options.SHARE, help="Cached share of the prompts [0].")
 @click.option("--ttft", type=options.POSITIVE, metavar="MS", help="Limit on the mean TTFT.")
 @click.option("--tpot", type=options.POSITIVE, metavar="MS", help="Limit on the mean TPOT.")
 @click.option(
@@ -41,7 +43,18 @@ _TOKENS = click.IntRange(1, 1 << 24)
     help="[the one that is installed, else vllm]",
 )
 @options.weights_option
-@click.option("--kv", type=click.Choice(["bf16", "fp8"]), default="bf16", help="KV cache [bf16].")
+@click.option("--kv", type=click.Choice(["bf16", "fp8"]), help="KV cache [bf16].")
+@click.option(
+    "--draft-tokens",
+    type=options.DEPTHS,
+    help="Depths of speculation, with 0 for none [0,1,2,3 if there are layers that draft].",
+)
+@click.option("--draft-model", metavar="MODEL", help="An EAGLE-3 head that drafts for the model.")
+@click.option(
+    "--acceptance",
+    type=options.SHARE,
+    help="Share of drafted tokens that is accepted, at the deepest of --draft-tokens.",
+)
 @click.option("--steady", is_flag=True, help="Leave a benchmark's opening burst out of TTFT.")
 @options.mode_option
 @options.database_option
@@ -54,19 +67,20 @@ _TOKENS = click.IntRange(1, 1 << 24)
 def make_plan(**values: Any) -> None:
     """Estimate every layout of a model, and show the Pareto front. It needs no GPU."""
     limits = {f"{name}_mean_ms": values[name] for name in ("ttft", "tpot") if values[name]}
-    rounds = None if values["steady"] else Demand.requests_per_stream
     installed = stacks.detect()
     request = PlanRequest(
         values["model"],
         values["system"] or _this_system(),
         values["gpus"],
-        Demand(values["isl"], values["osl"], 1, requests_per_stream=rounds),
+        _demand(values),
         values["framework"] or (installed if installed in FRAMEWORKS else "vllm"),
         limits,
         values["weights"],
         values["kv"],
         values["mode"],
         values["database"],
+        values["draft_tokens"],
+        values["draft_model"],
     )
     if values["number"] is not None and not values["script"]:
         raise InputError("--option chooses the option of --script")
@@ -101,6 +115,20 @@ def make_plan(**values: Any) -> None:
     if path := values["run_file"]:
         warn(exports.write_run_file(request, forecast, path))
         say(f"wrote {path}; measure its leaders on the node: rocmtune-tui {shlex.quote(str(path))}")
+
+
+def _demand(values: dict[str, Any]) -> Demand:
+    acceptance, depth = values["acceptance"], max(values["draft_tokens"] or (0,))
+    if acceptance is not None and not depth:
+        raise InputError("--acceptance needs --draft-tokens, the depth at which it was measured")
+    return Demand(
+        values["isl"] or _USUAL_TOKENS,
+        values["osl"] or _USUAL_TOKENS,
+        1,
+        requests_per_stream=None if values["steady"] else Demand.requests_per_stream,
+        prefix_hit_rate=values["prefix_hit_rate"] or 0.0,
+        draft_chance=None if acceptance is None else speculation.chance_of(acceptance, depth),
+    )
 
 
 def _this_system() -> str:

@@ -118,5 +118,11 @@ class Demand:
     """A rate lasts for this long."""
     prefix_hit_rate: float = 0.0
     """A cache that had seen every earlier request could serve this share of the prompts' tokens."""
+    longest_request_tokens: int = 0
+    """The longest prompt and its reply have this many tokens. It is 0 if that is not known."""
     draft_chance: float | None = None
     """A drafted token has this chance of acceptance if those before it had. None is not known."""
+
+    @property
+    def longest_tokens(self) -> float:
+        return max(self.longest_request_tokens, self.input_tokens + self.output_tokens)

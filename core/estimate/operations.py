@@ -113,7 +113,9 @@ def op(family: str, dtype: str, variant: str, *sizes: int) -> Op:
     cost = registry.family(family).target(_spec(family, dtype, variant, sizes), "").cost
     assert cost is not None
     has_block_scales = family.endswith("gemm") and (variant == BLOCK_SCALES or dtype.endswith("4"))
-    blocks = sizes[registry.sizes(family).index("K")] / _VALUES_OF_A_SCALE if has_block_scales else 0
+    blocks = (
+        sizes[registry.sizes(family).index("K")] / _VALUES_OF_A_SCALE if has_block_scales else 0
+    )
     return Op(family, dtype, variant, sizes, cost.flops, cost.bytes, blocks)
 
 
@@ -213,7 +215,9 @@ def _attention_over_a_prompt(cache: KvCache, kv_dtype: str, tokens: int, new: in
 def _kernel_of_a_chunked_recurrence(state: RecurrentState, tokens: int) -> Op:
     """Returns the mean of its kernels. Each chunk's state goes through memory."""
     widths, kernels = state.key_dim + state.value_dim, _KERNELS_OF_A_CHUNKED_RECURRENCE
-    flops = tokens * state.heads * (6 * state.key_dim * state.value_dim + 4 * _CHUNK_TOKENS * widths)
+    flops = (
+        tokens * state.heads * (6 * state.key_dim * state.value_dim + 4 * _CHUNK_TOKENS * widths)
+    )
     moved = 2 * tokens * state.heads * widths * _ACTIVATION_BYTES
     moved += 2 * math.ceil(tokens / _CHUNK_TOKENS) * state.bytes // kernels
     return Op("linear_attention", "bf16", "", (1, state.heads, tokens), flops / kernels, moved)

@@ -67,8 +67,12 @@ class Replica:
         self.model, self.framework, self.layout = model, framework, layout
         self.kernels, self.constants = kernels, kernels.constants
         self.sharding = sharding_of(model, framework, layout)
-        sharers = layout.dp if layout.dp_attention and framework.divides_limits_among_replicas else 1
-        usual_seqs = (layout.draft_tokens and framework.max_seqs_when_drafting) or framework.max_seqs
+        sharers = (
+            layout.dp if layout.dp_attention and framework.divides_limits_among_replicas else 1
+        )
+        usual_seqs = (
+            layout.draft_tokens and framework.max_seqs_when_drafting
+        ) or framework.max_seqs
         self._max_seqs = max(1, (layout.max_seqs or usual_seqs) // sharers)
         budget = layout.max_batched_tokens or framework.max_batched_tokens
         self.token_budget = max(1, budget // sharers)
@@ -91,13 +95,17 @@ class Replica:
             total += model.drafter.kv_bytes(tokens, tp, kv_dtype)
         return total * self._stage_share
 
-    def capacity(self, tokens: float) -> float:
-        """Returns how many requests of this length it holds. Raises `DoesNotFitError` if none."""
-        if (requests := self.requests_in_memory(tokens)) < 1:
+    def capacity(self, tokens: float, longest: float = 0) -> float:
+        """Returns how many requests of this length it holds.
+
+        Raises `DoesNotFitError` if it has no room for one, or for the longest of them.
+        """
+        requests = self.requests_in_memory(tokens)
+        if requests < 1 or (longest > tokens and self.requests_in_memory(longest) < 1):
             raise DoesNotFitError(
                 f"it does not fit: {self.weight_bytes / _GB:,.0f} GB of weights on each GPU leave "
-                f"no room for one request, of the {self._allowed_bytes / _GB:,.0f} GB that it may "
-                "use"
+                f"no room for one request of {max(tokens, longest):,.0f} tokens, of the "
+                f"{self._allowed_bytes / _GB:,.0f} GB that it may use"
             )
         in_a_step = max(1, self.token_budget // (1 + self.layout.draft_tokens))
         return min(requests, self._max_seqs, in_a_step)

@@ -143,7 +143,7 @@ def prompt_at(replica: Replica, demand: Demand) -> Prompt:
 
 def _aggregated(replica: Replica, demand: Demand) -> Flow:
     prompt, reply = prompt_at(replica, demand), demand.output_tokens
-    capacity = replica.capacity(prompt.tokens + reply)
+    capacity = replica.capacity(prompt.tokens + reply, demand.longest_request_tokens)
     batch = min(demand.load, capacity)
     step_us = replica.decode_us(batch, prompt.tokens + reply / 2)
     gained = tokens_per_step(replica.layout.draft_tokens, demand.draft_chance)
@@ -184,7 +184,7 @@ def _disaggregated(
 ) -> Flow:
     decoders, prefillers = servers
     prompt, reply = prompt_at(prefiller, demand), demand.output_tokens
-    capacity = decoder.capacity(prompt.tokens + reply)
+    capacity = decoder.capacity(prompt.tokens + reply, demand.longest_request_tokens)
     held = prefiller.capacity(prompt.tokens) // 1
     group = max(1, min(prefiller.token_budget // prompt.new, held))
     gained = tokens_per_step(decoder.layout.draft_tokens, demand.draft_chance)

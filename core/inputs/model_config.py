@@ -81,7 +81,9 @@ class ModelConfig:
 
     @property
     def experts(self) -> int:
-        return self.optional("num_local_experts", "n_routed_experts", "num_experts", "moe_num_experts")
+        return self.optional(
+            "num_local_experts", "n_routed_experts", "num_experts", "moe_num_experts"
+        )
 
     @property
     def has_draft_layers(self) -> bool:

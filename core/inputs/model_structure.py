@@ -330,7 +330,9 @@ class _Reader:
             count=config.experts,
             top_k=top_k,
             width=width,
-            input_dim=self._size("moe_latent_size", "routed_expert_hidden_size", "hidden_size").value,
+            input_dim=self._size(
+                "moe_latent_size", "routed_expert_hidden_size", "hidden_size"
+            ).value,
             is_gated=kind != "nemotron_h",
             shared=self._shared_experts(width, path),
             has_shared_gate=config.optional("shared_expert_intermediate_size") > 0,

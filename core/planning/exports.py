@@ -9,9 +9,9 @@ from rocmtune.core.estimate.system import GPUS_IN_A_NODE
 from rocmtune.core.hardware.parts import PARTS
 from rocmtune.core.io.csv_table import as_csv
 from rocmtune.core.io.display import printable
-from rocmtune.core.planning import layout_flags, options, wording
-from rocmtune.core.planning.plan import PlanRequest
-from rocmtune.core.serving import template
+from rocmtune.core.planning import options, wording
+from rocmtune.core.planning.plan import PlanRequest, usual_case, usual_command
+from rocmtune.core.serving import layout_flags, template
 from rocmtune.core.serving.run_file import TomlTables
 from rocmtune.core.session import points
 from rocmtune.core.session.forecast import Forecast, PlanOption
@@ -39,7 +39,7 @@ def rows_of(forecast: Forecast) -> list[dict[str, object]]:
         last: dict[str, object] = {
             "unvalidated": ", ".join(option.unvalidated),
             "refusal": option.refusal,
-            "command": " ".join(line for line in option.script if line[0] != "#").replace(
+            "command": "\n".join(line for line in option.script if line[0] != "#").replace(
                 ' "$@"', ""
             ),
         }
@@ -92,19 +92,28 @@ def script_of(forecast: Forecast, number: int | None = None) -> str:
 def write_run_file(request: PlanRequest, forecast: Forecast, path: Path) -> list[str]:
     """Writes a run file that measures the plan's leaders, and returns the notes on it.
 
-    Its baseline is the safest layout. Its space has the best layouts that one command starts.
+    Its baseline is the safest layout. Its space has the best layouts that one command starts on
+    the same GPUs. Of several servers behind a router, it tunes one.
     """
     leaders = [each for each in forecast.options if each.params and each.results]
-    leaders = [*filter(None, [options.safest_of(leaders)]), *leaders[: options.MOST_WORTH_A_LAUNCH]]
     if not leaders:
         raise InputError("only disaggregated layouts fit, and a run file tunes a single server")
-    if request.gpus > GPUS_IN_A_NODE:
+    baseline = options.safest_of(leaders) or leaders[0]
+    servers, usual = baseline.servers, usual_case(request)
+    command, gpus = usual_command(request, usual), request.gpus // servers
+    if gpus > GPUS_IN_A_NODE:
         raise InputError(f"a run file tunes one node; plan with --gpus {GPUS_IN_A_NODE} or fewer")
-    is_amd = PARTS[request.system].arch.startswith("gfx")
-    command = layout_flags.usual_command(request.framework, request.served_name, is_amd=is_amd)
+    # Whether drafts are accepted depends on the prompts, so the default space decides on those.
+    drafts = layout_flags.draft_tokens_of(command, baseline.params)
+    alike = [
+        each
+        for each in leaders
+        if each.servers == servers and layout_flags.draft_tokens_of(command, each.params) == drafts
+    ]
+    leaders = [baseline, *alike[: options.MOST_WORTH_A_LAUNCH]]
     names = dict.fromkeys(name for option in leaders for name in option.params)
     values = {n: list(dict.fromkeys(o.params.get(n, UNSET) for o in leaders)) for n in names}
-    best = [point.load for o in leaders if (point := options.best_point(forecast, o))]
+    best = [point.load / servers for o in leaders if (point := options.best_point(forecast, o))]
     loads = {max(1, round(load)) for load in (best[0] / 2, best[0], *best[1:2], max(best))}
     demand = request.demand
     # A run file's lengths are the longest, and a plan's are the means.
@@ -112,7 +121,7 @@ def write_run_file(request: PlanRequest, forecast: Forecast, path: Path) -> list
     search: dict[str, object] = {"evaluation": "hybrid", "default_space": True}
     search["system"] = request.system
     tables: TomlTables = {
-        "server": {"command": command.deployed(leaders[0].params).as_text(), "gpus": request.gpus},
+        "server": {"command": command.deployed(leaders[0].params).as_text(), "gpus": gpus},
         "load": {
             "input_tokens": round(demand.input_tokens * longest),
             "output_tokens": round(demand.output_tokens * longest),
@@ -124,4 +133,7 @@ def write_run_file(request: PlanRequest, forecast: Forecast, path: Path) -> list
         "search": search | ({"weights": request.weights} if request.weights else {}),
         "space": {command.label(name): each for name, each in values.items() if len(each) > 1},
     }
-    return template.write(path, {n: t for n, t in tables.items() if t}, PARTS[request.system])
+    notes = template.write(path, {n: t for n, t in tables.items() if t}, PARTS[request.system])
+    if servers > 1:
+        notes.append(f"the run file tunes one of the {servers} servers, at its share of the load")
+    return notes

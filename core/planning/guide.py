@@ -10,8 +10,9 @@ from rocmtune.core.estimate.estimator import Estimator
 from rocmtune.core.estimate.replica import DoesNotFitError
 from rocmtune.core.estimate.simulator import Case
 from rocmtune.core.estimate.system import system_named
-from rocmtune.core.planning import layout_flags, options, wording
+from rocmtune.core.planning import options, wording
 from rocmtune.core.planning.modelled_server import ModelledServer
+from rocmtune.core.serving import layout_flags
 from rocmtune.core.serving.space import search_space
 from rocmtune.core.session import points
 from rocmtune.core.session.forecast import Forecast, PlanOption
@@ -43,11 +44,11 @@ class Guide:
         case = server.case(self._lead)
         self.forecast = Forecast(
             id=session.forecast.id if session.forecast else 0,
-            subject=wording.subject(run.model, case, gpus, case.layout.kv_dtype),
+            subject=wording.subject(run.model, case, gpus),
             objective=run.objective if run.objective in _ESTIMATED_OBJECTIVES else "tok_s_per_gpu",
             limits_ms=_as_limits_on_means(run.limits_ms),
             is_open_loop=run.traffic.is_open_loop,
-            notes=wording.notes(self._estimator, case),
+            notes=wording.notes(self._estimator, case, case.layout.draft_tokens),
         )
         if self.forecast.objective != run.objective:
             self.forecast.notes.append(f"{run.objective} is not estimated; this ranks by tok/s/GPU")

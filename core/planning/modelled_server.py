@@ -8,11 +8,10 @@ from rocmtune.core.estimate import system
 from rocmtune.core.estimate.database_rows import architecture_of
 from rocmtune.core.estimate.deployment import Demand, framework_named
 from rocmtune.core.estimate.simulator import METRICS, Case, Observation
-from rocmtune.core.planning import layout_flags
+from rocmtune.core.serving import layout_flags
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points, ranking, store
 from rocmtune.core.session.records import Params, Target, Trial
-from rocmtune.core.session.server_run import UNSET
 from rocmtune.core.session.state import Session
 
 
@@ -34,8 +33,8 @@ class ModelledServer:
         quantisation = str(self.command.baseline_value("--quantization"))
         weights = session.settings.weights or ("fp8" if "fp8" in quantisation else None)
         self.model = architecture_of(run.traits.config, weights)
-        if self._speculates({}):
-            raise InputError("the estimator has no model of speculative decoding")
+        if not self._is_modelled({}):
+            raise InputError("of speculative decoding, the estimator models only MTP and EAGLE")
         self._check_the_context()
 
     def _check_the_context(self) -> None:
@@ -49,9 +48,9 @@ class ModelledServer:
         return Case(self.model, self.system, self.framework, layout, self._demand)
 
     def leader(self) -> Trial | None:
-        """Returns the best trial that does not decode speculatively, which is not modelled."""
+        """Returns the best trial, other than those that speculate by a method with no model."""
         ranked = ranking.leaderboard_of(self._session, self._target).ranked
-        return next((trial for trial in ranked if not self._speculates(trial.params)), None)
+        return next((trial for trial in ranked if self._is_modelled(trial.params)), None)
 
     def observations(self) -> list[Observation]:
         """Returns the results of trials that differ from the leader only in what is modelled."""
@@ -75,8 +74,8 @@ class ModelledServer:
                 ]
         return found
 
-    def _speculates(self, params: Params) -> bool:
-        return self.command.by_role(params).get("speculative", UNSET) != UNSET
+    def _is_modelled(self, params: Params) -> bool:
+        return layout_flags.draft_tokens_of(self.command, params) is not None
 
     @cached_property
     def _demand(self) -> Demand:

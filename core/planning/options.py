@@ -77,7 +77,10 @@ def add_trust(forecast: Forecast, option: PlanOption, estimator: Estimator, case
 
 
 def ranked(forecast: Forecast, options: Sequence[PlanOption]) -> list[PlanOption]:
-    """Returns the options best first, and marks the few that are worth a launch."""
+    """Returns the recommended option and then the others, best first.
+
+    The few that are worth a launch are marked.
+    """
     found = sorted(options, key=lambda option: merit(forecast, option), reverse=True)
     for option in found[:MOST_WORTH_A_LAUNCH]:
         option.is_worth_a_launch = bool(option.results) and is_within_reach(
@@ -86,10 +89,30 @@ def ranked(forecast: Forecast, options: Sequence[PlanOption]) -> list[PlanOption
     if safest := safest_of(found):
         is_feasible = merit(forecast, safest)[0] or not merit(forecast, found[0])[0]
         safest.is_worth_a_launch |= is_feasible
-    return found
+    first = max(found, key=lambda option: _assured_merit(forecast, option))
+    first.is_worth_a_launch = bool(first.results)
+    return [first, *(option for option in found if option is not first)]
+
+
+def _assured_merit(forecast: Forecast, option: PlanOption) -> tuple[bool, float]:
+    """Returns an option's merit, at the low end of its band if its layout is unvalidated."""
+    low, _ = option.band.get("output_tok_s", (1, 1))
+    return _scaled(merit(forecast, option), 1 if is_validated(option) else low)
+
+
+def is_validated(option: PlanOption) -> bool:
+    """Returns whether the option's kind of layout has measurements behind it."""
+    return not ADVANCED_LAYOUTS & set(option.unvalidated)
+
+
+def passed_over(forecast: Forecast) -> PlanOption | None:
+    """Returns the option whose estimate is better than the recommended one's, if there is one."""
+    modelled = (option for option in forecast.options if option.origin == "modelled")
+    best = max(modelled, key=lambda option: merit(forecast, option))
+    return None if best is forecast.options[0] else best
 
 
 def safest_of(ranked_options: Sequence[PlanOption]) -> PlanOption | None:
     """Returns the best option whose kind of layout has measurements behind it."""
-    plain = (each for each in ranked_options if not ADVANCED_LAYOUTS & set(each.unvalidated))
+    plain = filter(is_validated, ranked_options)
     return next((each for each in plain if each.results and each.origin == "modelled"), None)

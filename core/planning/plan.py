@@ -15,18 +15,21 @@ from rocmtune.core.estimate.kernel_model import LookupMode
 from rocmtune.core.estimate.simulator import METRICS, Case
 from rocmtune.core.estimate.system import system_named
 from rocmtune.core.inputs.detection import read_model
-from rocmtune.core.planning import layout_flags, options, wording
+from rocmtune.core.planning import launching, layouts, options, wording
+from rocmtune.core.serving import layout_flags
+from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session.forecast import Forecast, PlanOption
 from rocmtune.core.session.points import slo_ratio_of
 from rocmtune.core.session.records import LoadResult
 
-_SIZES = (1, 2, 4, 8)
 _MOST_STREAMS = 1 << 16
-_MOST_SPLITS = 7
 # A sweep ends where doubling the load gains less than this.
 _SATURATED = 1.03
 _TOKEN_BUDGETS = (None, 4096, 65536)
 _SAME_LENGTH_WITHIN = 0.12
+_USUAL_DEPTHS = (0, 1, 2, 3)
+# This replaces the low limit that a framework may set by itself when it drafts.
+_SEQUENCES_WHEN_DRAFTING = 256
 
 
 @dataclass(frozen=True)
@@ -40,9 +43,16 @@ class PlanRequest:
     framework: str = "vllm"
     limits_ms: dict[str, float] = field(default_factory=dict)
     weights: str | None = None
-    kv_dtype: str = "bf16"
+    kv_dtype: str | None = None
+    """None is bf16, or fp8 for a model that is only served with that."""
     mode: LookupMode = "hybrid"
     database: Path | None = None
+    draft_tokens: Sequence[int] | None = None
+    """These depths of speculation are tried. None is a few, if there is anything that drafts."""
+    draft_model: str | None = None
+    """This EAGLE-3 head drafts in place of the model's own layers."""
+    traffic: Path | None = None
+    """The demand sums up the requests of this file."""
 
     @property
     def served_name(self) -> str:
@@ -57,57 +67,130 @@ class PlanRequest:
 
 def plan(request: PlanRequest) -> Forecast:
     """Returns the forecast of every layout, best first, and then the operator's own results."""
+    return _Planner(request).forecast()
+
+
+def usual_case(request: PlanRequest) -> Case:
+    """Returns the case that every option of a plan is a variation of."""
     model = Architecture(read_model(request.model), request.weights)
+    is_compressed = "compressed attention" in model.kinds_of_attention
+    layout = Layout(kv_dtype=request.kv_dtype or ("fp8" if is_compressed else "bf16"))
     system, framework = system_named(request.system), framework_named(request.framework)
-    estimator = Estimator(system, framework, request.mode, request.database)
-    usual = Case(model, system.name, framework, Layout(), request.demand)
-    command = layout_flags.usual_command(framework.name, request.served_name, is_amd=system.is_amd)
-    forecast = Forecast(
-        subject=wording.subject(request.served_name, usual, request.gpus, request.kv_dtype),
-        limits_ms=request.limits_ms,
-        notes=wording.notes(estimator, usual),
-    )
+    return Case(model, system.name, framework, layout, request.demand)
 
-    def results_of(case: Case) -> list[LoadResult]:
-        return _sweep(estimator, case, request.limits_ms)
 
-    def best_of(variants: Sequence[Layout]) -> PlanOption:
-        cases = [replace(usual, layout=layout) for layout in variants]
+def usual_command(request: PlanRequest, usual: Case) -> ServerCommand:
+    is_amd = system_named(request.system, with_probe=False).is_amd
+    return launching.usual_command(usual, request.served_name, is_amd=is_amd)
+
+
+class _Planner:
+    """A planner estimates the options of one request."""
+
+    def __init__(self, request: PlanRequest) -> None:
+        self._request = request
+        self._usual = usual = usual_case(request)
+        self._depths = _depths_of(request, usual.model)
+        self._command = usual_command(request, usual)
+        self._estimator = Estimator(
+            system_named(request.system), usual.framework, request.mode, request.database
+        )
+        notes = wording.notes(self._estimator, usual, max(self._depths))
+        if usual.model.config.has_own_code:
+            notes.append(wording.RUNS_THE_MODELS_CODE)
+        self._forecast = Forecast(
+            subject=wording.subject(request.served_name, usual, request.gpus),
+            limits_ms=request.limits_ms,
+            notes=notes,
+        )
+
+    def forecast(self) -> Forecast:
+        usual, gpus, forecast = self._usual, self._request.gpus, self._forecast
+        estimates = [
+            estimate
+            for layout in layouts.aggregated(usual, gpus)
+            if layout_flags.can_express(self._command, layout)
+            for estimate in self._with_and_without_drafts(layout)
+        ]
+        if 0 in self._depths:
+            estimates += map(self._best_of, layouts.disaggregated(usual.layout, gpus))
+        if not any(option.results for _, option in estimates):
+            _, option = max(estimates, key=lambda e: e[0].layout.tp * e[0].layout.pp)
+            raise InputError(f"no layout can be estimated; at {option.name}, {option.refusal}")
+        found = [self._completed(*estimate) for estimate in estimates]
+        forecast.options = [*options.ranked(forecast, found), *_measured(self._estimator, usual)]
+        return forecast
+
+    def _with_and_without_drafts(self, layout: Layout) -> Iterator[tuple[Case, PlanOption]]:
+        """Yields the layout at its best token budget, and then also at its best depth."""
+        case, plain = self._best_of([replace(layout, max_batched_tokens=b) for b in _TOKEN_BUDGETS])
+        if 0 in self._depths:
+            yield case, plain
+        # The frameworks do not speculate across the stages of a pipeline.
+        if any(self._depths) and layout.pp == 1 and (plain.results or 0 not in self._depths):
+            most = case.framework.max_seqs_when_drafting and _SEQUENCES_WHEN_DRAFTING * layout.dp
+            deep = replace(case.layout, max_seqs=most)
+            yield self._best_of([replace(deep, draft_tokens=d) for d in self._depths if d])
+
+    def _best_of(self, variants: Sequence[Layout]) -> tuple[Case, PlanOption]:
+        """Returns the first of the variants, unless a later one is clearly better."""
+
+        def results_of(case: Case) -> list[LoadResult]:
+            return _sweep(self._estimator, case, self._request.limits_ms)
+
+        cases = [replace(self._usual, layout=layout) for layout in variants]
         case, best = cases[0], options.estimated(cases[0], cases[0].layout.name, results_of)
         for other in cases[1:]:
             option = options.estimated(other, other.layout.name, results_of)
-            if option.results and options.is_clearly_better(forecast, option, best):
+            if option.results and options.is_clearly_better(self._forecast, option, best):
                 case, best = other, option
-        options.add_trust(forecast, best, estimator, case)
-        best.params, best.script = layout_flags.launch_of(
-            command, case.layout, is_amd=system.is_amd
-        )
-        return best
+        return case, best
 
-    groups = [
-        [replace(layout, max_batched_tokens=budget) for budget in _TOKEN_BUDGETS]
-        for layout in _aggregated_layouts(model, request.gpus, request.kv_dtype)
-        if not layout.ep or layout.tp > 1 or framework.shards_experts_over_replicas
-    ]
-    found = [
-        best_of(each) for each in (*groups, *_disaggregated_layouts(request.gpus, request.kv_dtype))
-    ]
-    if not any(option.results for option in found):
-        most_split = max(found[: len(groups)], key=lambda option: "dp=" not in option.name)
-        raise InputError(f"no layout can be estimated; at {most_split.name}, {most_split.refusal}")
-    forecast.options = [*options.ranked(forecast, found), *_measured(estimator, usual)]
-    return forecast
+    def _completed(self, case: Case, option: PlanOption) -> PlanOption:
+        """Returns the option, with what it rests on and how to start it."""
+        if not option.results:
+            return option
+        estimator, command, layout = self._estimator, self._command, case.layout
+        options.add_trust(self._forecast, option, estimator, case)
+        params, prefill = (
+            launching.params_of(command, replica, case.demand, self._request.draft_model)
+            if replica
+            else {}
+            for replica in estimator.simulator.replicas(case)
+        )
+        is_amd = estimator.system.is_amd
+        option.script = launching.script_of(command, layout, params, prefill, is_amd=is_amd)
+        # A disaggregated layout has two kinds of server, so no one set of flags describes it.
+        option.params, option.servers = {} if layout.prefill else params, layout.servers
+        return option
+
+
+def _depths_of(request: PlanRequest, model: Architecture) -> Sequence[int]:
+    can_draft = model.config.has_draft_layers or request.draft_model is not None
+    if request.draft_tokens is None:
+        return _USUAL_DEPTHS if can_draft else (0,)
+    if any(request.draft_tokens) and not can_draft:
+        raise InputError(
+            f"{request.model} has no layers that draft tokens; name an EAGLE-3 head for it with "
+            "--draft-model"
+        )
+    return sorted(set(request.draft_tokens))
 
 
 def _measured(estimator: Estimator, usual: Case) -> Iterator[PlanOption]:
     """Yields the operator's own results for this model, at much the same lengths."""
 
     def is_alike(demand: Demand) -> bool:
-        return not demand.is_rate and all(
-            math.isclose(
-                getattr(demand, name), getattr(usual.demand, name), rel_tol=_SAME_LENGTH_WITHIN
+        hits_apart = abs(demand.prefix_hit_rate - usual.demand.prefix_hit_rate)
+        return (
+            not demand.is_rate
+            and hits_apart <= _SAME_LENGTH_WITHIN
+            and all(
+                math.isclose(
+                    getattr(demand, name), getattr(usual.demand, name), rel_tol=_SAME_LENGTH_WITHIN
+                )
+                for name in ("input_tokens", "output_tokens")
             )
-            for name in ("input_tokens", "output_tokens")
         )
 
     by_layout: dict[Layout, dict[float, LoadResult]] = defaultdict(dict)
@@ -127,33 +210,6 @@ def _measured(estimator: Estimator, usual: Case) -> Iterator[PlanOption]:
         )
 
 
-def _aggregated_layouts(model: Architecture, gpus: int, kv_dtype: str) -> Iterator[Layout]:
-    """Yields the layouts of a single server. Each has as many replicas as the GPUs hold."""
-    for tp, pp in itertools.product(_SIZES, _SIZES):
-        if dp := gpus // (tp * pp):
-            layout = Layout(tp, pp, dp, kv_dtype=kv_dtype)
-            yield layout
-            if model.experts and tp * dp > 1:
-                yield replace(layout, ep=True)
-
-
-def _disaggregated_layouts(gpus: int, kv_dtype: str) -> Iterator[list[Layout]]:
-    """Yields, for each pair of TP sizes, the ways to divide the GPUs into prefill and decode."""
-    for prefill_tp, decode_tp in itertools.product(_SIZES, _SIZES):
-        most = (gpus - decode_tp) // prefill_tp
-        splits = [
-            Layout(
-                decode_tp,
-                dp=(gpus - count * prefill_tp) // decode_tp,
-                kv_dtype=kv_dtype,
-                prefill=Layout(prefill_tp, dp=count, kv_dtype=kv_dtype),
-            )
-            for count in range(most, 0, -max(1, most // _MOST_SPLITS))
-        ]
-        if whole := [layout for layout in splits if gpus - layout.gpus < prefill_tp]:
-            yield whole
-
-
 def _sweep(estimator: Estimator, case: Case, limits_ms: Mapping[str, float]) -> list[LoadResult]:
     """Returns results at doubling loads up to saturation, and at the highest load within limits."""
 
@@ -165,13 +221,13 @@ def _sweep(estimator: Estimator, case: Case, limits_ms: Mapping[str, float]) -> 
     def is_within(result: LoadResult) -> bool:
         return slo_ratio_of(result.metrics, limits_ms) <= 1
 
-    results = [at(case.layout.dp)]
+    results = [at(case.layout.replicas)]
     while results[-1].load < _MOST_STREAMS:
         result = at(2 * int(results[-1].load))
         if result.metrics["output_tok_s"] < _SATURATED * results[-1].metrics["output_tok_s"]:
             break
         results.append(result)
-        if (held := int(result.metrics["kv_cache_requests"]) * case.layout.dp) < result.load:
+        if (held := int(result.metrics["kv_cache_requests"]) * case.layout.replicas) < result.load:
             # Further streams would only queue.
             results[-1:] = [at(held)] if held > results[-2].load else []
             break

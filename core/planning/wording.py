@@ -6,26 +6,35 @@ from rocmtune.core.estimate.estimator import Estimator, origins_text
 from rocmtune.core.estimate.simulator import METRICS, Case
 from rocmtune.core.io.display import number_text
 from rocmtune.core.planning import options
+from rocmtune.core.planning.launching import TRUST_FLAG
+from rocmtune.core.serving.adapters import ADAPTERS
 from rocmtune.core.session.forecast import Forecast, PlanOption
 from rocmtune.core.session.points import Point
 from rocmtune.core.session.server_run import metric_label, text_of_limits
 from rocmtune.core.session.traffic import text_of_load
 
 SHOWN = ("tok_s_per_gpu", "tpot_mean_ms", "ttft_mean_ms")
+RUNS_THE_MODELS_CODE = (
+    f"the commands have {TRUST_FLAG}, which RUNS THE PYTHON FILES that come with this model; "
+    "read them before you start it"
+)
 _LONG_WAIT_MS = 5000
+_CONTEXT_FLAGS = {adapter.roles.get("context") for adapter in ADAPTERS.values()}
 
 
-def subject(name: str, case: Case, gpus: int, kv_dtype: str) -> str:
+def subject(name: str, case: Case, gpus: int) -> str:
     model, demand = name.rstrip("/").rpartition("/")[2], case.demand
+    reuse = f", {demand.prefix_hit_rate:.0%} prefix hits" if demand.prefix_hit_rate else ""
     return (
-        f"{model} ({case.model.dtype}, {kv_dtype} KV) on {gpus} x {case.system.upper()}, "
-        f"{case.framework.name}, {demand.input_tokens:.0f}/{demand.output_tokens:.0f} tokens"
+        f"{model} ({case.model.dtype}, {case.layout.kv_dtype} KV) on {gpus} x "
+        f"{case.system.upper()}, {case.framework.name}, "
+        f"{demand.input_tokens:.0f}/{demand.output_tokens:.0f} tokens{reuse}"
     )
 
 
-def notes(estimator: Estimator, case: Case) -> list[str]:
+def notes(estimator: Estimator, case: Case, deepest_draft: int) -> list[str]:
     found, model = [], case.model
-    longest = case.demand.input_tokens + case.demand.output_tokens
+    longest = case.demand.longest_tokens
     if 0 < (limit := model.config.optional("max_position_embeddings")) < longest:
         found.append(
             f"the model's context is {limit} tokens, so a server refuses requests of {longest:.0f} "
@@ -33,6 +42,10 @@ def notes(estimator: Estimator, case: Case) -> list[str]:
         )
     if estimator.mode == "sol":
         found.append("these are bounds, which no server reaches, and not predictions")
+    if deepest_draft:
+        found.append(f"with drafts, {estimator.acceptance_text(case, deepest_draft)}")
+    if case.demand.prefix_hit_rate:
+        found.append("the prefix cache is taken to keep every prefix until it is needed again")
     if count := len(estimator.refined_by):
         found.append(f"recalibrated on {count} of your own results")
     if (bandwidth := estimator.system.roof.bandwidth) and bandwidth.layer == "probe":
@@ -83,6 +96,11 @@ def details(forecast: Forecast, option: PlanOption, point: Point | None) -> list
         band = f" ({' to '.join(map(number_text, ends))})" if ends else ""
         lines.append(f"{metric_label(metric)}: {figure_text(option, point, metric) or 'N/A'}{band}")
     lines += filter(None, [_caution(forecast, point)])
+    if option is forecast.options[0] and (other := options.passed_over(forecast)):
+        lines.append(
+            f"it is recommended over {other.name}, whose layout is unvalidated and whose lead is "
+            "within its error band"
+        )
     if option.band:
         lines.append(f"the bands span {COVERAGE:.0%} of the errors on runs left out of a fit")
     if option.unvalidated:
@@ -92,6 +110,8 @@ def details(forecast: Forecast, option: PlanOption, point: Point | None) -> list
             f"memory: {option.weight_bytes / 1e9:.1f} GB of weights on each GPU; with the "
             f"sequence limit, a replica holds {point.metrics['kv_cache_requests']:.0f} requests"
         )
+    if context := next((v for n, v in option.params.items() if n in _CONTEXT_FLAGS), None):
+        lines.append(f"its context is limited to {context} tokens")
     if option.origins:
         lines.append(f"kernel times: {origins_text(option.origins)}")
     return lines

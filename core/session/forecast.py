@@ -13,6 +13,8 @@ class PlanOption:
     gpus: int
     params: Params = field(default_factory=dict)
     """These are the server's own flags and variables."""
+    servers: int = 1
+    """This many servers with those flags stand behind a router."""
     script: list[str] = field(default_factory=list)
     """These lines of shell start the server."""
     origin: Origin = "modelled"

@@ -64,6 +64,30 @@ class Profiler:
 
 
 @dataclass(frozen=True)
+class Router:
+    """A router is the framework's program that stands in front of several of its servers."""
+
+    program: Sequence[str]
+    probe: Sequence[str]
+    """This command succeeds if the router is installed."""
+    source: str
+    """This sentence says where to get it."""
+    disaggregation_flag: str = "--pd-disaggregation"
+    takes_link_ports: bool = True
+
+
+@dataclass(frozen=True)
+class Drafting:
+    """This says how a framework spells speculative decoding with a layer that drafts."""
+
+    settings: Callable[[int, str | None], Mapping[str, Value]]
+    """Given a depth, and an EAGLE-3 head or None for the model's own, this returns the flags."""
+    method_flag: str
+    depth_flag: str
+    usual_depth: int = 1
+
+
+@dataclass(frozen=True)
 class ReportedLimit:
     """A reported limit says where in the JSON of a route a running server states a capacity."""
 
@@ -136,7 +160,14 @@ class Adapter:
     character. That is chance, and no fault of the settings."""
     disaggregation: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """These words make a `prefill` or a `decode` server. LINK_PORT stands for its own port."""
-    link_port_variable: str | None = None
+    link_variables: tuple[str, str] | None = None
+    """These two variables give such a server its own address and LINK_PORT."""
+    router: Router | None = None
+    drafting: Drafting | None = None
+    pipelining: Mapping[str, Value] = field(default_factory=dict)
+    """A server with pipeline stages does not start without these settings."""
+    caching_recurrent_states: Sequence[str] = ()
+    """Without these words, a model with linear attention has no prefix cache in some releases."""
     profilers: Sequence[Profiler] = ()
     """These are tried in turn, since earlier releases lack some settings."""
     without_graphs: Mapping[str, Value] = field(default_factory=dict)

@@ -2,7 +2,9 @@
 
 from rocmtune.core.serving.adapters.adapter import (
     Adapter,
+    Drafting,
     Profiler,
+    Router,
     SpaceContext,
     SuggestedValues,
     number,
@@ -77,6 +79,20 @@ ATOM = Adapter(
         )
         for side, role in (("prefill", "kv_producer"), ("decode", "kv_consumer"))
     },
+    router=Router(
+        ("atomesh", "launch", "--backend", "atom"),
+        ("command", "-v", "atomesh"),
+        "Build atomesh from the folder atom/mesh of the source of ATOM.",
+    ),
+    drafting=Drafting(
+        lambda depth, head: {
+            **({"--method": "eagle3", "--draft-model": head} if head else {"--method": "mtp"}),
+            "--num-speculative-tokens": depth,
+        },
+        "--method",
+        "--num-speculative-tokens",
+    ),
+    pipelining={"--enforce-eager": True},
     profilers=(
         Profiler(
             lambda folder: {

@@ -5,9 +5,11 @@ from collections.abc import Mapping
 
 from rocmtune.core.serving.adapters.adapter import (
     Adapter,
+    Drafting,
     Profiler,
     ReportedLimit,
     Roles,
+    Router,
     SpaceContext,
     SuggestedValues,
     number,
@@ -109,6 +111,23 @@ SGLANG = Adapter(
         side: ("--disaggregation-mode", side, "--disaggregation-bootstrap-port", "LINK_PORT")
         for side in ("prefill", "decode")
     },
+    router=Router(
+        ("python3", "-m", "sglang_router.launch_router"),
+        ("python3", "-c", "import sglang_router"),
+        "Run: pip install sglang-router",
+    ),
+    drafting=Drafting(
+        lambda depth, head: {
+            "--speculative-algorithm": "EAGLE3" if head else "NEXTN",
+            **({"--speculative-draft-model-path": head} if head else {}),
+            "--speculative-num-steps": depth,
+            "--speculative-eagle-topk": 1,
+            "--speculative-num-draft-tokens": depth + 1,
+        },
+        "--speculative-algorithm",
+        "--speculative-num-steps",
+        usual_depth=3,
+    ),
     profilers=(
         Profiler(
             lambda folder: {

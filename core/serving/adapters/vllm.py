@@ -6,7 +6,9 @@ from collections.abc import Mapping
 
 from rocmtune.core.serving.adapters.adapter import (
     Adapter,
+    Drafting,
     Profiler,
+    Router,
     SpaceContext,
     SuggestedValues,
     number,
@@ -53,6 +55,12 @@ def _is_coherent(by_role: Mapping[str, Value]) -> bool:
     )
     holds_a_step = number(by_role, "max_batched_tokens", 1 << 30) >= number(by_role, "max_seqs")
     return holds_a_step and not lacks_aiter and not spreads_nothing
+
+
+def _drafting(depth: int, head: str | None) -> dict[str, Value]:
+    method = {"method": "eagle3", "model": head} if head else {"method": "mtp"}
+    config = {**method, "num_speculative_tokens": depth}
+    return {"--speculative-config": json.dumps(config, separators=(",", ":"))}
 
 
 def _profiling(folder: str, **more: bool) -> dict[str, Value]:
@@ -129,7 +137,18 @@ VLLM = Adapter(
         side: ("--kv-transfer-config", f'{{"kv_connector":"NixlConnector","kv_role":"{role}"}}')
         for side, role in (("prefill", "kv_producer"), ("decode", "kv_consumer"))
     },
-    link_port_variable="VLLM_NIXL_SIDE_CHANNEL_PORT",
+    link_variables=("VLLM_NIXL_SIDE_CHANNEL_HOST", "VLLM_NIXL_SIDE_CHANNEL_PORT"),
+    router=Router(
+        ("vllm-router",),
+        ("command", "-v", "vllm-router"),
+        "Run: pip install vllm-router",
+        "--vllm-pd-disaggregation",
+        takes_link_ports=False,
+    ),
+    drafting=Drafting(
+        _drafting, "--speculative-config.method", "--speculative-config.num_speculative_tokens"
+    ),
+    caching_recurrent_states=("--enable-prefix-caching",),
     profilers=(
         Profiler(functools.partial(_profiling, capture_torch_profiler=True)),
         Profiler(_profiling),

@@ -6,7 +6,8 @@ from support.estimates import DENSE, HUGE, folder_of
 from support.servers import launch_of, server_session
 from support.simulated_server import NODE
 
-from rocmtune.core.planning import layout_flags, options, perfdb_import
+from rocmtune.core.planning import options, perfdb_import
+from rocmtune.core.serving import layout_flags
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.tuning.server import forecasts, study
 from rocmtune.core.tuning.server.recorder import LaunchRecorder

@@ -8,8 +8,9 @@ from support.estimates import DENSE, HEADER, HUGE, SPARSE, folder_of, request_of
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.estimate import results_table
-from rocmtune.core.planning import exports, layout_flags
+from rocmtune.core.planning import exports
 from rocmtune.core.planning.plan import plan
+from rocmtune.core.serving import layout_flags
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.run_config import describe
 
