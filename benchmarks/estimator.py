@@ -2,7 +2,8 @@
 
 python -m benchmarks.estimator ../shared/data
 
-That folder has serving/measured.csv, serving/h100_reference.csv, models/ and aiter/.
+That folder has models/, aiter/ and serving/, with measured.csv, newer_models.csv and
+h100_reference.csv.
 """
 
 import os
@@ -13,19 +14,24 @@ import tempfile
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from rocmtune.core.estimate import calibration, database_rows, fit, results_table
 from rocmtune.core.estimate.database import KernelRow
+from rocmtune.core.estimate.calibration import Band, Calibration
+from rocmtune.core.estimate.estimator import implied_chance, widened_for_acceptance
 from rocmtune.core.estimate.fit import Floats
 from rocmtune.core.estimate.kernel_model import IDEAL, KernelModel, LookupMode, Surfaces
-from rocmtune.core.estimate.simulator import METRICS, Observation
+from rocmtune.core.estimate.simulator import METRICS, Observation, Simulator
 from rocmtune.core.estimate.system import system_named
 
 SYSTEM_OF_HARDWARE = {"gfx950/256": "mi355x", "gfx942/304": "mi300x"}
 KERNEL_FOLDS = 10
+# These runs are of 24 May 2026. ATOM did not load this model's drafter until 28 May (its PR 966).
+DRAFTER_WAS_NOT_LOADED = "qwen3_5"
 
 
 def shares(values: Sequence[float]) -> str:
@@ -49,22 +55,69 @@ def coverage(errors: Floats, folds: Sequence[object]) -> list[float]:
     return list(np.nanmean(inside, axis=0))
 
 
-def serving(amd: list[Observation], nvidia: list[Observation]) -> None:
-    everything = amd + nvidia
-    is_amd = np.arange(len(everything)) < len(amd)
+def share_within(errors: Floats, bands: Sequence[Band]) -> str:
+    ends = np.log([[band[metric] for metric in METRICS] for band in bands])
+    return shares(((ends[:, :, 0] <= errors) & (errors <= ends[:, :, 1])).mean(axis=0))
+
+
+def serving(earlier: list[Observation], newer: list[Observation], nvidia: list[Observation]) -> Band:
+    """Prints the errors of each way of leaving runs out, and returns the earlier models' band."""
+    everything = earlier + newer + nvidia
+    source = np.repeat(["earlier", "newer", "nvidia"], [len(earlier), len(newer), len(nvidia)])
+    is_amd, amd_rows = source != "nvidia", len(earlier) + len(newer)
     pairs: list[object] = [each.case.pair for each in everything]
     for what, folds in (
         ("sweeps", fit.folds_of_sweeps(everything)),
-        ("a model", fit.folds_of_models(everything)),
         ("a GPU and framework", pairs),
+        ("a model", fit.folds_of_models(everything)),
     ):
         errors = fit.left_out_errors(everything, folds)
-        show(f"{what} left out, AMD", errors[is_amd])
-        for fold in dict.fromkeys(folds[: len(amd)]) if what != "sweeps" else ():
+        show(f"{what} left out, the earlier models on AMD", errors[source == "earlier"])
+        show("  the newer models", errors[source == "newer"])
+        for fold in dict.fromkeys(folds[:amd_rows]) if what != "sweeps" else ():
             show(f"  {fold}", errors[is_amd & np.array([each == fold for each in folds])])
         show("  H100", errors[~is_amd])
-        held = shares(coverage(errors[is_amd], folds[: len(amd)]))
-        print(f"  the {calibration.COVERAGE:.0%} band holds {held} of the AMD rows")
+        held = shares(coverage(errors[is_amd], folds[:amd_rows]))
+        print(f"  the {calibration.COVERAGE:.0%} band holds {held} of the AMD rows", flush=True)
+    return fit.band_of(errors[source == "earlier"])
+
+
+def at_chance(rows: list[Observation], chance: float | None) -> list[Observation]:
+    demands = (replace(row.case.demand, draft_chance=chance) for row in rows)
+    return [
+        replace(row, case=replace(row.case, demand=demand))
+        for row, demand in zip(rows, demands, strict=True)
+    ]
+
+
+def newer_models(fitted: Calibration, band: Band, newer: list[Observation]) -> None:
+    """Prints the errors on the newer runs, of a fit and a band that have seen none of them."""
+    print("the newer runs, all left out together")
+    groups = defaultdict(list)
+    for row in newer:
+        groups[row.case.model.config.model_type, row.case.layout.draft_tokens].append(row)
+    system, framework = newer[0].case.pair
+    constants = fitted.constants_for(system, framework)
+    simulator = Simulator(KernelModel(system_named(system, with_probe=False), constants, "empirical"))
+    drafting = [row for row in newer if row.case.layout.draft_tokens]
+    show("  speculation, at the assumed acceptance", fit.errors_of(fitted, drafting))
+    for (model, depth), rows in groups.items():
+        errors = fit.errors_of(fitted, rows)
+        show(f"  {model}, {depth} drafted", errors)
+        bands = [widened_for_acceptance(band, simulator, row.case) for row in rows]
+        print(f"    its band holds {share_within(errors, bands)}")
+        if not depth:
+            continue
+        if model.startswith(DRAFTER_WAS_NOT_LOADED):
+            show("    given that none was accepted", fit.errors_of(fitted, at_chance(rows, 0)))
+        # As an operator would, who has measured one load at other lengths. Each load is tried.
+        learnt = [
+            fit.errors_of(fitted, at_chance(others, implied_chance(simulator, [row])))
+            for row in rows
+            if (others := [each for each in rows if each.sweep != row.sweep])
+        ]
+        show("    given one run of its other sweep", np.concatenate(learnt))
+        print(f"    its band then holds {share_within(np.concatenate(learnt), [band])}")
 
 
 def errors_in(mode: LookupMode, row: Observation, surfaces: Surfaces | None = None) -> Floats:
@@ -134,18 +187,20 @@ def time_a_plan(models: Path) -> None:
 
 
 def main(data: Path) -> None:
-    amd, nvidia = (
+    amd, newer, nvidia = (
         results_table.read_observations(data / "serving" / name, data / "models")
-        for name in ("measured.csv", "h100_reference.csv")
+        for name in ("measured.csv", "newer_models.csv", "h100_reference.csv")
     )
     tables = [path for path in sorted(data.glob("aiter/*.csv")) if "untuned" not in path.name]
     timings = [row for path in tables for row in database_rows.kernel_rows_of_aiter_table(path)]
     time_a_plan(data / "models")
-    bounds(amd + nvidia)
+    plain = [row for row in newer if not row.case.layout.draft_tokens]
+    bounds(amd + newer + nvidia)
     kernels(timings)
     print("mean absolute errors in throughput / TPOT / TTFT")
     with_the_tables(amd, timings)
-    serving(amd, nvidia)
+    band = serving(amd, plain, nvidia)
+    newer_models(fit.fit(amd + nvidia), band, newer)
 
 
 if __name__ == "__main__":

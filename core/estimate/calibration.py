@@ -13,6 +13,8 @@ from rocmtune.core.estimate.system import GPUS_IN_A_NODE
 FORMAT_VERSION = 1
 ANY = "*"
 COVERAGE = 0.8
+# No published run has more streams than this on one replica.
+_MOST_STREAMS = 256
 ADVANCED_LAYOUTS = {"disaggregated", "pp", "ep", "dp-attention", "speculation", "several nodes"}
 """Independent replicas are not among these, since each of them is a layout that was measured."""
 
@@ -68,6 +70,7 @@ def features_of(case: Case) -> list[str]:
         "prefix reuse": case.demand.prefix_hit_rate > 0,
         f"{case.model.dtype} weights": True,
         f"{case.framework.name} on {case.system}": True,
+        "large batches": case.demand.load > _MOST_STREAMS * layout.replicas,
         "request rates": case.demand.is_rate,
         "steady state": case.demand.requests_per_stream is None,
     }

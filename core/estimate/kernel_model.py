@@ -53,7 +53,7 @@ class Constants:
     """The host takes this long for each kernel of a prefill, which no graph holds."""
     step_us: float = 500.0
     sequence_us: float = 10.0
-    """Scheduling, sampling and streaming take this long for each sequence in a step."""
+    """Scheduling, sampling and streaming take this long for each token that a step samples."""
     request_us: float = 10_000.0
     first_compile_us: float = 500_000.0
     """A cold server compiles its MXFP4 kernels during the first requests."""

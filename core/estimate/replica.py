@@ -143,7 +143,7 @@ class Replica:
             if self.layout.pp > 1 and not self.framework.has_graphs_in_pipelines:
                 gpu_us = self._eager_us(gpu_us, launches)
             drafting_us = self._drafting_us(size, round(context))
-            return self._through_the_stages_us(gpu_us, tokens) + drafting_us + self._host_us(size)
+            return self._through_the_stages_us(gpu_us, tokens) + drafting_us + self._host_us(tokens)
 
         return _between_counts(step_us, batch / self.layout.pp)
 
@@ -207,8 +207,8 @@ class Replica:
                 shares[answer.origin] += answer.time_us * count * times  # type: ignore[assignment]
         return {origin: time_us / shares.total() for origin, time_us in shares.most_common()}
 
-    def _host_us(self, sequences: int) -> float:
-        return self.constants.step_us + self.constants.sequence_us * sequences
+    def _host_us(self, sampled: int) -> float:
+        return self.constants.step_us + self.constants.sequence_us * sampled
 
     def _through_the_stages_us(self, all_layers_us: float, tokens: int) -> float:
         layout = self.layout
