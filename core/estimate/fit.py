@@ -22,8 +22,9 @@ KernelsOf = Callable[[Constants], KernelModel]
 # How far a row's throughput, TPOT and TTFT scatter around any smooth model.
 _SCATTER = np.array([0.12, 0.12, 0.35])
 # How far a constant's logarithm may stray: pooled from its default, and then for one GPU, one
-# framework, and one pair.
-_POOLED, _OF_A_GPU, _OF_A_FRAMEWORK, _OF_A_PAIR = 0.7, 0.2, 0.3, 0.15
+# framework, and one pair. These are tight because the rows of a sweep err together, and so say
+# less than their number suggests.
+_POOLED, _OF_A_GPU, _OF_A_FRAMEWORK, _OF_A_PAIR = 0.4, 0.12, 0.18, 0.09
 _OF_AN_OPERATOR = 0.4
 # Neither a GPU nor a framework has a say in which experts a token takes.
 _ONLY_POOLED = ("routing_variance",)
