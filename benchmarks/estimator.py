@@ -20,8 +20,8 @@ from pathlib import Path
 import numpy as np
 
 from rocmtune.core.estimate import calibration, database_rows, fit, results_table
-from rocmtune.core.estimate.database import KernelRow
 from rocmtune.core.estimate.calibration import Band, Calibration
+from rocmtune.core.estimate.database import KernelRow
 from rocmtune.core.estimate.estimator import implied_chance, widened_for_acceptance
 from rocmtune.core.estimate.fit import Floats
 from rocmtune.core.estimate.kernel_model import IDEAL, KernelModel, LookupMode, Surfaces
@@ -60,7 +60,9 @@ def share_within(errors: Floats, bands: Sequence[Band]) -> str:
     return shares(((ends[:, :, 0] <= errors) & (errors <= ends[:, :, 1])).mean(axis=0))
 
 
-def serving(earlier: list[Observation], newer: list[Observation], nvidia: list[Observation]) -> Band:
+def serving(
+    earlier: list[Observation], newer: list[Observation], nvidia: list[Observation]
+) -> Band:
     """Prints the errors of each way of leaving runs out, and returns the earlier models' band."""
     everything = earlier + newer + nvidia
     source = np.repeat(["earlier", "newer", "nvidia"], [len(earlier), len(newer), len(nvidia)])
@@ -98,7 +100,9 @@ def newer_models(fitted: Calibration, band: Band, newer: list[Observation]) -> N
         groups[row.case.model.config.model_type, row.case.layout.draft_tokens].append(row)
     system, framework = newer[0].case.pair
     constants = fitted.constants_for(system, framework)
-    simulator = Simulator(KernelModel(system_named(system, with_probe=False), constants, "empirical"))
+    simulator = Simulator(
+        KernelModel(system_named(system, with_probe=False), constants, "empirical")
+    )
     drafting = [row for row in newer if row.case.layout.draft_tokens]
     show("  speculation, at the assumed acceptance", fit.errors_of(fitted, drafting))
     for (model, depth), rows in groups.items():

@@ -73,7 +73,9 @@ def main(configs: Path, tables: Path) -> None:
         layers = sizes_by_layer(read_config(configs / f"{model}_config.json"))
         absent = [name for name, sizes in layers.items() if not sizes & tuned]
         matched, total = matched + len(layers) - len(absent), total + len(layers)
-        print(f"{model}: {len(layers)} layers; not in AITER's tables: {', '.join(absent) or 'none'}")
+        print(
+            f"{model}: {len(layers)} layers; not in AITER's tables: {', '.join(absent) or 'none'}"
+        )
     print(f"{matched} of {total} layers are in AITER's tables for their model")
 
 

@@ -3,6 +3,7 @@
 import json
 import shlex
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from rocmtune.core.hardware import host, stacks
 from rocmtune.core.io.display import printable
 from rocmtune.core.measure import probe_runner
 from rocmtune.core.planning import exports
+from rocmtune.core.planning.modelled_server import demand_of
 from rocmtune.core.planning.plan import PlanRequest, plan
 from rocmtune.core.reports import export_formats
 from rocmtune.core.session.outputs import CSV, JSON, SHELL_SCRIPT, check_output, save
@@ -32,6 +34,7 @@ _TOKENS = click.IntRange(1, 1 << 24)
 @click.option("--model", required=True, help="A Hugging Face id, a config.json, or its folder.")
 @options.system_option
 @click.option("--gpus", type=click.IntRange(1, 1024), default=8, help="[8]")
+@click.option("--traffic", type=_FILE, metavar="FILE", help="Chats, a log of requests or a trace.")
 @click.option("--isl", type=_TOKENS, help="Mean tokens in a prompt [1024].")
 @click.option("--osl", type=_TOKENS, help="Mean tokens in a reply [1024].")
 @click.option("--prefix-hit-rate", type=options.SHARE, help="Cached share of the prompts [0].")
@@ -81,6 +84,7 @@ def make_plan(**values: Any) -> None:
         values["database"],
         values["draft_tokens"],
         values["draft_model"],
+        values["traffic"],
     )
     if values["number"] is not None and not values["script"]:
         raise InputError("--option chooses the option of --script")
@@ -89,7 +93,7 @@ def make_plan(**values: Any) -> None:
         raise InputError("-o, --script and --run-file each need a file of their own")
     for name, kind in (("output", CSV), ("script", SHELL_SCRIPT)):
         if values[name]:
-            check_output(values[name], kind)
+            check_output(values[name], kind, [values["traffic"]] if values["traffic"] else [])
     forecast = plan(request)
     is_headless = any(values[n] for n in ("output", "script", "run_file", "as_json", "as_table"))
     if not is_headless and sys.stdin.isatty() and sys.stdout.isatty():
@@ -121,12 +125,23 @@ def _demand(values: dict[str, Any]) -> Demand:
     acceptance, depth = values["acceptance"], max(values["draft_tokens"] or (0,))
     if acceptance is not None and not depth:
         raise InputError("--acceptance needs --draft-tokens, the depth at which it was measured")
-    return Demand(
-        values["isl"] or _USUAL_TOKENS,
-        values["osl"] or _USUAL_TOKENS,
-        1,
-        requests_per_stream=None if values["steady"] else Demand.requests_per_stream,
-        prefix_hit_rate=values["prefix_hit_rate"] or 0.0,
+    if not values["traffic"]:
+        demand = Demand(values["isl"] or _USUAL_TOKENS, values["osl"] or _USUAL_TOKENS, 1)
+    elif values["isl"]:
+        raise InputError("--traffic gives the prompts' lengths, so leave out --isl")
+    else:
+        # This imports NumPy, which the other commands start without.
+        from rocmtune.core.serving.traffic import summary
+
+        shape = summary.shape_of_file(
+            values["traffic"], values["osl"] or summary.USUAL_OUTPUT_TOKENS
+        )
+        demand = demand_of(shape)
+    hit_rate = values["prefix_hit_rate"]
+    return replace(
+        demand,
+        requests_per_stream=None if values["steady"] else demand.requests_per_stream,
+        prefix_hit_rate=demand.prefix_hit_rate if hit_rate is None else hit_rate,
         draft_chance=None if acceptance is None else speculation.chance_of(acceptance, depth),
     )
 

@@ -112,5 +112,11 @@ class Architecture:
         return layer.dtype if is_spared else self.weights
 
 
+@functools.lru_cache(maxsize=32)
+def architecture_of(config_text: str, weights: str | None) -> Architecture:
+    """Returns the architecture of a config that a session or the database has stored."""
+    return Architecture(ModelConfig("the model's config", config_text), weights)
+
+
 def _stored_bytes(layer: Linear) -> float:
     return layer.parameters * _STORED_BYTES[layer.dtype]

@@ -1,6 +1,5 @@
 """This module turns measurements into rows of the performance database, and rows back again."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,14 +10,13 @@ from pydantic import TypeAdapter
 from rocmtune.core.backends.aiter.tables import moe_list, table
 from rocmtune.core.errors import InputError
 from rocmtune.core.estimate import operations, system
-from rocmtune.core.estimate.architecture import Architecture
+from rocmtune.core.estimate.architecture import architecture_of
 from rocmtune.core.estimate.database import KernelRow, ServingRow
 from rocmtune.core.estimate.deployment import Demand, Layout, framework_named
 from rocmtune.core.estimate.kernel_model import Surfaces
 from rocmtune.core.estimate.operations import Op
 from rocmtune.core.estimate.simulator import Case, Observation
 from rocmtune.core.estimate.system import System
-from rocmtune.core.inputs.model_config import ModelConfig
 from rocmtune.core.kernels import registry
 from rocmtune.core.kernels.gemm.shape import BLOCK_SCALES, GemmShape, dtype_named
 from rocmtune.core.session import store
@@ -176,8 +174,3 @@ def observations_in(rows: Sequence[ServingRow], framework: str) -> list[Observat
         for row in own
         if row.software == own[0].software
     ]
-
-
-@functools.lru_cache(maxsize=32)
-def architecture_of(config_text: str, weights: str | None) -> Architecture:
-    return Architecture(ModelConfig("the model's config", config_text), weights)

@@ -109,7 +109,7 @@ class Estimator:
         chance = self._with_own_acceptance(_at_depth(case, depth)).demand.draft_chance
         rate = f"{speculation.acceptance_at(depth, chance):.0%} of drafted tokens are accepted"
         if chance is None:
-            return f"it is assumed that {rate} at depth {depth}"
+            return f"it is assumed that {rate} at depth {depth}; your own results replace that"
         source = "your own results imply" if case.demand.draft_chance is None else "you gave"
         return f"{rate} at depth {depth}, as {source}"
 

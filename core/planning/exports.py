@@ -89,6 +89,22 @@ def script_of(forecast: Forecast, number: int | None = None) -> str:
     return "\n".join(["#!/usr/bin/env bash", *comments, "set -euo pipefail", *option.script]) + "\n"
 
 
+def _requests_of(request: PlanRequest) -> dict[str, object]:
+    """Returns the keys of a run file that ask for the plan's requests."""
+    if request.traffic:
+        return {"traffic": str(request.traffic.absolute())}
+    demand = request.demand
+    shared = round(demand.input_tokens * demand.prefix_hit_rate)
+    # A run file's lengths are the longest, and a plan's are the means.
+    longest = 1 / (1 - demand.length_spread / 2)
+    return {
+        "input_tokens": max(1, round((demand.input_tokens - shared) * longest)),
+        "output_tokens": round(demand.output_tokens * longest),
+        "length_spread": demand.length_spread,
+        **({"prefix_tokens": shared} if shared else {}),
+    }
+
+
 def write_run_file(request: PlanRequest, forecast: Forecast, path: Path) -> list[str]:
     """Writes a run file that measures the plan's leaders, and returns the notes on it.
 
@@ -116,16 +132,12 @@ def write_run_file(request: PlanRequest, forecast: Forecast, path: Path) -> list
     best = [point.load / servers for o in leaders if (point := options.best_point(forecast, o))]
     loads = {max(1, round(load)) for load in (best[0] / 2, best[0], *best[1:2], max(best))}
     demand = request.demand
-    # A run file's lengths are the longest, and a plan's are the means.
-    longest = 1 / (1 - demand.length_spread / 2)
     search: dict[str, object] = {"evaluation": "hybrid", "default_space": True}
     search["system"] = request.system
     tables: TomlTables = {
         "server": {"command": command.deployed(leaders[0].params).as_text(), "gpus": gpus},
         "load": {
-            "input_tokens": round(demand.input_tokens * longest),
-            "output_tokens": round(demand.output_tokens * longest),
-            "length_spread": demand.length_spread,
+            **_requests_of(request),
             "requests_per_stream": round(demand.requests_per_stream or 10),
             "concurrency": sorted(loads),
         },

@@ -86,7 +86,7 @@ class Guide:
         if case.layout not in self._fitting:
             try:
                 replica, _ = self._estimator.simulator.replicas(case)
-                replica.capacity(case.demand.input_tokens + case.demand.output_tokens)
+                replica.capacity(case.demand.longest_tokens)
                 self._fitting[case.layout] = True
             except InputError as error:
                 self._fitting[case.layout] = not isinstance(error, DoesNotFitError)

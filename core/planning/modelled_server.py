@@ -5,14 +5,17 @@ from functools import cached_property
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.estimate import system
-from rocmtune.core.estimate.database_rows import architecture_of
+from rocmtune.core.estimate.architecture import architecture_of
 from rocmtune.core.estimate.deployment import Demand, framework_named
 from rocmtune.core.estimate.simulator import METRICS, Case, Observation
+from rocmtune.core.estimate.speculation import chance_of
 from rocmtune.core.serving import layout_flags
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points, ranking, store
+from rocmtune.core.session.points import Point
 from rocmtune.core.session.records import Params, Target, Trial
 from rocmtune.core.session.state import Session
+from rocmtune.core.session.traffic import LoadShape
 
 
 class ModelledServer:
@@ -39,7 +42,7 @@ class ModelledServer:
 
     def _check_the_context(self) -> None:
         traffic, limit = self.command.run.traffic, self.command.by_role({}).get("context")
-        longest = (traffic.input_tokens or 0) + traffic.output_tokens
+        longest = traffic.shape.longest_tokens
         if isinstance(limit, int) and 0 < limit < longest:
             raise InputError(f"the command's context of {limit} cannot hold {longest} tokens")
 
@@ -65,7 +68,7 @@ class ModelledServer:
                 case = self.case(trial.params)
                 found += [
                     Observation(
-                        replace(case, demand=replace(case.demand, load=point.load)),
+                        _as_measured(case, point),
                         tuple(point.metrics.get(metric) for metric in METRICS),
                         source,
                     )
@@ -80,27 +83,42 @@ class ModelledServer:
     @cached_property
     def _demand(self) -> Demand:
         traffic = self.command.run.traffic
-        mean = 1 - traffic.length_spread / 2
         counted = (
             result.metrics.get("input_tokens_mean")
             for launch in self._session.launches.values()
             for result in launch.results
         )
-        prompt = (
-            traffic.input_tokens * mean
-            if traffic.input_tokens
-            else next(filter(None, counted), None)
-        )
-        if prompt is None:
-            raise InputError(
-                "a prompt file's length is known only from a launch; give input_tokens"
-            )
-        return Demand(
-            max(1, prompt),
-            max(1, traffic.output_tokens * mean),
-            traffic.loads[0],
-            traffic.is_open_loop,
-            traffic.length_spread,
-            traffic.requests_per_stream,
+        # The server's own count is better than one that is made from a text's length.
+        prompt = next(filter(None, counted), None) if traffic.is_real_text else None
+        return replace(
+            demand_of(traffic.shape, prompt),
+            load=traffic.loads[0],
+            is_rate=traffic.is_open_loop,
+            requests_per_stream=traffic.requests_per_stream,
             duration_s=traffic.duration_s,
         )
+
+
+def demand_of(shape: LoadShape, input_tokens: float | None = None) -> Demand:
+    """Returns one stream of requests of this shape. `input_tokens` replaces its mean prompt."""
+    if (prompt := input_tokens or shape.input_tokens) is None:
+        raise InputError("a prompt file's length is known only from a launch; give input_tokens")
+    return Demand(
+        max(1, prompt),
+        max(1, shape.output_tokens),
+        1,
+        length_spread=shape.length_spread,
+        prefix_hit_rate=shape.prefix_hit_rate,
+        longest_request_tokens=shape.longest_tokens,
+    )
+
+
+def _as_measured(case: Case, point: Point) -> Case:
+    """Returns the case at a point's load, with the cache hits and drafts that its server counted."""
+    demand, depth = replace(case.demand, load=point.load), case.layout.draft_tokens
+    # The estimator works out by itself what one server's replicas lose of the hits.
+    if (hit_rate := point.metrics.get("prefix_hit_rate")) is not None and case.layout.dp == 1:
+        demand = replace(demand, prefix_hit_rate=hit_rate)
+    if (acceptance := point.metrics.get("draft_acceptance_rate")) is not None and depth:
+        demand = replace(demand, draft_chance=chance_of(acceptance, depth))
+    return replace(case, demand=demand)

@@ -6,7 +6,7 @@ from rocmtune.core import secrets
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware.parts import Part
 from rocmtune.core.kernels.space import Space
-from rocmtune.core.serving import argv, drop_in
+from rocmtune.core.serving import argv, drop_in, weights_fit
 from rocmtune.core.serving.adapters.adapter import SpaceContext, number
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.help_text import Help
@@ -99,7 +99,14 @@ def resolve(
         ordered = _in_order([command.baseline_value(setting), *kept])
         if len(ordered) > 1:
             found[setting] = ordered
-    return found, notes
+    found, unfit = weights_fit.without_the_unfit(ServerCommand(settled(run, context, {})), found)
+    return found, notes + unfit
+
+
+def settled(run: ServerRun, context: SpaceContext, searched: Choices) -> ServerRun:
+    """Returns the run with its space, and with the memory that the space's layouts must fit in."""
+    memory_gib = context.memory_gib if context.is_gpu else 0
+    return run.model_copy(update={"searched": searched, "gpu_memory_gib": memory_gib})
 
 
 def check_against(
@@ -133,7 +140,7 @@ def why_invalid(command: ServerCommand, params: Mapping[str, Value], gpus: int) 
         return f"the model's {heads} attention heads do not divide by tp={by_role['tp']}"
     if needed < (today := command.gpus_needed({}) or 1):
         return f"copies of a server on {needed} GPU(s) cannot fill the baseline's {today}"
-    return None
+    return weights_fit.why_too_large(command, params)
 
 
 def search_space(command: ServerCommand, gpus: int) -> Space:

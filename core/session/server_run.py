@@ -91,6 +91,8 @@ class ServerRun(_Frozen):
 
     searched: dict[str, tuple[Value, ...]] | None = None
     """Holds the space in use, once the hardware and the server's help are known."""
+    gpu_memory_gib: float = 0
+    """Each GPU that the space was settled for has this much memory. It is 0 without GPUs."""
     negatable: tuple[str, ...] = ()
     """Lists the flags for which the server's help has a `--no-` twin."""
     listed_flags: tuple[str, ...] = ()

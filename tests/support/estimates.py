@@ -30,6 +30,7 @@ SPARSE = DENSE | {
     "num_local_experts": 64,
     "num_experts_per_tok": 2,
 }
+DRAFTING = SPARSE | {"num_nextn_predict_layers": 1}
 TINY = DENSE | {
     "hidden_size": 128,
     "intermediate_size": 256,
@@ -70,7 +71,8 @@ HEADER = "model_config,gpu,framework,tp,isl,osl,concurrency"
 
 
 def request_of(config=DENSE, gpus=8, **options):
-    return PlanRequest(folder_of(config), "mi300x", gpus, Demand(2048, 256, 1), **options)
+    demand = options.pop("demand", Demand(2048, 256, 1))
+    return PlanRequest(folder_of(config), "mi300x", gpus, demand, **options)
 
 
 def true_us(m):

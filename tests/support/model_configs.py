@@ -38,6 +38,23 @@ HYBRID = DENSE | {
     **{"linear_key_head_dim": 16, "linear_value_head_dim": 32},
 }
 """Every second layer has linear attention, and the others gate their output."""
+INDEXED = LATENT | {
+    "model_type": "glm_moe_dsa",
+    **{"index_topk": 64, "index_n_heads": 4, "index_head_dim": 40},
+}
+"""An indexer picks the 64 tokens that each query of the latent attention reads."""
+STATE_SPACE = DENSE | {
+    "model_type": "nemotron_h",
+    "hybrid_override_pattern": "M*M-",
+    **{"mamba_num_heads": 8, "mamba_head_dim": 32, "n_groups": 2, "ssm_state_size": 16},
+}
+"""Two Mamba layers, one of attention, and one that is only an MLP without a gate."""
+COMPRESSED = INDEXED | {
+    "model_type": "deepseek_v4",
+    **{"head_dim": 80, "o_groups": 4, "o_lora_rank": 24, "sliding_window": 16},
+    "compress_ratios": [0, 4, 128, 4],
+}
+"""Each layer keeps a window, and three also keep one entry for every 4 or 128 tokens."""
 
 
 def layers(source, tp=1):

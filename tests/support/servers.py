@@ -67,8 +67,9 @@ def server_session(folder, tables, environment=CPU, path=None, **settings):
     folder.mkdir(parents=True, exist_ok=True)
     target = describe(path, tables).target("test")
     command = ServerCommand(target.server)
-    searched, _ = space.resolve(command, space.context_on(target.server, environment), None)
-    target.server = target.server.model_copy(update={"searched": searched})
+    context = space.context_on(target.server, environment)
+    searched, _ = space.resolve(command, context, None)
+    target.server = space.settled(target.server, context, searched)
     run = Run(
         inputs=["run.toml"],
         settings=Settings(**settings),

@@ -27,7 +27,7 @@ def check_and_forecast(writer: Writer, target: Target, gpus: int) -> None:
         return
     try:
         ModelledServer(writer.session, target)
-        if points.server_of(target).traffic.input_tokens and (
+        if points.server_of(target).traffic.shape.input_tokens and (
             guide := guide_of(writer, target, gpus)
         ):
             unfit = sum(option.refusal is not None for option in guide.forecast.options)
@@ -44,7 +44,7 @@ def forecast_alone(writer: Writer, target: Target) -> None:
         part = system_named(ModelledServer(session, target).system).part
         context = space.context_on_part(run, part, target.device_count)
         searched, _ = space.resolve(ServerCommand(run), context, None)
-        target.server = run.model_copy(update={"searched": searched})
+        target.server = space.settled(run, context, searched)
     forecast = Guide(session, target, target.device_count).forecast
     session.run.ending = "finished"
     writer.save(target, forecast)

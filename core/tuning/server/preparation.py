@@ -63,8 +63,9 @@ def settle(writer: Writer, target: Target, server_help: Help | None) -> None:
         raise InputError(f"the baseline was measured on {before[0].gpus} GPU(s); give it as many")
     if run.objective == "tokens_per_joule" and environment.kind == "cpu":
         raise InputError("tokens_per_joule needs a GPU's power sensor; choose another objective")
-    searched, notes = space.resolve(command, space.context_on(run, environment), server_help)
-    target.server = run.model_copy(update={"searched": searched})
+    context = space.context_on(run, environment)
+    searched, notes = space.resolve(command, context, server_help)
+    target.server = space.settled(run, context, searched)
     baseline = session.baseline_of(target) or Trial(
         target_id=target.id, provider=run.framework, params={}, is_baseline=True
     )

@@ -38,6 +38,8 @@ def test_every_reference_model_expands(shared_data):
         ("meta-llama--Meta-Llama-3.1-70B", 141, 8192 * 80 * 2 * 8 * 128 * 2),
         ("deepseek-ai--DeepSeek-R1", 674, 8192 * 61 * (512 + 64) * 2),
         ("openai--gpt-oss-120b", 65, 18 * (8192 + 128) * 2 * 8 * 64 * 2),
+        ("zai-org--GLM-5-FP8", 746, 8192 * 78 * ((512 + 64) * 2 + 128)),
+        ("Qwen--Qwen3.5-397B-A17B", 793, 8192 * 15 * 2 * 2 * 256 * 2 + 45 * 64 * 128 * 128 * 4),
     ],
 )
 def test_real_models_have_their_sizes(shared_data, name, weights_gb, kv_bytes_at_8192):

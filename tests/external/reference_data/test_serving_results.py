@@ -24,7 +24,21 @@ def test_the_shipped_calibration_still_fits_the_published_runs(shared_data):
     )
     errors = fit.errors_of(calibration.shipped(), rows)
     assert np.isfinite(errors[:, 0]).all()
-    assert (np.array(fit.mean_absolute_errors(errors)) < [0.11, 0.11, 0.25]).all()
+    assert (np.array(fit.mean_absolute_errors(errors)) < [0.09, 0.09, 0.25]).all()
+
+
+def test_the_shipped_calibration_fits_the_newer_models_and_their_drafts(shared_data):
+    rows = results_table.read_observations(
+        shared_data / "serving/newer_models.csv", shared_data / "models"
+    )
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row.case.model.config.model_type, row.case.layout.draft_tokens].append(row)
+    # That release of ATOM did not load this model's drafter; see docs/benchmarks.md.
+    del groups["qwen3_5_moe_text", 3]
+    assert len(groups) == 3
+    for own in groups.values():
+        assert max(fit.mean_absolute_errors(fit.errors_of(calibration.shipped(), own))[:2]) < 0.2
 
 
 def test_our_figures_from_vllms_own_timestamps_are_its_figures(shared_data):

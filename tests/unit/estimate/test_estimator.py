@@ -42,9 +42,9 @@ def test_sizes_are_those_of_the_arithmetic():
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model_type": "mamba"}, "'mamba' cannot be estimated"),
-        ({"index_topk": 2048}, "sparse attention"),
-        ({"layer_types": ["full_attention", "chunked_attention"] * 40}, "'chunked_attention'"),
+        ({"model_type": "mamba"}, "the layers of 'mamba' models are not known"),
+        ({"layer_types": ["full_attention", "convolution"] * 40}, "'convolution' are not known"),
+        ({"layer_types": ["full_attention"] * 3}, "lists 3 layers, and the model has 80"),
     ],
 )
 def test_an_architecture_that_it_cannot_model_is_refused_by_name(change, cause):

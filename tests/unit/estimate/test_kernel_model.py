@@ -37,7 +37,7 @@ def test_silicon_answers_only_from_measurements(timed):
     assert model.time_of(gemm(384))[:2] == (pytest.approx(true_us(384), rel=0.04), "interpolated")
     with pytest.raises(NoDataError, match="no timing near gemm 16384x8192x8192 bf16 on MI300X"):
         model.time_of(gemm(16384))
-    with pytest.raises(NoDataError, match="no timing like attention"):
+    with pytest.raises(NoDataError, match="no timing like rms_norm"):
         estimator_of("silicon").metrics(case_of())
 
 

@@ -1,7 +1,7 @@
 """The weights and KV caches of small made-up models, against arithmetic."""
 
 from support.estimates import folder_of, model_of
-from support.model_configs import LATENT, SLIDING
+from support.model_configs import COMPRESSED, HYBRID, INDEXED, LATENT, SLIDING
 
 from rocmtune.core.estimate.ceiling import model_size
 from rocmtune.core.inputs.detection import read_model
@@ -14,13 +14,30 @@ SLIDING_EXPERT = 4 * 3 * 512 * 256
 def test_a_latent_cache_is_whole_on_every_rank():
     model = model_of(LATENT)
     assert model.kv_bytes(100, 1, "bf16") == model.kv_bytes(100, 4, "bf16") == 100 * 4 * 80 * 2
-    assert model_size(model.config).kv_values_per_token == 64 + 16
+    assert model_size(model.config).cache_bytes_read(100, "fp8") == 100 * 4 * (64 + 16)
 
 
 def test_a_sliding_layer_keeps_only_its_window():
     model = model_of(SLIDING)
     assert model.kv_bytes(100, 1, "bf16") == (2 * 100 + 2 * 32) * 2 * 2 * 64 * 2
-    assert model_size(model.config).attention_windows == [32, 32, None, None]
+    assert model_size(model.config).cache_bytes_read(100, "bf16") == model.kv_bytes(100, 1, "bf16")
+
+
+def test_linear_attention_keeps_a_state_of_one_size_at_any_length():
+    model, state, token = model_of(HYBRID), 2 * 8 * 16 * 32 * 2, 2 * 2 * 2 * 64 * 2
+    assert [model.kv_bytes(n, 1, "bf16") for n in (0, 1000)] == [state, state + 1000 * token]
+    assert model.kv_bytes(0, 2, "fp8") == state / 2
+
+
+def test_sparse_attention_keeps_every_token_and_reads_few():
+    model, keys = model_of(INDEXED), 1000 * 4 * 40
+    assert model.kv_bytes(1000, 1, "bf16") == 1000 * 4 * 80 * 2 + keys
+    assert model_size(model.config).cache_bytes_read(1000, "bf16") == 64 * 4 * 80 * 2 + keys
+
+
+def test_compressed_attention_keeps_a_window_and_one_entry_for_each_group():
+    entries = 4 * 16 + 2 * 1280 / 4 + 1280 / 128
+    assert model_of(COMPRESSED).kv_bytes(1280, 1, "fp8") == entries * 80 + 2 * 1280 / 4 * 40
 
 
 def test_experts_in_four_bits_are_stored_with_their_scales():

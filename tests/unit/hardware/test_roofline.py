@@ -165,7 +165,9 @@ def test_a_partition_has_its_share_of_the_peak():
 
 
 def test_the_decode_ceiling_of_hyperlooms_worked_example():
-    size = ModelSize(3e9, 58e9, 128, 8, {"bf16": 3.3e9}, 2 * 4 * 128, [None] * 48)
+    size = ModelSize(
+        3e9, 58e9, 128, 8, {"bf16": 3.3e9}, lambda tokens, _: tokens * 48 * 2 * 4 * 128 * 2
+    )
     found = decode_ceiling(size, DecodeLoad(1, 64, 256, 256), MI355X)
     assert (found.tok_s, found.bound) == (pytest.approx(7293, rel=0.001), "bandwidth")
     assert (

@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
-from support.estimates import DENSE, HUGE, folder_of
+import pytest
+from support.estimates import DENSE, DRAFTING, HUGE, folder_of
 from support.servers import launch_of, server_session
 from support.simulated_server import NODE
 
 from rocmtune.core.planning import options, perfdb_import
+from rocmtune.core.planning.modelled_server import ModelledServer
 from rocmtune.core.serving import layout_flags
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.tuning.server import forecasts, study
@@ -41,7 +43,6 @@ def test_the_most_promising_layout_comes_first_and_none_that_cannot_fit_comes_at
     writer = hybrid_session(tmp_path / "s", HUGE, streams=256, strategy="random")
     session, target, guide = writer.session, writer.session.server_target, guide_of(writer)
     command = ServerCommand(target.server)
-    assert {1, 2} <= set(target.server.searched["--tensor-parallel-size"])
     for _ in range(30):
         writer.save(study.propose(session, target, 8, guide))
     sizes = [layout_flags.layout_of(command, trial.params).tp for trial in session.trials.values()]
@@ -58,6 +59,18 @@ def test_the_forecast_follows_what_has_been_measured(tmp_path):
     assert 1.3 < after["tpot_mean_ms"] / before["tpot_mean_ms"] < 1.6
     [row] = perfdb_import.rows_of_session(writer.session)
     assert (row.hardware, row.tpot_mean_ms) == ("mi300x", slower["tpot_mean_ms"])
+
+
+def test_a_session_that_drafts_records_the_acceptance_that_its_server_counted(tmp_path):
+    drafts = """-sc '{"method": "mtp", "num_speculative_tokens": 2}'"""
+    tables = {"server": {"command": f"vllm serve {folder_of(DRAFTING)} -tp 8 {drafts}"}}
+    writer = server_session(tmp_path / "s", tables | {"load": {"concurrency": [16]}}, MI300X)
+    figures = {"tok_s_per_gpu": 9.0, "tok_s_per_user": 9.0, "output_tok_s": 72.0}
+    counted = {"draft_acceptance_rate": (0.5 + 0.25) / 2, "prefix_hit_rate": 0.4}
+    measure(writer, writer.session.trials[1], figures | counted)
+    [seen] = ModelledServer(writer.session, writer.session.server_target).observations()
+    assert (seen.case.layout.draft_tokens, seen.case.demand.prefix_hit_rate) == (2, 0.4)
+    assert seen.case.demand.draft_chance == pytest.approx(0.5, abs=1e-4)
 
 
 def test_once_a_layout_that_should_not_fit_has_run_nothing_is_discarded(tmp_path):

@@ -1,18 +1,22 @@
 """`plan` and `estimate`, from the command line and in the console."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from support.commands import rows_of
-from support.estimates import DENSE, HEADER, HUGE, SPARSE, folder_of, request_of
+from support.estimates import DENSE, DRAFTING, HEADER, HUGE, SPARSE, folder_of, request_of
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.estimate import results_table
-from rocmtune.core.planning import exports
+from rocmtune.core.estimate.deployment import Demand
+from rocmtune.core.planning import exports, options, wording
 from rocmtune.core.planning.plan import plan
 from rocmtune.core.serving import layout_flags
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.run_config import describe
+from rocmtune.core.session.forecast import Forecast, PlanOption
+from rocmtune.core.session.records import LoadResult
 
 
 def estimated(text):
@@ -26,16 +30,111 @@ def estimated(text):
 
 @pytest.mark.parametrize("framework", ["vllm", "sglang", "atom"])
 def test_each_command_says_the_layout_that_was_estimated(framework):
-    forecast = plan(request_of(SPARSE, 4, framework=framework))
+    forecast = plan(request_of(DRAFTING, 4, framework=framework))
     single = [option for option in forecast.options if option.params]
-    assert {"ep", "pp=2", "dp=2"} <= {word for option in single for word in option.name.split()}
+    words = {word for option in single for word in option.name.split()}
+    assert {"ep", "pp=2", "dp-attention=4", "x"} <= words and any("drafts" in w for w in words)
     for option in single:
-        text = option.script[-1].removesuffix(' "$@"')
+        line = next(line for line in option.script if '"$@"' in line)
+        text = line.partition(' "$@"')[0]
         command = ServerCommand(describe(None, {"server": {"command": text}}).run)
-        assert layout_flags.layout_of(command, {}).name == option.name
+        layout = replace(layout_flags.layout_of(command, {}), servers=option.servers)
+        assert (layout.name, layout.gpus) == (option.name, option.gpus)
+        assert command.gpus_needed({}) * option.servers == option.gpus
     for option in (each for each in forecast.options if each.name.startswith("prefill")):
         masks = [line.split()[0].partition("=")[2] for line in option.script if "VISIBLE" in line]
         assert sorted(",".join(masks).split(",")) == list("0123")[: option.gpus]
+
+
+@pytest.mark.parametrize("framework", ["vllm", "sglang", "atom"])
+def test_a_model_with_experts_is_offered_independent_servers(framework):
+    eight, one = (
+        {option.name: option for option in plan(request_of(SPARSE, n, framework=framework)).options}
+        for n in (8, 1)
+    )
+    [copies] = [option for name, option in eight.items() if name.startswith("8 x tp=1")]
+    [alone] = one.values()
+    assert copies.results[0].metrics["output_tok_s"] == pytest.approx(
+        8 * alone.results[0].metrics["output_tok_s"]
+    )
+    assert options.is_validated(copies)
+
+
+@pytest.mark.parametrize(("lead", "first"), [(1.2, "tp=8"), (1.3, "tp=8 ep")])
+def test_an_unvalidated_layout_is_recommended_only_for_a_lead_beyond_its_band(lead, first):
+    def option(name, rate, unvalidated):
+        results = [LoadResult(8, {"tok_s_per_gpu": rate, "output_tok_s": 8 * rate})]
+        band = {"output_tok_s": (0.8, 1.2)}
+        return PlanOption(name=name, gpus=8, results=results, band=band, unvalidated=unvalidated)
+
+    forecast = Forecast(subject="")
+    both = [option("tp=8 ep", 100 * lead, ["ep"]), option("tp=8", 100, ["bf16 weights"])]
+    forecast.options = options.ranked(forecast, both)
+    best = forecast.options[0]
+    assert best.name == first and all(each.is_worth_a_launch for each in both)
+    text = " ".join(wording.details(forecast, best, options.best_point(forecast, best)))
+    assert ("recommended over tp=8 ep" in text) == (first == "tp=8")
+
+
+def test_a_models_own_code_is_trusted_only_if_it_has_some_and_that_is_called_out():
+    plain = exports.script_of(plan(request_of(DENSE, 2)))
+    request = request_of(DENSE | {"auto_map": {"AutoConfig": "own.Config"}}, 2)
+    forecast = plan(request)
+    assert "trust-remote-code" not in plain and "RUNS THE PYTHON" in exports.script_of(forecast)
+    lines = [line for each in forecast.options for line in each.script if '"$@"' in line]
+    assert lines and all("--trust-remote-code" in line for line in lines)
+    exports.write_run_file(request, forecast, Path("run.toml"))
+    assert "--trust-remote-code" in Path("run.toml").read_text()
+
+
+def test_a_context_that_the_cache_cannot_hold_once_is_shortened():
+    long = DENSE | {"max_position_embeddings": 1 << 18}
+    [alone] = plan(request_of(long, 1)).options
+    held = alone.results[0].metrics["kv_cache_requests"] * (2048 + 256)
+    assert held / 2 < alone.params["--max-model-len"] < held
+    wide = next(each for each in plan(request_of(long)).options if each.name.startswith("tp=8"))
+    assert "--max-model-len" not in wide.params
+
+
+def test_drafts_need_something_that_drafts():
+    with pytest.raises(InputError, match="no layers that draft tokens"):
+        plan(request_of(gpus=1, draft_tokens=[2]))
+    [only] = plan(request_of(gpus=1, draft_tokens=[2], draft_model="org/head")).options
+    assert '"model":"org/head","num_speculative_tokens":2' in only.script[0]
+
+
+def test_reused_prefixes_put_replicas_behind_a_router_and_reach_the_run_file():
+    request = request_of(gpus=2, demand=Demand(2000, 256, 1, prefix_hit_rate=0.75))
+    forecast = plan(request)
+    assert any(option.name.startswith("2 x tp=1") for option in forecast.options)
+    exports.write_run_file(request, forecast, Path("run.toml"))
+    shape = describe(Path("run.toml"), {}).run.traffic.shape
+    assert (shape.input_tokens, shape.prefix_hit_rate) == pytest.approx((2000, 0.75), rel=0.01)
+
+
+def test_of_several_servers_a_run_file_tunes_one():
+    request = request_of(SPARSE | {"num_hidden_layers": 8}, 16)
+    forecast = plan(request)
+    servers = options.safest_of(forecast.options).servers
+    notes = exports.write_run_file(request, forecast, Path("run.toml"))
+    assert servers > 1 and f"one of the {servers} servers" in notes[-1]
+    assert len(describe(Path("run.toml"), {}).gpus) == 16 // servers
+
+
+def test_a_row_gives_its_depth_and_its_acceptance():
+    row = "dense,mi300x,vllm,2,1024,256,8"
+    cells = [",", "0,", "3,", "3,65%", "3,0.9", "3,0"]
+    rows, _ = estimated(
+        "\n".join([f"{HEADER},draft_tokens,acceptance", *(f"{row},{c}" for c in cells)])
+    )
+    empty, none, usual, same, high, useless = (float(each["est_tpot_ms"]) for each in rows)
+    assert high < usual < none == empty < useless and same == pytest.approx(usual, rel=0.01)
+    assert "assumed that 65%" in rows[2]["est_note"] and "as you gave" in rows[3]["est_note"]
+    assert "none was measured" in rows[0]["est_origin"] and not rows[0]["est_note"]
+    assert float(rows[2]["est_tpot_ms_high"]) > useless > float(rows[3]["est_tpot_ms_high"])
+    for bad, cause in (("2.5,", "whole number"), ("99,", "at most 16"), ("3,65", "at most 1")):
+        with pytest.raises(InputError, match=f"line 2: .*{cause}"):
+            estimated(f"{HEADER},draft_tokens,acceptance\n{row},{bad}\n")
 
 
 def test_a_script_says_what_is_wrong_with_its_plan():
