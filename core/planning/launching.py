@@ -131,7 +131,7 @@ class _Fleet:
         missing = shlex.quote(f"The router is missing. {router.source}")
         check = f"{shlex.join(router.probe)} > /dev/null || {{ echo {missing} >&2; exit 1; }};"
         yield self._on_node(0, check).removesuffix(";")
-        yield "trap 'kill $(jobs -p) 2> /dev/null || true' EXIT"
+        yield "trap 'kill $(jobs -p) 2> /dev/null || true; wait' EXIT"
         for index, server in enumerate(self._servers):
             yield f"# {server.side or 'server'} {index + 1}"
             yield self._on_node(server.node, f'{self._server_line(index, server)} "$@" &')

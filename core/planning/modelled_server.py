@@ -114,7 +114,7 @@ def demand_of(shape: LoadShape, input_tokens: float | None = None) -> Demand:
 
 
 def _as_measured(case: Case, point: Point) -> Case:
-    """Returns the case at a point's load, with the cache hits and drafts that its server counted."""
+    """Returns the case at a point's load, with the hits and drafts that its server counted."""
     demand, depth = replace(case.demand, load=point.load), case.layout.draft_tokens
     # The estimator works out by itself what one server's replicas lose of the hits.
     if (hit_rate := point.metrics.get("prefix_hit_rate")) is not None and case.layout.dp == 1:

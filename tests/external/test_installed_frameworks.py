@@ -8,6 +8,7 @@ import importlib.util
 from pathlib import Path
 
 import pytest
+from support.planned_commands import planned_arguments
 from support.servers import command_of, model_folder
 
 from rocmtune.core.hardware.parts import PARTS
@@ -85,3 +86,20 @@ def test_the_frameworks_parser_takes_every_command(framework, traits):
         else:
             # ATOM leaves its all-reduce to AITER, which reads that variable.
             assert setting in source or setting.startswith("AITER_")
+
+
+@pytest.mark.parametrize("framework", ["vllm", "sglang", "atom"])
+def test_the_frameworks_parser_takes_every_planned_server(framework):
+    if importlib.util.find_spec(framework) is None:
+        pytest.skip(f"{framework} is not installed")
+    parser, (servers, _) = globals()[f"{framework}_parser"](), planned_arguments(framework)
+    parsed = [vars(parser.parse_args(arguments)) for arguments in servers]
+    assert {each["trust_remote_code"] for each in parsed} == {True, False}
+
+
+@pytest.mark.parametrize("framework", ["vllm", "sglang"])
+def test_the_routers_parser_takes_every_planned_router(framework):
+    launcher = pytest.importorskip(f"{framework}_router.launch_router")
+    parsed = [launcher.parse_router_args(each) for each in planned_arguments(framework)[1]]
+    assert any(each.worker_urls for each in parsed) and any(each.decode_urls for each in parsed)
+    assert all(each.worker_urls or (each.prefill_urls and each.decode_urls) for each in parsed)

@@ -63,8 +63,7 @@ def test_the_router_is_told_of_every_server_and_all_end_with_it(framework, name)
         if name.startswith("prefill"):
             is_prefill = "prefill" in words or "kv_producer" in " ".join(words)
             assert after(router, "--prefill" if is_prefill else "--decode") == url_of(words)
-        # It has closed its output, or the script's would still be open.
-        assert not psutil.pid_exists(pid) or not psutil.Process(pid).cmdline()
+        assert not psutil.pid_exists(pid)
 
 
 def test_without_its_router_a_script_starts_nothing_and_says_where_to_get_it():

@@ -1,4 +1,4 @@
-"""Speculation, prefix reuse and the newer kinds of attention, against what must follow from them."""
+"""Speculation, prefix reuse and the newer kinds of attention, against arithmetic."""
 
 from dataclasses import replace
 

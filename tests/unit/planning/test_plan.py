@@ -1,5 +1,6 @@
 """`plan` and `estimate`, from the command line and in the console."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -42,7 +43,7 @@ def test_each_command_says_the_layout_that_was_estimated(framework):
         assert (layout.name, layout.gpus) == (option.name, option.gpus)
         assert command.gpus_needed({}) * option.servers == option.gpus
     for option in (each for each in forecast.options if each.name.startswith("prefill")):
-        masks = [line.split()[0].partition("=")[2] for line in option.script if "VISIBLE" in line]
+        masks = re.findall(r"VISIBLE_DEVICES=(\S+)", "\n".join(option.script))
         assert sorted(",".join(masks).split(",")) == list("0123")[: option.gpus]
 
 

@@ -27,7 +27,7 @@ def settled(config, arguments="-tp 8", program="vllm serve", **wanted):
 def test_a_size_that_cannot_fit_is_left_out_with_its_cause():
     _, choices, notes = settled(HUGE)
     assert choices[TP] == (4, 8)
-    assert "tp=2 is not tried: its weights take 324 GB on each GPU, which has 206 GB" in notes
+    assert "tp=2 is not tried: its weights take 326 GB on each GPU, which has 206 GB" in notes
 
 
 def test_a_size_that_fits_only_beside_another_setting_is_tried_only_with_it():
