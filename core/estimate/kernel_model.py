@@ -117,11 +117,11 @@ class KernelModel:
             answer = self._answers[op] = self._work_out(op)
         return answer
 
-    def empirical_us(self, op: Op) -> float:
+    def empirical_us(self, op: Op, *, is_served: bool = False) -> float:
         """Returns the time by the fitted constants alone.
 
         Computing and moving the bytes are added, as real kernels hide little of one behind the
-        other.
+        other. A timed kernel's tokens take their experts at random, and a served one's do not.
         """
         is_collective = op.family in COLLECTIVES
         key = op.family, op.dtype, op.variant, is_collective and op.sizes[0]
@@ -129,7 +129,7 @@ class KernelModel:
             rates = self._rates[key] = self._rates_per_us(op, self.constants)
         constants, flops, moved = self.constants, op.flops, op.bytes
         if op.family == "moe":
-            moved *= _share_of_even_routing(op, constants.routing_variance)
+            moved *= _share_of_even_routing(op, constants.routing_variance if is_served else 0)
             flops += 2 * _PADDING_ROWS * moved / ELEMENT_BYTES[op.dtype]
         fixed_us = constants.collective_us if is_collective else constants.kernel_us
         fixed_us += op.scaled_blocks * constants.scaled_block_us

@@ -225,14 +225,16 @@ class Replica:
         """Returns an op's time in a server.
 
         A server has kernels and collectives of its own where those beat torch's and RCCL's, so in
-        hybrid mode a timing of theirs is capped by the empirical time.
+        hybrid mode a timing of theirs is capped by the empirical time. Its routing is also less
+        even than that of a timed kernel.
         """
-        answer = self.kernels.time_of(op)
-        if self.kernels.mode == "hybrid" and answer.surface and not answer.surface.is_served:
-            return min(
-                answer, KernelTime(self.kernels.empirical_us(op), "empirical"), key=lambda a: a[0]
-            )
-        return answer
+        kernels, answer = self.kernels, self.kernels.time_of(op)
+        if kernels.mode in ("sol", "silicon"):
+            return answer
+        timed_us, served_us = kernels.empirical_us(op), kernels.empirical_us(op, is_served=True)
+        if answer.surface and not answer.surface.is_served and timed_us < answer.time_us:
+            return KernelTime(served_us, "empirical")
+        return answer._replace(time_us=answer.time_us * served_us / timed_us)
 
     def _sum(
         self, work_of: Callable[..., Work], model: Architecture, *sizes: int
@@ -242,7 +244,8 @@ class Replica:
         if (found := self._times_us.get(key)) is None:
             if self.kernels.is_only_calibrated:
                 work = operations.merged(work_of, model, self.sharding, *sizes)
-                time_us = sum(self.kernels.empirical_us(op) * count for op, count in work)
+                empirical_us = self.kernels.empirical_us
+                time_us = sum(empirical_us(op, is_served=True) * count for op, count in work)
             else:
                 work = work_of(model, self.sharding, *sizes)
                 time_us = sum(self._time_of(op).time_us * count for op, count in work)

@@ -26,6 +26,25 @@ LIMITS = {"ttft_mean_ms": 2000, "tpot_mean_ms": 30}
 TABLE = "gfx,cu_num,M,N,K,bias,dtype,outdtype,scaleAB,bpreshuffle,libtype,solidx,splitK,us,kernelName,err_ratio,tflops,bw\n"  # noqa: E501
 
 
+def test_a_plan_takes_its_lengths_and_its_hit_rate_from_a_trace():
+    requests = [
+        {"timestamp": 100 * n, "input_length": 2048, "output_length": 100, "hash_ids": [0, 1, 2, n]}
+        for n in range(3, 33)
+    ]
+    Path("trace.jsonl").write_text("\n".join(map(json.dumps, requests)))
+    planning = ("plan", "--model", folder_of(DENSE), "--system", "mi300x", "--gpus", 2)
+
+    def ttft_ms(*more):
+        report = json.loads(RUN(*planning, "--traffic", "trace.jsonl", "--json", *more).stdout)
+        first = next(p for p in report["points"] if p["layout"].startswith("tp=2"))
+        return report["subject"], first["ttft_mean_ms"]
+
+    subject, warm_ms = ttft_ms("--run-file", "run.toml")
+    assert subject.endswith("2048/100 tokens, 72% prefix hits")
+    assert "trace.jsonl" in Path("run.toml").read_text()
+    assert warm_ms < ttft_ms("--prefix-hit-rate", "0")[1] / 2
+
+
 def test_a_plan_ranks_by_throughput_within_the_limits_and_exports_three_ways(cli):
     cli(
         *("plan", "--model", folder_of(DENSE), "--system", "MI300X", "--tpot", 30, "--ttft", 2000),
