@@ -25,6 +25,8 @@ _SCATTER = np.array([0.12, 0.12, 0.35])
 # framework, and one pair. These are tight because the rows of a sweep err together, and so say
 # less than their number suggests.
 _POOLED, _OF_A_GPU, _OF_A_FRAMEWORK, _OF_A_PAIR = 0.4, 0.12, 0.18, 0.09
+# NVIDIA's GPUs run other kernels and another runtime.
+_OF_ANOTHER_VENDORS_GPU = 0.4
 _OF_AN_OPERATOR = 0.4
 # Neither a GPU nor a framework has a say in which experts a token takes.
 _ONLY_POOLED = ("routing_variance",)
@@ -49,7 +51,9 @@ def fit(observations: Sequence[Observation]) -> Calibration:
         by_pair[observation.case.pair].append(observation)
     spreads = {(ANY, ANY): _POOLED}
     for gpu, framework in sorted(by_pair):
-        spreads |= {(gpu, ANY): _OF_A_GPU, (ANY, framework): _OF_A_FRAMEWORK}
+        is_amd = system_named(gpu, with_probe=False).is_amd
+        spreads[gpu, ANY] = _OF_A_GPU if is_amd else _OF_ANOTHER_VENDORS_GPU
+        spreads[ANY, framework] = _OF_A_FRAMEWORK
         spreads[gpu, framework] = _OF_A_PAIR
 
     def terms(pair: tuple[str, str]) -> Floats:

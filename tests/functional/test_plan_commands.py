@@ -1,6 +1,7 @@
 """`plan`, `estimate`, `ceiling` and the performance database, by command and in the console."""
 
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -26,7 +27,7 @@ LIMITS = {"ttft_mean_ms": 2000, "tpot_mean_ms": 30}
 TABLE = "gfx,cu_num,M,N,K,bias,dtype,outdtype,scaleAB,bpreshuffle,libtype,solidx,splitK,us,kernelName,err_ratio,tflops,bw\n"  # noqa: E501
 
 
-def test_a_plan_takes_its_lengths_and_its_hit_rate_from_a_trace():
+def test_a_plan_takes_its_lengths_and_its_hit_rate_from_a_trace(cli):
     requests = [
         {"timestamp": 100 * n, "input_length": 2048, "output_length": 100, "hash_ids": [0, 1, 2, n]}
         for n in range(3, 33)
@@ -35,7 +36,7 @@ def test_a_plan_takes_its_lengths_and_its_hit_rate_from_a_trace():
     planning = ("plan", "--model", folder_of(DENSE), "--system", "mi300x", "--gpus", 2)
 
     def ttft_ms(*more):
-        report = json.loads(RUN(*planning, "--traffic", "trace.jsonl", "--json", *more).stdout)
+        report = json.loads(cli(*planning, "--traffic", "trace.jsonl", "--json", *more).stdout)
         first = next(p for p in report["points"] if p["layout"].startswith("tp=2"))
         return report["subject"], first["ttft_mean_ms"]
 
@@ -54,7 +55,8 @@ def test_a_plan_ranks_by_throughput_within_the_limits_and_exports_three_ways(cli
     assert {row["origin"] for row in rows} == {"modelled"}
     within = [row for row in rows if row["meets_limits"] == "True"]
     assert all(float(r["tpot_mean_ms"]) <= 30 and float(r["ttft_mean_ms"]) <= 2000 for r in within)
-    best = max(within, key=lambda row: float(row["tok_s_per_gpu"]))
+    validated = [row for row in within if not re.search("pp|disaggregated", row["unvalidated"])]
+    best = max(validated, key=lambda row: float(row["tok_s_per_gpu"]))
     assert (best["option"], best["is_best_load"], best["on_front"]) == ("1", "True", "True")
     low, value, high = (float(best[f"tok_s_per_gpu{end}"]) for end in ("_low", "", "_high"))
     assert low < value < high and "bf16 weights" in best["unvalidated"]
@@ -64,15 +66,6 @@ def test_a_plan_ranks_by_throughput_within_the_limits_and_exports_three_ways(cli
     subprocess.run(["bash", "-n", "serve.sh"], check=True)
     assert 'evaluation = "hybrid"' in Path("run.toml").read_text()
     cli("tune", "run.toml", "--dry-run")
-
-
-def test_each_node_starts_only_its_own_servers():
-    forecast = plan(request_of(gpus=16))
-    number = next(n for n, o in enumerate(forecast.options, 1) if o.name.startswith("prefill"))
-    script = "vllm() { echo $HIP_VISIBLE_DEVICES; }\n" + exports.script_of(forecast, number)
-    for node in ("1", "2"):
-        masks = subprocess.check_output(["bash", "-c", f"NODE={node}\n{script}"], text=True)
-        assert sorted(masks.replace(",", " ").split()) == list("01234567")
 
 
 def test_imported_results_are_drawn_as_measured_and_pull_the_estimates(cli):

@@ -78,4 +78,5 @@ def test_across_nodes_each_starts_its_own_servers_and_the_first_routes_to_all():
         "http://127.0.0.2:8100",
         "http://127.0.0.2:8101",
     }
+    assert {env["HIP_VISIBLE_DEVICES"] for *_, env in servers} == {"0,1,2,3", "4,5,6,7"}
     assert router[-2:] == ["http://127.0.0.3:8102", "http://127.0.0.3:8103"]
