@@ -183,7 +183,9 @@ def calibrate(files: tuple[Path, ...], models: Path, credit: str, output: Path) 
     ]
     found = fit.calibrate(observations, credit, report)
     warn(save(output, found.model_dump_json(indent=1) + "\n", JSON))
-    say(f"wrote {output}, from {len(observations)} rows")
+    if unused := sum(each.case.assumes_acceptance for each in observations):
+        warn([f"{unused} row(s) draft tokens and have no acceptance, so they were not used"])
+    say(f"wrote {output}, from {len(observations) - unused} rows")
 
 
 COMMANDS = [make_plan, estimate, calibrate]

@@ -204,6 +204,8 @@ def calibrate(
     """
     bands = {}
     observations = [each for each in observations if not each.case.assumes_acceptance]
+    if not observations:
+        raise InputError("every row drafts tokens, so a fit needs their acceptance column")
     is_amd = np.array([system_named(e.case.system, with_probe=False).is_amd for e in observations])
     for field, what, folds in (
         ("band_of_known_models", "sweeps", folds_of_sweeps(observations)),

@@ -119,7 +119,7 @@ def structure_of(config: ModelConfig) -> ModelStructure:
         raise config.error(
             "model_type",
             f"the layers of {config.model_type!r} models are not known (these are: "
-            f"{', '.join(sorted(MODEL_TYPES))}); to tune it, give its shapes as a list of M, N, K",
+            f"{', '.join(sorted(MODEL_TYPES))}); its GEMMs can be tuned from a list of M, N, K",
         )
     reader, found = _Reader(config), defaultdict[Block, list[int]](list)
     for layer in range(reader.layers):

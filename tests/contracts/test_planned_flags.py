@@ -29,5 +29,8 @@ def test_each_release_defines_every_planned_flag(framework):
         source = "".join(f.read_text() for each in PARSERS[framework] for f in folder.glob(each))
         # A flag is spelt out, or made from the name of a dataclass's field.
         fields = re.findall(r"^    (\w+): ", source, re.MULTILINE)
-        defined = {*re.findall(r'"(--[\w-]+)"', source), *(f"--{n}".replace("_", "-") for n in fields)}
+        defined = {
+            *re.findall(r'"(--[\w-]+)"', source),
+            *(f"--{n}".replace("_", "-") for n in fields),
+        }
         assert flags - defined == set(), release

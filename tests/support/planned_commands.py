@@ -2,9 +2,10 @@
 
 import shlex
 
+from support.estimates import DENSE, DRAFTING, request_of
+
 from rocmtune.core.estimate.deployment import Demand
 from rocmtune.core.planning.plan import plan
-from support.estimates import DENSE, DRAFTING, request_of
 
 _NEEDY = DRAFTING | {
     "model_type": "qwen3_next",
@@ -29,7 +30,11 @@ def planned_arguments(framework):
     }
     servers, routers = [], []
     for line in sorted(lines):
-        line = line.replace("${ROUTER_HOST:-", "").replace("${ROUTER_PORT:-", "").replace('}" -', '" -')
+        line = (
+            line.replace("${ROUTER_HOST:-", "")
+            .replace("${ROUTER_PORT:-", "")
+            .replace('}" -', '" -')
+        )
         if '"$@"' in line:
             words = shlex.split(line.partition('"$@"')[0])
             model = next(index for index, word in enumerate(words) if word.startswith("/"))

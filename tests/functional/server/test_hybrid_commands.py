@@ -27,7 +27,7 @@ async def test_the_model_alone_launches_nothing_and_the_same_session_is_then_mea
 @pytest.mark.parametrize(
     ("config", "system", "cause"),
     [
-        (TINY | {"model_type": "mamba"}, ["--system", "mi300x"], "'mamba' cannot be estimated"),
+        (TINY | {"model_type": "mamba"}, ["--system", "mi300x"], "'mamba' models are not known"),
         (TINY, [], "name the GPU to model with --system"),
     ],
 )
