@@ -4,6 +4,7 @@ This errs towards trying a layout. It leaves out the KV cache, and it does not b
 whose weights the baseline could not hold either.
 """
 
+import functools
 import itertools
 import re
 from collections.abc import Mapping
@@ -30,7 +31,10 @@ def why_too_large(command: ServerCommand, params: Mapping[str, Value]) -> str | 
     run = command.run
     if not run.gpu_memory_gib or run.traits.config is None:
         return None
-    if any(map(_LOADS_LESS.match, (*command.all_arguments, *command.changes(params)))):
+    changed = command.changes(params)
+    if not any(command.role_of(name) in (*_DIVIDING_ROLES, "memory_fraction") for name in changed):
+        return None
+    if any(map(_LOADS_LESS.match, (*command.all_arguments, *changed))):
         return None
     for narrowest in (False, True):
         if not _excess(command, {}, narrowest=narrowest):
@@ -62,17 +66,25 @@ def without_the_unfit(
     return {name: values for name, values in kept.items() if len(values) > 1}, notes
 
 
+@functools.lru_cache(maxsize=256)
+def _weight_bytes(config: str, weights: str | None, tp: int, expert_ranks: int) -> float:
+    """Returns the size of one rank's weights, or 0 if it is not known."""
+    try:
+        return architecture_of(config, weights).weight_bytes(tp, expert_ranks)
+    except InputError:
+        return 0
+
+
 def _excess(command: ServerCommand, params: Mapping[str, Value], *, narrowest: bool) -> str | None:
     layout, config = layout_flags.layout_of(command, params), command.run.traits.config
     method = params.get(_QUANTISING, command.baseline_value(_QUANTISING))
-    expert_ranks = layout.tp * (layout.dp if layout.dp_attention else 1)
     # A method may only name what the checkpoint has already, so the smaller size counts.
     types = [None, *([] if method == UNSET else ["fp8" if "fp8" in str(method) else _NARROWEST])]
-    try:
-        models = [architecture_of(config, each) for each in ([_NARROWEST] if narrowest else types)]
-        held = min(model.weight_bytes(layout.tp, expert_ranks) for model in models) / layout.pp
-    except InputError:
-        return None
+    sizes = layout.tp, layout.tp * (layout.dp if layout.dp_attention else 1)
+    stored = (
+        _weight_bytes(config, each, *sizes) for each in ([_NARROWEST] if narrowest else types)
+    )
+    held = min(stored) / layout.pp
     allowed = command.run.gpu_memory_gib * _GIB * (layout.memory_fraction or 1)
     if held <= allowed:
         return None
