@@ -208,6 +208,12 @@ def server_options(function: F) -> F:
             help="Search this setting, flag or variable; and the default space only if the run "
             "file has default_space = true. May be repeated.",
         ),
+        click.option(
+            "--knobs",
+            type=click.Path(resolve_path=True, readable=False),
+            metavar="FILE",
+            help="Your additions to the catalogue that `rocmtune knobs` lists.",
+        ),
         click.option("--allow-lossy", is_flag=True, help="Also search what can change answers."),
         click.option(
             "--accuracy",

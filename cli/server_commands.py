@@ -107,18 +107,21 @@ def show_plan(request: TuneRequest, part_name: str | None) -> None:
         )
     run, gpus = server.config.run, len(server.config.gpus)
     command, part = ServerCommand(run), PARTS[part_name or "mi300x"]
-    choices, _ = space.resolve(command, space.context_on_part(run, part, gpus), None)
+    context = space.context_on_part(run, part, gpus)
+    choices, _ = space.resolve(command, context, None)
+    settled = run.model_copy(update={"searched": choices})
     fitted = f" on {gpus} x {part.name} (it is fitted to the machine at the start)"
     where = fitted if run.default_space else ""
     warn(server.config.notes)
     settings = Settings().overridden(server.overrides)
-    budget = Budget.assumed(run.model_copy(update={"searched": choices}), settings)
+    budget = Budget.assumed(settled, settings)
     lines = [
         f"baseline: {command.deployed({}).as_text()}",
         f"load: {run.traffic.text}",
         f"limits: {run.limits_text or 'none'}",
         *([f"accuracy gate: {run.accuracy.text}"] if run.accuracy else []),
         f"space{where}: {space.describe(command, choices) or 'empty'}",
+        *space.prospects(ServerCommand(settled), context),
         outlook_text(budget.launch_s, settings.time_s) if request.phases else budget.text(),
     ]
     click.echo(printable("\n".join(lines)))

@@ -47,6 +47,8 @@ class Space:
     estimate: Callable[[Columns], Estimate] | None = None
     binary_of: Callable[[Params], Hashable] | None = None
     """This returns a key that is equal for candidates, of any target, that share compiled code."""
+    importance: Mapping[str, float] = field(default_factory=dict)
+    """Before any result, changing each parameter is expected to gain this share, if it is known."""
 
     @classmethod
     def of_list(cls, points: Sequence[Params], *, is_ranked: bool = True) -> Space:

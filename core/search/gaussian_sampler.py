@@ -6,6 +6,7 @@ point with the most expected improvement, times its chance of running within the
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +28,7 @@ _LEADERS = 3
 _MODELS_DRAWN, _MODELS_KEPT = 200, 12
 _MOST_CHANGES = 3
 _LEAST_SPREAD = 0.03
+_HARMLESS = 0.5
 _SHARE_FOR_THE_OBJECTIVE = 0.7
 
 
@@ -50,19 +52,30 @@ class GaussianSampler(DistinctSampler):
         known = [decode(self.space, each.params) for each in measured]
         leaders = [known[index] for index in np.argsort(-scores)[:_LEADERS]]
         candidates = self._candidates(leaders)
-        if not candidates:
-            return self.at_random()
 
         means, sds = self._predict(known, scores, known + candidates, _LEAST_SPREAD)
         best = means[:, : len(known)].max(axis=1, keepdims=True)
         mean, sd = means[:, len(known) :], sds[:, len(known) :]
         z = (mean - best) / sd
         gain = (sd * (z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi))).mean(axis=0)
+        gain *= [self._chance_of_no_harm(leaders[0], point) for point in candidates]
         if not is_feasible.all():
             tried = [decode(self.space, each.params) for each in ended]
             mean, sd = self._predict(tried, 2.0 * is_feasible - 1, candidates, 1.0)
             gain *= ndtr(mean / sd).mean(axis=0)
-        return candidates[int(np.argmax(gain))]
+        # Whether a point is open costs more to ask than its gain, so only the best are asked.
+        return self.first_open(candidates[i] for i in np.argsort(-gain)) or self.at_random()
+
+    @cached_property
+    def _importance(self) -> list[float]:
+        """Returns how much each setting is expected to matter, where 1 is the most."""
+        gains = [self.space.importance.get(name, _LEAST_SPREAD) for name in self.space.choices]
+        return [min(gain / _LEAST_SPREAD, 1.0) for gain in gains]
+
+    def _chance_of_no_harm(self, leader: Params, point: Params) -> float:
+        """Discounts each change of a minor setting, which is likelier to harm than to gain."""
+        pairs = zip(self.space.choices, self._importance, strict=True)
+        return _HARMLESS ** sum(1 - share for name, share in pairs if point[name] != leader[name])
 
     def _scores(self, measured: Sequence[FrozenTrial]) -> Array:
         logs = np.log(np.maximum([each.values for each in measured], 1e-9))
@@ -79,18 +92,18 @@ class GaussianSampler(DistinctSampler):
         return scores.clip(min=np.median(scores) - 0.5)
 
     def _candidates(self, leaders: Sequence[Params]) -> list[Params]:
-        """Returns open points that are a few changes from a leader.
+        """Returns points that are a few changes from a leader.
 
         After many changes, a loss would not say which of them was to blame.
         """
         draw, choices = self.generator, self.space.choices
         found = [leaders[0] | {name: value} for name in choices for value in choices[name]]
         for _ in range(_CANDIDATES):
-            names = draw.sample(list(choices), min(len(choices), draw.randint(1, _MOST_CHANGES)))
+            names = draw.choices(list(choices), self._importance, k=draw.randint(1, _MOST_CHANGES))
             found.append(
                 draw.choice(leaders) | {name: draw.choice(choices[name]) for name in names}
             )
-        return [point for point in found if self.first_open([point])]
+        return list({tuple(point.values()): point for point in found}.values())
 
     def _predict(
         self, known: Sequence[Params], values: Array, wanted: Sequence[Params], least_spread: float
@@ -104,6 +117,7 @@ class GaussianSampler(DistinctSampler):
         scaled = (values - values.mean()) / spread
         draw = np.random.default_rng(self.generator.getrandbits(32))
         weights = draw.lognormal(-1.5, 1.5, (_MODELS_DRAWN, len(self.space.choices) + 1))
+        weights[:, :-1] *= np.square(self._importance)
         noises = draw.lognormal(-3, 1, (_MODELS_DRAWN, 1, 1)) * np.eye(len(known))
         covariances = 1 + np.tensordot(weights, self._likeness(known, known), 1) + noises
         inverses = np.linalg.inv(covariances)
@@ -130,7 +144,8 @@ class GaussianSampler(DistinctSampler):
             by_setting.append(
                 np.where(is_word[a] | is_word[b], a == b, np.exp(-3 * abs(steps) ** 1.5))
             )
-        return np.array([*by_setting, np.prod(0.5 + 0.5 * np.array(by_setting), axis=0)])
+        shares = 0.5 * np.square(self._importance)[:, None, None]
+        return np.array([*by_setting, np.prod(1 - shares * (1 - np.array(by_setting)), axis=0)])
 
 
 def _is_feasible(trial: FrozenTrial) -> bool:

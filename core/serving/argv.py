@@ -159,6 +159,20 @@ class Dialect:
         _put(whole, path, _as_json(use))
         return [*self.without(words, root), root, json.dumps(whole)]
 
+    def root_of(self, flag: str) -> str:
+        """Returns the flag whose object has this one as a key, or else this one's full name."""
+        return self._path_of(flag)[0]
+
+    def is_same(self, first: str, second: str) -> bool:
+        """Returns whether two flags are spellings of one setting."""
+        return self._path_of(first) == self._path_of(second)
+
+    def overlap(self, first: str, second: str) -> bool:
+        """Returns whether two names are one setting, or one is a key of the other's object."""
+        return all(
+            a == b for a, b in zip(self._path_of(first), self._path_of(second), strict=False)
+        )
+
     def _path_of(self, flag: str) -> list[str]:
         flag = self.canonical(flag)
         return self.keys.get(flag, flag).removesuffix("+").split(".")

@@ -7,7 +7,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 from rocmtune.core import secrets
@@ -16,6 +16,7 @@ from rocmtune.core.hardware.host import VISIBILITY_VARIABLES
 from rocmtune.core.serving import argv, config_file, setting_kinds
 from rocmtune.core.serving.adapters import ADAPTERS, TEMPLATE
 from rocmtune.core.serving.adapters.adapter import ROLES, number
+from rocmtune.core.serving.knobs.catalogue import Catalogue, catalogue_of
 from rocmtune.core.session import rules
 from rocmtune.core.session.records import Params
 from rocmtune.core.session.server_run import UNSET, ServerRun
@@ -29,6 +30,7 @@ _DEPLOYMENT_FLAGS = (
 )
 _GUARDS_THE_SERVER = re.compile(r"--ssl.*|(?!--hf-token$)[^.]*(keys?|token|auth)")
 _PLACEHOLDER = re.compile(r"(?<!\$)\{\w+\}")
+_LONG_LIST = re.compile(r"\[(\d+, ?\d+),(?: ?\d+,){4,} ?(\d+)\]")
 _WHEN_UNSET: dict[str | None, Value] = {"tp": 1, "pp": 1, "dp": 1, "aiter": 0}
 
 
@@ -58,6 +60,16 @@ class ServerCommand:
         self.program, self.arguments = list(run.command[:start]), list(run.command[start:])
         self.env = {n: v for n, v in run.inherited_env.items() if self.reads(n)} | run.env
         self._baseline_values: Params = {}
+        self._root_of = cache(self.dialect.root_of)
+
+    @cached_property
+    def catalogue(self) -> Catalogue:
+        return catalogue_of(self.adapter.catalogue, self.run.knobs)
+
+    @cached_property
+    def short_names(self) -> dict[str, str]:
+        """Returns the flag or variable that each role, and each knob's label, stands for."""
+        return {**self.catalogue.labelled, **self.adapter.roles}
 
     @cached_property
     def all_arguments(self) -> list[str]:
@@ -100,13 +112,12 @@ class ServerCommand:
         """Returns whether a variable that happens to be exported is a setting of the server."""
         if variable in VISIBILITY_VARIABLES:
             return False
-        return variable in self.run.space or setting_kinds.is_setting(
-            variable, self.adapter.env_prefixes
-        )
+        named = [*self.run.space, *(entry["name"] for entry in self.run.knobs)]
+        return variable in named or setting_kinds.is_setting(variable, self.adapter.env_prefixes)
 
     def setting_named(self, name: str) -> str:
         """Returns the flag, variable or placeholder that the operator means."""
-        roles = self.adapter.roles
+        roles = self.short_names
         if f"{{{name.strip('{}')}}}" in self.placeholders:
             return f"{{{name.strip('{}')}}}"
         if name in roles:
@@ -168,6 +179,20 @@ class ServerCommand:
             value = argv.typed(self.env[setting]) if setting in self.env else None
         return _WHEN_UNSET.get(self.role_of(setting), UNSET) if value is None else value
 
+    def value_in(self, params: Mapping[str, Value], setting: str) -> Value:
+        """Returns a setting's value in a trial, which may set its whole object or a key of it."""
+        if setting in params:
+            return params[setting]
+        root = self._root_of(setting)
+        parts = {name: value for name, value in params.items() if self._root_of(name) == root}
+        if not (changes := parts and self.changes(parts)):
+            return self.baseline_value(setting)
+        arguments = self.all_arguments
+        for name, value in changes.items():
+            arguments = self._with_flag(arguments, name, value)
+        found = self.dialect.value_of(arguments, setting)
+        return UNSET if found is None else found
+
     def changes(self, params: Mapping[str, Value]) -> Params:
         """Returns the settings that a trial chooses otherwise than the baseline."""
         return {name: value for name, value in params.items() if self._differs(name, value)}
@@ -199,8 +224,13 @@ class ServerCommand:
         return self._chosen_by_role({**params, **self.implied(params)})
 
     def _chosen_by_role(self, params: Mapping[str, Value]) -> Params:
-        roles = self.adapter.roles.items()
-        return {role: params.get(name, self.baseline_value(name)) for role, name in roles}
+        given = set(map(self._root_of, params))
+        return {
+            role: self.value_in(params, name)
+            if self._root_of(name) in given
+            else self.baseline_value(name)
+            for role, name in self.adapter.roles.items()
+        }
 
     def gpus_needed(self, params: Mapping[str, Value]) -> int | None:
         """Returns a trial's number of GPUs, or None if the server spreads over all that it sees."""
@@ -221,23 +251,25 @@ class ServerCommand:
         return [
             name
             for name, value in self.changes(params).items()
-            if setting_kinds.is_lossy(name, value)
+            if self.catalogue.is_lossy(name, value)
         ]
 
     def label(self, setting: str) -> str:
-        """Returns the name under which a setting is shown, which is its role if it has one."""
-        return self.role_of(setting) or setting.strip("{}")
+        """Returns the name under which a setting is shown, which is a short one if it has any."""
+        knob = self.catalogue.get(setting)
+        return self.role_of(setting) or (knob and knob.label) or setting.strip("{}")
+
+    def shown(self, setting: str, value: Value) -> str:
+        """Returns a value as it is shown: by its common name, and a long list by its ends."""
+        common = self.adapter.role_values.get(self.role_of(setting) or "", {})
+        short = next((k for k, v in common.items() if v == value and isinstance(k, str)), value)
+        text = str(short).lower() if isinstance(short, bool) else str(short)
+        return _LONG_LIST.sub(r"[\1,...,\2]", text)
 
     def describe(self, params: Mapping[str, Value], *, with_implied: bool = True) -> str:
         """Returns a trial's changes, and those that they imply, as one would type them."""
-        pieces = []
-        for name, value in (self.applied(params) if with_implied else self.changes(params)).items():
-            common = self.adapter.role_values.get(self.role_of(name) or "", {})
-            short = next((k for k, v in common.items() if v == value and isinstance(k, str)), value)
-            pieces.append(
-                f"{self.label(name)}={str(short).lower() if isinstance(short, bool) else short}"
-            )
-        return " ".join(pieces)
+        changes = self.applied(params) if with_implied else self.changes(params)
+        return " ".join(f"{self.label(n)}={self.shown(n, value)}" for n, value in changes.items())
 
     def deployed(self, params: Mapping[str, Value], **fixed: str) -> Invocation:
         """Returns the trial's server as it is exported. `fixed` fills in {host} and {port}."""

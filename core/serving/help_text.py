@@ -11,7 +11,7 @@ from rocmtune.core.session.settings import Value
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 # Only a line that begins with a flag defines one; descriptions mention flags that are gone.
-_DEFINITION = re.compile(r"^ {0,4}(-{1,2}[A-Za-z].*?)(?:(?<!,) {2,}(.*))?$", re.MULTILINE)
+_DEFINITION = re.compile(r"^ {0,4}(-{1,2}[A-Za-z].*?)(?:(?<![, ]) {2,}(.*))?$", re.MULTILINE)
 _FLAG = re.compile(r"(?:^|, +)(--?[A-Za-z][\w-]*)")
 _CHOICES = re.compile(r" \{([^{} ]*,[^{} ]*)\}")
 _FEWEST_FLAGS = 10

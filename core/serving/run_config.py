@@ -10,7 +10,7 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.hardware.host import VISIBILITY_VARIABLES
 from rocmtune.core.inputs.detection import read_model
 from rocmtune.core.io.display import first_line, parse_duration_s, printable
-from rocmtune.core.serving import adapters, config_file, drop_in, space
+from rocmtune.core.serving import adapters, config_file, drop_in, own_knobs, space
 from rocmtune.core.serving.accuracy import gate_table
 from rocmtune.core.serving.adapters.adapter import Adapter
 from rocmtune.core.serving.command import ServerCommand
@@ -121,6 +121,8 @@ def describe(path: Path | None, given: TomlTables, imported: Deployment | None =
     for name in dict.fromkeys([*secret_env, *ServerCommand(run).secrets_to_measure()]):
         if name not in {*withholder.values, *os.environ, *secrets.API_KEY_VARIABLES}:
             notes.append(f"{name} is a secret, so it is not stored; export it before you tune")
+    if search.knobs is not None:
+        run = own_knobs.with_knobs_of(run, home / os.path.expanduser(search.knobs))  # noqa: PTH111
     run = run.model_copy(update={"space": space.read_table(source, ServerCommand(run))})
     run = _with_inherited_variables(run).model_copy(update={"traits": _traits(run, notes)})
     command = ServerCommand(run)

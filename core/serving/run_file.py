@@ -26,7 +26,7 @@ TomlTables = dict[str, dict[str, Any]]
 
 _PLAIN_FLAGS = {
     **{name: ("server", name) for name in ("command", "framework", "model", "gpus")},
-    **{name: ("search", name) for name in ("objective", "allow_lossy")},
+    **{name: ("search", name) for name in ("objective", "allow_lossy", "knobs")},
 }
 RUN_FLAGS = (*_PLAIN_FLAGS, *load_table.FLAGS, *gate_table.FLAGS, "ttft", "tpot", "space")
 _LIMIT = re.compile(r"(?:(mean|median|p[\d.]+)[:=])?(\d+(?:\.\d+)?) ?(?:ms)?")
@@ -54,6 +54,7 @@ class SearchTable(Table):
     objective: str = "tok_s_per_gpu"
     time: str | float | None = None
     default_space: bool | None = None
+    knobs: str | None = None
     allow_lossy: bool = False
 
 

@@ -147,13 +147,13 @@ def _search(description: RunConfig) -> list[str]:
             "true searches lossy settings even without a gate",
         ),
         toml_line("default_space", run.default_space, "false searches only what [space] lists"),
+        *([toml_line("knobs", run.knobs_file, "your additions")] if run.knobs_file else []),
     ]
 
 
 def _space(command: ServerCommand, part: Part, gpus: int) -> list[str]:
     run = command.run
-    with_lossy = ServerCommand(run.model_copy(update={"allow_lossy": True}))
-    defaults = space.defaults(with_lossy, space.context_on_part(run, part, gpus))
+    defaults = space.defaults(run, space.context_on_part(run, part, gpus))
 
     def line(setting: str, values: Sequence[Value]) -> str:
         today = command.baseline_value(setting)

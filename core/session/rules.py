@@ -9,7 +9,7 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.session.records import Condition, Rule, Trial
 from rocmtune.core.session.settings import Value
 
-_CONDITION = re.compile(r"\s*([\w-]+)\s*(==|!=|<=|>=|=|<|>)\s*([\w.+-]+)\s*(?:,|\s|$)")
+_CONDITION = re.compile(r"\s*([\w.-]+)\s*(==|!=|<=|>=|=|<|>)\s*([\w.+-]+)\s*(?:,|\s|$)")
 _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     "=": operator.eq,
     "!=": operator.ne,

@@ -1,6 +1,7 @@
 """Describes a server, its load, its limits and its search space, as a session stores them."""
 
 import re
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
@@ -84,6 +85,9 @@ class ServerRun(_Frozen):
     space: dict[str, tuple[Value, ...]] = {}
     """Holds the values that the operator asked to try, by flag, variable or placeholder."""
     default_space: bool = True
+    knobs: tuple[dict[str, Any], ...] = ()
+    """Holds the entries that the operator has added to the framework's catalogue."""
+    knobs_file: str | None = None
     allow_lossy: bool = False
     """This is also true with an accuracy gate."""
     accuracy: Gate | None = None

@@ -5,6 +5,7 @@ import json
 from dataclasses import replace
 
 import pytest
+from support.paths import INPUTS
 from support.servers import command_of, model_folder
 
 from rocmtune.core.hardware.parts import PARTS
@@ -22,7 +23,7 @@ OUTSIDER = Adapter(
     aliases={"-s": "--slots"},
     default_capacities={"max_seqs": 1},
     profilers=(Profiler(lambda folder: {"--traces": folder}),),
-    default_space=lambda context: {"max_seqs": context.sequence_limits},
+    catalogue=str(INPUTS / "knobs.toml"),
 )
 
 
@@ -40,11 +41,12 @@ def usual_command(adapter, *arguments):
 def contexts_for(command):
     """Yields CPUs, NVIDIA GPUs and AMD GPUs, each with a dense model and with every trait."""
     node = space.context_on_part(command.run, PARTS["mi355x"], 8)
-    machines = [node, replace(node, is_amd=False), replace(node, gpus=1)]
-    machines.append(replace(node, gpus=1, is_amd=False, is_gpu=False))
+    machines = [node, replace(node, gpu="nvidia", arch="sm_90"), replace(node, gpus=1)]
+    machines.append(replace(node, gpus=1, gpu="none", arch="x86_64"))
     rich = ModelTraits(has_experts=True, has_latent_attention=True, has_draft_layers=True)
+    real_text = node.traffic.model_copy(update={"prompts": "prompts.txt"})
     for machine, traits in itertools.product(machines, (ModelTraits(), rich)):
-        yield replace(machine, traits=traits, has_real_prompts=True)
+        yield replace(machine, traits=traits, traffic=real_text)
 
 
 def test_its_usual_command_is_recognised_behind_a_wrapper(adapter):
@@ -72,7 +74,7 @@ def test_it_speaks_only_of_common_roles_and_of_those_that_it_fills(adapter):
     assert adapter.roles.keys() <= set(ROLES)
     assert len(set(adapter.roles.values())) == len(adapter.roles)
     named = [*adapter.role_values, *adapter.default_capacities]
-    assert {*named, *itertools.chain(*adapter.first_tries)} <= adapter.roles.keys()
+    assert set(named) <= adapter.roles.keys()
     assert {each.role for each in adapter.capacity_reports} <= set(ROLES)
     assert adapter.start_time_out is None or adapter.start_time_out[0] in adapter.time_outs
 

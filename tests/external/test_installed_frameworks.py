@@ -64,7 +64,7 @@ def test_the_frameworks_parser_takes_every_command(framework, traits):
     server_help = Help.parse(argparse.ArgumentParser.format_help(parser), command.dialect)
     situation = space.context_on_part(command.run, PARTS["mi355x"], 8)
     space.resolve(command, situation, server_help)
-    defaults = space.defaults(command, situation)
+    defaults = space.defaults(command.run, situation)
 
     def parsed(params):
         invocation = command.measured(params, 1234, 1235)
@@ -75,8 +75,7 @@ def test_the_frameworks_parser_takes_every_command(framework, traits):
     source = "".join(
         file.read_text()
         for folder in spec.submodule_search_locations
-        for name in ("envs.py", "environ.py", "*quick_all_reduce.py")
-        for file in Path(folder).rglob(name)
+        for file in Path(folder).rglob("*.py")
     )
     for setting, values in [*defaults.items(), *command.run.space.items()]:
         if setting.startswith("-"):
@@ -84,8 +83,8 @@ def test_the_frameworks_parser_takes_every_command(framework, traits):
             results = [parsed({setting: value}) for value in values]
             assert setting.startswith("--kv") or any(each != baseline for each in results), setting
         else:
-            # ATOM leaves its all-reduce to AITER, which reads that variable.
-            assert setting in source or setting.startswith("AITER_")
+            # The libraries under the framework read the other variables.
+            assert setting in source or not setting.startswith(command.adapter.env_prefixes)
 
 
 @pytest.mark.parametrize("framework", ["vllm", "sglang", "atom"])

@@ -35,6 +35,9 @@ READERS = {
     "serve.sh": reader.from_file,
     "compose.yaml": reader.from_file,
     "deployment.yaml": reader.from_file,
+    "knobs.toml": lambda path: describe(
+        None, {"server": {"command": "llama-server -m m.gguf"}, "search": {"knobs": str(path)}}
+    ),
     "console.toml": lambda path: preferences.load(str(path)),
     "prompts.jsonl": read_prompts,
     "traffic.jsonl": lambda path: recording.read(path, 8),

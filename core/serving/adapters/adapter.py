@@ -6,11 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from rocmtune.core.serving.argv import Dialect
-from rocmtune.core.session.server_run import ModelTraits
 from rocmtune.core.session.settings import Value
 
-SuggestedValues = dict[str, Sequence[Value]]
-"""A default space holds the values to try for each role, flag or variable."""
 Roles = Mapping[str, Value]
 
 ROLES = (
@@ -19,37 +16,6 @@ ROLES = (
     "dp_attention",
 )
 """A role is a setting's name that means the same for every framework that has the setting."""
-
-
-@dataclass(frozen=True)
-class SpaceContext:
-    """A space's context holds the machine, load and model that a default space is fitted to."""
-
-    is_amd: bool
-    is_gpu: bool
-    gpus: int
-    memory_gib: float
-    cores: int
-    most_streams: int
-    has_real_prompts: bool
-    traits: ModelTraits
-
-    @property
-    def tensor_parallel_sizes(self) -> list[int]:
-        return [size for size in (1, 2, 4, 8) if size <= self.gpus]
-
-    @property
-    def sequence_limits(self) -> list[int]:
-        """Returns limits near the highest load, as a larger one only costs memory and graphs."""
-        enough = 1 << (self.most_streams - 1).bit_length()
-        return sorted({max(enough // 2, 1), enough, 2 * enough})
-
-    @property
-    def token_budgets(self) -> list[int]:
-        """Returns the sizes of a step to try. MI325X and MI355X have room for a larger one."""
-        if not self.is_gpu:
-            return [256, 1024, 4096]
-        return [2048, 4096, 8192, 16384, 32768, *([65536] if self.memory_gib > 200 else [])]
 
 
 @dataclass(frozen=True)
@@ -98,7 +64,7 @@ class ReportedLimit:
 
 @dataclass(frozen=True, kw_only=True)
 class Adapter:
-    """An adapter describes one serving framework: its flags, default space and peculiarities.
+    """An adapter describes one serving framework: its command, its routes and its peculiarities.
 
     No other code in this package asks for a framework by name. tests/contracts/test_adapters.py
     holds what every adapter must keep to.
@@ -173,11 +139,8 @@ class Adapter:
     without_graphs: Mapping[str, Value] = field(default_factory=dict)
     """These settings run the same kernels outside graphs, where a profile shows their shapes."""
     typical_start_s: float = 180.0
-    default_space: Callable[[SpaceContext], SuggestedValues] = lambda context: {}
-    first_tries: Sequence[Mapping[str, Value]] = ()
-    """These changes, by role, usually gain the most. Those outside the space are passed over."""
-    is_coherent: Callable[[Mapping[str, Value]], bool] = lambda by_role: True
-    """Given a trial's roles, this returns whether they go together."""
+    catalogue: str | None = None
+    """This file lists the framework's knobs. A relative path begins in core/serving/knobs."""
 
     @cached_property
     def dialect(self) -> Dialect:

@@ -5,33 +5,8 @@ from rocmtune.core.serving.adapters.adapter import (
     Drafting,
     Profiler,
     Router,
-    SpaceContext,
-    SuggestedValues,
-    number,
 )
 from rocmtune.core.session.server_run import UNSET
-
-
-def _default_space(context: SpaceContext) -> SuggestedValues:
-    traits = context.traits
-    space: SuggestedValues = {
-        "tp": context.tensor_parallel_sizes,
-        "max_batched_tokens": context.token_budgets,
-        "max_seqs": context.sequence_limits,
-        "memory_fraction": [0.85, 0.95],
-        "kv_dtype": ["fp8"],
-        "ATOM_USE_TRITON_GEMM": [1],
-    }
-    if traits.has_experts:
-        space["ATOM_DUAL_STREAM_MOE_TOKEN_THRESHOLD"] = [0, 256]
-    if context.gpus > 1:
-        space |= {"ATOM_ENABLE_ALLREDUCE_RMSNORM_FUSION": [0], "quantised_all_reduce": ["INT4"]}
-        if traits.has_experts:
-            space["ep"] = [True]
-    if context.has_real_prompts and traits.has_draft_layers:
-        space |= {"speculative": ["mtp"], "--num-speculative-tokens": [2, 3]}
-    return space
-
 
 ATOM = Adapter(
     name="atom",
@@ -61,6 +36,7 @@ ATOM = Adapter(
         "-pp": "--pipeline-parallel-size",
         "-dp": "--data-parallel-size",
         "--kv-cache-dtype": "--kv_cache_dtype",
+        "--online-quant-config": "--online_quant_config",
     },
     switches=(
         "--enable-expert-parallel",
@@ -104,8 +80,5 @@ ATOM = Adapter(
             }
         ),
     ),
-    default_space=_default_space,
-    is_coherent=lambda by_role: (
-        by_role.get("ep") is not True or number(by_role, "tp") * number(by_role, "dp") > 1
-    ),
+    catalogue="atom.toml",
 )

@@ -6,26 +6,10 @@ from rocmtune.core.serving.adapters.adapter import (
     Adapter,
     ReportedLimit,
     Roles,
-    SpaceContext,
-    SuggestedValues,
     number,
 )
 from rocmtune.core.serving.argv import count_in
 from rocmtune.core.session.server_run import UNSET
-
-
-def _default_space(context: SpaceContext) -> SuggestedValues:
-    space: SuggestedValues = {
-        "max_seqs": context.sequence_limits[:2],
-        "max_batched_tokens": [256, 1024, 2048] if context.is_gpu else [64, 256],
-        "attention": ["on", "off"],
-        "kv_dtype": ["q8_0"],
-    }
-    if not context.is_gpu:
-        space["--threads"] = sorted({max(1, context.cores // 2), context.cores})
-    if context.gpus > 1:
-        space["--split-mode"] = ["layer", "row"]
-    return space
 
 
 def _keeping_capacity(baseline: Roles, trial: Roles, reported: Mapping[str, int]) -> Roles:
@@ -95,5 +79,5 @@ LLAMA_CPP = Adapter(
     ),
     env_prefixes=("LLAMA_ARG_", "GGML_"),
     typical_start_s=10.0,
-    default_space=_default_space,
+    catalogue="llama_cpp.toml",
 )

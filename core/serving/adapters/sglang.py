@@ -10,32 +10,8 @@ from rocmtune.core.serving.adapters.adapter import (
     ReportedLimit,
     Roles,
     Router,
-    SpaceContext,
-    SuggestedValues,
-    number,
 )
 from rocmtune.core.session.server_run import UNSET
-
-
-def _default_space(context: SpaceContext) -> SuggestedValues:
-    space: SuggestedValues = {}
-    if context.is_amd:
-        space |= {"aiter": [0, 1], "attention": ["aiter", "triton"]}
-    space["max_batched_tokens"] = context.token_budgets
-    space["max_seqs"] = context.sequence_limits
-    if context.is_gpu:
-        space["tp"] = context.tensor_parallel_sizes
-        # Unlike vLLM's fraction, this one leaves activations and graphs out. With AITER's attention
-        # and a long context SGLang takes only 0.85 of it, which makes room for the largest.
-        space["memory_fraction"] = [0.8, 0.85, 0.9, 0.95]
-        space["kv_dtype"] = ["fp8"]
-    if context.gpus > 1 and context.traits.has_experts:
-        space["ep"] = context.tensor_parallel_sizes
-    if context.is_amd and context.gpus > 1:
-        space["quantised_all_reduce"] = ["INT4"]
-    if context.has_real_prompts and context.traits.has_draft_layers:
-        space["speculative"] = ["mtp"]
-    return space
 
 
 def _keeping_capacity(baseline: Roles, trial: Roles, reported: Mapping[str, int]) -> Roles:
@@ -139,11 +115,5 @@ SGLANG = Adapter(
             "graph_capture_profile",
         ),
     ),
-    default_space=_default_space,
-    first_tries=({"aiter": 1}, {"aiter": 1, "attention": "aiter"}),
-    is_coherent=lambda by_role: (
-        not any(
-            number(by_role, "tp") % max(number(by_role, role), 1) for role in ("ep", "dp_attention")
-        )
-    ),
+    catalogue="sglang.toml",
 )

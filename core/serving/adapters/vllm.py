@@ -2,59 +2,15 @@
 
 import functools
 import json
-from collections.abc import Mapping
 
 from rocmtune.core.serving.adapters.adapter import (
     Adapter,
     Drafting,
     Profiler,
     Router,
-    SpaceContext,
-    SuggestedValues,
-    number,
 )
 from rocmtune.core.session.server_run import UNSET
 from rocmtune.core.session.settings import Value
-
-
-def _mtp(draft_tokens: int) -> str:
-    return f'{{"method":"mtp","num_speculative_tokens":{draft_tokens}}}'
-
-
-def _default_space(context: SpaceContext) -> SuggestedValues:
-    traits = context.traits
-    space: SuggestedValues = {}
-    if context.is_amd:
-        space["aiter"] = [0, 1]
-        # For sparse attention vLLM has one back end, and refuses the others.
-        if not traits.has_sparse_attention:
-            space["attention"] = (
-                ["ROCM_AITER_MLA", "TRITON_MLA"]
-                if traits.has_latent_attention
-                else ["ROCM_AITER_FA", "ROCM_AITER_UNIFIED_ATTN", "TRITON_ATTN"]
-            )
-    space["max_batched_tokens"] = context.token_budgets
-    space["max_seqs"] = context.sequence_limits
-    if context.is_gpu:
-        space["tp"] = context.tensor_parallel_sizes
-        space["memory_fraction"] = [0.85, 0.95]
-        space["kv_dtype"] = ["fp8"]
-    if context.gpus > 1 and traits.has_experts:
-        space |= {"ep": [True], "dp": context.tensor_parallel_sizes}
-    if context.is_amd and context.gpus > 1:
-        space["quantised_all_reduce"] = ["INT4"]
-    if context.has_real_prompts and traits.has_draft_layers:
-        space["speculative"] = ["mtp", _mtp(2), _mtp(3)]
-    return space
-
-
-def _is_coherent(by_role: Mapping[str, Value]) -> bool:
-    lacks_aiter = "AITER" in str(by_role.get("attention")) and by_role.get("aiter") in (0, UNSET)
-    spreads_nothing = (
-        by_role.get("ep") is True and number(by_role, "tp") * number(by_role, "dp") < 2
-    )
-    holds_a_step = number(by_role, "max_batched_tokens", 1 << 30) >= number(by_role, "max_seqs")
-    return holds_a_step and not lacks_aiter and not spreads_nothing
 
 
 def _drafting(depth: int, head: str | None) -> dict[str, Value]:
@@ -97,7 +53,7 @@ VLLM = Adapter(
         "speculative": {
             "off": UNSET,
             "ngram": '{"method":"ngram","num_speculative_tokens":3,"prompt_lookup_max":4}',
-            "mtp": _mtp(1),
+            "mtp": '{"method":"mtp","num_speculative_tokens":1}',
         },
     },
     aliases={
@@ -154,11 +110,5 @@ VLLM = Adapter(
         Profiler(_profiling),
     ),
     without_graphs={"--compilation-config.cudagraph_mode": "NONE"},
-    default_space=_default_space,
-    first_tries=(
-        {"aiter": 1},
-        {"aiter": 1, "attention": "ROCM_AITER_FA"},
-        {"aiter": 1, "attention": "ROCM_AITER_UNIFIED_ATTN"},
-    ),
-    is_coherent=_is_coherent,
+    catalogue="vllm.toml",
 )

@@ -47,7 +47,7 @@ def compare(
             if a != b:
                 lossy = any(command.lossy_changes({name: value}) for value in (a, b))
                 label = f"{command.label(name)} LOSSY" if lossy else command.label(name)
-                lines.append(ComparisonLine(label, str(a), str(b)))
+                lines.append(ComparisonLine(label, command.shown(name, a), command.shown(name, b)))
     mine, other = point_at(session, ours, load), point_at(session, theirs, load)
     verdict = session.verdicts.get(ours.id) if ours.state == "complete" else None
     if verdict and theirs.is_baseline and load in (None, verdict.load):

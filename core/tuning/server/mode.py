@@ -149,7 +149,7 @@ class ServerMode(Mode):
         from rocmtune.core.serving.command import ServerCommand
 
         command = ServerCommand(points.server_of(self.target_of(session)))
-        setting = command.adapter.roles.get(condition.name)
+        setting = command.short_names.get(condition.name)
         if setting is None:
             return condition
         value = str(command.spelled(setting, condition.value)).lower()

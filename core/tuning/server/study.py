@@ -3,6 +3,8 @@
 A launch takes minutes, so the study is simply rebuilt from the records for each proposal.
 """
 
+import math
+
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
@@ -12,7 +14,7 @@ from rocmtune.core.search import samplers
 from rocmtune.core.search.gaussian_sampler import CONSTRAINTS
 from rocmtune.core.search.registry import SAMPLERS
 from rocmtune.core.serving.command import ServerCommand
-from rocmtune.core.serving.space import search_space
+from rocmtune.core.serving.space import context_on, search_space
 from rocmtune.core.session import points
 from rocmtune.core.session.records import Params, Target, Trial, canonical
 from rocmtune.core.session.state import Session
@@ -23,6 +25,14 @@ from rocmtune.core.tuning.server.mutation import MutationSampler
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 _MOST_SLO_RATIO = 100.0
+# Each strategy first tries, one at a time, the changes that are expected to gain this share. It
+# then chooses in its own way, for this reason.
+_STRATEGIES = {
+    "mutate": (0.0, ""),
+    "bayesian": (0.02, "a model of the results so far expects most of that"),
+    "grid": (math.inf, "that is next in the grid"),
+    "random": (math.inf, "that was drawn at random"),
+}
 
 
 def propose(
@@ -30,7 +40,8 @@ def propose(
 ) -> Trial | None:
     """Returns the next trial, or None once the space is exhausted. The caller stores it."""
     command = ServerCommand(points.server_of(target))
-    space = search_space(command, gpus)
+    assert session.run.environment is not None
+    space = search_space(command, gpus, context_on(command.run, session.run.environment))
     if not space.choices:
         return None
     provider = command.run.framework
@@ -52,11 +63,9 @@ def propose(
             return Trial(target_id=target.id, provider=provider, params=choice, reason=why)
 
     strategy = session.settings.strategy
-    sampler: samplers.DistinctSampler
-    if strategy == "mutate":
-        sampler = MutationSampler(space, is_open, session, target, command)
-    else:
-        sampler = SAMPLERS[strategy](space, is_open, session.settings)
+    least_gain, otherwise = _STRATEGIES[strategy]
+    then = SAMPLERS[strategy](space, is_open, session.settings) if strategy in SAMPLERS else None
+    sampler = MutationSampler(space, is_open, session, target, then, least_gain)
     sampler.generator.seed(f"{session.settings.seed} {len(trials)}")
     pins = [_in_space(command, space, trial) for trial in trials if trial.pinned]
     sampler.around = [pin for pin in pins if pin is not None] if len(trials) % 2 else ()
@@ -70,8 +79,11 @@ def propose(
         asked = study.ask(samplers.distributions(space))
     except samplers.SpaceExhaustedError:
         return None
-    reason = sampler.reason if isinstance(sampler, MutationSampler) else None
     params = samplers.decode(space, asked.params)
+    is_by_a_pin = any(params in space.neighbours(pin) for pin in sampler.around)
+    reason = sampler.reason_for(
+        params, "it is next to a pinned trial" if is_by_a_pin else otherwise
+    )
     return Trial(target_id=target.id, provider=provider, params=params, reason=reason)
 
 

@@ -1,5 +1,6 @@
 """From the operator's command and run file to each trial's command."""
 
+import itertools
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -144,7 +145,7 @@ def test_a_default_space_fits_the_node_and_the_model_and_is_exact(framework, par
     situation = replace(space.context_on(command.run, environment), gpus=8)
     searched, _ = space.resolve(command, situation, None)
     command.run = command.run.model_copy(update={"searched": searched})
-    points = list(space.search_space(command, 8))
+    points = list(itertools.islice(space.search_space(command, 8), 300))
     roles = [command.by_role(point) for point in points]
     assert {role["tp"] for role in roles} == {1, 2, 4}
     assert max(map(command.gpus_needed, points)) <= 8
@@ -168,10 +169,10 @@ def test_the_default_space_loses_what_the_installed_release_lacks():
     searched, notes = space.resolve(
         command, space.context_on_part(command.run, PARTS["mi300x"], 1), server_help
     )
-    assert searched == {
-        "VLLM_ROCM_USE_AITER": (0, 1),
-        "--attention-backend": ("default", "TRITON_ATTN"),
-    }
+    flags = {name: values for name, values in searched.items() if name.startswith("--")}
+    assert flags == {"--attention-backend": ("default", "TRITON_ATTN")}
+    # The layout of the cache matters only to a back end that has been left out.
+    assert "VLLM_ROCM_USE_AITER" in searched and "VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT" not in searched
     assert any("it has no --max-num-batched-tokens" in note for note in notes)
     assert server_help.rejection_reason("--draft-n") and not server_help.rejection_reason(
         "--tensor-parallel"

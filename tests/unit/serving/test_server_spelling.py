@@ -9,7 +9,9 @@ from support.servers import command_of, model_folder
 from rocmtune.core.errors import InputError
 from rocmtune.core.serving import setting_kinds
 from rocmtune.core.serving.deployments import reader
+from rocmtune.core.serving.adapters import ADAPTERS
 from rocmtune.core.serving.help_text import Help
+from rocmtune.core.serving.knobs.catalogue import catalogue_of
 from rocmtune.core.serving.process import free_ports
 from rocmtune.core.serving.run_config import describe
 
@@ -226,9 +228,7 @@ def test_a_servers_port_is_not_one_that_the_kernel_hands_out():
     ],
 )
 def test_settings_that_change_answers_are_lossy(setting, lossy_value, exact_value):
-    assert setting_kinds.is_lossy(setting, lossy_value) and not setting_kinds.is_lossy(
-        setting, exact_value
-    )
-    assert setting_kinds.is_lossy("--hf-overrides", "{}") and not setting_kinds.is_lossy(
-        "VLLM_ROCM_FP8_PADDING", 1
-    )
+    for adapter in ADAPTERS.values():
+        is_lossy = catalogue_of(adapter.catalogue).is_lossy
+        assert is_lossy(setting, lossy_value) and not is_lossy(setting, exact_value)
+        assert is_lossy("--hf-overrides", "{}") and not is_lossy("VLLM_ROCM_FP8_PADDING", 1)

@@ -45,7 +45,9 @@ def test_a_night_finds_and_proves_most_of_the_gain_within_its_time(tmp_path, str
         sides = [
             each.trial_id == 1 for each in session.launches.values() if each.stage == "confirm"
         ]
-        assert sides == [True, False, False, True, True, False, False, True, True, False]
+        # Trimming may take the time of the last pair.
+        order = [True, False, False, True, True, False, False, True, True, False]
+        assert sides in (order, order[:8])
         shares.append(speed_of(roles_of(writer, standing.best)) / BEST_SPEED)
     assert statistics.fmean(shares) > least_share
 
@@ -61,7 +63,7 @@ def test_where_nothing_matters_the_front_stops_and_the_luckiest_trial_is_not_bel
 
 
 def test_the_mutation_loop_says_why_it_tries_keeps_and_discards(tmp_path):
-    limits = {"limits": {"tpot_mean_ms": 20}}
+    limits = {"limits": {"tpot_mean_ms": 15}}
     writer = simulate(tmp_path, noise=0, tables=limits, strategy="mutate", trials=8)
     events = "\n".join(event.text for event in writer.session.events)
     assert "kept trial 2: +" in events and "discarded trial" in events

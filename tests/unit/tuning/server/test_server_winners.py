@@ -88,8 +88,8 @@ def test_speculation_keeps_the_requests_that_sglang_ran_at_once():
 def test_the_default_space_lowers_no_capacity_unless_it_is_asked_to():
     model, seqs, fraction = model_folder(), "--max-num-seqs", "--gpu-memory-utilization"
     assert not {seqs, fraction} & default_space(f"vllm serve {model}")[0].keys()
-    searched, _ = default_space(f"vllm serve {model} {seqs} 64 {fraction} 0.9")
-    assert (searched[seqs], searched[fraction]) == ((64, 128), (0.9, 0.95))
+    searched, _ = default_space(f"vllm serve {model} {seqs} 32 {fraction} 0.9")
+    assert (searched[seqs], searched[fraction]) == ((32, 64), (0.9, 0.95))
     assert default_space(f"vllm serve {model}", space={"max_seqs": [8]})[0][seqs] == (8, "default")
 
 

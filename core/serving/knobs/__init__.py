@@ -1,0 +1,1 @@
+"""Holds the catalogues of the frameworks' settings, and the code that reads them."""
