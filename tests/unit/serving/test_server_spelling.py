@@ -7,9 +7,8 @@ import pytest
 from support.servers import command_of, model_folder
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.serving import setting_kinds
-from rocmtune.core.serving.deployments import reader
 from rocmtune.core.serving.adapters import ADAPTERS
+from rocmtune.core.serving.deployments import reader
 from rocmtune.core.serving.help_text import Help
 from rocmtune.core.serving.knobs.catalogue import catalogue_of
 from rocmtune.core.serving.process import free_ports
