@@ -1,6 +1,7 @@
 """The commands that describe a server, add to its session, and test the notifications."""
 
 import shlex
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from rocmtune.core.tuning.server.additions import settings_in
 from rocmtune.core.tuning.server.budget import Budget
 from rocmtune.core.tuning.server.start import read_server_request
 
+_WIDTH = 120
 _PATH = click.Path(path_type=Path)
 
 
@@ -115,12 +117,13 @@ def show_plan(request: TuneRequest, part_name: str | None) -> None:
     warn(server.config.notes)
     settings = Settings().overridden(server.overrides)
     budget = Budget.assumed(settled, settings)
+    listed = f"space{where}: {space.describe(command, choices) or 'empty'}"
     lines = [
         f"baseline: {command.deployed({}).as_text()}",
         f"load: {run.traffic.text}",
         f"limits: {run.limits_text or 'none'}",
         *([f"accuracy gate: {run.accuracy.text}"] if run.accuracy else []),
-        f"space{where}: {space.describe(command, choices) or 'empty'}",
+        textwrap.fill(listed, _WIDTH, subsequent_indent="  ", break_on_hyphens=False),
         *space.prospects(ServerCommand(settled), context),
         outlook_text(budget.launch_s, settings.time_s) if request.phases else budget.text(),
     ]

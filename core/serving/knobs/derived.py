@@ -27,8 +27,9 @@ def _parallel_sizes(context: SpaceContext, today: Value) -> list[int]:
 def _sequence_limits(context: SpaceContext, today: Value) -> list[int]:
     """Returns a limit that holds the load, unless today's does. A larger one would never bind."""
     enough = _power_of_two(context.streams)
-    limits = [enough, 2 * enough] if context.traffic.is_open_loop else [enough]
-    needed = limits[-1] if context.traffic.is_open_loop else context.streams
+    is_a_guess = context.traffic.is_open_loop or context.traffic.finds_its_load
+    limits = [enough, 2 * enough] if is_a_guess else [enough]
+    needed = limits[-1] if is_a_guess else context.streams
     present = count_in(today) or 0
     return [limit for limit in limits if present < min(limit, needed)]
 
