@@ -1,7 +1,6 @@
 """The commands that describe a server, add to its session, and test the notifications."""
 
 import shlex
-import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +26,6 @@ from rocmtune.core.tuning.server.additions import settings_in
 from rocmtune.core.tuning.server.budget import Budget
 from rocmtune.core.tuning.server.start import read_server_request
 
-_WIDTH = 120
 _PATH = click.Path(path_type=Path)
 
 
@@ -117,13 +115,13 @@ def show_plan(request: TuneRequest, part_name: str | None) -> None:
     warn(server.config.notes)
     settings = Settings().overridden(server.overrides)
     budget = Budget.assumed(settled, settings)
-    listed = f"space{where}: {space.describe(command, choices) or 'empty'}"
     lines = [
         f"baseline: {command.deployed({}).as_text()}",
         f"load: {run.traffic.text}",
         f"limits: {run.limits_text or 'none'}",
         *([f"accuracy gate: {run.accuracy.text}"] if run.accuracy else []),
-        textwrap.fill(listed, _WIDTH, subsequent_indent="  ", break_on_hyphens=False),
+        f"space{where}:{'' if choices else ' empty'}",
+        *(f"  {space.describe(command, {name: values})}" for name, values in choices.items()),
         *space.prospects(ServerCommand(settled), context),
         outlook_text(budget.launch_s, settings.time_s) if request.phases else budget.text(),
     ]

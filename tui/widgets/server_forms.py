@@ -10,7 +10,7 @@ from rocmtune.core.client.new_session import TuneRequest
 from rocmtune.core.engine import steering
 from rocmtune.core.engine.launch import Launched, launch
 from rocmtune.core.errors import InputError
-from rocmtune.core.io.display import parse_counts, parse_duration_s, shortened
+from rocmtune.core.io.display import parse_counts, parse_duration_s
 from rocmtune.core.serving import run_file, template
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.deployments import reader
@@ -23,6 +23,8 @@ from rocmtune.tui.widgets.dialogs import Field, FormDialog
 from rocmtune.tui.widgets.forms import expanded, input_names
 
 _LABEL_WIDTH = 19
+_MOST_SETTINGS = 14
+"""With this many, the form and its message still fit a terminal of 24 lines."""
 
 
 def new_run_form(defaults: TuneRequest) -> FormDialog[Launched]:
@@ -110,10 +112,17 @@ def optimize_form(defaults: TuneRequest) -> FormDialog[Launched]:
     return FormDialog("Optimize a server", fields, "enter starts, tab moves, esc cancels", submit)
 
 
+def _end_of(name: str) -> str:
+    """Shortens a name from its start, since a framework's variables all begin alike."""
+    return name if len(name) <= _LABEL_WIDTH else f"...{name[3 - _LABEL_WIDTH :]}"
+
+
 def edit_form(session: Session, trial: Trial) -> FormDialog[str]:
     command = ServerCommand(points.server_of(session.targets[trial.target_id]))
     searched = command.run.searched or {}
-    settings = {f"setting-{index}": name for index, name in enumerate(searched | trial.params)}
+    # A space lists its most promising settings first. The others can be typed under More.
+    names = list(dict.fromkeys([*command.changes(trial.params), *searched]))[:_MOST_SETTINGS]
+    settings = {f"setting-{index}": name for index, name in enumerate(names)}
 
     def submit(values: dict[str, str]) -> str:
         changed = {name: values[key] for key, name in settings.items() if values[key] != shown[key]}
@@ -131,8 +140,8 @@ def edit_form(session: Session, trial: Trial) -> FormDialog[str]:
         Field(
             key,
             shown[key],
-            placeholder=", ".join(map(str, searched.get(name, ()))),
-            label=shortened(command.label(name), _LABEL_WIDTH),
+            placeholder=", ".join(command.shown(name, value) for value in searched.get(name, ())),
+            label=_end_of(command.label(name)),
         )
         for key, name in settings.items()
     ]
