@@ -89,7 +89,7 @@ def speeds_found(folder: Path, tables: TomlTables, server: MadeUpServer) -> list
     assert target.server is not None
     context = space.context_on(target.server, MI300X)
     searched, _ = space.resolve(ServerCommand(target.server), context, None)
-    target.server = target.server.model_copy(update={"searched": searched})
+    target.server = space.settled(target.server, context, searched)
     command, luck = ServerCommand(target.server), random.Random(-server.seed)
     run = Run(inputs=[], settings=Settings(seed=server.seed), created_by="", environment=MI300X)
     store.create(folder, [run, target])

@@ -109,7 +109,7 @@ def show_plan(request: TuneRequest, part_name: str | None) -> None:
     command, part = ServerCommand(run), PARTS[part_name or "mi300x"]
     context = space.context_on_part(run, part, gpus)
     choices, _ = space.resolve(command, context, None)
-    settled = run.model_copy(update={"searched": choices})
+    settled = space.settled(run, context, choices)
     fitted = f" on {gpus} x {part.name} (it is fitted to the machine at the start)"
     where = fitted if run.default_space else ""
     warn(server.config.notes)

@@ -27,7 +27,7 @@ def layout_of(command: ServerCommand, params: Mapping[str, Value]) -> Layout:
     switch, framework = command.adapter.replicas_share_gpus_with, command.adapter.name
     if by_role.get("dp_attention") is True:
         tp, sharers = 1, tp * dp
-    elif (count("dp_attention") or 1) > 1 or (switch and _value(command, params, switch) is True):
+    elif (count("dp_attention") or 1) > 1 or (switch and command.value_in(params, switch) is True):
         sharers = max(dp, count("dp_attention") or 1)
         tp = max(1, tp // sharers)
     elif framework in FRAMEWORKS and FRAMEWORKS[framework].shards_experts_over_replicas:
@@ -50,19 +50,11 @@ def layout_of(command: ServerCommand, params: Mapping[str, Value]) -> Layout:
 def draft_tokens_of(command: ServerCommand, params: Mapping[str, Value]) -> int | None:
     """Returns the depth of speculation: 0 for none, and None for a method with no model."""
     drafting = command.adapter.drafting
-    if not drafting or _value(command, params, command.adapter.roles["speculative"]) == UNSET:
+    if not drafting or command.value_in(params, command.adapter.roles["speculative"]) == UNSET:
         return 0
-    if not _MODELLED_DRAFTING.search(str(_value(command, params, drafting.method_flag))):
+    if not _MODELLED_DRAFTING.search(str(command.value_in(params, drafting.method_flag))):
         return None
-    return argv.count_in(_value(command, params, drafting.depth_flag)) or drafting.usual_depth
-
-
-def _value(command: ServerCommand, params: Mapping[str, Value], flag: str) -> object:
-    """Returns a flag's value in a trial. A dotted flag is a key of a JSON one."""
-    whole, _, key = flag.partition(".")
-    if key and flag not in params and whole in params:
-        return (argv.json_object(params[whole]) or {}).get(key)
-    return params.get(flag, command.baseline_value(flag))
+    return argv.count_in(command.value_in(params, drafting.depth_flag)) or drafting.usual_depth
 
 
 def can_express(command: ServerCommand, layout: Layout) -> bool:

@@ -9,7 +9,7 @@ from support.servers import command_of, model_folder
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware.parts import PARTS
-from rocmtune.core.serving import space, template
+from rocmtune.core.serving import layout_flags, space, template
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.knobs import conditions
 from rocmtune.core.serving.run_config import describe
@@ -39,7 +39,7 @@ def settled(text, part="mi300x", gpus=1, **tables):
     run = command_of(text, **tables).run
     context = space.context_on_part(run, PARTS[part], gpus)
     searched, _ = space.resolve(ServerCommand(run), context, None)
-    command = ServerCommand(run.model_copy(update={"searched": searched}))
+    command = ServerCommand(space.settled(run, context, searched))
     return command, space.search_space(command, gpus, context)
 
 
@@ -150,6 +150,7 @@ def test_a_model_that_can_draft_is_tried_with_drafts_on_real_text_alone(program,
     point = found.reached(found.baseline, drafts.changes)
     assert words in command.deployed(point).as_text()
     assert command.by_role(point)["speculative"] != "default" and not command.lossy_changes(point)
+    assert layout_flags.layout_of(command, point).draft_tokens > 1
     assert command.short_names["draft_tokens"] in found.choices
 
 
