@@ -197,7 +197,9 @@ def load_options(function: F) -> F:
 def server_options(function: F) -> F:
     return _stacked(
         click.option("--framework", type=click.Choice(list(ADAPTERS)), help="[from the command]"),
-        click.option("--model", help="With --framework, in place of a command."),
+        click.option(
+            "--model", help="With --framework, in place of a command; or the model of a trace."
+        ),
         click.option("--gpus", type=click.IntRange(min=1), help="The most GPUs a server may use."),
         load_options,
         click.option("--objective", type=click.Choice(list(OBJECTIVES)), help="[tok_s_per_gpu]"),

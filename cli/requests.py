@@ -1,11 +1,14 @@
 """Turns the values of the shared options into requests to the core."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from rocmtune.core.client.new_session import TuneRequest
-from rocmtune.core.inputs.detection import InputOptions
+from rocmtune.core.inputs.detection import InputOptions, read_model
 from rocmtune.core.profiles.analysis import TraceOptions
+from rocmtune.core.profiles.detection import trace_files
+from rocmtune.core.profiles.served_model import ServedModel
 from rocmtune.core.serving import run_file
 from rocmtune.core.serving.run_file import TomlTables
 from rocmtune.core.session.settings import PRESETS
@@ -16,9 +19,15 @@ def to_input_options(values: dict[str, Any]) -> InputOptions:
     return InputOptions(values["tp"], values["tokens"] or (), values["dtype"])
 
 
-def to_trace_options(values: dict[str, Any]) -> TraceOptions:
+def to_trace_options(values: dict[str, Any], model: str | None = None) -> TraceOptions:
+    served = ServedModel(read_model(model), values["tp"]) if model else None
     return TraceOptions(
-        *(values[name] for name in ("min_share", "capture", "gpu", "probe", "clock"))
+        values["min_share"],
+        values["capture"],
+        values["gpu"],
+        values["probe"],
+        values["clock"],
+        served,
     )
 
 
@@ -56,11 +65,14 @@ def to_request(values: dict[str, Any]) -> TuneRequest:
     )
     overrides: dict[str, object] = {**PRESETS.get(values["preset"], {}), **dict(values["settings"])}
     overrides |= to_overrides(values, named)
+    # Beside a trace, --model names the model that was traced, and not one to serve.
+    has_a_trace = values["model"] and any(trace_files(Path(name)) for name in to_inputs(values))
+    traced_model = values["model"] if has_a_trace else None
     return TuneRequest(
         to_inputs(values),
         values["session"],
         to_input_options(values),
         overrides,
-        to_trace_options(values),
-        to_server_tables(values),
+        to_trace_options(values, traced_model),
+        to_server_tables(values | {"model": None} if traced_model else values),
     )

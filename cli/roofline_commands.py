@@ -11,6 +11,7 @@ import click
 
 from rocmtune.cli import options, requests
 from rocmtune.cli.running import say, warn
+from rocmtune.core.errors import InputError
 from rocmtune.core.estimate.ceiling import DecodeLoad, decode_ceiling, model_size
 from rocmtune.core.hardware import parts, probe_cache, roofline
 from rocmtune.core.hardware.roofline import roof_text
@@ -33,7 +34,8 @@ from rocmtune.core.session.records import RoofLimit
 from rocmtune.core.session.settings import Settings, Stack
 from rocmtune.core.tuning.kernels.start import likely_stack
 
-_QUEUE_HEADER = ("priority", "share", "of roof", "bound", "time", "calls", "kernel", "op", "")
+_QUEUE_HEADER = ("priority", "share", "of roof", "bound", "time", "calls", "kernel", "op", "next")
+_CATEGORY_HEADER = ("category", "share", "with a roof", "tunable", "to give back")
 
 
 def queue_json(analysis: Analysis) -> dict[str, object]:
@@ -47,6 +49,9 @@ def queue_json(analysis: Analysis) -> dict[str, object]:
         "below_floor": [_row_json(entry) for entry in analysis.below_floor],
         "min_share": profile.min_share,
         "tunable_share": analysis.tunable_share,
+        "roofline_share": analysis.roofline_share,
+        "recoverable_share": analysis.recoverable_share,
+        "categories": [dataclasses.asdict(category) for category in analysis.categories()],
         "in_step": {
             **_sums(inside.values()),
             "busy_us": trace.timeline.busy_us if trace.timeline else None,
@@ -97,11 +102,14 @@ def _row_json(entry: RankedRow) -> dict[str, object]:
         **(
             dataclasses.asdict(row.cost)
             if row.cost
-            else dict.fromkeys(("flops", "bytes", "precision"))
+            else dict.fromkeys(("flops", "bytes", "precision", "link_bytes"))
         ),
         "kernels": row.kernels,
         "target": {"family": row.family, **row.spec} if row.spec else None,
         "reason": row.reason,
+        "next_step": row.next_step or "tune its target",
+        "layer": row.layer,
+        "assumption": row.assumption,
     }
 
 
@@ -112,33 +120,56 @@ def queue_text(analysis: Analysis) -> str:
     steps = f"{profile.steps // ranks} step(s)"
     if ranks > 1:
         steps += f" on each of {ranks} ranks"
+    rows = [entry.row for entry in analysis.ranked]
+    advice = list(dict.fromkeys(f"{row.reason}; {row.next_step}" for row in rows if row.reason))
+    assumptions = list(dict.fromkeys(row.assumption for row in rows if row.assumption))
+    categories = [
+        [category.kind, *(f"{share:.1%}" for share in dataclasses.astuple(category)[1:])]
+        for category in analysis.categories()
+    ]
     lines = [
         f"{profile.source}: {time_text(profile.total_us)} of kernels in {steps}",
+        "",
+        *as_table([_CATEGORY_HEADER, *categories]),
+        "",
+        f"tuning could give back at most {analysis.recoverable_share:.1%} of the kernels' time, "
+        "if every target reached its roof",
         roof_text(profile.roof),
         *profile.notes,
         "",
-        *as_table([_QUEUE_HEADER, *map(_row_cells, analysis.ranked)]),
+        *as_table([_QUEUE_HEADER, *(_row_cells(e, advice, assumptions) for e in analysis.ranked)]),
     ]
     if below:
         share = sum(entry.share for entry in below)
         lines.append(
             f"and {len(below)} row(s) under {profile.min_share * 100:g}%, {share:.1%} in all"
         )
+    if advice or assumptions:
+        lines.append("")
+    lines += [f"[{number}] {text}" for number, text in enumerate(advice, start=1)]
+    lines += [f"({_letter(n)}) The cost assumes that {text}." for n, text in enumerate(assumptions)]
     return "\n".join(lines)
 
 
-def _row_cells(entry: RankedRow) -> list[str]:
+def _letter(number: int) -> str:
+    return chr(ord("a") + number)
+
+
+def _row_cells(entry: RankedRow, advice: list[str], assumptions: list[str]) -> list[str]:
+    """Returns a row's cells, which refer to these footnotes."""
     row, found = entry.row, entry.found
+    mark = f" ({_letter(assumptions.index(row.assumption))})" if row.assumption else ""
+    op = row.layer or (row.op or "").rpartition("::")[2]
     return [
         f"{entry.priority:.1%}",
         f"{entry.share:.1%}",
-        percent_text(entry.attainment),
+        percent_text(entry.attainment) + mark,
         "" if found is None else "above roof" if found.value is None else found.bound,
         time_text(row.time_us),
         str(row.calls),
         shortened(kernel_text(row.name), 32),
-        shortened(" ".join(filter(None, [(row.op or "").rpartition("::")[2], row.shape])), 48),
-        row.reason or "tunable",
+        shortened(" ".join(filter(None, [op, row.shape])), 56),
+        f"[{advice.index(f'{row.reason}; {row.next_step}') + 1}]" if row.reason else "tune",
     ]
 
 
@@ -180,16 +211,22 @@ def probe(device: str, refresh: bool, as_json: bool) -> None:
 @click.argument(
     "traces", nargs=-1, required=True, metavar="TRACE...", type=click.Path(path_type=Path)
 )
+@click.option("--model", help="The traced model: a Hugging Face id, a config.json, or its folder.")
+@click.option("--tp", type=_COUNT, help="Its tensor parallelism [what the trace's GEMMs fit].")
 @options.stack_option
 @options.trace_options
 @_json_flag
 def queue(traces: tuple[Path, ...], stack: Stack | None, as_json: bool, **values: Any) -> None:
     """Rank a trace's kernels by the time that tuning could give back.
 
-    TRACE is PyTorch profiler JSON, rocprofv3's JSON, CSV or rocpd, or a folder of ranks.
+    TRACE is PyTorch profiler JSON, rocprofv3's JSON, CSV or rocpd, or a folder of ranks. With
+    --model, a server's experts, attention and collectives get their costs too.
     """
     is_serving = likely_stack(Settings(stack=stack or "auto")) in SERVING_STACKS
-    analysis = analyse(traces, replace(requests.to_trace_options(values), with_experts=is_serving))
+    if values["tp"] and not values["model"]:
+        raise InputError("--tp says how a model is divided, so it needs --model")
+    trace_options = requests.to_trace_options(values, values["model"])
+    analysis = analyse(traces, replace(trace_options, for_a_server=is_serving))
     if as_json:
         click.echo(json.dumps(queue_json(analysis), indent=2))
     else:

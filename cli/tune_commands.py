@@ -51,13 +51,14 @@ def tune(**values: Any) -> None:
 @click.command()
 @click.argument("inputs", nargs=-1, required=True, metavar="INPUT...", type=click.Path())
 @options.input_options
+@click.option("--model", help="The model that a trace is of.")
 @options.trace_options
 def shapes(**values: Any) -> None:
     """Print the distinct targets of the inputs as CSV."""
     found = read_work(
         requests.to_inputs(values),
         options_for(requests.to_input_options(values), Settings(stack=values["stack"] or "auto")),
-        requests.to_trace_options(values),
+        requests.to_trace_options(values, values["model"]),
     )
     warn(found.notes)
     click.echo(csv_exports.shapes_csv(found.targets), nl=False)

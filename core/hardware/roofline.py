@@ -38,7 +38,7 @@ def build_roof(
     """Returns a roof from the probe where it has a figure, and otherwise from the part's peaks."""
     flops: dict[str, RoofLimit] = {}
     peaks: dict[str, float] = {}
-    bandwidth = peak_bandwidth = None
+    bandwidth = peak_bandwidth = link = None
     if part:
         # A partition has its share of the CUs. How much bandwidth it gets depends on the memory
         # mode, so the whole card's stays the bound.
@@ -54,11 +54,13 @@ def build_roof(
         bandwidth = RoofLimit(peak_bandwidth, "table")
         if part.bandwidth_fraction:
             bandwidth = RoofLimit(peak_bandwidth * part.bandwidth_fraction, "derated table")
+        if part.link_gb_s and share == 1:
+            link = RoofLimit(part.link_gb_s * 1e9, "table")
     if probe:
         flops |= probe.flops
         if probe.streams:
             bandwidth = RoofLimit(max(probe.streams.values()), "probe")
-    return Roof(label, flops, bandwidth, peaks, peak_bandwidth)
+    return Roof(label, flops, bandwidth, peaks, peak_bandwidth, link)
 
 
 def roof_of(environment: Environment, probe: Probe | None, clock_mhz: float | None = None) -> Roof:
@@ -73,7 +75,7 @@ class Attainment:
 
     ratio: float
     """This is the time at the roof over the time taken. Above 1, the cost or the roof is wrong."""
-    bound: Literal["compute", "bandwidth"]
+    bound: Literal["compute", "bandwidth", "link"]
     limit: RoofLimit
 
     @property
@@ -89,6 +91,9 @@ def attainment(
     compute = roof.flops.get(cost.precision) if cost else None
     if cost is None or roof.bandwidth is None or time_us <= 0:
         return None
+    if cost.link_bytes:
+        sending_us = cost.link_bytes / roof.link.value * 1e6 if roof.link else 0
+        return Attainment(sending_us / time_us, "link", roof.link) if roof.link else None
     moving_s = cost.bytes / roof.bandwidth.value
     if compute is None:
         if cost.is_matrix_work:

@@ -14,6 +14,7 @@ from rocmtune.core.io.display import time_text
 from rocmtune.core.kernels import registry
 from rocmtune.core.profiles import headroom
 from rocmtune.core.profiles.headroom import RankedRow
+from rocmtune.core.profiles.served_model import ServedModel
 from rocmtune.core.session.records import Profile, Roof, Target
 from rocmtune.core.session.store import storable
 
@@ -33,7 +34,23 @@ class TraceOptions:
     """Names the part that the trace ran on, for a trace that does not say."""
     probe: Path | None = None
     clock_mhz: float | None = None
-    with_experts: bool = False
+    model: ServedModel | None = None
+    for_a_server: bool = False
+    """The winners are for a serving stack, which loads only its own kernels."""
+    listed: tuple[Target, ...] = ()
+    """These targets come with the trace, and a row that is one of them gives it its weight."""
+
+
+@dataclass(frozen=True)
+class Category:
+    """A category adds up the rows of one kind. Its figures are shares of the whole trace's time."""
+
+    kind: str
+    share: float
+    with_roofline: float
+    tunable: float
+    recoverable: float
+    """Its targets would give this back if all of them reached their roofs."""
 
 
 @dataclass(frozen=True)
@@ -50,12 +67,38 @@ class Analysis:
     def tunable_share(self) -> float:
         return sum(entry.share for entry in self.ranked if entry.row.spec)
 
+    @property
+    def recoverable_share(self) -> float:
+        """Returns the most that tuning could give back: every target's time above its roof."""
+        return sum(entry.priority for entry in self.ranked if entry.row.spec)
+
+    @property
+    def roofline_share(self) -> float:
+        return sum(category.with_roofline for category in self.categories())
+
+    def categories(self) -> list[Category]:
+        """Returns the time by kind of kernel, longest first, with the rows under the floor."""
+        found, rows = [], [*self.ranked, *self.below_floor]
+        for kind in dict.fromkeys(entry.row.kind for entry in rows):
+            own = [entry for entry in rows if entry.row.kind == kind]
+            targets = [entry for entry in self.ranked if entry.row.kind == kind and entry.row.spec]
+            found.append(
+                Category(
+                    kind,
+                    sum(entry.share for entry in own),
+                    sum(entry.share for entry in own if entry.attainment is not None),
+                    sum(entry.share for entry in targets),
+                    sum(entry.priority for entry in targets),
+                )
+            )
+        return sorted(found, key=lambda category: -category.share)
+
     def targets(self) -> list[Target]:
         """Returns the targets that can tune the ranked rows, in the order of their rank."""
         targets: dict[object, Target] = {}
         for entry in self.ranked:
             if entry.row.family and entry.row.spec:
-                source = f"{self.profile.source} {entry.row.op}"
+                source = f"{self.profile.source} {entry.row.layer or entry.row.op}"
                 target = registry.family(entry.row.family).target(entry.row.spec, source)
                 target = targets.setdefault(target.key, target)
                 target.profiled_us = (target.profiled_us or 0) + entry.row.time_us
@@ -66,13 +109,16 @@ class Analysis:
 
 def analyse(paths: Sequence[Path], options: TraceOptions) -> Analysis:
     # Imported here so that commands which read no trace start without numpy.
+    from rocmtune.core.profiles.next_steps import Tuners
     from rocmtune.core.profiles.readers import read_traces
     from rocmtune.core.profiles.rows import rows_of
 
-    trace = read_traces(paths, options.captures)
-    rows = rows_of(trace, with_experts=options.with_experts)
-    total_us = sum(row.time_us for row in rows)
+    trace = read_traces(paths, options.captures, options.model)
     roof = _roof_for(trace.machine, options)
+    has_model = options.model is not None
+    tuners = Tuners(options.for_a_server, trace.framework, has_model, options.listed)
+    rows = rows_of(trace, roof, tuners)
+    total_us = sum(row.time_us for row in rows)
     ranked, below_floor = headroom.rank(rows, total_us, roof, options.min_share)
     idle_notes, is_mostly_idle = _idleness(trace)
     profile = Profile(
@@ -86,6 +132,10 @@ def analyse(paths: Sequence[Path], options: TraceOptions) -> Analysis:
     )
     if roof.bandwidth is None:
         profile.notes.append(f"no roof is known for {roof.part}, so rows rank by their share alone")
+    if has_model and trace.format != "kineto":
+        profile.notes.append(
+            "the model is not used, as only PyTorch's traces have a server's steps"
+        )
     if not any(row.cost for row in rows):
         profile.notes.append(
             "the trace gives no shapes, so nothing in it has a roof or can be tuned; "

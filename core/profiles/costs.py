@@ -1,7 +1,7 @@
 """Computes the arithmetic and the memory traffic of an op from its inputs' shapes.
 
 Each formula counts the least that the op can do: every input read once and every output written
-once. An op whose shapes do not tell, such as paged attention, has no cost rather than a guess.
+once. An op whose shapes do not tell, such as paged attention, gets its cost from the model.
 """
 
 import itertools
@@ -10,10 +10,9 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from rocmtune.core.kernels.gemm.shape import GemmShape, experts_touched
-from rocmtune.core.profiles.trace import TracedOp
+from rocmtune.core.kernels.gemm.shape import BLOCK_SCALES, GemmShape, experts_touched
+from rocmtune.core.profiles.trace import OpDescription, TracedOp
 from rocmtune.core.session.records import Cost, Params
-from rocmtune.core.session.settings import Value
 
 _TYPES = {
     "c10::BFloat16": ("bf16", 2),
@@ -82,17 +81,11 @@ def integers_at(op: TracedOp, position: int) -> list[int]:
     return [int(number) for number in re.findall(r"-?\d+", op.values[position])]
 
 
-@dataclass(frozen=True)
-class OpDescription:
-    """An op's kind and, where its inputs tell, its shape, its cost and what could tune it."""
-
-    kind: str
-    shape: str | None = None
-    cost: Cost | None = None
-    gemm: GemmShape | None = None
-    moe: tuple[tuple[str, Value], ...] = ()
-    """Holds the spec of a layer that ran on the Triton kernel in 16 bits."""
-
+UNIFORM_ROUTING = "tokens pick their experts uniformly at random"
+SKEWED_ROUTING = (
+    "all tokens pick the same experts, the least possible, since the kernels are too fast for "
+    "uniform routing"
+)
 
 # The positions of the query and of the causal flag, and whether heads come before the sequence.
 _ATTENTION = {
@@ -111,31 +104,21 @@ _CONVOLUTIONS = {
     "mkldnn_convolution": (3, 4, 5),
     "cudnn_convolution": (2, 3, 4),
 }
+_LIBRARY_GEMMS = (
+    r"(?!aten::|\w+::\w*(moe|batched|grouped|fused|gated))"
+    r"\w+::\w*(gemm(?!a)|scaled_(fp4_)?mm|hipb_mm|wvSplitK|LLMM1)\w*"
+)
 _COMPARISONS = "eq|ne|lt|le|gt|ge|logical_and|logical_or|logical_not"
 _POINTWISE = (
     "add|sub|rsub|mul|div|pow|neg|abs|exp|log|sqrt|rsqrt|reciprocal|sin|cos|tanh|sigmoid|erf|silu|"
     "gelu|relu|clamp|clamp_min|clamp_max|maximum|minimum|where|masked_fill|addcmul|addcdiv|lerp|"
     f"(threshold|gelu|silu|tanh|sigmoid)_backward|{_COMPARISONS}"
 )
-_KINDS_BY_KERNEL = {
-    "collective": r"[nr]ccl|all_?reduce|all_?gather|cross_device_reduce",
-    "moe": r"moe|matmul_ogs",
-    "attention": r"attn|attention|flash_[fb]wd|fmha|sdpa|\bmla_",
-    "convolution": r"igemm_|conv(olution|[123]d|_)|fprop|[dw]grad",
-    "gemm": r"^Cijk_|gemm|gemv|nvjet|wvSplitK",
-    "norm": r"norm|softmax",
-    "elementwise": r"elementwise|triton_poi|act_and_mul",
-}
-
-
-def kind_of_kernel(name: str) -> str:
-    found = (
-        k for k, pattern in _KINDS_BY_KERNEL.items() if re.search(pattern, name, re.IGNORECASE)
-    )
-    return next(found, "other")
 
 
 def describe(op: TracedOp) -> OpDescription:
+    if op.description:
+        return op.description
     for pattern, formula in _FORMULAS:
         if pattern.fullmatch(op.name):
             try:
@@ -163,6 +146,29 @@ def _gemm(op: TracedOp) -> OpDescription:
     return OpDescription("gemm", replace(shape, variant="").name, shape.cost, shape)
 
 
+def _library_gemm(op: TracedOp) -> OpDescription:
+    """Describes a GEMM of AITER's, vLLM's or SGLang's, whose weights are [N, K] or [K, N]."""
+    matrices = [tensor for tensor in tensors_of(op) if len(tensor.dims) == 2]
+    if op.name.endswith(("cutlass_scaled_mm", "cutlass_scaled_fp4_mm")):
+        matrices = matrices[1:]  # The output comes first.
+    if any(t.element_bytes < matrices[0].element_bytes or t.dtype == "int32" for t in matrices[:2]):
+        raise ValueError("the weights are packed, in a way that the op's inputs do not tell")
+    # Any scales between the two operands have another type.
+    x, w = [tensor for tensor in matrices if tensor.dtype == matrices[0].dtype][:2]
+    if re.search("wvSplitK|LLMM1", op.name):
+        x, w = w, x
+    is_fp4 = w.dtype == "fp4" or (w.dtype == "uint8" and re.search("fp4|w4", op.name) is not None)
+    dtype = "fp4" if is_fp4 else w.dtype
+    m, k = x.dims
+    n = w.dims[0] if w.dims[1] == k else w.dims[1] if w.dims[0] == k else 0
+    if not n:
+        raise ValueError("the operands do not fit")
+    has_bias = any(t.dims == (n,) and t.element_bytes == 2 for t in tensors_of(op))
+    variant = BLOCK_SCALES if dtype == "fp8" and "block" in op.name else ""
+    shape = GemmShape(m, n, k * (1 + is_fp4), dtype, has_bias, variant=variant)
+    return OpDescription("gemm", shape.name, shape.cost, shape)
+
+
 def _attention(op: TracedOp) -> OpDescription:
     first, causal_at, heads_first = _ATTENTION[op.name.removeprefix("aten::")]
     q, k, v = (required_tensor(op, first + offset) for offset in range(3))
@@ -179,7 +185,12 @@ def _attention(op: TracedOp) -> OpDescription:
     shape = f"b{batch} h{heads} q{queries} kv{keys} d{depth} {q.dtype}"
     if is_causal:
         shape += " causal"
-    return OpDescription("attention", shape, Cost(flops, traffic, q.dtype))
+    found = OpDescription("attention", shape, Cost(flops, traffic, q.dtype))
+    if op.name.endswith("backward") or v.dims[-1] != depth:
+        return found
+    spec: Params = {"B": batch, "H": heads, "HKV": k.dims[1 if heads_first else 2], "M": queries}
+    spec |= {"N": keys, "K": depth, "dtype": q.dtype, "causal": is_causal}
+    return replace(found, family="attention", spec=tuple(spec.items()))
 
 
 def _moe(op: TracedOp) -> OpDescription:
@@ -188,15 +199,24 @@ def _moe(op: TracedOp) -> OpDescription:
     (tokens, hidden), (experts, _, stored_hidden), (_, top_k) = x.dims, w1.dims, chosen.dims
     values_per_element = hidden // stored_hidden
     flops = 2.0 * tokens * top_k * values_per_element * (w1.elements + w2.elements) / experts
-    traffic = (
-        experts_touched(experts, top_k, tokens) / experts * (w1.bytes + w2.bytes) + 2 * x.bytes
-    )
     precision = w1.dtype if w1.dtype in ("fp8", "fp4", "int8") else x.dtype
     shape = f"{tokens} tokens, top {top_k} of {w1} {w1.dtype}"
     sizes: Params = {"M": tokens, "N": w2.dims[-1], "K": hidden, "E": experts, "topk": top_k}
     is_plain = "fused_experts" in op.name and w1.dtype == x.dtype and w1.dims[1] == 2 * w2.dims[-1]
     spec = tuple((sizes | {"dtype": x.dtype}).items()) if is_plain else ()
-    return OpDescription("moe", shape, Cost(flops, traffic, precision), moe=spec)
+    usual, least = (
+        Cost(flops, touched / experts * (w1.bytes + w2.bytes) + 2 * x.bytes, precision)
+        for touched in (experts_touched(experts, top_k, tokens), min(top_k, experts))
+    )
+    return OpDescription(
+        "moe",
+        shape,
+        usual,
+        family="moe" if spec else None,
+        spec=spec,
+        assumption=UNIFORM_ROUTING,
+        least=(least, SKEWED_ROUTING),
+    )
 
 
 def _convolution(op: TracedOp) -> OpDescription:
@@ -235,7 +255,45 @@ def _norm(op: TracedOp) -> OpDescription:
     # Libraries differ in which outputs they pass in, so count by what the op does.
     passes = 4 if "add" in op.name else 3 if "backward" in op.name else 2
     largest = max(tensors_of(op), key=lambda tensor: tensor.bytes)
-    return _streaming(op, "norm", passes * largest.bytes)
+    found = _streaming(op, "norm", passes * largest.bytes)
+    if not ("add" in op.name and "rms" in op.name) or "quant" in op.name:
+        return found
+    width = largest.dims[-1]
+    spec = ("M", largest.elements // width), ("N", width), ("dtype", largest.dtype)
+    return replace(found, family="rms_norm", spec=spec)
+
+
+def _per_token(op: TracedOp) -> OpDescription:
+    """Describes an op that rotates, quantises or caches each token's values.
+
+    It is also passed tables and caches, of which it touches only those tokens' rows.
+    """
+    tensors = [tensor for tensor in tensors_of(op) if len(tensor.dims) > 1]
+    own = [tensor for tensor in tensors if tensor.dims[0] == tensors[0].dims[0]]
+    traffic = sum(tensor.bytes for tensor in own)
+    if "quant" not in op.name:
+        # What it writes is a rotation in place, or a copy in the cache's type.
+        written = tensors[len(own)] if "cache" in op.name else own[0]
+        traffic += sum(tensor.elements for tensor in own) * written.element_bytes
+    cost = Cost(sum(tensor.elements for tensor in own), traffic, "fp32")
+    return OpDescription("elementwise", f"{own[0]} {own[0].dtype}", cost)
+
+
+def _inductor(op: TracedOp) -> OpDescription:
+    """Describes a kernel of Inductor's. With indices, it reads only their rows of a table."""
+    tensors, found = tensors_of(op), _each_tensor_once(op)
+    indices = [tensor.elements for tensor in tensors if tensor.dtype in ("int32", "int64")]
+    if not indices:
+        return replace(found, assumption="the kernel touches the whole of each of its tensors")
+    rows = max(indices)
+    traffic = sum(
+        t.bytes * min(1, rows / t.dims[0]) if len(t.dims) > 1 else t.bytes for t in tensors
+    )
+    return replace(
+        found,
+        cost=Cost(traffic / max(tensor.element_bytes for tensor in tensors), traffic, "fp32"),
+        assumption="the kernel touches one row of each of its tables for each index",
+    )
 
 
 def _pointwise(op: TracedOp) -> OpDescription:
@@ -259,11 +317,18 @@ _FORMULAS: list[tuple[re.Pattern[str], Callable[[TracedOp], OpDescription]]] = [
     (re.compile(pattern), formula)
     for pattern, formula in (
         (r"aten::(mm|addmm|bmm|baddbmm|_addmm_activation|_scaled_mm|_int_mm)", _gemm),
+        (_LIBRARY_GEMMS, _library_gemm),
         (f"aten::({'|'.join(_ATTENTION)})", _attention),
         (r"\w+::\w*(fused_experts|fused_moe)_?", _moe),
         (f"aten::({'|'.join(_CONVOLUTIONS)})", _convolution),
         (r"aten::convolution_backward", _convolution_backward),
-        (r"triton_(poi|red|per)_\w+|\w+::\w+_and_mul", _each_tensor_once),
+        (r"triton_(poi|red|per)_\w+", _inductor),
+        (r"\w+::\w+_and_mul", _each_tensor_once),
+        (
+            r"\w+::(rotary_embedding|reshape_and_cache\w*|store_cache|concat_and_cache_mla)",
+            _per_token,
+        ),
+        (r"\w+::(dynamic|static)_\w*_quant|\w+::\w*per_token\w*_quant\w*", _per_token),
         (r"aten::(copy_|fill_|sum|mean|amax|amin|argmax|all|any)", _each_tensor_once),
         (r"\w+::\w*((rms|layer|batch|group)_?norm|_softmax)\w*", _norm),
         (f"aten::({_POINTWISE})_?", _pointwise),

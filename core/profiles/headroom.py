@@ -99,9 +99,9 @@ class QueueEntry:
         return self.found.value if self.found else None
 
     @property
-    def reason(self) -> str:
-        """Says why nothing can tune the row, or is empty."""
-        return (self.row and self.row.reason) or ""
+    def advice(self) -> str:
+        """Says what can help a row that nothing can tune, or is empty."""
+        return (self.row and (self.row.next_step or self.row.reason)) or ""
 
 
 def profiled_entries(profile: Profile) -> list[QueueEntry]:
@@ -148,6 +148,8 @@ def entries(session: Session, leaderboards: LeaderboardCache) -> list[QueueEntry
 
 
 def _short_name(row: ProfileRow) -> str:
+    if row.layer:
+        return row.layer.rpartition(".")[2]
     op = (row.op or "").rpartition("::")[2].strip("_")
     return op if 0 < len(op) <= len("native_layer_norm") else row.kind
 

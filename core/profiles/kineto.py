@@ -1,107 +1,41 @@
 """Reads PyTorch (Kineto) traces from ROCm or CUDA, and ties each kernel to its op.
 
 A kernel that is replayed from a graph has neither op nor shapes. It gets them from a trace of the
-graph's capture, whose launches have both.
+graph's capture, or else from its place in the model.
 """
 
-import itertools
 import socket
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rocmtune.core.errors import InputError
 from rocmtune.core.hardware import host
-from rocmtune.core.io.files import read_text
-from rocmtune.core.io.json_text import parse_json
 from rocmtune.core.profiles import costs
+from rocmtune.core.profiles.attribution import attribute
+from rocmtune.core.profiles.captures import Captures
 from rocmtune.core.profiles.kineto_events import NONE, KinetoEvents
-from rocmtune.core.profiles.trace import CallSite, Machine, Timeline, Trace, TracedOp
+from rocmtune.core.profiles.layer_costs import LayerCosts
+from rocmtune.core.profiles.served_model import ServedModel
+from rocmtune.core.profiles.steps import Batch
+from rocmtune.core.profiles.trace import CallSite, Launch, Machine, Timeline, Trace, TracedOp
 
-_CAPTURES_FOLDER = "capture_traces"
-_INDEX_NAME = "execution_details.json"
+_SHARE_WORTH_A_NOTE = 0.02
 
-
-@dataclass(frozen=True)
-class CapturedLaunch:
-    """One kernel launch that was recorded while a graph was captured."""
-
-    kernel: str | None
-    """ROCm records the kernel's name, and CUDA does not."""
-    op: TracedOp | None
-    call: int
-    """The launches of one call of an op share this number."""
+Rows = NDArray[np.intp]
 
 
-Graph = list[CapturedLaunch]
-
-
-def graphs_in(events: KinetoEvents) -> Iterator[Graph]:
-    names, launches = list(events.names), events.launches
-    for (start, begins), (end, _) in itertools.pairwise(sorted(events.capture_edges)):
-        rows = np.flatnonzero((launches["start"] >= start) & (launches["start"] <= end))
-        if not begins or not len(rows):
-            continue
-        rows = rows[np.argsort(launches["start"][rows], kind="stable")]
-        calls = events.op_calls.find("external_id", launches["external_id"][rows])
-        columns = launches["name"][rows], events.op_calls.at("op", calls), calls
-        yield [
-            CapturedLaunch(
-                None if name == NONE else names[name], None if op == NONE else events.ops[op], call
-            )
-            for name, op, call in zip(
-                *(column.astype(int).tolist() for column in columns), strict=True
-            )
-        ]
-
-
-def capture_files(place: Path, batch_sizes: set[int]) -> list[Path]:
-    """Returns the capture traces at a path.
-
-    Where a folder has an index, only the captures that these batches are padded to are returned.
-    """
-    if not place.is_dir():
-        return [place]
-    try:
-        index = parse_json(read_text(place / _INDEX_NAME), _INDEX_NAME)
-        sizes = {Path(entry["file"]).name: int(entry["batch_size"]) for entry in index}
-    except (InputError, LookupError, TypeError, ValueError):
-        sizes = {}
-    padded = {min((s for s in sizes.values() if s >= batch), default=None) for batch in batch_sizes}
-    files = sorted(path for path in place.glob("*.json*") if path.name != _INDEX_NAME)
-    return [path for path in files if sizes.get(path.name, 0) in padded] or files
-
-
-def _matching_graph(
-    kernels: Sequence[str], is_one_stream: bool, graphs: Sequence[Graph]
-) -> Graph | None:
-    """Returns a launch for each replayed kernel, if all captures that fit agree on the shapes."""
-    fits = [fit for graph in graphs if (fit := _fit(kernels, is_one_stream, graph))]
-    is_clear = len({tuple(launch.op for launch in fit) for fit in fits}) == 1
-    return fits[0] if is_clear else None
-
-
-def _fit(kernels: Sequence[str], is_one_stream: bool, graph: Graph) -> Graph | None:
-    if len(graph) != len(kernels):
-        return None
-    if all(launch.kernel is None for launch in graph):
-        return graph if is_one_stream else None
-    if Counter(launch.kernel for launch in graph) != Counter(kernels):
-        return None
-    # By each name's own order, which holds also where streams overtake each other.
-    by_name: dict[str | None, list[CapturedLaunch]] = defaultdict(list)
-    for launch in reversed(graph):
-        by_name[launch.kernel].append(launch)
-    return [by_name[kernel].pop() for kernel in kernels]
-
-
-def read_kineto(path: Path, captures: Sequence[Path], *, may_be_a_cpu: bool = False) -> Trace:
+def read_kineto(
+    path: Path,
+    capture_places: Sequence[Path],
+    model: ServedModel | None = None,
+    *,
+    may_be_a_cpu: bool = False,
+) -> Trace:
     events = KinetoEvents(path)
-    trace = Trace("kineto", events.machine, steps=max(events.steps, 1))
+    trace = Trace("kineto", events.machine, steps=events.steps)
     if may_be_a_cpu and events.saw_no_gpu and not events.is_cpu:
         events.is_cpu = True
         name = host.cpu_name() if events.host == socket.gethostname() else "another machine's CPU"
@@ -116,10 +50,33 @@ def read_kineto(path: Path, captures: Sequence[Path], *, may_be_a_cpu: bool = Fa
     in_step = launch_rows != NONE
     if not in_step.any():
         in_step = ~in_step
-    is_replayed = launches.at("is_graph", launch_rows) == 1
-    _add_launched(trace, events, np.flatnonzero(~is_replayed), launch_rows, in_step)
-    if is_replayed.any():
-        _add_replayed(trace, events, np.flatnonzero(is_replayed), _graphs(path, events, captures))
+    names = list(events.names)
+    for row in np.flatnonzero(~in_step):
+        name = names[int(kernels["name"][row])]
+        trace.add(CallSite(name, None, False), 1, float(kernels["duration"][row]))
+    # Patched releases of SGLang have vLLM's labels around their own.
+    trace.framework = min((batch.framework for *_, batch in events.marks), default=None)
+    has_replays = bool((launches.at("is_graph", launch_rows) == 1).any())
+    captures = Captures(path, events, capture_places) if has_replays else None
+    ops = {*events.ops, *(captures.ops() if captures else ())}
+    layers = LayerCosts.fitted(model, ops, events.world_size, trace.notes) if model else None
+    shapeless = 0
+    for batch, rows in _steps(events, np.flatnonzero(in_step), launch_rows):
+        step = _launches(events, rows, launch_rows[rows], captures, batch)
+        step = attribute(layers, batch, step) if layers else step
+        shapeless += _add_step(trace, step, kernels["duration"][rows].tolist())
+    is_joined = any(op.description and op.description.group for op in trace.op_calls)
+    if layers and events.marks and not is_joined:
+        trace.notes.append(
+            f"no step has the {layers.structure.layers} layers of {layers.model.config.label}, "
+            "so its attention and experts have no cost"
+        )
+    if captures and shapeless and trace.share_without_ops > _SHARE_WORTH_A_NOTE:
+        other_way = "" if model else ", or the model with --model"
+        trace.notes.append(
+            f"{shapeless} kernels were replayed from a graph and have no shapes, as "
+            f"{captures.why_unmatched}; name the right capture trace with --capture{other_way}"
+        )
     trace.timeline = Timeline.of(
         np.concatenate([kernels["start"][in_step], events.copies["start"]]),
         np.concatenate([kernels["duration"][in_step], events.copies["duration"]]),
@@ -127,69 +84,75 @@ def read_kineto(path: Path, captures: Sequence[Path], *, may_be_a_cpu: bool = Fa
     return trace
 
 
-def _add_launched(
-    trace: Trace,
+def _steps(
+    events: KinetoEvents, rows: Rows, launch_rows: Rows
+) -> Iterator[tuple[Batch | None, Rows]]:
+    """Yields each step's batch and its kernels, in the order of their launch.
+
+    A step lasts until the next one begins, since servers sample after its label has ended.
+    """
+    marks: list[tuple[float, float, Batch]] = []
+    for mark in sorted(events.marks, key=lambda mark: (mark[0], -mark[1])):
+        if not (marks and mark[0] < marks[-1][1] and marks[-1][2].has_lengths):
+            marks.append(mark)
+    starts = events.kernels["start"][rows]
+    has_launch = launch_rows[rows] != NONE
+    launched = np.where(has_launch, events.launches.at("start", launch_rows[rows]), starts)
+    order = np.lexsort((starts, launch_rows[rows], launched))
+    edges = np.searchsorted(launched[order], [start for start, *_ in marks])
+    batches = [None, *(batch for *_, batch in marks)]
+    for batch, its_rows in zip(batches, np.split(rows[order], edges), strict=True):
+        if len(its_rows):
+            yield batch, its_rows
+
+
+def _launches(
     events: KinetoEvents,
-    rows: NDArray[np.intp],
-    launch_rows: NDArray[np.intp],
-    in_step: NDArray[np.bool_],
-) -> None:
+    rows: Rows,
+    launch_rows: Rows,
+    captures: Captures | None,
+    batch: Batch | None,
+) -> list[Launch]:
     kernels, names = events.kernels, list(events.names)
     own_ids = kernels["external_id"][rows]
-    ids = np.where(own_ids == NONE, events.launches.at("external_id", launch_rows[rows]), own_ids)
-    calls = np.where(in_step[rows], events.op_calls.find("external_id", ids), NONE)
-    ops = events.op_calls.at("op", calls).astype(np.int64)
+    ids = np.where(own_ids == NONE, events.launches.at("external_id", launch_rows), own_ids)
+    calls = events.op_calls.find("external_id", ids)
+    columns = kernels["name"][rows], events.op_calls.at("op", calls), calls
+    found = [
+        Launch(names[name], None if op == NONE else events.ops[op], call, False)
+        for name, op, call in zip(*(column.astype(int).tolist() for column in columns), strict=True)
+    ]
+    replayed = np.flatnonzero(events.launches.at("is_graph", launch_rows) == 1)
+    if not (captures and len(replayed)):
+        return found
+    replays = np.split(replayed, np.flatnonzero(np.diff(launch_rows[replayed])) + 1)
+    for position, replay in enumerate(replays):
+        span = slice(replay[0], replay[-1] + 1)
+        sequence = tuple(launch.kernel for launch in found[span])
+        is_one_stream = len(set(kernels["stream"][rows[span]])) == 1
+        size = batch.graph_size if batch else None
+        graph = captures.match(sequence, is_one_stream, size, position if size else 0)
+        ops = [(each.op, each.call) for each in graph] if graph else [(None, 0)] * len(sequence)
+        found[span] = [
+            Launch(kernel, op, (position, call), True)
+            for kernel, (op, call) in zip(sequence, ops, strict=True)
+        ]
+    return found
 
-    keys = ((ops + 1) * len(names) + kernels["name"][rows].astype(np.int64)) * 2 + in_step[rows]
-    _, firsts, groups, counts = np.unique(keys, True, True, True)
-    times_us = np.bincount(groups, kernels["duration"][rows], len(firsts))
-    for first, count, time_us in zip(firsts, counts.tolist(), times_us.tolist(), strict=True):
-        op = None if ops[first] == NONE else events.ops[ops[first]]
-        name = names[int(kernels["name"][rows[first]])]
-        trace.add(CallSite(name, op, bool(in_step[rows[first]])), count, time_us)
-    called = events.op_calls.at("op", np.unique(calls[calls != NONE])).astype(np.int64)
-    for number, count in zip(*np.unique(called, return_counts=True), strict=True):
-        trace.op_calls[events.ops[number]] = int(count)
 
-
-def _graphs(path: Path, events: KinetoEvents, captures: Sequence[Path]) -> list[Graph]:
-    graphs = list(graphs_in(events))
-    beside = path.parent / _CAPTURES_FOLDER
-    for place in captures or ([beside] if beside.is_dir() else []):
-        for file in capture_files(place, events.batch_sizes):
-            graphs += graphs_in(KinetoEvents(file))
-    return graphs
-
-
-def _add_replayed(
-    trace: Trace, events: KinetoEvents, rows: NDArray[np.intp], graphs: list[Graph]
-) -> None:
-    kernels, names = events.kernels, list(events.names)
-    rows = rows[np.lexsort((kernels["start"][rows], kernels["correlation"][rows]))]
-    matches: dict[tuple[str, ...], Graph | None] = {}
-    unmatched = 0
-    for replay in np.split(rows, np.flatnonzero(np.diff(kernels["correlation"][rows])) + 1):
-        sequence = tuple(names[int(number)] for number in kernels["name"][replay])
-        if sequence not in matches:
-            is_one_stream = len(set(kernels["stream"][replay])) == 1
-            matches[sequence] = _matching_graph(sequence, is_one_stream, graphs)
-        graph = matches[sequence]
-        ops = [launch.op for launch in graph] if graph else [None] * len(sequence)
-        for name, op, time_us in zip(
-            sequence, ops, kernels["duration"][replay].tolist(), strict=True
-        ):
-            trace.add(CallSite(name, op), 1, time_us)
-        calls = {(launch.op, launch.call) for launch in graph or ()}
-        for op, count in Counter(op for op, _ in calls if op).items():
-            trace.op_calls[op] = trace.op_calls.get(op, 0) + count
-            trace.replayed_ops.add(op)
-        unmatched += 0 if graph else len(sequence)
-    if unmatched:
-        cause = "no single capture fits them" if graphs else "no trace of the capture was found"
-        trace.notes.append(
-            f"{unmatched} kernels were replayed from a graph and have no shapes, as {cause}; "
-            "name the right capture trace with --capture"
-        )
+def _add_step(trace: Trace, step: list[Launch], times_us: list[float]) -> int:
+    """Adds a step's kernels, and returns how many of them were replayed and have no op."""
+    shapeless = 0
+    for launch, time_us in zip(step, times_us, strict=True):
+        trace.add(CallSite(launch.kernel, launch.op), 1, time_us)
+        if launch.is_replayed and launch.op:
+            trace.replayed_ops.add(launch.op)
+        elif launch.is_replayed:
+            shapeless += 1
+    calls = {(launch.op, launch.call) for launch in step}
+    for op, count in Counter(op for op, _ in calls if op).items():
+        trace.op_calls[op] = trace.op_calls.get(op, 0) + count
+    return shapeless
 
 
 def _add_cpu_ops(trace: Trace, events: KinetoEvents) -> None:

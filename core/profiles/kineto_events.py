@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rocmtune.core.profiles.steps import Batch, batch_of
 from rocmtune.core.profiles.streams import JsonStream, opened
 from rocmtune.core.profiles.trace import Machine, TracedOp
 
 NONE = -1
 _EVENT_DEPTH = 3
 CPU_DEVICE_KEY = "rocmtune_cpu"
-_STEP = re.compile(r"ProfilerStep#|execute_\w*context")
-_BATCH_SIZE = re.compile(r"^execute_(\d+)_|\bbs=(\d+)")
+CAPTURE_LABEL = re.compile(r"capture_(?:graph_bs_)?(\d+)(\w*)")
+"""Servers label a graph's capture with its batch size, and some with its mode."""
 # Nine tenths of a trace with stacks. One that this misses is parsed, and then ignored.
 _PYTHON_FRAME = re.compile(
     rb'\{\s*"ph": "X", "cat": "python_function", "name": "[^"]*", "pid"[^{]*\{[^{}]*\}\s*\},'
@@ -32,6 +33,7 @@ class Columns:
     def __init__(self, *names: str) -> None:
         self._names = names
         self._values = array("d")
+        self._sorted: dict[str, tuple[NDArray[np.intp], Floats]] = {}
         self.add = self._values.extend
 
     def __len__(self) -> int:
@@ -41,12 +43,15 @@ class Columns:
         return np.frombuffer(self._values)[self._names.index(name) :: len(self._names)]
 
     def find(self, key: str, wanted: Floats) -> NDArray[np.intp]:
-        """Returns the row of each wanted key, or NONE for a key that no row has."""
+        """Returns the row of each wanted key, or NONE. The table must be complete by now."""
         if not len(self):
             return np.full(len(wanted), NONE)
         keys = self[key]
-        order = np.argsort(keys, kind="stable")
-        rows = order[np.minimum(np.searchsorted(keys, wanted, sorter=order), len(keys) - 1)]
+        if key not in self._sorted:
+            order = np.argsort(keys, kind="stable")
+            self._sorted[key] = order, keys[order]
+        order, in_order = self._sorted[key]
+        rows = order[np.minimum(np.searchsorted(in_order, wanted), len(keys) - 1)]
         return np.where((keys[rows] == wanted) & (wanted != NONE), rows, NONE)
 
     def at(self, name: str, rows: NDArray[np.intp]) -> Floats:
@@ -67,8 +72,10 @@ class KinetoEvents:
         self.launches = Columns("correlation", "external_id", "start", "name", "is_graph")
         self.capture_edges: list[tuple[float, bool]] = []
         """Holds the times at which a graph's capture began (True) or ended (False)."""
-        self.steps = 0
-        self.batch_sizes: set[int] = set()
+        self.capture_labels: list[tuple[float, float, tuple[int, str]]] = []
+        """Holds when each capture's label began and ended, with its size and its mode."""
+        self.marks: list[tuple[float, float, Batch]] = []
+        """Holds when each of a server's steps began and ended on the host, with its batch."""
         self._op_numbers: dict[tuple[str, str], int] = {}
         self._step_counts: Counter[str] = Counter()
         self._origin_us: Any = None
@@ -90,6 +97,8 @@ class KinetoEvents:
             self.is_cpu = stream.value_at_an_end(CPU_DEVICE_KEY) is not None
             self.machine = _machine(stream)
             self.saw_no_gpu = stream.value_at_an_end("deviceProperties") == []
+            ranks = stream.value_at_an_end("world_size")
+            self.world_size = ranks if isinstance(ranks, int) and ranks > 0 else None
             self.host = stream.value_at_an_end("host_name")
 
     def _times(self, event: dict[str, Any]) -> tuple[float, float]:
@@ -134,12 +143,20 @@ class KinetoEvents:
 
     def _add_annotation(self, event: dict[str, Any], args: dict[str, Any]) -> None:
         name = event["name"]
-        if match := _STEP.match(name):
-            self._step_counts[match[0][0]] += 1
-            # vLLM's own mark can lie inside a profiler step.
-            self.steps = max(self._step_counts.values())
-        if match := _BATCH_SIZE.search(name):
-            self.batch_sizes.add(int(match[1] or match[2]))
+        start, duration = self._times(event)
+        if name.startswith("ProfilerStep#"):
+            self._step_counts["profiler"] += 1
+        elif label := CAPTURE_LABEL.fullmatch(name):
+            self.capture_labels.append((start, start + duration, (int(label[1]), label[2])))
+        # vLLM also labels the passes of its loop that have nothing to run.
+        elif (batch := batch_of(name)) and batch.graph_size != 0:
+            self.marks.append((start, start + duration, batch))
+            self._step_counts[batch.framework] += 1
+
+    @property
+    def steps(self) -> int:
+        """Returns the number of steps. One kind of label can lie inside another."""
+        return max(self._step_counts.values(), default=1)
 
 
 def _machine(stream: JsonStream) -> Machine | None:

@@ -7,10 +7,13 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.io.display import shortened
 from rocmtune.core.profiles import detection, rocprof
 from rocmtune.core.profiles.kineto import read_kineto
+from rocmtune.core.profiles.served_model import ServedModel
 from rocmtune.core.profiles.trace import Trace
 
 
-def read_traces(paths: Sequence[Path], captures: Sequence[Path] = ()) -> Trace:
+def read_traces(
+    paths: Sequence[Path], captures: Sequence[Path] = (), model: ServedModel | None = None
+) -> Trace:
     """Returns one trace. Several files are taken as the ranks of one run, and are added up."""
     whole: Trace | None = None
     empty, notes = [], []
@@ -23,7 +26,7 @@ def read_traces(paths: Sequence[Path], captures: Sequence[Path] = ()) -> Trace:
                 f"read from the folder: {shortened(', '.join(f.name for f, _ in files), 200)}"
             )
         for file, format_name in files:
-            trace = _read(file, format_name, captures)
+            trace = _read(file, format_name, captures, model)
             if not trace.kernels:
                 empty.append(file)
             elif whole is None:
@@ -43,9 +46,11 @@ def read_traces(paths: Sequence[Path], captures: Sequence[Path] = ()) -> Trace:
     return whole
 
 
-def _read(path: Path, format_name: detection.Format, captures: Sequence[Path]) -> Trace:
+def _read(
+    path: Path, format_name: detection.Format, captures: Sequence[Path], model: ServedModel | None
+) -> Trace:
     if format_name == "kineto":
-        return read_kineto(path, captures)
+        return read_kineto(path, captures, model)
     if format_name == "rocprof json":
         return rocprof.read_json(path)
     return rocprof.read_rocpd(path) if format_name == "rocpd" else rocprof.read_csv(path)

@@ -7,6 +7,32 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from rocmtune.core.kernels.gemm.shape import GemmShape
+from rocmtune.core.session.records import Cost
+from rocmtune.core.session.settings import Value
+
+
+@dataclass(frozen=True)
+class OpDescription:
+    """An op's kind and, as far as they are known, its shape, its cost and what could tune it."""
+
+    kind: str
+    shape: str | None = None
+    cost: Cost | None = None
+    gemm: GemmShape | None = None
+    family: str | None = None
+    spec: tuple[tuple[str, Value], ...] = ()
+    """With `family`, this is the target of an op other than a GEMM."""
+    layer: str | None = None
+    assumption: str | None = None
+    """Says what the cost rests on that the trace does not show."""
+    least: tuple[Cost, str] | None = None
+    """This cost, with its own assumption, stands in if the op's time disproves the first."""
+    group: tuple[object, ...] | None = None
+    """Ops of one layer whose batches are of about the same size share this, and so a row."""
+    reason: str | None = None
+    """Says why the op has no cost or no target, where its kind alone does not."""
+
 
 @dataclass(frozen=True)
 class TracedOp:
@@ -18,6 +44,18 @@ class TracedOp:
     strides: Sequence[Any] = field(default=(), compare=False)
     values: Sequence[str] = field(default=(), compare=False)
     signature: str = ""
+    description: OpDescription | None = field(default=None, hash=False)
+    """This is what the model's config says of the op. It takes the place of the op's own inputs."""
+
+
+class Launch(NamedTuple):
+    """One run of a kernel within a step."""
+
+    kernel: str
+    op: TracedOp | None
+    call: object
+    """The launches of one call of an op share this."""
+    is_replayed: bool
 
 
 class CallSite(NamedTuple):
@@ -81,6 +119,8 @@ class Trace:
     op_calls: dict[TracedOp, int] = field(default_factory=dict)
     replayed_ops: set[TracedOp] = field(default_factory=set)
     """Holds the ops that ran from a graph."""
+    framework: str | None = None
+    """This is the server whose labels the steps have."""
     timeline: Timeline | None = None
     steps: int = 1
     """Counts the steps of all ranks together."""
@@ -89,6 +129,15 @@ class Trace:
 
     def add(self, call_site: CallSite, count: int, time_us: float) -> None:
         self.kernels.setdefault(call_site, Total()).add(count, time_us)
+
+    @property
+    def share_without_ops(self) -> float:
+        """Returns the share of the steps' time that no op, capture or model explains."""
+        times_us = [
+            (site.op, total.time_us) for site, total in self.kernels.items() if site.in_step
+        ]
+        total_us = sum(us for _, us in times_us)
+        return sum(us for op, us in times_us if op is None) / total_us if total_us else 0.0
 
     def replayed(self) -> "Trace":
         """Returns the part of the trace that ran from graphs."""

@@ -119,6 +119,8 @@ class Cost:
     flops: float
     bytes: float
     precision: str
+    link_bytes: float = 0.0
+    """A collective sends this many bytes from each GPU to the others."""
 
     @property
     def is_matrix_work(self) -> bool:
@@ -144,6 +146,8 @@ class Roof:
     bandwidth: RoofLimit | None = None
     vendor_flops: dict[str, float] = field(default_factory=dict)
     vendor_bandwidth: float | None = None
+    link: RoofLimit | None = None
+    """This is the rate at which the GPU can send to the others of its node."""
 
 
 @dataclass(kw_only=True)
@@ -163,6 +167,11 @@ class ProfileRow:
     """Together with `family`, this identifies the target that tunes the row."""
     reason: str | None = None
     """Says why nothing can tune the row, if that is so."""
+    next_step: str | None = None
+    """Says what can make such a row faster."""
+    layer: str | None = None
+    assumption: str | None = None
+    """Says what the cost rests on that the trace does not show."""
 
 
 @dataclass(kw_only=True)

@@ -5,7 +5,9 @@ import json
 from pathlib import Path
 
 from rocmtune.cli import roofline_commands
+from rocmtune.core.inputs.model_config import ModelConfig
 from rocmtune.core.profiles.analysis import TraceOptions, analyse
+from rocmtune.core.profiles.served_model import ServedModel
 
 BF16 = "c10::BFloat16"
 MI300X = {"name": "AMD Instinct MI300X", "numSms": 304, "totalGlobalMem": 206_141_652_992}
@@ -37,6 +39,10 @@ class Kineto:
                 self.event("kernel", kernel, duration_us, correlation=self.ids, **link)
         return self
 
+    def step(self, label):
+        self.event("user_annotation", label, 0.0005)
+        return self
+
     def linear(self, m, n, k, kernels, **options):
         return self.op("aten::mm", [[m, k], [k, n]], kernels, strides=[[k, 1], [1, k]], **options)
 
@@ -60,3 +66,18 @@ def queue(path, **options):
 
 def calls_by_shape(report):
     return {row["shape"]: (row["calls"], row["time_us"]) for row in report["rows"]}
+
+
+def served(fields, **settings):
+    return ServedModel(ModelConfig("config.json", json.dumps(fields)), **settings)
+
+
+def vllm_label(prompts=(), contexts=()):
+    """Returns vLLM's detailed label. A prompt is its new tokens and all of its tokens."""
+
+    def sums(requests):
+        terms = [(q, k, q * q, q * k) for q, k in requests] or [(0, 0, 0, 0)]
+        return "{}(sq{}sk{}sqsq{}sqsk{})".format(len(requests), *map(sum, zip(*terms, strict=True)))
+
+    tokens = sum(q for q, _ in prompts) + len(contexts)
+    return f"execute_{tokens}_context_{sums(prompts)}_generation_{sums([(1, k) for k in contexts])}"

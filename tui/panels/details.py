@@ -60,11 +60,15 @@ def _about_entry(entry: QueueEntry) -> Iterator[Piece]:
     target, row = entry.target, entry.row
     if row and row.reason:
         yield f"not tunable: {row.reason}\n", "warning"
+    if row and row.next_step:
+        yield f"next: {row.next_step}\n", "plain"
     if target and target.search_ended_by == "roof":
         yield "at the roof, so it takes no more budget\n", "success"
     yield f"{attainment_text(entry)}\n", "plain"
+    if row and row.assumption:
+        yield f"its cost assumes that {row.assumption}\n", "faint"
     if row:
-        op = " ".join(filter(None, [row.op, row.shape])) or "no op"
+        op = " ".join(filter(None, [row.layer, row.op, row.shape])) or "no op"
         yield f"profiled: {op}, {row.calls} calls, {time_text(row.time_us)} in all\n", "plain"
         yield "".join(f"{kernel}\n" for kernel in row.kernels), "faint"
     if target:

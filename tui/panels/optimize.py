@@ -88,4 +88,4 @@ def _details(state: OptimizeState) -> Iterator[Piece]:
     if phase.name == "profile" and phase.state == "done" and session.profile:
         for entry in headroom.profiled_entries(session.profile):
             yield f"\n{percent_text(entry.share, 1):>6} {entry.name}", "plain"
-            yield f"  {entry.reason}", "faint"
+            yield f"  {entry.advice}", "faint"

@@ -89,7 +89,7 @@ class QueuePanel(TablePanel[KernelState]):
                     *headroom,
                     blank,
                     time,
-                    (entry.reason, "faint"),
+                    (entry.advice, "faint"),
                 ]
             progress = str(leaderboard.trials_used)
             if limit:

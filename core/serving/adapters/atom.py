@@ -75,6 +75,7 @@ ATOM = Adapter(
                 "--torch-profiler-dir": folder,
                 "--mark-trace": True,
                 "ATOM_PROFILER_MORE": 1,
+                "ATOM_ENABLE_DETAILED_ANNOTATION": 1,
                 # Shapes come only with stacks, and a rank's trace can then take gigabytes.
                 "ATOM_PROFILER_TIMEOUT": 1800,
             }

@@ -111,7 +111,7 @@ SGLANG = Adapter(
                 "SGLANG_GRAPH_BATCH_CAPTURE": 1,
                 "--enable-profile-cuda-graph": True,
             },
-            {"record_shapes": True, "with_stack": False},
+            {"record_shapes": True, "with_stack": False, "detailed_annotations": True},
             "graph_capture_profile",
         ),
     ),

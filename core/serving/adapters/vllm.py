@@ -106,7 +106,11 @@ VLLM = Adapter(
     ),
     caching_recurrent_states=("--enable-prefix-caching",),
     profilers=(
-        Profiler(functools.partial(_profiling, capture_torch_profiler=True)),
+        Profiler(
+            functools.partial(
+                _profiling, capture_torch_profiler=True, detailed_trace_annotation=True
+            )
+        ),
         Profiler(_profiling),
     ),
     without_graphs={"--compilation-config.cudagraph_mode": "NONE"},

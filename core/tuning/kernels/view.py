@@ -212,7 +212,7 @@ class KernelView(View):
         cells = [percent_text(entry.share, 1), percent_text(entry.attainment)]
         cells.append(time_text(entry.time_us))
         if target is None:
-            return ["", shortened(entry.name, 44), "not tunable", *cells, "", "", entry.reason]
+            return ["", shortened(entry.name, 44), "not tunable", *cells, "", "", entry.advice]
         leaderboard = self.leaderboards.of(target)
         best, verdict = leaderboard.best, leaderboard.verdict
         discovery = self.session.discoveries.get(target.id)

@@ -21,6 +21,7 @@ from rocmtune.core.io.display import first_line
 from rocmtune.core.io.files import numbered
 from rocmtune.core.kernels.runtime.winners_file import WINNERS_VARIABLE
 from rocmtune.core.profiles.analysis import TraceOptions
+from rocmtune.core.profiles.served_model import ServedModel
 from rocmtune.core.profiles.work import read_work
 from rocmtune.core.session import database, lock, rules, store
 from rocmtune.core.session.optimization import KERNELS_FOLDER
@@ -56,12 +57,13 @@ class PrepareJob:
     load: float | None
     only_specs: list[str]
     """If there are any, only the targets with these specs are tuned."""
+    model: ServedModel | None = None
 
     def run(self, heartbeat: Heartbeat) -> Extend | None:
         """Returns the request for that session's engine, or None if nothing can be tuned."""
         settings = Settings().overridden(self.overrides)
         options = options_for(InputOptions(), settings)
-        work = read_work(self.inputs, options, TraceOptions())
+        work = read_work(self.inputs, options, TraceOptions(model=self.model))
         targets = _worth_tuning(work.targets, self.load)
         if self.only_specs:
             targets = [target for target in targets if canonical(target.spec) in self.only_specs]
@@ -106,7 +108,12 @@ def tune(context: PhaseContext) -> Steps[str]:
     context.say("listing the kernels")
     inputs = [str(session.folder / profile_outputs.FOLDER / name) for name in profile.inputs]
     job = PrepareJob(
-        folder, inputs, _overrides(context, folder), profile.load, _only_specs(context)
+        folder,
+        inputs,
+        _overrides(context, folder),
+        profile.load,
+        _only_specs(context),
+        profile_outputs.served_model(context.command, settled),
     )
     request = cast(Extend | None, (yield from context.run_in_a_worker(job)))
     if request is None:

@@ -7,11 +7,17 @@ from pathlib import Path
 
 from rocmtune.core.backends.aiter.tables import misses, table
 from rocmtune.core.errors import InputError
+from rocmtune.core.inputs.model_config import ModelConfig
+from rocmtune.core.inputs.model_layers import linear_layers
 from rocmtune.core.io.files import make_folder, write_atomically
 from rocmtune.core.profiles import detection
 from rocmtune.core.profiles.analysis import TraceOptions, analyse
+from rocmtune.core.profiles.served_model import ServedModel
 from rocmtune.core.serving import logs
-from rocmtune.core.session.records import Profile, canonical
+from rocmtune.core.serving.adapters.adapter import number
+from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.session.records import Params, Profile, canonical
+from rocmtune.core.session.server_run import UNSET
 from rocmtune.core.workers.jobs import Heartbeat
 
 FOLDER, RAW_FOLDER, TRACES_FOLDER, UNTUNED_FOLDER = "profile", "raw", "traces", "untuned"
@@ -33,9 +39,28 @@ class ProfileOutputs:
     recoverable_share: float | None = None
     """Tuning could save at most this share. It is None if some shapes' time is not known."""
     uses_the_api: bool = False
-    has_captures: bool = False
+    shapeless_share: float = 0.0
+    """This share of the kernels' time has no op, as when graphs hide it."""
     hidden_by_graphs: list[str] = field(default_factory=list)
     """Where the GPU mostly waits for the host, launching these specs costs the host nothing."""
+
+
+def served_model(command: ServerCommand, params: Params) -> ServedModel | None:
+    """Returns the model as the server runs it with these settings, if its layers are known."""
+    run, by_role = command.run, command.by_role(params)
+    if run.traits.config is None:
+        return None
+    tp, kv_dtype = by_role.get("tp"), str(by_role.get("kv_dtype"))
+    try:
+        config = ModelConfig(run.model, run.traits.config)
+        linear_layers(config, tp if isinstance(tp, int) else 1)
+    except InputError:
+        return None
+    # Data-parallel attention divides the layers in another way, which only the trace can show.
+    is_plain = isinstance(tp, int) and by_role.get("dp_attention") in (None, UNSET, False, 1)
+    is_spread = by_role.get("ep") is True or number(by_role, "ep") > 1
+    kv = "fp8" if kv_dtype.startswith("fp8") else None
+    return ServedModel(config, int(tp or 1) if is_plain else None, is_spread, kv)
 
 
 @dataclass(frozen=True)
@@ -47,7 +72,8 @@ class GatherJob:
     capture_folder: str
     has_stages: bool
     """A pipeline's ranks are all read. Otherwise the first is enough, as all do the same work."""
-    with_experts: bool
+    for_a_server: bool
+    model: ServedModel | None = None
 
     def run(self, heartbeat: Heartbeat) -> ProfileOutputs:
         found = ProfileOutputs(uses_the_api=bool(_OF_OUR_API.search(logs.read(self.log))))
@@ -70,7 +96,6 @@ class GatherJob:
     def _read_traces(self, found: ProfileOutputs) -> None:
         traces = self.folder / TRACES_FOLDER
         self._put_in_order(traces)
-        found.has_captures = (traces / _CAPTURES).is_dir()
         if not (files := [file for file, _ in detection.trace_files(traces)]):
             raise InputError("the server's profiler wrote no trace")
         path = (
@@ -78,19 +103,20 @@ class GatherJob:
             if self.has_stages
             else min(files, key=lambda f: bool(_OF_A_LATER_RANK.search(f.name)))
         )
-        analysis = analyse([path], TraceOptions(with_experts=self.with_experts))
+        analysis = analyse([path], TraceOptions(model=self.model, for_a_server=self.for_a_server))
         found.profile, found.notes = analysis.profile, list(analysis.profile.notes)
+        found.shapeless_share = analysis.trace.share_without_ops
         found.inputs.append(str(path.relative_to(self.folder)))
         if (timeline := analysis.trace.timeline) and timeline.span_us:
             found.busy_share = min(1.0, timeline.busy_us / timeline.span_us)
         if analysis.is_mostly_idle:
             # Imported here so that commands which read no trace start without numpy.
+            from rocmtune.core.profiles.next_steps import Tuners
             from rocmtune.core.profiles.rows import rows_of
 
-            rows = rows_of(analysis.trace.replayed())
+            rows = rows_of(analysis.trace.replayed(), analysis.profile.roof, Tuners())
             found.hidden_by_graphs = [canonical(row.spec) for row in rows if row.spec]
-        priorities = (entry.priority for entry in analysis.ranked if entry.row.spec)
-        found.recoverable_share = found.busy_share * sum(priorities)
+        found.recoverable_share = found.busy_share * analysis.recoverable_share
 
     def _put_in_order(self, traces: Path) -> None:
         """Puts the ranks in one folder and the captures beside them, as `queue` reads them."""

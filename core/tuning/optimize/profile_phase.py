@@ -20,6 +20,7 @@ from rocmtune.core.tuning.server.lifecycle import LaunchError, Server, Steps
 
 # The servers answer once they have written, but a rank may be a little behind.
 _LONGEST_WAIT_FOR_A_FILE_S = 3
+_MOST_WITHOUT_SHAPES = 0.1
 
 
 def profile(context: PhaseContext) -> Steps[str]:
@@ -32,7 +33,7 @@ def profile(context: PhaseContext) -> Steps[str]:
     gathered = yield from _profile_with(context, params, load, folder, log)
     if _needs_a_launch_without_graphs(context, params, gathered):
         context.writer.log(
-            "the server wrote no trace of its graphs' captures, so it is profiled again "
+            "the server's graphs hide their kernels' shapes, so it is profiled again "
             "without graphs, which shows the shapes"
         )
         kept = ProfileFacts(busy_share_with_graphs=gathered.busy_share, load=load)
@@ -90,7 +91,8 @@ def _needs_a_launch_without_graphs(
 ) -> bool:
     """Returns whether graphs have hidden the kernels' shapes from the first profile.
 
-    A replayed kernel has no shapes of its own, and vLLM 0.36 no longer records the captures.
+    A replayed kernel has no shapes of its own, and vLLM 0.36 no longer records the captures. The
+    model's config usually gives them back.
     """
     command = context.command
     is_first = ProfileFacts.of(context.session).busy_share_with_graphs is None
@@ -98,7 +100,7 @@ def _needs_a_launch_without_graphs(
     has_graphs = (
         command.adapter.without_graphs and context.environment.kind != "cpu" and not is_eager
     )
-    return bool(is_first and has_graphs and gathered.profile and not gathered.has_captures)
+    return bool(is_first and has_graphs and gathered.shapeless_share > _MOST_WITHOUT_SHAPES)
 
 
 def _profile_with(
@@ -132,7 +134,14 @@ def _profile_with(
     context.say("reading the trace")
     has_stages = command.by_role(params).get("pp", 1) != 1
     is_serving = command.run.framework in SERVING_STACKS
-    job = GatherJob(folder, log, capture_folder, has_stages, is_serving)
+    job = GatherJob(
+        folder,
+        log,
+        capture_folder,
+        has_stages,
+        is_serving,
+        profile_outputs.served_model(command, params),
+    )
     return cast(ProfileOutputs, (yield from context.run_in_a_worker(job)))
 
 

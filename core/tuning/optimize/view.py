@@ -141,7 +141,7 @@ class OptimizeView(ServerView):
 
 def _profile_table(profile: Profile) -> Rows:
     rows = [
-        [each.name, percent_text(each.share, 1), percent_text(each.attainment), each.reason]
+        [each.name, percent_text(each.share, 1), percent_text(each.attainment), each.advice]
         for each in headroom.profiled_entries(profile)
     ]
     return [["kernel", "share", "of roof", ""], *rows]

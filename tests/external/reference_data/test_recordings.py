@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support.traces import queue
+from support.traces import queue, served
 
 from rocmtune.core.hardware import telemetry
 from rocmtune.core.hardware.sensors.amd_commands import RocmSmiCommand
@@ -42,6 +42,32 @@ def test_the_queue_matches_the_expected_figures_of_every_real_trace(shared_data)
                 *(gemm[key] for key in ("op", "flops", "bytes", "calls")),
                 near(gemm["kernel_time_us"]),
             ]
+
+
+@pytest.mark.parametrize(
+    ("folder", "model", "layer", "flops", "traffic"),
+    [
+        # 32 tokens take 4 experts each, and all but 0.45 of the 32 experts are read, in MXFP4.
+        ("vllm_decode_full", "openai--gpt-oss-20b", "mlp.experts", 6.37e9, 4.175e8),
+        # 32 requests hold 32,785 tokens, with 32 heads and 8 KV heads of 128 values.
+        ("sglang_decode", "Qwen--Qwen3-8B", "self_attn", 5.371e8, 1.348e8),
+    ],
+)
+def test_a_servers_trace_has_a_roofline_with_or_without_its_captures(
+    shared_data, tmp_path, folder, model, layer, flops, traffic
+):
+    [path] = shared_data.glob(f"traces/{folder}/*.json.gz")
+    config = served(json.loads((shared_data / "models" / model / "config.json").read_text()))
+    gemms = []
+    for trace in (path, shutil.copy(path, tmp_path)):
+        report = queue(trace, model=config, min_share=0)
+        assert report["roofline_share"] > 0.95
+        assert not any(row["above_roof"] for row in report["rows"])
+        [row] = [row for row in report["rows"] if row["layer"] == layer]
+        assert (row["flops"], row["bytes"]) == pytest.approx((flops, traffic), rel=1e-3)
+        rows = [row for row in report["rows"] if row["kind"] == "gemm"]
+        gemms.append({row["shape"]: (row["calls"], row["time_us"]) for row in rows})
+    assert gemms[0] == gemms[1]
 
 
 def test_each_frameworks_traces_are_put_where_the_queue_finds_their_captures(shared_data, tmp_path):

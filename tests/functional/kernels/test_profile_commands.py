@@ -2,10 +2,12 @@
 
 import json
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
 from support.commands import rows_of
+from support.server_steps import MOE, decoding, experts, model_pass
 from support.traces import Kineto, calls_by_shape, queue
 
 from rocmtune.sample_sessions import DEMO_INPUT
@@ -23,11 +25,12 @@ def test_probe_profile_queue_and_tune_on_this_machine(cli):
     assert (report["steps"], report["roof"]["bandwidth"]["layer"]) == (2, "probe")
     assert sum(row["share"] for row in report["rows"]) == pytest.approx(1)
     assert calls_by_shape(report)["32x1792x256 bf16"][0] == 4
-    assert len(rows_of(cli("shapes", "trace.json.gz", "--min-share", "0").stdout)) == 9
+    shapes = rows_of(cli("shapes", "trace.json.gz", "--min-share", "0").stdout)
+    assert Counter(shape["family"] for shape in shapes) == {"gemm": 9, "attention": 2}
 
     tuned = cli.tune("trace.json.gz", "--trials", "2", "--min-share", "0")
-    assert "of the profiled time can be tuned, in 9 target(s)" in tuned.stderr
-    assert "attention: no provider" in tuned.stdout
+    assert "of the profiled time can be tuned, in 11 target(s)" in tuned.stderr
+    assert "fuse it with its neighbours" in tuned.stdout
     assert "projected saving" in tuned.stdout
     assert {row["roof_layer"] for row in cli.export("best")} <= {"library", ""}
 
@@ -66,3 +69,21 @@ def test_a_failed_recording_leaves_the_earlier_trace(cli, command, code, message
     Path("trace.json.gz").write_text("earlier")
     assert message in cli("profile", "--", *command, code=code).stderr
     assert [path.read_text() for path in cli.folder.glob("*trace*")] == ["earlier"]
+
+
+def test_a_servers_trace_is_ranked_and_tuned_with_its_model(cli):
+    Kineto().step(decoding(4)).replay(*model_pass(experts())).write(cli.folder / "trace.json")
+    (cli.folder / "config.json").write_text(json.dumps(MOE))
+    model = "trace.json", "--model", "config.json", "--stack", "builtin"
+    text = cli("queue", *model).stdout
+    assert text.index("category") < text.index("could give back at most") < text.index("priority")
+    assert "(a) The cost assumes that tokens pick their experts uniformly" in text
+    rows = json.loads(cli("queue", *model, "--tp", "2", "--json").stdout)["rows"]
+    assert rows[0]["target"]["N"] == 128
+    assert "moe,4,256,512,bf16" in cli("shapes", *model).stdout
+    assert "needs --model" in cli("queue", "trace.json", "--tp", "2", code=2).stderr
+
+    cli.tune(*model, "--trials", "1", "--min-share", "20%")
+    target, attention = cli.load().targets.values()
+    assert attention.family == "attention"
+    assert (target.name, target.profiled_us) == ("moe 4x256x512 2/8 bf16", 200)

@@ -12,6 +12,8 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.profiles import costs
 from rocmtune.core.profiles.trace import TracedOp
 
+FP8 = "c10::Float8_e4m3fnuz"
+
 
 def capture(m):
     trace = Kineto()
@@ -63,7 +65,7 @@ def test_captures_that_look_alike_are_told_apart_by_batch_size_or_not_used(tmp_p
 
     index = [{"file": f"{m}.json", "batch_size": m} for m in (16, 32)]
     (tmp_path / "capture_traces/execution_details.json").write_text(json.dumps(index))
-    trace.event("user_annotation", "execute_27_context_0")
+    trace = Kineto().step("execute_context_0(0)_generation_27(27)").replay(*REPLAY)
     assert "32x512x64 bf16" in calls_by_shape(queue(trace.write(tmp_path / "trace.json")))
 
 
@@ -249,6 +251,37 @@ def described(name, dims, types=None, strides=(), **values):
         ),
         (described("aiter::rmsnorm", [[4, 8], [4, 8], [8]]), 32, 2 * 64),
         (described("_C::fused_add_rms_norm", [[4, 8], [4, 8], [8]]), 32, 4 * 64),
+        (described("aiter::gemm_a16w16_asm", [[3, 4], [5, 4], [3, 5]]), 120, 2 * (12 + 20 + 15)),
+        (described("_rocm_C::wvSplitK", [[5, 4], [3, 4], [5]]), 135, 2 * (12 + 20 + 15 + 5)),
+        (
+            described(
+                "aiter::gemm_a8w8_blockscale_ck", [[3, 4], [5, 4], [3, 1]], [FP8, FP8, "float"]
+            ),
+            120,
+            12 + 20 + 30,
+        ),
+        (described("_C::cutlass_scaled_mm", [[3, 5], [3, 4], [4, 5]], [BF16, FP8, FP8]), 120, 62),
+        (described("aiter::gemm_a4w4_asm", [[3, 2], [5, 2]], ["unsigned char"] * 2), 120, 16 + 30),
+        (described("sgl_kernel::gemma_rmsnorm", [[4, 8], [4, 8], [8]]), 32, 2 * 64),
+        (
+            described("_C::rotary_embedding", [[4], [4, 16], [4, 8], [], [999, 8]]),
+            96,
+            2 * 2 * 96,
+        ),
+        (
+            described(
+                "_C_cache_ops::reshape_and_cache_flash",
+                [[4, 2, 8], [4, 2, 8], [99, 16, 2, 8], [99, 16, 2, 8], [4]],
+                [BF16, BF16, FP8, FP8, "long int"],
+            ),
+            128,
+            (2 + 1) * 128,
+        ),
+        (
+            described("triton_poi_fused_embedding_0", [[4], [999, 8], [4, 8]], ["int", BF16, BF16]),
+            36,
+            16 + 64 + 64,
+        ),
         (described("aten::mul", [[4, 1], [1, 8]], [BF16, "float"]), 8, 8 + 32 + 128),
         (described("aten::copy_", [[4, 8], [4, 8]], strides=[[8, 1], [0, 1]]), 32, 64 + 16),
     ],

@@ -5,6 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from support.server_steps import MOE, decoding, experts, model_pass
 from support.servers import model_folder, server_session
 from support.simulated_server import NODE
 from support.traces import Kineto
@@ -32,19 +33,15 @@ def trace_of(kernel_us, *, has_shapes):
     return json.dumps({"traceEvents": events})
 
 
-@pytest.mark.parametrize(
-    ("flags", "graph_modes"), [("", [None, "NONE"]), ("--enforce-eager", [None])]
-)
-def test_a_server_that_records_no_captures_is_profiled_without_graphs(tmp_path, flags, graph_modes):
-    tables = {"server": {"command": f"vllm serve {model_folder()} {flags}"}}
+def profiled(tmp_path, command, write_trace):
+    """Runs the phase, and returns each launch's settings with the session and the phase."""
+    tables = {"server": {"command": command}}
     writer, launched = server_session(tmp_path / "s", tables, NODE), []
     writer.save(phase := Phase(name="profile"))
 
     def launch(settings, log, work):
-        launched.append(settings.get(GRAPH_MODE))
-        has_graphs = not (flags or GRAPH_MODE in settings)
-        trace = trace_of(100 if has_graphs or flags else 10, has_shapes=not has_graphs)
-        Path(writer.session.folder, "profile/raw/rank0.pt.trace.json").write_text(trace)
+        launched.append(settings)
+        write_trace(settings, Path(writer.session.folder, "profile/raw/rank0.pt.trace.json"))
         log.parent.mkdir(exist_ok=True)
         log.touch()
         yield
@@ -64,10 +61,41 @@ def test_a_server_that_records_no_captures_is_profiled_without_graphs(tmp_path, 
         say=lambda text: None,
     )
     list(profile_phase.profile(site))
-    assert launched == graph_modes
-    assert [row.spec["N"] for row in writer.session.profile.rows] == [32]
+    return launched, writer.session, phase
+
+
+@pytest.mark.parametrize(
+    ("flags", "graph_modes"), [("", [None, "NONE"]), ("--enforce-eager", [None])]
+)
+def test_a_server_that_records_no_captures_is_profiled_without_graphs(tmp_path, flags, graph_modes):
+    def write_trace(settings, path):
+        has_graphs = not (flags or GRAPH_MODE in settings)
+        path.write_text(trace_of(100 if has_graphs or flags else 10, has_shapes=not has_graphs))
+
+    launched, session, phase = profiled(
+        tmp_path, f"vllm serve {model_folder()} {flags}", write_trace
+    )
+    assert [settings.get(GRAPH_MODE) for settings in launched] == graph_modes
+    assert [row.spec["N"] for row in session.profile.rows] == [32]
     # The GPU is as busy as it was with graphs, which is how the server is deployed.
     assert phase.facts["busy_share"] == pytest.approx(1)
+
+
+def test_the_servers_model_gives_the_shapes_so_that_one_launch_is_enough(tmp_path):
+    trace = Kineto().step(decoding(8)).replay(*model_pass(experts()))
+    command = f"vllm serve {model_folder(**MOE)} -tp 2 --kv-cache-dtype fp8"
+    [settings], session, _ = profiled(tmp_path, command, lambda _, path: trace.write(path))
+    assert json.loads(settings["--profiler-config"])["detailed_trace_annotation"]
+    rows = {row.layer: row for row in session.profile.rows}
+    assert rows["mlp.experts"].spec == {
+        "M": 8,
+        "N": 128,
+        "K": 512,
+        "E": 8,
+        "topk": 2,
+        "dtype": "bf16",
+    }
+    assert rows["self_attn"].shape.endswith("fp8")
 
 
 def test_the_first_ranks_trace_is_put_where_the_queue_finds_its_captures(tmp_path):
