@@ -119,21 +119,20 @@ def main(servers: int, first_seed: int) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "config.json").write_text(json.dumps(MODEL))
         default: TomlTables = {"server": {"command": f"vllm serve {scratch} -tp 8"}}
-        spaces = {"default space": default, "the usual four": default | {"space": USUAL_FOUR}}
-        for others_gain in (False, True):
-            print("Other settings can gain too" if others_gain else "Other settings only do harm")
-            for name, tables in spaces.items():
-                runs = [
-                    speeds_found(
-                        Path(tempfile.mkdtemp(dir=scratch)), tables, MadeUpServer(seed, others_gain)
-                    )
-                    for seed in range(first_seed, first_seed + servers)
-                ]
-                means = map(statistics.geometric_mean, zip(*runs, strict=True))
-                print(
-                    f"  {name}:",
-                    *(f"{n} trials {m:.3f}x;" for n, m in zip(BUDGETS, means, strict=True)),
-                )
+        cases = [
+            ("the usual four settings alone", default | {"space": USUAL_FOUR}, False),
+            ("the default space, where the others only do harm", default, False),
+            ("the default space, where the others can gain too", default, True),
+        ]
+        for name, tables, others_gain in cases:
+            made_up = (
+                MadeUpServer(s, others_gain) for s in range(first_seed, first_seed + servers)
+            )
+            runs = [speeds_found(Path(tempfile.mkdtemp(dir=scratch)), tables, s) for s in made_up]
+            means = map(statistics.geometric_mean, zip(*runs, strict=True))
+            print(
+                f"{name}:", *(f"{n} trials {m:.3f}x;" for n, m in zip(BUDGETS, means, strict=True))
+            )
 
 
 if __name__ == "__main__":

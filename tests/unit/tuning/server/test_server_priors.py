@@ -2,12 +2,13 @@
 
 import pytest
 from support.servers import model_folder
-from support.simulated_server import carry_on, simulate
+from support.simulated_server import LAUNCH_S, carry_on, simulate
 
 from rocmtune.core.client.commands import Control, Edit
 from rocmtune.core.engine import controls
 from rocmtune.core.serving import space
 from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.session import ranking
 
 
 def searched(folder, speed, flags="-tp 8", **settings):
@@ -79,3 +80,11 @@ def test_a_rule_can_name_a_label_and_closing_a_huge_space_ends_the_search(tmp_pa
     writer.session.run.settings = writer.session.settings.overridden({"trials": 5})
     carry_on(writer)
     assert len(writer.session.trials) == 1
+
+
+def test_fourteen_launches_of_the_whole_catalogue_prove_more_than_aiter_and_a_back_end(tmp_path):
+    for seed in range(3):
+        session = simulate(tmp_path / str(seed), seed=seed, time_s=14 * LAUNCH_S + 1).session
+        standing = ranking.leaderboard_of(session, session.server_target)
+        by_role = ServerCommand(session.server_target.server).by_role(standing.best.params)
+        assert standing.outcome == "faster" and by_role["tp"] < 8 and by_role["aiter"] == 1
