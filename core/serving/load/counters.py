@@ -1,6 +1,7 @@
-"""Finds how much of a load came from the prefix cache, and how many draft tokens were accepted.
+"""Reads what a server says of a load: its cache's hits, its drafts, its queue and its steps.
 
-llama.cpp and SGLang say so in each reply. vLLM counts both only in its Prometheus metrics.
+llama.cpp and SGLang tell of the first two in each reply. The rest comes from Prometheus counters,
+which are read before and after the load, so that reading them cannot slow it.
 """
 
 import asyncio
@@ -15,46 +16,97 @@ from rocmtune.core.serving.load.replies import Reply
 from rocmtune.core.session.records import Metrics
 
 _TIME_OUT = aiohttp.ClientTimeout(total=10)
-# Each rate is the growth of one counter over that of another.
+# Each pair is a counter, and the one whose growth divides its own.
 _HIT_RATES = (
     ("vllm:prefix_cache_hits_total", "vllm:prefix_cache_queries_total"),
     ("sglang:cached_tokens_total", "sglang:prompt_tokens_total"),
 )
-_ACCEPTED, _DRAFTED = (
+_ACCEPTANCE = (
     "vllm:spec_decode_num_accepted_tokens_total",
     "vllm:spec_decode_num_draft_tokens_total",
 )
+_QUEUE_TIMES = ("vllm:request_queue_time_seconds", "sglang:queue_time_seconds")
+_PREEMPTIONS = ("vllm:num_preemptions_total", "sglang:num_retracted_requests_total")
+_STEP_SIZES, _STEPS = "vllm:iteration_tokens_total_bucket", "vllm:iteration_tokens_total_count"
+_STEP_KINDS = "sglang:cuda_graph_passes_total"
 
-Counters = Mapping[str, float]
+Counters = Mapping[tuple[str, str], float]
+"""Counters are keyed by their name, and by their bucket or mode if they have one."""
 
 
 async def read(http: aiohttp.ClientSession, url: str) -> Counters:
-    """Returns the server's metrics, summed over their labels, or nothing if it serves none."""
-    found: defaultdict[str, float] = defaultdict(float)
+    """Returns the server's counters, summed over its engines, or nothing if it serves none."""
+    found: defaultdict[tuple[str, str], float] = defaultdict(float)
     try:
         async with http.get(f"{url}/metrics", allow_redirects=False, timeout=_TIME_OUT) as response:
             text = await response.text(errors="replace")
         for family in text_string_to_metric_families(text):
             for sample in family.samples:
-                found[sample.name] += sample.value
+                part = sample.labels.get("le") or sample.labels.get("mode", "")
+                found[sample.name, part] += sample.value
     except (aiohttp.ClientError, OSError, asyncio.TimeoutError, ValueError, IndexError):
         return {}
     return found
 
 
-def rates_of(served: Sequence[Reply], before: Counters, after: Counters) -> Metrics:
-    """Returns the rates that the server has told of. What its replies say comes first."""
-    grown = {name: value - before.get(name, 0.0) for name, value in after.items() if before}
-    found: Metrics = {}
+class Growth:
+    """A growth is how much a server's counters have risen during a load."""
+
+    def __init__(self, before: Counters, after: Counters) -> None:
+        self._parts: defaultdict[str, dict[str, float]] = defaultdict(dict)
+        for (name, part), value in after.items() if before else ():
+            self._parts[name][part] = value - before.get((name, part), 0.0)
+
+    def parts_of(self, name: str) -> dict[str, float]:
+        return self._parts.get(name, {})
+
+    def of(self, name: str) -> float | None:
+        return sum(parts.values()) if (parts := self.parts_of(name)) else None
+
+    def ratio(self, name: str, divisor: str) -> float | None:
+        return (self.of(name) or 0.0) / whole if (whole := self.of(divisor)) else None
+
+
+def metrics_of(served: Sequence[Reply], growth: Growth, graph_tokens: int | None) -> Metrics:
+    """Returns what the server has told of. `graph_tokens` is the size of its largest graph."""
+    queue_s = _first(*(growth.ratio(f"{name}_sum", f"{name}_count") for name in _QUEUE_TIMES))
+    found = {
+        "prefix_hit_rate": _hit_rate(served, growth),
+        "draft_acceptance_rate": _acceptance_rate(served, growth),
+        "queue_mean_ms": queue_s and 1000 * queue_s,
+        "preemptions": _first(*map(growth.of, _PREEMPTIONS)),
+        "outside_graphs_share": _share_outside_graphs(growth, graph_tokens),
+    }
+    # A counter that has fallen belongs to a server that was restarted.
+    return {n: value for n, value in found.items() if value is not None and 0 <= value < math.inf}
+
+
+def _first(*values: float | None) -> float | None:
+    return next((value for value in values if value is not None), None)
+
+
+def _hit_rate(served: Sequence[Reply], growth: Growth) -> float | None:
     if any(reply.cached_tokens is not None for reply in served):
         cached = sum(reply.cached_tokens or 0 for reply in served)
-        found["prefix_hit_rate"] = cached / max(1, sum(r.input_tokens or 0 for r in served))
-    else:
-        for hits, queries in _HIT_RATES:
-            if queries in grown:
-                found["prefix_hit_rate"] = grown.get(hits, 0.0) / max(1, grown[queries])
+        return cached / max(1, sum(reply.input_tokens or 0 for reply in served))
+    # A cache that is turned off is never asked.
+    known = (pair for pair in _HIT_RATES if growth.of(pair[1]) is not None)
+    return next((growth.ratio(*pair) or 0.0 for pair in known), None)
+
+
+def _acceptance_rate(served: Sequence[Reply], growth: Growth) -> float | None:
     if drafted := sum(reply.drafted_tokens for reply in served):
-        found["draft_acceptance_rate"] = sum(reply.accepted_tokens for reply in served) / drafted
-    elif grown.get(_DRAFTED):
-        found["draft_acceptance_rate"] = grown.get(_ACCEPTED, 0.0) / grown[_DRAFTED]
-    return {name: rate for name, rate in found.items() if math.isfinite(rate) and 0 <= rate <= 1}
+        return sum(reply.accepted_tokens for reply in served) / drafted
+    return growth.ratio(*_ACCEPTANCE)
+
+
+def _share_outside_graphs(growth: Growth, graph_tokens: int | None) -> float | None:
+    """Returns the share of steps that ran without a graph, or a lower bound on it."""
+    if steps := growth.of(_STEP_KINDS):
+        kinds = growth.parts_of(_STEP_KINDS)
+        return sum(count for kind, count in kinds.items() if kind.endswith("_none")) / steps
+    if graph_tokens is None or not (steps := growth.of(_STEPS)):
+        return None
+    buckets = growth.parts_of(_STEP_SIZES)
+    within = (count for edge, count in buckets.items() if float(edge) >= graph_tokens)
+    return 1 - min(within, default=steps) / steps if graph_tokens else 1.0

@@ -23,6 +23,8 @@ class Endpoint:
     version: str | None = None
     capacities: Mapping[str, int] = field(default_factory=dict)
     """These are the limits that the server reports, by role."""
+    graph_tokens: int | None = None
+    """A step of more tokens than this runs without a graph."""
     api_key: str | None = field(default=None, repr=False)
     takes_a_cache_salt: bool = False
     """If true, real text is sent word for word, and a `cache_salt` keeps the cache cold."""

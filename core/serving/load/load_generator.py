@@ -124,7 +124,8 @@ def _measure_once(job: LoadJob, plan: LoadPlan, progress: Progress) -> LoadRepor
     served = metrics.served(taken)
     found = metrics.summarise(served, job.gpus, job.run.limits_ms)
     found["prefix_hit_rate_intended"] = plan.prefix_hit_rate
-    found |= counters.rates_of(served, before, asyncio.run(_read_counters(job)) if before else {})
+    growth = counters.Growth(before, asyncio.run(_read_counters(job)) if before else {})
+    found |= counters.metrics_of(served, growth, job.endpoint.graph_tokens)
     if job.run.traffic.file:
         found["requests_left_out"] = plan.left_out
         found["requests_refused"] = len(taken) - len(served)

@@ -7,7 +7,7 @@ from rocmtune.core.session.traffic import Traffic
 
 _LENGTH_TOLERANCE = 0.1
 _HIT_RATE_WORTH_SHOWING = 0.05
-_SHORTFALL_WORTH_A_WARNING = 0.1
+_LEAST_SHORTFALL = 0.1
 
 
 def rates_text(metrics: Metrics) -> list[str]:
@@ -58,11 +58,17 @@ def _of_the_context(traffic: Traffic, found: Metrics) -> str | None:
     return f"some requests are longer than the server's context: {', and '.join(parts)}"
 
 
-def _of_the_cache(found: Metrics) -> str | None:
+def cache_falls_short(found: Metrics) -> bool:
+    """Returns whether the prefix cache has served far less than it could have."""
     seen, intended = found.get("prefix_hit_rate"), found.get("prefix_hit_rate_intended", 0.0)
     # The intended rate of real text is an estimate, and requests that start together share less.
-    if seen is None or intended - seen < max(_SHORTFALL_WORTH_A_WARNING, intended / 3):
+    return seen is not None and intended - seen >= max(_LEAST_SHORTFALL, intended / 3)
+
+
+def _of_the_cache(found: Metrics) -> str | None:
+    if not cache_falls_short(found):
         return None
+    seen, intended = found["prefix_hit_rate"], found["prefix_hit_rate_intended"]
     return (
         f"{percent_text(intended)} of the prompts could come from the prefix cache, and the server "
         f"found {percent_text(seen)} there; its cache may be off, or too small for this load"

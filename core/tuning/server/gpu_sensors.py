@@ -11,6 +11,7 @@ from rocmtune.core.session.state import Session
 _GIB = 1 << 30
 _MEMORY_SLACK_BYTES = _GIB // 2
 _STALE_AFTER_S = 10
+_FEWEST_READINGS_OF_A_GPU = 3
 # A server may open every GPU that it sees, which takes far less than a share of the model does.
 _SHARE_OF_A_GPU_IN_USE = 0.25
 _SHARE_OF_AN_OCCUPIED_GPU = 0.1
@@ -49,6 +50,13 @@ class GpuSensors:
         if not by_device or len(by_device) < len(self._indices):
             return None
         return sum(map(statistics.fmean, by_device.values()))
+
+    def busy_share(self, window: tuple[float, float]) -> float | None:
+        """Returns the GPUs' mean utilisation, or None if too few readings fell in the window."""
+        read = [each.metrics.get("utilisation_percent") for each in self._within(window)]
+        known = [percent for percent in read if percent is not None]
+        is_enough = len(known) >= _FEWEST_READINGS_OF_A_GPU * max(1, len(self._indices))
+        return statistics.fmean(known) / 100 if is_enough else None
 
     def disturbance(self, window: tuple[float, float]) -> str | None:
         return next((each.disturbance for each in self._within(window) if each.disturbance), None)

@@ -16,7 +16,7 @@ from rocmtune.core import secrets
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.hardware.host import visible_devices
 from rocmtune.core.io.display import duration_text
-from rocmtune.core.serving import diagnosis, drop_in, logs, private_home
+from rocmtune.core.serving import diagnosis, drop_in, log_signs, logs, private_home
 from rocmtune.core.serving.accuracy.jobs import ScoreJob
 from rocmtune.core.serving.accuracy.scorer import Scorer
 from rocmtune.core.serving.command import LOOPBACK, Invocation, ServerCommand
@@ -128,7 +128,9 @@ class Server:
                 f"the server listens on {address}, where other machines could reach it and disturb "
                 "it; make its command take {host}"
             )
-        self._endpoint, self._log_start = cast(Endpoint, found), logs.size_of(self._log)
+        graph_tokens = log_signs.graph_tokens(self._log)
+        self._endpoint = replace(cast(Endpoint, found), graph_tokens=graph_tokens)
+        self._log_start = logs.size_of(self._log)
         capacities = self._endpoint.capacities
         if self._is_the_baseline:
             drop_in.check_the_load_fits(self._run, capacities.get("context"))
@@ -227,7 +229,9 @@ class Server:
             if not disturbance or not retakes_left:
                 break
             warn(disturbance)
-        metrics = dict(report.metrics)
+        metrics = report.metrics | log_signs.untuned_kernels(self._log)
+        if (busy_share := self.sensors.busy_share(report.window)) is not None:
+            metrics["gpu_busy_share"] = busy_share
         if power_w := self.sensors.power_w(report.window):
             metrics |= {"power_w": power_w, "tokens_per_joule": metrics["output_tok_s"] / power_w}
         if self._run.objective not in metrics:

@@ -1,0 +1,127 @@
+"""Reads from a load's figures what holds a server back, as an expert would read its dashboard.
+
+A finding is no verdict. It tells the operator where to look, and orders the search's first trials.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from rocmtune.core.io.display import percent_text
+from rocmtune.core.serving.knobs.knob import Limit
+from rocmtune.core.serving.load.load_warnings import cache_falls_short
+from rocmtune.core.session.records import Metrics
+from rocmtune.core.session.traffic import Traffic
+
+_PREEMPTED_SHARE_FROM = 0.02
+_QUEUED_SHARE_FROM, _QUEUED_SHARE_OF_NO_ACCOUNT = 0.1, 0.02
+_IDLE_BELOW, _ALWAYS_BUSY_FROM = 0.8, 0.97
+_SHARE_OUTSIDE_GRAPHS_FROM = 0.05
+_FIRST_TOKEN_SHARE_FROM = 0.4
+# Above the upper bound, the server has merely sent its tokens in bursts.
+_STALLED_SHARES = (0.35, 0.9)
+_WEIGHT_OF_A_FINDING, _WEIGHT_OF_A_LIMIT_RULED_OUT = 3.0, 0.2
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A finding is one thing that holds a server back, in words that can follow "because"."""
+
+    limits: tuple[Limit, ...]
+    text: str
+
+
+@dataclass(frozen=True)
+class Bottlenecks:
+    """A server's bottlenecks are what was found to hold it back, and what was seen not to."""
+
+    findings: Sequence[Finding] = ()
+    ruled_out: frozenset[Limit] = frozenset()
+
+    def weight_of(self, addressed: Sequence[Limit]) -> tuple[float, Finding | None]:
+        """Returns the factor on a knob's expected gain, and the finding that raises it, if any."""
+        for finding in self.findings:
+            if not set(addressed).isdisjoint(finding.limits):
+                return _WEIGHT_OF_A_FINDING, finding
+        is_idle = bool(addressed) and self.ruled_out.issuperset(addressed)
+        return _WEIGHT_OF_A_LIMIT_RULED_OUT if is_idle else 1.0, None
+
+
+def bottlenecks_of(traffic: Traffic, metrics: Metrics) -> Bottlenecks:
+    """Returns the bottlenecks that one load's figures show, with the easiest to remove first."""
+    if not metrics.get("e2e_mean_ms") or "ttft_mean_ms" not in metrics:
+        return Bottlenecks()
+    readers: Sequence[Callable[[Traffic, Metrics], Iterator[Finding]]] = (
+        *(_of_the_cache, _of_the_queue, _of_the_host, _of_prompts, _of_untuned_kernels),
+    )
+    findings = [finding for reader in readers for finding in reader(traffic, metrics)]
+    found = {limit for finding in findings for limit in finding.limits}
+    return Bottlenecks(findings, frozenset(_ruled_out(metrics)) - found)
+
+
+def _queued_share(metrics: Metrics) -> float | None:
+    queue_ms = metrics.get("queue_mean_ms")
+    return None if queue_ms is None else queue_ms / metrics["e2e_mean_ms"]
+
+
+def _of_the_cache(traffic: Traffic, metrics: Metrics) -> Iterator[Finding]:
+    preemptions, requests = metrics.get("preemptions", 0), metrics.get("requests", 0)
+    if preemptions and preemptions >= _PREEMPTED_SHARE_FROM * requests:
+        counts = f"{preemptions:.0f} preemptions in {requests:.0f} requests"
+        yield Finding(("cache",), f"the KV cache runs out, with {counts}")
+    if cache_falls_short(metrics):
+        seen, intended = metrics["prefix_hit_rate"], metrics["prefix_hit_rate_intended"]
+        shares = f"{percent_text(seen)} of the prompts, where it could serve {percent_text(intended)}"
+        yield Finding(("cache",), f"the prefix cache serves {shares}")
+
+
+def _of_the_queue(traffic: Traffic, metrics: Metrics) -> Iterator[Finding]:
+    if (share := _queued_share(metrics) or 0.0) >= _QUEUED_SHARE_FROM:
+        text = f"requests wait in the queue for {percent_text(share)} of their time"
+        yield Finding(("queue",), text)
+
+
+def _of_the_host(traffic: Traffic, metrics: Metrics) -> Iterator[Finding]:
+    busy, outside = metrics.get("gpu_busy_share"), metrics.get("outside_graphs_share", 0.0)
+    signs = []
+    # Between arrivals, or while users think, a GPU is idle for want of work.
+    has_work = not (traffic.is_open_loop or traffic.think_time_s)
+    if busy is not None and busy < _IDLE_BELOW and has_work:
+        signs.append(f"the GPUs are idle for {percent_text(1 - busy)} of the time")
+    if outside >= _SHARE_OUTSIDE_GRAPHS_FROM and (busy or 0.0) < _ALWAYS_BUSY_FROM:
+        signs.append(f"{percent_text(outside)} of the steps run outside graphs")
+    if signs:
+        yield Finding(("host",), " and ".join(signs))
+
+
+def _of_prompts(traffic: Traffic, metrics: Metrics) -> Iterator[Finding]:
+    queued = _queued_share(metrics)
+    before_a_token = metrics["ttft_mean_ms"] / metrics["e2e_mean_ms"] - (queued or 0.0)
+    share = percent_text(before_a_token)
+    if before_a_token >= _FIRST_TOKEN_SHARE_FROM and queued is None:
+        yield Finding(("queue", "prefill"), f"{share} of a request's time is before its first token")
+    elif before_a_token >= _FIRST_TOKEN_SHARE_FROM:
+        yield Finding(("prefill",), f"reading its prompt takes {share} of a request's time")
+    elif mean_ms := metrics.get("itl_mean_ms"):
+        # The usual gap is a step that only decodes, so the rest is lost to steps with prompts.
+        stalled = 1 - metrics.get("itl_p50_ms", mean_ms) / mean_ms
+        if _STALLED_SHARES[0] <= stalled <= _STALLED_SHARES[1]:
+            text = f"replies are held up for {percent_text(stalled)} of their time by long steps"
+            yield Finding(("prefill",), text)
+
+
+def _of_untuned_kernels(traffic: Traffic, metrics: Metrics) -> Iterator[Finding]:
+    if metrics.get("untuned_moe_log_lines"):
+        yield Finding(("experts",), "the log says that the MoE kernel has no tuned table")
+    if metrics.get("untuned_gemm_log_lines"):
+        yield Finding(("gemm",), "the log says that some GEMMs have no tuned entry")
+
+
+def _ruled_out(metrics: Metrics) -> Iterator[Limit]:
+    queued = _queued_share(metrics)
+    if queued is not None and queued < _QUEUED_SHARE_OF_NO_ACCOUNT:
+        yield "queue"
+        # A cache that is too small also shows as a queue.
+        if metrics.get("preemptions") == 0:
+            yield "cache"
+    if metrics.get("gpu_busy_share", 0.0) >= _ALWAYS_BUSY_FROM:
+        yield "host"
