@@ -11,8 +11,9 @@ import click
 
 from rocmtune.cli import options
 from rocmtune.cli.running import say, warn
-from rocmtune.core.io.display import as_table, number_text, printable
+from rocmtune.core.io.display import as_table, duration_text, number_text, printable
 from rocmtune.core.serving import run_file
+from rocmtune.core.serving.knobs.bottlenecks import bottlenecks_of
 from rocmtune.core.serving.load.load_warnings import rates_text
 from rocmtune.core.serving.traffic import load_table
 from rocmtune.core.session.outputs import CSV, check_output, save
@@ -72,23 +73,26 @@ def bench(output: Path | None, as_json: bool, **values: Any) -> None:
 
 @contextlib.contextmanager
 def _progress_of(traffic: Traffic) -> Iterator[Callable[[float, int, int], None]]:
-    """Gives a bar for each load on a terminal, and elsewhere a line as each one begins."""
+    """Gives a line as each load begins, and on a terminal a bar as well."""
     from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress, TaskID
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TimeElapsedColumn
 
-    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     is_a_terminal = sys.stderr.isatty()
     # No thread of its own draws it, since the load generator forks.
     bars = Progress(
-        *columns, console=Console(stderr=True), auto_refresh=False, disable=not is_a_terminal
+        *columns,
+        console=Console(stderr=True, highlight=False),
+        auto_refresh=False,
+        disable=not is_a_terminal,
     )
     tasks: dict[float, TaskID] = {}
 
     def show(load: float, done: int, total: int) -> None:
         if load not in tasks:
             tasks[load] = bars.add_task(traffic.load_text(load), total=total)
-            if not is_a_terminal:
-                say(f"sending {total:,} request(s) at {traffic.load_text(load)}")
+            span = f", over about {duration_text(total / load)}" if traffic.is_open_loop else ""
+            bars.console.out(f"sending {total:,} request(s) at {traffic.load_text(load)}{span}")
         bars.update(tasks[load], completed=done, refresh=True)
 
     with bars if is_a_terminal else contextlib.nullcontext():
@@ -118,6 +122,8 @@ def _lines_of(found: "Bench") -> list[str]:
     facts = [f"{inputs:.0f} tokens in and {outputs:.0f} out on average", *rates_text(best.metrics)]
     at = run.traffic.load_text(best.load)
     lines = [*as_table(rows), f"At {at}: {', '.join(facts)}."]
+    if findings := bottlenecks_of(run.traffic, best.metrics).findings:
+        lines.append(f"What limits it there: {'; '.join(each.text for each in findings)}.")
     if run.limits_ms and best.meets_limits:
         lines.append(f"The most throughput with {run.limits_text} is at {at}.")
     elif run.limits_ms:

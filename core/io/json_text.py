@@ -115,7 +115,12 @@ def parse_json(text: str, label: object, first_line: int = 1) -> Any:
         raise InputError(f"{label}, line {line}: {error}") from None
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
-        raise InputError(f"{label}, line {line}: not valid JSON: {error.msg}") from None
+        raise InputError(f"{label}, line {line}: {_cause_of(error)}") from None
+
+
+def _cause_of(error: json.JSONDecodeError) -> str:
+    # Some of Python's messages end in the words that would lead to the position.
+    return f"not valid JSON: {error.msg.removesuffix(' at').removesuffix(' starting')}"
 
 
 def json_entries(text: str, label: object) -> Iterator[tuple[str, Any]]:
@@ -170,7 +175,7 @@ def _error_in(rest: str, error: Exception, label: object, line: int) -> InputErr
         if len(rest) > LONGEST_RECORD_BYTES and is_at_the_end:
             cause = f"a record is longer than the limit of {LONGEST_RECORD_BYTES >> 20} MiB"
         else:
-            line, cause = line + rest.count("\n", 0, at), f"not valid JSON: {error.msg}"
+            line, cause = line + rest.count("\n", 0, at), _cause_of(error)
     elif isinstance(error, RecursionError):
         cause = f"it is nested deeper than the limit of {DEEPEST_NESTING}"
     else:

@@ -75,6 +75,8 @@ class Bench:
                 report = self._report_at(load, progress)
             if report.rejection_reason:
                 reason = secrets.scrubbed(report.rejection_reason, _known_secrets())
+                if "HTTP 401" in reason:
+                    reason += f"; the server's key goes in ${API_KEY_VARIABLE}"
                 raise RocmtuneError(f"at {self.run.traffic.load_text(load)}, {reason}")
             self.warnings = load_warnings.warnings_of(self.run.traffic, report) | self.warnings
             self.results.append(LoadResult(load, report.metrics))

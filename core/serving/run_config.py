@@ -129,6 +129,8 @@ def describe(path: Path | None, given: TomlTables, imported: Deployment | None =
     space.check_table(source, command, notes)
     with source.at("load", "input_tokens"):
         drop_in.check_the_load_fits(run, drop_in.stated_context(command))
+    with source.at("load", "traffic"):
+        load_reader.check_the_context(drop_in.stated_context(command))
     gpus = _gpus(source, command, masks)
     overrides = _overrides(source)
     if gate:

@@ -8,6 +8,7 @@ from rocmtune.core.serving import argv, drop_in
 from rocmtune.core.serving.coherence import value_or_default
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.knobs import conditions
+from rocmtune.core.serving.knobs.bottlenecks import Bottlenecks
 from rocmtune.core.serving.knobs.conditions import plain
 from rocmtune.core.serving.knobs.context import SpaceContext
 from rocmtune.core.serving.knobs.derived import DERIVED
@@ -54,7 +55,14 @@ def suggestions_for(command: ServerCommand, context: SpaceContext) -> list[Sugge
             groups.append(reader.suggestions_of(knob))
     # Of one setting's numbers, the nearest to today's is the safest to try.
     found = (each for group in groups for each in sorted(group, key=lambda each: each.leap))
-    return sorted(found, key=lambda each: -each.gain)
+    weighed = (_in_the_light_of(context.bottlenecks, each) for each in found)
+    return sorted(weighed, key=lambda each: -each.gain)
+
+
+def _in_the_light_of(bottlenecks: Bottlenecks, suggestion: Suggestion) -> Suggestion:
+    weight, finding = bottlenecks.weight_of(suggestion.addresses)
+    why = f"in the baseline {finding.text}, and {suggestion.why}" if finding else suggestion.why
+    return replace(suggestion, gain=weight * suggestion.gain, why=why)
 
 
 class _Reader:

@@ -81,10 +81,23 @@ class CachingServer:
         counts = {
             "prefix_cache_hits": 900 + sum(each.cached for each in self.seen),
             "prefix_cache_queries": 1000 + sum(each.tokens for each in self.seen),
+            "num_preemptions": 5 + 2 * len(self.seen),
             "spec_decode_num_draft_tokens": 50 + 4 * len(self.seen),
             "spec_decode_num_accepted_tokens": 3 * len(self.seen),
         }
-        return "".join(
+        steps = {"512.0": 7, "1024.0": 9, "+Inf": 10}
+        histograms = [
+            "# TYPE vllm:iteration_tokens_total histogram",
+            *(
+                f'vllm:iteration_tokens_total_bucket{{le="{edge}"}} {count * len(self.seen)}'
+                for edge, count in steps.items()
+            ),
+            f"vllm:iteration_tokens_total_count {10 * len(self.seen)}",
+            "# TYPE vllm:request_queue_time_seconds histogram",
+            f"vllm:request_queue_time_seconds_sum {60 + len(self.seen) / 4}",
+            f"vllm:request_queue_time_seconds_count {1 + len(self.seen)}\n",
+        ]
+        return "\n".join(histograms) + "".join(
             f"# TYPE vllm:{name}_total counter\n"
             + "".join(f'vllm:{name}_total{{engine="{n}"}} {count / 2}\n' for n in (0, 1))
             for name, count in counts.items()

@@ -34,6 +34,7 @@ def read(reading: Reading, text: Text, scope: Scope) -> None:
         mark = getattr(error, "problem_mark", None)
         reading.move_to(text[min(mark.index if mark else 0, len(plain) - 1) :])
         cause = re.sub(r"""\s*['"].{4,}['"]""", "", getattr(error, "problem", None) or "")
+        cause = cause.removesuffix(", but found")
         raise reading.error(f"not valid YAML: {cause or 'it holds a control character'}") from None
     _Manifest(reading, text, scope, documents).read()
 

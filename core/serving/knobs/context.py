@@ -1,12 +1,13 @@
 """Gives the facts that a knob's conditions can ask for, of the machine, the model and the load."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.estimate.architecture import Architecture
 from rocmtune.core.inputs.model_config import ModelConfig
+from rocmtune.core.serving.knobs.bottlenecks import Bottlenecks
 from rocmtune.core.session.server_run import ModelTraits
 from rocmtune.core.session.settings import Value
 from rocmtune.core.session.traffic import Traffic
@@ -35,6 +36,8 @@ class SpaceContext:
     """The operator's own command divides each layer among this many GPUs."""
     traffic: Traffic
     traits: ModelTraits
+    bottlenecks: Bottlenecks = field(default_factory=Bottlenecks)
+    """These are the baseline's, once it has been measured."""
 
     @cached_property
     def facts(self) -> dict[str, Value | None]:

@@ -29,7 +29,7 @@ def warnings_of(traffic: Traffic, report: LoadReport) -> dict[str, str]:
         "bottleneck": report.warning,
         "lengths": _of_lengths(traffic, found["input_tokens_mean"]),
         "context": _of_the_context(traffic, found),
-        "cache": _of_the_cache(found),
+        "cache": _of_the_cache(traffic, found),
         "drafts": _of_drafts(traffic, found),
     }
     return {topic: text for topic, text in warnings.items() if text}
@@ -58,15 +58,16 @@ def _of_the_context(traffic: Traffic, found: Metrics) -> str | None:
     return f"some requests are longer than the server's context: {', and '.join(parts)}"
 
 
-def cache_falls_short(found: Metrics) -> bool:
+def cache_falls_short(traffic: Traffic, found: Metrics) -> bool:
     """Returns whether the prefix cache has served far less than it could have."""
     seen, intended = found.get("prefix_hit_rate"), found.get("prefix_hit_rate_intended", 0.0)
-    # The intended rate of real text is an estimate, and requests that start together share less.
-    return seen is not None and intended - seen >= max(_LEAST_SHORTFALL, intended / 3)
+    # Requests that start together share less, and the intended rate of real text is an estimate.
+    shortfall = max(_LEAST_SHORTFALL, intended / (2 if traffic.is_real_text else 3))
+    return seen is not None and intended - seen >= shortfall
 
 
-def _of_the_cache(found: Metrics) -> str | None:
-    if not cache_falls_short(found):
+def _of_the_cache(traffic: Traffic, found: Metrics) -> str | None:
+    if not cache_falls_short(traffic, found):
         return None
     seen, intended = found["prefix_hit_rate"], found["prefix_hit_rate_intended"]
     return (

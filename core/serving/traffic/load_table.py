@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import Field
 
@@ -16,12 +16,16 @@ from rocmtune.core.serving.argv import setting_value
 from rocmtune.core.serving.toml_tables import Listed, Table, toml_line
 from rocmtune.core.session.traffic import Traffic, TrafficFile
 
+if TYPE_CHECKING:
+    from rocmtune.core.serving.traffic.recording import Recording
+
 FLAGS = (
     *("isl", "osl", "prompts", "traffic", "prefix_tokens", "turns", "think_time"),
     *("concurrency", "rate", "speed"),
 )
 LOAD_KEYS = ("concurrency", "rate", "speed")
 _KEY_OF_FLAG = {"isl": "input_tokens", "osl": "output_tokens", "think_time": "think_time_s"}
+_IN_WORDS = {"input_tokens": "input_tokens (--isl)"}
 _MADE_UP_KEYS = ("input_tokens", "prefix_tokens", "prefixes", "turns")
 # Keys of different groups in one of these exclude each other.
 _RIVALS = (
@@ -68,6 +72,7 @@ class LoadReader:
     first: int | None = None
     """Only this many conversations of a traffic file are read."""
     notes: list[str] = field(default_factory=list)
+    _recording: "Recording | None" = None
 
     def traffic_of(self, load: LoadTable, *, seeks_a_limit: bool) -> Traffic:
         """Returns the traffic. With `seeks_a_limit` and no loads, launches find their own."""
@@ -98,7 +103,8 @@ class LoadReader:
         for groups in _RIVALS:
             used = [[key for key in group if key in load.model_fields_set] for group in groups]
             if len(named := [keys[0] for keys in used if keys]) > 1:
-                raise self.error_at("load", named[1], f"give {named[0]} or {named[1]}, not both")
+                first, second = (_IN_WORDS.get(key, key) for key in named[:2])
+                raise self.error_at("load", named[1], f"give {first} or {second}, not both")
         if "prefixes" in load.model_fields_set and not load.prefix_tokens:
             raise self.error_at("load", "prefixes", "prefixes needs their length, prefix_tokens")
 
@@ -111,8 +117,23 @@ class LoadReader:
 
         path = self._path_of(load.traffic or "")
         found = recording.read(path, load.output_tokens, self.first)
-        self.notes += filter(None, [found.unread])
+        self.notes += found.notes
+        self._recording = found
         return summary.summary_of(path, found)
+
+    def check_the_context(self, context_tokens: int | None) -> None:
+        """Notes how many of a file's requests exceed the context, or refuses it if all do."""
+        if self._recording is None:
+            return
+        from rocmtune.core.serving.traffic import recording
+
+        count = len(self._recording.turns)
+        with_room = recording.fitting(self._recording, context_tokens)
+        if left_out := count - len(with_room.turns):
+            self.notes.append(
+                f"{left_out:,} of the traffic's {count:,} requests ({left_out / count:.0%}) are "
+                f"longer than the server's context of {context_tokens:,} tokens, and are left out"
+            )
 
     def _prompts_of(self, load: LoadTable) -> dict[str, Any]:
         if load.prompts is None:

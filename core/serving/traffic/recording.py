@@ -4,6 +4,7 @@ import functools
 import hashlib
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -31,8 +32,8 @@ class Recording:
     """A recording holds the conversations of a traffic file, with times that start at 0."""
 
     conversations: Sequence[Conversation]
-    unread: str | None = None
-    """This says that the file goes on past the limits on reading, if it does."""
+    notes: Sequence[str] = ()
+    """These say what of the file is not among the conversations."""
 
     @functools.cached_property
     def turns(self) -> list[Turn]:
@@ -91,9 +92,11 @@ class Recording:
         return np.array(rows, dtype=np.float64)
 
 
-@functools.lru_cache(maxsize=1)
-def within(whole: Recording, context_tokens: int | None) -> Recording:
-    """Returns the recording without the requests that are known to exceed the context."""
+def fitting(whole: Recording, context_tokens: int | None) -> Recording:
+    """Returns the recording without the requests that are known to exceed the context.
+
+    Raises InputError if that leaves none.
+    """
     if context_tokens is None:
         return whole
 
@@ -107,7 +110,15 @@ def within(whole: Recording, context_tokens: int | None) -> Recording:
         return list((itertools.takewhile if is_a_chat else filter)(fits, turns))
 
     shortened = (kept(conversation.turns) for conversation in whole.conversations)
-    return Recording([Conversation(turns) for turns in shortened if turns], whole.unread)
+    if not (conversations := [Conversation(turns) for turns in shortened if turns]):
+        raise InputError(
+            f"each of the traffic's {len(whole.turns):,} requests is longer than the server's "
+            f"context of {context_tokens:,} tokens"
+        )
+    return Recording(conversations, whole.notes)
+
+
+fitting_once = functools.lru_cache(maxsize=1)(fitting)
 
 
 @functools.lru_cache(maxsize=1)
@@ -125,26 +136,37 @@ def read(path: Path, output_tokens: int, first: int | None = None) -> Recording:
     entries = EntryReader(path)
     found: list[Conversation] = []
     requests = blocks = 0
-    unread = None
-    for conversation in itertools.islice(_conversations_in(entries, output_tokens), first):
+    notes: list[str] = []
+    other_routes: Counter[str] = Counter()
+    listed = _conversations_in(entries, output_tokens, other_routes)
+    for conversation in itertools.islice(listed, first):
         is_full = entries.characters > MOST_CHARACTERS or blocks > _MOST_BLOCKS
         if found and (is_full or requests >= max(MOST_REQUESTS, first or 0)):
-            unread = f"{path.name} is read only as far as its first {requests:,} requests"
+            notes.append(f"{path.name} is read only as far as its first {requests:,} requests")
             break
         found.append(conversation)
         requests += len(conversation.turns)
         blocks += sum(len(turn.prompt.blocks.keys) for turn in conversation.turns)
     if not found:
-        raise InputError(f"{path}: it holds no requests")
-    return Recording(_from_zero(found, path), unread)
+        raise InputError(f"{path}: it holds no requests{' for text' if other_routes else ''}")
+    if other_routes:
+        routes = ", ".join(route for route, _ in other_routes.most_common(3))
+        notes.append(
+            f"{other_routes.total():,} request(s) of {path.name} write no text, and are left out: "
+            f"they went to {routes}"
+        )
+    return Recording(_from_zero(found, path), notes)
 
 
-def _conversations_in(entries: EntryReader, output_tokens: int) -> Iterator[Conversation]:
+def _conversations_in(
+    entries: EntryReader, output_tokens: int, other_routes: Counter[str]
+) -> Iterator[Conversation]:
     listed = iter(entries)
     opening = list(itertools.islice(listed, 1))
     if opening and isinstance(opening[0][1], dict) and "hash_ids" in opening[0][1]:
         opening += itertools.islice(listed, _RECORDS_THAT_TELL_THE_BLOCK_SIZE)
-    reader = records.RecordReader(output_tokens, records.block_size_of([v for _, v in opening]))
+    block_size = records.block_size_of([value for _, value in opening])
+    reader = records.RecordReader(output_tokens, block_size, other_routes)
     for place, entry in itertools.chain(opening, listed):
         yield from (each for each in reader.conversations_in(entry, place) if each.turns)
 

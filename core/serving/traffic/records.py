@@ -4,6 +4,7 @@ import json
 import math
 import re
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime, timezone
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from rocmtune.core.errors import InputError
 from rocmtune.core.io.json_text import is_json
 from rocmtune.core.serving.traffic import prompt_files
+from rocmtune.core.serving.traffic.messages import messages_of
 from rocmtune.core.serving.traffic.prompt_files import role_of
 from rocmtune.core.serving.traffic.prompts import (
     BYTES_PER_TOKEN,
@@ -19,7 +21,6 @@ from rocmtune.core.serving.traffic.prompts import (
     ChatPrompt,
     Conversation,
     MadeUpPrompt,
-    Message,
     TextPrompt,
     Turn,
 )
@@ -35,30 +36,30 @@ OUTPUT_KEYS = (
     "generated_tokens",
 )
 MOST_TOKENS = 10_000_000
-_LIMIT_KEYS = ("max_completion_tokens", "max_tokens", "max_new_tokens")
+_LIMIT_KEYS = ("max_completion_tokens", "max_tokens", "max_new_tokens", "max_output_tokens")
 _TIME_KEYS = (
     *("timestamp", "timestamp_ms", "timestamp_s", "arrival_time", "arrived_at", "time", "ts"),
     *("created", "created_at", "t"),
 )
 _ANSWER_KEYS = ("output", "response", "completion", "answer")
+_WRITTEN_KEYS = (
+    *("body", "choices", "output", "message", "content", "text", "reasoning", "reasoning_content"),
+    *("tool_calls", "function", "name", "arguments"),
+)
+_WRAPPING_KEYS = ("request", "body", "request_body", "payload")
 # A log's other fields stay behind. `stop` and `n` would change how many tokens a reply has.
 _OPTIONS = (
     *("tools", "tool_choice", "parallel_tool_calls", "response_format", "reasoning_effort"),
     *("temperature", "top_p", "top_k", "min_p", "seed", "chat_template_kwargs"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
 )
-_MESSAGE_FIELDS = ("name", "tool_calls", "tool_call_id", "reasoning_content", "reasoning")
-_ROLES = {
-    **dict.fromkeys(prompt_files.USER_ROLES, "user"),
-    **dict.fromkeys(prompt_files.ANSWERING_ROLES, "assistant"),
-    **{role: role for role in (*prompt_files.SYSTEM_ROLES, "tool")},
-    # ShareGPT's calls and their results have no ids, so they can only be sent as plain turns.
-    "function_call": "assistant",
-    **dict.fromkeys(("observation", "function_response", "function"), "user"),
-}
 _BLOCK_SIZES = (512, 256, 128, 64, 32, 16, 8, 4, 2, 1, 1024, 2048, 4096)
 _DATE = re.compile(r"(\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d)(?:[.,](\d+))? ?(Z|UTC|[+-]\d\d:?\d\d)?")
 _EPOCH_UNITS = ((1e17, 1e-9), (1e14, 1e-6), (1e11, 1e-3), (1e9, 1.0))
+
+_ROUTE_KEYS = ("url", "endpoint", "path", "route")
+_ROUTE = re.compile(r"/v\d+/([\w/.:-]+)")
+_ROUTES_THAT_GENERATE = ("completions", "responses", "messages")
 
 Record = Mapping[str, Any]
 
@@ -91,10 +92,14 @@ def block_size_of(sample: Sequence[Any]) -> int:
 class RecordReader:
     """A record reader holds what the records of one file have in common."""
 
-    def __init__(self, output_tokens: int, block_size: int) -> None:
-        """A request that tells nothing of its reply's length gets `output_tokens`."""
+    def __init__(self, output_tokens: int, block_size: int, other_routes: Counter[str]) -> None:
+        """A request that tells nothing of its reply's length gets `output_tokens`.
+
+        A log's requests that write no text, such as embeddings, are counted in `other_routes`.
+        """
         self._output_tokens, self._block_size = output_tokens, block_size
         self._requests = self._sessions = 0
+        self._other_routes = other_routes
 
     def conversations_in(self, entry: Any, place: str) -> Iterator[Conversation]:
         """Yields the record's conversations. Times are in seconds, from any origin."""
@@ -103,6 +108,9 @@ class RecordReader:
         elif role_of(entry):
             entry = {"messages": [entry]}
         record = _with_its_body(entry)
+        if route := _other_route_of(record):
+            self._other_routes[route] += 1
+            return
         if is_an_agent_session(record):
             self._sessions += 1
             scope = 0 if record.get("hash_id_scope") == "global" else self._sessions
@@ -110,8 +118,7 @@ class RecordReader:
             yield from self._of_session(record["requests"], 0.0, size, scope, place)
             return
         due_s = _time_in(entry, place)
-        if isinstance(record.get("prompt"), list) and any(map(role_of, record["prompt"])):
-            record = {**record, "messages": record["prompt"]}
+        record = _with_its_messages(record)
         key = next((k for k in prompt_files.CHAT_KEYS if isinstance(record.get(k), list)), None)
         if key:
             turns = list(self._of_chat(record, key, due_s, place))
@@ -164,14 +171,12 @@ class RecordReader:
 
     def _of_text(self, record: Record, due_s: float | None, place: str) -> Iterator[Turn]:
         if (text := prompt_files.prompt_in(dict(record), place)).strip():
-            answer = next((record[k] for k in _ANSWER_KEYS if isinstance(record.get(k), str)), "")
-            recorded = math.ceil(len(answer.encode(errors="replace")) / BYTES_PER_TOKEN)
             prompt = TextPrompt(text, _options_of(record))
-            yield Turn(prompt, self._length_of(record, recorded, place), due_s)
+            yield Turn(prompt, self._length_of(record, _answer_tokens(record), place), due_s)
 
     def _of_chat(self, record: Record, key: str, due_s: float | None, place: str) -> Iterator[Turn]:
         """Yields a turn for each answer of a transcript, or the one turn of a logged request."""
-        messages = _messages_of(record, key, place)
+        messages = messages_of(record, key, place)
         roles = [message["role"] for message in messages]
         if "user" not in roles:
             return
@@ -183,7 +188,7 @@ class RecordReader:
             if role in ("user", "tool") and roles[index + 1 : index + 2] in ([], ["assistant"])
         ] or [len(messages)]
         for count in asking if is_a_transcript else [len(messages)]:
-            recorded = chat.tokens_of(count) if count < len(messages) else None
+            recorded = chat.tokens_of(count) if count < len(messages) else _answer_tokens(record)
             length = self._length_of(record, recorded, place, is_last=count == asking[-1])
             yield Turn(ChatPrompt(chat, count), length, due_s)
             due_s = None
@@ -205,13 +210,49 @@ class RecordReader:
 
 def _with_its_body(record: Record) -> Record:
     """Returns a log's record with the fields of the request that it wraps."""
-    for key in ("request", "body", "request_body", "payload"):
+    for key in _WRAPPING_KEYS:
         inner = record.get(key)
         if isinstance(inner, str) and inner.startswith("{") and is_json(inner):
             inner = json.loads(inner)
         if isinstance(inner, dict):
             return {**record, **_with_its_body(inner)}
     return record
+
+
+def _other_route_of(record: Record) -> str | None:
+    """Returns a logged request's route, if that is one which writes no text."""
+    named = (_ROUTE.search(value) for k in _ROUTE_KEYS if isinstance(value := record.get(k), str))
+    route = next(filter(None, named), None)
+    is_a_request = any(key in record for key in _WRAPPING_KEYS) or "method" in record
+    is_another = route and is_a_request and not route[1].rstrip("/").endswith(_ROUTES_THAT_GENERATE)
+    return route[0][:40] if route and is_another else None
+
+
+def _with_its_messages(record: Record) -> Record:
+    """Returns a record whose chat is under `messages`, also if it is of OpenAI's Responses API."""
+    for key in ("prompt", "input"):
+        if isinstance(record.get(key), list) and any(map(role_of, record[key])):
+            record = {**record, "messages": record[key]}
+    if isinstance(record.get("instructions"), str):
+        asked = [{"role": "user", "content": record.get("input")}]
+        chat = {"messages": asked} if isinstance(record.get("input"), str) else {}
+        return {**chat, **record, "system": record["instructions"]}
+    return record
+
+
+def _answer_tokens(record: Record) -> int:
+    """Returns the estimated length of the answer that is recorded beside a request, or 0."""
+    sizes = (_written_bytes(record.get(key)) for key in (*_ANSWER_KEYS, "choices"))
+    return math.ceil(next(filter(None, sizes), 0) / BYTES_PER_TOKEN)
+
+
+def _written_bytes(answer: Any) -> int:
+    """Returns how much the model wrote in a response, leaving out its ids and other envelopes."""
+    if isinstance(answer, str):
+        return len(answer.encode(errors="replace"))
+    if isinstance(answer, dict):
+        answer = [answer[key] for key in _WRITTEN_KEYS if key in answer]
+    return sum(map(_written_bytes, answer)) if isinstance(answer, list) else 0
 
 
 def _has_text(record: Record) -> bool:
@@ -226,72 +267,20 @@ def _options_of(record: Record) -> dict[str, Any]:
         # Data sets keep them as text, and without the wrapper that a request needs.
         options["tools"] = tools = json.loads(tools)
     if isinstance(tools, list) and tools:
-        options["tools"] = [
-            {"type": "function", "function": t} if isinstance(t, dict) and "type" not in t else t
-            for t in tools
-        ]
+        options["tools"] = [*map(_wrapped_tool, tools)]
     elif tools is not None:
         del options["tools"]
     return options
 
 
-def _messages_of(record: Record, key: str, place: str) -> list[Message]:
-    """Returns a chat in OpenAI's form, without any answers before the user has spoken."""
-    listed = record[key]
-    if all(isinstance(each, str) for each in listed):
-        # These are the user's turns alone, as in MT-Bench.
-        pairs = ((("user", text), ("assistant", "")) for text in listed)
-        listed = [{"role": role, "content": text} for pair in pairs for role, text in pair]
-    messages = [_message_of(each, place) for each in listed]
-    if key != "messages":
-        first_user = next((i for i, m in enumerate(messages) if m["role"] == "user"), 0)
-        opening = [each for each in messages[:first_user] if each["role"] != "assistant"]
-        messages = _alternating(opening + messages[first_user:])
-    system = next((record[k] for k in prompt_files.SYSTEM_KEYS if record.get(k)), None)
-    if system and messages and messages[0]["role"] != "system":
-        messages.insert(0, _message_of({"role": "system", "content": system}, place))
-    return messages
-
-
-def _alternating(messages: Sequence[Message]) -> list[Message]:
-    """Joins one speaker's consecutive texts, since many templates refuse two in a row."""
-    joined: list[Message] = []
-    for message in messages:
-        pair = [*joined[-1:], message]
-        are_plain = all(len(each) == 2 and isinstance(each["content"], str) for each in pair)
-        if joined and are_plain and joined[-1]["role"] == message["role"]:
-            joined[-1] = message | {"content": "\n".join(each["content"] for each in pair)}
-        else:
-            joined.append(message)
-    return joined
-
-
-def _message_of(turn: Any, place: str) -> Message:
-    if not isinstance(turn, dict):
-        raise InputError(f"{place}: expected a message with a role and content, not {turn!r:.40}")
-    speaker = str(turn.get("role") or turn.get("from") or "").strip().lower()
-    if speaker not in _ROLES:
-        raise InputError(
-            f"{place}: a message is from {speaker[:40]!r}; write system, user, assistant or tool"
-        )
-    content = next((turn[k] for k in ("content", "value", "text", "parts") if k in turn), None)
-    if content is not None and not isinstance(content, str):
-        listed = content if isinstance(content, list) else [content]
-        content = [_part_of(each, place) for each in listed]
-    fields = {name: turn[name] for name in _MESSAGE_FIELDS if turn.get(name)}
-    role = _ROLES[speaker] if speaker != "tool" or "role" in turn else "user"
-    return {"role": role, "content": content if "tool_calls" in fields else content or "", **fields}
-
-
-def _part_of(part: Any, place: str) -> Message:
-    part = {"text": part} if isinstance(part, str) else part
-    if isinstance(part, dict):
-        kind = part.get("type", "text")
-        if kind in ("text", "input_text", "output_text") and isinstance(part.get("text"), str):
-            return {"type": "text", "text": part["text"]}
-        if kind != "text" and isinstance(kind, str):
-            return part
-    raise InputError(f"{place}: a message's content is neither text nor a list of parts")
+def _wrapped_tool(tool: Any) -> Any:
+    if (
+        not isinstance(tool, dict)
+        or "function" in tool
+        or tool.get("type", "function") != "function"
+    ):
+        return tool
+    return {"type": "function", "function": {k: v for k, v in tool.items() if k != "type"}}
 
 
 def _block_names(record: Record, place: str) -> list[int]:

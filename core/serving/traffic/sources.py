@@ -224,12 +224,7 @@ class RecordedTraffic(TrafficSource):
             _generator_of(request),
             self._whole(request.first),
         )
-        fitting = recording.within(whole, request.context_tokens)
-        if not fitting.conversations:
-            raise InputError(
-                f"each of the traffic's {len(whole.turns):,} requests is longer than the server's "
-                f"context of {request.context_tokens:,} tokens"
-            )
+        fitting = recording.fitting_once(whole, request.context_tokens)
         left_out, count = len(whole.turns) - len(fitting.turns), self._count(request)
         is_a_replay = traffic.is_open_loop and whole.rate is not None
         if request.is_from_the_start or (is_a_replay and count >= len(fitting.turns)):

@@ -12,6 +12,7 @@ from rocmtune.core.session.summary import verdict_text
 from rocmtune.core.tuning.kernels.planner import waiting_trials
 from rocmtune.core.tuning.server import (
     answer_checks,
+    baseline_reading,
     budget,
     descriptions,
     launch_failures,
@@ -158,6 +159,8 @@ class LaunchRecorder:
                     "the baseline keeps up with the highest rate, so no throughput can be gained; "
                     "add higher rates, or make tok_s_per_user the objective",
                 )
+            if not launch.repeat and (reading := baseline_reading.text_of(self._session, target)):
+                self._writer.log(reading)
             noise = budget.noise_text(self._session, target)
             self._writer.log(noise or budget.Budget.of(self._session, target).text())
 

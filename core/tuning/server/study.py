@@ -4,6 +4,7 @@ A launch takes minutes, so the study is simply rebuilt from the records for each
 """
 
 import math
+from dataclasses import replace
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
@@ -18,7 +19,7 @@ from rocmtune.core.serving.space import context_on, search_space
 from rocmtune.core.session import points
 from rocmtune.core.session.records import Params, Target, Trial, canonical
 from rocmtune.core.session.state import Session
-from rocmtune.core.tuning.server import gate_checks
+from rocmtune.core.tuning.server import baseline_reading, gate_checks
 from rocmtune.core.tuning.server.launch_failures import MemoryFailures
 from rocmtune.core.tuning.server.mutation import MutationSampler
 
@@ -41,7 +42,9 @@ def propose(
     """Returns the next trial, or None once the space is exhausted. The caller stores it."""
     command = ServerCommand(points.server_of(target))
     assert session.run.environment is not None
-    space = search_space(command, gpus, context_on(command.run, session.run.environment))
+    context = context_on(command.run, session.run.environment)
+    context = replace(context, bottlenecks=baseline_reading.of(session, target))
+    space = search_space(command, gpus, context)
     if not space.choices:
         return None
     provider = command.run.framework

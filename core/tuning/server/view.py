@@ -18,7 +18,7 @@ from rocmtune.core.session.scatter import Scatter, TrialResult, Wanted, dots_of,
 from rocmtune.core.session.server_run import OBJECTIVES
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import hardware_text
-from rocmtune.core.tuning.server import budget, descriptions
+from rocmtune.core.tuning.server import baseline_reading, budget, descriptions
 from rocmtune.core.tuning.view import Headline, Pair, Rows, Section, SideBySide, View
 
 _LATENCIES = ("ttft_mean_ms", "ttft_p99_ms", "tpot_mean_ms", "itl_p99_ms", "e2e_mean_ms")
@@ -86,6 +86,7 @@ class ServerView(View):
             f"{duration_text(session.run.elapsed_s)}",
             limits and f"limits: {limits}",
             descriptions.activity_text(session),
+            baseline_reading.text_of(session, target),
             budget.noise_text(session, target),
             *descriptions.gate_lines(session, leaderboard),
             *descriptions.sides_of(session, leaderboard.verdict),
@@ -105,6 +106,9 @@ class ServerView(View):
                 {"trial": trial.id, **dataclasses.asdict(trial.accuracy)}
                 for trial in session.trials_of(target)
                 if trial.accuracy
+            ],
+            "bottlenecks": [
+                *map(dataclasses.asdict, baseline_reading.of(session, target).findings)
             ],
             "launches": session.launch_count,
             "activity": descriptions.activity_text(session),
@@ -148,6 +152,7 @@ class ServerView(View):
             self.outcome(),
             *descriptions.sides_of(session, leaderboard.verdict),
             *descriptions.gate_lines(session, leaderboard),
+            baseline_reading.text_of(session, target),
             budget.noise_text(session, target),
         ]
         if leaderboard.replacement:

@@ -89,6 +89,56 @@ def test_a_logged_request_keeps_its_tools_and_parts_and_the_length_of_its_reply(
 
 
 @pytest.mark.parametrize(
+    "response",
+    [
+        "x" * 40,
+        {"id": "chatcmpl-1", "choices": [{"message": {"role": "assistant", "content": "x" * 40}}]},
+        {"body": {"choices": [{"message": {"reasoning": "x" * 30, "content": "x" * 10}}]}},
+    ],
+)
+def test_a_recorded_answer_tells_more_of_a_replys_length_than_its_limit(response):
+    request = {"messages": [{"role": "user", "content": "one"}], "max_tokens": 4096}
+    [turn] = read(written([{"request": request, "response": response}])).turns
+    assert turn.output_tokens == 10
+
+
+def test_a_log_of_several_routes_gives_those_that_write_text():
+    said = [{"role": role, "content": "x"} for role in ("user", "assistant", "user")]
+    body = {"instructions": "Be brief.", "input": said, "max_output_tokens": 5}
+    embedding = {"url": "/v1/embeddings", "body": {"input": "x"}}
+    found = read(written([embedding, {"url": "/v1/responses", "body": body}]))
+    [turn] = found.turns
+    system = {"role": "system", "content": "Be brief."}
+    assert (turn.prompt.fields(AS_IT_IS, {})["messages"], turn.output_tokens) == (
+        [system, *said],
+        5,
+    )
+    assert "1 request(s)" in found.notes[0] and "/v1/embeddings" in found.notes[0]
+
+
+def test_sharegpts_call_stays_and_its_result_answers_it():
+    call = '{"name": "weather", "arguments": {"city": "Oslo"}}'
+    said = [("human", "Cold?"), ("function_call", call), ("observation", "2 C"), ("gpt", "Yes.")]
+    record = {"conversations": [{"from": who, "value": text} for who, text in said]}
+    first, second = read(written([record])).turns
+    _, called, result = second.prompt.fields(AS_IT_IS, {first.prompt.reply_index: "x"})["messages"]
+    [asked] = called["tool_calls"]
+    assert asked["function"] == {"name": "weather", "arguments": '{"city": "Oslo"}'}
+    assert result == {"role": "tool", "content": "2 C", "tool_call_id": asked["id"]}
+
+
+def test_requests_beyond_the_commands_context_are_told_of_before_any_launch():
+    def notes(context):
+        command = {"command": f"vllm serve ./m --max-model-len {context}"}
+        load = {"traffic": str(INPUTS / "traffic.csv")}
+        return " ".join(describe(None, {"server": command, "load": load}).notes)
+
+    assert "1 of the traffic's 3 requests (33%) are longer" in notes(1000)
+    with pytest.raises(InputError, match="each of the traffic's 3 requests is longer"):
+        notes(100)
+
+
+@pytest.mark.parametrize(
     "resave",
     [
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
@@ -124,7 +174,7 @@ def test_only_what_is_needed_of_a_file_is_read(monkeypatch):
         file.write("not JSON")
     assert len(read("traffic.jsonl", first=3).turns) == 3
     monkeypatch.setattr(recording, "MOST_REQUESTS", 50)
-    assert "its first 50 requests" in read("traffic.jsonl").unread
+    assert "its first 50 requests" in read("traffic.jsonl").notes[0]
 
 
 def test_speeds_are_multiples_of_the_files_own_rate():

@@ -24,7 +24,7 @@ _WEIGHT_OF_A_FINDING, _WEIGHT_OF_A_LIMIT_RULED_OUT = 3.0, 0.2
 
 @dataclass(frozen=True)
 class Finding:
-    """A finding is one thing that holds a server back, in words that can follow "because"."""
+    """A finding is one thing that holds a server back, in a plain phrase."""
 
     limits: tuple[Limit, ...]
     text: str
@@ -68,9 +68,11 @@ def _of_the_cache(traffic: Traffic, metrics: Metrics) -> Iterator[Finding]:
     if preemptions and preemptions >= _PREEMPTED_SHARE_FROM * requests:
         counts = f"{preemptions:.0f} preemptions in {requests:.0f} requests"
         yield Finding(("cache",), f"the KV cache runs out, with {counts}")
-    if cache_falls_short(metrics):
+    if cache_falls_short(traffic, metrics):
         seen, intended = metrics["prefix_hit_rate"], metrics["prefix_hit_rate_intended"]
-        shares = f"{percent_text(seen)} of the prompts, where it could serve {percent_text(intended)}"
+        shares = (
+            f"{percent_text(seen)} of the prompts, where it could serve {percent_text(intended)}"
+        )
         yield Finding(("cache",), f"the prefix cache serves {shares}")
 
 
@@ -98,7 +100,9 @@ def _of_prompts(traffic: Traffic, metrics: Metrics) -> Iterator[Finding]:
     before_a_token = metrics["ttft_mean_ms"] / metrics["e2e_mean_ms"] - (queued or 0.0)
     share = percent_text(before_a_token)
     if before_a_token >= _FIRST_TOKEN_SHARE_FROM and queued is None:
-        yield Finding(("queue", "prefill"), f"{share} of a request's time is before its first token")
+        yield Finding(
+            ("queue", "prefill"), f"{share} of a request's time is before its first token"
+        )
     elif before_a_token >= _FIRST_TOKEN_SHARE_FROM:
         yield Finding(("prefill",), f"reading its prompt takes {share} of a request's time")
     elif mean_ms := metrics.get("itl_mean_ms"):

@@ -1,0 +1,95 @@
+"""What is read from a baseline's figures, and how that orders the first trials."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from support.caching_server import CachingServer
+from support.servers import launch_of, model_folder, server_session
+from support.simulated_server import NODE, figures
+from support.traffic import job_for, traffic_of
+
+from rocmtune.core.serving import log_signs
+from rocmtune.core.serving.knobs.bottlenecks import bottlenecks_of
+from rocmtune.core.serving.load import counters, load_generator
+from rocmtune.core.tuning.server import study
+from rocmtune.core.tuning.server.recorder import LaunchRecorder
+
+HEALTHY = {
+    **{"requests": 80, "ttft_mean_ms": 100, "e2e_mean_ms": 2000, "queue_mean_ms": 1},
+    **{"itl_mean_ms": 11, "itl_p50_ms": 10, "preemptions": 0, "gpu_busy_share": 0.99},
+}
+
+
+@pytest.mark.parametrize(
+    ("signs", "limit", "words"),
+    [
+        ({"preemptions": 12}, "cache", "12 preemptions in 80 requests"),
+        ({"prefix_hit_rate": 0.2, "prefix_hit_rate_intended": 0.9}, "cache", "serves 20%"),
+        ({"queue_mean_ms": 900, "ttft_mean_ms": 1000}, "queue", "queue for 45%"),
+        ({"gpu_busy_share": 0.6}, "host", "idle for 40%"),
+        ({"gpu_busy_share": 0.9, "outside_graphs_share": 0.2}, "host", "20% of the steps"),
+        ({"ttft_mean_ms": 1201}, "prefill", "takes 60%"),
+        ({"itl_mean_ms": 20}, "prefill", "held up for 50%"),
+        ({"untuned_moe_log_lines": 1}, "experts", "no tuned table"),
+    ],
+)
+def test_each_sign_gives_its_finding_and_no_other(signs, limit, words):
+    found = bottlenecks_of(traffic_of(), HEALTHY | signs)
+    [finding] = found.findings
+    assert finding.limits == (limit,) and words in finding.text and limit not in found.ruled_out
+
+
+def test_a_healthy_server_has_no_finding_and_only_what_was_seen_is_ruled_out():
+    found = bottlenecks_of(traffic_of(), HEALTHY)
+    assert not found.findings and found.ruled_out == {"queue", "cache", "host"}
+    assert not bottlenecks_of(traffic_of(), {"ttft_mean_ms": 1, "e2e_mean_ms": 9}).ruled_out
+
+
+def test_a_gpu_that_waits_for_arrivals_is_not_held_back_by_its_host():
+    assert not bottlenecks_of(traffic_of(rate=1), HEALTHY | {"gpu_busy_share": 0.3}).findings
+
+
+@pytest.mark.parametrize(
+    ("graph_tokens", "outside"), [(512, 0.3), (768, 0.1), (0, 1), (None, None)]
+)
+def test_vllms_counters_are_read_for_this_load_alone(graph_tokens, outside):
+    with CachingServer("metrics") as server:
+        job = job_for(server, 2, input_tokens=8, output_tokens=2)
+        job = replace(job, endpoint=replace(job.endpoint, graph_tokens=graph_tokens))
+        found = load_generator.measure(job).metrics
+    assert (found["preemptions"], found["queue_mean_ms"]) == (20, 250)
+    assert found.get("outside_graphs_share") == pytest.approx(outside)
+
+
+def test_sglang_counts_its_own_steps_outside_graphs():
+    name = "sglang:cuda_graph_passes_total"
+    after = {(name, "decode_cuda_graph"): 100, (name, "prefill_none"): 30}
+    growth = counters.Growth({(name, "decode_cuda_graph"): 10}, after)
+    assert counters.metrics_of([], growth, None) == {"outside_graphs_share": 0.25}
+
+
+def test_the_log_gives_the_graphs_size_and_the_untuned_kernels():
+    Path("log").write_text(
+        "compilation_config={'mode': 3, 'max_cudagraph_capture_size': 512}\n"
+        "WARNING Using default MoE config. Performance might be sub-optimal!\n"
+    )
+    assert log_signs.graph_tokens(Path("log")) == 512
+    assert log_signs.untuned_kernels(Path("log")) == {"untuned_moe_log_lines": 1}
+
+
+def test_the_first_trial_goes_for_what_limits_the_baseline_and_says_so(tmp_path):
+    def first_trial(name, signs):
+        command = f"VLLM_ROCM_USE_AITER=1 vllm serve {model_folder()} --gpu-memory-utilization 0.5"
+        writer = server_session(tmp_path / name, {"server": {"command": command}}, NODE)
+        session = writer.session
+        launch = launch_of(1, {16: figures(16, 1) | HEALTHY | signs}, "coarse")
+        LaunchRecorder(writer).finish(session.server_target, launch, [])
+        return study.propose(session, session.server_target, 1), session
+
+    usual, _ = first_trial("healthy", {})
+    trial, session = first_trial("cramped", {"preemptions": 40})
+    fraction = "--gpu-memory-utilization"
+    assert usual.params[fraction] == 0.5 < trial.params[fraction]
+    assert "in the baseline the KV cache runs out" in trial.reason
+    assert any("what limits the baseline at 16 streams" in each.text for each in session.events)
