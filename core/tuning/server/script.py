@@ -54,11 +54,15 @@ def warnings_of(session: Session, target: Target, trial_id: int | None) -> list[
         found.append("nothing is proven faster, so this is the baseline's script")
     elif not trial.is_baseline and (verdict is None or verdict.outcome != "faster"):
         found.append(f"trial {trial.id} is not proven faster than the baseline")
-    command = ServerCommand(points.server_of(target))
-    lossy = command.lossy_changes(trial.params)
+    lossy = ServerCommand(points.server_of(target)).lossy_changes(trial.params)
     if lossy and not trial.accuracy:
-        found.append(f"{', '.join(map(command.label, lossy))} can change answers")
+        found.append(f"{_listed(lossy)} can change answers")
     return found + _reservations(session, trial)
+
+
+def _listed(settings: list[str]) -> str:
+    """Joins the names of settings, of which a template's lose their braces."""
+    return ", ".join(name.strip("{}") for name in settings)
 
 
 def _reservations(session: Session, trial: Trial) -> list[str]:
@@ -217,7 +221,7 @@ def _remarks(session: Session, command: ServerCommand, trial: Trial, kind: str) 
             *(f"- {descriptions.point_text(session, each)}" for each in swept),
         ]
     if lossy := command.lossy_changes(trial.params):
-        remarks.append(f"LOSSY: {', '.join(map(command.label, lossy))} can change answers.")
+        remarks.append(f"LOSSY: {_listed(lossy)} can change answers.")
     if trial.accuracy and not (verdict and verdict.accuracy):
         remarks.append(f"Its {trial.accuracy.line}.")
     if trial.accuracy and run.accuracy:
