@@ -164,7 +164,7 @@ def _aggregated(replica: Replica, demand: Demand) -> Flow:
     stall_us = max(0.0, prefill_us - replica.shared_with_prefill_us())
     waiting_us = _STEPS_BEFORE_A_PREFILL * step_us * min(1, batch - 1)
     steady_us = waiting_us + _first_token_us(replica, together, prompt)
-    others_us = stall_us * stalls * (batch / together - 1)
+    others_us = stall_us * (stalls * batch / together - 1)
     cycle_us = max(steady_us, prefill_us) + others_us + token_us * (reply - 1)
 
     first_share = _first_request_share(demand)

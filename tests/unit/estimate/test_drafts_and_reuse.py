@@ -110,3 +110,9 @@ def test_data_parallel_attention_divides_the_experts_and_copies_the_rest(framewo
     experts = 32 * 64 * 3 * 4096 * 2048 * 2
     shared = weight_bytes(Layout(dp=8, dp_attention=True))
     assert weight_bytes(Layout(servers=8)) - shared == pytest.approx(experts * 7 / 8)
+
+
+def test_a_lone_stream_waits_for_the_prompts_of_the_replicas_that_share_its_experts():
+    shared = Layout(dp=8, dp_attention=True)
+    one, two = (flow_of(SPARSE, shared, load, input_tokens=16000) for load in (8, 16))
+    assert one.output_tok_s < two.output_tok_s and two.tpot_ms < 2.5 * one.tpot_ms
