@@ -135,8 +135,8 @@ def outcome_text(forecast: Forecast) -> str:
         return f"modelled: nothing can run; {best.refusal}"
     figure = f"{figure_text(best, point, forecast.objective)} {metric_label(forecast.objective)}"
     found = f"{best.name}, {figure} at {load_text(forecast, point.load)}"
+    if not point.meets_limits:
+        return f"nothing meets the limits; nearest: {found}"
     return (
-        f"modelled best: {found}"
-        if point.meets_limits
-        else f"nothing meets the limits; nearest: {found}"
+        f"{'modelled safe choice' if options.passed_over(forecast) else 'modelled best'}: {found}"
     )
