@@ -107,9 +107,10 @@ class Architecture:
     def _dtype_of(self, layer: Linear) -> str:
         if self.weights is None or not layer.is_quantisable:
             return layer.dtype
-        # Published 4-bit models with experts leave attention as it was.
-        is_spared = self.experts and self.weights.endswith("4") and "mlp" not in layer.name
-        return layer.dtype if is_spared else self.weights
+        if not (self._expert_scheme and self.weights.endswith("4")) or "mlp" in layer.name:
+            return self.weights
+        # Quantisers make a 4-bit model with experts from 16-bit weights, and spare its attention.
+        return layer.dtype if self._expert_scheme.dtype == self.weights else "bf16"
 
 
 @functools.lru_cache(maxsize=32)

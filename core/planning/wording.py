@@ -138,5 +138,5 @@ def outcome_text(forecast: Forecast) -> str:
     if not point.meets_limits:
         return f"nothing meets the limits; nearest: {found}"
     return (
-        f"{'modelled safe choice' if options.passed_over(forecast) else 'modelled best'}: {found}"
+        f"{'modelled recommendation' if options.passed_over(forecast) else 'modelled best'}: {found}"
     )

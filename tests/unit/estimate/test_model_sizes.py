@@ -45,6 +45,12 @@ def test_experts_in_four_bits_are_stored_with_their_scales():
     assert model_of(SLIDING).weight_bytes(1, 1) == stored
 
 
+def test_a_four_bit_copy_of_an_fp8_model_with_experts_has_its_attention_in_16_bits():
+    in_fp8 = LATENT | {"quantization_config": {"quant_method": "fp8"}}
+    types = {layer.name: layer.dtype for layer in model_of(in_fp8, "fp4").linears(1)}
+    assert (types["q_b_proj"], types["mlp.down_proj"], types["router"]) == ("bf16", "fp4", "bf16")
+
+
 def test_only_the_chosen_experts_are_active():
     size = model_size(read_model(folder_of(SLIDING)))
     assert (size.dense_bytes, size.expert_bytes) == (2 * SLIDING_DENSE, 8 * SLIDING_EXPERT / 2)
