@@ -137,4 +137,5 @@ def outcome_text(forecast: Forecast) -> str:
     found = f"{best.name}, {figure} at {load_text(forecast, point.load)}"
     if not point.meets_limits:
         return f"nothing meets the limits; nearest: {found}"
-    return f"{'modelled recommendation' if options.passed_over(forecast) else 'modelled best'}: {found}"
+    title = "recommendation" if options.passed_over(forecast) else "best"
+    return f"modelled {title}: {found}"
