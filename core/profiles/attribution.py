@@ -69,11 +69,8 @@ def _describe_runs(step: StepLayout, is_spread: bool) -> None:
 def _describe_experts(
     step: StepLayout, run: Run, block: Experts, start: int, is_spread: bool
 ) -> None:
-    first, last = run.positions[0], run.positions[-1]
-    # What the same call of an op launches next adds up the experts' results.
-    call = step.traced[last][1:]
-    while call[0] and last + 1 < len(step.roles) and step.traced[last + 1][1:] == call:
-        last += 1
+    # The same call of an op quantises the tokens before the experts, and adds up their results.
+    first, last = _end_of_call(step, run.positions[0], -1), _end_of_call(step, run.positions[-1], 1)
     routing = [at for at in range(start, last) if step.roles[at] == "routing"]
     # The activation and any quantisation lie between the experts' two GEMMs.
     inner = ("elementwise", "other")
@@ -83,14 +80,27 @@ def _describe_experts(
     if not padded:
         return
     tokens = step.batch.tokens if step.batch else padded
-    if not tokens <= padded <= 2 * tokens + LARGEST_PADDING:
-        tokens = padded  # The experts take other ranks' tokens too, or a chunk at a time.
+    replicas = step.layers.replicas if step.batch and step.has_all_layers else 1
+    if replicas > 1:
+        tokens *= replicas
+    elif not tokens <= padded <= 2 * tokens + LARGEST_PADDING:
+        tokens = padded  # The experts take a chunk at a time, or other ranks' tokens too.
     names = " ".join(step.traced[position].kernel for position in own)
     is_16_bit = _16_BIT_WITH_NARROW_WEIGHTS.search(names)
     precision = step.layers.dtype if is_16_bit else "fp8" if FP8_KERNEL.search(names) else None
-    step.describe(own, step.layers.experts(block, tokens, padded, precision, is_spread))
+    step.describe(own, step.layers.experts(block, tokens, padded, precision, is_spread, replicas))
     if routing:
-        step.describe(routing, step.layers.routing(block, tokens))
+        step.describe(routing, step.layers.routing(block, tokens // replicas))
+
+
+def _end_of_call(step: StepLayout, position: int, direction: int) -> int:
+    """Returns the furthest position in this direction that the same call of an op has launched."""
+    op, call = step.traced[position].op, step.traced[position].call
+    while op and 0 <= (further := position + direction) < len(step.traced):
+        if (step.traced[further].op, step.traced[further].call) != (op, call):
+            break
+        position = further
+    return position
 
 
 def _traced_tokens(step: StepLayout, positions: list[int], block: Experts) -> int | None:

@@ -24,15 +24,19 @@ Role = Literal[
 
 FP8_KERNEL = re.compile(r"[_x\d]fp8|^fp8|_F8|e4m3|e5m2|a8w[48]|nvjet_(sm\d+_)?qq|f8_(fnuz|ocp)")
 
-# The first match counts. Inductor names its kernels after the ops around them, so they come first.
+# The first match counts. Inductor names its kernels after the ops around them, and Tensile after a
+# hundred abbreviations, so theirs come first.
 _PATTERNS: tuple[tuple[Role, str], ...] = (
     ("norm", r"^triton_(red|per)_.*(norm|rsqrt|softmax)"),
     ("reduction", r"^triton_(red|per)_"),
     ("elementwise", r"^triton_poi_"),
+    ("gemm", r"Cijk_A"),
+    ("gemm helper", r"^Cijk_"),
     ("collective", r"[mnr]s?ccl|all_?reduce|all_?gather|reduce_?scatter|cross_device_reduce"),
     ("collective", r"quick_?reduce|all_?(to_?|2)all|deep_ep|EpDispatch|EpCombine"),
     ("other", r"kv_indices|metadata|mqa_logits|indexer|attn_res|topk_topp|slot_mapping"),
-    ("cache write", r"_and_cache|store_(kv)?cache|set_(mla_)?kv_buffer|cache_update|rope.*cache"),
+    ("cache write", r"_and_cache|store_(kv)?cache|set_(mla_)?kv_buffer|cache_update"),
+    ("cache write", r"rope\w{0,24}cache"),
     ("routing", r"moe_?sort|moe_align|count_and_sort|routing|bitmatrix|moe_fused_gate|expt_data"),
     ("routing", r"_topk_forward|topk_?(softmax|gating|sigmoid)|grouped_?topk|moeTopK|moeSoftmax"),
     ("routing", r"writeback_idx|ragged_tensor"),
@@ -41,7 +45,10 @@ _PATTERNS: tuple[tuple[Role, str], ...] = (
     ("linear attention", r"delta_rule|gated_delta|gdn_|kda_|fused_recurrent|causal_conv1d|l2norm"),
     ("linear attention", r"chunk_(fwd|scaled|local|scan|state|cumsum)|recompute_w_u|solve_tril"),
     ("linear attention", r"merge_16x16|selective_(scan|state)|state_passing|bmm_chunk"),
-    ("attention helper", r"reduce_segments|(attention|mla|\bpa)\w*_reduce|merge_?(attn_)?state"),
+    (
+        "attention helper",
+        r"reduce_segments|(attention|mla|\bpa)\w{0,24}_reduce|merge_?(attn_)?state",
+    ),
     ("attention helper", r"FwdCombine|splitkv_?combine|prepare_varlen|^_fwd_kernel_stage2"),
     (
         "attention",
@@ -49,8 +56,8 @@ _PATTERNS: tuple[tuple[Role, str], ...] = (
     ),
     ("attention", r"Batch(Prefill|Decode)With"),
     ("convolution", r"igemm_|conv(olution|[123]d|_)|fprop|[dw]grad"),
-    ("gemm helper", r"splitK_?reduce|PostGSU|^Cijk_[^A]|gemm\w*_reduce"),
-    ("gemm", r"^Cijk_|gemm(?!a)|gemv|nvjet|wvSplitK|marlin|machete|scaled_mm|^triton_tem_"),
+    ("gemm helper", r"splitK_?reduce|PostGSU|gemm\w{0,32}_reduce"),
+    ("gemm", r"gemm(?!a)|gemv|nvjet|wvSplitK|marlin|machete|scaled_mm|^triton_tem_"),
     ("norm", r"norm|softmax"),
     ("elementwise", r"elementwise|(act|silu|gelu)\w*_mul|rotary|rope|quant"),
 )

@@ -32,6 +32,7 @@ from rocmtune.core.session.records import Cost, Params
 NO_LENGTHS = "the steps' labels give no context lengths"
 EXPERT_PARALLEL = "experts that are spread over ranks cannot be tuned"
 BY_PLACE = "a kernel without shapes belongs to the layer that its place in the step suggests"
+_GEMMS_OF_A_LAYER = 3
 _USUAL_TPS = (1, 2, 4, 8, 16)
 _ACTIVATION_BYTES = 2
 # Every 32 values of MXFP4 have a scale of one byte. Other types' scales are negligible or larger.
@@ -47,9 +48,11 @@ def size_class(count: float) -> int:
 class LayerCosts:
     """This describes the layers of one rank of a served model."""
 
-    def __init__(self, model: ServedModel, tp: int) -> None:
+    def __init__(self, model: ServedModel, tp: int, world_size: int | None = None) -> None:
         self.model, self.structure = model, structure_of(model.config)
         self.rank = Rank(model.config, tp)
+        self.replicas = max(1, (world_size or tp) // tp)
+        """Unless they are a pipeline's stages, so many groups of ranks share the experts."""
         self.linears = linears_of(self.structure, tp)
         self.blocks: list[tuple[int, Block]] = sorted(
             ((layer, block) for block, layers in self.structure.blocks.items() for layer in layers),
@@ -63,17 +66,22 @@ class LayerCosts:
         cls, model: ServedModel, ops: Collection[TracedOp], world_size: int | None, notes: list[str]
     ) -> "LayerCosts | None":
         """Returns the rank that the trace's GEMMs fit, or None if they are another model's."""
-        seen = {(gemm.n, gemm.k) for op in ops if (gemm := costs.describe(op).gemm)}
-        ranks = {model.tp or 1: cls(model, model.tp or 1)}
+        gemms = (costs.describe(op).gemm for op in ops)
+        seen = {(gemm.n, gemm.k) for gemm in gemms if gemm and gemm.batch == 1}
+        ranks = {model.tp or 1: cls(model, model.tp or 1, world_size)}
         for tp in {*_USUAL_TPS, world_size or 1} - ranks.keys():
             try:
-                ranks[tp] = cls(model, tp)
+                ranks[tp] = cls(model, tp, world_size)
             except InputError:
                 continue  # The model cannot be divided so.
         fits = {tp: len(seen & {(e.n, e.k) for e in rank.linears}) for tp, rank in ranks.items()}
         best = max(fits, key=lambda tp: (fits[tp], tp == model.tp, tp == world_size, -tp))
         # Models of one family can have the same head, or the same attention, and nothing else.
-        if 2 * fits[best] < min(len(seen), len(ranks[best].linears)):
+        is_another = 2 * fits[best] < min(len(seen), len(ranks[best].linears))
+        if len(seen) < _GEMMS_OF_A_LAYER:
+            # Graphs hide all but the head, whose width servers pad in their own ways.
+            is_another = bool(seen) and all(k != ranks[best].rank.hidden for _, k in seen)
+        if is_another:
             notes.append(f"{model.config.label} is not used, as the trace has other GEMMs")
             return None
         if model.tp and best != model.tp:
@@ -156,18 +164,20 @@ class LayerCosts:
         padded_tokens: int,
         precision: str | None,
         is_spread: bool,
+        replicas: int,
     ) -> OpDescription:
         """Describes the routed experts. `precision` is the type that their kernels' names show.
 
-        A rank has the same work whether it holds a slice of each expert or some of them whole.
+        A rank has the same work whether it holds a slice of each expert or some of them whole. With
+        `replicas` of the attention, `tokens` are those of all of them.
         """
         scheme = self._expert_scheme
         if precision == "fp8" and scheme.dtype == self.dtype:
             scheme = Scheme("fp8")  # The server has quantised them as it loaded them.
         is_weights_only = WEIGHTS_ONLY in scheme.variant or scheme.dtype == "int4"
         precision = precision or (self.dtype if is_weights_only else scheme.dtype)
-        weights = block.parameters / self.rank.tp
-        activations = 2 * tokens * block.input_dim * _ACTIVATION_BYTES
+        weights = block.parameters / (self.rank.tp * replicas)
+        activations = 2 * tokens / replicas * block.input_dim * _ACTIVATION_BYTES
         usual, least = (
             Cost(
                 2 * tokens * block.top_k * weights,
@@ -176,6 +186,7 @@ class LayerCosts:
             )
             for touched in (experts_touched(block.count, block.top_k, tokens), block.top_k)
         )
+        is_spread |= replicas > 1
         is_spread |= self.model.is_expert_parallel or block.width.value % self.rank.tp != 0
         width, layer = block.width.value // self.rank.tp, f"{block.path}.experts"
         spec: Params = {"M": padded_tokens, "N": width, "K": block.input_dim, "E": block.count}
@@ -188,7 +199,8 @@ class LayerCosts:
             family="moe" if block.is_gated and not is_spread else None,
             spec=tuple(spec.items()),
             layer=layer,
-            assumption=costs.UNIFORM_ROUTING,
+            assumption=costs.UNIFORM_ROUTING
+            + ", and that each replica has this rank's batch" * (replicas > 1),
             least=(least, costs.SKEWED_ROUTING),
             group=(layer, size_class(padded_tokens)),
             reason=EXPERT_PARALLEL if is_spread else None,

@@ -54,8 +54,7 @@ def place_shapeless_kernels(step: StepLayout) -> None:
     gemms = [at for at, role in enumerate(step.roles) if role == "gemm" and step.is_shapeless(at)]
     gemms = [at for at in gemms if not _is_inner(step.traced[at])]
     runs = [run for run in step.runs if run.block]
-    expected = [block for _, block in step.layers.blocks if not isinstance(block, Mlp)]
-    if not gemms or not runs or [run.block for run in runs] != expected:
+    if not gemms or not runs or not step.has_all_layers:
         return
     assert step.batch is not None
     assumption = BY_PLACE

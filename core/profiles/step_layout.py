@@ -56,6 +56,8 @@ class StepLayout:
         self.roles = [_role(launch) for launch in launches]
         self.runs = list(_runs_of(self.roles))
         self._assign_blocks()
+        expected = [block for _, block in layers.blocks if not isinstance(block, Mlp)]
+        self.has_all_layers = [run.block for run in self.runs if run.block] == expected
 
     def _assign_blocks(self) -> None:
         for role in ANCHORS:

@@ -146,6 +146,33 @@ def test_experts_cost_the_weights_that_uniform_routing_touches(tp, config, weigh
     assert "uniformly" in row["assumption"]
 
 
+def test_data_parallel_ranks_share_the_experts_and_all_of_their_tokens():
+    trace = (
+        Kineto(distributedInfo={"world_size": 4}).step(decoding(4)).replay(*model_pass(experts()))
+    )
+    row = by_layer(queue(trace.write(Path("trace.json")), model=served(MOE, tp=1)))["mlp.experts"]
+    assert row["flops"] == 2 * 16 * 2 * EXPERT_WEIGHTS / 4
+    assert row["bytes"] == pytest.approx(8 * (1 - 0.75**16) * EXPERT_WEIGHTS / 4 * 2 + 4 * 2048)
+    assert row["target"] is None and "each replica" in row["assumption"]
+
+
+def test_every_kernel_of_the_experts_op_shares_one_cost():
+    kernels = {"scaled_fp8_quant": 2, "moe_align_block_size": 3, "fused_moe_kernel": 50, "sum": 4}
+    dims = [[4, 512], [8, 512, 512], [8, 512, 256], [4, 2], [4, 2]]
+    trace = Kineto().op("vllm::inplace_fused_experts", dims, kernels).write(Path("trace.json"))
+    rows = by_layer(queue(trace, model=served(MOE)))
+    assert {layer: row["time_us"] for layer, row in rows.items()} == {
+        "mlp.experts": 56,
+        "mlp.routing": 3,
+    }
+    assert rows["mlp.experts"]["precision"] == "fp8"
+
+
+def test_a_head_that_is_padded_in_another_way_does_not_disown_the_model():
+    trace = Kineto().step(decoding(4)).replay(*model_pass()).linear(4, 1280, 512, {"Cijk_A": 9})
+    assert by_layer(queue(trace.write(Path("t.json")), model=served(DENSE)))["self_attn"]["flops"]
+
+
 def test_an_assumption_that_the_time_disproves_is_withdrawn():
     def experts_row(time_us):
         report = report_of(MOE, (decoding(16), model_pass(experts(time_us=time_us))))
@@ -254,6 +281,10 @@ def test_another_models_config_gives_no_costs(changed, note):
         ("_fused_qk_rope_cat_and_cache_mla_kernel", "cache write"),
         ("void ck_tile::kentry<ck_tile::MoeSortingKernel<P>>(K)", "routing"),
         ("Cijk_SB_BiasS_HAS_ScaleAlphaVec_PostGSU8_VW1", "gemm helper"),
+        (
+            "_ZN7ck_tile16FmhaBatchPrefillINS_10PropertiesINS_29BlockTileShapeILi128EEE7KVCache",
+            "attention",
+        ),
         ("nvjet_tst_128x8_64x12_2x1_v_bz_TNT", "gemm"),
     ],
 )
