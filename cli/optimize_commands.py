@@ -11,7 +11,7 @@ import click
 
 from rocmtune.cli import foreground, options, requests
 from rocmtune.cli.running import say, warn
-from rocmtune.cli.server_commands import show_plan
+from rocmtune.cli.server_commands import is_a_dry_run, show_plan
 from rocmtune.core.client.commands import Steer
 from rocmtune.core.engine import steering
 from rocmtune.core.errors import InputError
@@ -55,8 +55,8 @@ def _run_phases(phases: Sequence[PhaseName], values: dict[str, Any]) -> None:
     if output := values.get("output"):
         bundle.check_the_place(output)
         request = replace(request, bundle_output=str(output.absolute()))
-    if values.get("dry_run"):
-        show_plan(request, values["system"])
+    if is_a_dry_run(values):
+        show_plan(request, values["system"], values["start_s"])
         return
     afterwards = partial(_report_the_copy, output=output) if output else None
     session = foreground.run(

@@ -232,8 +232,14 @@ def server_options(function: F) -> F:
 
 
 session_argument = click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
-dry_run_option = click.option(
-    "--dry-run", is_flag=True, help="Show a server's plan, and start nothing."
+dry_run_option = _stacked(
+    click.option("--dry-run", is_flag=True, help="Show a server's plan, and start nothing."),
+    click.option(
+        "--start-time",
+        "start_s",
+        type=DURATION,
+        help="For --dry-run: how long the server takes to start [as recent sessions measured].",
+    ),
 )
 time_option = click.option(
     "--time",

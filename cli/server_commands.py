@@ -22,6 +22,7 @@ from rocmtune.core.serving.deployments import reader
 from rocmtune.core.session.outputs import check_output
 from rocmtune.core.session.settings import Settings
 from rocmtune.core.tuning.optimize.time_plan import outlook_text
+from rocmtune.core.tuning.server import start_times
 from rocmtune.core.tuning.server.additions import settings_in
 from rocmtune.core.tuning.server.budget import Budget
 from rocmtune.core.tuning.server.start import read_server_request
@@ -97,7 +98,13 @@ def notify() -> None:
     say(f"sent to {len(channels)} address(es)")
 
 
-def show_plan(request: TuneRequest, part_name: str | None) -> None:
+def is_a_dry_run(values: dict[str, Any]) -> bool:
+    if values.get("start_s") is not None and not values["dry_run"]:
+        raise InputError("--start-time is for --dry-run; a real run measures the server's start")
+    return bool(values.get("dry_run"))
+
+
+def show_plan(request: TuneRequest, part_name: str | None, start_s: float | None) -> None:
     """Prints the baseline, load, space and budget of a server, for `--dry-run`."""
     server = read_server_request(request)
     if server is None:
@@ -114,7 +121,8 @@ def show_plan(request: TuneRequest, part_name: str | None) -> None:
     where = fitted if run.default_space else ""
     warn(server.config.notes)
     settings = Settings().overridden(server.overrides)
-    budget = Budget.assumed(settled, settings)
+    start = start_times.expected(run, start_s)
+    budget = Budget.assumed(settled, settings, start.start_s)
     lines = [
         f"baseline: {command.deployed({}).as_text()}",
         f"load: {run.traffic.text}",
@@ -123,7 +131,8 @@ def show_plan(request: TuneRequest, part_name: str | None) -> None:
         f"space{where}:{'' if choices else ' empty'}",
         *(f"  {space.describe(command, {name: values})}" for name, values in choices.items()),
         *space.prospects(ServerCommand(settled), context),
-        outlook_text(budget.launch_s, settings.time_s) if request.phases else budget.text(),
+        f"start: {start.text}",
+        outlook_text(settled, budget) if request.phases else budget.text(),
     ]
     click.echo(printable("\n".join(lines)))
 

@@ -33,8 +33,8 @@ def tune(**values: Any) -> None:
     `demo`; or a server's run file.
     """
     request = requests.to_request(values)
-    if values["dry_run"]:
-        server_commands.show_plan(request, values["gpu"])
+    if server_commands.is_a_dry_run(values):
+        server_commands.show_plan(request, values["gpu"], values["start_s"])
         return
     launched = launch(request)
     warn(launched.notes)

@@ -78,7 +78,7 @@ class Change(Record):
 class CheckLaunch(Record):
     """One launch of the verification, with some of the changes applied.
 
-    An audit asks for answers and reads the log. It is not timed, since that logging costs time.
+    An audit asks for answers and reads the log. It is timed only if it needs no added logging.
     It also runs the accuracy gate where that is due, and only otherwise does `score` launch for it.
     """
 

@@ -71,6 +71,17 @@ def peek(folder: Path) -> Session:
     return session
 
 
+def launches_of(folder: Path) -> tuple[Target, list[Launch]] | None:
+    """Returns a server's target and its launches without loading the rest, or None for kernels."""
+    with _reading(folder) as connection:
+        if not database.has_table(connection, Launch):
+            return None
+        if not (launches := [each for _, each in database.read_rows(connection, Launch, "1", [])]):
+            return None
+        targets = (each for _, each in database.read_rows(connection, Target, "1", []))
+        return next(((target, launches) for target in targets if target.server), None)
+
+
 def refresh(session: Session) -> bool:
     """Brings the session up to date with its store, and says whether anything has changed."""
     before = session.revision, session.engine_pid

@@ -10,16 +10,15 @@ from support.sessions import amd_environment
 
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session.records import Answer, Device
-from rocmtune.core.session.settings import Settings
 from rocmtune.core.tuning.server import (
     answer_checks,
-    budget,
     gate_checks,
     planner,
     server_verdict,
     study,
 )
 from rocmtune.core.tuning.server.recorder import LaunchRecorder
+from rocmtune.core.tuning.server.sequential import SequentialTest
 
 LAUNCH_S = 300.0
 NODE = replace(amd_environment(), devices=tuple(map(Device, range(8))), memory_bytes=192 << 30)
@@ -63,7 +62,7 @@ def carry_on(
             can_propose = trial is not None
             writer.save(*filter(None, [trial]))
         elif isinstance(step, planner.JudgeStep):
-            recorder.judge(target, step)
+            recorder.judge(step)
         elif isinstance(step, planner.TrimStep):
             recorder.trim(target, step)
         elif isinstance(step, planner.EndSearchStep):
@@ -99,11 +98,10 @@ def figures(load, factor):
 
 
 def judged(run, ours, theirs):
+    """Judges the launches at the last look of a test."""
     return server_verdict.judge(
         run,
         [launch_of(2, each) for each in ours],
         [launch_of(1, each) for each in theirs],
-        alpha=budget.alpha_for(Settings(), 0),
-        margin=0.01,
-        repeat=0,
+        SequentialTest(0.05, len(ours), 0.01),
     )

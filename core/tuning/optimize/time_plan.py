@@ -1,32 +1,34 @@
 """Divides a session's time among its phases. Time that one leaves goes to those after it."""
 
 import statistics
+from dataclasses import dataclass, replace
 
 from rocmtune.core.io.display import duration_text
 from rocmtune.core.planning import options
 from rocmtune.core.serving.load import agreement
 from rocmtune.core.session import points
-from rocmtune.core.session.optimization import PhaseName
+from rocmtune.core.session.optimization import PHASES, PhaseName
+from rocmtune.core.session.server_run import ServerRun
+from rocmtune.core.session.settings import Settings
 from rocmtune.core.session.state import Session
-from rocmtune.core.tuning.optimize import phase_support
+from rocmtune.core.tuning.optimize import changes, phase_support
 from rocmtune.core.tuning.server import gate_checks
-from rocmtune.core.tuning.server.budget import (
-    FEWEST_PAIRS,
-    baseline_phase_repeats,
-    typical_launch_s,
-)
+from rocmtune.core.tuning.server.budget import Budget, baseline_phase_repeats, typical_launch_s
+from rocmtune.core.tuning.server.sequential import FEWEST_PAIRS
 
 _TAKERS_OF_THE_REST: tuple[PhaseName, ...] = ("settings", "kernels", "verify", "profile")
 AUDITS = 3
 # The accuracy gate scores all changes, and then those that gain.
 _SCORINGS = 2
-FEWEST_TO_VERIFY = 2 + 2 * FEWEST_PAIRS
+FEWEST_TO_VERIFY = 2 * FEWEST_PAIRS
+# The baseline and the changes are audited in launches of their own, unless those can be timed too.
+_UNTIMED_AUDITS = 2
 # Assumptions, until something is known: settings usually gain several times what kernels do.
 _GAIN_OF_SETTINGS, _GAIN_OF_UNMODELLED_SETTINGS, _GAIN_OF_KERNELS = 0.2, 0.1, 0.05
 _LEAST_SHARE = 0.15
 _USUAL_SETTINGS_IN_A_WINNER = 3
-_MOST_SHARE_TO_VERIFY = 0.5
-_LAUNCHES_FOR_THE_LOOP = 40
+_MOST_SHARE_TO_VERIFY = 1 / 3
+_LAUNCHES_FOR_THE_LOOP = 30
 _LAUNCHES_FOR_A_VERDICT = FEWEST_TO_VERIFY + 2
 _LAUNCHES_TO_PROFILE, _READING_S = 2, 60.0
 _AITER_BUILD_S, _MOST_SHARE_TO_BUILD = 1800.0, 0.1
@@ -36,6 +38,51 @@ _CLOSING_S, _MOST_SHARE_TO_CLOSE = 40.0, 0.1
 
 class OutOfTimeError(Exception):
     """The phase under way has used up its time, or the session's."""
+
+
+@dataclass(frozen=True)
+class _Needs:
+    """This is what the division of time depends on, whether it is measured or assumed."""
+
+    settings: Settings
+    wanted: list[PhaseName]
+    launch_s: float
+    is_on_rocm: bool
+    answering_s: float = 0.0
+    changes: int = 0
+    """This many changes are known already."""
+    has_untimed_audits: bool = False
+    gain_of_settings: float = _GAIN_OF_SETTINGS
+
+    @classmethod
+    def of(cls, session: Session, wanted: list[PhaseName]) -> "_Needs":
+        known, environment = changes.in_play(session), session.run.environment
+        return cls(
+            session.settings,
+            wanted,
+            typical_launch_s(session),
+            is_on_rocm=environment is not None and environment.kind == "rocm",
+            answering_s=_answering_s(session),
+            changes=len(known),
+            has_untimed_audits="settings" not in session.phases or any(e.signs for e in known),
+            gain_of_settings=_gain_of_settings(session),
+        )
+
+    @property
+    def launches_to_verify(self) -> int:
+        """Returns the launches that would judge each change alone, apart from untimed audits."""
+        count = self.changes + ("kernels" in self.wanted)
+        count += _USUAL_SETTINGS_IN_A_WINNER if "settings" in self.wanted else 0
+        return max(launches_to_compare(count), 2 * self.settings.confirm_pairs) + 1
+
+
+def launches_to_compare(groups: int) -> int:
+    """Returns the fewest launches with which that many groups of changes are each judged."""
+    if groups < 2:
+        return FEWEST_TO_VERIFY
+    # A round has the baseline, all changes, and all but each group. What is left then needs an
+    # audit, and pairs of its own if several groups were dropped.
+    return FEWEST_PAIRS * (groups + 2) + 1 + (FEWEST_TO_VERIFY if groups > 2 else 0)
 
 
 def _answering_s(session: Session) -> float:
@@ -59,9 +106,12 @@ def left_s(session: Session) -> float:
     """Returns the time until whatever runs must end, which leaves some to write the bundle."""
     if (limit_s := session.settings.time_s) is None:
         return float("inf")
-    has_a_bundle = "bundle" in session.phases
-    closing_s = min(_CLOSING_S, _MOST_SHARE_TO_CLOSE * limit_s) if has_a_bundle else 0.0
+    closing_s = _closing_s(limit_s) if "bundle" in session.phases else 0.0
     return limit_s - closing_s - session.run.elapsed_s
+
+
+def _closing_s(limit_s: float) -> float:
+    return min(_CLOSING_S, _MOST_SHARE_TO_CLOSE * limit_s)
 
 
 def divide(session: Session) -> dict[PhaseName, float | None]:
@@ -72,8 +122,14 @@ def divide(session: Session) -> dict[PhaseName, float | None]:
     wanted: list[PhaseName] = [
         n for n in phases if n != "bundle" and phase_support.skip_reason(session, n) is None
     ]
-    total_s = spare_s = max(0.0, left_s(session) + sum(each.spent_s for each in phases.values()))
-    each_s, found = typical_launch_s(session), dict.fromkeys(phases, 0.0)
+    total_s = max(0.0, left_s(session) + sum(each.spent_s for each in phases.values()))
+    found = _shares_s(_Needs.of(session, wanted), total_s)
+    return {name: None if name == "bundle" else found[name] for name in phases}
+
+
+def _shares_s(needs: _Needs, total_s: float) -> dict[PhaseName, float]:
+    wanted, each_s, spare_s = list(needs.wanted), needs.launch_s, total_s
+    found = dict.fromkeys(PHASES, 0.0)
 
     def give(name: PhaseName, time_s: float) -> None:
         nonlocal spare_s
@@ -81,24 +137,31 @@ def divide(session: Session) -> dict[PhaseName, float | None]:
             time_s = max(0.0, min(time_s, spare_s))
             found[name], spare_s = found[name] + time_s, spare_s - time_s
 
-    give("baseline", baseline_phase_repeats(session) * each_s)
-    answering_s = _answering_s(session)
-    most_s = max(_MOST_SHARE_TO_VERIFY * total_s, (FEWEST_TO_VERIFY + 1) * each_s + answering_s)
-    give("verify", min(_launches_to_verify(session, wanted) * each_s + answering_s, most_s))
-    environment = session.run.environment
-    if "kernels" in wanted and environment and environment.kind == "rocm":
-        give("verify", min(_AITER_BUILD_S, _MOST_SHARE_TO_BUILD * total_s))
+    give("baseline", baseline_phase_repeats(needs.settings, each_s) * each_s)
+    least_s = (FEWEST_TO_VERIFY + 1) * each_s + needs.answering_s
+    most_s = max(_MOST_SHARE_TO_VERIFY * total_s, least_s)
+    give("verify", min(needs.launches_to_verify * each_s + needs.answering_s, most_s))
     profile_s = _LAUNCHES_TO_PROFILE * each_s + _READING_S
-    if spare_s >= 2 * profile_s or "settings" not in wanted:
+    # Tables can be audited only with logging on, and AITER builds them at their first use.
+    audits_s, tables_s = _UNTIMED_AUDITS * each_s, 0.0
+    if needs.has_untimed_audits:
+        give("verify", audits_s)
+    elif "kernels" in wanted:
+        tables_s += audits_s
+    if "kernels" in wanted and needs.is_on_rocm:
+        tables_s += min(_AITER_BUILD_S, _MOST_SHARE_TO_BUILD * total_s)
+    if spare_s - tables_s >= 2 * profile_s or "settings" not in wanted:
         give("profile", profile_s)
     if "profile" in wanted and not found["profile"] and "kernels" in wanted:
         wanted.remove("kernels")
+    if "kernels" in wanted:
+        give("verify", tables_s)
     if "kernels" in wanted and "settings" in wanted:
-        share = _GAIN_OF_KERNELS / (_GAIN_OF_KERNELS + _gain_of_settings(session))
+        share = _GAIN_OF_KERNELS / (_GAIN_OF_KERNELS + needs.gain_of_settings)
         give("kernels", spare_s * max(share, _LEAST_SHARE))
     for name in _TAKERS_OF_THE_REST:
         give(name, spare_s)
-    return {name: None if name == "bundle" else time_s for name, time_s in found.items()}
+    return found
 
 
 def enough_s(session: Session) -> float | None:
@@ -110,7 +173,8 @@ def enough_s(session: Session) -> float | None:
     if not was_cut and not any(e.was_short_of_time and e.state == "skipped" for e in phases):
         return None
     has_a_search = "settings" in session.phases
-    launches = _LAUNCHES_FOR_THE_LOOP if has_a_search else _launches_to_verify(session, [])
+    to_verify = _Needs.of(session, []).launches_to_verify + _UNTIMED_AUDITS
+    launches = _LAUNCHES_FOR_THE_LOOP if has_a_search else to_verify
     return (
         session.run.elapsed_s
         + _CLOSING_S
@@ -119,30 +183,40 @@ def enough_s(session: Session) -> float | None:
     )
 
 
-def outlook_text(launch_s: float, time_s: float | None) -> str:
-    """Describes the time that the loop would need, before anything is measured."""
+def outlook_text(run: ServerRun, budget: Budget) -> str:
+    """Describes what the loop's time buys and how much it needs, before anything is measured."""
+    launch_s, time_s = budget.launch_s, budget.settings.time_s
     loop_s, verdict_s = (
         launches * launch_s + _CLOSING_S
         for launches in (_LAUNCHES_FOR_THE_LOOP, _LAUNCHES_FOR_A_VERDICT)
     )
-    text = (
-        f"at a guess of {duration_text(launch_s)} a launch, the whole loop needs about "
+    needs = (
+        f"at about {duration_text(launch_s)} a launch, the whole loop needs about "
         f"{duration_text(loop_s)}, and a verdict alone {duration_text(verdict_s)}"
     )
-    if time_s is None or time_s >= loop_s:
-        return text
-    lack = "a verdict" if time_s < verdict_s else "a full search"
-    return f"{text}; {duration_text(time_s)} is probably too short for {lack}"
+    search = replace(budget, is_a_phase=True)
+    if time_s is None:
+        return f"the search tries up to {search.candidates} setting(s)\n{needs}"
+    shares_s = assumed_shares_s(run, budget, time_s)
+    search = replace(
+        search, settings=budget.settings.model_copy(update={"time_s": shares_s["settings"]})
+    )
+    parts = ", ".join(f"{name} {duration_text(s)}" for name, s in shares_s.items() if s)
+    if time_s < loop_s:
+        lack = "a verdict" if time_s < verdict_s else "a full search"
+        needs += f"; {duration_text(time_s)} is probably too short for {lack}"
+    return f"time: {parts}\nthe search tries up to {search.candidates} setting(s)\n{needs}"
 
 
-def _launches_to_verify(session: Session, wanted: list[PhaseName]) -> int:
-    changes = sum(each.state != "withdrawn" for each in session.changes.values())
-    if "settings" in wanted:
-        changes += _USUAL_SETTINGS_IN_A_WINNER
-    if "kernels" in wanted:
-        changes += 1
-    # A round has the baseline, all changes, and all but each; then what is kept is run again.
-    return AUDITS + session.settings.confirm_pairs * (changes + 4 if changes > 1 else 2)
+def assumed_shares_s(run: ServerRun, budget: Budget, time_s: float) -> dict[PhaseName, float]:
+    """Returns each phase's time on an AMD GPU, before anything is measured."""
+    wanted: list[PhaseName] = ["baseline", "verify"]
+    if run.searched != {}:
+        wanted.append("settings")
+    if phase_support.why_no_profile(run) is None:
+        wanted += ["profile", "kernels"]
+    needs = _Needs(budget.settings, wanted, budget.launch_s, is_on_rocm=True)
+    return _shares_s(needs, time_s - _closing_s(time_s))
 
 
 def _gain_of_settings(session: Session) -> float:

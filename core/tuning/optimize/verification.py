@@ -8,7 +8,6 @@ A launch that the store has is not made again, so after a restart this runs from
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Literal
 
 from rocmtune.core.errors import RocmtuneError
@@ -18,14 +17,25 @@ from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.load import agreement
 from rocmtune.core.session.optimization import Change, CheckLaunch
 from rocmtune.core.session.records import Launch, Verdict
+from rocmtune.core.session.state import Session
 from rocmtune.core.session.store import Writer
 from rocmtune.core.session.summary import verdict_text
 from rocmtune.core.tuning.optimize import changes, gate_scores, phase_support
-from rocmtune.core.tuning.optimize.facts import VerifyFacts
-from rocmtune.core.tuning.optimize.time_plan import OutOfTimeError
-from rocmtune.core.tuning.server import gate_checks, launch_failures, server_verdict
-from rocmtune.core.tuning.server.budget import FEWEST_PAIRS, alpha_for, typical_launch_s
+from rocmtune.core.tuning.optimize.facts import SettingsFacts, VerifyFacts
+from rocmtune.core.tuning.optimize.time_plan import (
+    FEWEST_TO_VERIFY,
+    OutOfTimeError,
+    launches_to_compare,
+)
+from rocmtune.core.tuning.server import gate_checks, launch_failures, server_verdict, trimming
+from rocmtune.core.tuning.server.budget import typical_launch_s
 from rocmtune.core.tuning.server.lifecycle import Steps
+from rocmtune.core.tuning.server.sequential import (
+    FEWEST_PAIRS,
+    FIRST_LOOK,
+    SequentialTest,
+    spread_of,
+)
 
 Ids = tuple[int, ...]
 CheckStage = Literal["audit", "score", "each", "whole"]
@@ -33,8 +43,19 @@ Rounds = dict[Ids, list[CheckLaunch]]
 """Rounds hold each server's launches by its changes. One that cannot run ends with its failure."""
 
 _TRIES = 2
-_WIDEST_USEFUL_INTERVAL = 1.5
-_LAUNCHES_FOR_THE_WHOLE = 1 + 2 * FEWEST_PAIRS
+_WIDEST_USEFUL_SPREAD = 0.13
+
+
+def is_a_timed_audit(session: Session, check: CheckLaunch) -> bool:
+    """Returns whether an audit is timed before it is asked, so as to be half of the first pair.
+
+    The server must be exactly what would be exported, with no logging added for a table. A search
+    must have found the loads, and its launches have then also filled the server's caches.
+    """
+    every = changes.in_play(session)
+    if not SettingsFacts.of(session).loads or any(change.signs for change in every):
+        return False
+    return check.stage == "audit" and not check.repeat and len(check.change_ids) in (0, len(every))
 
 
 class Verification:
@@ -161,9 +182,13 @@ class Verification:
         groups = self._groups_of(every)
         without = {group: self._without(every, group) for group in groups}
         servers = list(dict.fromkeys([(), every, *without.values()]))
-        pairs = [(every, rest) for rest in without.values()]
-        kept_back = _LAUNCHES_FOR_THE_WHOLE if len(groups) > 1 else 0
-        rounds = yield from self._rounds("each", servers, pairs, kept_back)
+        rounds = yield from self._rounds(
+            "each",
+            servers,
+            [(every, rest) for rest in servers if rest != every],
+            kept_back=1 + FEWEST_TO_VERIFY if len(groups) > 1 else 0,
+            made=self._timed_audits(every),
+        )
         if failure := rounds[every][-1].failure:
             self._settle(every, "dropped", f"the server fails under load: {first_line(failure)}")
             return
@@ -176,7 +201,15 @@ class Verification:
             or self._without(every, tuple(itertools.chain(*behind)))
             or every
         )
-        whole, verdict = yield from self._prove(chosen, every, rounds, may_restore=len(idle) > 1)
+        why_kept = "it gains only together with other changes"
+        try:
+            whole, verdict = yield from self._prove(
+                chosen, every, rounds, may_restore=len(idle) > 1
+            )
+        except OutOfTimeError:
+            self._phase.was_short_of_time = True
+            whole, verdict = every, self._judge(rounds, every, (), choices=len(rounds) - 1)
+            why_kept = "its own gain is not proven, and no time was left to prove the rest alone"
         if verdict and verdict.outcome == "faster" and self._gated(whole):
             # Whichever way the proof went, exactly what is kept must have passed.
             if cause := (yield from self._rejection_reason(whole)):
@@ -189,7 +222,7 @@ class Verification:
         for group, (does_gain, reason) in reasons.items():
             is_kept = verdict is not None and verdict.outcome == "faster" and group[0] in whole
             if is_kept and not does_gain:
-                reason = None if whole == group else "it gains only together with other changes"
+                reason = None if whole == group else why_kept
             elif does_gain and not is_kept:
                 reason = "with it, the server is not proven faster than the baseline"
             self._settle(group, "kept" if is_kept else "dropped", reason)
@@ -214,7 +247,7 @@ class Verification:
             return False, f"it is slower end to end{together}"
         if verdict.speedup_high <= least:
             return False, f"it gives nothing end to end{together}"
-        if verdict.speedup_high > _WIDEST_USEFUL_INTERVAL * verdict.speedup_low:
+        if spread_of(verdict) > _WIDEST_USEFUL_SPREAD:
             advice = "a longer load or more confirm_pairs would help"
             return False, f"the launches are too noisy to tell{together}; {advice}"
         return False, f"its gain is not proven{together}"
@@ -228,21 +261,16 @@ class Verification:
             if chosen == every:
                 return chosen, None
             chosen = every
-        verdict = None
         if chosen in earlier and not earlier[chosen][-1].failure:
             # These launches also chose it, so their risk is shared among all the choices.
             verdict = self._judge(earlier, chosen, (), choices=len(earlier) - 1)
-            if verdict.outcome != "inconclusive" or len(earlier) == 2:
+            is_hopeless = SequentialTest.of(self._settings).rules_out_a_gain(verdict)
+            if verdict.outcome != "inconclusive" or is_hopeless or len(earlier) == 2:
                 return chosen, verdict
         # Changes that overlap, or are each too small to show, may still matter together.
         servers = list(dict.fromkeys([(), chosen, every if may_restore else chosen]))
-        try:
-            rounds = yield from self._rounds("whole", servers, [(chosen, ())], 0)
-        except OutOfTimeError:
-            self._phase.was_short_of_time = True
-            if verdict:
-                return chosen, verdict
-            return every, self._judge(earlier, every, (), choices=len(earlier) - 1)
+        comparisons = [(ours, theirs) for theirs, ours in itertools.combinations(servers, 2)]
+        rounds = yield from self._rounds("whole", servers, comparisons, kept_back=0, made={})
         running = [each for each in servers[1:] if not rounds[each][-1].failure]
         if len(running) > 1 and self._judge(rounds, every, chosen).outcome == "faster":
             running.remove(chosen)
@@ -251,59 +279,88 @@ class Verification:
         return running[0], self._judge(rounds, running[0], (), choices=len(servers) - 1)
 
     def _groups_of(self, every: Ids) -> list[Ids]:
-        """Returns each change alone if time allows, or settings and tables, or else all as one."""
+        """Returns the finest division of the changes that there is time to compare."""
         chosen = VerifyFacts.of(self._session).groups
         # Another accuracy gate may have let other changes through.
-        if chosen is None or tuple(itertools.chain(*chosen)) != every:
-            has_files = {each: bool(self._session.changes[each].files) for each in every}
-            by_kind = [tuple(group) for _, group in itertools.groupby(every, has_files.get)]
+        if chosen is None or sorted(itertools.chain(*chosen)) != sorted(every):
             launches = self._phase.left_s / typical_launch_s(self._session)
-            alone: list[Ids] = [(each,) for each in every]
+            launches += len(self._timed_audits(every))
             chosen = next(
                 groups
-                for groups in (alone, by_kind, [every])
-                if len(groups) == 1
-                or FEWEST_PAIRS * (len(groups) + 2) + _LAUNCHES_FOR_THE_WHOLE <= launches
+                for groups in self._divisions_of(every)
+                if len(groups) == 1 or launches_to_compare(len(groups)) <= launches
             )
             VerifyFacts(groups=chosen).add_to(self._phase)
             self._writer.save(self._phase)
         return chosen
 
+    def _divisions_of(self, every: Ids) -> list[list[Ids]]:
+        """Returns ways to group the changes, the finest first.
+
+        Settings that the search has shown to gain are not told apart again.
+        """
+        found, target = [self._session.changes[each] for each in every], self._session.server_target
+        assert target is not None
+        searched = [change for change in found if change.source == "settings"]
+        names = trimming.settings_that_gained(
+            self._session, target, changes.params_of(searched, "")
+        )
+        shown = tuple(change.id for change in searched if change.params.keys() <= names)
+        tables = tuple(change.id for change in found if change.files)
+        divisions = [
+            [shown, *((each,) for each in self._among(every, leaving=shown))],
+            [shown, self._among(every, leaving=shown + tables), tables],
+            [self._among(every, leaving=tables), tables],
+            [every],
+        ]
+        return [[group for group in groups if group] for groups in divisions]
+
+    def _timed_audits(self, every: Ids) -> dict[Ids, CheckLaunch]:
+        """Returns the audits of the baseline and of these changes, if they make a timed pair."""
+        audits = {ids: self._stored("audit", ids, 0)[-1:] for ids in ((), every)}
+        timed = {
+            ids: check
+            for ids, found in audits.items()
+            for check in found
+            if check.results and is_a_timed_audit(self._session, check)
+        }
+        return timed if len(timed) == len(audits) else {}
+
     def _rounds(
         self,
         stage: CheckStage,
         servers: Sequence[Ids],
-        pairs: Sequence[tuple[Ids, Ids]],
+        comparisons: Sequence[tuple[Ids, Ids]],
+        *,
         kept_back: int,
+        made: dict[Ids, CheckLaunch],
     ) -> Steps[Rounds]:
-        """Launches every server in each round, forwards and backwards in turn, against drift."""
+        """Launches the servers in rounds, forwards and backwards in turn, against drift.
+
+        A server leaves once its comparisons have ended. `made` holds launches of the first round.
+        """
         rounds: Rounds = {each: [] for each in servers}
-        batch = self._settings.confirm_pairs
-        for repeat in range(batch * self._settings.confirm_rounds):
-            running = [e for e in servers if not (rounds[e] and rounds[e][-1].failure)]
-            if servers[1] not in running:
-                return rounds
-            live_pairs = [pair for pair in pairs if set(pair) <= set(running)]
-            if (
-                repeat
-                and repeat % batch == 0
-                and not any(
-                    server_verdict.deserves_more_pairs(
-                        self._judge(rounds, *pair), batch, self._settings.margin
-                    )
-                    for pair in live_pairs
-                )
-            ):
+        for repeat in itertools.count():
+            wanted = {
+                side
+                for sides in comparisons
+                if self._is_open(rounds, *sides, repeat)
+                for side in sides
+            }
+            if not wanted:
                 break
-            needed = len(running) + kept_back if repeat >= FEWEST_PAIRS else len(running)
+            if len(rounds[()]) == repeat < FEWEST_PAIRS:
+                # Whichever server is chosen can then be judged against it without new launches.
+                wanted.add(())
+            taken = {} if repeat else dict(made)
+            due = [each for each in servers if each in wanted and each not in taken]
+            needed = len(due) + (kept_back if repeat >= FEWEST_PAIRS else 0)
             has_time = self._phase.left_s >= needed * typical_launch_s(self._session)
+            has_begun = any(self._stored(stage, each, repeat) for each in due)
             try:
-                if not has_time and not self._stored(stage, (), repeat) + self._stored(
-                    stage, running[-1], repeat
-                ):
+                if due and not (has_time or has_begun):
                     raise OutOfTimeError
-                taken = {}
-                for each in reversed(running) if repeat % 2 else running:
+                for each in reversed(due) if repeat % 2 else due:
                     taken[each] = yield from self._check(stage, each, repeat)
             except OutOfTimeError:
                 if repeat < FEWEST_PAIRS:
@@ -313,6 +370,19 @@ class Verification:
             for each, check in taken.items():
                 rounds[each].append(check)
         return rounds
+
+    def _is_open(self, rounds: Rounds, ours: Ids, theirs: Ids, repeat: int) -> bool:
+        """Returns whether a comparison needs a pair from this round."""
+        sides = rounds[ours], rounds[theirs]
+        if any(len(side) < repeat or (side and side[-1].failure) for side in sides):
+            return False
+        if repeat < FIRST_LOOK:
+            return True
+        choices = 1 if theirs else len(rounds) - 1
+        test = SequentialTest.of(self._settings, choices=choices)
+        return server_verdict.deserves_another_pair(
+            self._judge(rounds, ours, theirs, choices), test
+        )
 
     def _check(self, stage: CheckStage, ids: Ids, repeat: int) -> Steps[CheckLaunch]:
         """Returns that launch, after as many tries as its failures deserve."""
@@ -350,16 +420,16 @@ class Verification:
         return found
 
     def _judge(self, rounds: Rounds, ours: Ids, theirs: Ids, choices: int = 1) -> Verdict:
+        pairs = min(len(rounds[ours]), len(rounds[theirs]))
         mine, other = (
             [
                 Launch(trial_id=0, stage="confirm", gpus=e.gpus, results=e.results)
-                for e in rounds[side]
+                for e in rounds[side][:pairs]
             ]
             for side in (ours, theirs)
         )
-        alpha, margin = alpha_for(self._settings, 0) / choices, self._settings.margin
-        verdict = server_verdict.judge(self._run, mine, other, alpha=alpha, margin=margin, repeat=0)
-        return replace(verdict, repeat=(verdict.pairs - 1) // self._settings.confirm_pairs)
+        test = SequentialTest.of(self._settings, choices=choices)
+        return server_verdict.judge(self._run, mine, other, test)
 
     def _without(self, every: Ids, group: Ids) -> Ids:
         """Returns the changes without a group, and without any that cannot run once it is gone."""

@@ -22,7 +22,7 @@ from rocmtune.core.tuning.optimize import (
 from rocmtune.core.tuning.optimize.context import PhaseContext
 from rocmtune.core.tuning.optimize.facts import SettingsFacts, VerifyFacts
 from rocmtune.core.tuning.optimize.time_plan import OutOfTimeError
-from rocmtune.core.tuning.optimize.verification import Verification
+from rocmtune.core.tuning.optimize.verification import Verification, is_a_timed_audit
 from rocmtune.core.tuning.server import descriptions, preparation, scoring
 from rocmtune.core.tuning.server.budget import typical_launch_s
 from rocmtune.core.tuning.server.lifecycle import LaunchError, Server, Steps
@@ -107,6 +107,8 @@ def _launch(context: PhaseContext, check: CheckLaunch) -> Steps[None]:
     def work(server: Server) -> Steps[None]:
         check.version = (yield from server.wait_for_a_token()).version
         check.gpus = server.gpus
+        if is_a_timed_audit(session, check):
+            yield from _time(context, server, check)
         if is_audit:
             yield from _audit(context, server, check, applied, log)
         elif check.stage != "score":

@@ -6,16 +6,17 @@ from dataclasses import dataclass, replace
 
 from rocmtune.core.io.display import duration_text
 from rocmtune.core.serving.adapters import ADAPTERS, TEMPLATE
-from rocmtune.core.session import points
+from rocmtune.core.session import points, ranking
 from rocmtune.core.session.records import Target
 from rocmtune.core.session.server_run import ServerRun
 from rocmtune.core.session.settings import Settings
 from rocmtune.core.session.state import Session
+from rocmtune.core.tuning.server.sequential import FEWEST_PAIRS, SequentialTest
 
-FEWEST_PAIRS = 3
 _ASSUMED_TPOT_S = 0.025
 _LOADS_OF_A_SEARCH = 4
-_POWER = 0.8
+# A few launches of the baseline can agree by luck.
+_LEAST_ASSUMED_NOISE = 0.01
 _MOST_SHARE_FOR_PROOF = 0.6
 _LAUNCHES_FOR_EACH_BASELINE = 8
 
@@ -31,17 +32,19 @@ class Budget:
     is_measured: bool = False
     is_a_phase: bool = False
     """The search may be a phase of `optimize`, whose other phases give the baseline and proof."""
+    pairs_for_the_leader: int | None = None
+    """The leader's gain is likely to need this many pairs, if it can be proven at all."""
 
     @classmethod
-    def assumed(cls, run: ServerRun, settings: Settings) -> "Budget":
-        """Returns the budget before any launch, from a guess at how long one takes."""
+    def assumed(cls, run: ServerRun, settings: Settings, start_s: float | None = None) -> "Budget":
+        """Returns the budget before any launch, from a guess at what is not known of its time."""
         traffic = run.traffic
         reply_s = traffic.shape.output_tokens * _ASSUMED_TPOT_S
         load_s = (
             traffic.duration_s if traffic.is_open_loop else reply_s * traffic.requests_per_stream
         )
         loads = _LOADS_OF_A_SEARCH if traffic.finds_its_load else len(traffic.loads)
-        start_s = ADAPTERS.get(run.framework, TEMPLATE).typical_start_s
+        start_s = typical_start_s(run) if start_s is None else start_s
         return cls(settings, start_s + load_s * loads, _space_size(run))
 
     @classmethod
@@ -60,7 +63,8 @@ class Budget:
             return replace(cls.assumed(run, settings), is_a_phase=bool(phase))
         # The first launch also downloads and compiles.
         launch_s = statistics.median_low(each.wall_s for each in swept)
-        return cls(settings, launch_s, _space_size(run), True, bool(phase))
+        pairs = None if phase else _pairs_for_the_leader(session, target)
+        return cls(settings, launch_s, _space_size(run), True, bool(phase), pairs)
 
     @property
     def launches(self) -> int | None:
@@ -68,8 +72,8 @@ class Budget:
 
     @property
     def pairs(self) -> int:
-        """Returns the pairs in a round of confirmation. A short budget keeps room to search."""
-        wanted = self.settings.confirm_pairs
+        """Returns the pairs that time is kept for. A short budget keeps room to search."""
+        wanted = self.pairs_for_the_leader or self.settings.confirm_pairs
         if self.launches is None:
             return wanted
         return max(FEWEST_PAIRS, min(wanted, int(self.launches * _MOST_SHARE_FOR_PROOF) // 3))
@@ -92,22 +96,32 @@ class Budget:
         """Returns the time that the search must leave for finalists and their confirmation."""
         return (self.relaunches + self.confirming_launches) * self.launch_s
 
+    @property
+    def candidates(self) -> int:
+        """Returns the most settings that the search can try, at one launch each."""
+        limits = [most - 1 for most in (self.settings.trial_limit, self.space_size) if most]
+        if self.launches is not None:
+            limits.append(max(0 if self.is_a_phase else 1, self.launches - self._other_launches))
+        return min(limits)
+
+    @property
+    def _other_launches(self) -> int:
+        baselines = 0 if self.is_a_phase else self.baseline_repeats
+        return baselines + self.relaunches + self.confirming_launches
+
     def text(self) -> str:
         if self.is_a_phase:
             basis = "" if self.is_measured else ", at a guess"
             return f"a launch takes {duration_text(self.launch_s)}{basis}"
-        others = self.baseline_repeats + self.relaunches + 2 * self.pairs
-        rivals = [most - 1 for most in (self.settings.trial_limit, self.space_size) if most]
-        rivals += [] if self.launches is None else [max(1, self.launches - others)]
-        if not min(rivals):
+        if not self.candidates:
             return f"the budget buys {self.baseline_repeats} baseline launches, and no candidate"
-        total = others + min(rivals)
-        basis = "as measured" if self.is_measured else "a guess until the first is timed"
+        total = self._other_launches + self.candidates
+        basis = "as measured" if self.is_measured else "an estimate until the first is timed"
         text = (
             f"the budget buys about {total} launches of {duration_text(self.launch_s)} ({basis}), "
             f"{duration_text(total * self.launch_s)} in all: {self.baseline_repeats} of the "
-            f"baseline, up to {min(rivals)} candidate(s), {self.relaunches} of finalists and "
-            f"{2 * self.pairs} to confirm"
+            f"baseline, up to {self.candidates} to try settings, {self.relaunches} of finalists "
+            f"and {2 * self.pairs} to confirm"
         )
         if self.launches is not None and total > self.launches:
             text += "; that is more than the time, so there may be no verdict"
@@ -115,6 +129,26 @@ class Budget:
 
     def _affordable(self, wanted: int, launches_for_each: int) -> int:
         return wanted if self.launches is None else min(wanted, self.launches // launches_for_each)
+
+
+def typical_start_s(run: ServerRun) -> float:
+    return ADAPTERS.get(run.framework, TEMPLATE).typical_start_s
+
+
+def _pairs_for_the_leader(session: Session, target: Target) -> int | None:
+    board = ranking.leaderboard_of(session, target)
+    leader = next((t for t in board.ranked if not t.is_baseline and not t.paused), None)
+    if leader is None or board.baseline is None or not (noise := points.noise_of(session, target)):
+        return None
+    (is_within, ours), (baseline_is_within, theirs) = (
+        ranking.search_merit(session, each) for each in (leader, board.baseline)
+    )
+    if not (is_within and baseline_is_within and theirs > 0):
+        return None
+    relative_sd = max(noise.relative_sd, _LEAST_ASSUMED_NOISE)
+    # The best of many launches was a lucky one.
+    gain = ours / theirs * math.exp(-relative_sd) - 1
+    return SequentialTest.of(session.settings).pairs_to_prove(gain, relative_sd)
 
 
 def _space_size(run: ServerRun) -> int | None:
@@ -131,34 +165,19 @@ def typical_launch_s(session: Session) -> float:
     return budget.launch_s if budget.is_measured or not audits else min(audits)
 
 
-def baseline_phase_repeats(session: Session) -> int:
+def baseline_phase_repeats(settings: Settings, launch_s: float) -> int:
     """Returns how many times the baseline phase launches the baseline, given the session's time."""
-    wanted, limit_s = session.settings.baseline_repeats, session.settings.time_s
-    if limit_s is None:
-        return wanted
-    affordable = int(limit_s / typical_launch_s(session) / _LAUNCHES_FOR_EACH_BASELINE)
-    return max(1, min(wanted, affordable))
+    if settings.time_s is None:
+        return settings.baseline_repeats
+    affordable = int(settings.time_s / launch_s / _LAUNCHES_FOR_EACH_BASELINE)
+    return max(1, min(settings.baseline_repeats, affordable))
 
 
-def alpha_for(settings: Settings, judged_before: int) -> float:
-    """Returns the risk that one round of a confirmation may take.
-
-    It is halved for each further trial. Half of an interval's risk is that of a false gain, so
-    those risks add up to less than 1 - confidence, however many trials are judged.
-    """
-    return (1 - settings.confidence) / settings.confirm_rounds * 0.5**judged_before
-
-
-def t_quantile(share: float, pairs: int) -> float:
-    from scipy.special import stdtrit
-
-    return float(stdtrit(pairs - 1, share))
-
-
-def detectable_gain(relative_sd: float, pairs: int, settings: Settings) -> float:
-    """Returns the true gain that one round of confirmation proves four times in five."""
-    spread = t_quantile(1 - alpha_for(settings, 0) / 2, pairs) + t_quantile(_POWER, pairs)
-    return (1 + settings.margin) * math.exp(spread * relative_sd * math.sqrt(2 / pairs)) - 1
+def detectable_gain(session: Session, target: Target, relative_sd: float) -> float:
+    """Returns the smallest true gain that the longest confirmation there is time for can prove."""
+    test = SequentialTest.of(session.settings)
+    longest = replace(Budget.of(session, target), pairs_for_the_leader=test.most_pairs)
+    return test.detectable_gain(relative_sd, longest.pairs)
 
 
 def noise_text(session: Session, target: Target) -> str | None:
@@ -166,7 +185,7 @@ def noise_text(session: Session, target: Target) -> str | None:
     noise = points.noise_of(session, target)
     if noise is None:
         return None
-    gain = detectable_gain(noise.relative_sd, Budget.of(session, target).pairs, session.settings)
+    gain = detectable_gain(session, target, noise.relative_sd)
     return (
         f"noise {noise.relative_sd:.1%} over {noise.launches} baseline launches; "
         f"smallest detectable gain {gain:.1%}"

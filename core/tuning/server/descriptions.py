@@ -12,7 +12,8 @@ from rocmtune.core.session.records import Launch, Metrics, Trial, Verdict
 from rocmtune.core.session.server_run import ServerRun, metric_label
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import verdict_text
-from rocmtune.core.tuning.server.budget import FEWEST_PAIRS, Budget
+from rocmtune.core.tuning.server.budget import Budget
+from rocmtune.core.tuning.server.sequential import FEWEST_PAIRS
 
 _PURPOSES = {"coarse": "", "precise": " again", "trim": ", to see which settings matter"}
 _LATENCY_WORTH_A_WARNING = 1.25

@@ -9,12 +9,13 @@ from rocmtune.core.serving.load import load_search
 from rocmtune.core.serving.space import search_space
 from rocmtune.core.session import points, ranking
 from rocmtune.core.session.points import Point
-from rocmtune.core.session.records import Launch, Stage, Target, TargetState, Trial
+from rocmtune.core.session.records import Launch, Stage, Target, TargetState, Trial, Verdict
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.kernels.planner import AT_REST, trials_left, waiting_trials
 from rocmtune.core.tuning.server import answer_checks, gate_checks, launch_failures
-from rocmtune.core.tuning.server.budget import FEWEST_PAIRS, Budget, baseline_phase_repeats
-from rocmtune.core.tuning.server.server_verdict import deserves_more_pairs
+from rocmtune.core.tuning.server.budget import Budget, baseline_phase_repeats, typical_launch_s
+from rocmtune.core.tuning.server.sequential import FEWEST_PAIRS, FIRST_LOOK, SequentialTest
+from rocmtune.core.tuning.server.server_verdict import deserves_another_pair, judge
 from rocmtune.core.tuning.server.study import trials_since_the_front_moved
 from rocmtune.core.tuning.server.trimming import Trimming, trial_with, trim
 
@@ -40,12 +41,10 @@ class LaunchStep:
 
 @dataclass(frozen=True)
 class JudgeStep:
-    """This step gives a verdict on a trial, from its launches and the baseline's in pairs."""
+    """This step stores the verdict with which a trial's confirmation ends."""
 
     trial: Trial
-    ours: list[Launch]
-    theirs: list[Launch]
-    repeat: int
+    verdict: Verdict
 
 
 @dataclass(frozen=True)
@@ -100,7 +99,8 @@ class Planner:
             return ("held", None) if self._baseline.paused else ("searching", first)
         if self._phase and self._phase.name == "baseline":
             done = len(points.complete_launches(session, self._baseline, ["coarse"]))
-            is_due = done < baseline_phase_repeats(session) and not self._baseline.paused
+            wanted = baseline_phase_repeats(self._settings, typical_launch_s(session))
+            is_due = done < wanted and not self._baseline.paused
             again = LaunchStep(self._baseline, "coarse", self._loads, done)
             return "searching", again if is_due else None
         if step := self._baseline_if_needed(is_ending=False):
@@ -310,7 +310,13 @@ class Planner:
 
     def _is_too_close(self, trial: Trial) -> bool:
         verdict = self._session.verdicts[trial.id]
-        return verdict.outcome == "inconclusive" and verdict.note is None
+        is_open = verdict.outcome == "inconclusive" and verdict.note is None
+        return is_open and not self._test_of(trial).rules_out_a_gain(verdict)
+
+    def _test_of(self, trial: Trial) -> SequentialTest:
+        rivals = [each.rival_id for each in self._session.launches.values() if each.rival_id]
+        judged_before = list(dict.fromkeys([*rivals, trial.id])).index(trial.id)
+        return SequentialTest.of(self._settings, judged_before)
 
     def _next_in_confirmation(self, trial: Trial) -> ServerStep | None:
         ours, theirs = (
@@ -320,12 +326,9 @@ class Planner:
         if ours and not (trial.is_gated or answer_checks.answers_of(self._session, trial)):
             # The operator has retried it, or it was confirmed by a release that did not ask.
             return LaunchStep(trial, "precise", self._loads)
-        verdict, pairs = self._session.verdicts.get(trial.id), min(len(ours), len(theirs))
-        repeat, judged_pairs = (verdict.repeat + 1, verdict.pairs) if verdict else (0, 0)
-        if verdict and not (
-            repeat < self._settings.confirm_rounds
-            and deserves_more_pairs(verdict, self._budget.pairs, self._settings.margin)
-        ):
+        stored, pairs = self._session.verdicts.get(trial.id), min(len(ours), len(theirs))
+        test = self._test_of(trial)
+        if stored and not deserves_another_pair(stored, test):
             return None
         taken = ours + theirs
         loads = tuple(r.load for r in taken[0].results) if taken else self.loads_to_confirm(trial)
@@ -333,20 +336,22 @@ class Planner:
             side = trial if len(ours) < len(theirs) else self._baseline
             return LaunchStep(side, "confirm", loads, pairs, trial)
 
+        verdict = judge(self._command.run, ours, theirs, test) if pairs >= FIRST_LOOK else None
         launch_s = (
             sum(each.wall_s for each in taken) / len(taken) if taken else self._budget.launch_s
         )
-        # A confirmation that has begun may overrun by one launch, since two pairs prove nothing.
+        # A confirmation that has begun may overrun by one launch, as two pairs seldom suffice.
         launches = 2 * max(1, FEWEST_PAIRS - pairs) - (0 < pairs < FEWEST_PAIRS)
         has_time = trial.pinned or self._left_s >= launches * launch_s
-        if pairs < judged_pairs + self._budget.pairs and has_time:
+        if has_time and (verdict is None or deserves_another_pair(verdict, test)):
             # AB, BA, AB: a steady drift then favours neither.
             return LaunchStep(
                 trial if pairs % 2 else self._baseline, "confirm", loads, pairs, trial
             )
-        if pairs >= FEWEST_PAIRS and pairs > judged_pairs:
-            return JudgeStep(trial, ours, theirs, repeat)
-        return None
+        if verdict is None or (stored and stored.pairs >= pairs):
+            return None
+        is_too_early = pairs < FEWEST_PAIRS and verdict.outcome == "inconclusive"
+        return None if is_too_early else JudgeStep(trial, verdict)
 
     def loads_to_confirm(self, trial: Trial) -> tuple[float, ...]:
         """Returns each side's best load, and any other that may in truth be the baseline's best."""

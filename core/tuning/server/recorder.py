@@ -17,7 +17,6 @@ from rocmtune.core.tuning.server import (
     descriptions,
     launch_failures,
     mutation,
-    server_verdict,
     trimming,
 )
 from rocmtune.core.tuning.server.launch_failures import MemoryFailures
@@ -78,18 +77,8 @@ class LaunchRecorder:
             self._writer.save(target, *skipped)
             self._writer.log(f"the search ends here: {why[step.by]}")
 
-    def judge(self, target: Target, step: JudgeStep) -> None:
-        session = self._session
-        rivals = [each.rival_id for each in session.launches.values() if each.rival_id]
-        judged_before = list(dict.fromkeys(rivals)).index(step.trial.id)
-        verdict = server_verdict.judge(
-            points.server_of(target),
-            step.ours,
-            step.theirs,
-            alpha=budget.alpha_for(session.settings, judged_before),
-            margin=session.settings.margin,
-            repeat=step.repeat,
-        )
+    def judge(self, step: JudgeStep) -> None:
+        session, verdict = self._session, step.verdict
         verdict.accuracy = step.trial.accuracy
         with self._writer.transaction():
             self._writer.save(verdict)

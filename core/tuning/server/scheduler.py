@@ -164,7 +164,7 @@ class ServerScheduler:
             case LaunchStep():
                 return self._launch(step)
             case JudgeStep():
-                self._recorder.judge(target, step)
+                self._recorder.judge(step)
             case TrimStep():
                 self._recorder.trim(target, step)
             case ProposeStep():

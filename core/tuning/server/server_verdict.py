@@ -2,6 +2,7 @@
 
 Requests within a launch share its luck, so the launch is the sample. Launches are too dear for the
 sign test, which needs nine pairs; the interval is Student's, on the pairs' log ratios.
+`sequential` says what risk each look at them may take.
 """
 
 import math
@@ -14,13 +15,16 @@ from rocmtune.core.session import points
 from rocmtune.core.session.points import Point
 from rocmtune.core.session.records import Launch, Metrics, Verdict
 from rocmtune.core.session.server_run import ServerRun, metric_label
-from rocmtune.core.tuning.server.budget import t_quantile
+from rocmtune.core.tuning.server.sequential import FEWEST_PAIRS, SequentialTest, t_quantile
 
 MISSES_LIMITS = "it misses the limits in confirmation"
 DOES_LESS_WORK = "it serves fewer tokens in all than the baseline"
 REFUSES_MORE = "it refuses long requests that the baseline serves"
+_MAY_DO_LESS_WORK = "it may serve fewer tokens in all than the baseline"
+_NEAR_A_LIMIT = "the baseline is within noise of a limit"
+_DISTURBED = "a launch was disturbed"
 _OBJECTIVES_THAT_IDLING_RAISES = ("tok_s_per_user", "tokens_per_joule")
-_FINAL_NOTES = (MISSES_LIMITS, DOES_LESS_WORK, REFUSES_MORE)
+_FINAL_NOTES = (MISSES_LIMITS, DOES_LESS_WORK, REFUSES_MORE, _DISTURBED)
 _SMALLEST = 1e-9
 
 
@@ -32,32 +36,27 @@ def interval(values: Sequence[float], alpha: float) -> tuple[float, float, float
     return math.exp(mean), math.exp(mean - reach), math.exp(min(mean + reach, 700))
 
 
-def deserves_more_pairs(verdict: Verdict, more: int, margin: float) -> bool:
-    """Returns whether `more` pairs have a fair chance to settle an inconclusive verdict."""
-    if verdict.outcome != "inconclusive" or verdict.note in _FINAL_NOTES:
+def deserves_another_pair(verdict: Verdict, test: SequentialTest) -> bool:
+    """Returns whether more pairs have a fair chance to turn the verdict into a proven gain."""
+    if verdict.outcome != "inconclusive" or verdict.pairs >= test.most_pairs:
         return False
-    share, pairs = 1 - verdict.alpha / 2, verdict.pairs
-    narrowing = t_quantile(share, pairs + more) / t_quantile(share, pairs)
-    reach = math.log(verdict.speedup_high / verdict.speedup) * narrowing
-    reach *= math.sqrt(pairs / (pairs + more))
-    is_in_reach = math.log(verdict.speedup / (1 + margin)) > reach / 2
-    return is_in_reach or verdict.note is not None
+    if verdict.pairs < FEWEST_PAIRS:
+        return True
+    if verdict.note in _FINAL_NOTES:
+        return False
+    # Once the baseline is past that limit beyond doubt, it is compared at a lower load.
+    return (verdict.note or "").startswith(_NEAR_A_LIMIT) or test.is_within_reach(verdict)
 
 
 def judge(
-    run: ServerRun,
-    ours: Sequence[Launch],
-    theirs: Sequence[Launch],
-    *,
-    alpha: float,
-    margin: float,
-    repeat: int,
+    run: ServerRun, ours: Sequence[Launch], theirs: Sequence[Launch], test: SequentialTest
 ) -> Verdict:
     """Returns the verdict on pairs of launches, with each side at its best load within the limits.
 
     The baseline gets the benefit of the doubt there: noise that pushed it just past a limit would
     otherwise look like a large gain.
     """
+    alpha, margin = test.alpha_at(len(ours)), test.margin
 
     def series(launches: Sequence[Launch], load: float, metric: str) -> list[float]:
         results = (result for launch in launches for result in launch.results)
@@ -95,7 +94,7 @@ def judge(
             metrics=figures(ours, point),
             baseline_metrics=figures(theirs, against),
             pairs=len(ratios),
-            repeat=repeat,
+            repeat=0,
             alpha=alpha,
             metric=metric,
             load=point.load,
@@ -129,16 +128,17 @@ def judge(
         if not generous.meets_limits and verdict.outcome != "faster":
             verdict.outcome = "inconclusive"
             at = run.traffic.load_text(generous.load)
-            verdict.note = f"the baseline is within noise of a limit at {at}"
+            verdict.note = f"{_NEAR_A_LIMIT} at {at}"
         if verdict.outcome == "faster" and run.objective in _OBJECTIVES_THAT_IDLING_RAISES:
             # Keeping requests waiting speeds up the others, and serves fewer in all.
             same_load = next(each for each in baseline_points if each.load == point.load)
             work = compared(point, same_load, "output_tok_s")
-            if work.speedup < 1 / (1 + margin) and work.speedup_high < 1:
-                verdict.outcome, verdict.note = "inconclusive", DOES_LESS_WORK
+            if work.speedup < 1 / (1 + margin):
+                verdict.outcome = "inconclusive"
+                verdict.note = DOES_LESS_WORK if work.speedup_high < 1 else _MAY_DO_LESS_WORK
     refused = [series(side, point.load, "requests_refused") for side in (ours, theirs)]
     if verdict.outcome == "faster" and min(refused[0]) > max(refused[1]):
         verdict.outcome, verdict.note = "inconclusive", REFUSES_MORE
     if any(result.disturbance for launch in (*ours, *theirs) for result in launch.results):
-        verdict.outcome, verdict.note = "inconclusive", "a launch was disturbed"
+        verdict.outcome, verdict.note = "inconclusive", _DISTURBED
     return verdict

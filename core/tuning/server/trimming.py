@@ -19,6 +19,7 @@ from rocmtune.core.session.state import Session
 
 _STAGES: tuple[Stage, ...] = ("coarse", "precise", "trim")
 _STANDARD_ERRORS = 2.0
+_STANDARD_ERRORS_OF_A_CLEAR_GAIN = 3.0
 _MOST_LAUNCHES_EACH = 3
 _SLO_RATIO_BEYOND_DOUBT = 1.25
 _WIDEST_BOUND_THAT_TELLS = 0.1
@@ -75,6 +76,29 @@ def trial_with(session: Session, target: Target, params: Params) -> Trial | None
     wanted = command.applied(params)
     measured = (trial for trial in session.trials_of(target) if trial.origin == "measured")
     return next((trial for trial in measured if command.applied(trial.params) == wanted), None)
+
+
+def settings_that_gained(session: Session, target: Target, settings: Params) -> set[str]:
+    """Returns those of the settings that clearly gained wherever the search added them alone.
+
+    Only trials that have no other settings than these count.
+    """
+    command = ServerCommand(points.server_of(target))
+    levels = {}
+    for trial in session.trials_of(target):
+        changes = command.changes(trial.params) if trial.origin == "measured" else None
+        point = points.operating_point_of(session, trial, points.SEARCH_STAGES)
+        is_sound = point and point.meets_limits and not point.is_disturbed
+        if point and is_sound and changes is not None and changes.items() <= settings.items():
+            levels[frozenset(changes)] = _log(point.metrics, target.objective)
+    margin = session.settings.margin
+    error = max(_relative_sd(session, target), margin) * math.sqrt(2)
+    least = math.log1p(margin) + _STANDARD_ERRORS_OF_A_CLEAR_GAIN * error
+    gains = defaultdict(list)
+    for names, level in levels.items():
+        for name in (each for each in names if names - {each} in levels):
+            gains[name].append(level - levels[names - {name}])
+    return {name for name, found in gains.items() if min(found) > least}
 
 
 def _is_being_confirmed(session: Session, trial: Trial) -> bool:

@@ -97,7 +97,7 @@ class ServerView(View):
 
     def status_json(self) -> dict[str, object]:
         session, target, leaderboard = self.session, self.target, self.leaderboard
-        noise, pairs = points.noise_of(session, target), budget.Budget.of(session, target).pairs
+        noise = points.noise_of(session, target)
         server = {
             "outcome": descriptions.outcome_text(session, leaderboard),
             "best_trial": leaderboard.best and leaderboard.best.id,
@@ -113,8 +113,7 @@ class ServerView(View):
             "launches": session.launch_count,
             "activity": descriptions.activity_text(session),
             "noise": noise and noise.relative_sd,
-            "detectable_gain": noise
-            and budget.detectable_gain(noise.relative_sd, pairs, session.settings),
+            "detectable_gain": noise and budget.detectable_gain(session, target, noise.relative_sd),
             "front": [
                 {"trial": point.trial_id, "load": point.load, **point.metrics}
                 for point in points.front_of(session, target)

@@ -9,6 +9,7 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
+import server_verdicts
 from support.servers import command_of
 from support.simulated_server import judged
 
@@ -58,6 +59,13 @@ def test_our_figures_from_vllms_own_timestamps_are_its_figures(shared_data):
     assert {name: ours[name] for name in imported} == pytest.approx(imported, rel=1e-3)
     [legacy] = bench_results.read_sweeps([path.with_name("bench_legacy_mi355x.json")], 8)
     assert legacy.results[0].metrics["tok_s_per_gpu"] == pytest.approx(221.42409 / 8)
+
+
+def test_real_nights_give_a_false_gain_in_under_a_twentieth_of_sessions(shared_data):
+    noises = server_verdicts.nightly(shared_data / "serving" / "nightly_repeats.csv")
+    assert len(noises) == 4
+    for noise in noises.values():
+        assert server_verdicts.false_gains(server_verdicts.sequential, noise, 0, 400) < 0.05
 
 
 def test_real_nights_of_one_configuration_are_not_called_a_gain(shared_data):

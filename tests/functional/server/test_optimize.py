@@ -121,7 +121,7 @@ def test_a_pytorch_server_goes_from_its_profile_to_a_verdict_on_its_kernels(cli)
 
     [change] = [each for name, each in changes_of(cli).items() if name.startswith("winners")]
     assert change["answers"].startswith("hold: log-probabilities") and change["use"][0] != "0"
-    assert change["verdict"]["pairs"] == 3 and change["state"] in ("kept", "dropped")
+    assert change["verdict"]["pairs"] in (2, 3) and change["state"] in ("kept", "dropped")
     assert (change["state"] == "kept") == (change["verdict"]["outcome"] == "faster")
 
 
@@ -206,6 +206,10 @@ def test_a_session_that_was_short_of_time_carries_on_with_more(cli):
     cli("optimize", cli.session, "--time", advised, "--set", "profile_s=0.05")
     assert "too short" not in cli("status", cli.session).stdout
     assert cli.status()["optimization"]["is_proven_faster"]
+    session = store.load(cli.session)
+    # The two launches that were asked for their answers were timed too, as the first pair.
+    assert len(session.checks) == 2 * session.phases["verify"].verdict.pairs
+    assert [bool(each.answers) for each in session.checks.values()][:3] == [True, True, False]
     assert (cli.session / "bundle.1.bak/README.md").exists()
     assert "--format bundle" in cli("export", cli.session, "--format", "script", code=2).stderr
 
@@ -238,6 +242,22 @@ def test_a_dry_run_says_whether_the_time_will_do_and_starts_nothing(cli, limit, 
     assert "max_seqs" in plan and "the whole loop needs about" in plan
     assert plan.strip().partition("probably too short for ")[2] == lack
     assert not cli.session.exists() and not noted("launches")
+
+
+@pytest.mark.parametrize(
+    ("command", "pattern"), [("tune", r"up to (\d+) to try"), ("optimize", r"tries up to (\d+) ")]
+)
+def test_a_dry_run_counts_the_settings_from_the_start_time(cli, command, pattern):
+    path = faulty_run(space=f"max_seqs = {list(range(1, 200))}")
+
+    def plan(*options):
+        text = cli(command, path, "--time", "8h", "--dry-run", *options).stdout
+        return re.search("start: (.*)", text)[1], int(re.search(pattern, text)[1])
+
+    quick, slow = plan("--start-time", "5m"), plan("--start-time", "30m")
+    assert quick[0] == "5m00s, as given" and 96 > quick[1] > 3 * slow[1] > 0
+    assert "a guess" in plan()[0]
+    assert "is for --dry-run" in cli(command, path, "--start-time", "5m", code=2).stderr
 
 
 def test_a_baseline_that_cannot_start_is_the_servers_failure_with_its_log(cli):

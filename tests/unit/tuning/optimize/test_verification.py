@@ -7,15 +7,16 @@ from dataclasses import replace
 import pytest
 from support.gates import score_on, sums
 from support.servers import launch_of, model_folder, server_session
-from support.simulated_server import NODE, figures
+from support.simulated_server import NODE, figures, simulate
 
 from rocmtune.core.serving.load import agreement
 from rocmtune.core.serving.run_config import describe
 from rocmtune.core.session.optimization import PHASES, VERIFYING, Change, Phase
 from rocmtune.core.session.records import Answer, LoadResult
 from rocmtune.core.tuning.optimize import changes, gate_scores, time_plan, wording
+from rocmtune.core.tuning.optimize.facts import SettingsFacts, VerifyFacts
 from rocmtune.core.tuning.optimize.time_plan import OutOfTimeError
-from rocmtune.core.tuning.optimize.verification import Verification
+from rocmtune.core.tuning.optimize.verification import Verification, is_a_timed_audit
 from rocmtune.core.tuning.server import gate_checks
 from rocmtune.core.tuning.server.budget import typical_launch_s
 
@@ -76,7 +77,8 @@ def verify(writer, speed_of, *, noise=0.01, seed=0, launches=None, is_killed=Fal
         elif check.stage == "audit":
             check.answers = dict.fromkeys((8, 16), WRONG if speed == "lies" else RIGHT)
             check.signs_seen = {e.id: int(e.name != "UNUSED") for e in applied if e.signs}
-        elif check.stage != "score":
+        is_timed = check.stage in ("each", "whole") or is_a_timed_audit(session, check)
+        if is_timed and not check.failure:
             check.results = [LoadResult(16, figures(16, speed * luck.lognormvariate(0, noise)))]
         if not check.failure and gate_scores.is_to_be_scored(session, check):
             forgotten = sum((lost or {}).get(each.name, 0) for each in applied)
@@ -135,7 +137,65 @@ def test_launches_alternate_so_that_a_drift_favours_neither(tmp_path):
     writer = session_of(tmp_path, ["GAINS"])
     verify(writer, planted)
     sides = [bool(e.change_ids) for e in writer.session.checks.values() if e.stage != "audit"]
-    assert sides == [False, True, True, False] * 2 + [False, True]
+    assert sides == [False, True, True, False, False, True]
+
+
+def after_a_search(folder, speed, space, leader):
+    """Returns a session whose search has tried the whole space, with the leader's as changes."""
+    writer = simulate(folder, speed, 0.002, {"space": space}, strategy="grid", server_finalists=1)
+    writer.save(Phase(name="settings", state="done"), Phase(name="verify"))
+    SettingsFacts(loads=[16]).add_to(writer.session.phases["settings"])
+    writer.save(*(Change(name=n, source="settings", params={n: v}) for n, v in leader.items()))
+    return writer
+
+
+AITER, TOKENS, SEQS = "VLLM_ROCM_USE_AITER", "--max-num-batched-tokens", "--max-num-seqs"
+
+
+def searched_speed(by_role):
+    return 1.2 ** by_role["aiter"] * 1.15 ** (by_role["max_batched_tokens"] == 4096)
+
+
+def verified_speed(names):
+    return 1.2 ** (AITER in names) * 1.15 ** (TOKENS in names)
+
+
+def test_settings_that_the_search_has_shown_to_gain_are_proven_in_six_launches(tmp_path):
+    space = {"aiter": [0, 1], "max_batched_tokens": ["default", 4096]}
+    writer = after_a_search(tmp_path, searched_speed, space, {AITER: 1, TOKENS: 4096})
+    fates = verify(writer, verified_speed)
+    assert set(fates.values()) == {("kept", "2 changes were timed as one")}
+    assert len(writer.session.checks) == 2 * wording.verdict_of(writer.session).pairs <= 6
+
+
+def test_a_setting_that_the_search_has_not_shown_to_gain_is_still_timed_alone(tmp_path):
+    space = {"aiter": [0, 1], "max_batched_tokens": ["default", 4096], "max_seqs": ["default", 512]}
+    writer = after_a_search(tmp_path, searched_speed, space, {AITER: 1, SEQS: 512, TOKENS: 4096})
+    assert kept_of(verify(writer, verified_speed)) == {AITER, TOKENS}
+    assert VerifyFacts.of(writer.session).groups == [(1, 3), (2,)]
+
+
+def test_an_audit_with_logging_for_a_table_is_no_part_of_the_proof(tmp_path):
+    writer = after_a_search(tmp_path, searched_speed, {"aiter": [1]}, {AITER: 1})
+    writer.session.changes[1].signs = [["is tuned"]]
+    assert kept_of(verify(writer, verified_speed)) == {AITER}
+    assert len(writer.session.checks) == 2 + 2 * wording.verdict_of(writer.session).pairs
+
+
+def test_a_server_is_launched_only_until_its_own_comparison_has_ended(tmp_path):
+    writer = session_of(tmp_path, ["LARGE", "SMALL"])
+    fates = verify(writer, lambda names: 1.5 ** ("LARGE" in names) * 1.04 ** ("SMALL" in names))
+    timed = [e.change_ids for e in writer.session.checks.values() if e.stage != "audit"]
+    assert kept_of(fates) == {"LARGE", "SMALL"}
+    assert timed.count([2]) <= 3 and timed.count([]) <= 3 and timed.count([1]) > 3
+
+
+def test_a_proven_whole_is_kept_if_no_time_is_left_to_prove_it_without_an_idle_change(tmp_path):
+    writer = session_of(tmp_path, ["IDLE", "GAINS"])
+    VerifyFacts(groups=[(1,), (2,)]).add_to(writer.session.phases["verify"])
+    fates = verify(writer, planted, noise=0.002, launches=13)
+    assert kept_of(fates) == {"IDLE", "GAINS"} and "no time was left" in fates["IDLE"][1]
+    assert writer.session.phases["verify"].was_short_of_time
 
 
 def test_changes_that_stand_in_for_each_other_are_not_all_dropped(tmp_path):
@@ -234,8 +294,8 @@ def test_the_time_to_answer_the_prompts_is_set_aside_on_a_slow_server(tmp_path):
         return time_plan.divide(writer.session)
 
     quick, slow = plan_at(0), plan_at(6000)
-    # Three checks, each of 24 prompts four and then two at a time, and eight timed launches.
-    assert slow["verify"] > 3 * (6 + 12) * 6 + 8 * 10 > quick["verify"]
+    # Three checks, each of 24 prompts four and then two at a time, and six timed launches.
+    assert slow["verify"] > 3 * (6 + 12) * 6 + 6 * 10 > quick["verify"]
 
 
 def test_a_wide_interval_is_called_noise_and_not_a_lack_of_gain(tmp_path):

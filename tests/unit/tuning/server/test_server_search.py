@@ -17,8 +17,9 @@ from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points, ranking
 from rocmtune.core.session.records import Launch, LoadResult
 from rocmtune.core.session.settings import Settings
-from rocmtune.core.tuning.server import budget, early_stopping, server_verdict
+from rocmtune.core.tuning.server import early_stopping, server_verdict
 from rocmtune.core.tuning.server.launch_failures import MemoryFailures
+from rocmtune.core.tuning.server.sequential import SequentialTest
 
 BEST_SPEED = 1.25 * 1.05 * 1.2
 
@@ -45,9 +46,7 @@ def test_a_night_finds_and_proves_most_of_the_gain_within_its_time(tmp_path, str
         sides = [
             each.trial_id == 1 for each in session.launches.values() if each.stage == "confirm"
         ]
-        # Trimming may take the time of the last pair.
-        order = [True, False, False, True, True, False, False, True, True, False]
-        assert sides in (order, order[:8])
+        assert sides in ([True, False, False, True], [True, False, False, True, True, False])
         shares.append(speed_of(roles_of(writer, standing.best)) / BEST_SPEED)
     assert statistics.fmean(shares) > least_share
 
@@ -172,7 +171,7 @@ def test_a_rate_that_the_baseline_keeps_up_with_shows_no_gain(growth, gpus, spee
         return [replace(launch_of(1, {10: metrics}), gpus=gpus)] * 3
 
     found = server_verdict.judge(
-        run, launches(105, gpus), launches(100, 8), alpha=0.025, margin=0.01, repeat=0
+        run, launches(105, gpus), launches(100, 8), SequentialTest.of(Settings())
     )
     assert (found.speedup, found.outcome) == (
         pytest.approx(speedup),
@@ -183,17 +182,6 @@ def test_a_rate_that_the_baseline_keeps_up_with_shows_no_gain(growth, gpus, spee
 def test_with_nothing_to_confirm_the_search_goes_on_to_the_end_of_the_time(tmp_path):
     writer = simulate(tmp_path, lambda _: 1.0, 0, time_s=8 * LAUNCH_S + 1)
     assert len(writer.session.launches) == 8
-
-
-def test_the_smallest_detectable_gain_is_detected_about_four_times_in_five():
-    run, luck = command_of("any {port}").run, random.Random(0)
-    gain = budget.detectable_gain(0.02, 5, Settings())
-
-    def launches(factor):
-        return [{4: figures(4, factor * luck.lognormvariate(0, 0.02))} for _ in range(5)]
-
-    found = [judged(run, launches(1 + gain), launches(1)).outcome == "faster" for _ in range(500)]
-    assert statistics.fmean(found) == pytest.approx(0.8, abs=0.06)
 
 
 @pytest.mark.parametrize(

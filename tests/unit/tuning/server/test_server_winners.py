@@ -21,6 +21,7 @@ from rocmtune.core.session import ranking
 from rocmtune.core.session.records import Answer
 from rocmtune.core.tuning.server import comparison, descriptions, server_verdict
 from rocmtune.core.tuning.server.recorder import LaunchRecorder
+from rocmtune.core.tuning.server.sequential import SequentialTest
 from rocmtune.core.tuning.server.view import ServerView
 
 AITER, TP = "VLLM_ROCM_USE_AITER", "--tensor-parallel-size"
@@ -282,7 +283,7 @@ def test_every_figure_beside_a_gain_is_one_that_it_came_from(tmp_path):
         return 1 if by_role["aiter"] == 0 else 2 if next(calls) < 2 else 0.87
 
     session = (
-        writer := simulate(tmp_path, lucky_at_first, 0.02, {"space": {"aiter": [1]}})
+        writer := simulate(tmp_path, lucky_at_first, 0.005, {"space": {"aiter": [1]}})
     ).session
     standing = standing_of(writer)
     speedup = pytest.approx(standing.verdict.speedup, rel=0.001)
@@ -315,7 +316,7 @@ def test_serving_fewer_users_faster_is_no_gain():
 
     def outcome(total):
         return server_verdict.judge(
-            run, launches(2, total), launches(1, 1), alpha=0.025, margin=0.01, repeat=0
+            run, launches(2, total), launches(1, 1), SequentialTest(0.05, 10, 0.01)
         ).outcome
 
     assert (outcome(0.5), outcome(2)) == ("inconclusive", "faster")
