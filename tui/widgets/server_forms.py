@@ -52,7 +52,7 @@ def new_run_form(defaults: TuneRequest) -> FormDialog[Launched]:
     fields = [
         Field(
             "command",
-            placeholder="paste a command, script or manifest; or name its file",
+            placeholder="a command, script or manifest; or its file",
             keeps_lines=True,
         ),
         Field("pick", label="Which server", placeholder="the only one; or its number or name"),
