@@ -1,6 +1,6 @@
 """`rocmtune bench` against NVIDIA's aiperf, in alternation, on one running server's chats.
 
-python benchmarks/aiperf_agreement.py URL TOKENIZER PAIRS
+python benchmarks/aiperf_agreement.py URL MODEL TOKENIZER PAIRS
 
 Both must be on the PATH. Each pair has new conversations, of which both clients get the same.
 """
@@ -15,7 +15,7 @@ from pathlib import Path
 
 from rocmtune.core.serving.traffic.words import random_words
 
-STREAMS, CONVERSATIONS, TURNS, INPUT_WORDS, OUTPUT_TOKENS = 2, 6, 4, 100, 48
+STREAMS, CONVERSATIONS, TURNS, INPUT_WORDS, OUTPUT_TOKENS = 2, 4, 3, 100, 48
 # Each of our metrics, with aiperf's name and statistic.
 COMPARED = {
     "output_tok_s": ("output_token_throughput", "avg"),
@@ -41,14 +41,14 @@ def ours(url: str, chats: list[list[str]], folder: Path) -> Figures:
     return found
 
 
-def theirs(url: str, tokenizer: str, chats: list[list[str]], folder: Path) -> Figures:
+def theirs(url: str, model: str, tokenizer: str, chats: list[list[str]], folder: Path) -> Figures:
     sessions: list[dict[str, object]] = [
         {"turns": [{"text": text, "output_length": OUTPUT_TOKENS} for text in turns]}
         for turns in chats
     ]
     options = {
         "url": url,
-        "model": "any",
+        "model": model,
         "tokenizer": tokenizer,
         "endpoint-type": "chat",
         "input-file": write_lines(folder / "theirs.jsonl", sessions),
@@ -71,7 +71,7 @@ def theirs(url: str, tokenizer: str, chats: list[list[str]], folder: Path) -> Fi
     return {name: report[metric][statistic] for name, (metric, statistic) in COMPARED.items()}
 
 
-def main(url: str, tokenizer: str, count: str) -> None:
+def main(url: str, model: str, tokenizer: str, count: str) -> None:
     generator, pairs = random.Random(), []
     for _ in range(int(count)):
         chats = [
@@ -79,7 +79,7 @@ def main(url: str, tokenizer: str, count: str) -> None:
             for _ in range(CONVERSATIONS)
         ]
         with tempfile.TemporaryDirectory() as name:
-            pairs.append((ours(url, chats, Path(name)), theirs(url, tokenizer, chats, Path(name))))
+            pairs.append((ours(url, chats, Path(name)), theirs(url, model, tokenizer, chats, Path(name))))
     for metric in COMPARED:
         mine, other = (statistics.fmean(pair[side][metric] for pair in pairs) for side in (0, 1))
         error = statistics.stdev(a[metric] / b[metric] for a, b in pairs) / len(pairs) ** 0.5
