@@ -79,7 +79,9 @@ def main(url: str, model: str, tokenizer: str, count: str) -> None:
             for _ in range(CONVERSATIONS)
         ]
         with tempfile.TemporaryDirectory() as name:
-            pairs.append((ours(url, chats, Path(name)), theirs(url, model, tokenizer, chats, Path(name))))
+            pairs.append(
+                (ours(url, chats, Path(name)), theirs(url, model, tokenizer, chats, Path(name)))
+            )
     for metric in COMPARED:
         mine, other = (statistics.fmean(pair[side][metric] for pair in pairs) for side in (0, 1))
         error = statistics.stdev(a[metric] / b[metric] for a, b in pairs) / len(pairs) ** 0.5

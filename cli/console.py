@@ -26,6 +26,7 @@ from rocmtune.core.tuning.server.start import read_server_request
 from rocmtune.tui import preferences
 from rocmtune.tui.app import Console
 from rocmtune.tui.preferences import Preferences
+from rocmtune.tui.screens.base import Play
 from rocmtune.tui.screens.loading import is_slow_to_read
 
 # Fewer than other commands allow, since a key waits for a collection to end.
@@ -45,6 +46,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 10_000
     help="Between updates [0.5 to 2, by the terminal's size].",
 )
 @click.option("--readonly", is_flag=True, help="Watch a session; start and change nothing.")
+@click.option("--play", is_flag=True, help="Play a session back from its start, as a recording.")
 @click.version_option(__version__, prog_name="rocmtune-tui")
 def console(**values: Any) -> None:
     """Tune in a live console, attach to a session, or (with no arguments) browse.
@@ -56,7 +58,35 @@ def console(**values: Any) -> None:
     if values["readonly"]:
         os.environ[READ_ONLY_VARIABLE] = "1"
     wanted = preferences.load(values["theme"], values["refresh"], is_ascii=values["is_ascii"])
-    show(requests.to_request(values), wanted)
+    (_play if values["play"] else show)(requests.to_request(values), wanted)
+
+
+def _play(request: TuneRequest, wanted: Preferences) -> NoReturn:
+    folder = request.named_session
+    if folder is None and len(request.inputs) == 1:
+        database.require_session(Path(request.inputs[0]))
+    if folder is None:
+        raise InputError("--play needs one session's folder; `rocmtune-tui` lists the samples")
+    if request.overrides:
+        raise InputError("--play shows what was recorded, so it takes no tuning options")
+    if not _has_a_terminal():
+        raise InputError("the console needs a terminal; `rocmtune status` prints a session")
+    app = Console(Play(folder), preferences=wanted)
+    _run(app)
+    sys.exit(app.return_code)
+
+
+def _has_a_terminal() -> bool:
+    return sys.stdin.isatty() and sys.stdout.isatty()
+
+
+def _run(app: Console) -> Path | None:
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    folder = app.run()
+    if app.failure:
+        raise app.failure
+    return folder
 
 
 def show(
@@ -66,7 +96,7 @@ def show(
 ) -> NoReturn:
     """Opens the console on a request. When that closes, `afterwards` is given the session."""
     wanted = wanted or preferences.load()
-    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+    if not _has_a_terminal():
         # A bad input is the more useful thing to report.
         if not read_server_request(request) and not request.named_session:
             read_work(request.inputs, request.input_options, request.trace_options)
@@ -76,11 +106,7 @@ def show(
     earlier_refusal = session.run.refusal if session and session.engine_pid is None else None
     source = store.load(first) if first and not is_slow_to_read(first) else first
     app = Console(source, notes, defaults=request, preferences=wanted)
-    gc.freeze()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    folder = app.run()
-    if app.failure:
-        raise app.failure
+    folder = _run(app)
     warn(notes)
     if folder and database.is_session(folder):
         shown = store.peek(folder)

@@ -24,12 +24,13 @@ from rocmtune.core.client.new_session import TuneRequest
 from rocmtune.core.engine.launch import Launched
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.io.display import printable
+from rocmtune.core.session import store
 from rocmtune.core.session.forecast import Forecast
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.modes import mode_of
 from rocmtune.tui import keys
 from rocmtune.tui.preferences import Preferences
-from rocmtune.tui.screens.base import PanelScreen
+from rocmtune.tui.screens.base import PanelScreen, Play
 from rocmtune.tui.screens.loading import LoadingScreen
 from rocmtune.tui.type_ahead import TypeAheadApp
 from rocmtune.tui.widgets.table_panel import TablePanel
@@ -64,7 +65,7 @@ class Console(TypeAheadApp[Path]):
 
     def __init__(
         self,
-        session: Session | Path | None = None,
+        session: Session | Path | Play | None = None,
         notes: Sequence[str] = (),
         *,
         defaults: TuneRequest | None = None,
@@ -110,14 +111,33 @@ class Console(TypeAheadApp[Path]):
         match message.subject:
             case Launched() as launched:
                 self._show(launched.folder, launched.notes)
-            case Path() as folder:
-                self._show(folder, [])
+            case Path() | Play() as session:
+                self._show(session, [])
             case Screen() as screen:
                 self.push_screen(screen)
 
-    def _show(self, session: Session | Path | RocmtuneError | None, notes: Sequence[str]) -> None:
+    def _play(self, folder: Path) -> None:
+        # Imported here so that the console starts without them.
+        from rocmtune.core.playback.recording import Recording
+        from rocmtune.tui.screens.playback import playing_screen
+
+        def begin(read: Recording | RocmtuneError | None) -> None:
+            if isinstance(read, Recording):
+                self.push_screen(playing_screen(_kind_of_screen(read.session), read))
+            else:
+                self._show(read, [])
+
+        self.push_screen(LoadingScreen(folder, Recording), begin)
+
+    def _show(
+        self, session: Session | Path | Play | RocmtuneError | None, notes: Sequence[str]
+    ) -> None:
+        if isinstance(session, Play):
+            self._play(session.folder)
+            return
         if isinstance(session, Path):
-            self.push_screen(LoadingScreen(session), lambda read: self._show(read, notes))
+            loading = LoadingScreen(session, store.load)
+            self.push_screen(loading, lambda read: self._show(read, notes))
             return
         if not isinstance(session, Session):
             if len(self.screen_stack) == 1:
@@ -161,8 +181,12 @@ def screen_of(session: Session) -> PanelScreen[Any]:
     """Returns a new screen for the session's mode, or its plan's if nothing is to be measured."""
     if session.forecast and session.settings.evaluation == "model":
         return _plan_screen(session.forecast)
-    screen: PanelScreen[Any] = pkgutil.resolve_name(SCREEN_OF_MODE[mode_of(session).name])(session)
+    screen: PanelScreen[Any] = _kind_of_screen(session)(session)
     return screen
+
+
+def _kind_of_screen(session: Session) -> Any:
+    return pkgutil.resolve_name(SCREEN_OF_MODE[mode_of(session).name])
 
 
 def _home_screen(defaults: TuneRequest) -> PanelScreen[Any]:

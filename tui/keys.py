@@ -40,6 +40,7 @@ _OF_PANELS: list[BindingType] = [
 _OF_A_SESSION: list[BindingType] = [
     _key("t", "add", "add", "Add time, trials or targets"),
     _key("C", "compare_sessions", "compare_sessions", "Compare this session with another"),
+    _key("P", "play", "play", "Play the session back from its start, as a recording"),
     *_OF_PANELS,
 ]
 _OF_TRIALS: list[BindingType] = [
@@ -127,7 +128,33 @@ PLOT: list[BindingType] = [
     Binding("minus", "magnify(0.3333)", show=False, id="shrink"),
 ]
 
-SCREENS = (KERNELS, SERVER, OPTIMIZE, PLAN, COMPARISON, OUTPUT, HOME)
+_OF_A_RECORDING: list[BindingType] = [
+    _HELP,
+    _key("p", "pause", "play_or_pause", "Pause the recording, play on, or play again", "pause"),
+    _key("comma", "step_back", "step_playback(-1)", "Go back by one result or event", "back"),
+    _key("full_stop", "step", "step_playback(1)", "Go on by one result or event", "step"),
+    _key("left_square_bracket", "slower", "change_speed(-1)", "Play more slowly", "slower"),
+    _key("right_square_bracket", "faster", "change_speed(1)", "Play faster", "faster"),
+    _key("q", "leave", "leave", "Leave the recording", "leave"),
+]
+_ONLY_LOOK = ("open", "play", "compare", "compare_sessions", "filter", "axis_across", "axis_up")
+
+
+def while_playing(table: list[BindingType]) -> list[BindingType]:
+    """Returns a session's keys for its playback, in which all that do more than look are refused."""
+    replaced = {each.id for each in bindings_in(_OF_A_RECORDING)}
+    others: list[BindingType] = [
+        each
+        if each.id in _ONLY_LOOK or each in _OF_PANELS or each.action.startswith("focus_panel")
+        else Binding(each.key, "refuse", show=False, id=each.id)
+        for each in bindings_in(table)
+        if each.id not in replaced
+    ]
+    return [*_OF_A_RECORDING, *others]
+
+
+_SESSIONS = (KERNELS, SERVER, OPTIMIZE)
+SCREENS = (*_SESSIONS, *map(while_playing, _SESSIONS), PLAN, COMPARISON, OUTPUT, HOME)
 
 
 def with_panel_numbers(table: list[BindingType], panel_ids: Sequence[str]) -> list[BindingType]:

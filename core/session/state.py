@@ -1,5 +1,6 @@
 """Holds a session in memory, as the engine, the console and the exports all see it."""
 
+import time
 from collections import defaultdict, deque
 from pathlib import Path
 from typing import Literal
@@ -42,10 +43,23 @@ class Session:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.engine_pid: int | None = None
+        self.played_at: float | None = None
+        """In a playback, the records are as they stood at this time of day."""
         self.revision = 0
         self.results_seen = 0
         """Counts changed records as the revision does, but not those of the clock, log or sensors.
         """
+        self._changes_by_target: dict[int, int] = defaultdict(int)
+        self._changes_to_all = 0
+        self._clear()
+
+    def forget(self) -> None:
+        """Drops the records, so that a playback can go back. That counts as a change to all."""
+        self._clear()
+        self.results_seen += 1
+        self._changes_to_all += 1
+
+    def _clear(self) -> None:
         self.profile: Profile | None = None
         self.forecast: Forecast | None = None
         self.phases: dict[PhaseName, Phase] = {}
@@ -65,8 +79,6 @@ class Session:
         self.readings: dict[int, deque[Reading]] = defaultdict(lambda: deque(maxlen=READINGS_KEPT))
         self._trials_by_target: dict[int, dict[int, Trial]] = defaultdict(dict)
         self._launches_by_trial: dict[int, dict[int, Launch]] = defaultdict(dict)
-        self._changes_by_target: dict[int, int] = defaultdict(int)
-        self._changes_to_all = 0
 
     def absorb(self, record: Record) -> None:
         """Takes in a record that is new or has changed."""
@@ -114,6 +126,11 @@ class Session:
     @property
     def settings(self) -> Settings:
         return self.run.settings
+
+    @property
+    def now(self) -> float:
+        """Returns the time of day, which in a playback is the recording's."""
+        return self.played_at or time.time()
 
     @property
     def state(self) -> SessionStatus:

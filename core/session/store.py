@@ -29,6 +29,7 @@ from rocmtune.core.session.records import (
 from rocmtune.core.session.state import EVENTS_KEPT, READINGS_KEPT, Session
 
 _MOST_DEVICES = 16
+READINGS_IN_MEMORY = READINGS_KEPT * _MOST_DEVICES
 _QUOTING_FIELDS = ("text", "failure", "refusal", "log_tail", "note", "reason")
 _CHANGED = "revision > ?"
 _ADDED_IN_LATER_FORMATS = (Launch, Discovery, Forecast, Phase, Change, CheckLaunch)
@@ -36,8 +37,9 @@ _IN_MEMORY: dict[type[Record], str] = {
     **dict.fromkeys((Run, Profile, Target, Trial, Verdict, Rule, Action), _CHANGED),
     **dict.fromkeys(_ADDED_IN_LATER_FORMATS, _CHANGED),
     Event: f"{_CHANGED} AND id > (SELECT max(id) FROM event) - {EVENTS_KEPT}",
-    Reading: f"{_CHANGED} AND id > (SELECT max(id) FROM reading) - {READINGS_KEPT * _MOST_DEVICES}",
+    Reading: f"{_CHANGED} AND id > (SELECT max(id) FROM reading) - {READINGS_IN_MEMORY}",
 }
+KINDS_IN_MEMORY = tuple(_IN_MEMORY)
 
 
 def create(folder: Path, records: Sequence[Record]) -> None:
@@ -66,14 +68,14 @@ def peek(folder: Path) -> Session:
     """Loads only the `Run` record, which is quick however large the session is."""
     session = Session(folder)
     session.engine_pid = lock.engine_pid(folder)
-    with _reading(folder) as connection:
+    with reading(folder) as connection:
         _read_changes(connection, session, {Run: _CHANGED})
     return session
 
 
 def launches_of(folder: Path) -> tuple[Target, list[Launch]] | None:
     """Returns a server's target and its launches without loading the rest, or None for kernels."""
-    with _reading(folder) as connection:
+    with reading(folder) as connection:
         if not database.has_table(connection, Launch):
             return None
         if not (launches := [each for _, each in database.read_rows(connection, Launch, "1", [])]):
@@ -87,7 +89,7 @@ def refresh(session: Session) -> bool:
     before = session.revision, session.engine_pid
     # Asked first: if the engine is gone by now, its last words are in what is read next.
     session.engine_pid = lock.engine_pid(session.folder)
-    with _reading(session.folder) as connection:
+    with reading(session.folder) as connection:
         _read_changes(connection, session)
     run = session.run
     if (
@@ -102,13 +104,22 @@ def refresh(session: Session) -> bool:
 def measurements_of(folder: Path, trial_id: int | None = None) -> list[Measurement]:
     """Returns the measurements of one trial, or of all trials if none is given."""
     condition, values = ("1", []) if trial_id is None else ("trial_id = ?", [trial_id])
-    with _reading(folder) as connection:
+    with reading(folder) as connection:
         rows = database.read_rows(connection, Measurement, condition, values)
         return [measurement for _, measurement in rows]
 
 
+def measurements_in(session: Session, trial_id: int) -> list[Measurement]:
+    """Returns a trial's measurements, without any that are newer than the session in memory."""
+    with reading(session.folder) as connection:
+        values = [trial_id, session.revision]
+        rows = database.read_rows(connection, Measurement, "trial_id = ? AND revision <= ?", values)
+        return [measurement for _, measurement in rows]
+
+
 @contextlib.contextmanager
-def _reading(folder: Path) -> Iterator[sqlite3.Connection]:
+def reading(folder: Path) -> Iterator[sqlite3.Connection]:
+    """Gives a connection that cannot write, and that sees the store as it is at one moment."""
     with database.explained(folder), contextlib.closing(database.connect(folder, write=False)) as c:
         c.execute("BEGIN")
         yield c

@@ -101,7 +101,7 @@ def _about_trial(session: Session, leaderboard: Leaderboard, trial: Trial) -> It
             "plain",
         )
     with contextlib.suppress(RocmtuneError):  # The screen's next refresh reports it.
-        for measurement in store.measurements_of(session.folder, trial.id):
+        for measurement in store.measurements_in(session, trial.id):
             yield _about_measurement(measurement), "plain"
     if failure_details.strip():
         yield f"{failure_details.strip()}\n", "plain"

@@ -25,6 +25,10 @@ class ServerLogPanel(TextPanel[ServerState]):
         if launch is None:
             self.set_title(self.TITLE)
             self.set_text([("this trial has not been launched", "faint")])
+        elif session.played_at and launch in session.running_launches:
+            # The file has the whole launch, and does not say when each line came.
+            self.set_title(f"{self.TITLE}: trial {launch.trial_id}, launch {launch.id}")
+            self.set_text([("A recording shows a launch's log once it has ended.", "faint")])
         elif self.display:
             live = ", live" if launch in session.running_launches else ""
             self.set_title(f"{self.TITLE}: trial {launch.trial_id}, launch {launch.id}{live}")

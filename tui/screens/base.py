@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from rich.text import Text
@@ -46,6 +47,13 @@ class Group:
 
     id: str
     parts: "Sequence[LayoutPart]"
+
+
+@dataclass(frozen=True)
+class Play:
+    """A screen opens this to have the session in the folder played back."""
+
+    folder: Path
 
 
 LayoutPart = type[Panel[Any]] | WideOnly | Group

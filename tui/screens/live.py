@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections.abc import Callable
-from typing import Literal, TypeVar, cast
+from pathlib import Path
+from typing import Any, Literal, TypeVar, cast
 
 from rocmtune.core.client.commands import Batch, Control, Retry, Undo
 from rocmtune.core.client.delivery import is_read_only
@@ -14,7 +15,7 @@ from rocmtune.core.session import store
 from rocmtune.core.session.records import Target, Trial, Verb
 from rocmtune.core.session.state import Session
 from rocmtune.tui.panels.state import SessionState
-from rocmtune.tui.screens.base import PanelScreen
+from rocmtune.tui.screens.base import PanelScreen, Play
 from rocmtune.tui.screens.comparison import comparison_form
 from rocmtune.tui.text import Piece, tone_of
 from rocmtune.tui.widgets import forms
@@ -185,6 +186,16 @@ class LiveScreen(PanelScreen[_State]):
             form = forms.addition_form(whole, with_targets=self.takes_more_targets)
             self.app.push_screen(form, self._say)
 
+    def action_play(self) -> None:
+        self.open(Play((self.part_of or self.session).folder))
+
+    async def screen_of_part(
+        self, kind: "type[LiveScreen[Any]]", folder: Path
+    ) -> "LiveScreen[Any]":
+        """Returns a screen of this kind for a part of the session, which is in that folder."""
+        make: Callable[[Session], LiveScreen[Any]] = cast(Any, kind)
+        return make(store.load(folder))
+
     def action_compare_sessions(self) -> None:
         self.app.push_screen(comparison_form(None, self.session.folder), self.open)
 
@@ -222,6 +233,8 @@ def _notice(session: Session) -> list[Piece]:
     run = session.run
     if problem := run.failure or run.refusal:
         return [(f"{first_line(problem)}  ", "error")]
+    if session.played_at:
+        return []
     if session.state == "paused":
         return [("p resumes.  ", "warning")]
     if session.state == "stopped":

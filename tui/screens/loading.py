@@ -2,7 +2,9 @@
 
 import asyncio
 import gc
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from textual.app import ComposeResult
 from textual.screen import Screen
@@ -10,10 +12,11 @@ from textual.widgets import Static
 
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.io.display import printable
-from rocmtune.core.session import database, store
-from rocmtune.core.session.state import Session
+from rocmtune.core.session import database
 
 _READ_IN_AN_INSTANT_BYTES = 4 << 20
+
+_Read = TypeVar("_Read")
 
 
 def is_slow_to_read(folder: Path) -> bool:
@@ -21,12 +24,12 @@ def is_slow_to_read(folder: Path) -> bool:
     return sum(file.stat().st_size for file in files) > _READ_IN_AN_INSTANT_BYTES
 
 
-class LoadingScreen(Screen[Session | RocmtuneError]):
-    """This screen stands in while a session is read, and ends with the session or the error."""
+class LoadingScreen(Screen[_Read | RocmtuneError]):
+    """This screen stands in while a session is read, and ends with what was read or the error."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, read: Callable[[Path], _Read]) -> None:
         super().__init__()
-        self._folder = folder
+        self._folder, self._reader = folder, read
 
     def compose(self) -> ComposeResult:
         text = printable(f"\nrocmtune is reading {self._folder} ...")
@@ -37,9 +40,9 @@ class LoadingScreen(Screen[Session | RocmtuneError]):
 
     async def _read(self) -> None:
         gc.disable()  # Every record stays, so a search for garbage would only slow the reading.
-        read: Session | RocmtuneError
+        read: _Read | RocmtuneError
         try:
-            read = await asyncio.to_thread(store.load, self._folder)
+            read = await asyncio.to_thread(self._reader, self._folder)
             # A full collection would walk every trial again, and hold up a key for 300 ms.
             gc.freeze()
         except RocmtuneError as error:

@@ -5,7 +5,7 @@ from typing import Any
 from rocmtune.core.client.commands import Steer
 from rocmtune.core.engine import steering
 from rocmtune.core.errors import RocmtuneError
-from rocmtune.core.session import database, store
+from rocmtune.core.session import database
 from rocmtune.core.session.optimization import KERNELS_FOLDER, Phase
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.optimize.view import OptimizeView
@@ -50,15 +50,15 @@ class OptimizeScreen(LiveScreen[OptimizeState]):
             self.state.is_on_a_change = isinstance(self.focused, ChangesPanel)
             self.redraw()
 
-    def action_open(self) -> None:
+    async def action_open(self) -> None:
         self.state.is_following = False
         folder, name = self.session.folder, None if self.state.is_on_a_change else self.phase.name
         screen: LiveScreen[Any]
         try:
             if name in ("baseline", "settings"):
-                screen = ServerScreen(store.load(folder))
+                screen = await self.screen_of_part(ServerScreen, folder)
             elif name == "kernels" and database.is_session(folder / KERNELS_FOLDER):
-                screen = KernelsScreen(store.load(folder / KERNELS_FOLDER))
+                screen = await self.screen_of_part(KernelsScreen, folder / KERNELS_FOLDER)
             else:
                 self.zoom_to(self.panel(PhaseDetailsPanel))
                 return

@@ -1,6 +1,5 @@
 """Puts a server's trials, launches and verdicts into words, for its events, exports and view."""
 
-import time
 
 from rocmtune.core.io.display import duration_text, first_line, number_text
 from rocmtune.core.serving.command import ServerCommand
@@ -119,7 +118,7 @@ def activity_text(session: Session) -> str | None:
     launch = session.current_launch
     if launch is None:
         return None
-    clock = duration_text(max(0, time.time() - launch.started_at))
+    clock = duration_text(max(0, session.now - launch.started_at))
     others = len(session.running_launches) - 1
     beside = f" (and {others} beside it)" if others else ""
     what = launch_text(session, launch)

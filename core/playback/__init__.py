@@ -1,0 +1,1 @@
+"""Plays a session back from its store, which it only reads."""
