@@ -18,6 +18,10 @@ def _panel_key(
     return _key(digit, name, _focus_action(panel_id), meaning, footer)
 
 
+def bindings_in(*tables: Iterable[BindingType]) -> list[Binding]:
+    return [each for table in tables for each in table if isinstance(each, Binding)]
+
+
 def _focus_action(panel_id: str) -> str:
     return f"focus_panel({panel_id!r})"
 
@@ -141,7 +145,7 @@ _ONLY_LOOK = ("open", "play", "compare", "compare_sessions", "filter", "axis_acr
 
 
 def while_playing(table: list[BindingType]) -> list[BindingType]:
-    """Returns a session's keys for its playback, in which all that do more than look are refused."""
+    """Returns a session's keys for its playback, which refuses all that do more than look."""
     replaced = {each.id for each in bindings_in(_OF_A_RECORDING)}
     others: list[BindingType] = [
         each
@@ -174,10 +178,6 @@ def with_panel_numbers(table: list[BindingType], panel_ids: Sequence[str]) -> li
 def reserved_digits(table: list[BindingType]) -> list[BindingType]:
     """Returns the panels' digits that console.toml cannot give to an action of this screen."""
     return [] if table in (HOME, OUTPUT) else [Binding(digit, "") for digit in "12345"]
-
-
-def bindings_in(*tables: Iterable[BindingType]) -> list[Binding]:
-    return [each for table in tables for each in table if isinstance(each, Binding)]
 
 
 def keys_of(binding: Binding, keymap: Mapping[str, str]) -> list[str]:

@@ -53,7 +53,8 @@ class Player:
     def step(self, recording: Recording, direction: int) -> None:
         """Pauses at the next or previous change of this recording, which may be an inner one."""
         self.is_paused = True
-        self.time_of_day = recording.step_from(self.time_of_day, direction)
+        found = recording.step_from(self.time_of_day, direction)
+        self.time_of_day = (max if direction > 0 else min)(found, self.time_of_day)
 
     def change_speed(self, steps: int) -> None:
         self.advance()
