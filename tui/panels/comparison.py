@@ -26,6 +26,8 @@ class TrialComparisonPanel(TextPanel[ServerState]):
     def show(self, state: ServerState) -> None:
         session, trial, load = state.session, state.trial, state.load
         if trial is None:
+            self.set_title(self.TITLE)
+            self.set_text([])
             return
         other = session.trials.get(state.reference_id or 0, state.view.leaderboard.baseline)
         if other is trial:

@@ -72,7 +72,9 @@ class LiveScreen(PanelScreen[_State]):
     def headline(self) -> list[list[Piece]]:
         session, texts = self.session, self.state.view.headline()
         first: list[Piece] = [(f" {session.state.upper()} ", tone_of(session.state))]
-        if is_read_only():
+        if session.played_at:
+            first.insert(0, (" RECORDING", "warning"))
+        elif is_read_only():
             first.append((" READ-ONLY ", "warning"))
         first.append((f" {texts.progress}  ", "plain"))
         first += [(texts.hardware, "strong"), (f"  {texts.subject}", "faint")]

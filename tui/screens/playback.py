@@ -40,6 +40,9 @@ class _Playing(_Base):
         *above, footer = super().compose()
         yield from (*above, self._position, footer)
 
+    def on_screen_resume(self) -> None:
+        self._show_the_players_time()
+
     def redraw(self) -> None:
         super().redraw()
         self._draw_the_position()

@@ -1,6 +1,5 @@
 """Puts a server's trials, launches and verdicts into words, for its events, exports and view."""
 
-
 from rocmtune.core.io.display import duration_text, first_line, number_text
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.load import load_warnings
