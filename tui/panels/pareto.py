@@ -93,6 +93,9 @@ class ParetoPanel(PlotPanel[State]):
     def _paint(self, plot: "Canvas") -> None:
         scatter, chosen = self._scatter, self._chosen
         if scatter is None or not (dots := [*scatter.backdrop, *scatter.dots]):
+            # A playback that starts again would otherwise keep the axes of its end.
+            plot.set_xlimits(0, 1)
+            plot.set_ylimits(0, 1)
             return
         xs = _extent([dot.x for dot in dots], scatter.limits[0])
         ys = _extent([dot.y for dot in dots], scatter.limits[1])

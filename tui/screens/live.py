@@ -73,7 +73,7 @@ class LiveScreen(PanelScreen[_State]):
         session, texts = self.session, self.state.view.headline()
         first: list[Piece] = [(f" {session.state.upper()} ", tone_of(session.state))]
         if session.played_at:
-            first.insert(0, (" RECORDING", "warning"))
+            first.insert(0, (" A RECORDING:", "warning"))
         elif is_read_only():
             first.append((" READ-ONLY ", "warning"))
         first.append((f" {texts.progress}  ", "plain"))
