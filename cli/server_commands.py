@@ -12,6 +12,7 @@ from rocmtune.core.client.commands import Edit
 from rocmtune.core.client.new_session import TuneRequest
 from rocmtune.core.engine import notifications, steering
 from rocmtune.core.engine.launch import import_results
+from rocmtune.core.engine.preview import outlook_of
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.hardware.parts import PARTS
 from rocmtune.core.io.display import printable
@@ -114,15 +115,11 @@ def show_plan(request: TuneRequest, part_name: str | None, start_s: float | None
         )
     run, gpus = server.config.run, len(server.config.gpus)
     command, part = ServerCommand(run), PARTS[part_name or "mi300x"]
-    context = space.context_on_part(run, part, gpus)
-    choices, _ = space.resolve(command, context, None)
-    settled = space.settled(run, context, choices)
+    outlook = outlook_of(server, part, start_s)
+    choices, settled, budget = outlook.choices, outlook.settled, outlook.budget
     fitted = f" on {gpus} x {part.name} (it is fitted to the machine at the start)"
     where = fitted if run.default_space else ""
     warn(server.config.notes)
-    settings = Settings().overridden(server.overrides)
-    start = start_times.expected(run, start_s)
-    budget = Budget.assumed(settled, settings, start.start_s)
     lines = [
         f"baseline: {command.deployed({}).as_text()}",
         f"load: {run.traffic.text}",
@@ -130,8 +127,8 @@ def show_plan(request: TuneRequest, part_name: str | None, start_s: float | None
         *([f"accuracy gate: {run.accuracy.text}"] if run.accuracy else []),
         f"space{where}:{'' if choices else ' empty'}",
         *(f"  {space.describe(command, {name: values})}" for name, values in choices.items()),
-        *space.prospects(ServerCommand(settled), context),
-        f"start: {start.text}",
+        *space.prospects(ServerCommand(settled), space.context_on_part(run, part, gpus)),
+        f"start: {outlook.start.text}",
         outlook_text(settled, budget) if request.phases else budget.text(),
     ]
     click.echo(printable("\n".join(lines)))

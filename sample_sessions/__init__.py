@@ -28,7 +28,7 @@ def working_copy(folder: Path) -> Path:
     """
     if folder.resolve().parent != _FOLDER:
         return folder
-    copy = places.data_folder() / "samples" / folder.resolve().name
+    copy = places.samples_folder() / folder.resolve().name
     if not database.is_session(copy):
         copy.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(folder / database.FILE_NAME, copy / database.FILE_NAME)

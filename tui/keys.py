@@ -91,14 +91,15 @@ PLAN: list[BindingType] = [_HELP, _EXPORT, _OPEN, *_AXES, *_OF_PANELS]
 COMPARISON: list[BindingType] = [_HELP, _EXPORT, *_OF_PANELS]
 OUTPUT: list[BindingType] = [_HELP, _EXPORT, _PALETTE, _LEAVE]
 
+_SHARED_WITH_HOME = ("zoom", "back", "filter", "palette")
 HOME: list[BindingType] = [
-    _key("enter", "open", "open", "Open the selected entry", "open"),
-    _key("n", "new_run", "new_run", "Tune other shapes, a trace or a run file", "new run"),
-    _key("s", "new_server", "new_server_run", "Tune a server from its command", "server"),
-    _key("o", "optimize", "optimize", "Optimize, profile or verify a server", "optimize"),
+    _key("enter", "open", "open", "Start or open the selected entry", "open"),
+    _key("o", "optimize", "start('optimize')", "Optimize, profile or verify a server"),
+    _key("s", "new_server", "start('settings')", "Tune a server's settings"),
+    _key("n", "new_run", "start('kernels')", "Tune the kernels of a trace, a shape list or a model"),
     _key("exclamation_mark", "command", "command", "Run any other rocmtune command"),
-    _key("C", "compare_sessions", "compare_sessions", "Compare two sessions, marked with space"),
-    _PALETTE,
+    _key("C", "compare_sessions", "compare_sessions", "Compare two marked sessions", "compare"),
+    *(each for each in _OF_PANELS if isinstance(each, Binding) and each.id in _SHARED_WITH_HOME),
     _HELP,
     _key("q", "leave", "app.quit", "Leave", "leave"),
 ]
@@ -177,7 +178,7 @@ def with_panel_numbers(table: list[BindingType], panel_ids: Sequence[str]) -> li
 
 def reserved_digits(table: list[BindingType]) -> list[BindingType]:
     """Returns the panels' digits that console.toml cannot give to an action of this screen."""
-    return [] if table in (HOME, OUTPUT) else [Binding(digit, "") for digit in "12345"]
+    return [] if table is OUTPUT else [Binding(digit, "") for digit in "12345"]
 
 
 def keys_of(binding: Binding, keymap: Mapping[str, str]) -> list[str]:

@@ -11,6 +11,7 @@ from rocmtune.core.client.delivery import refuse_if_read_only
 from rocmtune.core.estimate.collection import Collection
 from rocmtune.core.inputs.detection import InputOptions
 from rocmtune.core.profiles.analysis import TraceOptions
+from rocmtune.core.serving.deployments.reader import Deployment
 from rocmtune.core.serving.run_file import TomlTables
 from rocmtune.core.session import access, database, store
 from rocmtune.core.session.lock import WriterLock
@@ -41,11 +42,13 @@ class TuneRequest:
     """These are the operator's own changes, which are to be verified."""
     bundle_output: str | None = None
     """The engine writes a copy of the bundle to this absolute path when it finishes."""
+    deployment: Deployment | None = None
+    """This server was imported from a paste or a script, and takes the place of a run file's."""
 
     @property
     def named_session(self) -> Path | None:
         """Returns the session's folder, if one is named in place of any inputs."""
-        if self.server_tables or self.collection:
+        if self.server_tables or self.collection or self.deployment:
             return None
         if len(self.inputs) == 1 and database.is_session(Path(self.inputs[0])):
             return Path(self.inputs[0])

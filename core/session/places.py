@@ -26,6 +26,11 @@ def data_folder() -> Path:
     return Path(os.environ.get("ROCMTUNE_HOME") or platformdirs.user_data_path("rocmtune"))
 
 
+def samples_folder() -> Path:
+    """Returns the folder of the samples' copies, which were recorded on other machines."""
+    return data_folder() / "samples"
+
+
 def default_session_folder(label: str, identity: Sequence[object]) -> Path:
     """Returns the same folder for the same work, which lets the same command carry on.
 

@@ -73,6 +73,12 @@ def peek(folder: Path) -> Session:
     return session
 
 
+def count_trials(folder: Path) -> int:
+    """Counts a session's trials without loading them."""
+    with _reading(folder) as connection:
+        return int(connection.execute(f"SELECT count(*) FROM {Trial.TABLE}").fetchone()[0])
+
+
 def launches_of(folder: Path) -> tuple[Target, list[Launch]] | None:
     """Returns a server's target and its launches without loading the rest, or None for kernels."""
     with reading(folder) as connection:

@@ -1,132 +1,177 @@
-"""This module holds the first screen, and its forms that plan and that collect timings."""
+"""This module holds the first screen."""
 
-import asyncio
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-
-from textual.widget import Widget
-from textual.widgets import Static
 
 from rocmtune import sample_sessions
 from rocmtune.core import __version__
 from rocmtune.core.client.new_session import TuneRequest
-from rocmtune.core.engine.launch import Launched, launch
-from rocmtune.core.errors import InputError, RocmtuneError
-from rocmtune.core.estimate import collection, system
-from rocmtune.core.estimate.collection import Collection
-from rocmtune.core.estimate.deployment import FRAMEWORKS, Demand
-from rocmtune.core.io.display import parse_counts, printable
-from rocmtune.core.planning.plan import PlanRequest, plan
-from rocmtune.core.session import places, store
+from rocmtune.core.engine.machine import MachineWatcher
+from rocmtune.core.engine.recent_results import ResultReader
+from rocmtune.core.errors import RocmtuneError
+from rocmtune.core.io.display import printable
+from rocmtune.core.session import database, places, store
 from rocmtune.core.session.summary import hardware_text
 from rocmtune.tui import keys
-from rocmtune.tui.screens.base import PanelScreen
+from rocmtune.tui.panels.home import (
+    AboutPanel,
+    HomeState,
+    Listed,
+    MachinePanel,
+    SessionsPanel,
+    StartPanel,
+    Workflow,
+)
+from rocmtune.tui.screens.base import Group, PanelScreen
 from rocmtune.tui.screens.command_output import OutputScreen, command_form
-from rocmtune.tui.screens.comparison import comparison_form
-from rocmtune.tui.screens.plan import PlanScreen
-from rocmtune.tui.text import Piece, tone_of
-from rocmtune.tui.widgets import forms, server_forms
-from rocmtune.tui.widgets.dialogs import Field, FormDialog
-from rocmtune.tui.widgets.forms import expanded
-from rocmtune.tui.widgets.panel import ScreenState
-from rocmtune.tui.widgets.table import Column
-from rocmtune.tui.widgets.table_panel import TablePanel
+from rocmtune.tui.text import Piece
 
-_MODEL = Field("model", placeholder="org/model, a config.json, or its folder")
-_AS_THE_CONFIG = "the config's"
-_MOST_GPUS = 1024
 _RECENT_SHOWN = 20
-_REFRESH_S = 2
-_COLUMNS = [Column("", 6), Column("session", 30), Column("state", 8), Column("")]
+_POLL_S = 0.1
 _WORKFLOWS = [
-    ("new_run", "Tune your own shapes", "a trace, a CSV or a model"),
-    ("demo", "Tune the demo shapes", "SmolLM2-135M, on this machine"),
-    ("new_server_run", "Tune a server", "from the command that starts it"),
-    ("optimize", "Optimize a server", "settings and kernels, verified"),
-    ("plan", "Plan a deployment", "estimated, with no GPU"),
-    ("collect", "Collect timings", "for the estimator"),
-    ("run('probe')", "Measure the roof", "of this machine"),
-    ("run('doctor')", "Check this machine", "what can be tuned here"),
-    ("command", "Run another command", "profile, queue, configs, replay"),
+    Workflow(
+        "start('optimize')",
+        "Optimize a server",
+        "its settings and its kernels",
+        "Paste the command that starts your server. rocmtune tunes its settings and kernels, "
+        "proves each gain on fresh launches, and writes the new command.",
+    ),
+    Workflow(
+        "start('settings')",
+        "Tune a server's settings",
+        "its flags and variables",
+        "Paste the command that starts your server. rocmtune tries other flags and variables "
+        "under load, and keeps the best only if it is proven faster.",
+    ),
+    Workflow(
+        "start('kernels')",
+        "Tune kernels",
+        "of a trace, shapes or a model",
+        "Pick a profiler's trace, a list of shapes or a model. rocmtune times other kernels for "
+        "each shape, or only collects today's timings for the estimator.",
+    ),
+    Workflow(
+        f"start('kernels', {sample_sessions.DEMO_NAME!r})",
+        "Try the demo",
+        "eight shapes, with or without a GPU",
+        "Tunes eight matrix multiplications of SmolLM2-135M on this machine. It needs no files, "
+        "and runs on the CPU if there is no GPU.",
+    ),
+    Workflow(
+        "plan",
+        "Plan a deployment",
+        "estimated, with no GPU",
+        "Estimates which layout of a model on your GPUs would serve the most tokens within your "
+        "latency limits. Nothing is launched.",
+    ),
+    Workflow(
+        "run('doctor')",
+        "Check this machine",
+        "what can be tuned here",
+        "Lists the kernel libraries that can be tuned here, and says why the others cannot.",
+    ),
+    Workflow(
+        "run('probe')",
+        "Measure its top speed",
+        "compute and memory, for the roofline",
+        "Measures the highest compute rate and memory bandwidth that this machine reaches. "
+        "The roofline compares each kernel with them.",
+    ),
+    Workflow(
+        "command",
+        "Run another command",
+        "profile, queue, configs, replay",
+        "Runs any rocmtune command, and shows what it prints.",
+    ),
 ]
 
 
-@dataclass(frozen=True)
-class _Entry:
-    cells: list[Piece]
-    folder: Path | None = None
-    action: str = ""
-
-
-@dataclass
-class HomeState(ScreenState):
-    """The state of the first screen holds its workflows, recent sessions and samples."""
-
-    entries: list[_Entry]
-
-
-class ChoicesPanel(TablePanel[HomeState]):
-    """This panel lists what can be started or opened."""
-
-    ID = "choices"
-    TITLE = "Start or open"
-
-    _rows = range(0)
-
-    def show(self, state: HomeState) -> None:
-        if len(self._rows) != len(state.entries):
-            self._rows = range(len(state.entries))
-        self.set_rows(_COLUMNS, self._rows, lambda index: state.entries[index].cells)
-
-
 class HomeScreen(PanelScreen[HomeState]):
-    """This screen offers every workflow, the recent sessions and the samples."""
+    """This screen shows the machine, and offers every workflow, recent session and sample."""
 
-    PANELS = (ChoicesPanel,)
+    PANELS = (Group("home-top", (StartPanel, MachinePanel)), SessionsPanel, AboutPanel)
     KEYS = keys.HOME
-    AUTO_FOCUS = "#choices"
+    AUTO_FOCUS = "#start"
     LEGEND = "A sample opens as a copy, so that its recording stays as it is."
+    VERTICAL_BREAKPOINTS = [(0, "-short"), (34, "-tall")]  # noqa: RUF012
+    DEFAULT_CSS = """
+    HomeScreen #home-top { height: 10; layout: horizontal; }
+    HomeScreen #start { width: 36; height: 100%; }
+    HomeScreen #machine { width: 1fr; height: 100%; }
+    HomeScreen #sessions { height: 1fr; }
+    HomeScreen #about { height: 4; }
+    HomeScreen #about.-table > Static { text-wrap: nowrap; text-overflow: ellipsis; }
+    HomeScreen.-tall #home-top { height: 13; }
+    HomeScreen.-tall #about { height: 1fr; }
+    HomeScreen.-wide #start { width: 76; }
+    """
 
     def __init__(self, defaults: TuneRequest) -> None:
-        self._entries = [
-            *(_workflow_entry(*workflow) for workflow in _WORKFLOWS),
-            *(_session_entry("recent", path) for path in places.recent_sessions()[:_RECENT_SHOWN]),
-            *(_session_entry("sample", path) for path in sample_sessions.recorded_sessions()),
-        ]
-        super().__init__(HomeState(self._entries))
+        self._reader = ResultReader()
+        super().__init__(HomeState(_WORKFLOWS, _listed_sessions(), self._reader.results))
         self._defaults = defaults
-        self._table = self.panel(ChoicesPanel)
+        self._watcher: MachineWatcher | None = None
+        self._known: object = None
+        self._sessions = self.panel(SessionsPanel)
 
-    def _top_widget(self) -> Widget:
-        text = f"\nrocmtune {__version__}: tunes GPU kernels and servers, and proves each gain"
-        return Static(text, id="welcome")
+    def headline(self) -> list[list[Piece]]:
+        purpose = "  Makes GPU kernels and servers faster, and proves each gain."
+        return [[(" rocmtune ", "primary"), (__version__, "faint"), (purpose, "plain")]]
 
     def on_mount(self) -> None:
-        self.set_interval(_REFRESH_S, self._look_again)
+        keymap = self.preferences.keymap
+        bound = {b.action: keys.shown(keys.keys_of(b, keymap)[0]) for b in keys.bindings_in(self.KEYS)}
+        self.state.workflows = [replace(w, key=bound.get(w.action, "")) for w in _WORKFLOWS]
+        self.call_after_refresh(self.set_interval, _POLL_S, self._poll)
 
-    def _look_again(self) -> None:
-        for index, entry in enumerate(self._entries):
-            if entry.folder and entry.cells[2][0] in ("running", "paused"):
-                self._entries[index] = _session_entry("recent", entry.folder)
+    def _poll(self) -> None:
+        if self.app.screen is not self:
+            return
+        self._watcher = self._watcher or MachineWatcher()
+        self.state.machine = self._watcher.poll()
+        self._reader.poll([each.folder for each in self.state.sessions])
+        if (known := (self.state.machine, dict(self.state.results))) != self._known:
+            self._known = known
+            self.redraw()
+
+    def on_screen_resume(self) -> None:
+        before, table = self.state.sessions, self._sessions
+        self.state.sessions = _listed_sessions()
+        # A session that was started meanwhile moves the rows, so the cursor follows its name.
+        row_of = {each.folder.name: row for row, each in enumerate(self.state.sessions)}
+        selected = row_of.get(before[table.selected].folder.name) if table.selected else None
+        if before != self.state.sessions:
+            table.marks = set()
+        self.redraw()
+        if selected is not None:
+            table.select(selected)
+
+    def on_screen_suspend(self) -> None:
+        """Ends the workers, so that they take no time from a session that is opened."""
+        self._reader.close()
+        if self._watcher:
+            self._watcher.close()
+
+    def on_unmount(self) -> None:
+        self.on_screen_suspend()
+
+    def on_descendant_focus(self) -> None:
         self.redraw()
 
-    def key_escape(self) -> None:
-        self._table.drop_marks_or_filter()
+    def action_filter(self) -> None:
+        self.action_focus_panel(self._sessions.ID)
+        self._sessions.action_filter()
 
-    def action_new_run(self) -> None:
-        self.app.push_screen(forms.new_run_form(self._defaults), self.open)
+    def action_start(self, goal: str, text: str = "") -> None:
+        # These screens are imported when they are needed, so that the first frame comes sooner.
+        from rocmtune.tui.screens.guided_start import GuidedStart
 
-    def action_new_server_run(self) -> None:
-        self.app.push_screen(server_forms.new_run_form(self._defaults), self.open)
-
-    def action_optimize(self) -> None:
-        self.app.push_screen(server_forms.optimize_form(self._defaults), self.open)
+        self.app.push_screen(GuidedStart(self._defaults, goal, text), self.open)
 
     def action_plan(self) -> None:
-        self.app.push_screen(_plan_form(), self.open)
+        from rocmtune.tui.screens.plan_form import plan_form
 
-    def action_collect(self) -> None:
-        self.app.push_screen(_collect_form(self._defaults), self.open)
+        self.app.push_screen(plan_form(), self.open)
 
     def action_command(self) -> None:
         self.app.push_screen(command_form(), self.open)
@@ -134,25 +179,24 @@ class HomeScreen(PanelScreen[HomeState]):
     def action_run(self, command: str) -> None:
         self.open(OutputScreen([command]))
 
-    async def action_demo(self) -> None:
-        request = replace(self._defaults, inputs=[str(sample_sessions.DEMO_INPUT)])
-        self.open(await asyncio.to_thread(launch, request))
-
     def action_compare_sessions(self) -> None:
         """Offers to compare the marked sessions. The lower row is older, so it is `before`."""
-        rows = self._table.marked or [self._table.selected or 0]
-        second, first, *_ = [*filter(None, (self._entries[row].folder for row in rows)), None, None]
+        from rocmtune.tui.screens.comparison import comparison_form
+
+        selection = self.state.selection
+        marked = [self.state.sessions[row].folder for row in self._sessions.marked]
+        chosen = marked or ([selection.folder] if isinstance(selection, Listed) else [])
+        second, first, *_ = [*chosen, None, None]
         self.app.push_screen(comparison_form(first, second), self.open)
 
     async def action_open(self) -> None:
-        if self._table.selected is None:
-            return
-        entry = self._entries[self._table.selected]
+        self.redraw()
+        selection = self.state.selection
         try:
-            if entry.folder:
-                self.open(sample_sessions.working_copy(entry.folder))
-            else:
-                await self.run_action(entry.action)
+            if isinstance(selection, Workflow):
+                await self.run_action(selection.action)
+            elif selection:
+                self.open(sample_sessions.working_copy(selection.folder))
         except (RocmtuneError, OSError) as error:
             self.notify(printable(str(error)), severity="error", markup=False)
 
@@ -160,75 +204,23 @@ class HomeScreen(PanelScreen[HomeState]):
         self.app.exit()
 
 
-def _workflow_entry(action: str, title: str, remark: str) -> _Entry:
-    cells: list[Piece] = [("new", "primary"), (title, "strong"), ("", "plain"), (remark, "faint")]
-    return _Entry(cells, action=action)
+def _listed_sessions() -> list[Listed]:
+    """Returns the recent sessions, and then each sample, or its copy if it has been opened."""
+    copies = places.samples_folder().resolve()
+    samples = [
+        copies / each.name if database.is_session(copies / each.name) else each
+        for each in sample_sessions.recorded_sessions()
+    ]
+    known = {*samples, *sample_sessions.recorded_sessions()}
+    recent = [each for each in places.recent_sessions() if each not in known][:_RECENT_SHOWN]
+    return [_listed(each, is_a_sample=each in known) for each in [*recent, *samples]]
 
 
-def _session_entry(kind: str, folder: Path) -> _Entry:
+def _listed(folder: Path, *, is_a_sample: bool) -> Listed:
     try:
         session = store.peek(folder)
-        state, remark = str(session.state), hardware_text(session.run.environment)
-        remark += f", {', '.join(session.run.inputs)}"
-    except RocmtuneError as error:
-        state, remark = "error", str(error)
-    cells: list[Piece] = [(kind, "accent"), (folder.name, "plain"), (state, tone_of(state))]
-    return _Entry([*cells, (remark, "faint")], folder)
-
-
-def _plan_form() -> FormDialog[PlanScreen]:
-    def submit(values: dict[str, str]) -> PlanScreen:
-        def count(name: str, otherwise: int) -> int:
-            return parse_counts(values[name])[0] if values[name] else otherwise
-
-        if count("gpus", 8) > _MOST_GPUS:
-            raise InputError(f"a plan is for up to {_MOST_GPUS} GPUs")
-        request = PlanRequest(
-            _model_in(values),
-            values["system"],
-            count("gpus", 8),
-            Demand(count("isl", 1024), count("osl", 1024), 1),
-            values["framework"],
-            {f"{name}_mean_ms": count(name, 0) for name in ("ttft", "tpot") if values[name]},
-            None if values["weights"] == _AS_THE_CONFIG else values["weights"],
-            values["kv"],
-        )
-        return PlanScreen(plan(request), request)
-
-    fields = [
-        _MODEL,
-        Field("system", label="GPU", choices=sorted(system.NAMES, key=lambda n: n != "mi300x")),
-        Field("gpus", label="GPUs", placeholder="8"),
-        Field("isl", label="Input tokens", placeholder="1024"),
-        Field("osl", label="Output tokens", placeholder="1024"),
-        Field("ttft", label="TTFT limit, ms", placeholder="none"),
-        Field("tpot", label="TPOT limit, ms", placeholder="none"),
-        Field("framework", choices=list(FRAMEWORKS)),
-        Field("weights", choices=[_AS_THE_CONFIG, "bf16", "fp8", "fp4"]),
-        Field("kv", label="KV cache", choices=["bf16", "fp8"]),
-    ]
-    return FormDialog(
-        "Plan a deployment", fields, "enter estimates, tab moves, esc cancels", submit
-    )
-
-
-def _collect_form(defaults: TuneRequest) -> FormDialog[Launched]:
-    def submit(values: dict[str, str]) -> Launched:
-        usual = {"TP": (1,), "tokens": collection.TOKENS, "contexts": collection.CONTEXTS}
-        tp, tokens, contexts = (parse_counts(values[n]) if values[n] else usual[n] for n in usual)
-        wanted = Collection(tp, tokens, contexts)
-        return launch(replace(defaults, inputs=[_model_in(values)], collection=wanted))
-
-    fields = [
-        _MODEL,
-        Field("TP", placeholder="1; or 4,8"),
-        Field("tokens", placeholder="1,2,4,...,16384"),
-        Field("contexts", placeholder="256,512,...,16384"),
-    ]
-    return FormDialog("Collect timings", fields, "enter starts, tab moves, esc cancels", submit)
-
-
-def _model_in(values: dict[str, str]) -> str:
-    if not values["model"]:
-        raise InputError("name a model")
-    return expanded(values["model"])
+    except RocmtuneError:
+        # The result gives the cause.
+        return Listed(folder, is_a_sample, "error")
+    hardware = hardware_text(session.run.environment)
+    return Listed(folder, is_a_sample, session.state, hardware, session.run.created_at)

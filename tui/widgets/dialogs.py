@@ -12,6 +12,7 @@ from textual.app import ComposeResult
 from textual.binding import BindingType
 from textual.containers import Horizontal, VerticalScroll
 from textual.screen import ModalScreen
+from textual.widget import Widget
 from textual.widgets import Input, Label, OptionList, Select, Static
 
 from rocmtune.core.errors import RocmtuneError
@@ -20,7 +21,6 @@ from rocmtune.core.io.display import printable
 T = TypeVar("T")
 
 _MOST_SPACED_FIELDS = 7
-_LINE_END, _TAB = "↵", "⇥"
 
 
 class Dialog(ModalScreen[T | None], Generic[T]):
@@ -127,23 +127,23 @@ class Field:
     placeholder: str = ""
     choices: Sequence[str] = ()
     label: str | None = None
-    keeps_lines: bool = False
-    """If this is true, a paste of several lines is kept whole."""
+
+    def row(self) -> Horizontal:
+        """Returns the field's label beside its input or its list."""
+        label = Label(Text(printable(self.label or self.name[0].upper() + self.name[1:])))
+        if not self.choices:
+            typed = Input(self.value, self.placeholder, compact=True, id=self.name)
+            return Horizontal(label, typed, classes="field")
+        options = [(Text(choice), choice) for choice in self.choices]
+        first = self.value or self.choices[0]
+        picked = Select(options, value=first, allow_blank=False, compact=True, id=self.name)
+        return Horizontal(label, picked, classes="field")
 
 
-class _LinesInput(Input):
-    """This input shows a paste of several lines on one. A plain one keeps only the first."""
-
-    def on_paste(self, event: events.Paste) -> None:
-        event.prevent_default()
-        event.stop()
-        self.replace(
-            re.sub(r"\r\n?|\n", _LINE_END, event.text).replace("\t", _TAB), *self.selection
-        )
-
-    @property
-    def typed(self) -> str:
-        return self.value.replace(_LINE_END, "\n").replace(_TAB, "\t")
+def values_in(form: Widget) -> dict[str, str]:
+    """Returns what each field of a form holds, by its name."""
+    typed = {widget.id or "": widget.value.strip() for widget in form.query(Input)}
+    return typed | {widget.id or "": str(widget.value) for widget in form.query(Select)}
 
 
 class FormDialog(Dialog[T]):
@@ -169,17 +169,7 @@ class FormDialog(Dialog[T]):
 
     def compose(self) -> ComposeResult:
         with self.frame():
-            for field in self._fields:
-                with Horizontal(classes="field"):
-                    yield Label(
-                        Text(printable(field.label or field.name[0].upper() + field.name[1:]))
-                    )
-                    if field.choices:
-                        options = [(Text(choice), choice) for choice in field.choices]
-                        yield Select(options, allow_blank=False, compact=True, id=field.name)
-                    else:
-                        kind = _LinesInput if field.keeps_lines else Input
-                        yield kind(field.value, field.placeholder, compact=True, id=field.name)
+            yield from (field.row() for field in self._fields)
             yield Static(Text(printable(self._hint)), classes="hint")
             yield Static(classes="problem")
 
@@ -188,14 +178,10 @@ class FormDialog(Dialog[T]):
         self.query(Input).first().focus()
 
     async def on_input_submitted(self) -> None:
-        values = {widget.id or "": widget.value.strip() for widget in self.query(Input)}
-        # The first line's indent matters in YAML.
-        values |= {widget.id or "": widget.typed.rstrip() for widget in self.query(_LinesInput)}
-        values |= {widget.id or "": str(widget.value) for widget in self.query(Select)}
         problem = self.query_one(".problem", Static)
         problem.update("")
         try:
-            result = await asyncio.to_thread(self._submit, values)
+            result = await asyncio.to_thread(self._submit, values_in(self))
         except (RocmtuneError, OSError) as error:
             problem.update(Text(printable(str(error))))
         else:

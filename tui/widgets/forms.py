@@ -1,4 +1,4 @@
-"""This module holds the forms that start a run, add to it, prune it and save a text."""
+"""This module holds the forms that add to a session, prune it and save a text."""
 
 import os
 import shlex
@@ -85,34 +85,6 @@ def rule_form(
         fields.append(Field("scope", choices=scopes))
     hint = f"Parameters: {', '.join(session.parameter_names())}"
     return FormDialog("Prune a region", fields, hint, submit)
-
-
-def new_run_form(defaults: TuneRequest) -> FormDialog[Launched]:
-    def submit(values: dict[str, str]) -> Launched:
-        overrides = dict(defaults.overrides)
-        overrides |= {name: values[name] for name in ("trials", "device", "stack") if values[name]}
-        if values["time"]:
-            overrides["time_s"] = parse_duration_s(values["time"])
-        options = defaults.input_options
-        if values["TP"]:
-            options = replace(options, tp=parse_counts(values["TP"])[0])
-        if values["tokens"]:
-            options = replace(options, tokens=parse_counts(values["tokens"]))
-        session = Path(expanded(values["session"])) if values["session"] else defaults.session
-        names = input_names(values["input"])
-        return launch(TuneRequest(names, session, options, overrides, defaults.trace_options))
-
-    fields = [
-        Field("input", placeholder="a trace, shapes.csv, org/model, run.toml or demo"),
-        Field("trials", placeholder=f"{DEFAULT_TRIALS} candidates per target"),
-        Field("time", placeholder="no limit; or 10m"),
-        Field("device", placeholder="auto; or cpu, or 0,1"),
-        Field("stack", placeholder="auto; or vllm, sglang, atom, torch or builtin"),
-        Field("TP", placeholder="1 (models only)"),
-        Field("tokens", placeholder="1,16,32,64,128,256,512,2048 (models only)"),
-        Field("session", placeholder="a folder named after the input, in your data folder"),
-    ]
-    return FormDialog("New run", fields, "enter starts, tab moves, esc cancels", submit)
 
 
 def input_names(text: str) -> list[str]:

@@ -29,6 +29,10 @@ _IMPORT_IT = "`rocmtune init --from-command` takes the server's own command out 
 _MOST_LISTED = 8
 
 
+class SeveralServersError(InputError):
+    """The source starts servers, and the operator has yet to say which one is meant."""
+
+
 @dataclass(frozen=True)
 class Deployment:
     """A deployment holds a server's words, and what its source sets up before it starts.
@@ -194,7 +198,7 @@ def _chosen(reading: Reading, servers: list[Command], choice: str | None) -> Com
         label = f" or {server.scope.label}" if server.scope.label else ""
         words = shown(" ".join(origins.withheld_words(reading, server)))
         lines.append(f"  {number}{label}, on line {server.line}: {shortened(words, 70)}")
-    raise InputError(printable("\n".join(lines)))
+    raise SeveralServersError(printable("\n".join(lines)))
 
 
 def _deployment(

@@ -5,7 +5,7 @@ The backends are imported where they are used, so that a trace's session starts 
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rocmtune.core.backends.tunableop.files import names_a_tunableop_file
@@ -24,8 +24,31 @@ from rocmtune.core.session.records import Target
 from rocmtune.core.session.settings import BUILT_IN_STACK, TIMING_CONDITIONS, Settings
 
 
+@dataclass(frozen=True)
+class KernelRequest:
+    """A kernel request holds what was read from the inputs, and how and where it is to be tuned."""
+
+    found: InputTargets
+    settings: Settings
+    overrides: dict[str, object]
+    stack: str
+    folder: Path
+
+
 def prepare_kernels(request: TuneRequest) -> PreparedSession:
     """Reads the inputs' targets, and creates their session unless it exists."""
+    read = read_kernel_request(request)
+    found, names = read.found, [store.storable(Path(name).name or name) for name in request.inputs]
+    create_session(
+        read.folder, [new_run(names, read.settings), *found.targets, *filter(None, [found.profile])]
+    )
+    return PreparedSession(
+        read.folder, Extend(names, found.targets, read.overrides, found.profile), found.notes
+    )
+
+
+def read_kernel_request(request: TuneRequest) -> KernelRequest:
+    """Reads the inputs' targets, and creates nothing."""
     overrides = dict(request.overrides)
     settings = Settings().overridden(overrides)
     stack = likely_stack(settings)
@@ -53,13 +76,7 @@ def prepare_kernels(request: TuneRequest) -> PreparedSession:
             *(["collect"] if settings.collect else []),
         ],
     )
-    names = [store.storable(Path(name).name or name) for name in request.inputs]
-    create_session(
-        folder, [new_run(names, settings), *found.targets, *filter(None, [found.profile])]
-    )
-    return PreparedSession(
-        folder, Extend(names, found.targets, overrides, found.profile), found.notes
-    )
+    return KernelRequest(found, settings, overrides, stack, folder)
 
 
 def likely_stack(settings: Settings) -> str:

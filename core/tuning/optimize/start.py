@@ -77,8 +77,7 @@ class InitialRecords:
 def prepare_phases(request: TuneRequest, server: ServerRequest) -> PreparedSession:
     """Creates the session that takes the server through the request's phases, unless it exists."""
     records = server.first_records()
-    initial = _initial_records(server.config, request.phases, request.changes, server.overrides)
-    folder = request.session or server.default_folder(*request.phases, initial.digest)
+    initial, folder = read_phase_request(request, server)
     create_session(folder, records + initial.records, initial.copy_files_to)
     initial.check_against(session := store.load(folder))
     # Asked again, `profile` and `verify` measure again.
@@ -89,6 +88,12 @@ def prepare_phases(request: TuneRequest, server: ServerRequest) -> PreparedSessi
         [note for note in server.config.notes if note != EMPTY_SPACE],
         Steer("redo", request.phases[0]) if is_repeated else None,
     )
+
+
+def read_phase_request(request: TuneRequest, server: ServerRequest) -> tuple[InitialRecords, Path]:
+    """Returns what the request's session would begin with, and its folder. It creates nothing."""
+    initial = _initial_records(server.config, request.phases, request.changes, server.overrides)
+    return initial, request.session or server.default_folder(*request.phases, initial.digest)
 
 
 def _initial_records(

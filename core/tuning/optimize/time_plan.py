@@ -1,6 +1,7 @@
 """Divides a session's time among its phases. Time that one leaves goes to those after it."""
 
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from rocmtune.core.io.display import duration_text
@@ -183,13 +184,18 @@ def enough_s(session: Session) -> float | None:
     )
 
 
+def assumed_need_s(phases: Sequence[PhaseName], launch_s: float) -> float:
+    """Returns the time that these phases need, before anything is measured."""
+    if "verify" not in phases:
+        return _LAUNCHES_TO_PROFILE * launch_s + _READING_S
+    launches = _LAUNCHES_FOR_THE_LOOP if "settings" in phases else _LAUNCHES_FOR_A_VERDICT
+    return launches * launch_s + _CLOSING_S
+
+
 def outlook_text(run: ServerRun, budget: Budget) -> str:
     """Describes what the loop's time buys and how much it needs, before anything is measured."""
     launch_s, time_s = budget.launch_s, budget.settings.time_s
-    loop_s, verdict_s = (
-        launches * launch_s + _CLOSING_S
-        for launches in (_LAUNCHES_FOR_THE_LOOP, _LAUNCHES_FOR_A_VERDICT)
-    )
+    loop_s, verdict_s = (assumed_need_s(phases, launch_s) for phases in (PHASES, ["verify"]))
     needs = (
         f"at about {duration_text(launch_s)} a launch, the whole loop needs about "
         f"{duration_text(loop_s)}, and a verdict alone {duration_text(verdict_s)}"

@@ -105,6 +105,10 @@ class Budget:
         return min(limits)
 
     @property
+    def total_launches(self) -> int:
+        return self._other_launches + self.candidates
+
+    @property
     def _other_launches(self) -> int:
         baselines = 0 if self.is_a_phase else self.baseline_repeats
         return baselines + self.relaunches + self.confirming_launches
@@ -115,7 +119,7 @@ class Budget:
             return f"a launch takes {duration_text(self.launch_s)}{basis}"
         if not self.candidates:
             return f"the budget buys {self.baseline_repeats} baseline launches, and no candidate"
-        total = self._other_launches + self.candidates
+        total = self.total_launches
         basis = "as measured" if self.is_measured else "an estimate until the first is timed"
         text = (
             f"the budget buys about {total} launches of {duration_text(self.launch_s)} ({basis}), "

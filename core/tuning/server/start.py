@@ -74,7 +74,7 @@ def read_server_request(request: TuneRequest) -> ServerRequest | None:
         return None
     inputs, given, overrides = request.inputs, request.server_tables, request.overrides
     files = [name for name in inputs if run_file.is_run_file(name)]
-    if not files and not given:
+    if not (files or given or request.deployment):
         return None
     if len(inputs) > len(files[:1]):
         raise InputError(
@@ -83,7 +83,7 @@ def read_server_request(request: TuneRequest) -> ServerRequest | None:
     if (device := str(overrides.get("device", "auto"))).replace(",", "").isdecimal():
         numbers = list(dict.fromkeys(int(number) for number in device.split(",") if number))
         given = given | {"server": given.get("server", {}) | {"gpus": numbers}}
-    config = describe(Path(files[0]) if files else None, given)
+    config = describe(Path(files[0]) if files else None, given, request.deployment)
     chosen = {n: v for n, v in overrides.items() if (n, v) != ("device", "auto")}
     source = Path(files[0]).name if files else config.run.framework
     return ServerRequest(config, source, with_strategy(config.overrides) | with_strategy(chosen))
