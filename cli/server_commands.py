@@ -21,11 +21,8 @@ from rocmtune.core.serving import space, template
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.deployments import reader
 from rocmtune.core.session.outputs import check_output
-from rocmtune.core.session.settings import Settings
 from rocmtune.core.tuning.optimize.time_plan import outlook_text
-from rocmtune.core.tuning.server import start_times
 from rocmtune.core.tuning.server.additions import settings_in
-from rocmtune.core.tuning.server.budget import Budget
 from rocmtune.core.tuning.server.start import read_server_request
 
 _PATH = click.Path(path_type=Path)

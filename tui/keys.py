@@ -96,7 +96,9 @@ HOME: list[BindingType] = [
     _key("enter", "open", "open", "Start or open the selected entry", "open"),
     _key("o", "optimize", "start('optimize')", "Optimize, profile or verify a server"),
     _key("s", "new_server", "start('settings')", "Tune a server's settings"),
-    _key("n", "new_run", "start('kernels')", "Tune the kernels of a trace, a shape list or a model"),
+    _key(
+        "n", "new_run", "start('kernels')", "Tune the kernels of a trace, a shape list or a model"
+    ),
     _key("exclamation_mark", "command", "command", "Run any other rocmtune command"),
     _key("C", "compare_sessions", "compare_sessions", "Compare two marked sessions", "compare"),
     *(each for each in _OF_PANELS if isinstance(each, Binding) and each.id in _SHARED_WITH_HOME),

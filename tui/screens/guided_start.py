@@ -46,7 +46,7 @@ _KERNELS = [
 ]
 
 
-class GuidedStart(Screen[Launched | None], inherit_bindings=True):
+class GuidedStart(Screen[Launched | None]):
     """This screen takes a paste or a path, shows what it understood, and starts that.
 
     Enter starts only what is on show. If anything has been typed since, it reads it again first.
@@ -63,6 +63,7 @@ class GuidedStart(Screen[Launched | None], inherit_bindings=True):
         Binding("pageup", "scroll(-1)"),
     ]
     DEFAULT_CSS = """
+    GuidedStart .panel { padding: 0 1; }
     GuidedStart #question { height: 3; }
     GuidedStart #answer { height: 1fr; }
     GuidedStart #understood { height: 1fr; }
@@ -72,9 +73,6 @@ class GuidedStart(Screen[Launched | None], inherit_bindings=True):
     }
     GuidedStart #options, GuidedStart.-read #files { display: none; }
     GuidedStart.-read #options { display: block; }
-    GuidedStart #question:focus-within, GuidedStart #options:focus-within {
-        border: round $primary; border-title-color: $primary; border-title-style: bold;
-    }
     GuidedStart.-beside #answer { layout: horizontal; }
     GuidedStart.-beside #understood { width: 1fr; }
     GuidedStart.-beside #files, GuidedStart.-beside #options {
@@ -97,7 +95,9 @@ class GuidedStart(Screen[Launched | None], inherit_bindings=True):
         self._files = OptionList(id="files", classes="panel")
         self._files.can_focus = False
         self._options = VerticalScroll(id="options", classes="panel", can_focus=False)
-        self._understood = VerticalScroll(Static(), id="understood", classes="panel", can_focus=False)
+        self._understood = VerticalScroll(
+            Static(), id="understood", classes="panel", can_focus=False
+        )
         self._completions = completions_of(text)
         self._fields: Sequence[Field] = ()
         self._read: tuple[str, dict[str, str]] | None = None

@@ -120,7 +120,9 @@ class HomeScreen(PanelScreen[HomeState]):
 
     def on_mount(self) -> None:
         keymap = self.preferences.keymap
-        bound = {b.action: keys.shown(keys.keys_of(b, keymap)[0]) for b in keys.bindings_in(self.KEYS)}
+        bound = {
+            b.action: keys.shown(keys.keys_of(b, keymap)[0]) for b in keys.bindings_in(self.KEYS)
+        }
         self.state.workflows = [replace(w, key=bound.get(w.action, "")) for w in _WORKFLOWS]
         self.call_after_refresh(self.set_interval, _POLL_S, self._poll)
 

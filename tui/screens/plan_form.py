@@ -49,5 +49,3 @@ def plan_form() -> FormDialog[PlanScreen]:
     return FormDialog(
         "Plan a deployment", fields, "enter estimates, tab moves, esc cancels", submit
     )
-
-

@@ -130,7 +130,9 @@ def _for_kernels(request: TuneRequest, values: Values) -> TuneRequest:
         parse_counts(values[name]) if values[name] else () for name in ("tp", "tokens", "contexts")
     )
     if values["goal"] == _COLLECT:
-        wanted = Collection(tp or (1,), tokens or collection.TOKENS, contexts or collection.CONTEXTS)
+        wanted = Collection(
+            tp or (1,), tokens or collection.TOKENS, contexts or collection.CONTEXTS
+        )
         return replace(request, collection=wanted)
     if contexts or tp[1:]:
         raise InputError(f"contexts, and more than one TP, are only for the goal `{_COLLECT}`")
@@ -157,7 +159,9 @@ def _for_a_server(request: TuneRequest, given: Given, values: Values) -> TuneReq
 
 def _tables_of(values: Values) -> TomlTables:
     flags: dict[str, object] = {
-        n: expanded(values[n]) for n in ("traffic", "prompts", "concurrency", "accuracy") if values[n]
+        n: expanded(values[n])
+        for n in ("traffic", "prompts", "concurrency", "accuracy")
+        if values[n]
     }
     flags |= {n: parse_counts(values[n])[0] for n in ("gpus", "isl", "osl") if values[n]}
     flags |= {n: tuple(values[n].replace(",", " ").split()) for n in ("ttft", "tpot")}

@@ -2,19 +2,17 @@
 
 import os
 import shlex
-from dataclasses import replace
 from pathlib import Path
 
 from rocmtune.core.client.commands import Control
 from rocmtune.core.client.new_session import TuneRequest
 from rocmtune.core.engine import steering
-from rocmtune.core.engine.launch import Launched, launch
+from rocmtune.core.engine.launch import launch
 from rocmtune.core.errors import InputError
-from rocmtune.core.io.display import duration_text, parse_counts, parse_duration_s
+from rocmtune.core.io.display import duration_text, parse_duration_s
 from rocmtune.core.session import store
 from rocmtune.core.session.outputs import FileKind, save
 from rocmtune.core.session.records import Target
-from rocmtune.core.session.settings import DEFAULT_TRIALS
 from rocmtune.core.session.state import Session
 from rocmtune.sample_sessions import input_path
 from rocmtune.tui.widgets.dialogs import Field, FormDialog

@@ -1,26 +1,14 @@
 """This module holds the form that edits the settings of a server's trial."""
 
-import os
-import shlex
-from dataclasses import replace
-from pathlib import Path
 
 from rocmtune.core.client.commands import Edit
-from rocmtune.core.client.new_session import TuneRequest
 from rocmtune.core.engine import steering
-from rocmtune.core.engine.launch import Launched, launch
-from rocmtune.core.errors import InputError
-from rocmtune.core.io.display import parse_counts, parse_duration_s
-from rocmtune.core.serving import run_file, template
 from rocmtune.core.serving.command import ServerCommand
-from rocmtune.core.serving.deployments import reader
 from rocmtune.core.session import points, store
-from rocmtune.core.session.optimization import PHASES_OF_COMMAND
 from rocmtune.core.session.records import Trial
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.server.additions import parse_settings
 from rocmtune.tui.widgets.dialogs import Field, FormDialog
-from rocmtune.tui.widgets.forms import expanded, input_names
 
 _LABEL_WIDTH = 19
 _MOST_SETTINGS = 14

@@ -195,7 +195,7 @@ def assumed_need_s(phases: Sequence[PhaseName], launch_s: float) -> float:
 def outlook_text(run: ServerRun, budget: Budget) -> str:
     """Describes what the loop's time buys and how much it needs, before anything is measured."""
     launch_s, time_s = budget.launch_s, budget.settings.time_s
-    loop_s, verdict_s = (assumed_need_s(phases, launch_s) for phases in (PHASES, ["verify"]))
+    loop_s, verdict_s = assumed_need_s(PHASES, launch_s), assumed_need_s(["verify"], launch_s)
     needs = (
         f"at about {duration_text(launch_s)} a launch, the whole loop needs about "
         f"{duration_text(loop_s)}, and a verdict alone {duration_text(verdict_s)}"
