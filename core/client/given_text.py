@@ -14,6 +14,7 @@ from rocmtune.core.serving.deployments import reader
 from rocmtune.core.serving.deployments.reader import Deployment, SeveralServersError
 
 _SUFFIXES_OF_DEPLOYMENTS = (".sh", ".bash", ".yaml", ".yml", ".sbatch", ".slurm", ".md")
+_DEMO = "demo"
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def _names_in(text: str) -> list[str] | None:
 
 
 def _may_be_an_input(word: str) -> bool:
-    if kernel_names.is_kernel_name(word):
+    if word == _DEMO or kernel_names.is_kernel_name(word):
         return True
     if os.path.lexists(word):
         return os.path.isdir(word) or "." in Path(word).name  # noqa: PTH112

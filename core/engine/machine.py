@@ -14,7 +14,8 @@ from rocmtune.core.session.settings import Settings
 from rocmtune.core.workers.hardware_jobs import InspectJob
 from rocmtune.core.workers.process import HERE, Done, Ending, JobProcess
 
-_LIBRARIES = ("aiter", "torch", "triton")
+_LIBRARIES = ("torch", "triton")
+_PLATFORMS = {"hip": "ROCm", "cuda": "CUDA"}
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Machine:
     environment: Environment | None = None
     """It is None until the devices have been found, and stays so if they cannot be used."""
     stacks: dict[str, str] = field(default_factory=dict)
-    """Maps each installed serving stack to its version."""
+    """Maps each installed serving stack, and AITER, to its version."""
     libraries: dict[str, str] = field(default_factory=dict)
     readings: list[Reading] = field(default_factory=list)
     problem: str | None = None
@@ -34,7 +35,9 @@ class MachineWatcher:
     """A watcher learns more of the machine at each poll. After `close`, a poll starts it again."""
 
     def __init__(self) -> None:
-        installed = [name for name in stacks.SERVING_STACKS if stacks.is_installed(name)]
+        installed = [
+            name for name in (*stacks.SERVING_STACKS, "aiter") if stacks.is_installed(name)
+        ]
         self.machine = Machine(
             None if host.gpu_count() or host.amd_gpu_folders() else host.environment(),
             {name: stacks.version_of(name) or "" for name in installed},
@@ -84,7 +87,11 @@ def _inspected(machine: Machine, ending: Ending) -> Machine:
         return replace(machine, problem=first_line(ending.text))
     assert isinstance(ending.value, tuple)
     environment, warnings = ending.value
-    platform = {n: v for n, v in environment.toolchain.items() if n in ("hip", "cuda")}
+    platform = {
+        name: ".".join(map(str, environment.version_of(tool)))
+        for tool, name in _PLATFORMS.items()
+        if tool in environment.toolchain
+    }
     return replace(
         machine,
         environment=environment,

@@ -13,7 +13,10 @@ from rocmtune.core.hardware.parts import PARTS, Part
 from rocmtune.core.io.display import duration_text
 from rocmtune.core.serving import space
 from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.serving.deployments.text import as_shell
+from rocmtune.core.serving.run_config import SUPPLY_IT
 from rocmtune.core.session import database, places, store
+from rocmtune.core.session.optimization import PHASES_OF_COMMAND
 from rocmtune.core.session.server_run import ServerRun
 from rocmtune.core.session.settings import BUILT_IN_STACK, Settings, Value
 from rocmtune.core.session.summary import hardware_text
@@ -79,19 +82,24 @@ def _of_a_session(folder: Path) -> Preview:
         ("Hardware", hardware_text(session.run.environment)),
     ]
     duration = f"It has run for {duration_text(session.run.elapsed_s)}, and goes on from there."
-    return Preview(f"A session that is {session.state}", duration, folder, facts)
+    return Preview(f"Carry on a session that is {session.state}", duration, folder, facts)
 
 
 def _of_a_server(request: TuneRequest, server: ServerRequest) -> Preview:
     config, run = server.config, server.config.run
     command, outlook = ServerCommand(run), outlook_of(server, PARTS["mi300x"])
     budget, folder = outlook.budget, request.session or server.default_folder()
+    variables = " ".join(f"{name}={as_shell(value)}" for name, value in run.env.items())
     facts = [
-        ("Command", command.deployed({}).as_text()),
+        ("Command", " ".join(map(as_shell, run.command))),
+        *([("Variables", variables)] if variables else []),
         ("Load", run.traffic.text),
         ("Limits", run.limits_text or "none"),
         *([("Accuracy", run.accuracy.text)] if run.accuracy else []),
     ]
+    if not config.is_complete:
+        lacking = [note for note in config.notes if note.endswith(SUPPLY_IT)]
+        raise InputError("\n".join(note.removesuffix(SUPPLY_IT) for note in lacking))
     need_s, warnings = budget.total_launches * budget.launch_s, list(config.notes)
     if request.phases:
         initial, folder = read_phase_request(request, server)
@@ -113,15 +121,17 @@ def _of_a_server(request: TuneRequest, server: ServerRequest) -> Preview:
     total = f"At most {duration_text(limit_s)}" if limit_s else f"About {duration_text(need_s)}"
     duration = f"{total}, at a guess of {duration_text(budget.launch_s)} for each launch."
     where = "the CPU" if budget.settings.device == "cpu" else _counted(len(config.gpus), "GPU")
-    model = f" of {run.model}" if run.model else ""
-    return Preview(f"A {run.framework} server{model} on {where}", duration, folder, facts, warnings)
+    model = f" serving {run.model}" if run.model else ""
+    goals = {phases: name.capitalize() for name, phases in PHASES_OF_COMMAND.items()}
+    goal = goals.get(tuple(request.phases), "Tune the settings of")
+    return Preview(f"{goal} {run.framework}{model} on {where}", duration, folder, facts, warnings)
 
 
 def _of_kernels(read: KernelRequest) -> Preview:
     targets, settings, profile = read.found.targets, read.settings, read.found.profile
     families = Counter(target.family for target in targets)
     kinds = ", ".join(f"{count} {family}" for family, count in families.most_common())
-    subject = f"{_counted(len(targets), 'kernel')} to {'time' if settings.collect else 'tune'}"
+    subject = f"{'Time' if settings.collect else 'Tune'} {_counted(len(targets), 'kernel')}"
     if len(families) > 1:
         subject += f" ({kinds})"
     names = [f"{target.family} {target.name}" for target in targets[:_TARGETS_LISTED]]

@@ -26,6 +26,7 @@ from rocmtune.core.session.settings import Settings
 
 _LIMITS = [f"{kind}_{s}_ms" for kind in ("ttft", "tpot", "itl", "e2e") for s in ("mean", "p99")]
 _MOST_GPUS = 64
+SUPPLY_IT = "; supply it before you tune, or edit the run file"
 
 
 @dataclass(frozen=True)
@@ -83,9 +84,7 @@ def describe(path: Path | None, given: TomlTables, imported: Deployment | None =
     config = config_file.path_of(adapter, pasted.words, folder)
     lacking = _lacking(pasted, [*argv, *env.values()], folder, config)
     if imported:
-        notes += [
-            f"{cause}; supply it before you tune, or edit the run file" for _, cause in lacking
-        ]
+        notes += [cause + SUPPLY_IT for _, cause in lacking]
     elif lacking:
         raise source.error("server", *lacking[0])
     with source.at("server", "command"):

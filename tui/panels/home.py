@@ -20,7 +20,6 @@ _WIDTH_FOR_STATES = 100
 _WIDTH_FOR_HARDWARE = 140
 _GPUS_WITH_A_LINE_EACH = 4
 _WIDTH_OF_A_GPU = 18
-_PLATFORMS = {"hip": "ROCm", "cuda": "CUDA"}
 
 
 @dataclass(frozen=True)
@@ -209,7 +208,7 @@ def _software_lines(machine: Machine) -> Iterator[list[Piece]]:
     def listed(versions: dict[str, str]) -> str:
         # A build's local suffix, such as +rocm7.0.git1a2b3c, would crowd out the rest.
         short = {name: ".".join(v.partition("+")[0].split(".")[:3]) for name, v in versions.items()}
-        return ", ".join(f"{_PLATFORMS.get(name, name)} {v}".strip() for name, v in short.items())
+        return ", ".join(f"{name} {v}".strip() for name, v in short.items())
 
     yield [("Stack  ", "faint"), (listed(machine.stacks) or "no vLLM, SGLang or ATOM", "plain")]
     yield [("With   ", "faint"), (listed(machine.libraries) or "no torch", "plain")]

@@ -29,11 +29,6 @@ T = TypeVar("T")
 Row = tuple[Piece, Piece]
 
 _FILES_LISTED = 200
-_TITLES = {
-    "optimize": "Optimize a server",
-    "settings": "Tune a server's settings",
-    "kernels": "Tune kernels",
-}
 _SERVERS = [
     ("A command", "vllm serve org/model -tp 8"),
     ("A script or a manifest", "serve.sh, compose.yaml"),
@@ -69,7 +64,8 @@ class GuidedStart(Screen[Launched | None]):
     GuidedStart #understood { height: 1fr; }
     GuidedStart #files, GuidedStart #files:focus { height: 1fr; max-height: 100%; }
     GuidedStart #options {
-        height: auto; max-height: 50%; layout: grid; grid-size: 2; grid-rows: 1; grid-gutter: 0 2;
+        height: auto; max-height: 10; layout: grid; grid-size: 2; grid-rows: 1; grid-gutter: 0 2;
+        overflow-y: auto;
     }
     GuidedStart #options, GuidedStart.-read #files { display: none; }
     GuidedStart.-read #options { display: block; }
@@ -78,8 +74,6 @@ class GuidedStart(Screen[Launched | None]):
     GuidedStart.-beside #files, GuidedStart.-beside #options {
         width: 44; height: 100%; max-height: 100%; grid-size: 1;
     }
-    GuidedStart #options .field { margin-top: 0; }
-    GuidedStart #options .field Label { width: 14; color: $text-muted; }
     GuidedStart #given { background: $background; background-tint: $background 0%; }
     GuidedStart #options Input:focus { background: $primary 30%; }
     GuidedStart #options Input:ansi:focus { background: ansi_default; text-style: underline; }
@@ -94,7 +88,7 @@ class GuidedStart(Screen[Launched | None]):
         )
         self._files = OptionList(id="files", classes="panel")
         self._files.can_focus = False
-        self._options = VerticalScroll(id="options", classes="panel", can_focus=False)
+        self._options = Container(id="options", classes="panel")
         self._understood = VerticalScroll(
             Static(), id="understood", classes="panel", can_focus=False
         )
@@ -107,7 +101,7 @@ class GuidedStart(Screen[Launched | None]):
 
     def compose(self) -> ComposeResult:
         question = Container(self._input, id="question", classes="panel")
-        question.border_title = _TITLES[self._goal]
+        question.border_title = "What should be faster?"
         self._files.border_title, self._options.border_title = "Files", "Options"
         yield question
         yield Container(self._understood, self._files, self._options, id="answer")
@@ -264,8 +258,8 @@ class GuidedStart(Screen[Launched | None]):
 
 def _rows_of(preview: Preview) -> list[Row]:
     return [
-        (("Found", "faint"), (preview.subject, "strong")),
+        (("Task", "faint"), (preview.subject, "strong")),
         (("Time", "faint"), (preview.duration, "primary")),
-        *((("Warning", "warning"), (text, "warning")) for text in preview.warnings),
+        *((("Warning", "warning"), (text, "plain")) for text in preview.warnings),
         *(((label, "faint"), (text, "plain")) for label, text in preview.facts),
     ]

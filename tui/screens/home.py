@@ -96,7 +96,7 @@ class HomeScreen(PanelScreen[HomeState]):
     VERTICAL_BREAKPOINTS = [(0, "-short"), (34, "-tall")]  # noqa: RUF012
     DEFAULT_CSS = """
     HomeScreen #home-top { height: 10; layout: horizontal; }
-    HomeScreen #start { width: 36; height: 100%; }
+    HomeScreen #start { width: 32; height: 100%; }
     HomeScreen #machine { width: 1fr; height: 100%; }
     HomeScreen #sessions { height: 1fr; }
     HomeScreen #about { height: 4; }

@@ -1,6 +1,5 @@
 """This module holds the form that edits the settings of a server's trial."""
 
-
 from rocmtune.core.client.commands import Edit
 from rocmtune.core.engine import steering
 from rocmtune.core.serving.command import ServerCommand

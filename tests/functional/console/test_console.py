@@ -12,7 +12,7 @@ from support.traces import Kineto
 from rocmtune.core.client.new_session import TuneRequest
 from rocmtune.core.engine import steering
 from rocmtune.core.engine.launch import launch
-from rocmtune.core.session import places, store
+from rocmtune.core.session import places
 from rocmtune.core.session.records import Device, Reading
 from rocmtune.sample_sessions import recorded_sessions
 from rocmtune.tui.app import Console
@@ -102,22 +102,6 @@ async def test_the_cursor_stays_on_its_trial_when_the_ranking_changes(cli):
     assert [trial.id for trial in cli.load().trials.values() if trial.pruned] == [2]
 
 
-async def test_with_no_arguments_it_offers_recent_sessions_samples_and_a_new_run(cli, faults):
-    faults("right")
-    new_session(cli.folder / "[red]earlier").close()
-    places.remember(cli.folder / "[red]earlier")
-    cli.shapes()
-    app = Console(defaults=TuneRequest(overrides=SETTINGS))
-    async with opened(app) as pilot:
-        await until(pilot, "recent [red]earlier")
-        await until(pilot, "sample transformer-nvidia-h")
-        await pilot.press("enter", *"absent.csv", "enter")
-        await until(pilot, "absent.csv: cannot read it")
-        await pilot.press("ctrl+u", *"shapes.csv", "enter")
-        await until(pilot, "FINISHED")
-    assert len(store.load(places.recent_sessions()[0]).verdicts) == 1
-
-
 @pytest.mark.parametrize("loss", ["closed terminal", "kill -9"])
 def test_losing_the_console_leaves_the_engine_and_the_same_command_attaches(cli, faults, loss):
     runs = faults("hang")
@@ -146,7 +130,7 @@ async def test_a_sample_opens_as_a_copy_and_names_its_hardware():
     recorded = {folder: (folder / "session.db").read_bytes() for folder in recorded_sessions()}
     app = Console()
     async with opened(app) as pilot:
-        await pilot.press("G", "enter")
+        await pilot.press("3", "G", "enter")
         await until(pilot, "FINISHED")
         await until(pilot, "NVIDIA H")
         await pilot.press("j", "b")

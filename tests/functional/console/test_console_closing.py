@@ -89,7 +89,7 @@ async def test_a_command_may_print_while_its_screen_closes(monkeypatch):
         await until(pilot, "more")
         await pilot.press("q")
         await until(pilot, lambda: not screen.children)
-        await until(pilot, "Start or open")
+        await until(pilot, "This machine")
 
 
 async def test_a_failure_waits_for_an_open_form_to_close(session, monkeypatch):

@@ -4,17 +4,14 @@ from pathlib import Path
 
 from support.commands import rows_of
 from support.consoles import opened, screen_text, until
-from support.servers import FAULTY, faulty_run, noted
+from support.servers import faulty_run
 from support.sessions import add_trial, new_session
 from support.simulated_server import simulate
-from textual import events
 
 from rocmtune.core.client.new_session import TuneRequest
-from rocmtune.core.engine import steering
 from rocmtune.core.engine.launch import launch
 from rocmtune.core.session import store
 from rocmtune.tui.app import Console
-from rocmtune.tui.screens.server import ServerScreen
 
 
 async def test_points_are_picked_compared_edited_and_exported(tmp_path):
@@ -61,23 +58,6 @@ async def test_the_log_is_live_and_a_prune_ends_the_server(cli):
         await pilot.press("j", "x")
         await until(pilot, "FINISHED")
     assert cli.load().launches[2].state == "cancelled"
-
-
-async def test_the_form_writes_a_run_file_and_starts_it():
-    app = Console(defaults=TuneRequest(overrides={"device": "cpu"}))
-    async with opened(app) as pilot:
-        await pilot.press("s", *"ls | x", "enter")
-        await until(pilot, "there is no command that starts")
-        await pilot.press("ctrl+u")
-        script = f"# Mine\rexport A=1\r{' '.join(FAULTY)} \\\r\t--port {{port}} | tee log &\r"
-        app.post_message(events.Paste(script))
-        await until(pilot, lambda: app.screen.query_one("#command").value)
-        app.screen.query_one("#osl").value = "2"
-        await pilot.press("enter")
-        await until(pilot, lambda: noted("launches") and isinstance(app.screen, ServerScreen))
-        steering.stop(app.screen.session.folder)
-    assert "output_tokens = 2" in Path("run.toml").read_text()
-    assert noted("launches")[0]["env"]["A"] == "1" and not Path("log").exists()
 
 
 async def test_a_kernel_session_has_the_same_scatter_for_time_against_error(cli):
