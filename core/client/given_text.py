@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shlex
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +15,6 @@ from rocmtune.core.serving.deployments import reader
 from rocmtune.core.serving.deployments.reader import Deployment, SeveralServersError
 
 _SUFFIXES_OF_DEPLOYMENTS = (".sh", ".bash", ".yaml", ".yml", ".sbatch", ".slurm", ".md")
-_DEMO = "demo"
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,12 @@ class Given:
         return reader.from_text(self.server, choice=choice) if self.server else None
 
 
-def understand(text: str) -> Given:
-    """Returns what kind of thing the text is. It runs nothing, and reads only small files."""
-    names = _names_in(text.strip())
+def understand(text: str, bundled: Collection[str] = ()) -> Given:
+    """Returns what kind of thing the text is. It runs nothing, and reads only small files.
+
+    The `bundled` names are inputs too, though they are not paths.
+    """
+    names = _names_in(text.strip(), bundled)
     if names is None:
         return Given(server=text)
     if len(names) == 1 and _starts_a_server(Path(names[0])):
@@ -45,7 +48,7 @@ def understand(text: str) -> Given:
     return Given(tuple(names))
 
 
-def _names_in(text: str) -> list[str] | None:
+def _names_in(text: str, bundled: Collection[str]) -> list[str] | None:
     """Returns the names in the text, which is one path or a shell's words. A command has none."""
     if os.path.lexists(whole := os.path.expanduser(text)):  # noqa: PTH111 - it never raises
         return [whole]
@@ -53,11 +56,12 @@ def _names_in(text: str) -> list[str] | None:
         names = [os.path.expanduser(word) for word in shlex.split(text)]  # noqa: PTH111
     except ValueError:
         return None
-    return names if len(names) == 1 or all(map(_may_be_an_input, names)) else None
+    are_inputs = all(name in bundled or _may_be_an_input(name) for name in names)
+    return names if len(names) == 1 or are_inputs else None
 
 
 def _may_be_an_input(word: str) -> bool:
-    if word == _DEMO or kernel_names.is_kernel_name(word):
+    if kernel_names.is_kernel_name(word):
         return True
     if os.path.lexists(word):
         return os.path.isdir(word) or "." in Path(word).name  # noqa: PTH112

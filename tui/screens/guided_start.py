@@ -20,6 +20,7 @@ from rocmtune.core.engine.launch import Launched
 from rocmtune.core.engine.preview import Preview
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.io.display import printable
+from rocmtune.sample_sessions import DEMO_NAME
 from rocmtune.tui.screens.start_options import Proposal, fields_for, propose
 from rocmtune.tui.text import Piece, styled
 from rocmtune.tui.widgets.dialogs import Field, values_in
@@ -185,7 +186,7 @@ class GuidedStart(Screen[Launched | None]):
         text, self._proposal = self._input.typed, None
         self._files.highlighted = None
         self._show("Reading", [])
-        if given := await self._attempt(lambda: understand(text)):
+        if given := await self._attempt(lambda: understand(text, [DEMO_NAME])):
             await self._offer_the_options_of(given)
             self._read = text, values_in(self._options)
             values = defaultdict(str, self._read[1])

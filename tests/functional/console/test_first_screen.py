@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from support.commands import our_processes
-from support.consoles import SETTINGS, opened, screen_text, until
+from support.consoles import SETTINGS, opened, screen_text, type_without_waiting, until
 from support.made_up_node import FAKE_AMDSMI
 from support.servers import FAULTY, noted
 from support.sessions import add_trial, new_session
@@ -87,10 +87,10 @@ async def enter(pilot, expected):
 
 
 async def set_option(pilot, name, text):
-    for _ in range(20):
-        if pilot.app.focused.id != name:
-            await pilot.press("tab")
-    await pilot.press("ctrl+u", *text)
+    order = [each.id for each in pilot.app.screen.focus_chain]
+    tabs = (order.index(name) - order.index(pilot.app.focused.id)) % len(order)
+    type_without_waiting(pilot.app, *["tab"] * tabs, *text)
+    await until(pilot, lambda: pilot.app.focused.id == name and pilot.app.focused.value.endswith(text))
 
 
 async def test_eight_gpus_and_the_stack_fit_the_smallest_screen(node):
@@ -132,7 +132,7 @@ async def test_sessions_are_listed_with_their_dates_and_results(cli, monkeypatch
         await pilot.press("3", "G")
         await until(pilot, outcomes[-1])
         await until(pilot, "2048x28672x4096")
-        await pilot.press("slash", *"earlier", "enter")
+        await pilot.press("slash", *"earl", "enter")
         await until(pilot, lambda: "damaged" not in screen_text(pilot.app))
         await until(pilot, lambda: not our_processes())
 
@@ -154,7 +154,8 @@ async def test_a_file_is_picked_previewed_and_tuned(cli, faults):
     cli.shapes(name="my lists/shapes-a.csv")
     cli.shapes("4,32,64", "8,32,64", name="my lists/shapes-b.csv")
     async with opened(Console(defaults=TuneRequest(overrides=SETTINGS))) as pilot:
-        await pilot.press("n", *"absent.csv")
+        await pilot.press("n")
+        await paste(pilot, "absent.csv")
         await enter(pilot, "absent.csv: cannot read it")
         await pilot.press("ctrl+u", *"my", "tab", "tab")
         await until(pilot, "my lists/shapes-")
@@ -167,7 +168,7 @@ async def test_a_file_is_picked_previewed_and_tuned(cli, faults):
         [folder] = places.recent_sessions()
         assert len(store.load(folder).verdicts) == 1
 
-        await pilot.press("q")
+        await pilot.press("H")
         await until(pilot, folder.name)
         await pilot.press("n", *"my", "tab", "down", "down")
         await enter(pilot, "Tune 2 kernels")
@@ -183,7 +184,8 @@ async def test_a_pasted_script_is_previewed_with_its_warnings_and_then_started()
     Path("run.toml").write_text("# an earlier one\n")
     app = Console(defaults=ON_THE_CPU)
     async with opened(app, size=ROOMY, notifications=True) as pilot:
-        await pilot.press("s", *"ls | x")
+        await pilot.press("s")
+        await paste(pilot, "ls | x")
         await enter(pilot, "there is no command that starts")
         await pilot.press("ctrl+u")
         words = " ".join(FAULTY)
