@@ -100,6 +100,7 @@ HOME: list[BindingType] = [
         "n", "new_run", "start('kernels')", "Tune the kernels of a trace, a shape list or a model"
     ),
     _key("exclamation_mark", "command", "command", "Run any other rocmtune command"),
+    _key("P", "play", "play", "Play the selected session back, as a recording", "play"),
     _key("C", "compare_sessions", "compare_sessions", "Compare two marked sessions", "compare"),
     *(each for each in _OF_PANELS if isinstance(each, Binding) and each.id in _SHARED_WITH_HOME),
     _HELP,

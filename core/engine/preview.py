@@ -110,8 +110,8 @@ def _of_a_server(request: TuneRequest, server: ServerRequest) -> Preview:
             facts.append(("Changes", "\n".join(change.name for change in initial.changes)))
     if outlook.choices and (not request.phases or "settings" in request.phases):
         lines = [space.describe(command, {n: values}) for n, values in outlook.choices.items()]
-        fitted = ["(the list is fitted to this machine at the start)"] if run.default_space else []
-        facts.append(("Tries", "\n".join([*lines, *fitted])))
+        fitted = ", which are fitted to this machine at the start" if run.default_space else ""
+        facts.append(("Tries", "\n".join([_counted(len(lines), "setting") + fitted, *lines])))
     limit_s = budget.settings.time_s
     if limit_s is not None and limit_s < need_s:
         warnings.append(
@@ -120,7 +120,11 @@ def _of_a_server(request: TuneRequest, server: ServerRequest) -> Preview:
         )
     total = f"At most {duration_text(limit_s)}" if limit_s else f"About {duration_text(need_s)}"
     duration = f"{total}, at a guess of {duration_text(budget.launch_s)} for each launch."
-    where = "the CPU" if budget.settings.device == "cpu" else _counted(len(config.gpus), "GPU")
+    where = _counted(len(config.gpus), "GPU")
+    if budget.settings.device == "cpu":
+        where = "the CPU"
+    elif not host.gpu_count() and not budget.settings.ray:
+        warnings.append("no GPU was found on this machine")
     model = f" serving {run.model}" if run.model else ""
     goals = {phases: name.capitalize() for name, phases in PHASES_OF_COMMAND.items()}
     goal = goals.get(tuple(request.phases), "Tune the settings of")

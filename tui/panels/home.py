@@ -15,11 +15,12 @@ from rocmtune.tui.widgets.table import Column, Table
 from rocmtune.tui.widgets.table_panel import TablePanel
 
 _GIB = 1 << 30
-_WIDTH_FOR_REMARKS = 62
+_WIDTH_FOR_REMARKS = 60
 _WIDTH_FOR_STATES = 100
 _WIDTH_FOR_HARDWARE = 140
 _GPUS_WITH_A_LINE_EACH = 4
 _WIDTH_OF_A_GPU = 18
+_LONGEST_GAUGE = 40
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,9 @@ class Workflow:
     title: str
     remark: str
     description: str
+    command: str
+    """This does the same from a shell."""
+    steps: Sequence[str] = ()
     key: str = ""
 
 
@@ -73,7 +77,7 @@ class StartPanel(Table, Panel[HomeState]):
         columns = [Column("", 1), Column("", 24), Column("")]
         shown = columns if self.size.width >= _WIDTH_FOR_REMARKS else columns[:2]
         self.set_rows(shown, range(len(state.workflows)), cells_of)
-        if self.has_focus or state.selection is None:
+        if self.has_focus:
             state.selection = state.workflows[self.selected or 0]
 
 
@@ -105,8 +109,8 @@ class SessionsPanel(TablePanel[HomeState]):
         if (listed := (state.sessions, dict(state.results))) != self._listed:
             self._listed, self._rows = listed, range(len(state.sessions))
         self.set_rows(columns, self._rows, cells_of)
-        if self.has_focus and self.selected is not None:
-            state.selection = state.sessions[self.selected]
+        if self.has_focus:
+            state.selection = None if self.selected is None else state.sessions[self.selected]
 
 
 def _cells_of(listed: Listed, state: HomeState, *, with_state: bool) -> dict[str, Piece]:
@@ -149,7 +153,7 @@ class AboutPanel(TextPanel[HomeState]):
         self.set_class(isinstance(selection, Listed), "-table")
         if isinstance(selection, Workflow):
             self.set_title(selection.title)
-            self.set_text([(selection.description, "plain")])
+            self.set_text(_description_of(selection, is_whole=self.content_size.height > 4))
         elif selection:
             result = state.results.get(selection.folder)
             self.set_title(selection.folder.name)
@@ -164,6 +168,18 @@ class AboutPanel(TextPanel[HomeState]):
                     (result.status if result else "", "plain"),
                 ]
             )
+        else:
+            self.set_title(self.TITLE)
+            self.set_text([("Nothing is selected.", "faint")])
+
+
+def _description_of(workflow: Workflow, *, is_whole: bool) -> Iterator[Piece]:
+    yield workflow.description, "plain"
+    if is_whole:
+        yield "\n" * bool(workflow.steps), "plain"
+        for number, step in enumerate(workflow.steps, start=1):
+            yield from ((f"\n{number}  ", "primary"), (step, "plain"))
+        yield from (("\n\nFrom a shell:  ", "faint"), (workflow.command, "accent"))
 
 
 class MachinePanel(TextPanel[HomeState]):
@@ -230,5 +246,5 @@ def _gauge(reading: Reading, width: int) -> list[Piece]:
         text += f"{sensor}  "
     share = metrics.get("utilisation_percent", 0) / 100
     tone: Tone = "primary" if share else "faint"
-    gauge = bar(share, max(1, width - len(name) - len(text)))
+    gauge = bar(share, max(1, min(_LONGEST_GAUGE, width - len(name) - len(text))))
     return [(name, "faint"), (gauge, tone), (text, "plain")]

@@ -8,6 +8,7 @@ from typing import ClassVar, TypeVar
 
 from rich.table import Table as Grid
 from rich.text import Text
+from textual import events
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container, VerticalScroll
@@ -21,7 +22,7 @@ from rocmtune.core.engine.preview import Preview
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.io.display import printable
 from rocmtune.sample_sessions import DEMO_NAME
-from rocmtune.tui.screens.start_options import Proposal, fields_for, propose
+from rocmtune.tui.screens.start_options import MEANINGS, Proposal, fields_for, propose
 from rocmtune.tui.text import Piece, styled
 from rocmtune.tui.widgets.dialogs import Field, values_in
 from rocmtune.tui.widgets.path_input import PasteInput, completions_of
@@ -39,6 +40,10 @@ _KERNELS = [
     ("A profiler's trace", "trace.json.gz"),
     ("Shapes", "shapes.csv, gemm:M=8,N=4096,K=4096, demo"),
     ("A model", "org/model, config.json"),
+]
+_PROMISE: list[Row] = [
+    (("", "plain"), ("", "plain")),
+    (("Then", "primary"), ("see what will happen, before anything starts", "plain")),
 ]
 
 
@@ -78,6 +83,7 @@ class GuidedStart(Screen[Launched | None]):
     GuidedStart #given { background: $background; background-tint: $background 0%; }
     GuidedStart #options Input:focus { background: $primary 30%; }
     GuidedStart #options Input:ansi:focus { background: ansi_default; text-style: underline; }
+    GuidedStart #meaning { height: 1; padding: 0 1; display: none; }
     GuidedStart #keys { height: 1; padding: 0 1; background: $surface; }
     """
 
@@ -106,6 +112,7 @@ class GuidedStart(Screen[Launched | None]):
         self._files.border_title, self._options.border_title = "Files", "Options"
         yield question
         yield Container(self._understood, self._files, self._options, id="answer")
+        yield Static(id="meaning")
         yield Static(id="keys")
 
     def on_mount(self) -> None:
@@ -118,6 +125,11 @@ class GuidedStart(Screen[Launched | None]):
         if event.input is self._input and not is_on_show and not self._activity:
             self._show_the_choices()
         self._show_the_keys()
+
+    def on_descendant_focus(self, event: events.DescendantFocus) -> None:
+        line, meaning = self.query_one("#meaning", Static), MEANINGS.get(event.widget.id or "")
+        line.display = meaning is not None
+        line.update(styled(self.app.current_theme, (meaning or "", "primary")))
 
     def on_input_submitted(self) -> None:
         if self._files.highlighted is not None:
@@ -229,7 +241,7 @@ class GuidedStart(Screen[Launched | None]):
         )
         self._files.highlighted = None
         kinds = _KERNELS + _SERVERS if self._goal == "kernels" else _SERVERS + _KERNELS
-        self._show("What you can give", [((k, "plain"), (e, "faint")) for k, e in kinds])
+        self._show("What you can give", [*(((k, "plain"), (e, "faint")) for k, e in kinds), *_PROMISE])
         self._show_the_keys()
 
     def _show(self, title: str, rows: Sequence[Row]) -> None:
@@ -258,9 +270,11 @@ class GuidedStart(Screen[Launched | None]):
 
 
 def _rows_of(preview: Preview) -> list[Row]:
+    # A long list would push the other facts off a small screen.
+    facts = sorted(preview.facts, key=lambda fact: "\n" in fact[1])
     return [
         (("Task", "faint"), (preview.subject, "strong")),
         (("Time", "faint"), (preview.duration, "primary")),
         *((("Warning", "warning"), (text, "plain")) for text in preview.warnings),
-        *(((label, "faint"), (text, "plain")) for label, text in preview.facts),
+        *(((label, "faint"), (text, "plain")) for label, text in facts),
     ]

@@ -1,5 +1,6 @@
 """This module holds the first screen."""
 
+import functools
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,9 +23,10 @@ from rocmtune.tui.panels.home import (
     StartPanel,
     Workflow,
 )
-from rocmtune.tui.screens.base import Group, PanelScreen
+from rocmtune.tui.screens.base import Group, PanelScreen, Play
 from rocmtune.tui.screens.command_output import OutputScreen, command_form
 from rocmtune.tui.text import Piece
+from rocmtune.tui.widgets.dialogs import SampleDialog
 
 _RECENT_SHOWN = 20
 _POLL_S = 0.1
@@ -35,6 +37,14 @@ _WORKFLOWS = [
         "its settings and its kernels",
         "Paste the command that starts your server. rocmtune tunes its settings and kernels, "
         "proves each gain on fresh launches, and writes the new command.",
+        "rocmtune optimize run.toml",
+        steps=(
+            "It measures your server as it runs today.",
+            "It tries other flags and variables.",
+            "It profiles the server, and tunes the kernels that take the most time.",
+            "It launches the server with and without each change, and keeps those that gain.",
+            "It writes a folder with the new command, the tuned files and the evidence.",
+        ),
     ),
     Workflow(
         "start('settings')",
@@ -42,6 +52,12 @@ _WORKFLOWS = [
         "its flags and variables",
         "Paste the command that starts your server. rocmtune tries other flags and variables "
         "under load, and keeps the best only if it is proven faster.",
+        "rocmtune tune run.toml",
+        steps=(
+            "It launches your server several times, to learn its speed and its noise.",
+            "It tries other settings, and learns from each.",
+            "It launches the best and your own in turn, until it can tell which is faster.",
+        ),
     ),
     Workflow(
         "start('kernels')",
@@ -49,13 +65,28 @@ _WORKFLOWS = [
         "of a trace, shapes or a model",
         "Pick a profiler's trace, a list of shapes or a model. rocmtune times other kernels for "
         "each shape, or only collects today's timings for the estimator.",
+        "rocmtune tune trace.json.gz",
+        steps=(
+            "It ranks the kernels by the time that tuning could save.",
+            "It times candidates for each, and checks that their answers are right.",
+            "It times the best against today's kernel again, to prove the gain.",
+        ),
     ),
     Workflow(
         f"start('kernels', {sample_sessions.DEMO_NAME!r})",
         "Try the demo",
-        "eight shapes, with or without a GPU",
+        "eight shapes; it needs no GPU",
         "Tunes eight matrix multiplications of SmolLM2-135M on this machine. It needs no files, "
         "and runs on the CPU if there is no GPU.",
+        "rocmtune tune demo",
+    ),
+    Workflow(
+        "go_to_the_samples",
+        "Watch a recording",
+        "of a real session, at speed",
+        "Pick one of the samples, which were recorded on real hardware. It plays from its start "
+        "in a minute at most, and you can pause it and step through it.",
+        "rocmtune-tui SESSION --play",
     ),
     Workflow(
         "plan",
@@ -63,25 +94,29 @@ _WORKFLOWS = [
         "estimated, with no GPU",
         "Estimates which layout of a model on your GPUs would serve the most tokens within your "
         "latency limits. Nothing is launched.",
+        "rocmtune plan --help",
     ),
     Workflow(
         "run('doctor')",
         "Check this machine",
         "what can be tuned here",
         "Lists the kernel libraries that can be tuned here, and says why the others cannot.",
+        "rocmtune doctor",
     ),
     Workflow(
         "run('probe')",
         "Measure its top speed",
-        "compute and memory, for the roofline",
+        "of compute and of memory",
         "Measures the highest compute rate and memory bandwidth that this machine reaches. "
         "The roofline compares each kernel with them.",
+        "rocmtune probe",
     ),
     Workflow(
         "command",
         "Run another command",
         "profile, queue, configs, replay",
         "Runs any rocmtune command, and shows what it prints.",
+        "rocmtune --help",
     ),
 ]
 
@@ -93,7 +128,7 @@ class HomeScreen(PanelScreen[HomeState]):
     KEYS = keys.HOME
     AUTO_FOCUS = "#start"
     LEGEND = "A sample opens as a copy, so that its recording stays as it is."
-    VERTICAL_BREAKPOINTS = [(0, "-short"), (34, "-tall")]  # noqa: RUF012
+    VERTICAL_BREAKPOINTS = [(0, "-short"), (36, "-tall")]  # noqa: RUF012
     DEFAULT_CSS = """
     HomeScreen #home-top { height: 10; layout: horizontal; }
     HomeScreen #start { width: 32; height: 100%; }
@@ -102,13 +137,15 @@ class HomeScreen(PanelScreen[HomeState]):
     HomeScreen #about { height: 4; }
     HomeScreen #about.-table > Static { text-wrap: nowrap; text-overflow: ellipsis; }
     HomeScreen.-tall #home-top { height: 13; }
+    HomeScreen.-tall #sessions { height: auto; min-height: 6; max-height: 35%; }
     HomeScreen.-tall #about { height: 1fr; }
-    HomeScreen.-wide #start { width: 76; }
+    HomeScreen.-medium #start, HomeScreen.-wide #start { width: 66; }
     """
 
     def __init__(self, defaults: TuneRequest) -> None:
         self._reader = ResultReader()
         super().__init__(HomeState(_WORKFLOWS, _listed_sessions(), self._reader.results))
+        self.state.selection = _WORKFLOWS[0]
         self._defaults = defaults
         self._watcher: MachineWatcher | None = None
         self._known: object = None
@@ -185,22 +222,45 @@ class HomeScreen(PanelScreen[HomeState]):
         """Offers to compare the marked sessions. The lower row is older, so it is `before`."""
         from rocmtune.tui.screens.comparison import comparison_form
 
-        selection = self.state.selection
+        selection = self._selection()
         marked = [self.state.sessions[row].folder for row in self._sessions.marked]
         chosen = marked or ([selection.folder] if isinstance(selection, Listed) else [])
         second, first, *_ = [*chosen, None, None]
         self.app.push_screen(comparison_form(first, second), self.open)
 
+    def action_go_to_the_samples(self) -> None:
+        self._sessions.drop_marks_or_filter()
+        self._sessions.select([each.is_a_sample for each in self.state.sessions].index(True))
+        self.action_focus_panel(self._sessions.ID)
+
+    def action_play(self) -> None:
+        if isinstance(selection := self._selection(), Listed):
+            self.open(Play(selection.folder))
+        else:
+            self.action_go_to_the_samples()
+
     async def action_open(self) -> None:
-        self.redraw()
-        selection = self.state.selection
+        selection = self._selection()
+        if isinstance(selection, Workflow):
+            await self.run_action(selection.action)
+        elif selection and selection.is_a_sample:
+            opening = functools.partial(self._open_the_sample, selection.folder)
+            self.app.push_screen(SampleDialog(selection.folder.name), opening)
+        elif selection:
+            self.open(selection.folder)
+
+    def _open_the_sample(self, folder: Path, is_played: bool | None) -> None:
+        if is_played is None:
+            return
         try:
-            if isinstance(selection, Workflow):
-                await self.run_action(selection.action)
-            elif selection:
-                self.open(sample_sessions.working_copy(selection.folder))
-        except (RocmtuneError, OSError) as error:
+            self.open(Play(folder) if is_played else sample_sessions.working_copy(folder))
+        except OSError as error:
             self.notify(printable(str(error)), severity="error", markup=False)
+
+    def _selection(self) -> Workflow | Listed | None:
+        """Returns the selected row, even if the focus has moved since the last draw."""
+        self.redraw()
+        return self.state.selection
 
     def action_leave(self) -> None:
         self.app.exit()

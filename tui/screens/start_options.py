@@ -59,6 +59,31 @@ _OF_AN_IMPORT = [
     Field("pick", label="Which server", placeholder="if several: 1, 2…"),
     Field("file", label="Save as", placeholder="run.toml"),
 ]
+MEANINGS = {
+    "goal": "Enter lists what else can be done with this.",
+    "time": "The whole session ends within this time, its proof included.",
+    "trials": "This many candidates are tried at most, today's among them.",
+    "device": "These GPUs are tuned on. `auto` picks for you.",
+    "stack": "This must load the winners: vllm, sglang, atom, torch or builtin.",
+    "tp": "A model's shapes are those of one GPU, when it is split over this many.",
+    "tokens": "A model's shapes are tuned for batches of this many tokens.",
+    "contexts": "Attention is timed at these lengths of context, such as 256,4096.",
+    "session": "The results go in this folder. One that has a session is carried on.",
+    "isl": "Each made-up prompt has this many tokens.",
+    "osl": "Each reply has about this many tokens.",
+    "concurrency": "Requests at once. If empty, a limit below finds the highest within it.",
+    "ttft": "The longest wait for the first token: a mean, or a percentile as p99:2000.",
+    "tpot": "The longest time for each later token: a mean, or a percentile as p99:50.",
+    "traffic": "Your own chats, log or trace of requests, in place of made-up prompts.",
+    "prompts": "Your own prompts, in place of made-up ones.",
+    "accuracy": "A file of questions, on which a winner must score as well as today's.",
+    "gpus": "A trial may use this many GPUs at most.",
+    "space": "Only these are tried, such as tp=4,8 max_seqs=64,128.",
+    "changes": "Settings or exported files of your own, which are to be verified.",
+    "pick": "If the script starts several servers, this is the number or name of one.",
+    "file": "The command and these options are saved here, to edit and run again.",
+}
+"""The form shows the meaning of the option that has the focus."""
 
 
 @dataclass(frozen=True)

@@ -91,29 +91,38 @@ class QuestionDialog(Dialog[bool]):
             yield Static(Text(printable(self._question)))
 
 
-class LeaveDialog(Dialog[bool]):
-    """This dialog closes with whether to keep tuning, or with None to stay in the console."""
+class _EitherDialog(Dialog[bool]):
+    """This dialog closes with True for its first answer, False for its second, or else None."""
 
-    BINDINGS: ClassVar[list[BindingType]] = [
-        ("k,y,q", "answer(True)"),
-        ("s,n", "answer(False)"),
-    ]
+    QUESTION: ClassVar[str]
+    ANSWERS: ClassVar[tuple[str, str, str]]
 
     def compose(self) -> ComposeResult:
         with self.frame():
-            yield Static("Keep tuning after you leave? Either way, the same command carries on.")
-            yield OptionList(
-                "k    Keep tuning in the background",
-                "s    Stop tuning",
-                "esc  Stay here",
-                compact=True,
-            )
+            yield Static(self.QUESTION)
+            yield OptionList(*self.ANSWERS, compact=True)
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
         self.dismiss((True, False, None)[event.option_index])
 
-    def action_answer(self, keep_tuning: bool) -> None:
-        self.dismiss(keep_tuning)
+    def action_answer(self, is_the_first: bool) -> None:
+        self.dismiss(is_the_first)
+
+
+class LeaveDialog(_EitherDialog):
+    """This dialog closes with whether to keep tuning, or with None to stay in the console."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [("k,y,q", "answer(True)"), ("s,n", "answer(False)")]
+    QUESTION = "Keep tuning after you leave? Either way, the same command carries on."
+    ANSWERS = ("k    Keep tuning in the background", "s    Stop tuning", "esc  Stay here")
+
+
+class SampleDialog(_EitherDialog):
+    """This dialog closes with whether to play a sample, or with None to leave it closed."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [("p,P", "answer(True)"), ("r", "answer(False)")]
+    QUESTION = "This is a recording of a real session. It needs no GPU."
+    ANSWERS = ("p    Play it from its start", "r    Show its results", "esc  Go back")
 
 
 @dataclass(frozen=True)

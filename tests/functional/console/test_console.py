@@ -130,7 +130,7 @@ async def test_a_sample_opens_as_a_copy_and_names_its_hardware():
     recorded = {folder: (folder / "session.db").read_bytes() for folder in recorded_sessions()}
     app = Console()
     async with opened(app) as pilot:
-        await pilot.press("3", "G", "enter")
+        await pilot.press("3", "G", "enter", "r")
         await until(pilot, "FINISHED")
         await until(pilot, "NVIDIA H")
         await pilot.press("j", "b")

@@ -140,12 +140,25 @@ async def test_sessions_are_listed_with_their_dates_and_results(cli, monkeypatch
 async def test_a_sample_is_listed_once_after_it_was_opened():
     sample = recorded_sessions()[-1]
     async with opened(Console(), size=ROOMY) as pilot:
-        await pilot.press("3", "G", "enter")
+        await pilot.press("3", "G", "enter", "r")
         await until(pilot, "Candidates")
         places.remember(pilot.app.screen.session.folder)
         await pilot.press("H")
         await until(pilot, "This machine")
         assert screen_text(pilot.app).count(sample.name) == 1
+
+
+async def test_a_sample_is_offered_as_a_recording():
+    async with opened(Console()) as pilot:
+        await pilot.press("G", *"kkkk")
+        await until(pilot, "Pick one of the samples")
+        await pilot.press("enter", "enter")
+        await until(pilot, "Play it from its start")
+        await pilot.press("enter")
+        await until(pilot, "RECORDING")
+        await pilot.press("q")
+        await until(pilot, "This machine")
+    assert not places.samples_folder().exists()
 
 
 async def test_a_file_is_picked_previewed_and_tuned(cli, faults):
@@ -175,6 +188,7 @@ async def test_a_file_is_picked_previewed_and_tuned(cli, faults):
         await until(pilot, f"at the pace of {folder.name}")
         await set_option(pilot, "time", "90s")
         await until(pilot, "enter preview again")
+        await until(pilot, "The whole session ends within this time")
         await enter(pilot, "At most 1m30s")
         await pilot.press("escape")
     assert places.recent_sessions() == [folder]
