@@ -241,7 +241,9 @@ class GuidedStart(Screen[Launched | None]):
         )
         self._files.highlighted = None
         kinds = _KERNELS + _SERVERS if self._goal == "kernels" else _SERVERS + _KERNELS
-        self._show("What you can give", [*(((k, "plain"), (e, "faint")) for k, e in kinds), *_PROMISE])
+        self._show(
+            "What you can give", [*(((k, "plain"), (e, "faint")) for k, e in kinds), *_PROMISE]
+        )
         self._show_the_keys()
 
     def _show(self, title: str, rows: Sequence[Row]) -> None:

@@ -90,7 +90,9 @@ async def set_option(pilot, name, text):
     order = [each.id for each in pilot.app.screen.focus_chain]
     tabs = (order.index(name) - order.index(pilot.app.focused.id)) % len(order)
     type_without_waiting(pilot.app, *["tab"] * tabs, *text)
-    await until(pilot, lambda: pilot.app.focused.id == name and pilot.app.focused.value.endswith(text))
+    await until(
+        pilot, lambda: pilot.app.focused.id == name and pilot.app.focused.value.endswith(text)
+    )
 
 
 async def test_eight_gpus_and_the_stack_fit_the_smallest_screen(node):
