@@ -75,7 +75,7 @@ def peek(folder: Path) -> Session:
 
 def count_trials(folder: Path) -> int:
     """Counts a session's trials without loading them."""
-    with _reading(folder) as connection:
+    with reading(folder) as connection:
         return int(connection.execute(f"SELECT count(*) FROM {Trial.TABLE}").fetchone()[0])
 
 
