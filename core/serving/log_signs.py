@@ -1,4 +1,4 @@
-"""Finds in a running server's log the size of its graphs, and the kernels that it runs untuned."""
+"""Finds in a running server's log the size of its graphs, and the slow paths that it falls back on."""
 
 import re
 from pathlib import Path
@@ -7,9 +7,19 @@ from rocmtune.core.session.records import Metrics
 
 _GRAPH_TOKENS = re.compile(rb"'max_cudagraph_capture_size': (\d{1,9})")
 # These are the words of vLLM, SGLang and AITER.
-_UNTUNED = {
+_FALLBACKS = {
     "untuned_moe_log_lines": re.compile(rb"Using default MoE (kernel )?config"),
     "untuned_gemm_log_lines": re.compile(rb"Using default W8A8 |not found tuned config in "),
+    "graph_fallback_log_lines": re.compile(
+        rb"(setting cudagraph_mode=|Overriding cudagraph_mode (\S+ ){0,2}to )(NONE|PIECEWISE)"
+        rb"|Disabling CUDA Graphs since"
+    ),
+    "scheduling_fallback_log_lines": re.compile(
+        rb"Async scheduling (is disabled (for|because)|will be disabled|not supported with)"
+    ),
+    "all_reduce_fallback_log_lines": re.compile(
+        rb"Custom allreduce is disabled|Setup Custom allreduce failed"
+    ),
 }
 _MOST_BYTES = 16 << 20
 """Servers say all of this as they start and warm up, so the rest of a long log is not read."""
@@ -29,8 +39,8 @@ def graph_tokens(log: Path) -> int | None:
     return int(match[1]) if match else None
 
 
-def untuned_kernels(log: Path) -> Metrics:
-    """Returns how many lines tell of each kind of untuned kernel, for the kinds that have any."""
+def fallbacks(log: Path) -> Metrics:
+    """Returns how many lines tell of each kind of fallback, for the kinds that have any."""
     text = _start_of(log)
-    counts = {name: len(pattern.findall(text)) for name, pattern in _UNTUNED.items()}
+    counts = {name: len(pattern.findall(text)) for name, pattern in _FALLBACKS.items()}
     return {name: count for name, count in counts.items() if count}

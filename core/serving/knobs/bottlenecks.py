@@ -20,6 +20,13 @@ _FIRST_TOKEN_SHARE_FROM = 0.4
 # Above the upper bound, the server has merely sent its tokens in bursts.
 _STALLED_SHARES = (0.35, 0.9)
 _WEIGHT_OF_A_FINDING, _WEIGHT_OF_A_LIMIT_RULED_OUT = 3.0, 0.2
+_FALLBACKS: dict[str, tuple[Limit, str]] = {
+    "untuned_moe_log_lines": ("experts", "the MoE kernel has no tuned table"),
+    "untuned_gemm_log_lines": ("gemm", "some GEMMs have no tuned entry"),
+    "graph_fallback_log_lines": ("host", "whole steps cannot run in graphs"),
+    "scheduling_fallback_log_lines": ("host", "asynchronous scheduling was turned off"),
+    "all_reduce_fallback_log_lines": ("collectives", "the server's own all-reduce is not used"),
+}
 
 
 @dataclass(frozen=True)
@@ -51,7 +58,7 @@ def bottlenecks_of(traffic: Traffic, metrics: Metrics) -> Bottlenecks:
     if not metrics.get("e2e_mean_ms") or "ttft_mean_ms" not in metrics:
         return Bottlenecks()
     readers: Sequence[Callable[[Traffic, Metrics], Iterator[Finding]]] = (
-        *(_of_the_cache, _of_the_queue, _of_the_host, _of_prompts, _of_untuned_kernels),
+        *(_of_the_cache, _of_the_queue, _of_the_host, _of_prompts, _of_fallbacks),
     )
     findings = [finding for reader in readers for finding in reader(traffic, metrics)]
     found = {limit for finding in findings for limit in finding.limits}
@@ -90,9 +97,16 @@ def _of_the_host(traffic: Traffic, metrics: Metrics) -> Iterator[Finding]:
     if busy is not None and busy < _IDLE_BELOW and has_work:
         signs.append(f"the GPUs are idle for {percent_text(1 - busy)} of the time")
     if outside >= _SHARE_OUTSIDE_GRAPHS_FROM and (busy or 0.0) < _ALWAYS_BUSY_FROM:
-        signs.append(f"{percent_text(outside)} of the steps run outside graphs")
+        signs.append(f"{percent_text(outside)} of the steps run outside graphs{_sizes_text(metrics)}")
     if signs:
         yield Finding(("host",), " and ".join(signs))
+
+
+def _sizes_text(metrics: Metrics) -> str:
+    if not (tokens := metrics.get("outside_step_p50_tokens")):
+        return ""
+    usual, largest = float(f"{tokens:.2g}"), metrics["graph_tokens"]
+    return f" (they have about {usual:,.0f} tokens, and the largest graph has {largest:,.0f})"
 
 
 def _of_prompts(traffic: Traffic, metrics: Metrics) -> Iterator[Finding]:
@@ -113,11 +127,10 @@ def _of_prompts(traffic: Traffic, metrics: Metrics) -> Iterator[Finding]:
             yield Finding(("prefill",), text)
 
 
-def _of_untuned_kernels(traffic: Traffic, metrics: Metrics) -> Iterator[Finding]:
-    if metrics.get("untuned_moe_log_lines"):
-        yield Finding(("experts",), "the log says that the MoE kernel has no tuned table")
-    if metrics.get("untuned_gemm_log_lines"):
-        yield Finding(("gemm",), "the log says that some GEMMs have no tuned entry")
+def _of_fallbacks(traffic: Traffic, metrics: Metrics) -> Iterator[Finding]:
+    for metric, (limit, text) in _FALLBACKS.items():
+        if metrics.get(metric):
+            yield Finding((limit,), f"the log says that {text}")
 
 
 def _ruled_out(metrics: Metrics) -> Iterator[Limit]:
@@ -127,5 +140,7 @@ def _ruled_out(metrics: Metrics) -> Iterator[Limit]:
         # A cache that is too small also shows as a queue.
         if metrics.get("preemptions") == 0:
             yield "cache"
-    if metrics.get("gpu_busy_share", 0.0) >= _ALWAYS_BUSY_FROM:
+    # A sensor of utilisation may miss the short gaps between the kernels of a step without a graph.
+    is_in_graphs = metrics.get("outside_graphs_share", 0.0) < _SHARE_OUTSIDE_GRAPHS_FROM
+    if metrics.get("gpu_busy_share", 0.0) >= _ALWAYS_BUSY_FROM and is_in_graphs:
         yield "host"

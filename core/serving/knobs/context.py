@@ -8,6 +8,7 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.estimate.architecture import Architecture
 from rocmtune.core.inputs.model_config import ModelConfig
 from rocmtune.core.serving.knobs.bottlenecks import Bottlenecks
+from rocmtune.core.session.records import Metrics
 from rocmtune.core.session.server_run import ModelTraits
 from rocmtune.core.session.settings import Value
 from rocmtune.core.session.traffic import Traffic
@@ -38,6 +39,8 @@ class SpaceContext:
     traits: ModelTraits
     bottlenecks: Bottlenecks = field(default_factory=Bottlenecks)
     """These are the baseline's, once it has been measured."""
+    measured: Metrics = field(default_factory=dict)
+    """These are the figures of the baseline's first launch, which values are derived from."""
 
     @cached_property
     def facts(self) -> dict[str, Value | None]:
@@ -56,6 +59,11 @@ class SpaceContext:
     def new_tokens(self) -> int:
         """Returns how many tokens of a mean prompt are not in the prefix cache."""
         return max(1, round(self.input_tokens * (1 - self.traffic.shape.prefix_hit_rate)))
+
+    @property
+    def prompt_step_tokens(self) -> float:
+        """Returns the usual size of a step that reads a prompt, as seen or else as expected."""
+        return self.measured.get("outside_step_p50_tokens", self.new_tokens + self.streams)
 
     @property
     def output_tokens(self) -> int:
@@ -99,7 +107,7 @@ def _layer_ms(context: SpaceContext) -> float:
         return _ASSUMED_LAYER_MS
     # A weight takes two operations for each token. In bf16 it has two bytes, and in a type of half
     # that size the GPU computes twice as fast.
-    operations = stored * (used or 1) * (context.new_tokens + context.streams)
+    operations = stored * (used or 1) * context.prompt_step_tokens
     return 1000 * max(operations / _FLOPS, stored / _BYTES_PER_S)
 
 
@@ -140,5 +148,6 @@ FACTS: dict[str, Callable[[SpaceContext], Value | None]] = {
     "real_text": lambda context: context.traffic.is_real_text,
     "reuses_prefixes": lambda context: context.traffic.reuses_prefixes,
     "layer_ms": _layer_ms,
+    "gpu_busy_share": lambda context: context.measured.get("gpu_busy_share"),
     "memory_needed": _memory_needed,
 }

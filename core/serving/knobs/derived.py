@@ -63,6 +63,16 @@ def _busy_step_tokens(context: SpaceContext, prompt_tokens: int) -> int | None:
     return tokens if tokens > _USUAL_GRAPH_LIMIT and prompt_tokens < tokens else None
 
 
+def _usual_step_tokens(context: SpaceContext) -> int | None:
+    """Returns the size that graphs should reach: by the baseline's steps, or else by the load."""
+    if "graph_tokens" not in context.measured:
+        return _busy_step_tokens(context, context.new_tokens)
+    tokens = context.measured.get("outside_step_p95_tokens")
+    if tokens is None or context.prompt_step_tokens >= _LARGEST_GRAPH_TOKENS:
+        return None
+    return min(math.ceil(tokens), _LARGEST_GRAPH_TOKENS)
+
+
 def _ladder(largest: int, streams: int) -> list[int]:
     """Returns graph sizes that reach `largest`. Each graph adds to the start, so they thin out.
 
@@ -88,12 +98,14 @@ def _graph_sizes(context: SpaceContext, today: Value, largest: int | None) -> li
         return []
     if largest is None or (own and own[-1] >= largest):
         return []
+    # A new list replaces the server's own, so it must reach as far as that does.
+    largest = max(largest, 0 if own else int(context.measured.get("graph_tokens", 0)))
     added = [size for size in _ladder(largest, context.streams) if not own or size > own[-1]]
     return [json.dumps(own + added, separators=(",", ":"))]
 
 
-def _graphs_of_new_tokens(context: SpaceContext, today: Value) -> list[str]:
-    return _graph_sizes(context, today, _busy_step_tokens(context, context.new_tokens))
+def _graphs_of_usual_steps(context: SpaceContext, today: Value) -> list[str]:
+    return _graph_sizes(context, today, _usual_step_tokens(context))
 
 
 def _graphs_of_whole_prompts(context: SpaceContext, today: Value) -> list[str]:
@@ -106,7 +118,7 @@ def _graphs_of_streams(context: SpaceContext, today: Value) -> list[str]:
 
 
 def _largest_step(context: SpaceContext, today: Value) -> list[int]:
-    tokens = _busy_step_tokens(context, context.new_tokens) or context.streams
+    tokens = _usual_step_tokens(context) or context.streams
     is_covered = tokens <= (count_in(today) or 0)
     return [] if is_covered else _ladder(tokens, context.streams)[-1:]
 
@@ -117,7 +129,7 @@ DERIVED: dict[str, Callable[[SpaceContext, Value], Sequence[Value]]] = {
     "$sequence_limits": _sequence_limits,
     "$half_the_streams": _half_the_streams,
     "$token_budgets": _token_budgets,
-    "$graphs_of_new_tokens": _graphs_of_new_tokens,
+    "$graphs_of_usual_steps": _graphs_of_usual_steps,
     "$graphs_of_whole_prompts": _graphs_of_whole_prompts,
     "$graphs_of_streams": _graphs_of_streams,
     "$largest_step": _largest_step,

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import aiohttp
+import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
 from rocmtune.core.serving.load.replies import Reply
@@ -76,6 +77,7 @@ def metrics_of(served: Sequence[Reply], growth: Growth, graph_tokens: int | None
         "queue_mean_ms": queue_s and 1000 * queue_s,
         "preemptions": _first(*map(growth.of, _PREEMPTIONS)),
         "outside_graphs_share": _share_outside_graphs(growth, graph_tokens),
+        **_sizes_outside_graphs(growth, graph_tokens),
     }
     # A counter that has fallen belongs to a server that was restarted.
     return {n: value for n, value in found.items() if value is not None and 0 <= value < math.inf}
@@ -110,3 +112,22 @@ def _share_outside_graphs(growth: Growth, graph_tokens: int | None) -> float | N
     buckets = growth.parts_of(_STEP_SIZES)
     within = (count for edge, count in buckets.items() if float(edge) >= graph_tokens)
     return 1 - min(within, default=steps) / steps if graph_tokens else 1.0
+
+
+def _sizes_outside_graphs(growth: Growth, graph_tokens: int | None) -> Metrics:
+    """Returns the largest graph's size, and the sizes of the steps that are larger still.
+
+    vLLM's buckets double in width, so a bucket's steps are taken to lie evenly on a log scale.
+    """
+    buckets = {float(edge): count for edge, count in growth.parts_of(_STEP_SIZES).items()}
+    edges = sorted(edge for edge in buckets if 0 < edge < math.inf)
+    if not (graph_tokens and edges and (steps := growth.of(_STEPS))):
+        return {}
+    logs, counts = np.log(edges), [buckets[edge] for edge in edges]
+    within = float(np.interp(math.log(graph_tokens), logs, counts))
+    found: Metrics = {"graph_tokens": graph_tokens}
+    for percentile in (50, 95) if within < steps else ():
+        rank = within + (steps - within) * percentile / 100
+        tokens = math.exp(np.interp(rank, counts, logs))
+        found[f"outside_step_p{percentile}_tokens"] = round(tokens)
+    return found

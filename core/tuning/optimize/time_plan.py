@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from rocmtune.core.io.display import duration_text
 from rocmtune.core.planning import options
 from rocmtune.core.serving.load import agreement
-from rocmtune.core.session import points
+from rocmtune.core.session import points, ranking
 from rocmtune.core.session.optimization import PHASES, PhaseName
 from rocmtune.core.session.server_run import ServerRun
 from rocmtune.core.session.settings import Settings
@@ -29,6 +29,8 @@ _GAIN_OF_SETTINGS, _GAIN_OF_UNMODELLED_SETTINGS, _GAIN_OF_KERNELS = 0.2, 0.1, 0.
 _LEAST_SHARE = 0.15
 _USUAL_SETTINGS_IN_A_WINNER = 3
 _MOST_SHARE_TO_VERIFY = 1 / 3
+# Choosing the trial takes some of the time too.
+_LAUNCHES_FOR_A_FIRST_TRIAL = 1.25
 _LAUNCHES_FOR_THE_LOOP = 30
 _LAUNCHES_FOR_A_VERDICT = FEWEST_TO_VERIFY + 2
 _LAUNCHES_TO_PROFILE, _READING_S = 2, 60.0
@@ -54,6 +56,7 @@ class _Needs:
     """This many changes are known already."""
     has_untimed_audits: bool = False
     gain_of_settings: float = _GAIN_OF_SETTINGS
+    has_a_leader: bool = False
 
     @classmethod
     def of(cls, session: Session, wanted: list[PhaseName]) -> "_Needs":
@@ -67,6 +70,7 @@ class _Needs:
             changes=len(known),
             has_untimed_audits="settings" not in session.phases or any(e.signs for e in known),
             gain_of_settings=_gain_of_settings(session),
+            has_a_leader=_has_a_leader(session),
         )
 
     @property
@@ -84,6 +88,11 @@ def launches_to_compare(groups: int) -> int:
     # A round has the baseline, all changes, and all but each group. What is left then needs an
     # audit, and pairs of its own if several groups were dropped.
     return FEWEST_PAIRS * (groups + 2) + 1 + (FEWEST_TO_VERIFY if groups > 2 else 0)
+
+
+def _has_a_leader(session: Session) -> bool:
+    target = session.server_target
+    return target is not None and ranking.leaderboard_of(session, target).challenger is not None
 
 
 def _answering_s(session: Session) -> float:
@@ -139,7 +148,12 @@ def _shares_s(needs: _Needs, total_s: float) -> dict[PhaseName, float]:
             found[name], spare_s = found[name] + time_s, spare_s - time_s
 
     give("baseline", baseline_phase_repeats(needs.settings, each_s) * each_s)
-    least_s = (FEWEST_TO_VERIFY + 1) * each_s + needs.answering_s
+    # Time for a proof is of no use without something to prove. So one trial comes before it, and
+    # the search has the proof's spare launch until it has found a leader.
+    has_nothing_yet = "settings" in wanted and not (needs.has_a_leader or needs.changes)
+    if has_nothing_yet:
+        give("settings", _LAUNCHES_FOR_A_FIRST_TRIAL * each_s)
+    least_s = (FEWEST_TO_VERIFY + (not has_nothing_yet)) * each_s + needs.answering_s
     most_s = max(_MOST_SHARE_TO_VERIFY * total_s, least_s)
     give("verify", min(needs.launches_to_verify * each_s + needs.answering_s, most_s))
     profile_s = _LAUNCHES_TO_PROFILE * each_s + _READING_S
@@ -151,6 +165,8 @@ def _shares_s(needs: _Needs, total_s: float) -> dict[PhaseName, float]:
         tables_s += audits_s
     if "kernels" in wanted and needs.is_on_rocm:
         tables_s += min(_AITER_BUILD_S, _MOST_SHARE_TO_BUILD * total_s)
+    # That first trial is part of the search's share, and not on top of it.
+    spare_s, found["settings"] = spare_s + found["settings"], 0.0
     if spare_s - tables_s >= 2 * profile_s or "settings" not in wanted:
         give("profile", profile_s)
     if "profile" in wanted and not found["profile"] and "kernels" in wanted:

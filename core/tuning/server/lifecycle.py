@@ -229,7 +229,7 @@ class Server:
             if not disturbance or not retakes_left:
                 break
             warn(disturbance)
-        metrics = report.metrics | log_signs.untuned_kernels(self._log)
+        metrics = report.metrics | log_signs.fallbacks(self._log)
         if (busy_share := self.sensors.busy_share(report.window)) is not None:
             metrics["gpu_busy_share"] = busy_share
         if power_w := self.sensors.power_w(report.window):

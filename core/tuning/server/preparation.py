@@ -13,6 +13,7 @@ from rocmtune.core.session.records import Target, Trial
 from rocmtune.core.session.server_run import ServerRun
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.store import Writer
+from rocmtune.core.tuning.server import baseline_reading
 from rocmtune.core.tuning.server.budget import Budget
 from rocmtune.core.tuning.server.lifecycle import Steps
 
@@ -63,7 +64,7 @@ def settle(writer: Writer, target: Target, server_help: Help | None) -> None:
         raise InputError(f"the baseline was measured on {before[0].gpus} GPU(s); give it as many")
     if run.objective == "tokens_per_joule" and environment.kind == "cpu":
         raise InputError("tokens_per_joule needs a GPU's power sensor; choose another objective")
-    context = space.context_on(run, environment)
+    context = baseline_reading.context_of(session, target)
     searched, notes = space.resolve(command, context, server_help)
     target.server = space.settled(run, context, searched)
     baseline = session.baseline_of(target) or Trial(
@@ -79,3 +80,23 @@ def settle(writer: Writer, target: Target, server_help: Help | None) -> None:
             writer.log(f"the baseline includes what your shell had exported: {listed}")
         writer.log(f"space: {space.describe(command, searched) or 'empty'}")
         writer.log(Budget.of(session, target).text())
+
+
+def fit_to_the_baseline(writer: Writer, target: Target, server_help: Help | None) -> None:
+    """Derives the space's values again from the measured baseline, before the first proposal."""
+    session, run = writer.session, points.server_of(target)
+    trials = [each for each in session.trials_of(target) if each.origin == "measured"]
+    if not all(trial.is_baseline or trial.by_operator for trial in trials):
+        return
+    command, context = ServerCommand(run), baseline_reading.context_of(session, target)
+    searched, _ = space.resolve(command, context, server_help)
+    before, baseline = run.searched or {}, session.baseline_of(target)
+    if baseline is None or searched == before:
+        return
+    target.server = space.settled(run, context, searched)
+    baseline.params = {setting: command.baseline_value(setting) for setting in searched}
+    now = {name: searched.get(name, (command.baseline_value(name),)) for name in before | searched}
+    moved = {name: values for name, values in now.items() if values != before.get(name)}
+    with writer.transaction():
+        writer.save(target, baseline)
+        writer.log(f"space, as fitted to the baseline's steps: {space.describe(command, moved)}")

@@ -196,6 +196,7 @@ class ServerScheduler:
 
     def _propose(self) -> None:
         gpus = len(self._devices)
+        preparation.fit_to_the_baseline(self._writer, self._target, self._help)
         guide = forecasts.guide_of(self._writer, self._target, gpus)
         trial = study.propose(self._session, self._target, gpus, guide)
         if trial is None:

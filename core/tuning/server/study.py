@@ -3,6 +3,7 @@
 A launch takes minutes, so the study is simply rebuilt from the records for each proposal.
 """
 
+import itertools
 import math
 from dataclasses import replace
 
@@ -19,7 +20,7 @@ from rocmtune.core.serving.space import context_on, search_space
 from rocmtune.core.session import points
 from rocmtune.core.session.records import Params, Target, Trial, canonical
 from rocmtune.core.session.state import Session
-from rocmtune.core.tuning.server import baseline_reading, gate_checks
+from rocmtune.core.tuning.server import baseline_reading, gate_checks, warm_start
 from rocmtune.core.tuning.server.launch_failures import MemoryFailures
 from rocmtune.core.tuning.server.mutation import MutationSampler
 
@@ -41,10 +42,7 @@ def propose(
 ) -> Trial | None:
     """Returns the next trial, or None once the space is exhausted. The caller stores it."""
     command = ServerCommand(points.server_of(target))
-    assert session.run.environment is not None
-    context = context_on(command.run, session.run.environment)
-    context = replace(context, bottlenecks=baseline_reading.of(session, target))
-    space = search_space(command, gpus, context)
+    space = search_space(command, gpus, baseline_reading.context_of(session, target))
     if not space.choices:
         return None
     provider = command.run.framework
@@ -61,7 +59,9 @@ def propose(
             or (guide is not None and not guide.allows(params))
         )
 
-    for choice, why in guide.promising() if guide else ():
+    # Only the first candidate comes from another session. The rest build on what is measured here.
+    recalled = warm_start.candidates(session, target, space) if len(trials) == 1 else ()
+    for choice, why in itertools.chain(recalled, guide.promising() if guide else ()):
         if is_open(choice):
             return Trial(target_id=target.id, provider=provider, params=choice, reason=why)
 
