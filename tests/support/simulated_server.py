@@ -14,6 +14,7 @@ from rocmtune.core.tuning.server import (
     answer_checks,
     gate_checks,
     planner,
+    preparation,
     server_verdict,
     study,
 )
@@ -58,6 +59,7 @@ def carry_on(
             writer.save(target, session.run)
             return
         if isinstance(step, planner.ProposeStep):
+            preparation.fit_to_the_baseline(writer, target, None)
             trial = study.propose(session, target, 8)
             can_propose = trial is not None
             writer.save(*filter(None, [trial]))

@@ -88,6 +88,8 @@ class LoadJob:
     """If true, the traffic is sent from its start, in place of a primed sample of it."""
     first: int | None = None
     """From the start, only this many conversations are sent."""
+    most_requests: int | None = None
+    """The load ends after this many of its usual requests, each of which is a conversation."""
     checks_the_scale: bool = False
     """If true, the endpoint's scale is a guess, which the first reply may prove wrong."""
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from rocmtune.core.hardware import host
 from rocmtune.core.serving.adapters import ADAPTERS
-from rocmtune.core.serving.load import counters, metrics, replies
+from rocmtune.core.serving.load import counters, metrics, precision, replies
 from rocmtune.core.serving.load.jobs import LoadJob, LoadReport
 from rocmtune.core.serving.load.replies import Reply
 from rocmtune.core.serving.load.sender import Sender, first_turn_of
@@ -55,7 +55,8 @@ def plan_of(job: LoadJob) -> LoadPlan:
     request = PlanRequest(
         job.load, job.seed, job.endpoint.scale, context_tokens, job.is_from_the_start, job.first
     )
-    return source_of(job.run.traffic).plan(request)
+    plan = source_of(job.run.traffic).plan(request)
+    return replace(plan, conversations=plan.conversations[: job.most_requests])
 
 
 def fresh_wording(job: LoadJob) -> Wording:
@@ -126,6 +127,8 @@ def _measure_once(job: LoadJob, plan: LoadPlan, progress: Progress) -> LoadRepor
     found["prefix_hit_rate_intended"] = plan.prefix_hit_rate
     growth = counters.Growth(before, asyncio.run(_read_counters(job)) if before else {})
     found |= counters.metrics_of(served, growth, job.endpoint.graph_tokens)
+    if job.most_requests is None and not job.is_from_the_start:
+        found |= precision.enough_requests(job.run, job.load, served, job.gpus)
     if job.run.traffic.file:
         found["requests_left_out"] = plan.left_out
         found["requests_refused"] = len(taken) - len(served)

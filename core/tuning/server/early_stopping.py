@@ -1,10 +1,10 @@
-"""Decides when the rest of a launch's sweep is not worth its time."""
+"""Decides when the rest of a launch's sweep, or of a load, is not worth its time."""
 
 from collections.abc import Sequence
 
 from rocmtune.core.session import points
 from rocmtune.core.session.points import Point
-from rocmtune.core.session.records import LoadResult
+from rocmtune.core.session.records import Launch, LoadResult
 from rocmtune.core.session.server_run import ServerRun, metric_label
 
 _LOADS_BEHIND = 2
@@ -57,3 +57,14 @@ def longest_load_s(baseline: Sequence[Point], load: float) -> float | None:
     if found is None:
         return None
     return _LONGEST_LOAD_IN_BASELINES * (found["duration_s"] + found.get("priming_s", 0)) + _SLACK_S
+
+
+def enough_requests(baseline: Sequence[Launch], load: float) -> int | None:
+    """Returns the requests after which a candidate's load ends, or None if it needs them all.
+
+    The baseline's first measurement of that load decides, so every candidate gets the same.
+    """
+    results = (result for launch in baseline for result in launch.results if result.load == load)
+    first = next(results, None)
+    count = first and not first.disturbance and first.metrics.get("enough_requests")
+    return int(count) if count else None

@@ -188,7 +188,10 @@ class Launcher:
         def warn(cause: str) -> None:
             self._writer.log(f"{cause} in launch {self._launch.id}; measuring again", "warning")
 
-        report, result = yield from server.measure_undisturbed(load, longest_s, warn)
+        baseline = self._session.baseline_of(self._target) if self._baseline_points else None
+        launches = points.complete_launches(self._session, baseline) if baseline else []
+        enough = early_stopping.enough_requests(launches, load)
+        report, result = yield from server.measure_undisturbed(load, longest_s, warn, enough)
         metrics, disturbance = result.metrics, result.disturbance
         self._warn_of(report)
         self._launch.results.append(result)

@@ -185,7 +185,7 @@ class Server:
             self._endpoint, self._run, load, self.gpus, settings.seed, settings.request_timeout_s
         )
 
-    def measure(self, load: float, longest_s: float | None = None) -> Steps[LoadReport]:
+    def measure(self, load: float, longest_s: float | None = None, most_requests: int | None = None) -> Steps[LoadReport]:
         """Warms the server up at a load, and measures it. Raises LaunchError for bad replies.
 
         `longest_s` does not cover the warm-up, in which a server may build kernels.
@@ -200,7 +200,8 @@ class Server:
                 warm_up, settings.launch_timeout_s, f"to warm up at {at}"
             )
         if not rejection:
-            measuring = self.ask(replace(job, is_warm=True), longest_s, f"at {at}", "slow")
+            job = replace(job, is_warm=True, most_requests=most_requests)
+            measuring = self.ask(job, longest_s, f"at {at}", "slow")
             report = cast(LoadReport, (yield from measuring))
             if not (rejection := report.rejection_reason):
                 return report
@@ -219,11 +220,11 @@ class Server:
         return answers
 
     def measure_undisturbed(
-        self, load: float, longest_s: float | None, warn: Callable[[str], None]
+        self, load: float, longest_s: float | None, warn: Callable[[str], None], most_requests: int | None = None
     ) -> Steps[tuple[LoadReport, LoadResult]]:
         """Returns the first undisturbed measurement, or else the last, flagged, with its power."""
         for retakes_left in range(self._session.settings.retakes, -1, -1):
-            report = yield from self.measure(load, longest_s)
+            report = yield from self.measure(load, longest_s, most_requests)
             disturbance = self.sensors.disturbance(report.window)
             disturbance = disturbance or ("a kernel build" if self._has_built else None)
             if not disturbance or not retakes_left:

@@ -1,11 +1,14 @@
 """What is read from a baseline's figures, and how that orders the first trials."""
 
+import random
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support.caching_server import CachingServer
 from support.servers import launch_of, model_folder, server_session
+from support.simulated_optimize import step_metrics
 from support.simulated_server import NODE, figures
 from support.traffic import job_for, traffic_of
 
@@ -32,6 +35,9 @@ HEALTHY = {
         ({"ttft_mean_ms": 1201}, "prefill", "takes 60%"),
         ({"itl_mean_ms": 20}, "prefill", "held up for 50%"),
         ({"untuned_moe_log_lines": 1}, "experts", "no tuned table"),
+        ({"graph_fallback_log_lines": 1}, "host", "cannot run in graphs"),
+        ({"scheduling_fallback_log_lines": 1}, "host", "asynchronous scheduling"),
+        ({"all_reduce_fallback_log_lines": 8}, "collectives", "own all-reduce"),
     ],
 )
 def test_each_sign_gives_its_finding_and_no_other(signs, limit, words):
@@ -75,7 +81,46 @@ def test_the_log_gives_the_graphs_size_and_the_untuned_kernels():
         "WARNING Using default MoE config. Performance might be sub-optimal!\n"
     )
     assert log_signs.graph_tokens(Path("log")) == 512
-    assert log_signs.untuned_kernels(Path("log")) == {"untuned_moe_log_lines": 1}
+    assert log_signs.fallbacks(Path("log")) == {"untuned_moe_log_lines": 1}
+
+
+@pytest.mark.parametrize(
+    ("line", "kind"),
+    [
+        ("; setting cudagraph_mode=PIECEWISE because attention is compiled piecewise", "graph"),
+        ("Overriding cudagraph_mode from FULL_AND_PIECEWISE to PIECEWISE.", "graph"),
+        ("Overriding cudagraph_mode FULL to NONE.", "graph"),
+        ("Overriding cudagraph_mode to PIECEWISE.", "graph"),
+        ("; setting cudagraph_mode=FULL_AND_PIECEWISE", None),
+        ("Async scheduling will be disabled because it is not supported", "scheduling"),
+        ("Asynchronous scheduling is enabled.", None),
+        ("Custom allreduce is disabled due to an unsupported world size: 3.", "all_reduce"),
+    ],
+)
+def test_a_logged_fallback_is_counted_by_its_kind(line, kind):
+    Path("log").write_text(f"WARNING {line}\n")
+    assert list(log_signs.fallbacks(Path("log"))) == [f"{kind}_fallback_log_lines"] * bool(kind)
+
+
+@pytest.mark.parametrize("graph_tokens", [256, 512, 768])
+def test_the_sizes_of_steps_outside_graphs_are_read_from_the_histogram(graph_tokens):
+    luck = random.Random(0)
+    steps = [16] * 4000 + [luck.lognormvariate(7, 0.5) for _ in range(1000)]
+    outside = [each for each in steps if each > graph_tokens]
+    found = step_metrics(steps, graph_tokens)
+    for percentile in (50, 95):
+        truth = np.percentile(outside, percentile)
+        assert found[f"outside_step_p{percentile}_tokens"] == pytest.approx(truth, rel=0.15)
+
+
+def test_steps_that_all_fit_have_no_size_outside_and_huge_ones_have_the_last_edge():
+    assert step_metrics([16, 500], 512) == {"outside_graphs_share": 0, "graph_tokens": 512}
+    assert step_metrics([16, 40000], 512)["outside_step_p50_tokens"] == 16384
+
+
+def test_a_sensor_that_reads_busy_does_not_rule_out_the_host_while_steps_miss_the_graphs():
+    found = bottlenecks_of(traffic_of(), HEALTHY | {"outside_graphs_share": 0.2})
+    assert not found.findings and "host" not in found.ruled_out
 
 
 def test_the_first_trial_goes_for_what_limits_the_baseline_and_says_so(tmp_path):
