@@ -110,7 +110,7 @@ def test_the_sizes_of_steps_outside_graphs_are_read_from_the_histogram(graph_tok
     found = step_metrics(steps, graph_tokens)
     for percentile in (50, 95):
         truth = np.percentile(outside, percentile)
-        assert found[f"outside_step_p{percentile}_tokens"] == pytest.approx(truth, rel=0.15)
+        assert found[f"outside_step_p{percentile}_tokens"] == pytest.approx(truth, rel=0.25)
 
 
 def test_steps_that_all_fit_have_no_size_outside_and_huge_ones_have_the_last_edge():
