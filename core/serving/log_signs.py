@@ -1,4 +1,4 @@
-"""Finds in a running server's log the size of its graphs, and the slow paths that it falls back on."""
+"""Finds in a server's log the size of its graphs, and the slow paths that it falls back on."""
 
 import re
 from pathlib import Path

@@ -97,7 +97,9 @@ def _of_the_host(traffic: Traffic, metrics: Metrics) -> Iterator[Finding]:
     if busy is not None and busy < _IDLE_BELOW and has_work:
         signs.append(f"the GPUs are idle for {percent_text(1 - busy)} of the time")
     if outside >= _SHARE_OUTSIDE_GRAPHS_FROM and (busy or 0.0) < _ALWAYS_BUSY_FROM:
-        signs.append(f"{percent_text(outside)} of the steps run outside graphs{_sizes_text(metrics)}")
+        signs.append(
+            f"{percent_text(outside)} of the steps run outside graphs{_sizes_text(metrics)}"
+        )
     if signs:
         yield Finding(("host",), " and ".join(signs))
 

@@ -31,7 +31,10 @@ def of(session: Session, target: Target) -> Bottlenecks:
 
 def text_of(session: Session, target: Target) -> str | None:
     """Returns one line with the findings, or None if there are none."""
-    point, findings = _telling_point(target, _launches(session, target)), of(session, target).findings
+    point, findings = (
+        _telling_point(target, _launches(session, target)),
+        of(session, target).findings,
+    )
     if point is None or not findings:
         return None
     at = points.server_of(target).traffic.load_text(point.load)

@@ -185,7 +185,9 @@ class Server:
             self._endpoint, self._run, load, self.gpus, settings.seed, settings.request_timeout_s
         )
 
-    def measure(self, load: float, longest_s: float | None = None, most_requests: int | None = None) -> Steps[LoadReport]:
+    def measure(
+        self, load: float, longest_s: float | None = None, most_requests: int | None = None
+    ) -> Steps[LoadReport]:
         """Warms the server up at a load, and measures it. Raises LaunchError for bad replies.
 
         `longest_s` does not cover the warm-up, in which a server may build kernels.
@@ -220,7 +222,11 @@ class Server:
         return answers
 
     def measure_undisturbed(
-        self, load: float, longest_s: float | None, warn: Callable[[str], None], most_requests: int | None = None
+        self,
+        load: float,
+        longest_s: float | None,
+        warn: Callable[[str], None],
+        most_requests: int | None = None,
     ) -> Steps[tuple[LoadReport, LoadResult]]:
         """Returns the first undisturbed measurement, or else the last, flagged, with its power."""
         for retakes_left in range(self._session.settings.retakes, -1, -1):

@@ -5,7 +5,6 @@ A launch takes minutes, so the study is simply rebuilt from the records for each
 
 import itertools
 import math
-from dataclasses import replace
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
@@ -16,7 +15,7 @@ from rocmtune.core.search import samplers
 from rocmtune.core.search.gaussian_sampler import CONSTRAINTS
 from rocmtune.core.search.registry import SAMPLERS
 from rocmtune.core.serving.command import ServerCommand
-from rocmtune.core.serving.space import context_on, search_space
+from rocmtune.core.serving.space import search_space
 from rocmtune.core.session import points
 from rocmtune.core.session.records import Params, Target, Trial, canonical
 from rocmtune.core.session.state import Session

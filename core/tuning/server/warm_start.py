@@ -47,7 +47,7 @@ def _within(space: SettingsSpace, command: ServerCommand, winner: Params) -> Par
         elif str(value).startswith("["):
             # A list of graph sizes suits the steps that it was derived from, so ours stands for it.
             ours = (each.value for each in space.suggestions if each.setting == setting)
-            found |= {setting: each for each in list(ours)[:1]}
+            found[setting] = next(ours, command.baseline_value(setting))
     return {n: v for n, v in found.items() if not command.lossy_changes({n: v})}
 
 
