@@ -34,6 +34,8 @@ class Suggestion:
     goes_with: Params
     addresses: tuple[Limit, ...] = ()
     cost: Cost = "launch"
+    is_a_remedy: bool = False
+    """It addresses something that was found to hold the baseline back."""
 
     @property
     def changes(self) -> Params:
@@ -62,7 +64,7 @@ def suggestions_for(command: ServerCommand, context: SpaceContext) -> list[Sugge
 def _in_the_light_of(bottlenecks: Bottlenecks, suggestion: Suggestion) -> Suggestion:
     weight, finding = bottlenecks.weight_of(suggestion.addresses)
     why = f"in the baseline {finding.text}, and {suggestion.why}" if finding else suggestion.why
-    return replace(suggestion, gain=weight * suggestion.gain, why=why)
+    return replace(suggestion, gain=weight * suggestion.gain, why=why, is_a_remedy=bool(finding))
 
 
 class _Reader:

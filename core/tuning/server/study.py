@@ -5,6 +5,7 @@ A launch takes minutes, so the study is simply rebuilt from the records for each
 
 import itertools
 import math
+from collections.abc import Sequence
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
@@ -15,7 +16,7 @@ from rocmtune.core.search import samplers
 from rocmtune.core.search.gaussian_sampler import CONSTRAINTS
 from rocmtune.core.search.registry import SAMPLERS
 from rocmtune.core.serving.command import ServerCommand
-from rocmtune.core.serving.space import search_space
+from rocmtune.core.serving.space import SettingsSpace, search_space
 from rocmtune.core.session import points
 from rocmtune.core.session.records import Params, Target, Trial, canonical
 from rocmtune.core.session.state import Session
@@ -26,6 +27,9 @@ from rocmtune.core.tuning.server.mutation import MutationSampler
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 _MOST_SLO_RATIO = 100.0
+_GAIN_OF_A_LIKELY_REMEDY = 0.1
+# These are the baseline and an earlier session's winner.
+_TRIALS_OF_AN_OPENING = 2
 # Each strategy first tries, one at a time, the changes that are expected to gain this share. It
 # then chooses in its own way, for this reason.
 _STRATEGIES = {
@@ -60,7 +64,8 @@ def propose(
 
     # Only the first candidate comes from another session. The rest build on what is measured here.
     recalled = warm_start.candidates(session, target, space) if len(trials) == 1 else ()
-    for choice, why in itertools.chain(recalled, guide.promising() if guide else ()):
+    estimated = guide.promising() if guide and not _has_a_remedy(command, space, trials) else ()
+    for choice, why in itertools.chain(recalled, estimated):
         if is_open(choice):
             return Trial(target_id=target.id, provider=provider, params=choice, reason=why)
 
@@ -87,6 +92,18 @@ def propose(
         params, "it is next to a pinned trial" if is_by_a_pin else otherwise
     )
     return Trial(target_id=target.id, provider=provider, params=params, reason=reason)
+
+
+def _has_a_remedy(command: ServerCommand, space: SettingsSpace, trials: Sequence[Trial]) -> bool:
+    """Returns whether the search should open with a likely remedy that it has yet to try.
+
+    That comes before the estimator's choices, which could take all of a short search's launches.
+    """
+    changed = {setting for trial in trials for setting in command.changes(trial.params)}
+    return len(trials) <= _TRIALS_OF_AN_OPENING and any(
+        each.is_a_remedy and each.gain >= _GAIN_OF_A_LIKELY_REMEDY and each.setting not in changed
+        for each in space.suggestions
+    )
 
 
 def _in_space(command: ServerCommand, space: Space, trial: Trial) -> Params | None:

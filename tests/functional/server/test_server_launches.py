@@ -5,14 +5,20 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from support.servers import FAULTY, faulty_run, noted, server_session
+from support.servers import FAULTY, faulty_run, launch_of, noted, server_session
 from support.sessions import amd_environment
+from support.simulated_server import figures
 
 from rocmtune.core.serving import diagnosis, process
 from rocmtune.core.serving.process import free_ports
-from rocmtune.core.session.records import Device, Reading
+from rocmtune.core.session.records import Device, Reading, Trial
+from rocmtune.core.tuning.interference import InterferenceMonitor
 from rocmtune.core.tuning.server import lifecycle
+from rocmtune.core.tuning.server.launcher import Launcher
 from rocmtune.core.tuning.server.lifecycle import LaunchError, Server
+from rocmtune.core.tuning.server.planner import LaunchStep
+from rocmtune.core.tuning.server.pool import ServerPool
+from rocmtune.core.tuning.server.recorder import LaunchRecorder
 
 GIB = 1 << 30
 NODE = replace(amd_environment(), devices=(Device(0), Device(1)), memory_bytes=192 * GIB)
@@ -64,6 +70,29 @@ def test_a_server_that_spreads_itself_is_charged_for_the_gpus_that_it_fills(tmp_
     bench.finish(bench.server.wait_for_a_token())
     bench.server.close()
     assert bench.server.load_job(1).gpus == 1
+
+
+def test_only_a_candidates_first_launch_gets_the_shorter_load(tmp_path):
+    tables = {
+        "server": {"framework": "vllm", "command": FAULTY},
+        "load": {"input_tokens": 21, "output_tokens": 4, "concurrency": [1]},
+    }
+    writer = server_session(tmp_path / "s", tables)
+    session, target = writer.session, writer.session.server_target
+    recorder, devices = LaunchRecorder(writer), session.run.environment.devices
+    pool = ServerPool(writer, devices, InterferenceMonitor(writer, devices, is_watched=False))
+    measured = figures(1, 1) | {"duration_s": 60, "enough_requests": 2}
+    recorder.finish(target, launch_of(1, {1: measured}, "coarse"), [])
+    writer.save(rival := Trial(target_id=1, provider="vllm", params={"--max-num-seqs": 2}))
+
+    def requests(trial, stage):
+        step = LaunchStep(trial, stage, (1,))
+        for _ in Launcher(writer, recorder, target, step, pool, devices).run():
+            time.sleep(0.01)
+        return session.launches[len(session.launches)].results[0].metrics["requests"]
+
+    assert requests(rival, "coarse") == 2
+    assert requests(rival, "confirm") == requests(session.trials[1], "coarse") == 5
 
 
 def test_a_server_that_gives_no_token_is_given_up(tmp_path):

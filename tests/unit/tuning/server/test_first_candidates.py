@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from support.servers import model_folder
@@ -20,7 +21,7 @@ from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import places
 from rocmtune.core.session.optimization import Change
 from rocmtune.core.tuning.optimize import changes
-from rocmtune.core.tuning.server import preparation
+from rocmtune.core.tuning.server import preparation, study
 
 BUDGET = "--max-num-batched-tokens"
 CHAT_STEPS = steps_of(500, 1500)
@@ -61,6 +62,19 @@ def test_a_resumed_session_derives_the_same_space_though_the_baseline_has_run_ag
     writer.session.launches[2].results[0].metrics["outside_step_p95_tokens"] = 8000
     preparation.settle(writer, target, None)
     assert target.server.searched == before
+
+
+@pytest.mark.parametrize(("prompts", "first"), [((500, 1500), GRAPH_SIZES), ((50, 200), BUDGET)])
+def test_a_remedy_for_what_was_seen_comes_before_the_estimators_choice(tmp_path, prompts, first):
+    writer = new_session(tmp_path / "session", trials=3)
+    session = Optimize(writer, steps_of(*prompts)).run(["baseline"])
+    target = session.server_target
+    preparation.fit_to_the_baseline(writer, target, None)
+    choice = session.trials[1].params | {BUDGET: 4096}
+    guide = SimpleNamespace(promising=lambda: [(choice, "estimated")], allows=lambda _: True)
+    writer.save(trial := study.propose(session, target, 1, guide))
+    assert list(ServerCommand(target.server).changes(trial.params)) == [first]
+    assert choice in (trial.params, study.propose(session, target, 1, guide).params)
 
 
 def earlier(folder, params, state="kept", **options):
