@@ -34,7 +34,7 @@ def candidates(
         point = space.reached(space.baseline, _within(space, command, winner))
         if point and command.changes(point) and not command.lossy_changes(point):
             changes = command.describe(point, with_implied=False)
-            why = f"such settings were proven faster for a like model and load in {folder}"
+            why = f"such settings were proven faster for a like model and load in {folder.name}"
             yield point, f"the baseline with {changes}, as {store.storable(why)}"
 
 
