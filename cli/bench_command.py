@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from rocmtune.cli import options
+from rocmtune.cli.progress_bar import progress_bar
 from rocmtune.cli.running import say, warn
 from rocmtune.core.io.display import as_table, duration_text, number_text, printable
+from rocmtune.core.io.progress import Task
 from rocmtune.core.serving import run_file
 from rocmtune.core.serving.knobs.bottlenecks import bottlenecks_of
 from rocmtune.core.serving.load.load_warnings import rates_text
@@ -74,28 +75,24 @@ def bench(output: Path | None, as_json: bool, **values: Any) -> None:
 @contextlib.contextmanager
 def _progress_of(traffic: Traffic) -> Iterator[Callable[[float, int, int], None]]:
     """Gives a line as each load begins, and on a terminal a bar as well."""
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TimeElapsedColumn
+    tasks: dict[float, Task] = {}
+    # The load generator forks.
+    with progress_bar(moves_by_itself=False) as bar:
 
-    columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    is_a_terminal = sys.stderr.isatty()
-    # No thread of its own draws it, since the load generator forks.
-    bars = Progress(
-        *columns,
-        console=Console(stderr=True, highlight=False),
-        auto_refresh=False,
-        disable=not is_a_terminal,
-    )
-    tasks: dict[float, TaskID] = {}
+        def show(load: float, done: int, total: int) -> None:
+            at = traffic.load_text(load)
+            if load not in tasks:
+                tasks[load] = Task("")
+                span = f", over about {duration_text(total / load)}" if traffic.is_open_loop else ""
+                bar.say(f"sending {total:,} request(s) at {at}{span}")
+            task = tasks[load]
+            task.text, task.done, task.total = (
+                f"At {at}: {done:,} of {total:,} requests",
+                done,
+                total,
+            )
+            bar.show(task)
 
-    def show(load: float, done: int, total: int) -> None:
-        if load not in tasks:
-            tasks[load] = bars.add_task(traffic.load_text(load), total=total)
-            span = f", over about {duration_text(total / load)}" if traffic.is_open_loop else ""
-            bars.console.out(f"sending {total:,} request(s) at {traffic.load_text(load)}{span}")
-        bars.update(tasks[load], completed=done, refresh=True)
-
-    with bars if is_a_terminal else contextlib.nullcontext():
         yield show
 
 

@@ -49,7 +49,7 @@ def configs() -> None:
     """Merge, check, compare and query AITER's tuned tables. A FILE may join several by `:`."""
 
 
-@configs.command()
+@configs.command(short_help="Merge tables, keeping the fastest measured row of each key.")
 @click.argument("files", nargs=-1, required=True, metavar="FILE...")
 @_output_option
 @_family_option
@@ -91,7 +91,7 @@ def merge(
             say("warning: that variable drops AITER's own rows; --with-shipped keeps them")
 
 
-@configs.command()
+@configs.command(short_help="Find duplicate rows, and rows that AITER would miss or refuse.")
 @click.argument("files", nargs=-1, metavar="[FILE...]")
 @_family_option
 @_gpu_option
@@ -113,7 +113,7 @@ def check(files: tuple[str, ...], kind: TableKind | None, gpu: str | None) -> No
     say(summary)
 
 
-@configs.command()
+@configs.command(short_help="List the rows that differ between two tables.")
 @click.argument("old")
 @click.argument("new")
 @_family_option
@@ -129,7 +129,7 @@ def diff(old: str, new: str, kind: TableKind | None) -> None:
     )
 
 
-@configs.command()
+@configs.command(short_help="Show the row that AITER would take for a shape.")
 @click.argument("words", nargs=-1, required=True, metavar="[FILE...] SHAPE...")
 @_family_option
 @_gpu_option

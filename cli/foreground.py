@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import shlex
 import signal
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import click
 
+from rocmtune.cli.progress_bar import ProgressBar, clock_text, progress_bar
 from rocmtune.cli.running import say, warn
 from rocmtune.core.client.delivery import LOG_NAME
 from rocmtune.core.client.new_session import TuneRequest
@@ -18,12 +20,15 @@ from rocmtune.core.engine import steering
 from rocmtune.core.engine.launch import launch
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.io.display import first_line, printable
+from rocmtune.core.io.progress import Task
 from rocmtune.core.session import store
 from rocmtune.core.session.records import Event
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.modes import mode_of, view_of
+from rocmtune.core.tuning.view import View
 
 _POLL_S = 0.15
+_BAR_EVERY_S = 0.5
 _WATCH_S = 1.0
 
 
@@ -35,7 +40,8 @@ def follow(folder: Path, first_new_event: int) -> Session:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     try:
-        session = _report_progress(folder, first_new_event)
+        with progress_bar() as bar:
+            session = _report_progress(folder, first_new_event, bar)
     except KeyboardInterrupt:
         steering.stop(folder)
         raise RocmtuneError("interrupted; the same command carries on") from None
@@ -87,10 +93,10 @@ def _is_the_final_error(session: Session, event: Event) -> bool:
     return event.level == "error" and event.text == session.run.failure
 
 
-def _report_progress(folder: Path, next_event: int) -> Session:
+def _report_progress(folder: Path, next_event: int, bar: ProgressBar) -> Session:
     session = store.load(folder)
-    view = view_of(session)
-    said_at = time.monotonic()
+    view, task = view_of(session), Task("")
+    said_at, shown_at = time.monotonic(), -math.inf
     every_s = mode_of(session).progress_every_s
     if session.state == "paused":
         say(f"the session is paused; `rocmtune resume {shlex.quote(str(folder))}` carries on")
@@ -99,14 +105,33 @@ def _report_progress(folder: Path, next_event: int) -> Session:
             if event.id >= next_event:
                 next_event = event.id + 1
                 if not _is_the_final_error(session, event):
-                    say(event.text if event.level == "info" else f"warning: {event.text}")
+                    bar.say(event.text if event.level == "info" else f"warning: {event.text}")
         if session.engine_pid is None:
             return session
-        if session.state == "running" and time.monotonic() - said_at > every_s:
+        if bar.keeps_the_terminal():
+            if time.monotonic() - shown_at > _BAR_EVERY_S:
+                shown_at = time.monotonic()
+                _show_on(bar, task, view)
+        elif session.state == "running" and time.monotonic() - said_at > every_s:
             said_at = time.monotonic()
             say(f"[{view.clock_text()}] {view.activity()}")
         time.sleep(_POLL_S)
         store.refresh(session)
+
+
+def _show_on(bar: ProgressBar, task: Task, view: View) -> None:
+    """Fills the bar by the time, where the time left is known, and otherwise by ended phases."""
+    session, left_s = view.session, view.left_s()
+    elapsed_s, phases = session.run.elapsed_s, list(session.phases.values())
+    task.text = "Paused" if session.state == "paused" else view.activity()
+    task.done, task.total = 0, None
+    if left_s is not None:
+        task.done, task.total = elapsed_s, elapsed_s + left_s
+    elif len(phases) > 1:
+        task.done, task.total = sum(not phase.is_open for phase in phases), len(phases)
+    limit_s = session.settings.time_s
+    is_a_limit = limit_s is not None and left_s == max(0.0, limit_s - elapsed_s)
+    bar.show(task, clock_text(elapsed_s, left_s, is_a_limit=is_a_limit))
 
 
 def run(

@@ -20,10 +20,12 @@ from rocmtune.cli import (
     session_commands,
     tune_commands,
 )
+from rocmtune.cli.overview import GroupByTask
 from rocmtune.core import __version__
 
 
 @click.group(
+    cls=GroupByTask,
     context_settings=options.CONTEXT,
     commands=[
         *tune_commands.COMMANDS,
@@ -42,7 +44,11 @@ from rocmtune.core import __version__
 )
 @click.version_option(__version__, prog_name="rocmtune")
 def rocmtune() -> None:
-    """Tune GPU kernels and servers without the console; `rocmtune-tui` shows them live."""
+    """Tune LLM servers and GPU kernels on AMD GPUs, and prove each gain.
+
+    To tune a server, run `init` and then `optimize`. `rocmtune-tui` does the same in a live
+    console. `rocmtune COMMAND --help` explains a command.
+    """
 
 
 def main() -> NoReturn:

@@ -74,7 +74,7 @@ def import_paths(paths: tuple[Path, ...], models: Path | None, **values: Any) ->
         say(f"{path}: {len(rows)} result(s) of {hardware}")
 
 
-@perfdb.command(name="list")
+@perfdb.command(short_help="Count the results, by hardware, software and source.", name="list")
 @options.database_option
 def list_contents(**values: Any) -> None:
     """Count what it holds, by hardware, software and source."""
@@ -101,7 +101,7 @@ def forget(source: Path, **values: Any) -> None:
     say(f"removed {count} result(s)")
 
 
-@perfdb.command()
+@perfdb.command(short_help="Show a kernel's predicted time, and where that comes from.")
 @click.argument("kernels", nargs=-1, required=True, metavar="gemm:M=1,64,N=4096,K=4096...")
 @options.system_option
 @click.option("--framework", type=click.Choice(list(FRAMEWORKS)), default="vllm", help="[vllm]")

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from rocmtune.cli import options, requests
+from rocmtune.cli.progress_bar import progress_bar
 from rocmtune.cli.running import say, warn
 from rocmtune.core.errors import InputError
 from rocmtune.core.estimate.ceiling import DecodeLoad, decode_ceiling, model_size
@@ -184,7 +185,8 @@ _COUNT = click.IntRange(1, 2**31)
 @_json_flag
 def probe(device: str, refresh: bool, as_json: bool) -> None:
     """Measure the device's matrix throughput and bandwidth. Run it while the device is idle."""
-    environment, found, is_new = probe_runner.probe_device(device, refresh=refresh)
+    with progress_bar():
+        environment, found, is_new = probe_runner.probe_device(device, refresh=refresh)
     origin = "measured now" if is_new else "cached; --refresh measures again"
     warn(found.notes)
     say(f"{origin}: {probe_cache.path_for(found.key)}")
@@ -226,7 +228,8 @@ def queue(traces: tuple[Path, ...], stack: Stack | None, as_json: bool, **values
     if values["tp"] and not values["model"]:
         raise InputError("--tp says how a model is divided, so it needs --model")
     trace_options = requests.to_trace_options(values, values["model"])
-    analysis = analyse(traces, replace(trace_options, for_a_server=is_serving))
+    with progress_bar():
+        analysis = analyse(traces, replace(trace_options, for_a_server=is_serving))
     if as_json:
         click.echo(json.dumps(queue_json(analysis), indent=2))
     else:

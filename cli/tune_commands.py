@@ -9,6 +9,7 @@ import click
 
 from rocmtune.cli import options, requests, server_commands
 from rocmtune.cli.foreground import follow
+from rocmtune.cli.progress_bar import progress_bar
 from rocmtune.cli.running import say, warn
 from rocmtune.core.engine.launch import launch
 from rocmtune.core.inputs.landscape import read_landscape
@@ -36,7 +37,8 @@ def tune(**values: Any) -> None:
     if server_commands.is_a_dry_run(values):
         server_commands.show_plan(request, values["gpu"], values["start_s"])
         return
-    launched = launch(request)
+    with progress_bar():
+        launched = launch(request)
     warn(launched.notes)
     say(f"session: {launched.folder}")
     if profile := store.load(launched.folder).profile:
@@ -55,11 +57,13 @@ def tune(**values: Any) -> None:
 @options.trace_options
 def shapes(**values: Any) -> None:
     """Print the distinct targets of the inputs as CSV."""
-    found = read_work(
-        requests.to_inputs(values),
-        options_for(requests.to_input_options(values), Settings(stack=values["stack"] or "auto")),
-        requests.to_trace_options(values, values["model"]),
-    )
+    stack = Settings(stack=values["stack"] or "auto")
+    with progress_bar():
+        found = read_work(
+            requests.to_inputs(values),
+            options_for(requests.to_input_options(values), stack),
+            requests.to_trace_options(values, values["model"]),
+        )
     warn(found.notes)
     click.echo(csv_exports.shapes_csv(found.targets), nl=False)
 

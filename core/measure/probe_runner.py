@@ -6,6 +6,7 @@ from typing import Any
 from rocmtune.core.errors import RocmtuneError, error_for
 from rocmtune.core.hardware import probe_cache
 from rocmtune.core.hardware.probe_cache import Probe
+from rocmtune.core.io import progress
 from rocmtune.core.io.files import write_atomically
 from rocmtune.core.measure.probe import ProbeJob
 from rocmtune.core.session.records import Environment
@@ -22,13 +23,15 @@ def probe_device(device: str, *, refresh: bool) -> tuple[Environment, Probe, boo
     worker = WorkerProcess(WORKER_MODULES, settings.start_timeout_s)
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(worker.kill)
-        environment, _ = _run(worker, InspectJob(device), settings)
+        with progress.task("Looking at the device"):
+            environment, _ = _run(worker, InspectJob(device), settings)
         if not refresh and (known := probe_cache.find(environment)):
             return environment, known, False
         locks = cleanup.enter_context(contextlib.closing(GpuLocks()))
         if not locks.take(environment.devices[0]):
             raise RocmtuneError("a session is tuning on that GPU; pause or stop it first")
-        probe: Probe = _run(worker, ProbeJob(environment), settings)
+        with progress.task(f"Measuring the throughput and bandwidth of {environment.name}"):
+            probe: Probe = _run(worker, ProbeJob(environment), settings)
     if not probe.flops and not probe.streams:
         raise RocmtuneError(f"nothing could be measured: {probe.notes[0]}")
     path = probe_cache.path_for(probe.key)

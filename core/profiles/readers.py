@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
+from rocmtune.core.io import progress
 from rocmtune.core.io.display import shortened
 from rocmtune.core.profiles import detection, rocprof
 from rocmtune.core.profiles.kineto import read_kineto
@@ -15,16 +16,19 @@ def read_traces(
     paths: Sequence[Path], captures: Sequence[Path] = (), model: ServedModel | None = None
 ) -> Trace:
     """Returns one trace. Several files are taken as the ranks of one run, and are added up."""
-    whole: Trace | None = None
-    empty, notes = [], []
+    files, notes = [], []
     for path in paths:
-        files = detection.trace_files(path)
-        if not files:
+        if not (found := detection.trace_files(path)):
             raise detection.not_a_trace(path)
+        files += found
         if path.is_dir():
             notes.append(
-                f"read from the folder: {shortened(', '.join(f.name for f, _ in files), 200)}"
+                f"read from the folder: {shortened(', '.join(f.name for f, _ in found), 200)}"
             )
+    whole: Trace | None = None
+    empty = []
+    what = files[0][0].name if len(files) == 1 else f"{len(files)} trace files"
+    with progress.task(f"Reading {what}", _bytes_to_read(files)):
         for file, format_name in files:
             trace = _read(file, format_name, captures, model)
             if not trace.kernels:
@@ -44,6 +48,16 @@ def read_traces(
         raise InputError(f"{empty[0]} holds no GPU kernels; was GPU activity being profiled?")
     whole.notes += notes + [f"{file.name} holds no GPU kernels, and is left out" for file in empty]
     return whole
+
+
+def _bytes_to_read(files: Sequence[tuple[Path, detection.Format]]) -> int | None:
+    """Returns None if a file is a database, which SQLite reads without saying how far it is."""
+    if any(format_name == "rocpd" for _, format_name in files):
+        return None
+    return sum(
+        file.stat().st_size * (rocprof.JSON_PASSES if format_name == "rocprof json" else 1)
+        for file, format_name in files
+    )
 
 
 def _read(

@@ -17,6 +17,8 @@ from rocmtune.core.profiles.streams import JsonStream, lines_of, opened
 from rocmtune.core.profiles.trace import CallSite, Machine, Timeline, Total, Trace
 
 JSON_ROOT = "rocprofiler-sdk-tool"
+JSON_PASSES = 3
+"""A JSON file is read for its dispatches, for its kernels' names and for its GPUs."""
 _DISPATCH_DEPTH = 6
 _DISPATCH_COLUMNS = ("process_id", "agent_id", "dispatch_id", "kernel_name", "start_timestamp")
 # All of rocprofv3's statistics have one header, so only the rows tell kernels from the rest.
