@@ -108,7 +108,7 @@ def _report_progress(folder: Path, next_event: int, bar: ProgressBar) -> Session
                     bar.say(event.text if event.level == "info" else f"warning: {event.text}")
         if session.engine_pid is None:
             return session
-        if bar.keeps_the_terminal():
+        if bar.is_shown:
             if time.monotonic() - shown_at > _BAR_EVERY_S:
                 shown_at = time.monotonic()
                 _show_on(bar, task, view)

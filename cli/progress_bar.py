@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TextIO, cast
 
 from rocmtune.cli.running import say
 from rocmtune.core.io import progress
@@ -35,16 +35,13 @@ class ProgressBar:
         self._drawn_at = -math.inf
         self._clock_text: str | None = None
 
-    def keeps_the_terminal(self) -> bool:
-        """Says whether a bar can be drawn. A job in the background takes its bar down."""
-        if self._live and not _is_in_the_foreground():
-            self._live.stop()
-            return False
-        return self._live is not None
+    @property
+    def is_shown(self) -> bool:
+        return self._live is not None and _is_in_the_foreground()
 
     def say(self, text: str) -> None:
         """Prints a line that stays, above the bar."""
-        if self._live and self._live.is_started and self.keeps_the_terminal():
+        if self._live and self._live.is_started and self.is_shown:
             self._live.console.out(printable(text), highlight=False)
         else:
             say(text)
@@ -58,7 +55,7 @@ class ProgressBar:
         if self._live is None or not (is_new or now - self._drawn_at > _DRAW_EVERY_S):
             return
         self._drawn_at = now
-        if self.keeps_the_terminal():
+        if self.is_shown:
             self._live.start()
             # A process that is killed or suspended would leave the shell without a cursor.
             self._live.console.show_cursor(True)
@@ -127,7 +124,7 @@ def _live_display(*, has_a_thread: bool) -> "Live | None":
     from rich.console import Console
     from rich.live import Live
 
-    console = Console(stderr=True)
+    console = Console(file=cast(TextIO, _ForegroundOnly()))
     if not console.is_interactive:
         return None
     return Live(
@@ -138,6 +135,16 @@ def _live_display(*, has_a_thread: bool) -> "Live | None":
         redirect_stdout=False,
         redirect_stderr=False,
     )
+
+
+class _ForegroundOnly:
+    """This is standard error, but silent in a background job, which would draw over the prompt."""
+
+    def write(self, text: str) -> int:
+        return sys.stderr.write(text) if _is_in_the_foreground() else len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)
 
 
 def _is_in_the_foreground() -> bool:

@@ -5,6 +5,7 @@ import io
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 
@@ -41,9 +42,12 @@ def task(text: str, total: float | None = None) -> Iterator[None]:
         _task.reset(token)
 
 
-class CountedFile(io.FileIO):
-    """The bytes that are read from this file advance the task that is under way."""
+def counted_file(path: Path) -> io.BufferedReader:
+    """Opens a file whose bytes, as they are read, advance the task that is under way."""
+    return io.BufferedReader(_CountedFile(path))
 
+
+class _CountedFile(io.FileIO):
     def readinto(self, buffer: Any) -> int:
         count = super().readinto(buffer) or 0
         if under_way := _task.get():

@@ -14,9 +14,9 @@ from typing import IO, Any
 import ijson
 
 from rocmtune.core.errors import InputError
+from rocmtune.core.io import progress
 from rocmtune.core.io.files import decoded, unpacked
 from rocmtune.core.io.json_text import LONGEST_VALUE_BYTES, VALUE_TOO_LONG, LimitError, Outline
-from rocmtune.core.io.progress import CountedFile
 
 _EDGE_BYTES = 1 << 18
 _LONGEST_LINE = 1 << 20
@@ -26,7 +26,7 @@ _LONGEST_LINE = 1 << 20
 def opened(path: Path) -> Iterator[IO[bytes] | gzip.GzipFile]:
     """Opens a trace, and reports whatever goes wrong while it is read as a fault of this file."""
     try:
-        with io.BufferedReader(CountedFile(path)) as file:
+        with progress.counted_file(path) as file:
             yield unpacked(file)
     except (EOFError, ijson.JSONError) as error:
         cause = str(error).partition("\n")[0]
