@@ -28,7 +28,7 @@ import psutil
 from rocmtune import sample_sessions
 from rocmtune.core.hardware import parts, roofline
 from rocmtune.core.kernels.gemm.shape import GemmShape
-from rocmtune.core.session import store
+from rocmtune.core.session import places, store
 from rocmtune.core.session.lock import WriterLock
 from rocmtune.core.session.records import Device, Environment, Params, Reading, Run, Target, Trial
 from rocmtune.core.session.settings import Settings
@@ -43,14 +43,14 @@ _BETWEEN_KEYS_S = 0.03, 0.3
 class Terminal:
     """A console that runs on a pseudo-terminal of the given size."""
 
-    def __init__(self, folder: Path, size: tuple[int, int]) -> None:
+    def __init__(self, folder: Path | None, size: tuple[int, int]) -> None:
         self._ours, theirs = os.openpty()
         fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", size[1], size[0], 0, 0))
         program = [sys.executable, "-c", "from rocmtune.cli.console import main; main()"]
         env = os.environ | {"TERM": "xterm-256color", "COLORTERM": "truecolor"}
         started_at = time.monotonic()
         self.process = subprocess.Popen(
-            [*program, folder], stdin=theirs, stdout=theirs, stderr=theirs, env=env
+            [*program, *filter(None, [folder])], stdin=theirs, stdout=theirs, stderr=theirs, env=env
         )
         os.close(theirs)
         seen = self._until(b"rocmtune", b"Telemetry")
@@ -66,12 +66,12 @@ class Terminal:
                 count += len(os.read(self._ours, 1 << 16))
         return count
 
-    def key_to_screen_ms(self, panel: bytes) -> str:
+    def key_to_screen_ms(self, panel: bytes, rows: int = 20) -> str:
         """Reports the time from a key to the cursor being drawn on its new row."""
         os.write(self._ours, panel)
         self.bytes_in(1)
         times_ms = []
-        for key in itertools.islice(itertools.cycle(b"j" * 20 + b"k" * 20), _KEYS):
+        for key in itertools.islice(itertools.cycle(b"j" * rows + b"k" * rows), _KEYS):
             pressed_at = time.monotonic()
             os.write(self._ours, bytes([key]))
             self._until(_CURSOR)
@@ -184,6 +184,14 @@ def main(scratch: Path) -> None:
                     print(
                         f"  a sample: shown in {sorted(frames_s)[1]:.2f} s; idle, {terminal.load()}"
                     )
+        places.remember(one)
+        places.remember(many)
+        with contextlib.closing(Terminal(None, size)) as terminal:
+            keys = terminal.key_to_screen_ms(b"3", rows=4)
+            print(
+                f"  the first screen, with both large sessions: shown in {terminal.ready_s:.2f} s; "
+                f"keys {keys}; idle, {terminal.load()}"
+            )
         with being_tuned(usual), contextlib.closing(Terminal(usual, size)) as terminal:
             print(f"  156 targets, tuning: {terminal.load()}")
         for name, folder, panels in (("one target", one, b"3"), ("3,125 targets", many, b"32")):
