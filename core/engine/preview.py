@@ -145,11 +145,12 @@ def _of_kernels(read: KernelRequest) -> Preview:
     tries = f"up to {limit} for each kernel" if limit else "as many as the time allows"
     facts = [
         *([("Trace", f"{profile.source}, {_counted(profile.steps, 'step')}")] if profile else []),
+        *(("Note", note) for note in (profile.notes if profile else [])),
         ("Stack", "rocmtune's own kernels" if read.stack == BUILT_IN_STACK else read.stack),
         ("Trials", tries),
         ("Kernels", "\n".join(names) or "none"),
     ]
-    warnings = [*read.found.notes, *(profile.notes if profile else [])]
+    warnings = list(read.found.notes)
     if settings.device == "auto" and not settings.ray and not host.gpu_count():
         warnings.append("no GPU was found, so this tunes kernels for the CPU")
     return Preview(subject, _duration_of_kernels(read), read.folder, facts, warnings)

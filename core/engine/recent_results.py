@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rocmtune.core.io.display import first_line
+from rocmtune.core.io.display import duration_text, first_line
 from rocmtune.core.session import database, store
 from rocmtune.core.session.summary import summarise
 from rocmtune.core.tuning.modes import view_of
@@ -53,7 +53,10 @@ class ResultJob:
             not session.phases and "faster" in summarise(session, view.leaderboards).verdicts
         )
         status = "\n".join(view.status_text().splitlines()[:_LINES_KEPT])
-        return Result(view.outcome(), has_a_gain, view.subject(), status, session.state)
+        outcome, left_s = view.outcome(), view.left_s()
+        if left_s is not None:
+            outcome = f"about {duration_text(left_s)} left; {outcome}"
+        return Result(outcome, has_a_gain, view.subject(), status, session.state)
 
 
 class ResultReader:

@@ -56,8 +56,9 @@ class HomeState(ScreenState):
     sessions: Sequence[Listed] = ()
     results: dict[Path, Result] = field(default_factory=dict)
     machine: Machine | None = None
-    selection: Workflow | Listed | None = None
-    """This is the selected row of whichever list had the focus last."""
+    workflow: Workflow | None = None
+    session: Listed | None = None
+    """These two are the selected rows of the lists."""
 
 
 class StartPanel(Table, Panel[HomeState]):
@@ -77,8 +78,7 @@ class StartPanel(Table, Panel[HomeState]):
         columns = [Column("", 1), Column("", 24), Column("")]
         shown = columns if self.size.width >= _WIDTH_FOR_REMARKS else columns[:2]
         self.set_rows(shown, range(len(state.workflows)), cells_of)
-        if self.has_focus:
-            state.selection = state.workflows[self.selected or 0]
+        state.workflow = state.workflows[self.selected or 0]
 
 
 class SessionsPanel(TablePanel[HomeState]):
@@ -109,8 +109,7 @@ class SessionsPanel(TablePanel[HomeState]):
         if (listed := (state.sessions, dict(state.results))) != self._listed:
             self._listed, self._rows = listed, range(len(state.sessions))
         self.set_rows(columns, self._rows, cells_of)
-        if self.has_focus:
-            state.selection = None if self.selected is None else state.sessions[self.selected]
+        state.session = None if self.selected is None else state.sessions[self.selected]
 
 
 def _cells_of(listed: Listed, state: HomeState, *, with_state: bool) -> dict[str, Piece]:
@@ -143,34 +142,42 @@ def _day(listed: Listed) -> str:
 
 
 class AboutPanel(TextPanel[HomeState]):
-    """This panel describes the selected workflow, or gives the selected session's results."""
+    """This panel describes the selected workflow."""
 
     ID = "about"
     TITLE = "About"
 
     def show(self, state: HomeState) -> None:
-        selection = state.selection
-        self.set_class(isinstance(selection, Listed), "-table")
-        if isinstance(selection, Workflow):
-            self.set_title(selection.title)
-            self.set_text(_description_of(selection, is_whole=self.content_size.height > 4))
-        elif selection:
-            result = state.results.get(selection.folder)
-            self.set_title(selection.folder.name)
-            subject = f"{result.subject}, " if result and result.subject else ""
-            origin = "recorded " if selection.is_a_sample else "started "
-            where = f"{subject}{origin}{_day(selection)} on {selection.hardware}"
-            self.set_text(
-                [
-                    _outcome_of(result),
-                    (f"\n{where}" if selection.hardware else "", "plain"),
-                    (f"\n{selection.folder}\n\n", "faint"),
-                    (result.status if result else "", "plain"),
-                ]
-            )
-        else:
+        if workflow := state.workflow:
+            self.set_title(workflow.title)
+            self.set_text(_description_of(workflow, is_whole=self.content_size.height > 4))
+
+
+class ResultsPanel(TextPanel[HomeState]):
+    """This panel gives the selected session's results."""
+
+    ID = "results"
+    TITLE = "Results"
+
+    def show(self, state: HomeState) -> None:
+        listed = state.session
+        if listed is None:
             self.set_title(self.TITLE)
-            self.set_text([("Nothing is selected.", "faint")])
+            self.set_text([("No session is selected.", "faint")])
+            return
+        result = state.results.get(listed.folder)
+        subject = f"{result.subject}, " if result and result.subject else ""
+        origin = "recorded" if listed.is_a_sample else "started"
+        where = f"\n{subject}{origin} {_day(listed)}, {listed.hardware}" if listed.hardware else ""
+        self.set_title(f"Results of {listed.folder.name}")
+        self.set_text(
+            [
+                _outcome_of(result),
+                (where, "plain"),
+                (f"\n{listed.folder}\n\n", "faint"),
+                (result.status if result else "", "plain"),
+            ]
+        )
 
 
 def _description_of(workflow: Workflow, *, is_whole: bool) -> Iterator[Piece]:

@@ -12,7 +12,7 @@ from textual import events
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container, VerticalScroll
-from textual.screen import Screen
+from textual.screen import ModalScreen
 from textual.widgets import Input, OptionList, Select, Static
 
 from rocmtune.core.client.given_text import Given, understand
@@ -47,7 +47,7 @@ _PROMISE: list[Row] = [
 ]
 
 
-class GuidedStart(Screen[Launched | None]):
+class GuidedStart(ModalScreen[Launched | None]):
     """This screen takes a paste or a path, shows what it understood, and starts that.
 
     Enter starts only what is on show. If anything has been typed since, it reads it again first.
@@ -64,6 +64,9 @@ class GuidedStart(Screen[Launched | None]):
         Binding("pageup", "scroll(-1)"),
     ]
     DEFAULT_CSS = """
+    GuidedStart #guide {
+        width: 124; max-width: 100%; height: 40; max-height: 100%; background: $background;
+    }
     GuidedStart .panel { padding: 0 1; }
     GuidedStart #question { height: 3; }
     GuidedStart #answer { height: 1fr; }
@@ -110,10 +113,11 @@ class GuidedStart(Screen[Launched | None]):
         question = Container(self._input, id="question", classes="panel")
         question.border_title = "What should be faster?"
         self._files.border_title, self._options.border_title = "Files", "Options"
-        yield question
-        yield Container(self._understood, self._files, self._options, id="answer")
-        yield Static(id="meaning")
-        yield Static(id="keys")
+        with Container(id="guide"):
+            yield question
+            yield Container(self._understood, self._files, self._options, id="answer")
+            yield Static(id="meaning")
+            yield Static(id="keys")
 
     def on_mount(self) -> None:
         self._show_the_choices()

@@ -19,6 +19,7 @@ from rocmtune.tui.panels.home import (
     HomeState,
     Listed,
     MachinePanel,
+    ResultsPanel,
     SessionsPanel,
     StartPanel,
     Workflow,
@@ -124,7 +125,7 @@ _WORKFLOWS = [
 class HomeScreen(PanelScreen[HomeState]):
     """This screen shows the machine, and offers every workflow, recent session and sample."""
 
-    PANELS = (Group("home-top", (StartPanel, MachinePanel)), SessionsPanel, AboutPanel)
+    PANELS = (Group("home-top", (StartPanel, MachinePanel)), SessionsPanel, Group("home-bottom", (AboutPanel, ResultsPanel)))
     KEYS = keys.HOME
     AUTO_FOCUS = "#start"
     LEGEND = "A sample opens as a copy, so that its recording stays as it is."
@@ -134,18 +135,21 @@ class HomeScreen(PanelScreen[HomeState]):
     HomeScreen #start { width: 32; height: 100%; }
     HomeScreen #machine { width: 1fr; height: 100%; }
     HomeScreen #sessions { height: 1fr; }
-    HomeScreen #about { height: 4; }
-    HomeScreen #about.-table > Static { text-wrap: nowrap; text-overflow: ellipsis; }
+    HomeScreen #home-bottom { height: 4; layout: horizontal; }
+    HomeScreen #about, HomeScreen #results { width: 1fr; height: 100%; }
+    HomeScreen #results > Static { text-wrap: nowrap; text-overflow: ellipsis; }
+    HomeScreen #results, HomeScreen.-sessions #about { display: none; }
+    HomeScreen.-sessions #results, HomeScreen.-wide #results { display: block; }
+    HomeScreen.-wide #about { width: 66; display: block; }
     HomeScreen.-tall #home-top { height: 13; }
     HomeScreen.-tall #sessions { height: auto; min-height: 6; max-height: 35%; }
-    HomeScreen.-tall #about { height: 1fr; }
+    HomeScreen.-tall #home-bottom { height: 1fr; }
     HomeScreen.-medium #start, HomeScreen.-wide #start { width: 66; }
     """
 
     def __init__(self, defaults: TuneRequest) -> None:
         self._reader = ResultReader()
         super().__init__(HomeState(_WORKFLOWS, _listed_sessions(), self._reader.results))
-        self.state.selection = _WORKFLOWS[0]
         self._defaults = defaults
         self._watcher: MachineWatcher | None = None
         self._known: object = None
@@ -184,6 +188,7 @@ class HomeScreen(PanelScreen[HomeState]):
         self.redraw()
         if selected is not None:
             table.select(selected)
+            self.redraw()
 
     def on_screen_suspend(self) -> None:
         """Ends the workers, so that they take no time from a session that is opened."""
@@ -195,7 +200,17 @@ class HomeScreen(PanelScreen[HomeState]):
         self.on_screen_suspend()
 
     def on_descendant_focus(self) -> None:
-        self.redraw()
+        self._follow(self.focused.id if self.focused else None)
+
+    def action_focus_panel(self, panel_id: str) -> None:
+        self._follow(panel_id)
+        super().action_focus_panel(panel_id)
+
+    def _follow(self, panel_id: str | None) -> None:
+        """Notes which list is in use, since a narrow screen describes only that one's selection."""
+        if panel_id != MachinePanel.ID:
+            self.set_class(panel_id in (SessionsPanel.ID, ResultsPanel.ID), "-sessions")
+        self.call_after_refresh(self.redraw)
 
     def action_filter(self) -> None:
         self.action_focus_panel(self._sessions.ID)
@@ -231,6 +246,7 @@ class HomeScreen(PanelScreen[HomeState]):
     def action_go_to_the_samples(self) -> None:
         self._sessions.drop_marks_or_filter()
         self._sessions.select([each.is_a_sample for each in self.state.sessions].index(True))
+        self.redraw()
         self.action_focus_panel(self._sessions.ID)
 
     def action_play(self) -> None:
@@ -258,9 +274,7 @@ class HomeScreen(PanelScreen[HomeState]):
             self.notify(printable(str(error)), severity="error", markup=False)
 
     def _selection(self) -> Workflow | Listed | None:
-        """Returns the selected row, even if the focus has moved since the last draw."""
-        self.redraw()
-        return self.state.selection
+        return self.state.session if self.has_class("-sessions") else self.state.workflow
 
     def action_leave(self) -> None:
         self.app.exit()
