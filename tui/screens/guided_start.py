@@ -73,9 +73,10 @@ class GuidedStart(ModalScreen[Launched | None]):
     GuidedStart #understood { height: 1fr; }
     GuidedStart #files, GuidedStart #files:focus { height: 1fr; max-height: 100%; }
     GuidedStart #options {
-        height: auto; max-height: 10; layout: grid; grid-size: 2; grid-rows: 1; grid-gutter: 0 2;
+        height: auto; max-height: 4; layout: grid; grid-size: 2; grid-rows: 1; grid-gutter: 0 2;
         overflow-y: auto;
     }
+    GuidedStart.-stacked #options:focus-within { max-height: 11; }
     GuidedStart #options, GuidedStart.-read #files { display: none; }
     GuidedStart.-read #options { display: block; }
     GuidedStart.-beside #answer { layout: horizontal; }
@@ -208,7 +209,10 @@ class GuidedStart(ModalScreen[Launched | None]):
             values = defaultdict(str, self._read[1])
             self._proposal = await self._attempt(lambda: propose(given, values, self._defaults))
         if self._proposal:
-            self._show("What will happen", _rows_of(self._proposal.preview))
+            preview = self._proposal.preview
+            # A small screen may not have room for every warning.
+            count = f" ({len(preview.warnings)} warnings)" if preview.warnings[1:] else ""
+            self._show(f"What will happen{count}", _rows_of(preview))
         self._activity = ""
         self._show_the_keys()
 

@@ -42,9 +42,9 @@ _WORKFLOWS = [
         steps=(
             "It measures your server as it runs today.",
             "It tries other flags and variables.",
-            "It profiles the server, and tunes the kernels that take the most time.",
-            "It launches the server with and without each change, and keeps those that gain.",
-            "It writes a folder with the new command, the tuned files and the evidence.",
+            "It tunes the kernels that take the most time.",
+            "It tests each change, and keeps those that gain.",
+            "It writes the new command, its files and the evidence.",
         ),
     ),
     Workflow(
@@ -55,9 +55,9 @@ _WORKFLOWS = [
         "under load, and keeps the best only if it is proven faster.",
         "rocmtune tune run.toml",
         steps=(
-            "It launches your server several times, to learn its speed and its noise.",
+            "It measures your server's speed and its noise.",
             "It tries other settings, and learns from each.",
-            "It launches the best and your own in turn, until it can tell which is faster.",
+            "It runs the best and yours in turn, to prove the gain.",
         ),
     ),
     Workflow(
@@ -68,9 +68,9 @@ _WORKFLOWS = [
         "each shape, or only collects today's timings for the estimator.",
         "rocmtune tune trace.json.gz",
         steps=(
-            "It ranks the kernels by the time that tuning could save.",
-            "It times candidates for each, and checks that their answers are right.",
-            "It times the best against today's kernel again, to prove the gain.",
+            "It ranks the kernels by the time that they could save.",
+            "It times candidates, and checks their answers.",
+            "It times the best against today's, to prove the gain.",
         ),
     ),
     Workflow(

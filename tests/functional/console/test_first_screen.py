@@ -1,5 +1,6 @@
 """The first screen and the guided start, by pressing keys."""
 
+import json
 import os
 import re
 import sqlite3
@@ -23,10 +24,19 @@ from rocmtune.core.tuning.modes import view_of
 from rocmtune.sample_sessions import recorded_sessions
 from rocmtune.tui.app import Console
 from rocmtune.tui.screens.server import ServerScreen
+from rocmtune.tui.widgets.path_input import completions_of
 
 ROOMY = (160, 50)
 ON_THE_CPU = TuneRequest(overrides={"device": "cpu"})
 SERVER = f"{' '.join(FAULTY)} --port {{port}}"
+SMALL_MODEL = {
+    "model_type": "llama",
+    "hidden_size": 64,
+    "intermediate_size": 160,
+    "num_attention_heads": 4,
+    "num_hidden_layers": 2,
+    "vocab_size": 64,
+}
 
 # The worker takes this in place of the module that asks torch.
 EIGHT_GPUS = """
@@ -267,6 +277,44 @@ async def test_any_key_takes_any_kind_of_input(cli, text, expected):
         await paste(pilot, text)
         await enter(pilot, "tab options")
         assert expected in screen_text(pilot.app).split("\n", 3)[3]
+
+
+async def test_a_models_timings_can_be_collected_instead():
+    Path("config.json").write_text(json.dumps(SMALL_MODEL))
+    async with opened(Console(defaults=ON_THE_CPU), size=ROOMY) as pilot:
+        await pilot.press("n", "c", "tab")
+        await enter(pilot, "enter start")
+        await set_option(pilot, "tokens", "7")
+        await enter(pilot, "Tune 4 kernels")
+        await set_option(pilot, "goal", "")
+        await pilot.press("enter", "down")
+        await enter(pilot, "up to 1 for each kernel")
+        assert re.search(r"Time \d+ kernels", screen_text(pilot.app))
+        assert "gemm 7x" in screen_text(pilot.app)
+
+
+@pytest.mark.parametrize(
+    ("typed", "completed"),
+    [
+        ("a b/", ["a b/[x].csv"]),
+        ("first.csv a", ["first.csv 'a b/'"]),
+        ("first.csv ~/f", ["first.csv ~/first.csv"]),
+        (".h", [".hidden"]),
+        ("", ["a b/", "first.csv", "loop"]),
+        ("vllm serve ", []),
+        ("loop/", []),
+        ("\0/", []),
+    ],
+)
+def test_paths_are_completed_as_a_shell_would(typed, completed, tmp_path, monkeypatch):
+    (folder := tmp_path / "files" / "a b").mkdir(parents=True)
+    monkeypatch.chdir(folder.parent)
+    monkeypatch.setenv("HOME", str(folder.parent))
+    for name in ("a b/[x].csv", "first.csv", ".hidden"):
+        Path(name).touch()
+    Path("loop").symlink_to("loop")
+    found = completions_of(typed)
+    assert [found.text_with(name) for name in found.names] == completed
 
 
 async def test_a_read_only_console_previews_and_writes_nothing(monkeypatch):
