@@ -125,7 +125,11 @@ _WORKFLOWS = [
 class HomeScreen(PanelScreen[HomeState]):
     """This screen shows the machine, and offers every workflow, recent session and sample."""
 
-    PANELS = (Group("home-top", (StartPanel, MachinePanel)), SessionsPanel, Group("home-bottom", (AboutPanel, ResultsPanel)))
+    PANELS = (
+        Group("home-top", (StartPanel, MachinePanel)),
+        SessionsPanel,
+        Group("home-bottom", (AboutPanel, ResultsPanel)),
+    )
     KEYS = keys.HOME
     AUTO_FOCUS = "#start"
     LEGEND = "A sample opens as a copy, so that its recording stays as it is."
