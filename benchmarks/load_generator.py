@@ -31,6 +31,10 @@ TOKEN = event(choices=[{"index": 0, "text": " word", "logprobs": None, "finish_r
 
 async def stream(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     head = (await reader.readuntil(b"\r\n\r\n")).lower()
+    if head.startswith(b"get "):  # The generator asks for /metrics.
+        writer.write(b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n")
+        writer.close()
+        return
     body = json.loads(await reader.readexactly(int(head.split(b"content-length:")[1].split()[0])))
     first_at = time.monotonic() + TTFT_S
     writer.write(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")

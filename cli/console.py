@@ -19,10 +19,8 @@ from rocmtune.core.client.delivery import READ_ONLY_VARIABLE
 from rocmtune.core.client.new_session import TuneRequest
 from rocmtune.core.engine.launch import launch
 from rocmtune.core.errors import InputError
-from rocmtune.core.profiles.work import read_work
 from rocmtune.core.session import database, places, store
 from rocmtune.core.session.state import Session
-from rocmtune.core.tuning.server.start import read_server_request
 from rocmtune.tui import preferences
 from rocmtune.tui.app import Console
 from rocmtune.tui.preferences import Preferences
@@ -97,6 +95,9 @@ def show(
     """Opens the console on a request. When that closes, `afterwards` is given the session."""
     wanted = wanted or preferences.load()
     if not _has_a_terminal():
+        from rocmtune.core.profiles.work import read_work
+        from rocmtune.core.tuning.server.start import read_server_request
+
         # A bad input is the more useful thing to report.
         if not read_server_request(request) and not request.named_session:
             read_work(request.inputs, request.input_options, request.trace_options)

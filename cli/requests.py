@@ -7,7 +7,6 @@ from typing import Any
 from rocmtune.core.client.new_session import TuneRequest
 from rocmtune.core.inputs.detection import InputOptions, read_model
 from rocmtune.core.profiles.analysis import TraceOptions
-from rocmtune.core.profiles.detection import trace_files
 from rocmtune.core.profiles.served_model import ServedModel
 from rocmtune.core.serving import run_file
 from rocmtune.core.serving.run_file import TomlTables
@@ -66,7 +65,7 @@ def to_request(values: dict[str, Any]) -> TuneRequest:
     overrides: dict[str, object] = {**PRESETS.get(values["preset"], {}), **dict(values["settings"])}
     overrides |= to_overrides(values, named)
     # Beside a trace, --model names the model that was traced, and not one to serve.
-    has_a_trace = values["model"] and any(trace_files(Path(name)) for name in to_inputs(values))
+    has_a_trace = values["model"] and _has_a_trace(to_inputs(values))
     traced_model = values["model"] if has_a_trace else None
     return TuneRequest(
         to_inputs(values),
@@ -76,3 +75,10 @@ def to_request(values: dict[str, Any]) -> TuneRequest:
         to_trace_options(values, traced_model),
         to_server_tables(values | {"model": None} if traced_model else values),
     )
+
+
+def _has_a_trace(inputs: list[str]) -> bool:
+    # The console starts sooner without the readers of traces.
+    from rocmtune.core.profiles.detection import trace_files
+
+    return any(trace_files(Path(name)) for name in inputs)

@@ -10,6 +10,7 @@ from support.paths import TESTS
 
 from rocmtune.core.backends.registry import backends
 from rocmtune.core.kernels import registry
+from rocmtune.core.measure import cpu_waits
 
 SLOWEST_FIRST = (
     "external",
@@ -68,6 +69,21 @@ def cli(tmp_path):
     return Cli(tmp_path)
 
 
+def use_plugin(monkeypatch, name):
+    search_path = filter(None, [str(TESTS), os.environ.get("PYTHONPATH")])
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(search_path))
+    monkeypatch.setenv("ROCMTUNE_PLUGIN", f"support.{name}")
+
+
+@pytest.fixture
+def quiet_machine(monkeypatch):
+    """Keeps the other tests' use of the CPU from disturbing this one's timings."""
+    use_plugin(monkeypatch, "quiet_plugin")
+    # The test's own process loads the plug-in too, so what that replaces must be put back.
+    for name in ("_PROC", "_throttled_us"):
+        monkeypatch.setattr(cpu_waits, name, getattr(cpu_waits, name))
+
+
 @pytest.fixture
 def faults(tmp_path, monkeypatch):
     """`faults("hang", "ms-1")` makes these the candidates; see faulty_plugin.py."""
@@ -75,9 +91,7 @@ def faults(tmp_path, monkeypatch):
     def install(*modes, baseline=None):
         folder = tmp_path / "tallies"
         folder.mkdir(exist_ok=True)
-        search_path = filter(None, [str(TESTS), os.environ.get("PYTHONPATH")])
-        monkeypatch.setenv("PYTHONPATH", os.pathsep.join(search_path))
-        monkeypatch.setenv("ROCMTUNE_PLUGIN", "support.faulty_plugin")
+        use_plugin(monkeypatch, "faulty_plugin")
         monkeypatch.setenv("FAULT_MODES", ",".join(modes))
         monkeypatch.setenv("FAULT_FOLDER", str(folder))
         if baseline:

@@ -32,6 +32,7 @@ from rocmtune.tui import keys
 from rocmtune.tui.preferences import Preferences
 from rocmtune.tui.screens.base import PanelScreen, Play
 from rocmtune.tui.screens.loading import LoadingScreen
+from rocmtune.tui.text import SPARKS
 from rocmtune.tui.type_ahead import TypeAheadApp
 from rocmtune.tui.widgets.table_panel import TablePanel
 
@@ -47,9 +48,8 @@ SCREEN_OF_MODE = {
 
 _HANG_UP_CHECK_S = 0.5
 _NOTES_SHOWN = 3
-_SPARKS, _LEVELS = "▁▂▃▄▅▆▇█", "__.-=+*#"
-_ASCII_OF = dict(zip(_SPARKS, _LEVELS, strict=True)) | dict(
-    zip("─━│┃░…·°⏎▼⠀", "-=||.~. <v ", strict=True)
+_ASCII_OF = dict(zip(SPARKS, "__.-=+*#", strict=True)) | dict(
+    zip("─━│┃░…·°⏎▼⠀■●", "-=||.~. <v #o", strict=True)
 )
 _ASCII_BY_NAME = {"BOX DRAWINGS": "+", "BRAILLE": ".", "BLOCK": "#", "ARROW": ">"}
 

@@ -76,6 +76,7 @@ SERVER: list[BindingType] = [
     _key("m", "edit", "edit", "Modify the trial's settings, and queue the result", "edit"),
     _key("c", "compare", "compare", "Compare others with this trial, or the baseline again"),
     _panel_key("6", "server_log", "server-log", "Show the server's own log"),
+    _panel_key("7", "history", "history", "Show the best result over time"),
     *_AXES,
     *_OF_A_SESSION,
 ]
@@ -84,6 +85,7 @@ OPTIMIZE: list[BindingType] = [
     _PAUSE,
     _key("s", "skip", "skip", "Skip the selected phase, or run an ended one again", "skip/redo"),
     _key("enter", "open", "open", "Show the phase's trials or details", "open"),
+    _panel_key("6", "command_diff", "command-diff", "Show the changes to the command", "command"),
     _EXPORT,
     *_OF_A_SESSION,
 ]

@@ -1,6 +1,9 @@
 """This module styles text, which is never parsed as markup, whatever it holds."""
 
-from typing import Literal
+import math
+import textwrap
+from collections.abc import Iterable
+from typing import Literal, cast
 
 from rich.style import Style
 from rich.text import Text
@@ -8,7 +11,9 @@ from textual.theme import Theme
 
 from rocmtune.core.io.display import printable
 
-Tone = Literal["plain", "strong", "faint", "primary", "accent", "success", "warning", "error"]
+Colour = Literal["primary", "accent", "success", "warning", "error"]
+Badge = Literal["plain badge", "primary badge", "success badge", "warning badge", "error badge"]
+Tone = Literal["plain", "strong", "faint"] | Colour | Badge
 Piece = tuple[str, Tone]
 
 _TONES: dict[str, Tone] = {
@@ -24,6 +29,9 @@ _WEIGHTS: dict[Tone, Style] = {
     "strong": Style(bold=True),
     "faint": Style(dim=True),
 }
+SPARKS = "▁▂▃▄▅▆▇█"
+_BADGE = Style(bold=True, reverse=True)
+_LABEL_WIDTH = 11
 
 
 def tone_of(word: str | None) -> Tone:
@@ -35,6 +43,8 @@ def tone_of(word: str | None) -> Tone:
 
 
 def style_of(tone: Tone, theme: Theme) -> Style:
+    if tone.endswith(" badge"):
+        return style_of(cast(Tone, tone.removesuffix(" badge")), theme) + _BADGE
     if tone in _WEIGHTS:
         return _WEIGHTS["plain" if (tone, theme.name) == ("faint", "high-contrast") else tone]
     return Style.parse(colour_of(theme, tone))
@@ -51,6 +61,58 @@ def styled(theme: Theme, *pieces: Piece) -> Text:
     return Text.assemble(*((printable(text), style_of(tone, theme)) for text, tone in pieces))
 
 
+def badge(text: str, tone: Tone) -> Piece:
+    """Returns a word or two on a coloured ground, for what must be seen first."""
+    colour = tone if tone in ("primary", "success", "warning", "error") else "plain"
+    return f" {text} ", cast(Badge, f"{colour} badge")
+
+
+def labelled(label: str, text: str, width: int, tone: Tone = "plain") -> list[Piece]:
+    """Returns a line of a label and its text, which wraps beside the label."""
+    room = max(10, width - _LABEL_WIDTH)
+    lines = [
+        part
+        for line in text.split("\n")
+        for part in textwrap.wrap(line, room, break_on_hyphens=False)
+    ]
+    body = f"\n{'':<{_LABEL_WIDTH}}".join(lines)
+    return [(f"{label:<{_LABEL_WIDTH}}", "faint"), (f"{body}\n", tone)]
+
+
+def diff_pieces(lines: Iterable[str]) -> list[Piece]:
+    """Returns a diff's lines, each coloured by the sign that it starts with."""
+    tones: dict[str, Tone] = {"+": "success", "-": "error"}
+    return [(f"{line}\n", tones.get(line[:1], "faint")) for line in lines]
+
+
 def bar(fraction: float, width: int) -> str:
     filled = round(min(max(fraction, 0), 1) * width)
-    return "█" * filled + "░" * (width - filled)
+    return "■" * filled + "·" * (width - filled)
+
+
+def interval_picture(low: float, value: float, high: float, reach: float, width: int) -> str:
+    """Draws a ratio and its range on a logarithmic scale, with a line in the middle at 1.
+
+    The scale runs from 1 / `reach` to `reach`, and an arrow marks a ratio beyond it.
+    """
+    middle = (width - 1) // 2
+
+    def place(ratio: float) -> int:
+        return middle + round(middle * math.log(max(ratio, 1e-9)) / math.log(reach))
+
+    cells = ["─" if place(low) <= index <= place(high) else " " for index in range(2 * middle + 1)]
+    cells[middle] = "│" if cells[middle] == " " else "┼"
+    at = place(value)
+    cells[min(max(at, 0), 2 * middle)] = "<" if at < 0 else ">" if at > 2 * middle else "●"
+    return "".join(cells)
+
+
+def sparkline(values: Iterable[float | None], low: float, high: float) -> str:
+    """Draws each value as a bar whose height is its place between `low` and `high`."""
+    levels = len(SPARKS)
+    return "".join(
+        " "
+        if each is None
+        else SPARKS[max(0, min(int((each - low) / (high - low) * levels), levels - 1))]
+        for each in values
+    )

@@ -9,14 +9,7 @@ from rocmtune.core.client.commands import Extend, Import
 from rocmtune.core.client.new_session import PreparedSession, TuneRequest
 from rocmtune.core.engine import steering
 from rocmtune.core.errors import InputError
-from rocmtune.core.serving.bench_results import read_sweeps
 from rocmtune.core.session import places, store
-from rocmtune.core.tuning.server.start import (
-    create_for_imports,
-    prepare_server,
-    read_server_request,
-    with_strategy,
-)
 
 _POLL_S = 0.1
 
@@ -48,6 +41,9 @@ def launch(request: TuneRequest) -> Launched:
 
 def import_results(paths: Sequence[Path], folder: Path, gpus: int) -> str:
     """Adds result files to a server's session, or to a new one that only shows them."""
+    from rocmtune.core.serving.bench_results import read_sweeps
+    from rocmtune.core.tuning.server.start import create_for_imports
+
     sweeps = read_sweeps(paths, gpus)
     create_for_imports(folder, paths, sweeps)
     places.remember(folder)
@@ -60,6 +56,8 @@ def _prepare(request: TuneRequest) -> PreparedSession:
 
     What only one mode needs is imported here, so that the console starts sooner.
     """
+    from rocmtune.core.tuning.server.start import prepare_server, read_server_request
+
     if folder := request.named_session:
         return _prepare_again(folder, request)
     if server := read_server_request(request):
@@ -80,6 +78,8 @@ def _prepare(request: TuneRequest) -> PreparedSession:
 
 
 def _prepare_again(folder: Path, request: TuneRequest) -> PreparedSession:
+    from rocmtune.core.tuning.server.start import with_strategy
+
     if request.session and request.session.resolve() != folder.resolve():
         raise InputError(f"{folder} is a session, and --session names another")
     if request.phases and not store.load(folder).phases:

@@ -3,6 +3,7 @@
 The ranking follows the rules of Hyperloom PR 1075.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -210,6 +211,19 @@ def projection_text(session: Session, leaderboards: LeaderboardCache) -> str | N
         f"{text}; projected saving {time_text(saving_us)} of {time_text(step_us)} a step "
         f"({saving_us / step_us:.1%})"
     )
+
+
+def categories_text(profile: Profile) -> str | None:
+    """Returns the share of the time that each kind of kernel takes, with the largest first."""
+    if not profile.total_us:
+        return None
+    times_us: dict[str, float] = defaultdict(float)
+    for row in profile.rows:
+        times_us[row.kind] += row.time_us
+    # A session keeps only the rows that reach its least share.
+    times_us["small kernels"] = profile.total_us - sum(times_us.values())
+    shares = sorted(((us / profile.total_us, kind) for kind, us in times_us.items()), reverse=True)
+    return ", ".join(f"{kind} {share:.0%}" for share, kind in shares if share >= DEFAULT_MIN_SHARE)
 
 
 def attainment_text(entry: QueueEntry) -> str:

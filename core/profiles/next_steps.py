@@ -19,6 +19,7 @@ _AITER_MOE = re.compile(r"aiter|fmoe|ck(_tile)?::|_ZN\d+ck|moe_gemm|mfma_moe|fly
 _MATMUL_OGS = re.compile(r"matmul_ogs|_matmul_[NT]{3}_")
 _NEEDS_AITERS_KEY = "AITER's key for these experts is not in a trace"
 _FIXED_TILES = "no file or variable sets this kernel's tiles"
+_NO_CANDIDATES = "rocmtune has no other kernel to try for it"
 _NO_SHAPE = "shape not in the trace"
 _NOT_LOADED = "the server loads no tuned kernel for it"
 _FOR_A_SERVER = {
@@ -71,7 +72,7 @@ class Tuners:
         if family is None or not about.cost:
             if row.kind == "gemm":
                 raise InputError(_NO_SHAPE)
-            raise InputError("no provider" if row.kind == "other" else f"{row.kind}: no provider")
+            raise InputError(_NO_CANDIDATES)
         if family == "moe" and _MATMUL_OGS.search(row.name):
             raise InputError(_FIXED_TILES)
         if family == "moe" and _AITER_MOE.search(row.name):

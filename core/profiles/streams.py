@@ -16,7 +16,8 @@ import ijson
 from rocmtune.core.errors import InputError
 from rocmtune.core.io import progress
 from rocmtune.core.io.files import decoded, unpacked
-from rocmtune.core.io.json_text import LONGEST_VALUE_BYTES, VALUE_TOO_LONG, LimitError, Outline
+from rocmtune.core.io.json_limits import LONGEST_VALUE_BYTES, VALUE_TOO_LONG, LimitError
+from rocmtune.core.io.json_outline import Outline
 
 _EDGE_BYTES = 1 << 18
 _LONGEST_LINE = 1 << 20

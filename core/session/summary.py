@@ -5,10 +5,12 @@ from collections import Counter
 from dataclasses import dataclass
 
 from rocmtune.core.session import attention_choice, layer_moves
-from rocmtune.core.session.ranking import LeaderboardCache
+from rocmtune.core.session.ranking import Leaderboard, LeaderboardCache
 from rocmtune.core.session.records import Environment, Verdict
 from rocmtune.core.session.settings import BUILT_IN_STACK
 from rocmtune.core.session.state import Session
+
+_NO_GAIN = ("tie", "slower")
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Summary:
     """Holds the note on one of the gains, if any has one."""
     disturbed: int = 0
     """Counts the verdicts that are inconclusive because their samples were disturbed."""
+    pinned_without_gain: int = 0
+    """Counts the targets whose pin replaces the baseline, although it is slower or a tie."""
 
     def progress_text(self) -> str:
         states = self.target_states
@@ -36,16 +40,31 @@ class Summary:
         remark = f" ({unmeasured})" if unmeasured else ""
         return f"{self.targets_ended}/{self.targets} targets{remark}, {self.trials_run} trials"
 
+    @property
+    def proven_gain(self) -> float | None:
+        """Returns the confirmed speed-up if it is a gain."""
+        return self.confirmed_speedup if (self.confirmed_speedup or 0) > 1 else None
+
     def verdict_text(self) -> str:
-        counts = ", ".join(f"{count} {outcome}" for outcome, count in self.verdicts.items())
         at_roof = f"{self.at_roof} at the roof" if self.at_roof else ""
         if self.confirmed_speedup is None:
             return "timed for the estimator" if self.only_collects else at_roof or "no verdict yet"
-        if self.disturbed:
-            counts += f" ({self.disturbed} disturbed, which the same command takes again)"
-        counts += f"; {at_roof}" if at_roof else ""
-        reservation = f", {self.reservation}" if self.reservation else ""
-        return f"{counts}; confirmed gain {self.confirmed_speedup:.3f}x (geomean){reservation}"
+        faster, unclear = (self.verdicts.get(each, 0) for each in ("faster", "inconclusive"))
+        kept = sum(self.verdicts.values()) - faster - unclear - self.pinned_without_gain
+        retaken = f" ({self.disturbed} disturbed, which the same command takes again)"
+        counts = [
+            faster and f"{faster} faster",
+            kept and f"{kept} {'keeps' if kept == 1 else 'keep'} the baseline",
+            self.pinned_without_gain and f"{self.pinned_without_gain} pinned and no faster",
+            unclear and f"{unclear} inconclusive{retaken if self.disturbed else ''}",
+            at_roof,
+        ]
+        total = "no gain is confirmed"
+        if self.confirmed_speedup != 1:
+            noun = "gain" if self.proven_gain else "speed"
+            total = f"confirmed {noun} {self.confirmed_speedup:.3f}x on average"
+        reservation = f"; {self.reservation}" if self.reservation else ""
+        return f"{total}: {', '.join(str(each) for each in counts if each)}{reservation}"
 
 
 def summarise(session: Session, leaderboards: LeaderboardCache | None = None) -> Summary:
@@ -73,6 +92,7 @@ def summarise(session: Session, leaderboards: LeaderboardCache | None = None) ->
         only_collects=session.settings.collect,
         reservation=next((s.verdict.note for s in won if s.verdict and s.verdict.note), None),
         disturbed=sum(bool(s.verdict and s.verdict.disturbance) for s in judged),
+        pinned_without_gain=sum(bool(s.replacement) and s.outcome in _NO_GAIN for s in judged),
     )
 
 
@@ -80,11 +100,25 @@ def verdict_text(verdict: Verdict) -> str:
     """Returns the outcome, with the speed-up and its interval unless the samples were disturbed."""
     if verdict.disturbance:
         return f"{verdict.outcome}, {verdict.note}"
-    interval = f"{verdict.speedup_low:.3f} to {verdict.speedup_high:.3f}"
+    ratio = f"{verdict.speedup:.3f}x"
+    finding = {
+        "faster": f"{ratio} faster",
+        "tie": f"level with the baseline, at {ratio}",
+    }.get(verdict.outcome, f"{verdict.outcome}, at {ratio}")
     note = f", {verdict.note}" if verdict.note else ""
     if verdict.load != verdict.baseline_load:
-        note += f", at load {verdict.load:g} against {verdict.baseline_load:g}"
-    return f"{verdict.outcome} {verdict.speedup:.3f}x ({interval}){note}"
+        note += f", each at its best load ({verdict.load:g} and {verdict.baseline_load:g})"
+    return f"{finding} ({verdict.speedup_low:.3f} to {verdict.speedup_high:.3f}){note}"
+
+
+def result_text(leaderboard: Leaderboard) -> str | None:
+    """Returns what a kernel's tuning came to. A rival that lost did no harm, and this says so."""
+    verdict = leaderboard.verdict
+    if verdict is None:
+        return leaderboard.outcome
+    if verdict.outcome in _NO_GAIN and not leaderboard.replacement:
+        return f"baseline kept (best rival {verdict.speedup:.3f}x)"
+    return verdict_text(verdict)
 
 
 def hardware_text(environment: Environment | None) -> str:

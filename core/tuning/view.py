@@ -10,6 +10,7 @@ import dataclasses
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -52,6 +53,15 @@ class Section:
 
 
 @dataclass(frozen=True)
+class Remark:
+    """A remark is one labelled line of a headline, such as what runs now."""
+
+    label: str
+    text: str
+    is_a_warning: bool = False
+
+
+@dataclass(frozen=True)
 class Headline:
     """A headline holds the texts at the top of the console, without their colours."""
 
@@ -61,11 +71,15 @@ class Headline:
     outcome: str
     verdict: str | None = None
     """The word that decides the outcome's colour, such as `faster` or `failed`."""
-    aside: str = ""
-    """This remark follows the outcome on its line."""
-    last_line: str | None = None
-    """The headline has a third line unless this is None."""
-    last_line_tone: Literal["plain", "faint", "warning"] = "plain"
+    gain: str | None = None
+    """This gives the confirmed gain in two or three words, if there is one."""
+    remarks: Sequence[Remark] = ()
+    """The most pressing one comes first, since a small screen shows only that."""
+
+
+def gain_words(speedup: float) -> str:
+    """Returns a confirmed speed-up for a headline, with enough digits to show a small one."""
+    return f"{speedup:.{3 if speedup < 1.1 else 2}f}x faster"
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,13 @@ from rocmtune.core.session.ranking import Leaderboard
 from rocmtune.core.session.records import Stage, Trial
 from rocmtune.core.session.state import Session
 from rocmtune.tui.panels.state import KernelState
-from rocmtune.tui.text import Piece, tone_of
+from rocmtune.tui.text import Piece, interval_picture, tone_of
 from rocmtune.tui.widgets.table import Column
 from rocmtune.tui.widgets.table_panel import TablePanel
 
 _NOT_RANKED_ORDER = ("running", "compiling", "queued", "paused", "failed", "skipped", "pruned")
+_PICTURE_WIDTH, _LEAST_REACH = 15, 1.25
+STAGE_WORDS: dict[Stage, str] = {"coarse": "quick", "precise": "precise", "confirm": "confirmed"}
 
 
 class CandidatesPanel(TablePanel[KernelState]):
@@ -49,14 +51,14 @@ class CandidatesPanel(TablePanel[KernelState]):
         widths = self._widths
         columns = [
             Column("trial", max(5, 1 + len(str(len(session.trials)))), is_number=True),
-            Column("stage", 9),
+            Column("timing", 9),
             Column("time", 8, is_number=True),
-            Column("spread", 6, is_number=True),
-            Column("error", 7, is_number=True),
             Column("gain", 6, is_number=True),
-            Column(
-                " ".join(_initials(name).rjust(width) for name, width in widths.items()) or "kernel"
-            ),
+            Column("slower │ faster", _PICTURE_WIDTH, is_picture=True),
+            Column("spread", 6, is_number=True, spare=2),
+            Column("error", 7, is_number=True, spare=3),
+            *(Column(name, width, is_number=True, spare=1) for name, width in widths.items()),
+            Column("", least_width=1) if widths else Column("kernel"),
         ]
 
         def cells_of(trial_id: int) -> list[Piece]:
@@ -64,9 +66,7 @@ class CandidatesPanel(TablePanel[KernelState]):
             stage, metrics = leaderboard.shown_timing_of(trial)
             if trial.state != "complete":
                 metrics = {}
-            values = " ".join(str(trial.params.get(n, "")).rjust(w) for n, w in widths.items())
-            if is_mixed:
-                values = " ".join([trial.provider, *map(str, trial.params.values())])
+            gain, tone = _gain(session, leaderboard, trial)
             cells: list[Piece] = [
                 (f"*{trial.id}", "accent") if trial.pinned else (str(trial.id), "plain"),
                 _stage(session, trial, stage),
@@ -74,13 +74,19 @@ class CandidatesPanel(TablePanel[KernelState]):
                     time_text(metrics["time_us"]) if "time_us" in metrics else "",
                     "strong" if trial is leaderboard.best else "plain",
                 ),
+                (gain, tone),
+                (_picture(session, leaderboard, trial, metrics.get("spread", 0.0)), tone),
                 (_spread(metrics["spread"]) if "spread" in metrics else "", "plain"),
                 ("" if trial.error is None else f"{trial.error:.1e}", "plain"),
-                _gain(session, leaderboard, trial),
-                (f"{trial.provider} (baseline)", "accent")
-                if trial.is_baseline
-                else (values, "plain"),
             ]
+            if trial.is_baseline:
+                cells.append((f"{trial.provider} (baseline)", "accent"))
+            elif widths and trial.params:
+                cells += [(str(trial.params.get(name, "")), "plain") for name in (*widths, "")]
+            else:
+                cells.append(
+                    (" ".join([trial.provider, *map(str, trial.params.values())]), "plain")
+                )
             return [(text, "faint") for text, _ in cells] if session.is_pruned(trial) else cells
 
         self.set_rows(columns, self._trial_ids, cells_of)
@@ -106,7 +112,22 @@ def _stage(session: Session, trial: Trial, stage: Stage | None) -> Piece:
         return "imported", "faint"
     if stage in trial.disturbed and status == "complete":
         return "disturbed", "warning"
-    return (stage or status) if status == "complete" else status, tone_of(status)
+    return STAGE_WORDS[stage] if stage and status == "complete" else status, tone_of(status)
+
+
+def _picture(session: Session, leaderboard: Leaderboard, trial: Trial, spread: float) -> str:
+    """Draws a confirmed gain with its interval, or else the gain so far with its spread."""
+    verdict, gain = session.verdicts.get(trial.id), leaderboard.speedup_of(trial)
+    if trial.state != "complete" or (verdict and verdict.disturbance):
+        return ""
+    if verdict:
+        low, gain, high = verdict.speedup_low, verdict.speedup, verdict.speedup_high
+    elif gain:
+        low, high = gain / (1 + spread / 2), gain * (1 + spread / 2)
+    else:
+        return ""
+    best = leaderboard.speedup_of(leaderboard.ranked[0]) if leaderboard.ranked else None
+    return interval_picture(low, gain, high, max(_LEAST_REACH, best or 1), _PICTURE_WIDTH)
 
 
 def _gain(session: Session, leaderboard: Leaderboard, trial: Trial) -> Piece:
@@ -133,10 +154,5 @@ def _spread(value: float) -> str:
 def _parameter_widths(trials: Sequence[Trial]) -> dict[str, int]:
     widths: dict[str, int] = {}
     for name, value in dict.fromkeys(pair for trial in trials for pair in trial.params.items()):
-        widths[name] = max(widths.get(name) or len(_initials(name)), len(str(value)))
+        widths[name] = max(widths.get(name) or len(name), len(str(value)))
     return widths
-
-
-def _initials(name: str) -> str:
-    """Returns a parameter's short name, such as `bm` for block_m. The details spell it out."""
-    return "".join(word[:1] for word in name.split("_")) if "_" in name else name

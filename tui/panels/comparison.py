@@ -10,7 +10,7 @@ from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import verdict_text
 from rocmtune.core.tuning.server import comparison, descriptions
 from rocmtune.tui.panels.state import ServerState
-from rocmtune.tui.text import Piece, Tone, tone_of
+from rocmtune.tui.text import Piece, Tone, diff_pieces, tone_of
 from rocmtune.tui.widgets.panel import TextPanel
 
 _ROOM_FOR_LONG_VALUES = 70
@@ -34,10 +34,10 @@ class TrialComparisonPanel(TextPanel[ServerState]):
             other = None
         title = f"Trial {trial.id}"
         if other:
-            title += f" against {'the baseline' if other.is_baseline else other.id}"
+            title += f" against {'the ' * other.is_baseline}{_name(other)}"
         self.set_title(title)
         changes = session.change_count(session.targets[trial.target_id])
-        width = self.size.width - 2
+        width = self.size.width - 1
         subject = trial.id, other and other.id, load, changes, session.engine_pid, width
         self.set_text_lazily(
             subject,
@@ -47,6 +47,10 @@ class TrialComparisonPanel(TextPanel[ServerState]):
                 *_history(session, trial),
             ],
         )
+
+
+def _name(trial: Trial) -> str:
+    return "baseline" if trial.is_baseline else f"trial {trial.id}"
 
 
 def _verdict(
@@ -60,7 +64,10 @@ def _verdict(
     if trial.failure:
         yield f"{trial.failure}\n", "error"
     elif verdict and other and other.is_baseline and load in (None, verdict.load):
-        yield f"{verdict_text(verdict)}, {verdict.pairs} pairs\n", tone_of(verdict.outcome)
+        yield (
+            f"{verdict_text(verdict)}; each was launched {verdict.pairs} times\n",
+            tone_of(verdict.outcome),
+        )
     if trial.accuracy and trial.accuracy.has_passed:
         yield f"{trial.accuracy.line}\n", "plain"
     elif trial.awaits_the_gate and not trial.failure:
@@ -70,9 +77,9 @@ def _verdict(
 def _side_by_side(
     session: Session, trial: Trial, other: Trial | None, load: float | None, width: int
 ) -> Iterator[Piece]:
-    value_width = 24 if width >= _ROOM_FOR_LONG_VALUES else 7
+    value_width = 24 if width >= _ROOM_FOR_LONG_VALUES else 9
     label_width = max(
-        10, min(28, width - 2 * value_width - 7 if other else width - value_width - 1)
+        10, min(28, width - 2 * value_width - 8 if other else width - value_width - 1)
     )
 
     def cell(text: str) -> str:
@@ -81,7 +88,7 @@ def _side_by_side(
         return f" {kept:>{value_width}}"
 
     if other:
-        yield f"{'':<{label_width}}{cell(str(trial.id))}{cell(str(other.id))}\n", "faint"
+        yield f"{'':<{label_width}}{cell(_name(trial))}{cell(_name(other))}\n", "faint"
     for line in comparison.compare(session, trial, other or trial, load):
         yield f"{shortened(line.label, label_width):<{label_width}}", "faint"
         yield cell(line.ours) + (cell(line.theirs) if other else ""), "plain"
@@ -91,18 +98,19 @@ def _side_by_side(
 
 def _history(session: Session, trial: Trial) -> Iterator[Piece]:
     if trial.reason:
-        yield f"\nwhy: {trial.reason}\n", "plain"
+        yield f"\nWhy it was tried: {trial.reason}\n", "plain"
     if trial.answers:
-        yield f"\nanswers hold: {trial.answers}\n", "plain"
+        yield f"\nIts answers hold: {trial.answers}\n", "plain"
     swept = points.points_of(session, trial)
-    yield "\nmeans over all of its launches:" if swept else "", "faint"
+    yield "\nThe means over all of its launches:" if swept else "", "faint"
     for point in swept:
         yield f"\n{descriptions.point_text(session, point)}", "plain"
     if trial.origin != "measured":
         yield f"\n\n{trial.params['model']}, imported from {trial.params['files']}", "faint"
         return
     command = ServerCommand(points.server_of(session.targets[trial.target_id]))
-    yield f"\n\n{command.deployed(trial.params).as_text()}\n", "primary"
+    yield "\n\nIts command, against the baseline's:\n", "faint"
+    yield from diff_pieces(comparison.command_diff(command, trial.params))
     for launch in session.launches_of(trial):
         remarks = [
             f"{launch.stage}, {launch.state}",

@@ -11,9 +11,13 @@ from rocmtune.core.session.ranking import Leaderboard
 from rocmtune.core.session.records import Measurement, Trial, describe
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import verdict_text
+from rocmtune.tui.panels.candidates import STAGE_WORDS
 from rocmtune.tui.panels.state import KernelState
-from rocmtune.tui.text import Piece, tone_of
+from rocmtune.tui.text import Tone, labelled, tone_of
 from rocmtune.tui.widgets.panel import TextPanel
+
+_Fact = tuple[str, str, Tone]
+"""A fact has a label, a text and the text's tone."""
 
 
 class DetailsPanel(TextPanel[KernelState]):
@@ -31,88 +35,103 @@ class DetailsPanel(TextPanel[KernelState]):
         )
         changes = session.change_count(leaderboard.target) if leaderboard else 0
         subject = entry and (entry.key, entry.roof), trial and trial.id, changes, session.engine_pid
-        self.set_text_lazily(subject, lambda: _about(session, entry, leaderboard, trial))
+        width = self.size.width - 1
+        self.set_title(f"{self.TITLE} of trial {trial.id}" if trial else self.TITLE)
+        self.set_text_lazily(
+            (subject, width),
+            lambda: [
+                piece
+                for label, text, tone in _about(session, entry, leaderboard, trial)
+                for piece in labelled(label, text, width, tone)
+            ],
+        )
 
 
 def _about(
     session: Session, entry: QueueEntry | None, leaderboard: Leaderboard | None, trial: Trial | None
-) -> Iterator[Piece]:
+) -> Iterator[_Fact]:
     if leaderboard:
         failure = leaderboard.target.failure
         if failure and not (trial and trial.failure and trial.failure in failure):
-            yield f"{failure}\n", "error"
+            yield "Failure", failure, "error"
         if trial:
             yield from _about_trial(session, leaderboard, trial)
         if weights := [
             f"{n} {w:.0%}" for n, w in leaderboard.target.importance.items() if w >= 0.01
         ]:
-            yield f"importance (modelled): {', '.join(weights)}\n", "accent"
+            yield "Importance", f"{', '.join(weights)} (modelled)", "plain"
         if (found := session.discoveries.get(leaderboard.target.id)) and found.note:
-            hint = "; --retune tunes it too" if found.is_tuned else ""
-            yield f"{found.note}{hint}\n", "accent"
+            yield (
+                "Stack",
+                found.note + ("; --retune tunes it too" if found.is_tuned else ""),
+                "accent",
+            )
     if entry:
         yield from _about_entry(entry)
     for note in session.profile.notes if session.profile else ():
-        yield f"{note}\n", "faint"
+        yield "Note", note, "faint"
 
 
-def _about_entry(entry: QueueEntry) -> Iterator[Piece]:
+def _about_entry(entry: QueueEntry) -> Iterator[_Fact]:
     target, row = entry.target, entry.row
     if row and row.reason:
-        yield f"not tunable: {row.reason}\n", "warning"
+        yield "Not tuned", row.reason, "warning"
     if row and row.next_step:
-        yield f"next: {row.next_step}\n", "plain"
-    if target and target.search_ended_by == "roof":
-        yield "at the roof, so it takes no more budget\n", "success"
-    yield f"{attainment_text(entry)}\n", "plain"
+        yield "Next", row.next_step, "plain"
+    is_at_the_roof = target and target.search_ended_by == "roof"
+    remark = ", so it is searched no further" if is_at_the_roof else ""
+    yield "Roofline", attainment_text(entry) + remark, "plain"
     if row and row.assumption:
-        yield f"its cost assumes that {row.assumption}\n", "faint"
+        yield "", f"its cost assumes that {row.assumption}", "faint"
     if row:
-        op = " ".join(filter(None, [row.layer, row.op, row.shape])) or "no op"
-        yield f"profiled: {op}, {row.calls} calls, {time_text(row.time_us)} in all\n", "plain"
-        yield "".join(f"{kernel}\n" for kernel in row.kernels), "faint"
+        op = " ".join(filter(None, [row.layer, row.op, row.shape])) or "an unknown op"
+        yield "In trace", f"{op}, {row.calls} calls, {time_text(row.time_us)} in all", "plain"
+        yield "", "\n".join(row.kernels), "faint"
     if target:
-        yield f"target {target.id}: {target.name}, from {target.source}\n", "faint"
+        yield "Target", f"{target.name}, from {target.source}", "faint"
 
 
-def _about_trial(session: Session, leaderboard: Leaderboard, trial: Trial) -> Iterator[Piece]:
+def _about_trial(session: Session, leaderboard: Leaderboard, trial: Trial) -> Iterator[_Fact]:
+    headline, _, failure_details = (trial.failure or "").partition("\n")
+    if headline:
+        yield "Failure", f"{trial.failure_kind}: {headline}", "error"
+    if verdict := session.verdicts.get(trial.id):
+        text = verdict_text(verdict)
+        if not verdict.disturbance:
+            text += (
+                f": {time_text(verdict.value)} to the baseline's "
+                f"{time_text(verdict.baseline_value)}, timed in turns {verdict.pairs} times"
+            )
+        yield "Verdict", text, tone_of(verdict.outcome)
+    yield "Kernel", f"{trial.provider} {describe(trial.params)}", "plain"
     status = session.trial_status(trial)
     marks = {
-        "baseline": trial.is_baseline,
+        "the baseline": trial.is_baseline,
         "pinned": trial.pinned,
         "paused": trial.paused and status != "paused",
         "by rule": status == "pruned" and not trial.pruned,
         "exported": trial is leaderboard.best and not leaderboard.target.pruned,
     }
-    yield f"trial {trial.id} ", "strong"
-    yield ", ".join([status, *(mark for mark, on in marks.items() if on)]), tone_of(status)
-    headline, _, failure_details = (trial.failure or "").partition("\n")
-    if headline:
-        yield f"\n{trial.failure_kind}: {headline}", "error"
-    if verdict := session.verdicts.get(trial.id):
-        yield f"\n{verdict_text(verdict)}", tone_of(verdict.outcome)
-        if not verdict.disturbance:
-            times = f"{time_text(verdict.value)} against {time_text(verdict.baseline_value)}"
-            yield f", {verdict.pairs} pairs: {times}", tone_of(verdict.outcome)
-    yield f"\n{trial.provider} {describe(trial.params)}\n", "plain"
+    yield "State", ", ".join([status, *(mark for mark, on in marks.items() if on)]), tone_of(status)
     if trial.error is not None:
-        yield (
-            f"largest error {trial.error:.2e}; {trial.executions} runs of its budget used\n",
-            "plain",
-        )
+        yield "Error", f"at most {trial.error:.2e} from the reference's result", "plain"
     with contextlib.suppress(RocmtuneError):  # The screen's next refresh reports it.
         for measurement in store.measurements_in(session, trial.id):
-            yield _about_measurement(measurement), "plain"
+            yield _about_measurement(measurement)
     if failure_details.strip():
-        yield f"{failure_details.strip()}\n", "plain"
+        yield "", failure_details.strip(), "plain"
 
 
-def _about_measurement(measurement: Measurement) -> str:
+def _about_measurement(measurement: Measurement) -> _Fact:
     samples = measurement.samples
-    conditions = ", ".join(f"{name} {value}" for name, value in measurement.conditions.items())
-    conditions += f"; flagged: {measurement.disturbance}" if measurement.disturbance else ""
-    return (
-        f"{measurement.stage}: {time_text(measurement.metrics.get('time_us'))}, {len(samples)} "
-        f"samples from {time_text(min(samples, default=None))} to "
-        f"{time_text(max(samples, default=None))}; {measurement.origin}, {conditions}\n"
-    )
+    text = time_text(measurement.metrics.get("time_us"))
+    if samples:
+        extremes = f"{time_text(min(samples))} to {time_text(max(samples))}"
+        text += f", the median of {len(samples)} samples from {extremes}"
+    if cache := measurement.conditions.get("cache"):
+        text += f", with a {cache} cache"
+    if measurement.origin != "measured":
+        text += f" ({measurement.origin})"
+    if measurement.disturbance:
+        text += f"; disturbed by {measurement.disturbance}"
+    return STAGE_WORDS[measurement.stage].title(), text, "plain"

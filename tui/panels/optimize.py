@@ -1,18 +1,22 @@
 """This module holds the panels of the screen of `optimize`."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 
 from rocmtune.core.io.display import percent_text
 from rocmtune.core.profiles import headroom
+from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.session import points
+from rocmtune.core.session.optimization import BUNDLE_FOLDER, Phase
 from rocmtune.core.tuning.optimize import changes, wording
+from rocmtune.core.tuning.server.comparison import command_diff
 from rocmtune.tui.panels.state import OptimizeState
-from rocmtune.tui.text import Piece, tone_of
+from rocmtune.tui.text import Piece, bar, diff_pieces, interval_picture, tone_of
 from rocmtune.tui.widgets.panel import TextPanel
 from rocmtune.tui.widgets.table import Column
 from rocmtune.tui.widgets.table_panel import TablePanel
 
-_PHASE_WIDTHS = (8, 8, 7, 7, None)
-_ROOM_FOR_REASONS = 110
+_TIMELINE_SHARE, _PICTURE_WIDTH, _LEAST_REACH, _WIDEST_CHANGE = 0.2, 15, 1.1, 44
 
 
 class PhasesPanel(TablePanel[OptimizeState]):
@@ -24,19 +28,39 @@ class PhasesPanel(TablePanel[OptimizeState]):
     def show(self, state: OptimizeState) -> None:
         session = state.session
         phases = {phase.id: phase for phase in session.phases.values()}
+        width = max(1, int(self.size.width * _TIMELINE_SHARE))
+        timeline = _timeline(list(phases.values()), width)
 
         def cells_of(phase_id: int) -> list[Piece]:
             name, status, spent, budget, remark = wording.phase_cells(session, phases[phase_id])
             times: list[Piece] = [(spent, "plain"), (budget, "faint")]
+            times.append((timeline[phase_id], "primary" if phases[phase_id].is_open else "accent"))
             return [(name, "strong"), (status, tone_of(status)), *times, (remark, "plain")]
 
-        pairs = zip(wording.PHASE_HEADER, _PHASE_WIDTHS, strict=True)
-        columns = [Column(title, width, title in ("time", "budget")) for title, width in pairs]
-        self.styles.height = len(phases) + 2
+        columns = [
+            *(Column("phase", 8), Column("state", 8), Column("time", 6, is_number=True)),
+            Column("budget", 6, is_number=True, spare=1),
+            Column("timeline", width, is_picture=True),
+            Column("what it found", least_width=30),
+        ]
+        self.styles.height = self.gutter.height + 1 + len(phases)
         self.set_rows(columns, list(phases), cells_of)
         if state.is_following:
             self.select((session.current_phase or list(phases.values())[-1]).id)
         state.phase_id = self.selected
+
+
+def _timeline(phases: Sequence[Phase], width: int) -> dict[int, str]:
+    """Draws each phase's time after the one before it, and what is left of its budget as dots."""
+    spans_s = [max(each.spent_s, (each.is_open and each.budget_s) or 0) for each in phases]
+    cells_per_s = width / (sum(spans_s) or 1)
+    starts_s = itertools.accumulate(spans_s, initial=0.0)
+    lines = {}
+    for phase, start_s, span_s in zip(phases, starts_s, spans_s, strict=False):
+        start = min(round(start_s * cells_per_s), width - 1)
+        length = max(1, round((start_s + span_s) * cells_per_s) - start)
+        lines[phase.id] = " " * start + bar(phase.spent_s / span_s, length) if span_s else ""
+    return lines
 
 
 class ChangesPanel(TablePanel[OptimizeState]):
@@ -46,23 +70,50 @@ class ChangesPanel(TablePanel[OptimizeState]):
     TITLE = "Changes"
 
     def show(self, state: OptimizeState) -> None:
-        session = state.session
+        session, listed = state.session, changes.in_play(state.session)
+        reach = _LEAST_REACH * max([1.0, *(c.verdict.speedup for c in listed if c.verdict)])
 
         def cells_of(change_id: int) -> list[Piece]:
-            name, status, projected, measured, reason = wording.change_cells(
-                session.changes[change_id]
-            )
-            if self.size.width < _ROOM_FOR_REASONS:
-                measured = measured or reason
-            gains: list[Piece] = [(projected, "faint"), (measured, "plain")]
-            return [(name, "plain"), (status, tone_of(status)), *gains, (reason, "plain")]
+            change = session.changes[change_id]
+            name, status, projected, measured, reason = wording.change_cells(change)
+            picture = ""
+            if verdict := change.verdict:
+                ratios = verdict.speedup_low, verdict.speedup, verdict.speedup_high
+                picture = interval_picture(*ratios, reach, _PICTURE_WIDTH)
+            cells: list[Piece] = [(name, "plain"), (status, tone_of(status)), (projected, "faint")]
+            if verdict:
+                cells += [(measured, "plain"), (picture, tone_of(status))]
+            return [*cells, (reason, "plain")]
 
-        widths: tuple[int | None, ...] = (44, 8, 9, 23, None)
-        if self.size.width < _ROOM_FOR_REASONS:
-            widths = (max(12, self.size.width - 46), 8, 9, 23)
-        columns = [Column(*pair) for pair in zip(wording.CHANGE_HEADER, widths, strict=False)]
-        self.set_rows(columns, [change.id for change in changes.in_play(session)], cells_of)
+        widest = min(_WIDEST_CHANGE, max(12, self.size.width // 4))
+        columns = [
+            Column("change", min(widest, max([6, *(len(each.name) for each in listed)]))),
+            Column("state", 8),
+            Column("projected", 9, is_number=True, spare=2),
+            Column("measured gain", 23),
+            Column("slower │ faster", _PICTURE_WIDTH, is_picture=True),
+            Column("why", spare=1),
+        ]
+        self.set_rows(columns, [change.id for change in listed], cells_of)
         state.change_id = self.selected
+
+
+class CommandPanel(TextPanel[OptimizeState]):
+    """This panel shows what the changes that have not been dropped do to the launch command."""
+
+    ID = "command-diff"
+    TITLE = "Launch command"
+    FOLLOWS_THE_CURSOR = False
+
+    def show(self, state: OptimizeState) -> None:
+        session = state.session
+        assert session.server_target is not None
+        run = points.server_of(session.server_target)
+        standing = [each for each in changes.in_play(session) if each.state != "dropped"]
+        is_final = all(each.state == "kept" for each in standing)
+        self.set_title(self.TITLE if is_final else f"{self.TITLE}, not yet verified")
+        params = changes.params_of(standing, BUNDLE_FOLDER)
+        self.set_text_lazily(params, lambda: diff_pieces(command_diff(ServerCommand(run), params)))
 
 
 class PhaseDetailsPanel(TextPanel[OptimizeState]):

@@ -1,14 +1,14 @@
 """This module plots two metrics with their Pareto front, for kernels, servers and plans."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from rocmtune.core.session.scatter import Dot, Scatter
 from rocmtune.tui.panels.state import KernelState
-from rocmtune.tui.text import Piece
+from rocmtune.tui.text import Piece, Tone, style_of
 from rocmtune.tui.widgets.panel import State
 from rocmtune.tui.widgets.plot_panel import PlotPanel
+from rocmtune.tui.widgets.ticks import round_ticks, short_text
 
 if TYPE_CHECKING:
     from rocmtune.tui.widgets.canvas import Canvas
@@ -16,23 +16,27 @@ if TYPE_CHECKING:
 _PADDING = 0.08
 _LEAST_SPAN = 0.1
 _FARTHEST_LIMIT_IN_SPANS = 2
-_LEGEND = {"B": "baseline", "*": "pin", "o": "front", "·": "behind", "x": "too slow", "i": "import"}
-_LEGEND |= {"~": "modelled", "M": "measured"}
-_MARKS = {meaning: mark for mark, meaning in _LEGEND.items()}
-
-
-def _round_ticks(low: float, high: float) -> list[float]:
-    rough = (high - low) / 4
-    decade = 10 ** math.floor(math.log10(rough))
-    step = next(decade * n for n in (1, 2, 5, 10) if decade * n >= rough)
-    return [step * n for n in range(math.ceil(max(low, 0) / step), math.floor(high / step) + 1)]
-
-
-def _short(value: float) -> str:
-    for size, prefix in ((1e9, "G"), (1e6, "M"), (1e4, "k")):
-        if abs(value) >= size:
-            return f"{value / (1e3 if prefix == 'k' else size):.4g}{prefix}"
-    return f"{value:.4g}" if abs(value) >= 0.001 or not value else f"{value:.0e}"
+_LEGEND: dict[str, tuple[str, str, Tone]] = {
+    "baseline": ("B", "baseline", "primary"),
+    "pin": ("*", "pinned", "accent"),
+    "front": ("o", "best trade-off", "success"),
+    "behind": ("·", "beaten", "plain"),
+    "too slow": ("x", "past a limit", "error"),
+    "import": ("i", "imported", "faint"),
+    "modelled": ("~", "modelled", "warning"),
+    "measured": ("M", "measured", "success"),
+}
+"""Each kind of dot has a mark, its meaning and a tone."""
+_DRAWING_ORDER = (
+    "modelled",
+    "measured",
+    "behind",
+    "import",
+    "too slow",
+    "front",
+    "baseline",
+    "pin",
+)
 
 
 class ParetoPanel(PlotPanel[State]):
@@ -43,7 +47,7 @@ class ParetoPanel(PlotPanel[State]):
     TITLE = "Pareto"
 
     def __init__(self) -> None:
-        super().__init__(ticks_in=_round_ticks, label_of=_short)
+        super().__init__(ticks_in=round_ticks, label_of=short_text)
         self.when_picked: Callable[[Dot], None] = lambda _: None
         """This is called with the dot that the operator has stepped to."""
         self._scatter: Scatter | None = None
@@ -118,23 +122,20 @@ class ParetoPanel(PlotPanel[State]):
             self.colour("warning") if is_modelled else self.colour("success"),
         )
 
-        colours: Mapping[str, object] = {
-            "~": f"bold {self.colour('warning')}",
-            "M": f"bold {self.colour('success')}",
-            "·": self.colour("foreground"),
-            "i": self.colour("grey"),
-            "x": self.colour("error"),
-            "o": f"bold {self.colour('success')}",
-            "B": f"bold {self.colour('primary')}",
-            "*": f"bold {self.colour('accent')}",
+        for kind in _DRAWING_ORDER:
+            mark, _, tone = _LEGEND[kind]
+            style = str(style_of(tone, self.app.current_theme))
+            plot.mark([(dot.x, dot.y) for dot in dots if dot.kind == kind], mark, style)
+        plot.titles = scatter.labels[scatter.axes[0]], scatter.labels[scatter.axes[1]]
+        named = {
+            _short_name(dot): dot for dot in scatter.dots if dot.is_baseline or dot.is_on_front
         }
-        for mark, colour in colours.items():
-            if alike := [dot for dot in dots if _mark(dot) == mark]:
-                plot.scatter([dot.x for dot in alike], [dot.y for dot in alike], mark, str(colour))
         if chosen:
-            plot.scatter(
-                [chosen.x], [chosen.y], _mark(chosen), f"bold reverse {self.colour('accent')}"
-            )
+            accent = self.colour("accent")
+            plot.mark([(chosen.x, chosen.y)], _LEGEND[chosen.kind][0], f"bold reverse {accent}")
+            plot.names.append((chosen.x, chosen.y, _short_name(chosen), accent))
+            named.pop(_short_name(chosen), None)
+        plot.names += [(dot.x, dot.y, name, self.colour("grey")) for name, dot in named.items()]
 
 
 class KernelParetoPanel(ParetoPanel[KernelState]):
@@ -147,8 +148,8 @@ class KernelParetoPanel(ParetoPanel[KernelState]):
             self.set_scatter(scatter, state.trial_id)
 
 
-def _mark(dot: Dot) -> str:
-    return _MARKS[dot.kind]
+def _short_name(dot: Dot) -> str:
+    return "baseline" if dot.is_baseline else dot.name.partition(",")[0].rstrip(":")
 
 
 def _extent(values: Sequence[float], limit: float | None) -> tuple[float, float]:
@@ -165,9 +166,9 @@ def _extent(values: Sequence[float], limit: float | None) -> tuple[float, float]
 def _caption(scatter: Scatter | None, chosen: Dot | None) -> list[Piece]:
     if scatter is None or not (scatter.dots or scatter.backdrop):
         return [("no results on these axes yet", "faint")]
-    marks = {_mark(dot) for dot in (*scatter.backdrop, *scatter.dots)}
-    legend = " ".join(f"{mark} {meaning}" for mark, meaning in _LEGEND.items() if mark in marks)
-    pieces: list[Piece] = [("\n", "plain"), (f"{legend}; a, v: axes", "faint")]
+    kinds = {dot.kind for dot in (*scatter.backdrop, *scatter.dots)}
+    legend = [(f"{m} {text}  ", tone) for kind, (m, text, tone) in _LEGEND.items() if kind in kinds]
+    pieces: list[Piece] = [("\n", "plain"), *legend, ("a, v: axes", "faint")]
     if chosen is None:
         return pieces
     across, up = (scatter.labels[axis] for axis in scatter.axes)
@@ -176,7 +177,7 @@ def _caption(scatter: Scatter | None, chosen: Dot | None) -> list[Piece]:
     return [
         (chosen.name, "accent"),
         (
-            f" {tilde}{_short(chosen.y)} {up}, {_short(chosen.x)} {across}",
+            f" {tilde}{short_text(chosen.y)} {up}, {short_text(chosen.x)} {across}",
             "plain",
         ),
         (remark, "error"),

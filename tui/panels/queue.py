@@ -7,15 +7,12 @@ from rocmtune.core.profiles.headroom import QueueEntry
 from rocmtune.core.session.ranking import Leaderboard, LeaderboardCache
 from rocmtune.core.session.records import Target
 from rocmtune.core.session.state import Session
-from rocmtune.core.session.summary import verdict_text
 from rocmtune.tui.panels.state import KernelState
 from rocmtune.tui.text import Piece, bar, tone_of
 from rocmtune.tui.widgets.table import Column
 from rocmtune.tui.widgets.table_panel import TablePanel
 
-_ROOM_FOR_LONG_NAMES = 95
-_ROOM_FOR_A_BAR = 115
-_ROOM_FOR_AN_INTERVAL = 30
+_NAME_WIDTH, _LAYER_WIDTH, _BAR_WIDTH, _RESULT_WIDTH = 21, 14, 6, 18
 
 
 class QueuePanel(TablePanel[KernelState]):
@@ -31,7 +28,8 @@ class QueuePanel(TablePanel[KernelState]):
         super().__init__()
         self._entries: Mapping[int, QueueEntry] = {}
         self._keys: list[int] = []
-        self._longest_name = 0
+        self._longest_name = self._longest_layer = 0
+        self._largest_share = 0.0
 
     def show(self, state: KernelState) -> None:
         overview = state.view.overview
@@ -50,81 +48,91 @@ class QueuePanel(TablePanel[KernelState]):
     def _list_entries(
         self, session: Session, standings: LeaderboardCache, entries: Mapping[int, QueueEntry]
     ) -> None:
-        width, limit = self.size.width, session.settings.trial_limit
-        bar_width = 8 if limit and width >= _ROOM_FOR_A_BAR else 0
+        limit = session.settings.trial_limit
         if entries is not self._entries:
             self._entries, self._keys = entries, list(entries)
             self._longest_name = max((len(entry.name) for entry in entries.values()), default=0)
+            self._longest_layer = max(map(len, map(_layer, entries.values())), default=0)
+            self._largest_share = max((each.share or 0 for each in entries.values()), default=0)
             self.values_of = lambda key: target.spec if (target := entries[key].target) else {}
-        longest_name = self._longest_name
-        columns = [
-            Column("id", 1 + len(str(len(session.targets))), is_number=True),
-            Column(
-                "target", min(max(longest_name, 6), 32 if width >= _ROOM_FOR_LONG_NAMES else 21)
-            ),
-            Column("state", 10),
-            Column("share", 5, is_number=True),
-            Column("roof", 4, is_number=True),
-            Column("trials", max(6, 2 * len(str(limit)) + 1) + bar_width, is_number=True),
-            Column("time", 8, is_number=True),
-        ]
-        room = width - sum((column.width or 0) + 1 for column in columns) - 2
+        name_width = min(max(self._longest_name, 6), max(_NAME_WIDTH, self.size.width // 4))
+        listed = {
+            "id": Column("id", 1 + len(str(len(session.targets))), is_number=True),
+            "target": Column("target", name_width),
+            "layer": Column("layer", min(max(self._longest_layer, 5), _LAYER_WIDTH), spare=3),
+            "share": Column("share", 5, is_number=True),
+            "share bar": Column("", _BAR_WIDTH, spare=2, is_picture=True),
+            "headroom": Column("headroom", 8, is_number=True),
+            "headroom bar": Column("", _BAR_WIDTH, spare=4, is_picture=True),
+            "in trace": Column("in trace", 8, is_number=True, spare=5),
+            "measured": Column("measured", 8, is_number=True, spare=1),
+            "result": Column("result", least_width=_RESULT_WIDTH),
+        }
+        if not self._longest_layer:
+            del listed["layer"]
+        if not session.profile:
+            del listed["in trace"]
 
         def cells_of(key: int) -> list[Piece]:
             entry = entries[key]
-            target = entry.target
-            headroom: list[Piece] = [
-                (percent_text(entry.share, 1).replace("100.0", "100"), "plain"),
-                (percent_text(entry.attainment), "faint" if entry.attainment is None else "plain"),
-            ]
-            leaderboard = standings.of(target) if target else None
-            best_us = leaderboard.value_of(leaderboard.best) if leaderboard else None
-            time: Piece = time_text(best_us or entry.time_us), "plain"
-            if target is None or leaderboard is None:
-                blank: Piece = "", "plain"
-                return [
-                    blank,
-                    (entry.name, "plain"),
-                    ("untunable", "faint"),
-                    *headroom,
-                    blank,
-                    time,
-                    (entry.advice, "faint"),
-                ]
-            progress = str(leaderboard.trials_used)
-            if limit:
-                count = f"{progress:>{len(str(limit))}}/{limit}"
-                progress = f"{bar(leaderboard.trials_used / limit, bar_width)} {count}".strip()
-            return [
-                (f"*{target.id}", "accent") if target.pinned else (str(target.id), "faint"),
-                (target.name, "faint" if target.pruned else "plain"),
-                _state(session, leaderboard),
-                *headroom,
-                (progress, "plain"),
-                time,
-                _verdict(leaderboard, with_interval=room >= _ROOM_FOR_AN_INTERVAL),
-            ]
+            target, row = entry.target, entry.row
+            board = standings.of(target) if target else None
+            best_us = board.value_of(board.best) if board else None
+            headroom = None if entry.attainment is None else 1 - entry.attainment
+            share = entry.share and entry.share / self._largest_share
+            cells: dict[str, Piece] = {
+                "id": _id(target),
+                "target": (entry.name, "plain" if target and not target.pruned else "faint"),
+                "layer": (_layer(entry), "faint"),
+                "share": (percent_text(entry.share, 1).replace("100.0", "100"), "plain"),
+                "share bar": ("" if share is None else bar(share, _BAR_WIDTH), "primary"),
+                "headroom": (percent_text(headroom), "faint" if headroom is None else "plain"),
+                "headroom bar": ("" if headroom is None else bar(headroom, _BAR_WIDTH), "accent"),
+                "in trace": (time_text(row.time_us / max(row.calls, 1)) if row else "", "faint"),
+                "measured": (time_text(best_us) if best_us else "", "plain"),
+                "result": _result(session, board, limit)
+                if board
+                else (f"not tunable: {entry.advice}", "faint"),
+            }
+            return [cells[name] for name in listed]
 
-        self.set_rows([*columns, Column("verdict")], self._keys, cells_of)
+        self.set_rows(list(listed.values()), self._keys, cells_of)
 
 
-def _state(session: Session, leaderboard: Leaderboard) -> Piece:
+def _id(target: Target | None) -> Piece:
+    if target is None:
+        return "", "plain"
+    return (f"*{target.id}", "accent") if target.pinned else (str(target.id), "faint")
+
+
+def _layer(entry: QueueEntry) -> str:
+    return ((entry.row and entry.row.layer) or "").rpartition(".")[2]
+
+
+def _result(session: Session, leaderboard: Leaderboard, limit: int | None) -> Piece:
+    """Returns how far a target has come, and once it has ended, what came of it."""
     target, status = leaderboard.target, session.target_status(leaderboard.target)
-    if status == "done" and target.paused:
-        status = "paused"
-    elif status == "done" and target.search_ended_by == "roof":
-        return "at roof", "success"
-    elif status == "skipped" and target.search_ended_by == "stack":
-        return "in table" if session.discoveries[target.id].is_tuned else "no table", "faint"
-    return status, tone_of(status)
-
-
-def _verdict(leaderboard: Leaderboard, *, with_interval: bool) -> Piece:
-    if leaderboard.target.failure:
-        return first_line(leaderboard.target.failure), "error"
-    if verdict := leaderboard.verdict:
-        short = f"{verdict.outcome} {verdict.speedup:.2f}x"
-        if verdict.disturbance:
-            return "inconclusive, disturbed" if with_interval else "disturbed", "warning"
-        return verdict_text(verdict) if with_interval else short, tone_of(verdict.outcome)
-    return leaderboard.outcome or "", "faint"
+    if target.failure and status != "pruned":
+        return f"{status}: {first_line(target.failure)}", tone_of(status)
+    if status == "skipped" and target.search_ended_by == "stack":
+        is_tuned = session.discoveries[target.id].is_tuned
+        return "tuned already" if is_tuned else "no table can hold it", "faint"
+    if status == "searching":
+        used = leaderboard.trials_used
+        progress = f"{bar(used / limit, _BAR_WIDTH)} {used}/{limit}" if limit else str(used)
+        return f"{progress} tried", "primary"
+    if status != "done" or target.paused:
+        status = "paused" if status == "done" else status
+        return status, tone_of(status)
+    verdict = leaderboard.verdict
+    if verdict is None:
+        return leaderboard.outcome or status, "plain"
+    if verdict.disturbance:
+        return "inconclusive, disturbed", "warning"
+    if verdict.outcome == "faster":
+        return f"{verdict.speedup:.2f}x faster", "success"
+    if verdict.outcome == "inconclusive":
+        return "inconclusive", "warning"
+    if leaderboard.replacement:
+        return f"pinned, at {verdict.speedup:.2f}x", "accent"
+    return "baseline kept", "plain"

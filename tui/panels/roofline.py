@@ -11,23 +11,14 @@ from rocmtune.core.profiles.headroom import QueueEntry, attainment_text
 from rocmtune.core.session.records import Roof
 from rocmtune.tui.panels.state import KernelState
 from rocmtune.tui.text import Piece
+from rocmtune.tui.widgets import ticks
 from rocmtune.tui.widgets.plot_panel import PlotPanel
 
 if TYPE_CHECKING:
     from rocmtune.tui.widgets.canvas import Canvas
 
 _TERA = 1e12
-
-
-def _decades(low: float, high: float) -> list[float]:
-    """Returns the ticks of an axis. The plot has no log scale, so it is given logarithms."""
-    if high - low < 2:
-        return [low + (high - low) * eighths / 8 for eighths in (1, 4, 7)]
-    return [float(decade) for decade in range(math.ceil(low), math.floor(high) + 1)]
-
-
-def _power_text(exponent: float) -> str:
-    return f"{float(format(10**exponent, '.3g')):g}"
+_MOST_NAMES = 12
 
 
 @dataclass(frozen=True)
@@ -35,6 +26,7 @@ class _Point:
     """A point holds the logarithms of a kernel's FLOPs per byte and of its TFLOP/s."""
 
     key: int
+    name: str
     x: float
     y: float
     tuned_y: float | None
@@ -49,17 +41,22 @@ class _Point:
             return math.log10(cost.flops / time_us * 1e6 / _TERA)
 
         tuned_y = height(entry.tuned_time_us) if entry.tuned_time_us else None
-        return cls(entry.key, math.log10(cost.flops / cost.bytes), height(entry.time_us), tuned_y)
+        name = ((entry.row and entry.row.layer) or "").rpartition(".")[2] or entry.name.partition(
+            " "
+        )[0]
+        return cls(
+            entry.key, name, math.log10(cost.flops / cost.bytes), height(entry.time_us), tuned_y
+        )
 
 
 class RooflinePanel(PlotPanel[KernelState]):
     """This panel plots each row of the queue whose cost is known, on log-log axes."""
 
     ID = "roofline"
-    TITLE = "Roofline: TFLOP/s against FLOPs per byte"
+    TITLE = "Roofline"
 
     def __init__(self) -> None:
-        super().__init__(ticks_in=_decades, label_of=_power_text)
+        super().__init__(ticks_in=ticks.log_ticks, label_of=ticks.power_text)
         self.when_picked: Callable[[int], None] = lambda _: None
         """This is called with the key of the entry that the operator has stepped to."""
         self._points: list[_Point] = []
@@ -131,15 +128,16 @@ class RooflinePanel(PlotPanel[KernelState]):
             ("^", "success", [(p.x, p.tuned_y or 0) for p in tuned]),
         ):
             # Shapes that are alike fall on one cell.
-            if cells := {(round(x, 2), round(y, 2)) for x, y in dots}:
-                plot.scatter(
-                    [x for x, _ in cells], [y for _, y in cells], marker, self.colour(colour)
-                )
+            plot.mark({(round(x, 2), round(y, 2)) for x, y in dots}, marker, self.colour(colour))
+        plot.titles = "FLOPs per byte", "TFLOP/s"
         if chosen:
             lit = f"bold reverse {self.colour('accent')}"
-            plot.scatter([chosen.x], [chosen.y], "o" if chosen.key > 0 else "x", lit)
+            plot.mark([(chosen.x, chosen.y)], "o" if chosen.key > 0 else "x", lit)
             if chosen.tuned_y is not None:
-                plot.scatter([chosen.x], [chosen.tuned_y], "^", lit)
+                plot.mark([(chosen.x, chosen.tuned_y)], "^", lit)
+            plot.names.append((chosen.x, chosen.y, chosen.name, self.colour("accent")))
+        others = [point for point in self._points[:_MOST_NAMES] if point is not chosen]
+        plot.names += [(p.x, p.y, p.name, self.colour("grey")) for p in others]
 
 
 def _precision_to_draw(roof: Roof | None, selected: QueueEntry | None) -> str:
@@ -171,6 +169,9 @@ def _caption(entry: QueueEntry | None, precision: str) -> list[Piece]:
     )
     return [
         *pieces,
-        (f"{roof_text(roof, precision)}\n", "primary"),
-        (f"vendor {', '.join(peaks)}  o today  ^ tuned  x untunable  +/- zoom", "faint"),
+        (roof_text(roof, precision), "primary"),
+        (f"; vendor's peak {', '.join(peaks)}\n", "faint"),
+        ("o today  ", "plain"),
+        ("^ tuned  ", "success"),
+        ("x not tunable  +/- zoom", "faint"),
     ]

@@ -4,16 +4,17 @@ from rocmtune.core.io.display import number_text
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points
 from rocmtune.core.session.ranking import Leaderboard
+from rocmtune.core.session.records import Trial
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.server import descriptions
 from rocmtune.core.tuning.server.comparison import point_at
 from rocmtune.tui.panels.pareto import ParetoPanel
 from rocmtune.tui.panels.state import ServerState
-from rocmtune.tui.text import Piece, tone_of
+from rocmtune.tui.text import Piece, interval_picture, tone_of
 from rocmtune.tui.widgets.table import Column
 from rocmtune.tui.widgets.table_panel import TablePanel
 
-_ROOM_FOR_LATENCIES = 100
+_PICTURE_WIDTH, _LEAST_REACH, _SETTINGS_WIDTH = 15, 1.25, 24
 
 
 class ServerTrialsPanel(TablePanel[ServerState]):
@@ -40,17 +41,20 @@ class ServerTrialsPanel(TablePanel[ServerState]):
 
     def _list_trials(self, session: Session, leaderboard: Leaderboard) -> None:
         run = points.server_of(leaderboard.target)
-        shown = list(reversed(points.axes_of(run)))
-        if self.size.width >= _ROOM_FOR_LATENCIES:
-            shown += descriptions.latency_metrics(run)
-        labels = [descriptions.label_of(session, metric) for metric in shown]
+        other, objective = points.axes_of(run)
+        shown = [objective, other, *descriptions.latency_metrics(run)]
+        labels = {each: descriptions.label_of(session, each).replace(" mean", "") for each in shown}
         columns = [
             Column("id", 1 + len(str(len(session.trials))), is_number=True),
             Column("state", 9),
             Column("load", 4, is_number=True),
-            *(Column(label, len(label), is_number=True) for label in labels),
+            *(
+                Column(label, len(label), is_number=True, spare=int(metric == other))
+                for metric, label in labels.items()
+            ),
             Column("gain", 6, is_number=True),
-            Column("settings"),
+            Column("slower │ faster", _PICTURE_WIDTH, spare=2, is_picture=True),
+            Column("settings", least_width=_SETTINGS_WIDTH),
         ]
 
         def cells_of(trial_id: int) -> list[Piece]:
@@ -60,6 +64,7 @@ class ServerTrialsPanel(TablePanel[ServerState]):
                 descriptions.stage_of(session, trial),
             )
             verdict = session.verdicts.get(trial_id)
+            tone = tone_of(verdict.outcome if verdict else "unconfirmed")
             settings = descriptions.settings_text(session, trial)
             cells: list[Piece] = [
                 (f"*{trial.id}", "accent") if trial.pinned else (str(trial.id), "plain"),
@@ -72,10 +77,8 @@ class ServerTrialsPanel(TablePanel[ServerState]):
                     )
                     for metric in shown
                 ),
-                (
-                    descriptions.gain_text(session, trial),
-                    tone_of(verdict.outcome if verdict else "unconfirmed"),
-                ),
+                (descriptions.gain_text(session, trial), tone),
+                (_picture(session, leaderboard, trial), tone),
                 (
                     settings,
                     "primary"
@@ -95,6 +98,19 @@ class ServerTrialsPanel(TablePanel[ServerState]):
                 (params := session.trials[key].params) | command.by_role(params)
             )
         self.set_rows(columns, self._trial_ids, cells_of)
+
+
+def _picture(session: Session, leaderboard: Leaderboard, trial: Trial) -> str:
+    """Draws a trial's gain, with its interval if it has a verdict."""
+    gain, verdict = descriptions.gain_of(session, trial), session.verdicts.get(trial.id)
+    if gain is None:
+        return ""
+    low = high = gain[0]
+    if verdict and verdict.speedup == gain[0]:
+        low, high = verdict.speedup_low, verdict.speedup_high
+    lead = descriptions.gain_of(session, leaderboard.ranked[0]) if leaderboard.ranked else None
+    reach = _LEAST_REACH * max(1.0, lead[0] if lead else 1.0)
+    return interval_picture(low, gain[0], high, reach, _PICTURE_WIDTH)
 
 
 class ServerParetoPanel(ParetoPanel[ServerState]):

@@ -16,6 +16,7 @@ from textual.widgets import Footer, Static
 
 from rocmtune.core.io.display import printable
 from rocmtune.tui import keys
+from rocmtune.tui.headline import TALL_ROWS
 from rocmtune.tui.panels.pareto import ParetoPanel
 from rocmtune.tui.preferences import Preferences
 from rocmtune.tui.text import Piece, styled
@@ -28,7 +29,8 @@ if TYPE_CHECKING:
     from rocmtune.core.tuning.output_format import Written
 
 _CHARACTERS_READ_PER_S = 12
-_LAYOUTS_BY_WIDTH = [(0, "-narrow"), (160, "-wide")]
+_LAYOUTS_BY_WIDTH = [(0, "-narrow"), (120, "-medium"), (160, "-wide")]
+_LAYOUTS_BY_HEIGHT = [(0, "-short"), (TALL_ROWS, "-tall")]
 
 
 _Kind = TypeVar("_Kind", bound=Panel[Any])
@@ -80,6 +82,7 @@ class PanelScreen(Screen[None], Generic[State]):
     ALLOW_IN_MAXIMIZED_VIEW = "#headline, Footer"
     ESCAPE_TO_MINIMIZE = False
     HORIZONTAL_BREAKPOINTS = _LAYOUTS_BY_WIDTH
+    VERTICAL_BREAKPOINTS = _LAYOUTS_BY_HEIGHT
 
     PANELS: ClassVar[Sequence[LayoutPart]] = ()
     KEYS: ClassVar[list[BindingType]] = []
@@ -194,9 +197,13 @@ class PanelScreen(Screen[None], Generic[State]):
         numbers = {panel_id: panel.number for panel_id, panel in self.panels.items()}
         self.app.push_screen(help_dialog(rows, self.LEGEND.format_map(numbers)))
 
+    def has_room_for(self, panel: Panel[Any]) -> bool:
+        """Returns whether the panel has a place beside the others at this size of screen."""
+        return panel.ID not in self._wide_only or self.has_class("-wide")
+
     def action_focus_panel(self, panel_id: str) -> None:
         panel = self.panels[panel_id]
-        if self.maximized or (panel_id in self._wide_only and self.has_class("-narrow")):
+        if self.maximized or not self.has_room_for(panel):
             self.maximize(panel, container=False)
         self.call_after_refresh(panel.focus)
         self.set_focus(panel)

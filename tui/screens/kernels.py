@@ -1,5 +1,7 @@
 """This module holds the screen of a session that tunes kernels."""
 
+from typing import Any
+
 from rocmtune.core.session.records import Target, Trial
 from rocmtune.core.session.scatter import Dot
 from rocmtune.core.session.state import Session
@@ -16,6 +18,7 @@ from rocmtune.tui.panels.telemetry import TelemetryPanel
 from rocmtune.tui.screens.base import Group, WideOnly
 from rocmtune.tui.screens.live import LiveScreen
 from rocmtune.tui.widgets import forms
+from rocmtune.tui.widgets.panel import Panel
 
 
 class KernelsScreen(LiveScreen[KernelState]):
@@ -38,8 +41,9 @@ class KernelsScreen(LiveScreen[KernelState]):
     LEGEND = (
         "h, x and b act on the target in panels {queue} and {roofline}, elsewhere on the trial.\n"
         "* marks a pin, ! a failure, and ~ a gain that is not confirmed.\n"
-        "A verdict compares a target's best rival with the baseline. Unless\n"
-        "it is faster, or something is pinned, the baseline is exported."
+        "The baseline is what runs today. It is kept unless a candidate is\n"
+        "confirmed faster, or is pinned. Headroom is the distance to the roof.\n"
+        "In the picture of a gain, the upright line is the baseline."
     )
 
     def __init__(self, session: Session) -> None:
@@ -84,6 +88,9 @@ class KernelsScreen(LiveScreen[KernelState]):
     @property
     def takes_more_targets(self) -> bool:
         return self.part_of is None and not self.session.settings.collect
+
+    def has_room_for(self, panel: Panel[Any]) -> bool:
+        return super().has_room_for(panel) or self.has_class("-medium", "-tall")
 
     def action_focus_panel(self, panel_id: str) -> None:
         # The two plots share a place.

@@ -10,14 +10,15 @@ from rocmtune.core.client.commands import Batch, Control, Retry, Undo
 from rocmtune.core.client.delivery import is_read_only
 from rocmtune.core.engine import steering
 from rocmtune.core.errors import RocmtuneError
-from rocmtune.core.io.display import first_line, printable
+from rocmtune.core.io.display import printable
 from rocmtune.core.session import store
 from rocmtune.core.session.records import Target, Trial, Verb
 from rocmtune.core.session.state import Session
+from rocmtune.tui.headline import headline_lines
 from rocmtune.tui.panels.state import SessionState
 from rocmtune.tui.screens.base import PanelScreen, Play
 from rocmtune.tui.screens.comparison import comparison_form
-from rocmtune.tui.text import Piece, tone_of
+from rocmtune.tui.text import Piece, badge, tone_of
 from rocmtune.tui.widgets import forms
 from rocmtune.tui.widgets.dialogs import Dialog, LeaveDialog, TextDialog
 from rocmtune.tui.widgets.table_panel import TablePanel
@@ -70,21 +71,14 @@ class LiveScreen(PanelScreen[_State]):
         self.set_timer(self._refresh_s, self._tick)
 
     def headline(self) -> list[list[Piece]]:
-        session, texts = self.session, self.state.view.headline()
-        first: list[Piece] = [(f" {session.state.upper()} ", tone_of(session.state))]
-        if session.played_at:
-            first.insert(0, (" A RECORDING:", "warning"))
+        state = self.session.state
+        # Green is kept for a gain.
+        badges = [badge(state.upper(), "plain" if state == "finished" else tone_of(state))]
+        if self.session.played_at:
+            badges.insert(0, badge("A RECORDING", "warning"))
         elif is_read_only():
-            first.append((" READ-ONLY ", "warning"))
-        first.append((f" {texts.progress}  ", "plain"))
-        first += [(texts.hardware, "strong"), (f"  {texts.subject}", "faint")]
-        second: list[Piece] = [(" ", "plain"), *_notice(session)]
-        second.append((texts.outcome, tone_of(texts.verdict)))
-        if texts.aside:
-            second.append((f"  {texts.aside}", "faint"))
-        if texts.last_line is None:
-            return [first, second]
-        return [first, second, [(f" {texts.last_line}", texts.last_line_tone)]]
+            badges.append(badge("READ-ONLY", "warning"))
+        return headline_lines(self.state.view, badges, self.app.size)
 
     @property
     def trial(self) -> Trial | None:
@@ -229,19 +223,3 @@ class LiveScreen(PanelScreen[_State]):
             return
         if keep_tuning or await self._carry_out(lambda: steering.stop(self.session.folder)):
             self.app.exit(self.session.folder)
-
-
-def _notice(session: Session) -> list[Piece]:
-    run = session.run
-    if problem := run.failure or run.refusal:
-        return [(f"{first_line(problem)}  ", "error")]
-    if session.played_at:
-        return []
-    if session.state == "paused":
-        return [("p resumes.  ", "warning")]
-    if session.state == "stopped":
-        if run.ending == "held":
-            return [(f"h resumes {session.paused_work()}.  ", "warning")]
-        hint = "p carries on." if run.ending else "The engine is gone; p restarts it."
-        return [(f"{hint}  ", "warning")]
-    return []

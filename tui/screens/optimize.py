@@ -11,10 +11,10 @@ from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.optimize.view import OptimizeView
 from rocmtune.tui import keys
 from rocmtune.tui.panels.events import EventsPanel
-from rocmtune.tui.panels.optimize import ChangesPanel, PhaseDetailsPanel, PhasesPanel
+from rocmtune.tui.panels.optimize import ChangesPanel, CommandPanel, PhaseDetailsPanel, PhasesPanel
 from rocmtune.tui.panels.state import OptimizeState
 from rocmtune.tui.panels.telemetry import TelemetryPanel
-from rocmtune.tui.screens.base import Group
+from rocmtune.tui.screens.base import Group, WideOnly
 from rocmtune.tui.screens.kernels import KernelsScreen
 from rocmtune.tui.screens.live import LiveScreen
 from rocmtune.tui.screens.server import ServerScreen
@@ -28,7 +28,7 @@ class OptimizeScreen(LiveScreen[OptimizeState]):
         TelemetryPanel,
         PhasesPanel,
         ChangesPanel,
-        Group("remarks", [PhaseDetailsPanel, EventsPanel]),
+        Group("remarks", [PhaseDetailsPanel, EventsPanel, WideOnly(CommandPanel)]),
     )
     KEYS = keys.OPTIMIZE
     AUTO_FOCUS = "#phases"

@@ -7,6 +7,7 @@ from rocmtune.core.tuning.server.view import ServerView
 from rocmtune.tui import keys
 from rocmtune.tui.panels.comparison import TrialComparisonPanel
 from rocmtune.tui.panels.events import EventsPanel
+from rocmtune.tui.panels.history import HistoryPanel
 from rocmtune.tui.panels.server import ServerParetoPanel, ServerTrialsPanel
 from rocmtune.tui.panels.server_log import ServerLogPanel
 from rocmtune.tui.panels.state import ServerState
@@ -29,6 +30,7 @@ class ServerScreen(LiveScreen[ServerState]):
                 TrialComparisonPanel,
                 WideOnly(EventsPanel),
                 WideOnly(ServerLogPanel),
+                WideOnly(HistoryPanel),
             ],
         ),
     )

@@ -43,7 +43,7 @@ def export_form(session: Session, trial: Trial | None) -> FormDialog[Written]:
     if "stack" in choices:
         hint = "stack writes a folder with all that your stack loads; best, a row per target.\n"
     if BUNDLE in choices:
-        hint = "bundle writes a folder with the verified script, its tables and the way back.\n"
+        hint = "bundle writes a folder with the verified script, its tables and your old command.\n"
     elif has_scripts:
         hint = "script starts the proven winner or the pin, or else the baseline.\n"
     hint += "A name that ends in .csv writes a table; in .html or .md, a report.\n"

@@ -11,6 +11,7 @@ from textual.widgets import Static
 from rocmtune.tui import keys
 from rocmtune.tui.text import Piece, colour_of, styled
 from rocmtune.tui.widgets.panel import Panel, State
+from rocmtune.tui.widgets.ticks import TicksIn
 
 if TYPE_CHECKING:
     from rocmtune.tui.widgets.canvas import Canvas
@@ -36,12 +37,13 @@ class PlotPanel(Vertical, Panel[State], can_focus=True, can_focus_children=False
         color: $foreground 60%;
         text-style: none;
     }
+    PlotPanel PlotWidget > .plot--label { color: $foreground; text-style: bold; }
     """
 
     def __init__(
         self,
         *,
-        ticks_in: Callable[[float, float], list[float]],
+        ticks_in: TicksIn,
         label_of: Callable[[float], str],
     ) -> None:
         super().__init__()

@@ -4,7 +4,8 @@ It replaces Textual's DataTable, which takes over 100 ms to update one cell of 5
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar
 
 from rich.cells import cell_len, set_cell_size
 from rich.segment import Segment
@@ -25,8 +26,32 @@ class Column:
 
     title: str
     width: int | None = None
-    """None takes what is left of the line."""
+    """None takes what is left of the line. A table has one such column at most."""
     is_number: bool = False
+    _: KW_ONLY
+    spare: int = 0
+    """A narrow table hides its columns in falling order of this, and keeps those with 0."""
+    least_width: int = 12
+    """The column that takes what is left wants at least this many cells."""
+    is_picture: bool = False
+    """A bar only repeats a figure, so it is not sorted by, saved or copied."""
+
+
+def widths_of(columns: Sequence[Column], room: int, gap: int) -> dict[int, int]:
+    """Returns the width of each column that is shown, by its index."""
+    wanted = {index: each.width or each.least_width for index, each in enumerate(columns)}
+
+    def left() -> int:
+        return room - sum(wanted.values()) - gap * (len(wanted) - 1)
+
+    for index in sorted(wanted, key=lambda index: (-columns[index].spare, -index)):
+        if columns[index].spare and left() < 0:
+            del wanted[index]
+    unused = left()
+    return {
+        index: width if columns[index].width else max(1, width + unused)
+        for index, width in wanted.items()
+    }
 
 
 class Table(ScrollView, can_focus=True, inherit_bindings=False):
@@ -35,6 +60,7 @@ class Table(ScrollView, can_focus=True, inherit_bindings=False):
     ALLOW_MAXIMIZE = True
     BINDINGS = keys.MOVES
     DEFAULT_CSS = "Table { overflow-x: hidden; }"
+    GAP: ClassVar[int] = 2
 
     def __init__(self, *, has_header: bool = True) -> None:
         super().__init__()
@@ -52,6 +78,7 @@ class Table(ScrollView, can_focus=True, inherit_bindings=False):
         self._positions: dict[int, int] = {}
         self._drawn: dict[int, object] = {}
         self._base_style, self._line_width = Style(), 0
+        self._column_widths: dict[int, int] = {}
 
     def set_rows(
         self,
@@ -59,7 +86,10 @@ class Table(ScrollView, can_focus=True, inherit_bindings=False):
         ids: Sequence[int],
         cells_of: Callable[[int], Sequence[Piece]],
     ) -> None:
-        """Shows the rows with these ids. `cells_of` is asked only for those on the screen."""
+        """Shows the rows with these ids. `cells_of` is asked only for those on the screen.
+
+        If a row has fewer cells than there are columns, its last cell runs to the end of the line.
+        """
         was_visible = self._is_visible(self._cursor)
         if ids is not self.ids:
             self._positions = {row_id: position for position, row_id in enumerate(ids)}
@@ -70,6 +100,11 @@ class Table(ScrollView, can_focus=True, inherit_bindings=False):
         if was_visible:
             self._reveal()
         self._refresh_what_has_changed()
+
+    def shown_widths(self, columns: Sequence[Column]) -> dict[int, int]:
+        """Returns the widths that these columns would get, without those that would be hidden."""
+        # One cell is the cursor's, and one is the scroll bar's or else a margin.
+        return widths_of(columns, self.size.width - 2, self.GAP)
 
     def select(self, row_id: int) -> None:
         if row_id in self._positions and row_id != self.selected:
@@ -103,6 +138,7 @@ class Table(ScrollView, can_focus=True, inherit_bindings=False):
     def render_lines(self, crop: Region) -> list[Strip]:
         # Textual works these out from all the widget's ancestors, which is too slow for each line.
         self._base_style, self._line_width = self.rich_style, self.scrollable_content_region.width
+        self._column_widths = self.shown_widths(self.columns)
         return super().render_lines(crop)
 
     def render_line(self, y: int) -> Strip:
@@ -138,14 +174,18 @@ class Table(ScrollView, can_focus=True, inherit_bindings=False):
     def _line(self, marker: str, cells: Sequence[Piece], base: Style) -> Strip:
         width, theme = self._line_width, self.app.current_theme
         segments, left = [Segment(marker, base)], width - 1
-        for column, (text, tone) in zip(self.columns, cells, strict=False):
+        for index, (column, (text, tone)) in enumerate(zip(self.columns, cells, strict=False)):
+            runs_on = index == len(cells) - 1 and len(cells) < len(self.columns)
+            if not (room := max(1, left) if runs_on else self._column_widths.get(index)):
+                continue
             text = printable(text).replace("\n", " ").replace("\t", " ")
-            room = max(1, left if column.width is None else column.width)
             if cell_len(text) > room:
                 text = set_cell_size(text, room - 1) + "…"
-            text = text.rjust(room) if column.is_number else set_cell_size(text, room)
-            segments.append(Segment(f"{text} ", base + style_of(tone, theme)))
-            left -= room + 1
+            text = (
+                text.rjust(room) if column.is_number and not runs_on else set_cell_size(text, room)
+            )
+            segments.append(Segment(text + " " * self.GAP, base + style_of(tone, theme)))
+            left -= room + self.GAP
         # Fewer changes of style are fewer bytes over the link.
         return Strip(segments).adjust_cell_length(width, base).simplify()
 

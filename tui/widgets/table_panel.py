@@ -77,7 +77,7 @@ def _sort_key(text: str) -> list[tuple[float, str]]:
 
     So 9x64 comes before 10x64.
     """
-    text = text.strip(" █░")
+    text = text.strip()
     if match := _NUMBER.fullmatch(text):
         return [(float(match[1]) * _MICROSECONDS.get(match[2], 1), "")]
     if match := _DURATION.fullmatch(text):
@@ -164,8 +164,10 @@ class TablePanel(Table, Panel[State]):
         self.app.push_screen(PromptDialog("/", before.filter, apply if is_small else None), keep)
 
     def action_sort(self) -> None:
-        column = 0 if self._arrangement.column is None else self._arrangement.column + 1
-        self._arrange(replace(self._arrangement, column=column if self.columns[column:] else None))
+        now = -1 if self._arrangement.column is None else self._arrangement.column
+        shown = (i for i in self.shown_widths(self.columns) if not self.columns[i].is_picture)
+        column = next((index for index in shown if index > now), None)
+        self._arrange(replace(self._arrangement, column=column))
 
     def action_invert(self) -> None:
         self._arrange(replace(self._arrangement, is_inverted=not self._arrangement.is_inverted))
@@ -181,13 +183,10 @@ class TablePanel(Table, Panel[State]):
         self._arrange(self._arrangement)
 
     def action_save(self) -> None:
-        titles = [
-            each.title.strip() or f"column {n}" for n, each in enumerate(self.columns, start=1)
-        ]
+        columns = [each for each in self.columns if not each.is_picture]
+        titles = [each.title.strip() or f"column {n}" for n, each in enumerate(columns, start=1)]
         titles = [f"{t} {n}" if t in titles[:n] else t for n, t in enumerate(titles)]
-        rows = [
-            dict(zip(titles, map(str.strip, self._texts_of(e)), strict=False)) for e in self.ids
-        ]
+        rows = [dict(zip(titles, self._data_of(each), strict=False)) for each in self.ids]
         try:
             path = numbered(Path(self.ID).absolute(), "-", ".csv")
             save(path, as_csv(titles, rows))
@@ -198,12 +197,16 @@ class TablePanel(Table, Panel[State]):
 
     def action_copy(self) -> None:
         if rows := self.marked or [each for each in [self.selected] if each is not None]:
-            lines = ("\t".join(map(str.strip, self._texts_of(each))) for each in rows)
+            lines = ("\t".join(self._data_of(each)) for each in rows)
             self.app.copy_to_clipboard(printable("\n".join(lines)))
             self.notify(f"sent {len(rows)} row(s) to the terminal's clipboard")
 
     def _texts_of(self, row_id: int) -> list[str]:
         return [text for text, _ in self.cells_of(row_id)]
+
+    def _data_of(self, row_id: int) -> list[str]:
+        cells = zip(self.columns, self._texts_of(row_id), strict=False)
+        return [text.strip() for column, text in cells if not column.is_picture]
 
     def _arrange(self, arrangement: Arrangement) -> None:
         self._arrangement = arrangement

@@ -11,7 +11,8 @@ from typing import Any
 from rocmtune.core.errors import InputError
 from rocmtune.core.io import files
 from rocmtune.core.io.csv_table import COMMENT, DELIMITERS, CsvReader
-from rocmtune.core.io.json_text import LONGEST_RECORD_BYTES, LONGEST_VALUE_BYTES, streamed_entries
+from rocmtune.core.io.json_limits import LONGEST_RECORD_BYTES, LONGEST_VALUE_BYTES
+from rocmtune.core.io.json_text import streamed_entries
 from rocmtune.core.serving.traffic import prompt_files, records
 from rocmtune.core.serving.traffic.prompt_files import JSON_SUFFIXES, TABLE_SUFFIXES, role_of
 

@@ -9,7 +9,8 @@ from typing import Any
 from rocmtune.core.errors import InputError
 from rocmtune.core.io.csv_table import DELIMITERS, CsvReader, lines_in
 from rocmtune.core.io.files import read_text
-from rocmtune.core.io.json_text import LONGEST_VALUE_BYTES, is_json, json_entries
+from rocmtune.core.io.json_limits import LONGEST_VALUE_BYTES
+from rocmtune.core.io.json_text import is_json, json_entries
 from rocmtune.core.session import places
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")

@@ -23,13 +23,27 @@ from rocmtune.core.session.records import describe
 from rocmtune.core.session.scatter import Scatter, TrialResult, Wanted, dots_of
 from rocmtune.core.session.settings import TIMING_CONDITIONS
 from rocmtune.core.session.state import Session
-from rocmtune.core.session.summary import hardware_text, stack_text, summarise, verdict_text
-from rocmtune.core.tuning.view import Headline, Pair, Roofline, Rows, Section, SideBySide, View
+from rocmtune.core.session.summary import hardware_text, result_text, stack_text, summarise
+from rocmtune.core.tuning.view import (
+    Headline,
+    Pair,
+    Remark,
+    Roofline,
+    Rows,
+    Section,
+    SideBySide,
+    View,
+    gain_words,
+)
 
 _SHARE_OF_THE_SEARCH = 0.85
 _MOST_TRIALS_PLOTTED = 500
-_AXIS_LABELS = {"error": "largest error", "workspace_bytes": "workspace bytes", "time_us": "us"}
-_WHAT_A_VERDICT_IS = "A verdict is on the best rival. Unless that is faster, the baseline stays."
+_AXIS_LABELS = {
+    "error": "largest error",
+    "workspace_bytes": "workspace bytes",
+    "time_us": "time in us",
+}
+_WHAT_A_VERDICT_IS = "A target keeps its baseline unless its best candidate is confirmed faster."
 
 
 class Overview:
@@ -40,6 +54,7 @@ class Overview:
         self._made_from = self._basis()
         self.summary = summarise(session, leaderboards)
         self.projection = headroom.projection_text(session, leaderboards)
+        self.categories = headroom.categories_text(session.profile) if session.profile else None
         self.progress = _progress_of(session, leaderboards)
         self.entries = headroom.entries(session, leaderboards)
         self.by_key = {entry.key: entry for entry in self.entries}
@@ -80,14 +95,23 @@ class KernelView(View):
         return _progress_of(self.session, self.leaderboards)
 
     def headline(self) -> Headline:
-        overview = self.overview
+        overview, session = self.overview, self.session
+        gain, underway = overview.summary.proven_gain, overview.working_on
+        remarks = {
+            "Profile": overview.projection,
+            "Time in": overview.categories,
+            "Now": underway and f"{underway.state} {underway.name}",
+            "Next": "e exports the winners" if gain and not session.engine_pid else None,
+        }
         cache = ", warm cache" if self.session.settings.cache == "warm" else ""
         return Headline(
             progress=f"{overview.summary.progress_text()}, {self.clock_text()}",
             hardware=self._hardware_text() + cache,
             subject=self.subject(),
             outcome=overview.summary.verdict_text(),
-            last_line=overview.projection or None,
+            verdict="faster" if gain else None,
+            gain=f"kernels {gain_words(gain)}" if gain else None,
+            remarks=[Remark(label, text) for label, text in remarks.items() if text],
         )
 
     def status_text(self) -> str:
@@ -219,7 +243,7 @@ class KernelView(View):
         remarks = [
             first_line(target.failure),
             first_line(discovery.note) if discovery and not leaderboard.challenger else None,
-            verdict_text(verdict) if verdict else leaderboard.outcome,
+            result_text(leaderboard),
             "at the roof" if verdict and target.search_ended_by == "roof" else None,
             f"pinned: {describe(best.params) or best.provider}" if best and best.pinned else None,
         ]

@@ -16,7 +16,7 @@ from rocmtune.core.tuning.optimize import changes, wording
 from rocmtune.core.tuning.optimize.facts import ProfileFacts
 from rocmtune.core.tuning.server import descriptions
 from rocmtune.core.tuning.server.view import ServerView
-from rocmtune.core.tuning.view import Headline, Roofline, Rows, Section
+from rocmtune.core.tuning.view import Headline, Remark, Roofline, Rows, Section, gain_words
 
 _WIDEST_CELL = 110
 
@@ -34,15 +34,27 @@ class OptimizeView(ServerView):
         launch = descriptions.activity_text(self.session)
         return f"{phase.name}: {launch or phase.activity or 'starting'}"
 
+    def progress(self) -> float | None:
+        limit_s = self.session.settings.time_s
+        return min(self.session.run.elapsed_s / limit_s, 1.0) if limit_s else None
+
     def headline(self) -> Headline:
+        session, verdict = self.session, wording.verdict_of(self.session)
+        waiting = [each.name for each in session.phases.values() if each.state == "waiting"]
+        remarks = [
+            Remark("Time", wording.shortage_text(session) or "", is_a_warning=True),
+            Remark("Now", self.activity() if session.engine_pid else ""),
+            Remark("Held by", self._bottlenecks_text()),
+            Remark("Next", ", ".join(waiting) or ("e exports the bundle" if verdict else "")),
+        ]
         return Headline(
             progress=self.clock_text(),
-            hardware=hardware_text(self.session.run.environment),
+            hardware=hardware_text(session.run.environment),
             subject=self.subject(),
             outcome=self.outcome(),
-            verdict="faster" if wording.verdict_of(self.session) else None,
-            last_line=wording.shortage_text(self.session),
-            last_line_tone="warning",
+            verdict="faster" if verdict else None,
+            gain=gain_words(verdict.speedup) if verdict else None,
+            remarks=[each for each in remarks if each.text],
         )
 
     def status_text(self) -> str:

@@ -19,7 +19,7 @@ PURPOSES = {
     "profile": "records which kernels the best server runs",
     "kernels": "tunes those that the stack can load",
     "verify": "keeps a change if it is used, gains, and leaves answers as they are",
-    "bundle": "writes the launch script, the tables and the way back",
+    "bundle": "writes the launch script, the tables, and a script that restores your command",
 }
 
 

@@ -1,12 +1,14 @@
 """Sets two server trials side by side: the settings in which they differ, and their figures."""
 
+import shlex
 from dataclasses import dataclass
 
 from rocmtune.core.io.display import number_text
-from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.serving import argv
+from rocmtune.core.serving.command import Invocation, ServerCommand
 from rocmtune.core.session import points
 from rocmtune.core.session.points import Point
-from rocmtune.core.session.records import Trial
+from rocmtune.core.session.records import Params, Trial
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.server import descriptions
 
@@ -72,3 +74,26 @@ def compare(
         *lines,
         ComparisonLine("launches", str(mine.launches), str(other.launches) if other else ""),
     ]
+
+
+def command_diff(command: ServerCommand, params: Params) -> list[str]:
+    """Returns the lines of a diff from the operator's command to the one with these settings.
+
+    Each variable, and each flag with its values, is a line. Lines that stay are joined into one.
+    """
+    before, after = (_parts_of(command.deployed(each)) for each in ({}, params))
+    return [
+        f"  {' '.join(part for part in after if part in before)}",
+        *(f"- {part}" for part in before if part not in after),
+        *(f"+ {part}" for part in after if part not in before),
+    ]
+
+
+def _parts_of(invocation: Invocation) -> list[str]:
+    parts = [f"{name}={shlex.quote(value)}" for name, value in invocation.env.items()]
+    for index, word in enumerate(invocation.argv):
+        if index == 0 or argv.is_flag(word):
+            parts.append(shlex.quote(word))
+        else:
+            parts[-1] += f" {shlex.quote(word)}"
+    return parts

@@ -19,7 +19,16 @@ from rocmtune.core.session.server_run import OBJECTIVES
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import hardware_text
 from rocmtune.core.tuning.server import baseline_reading, budget, descriptions
-from rocmtune.core.tuning.view import Headline, Pair, Rows, Section, SideBySide, View
+from rocmtune.core.tuning.view import (
+    Headline,
+    Pair,
+    Remark,
+    Rows,
+    Section,
+    SideBySide,
+    View,
+    gain_words,
+)
 
 _LATENCIES = ("ttft_mean_ms", "ttft_p99_ms", "tpot_mean_ms", "itl_p99_ms", "e2e_mean_ms")
 
@@ -61,18 +70,29 @@ class ServerView(View):
             outlook = budget.noise_text(session, target)
         else:
             outlook = budget.Budget.of(session, target).text()
-        activity = descriptions.activity_text(session)
-        progress = descriptions.progress_text(session, self.leaderboard)
+        leaderboard, run = self.leaderboard, points.server_of(target)
+        is_proven = leaderboard.outcome == "faster" and leaderboard.best is leaderboard.challenger
+        can_export = leaderboard.replacement and not session.engine_pid
+        remarks = {
+            "Now": descriptions.activity_text(session),
+            "Limits": run.limits_text,
+            "Held by": self._bottlenecks_text(),
+            "Outlook": outlook,
+            "Next": "e exports its launch script" if can_export else None,
+        }
         return Headline(
-            progress=f"{progress}, {self.clock_text()}",
+            progress=f"{descriptions.progress_text(session, leaderboard)}, {self.clock_text()}",
             hardware=hardware_text(session.run.environment) if points.has_command(target) else "",
-            subject=f"{target.name}  {points.server_of(target).limits_text}",
+            subject=target.name,
             outcome=self.outcome(),
-            verdict="failed" if target.failure else self.leaderboard.outcome,
-            aside=outlook if outlook and activity else "",
-            last_line=activity or outlook or "",
-            last_line_tone="plain" if activity else "faint",
+            verdict="failed" if target.failure else leaderboard.outcome,
+            gain=gain_words(leaderboard.confirmed_speedup) if is_proven else None,
+            remarks=[Remark(label, text) for label, text in remarks.items() if text],
         )
+
+    def _bottlenecks_text(self) -> str:
+        findings = baseline_reading.of(self.session, self.target).findings
+        return "; ".join(each.text for each in findings)
 
     def status_text(self) -> str:
         session, target, leaderboard = self.session, self.target, self.leaderboard

@@ -11,6 +11,8 @@ from rocmtune.core.estimate.collection import Collection
 from rocmtune.core.estimate.database import KernelRow
 from rocmtune.core.tuning.kernels.start import work_to_collect
 
+pytestmark = pytest.mark.usefixtures("quiet_machine")
+
 FEW = ["--tokens", "4", "--contexts", "32", "--device", "cpu", "--set", "warmup_ms=0"]
 
 

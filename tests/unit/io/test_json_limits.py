@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 from support.readers import READERS
 
 from rocmtune.core.errors import InputError
-from rocmtune.core.io import json_text
-from rocmtune.core.io.json_text import LimitError, parse_json
+from rocmtune.core.io import json_limits
+from rocmtune.core.io.json_limits import LimitError
+from rocmtune.core.io.json_text import parse_json
 from rocmtune.core.profiles.streams import JsonStream
 
-LONGEST = json_text.LONGEST_VALUE_BYTES
+LONGEST = json_limits.LONGEST_VALUE_BYTES
 PAST_A_LIMIT = {
     "nested deeper than the limit of 64": "[" * 50_000 + "]" * 50_000,
     "a value is longer than the limit of 8 MiB": f'"{"a" * (LONGEST + 1)}"',
