@@ -117,13 +117,13 @@ async def check_the_contract(pilot, screen):
         def is_in_view(panel=panel):
             """Its title and some content can be seen."""
             lines = lines_of(app, panel)
-            return len(lines) > 1 and "".join(lines[1:]).strip()
+            return len(lines) > 1 and "".join(lines[1:]).strip(" │╰─╯")
 
         # Its digit leads to it, even on a small screen that has no room for it beside the rest.
         await pilot.press(str(number))
         await until(pilot, is_in_view)
         assert app.focused is panel
-        assert lines_of(app, panel)[0].lstrip("─━").startswith(prefix), panel
+        assert lines_of(app, panel)[0].lstrip("╭─ ").startswith(prefix), panel
 
         # It can have the screen to itself.
         if len(panels) > 1:

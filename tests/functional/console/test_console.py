@@ -155,7 +155,7 @@ async def test_a_profile_shows_its_queue_and_a_roofline_that_shares_the_selectio
         await until(pilot, "silu 64x64 bf16 30.00 us, at 0% of the bandwidth roof (table)")
         await until(pilot, "roof of MI300X: 1307 TFLOP/s bf16 (table), 5.30 TB/s")
         await pilot.press("escape")
-        await until(pilot, ">   silu 64x64 bf16")
+        await until(pilot, ">    silu 64x64 bf16")
 
 
 async def test_a_trace_with_nothing_to_tune_still_opens(cli):
@@ -167,7 +167,7 @@ async def test_a_trace_with_nothing_to_tune_still_opens(cli):
     async with opened(app, size=(200, 50)) as pilot:
         await until(pilot, "FINISHED")
         await pilot.press("b", "r", "escape", "6", "j", "enter")
-        await until(pilot, "not tunable: collective: no provider")
+        await until(pilot, "rocmtune has no other kernel to try for it")
 
 
 async def test_eight_gpus_fit_a_small_screen(cli):

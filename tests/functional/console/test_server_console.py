@@ -21,7 +21,7 @@ async def test_points_are_picked_compared_edited_and_exported(tmp_path):
     async with opened(app, notifications=True) as pilot:
         await until(pilot, "Pareto: tok/s/GPU against tok/s/user")
         winner = app.screen.trial.id
-        await until(pilot, f"trial {winner} is faster")
+        await until(pilot, "x faster (")
         await until(pilot, f"Trial {winner} against the baseline")
         await until(pilot, f"trial {winner}, 64 streams:")
         await pilot.press("3", "right")
@@ -33,7 +33,7 @@ async def test_points_are_picked_compared_edited_and_exported(tmp_path):
 
         await pilot.press("2", "g", "c", "j")
         other = app.screen.trial.id
-        await until(pilot, f"Trial {other} against {winner}")
+        await until(pilot, f"Trial {other} against trial {winner}")
         await pilot.press("b", "e", "enter")
         await until(pilot, Path("serve.sh").exists)
         assert f"trial {other} of" in Path("serve.sh").read_text()
@@ -68,7 +68,7 @@ async def test_a_kernel_session_has_the_same_scatter_for_time_against_error(cli)
     app = Console(cli.load())
     async with opened(app) as pilot:
         await pilot.press("7")
-        await until(pilot, "Pareto: us against largest error")
+        await until(pilot, "Pareto: time in us against largest error")
         await pilot.press("left")
         await until(pilot, "trial 4 25 us")
         await pilot.press("x", "a")
