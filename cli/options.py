@@ -55,7 +55,8 @@ def _number(text: str) -> float:
 def _share(text: str) -> float:
     share = _number(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
     if not 0 <= share < 1:
-        raise InputError(f"{text!r} is not a share, such as 0.5% or 0.005")
+        example = f"{text}%" if 1 <= share < 100 and "%" not in text else "0.5% or 0.005"
+        raise InputError(f"{text!r} is not a share of under 100%, such as {example}")
     return share
 
 

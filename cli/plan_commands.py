@@ -63,7 +63,7 @@ _TOKENS = click.IntRange(1, 1 << 24)
 @options.database_option
 @click.option("-o", "--output", type=_FILE, metavar="FILE", help="Write all points as CSV.")
 @click.option("--script", type=_FILE, metavar="FILE", help="Write an option's launch script.")
-@click.option("--option", "number", type=int, metavar="N", help="Whose script [1, the best].")
+@click.option("--option", "number", type=int, metavar="N", help="Whose script or run file [1].")
 @click.option("--run-file", type=_FILE, metavar="FILE", help="Write a run file of the leaders.")
 @click.option("--json", "as_json", is_flag=True, help="Print all points, for scripts.")
 @click.option("--table", "as_table", is_flag=True, help="Print the options; open no console.")
@@ -86,8 +86,8 @@ def make_plan(**values: Any) -> None:
         values["draft_model"],
         values["traffic"],
     )
-    if values["number"] is not None and not values["script"]:
-        raise InputError("--option chooses the option of --script")
+    if values["number"] is not None and not (values["script"] or values["run_file"]):
+        raise InputError("--option chooses the option of --script or --run-file")
     files = [values[name].resolve() for name in ("output", "script", "run_file") if values[name]]
     if len(set(files)) < len(files):
         raise InputError("-o, --script and --run-file each need a file of their own")
@@ -117,7 +117,7 @@ def make_plan(**values: Any) -> None:
             warn(written.warnings)
             say(written.text)
     if path := values["run_file"]:
-        warn(exports.write_run_file(request, forecast, path))
+        warn(exports.write_run_file(request, forecast, path, values["number"]))
         say(f"wrote {path}; measure its leaders on the node: rocmtune-tui {shlex.quote(str(path))}")
 
 

@@ -12,7 +12,7 @@ from rocmtune.core.client.commands import Edit
 from rocmtune.core.client.new_session import TuneRequest
 from rocmtune.core.engine import notifications, steering
 from rocmtune.core.engine.launch import import_results
-from rocmtune.core.engine.preview import outlook_of
+from rocmtune.core.engine.preview import outlook_of, part_of
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.hardware.parts import PARTS
 from rocmtune.core.io.display import printable
@@ -111,7 +111,7 @@ def show_plan(request: TuneRequest, part_name: str | None, start_s: float | None
             "and `rocmtune shapes` lists kernel targets"
         )
     run, gpus = server.config.run, len(server.config.gpus)
-    command, part = ServerCommand(run), PARTS[part_name or "mi300x"]
+    command, part = ServerCommand(run), PARTS[part_name] if part_name else part_of(server)
     outlook = outlook_of(server, part, start_s)
     choices, settled, budget = outlook.choices, outlook.settled, outlook.budget
     fitted = f" on {gpus} x {part.name} (it is fitted to the machine at the start)"

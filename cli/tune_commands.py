@@ -35,7 +35,7 @@ def tune(**values: Any) -> None:
     """
     request = requests.to_request(values)
     if server_commands.is_a_dry_run(values):
-        server_commands.show_plan(request, values["gpu"], values["start_s"])
+        server_commands.show_plan(request, values["gpu"] or values["system"], values["start_s"])
         return
     with progress_bar():
         launched = launch(request)

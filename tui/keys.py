@@ -89,7 +89,13 @@ OPTIMIZE: list[BindingType] = [
     _EXPORT,
     *_OF_A_SESSION,
 ]
-PLAN: list[BindingType] = [_HELP, _EXPORT, _OPEN, *_AXES, *_OF_PANELS]
+PLAN: list[BindingType] = [
+    _HELP,
+    _key("e", "export", "export", "Export CSV, a launch script or a run file", "export"),
+    _OPEN,
+    *_AXES,
+    *_OF_PANELS,
+]
 COMPARISON: list[BindingType] = [_HELP, _EXPORT, *_OF_PANELS]
 OUTPUT: list[BindingType] = [_HELP, _EXPORT, _PALETTE, _LEAVE]
 

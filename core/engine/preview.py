@@ -54,6 +54,11 @@ class Outlook:
     budget: Budget
 
 
+def part_of(server: ServerRequest) -> Part:
+    """Returns the GPU that a run file names for the estimator, or else the commonest one."""
+    return PARTS.get(str(server.config.overrides.get("system")), PARTS["mi300x"])
+
+
 def outlook_of(server: ServerRequest, part: Part, start_s: float | None = None) -> Outlook:
     """Returns the search that the server would get on this model of GPU."""
     run = server.config.run
@@ -87,7 +92,7 @@ def _of_a_session(folder: Path) -> Preview:
 
 def _of_a_server(request: TuneRequest, server: ServerRequest) -> Preview:
     config, run = server.config, server.config.run
-    command, outlook = ServerCommand(run), outlook_of(server, PARTS["mi300x"])
+    command, outlook = ServerCommand(run), outlook_of(server, part_of(server))
     budget, folder = outlook.budget, request.session or server.default_folder()
     variables = " ".join(f"{name}={as_shell(value)}" for name, value in run.env.items())
     facts = [

@@ -134,7 +134,7 @@ class _Cells:
             raise InputError(f"{name} is missing")
         return self.values.get(name, "")
 
-    def optional(self, name: str, most: float = _LARGEST) -> float | None:
+    def optional(self, name: str, most: float = _LARGEST, least: str = "above 0") -> float | None:
         text = self.text(name)
         if text.lower() in ("", "default", "nan", "none", "na", "n/a") and name not in _NEEDED:
             return None
@@ -146,12 +146,14 @@ class _Cells:
         except ValueError:
             value = math.nan
         if not 0 < value <= most:
-            wanted = f"a plain number above 0 and at most {most:g}"
+            wanted = f"a plain number {least} and at most {most:g}"
             raise InputError(f"{name} is {text[:40]!r}, and must be {wanted}")
         return value
 
     def optional_or_zero(self, name: str, most: float) -> float | None:
-        return 0.0 if re.fullmatch(r"0+([.,]0*)?%?", self.text(name)) else self.optional(name, most)
+        if re.fullmatch(r"0+([.,]0*)?%?", self.text(name)):
+            return 0.0
+        return self.optional(name, most, "of at least 0")
 
     def share(self, name: str) -> float | None:
         """Returns a share from 0 to 1, which may be written as a percentage."""

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import cached_property
@@ -89,6 +90,14 @@ class ModelConfig:
     def has_draft_layers(self) -> bool:
         """Returns whether the checkpoint has layers for multi-token prediction."""
         return self.optional("num_nextn_predict_layers", "mtp_num_hidden_layers") > 0
+
+    @property
+    def context_tokens(self) -> int | None:
+        """Returns the most tokens that a request can have, or None if that is not plain."""
+        # Scaled positions stretch the context by rules that differ from model to model.
+        if re.search(r'"(factor|model_max_length|max_seq_len|seq_length)"', self.text):
+            return None
+        return self.optional("max_position_embeddings") or None
 
     @property
     def has_own_code(self) -> bool:

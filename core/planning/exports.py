@@ -1,6 +1,7 @@
 """This module writes a forecast as CSV, as a launch script, and as a run file."""
 
 import textwrap
+from collections.abc import Sequence
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
@@ -39,9 +40,7 @@ def rows_of(forecast: Forecast) -> list[dict[str, object]]:
         last: dict[str, object] = {
             "unvalidated": ", ".join(option.unvalidated),
             "refusal": option.refusal,
-            "command": "\n".join(line for line in option.script if line[0] != "#").replace(
-                ' "$@"', ""
-            ),
+            "command": _in_one_line(option.script),
         }
         for point in found:
             row = first | {"load": point.load, "meets_limits": point.meets_limits}
@@ -53,6 +52,15 @@ def rows_of(forecast: Forecast) -> list[dict[str, object]]:
         if not found:
             rows.append(first | last)
     return rows
+
+
+def _in_one_line(script: Sequence[str]) -> str:
+    """Returns a script as one line of shell, since a cell of a CSV has no line breaks."""
+    lines = [line.replace(' "$@"', "") for line in script if line[0] != "#"]
+    if len(lines) < 2:
+        return "".join(lines)
+    # The subshell keeps the script's `trap` and `exit` away from the shell that it is pasted into.
+    return f"( {' '.join(line if line.endswith('&') else f'{line};' for line in lines)} )"
 
 
 def as_table(forecast: Forecast) -> str:
@@ -105,28 +113,33 @@ def _requests_of(request: PlanRequest) -> dict[str, object]:
     }
 
 
-def write_run_file(request: PlanRequest, forecast: Forecast, path: Path) -> list[str]:
-    """Writes a run file that measures the plan's leaders, and returns the notes on it.
+def write_run_file(
+    request: PlanRequest, forecast: Forecast, path: Path, number: int | None = None
+) -> list[str]:
+    """Writes a run file that measures an option and its nearest rivals, and returns notes on it.
 
-    Its baseline is the safest layout. Its space has the best layouts that one command starts on
-    the same GPUs. Of several servers behind a router, it tunes one.
+    The option is the numbered one, or the best that is not disaggregated. Its rivals are those
+    with as many servers and the same drafts, and the safest of them all is the baseline. Of
+    several servers behind a router, the file tunes one.
     """
-    leaders = [each for each in forecast.options if each.params and each.results]
-    if not leaders:
+    runnable = [each for each in forecast.options if each.params and each.results]
+    if not runnable:
         raise InputError("only disaggregated layouts fit, and a run file tunes a single server")
-    baseline = options.safest_of(leaders) or leaders[0]
-    servers, usual = baseline.servers, usual_case(request)
+    chosen = runnable[0] if number is None else option_numbered(forecast, number)
+    if not chosen.params:
+        raise InputError(f"option {number} is disaggregated, and a run file tunes a single server")
+    servers, usual = chosen.servers, usual_case(request)
     command, gpus = usual_command(request, usual), request.gpus // servers
     if gpus > GPUS_IN_A_NODE:
         raise InputError(f"a run file tunes one node; plan with --gpus {GPUS_IN_A_NODE} or fewer")
-    # Whether drafts are accepted depends on the prompts, so the default space decides on those.
-    drafts = layout_flags.draft_tokens_of(command, baseline.params)
+    drafts = layout_flags.draft_tokens_of(command, chosen.params)
     alike = [
         each
-        for each in leaders
+        for each in runnable
         if each.servers == servers and layout_flags.draft_tokens_of(command, each.params) == drafts
     ]
-    leaders = [baseline, *alike[: options.MOST_WORTH_A_LAUNCH]]
+    baseline = options.safest_of(alike) or chosen
+    leaders = [baseline, chosen, *alike[: options.MOST_WORTH_A_LAUNCH]]
     names = dict.fromkeys(name for option in leaders for name in option.params)
     values = {n: list(dict.fromkeys(o.params.get(n, UNSET) for o in leaders)) for n in names}
     best = [point.load / servers for o in leaders if (point := options.best_point(forecast, o))]
@@ -135,7 +148,7 @@ def write_run_file(request: PlanRequest, forecast: Forecast, path: Path) -> list
     search: dict[str, object] = {"evaluation": "hybrid", "default_space": True}
     search["system"] = request.system
     tables: TomlTables = {
-        "server": {"command": command.deployed(leaders[0].params).as_text(), "gpus": gpus},
+        "server": {"command": command.deployed(baseline.params).as_text(), "gpus": gpus},
         "load": {
             **_requests_of(request),
             "requests_per_stream": round(demand.requests_per_stream or 10),
@@ -148,4 +161,23 @@ def write_run_file(request: PlanRequest, forecast: Forecast, path: Path) -> list
     notes = template.write(path, {n: t for n, t in tables.items() if t}, PARTS[request.system])
     if servers > 1:
         notes.append(f"the run file tunes one of the {servers} servers, at its share of the load")
-    return notes
+    if drafts and not request.traffic:
+        notes.append(
+            "its server drafts tokens, and made-up prompts do not show how many real ones would "
+            "have accepted; name your own chats as `traffic` under [load]"
+        )
+    return [*_left_out(forecast, leaders), *notes]
+
+
+def _left_out(forecast: Forecast, measured: Sequence[PlanOption]) -> list[str]:
+    """Returns a note on each option that is worth a launch, and that the run file cannot hold."""
+    return [
+        f"the run file leaves out option {number}, {option.name}, which "
+        + (
+            f"has other drafts or another number of servers; --option {number} writes one for it"
+            if option.params
+            else f"is disaggregated; --option {number} --script FILE starts it"
+        )
+        for number, option in enumerate(forecast.options, start=1)
+        if option.is_worth_a_launch and option not in measured
+    ]

@@ -102,7 +102,11 @@ def _assured_merit(forecast: Forecast, option: PlanOption) -> tuple[bool, float]
 
 def is_validated(option: PlanOption) -> bool:
     """Returns whether the option's kind of layout has measurements behind it."""
-    return not ADVANCED_LAYOUTS & set(option.unvalidated)
+    return not unvalidated_layouts(option)
+
+
+def unvalidated_layouts(option: PlanOption) -> list[str]:
+    return [each for each in option.unvalidated if each in ADVANCED_LAYOUTS]
 
 
 def passed_over(forecast: Forecast) -> PlanOption | None:

@@ -57,12 +57,12 @@ class PlanRequest:
     @property
     def served_name(self) -> str:
         """Returns the model's name for a server, which takes a folder and not its config."""
-        path = Path(self.model)
-        return (
-            str((path.parent if path.is_file() else path).absolute())
-            if path.exists()
-            else self.model
-        )
+        return _served_name(self.model)
+
+
+def _served_name(model: str) -> str:
+    path = Path(model)
+    return str((path.parent if path.is_file() else path).absolute()) if path.exists() else model
 
 
 def plan(request: PlanRequest) -> Forecast:
@@ -90,12 +90,15 @@ class _Planner:
     def __init__(self, request: PlanRequest) -> None:
         self._request = request
         self._usual = usual = usual_case(request)
+        _check_the_context(usual)
         self._depths = _depths_of(request, usual.model)
         self._command = usual_command(request, usual)
         self._estimator = Estimator(
             system_named(request.system), usual.framework, request.mode, request.database
         )
         notes = wording.notes(self._estimator, usual, max(self._depths))
+        if request.draft_model:
+            notes += _check_the_head(request.draft_model)
         if usual.model.config.has_own_code:
             notes.append(wording.RUNS_THE_MODELS_CODE)
         self._forecast = Forecast(
@@ -152,10 +155,9 @@ class _Planner:
             return option
         estimator, command, layout = self._estimator, self._command, case.layout
         options.add_trust(self._forecast, option, estimator, case)
+        head = self._request.draft_model and _served_name(self._request.draft_model)
         params, prefill = (
-            launching.params_of(command, replica, case.demand, self._request.draft_model)
-            if replica
-            else {}
+            launching.params_of(command, replica, case.demand, head) if replica else {}
             for replica in estimator.simulator.replicas(case)
         )
         is_amd = estimator.system.is_amd
@@ -163,6 +165,31 @@ class _Planner:
         # A disaggregated layout has two kinds of server, so no one set of flags describes it.
         option.params, option.servers = {} if layout.prefill else params, layout.servers
         return option
+
+
+def _check_the_context(case: Case) -> None:
+    """Raises `InputError` if a server would refuse the usual request. Rarer ones get a note."""
+    tokens = case.demand.input_tokens + case.demand.output_tokens
+    if (context := case.model.config.context_tokens) and tokens > context:
+        raise InputError(
+            f"a request has {tokens:.0f} tokens with its reply, and the model's context holds "
+            f"{context}; plan for shorter requests, or with a config whose context is extended"
+        )
+
+
+def _check_the_head(name: str) -> list[str]:
+    """Raises `InputError` for a whole model, and returns a note on a head that cannot be read."""
+    try:
+        config = read_model(name)
+    except InputError:
+        return [f"the config of {name} could not be read, so it is taken to be an EAGLE-3 head"]
+    layers = config.optional("num_hidden_layers")
+    if layers > 1 and "eagle" not in str(config.get("architectures")).lower():
+        raise InputError(
+            f"{name} is a whole model of {layers} layers, and --draft-model takes an EAGLE-3 "
+            "head; drafting with a second model is not modelled"
+        )
+    return []
 
 
 def _depths_of(request: PlanRequest, model: Architecture) -> Sequence[int]:

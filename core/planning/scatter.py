@@ -53,7 +53,7 @@ def _dots(forecast: Forecast, axes: tuple[str, str]) -> list[Dot]:
         Dot(
             number,
             point.load,
-            f"{number}, {wording.load_text(forecast, point.load)}:",
+            f"{number}, {wording.load_text(forecast, point.load)}",
             point.metrics[axes[0]],
             point.metrics[axes[1]],
             is_on_front=id(point) in front,

@@ -71,7 +71,7 @@ def state_of(forecast: Forecast, option: PlanOption) -> str:
         return "no room" if "not fit" in (option.refusal or "") else "refused"
     if not point.meets_limits:
         return "too slow"
-    return "launch" if option.is_worth_a_launch else "behind"
+    return "launch" if option.is_worth_a_launch else "outranked"
 
 
 def figure_text(option: PlanOption, point: Point | None, metric: str) -> str:
@@ -97,10 +97,7 @@ def details(forecast: Forecast, option: PlanOption, point: Point | None) -> list
         lines.append(f"{metric_label(metric)}: {figure_text(option, point, metric) or 'N/A'}{band}")
     lines += filter(None, [_caution(forecast, point)])
     if option is forecast.options[0] and (other := options.passed_over(forecast)):
-        lines.append(
-            f"it is recommended over {other.name}, whose layout is unvalidated and whose lead is "
-            "within its error band"
-        )
+        lines.append(_why_recommended(forecast, other))
     if option.band:
         lines.append(f"the bands span {COVERAGE:.0%} of the errors on runs left out of a fit")
     if option.unvalidated:
@@ -115,6 +112,17 @@ def details(forecast: Forecast, option: PlanOption, point: Point | None) -> list
     if option.origins:
         lines.append(f"kernel times: {origins_text(option.origins)}")
     return lines
+
+
+def _why_recommended(forecast: Forecast, other: PlanOption) -> str:
+    point, metric = options.best_point(forecast, other), forecast.objective
+    ends = point and band_ends(other, point, metric)
+    low = f", and it could be as low as {number_text(ends[0])}" if ends else ""
+    return (
+        f"it is recommended over {other.name}, which is estimated at "
+        f"{figure_text(other, point, metric)} {metric_label(metric)}: no measurement stands behind "
+        f"that estimate's {', '.join(options.unvalidated_layouts(other))}{low}"
+    )
 
 
 def _caution(forecast: Forecast, point: Point) -> str | None:

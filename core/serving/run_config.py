@@ -1,7 +1,6 @@
 """Turns a run file and flags into a checked `ServerRun`."""
 
 import os
-import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -239,12 +238,8 @@ def _traits(run: ServerRun, notes: list[str]) -> ModelTraits:
             has_experts=config.experts > 0,
             has_latent_attention=config.optional("kv_lora_rank") > 0,
             has_sparse_attention=config.optional("index_topk") > 0,
-            # Scaled positions stretch the context by rules that differ from model to model.
-            context_tokens=None
-            if re.search(r'"(factor|model_max_length|max_seq_len|seq_length)"', config.text)
-            else config.optional("max_position_embeddings") or None,
-            has_draft_layers=config.optional("num_nextn_predict_layers", "mtp_num_hidden_layers")
-            > 0,
+            context_tokens=config.context_tokens,
+            has_draft_layers=config.has_draft_layers,
             config=config.text,
         )
     except InputError as error:

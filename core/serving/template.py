@@ -136,9 +136,9 @@ def _search(description: RunConfig) -> list[str]:
         toml_line("strategy", given.get("strategy", "bayesian"), "or mutate, grid, random"),
         toml_line("evaluation", given.get("evaluation", "real"), "hybrid lets the estimator lead"),
         *(
-            [toml_line("weights", given["weights"], "for the estimator")]
-            if "weights" in given
-            else []
+            toml_line(name, given[name], "for the estimator")
+            for name in ("system", "weights")
+            if name in given
         ),
         toml_line("objective", run.objective, "or tok_s_per_user, goodput_req_s, tokens_per_joule"),
         toml_line(

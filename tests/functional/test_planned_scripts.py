@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from support.commands import rows_of
 from support.estimates import SPARSE, request_of
 
 from rocmtune.core.planning import exports
@@ -80,3 +81,10 @@ def test_across_nodes_each_starts_its_own_servers_and_the_first_routes_to_all():
     }
     assert {env["HIP_VISIBLE_DEVICES"] for *_, env in servers} == {"0,1,2,3", "4,5,6,7"}
     assert router[-2:] == ["http://127.0.0.3:8102", "http://127.0.0.3:8103"]
+
+
+def test_the_command_of_several_servers_is_one_line_of_bash():
+    rows = rows_of(exports.as_table(plan(request_of(SPARSE, 4))))
+    commands = {row["command"] for row in rows if "router" in row["command"]}
+    assert commands and not any(" | " in command for command in commands)
+    subprocess.run(["bash", "-n"], input="\n".join(commands), text=True, check=True)

@@ -2,7 +2,7 @@
 
 import shlex
 
-from support.estimates import DENSE, DRAFTING, request_of
+from support.estimates import DENSE, DRAFTING, folder_of, request_of
 
 from rocmtune.core.estimate.deployment import Demand
 from rocmtune.core.planning.plan import plan
@@ -23,7 +23,7 @@ def planned_arguments(framework):
         line
         for config, options in (
             (_NEEDY, {"demand": reusing, "kv_dtype": "fp8"}),
-            (DENSE, {"draft_model": "org/head"}),
+            (DENSE, {"draft_model": folder_of(DENSE | {"num_hidden_layers": 1}, "head")}),
         )
         for option in plan(request_of(config, 4, framework=framework, **options)).options
         for line in option.script

@@ -46,11 +46,12 @@ class OptionsPanel(TablePanel[PlanState]):
     TITLE = "Options"
 
     def show(self, state: PlanState) -> None:
-        forecast = state.forecast
+        forecast, is_narrow = state.forecast, self.size.width < _ROOM_FOR_REMARKS
 
         def cells_of(number: int) -> list[Piece]:
             option = forecast.options[number - 1]
             point, status = options.best_point(forecast, option), wording.state_of(forecast, option)
+            is_marked = is_narrow and not options.is_validated(option)
             return [
                 (str(number), "faint"),
                 (status, tone_of(status)),
@@ -59,12 +60,12 @@ class OptionsPanel(TablePanel[PlanState]):
                     (wording.figure_text(option, point, metric), "plain")
                     for metric in wording.SHOWN
                 ),
-                (option.name, "plain"),
+                (f"{option.name} (unvalidated)" if is_marked else option.name, "plain"),
                 (option.refusal or ", ".join(option.unvalidated), "faint"),
             ]
 
-        columns = [Column("", 3, True), Column("state", 8), Column("load", 5, True), *_FIGURES]
-        if self.size.width < _ROOM_FOR_REMARKS:
+        columns = [Column("", 3, True), Column("state", 9), Column("load", 5, True), *_FIGURES]
+        if is_narrow:
             columns.append(Column("layout"))
         else:
             widest = min(max(len(option.name) for option in forecast.options), _WIDEST_NAME)

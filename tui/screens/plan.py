@@ -72,7 +72,7 @@ class PlanScreen(PanelScreen[PlanState]):
             except RuntimeError:
                 raise InputError(f"{values['file']}: there is no such home folder") from None
             if request and name == _RUN_FILE:
-                return Written([path], exports.write_run_file(request, forecast, path))
+                return Written([path], exports.write_run_file(request, forecast, path, number))
             return export_formats.write_forecast(forecast, name, path, number)
 
         names = [name for name in _FILE_NAMES if request or name != _RUN_FILE]
@@ -82,5 +82,5 @@ class PlanScreen(PanelScreen[PlanState]):
         ]
         hint = f"plan: all points as CSV. plan-script: starts option {number}."
         if request:
-            hint += " run file: has `rocmtune-tui run.toml` measure the leaders."
+            hint += " run file: has `rocmtune-tui run.toml` measure it and its rivals."
         self.app.push_screen(FormDialog("Export", fields, hint, submit), self._exported)

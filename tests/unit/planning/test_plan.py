@@ -100,8 +100,36 @@ def test_a_context_that_the_cache_cannot_hold_once_is_shortened():
 def test_drafts_need_something_that_drafts():
     with pytest.raises(InputError, match="no layers that draft tokens"):
         plan(request_of(gpus=1, draft_tokens=[2]))
-    [only] = plan(request_of(gpus=1, draft_tokens=[2], draft_model="org/head")).options
-    assert '"model":"org/head","num_speculative_tokens":2' in only.script[0]
+    head = folder_of(DENSE | {"num_hidden_layers": 1}, "head")
+    [only] = plan(request_of(gpus=1, draft_tokens=[2], draft_model=head)).options
+    assert f'"model":"{Path(head).absolute()}","num_speculative_tokens":2' in only.script[0]
+    with pytest.raises(InputError, match="is a whole model"):
+        plan(request_of(gpus=1, draft_model=folder_of(DENSE, "small")))
+    assert "could not be read" in " ".join(plan(request_of(gpus=1, draft_model="./absent")).notes)
+
+
+def test_a_run_file_holds_the_chosen_option_and_names_the_leaders_that_it_leaves_out():
+    request = request_of(DRAFTING, 4)
+    forecast = plan(request)
+    named = 0
+    for number, option in enumerate(forecast.options, start=1):
+        if not (option.is_worth_a_launch and option.params):
+            continue
+        notes = " ".join(exports.write_run_file(request, forecast, Path("run.toml"), number))
+        run = describe(Path("run.toml"), {}).run
+        command = ServerCommand(run)
+        for name, value in command.changes(option.params).items():
+            assert value in run.space[name]
+        assert f"option {number}," not in notes
+        named += notes.count("leaves out option")
+    assert named
+
+
+def test_requests_that_the_context_cannot_hold_are_refused():
+    short = DENSE | {"max_position_embeddings": 2048}
+    with pytest.raises(InputError, match=r"2304 tokens.*holds 2048"):
+        plan(request_of(short, 2))
+    assert plan(request_of(short | {"rope_scaling": {"factor": 4}}, 2)).options[0].results
 
 
 def test_reused_prefixes_put_replicas_behind_a_router_and_reach_the_run_file():
@@ -116,7 +144,7 @@ def test_reused_prefixes_put_replicas_behind_a_router_and_reach_the_run_file():
 def test_of_several_servers_a_run_file_tunes_one():
     request = request_of(SPARSE | {"num_hidden_layers": 8}, 16)
     forecast = plan(request)
-    servers = options.safest_of(forecast.options).servers
+    servers = forecast.options[0].servers
     notes = exports.write_run_file(request, forecast, Path("run.toml"))
     assert servers > 1 and f"one of the {servers} servers" in notes[-1]
     assert len(describe(Path("run.toml"), {}).gpus) == 16 // servers
@@ -140,7 +168,8 @@ def test_a_row_gives_its_depth_and_its_acceptance():
 
 def test_a_script_says_what_is_wrong_with_its_plan():
     short = DENSE | {"max_position_embeddings": 2048}
-    forecast = plan(request_of(short, 2, limits_ms={"tpot_mean_ms": 1}))
+    demand = Demand(1024, 256, 1, longest_request_tokens=4000)
+    forecast = plan(request_of(short, 2, demand=demand, limits_ms={"tpot_mean_ms": 1}))
     text = exports.script_of(forecast)
     assert "MISSES THE LIMITS" in text and "context is 2048 tokens" in text
 
