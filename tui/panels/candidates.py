@@ -80,7 +80,7 @@ class CandidatesPanel(TablePanel[KernelState]):
                 ("" if trial.error is None else f"{trial.error:.1e}", "plain"),
             ]
             if trial.is_baseline:
-                cells.append((f"{trial.provider} (baseline)", "accent"))
+                cells.append((f"baseline ({trial.provider})", "accent"))
             elif widths and trial.params:
                 cells += [(str(trial.params.get(name, "")), "plain") for name in (*widths, "")]
             else:

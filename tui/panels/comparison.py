@@ -16,6 +16,14 @@ from rocmtune.tui.widgets.panel import TextPanel
 _ROOM_FOR_LONG_VALUES = 70
 _TONES: dict[bool | None, Tone] = {True: "success", False: "error", None: "faint"}
 
+_PURPOSES = {
+    "coarse": "in the search",
+    "precise": "as a finalist",
+    "trim": "to see which settings matter",
+    "score": "for the accuracy gate",
+    "confirm": "for the verdict",
+}
+
 
 class TrialComparisonPanel(TextPanel[ServerState]):
     """This panel shows the selected trial beside the baseline, or beside a chosen trial."""
@@ -113,7 +121,7 @@ def _history(session: Session, trial: Trial) -> Iterator[Piece]:
     yield from diff_pieces(comparison.command_diff(command, trial.params))
     for launch in session.launches_of(trial):
         remarks = [
-            f"{launch.stage}, {launch.state}",
+            f"{_PURPOSES[launch.stage]}, {launch.state}",
             launch.start_s and f"first token after {duration_text(launch.start_s)}",
             launch.wall_s and f"{duration_text(launch.wall_s)} in all",
             launch.cut and f"cut short: {launch.cut}",

@@ -96,6 +96,8 @@ class ParetoPanel(PlotPanel[State]):
 
     def _paint(self, plot: "Canvas") -> None:
         scatter, chosen = self._scatter, self._chosen
+        if scatter:
+            plot.titles = scatter.labels[scatter.axes[0]], scatter.labels[scatter.axes[1]]
         if scatter is None or not (dots := [*scatter.backdrop, *scatter.dots]):
             # A playback that starts again would otherwise keep the axes of its end.
             plot.set_xlimits(0, 1)
@@ -126,7 +128,6 @@ class ParetoPanel(PlotPanel[State]):
             mark, _, tone = _LEGEND[kind]
             style = str(style_of(tone, self.app.current_theme))
             plot.mark([(dot.x, dot.y) for dot in dots if dot.kind == kind], mark, style)
-        plot.titles = scatter.labels[scatter.axes[0]], scatter.labels[scatter.axes[1]]
         named = {
             _short_name(dot): dot for dot in scatter.dots if dot.is_baseline or dot.is_on_front
         }
@@ -149,7 +150,7 @@ class KernelParetoPanel(ParetoPanel[KernelState]):
 
 
 def _short_name(dot: Dot) -> str:
-    return "baseline" if dot.is_baseline else dot.name.partition(",")[0].rstrip(":")
+    return "baseline" if dot.is_baseline else dot.name.partition(",")[0]
 
 
 def _extent(values: Sequence[float], limit: float | None) -> tuple[float, float]:
@@ -177,7 +178,7 @@ def _caption(scatter: Scatter | None, chosen: Dot | None) -> list[Piece]:
     return [
         (chosen.name, "accent"),
         (
-            f" {tilde}{short_text(chosen.y)} {up}, {short_text(chosen.x)} {across}",
+            f": {up} {tilde}{short_text(chosen.y)}, {across} {tilde}{short_text(chosen.x)}",
             "plain",
         ),
         (remark, "error"),

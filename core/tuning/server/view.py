@@ -207,7 +207,7 @@ class ServerView(View):
             TrialResult(
                 trial,
                 point.metrics,
-                f"trial {trial.id}, {run.traffic.load_text(point.load)}:",
+                f"trial {trial.id}, {run.traffic.load_text(point.load)}",
                 point.load,
                 point.meets_limits,
                 (trial.id, point.load) in candidates,

@@ -53,7 +53,7 @@ async def test_a_command_may_be_answered_after_the_console_has_closed(cli, sessi
         sending.may_end.set()
 
     async with app.run_test(size=SIZE) as pilot:
-        await until(pilot, "(baseline)")
+        await until(pilot, "baseline (")
         type_without_waiting(app, "x")
         await until(pilot, sending.has_started.is_set)
         answering = asyncio.create_task(answer_once_closed(app.screen))
@@ -65,7 +65,7 @@ async def test_the_console_may_be_quit_while_a_form_is_at_work(session, monkeypa
     writing = HeldUp(monkeypatch, export_formats, "write")
     app = Console(session)
     async with app.run_test(size=SIZE) as pilot:
-        await until(pilot, "(baseline)")
+        await until(pilot, "baseline (")
         await pilot.press("e")
         await until(pilot, lambda: app.screen.is_modal and app.focused)
         type_without_waiting(app, "enter")
@@ -101,7 +101,7 @@ async def test_a_failure_waits_for_an_open_form_to_close(session, monkeypatch):
 
     app = Console(session)
     async with app.run_test(size=SIZE) as pilot:
-        await until(pilot, "(baseline)")
+        await until(pilot, "baseline (")
         await pilot.press("e")
         await until(pilot, lambda: app.screen.is_modal)
         form = app.screen

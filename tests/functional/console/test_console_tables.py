@@ -55,7 +55,7 @@ async def test_filtered_rows_are_marked_pruned_and_restored_together(cli):
         await pilot.press("z")
         await until(pilot, lambda: not pruned_in(cli.session))
         await pilot.press("escape")
-        await until(pilot, "(baseline)")
+        await until(pilot, "baseline (")
 
 
 async def test_the_selection_stays_on_its_trial_when_the_order_changes(cli):
@@ -153,7 +153,7 @@ async def test_a_store_that_fails_while_it_is_read_ends_the_console_with_the_cau
 async def test_a_burst_of_keys_from_any_panel_reaches_the_filter_in_order(cli):
     app = Console(with_trials(cli.session))
     async with opened(app, notifications=True) as pilot:
-        await until(pilot, "(baseline)")
+        await until(pilot, "baseline (")
         type_without_waiting(app, "enter", "slash", *"abc", *["backspace"] * 3, *"bm=1")
         await until(pilot, "/bm=1: 0 of 5")
         await pilot.press("enter")
@@ -170,7 +170,7 @@ async def test_a_key_in_a_burst_acts_on_what_the_keys_before_it_selected(cli):
     writer.close()
     app = Console(cli.load())
     async with opened(app) as pilot:
-        await until(pilot, "(baseline)")
+        await until(pilot, "baseline (")
         type_without_waiting(app, *"2j3jx")
         await until(pilot, lambda: pruned_in(cli.session))
     assert pruned_in(cli.session) == [64]
@@ -180,7 +180,7 @@ async def test_a_burst_of_keys_goes_into_a_form_and_out_of_it_again(cli, monkeyp
     monkeypatch.setattr(type_ahead, "LONGEST_HOLD_S", 60)
     app = Console(with_trials(cli.session))
     async with opened(app) as pilot:
-        await until(pilot, "(baseline)")
+        await until(pilot, "baseline (")
         type_without_waiting(app, *"jb", "r", *"block_m=32", "tab", "shift+tab", "enter")
         type_without_waiting(app, "e")
         app.post_message(events.Paste("from a burst"))

@@ -48,7 +48,7 @@ async def test_a_servers_recording_steps_both_ways_and_keeps_its_future_back():
         await until(pilot, "paused at 10x")
 
         await step_until(pilot, lambda session: session.launches)
-        await until(pilot, "log once it has ended")
+        await until(pilot, "shows a launch's log once")
         assert "3.62" not in screen_text(app)
         await step_until(pilot, lambda session: session.launches[1].state == "complete")
         await until(pilot, "3.62")

@@ -63,7 +63,7 @@ def test_a_mistake_in_the_file_is_named(text, cause):
 def test_a_poor_terminal_gets_nothing_that_it_cannot_show(options, variables, forbidden):
     usual = {"TERM": "xterm-256color", "COLORTERM": "truecolor", "COLUMNS": "200", "LINES": "60"}
     console = OnATerminal(recorded_sessions()[-1], *options, **usual | variables)
-    wait_for(lambda: b"untunable  +/-" in console.shown and b"leave" in console.shown)
+    wait_for(lambda: b"not tunable  +/-" in console.shown and b"leave" in console.shown)
     console.close()
     styles = b"".join(re.findall(rb"\x1b\[[\d;]*m|[\x80-\xff]", console.shown))
     assert not re.findall(forbidden, styles)[:5]

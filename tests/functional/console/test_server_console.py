@@ -19,7 +19,7 @@ async def test_points_are_picked_compared_edited_and_exported(tmp_path):
     simulate(folder, tables={"limits": {"tpot_mean_ms": 20}}, trials=6).close()
     app = Console(store.load(folder))
     async with opened(app, notifications=True) as pilot:
-        await until(pilot, "Pareto: tok/s/GPU against tok/s/user")
+        await until(pilot, "Pareto: tok/s/GPU against")
         winner = app.screen.trial.id
         await until(pilot, "x faster (")
         await until(pilot, f"Trial {winner} against the baseline")
@@ -70,7 +70,7 @@ async def test_a_kernel_session_has_the_same_scatter_for_time_against_error(cli)
         await pilot.press("7")
         await until(pilot, "Pareto: time in us against largest error")
         await pilot.press("left")
-        await until(pilot, "trial 4 25 us")
+        await until(pilot, "trial 4: time in us 25,")
         await pilot.press("x", "a")
         await until(pilot, "against workspace bytes")
     assert cli.load().trials[4].pruned

@@ -99,7 +99,8 @@ def test_pins_prunes_rules_and_edits_steer_a_finished_search(tmp_path):
     assert (standing.best.id, standing.outcome) == (edited, "slower")
     script = export_formats.text_of(session, "script")
     assert all(
-        part in script for part in ("slower, at 0.", "LOSSY: --kv-cache-dtype", "export MY_SWITCH=1")
+        part in script
+        for part in ("slower, at 0.", "LOSSY: --kv-cache-dtype", "export MY_SWITCH=1")
     )
 
 
