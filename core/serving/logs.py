@@ -15,7 +15,9 @@ _BYTES_PER_LINE = 300
 
 def path_of(folder: Path, launch: Launch | None) -> Path:
     """Returns the path of a launch's log, or with no launch that of the server's help."""
-    return folder / _FOLDER / (f"launch-{launch.id}.log" if launch else "help.log")
+    return (
+        folder / _FOLDER / (f"launch-{launch.host_id or launch.id}.log" if launch else "help.log")
+    )
 
 
 def size_of(path: Path) -> int:

@@ -394,6 +394,13 @@ class Launch(Record):
     rival_id: int | None = None
     """Identifies the trial whose confirmation the launch is part of, on either side."""
     state: Literal["running", "complete", "failed", "cancelled"] = "running"
+    host_id: int | None = None
+    """Identifies the launch whose running server was changed to measure this trial, if one was.
+    Such a record has no start of its own, and its command and log are the host's."""
+    has_plug_in: bool = False
+    """The server was given the plug-in that changes it as it runs, so it can prove nothing."""
+    live_settings: list[str] = field(default_factory=list)
+    """The server was found able to change these as it ran."""
     activity: str = "starting"
     command: list[str] = field(default_factory=list)
     gpus: int = 1

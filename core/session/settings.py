@@ -124,6 +124,9 @@ class Settings(BaseModel):
     side_by_side: int | None = Field(
         None, ge=1, description="servers: most that are searched at once (as many as fit)"
     )
+    live_changes: bool = Field(
+        True, description="servers: try the scheduler's limits in a running server"
+    )
     baseline_repeats: int = Field(3, ge=1, description="servers: baseline launches in the search")
     server_finalists: int = Field(3, ge=1, description="servers: leaders that are launched again")
     confirm_pairs: int = Field(

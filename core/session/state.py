@@ -157,9 +157,10 @@ class Session:
 
     @property
     def launch_count(self) -> int:
-        """Counts the launches that this session has made. Imported results are left out."""
+        """Counts the launches that this session has made. Imported and live results are not."""
         return sum(
-            self.trials[each.trial_id].origin == "measured" for each in self.launches.values()
+            self.trials[each.trial_id].origin == "measured" and each.host_id is None
+            for each in self.launches.values()
         )
 
     def backend_name_of(self, target: Target) -> str | None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from rocmtune.core.serving.adapters.adapter import (
     Adapter,
     Drafting,
+    PlugIn,
     Profiler,
     ReportedLimit,
     Roles,
@@ -115,5 +116,6 @@ SGLANG = Adapter(
             "graph_capture_profile",
         ),
     ),
+    plug_in=PlugIn("sglang.srt.plugins", "sglang", "SGLANG_PLUGINS"),
     catalogue="sglang.toml",
 )

@@ -6,6 +6,7 @@ import json
 from rocmtune.core.serving.adapters.adapter import (
     Adapter,
     Drafting,
+    PlugIn,
     Profiler,
     Router,
 )
@@ -114,5 +115,6 @@ VLLM = Adapter(
         Profiler(_profiling),
     ),
     without_graphs={"--compilation-config.cudagraph_mode": "NONE"},
+    plug_in=PlugIn("vllm.general_plugins", "vllm", "VLLM_PLUGINS"),
     catalogue="vllm.toml",
 )

@@ -42,6 +42,10 @@ def is_to_be_asked(session: Session, trial: Trial, launch: Launch) -> bool:
     if trial.is_baseline:
         is_needed = bool(awaiting_the_baseline(session, target))
         return given < (_BASELINES_FOR_HARM if is_needed else 1 if run.searched else 0)
+    if launch.stage == "confirm":
+        # What a server said with the plug-in in it only steers the search.
+        launches = points.complete_launches(session, trial)
+        return not any(each.answers and not each.has_plug_in for each in launches)
     if given or launch.stage == "trim":
         return False
     baseline = session.baseline_of(target)

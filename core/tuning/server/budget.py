@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 
 from rocmtune.core.io.display import duration_text
 from rocmtune.core.serving.adapters import ADAPTERS, TEMPLATE
+from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points, ranking
 from rocmtune.core.session.records import Target
 from rocmtune.core.session.server_run import ServerRun
 from rocmtune.core.session.settings import Settings
 from rocmtune.core.session.state import Session
+from rocmtune.core.tuning.server import live_trials
 from rocmtune.core.tuning.server.sequential import FEWEST_PAIRS, SequentialTest
 
 _ASSUMED_TPOT_S = 0.025
@@ -34,6 +36,10 @@ class Budget:
     """The search may be a phase of `optimize`, whose other phases give the baseline and proof."""
     pairs_for_the_leader: int | None = None
     """The leader's gain is likely to need this many pairs, if it can be proven at all."""
+    live_s: float = 0.0
+    """This is the time of a trial in a running server, which is that of its loads."""
+    live_trials: int = 0
+    """A running server can take up to this many trials after its own."""
 
     @classmethod
     def assumed(cls, run: ServerRun, settings: Settings, start_s: float | None = None) -> "Budget":
@@ -45,7 +51,8 @@ class Budget:
         )
         loads = _LOADS_OF_A_SEARCH if traffic.finds_its_load else len(traffic.loads)
         start_s = typical_start_s(run) if start_s is None else start_s
-        return cls(settings, start_s + load_s * loads, _space_size(run))
+        budget = cls(settings, start_s + load_s * loads, _space_size(run))
+        return budget._with_live_trials(run, start_s)
 
     @classmethod
     def of(cls, session: Session, target: Target) -> "Budget":
@@ -64,7 +71,18 @@ class Budget:
         # The first launch also downloads and compiles.
         launch_s = statistics.median_low(each.wall_s for each in swept)
         pairs = None if phase else _pairs_for_the_leader(session, target)
-        return cls(settings, launch_s, _space_size(run), True, bool(phase), pairs)
+        budget = cls(settings, launch_s, _space_size(run), True, bool(phase), pairs)
+        hosts = [e for e in session.launches.values() if e.has_plug_in and e.state == "complete"]
+        if hosts and not any(each.live_settings for each in hosts):
+            return budget
+        return budget._with_live_trials(run, statistics.median_low(e.start_s or 0 for e in swept))
+
+    def _with_live_trials(self, run: ServerRun, start_s: float) -> "Budget":
+        live_s = self.launch_s - start_s
+        if not (self.settings.live_changes and live_trials.is_cheap(live_s, self.launch_s)):
+            return self
+        choices = live_trials.searched_settings(ServerCommand(run)).values()
+        return replace(self, live_s=live_s, live_trials=sum(len(each) - 1 for each in choices))
 
     @property
     def launches(self) -> int | None:
@@ -98,15 +116,30 @@ class Budget:
 
     @property
     def candidates(self) -> int:
-        """Returns the most settings that the search can try, at one launch each."""
-        limits = [most - 1 for most in (self.settings.trial_limit, self.space_size) if most]
+        """Returns the most settings that the search can try, with those in running servers."""
+        if not self.live_trials or self.launches is None:
+            return self._launched_candidates
+        search_s = (self.launches - self._other_launches) * self.launch_s
+        servers, left_s = divmod(search_s, self.launch_s + self.live_trials * self.live_s)
+        in_the_last = 1 + (left_s - self.launch_s) // self.live_s if left_s >= self.launch_s else 0
+        count = int(servers * (1 + self.live_trials) + in_the_last)
+        return min([max(count, self._launched_candidates), *self._limits_on_candidates])
+
+    @property
+    def _launched_candidates(self) -> int:
+        """Returns the most settings that the search can try at one launch each."""
+        limits = self._limits_on_candidates
         if self.launches is not None:
             limits.append(max(0 if self.is_a_phase else 1, self.launches - self._other_launches))
         return min(limits)
 
     @property
     def total_launches(self) -> int:
-        return self._other_launches + self.candidates
+        return self._other_launches + self._launched_candidates
+
+    @property
+    def _limits_on_candidates(self) -> list[int]:
+        return [most - 1 for most in (self.settings.trial_limit, self.space_size) if most]
 
     @property
     def _other_launches(self) -> int:
@@ -124,9 +157,11 @@ class Budget:
         text = (
             f"the budget buys about {total} launches of {duration_text(self.launch_s)} ({basis}), "
             f"{duration_text(total * self.launch_s)} in all: {self.baseline_repeats} of the "
-            f"baseline, up to {self.candidates} to try settings, {self.relaunches} of finalists "
-            f"and {2 * self.pairs} to confirm"
+            f"baseline, up to {self._launched_candidates} to try settings, {self.relaunches} of "
+            f"finalists and {2 * self.pairs} to confirm"
         )
+        if self.candidates > self._launched_candidates:
+            text += f"; with changes in running servers, that time tries up to {self.candidates}"
         if self.launches is not None and total > self.launches:
             text += "; that is more than the time, so there may be no verdict"
         return text

@@ -23,7 +23,7 @@ _COLUMNS = (
     *("baseline_output_tok_s", "baseline_ttft_mean_ms", "baseline_tpot_mean_ms"),
     *("accuracy_verdict", "accuracy", "accuracy_low", "accuracy_high", "baseline_accuracy"),
     *("baseline_accuracy_low", "baseline_accuracy_high"),
-    *("accuracy_loss", "accuracy_loss_low", "accuracy_loss_high"),
+    *("accuracy_loss", "accuracy_loss_low", "accuracy_loss_high", "live_in_launch"),
 )
 
 
@@ -43,6 +43,7 @@ class _Rows:
             "is_baseline": trial.is_baseline,
             "gpus": launches[-1].gpus if launches else None,
             "cut": next((launch.cut for launch in launches if launch.cut), None),
+            "live_in_launch": next((e.host_id for e in launches if e.state == "complete"), None),
             "failure_kind": trial.failure_kind,
             "failure": trial.failure,
             "reason": trial.reason,

@@ -61,6 +61,8 @@ def launch_text(session: Session, launch: Launch) -> str:
         return f"{name}, for the accuracy gate"
     if trial.is_baseline:
         return f"{name} again" if launch.repeat else name
+    if launch.host_id:
+        return f"{name}, live in launch {launch.host_id} ({settings_text(session, trial)})"
     return f"{name}{_PURPOSES[launch.stage]} ({settings_text(session, trial)})"
 
 

@@ -1,19 +1,27 @@
 """Carries out one launch: starts a trial's server, sweeps its loads, ends it, and records it."""
 
 import contextlib
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.io.display import first_line
 from rocmtune.core.serving import logs
+from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.serving.live.channel import ChannelError
 from rocmtune.core.serving.load import load_search, load_warnings
 from rocmtune.core.serving.load.jobs import LoadReport
 from rocmtune.core.session import points
-from rocmtune.core.session.records import Launch, Measurement, Target
+from rocmtune.core.session.records import Launch, Measurement, Trial
 from rocmtune.core.session.store import Writer
-from rocmtune.core.tuning.server import answer_checks, early_stopping, gate_checks, scoring
+from rocmtune.core.tuning.server import (
+    answer_checks,
+    early_stopping,
+    gate_checks,
+    live_trials,
+    scoring,
+)
 from rocmtune.core.tuning.server.lifecycle import LaunchError, Server, Steps
+from rocmtune.core.tuning.server.live_trials import Host
 from rocmtune.core.tuning.server.planner import LaunchStep
 from rocmtune.core.tuning.server.pool import ServerPool
 from rocmtune.core.tuning.server.recorder import LaunchRecorder
@@ -26,84 +34,174 @@ _OWN_FAULTS = ("no room", "out of memory", "fault", "capacity")
 
 
 class Launcher:
-    """A launcher carries out one launch of a search, on GPUs that its scheduler has leased."""
+    """A launcher carries out one launch of a search, on GPUs that its scheduler has leased.
+
+    After the launch's own trial, its server may measure others that differ only in live settings.
+    Each of those has a record of its own, and `step` is the one that is being measured.
+    """
 
     def __init__(
         self,
         writer: Writer,
         recorder: LaunchRecorder,
-        target: Target,
         step: LaunchStep,
         pool: ServerPool,
         devices: Devices,
+        now: Callable[[], float],
     ) -> None:
-        self.step, self._pool, self._devices = step, pool, devices
-        self.is_ending = self.is_stopping = self.has_had_neighbours = self.must_run_alone = False
+        self._pool, self._devices, self._now = pool, devices, now
+        self.is_stopping = self.has_had_neighbours = self.must_run_alone = False
         self._writer, self._session, self._recorder = writer, writer.session, recorder
-        self._target, self._run = target, points.server_of(target)
+        self._target = self._session.targets[step.trial.target_id]
+        self._run = points.server_of(self._target)
+        self._command = ServerCommand(self._run)
+        self._host: Host | None = None
+        self._problem: RocmtuneError | None = None
+        self._may_host = (
+            step.stage == "coarse"
+            and live_trials.is_in_use(self._session, self._command)
+            and not live_trials.needs_a_plain_launch(self._session, step.trial)
+        )
+        self._turn_to(step)
+
+    def can_take(self, trial: Trial) -> bool:
+        """Returns whether its running server can be changed into this trial's."""
+        return bool(self._may_host and self._host and self._host.values_for(trial.params))
+
+    def run(self, next_in: Callable[[Host], LaunchStep | None]) -> Steps[None]:
+        """Runs the launch to its end, and records it also if it fails or is cancelled.
+
+        `next_in` gives the trial that the running server measures next, if there is one.
+        """
+        first, trial = self._launch, self.step.trial
+        self._recorder.begin(first, trial)
+        log = logs.path_of(self._session.folder, first)
+        plug_in = self._command.adapter.plug_in if self._may_host else None
+        with contextlib.ExitStack() as cleanup:
+            try:
+                launching = self._pool.launch(trial.params, self._devices, log, plug_in)
+                server = cleanup.enter_context(launching)
+            except RocmtuneError:
+                first.state, first.activity = "cancelled", "ended"
+                self._recorder.finish(self._target, first, [])
+                raise
+            yield from self._run_the_step(server)
+            while (host := self._as_a_host(server)) and (step := next_in(host)):
+                self._launch.activity = "ended"
+                self._writer.save(self._launch)
+                self._turn_to(step)
+                self._recorder.begin(self._launch, step.trial)
+                yield from self._run_the_step(server)
+            self._may_host = False
+            held = yield from server.end(lambda: self.is_stopping)
+        launch = self._launch
+        launch.memory_returned = (
+            held is None if server.sensors.knows_memory and not self.is_stopping else None
+        )
+        launch.wall_s, launch.activity = self._now() - self._started_at, "ended"
+        self._writer.save(launch)
+        if held:
+            raise RocmtuneError(
+                f"GPU memory has not come back after launch {first.id}: {held}. Later launches "
+                "would fail through no fault of theirs; free it, and the same command carries on"
+            )
+        if self._problem:
+            raise self._problem
+
+    def _turn_to(self, step: LaunchStep) -> None:
+        self.step, self.is_ending, self._started_at = step, False, self._now()
         self._measurements: list[Measurement] = []
         self._launch = Launch(
             trial_id=step.trial.id,
             stage=step.stage,
             repeat=step.repeat,
             rival_id=step.rival.id if step.rival else None,
-            gpus=len(devices),
+            gpus=len(self._devices),
+            host_id=self._host.launch.id if self._host else None,
+            has_plug_in=self._may_host,
         )
 
-    def run(self) -> Steps[None]:
-        """Runs the launch to its end, and records it also if it fails or is cancelled."""
-        launch, trial, folder = self._launch, self.step.trial, self._session.folder
-        self._recorder.begin(launch, trial)
-        started_at, log = time.monotonic(), logs.path_of(folder, launch)
-        with contextlib.ExitStack() as cleanup:
-            try:
-                server = cleanup.enter_context(self._pool.launch(trial.params, self._devices, log))
-            except RocmtuneError:
-                launch.state, launch.activity = "cancelled", "ended"
-                self._recorder.finish(self._target, launch, [])
-                raise
-            launch.command = server.argv
-            problem = None
-            try:
-                yield from self._sweep(server)
-                # Few launches answer, so that time is kept out of what a launch is said to take.
-                started_at += yield from self._ask_for_answers(server)
-                launch.state = "complete"
-            except Cancelled:
-                launch.state = "cancelled"
-            except LaunchError as error:
-                launch.state, launch.failure, launch.cause = "failed", str(error), error.cause
-                if self.has_had_neighbours and error.cause not in _OWN_FAULTS:
-                    launch.state, self.must_run_alone = "cancelled", True
-                    self._writer.log(
-                        f"launch {launch.id} failed beside other servers, so it runs again alone: "
-                        f"{first_line(launch.failure)}",
-                        "warning",
-                    )
-            except RocmtuneError as error:
-                launch.state, problem = "cancelled", error
-            # Recorded before the server is ended, so that a kill meanwhile loses no result.
-            self.is_ending, launch.activity = True, "ending"
-            launch.wall_s = time.monotonic() - started_at
-            launch.log_tail = logs.tail(folder, launch, _LOG_LINES_STORED)
-            self._recorder.finish(self._target, launch, self._measurements)
-            held = yield from server.end(lambda: self.is_stopping)
-        launch.memory_returned = (
-            held is None if server.sensors.knows_memory and not self.is_stopping else None
-        )
-        launch.wall_s, launch.activity = time.monotonic() - started_at, "ended"
-        self._writer.save(launch)
-        if held:
-            raise RocmtuneError(
-                f"GPU memory has not come back after launch {launch.id}: {held}. Later launches "
-                "would fail through no fault of theirs; free it, and the same command carries on"
+    def _run_the_step(self, server: Server) -> Steps[None]:
+        launch = self._launch
+        launch.command = server.argv
+        try:
+            yield from self._change(server, self._host) if self._host else self._start(server)
+            yield from self._sweep(server)
+            if self._host:
+                server.live_settings()  # Its steps must have kept to the new limits.
+            # Few launches answer, so that time is kept out of what a launch is said to take.
+            asking_s = yield from self._ask_for_answers(server)
+            self._started_at += asking_s
+            launch.state = "complete"
+        except Cancelled:
+            launch.state = "cancelled"
+        except (LaunchError, ChannelError) as error:
+            self._note_a_failure(error)
+        except RocmtuneError as error:
+            launch.state, self._problem = "cancelled", error
+        # Recorded before the server is ended, so that a kill meanwhile loses no result.
+        self.is_ending, launch.activity = True, "ending"
+        launch.wall_s = self._now() - self._started_at
+        launch.log_tail = logs.tail(self._session.folder, launch, _LOG_LINES_STORED)
+        self._recorder.finish(self._target, launch, self._measurements)
+
+    def _note_a_failure(self, error: LaunchError | ChannelError) -> None:
+        launch, headline = self._launch, first_line(str(error))
+        launch.state, launch.failure = "cancelled", str(error)
+        if self._host or isinstance(error, ChannelError):
+            # The change may be to blame, and not the settings.
+            self._writer.log(
+                f"trial {launch.trial_id} gets a launch of its own, as it could not be measured in "
+                f"the server of launch {launch.host_id}: {headline}",
+                "warning",
             )
-        if problem:
-            raise problem
+            return
+        launch.cause = error.cause
+        if self.has_had_neighbours and error.cause not in _OWN_FAULTS:
+            self.must_run_alone = True
+            self._writer.log(
+                f"launch {launch.id} failed beside other servers, so it runs again alone: "
+                f"{headline}",
+                "warning",
+            )
+        else:
+            launch.state = "failed"
+
+    def _as_a_host(self, server: Server) -> Host | None:
+        """Returns the server as a host for more trials, if it can be trusted with them."""
+        launch, trial = self._launch, self.step.trial
+        if not self._may_host or launch.state != "complete" or trial.state != "complete":
+            return None
+        if self._host is None:
+            try:
+                found = server.live_settings()
+            except ChannelError as error:
+                text = f"each trial needs a launch, as the server cannot change live: {error}"
+                self._recorder.note_once(text)
+                return None
+            launch.live_settings = live_trials.changeable(self._command, trial.params, found)
+            self._writer.save(launch)
+            self._host = Host(self._command, launch, trial.params, found)
+        return self._host if self._host.launch.live_settings else None
+
+    def _start(self, server: Server) -> Steps[None]:
+        launch, started_at = self._launch, self._now()
+        self._writer.save(launch)
+        endpoint = yield from server.wait_for_a_token()
+        launch.start_s, launch.version = self._now() - started_at, endpoint.version
+        launch.gpus = server.gpus
+        self._check_version()
+
+    def _change(self, server: Server, host: Host) -> Steps[None]:
+        launch = self._launch
+        launch.version, launch.gpus = host.launch.version, server.gpus
+        launch.activity = "changing the running server"
+        self._writer.save(launch)
+        yield from server.change(host.values_for(self.step.trial.params) or {})
 
     def _ask_for_answers(self, server: Server) -> Steps[float]:
         """Asks the fixed prompts and runs the gate where they are due, and returns the seconds."""
-        launch, started_at = self._launch, time.monotonic()
+        launch, started_at = self._launch, self._now()
         if answer_checks.is_to_be_asked(self._session, self.step.trial, launch):
             launch.activity = "answering the fixed prompts"
             self._writer.save(launch)
@@ -113,15 +211,10 @@ class Launcher:
             self._writer.save(launch)
             baseline = gate_checks.baseline_score(self._session)
             launch.score = yield from scoring.score(self._writer, server, baseline)
-        return time.monotonic() - started_at
+        return self._now() - started_at
 
     def _sweep(self, server: Server) -> Steps[None]:
-        launch, started_at = self._launch, time.monotonic()
-        self._writer.save(launch)
-        endpoint = yield from server.wait_for_a_token()
-        launch.start_s, launch.version = time.monotonic() - started_at, endpoint.version
-        launch.gpus = server.gpus
-        self._check_version()
+        launch = self._launch
         is_a_search = self._run.traffic.finds_its_load and launch.stage in points.SEARCH_STAGES
         for load in self._loads_of_a_search() if is_a_search else self.step.loads:
             launch.activity = f"measuring at {self._run.traffic.load_text(load)}"
@@ -132,6 +225,7 @@ class Launcher:
                 if error.cause != "slow" or not launch.results:
                     raise
                 launch.cut = f"{error}, several times the baseline's time"
+                self._may_host = False  # It is still busy with that load.
             if not is_a_search and load != self.step.loads[-1]:
                 launch.cut = launch.cut or self._reason_to_cut()
             if launch.cut:

@@ -19,8 +19,10 @@ from rocmtune.core.io.display import duration_text
 from rocmtune.core.serving import diagnosis, drop_in, log_signs, logs, private_home
 from rocmtune.core.serving.accuracy.jobs import ScoreJob
 from rocmtune.core.serving.accuracy.scorer import Scorer
+from rocmtune.core.serving.adapters.adapter import number
 from rocmtune.core.serving.command import LOOPBACK, Invocation, ServerCommand
 from rocmtune.core.serving.diagnosis import Cause
+from rocmtune.core.serving.live.channel import Channel, ChannelError, LiveSettings
 from rocmtune.core.serving.load import agreement, load_search
 from rocmtune.core.serving.load.client_process import PRELOADED_MODULES, ClientJob
 from rocmtune.core.serving.load.jobs import (
@@ -48,6 +50,7 @@ _NO_DEADLINE_S = 10 * 365 * 86400.0
 _SILENCE_AFTER_A_FAULT_S = 60.0
 _LAST_WORDS_S = 1.0
 _LONGEST_WAIT_FOR_A_READING_S = 5.0
+_LONGEST_WAIT_FOR_IDLENESS_S = 30.0
 _RELEASE_WAIT_WHEN_STOPPING_S = 15.0
 _FALL_THAT_COUNTS_BYTES = 64 << 20
 _CLIENT_DEATHS_FORGIVEN = 2
@@ -90,6 +93,7 @@ class Server:
         devices: Sequence[Device],
         log: Path,
         ports: Sequence[int],
+        channel: Channel | None = None,
     ) -> None:
         self._writer, self._session, self._params, self._log = writer, writer.session, params, log
         assert self._session.server_target is not None
@@ -104,10 +108,10 @@ class Server:
         self.ports = self.port, spare_port = ports
         measured = command.measured(params, self.port, spare_port)
         self.argv = measured.argv
-        invocation = Invocation(
-            private_home.wrapped(command, params, measured.argv),
-            measured.env | device_mask(self._session, devices),
-        )
+        self._channel = channel
+        env = measured.env | device_mask(self._session, devices)
+        env |= channel.variables(env) if channel else {}
+        invocation = Invocation(private_home.wrapped(command, params, measured.argv), env)
         self.process = ServerProcess(invocation, self._run.folder, log)
         self.client: WorkerProcess | None = None
         self._endpoint: Endpoint | None = None
@@ -177,6 +181,22 @@ class Server:
     def endpoint(self) -> Endpoint:
         assert self._endpoint is not None
         return self._endpoint
+
+    def live_settings(self) -> LiveSettings:
+        """Returns what can change as it runs. Raises ChannelError unless its steps kept to that."""
+        assert self._channel is not None
+        return self._channel.read(int(number(self._command.by_role(self._params), "dp")))
+
+    def change(self, values: Params) -> Steps[None]:
+        """Changes settings once the server is idle. Raises ChannelError if it does not take them."""
+        assert self._channel is not None
+        give_up_at = time.monotonic() + _LONGEST_WAIT_FOR_IDLENESS_S
+        while not self._channel.write(values):
+            if time.monotonic() > give_up_at:
+                raise ChannelError("it is still running requests")
+            yield
+        # Other limits give steps of other sizes, which may need kernels that have yet to be built.
+        self._warm_loads.clear()
 
     def load_job(self, load: float) -> LoadJob:
         assert self._endpoint is not None

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 from rocmtune.core.serving.command import ServerCommand
@@ -14,6 +15,7 @@ from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.kernels.planner import AT_REST, trials_left, waiting_trials
 from rocmtune.core.tuning.server import answer_checks, gate_checks, launch_failures
 from rocmtune.core.tuning.server.budget import Budget, baseline_phase_repeats, typical_launch_s
+from rocmtune.core.tuning.server.live_trials import Host, needs_a_plain_launch
 from rocmtune.core.tuning.server.sequential import FEWEST_PAIRS, FIRST_LOOK, SequentialTest
 from rocmtune.core.tuning.server.server_verdict import deserves_another_pair, judge
 from rocmtune.core.tuning.server.study import trials_since_the_front_moved
@@ -135,6 +137,29 @@ class Planner:
         step = self._search(can_propose)
         return None if isinstance(step, EndSearchStep) else step
 
+    def in_a_running_server(self, host: Host) -> LaunchStep | ProposeStep | None:
+        """Returns a trial that a running server can take, or else asks for one if there is time."""
+        session, target = self._session, self._target
+        spare_s = self._left_s - self._reserve_s
+        if target.search_ended_by or spare_s < host.trial_s:
+            return None
+        busy = {step.trial.id for step in self._running}
+        waiting = [trial for trial in waiting_trials(session, target) if trial.id not in busy]
+        asked = [t for t in waiting if t.pinned or t.by_operator or t.retries]
+        for trial in asked or [each for each in waiting if each.trimmed_from is None]:
+            if host.values_for(trial.params) and not needs_a_plain_launch(session, trial):
+                until_s = self._give_up_at_s(host.trial_s)
+                return LaunchStep(
+                    trial, "coarse", self._loads, give_up_at_s=None if asked else until_s
+                )
+        return None if asked or trials_left(session, target) == 0 else ProposeStep()
+
+    @property
+    def is_patient(self) -> bool:
+        """Returns whether the front has moved lately enough for the strategy to propose more."""
+        patience = None if self._settings.strategy == "grid" else self._settings.patience
+        return not patience or trials_since_the_front_moved(self._session, self._target) < patience
+
     def _baseline_if_needed(self, *, is_ending: bool) -> LaunchStep | None:
         """Launches the baseline if its answers are needed, or if the machine is in doubt."""
         session = self._session
@@ -158,10 +183,7 @@ class Planner:
             return None
         rivals = self._leaderboard.trials_used - 1
         may_propose = can_propose and trials_left(session, target) != 0
-        # With nothing to confirm, time that was kept back would only go unused.
-        has_a_leader = any(ranking.is_ahead(session, trial) for trial in self._rivals)
-        reserve_s = self._budget.reserve_s + self._trimming_s + self._gate_s if has_a_leader else 0
-        if self._left_s < reserve_s + self._budget.launch_s:
+        if self._left_s < self._reserve_s + self._budget.launch_s:
             return EndSearchStep("time") if waiting or may_propose else None
 
         repeats = len(points.complete_launches(session, self._baseline, ["coarse"]))
@@ -170,15 +192,21 @@ class Planner:
         if repeats < self._budget.baseline_repeats and is_due and is_free and not self._phase:
             return LaunchStep(self._baseline, "coarse", self._loads, repeats)
         if waiting:
-            longest_s = max(self._left_s - reserve_s * 3 / 4, 2 * self._budget.launch_s)
-            give_up_at_s = session.run.elapsed_s + longest_s
+            give_up_at_s = self._give_up_at_s(self._budget.launch_s)
             return LaunchStep(waiting[0], "coarse", self._loads, give_up_at_s=give_up_at_s)
         if not may_propose:
             return None
-        patience = None if self._settings.strategy == "grid" else self._settings.patience
-        if patience and trials_since_the_front_moved(session, target) >= patience:
-            return EndSearchStep("front")
-        return ProposeStep()
+        return ProposeStep() if self.is_patient else EndSearchStep("front")
+
+    @cached_property
+    def _reserve_s(self) -> float:
+        # With nothing to confirm, time that was kept back would only go unused.
+        has_a_leader = any(ranking.is_ahead(self._session, trial) for trial in self._rivals)
+        return self._budget.reserve_s + self._trimming_s + self._gate_s if has_a_leader else 0.0
+
+    def _give_up_at_s(self, expected_s: float) -> float:
+        longest_s = max(self._left_s - self._reserve_s * 3 / 4, 2 * expected_s)
+        return self._session.run.elapsed_s + longest_s
 
     @property
     def _rivals(self) -> list[Trial]:

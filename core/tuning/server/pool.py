@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from rocmtune.core.serving.adapters.adapter import PlugIn
+from rocmtune.core.serving.live.channel import Channel
 from rocmtune.core.serving.process import free_ports
 from rocmtune.core.session.records import Device, Params
 from rocmtune.core.session.store import Writer
@@ -69,13 +71,16 @@ class ServerPool:
         return all(map(self._interference.is_quiet, devices))
 
     @contextlib.contextmanager
-    def launch(self, params: Params, devices: Devices, log: Path) -> Iterator[Server]:
+    def launch(
+        self, params: Params, devices: Devices, log: Path, plug_in: PlugIn | None = None
+    ) -> Iterator[Server]:
         """Starts a server on leased GPUs, and kills whatever is left of it when the block ends."""
         ports = free_ports(2, {port for server in self._servers for port in server.ports})
         with contextlib.ExitStack() as cleanup:
             self._interference.note_start(devices)
             cleanup.callback(self._interference.note_end, devices, [])
-            server = Server(self._writer, params, devices, log, ports)
+            channel = plug_in and cleanup.enter_context(contextlib.closing(Channel(plug_in)))
+            server = Server(self._writer, params, devices, log, ports, channel)
             self._servers[server] = devices
             cleanup.callback(self._servers.pop, server)
             cleanup.callback(server.close)

@@ -41,6 +41,11 @@ class LaunchRecorder:
             self._warned_of.add(topic)
             self._writer.log(text, "warning")
 
+    def note_once(self, text: str) -> None:
+        if text not in self._warned_of:
+            self._warned_of.add(text)
+            self._writer.log(text)
+
     def begin(self, launch: Launch, trial: Trial) -> None:
         if trial.is_pending:
             trial.state = "running"
@@ -134,6 +139,8 @@ class LaunchRecorder:
         point = points.operating_point(points.pooled(run, [launch]), run.objective)
         assert point is not None
         trial.state, trial.results[launch.stage] = "complete", point.metrics
+        if launch.answers and not trial.is_gated:
+            trial.answers = None  # The latest answers are the ones that are judged.
         self._writer.save(trial)
         cut = f"; cut short: {launch.cut}" if launch.cut else ""
         figures = descriptions.point_text(self._session, point)

@@ -9,10 +9,11 @@ from rocmtune.core.session.records import Device, Environment, Target, Trial
 from rocmtune.core.session.store import Writer
 from rocmtune.core.tuning.clock import Clock
 from rocmtune.core.tuning.interference import InterferenceMonitor
-from rocmtune.core.tuning.kernels.planner import AT_REST
-from rocmtune.core.tuning.server import forecasts, preparation, study
+from rocmtune.core.tuning.kernels.planner import AT_REST, trials_left, waiting_trials
+from rocmtune.core.tuning.server import forecasts, live_trials, preparation, study
 from rocmtune.core.tuning.server.launcher import Launcher
 from rocmtune.core.tuning.server.lifecycle import Steps
+from rocmtune.core.tuning.server.live_trials import Host, LiveSearch
 from rocmtune.core.tuning.server.planner import (
     EndSearchStep,
     JudgeStep,
@@ -194,14 +195,46 @@ class ServerScheduler:
         self._may_have_room = False
         return False
 
+    def _next_in(self, host: Host) -> LaunchStep | None:
+        """Returns the trial that a running server measures next, or None if it is to end."""
+        session, target = self._session, self._target
+        self._may_have_room = True
+        if session.run.paused or target.paused or target.pruned or target.failure:
+            return None
+        running = [each.step for each in self._launches]
+        planner = Planner(session, target, running)
+        step = planner.in_a_running_server(host)
+        if isinstance(step, ProposeStep):
+            gpus = len(self._devices)
+            guide = forecasts.guide_of(self._writer, target, gpus)
+            is_waiting = any(trial.state == "queued" for trial in waiting_trials(session, target))
+            if trial := LiveSearch(session, target, gpus, guide).next_in(host):
+                self._queue(trial)
+            elif self._can_propose and planner.is_patient and not is_waiting:
+                # If the strategy's choice needs a launch, it waits for one.
+                self._propose()
+            step = Planner(session, target, running).in_a_running_server(host)
+        if not isinstance(step, LaunchStep) or self._is_refused(host.command, step.trial):
+            return None
+        return step
+
     def _propose(self) -> None:
-        gpus = len(self._devices)
-        preparation.fit_to_the_baseline(self._writer, self._target, self._help)
-        guide = forecasts.guide_of(self._writer, self._target, gpus)
-        trial = study.propose(self._session, self._target, gpus, guide)
+        session, target, gpus = self._session, self._target, len(self._devices)
+        preparation.fit_to_the_baseline(self._writer, target, self._help)
+        guide = forecasts.guide_of(self._writer, target, gpus)
+        trial = study.propose(session, target, gpus, guide)
         if trial is None:
             self._can_propose = False
             return
+        has_room = (left := trials_left(session, target)) is None or left > 1
+        is_live = live_trials.is_in_use(session, ServerCommand(points.server_of(target)))
+        is_hosted = any(each.can_take(trial) for each in self._launches)
+        search = LiveSearch(session, target, gpus, guide) if is_live and has_room else None
+        if search and not is_hosted and (roomiest := search.roomiest_for(trial)):
+            self._queue(roomiest)
+        self._queue(trial)
+
+    def _queue(self, trial: Trial) -> None:
         self._writer.save(trial)
         if trial.reason:
             self._writer.log(f"trial {trial.id} is {trial.reason}")
@@ -215,9 +248,9 @@ class ServerScheduler:
             self._may_have_room = False
         elif self.pool.lease(devices, self._warn_of_another_session):
             launcher = Launcher(
-                self._writer, self._recorder, self._target, step, self.pool, devices
+                self._writer, self._recorder, step, self.pool, devices, self._clock.now
             )
-            self._launches[launcher] = launcher.run()
+            self._launches[launcher] = launcher.run(self._next_in)
             for each in self._launches:
                 each.has_had_neighbours |= len(self._launches) > 1
             self._advance(launcher)

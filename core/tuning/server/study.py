@@ -161,5 +161,7 @@ def trials_since_the_front_moved(session: Session, target: Target) -> int:
             for point in found
         )
         earlier += found
-        count = 0 if has_moved or not earlier else count + 1
+        # A trial in a running server costs too little to wear out the patience.
+        is_live = any(launch.host_id for launch in session.launches_of(trial))
+        count = 0 if has_moved or not earlier else count + (not is_live)
     return count
