@@ -18,3 +18,8 @@ ALTER TABLE trial ADD COLUMN is_gated INTEGER DEFAULT 0;
 ALTER TABLE trial ADD COLUMN accuracy JSON_TEXT;
 ALTER TABLE change ADD COLUMN accuracy JSON_TEXT;
 ALTER TABLE verdict ADD COLUMN accuracy JSON_TEXT;
+
+-- It also marks the trials that were measured in another launch's running server.
+ALTER TABLE launch ADD COLUMN host_id INTEGER REFERENCES launch;
+ALTER TABLE launch ADD COLUMN has_plug_in INTEGER DEFAULT 0;
+ALTER TABLE launch ADD COLUMN live_settings JSON_TEXT;

@@ -11,6 +11,7 @@ import contextlib
 import functools
 import importlib
 import json
+import logging
 import os
 import socket
 import threading
@@ -110,9 +111,9 @@ def _attach(
                 made.listen()
             if control := controls[id(scheduler)]:
                 control.note_a_step(used_by(scheduler, arguments, result))
-        except Exception as error:  # The server must serve whatever becomes of the plug-in.
+        except Exception:  # The server must serve whatever becomes of the plug-in.
             controls[id(scheduler)] = None
-            print(f"rocmtune's plug-in does not fit this release ({error!r})", flush=True)
+            logging.getLogger(__name__).exception("rocmtune's plug-in does not fit this release")
         return result
 
     setattr(scheduler_class, step_method, watched)

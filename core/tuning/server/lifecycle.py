@@ -188,7 +188,7 @@ class Server:
         return self._channel.read(int(number(self._command.by_role(self._params), "dp")))
 
     def change(self, values: Params) -> Steps[None]:
-        """Changes settings once the server is idle. Raises ChannelError if it does not take them."""
+        """Changes settings once the server is idle, or raises ChannelError."""
         assert self._channel is not None
         give_up_at = time.monotonic() + _LONGEST_WAIT_FOR_IDLENESS_S
         while not self._channel.write(values):

@@ -65,7 +65,8 @@ class Host:
 
     def values_for(self, params: Params) -> Params | None:
         """Returns the values that turn it into this trial's server, or None if none do."""
-        command, values = self.command, {}
+        command = self.command
+        values: Params = {}
         ours, theirs = command.applied(self.params), command.applied(params)
         for name in {*ours, *theirs, *self.launch.live_settings}:
             launched, wanted = (e.get(name, command.baseline_value(name)) for e in (ours, theirs))

@@ -79,7 +79,9 @@ class ServerPool:
         with contextlib.ExitStack() as cleanup:
             self._interference.note_start(devices)
             cleanup.callback(self._interference.note_end, devices, [])
-            channel = plug_in and cleanup.enter_context(contextlib.closing(Channel(plug_in)))
+            channel = Channel(plug_in) if plug_in else None
+            if channel:
+                cleanup.callback(channel.close)
             server = Server(self._writer, params, devices, log, ports, channel)
             self._servers[server] = devices
             cleanup.callback(self._servers.pop, server)

@@ -1,0 +1,144 @@
+"""A server with a scheduler that plug-ins can reach, under vLLM's names or under SGLang's.
+
+A step takes longer as its token budget is further from 256. `--fault` is what it does wrong.
+"""
+
+import argparse
+import asyncio
+import importlib.metadata
+import json
+import math
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace as Names
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--host")
+parser.add_argument("--port", type=int)
+parser.add_argument("--fault", default="none")
+parser.add_argument("--as-sglang", action="store_true")
+parser.add_argument("--watchdog-timeout")
+parser.add_argument("--idle")
+parser.add_argument("--max-num-seqs", "--max-running-requests", dest="seqs", type=int, default=4)
+parser.add_argument(
+    "--max-num-batched-tokens", "--chunked-prefill-size", dest="tokens", type=int, default=1024
+)
+options = parser.parse_args(["--help" if word == "--help=all" else word for word in sys.argv[1:]])
+
+
+class Vllm:
+    def __init__(self):
+        self.scheduler_config = Names(
+            max_num_seqs=options.seqs,
+            max_num_batched_tokens=options.tokens,
+            enable_chunked_prefill=True,
+            long_prefill_token_threshold=0,
+        )
+        self.max_num_running_reqs, self.max_num_scheduled_tokens = options.seqs, options.tokens
+        self.running = []
+        if options.fault == "renamed":
+            del self.scheduler_config
+
+    def has_unfinished_requests(self):
+        return bool(self.running)
+
+    def schedule(self):
+        tokens = options.tokens if options.fault == "deaf" else self.max_num_scheduled_tokens
+        return Names(total_num_scheduled_tokens=tokens)
+
+    def step(self):
+        return self.max_num_running_reqs, self.schedule().total_num_scheduled_tokens
+
+
+class Sglang:
+    def __init__(self):
+        self.cap, self.chunked_prefill_size, self.running = options.seqs, options.tokens, []
+
+    def get_max_running_requests(self):
+        return self.cap
+
+    def set_internal_state(self, request):
+        for key, value in request.server_args.items():
+            setattr(*((self, "cap") if key == "max_running_requests_cap" else (spec, key)), value)
+
+    def is_fully_idle(self):
+        return not self.running
+
+    def run_batch(self, batch):
+        return batch.extend_num_tokens
+
+    def step(self):
+        batch = Names(
+            forward_mode=Names(name="EXTEND"),
+            batch_size=lambda: len(self.running),
+            extend_num_tokens=self.chunked_prefill_size,
+        )
+        return self.cap, self.run_batch(batch)
+
+
+spec = Names(speculative_accept_threshold_single=1.0, speculative_accept_threshold_acc=1.0)
+sys.modules |= {
+    "vllm.v1.core.sched.scheduler": Names(Scheduler=Vllm),
+    "sglang.srt.managers.scheduler": Names(Scheduler=Sglang),
+    "sglang.srt.managers.io_struct": Names(SetInternalStateReq=Names),
+    "sglang.srt.runtime_context": Names(
+        get_spec=lambda: spec, get_parallel=lambda: Names(attn_dp_size=1, pp_size=1)
+    ),
+}
+group = "sglang.srt.plugins" if options.as_sglang else "vllm.general_plugins"
+allowed = os.environ.get("VLLM_PLUGINS")
+plug_ins = [
+    each
+    for each in importlib.metadata.entry_points(group=group)
+    if allowed is None or each.name in allowed.split(",")
+]
+with Path("launches").open("a") as file:
+    print(json.dumps({"pid": os.getpid(), "has_plug_in": bool(plug_ins)}), file=file)
+if plug_ins and options.fault == "allergic":
+    sys.exit("RuntimeError: a plug-in broke the start")
+for each in plug_ins:
+    each.load()()
+scheduler = Sglang() if options.as_sglang else Vllm()
+
+
+async def complete(body, writer):
+    seqs, tokens = scheduler.step()
+    is_changed = tokens != options.tokens
+    while is_changed and options.fault == "gate" and not Path("gate-open").exists():
+        Path("at-gate").touch()
+        await asyncio.sleep(0.02)
+    if is_changed and options.fault == "crashes":
+        os._exit(134)
+    while len(scheduler.running) >= seqs:
+        await asyncio.sleep(0.001)
+    scheduler.running.append(writer)
+    scheduler.step()
+    with Path("steps").open("a") as file:
+        print(json.dumps([os.getpid(), seqs, tokens]), file=file)
+    writer.write(b"HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n")
+    for _ in range(body["max_tokens"]):
+        if body.get("temperature") != 0:
+            await asyncio.sleep(0.002 * (1 + 5 * abs(math.log2(tokens / 256))))
+        writer.write(b'data: {"choices": [{"text": " word"}]}\n\n')
+    scheduler.running.remove(writer)
+    usage = {"prompt_tokens": len(body["prompt"].split()), "completion_tokens": body["max_tokens"]}
+    writer.write(f"data: {json.dumps({'choices': [], 'usage': usage})}\n\ndata: [DONE]\n\n".encode())
+
+
+async def handle(reader, writer):
+    head = (await reader.readuntil(b"\r\n\r\n")).decode().lower()
+    if head.startswith("post"):
+        length = int(head.partition("content-length:")[2].split()[0])
+        await complete(json.loads(await reader.readexactly(length)), writer)
+    else:
+        writer.write(b'HTTP/1.0 200 OK\r\n\r\n{"version": "1", "data": [{}]}')
+    await writer.drain()
+    writer.close()
+
+
+async def serve():
+    await (await asyncio.start_server(handle, options.host, options.port)).serve_forever()
+
+
+asyncio.run(serve())
