@@ -62,9 +62,9 @@ RIVALS: dict[str, Callable[[Space, samplers.IsOpen, Settings], samplers.Distinct
 }
 
 
-def landscape(seed: int) -> Callable[[Params], float | None]:
+def landscape(seed: int, space: Space = SPACE) -> Callable[[Params], float | None]:
     draw, effects = random.Random(seed), {}
-    for name, values in SPACE.choices.items():
+    for name, values in space.choices.items():
         size, peak = draw.choice([0.01, 0.03, 0.1, 0.3]), draw.random()
         for index, value in enumerate(values):
             place = draw.random() if isinstance(value, str) else index / (len(values) - 1)

@@ -1,13 +1,12 @@
 """A server with a scheduler that plug-ins can reach, under vLLM's names or under SGLang's.
 
-A step takes longer as its token budget is further from 256. `--fault` is what it does wrong.
+`--fault` is what it does wrong.
 """
 
 import argparse
 import asyncio
 import importlib.metadata
 import json
-import math
 import os
 import sys
 from pathlib import Path
@@ -19,7 +18,7 @@ parser.add_argument("--port", type=int)
 parser.add_argument("--fault", default="none")
 parser.add_argument("--as-sglang", action="store_true")
 parser.add_argument("--watchdog-timeout")
-parser.add_argument("--idle")
+parser.add_argument("--fastest", type=int, default=1024, help="the best token budget")
 parser.add_argument("--max-num-seqs", "--max-running-requests", dest="seqs", type=int, default=4)
 parser.add_argument(
     "--max-num-batched-tokens", "--chunked-prefill-size", dest="tokens", type=int, default=1024
@@ -119,7 +118,7 @@ async def complete(body, writer):
     writer.write(b"HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n")
     for _ in range(body["max_tokens"]):
         if body.get("temperature") != 0:
-            await asyncio.sleep(0.002 * (1 + 5 * abs(math.log2(tokens / 256))))
+            await asyncio.sleep(0.01 if tokens == options.fastest else 0.05)
         writer.write(b'data: {"choices": [{"text": " word"}]}\n\n')
     scheduler.running.remove(writer)
     usage = {"prompt_tokens": len(body["prompt"].split()), "completion_tokens": body["max_tokens"]}

@@ -25,7 +25,7 @@ def session_of(folder, space, *arguments, framework="vllm", env=None, **settings
     server = {"framework": framework, "command": [*SERVER, budget, "1024", *arguments]}
     tables = {
         "server": server | {"check_flags": False, "env": env or {}},
-        "load": {"input_tokens": 21, "output_tokens": 4, "concurrency": [2]},
+        "load": {"input_tokens": 21, "output_tokens": 4, "concurrency": [2], "requests_per_stream": 1},
         "search": {"default_space": False},
         "space": space,
     }
@@ -69,8 +69,8 @@ def our_folders():
 
 
 def test_trials_share_a_server_and_the_verdict_comes_from_plain_launches(tmp_path):
-    env = {"VLLM_PLUGINS": "another"}
-    session = tuned(tmp_path, {"max_batched_tokens": [512, 256, 32]}, env=env, server_finalists=1)
+    space, env = {"max_batched_tokens": [512, 256, 32]}, {"VLLM_PLUGINS": "another"}
+    session = tuned(tmp_path, space, "--fastest", "256", env=env, server_finalists=1)
     assert searched(session) == [(512, None, "complete"), (32, 2, "complete"), (256, 2, "complete")]
     starts = noted("launches")
     launched = [each for each in session.launches.values() if each.host_id is None]
