@@ -58,13 +58,11 @@ class World:
     seed: int
 
     def __post_init__(self) -> None:
-        self._speed, self._luck = landscape(self.seed, self.searched), random.Random(-self.seed)
+        self.speed_of = landscape(self.seed, self.searched, tp="--tensor-parallel-size")
+        self._luck = random.Random(-self.seed)
         self.now_s = 0.0
         self.leaders: list[tuple[float, float, float]] = []
         """Each is the time at which a trial looked best, how fast it looked, and its true speed."""
-
-    def speed_of(self, params: Params) -> float | None:
-        return self._speed({**params, "tp": params["--tensor-parallel-size"]})
 
     def draw(self, params: Params) -> float:
         """Returns the noisy speed that one trial shows."""
@@ -117,6 +115,7 @@ class ModelledServer:
         metrics = {"tok_s_per_gpu": load * 125 / tpot_ms, "tok_s_per_user": 1000 / tpot_ms}
         metrics |= {"tpot_mean_ms": tpot_ms, "ttft_mean_ms": 20 * tpot_ms}
         metrics["output_tok_s"] = 8 * metrics["tok_s_per_gpu"]
+        metrics |= {"input_tokens_mean": 1024, "duration_s": LOAD_S}
         return self._after(LOAD_S, (LoadReport(metrics=metrics), LoadResult(load, metrics)))
 
     def answer(self, loads: Sequence[float]) -> Steps[Any]:
@@ -155,6 +154,7 @@ def new_session(folder: Path, seed: int, *, is_live: bool) -> store.Writer:
         time_s=TIME_S, seed=seed, patience=None, side_by_side=1, live_changes=is_live
     )
     run = Run(inputs=["modelled"], settings=settings, created_by="benchmark", environment=node)
+    (folder / "session").mkdir()
     store.create(folder / "session", [run, target])
     writer = store.Writer(folder / "session")
     params = {name: command.baseline_value(name) for name in searched}

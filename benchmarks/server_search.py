@@ -62,7 +62,7 @@ RIVALS: dict[str, Callable[[Space, samplers.IsOpen, Settings], samplers.Distinct
 }
 
 
-def landscape(seed: int, space: Space = SPACE) -> Callable[[Params], float | None]:
+def landscape(seed: int, space: Space = SPACE, tp: str = "tp") -> Callable[[Params], float | None]:
     draw, effects = random.Random(seed), {}
     for name, values in space.choices.items():
         size, peak = draw.choice([0.01, 0.03, 0.1, 0.3]), draw.random()
@@ -76,7 +76,7 @@ def landscape(seed: int, space: Space = SPACE) -> Callable[[Params], float | Non
         held = set(point.items())
         bonus = sum(size for a, b, size in pairs if {a, b} <= held)
         total = sum(effects[pair] for pair in held) + bonus
-        return None if int(point["tp"]) < least_tp else math.exp(total)
+        return None if int(point[tp]) < least_tp else math.exp(total)
 
     return speed
 

@@ -59,7 +59,7 @@ class ServerView(View):
         plan = budget.Budget.of(self.session, self.target)
         trials = min(limit, plan.space_size or limit) - 1
         launches = trials + plan.baseline_repeats + plan.relaunches + plan.confirming_launches
-        return min(self.session.launch_count / launches, 0.99) if plan.is_measured else None
+        return min(len(self.session.launches) / launches, 0.99) if plan.is_measured else None
 
     def activity(self) -> str:
         return descriptions.activity_text(self.session) or super().activity()
