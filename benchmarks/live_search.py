@@ -30,7 +30,15 @@ from rocmtune.core.serving.live.channel import LiveSettings
 from rocmtune.core.serving.load.jobs import Endpoint, LoadReport
 from rocmtune.core.serving.run_config import describe
 from rocmtune.core.session import points, store
-from rocmtune.core.session.records import Answer, Device, Environment, LoadResult, Params, Run, Trial
+from rocmtune.core.session.records import (
+    Answer,
+    Device,
+    Environment,
+    LoadResult,
+    Params,
+    Run,
+    Trial,
+)
 from rocmtune.core.session.settings import Settings
 from rocmtune.core.tuning.clock import Clock
 from rocmtune.core.tuning.interference import InterferenceMonitor
@@ -147,8 +155,13 @@ def new_session(folder: Path, seed: int, *, is_live: bool) -> store.Writer:
     searched, _ = space.resolve(command, context, None)
     target.server = space.settled(command.run, context, searched)
     node = Environment(
-        kind="rocm", name="AMD Instinct MI300X", arch="gfx942", compute_units=304,
-        memory_bytes=192 << 30, cache_bytes=256 << 20, devices=tuple(map(Device, range(8))),
+        kind="rocm",
+        name="AMD Instinct MI300X",
+        arch="gfx942",
+        compute_units=304,
+        memory_bytes=192 << 30,
+        cache_bytes=256 << 20,
+        devices=tuple(map(Device, range(8))),
     )
     settings = Settings(
         time_s=TIME_S, seed=seed, patience=None, side_by_side=1, live_changes=is_live

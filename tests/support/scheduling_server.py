@@ -122,7 +122,9 @@ async def complete(body, writer):
         writer.write(b'data: {"choices": [{"text": " word"}]}\n\n')
     scheduler.running.remove(writer)
     usage = {"prompt_tokens": len(body["prompt"].split()), "completion_tokens": body["max_tokens"]}
-    writer.write(f"data: {json.dumps({'choices': [], 'usage': usage})}\n\ndata: [DONE]\n\n".encode())
+    writer.write(
+        f"data: {json.dumps({'choices': [], 'usage': usage})}\n\ndata: [DONE]\n\n".encode()
+    )
 
 
 async def handle(reader, writer):

@@ -25,7 +25,12 @@ def session_of(folder, space, *arguments, framework="vllm", env=None, **settings
     server = {"framework": framework, "command": [*SERVER, budget, "1024", *arguments]}
     tables = {
         "server": server | {"check_flags": False, "env": env or {}},
-        "load": {"input_tokens": 21, "output_tokens": 4, "concurrency": [2], "requests_per_stream": 1},
+        "load": {
+            "input_tokens": 21,
+            "output_tokens": 4,
+            "concurrency": [2],
+            "requests_per_stream": 1,
+        },
         "search": {"default_space": False},
         "space": space,
     }
@@ -76,7 +81,11 @@ def test_trials_share_a_server_and_the_verdict_comes_from_plain_launches(tmp_pat
     launched = [each for each in session.launches.values() if each.host_id is None]
     assert session.launch_count == len(starts) == len(launched)
     assert [each["has_plug_in"] for each in starts] == [each.id == 2 for each in launched]
-    assert {tokens for pid, _, tokens in noted("steps") if pid == starts[1]["pid"]} == {512, 256, 32}
+    assert {tokens for pid, _, tokens in noted("steps") if pid == starts[1]["pid"]} == {
+        512,
+        256,
+        32,
+    }
     [verdict] = session.verdicts.values()
     winner = session.trials[verdict.trial_id]
     assert budget_of(winner) == 256 and verdict.speedup > 1
