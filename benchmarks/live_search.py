@@ -150,7 +150,7 @@ def new_session(folder: Path, seed: int, *, is_live: bool) -> store.Writer:
     (folder / "config.json").write_text(json.dumps(LLAMA_70B))
     server = {"command": f"vllm serve {folder} -tp 8", "check_flags": False}
     target = describe(None, {"server": server}).target("modelled")
-    command = ServerCommand(target.server)
+    command = ServerCommand(points.server_of(target))
     context = space.context_on_part(command.run, PARTS["mi300x"], 8)
     searched, _ = space.resolve(command, context, None)
     target.server = space.settled(command.run, context, searched)
@@ -237,7 +237,8 @@ def main(landscapes: int) -> None:
         reached = sum(math.isfinite(row[1]) for row in found)
         print(
             f"modelled, {name}: medians of {tried_:g} settings, {time_share:.2f} of TPE's time to "
-            f"its result, and {speed:.3f} of its speed; that was reached in {reached} of {landscapes}"
+            f"its result, and {speed:.3f} of its speed; that was reached in {reached} of "
+            f"{landscapes}"
         )
 
 
