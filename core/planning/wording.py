@@ -118,10 +118,12 @@ def _why_recommended(forecast: Forecast, other: PlanOption) -> str:
     point, metric = options.best_point(forecast, other), forecast.objective
     ends = point and band_ends(other, point, metric)
     low = f", and it could be as low as {number_text(ends[0])}" if ends else ""
+    doubts = options.unvalidated_layouts(other)
+    doubts = [each for each in doubts if each not in forecast.options[0].unvalidated] or doubts
     return (
         f"it is recommended over {other.name}, which is estimated at "
         f"{figure_text(other, point, metric)} {metric_label(metric)}: no measurement stands behind "
-        f"that estimate's {', '.join(options.unvalidated_layouts(other))}{low}"
+        f"that estimate's {', '.join(doubts)}{low}"
     )
 
 

@@ -65,7 +65,10 @@ def test_a_plan_ranks_by_throughput_within_the_limits_and_exports_three_ways(cli
     assert "MODELLED, NOT MEASURED" in Path("serve.sh").read_text()
     subprocess.run(["bash", "-n", "serve.sh"], check=True)
     assert 'evaluation = "hybrid"' in Path("run.toml").read_text()
-    cli("tune", "run.toml", "--dry-run")
+    assert "x MI300X" in cli("tune", "run.toml", "--dry-run").stdout
+    Path("run.toml").write_text(Path("run.toml").read_text().replace("mi300x", "mi355x"))
+assert "x MI355X" in cli("tune", "run.toml", "--dry-run").stdout
+    assert "x MI325X" in cli("tune", "run.toml", "--dry-run", "--system", "mi325x").stdout
 
 
 def test_imported_results_are_drawn_as_measured_and_pull_the_estimates(cli):

@@ -60,11 +60,12 @@ class OptionsPanel(TablePanel[PlanState]):
                     (wording.figure_text(option, point, metric), "plain")
                     for metric in wording.SHOWN
                 ),
-                (f"{option.name} (unvalidated)" if is_marked else option.name, "plain"),
+                (f"* {option.name}" if is_marked else option.name, "plain"),
                 (option.refusal or ", ".join(option.unvalidated), "faint"),
             ]
 
         columns = [Column("", 3, True), Column("state", 9), Column("load", 5, True), *_FIGURES]
+        self.set_title(f"{self.TITLE} (* is unvalidated)" if is_narrow else self.TITLE)
         if is_narrow:
             columns.append(Column("layout"))
         else:
