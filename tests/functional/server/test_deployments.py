@@ -122,7 +122,7 @@ def test_a_source_is_imported_as_it_runs_and_is_patched_in_its_own_form(name):
     assert path.read_text() == SOURCES[name]
 
 
-@pytest.mark.parametrize("name", SOURCES.keys() - {"pod.json"})
+@pytest.mark.parametrize("name", sorted(SOURCES.keys() - {"pod.json"}))
 def test_a_patch_takes_a_variable_away(name):
     (path := Path(name)).write_text(SOURCES[name])
     apply(patch_for(path, {"VLLM_ROCM_USE_AITER": "default"})[1].diff, path)
