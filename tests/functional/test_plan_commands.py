@@ -67,7 +67,7 @@ def test_a_plan_ranks_by_throughput_within_the_limits_and_exports_three_ways(cli
     assert 'evaluation = "hybrid"' in Path("run.toml").read_text()
     assert "x MI300X" in cli("tune", "run.toml", "--dry-run").stdout
     Path("run.toml").write_text(Path("run.toml").read_text().replace("mi300x", "mi355x"))
-assert "x MI355X" in cli("tune", "run.toml", "--dry-run").stdout
+    assert "x MI355X" in cli("tune", "run.toml", "--dry-run").stdout
     assert "x MI325X" in cli("tune", "run.toml", "--dry-run", "--system", "mi325x").stdout
 
 

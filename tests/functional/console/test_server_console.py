@@ -29,7 +29,7 @@ async def test_points_are_picked_compared_edited_and_exported(tmp_path):
         await pilot.press("left")
         await until(pilot, f"trial {winner}, 64 streams:")
         await pilot.press("a")
-        await until(pilot, "tok/s/GPU against TPOT mean ms")
+        await until(pilot, "tok/s/GPU against TPOT")
 
         await pilot.press("2", "g", "c", "j")
         other = app.screen.trial.id

@@ -251,7 +251,8 @@ def test_a_dry_run_counts_the_settings_from_the_start_time(cli, command, pattern
     path = faulty_run(space=f"max_seqs = {list(range(1, 200))}")
 
     def plan(*options):
-        text = cli(command, path, "--time", "8h", "--dry-run", *options).stdout
+        options = "--dry-run", "--set", "live_changes=false", *options
+        text = cli(command, path, "--time", "8h", *options).stdout
         return re.search("start: (.*)", text)[1], int(re.search(pattern, text)[1])
 
     quick, slow = plan("--start-time", "5m"), plan("--start-time", "30m")
@@ -274,7 +275,12 @@ async def test_the_console_starts_pauses_skips_opens_and_exports(cli):
         defaults=TuneRequest(session=cli.session, overrides={"device": "cpu", "profile_s": 0.05})
     )
     async with opened(app) as pilot:
-        await pilot.press("o", "tab", "tab", *"--token-ms=2", "enter")
+        await pilot.press("o", "tab", "enter")
+        await until(pilot, "enter start")
+        app.screen.query_one("#changes").focus()
+        await pilot.press(*"--token-ms=2", "enter")
+        await until(pilot, "enter start")
+        await pilot.press("enter")
         await until(pilot, Path("at-gate").exists)
         await until(
             pilot,
@@ -285,7 +291,7 @@ async def test_the_console_starts_pauses_skips_opens_and_exports(cli):
         await pilot.press("p")
         await until(pilot, lambda: cli.load().launches[2].state == "cancelled")
         await pilot.press("q")
-        await until(pilot, "settings paused")
+        await until(pilot, "settings  paused")
         await pilot.press("s", "y")
         await until(pilot, "by the operator")
         await pilot.press("p")

@@ -87,7 +87,9 @@ def test_only_a_candidates_first_launch_gets_the_shorter_load(tmp_path):
 
     def requests(trial, stage):
         step = LaunchStep(trial, stage, (1,))
-        for _ in Launcher(writer, recorder, target, step, pool, devices).run():
+        for _ in Launcher(writer, recorder, step, pool, devices, time.monotonic).run(
+            lambda _: None
+        ):
             time.sleep(0.01)
         return session.launches[len(session.launches)].results[0].metrics["requests"]
 

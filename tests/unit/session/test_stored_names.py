@@ -32,7 +32,8 @@ COLUMNS = {
     "profile": "source roof total_us steps min_share rows notes",
     "reading": "device name source metrics other_processes disturbance taken_at",
     "launch": "trial_id stage repeat rival_id state activity command gpus version start_s "
-    "wall_s results cut cause failure memory_returned log_tail started_at answers score",
+    "wall_s results cut cause failure memory_returned log_tail started_at answers score "
+    "host_id has_plug_in live_settings",
     "discovery": "target_id consumer spec listed facts is_tuned note",
     "forecast": "subject objective limits_ms is_open_loop options notes",
     "phase": "name state budget_s spent_s note attempt is_skipped_by_operator "
