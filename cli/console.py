@@ -41,7 +41,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 10_000
     "--refresh",
     type=click.FloatRange(0.1, 3600),
     metavar="SECONDS",
-    help="Between updates [0.5 to 2, by the terminal's size].",
+    help="Between updates [0.5 to 3, by the terminal's size].",
 )
 @click.option("--readonly", is_flag=True, help="Watch a session; start and change nothing.")
 @click.option("--play", is_flag=True, help="Play a session back from its start, as a recording.")

@@ -23,7 +23,7 @@ from rocmtune.tui.widgets import forms
 from rocmtune.tui.widgets.dialogs import Dialog, LeaveDialog, TextDialog
 from rocmtune.tui.widgets.table_panel import TablePanel
 
-_CELLS_SENT_PER_S = 6000
+_CELLS_SENT_PER_S = 4000
 _PAUSE_IN_TYPING_S, _UNNOTICED_S, _STALEST_S = 0.5, 0.02, 10
 _TOGGLES: dict[str, tuple[str, Verb]] = {
     "pause": ("paused", "resume"),
@@ -57,7 +57,7 @@ class LiveScreen(PanelScreen[_State]):
         A large terminal is updated less often, so that it needs no faster link.
         """
         by_size_s = self.app.size.area / _CELLS_SENT_PER_S
-        return self.preferences.refresh_s or min(max(by_size_s, 0.5), 2)
+        return self.preferences.refresh_s or min(max(by_size_s, 0.5), 3)
 
     def on_key(self) -> None:
         self._last_key_at = time.monotonic()
