@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 
 import optuna
 
+from benchmarks.default_space import MI300X
 from benchmarks.server_search import NOISE, landscape
 from rocmtune.core.hardware.parts import PARTS
 from rocmtune.core.kernels.space import Space
@@ -32,8 +33,6 @@ from rocmtune.core.serving.run_config import describe
 from rocmtune.core.session import points, store
 from rocmtune.core.session.records import (
     Answer,
-    Device,
-    Environment,
     LoadResult,
     Params,
     Run,
@@ -154,19 +153,10 @@ def new_session(folder: Path, seed: int, *, is_live: bool) -> store.Writer:
     context = space.context_on_part(command.run, PARTS["mi300x"], 8)
     searched, _ = space.resolve(command, context, None)
     target.server = space.settled(command.run, context, searched)
-    node = Environment(
-        kind="rocm",
-        name="AMD Instinct MI300X",
-        arch="gfx942",
-        compute_units=304,
-        memory_bytes=192 << 30,
-        cache_bytes=256 << 20,
-        devices=tuple(map(Device, range(8))),
-    )
     settings = Settings(
         time_s=TIME_S, seed=seed, patience=None, side_by_side=1, live_changes=is_live
     )
-    run = Run(inputs=["modelled"], settings=settings, created_by="benchmark", environment=node)
+    run = Run(inputs=["modelled"], settings=settings, created_by="benchmark", environment=MI300X)
     (folder / "session").mkdir()
     store.create(folder / "session", [run, target])
     writer = store.Writer(folder / "session")

@@ -6,7 +6,7 @@ from textual.geometry import Size
 from rocmtune.core.io.display import first_line
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.view import Remark, View
-from rocmtune.tui.text import Piece, badge, bar, tone_of
+from rocmtune.tui.text import Piece, badge, bar, ending_of, tone_of
 
 TALL_ROWS = 36
 _LABEL_WIDTH, _SHARE_FOR_THE_BAR = 10, 1 / 8
@@ -18,7 +18,8 @@ def headline_lines(view: View, badges: list[Piece], screen: Size) -> list[list[P
     if texts.gain:
         badges = [*badges, (" ", "plain"), badge(texts.gain, "success")]
     room = screen.width - sum(cell_len(text) for text, _ in badges) - cell_len(texts.hardware) - 4
-    title: list[Piece] = [*badges, (f" {_fitted(texts.subject, room)}  ", "strong")]
+    room = max(room, 1)
+    title: list[Piece] = [*badges, (f" {ending_of(texts.subject, room):<{room}}  ", "strong")]
     title.append((texts.hardware, "plain"))
 
     result: list[Piece] = [(" ", "plain"), *_notice(session)]
@@ -38,12 +39,6 @@ def headline_lines(view: View, badges: list[Piece], screen: Size) -> list[list[P
 def _remark_line(remark: Remark) -> list[Piece]:
     label = f" {remark.label} ".ljust(_LABEL_WIDTH)
     return [(label, "faint"), (remark.text, "warning" if remark.is_a_warning else "plain")]
-
-
-def _fitted(text: str, width: int) -> str:
-    """Returns the text at that width. Paths differ at their ends, so a long one loses its start."""
-    width = max(width, 1)
-    return text.ljust(width) if len(text) <= width else f"…{text[len(text) - width + 1 :]}"
 
 
 def _notice(session: Session) -> list[Piece]:

@@ -30,6 +30,8 @@ _WEIGHTS: dict[Tone, Style] = {
     "faint": Style(dim=True),
 }
 SPARKS = "▁▂▃▄▅▆▇█"
+INTERVAL_TITLE = "slower │ faster"
+"""This heads an `interval_picture`, which is as wide, and has its upright line in this place."""
 _BADGE = Style(bold=True, reverse=True)
 _LABEL_WIDTH = 11
 
@@ -85,12 +87,19 @@ def diff_pieces(lines: Iterable[str]) -> list[Piece]:
     return [(f"{line}\n", tones.get(line[:1], "faint")) for line in lines]
 
 
+def ending_of(text: str, width: int) -> str:
+    """Returns as much of the text's end as fits, since paths and long names differ there."""
+    return text if len(text) <= width else f"…{text[len(text) - width + 1 :]}"
+
+
 def bar(fraction: float, width: int) -> str:
     filled = round(min(max(fraction, 0), 1) * width)
     return "■" * filled + "·" * (width - filled)
 
 
-def interval_picture(low: float, value: float, high: float, reach: float, width: int) -> str:
+def interval_picture(
+    low: float, value: float, high: float, reach: float, width: int = len(INTERVAL_TITLE)
+) -> str:
     """Draws a ratio and its range on a logarithmic scale, with a line in the middle at 1.
 
     The scale runs from 1 / `reach` to `reach`, and an arrow marks a ratio beyond it.

@@ -100,6 +100,11 @@ class QueueEntry:
         return self.found.value if self.found else None
 
     @property
+    def layer(self) -> str:
+        """Returns the last part of the layer's name, or nothing if the trace names no layer."""
+        return ((self.row and self.row.layer) or "").rpartition(".")[2]
+
+    @property
     def advice(self) -> str:
         """Says what can help a row that nothing can tune, or is empty."""
         return (self.row and (self.row.next_step or self.row.reason)) or ""

@@ -131,7 +131,6 @@ class Tuners:
         is_short = call_us / len(row.kernels) < _SHORT_KERNEL_US
         if row.kind in _SMALL_KINDS or is_short:
             how = "the server's compilation and fusion settings" if is_a_server else "torch.compile"
-            return (
-                f"fuse it with its neighbours, through {how}" + ", or run larger batches" * is_short
-            )
+            otherwise = ", or run larger batches" if is_short else ""
+            return f"fuse it with its neighbours, through {how}{otherwise}"
         return "tune it as a kernel of your own, from a Python file that defines it"

@@ -9,11 +9,11 @@ from rocmtune.core.session.records import Stage, Trial
 from rocmtune.core.session.state import Session
 from rocmtune.tui.panels.state import KernelState
 from rocmtune.tui.text import Piece, interval_picture, tone_of
-from rocmtune.tui.widgets.table import Column
+from rocmtune.tui.widgets.table import Column, interval_column
 from rocmtune.tui.widgets.table_panel import TablePanel
 
 _NOT_RANKED_ORDER = ("running", "compiling", "queued", "paused", "failed", "skipped", "pruned")
-_PICTURE_WIDTH, _LEAST_REACH = 15, 1.25
+_LEAST_REACH = 1.25
 STAGE_WORDS: dict[Stage, str] = {"coarse": "quick", "precise": "precise", "confirm": "confirmed"}
 
 
@@ -54,7 +54,7 @@ class CandidatesPanel(TablePanel[KernelState]):
             Column("timing", 9),
             Column("time", 8, is_number=True),
             Column("gain", 6, is_number=True),
-            Column("slower │ faster", _PICTURE_WIDTH, is_picture=True),
+            interval_column(),
             Column("spread", 6, is_number=True, spare=2),
             Column("error", 7, is_number=True, spare=3),
             *(Column(name, width, is_number=True, spare=1) for name, width in widths.items()),
@@ -127,7 +127,7 @@ def _picture(session: Session, leaderboard: Leaderboard, trial: Trial, spread: f
     else:
         return ""
     best = leaderboard.speedup_of(leaderboard.ranked[0]) if leaderboard.ranked else None
-    return interval_picture(low, gain, high, max(_LEAST_REACH, best or 1), _PICTURE_WIDTH)
+    return interval_picture(low, gain, high, max(_LEAST_REACH, best or 1))
 
 
 def _gain(session: Session, leaderboard: Leaderboard, trial: Trial) -> Piece:

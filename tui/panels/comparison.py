@@ -10,7 +10,7 @@ from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import verdict_text
 from rocmtune.core.tuning.server import comparison, descriptions
 from rocmtune.tui.panels.state import ServerState
-from rocmtune.tui.text import Piece, Tone, diff_pieces, tone_of
+from rocmtune.tui.text import Piece, Tone, diff_pieces, ending_of, tone_of
 from rocmtune.tui.widgets.panel import TextPanel
 
 _ROOM_FOR_LONG_VALUES = 70
@@ -42,7 +42,7 @@ class TrialComparisonPanel(TextPanel[ServerState]):
             other = None
         title = f"Trial {trial.id}"
         if other:
-            title += f" against {'the ' * other.is_baseline}{_name(other)}"
+            title += " against the baseline" if other.is_baseline else f" against {_name(other)}"
         self.set_title(title)
         changes = session.change_count(session.targets[trial.target_id])
         width = self.size.width - 1
@@ -91,9 +91,7 @@ def _side_by_side(
     )
 
     def cell(text: str) -> str:
-        # Paths, and the names of back ends, differ at their ends.
-        kept = text if len(text) <= value_width else f"…{text[1 - value_width :]}"
-        return f" {kept:>{value_width}}"
+        return f" {ending_of(text, value_width):>{value_width}}"
 
     if other:
         yield f"{'':<{label_width}}{cell(_name(trial))}{cell(_name(other))}\n", "faint"

@@ -183,7 +183,7 @@ class ResultsPanel(TextPanel[HomeState]):
 def _description_of(workflow: Workflow, *, is_whole: bool) -> Iterator[Piece]:
     yield workflow.description, "plain"
     if is_whole:
-        yield "\n" * bool(workflow.steps), "plain"
+        yield "\n" if workflow.steps else "", "plain"
         for number, step in enumerate(workflow.steps, start=1):
             yield from ((f"\n{number}  ", "primary"), (step, "plain"))
         yield from (("\n\nFrom a shell:  ", "faint"), (workflow.command, "accent"))

@@ -13,10 +13,10 @@ from rocmtune.core.tuning.server.comparison import command_diff
 from rocmtune.tui.panels.state import OptimizeState
 from rocmtune.tui.text import Piece, bar, diff_pieces, interval_picture, tone_of
 from rocmtune.tui.widgets.panel import TextPanel
-from rocmtune.tui.widgets.table import Column
+from rocmtune.tui.widgets.table import Column, interval_column
 from rocmtune.tui.widgets.table_panel import TablePanel
 
-_TIMELINE_SHARE, _PICTURE_WIDTH, _LEAST_REACH, _WIDEST_CHANGE = 0.2, 15, 1.1, 44
+_TIMELINE_SHARE, _LEAST_REACH, _WIDEST_CHANGE = 0.2, 1.1, 44
 
 
 class PhasesPanel(TablePanel[OptimizeState]):
@@ -79,7 +79,7 @@ class ChangesPanel(TablePanel[OptimizeState]):
             picture = ""
             if verdict := change.verdict:
                 ratios = verdict.speedup_low, verdict.speedup, verdict.speedup_high
-                picture = interval_picture(*ratios, reach, _PICTURE_WIDTH)
+                picture = interval_picture(*ratios, reach)
             cells: list[Piece] = [(name, "plain"), (status, tone_of(status)), (projected, "faint")]
             if verdict:
                 cells += [(measured, "plain"), (picture, tone_of(status))]
@@ -91,7 +91,7 @@ class ChangesPanel(TablePanel[OptimizeState]):
             Column("state", 8),
             Column("projected", 9, is_number=True, spare=2),
             Column("measured gain", 23),
-            Column("slower │ faster", _PICTURE_WIDTH, is_picture=True),
+            interval_column(),
             Column("why", spare=1),
         ]
         self.set_rows(columns, [change.id for change in listed], cells_of)

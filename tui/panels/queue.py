@@ -52,7 +52,7 @@ class QueuePanel(TablePanel[KernelState]):
         if entries is not self._entries:
             self._entries, self._keys = entries, list(entries)
             self._longest_name = max((len(entry.name) for entry in entries.values()), default=0)
-            self._longest_layer = max(map(len, map(_layer, entries.values())), default=0)
+            self._longest_layer = max((len(entry.layer) for entry in entries.values()), default=0)
             self._largest_share = max((each.share or 0 for each in entries.values()), default=0)
             self.values_of = lambda key: target.spec if (target := entries[key].target) else {}
         name_width = min(max(self._longest_name, 6), max(_NAME_WIDTH, self.size.width // 4))
@@ -83,7 +83,7 @@ class QueuePanel(TablePanel[KernelState]):
             cells: dict[str, Piece] = {
                 "id": _id(target),
                 "target": (entry.name, "plain" if target and not target.pruned else "faint"),
-                "layer": (_layer(entry), "faint"),
+                "layer": (entry.layer, "faint"),
                 "share": (percent_text(entry.share, 1).replace("100.0", "100"), "plain"),
                 "share bar": ("" if share is None else bar(share, _BAR_WIDTH), "primary"),
                 "headroom": (percent_text(headroom), "faint" if headroom is None else "plain"),
@@ -103,10 +103,6 @@ def _id(target: Target | None) -> Piece:
     if target is None:
         return "", "plain"
     return (f"*{target.id}", "accent") if target.pinned else (str(target.id), "faint")
-
-
-def _layer(entry: QueueEntry) -> str:
-    return ((entry.row and entry.row.layer) or "").rpartition(".")[2]
 
 
 def _result(session: Session, leaderboard: Leaderboard, limit: int | None) -> Piece:

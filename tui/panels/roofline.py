@@ -41,9 +41,7 @@ class _Point:
             return math.log10(cost.flops / time_us * 1e6 / _TERA)
 
         tuned_y = height(entry.tuned_time_us) if entry.tuned_time_us else None
-        name = ((entry.row and entry.row.layer) or "").rpartition(".")[2] or entry.name.partition(
-            " "
-        )[0]
+        name = entry.layer or entry.name.partition(" ")[0]
         return cls(
             entry.key, name, math.log10(cost.flops / cost.bytes), height(entry.time_us), tuned_y
         )

@@ -11,10 +11,10 @@ from rocmtune.core.tuning.server.comparison import point_at
 from rocmtune.tui.panels.pareto import ParetoPanel
 from rocmtune.tui.panels.state import ServerState
 from rocmtune.tui.text import Piece, interval_picture, tone_of
-from rocmtune.tui.widgets.table import Column
+from rocmtune.tui.widgets.table import Column, interval_column
 from rocmtune.tui.widgets.table_panel import TablePanel
 
-_PICTURE_WIDTH, _LEAST_REACH, _SETTINGS_WIDTH = 15, 1.25, 24
+_LEAST_REACH, _SETTINGS_WIDTH = 1.25, 24
 
 
 class ServerTrialsPanel(TablePanel[ServerState]):
@@ -53,7 +53,7 @@ class ServerTrialsPanel(TablePanel[ServerState]):
                 for metric, label in labels.items()
             ),
             Column("gain", 6, is_number=True),
-            Column("slower │ faster", _PICTURE_WIDTH, spare=2, is_picture=True),
+            interval_column(spare=2),
             Column("settings", least_width=_SETTINGS_WIDTH),
         ]
 
@@ -110,7 +110,7 @@ def _picture(session: Session, leaderboard: Leaderboard, trial: Trial) -> str:
         low, high = verdict.speedup_low, verdict.speedup_high
     lead = descriptions.gain_of(session, leaderboard.ranked[0]) if leaderboard.ranked else None
     reach = _LEAST_REACH * max(1.0, lead[0] if lead else 1.0)
-    return interval_picture(low, gain[0], high, reach, _PICTURE_WIDTH)
+    return interval_picture(low, gain[0], high, reach)
 
 
 class ServerParetoPanel(ParetoPanel[ServerState]):

@@ -17,7 +17,7 @@ from textual.strip import Strip
 
 from rocmtune.core.io.display import printable
 from rocmtune.tui import keys
-from rocmtune.tui.text import Piece, style_of
+from rocmtune.tui.text import INTERVAL_TITLE, Piece, style_of
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,11 @@ class Column:
     """The column that takes what is left wants at least this many cells."""
     is_picture: bool = False
     """A bar only repeats a figure, so it is not sorted by, saved or copied."""
+
+
+def interval_column(spare: int = 0) -> Column:
+    """Returns the column in which a gain is drawn against the baseline."""
+    return Column(INTERVAL_TITLE, len(INTERVAL_TITLE), spare=spare, is_picture=True)
 
 
 def widths_of(columns: Sequence[Column], room: int, gap: int) -> dict[int, int]:

@@ -129,7 +129,7 @@ class LiveSearch:
             return None
         for params in found:
             if host.values_for(params) is not None and self._is_open(params):
-                return self._trial(best, params, "the running server can change that")
+                return self._trial(params, self._live_reason(best, params))
         return None
 
     def roomiest_for(self, trial: Trial) -> Trial | None:
@@ -158,11 +158,8 @@ class LiveSearch:
             return None
         if not self._is_open(params):
             return None
-        roomiest = self._trial(trial, params, "")
-        roomiest.reason = (
-            f"a server with {command.describe(largest)}, as that can try lower values as it runs"
-        )
-        return roomiest
+        why = "as that can try lower values as it runs"
+        return self._trial(params, f"a server with {command.describe(largest)}, {why}")
 
     def _trials_in(self, host: Launch) -> list[Trial]:
         session = self._session
@@ -217,11 +214,12 @@ class LiveSearch:
             or (self._guide is not None and not self._guide.allows(params))
         )
 
-    def _trial(self, like: Trial, params: Params, why: str) -> Trial:
+    def _live_reason(self, like: Trial, params: Params) -> str:
         command = self._command
         moved = {name: value for name, value in params.items() if like.params.get(name) != value}
         text = " ".join(f"{command.label(n)}={command.shown(n, v)}" for n, v in moved.items())
-        reason = f"trial {like.id} with {text}, as {why}"
-        return Trial(
-            target_id=self._target.id, provider=like.provider, params=params, reason=reason
-        )
+        return f"trial {like.id} with {text}, as the running server can change that"
+
+    def _trial(self, params: Params, reason: str) -> Trial:
+        provider = self._command.run.framework
+        return Trial(target_id=self._target.id, provider=provider, params=params, reason=reason)
