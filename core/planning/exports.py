@@ -140,6 +140,7 @@ def write_run_file(
     ]
     baseline = options.safest_of(alike) or chosen
     leaders = [baseline, chosen, *alike[: options.MOST_WORTH_A_LAUNCH]]
+    leaders += [each for each in alike if each.is_worth_a_launch and each not in leaders]
     names = dict.fromkeys(name for option in leaders for name in option.params)
     values = {n: list(dict.fromkeys(o.params.get(n, UNSET) for o in leaders)) for n in names}
     best = [point.load / servers for o in leaders if (point := options.best_point(forecast, o))]

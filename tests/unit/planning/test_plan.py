@@ -210,3 +210,13 @@ def test_rows_are_read_as_a_spreadsheet_saves_them():
 def test_a_bad_row_is_named_with_its_line(line, cause):
     with pytest.raises(InputError, match=f"rows.csv, line 2: .*{cause}"):
         estimated(f"{HEADER}\n{line}\n")
+
+
+def test_a_run_file_holds_every_rival_that_is_worth_a_launch():
+    request = request_of(gpus=8)
+    forecast = plan(request)
+    alike = [each for each in forecast.options if each.params and each.servers == 1]
+    alike[options.MOST_WORTH_A_LAUNCH].is_worth_a_launch = True
+    number = forecast.options.index(alike[options.MOST_WORTH_A_LAUNCH]) + 1
+    notes = exports.write_run_file(request, forecast, Path("run.toml"))
+    assert not any(f"leaves out option {number}," in note for note in notes)
