@@ -27,7 +27,8 @@ def test_only_a_confirmed_gain_comes_with_a_way_to_apply_it(cli, outcome, advice
     for name in ("report.html", "report.md"):
         text = Path(name).read_text()
         assert "not final" in text
-        assert {"faster": "1.200x faster", "tie": "baseline kept"}[outcome] in text
+        findings = {"faster": "1.200x faster", "tie": "baseline kept (best rival 1.200x)"}
+        assert findings[outcome] in text
         assert advice in text.partition("How to apply")[2]
 
 

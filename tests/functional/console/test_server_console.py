@@ -1,5 +1,6 @@
 """A server's session in the console, by pressing keys."""
 
+import re
 from pathlib import Path
 
 from support.commands import rows_of
@@ -19,9 +20,11 @@ async def test_points_are_picked_compared_edited_and_exported(tmp_path):
     simulate(folder, tables={"limits": {"tpot_mean_ms": 20}}, trials=6).close()
     app = Console(store.load(folder))
     async with opened(app, notifications=True) as pilot:
-        await until(pilot, "Pareto: tok/s/GPU against")
+        # The screen is too narrow for the whole of this title.
+        pareto = app.screen.panels["pareto"]
+        await until(pilot, lambda: "Pareto: tok/s/GPU against tok/s/user" in pareto.border_title)
         winner = app.screen.trial.id
-        await until(pilot, "x faster (")
+        await until(pilot, lambda: re.search(rf"trial {winner} is \S+x faster", screen_text(app)))
         await until(pilot, f"Trial {winner} against the baseline")
         await until(pilot, f"trial {winner}, 64 streams:")
         await pilot.press("3", "right")
@@ -29,7 +32,7 @@ async def test_points_are_picked_compared_edited_and_exported(tmp_path):
         await pilot.press("left")
         await until(pilot, f"trial {winner}, 64 streams:")
         await pilot.press("a")
-        await until(pilot, "tok/s/GPU against TPOT")
+        await until(pilot, lambda: "tok/s/GPU against TPOT mean ms" in pareto.border_title)
 
         await pilot.press("2", "g", "c", "j")
         other = app.screen.trial.id
