@@ -27,7 +27,7 @@ from rocmtune.core.kernels.space import Space
 from rocmtune.core.search import samplers
 from rocmtune.core.serving import space
 from rocmtune.core.serving.command import ServerCommand
-from rocmtune.core.serving.live.channel import LiveSettings
+from rocmtune.core.serving.live_channel import LiveSettings
 from rocmtune.core.serving.load.jobs import Endpoint, LoadReport
 from rocmtune.core.serving.run_config import describe
 from rocmtune.core.session import points, store

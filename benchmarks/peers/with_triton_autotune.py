@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import triton
 
-from rocmtune.core.kernels.gemm.triton_kernel import gemm_tiles
+from rocmtune.core.plug_in.gemm_kernels import gemm_tiles
 
 from .common import GEMMS, Linear, inputs_of, say_the_time_so_far
 from .judging import judge

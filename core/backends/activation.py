@@ -53,6 +53,28 @@ class SetVariable(Step):
 
 
 @dataclass(frozen=True)
+class ExtendPath(SetVariable):
+    """This step adds a folder to the end of a variable that lists folders."""
+
+    def lines(self) -> list[str]:
+        return [f'export {self.name}="{_earlier_part(self.name)}"{shlex.quote(self.value)}']
+
+    def apply(self) -> None:
+        os.environ[self.name] = joined(os.environ.get(self.name, ""), self.value)
+
+
+def joined(*lists: str) -> str:
+    """Returns one list of folders with the entries of all these, each once."""
+    entries = (entry for each in lists for entry in each.split(os.pathsep))
+    return os.pathsep.join(dict.fromkeys(filter(None, entries)))
+
+
+def _earlier_part(name: str) -> str:
+    """Returns shell for a list as it is, with the separator that one more entry needs."""
+    return f"${{{name}:+${name}:}}"
+
+
+@dataclass(frozen=True)
 class RunScript(Step):
     """This step runs a Python script that prepares a table, and that fails if it is unsafe."""
 
@@ -153,5 +175,5 @@ def read_variables(script: Path) -> dict[str, str]:
             name, _, value = shlex.split(line)[1].partition("=")
         except (ValueError, IndexError):
             raise InputError(f"{script.parent}: cannot read the line {json.dumps(line)}") from None
-        variables[name] = value
+        variables[name] = value.removeprefix(_earlier_part(name))
     return variables

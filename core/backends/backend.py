@@ -171,6 +171,8 @@ class Backend(ABC):
     """By the start of a variable that names a table, this is what is logged on a use of it."""
     audit_variables: ClassVar[Params] = {}
     """A server logs those lines only with these variables set."""
+    triton_modules: ClassVar[Mapping[str, str]] = {}
+    """By stack, this is a module whose Triton kernels it tunes. The pool imports that ahead."""
     load_check_variables: ClassVar[Mapping[str, str]] = {}
     """These variables are set before the library is imported by a worker that checks an export."""
 

@@ -14,6 +14,8 @@ from rocmtune.core.session.records import Discovery, Params, Target, Trial
 from rocmtune.core.session.state import Session
 
 FILE_SUFFIXES = (".csv", ".json", ".txt", ".sh")
+REACH = 1.5
+"""A winner holds for the token counts within this factor of its own, unless another is nearer."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,8 @@ class ExportFormat:
     prepare: Callable[[Path], None] | None = None
     """This readies the library for a folder of such files, and raises InputError if one is unsafe
     here. It does what the export's scripts do, without running a file that someone else wrote."""
+    providers: tuple[str, ...] = ()
+    """If it names any, it holds only these providers' winners, and no other format does."""
     position: int = 60
     """Formats are listed, and their steps are joined, in rising order of this number."""
 

@@ -55,6 +55,8 @@ class StackGemm(Workload):
     stack: str = ""
     is_watched: bool = False
     """If true, the stack's own layer was seen to run it, and is its baseline."""
+    takes_our_gemm: bool = False
+    """If true, the plug-in could run rocmtune's own GEMM in its place."""
     weight_row_stride: int = 0
     """This is set if the stack pads the weight's rows, which can change the fastest kernel."""
 
@@ -77,6 +79,7 @@ class StackGemm(Workload):
             has_triton=bool(spec.get("has_triton", True)),
             stack=str(spec.get("stack", "")),
             is_watched=bool(spec.get(WATCHED)),
+            takes_our_gemm=bool(spec.get("takes_our_gemm")),
             weight_row_stride=int(spec.get("weight_row_stride", 0)),
         )
 

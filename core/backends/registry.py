@@ -6,6 +6,7 @@ import functools
 import importlib
 import os
 import pkgutil
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from rocmtune.core.errors import InputError
@@ -67,6 +68,12 @@ def export_formats() -> dict[str, ExportFormat]:
     """Returns the backends' export formats by name, in the order in which they are listed."""
     formats = [each for backend in backends().values() for each in backend.export_formats]
     return {each.name: each for each in sorted(formats, key=lambda each: each.position)}
+
+
+def triton_modules(families: Iterable[str], stack: str) -> list[str]:
+    """Returns the stack's modules whose kernels the compile pool may build for those families."""
+    serving = (e for e in backends().values() if any(e.serves(name, stack) for name in families))
+    return [each.triton_modules[stack] for each in serving if stack in each.triton_modules]
 
 
 def runs_on_stack(family: str, stack: str) -> bool:

@@ -3,6 +3,7 @@
 The functions here import the backends, so a program that must start quickly calls them late.
 """
 
+from dataclasses import replace
 from pathlib import Path
 
 from rocmtune.core.backends import activation, registry
@@ -25,7 +26,13 @@ def names_for(session: Session) -> list[str]:
     in_use = {session.backend_name_of(t) for t in session.targets.values() if not t.pruned}
     if not in_use - {None, API_BACKEND}:
         return []  # The backends need not be imported.
-    found = [name for name in registry.export_formats() if in_use & set(backends_of(name))]
+    tried = {trial.provider for trial in session.trials.values()}
+    found = [
+        each.name
+        for each in registry.export_formats().values()
+        if in_use & set(backends_of(each.name))
+        if not each.providers or not tried.isdisjoint(each.providers)
+    ]
     return [EVERYTHING, *found] if found else []
 
 
@@ -61,7 +68,18 @@ def results_in(session: Session, name: str) -> list[TargetResult]:
     for found in session.discoveries.values():
         if found.consumer and found.consumer in backend_names:
             registry.backend(found.consumer).facts_model.of(found)
-    return results_of(session, *backend_names)
+    return [
+        replace(result, winner=None)
+        if result.winner and not _holds(name, result.winner.provider)
+        else result
+        for result in results_of(session, *backend_names)
+    ]
+
+
+def _holds(name: str, provider: str) -> bool:
+    formats = registry.export_formats()
+    owners = [each.name for each in formats.values() if provider in each.providers]
+    return name in owners if owners or formats[name].providers else True
 
 
 def export_of(session: Session, name: str, output: Path) -> Export:

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import TypeVar, cast
 
+from rocmtune.core.backends.registry import triton_modules
 from rocmtune.core.engine import device_choice, resume
 from rocmtune.core.errors import InputError, RocmtuneError, error_for
 from rocmtune.core.hardware import host, stacks
@@ -93,16 +94,20 @@ class DeviceSetup:
         return ReadyDevices(found, warnings + more, {HERE: worker}, pool)
 
     def _pool_started_ahead(self) -> CompilePool | None:
-        """Starts the compile pool early, if our own Triton kernels are likely to be needed."""
+        """Starts the compile pool early, if Triton kernels are likely to be needed."""
         stack = stacks.detect() if self._stack == "auto" else self._stack
         gpus = host.gpu_count() if self._settings.device != "cpu" else 0
-        has_work = any(target.state != "done" for target in self._session.targets.values())
-        has_work &= not self._settings.collect
-        if not (gpus and has_work and stack == BUILT_IN_STACK and stacks.is_installed("triton")):
+        families = {t.family for t in self._session.targets.values() if t.state != "done"}
+        is_searching = bool(gpus and families) and not self._settings.collect
+        if not (is_searching and stack != "torch" and stacks.is_installed("triton")):
             return None
+        modules = ["rocmtune.core.measure.triton_ready"]
+        if stack != BUILT_IN_STACK:
+            # Importing a stack takes as long as compiling dozens of its kernels.
+            modules += triton_modules(families, stack)
         pool = CompilePool(self._settings, {HERE: gpus})
         self._cleanup.callback(pool.close)
-        pool.start_ahead("rocmtune.core.measure.triton_ready")
+        pool.start_ahead(modules)
         return pool
 
     def _inspect_here(

@@ -31,6 +31,12 @@ class Provider(ABC, Generic[W]):
     revision: int
     """Raise this whenever a candidate's timing may change. It is part of a session's fingerprint.
     """
+    compiles_at_launch: bool = False
+    """Its candidates launch Triton kernels that `binaries` cannot describe, such as a stack's.
+
+    The pool then compiles what a candidate's first run asks for, and imports the kernels' modules
+    to do so.
+    """
 
     @abstractmethod
     def space(self, workload: W, environment: Environment) -> Space | None:

@@ -1,11 +1,11 @@
 """The built-in Triton providers share these helpers for arguments and compiler options."""
 
 from rocmtune.core.measure.triton_binary import Argument
+from rocmtune.core.plug_in.gemm import COMPILER_OPTIONS
 from rocmtune.core.session.records import Environment, Params
 
 MOST_LANES = 1024
 """A workgroup has at most this many lanes."""
-_COMPILER_OPTIONS = ("num_warps", "num_stages", "waves_per_eu", "matrix_instr_nonkdim", "kpack")
 
 
 def has_triton(environment: Environment) -> bool:
@@ -13,7 +13,7 @@ def has_triton(environment: Environment) -> bool:
 
 
 def compiler_options(params: Params) -> tuple[tuple[str, int], ...]:
-    return tuple((name, int(params[name])) for name in _COMPILER_OPTIONS if name in params)
+    return tuple((name, int(params[name])) for name in COMPILER_OPTIONS if name in params)
 
 
 def pointer(name: str, dtype: str, largest_bytes: int, environment: Environment) -> Argument:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from rocmtune.core.session.records import Metrics, Params
-from rocmtune.core.workers.jobs import DeviceResult, Failure
+from rocmtune.core.workers.jobs import Binary, DeviceResult, Failure
 
 
 @dataclass
@@ -27,6 +27,8 @@ class Report:
     disturbance: str | None = None
     metrics: Metrics = field(default_factory=dict)
     conditions: Params = field(default_factory=dict)
+    uncompiled: list[Binary] = field(default_factory=list)
+    """If it launches any of these, it was not timed, and is to run again once they are built."""
 
 
 @dataclass(frozen=True)

@@ -17,12 +17,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from rocmtune.core.measure import sampling, schedule
+from rocmtune.core.measure import sampling, schedule, triton_launches
 from rocmtune.core.measure.contracts import OCCUPIED_GPU, Kernel, Workload, WrongResultError
 from rocmtune.core.measure.results import JobResult, Report, Stopwatch
 from rocmtune.core.session.records import Device, Environment, Stage
 from rocmtune.core.session.settings import BUILT_IN_STACK, Settings
-from rocmtune.core.workers.jobs import CandidateError, Failure, Heartbeat, keep_alive
+from rocmtune.core.workers.jobs import Binary, CandidateError, Failure, Heartbeat, keep_alive
 from rocmtune.core.workers.process import describe_exception
 
 if TYPE_CHECKING:
@@ -47,6 +47,8 @@ class Candidate:
     """This is its time so far, or None if it has yet to be checked."""
     spent: int = 0
     """This is how many times it has run, which counts against its budget."""
+    may_be_uncompiled: bool = False
+    """If true, any Triton kernel that it needs is reported, and not compiled in the worker."""
 
 
 @dataclass(frozen=True)
@@ -195,13 +197,28 @@ class _Timing:
             prepared = []
             for candidate, report in zip(self._job.candidates, self._reports, strict=True):
                 with self._blaming(report):
-                    prepared.append(self._prepare(candidate, report))
+                    if candidate.may_be_uncompiled:
+                        report.uncompiled = self._uncompiled_kernels_of(candidate)
+                    if not report.uncompiled:
+                        prepared.append(self._prepare(candidate, report))
             with self._stopwatch.spent("confirming" if self._job.stage == "confirm" else "timing"):
                 wall_s_per_sample = self._sample(prepared)
         except _DeviceLostError:
             # The others' timings are cut short, so they are left to be taken again.
             return JobResult([r for r in self._reports if r.failure], device_is_lost=True)
         return JobResult(self._reports, wall_s_per_sample, phases_s=self._stopwatch.seconds)
+
+    def _uncompiled_kernels_of(self, candidate: Candidate) -> list[Binary]:
+        with self._stopwatch.spent("loading kernels"):
+            kernel = candidate.bind()
+            (call,) = self._buffers.calls(kernel, self._buffers.workspace_for(kernel), 1)
+            with triton_launches.noting_launches() as noted:
+                try:
+                    call()
+                except Exception:
+                    if not noted:  # Otherwise a launch that was skipped may be the cause.
+                        raise
+        return list(noted)
 
     def _prepare(self, candidate: Candidate, report: Report) -> _Prepared:
         buffers = self._buffers

@@ -74,8 +74,8 @@ def summarise(session: Session, leaderboards: LeaderboardCache | None = None) ->
     outcomes = Counter(leaderboard.outcome for leaderboard in judged)
     states = Counter(session.target_status(target) for target in session.targets.values())
     shared = [s for s in kept if session.backend_name_of(s.target) == attention_choice.BACKEND_NAME]
-    backend = attention_choice.choose(shared, session.settings.margin).params
-    unused = {s.target.id for s in shared if s.replacement and s.replacement.params != backend}
+    chosen = attention_choice.choose(session, shared).trials
+    unused = {s.target.id for s in shared if s.replacement is not chosen.get(s.target.id)}
     unused |= {each for each, row in layer_moves.decide(session, kept).rows.items() if not row}
     speedups = [1.0 if s.target.id in unused else s.confirmed_speedup for s in judged]
     won = [s for s in judged if s.outcome == "faster" and not s.target.server]

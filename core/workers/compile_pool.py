@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from rocmtune.core.session.settings import Settings
@@ -53,7 +53,7 @@ class CompilePool:
     """The pool compiles each requested binary once, in processes of low priority on every node.
 
     A binary is tried again if its node is lost, and once more if its compiler is killed from
-    outside.
+    outside or fails to start.
     """
 
     def __init__(self, settings: Settings, device_counts: Mapping[Node, int]) -> None:
@@ -85,10 +85,10 @@ class CompilePool:
     def ended_count(self) -> int:
         return len(self._ended)
 
-    def start_ahead(self, module: str) -> None:
-        """Starts every process now with the module imported, so that no binary waits for that."""
+    def start_ahead(self, modules: Sequence[str]) -> None:
+        """Starts every process now with the modules imported, so that no binary waits for that."""
         for slot in self._slots:
-            slot.worker = slot.worker or self._start(slot.node, [module])
+            slot.worker = slot.worker or self._start(slot.node, list(modules))
 
     def request(self, binaries: Iterable[Binary]) -> None:
         for binary in binaries:
@@ -145,7 +145,7 @@ class CompilePool:
             self._ended[binary] = Failure("compile", ending.text)
         elif ending.with_its_node:
             self._waiting.appendleft(binary)
-        elif ending.from_outside and binary not in self._retried:
+        elif (ending.from_outside or ending.before_the_job) and binary not in self._retried:
             self._retried.add(binary)
             self._waiting.appendleft(binary)
         else:

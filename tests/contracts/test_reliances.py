@@ -112,7 +112,7 @@ def test_the_list_has_every_name_and_parameter_that_our_code_uses():
         for use in uses_in(path.read_text(), path in theirs)
     }
     assert {use.name.split(".")[0] for _, use in uses} == {"vllm", "sglang", "aiter", UNKNOWN}
-    assert [(file, use) for file, use in uses if not is_listed(use)] == []
+    assert sorted(f"{file}: {use.name}" for file, use in uses if not is_listed(use)) == []
 
 
 @pytest.mark.parametrize(

@@ -90,6 +90,7 @@ class AiterTriton(Provider[StackGemm]):
 
     name = "triton"
     revision = 1
+    compiles_at_launch = True
 
     def space(self, workload: StackGemm, environment: Environment) -> Space | None:
         if not applies_to(workload):

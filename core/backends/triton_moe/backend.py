@@ -28,6 +28,7 @@ from rocmtune.core.backends.backend import (
 )
 from rocmtune.core.backends.export import (
     FILE_SUFFIXES,
+    REACH,
     Export,
     ExportFormat,
     TargetResult,
@@ -48,8 +49,6 @@ from rocmtune.core.session.records import Discovery, Environment, Params
 from rocmtune.core.session.settings import Value
 from rocmtune.core.session.state import Session
 
-REACH = 1.5
-"""A winner holds for the counts within this factor of its own, unless another is nearer."""
 _MOST_TOKENS = 32_768
 _OUR_NAMES = {f"BLOCK_SIZE_{size}": f"block_{size.lower()}" for size in "MNK"}
 
@@ -117,6 +116,7 @@ class FusedMoe(Provider[StackMoe]):
 
     name = "fused_moe"
     revision = 1
+    compiles_at_launch = True
 
     def space(self, workload: StackMoe, environment: Environment) -> Space:
         moe, is_amd = workload, environment.kind == "rocm"
@@ -230,6 +230,10 @@ class TritonMoeBackend(Backend):
     name = "moe_json"
     export_formats = (ExportFormat("moe", _export, is_checked=True, position=30),)
     facts_model = MoeFacts
+    triton_modules: ClassVar[Mapping[str, str]] = {
+        "vllm": "vllm.model_executor.layers.fused_moe.fused_moe",
+        "sglang": "sglang.srt.layers.moe.moe_runner.triton_utils",
+    }
     log_patterns_by_variable: ClassVar[Mapping[str, LogPattern]] = {
         "VLLM_TUNED_CONFIG_FOLDER": [f"Using configuration from {FILES}"],
         "SGLANG_MOE_CONFIG_DIR": [f"Using MoE kernel config from {FILES}"],

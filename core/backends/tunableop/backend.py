@@ -1,7 +1,8 @@
 """The backend of PyTorch's TunableOp.
 
 TunableOp cannot be asked for a given solution, so a target has one candidate: the solution that its
-own search chooses. That is then checked and confirmed like any other.
+own search chooses. That is then checked and confirmed like any other. In vLLM and SGLang,
+rocmtune's own GEMM competes with it.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from rocmtune.core.backends import own_gemm, plug_in_export
 from rocmtune.core.backends.activation import SetVariable
 from rocmtune.core.backends.backend import (
     Availability,
@@ -33,6 +35,7 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.kernels.family import Family
 from rocmtune.core.kernels.provider import ListedProvider, is_capturing
 from rocmtune.core.measure.contracts import Kernel
+from rocmtune.core.plug_in import winners
 from rocmtune.core.session.records import Discovery, Environment, Params
 from rocmtune.core.session.state import Session
 from rocmtune.core.workers.jobs import CandidateError
@@ -84,9 +87,10 @@ def _discover(context: DiscoveryContext, gemm: StackGemm) -> Discovery:
     if gemm.layout and (found is None or found.variant != gemm.shape.variant):
         raise NothingToLoadError(f"its call could not be made again; the nearest is {entry.key}")
     facts.gpus = len(context.environment.devices + context.environment.other_devices)
+    takes_ours = own_gemm.can_be_carried(gemm, context.target, context.environment)
     return Discovery(
         consumer=TUNABLEOP,
-        spec={"table": entry.key},
+        spec={"table": entry.key, "takes_our_gemm": takes_ours},
         listed={TUNABLEOP: [{"solution": entry.solution}]},
         facts=facts.stored(),
         note=f"TunableOp chose {entry.solution}",
@@ -232,6 +236,8 @@ def _export(session: Session, results: Sequence[TargetResult], output: Path) -> 
         entries += [entry for entry in earlier.entries if entry.key not in ours]
     if facts.base:
         entries += files.read_results(Path(facts.base)).entries
+    if not entries and not path.is_file() and any(r.leaderboard.replacement for r in results):
+        return Export()  # Only our own GEMM has won, and TunableOp would take the host's time.
     gpus = max(_GPUS_IN_A_NODE, *(TunableOpFacts.of(r.discovery).gpus for r in results))
     copies = [files.file_of_gpu(path, ordinal) for ordinal in range(gpus)]
     settings = {"ENABLED": "1", "TUNING": "0", "FILENAME": str(path)}
@@ -246,17 +252,23 @@ class TunableOpBackend(GemmBackend):
     """This backend tunes the GEMMs that a stack leaves to torch."""
 
     name = TUNABLEOP
-    export_formats = (ExportFormat("tunableop", _export, is_checked=True, position=20),)
+    export_formats = (
+        ExportFormat("tunableop", _export, is_checked=True, position=20),
+        own_gemm.FORMAT,
+    )
     facts_model = TunableOpFacts
     matches_exact_shapes = True
     log_patterns_by_variable: ClassVar[Mapping[str, LogPattern]] = {
-        "PYTORCH_TUNABLEOP_FILENAME": ["ResultEntry found for"]
+        "PYTORCH_TUNABLEOP_FILENAME": ["ResultEntry found for"],
+        **plug_in_export.LOG_PATTERNS,
     }
     # At this level TunableOp writes a line for every call.
     audit_variables: ClassVar[Params] = {"PYTORCH_TUNABLEOP_VERBOSE": 3}
 
     def make_family(self) -> Family:
-        return Family(self.name, StackGemm.from_spec, TorchGemm(), [TunableOp()])
+        return Family(
+            self.name, StackGemm.from_spec, TorchGemm(), [TunableOp(), *own_gemm.PROVIDERS]
+        )
 
     def availability(self, environment: Environment) -> Iterable[Availability]:
         why_not = "it needs a GPU" if environment.kind == "cpu" else None
@@ -266,10 +278,19 @@ class TunableOpBackend(GemmBackend):
         return _discover(context, StackGemm.from_spec(context.target.spec | context.route_spec))
 
     def log_patterns(self, result: TargetResult, export: Export) -> list[LogPattern]:
+        if result.winner and result.winner.provider != TUNABLEOP:
+            return [plug_in_export.log_pattern(own_gemm.name_of(result.target.spec))]
         return [[f"ResultEntry found for {result.discovery.spec['table']}"]]
 
     def is_reached(self, reached: Reached, gemm: StackGemm) -> bool:
         return reached.torch_call is not None
 
+    def stack_kernel(self, workload: StackGemm, check: LoadCheck) -> Kernel:
+        if check.winner.provider != TUNABLEOP:
+            return own_gemm.checked_kernel(workload, check)
+        return super().stack_kernel(workload, check)
+
     def is_loaded(self, workload: StackGemm, check: LoadCheck) -> bool:
+        if check.winner.provider != TUNABLEOP:
+            return own_gemm.name_of(check.spec) in winners.used
         return is_loaded(workload.table, str(check.winner.params["solution"]))

@@ -1,6 +1,6 @@
 """One of vLLM's attention layers with its paged cache, outside any model or server.
 
-It is set up as the engine and model runner of vLLM 0.35 and 0.36 do, through private functions.
+It is set up through private functions, as vLLM's engine and model runner do.
 """
 
 import functools
@@ -20,20 +20,21 @@ from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends import utils as backends
-from vllm.v1.core import kv_cache_planning
 from vllm.v1.worker.gpu import attn_utils
 
+from rocmtune.core.backends.vllm_attention.workload import PagedAttention
 from rocmtune.core.kernels import tensors
-from rocmtune.core.kernels.attention.workload import Attention
 
 _NAME = "model.layers.0.self_attn.attn"
 _MOST_BLOCK_TOKENS = 256
+_PLANS_LAYOUTS = hasattr(attn_utils, "get_kv_cache_layer_configs")
+"""This is false in vLLM 0.26, whose cache is set up through other functions."""
 
 
 class PagedLayer:
     """This is a layer on one back end, with the cache and the metadata of one batch."""
 
-    def __init__(self, shape: Attention, backend: str | None, device: torch.device) -> None:
+    def __init__(self, shape: PagedAttention, backend: str | None, device: torch.device) -> None:
         """With no back end, vLLM chooses as it would for a server."""
         self._shape, self._device = shape, device
         self._config = config = _config_for(shape, backend)
@@ -61,17 +62,26 @@ class PagedLayer:
         """Returns a paged cache that holds the keys and values, given as [2, B, N, HKV, K]."""
         context = self._config.compilation_config.static_forward_context
         with configs.set_current_vllm_config(self._config):
-            attn_utils.init_kv_cache(
-                *(context, self._cache_config, self._device, self._block_sizes, self._config),
-                attn_groups=self._groups[0],
-            )
+            if _PLANS_LAYOUTS:
+                attn_utils.init_kv_cache(
+                    *(context, self._cache_config, self._device, self._block_sizes, self._config),
+                    attn_groups=self._groups[0],
+                )
+            else:
+                attn_utils.init_kv_cache(
+                    *([], context, self._cache_config, self._groups, self._device, "auto"),
+                    *(self._block_sizes, self._config),
+                )
         cache: Tensor = self._layer.kv_cache
         keys, values = keys_and_values.flatten(1, 2)
         self._layer.impl.do_kv_cache_update(self._layer, keys, values, cache, self._slots.flatten())
         return cache
 
     def step(self, queries: Tensor, cache: Tensor, new_keys_and_values: Tensor) -> Tensor:
-        self._layer.bind_kv_cache(cache)
+        if _PLANS_LAYOUTS:
+            self._layer.bind_kv_cache(cache)
+        else:
+            self._layer.kv_cache = cache
         slots = {_NAME: self._step_slots}
         with set_forward_context({_NAME: self._metadata}, self._config, slot_mapping=slots):
             out: Tensor = self._layer(queries, *new_keys_and_values)
@@ -79,12 +89,19 @@ class PagedLayer:
 
     def _plan_cache(self) -> Any:
         config, shape = self._config, self._shape
+        tokens = (len(shape.new_tokens) + 1) * (shape.n + _MOST_BLOCK_TOKENS)
+        size = tokens * 2 * shape.kv_heads * shape.k * tensors.ELEMENT_BYTES
+        if not _PLANS_LAYOUTS:
+            from vllm.v1.core import kv_cache_utils
+
+            specs = attn_utils.get_kv_cache_spec(config)
+            return kv_cache_utils.get_kv_cache_configs(config, [specs], [size])[0]
+        from vllm.v1.core import kv_cache_planning
+
         layers = attn_utils.get_kv_cache_layer_configs(config)
         layouts = backends.get_supported_kv_cache_layouts([self._layer.get_attn_backend()])
         backends.resolve_kv_cache_layout(config, [[e.name for e in layouts]], layers.values())
         groups = kv_cache_planning.get_global_kv_cache_groups(config, [layers])
-        tokens = (shape.batch + 1) * (shape.n + _MOST_BLOCK_TOKENS)
-        size = tokens * 2 * shape.kv_heads * shape.k * tensors.ELEMENT_BYTES
         if hasattr(kv_cache_planning, "plan_kv_cache"):
             _, of_the_workers = kv_cache_planning.plan_kv_cache(config, [layers], [size], groups)
             return of_the_workers[0]
@@ -93,38 +110,39 @@ class PagedLayer:
     def _plan_step(self, block_tokens: int) -> tuple[Tensor, Tensor, Any]:
         """Returns the cache's slots for all tokens and for this step's, and the metadata."""
         shape, device = self._shape, self._device
-        count = shape.batch * math.ceil(shape.n / block_tokens)
+        new, requests = torch.tensor(shape.new_tokens), len(shape.new_tokens)
+        count = requests * math.ceil(shape.n / block_tokens)
         # Scattered, as in a server that has been running. Block 0 is vLLM's null block.
         order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
-        blocks = (1 + order).view(shape.batch, -1).to(device)
+        blocks = (1 + order).view(requests, -1).to(device)
         positions = torch.arange(shape.n, device=device)
         slots = blocks[:, positions // block_tokens] * block_tokens + positions % block_tokens
-        step_slots = slots[:, shape.n - shape.m :].contiguous().flatten()
-        starts = torch.arange(shape.batch + 1, dtype=torch.int32) * shape.m
-        lengths = torch.full((shape.batch,), shape.n, dtype=torch.int32)
+        step_slots = slots[positions >= shape.n - new.to(device)[:, None]]
+        starts = torch.cat([new.new_zeros(1), new.cumsum(0)]).int()
+        lengths = torch.full((requests,), shape.n, dtype=torch.int32)
         batch = CommonAttentionMetadata(
             query_start_loc=starts.to(device),
             query_start_loc_cpu=starts,
             seq_lens=lengths.to(device),
             seq_lens_cpu_upper_bound=lengths,
-            num_reqs=shape.batch,
-            num_actual_tokens=shape.batch * shape.m,
+            num_reqs=requests,
+            num_actual_tokens=sum(shape.new_tokens),
             max_query_len=shape.m,
             max_seq_len=shape.n,
             block_table_tensor=blocks.int(),
             slot_mapping=step_slots,
-            is_prefilling=torch.full((shape.batch,), shape.m > 1),
+            is_prefilling=new > 1,
         )
         return slots, step_slots, self._groups[0][0].get_metadata_builder().build(0, batch)
 
 
-def _config_for(shape: Attention, backend: str | None) -> Any:
+def _config_for(shape: PagedAttention, backend: str | None) -> Any:
     length = shape.n + 1
     scheduler = configs.SchedulerConfig(
         max_model_len=length,
         is_encoder_decoder=False,
-        max_num_seqs=shape.batch,
-        max_num_batched_tokens=max(shape.batch * shape.m, length),
+        max_num_seqs=len(shape.new_tokens),
+        max_num_batched_tokens=max(sum(shape.new_tokens), length),
     )
     return configs.VllmConfig(
         model_config=_model_of(shape.heads, shape.kv_heads, shape.k, shape.dtype, length),

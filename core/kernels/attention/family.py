@@ -98,6 +98,7 @@ def families() -> list[Family]:
 def _label(spec: Params) -> str:
     batch, heads, kv_heads, m, n, k = (int(spec[name]) for name in _SIZES)
     mask = " causal" if spec["causal"] else ""
+    mask += f" +{spec['decodes']} decoding" if spec.get("decodes") else ""
     return f"attention {batch}x{m}x{n}x{k} {heads}/{kv_heads}{mask} {spec['dtype']}"
 
 
@@ -106,4 +107,8 @@ def _cost(spec: Params) -> Cost:
     dtype = str(spec["dtype"])
     pairs = m * n - (m * (m - 1) / 2 if spec["causal"] and m <= n else 0)
     elements = 2 * batch * (heads * m + kv_heads * n) * k
-    return Cost(4.0 * batch * heads * pairs * k, elements * ELEMENT_BYTES[dtype], dtype)
+    decodes = int(spec.get("decodes", 0))
+    elements += 2 * decodes * (heads + kv_heads * n) * k
+    return Cost(
+        4.0 * (batch * pairs + decodes * n) * heads * k, elements * ELEMENT_BYTES[dtype], dtype
+    )

@@ -85,7 +85,7 @@ class Attention(Workload):
             shared = head // (self.heads // self.kv_heads)
             scores = queries[:, head].float() @ keys[:, shared].float().mT * self.k**-0.5
             if self.is_causal:
-                scores += scores.new_full((self.m, self.n), -torch.inf).triu_(1)
+                scores += scores.new_full((self.m, self.n), -torch.inf).triu_(1 + self.n - self.m)
             out[:, head] = scores.softmax(dim=-1) @ values[:, shared].float()
         return out
 

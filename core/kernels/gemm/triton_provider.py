@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING
 from rocmtune.core.hardware.architectures import fp8_names
 from rocmtune.core.kernels import triton_options
 from rocmtune.core.kernels.gemm.cost_model import TileCost
-from rocmtune.core.kernels.gemm.triton_space import MAX_SPLIT_K, triton_space
+from rocmtune.core.kernels.gemm.triton_space import triton_space
 from rocmtune.core.kernels.gemm.workload import Gemm
 from rocmtune.core.kernels.provider import TritonProvider
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.kernels.tensors import ELEMENT_BYTES
 from rocmtune.core.measure.contracts import Kernel
 from rocmtune.core.measure.triton_binary import Argument, TritonBinary
+from rocmtune.core.plug_in.gemm import MAX_SPLIT_K, SUM_BLOCK
 from rocmtune.core.session.records import Environment, Params
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-_MODULE = "rocmtune.core.kernels.gemm.triton_kernel"
-_SUM_BLOCK = 512
+_MODULE = "rocmtune.core.plug_in.gemm_kernels"
 # From one 16-byte load for each lane, to as many as its registers hold.
 _ELEMENTS_PER_LANE = range(8, 65)
 
@@ -70,7 +70,7 @@ class TritonGemm(TritonProvider[Gemm]):
         if slices == 1:
             return Kernel(run_whole)
         add_up = self._load(
-            _sum_binary(workload, environment), (math.ceil(m * n / _SUM_BLOCK), 1, 1)
+            _sum_binary(workload, environment), (math.ceil(m * n / SUM_BLOCK), 1, 1)
         )
 
         def run_split(inputs: Sequence[Tensor], out: Tensor, workspace: Tensor) -> None:
@@ -134,7 +134,7 @@ def _sum_binary(gemm: Gemm, environment: Environment) -> TritonBinary:
             Argument("n", "i32", multiple_of_16=gemm.n % 16 == 0),
             Argument("slices", "i32"),
         ),
-        constants=(("BLOCK", _SUM_BLOCK), ("MAX_SLICES", MAX_SPLIT_K), ("ADD_BIAS", gemm.bias)),
+        constants=(("BLOCK", SUM_BLOCK), ("MAX_SLICES", MAX_SPLIT_K), ("ADD_BIAS", gemm.bias)),
         options=(("num_warps", 2 if environment.kind == "rocm" else 4),),
     )
 

@@ -8,10 +8,10 @@ from rocmtune.core.kernels.gemm.workload import Gemm
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.kernels.tensors import ELEMENT_BYTES
 from rocmtune.core.kernels.triton_options import next_power_of_two
+from rocmtune.core.plug_in.gemm import MAX_SPLIT_K
 from rocmtune.core.session.records import Environment, Params
 from rocmtune.core.session.settings import Value
 
-MAX_SPLIT_K = 16
 _LARGEST_BLOCK = 256
 _AMD_REGISTERS_PER_LANE = 512
 _NVIDIA_REGISTERS_PER_LANE = 256

@@ -54,17 +54,6 @@ class Drafting:
 
 
 @dataclass(frozen=True)
-class PlugIn:
-    """This says how a framework loads core/serving/live/plug_in.py."""
-
-    group: str
-    """The framework calls the entry points of this group in its scheduler's process."""
-    function: str
-    allow_list: str
-    """If this variable is set, the framework loads only the plug-ins that it names."""
-
-
-@dataclass(frozen=True)
 class ReportedLimit:
     """A reported limit says where in the JSON of a route a running server states a capacity."""
 
@@ -149,7 +138,7 @@ class Adapter:
     """These are tried in turn, since earlier releases lack some settings."""
     without_graphs: Mapping[str, Value] = field(default_factory=dict)
     """These settings run the same kernels outside graphs, where a profile shows their shapes."""
-    plug_in: PlugIn | None = None
+    loads_the_plug_in: bool = False
     """With this, the knobs whose cost is `live` are changed in a running server."""
     typical_start_s: float = 180.0
     catalogue: str | None = None

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from rocmtune.core.serving.adapters.adapter import (
     Adapter,
     Drafting,
-    PlugIn,
     Profiler,
     ReportedLimit,
     Roles,
@@ -116,6 +115,6 @@ SGLANG = Adapter(
             "graph_capture_profile",
         ),
     ),
-    plug_in=PlugIn("sglang.srt.plugins", "sglang", "SGLANG_PLUGINS"),
+    loads_the_plug_in=True,
     catalogue="sglang.toml",
 )

@@ -6,7 +6,6 @@ import json
 from rocmtune.core.serving.adapters.adapter import (
     Adapter,
     Drafting,
-    PlugIn,
     Profiler,
     Router,
 )
@@ -115,6 +114,6 @@ VLLM = Adapter(
         Profiler(_profiling),
     ),
     without_graphs={"--compilation-config.cudagraph_mode": "NONE"},
-    plug_in=PlugIn("vllm.general_plugins", "vllm", "VLLM_PLUGINS"),
+    loads_the_plug_in=True,
     catalogue="vllm.toml",
 )

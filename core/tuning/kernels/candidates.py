@@ -120,6 +120,12 @@ class Candidates:
         """
         return all([self._trial_is_compiled(target, trial) for trial in step.trials])  # noqa: C419
 
+    def compile_for(self, trial_id: int, binaries: Sequence[Binary]) -> None:
+        """Has the pool build what a trial's first run has asked for. The trial waits for that."""
+        self._binaries[trial_id] = binaries
+        self._pool.request(binaries)
+        self.need_compiling = True
+
     def family_of(self, target: Target) -> Family:
         return registry.family(self._routed(target)[0])
 
@@ -155,7 +161,11 @@ class Candidates:
             provider.bind, self._workload_of(target), trial.params, self._environment
         )
         spent = 0 if stage in trial.disturbed else trial.executions
-        return Candidate(trial.id, bind, trial.bundle, trial.metrics.get("time_us"), spent)
+        is_new = stage != "confirm" and not (trial.results or self._binaries.get(trial.id))
+        time_us = trial.metrics.get("time_us")
+        return Candidate(
+            trial.id, bind, trial.bundle, time_us, spent, provider.compiles_at_launch and is_new
+        )
 
     def _trial_is_compiled(self, target: Target, trial: Trial) -> bool:
         if self.family_of(target).external_timer:
@@ -165,7 +175,7 @@ class Candidates:
             needed = provider.binaries(self._workload_of(target), trial.params, self._environment)
             self._binaries[trial.id] = needed
             self._pool.request(needed)
-            self.need_compiling |= bool(needed)
+            self.need_compiling |= bool(needed) or provider.compiles_at_launch
         binaries = self._binaries[trial.id]
         if failure := next(filter(None, map(self._pool.failure_of, binaries)), None):
             self._recorder.fail_trial(target, trial, failure)

@@ -214,7 +214,7 @@ class TrialRecorder:
         session = self._writer.session
         # One side of a confirmation says nothing without the other.
         is_void = step.stage == "confirm" and any(report.failure for report in reports)
-        for report in reports:
+        for report in (each for each in reports if each.failure or not each.uncompiled):
             trial = session.trials[report.trial_id]
             if report.error is not None:
                 trial.error = max(report.error, trial.error or 0.0)

@@ -258,6 +258,8 @@ class KernelScheduler:
             self._charged_until[device] = now
         if isinstance(ending, Done) and isinstance(result := ending.value, JobResult):
             self.account.in_jobs.add(result.phases_s)
+            for report in (each for each in result.reports if each.uncompiled):
+                self._candidates.compile_for(report.trial_id, report.uncompiled)
             if result.wall_s_per_sample:
                 self._time.note_sample_cost(target, result.wall_s_per_sample)
         if running.step is planner.DISCOVERY:

@@ -7,7 +7,7 @@ from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.io.display import first_line
 from rocmtune.core.serving import logs
 from rocmtune.core.serving.command import ServerCommand
-from rocmtune.core.serving.live.channel import ChannelError
+from rocmtune.core.serving.live_channel import ChannelError
 from rocmtune.core.serving.load import load_search, load_warnings
 from rocmtune.core.serving.load.jobs import LoadReport
 from rocmtune.core.session import points
@@ -76,10 +76,11 @@ class Launcher:
         first, trial = self._launch, self.step.trial
         self._recorder.begin(first, trial)
         log = logs.path_of(self._session.folder, first)
-        plug_in = self._command.adapter.plug_in if self._may_host else None
         with contextlib.ExitStack() as cleanup:
             try:
-                launching = self._pool.launch(trial.params, self._devices, log, plug_in)
+                launching = self._pool.launch(
+                    trial.params, self._devices, log, with_a_channel=self._may_host
+                )
                 server = cleanup.enter_context(launching)
             except RocmtuneError:
                 first.state, first.activity = "cancelled", "ended"

@@ -22,7 +22,7 @@ from rocmtune.core.serving.accuracy.scorer import Scorer
 from rocmtune.core.serving.adapters.adapter import number
 from rocmtune.core.serving.command import LOOPBACK, Invocation, ServerCommand
 from rocmtune.core.serving.diagnosis import Cause
-from rocmtune.core.serving.live.channel import Channel, ChannelError, LiveSettings
+from rocmtune.core.serving.live_channel import Channel, ChannelError, LiveSettings
 from rocmtune.core.serving.load import agreement, load_search
 from rocmtune.core.serving.load.client_process import PRELOADED_MODULES, ClientJob
 from rocmtune.core.serving.load.jobs import (

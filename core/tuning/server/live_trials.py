@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from rocmtune.core.planning.guide import Guide
 from rocmtune.core.serving.command import ServerCommand
-from rocmtune.core.serving.live.channel import LiveSettings
+from rocmtune.core.serving.live_channel import LiveSettings
 from rocmtune.core.serving.space import search_space
 from rocmtune.core.session import points, ranking
 from rocmtune.core.session.records import Launch, Params, Target, Trial
@@ -25,7 +25,7 @@ _MOST_SHARE_OF_A_LAUNCH = 0.5
 
 def searched_settings(command: ServerCommand) -> dict[str, tuple[Value, ...]]:
     """Returns the values of each searched setting that the catalogue says can change live."""
-    searched = command.run.searched if command.adapter.plug_in else None
+    searched = command.run.searched if command.adapter.loads_the_plug_in else None
     return {
         name: tuple(values)
         for name, values in (searched or {}).items()

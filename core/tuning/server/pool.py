@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from rocmtune.core.serving.adapters.adapter import PlugIn
-from rocmtune.core.serving.live.channel import Channel
+from rocmtune.core.serving.live_channel import Channel
 from rocmtune.core.serving.process import free_ports
+from rocmtune.core.session import points
 from rocmtune.core.session.records import Device, Params
 from rocmtune.core.session.store import Writer
 from rocmtune.core.tuning.interference import InterferenceMonitor
@@ -72,14 +72,16 @@ class ServerPool:
 
     @contextlib.contextmanager
     def launch(
-        self, params: Params, devices: Devices, log: Path, plug_in: PlugIn | None = None
+        self, params: Params, devices: Devices, log: Path, *, with_a_channel: bool = False
     ) -> Iterator[Server]:
         """Starts a server on leased GPUs, and kills whatever is left of it when the block ends."""
         ports = free_ports(2, {port for server in self._servers for port in server.ports})
         with contextlib.ExitStack() as cleanup:
             self._interference.note_start(devices)
             cleanup.callback(self._interference.note_end, devices, [])
-            channel = Channel(plug_in) if plug_in else None
+            target = self._writer.session.server_target
+            assert target is not None
+            channel = Channel(points.server_of(target).framework) if with_a_channel else None
             if channel:
                 cleanup.callback(channel.close)
             server = Server(self._writer, params, devices, log, ports, channel)

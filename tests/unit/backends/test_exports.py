@@ -13,8 +13,9 @@ from support.backend_sessions import session_of, tunable
 from support.commands import rows_of
 from support.sessions import add_trial, add_verdict, amd_environment, new_session
 
+from rocmtune.core.backends.export import REACH
 from rocmtune.core.backends.gemm_workload import StackGemm
-from rocmtune.core.backends.triton_moe.backend import REACH, entries
+from rocmtune.core.backends.triton_moe.backend import entries
 from rocmtune.core.backends.tunableop import backend
 from rocmtune.core.errors import InputError
 from rocmtune.core.measure.buffers import BenchmarkBuffers

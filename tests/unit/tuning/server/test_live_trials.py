@@ -7,7 +7,7 @@ from support.servers import launch_of, model_folder, server_session
 from support.simulated_server import NODE, figures
 
 from rocmtune.core.serving.command import ServerCommand
-from rocmtune.core.serving.live.channel import LiveSettings
+from rocmtune.core.serving.live_channel import LiveSettings
 from rocmtune.core.session.records import Trial
 from rocmtune.core.tuning.server import live_trials, study
 from rocmtune.core.tuning.server.budget import Budget

@@ -1,24 +1,12 @@
-"""Runs inside a server, and lets its owner change the scheduler's limits between loads.
+"""Changes the limits of a running server's scheduler, and watches that its steps keep to them."""
 
-This file is copied into a private folder, from which the server loads it as an entry point. The
-server's Python may not have rocmtune, so it imports only the standard library and the framework.
-
-Each `Control` listens on a socket of its own in that folder. A scheduler is the only kind so far.
-Anything else that can change, such as a worker's kernels, would be another control.
-"""
-
-import contextlib
-import functools
 import importlib
-import json
-import logging
-import os
-import socket
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
+
+from .. import hooks
+from . import sockets
 
 
 @dataclass(frozen=True)
@@ -32,7 +20,7 @@ class Setting:
 
 
 class Control:
-    """A control answers requests for one part of a server, whose settings it names by flag."""
+    """A control answers requests for one scheduler, whose settings it names by flag."""
 
     def __init__(self, settings: dict[str, Setting], is_busy: Callable[[], bool]) -> None:
         self._settings, self._is_busy = settings, is_busy
@@ -45,24 +33,7 @@ class Control:
             if amount > self._peaks.get(flag, 0):
                 self._peaks[flag] = amount
 
-    def listen(self) -> None:
-        listener = socket.socket(socket.AF_UNIX)
-        listener.bind(str(Path(__file__).with_name(f"{os.getpid()}-{id(self):x}.sock")))
-        listener.listen()
-        # The thread sleeps in `accept`, so it takes no time from a step.
-        threading.Thread(target=self._serve, args=(listener,), daemon=True).start()
-
-    def _serve(self, listener: socket.socket) -> None:
-        while True:
-            connection, _ = listener.accept()
-            with contextlib.suppress(OSError), connection, connection.makefile("rb") as lines:
-                try:
-                    reply = self._answer(json.loads(lines.readline()))
-                except Exception as error:  # A release may differ in any way.
-                    reply = {"error": f"{type(error).__name__}: {error}"}
-                connection.sendall(json.dumps(reply).encode() + b"\n")
-
-    def _answer(self, request: dict[str, Any]) -> dict[str, object]:
+    def answer(self, request: dict[str, Any]) -> dict[str, object]:
         ours = {f: value for f, value in request.get("set", {}).items() if f in self._settings}
         # A scheduler asserts its limits, so they must not fall below what it is running.
         if ours and self._is_busy():
@@ -99,24 +70,20 @@ def _attach(
 
     `used_by` is given the scheduler, the step's arguments and its result.
     """
-    step = getattr(scheduler_class, step_method)
     controls: dict[int, Control | None] = {}
 
-    @functools.wraps(step)
-    def watched(scheduler: Any, *arguments: Any, **named: Any) -> Any:
+    def watched(step: Callable[..., Any], scheduler: Any, *arguments: Any, **named: Any) -> Any:
         result = step(scheduler, *arguments, **named)
-        try:
+        with hooks.stepping_aside("the scheduler"):
             if id(scheduler) not in controls:
+                controls[id(scheduler)] = None
                 controls[id(scheduler)] = made = control_of(scheduler)
-                made.listen()
+                sockets.listen("scheduler", made.answer)
             if control := controls[id(scheduler)]:
                 control.note_a_step(used_by(scheduler, arguments, result))
-        except Exception:  # The server must serve whatever becomes of the plug-in.
-            controls[id(scheduler)] = None
-            logging.getLogger(__name__).exception("rocmtune's plug-in does not fit this release")
         return result
 
-    setattr(scheduler_class, step_method, watched)
+    hooks.around(scheduler_class, step_method, watched)
 
 
 def _vllm_control(scheduler: Any) -> Control:
@@ -142,12 +109,6 @@ def _vllm_step(scheduler: Any, arguments: Any, output: Any) -> dict[str, float]:
         "--max-num-seqs": len(scheduler.running),
         "--max-num-batched-tokens": output.total_num_scheduled_tokens,
     }
-
-
-def vllm() -> None:
-    """Is vLLM's entry point. Its scheduler is in one process, whatever the TP."""
-    module = importlib.import_module("vllm.v1.core.sched.scheduler")
-    _attach(module.Scheduler, "schedule", _vllm_control, _vllm_step)
 
 
 def _sglang_control(scheduler: Any) -> Control:
@@ -188,7 +149,15 @@ def _sglang_step(scheduler: Any, arguments: Any, output: Any) -> dict[str, float
     }
 
 
-def sglang() -> None:
-    """Is SGLang's entry point. Each rank has a scheduler, and all change while they are idle."""
-    module = importlib.import_module("sglang.srt.managers.scheduler")
-    _attach(module.Scheduler, "run_batch", _sglang_control, _sglang_step)
+def install(framework: str) -> None:
+    """vLLM has one scheduler at any TP. SGLang has one in each rank, and all change when idle."""
+    if framework == "vllm":
+        hooks.when_imported(
+            "vllm.v1.core.sched.scheduler",
+            lambda module: _attach(module.Scheduler, "schedule", _vllm_control, _vllm_step),
+        )
+    else:
+        hooks.when_imported(
+            "sglang.srt.managers.scheduler",
+            lambda module: _attach(module.Scheduler, "run_batch", _sglang_control, _sglang_step),
+        )

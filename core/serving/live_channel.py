@@ -12,12 +12,13 @@ from typing import Any
 
 import psutil
 
-from rocmtune.core.serving.adapters.adapter import PlugIn
+from rocmtune.core import plug_in
+from rocmtune.core.plug_in import files
 from rocmtune.core.session import places
 from rocmtune.core.session.settings import Value
 
-_NAME = "rocmtune_live"
-_REPLY_TIMEOUT_S = 5.0
+# A capture of graphs can keep the interpreter from the plug-in's thread for seconds.
+_REPLY_TIMEOUT_S = 30.0
 
 
 class ChannelError(Exception):
@@ -36,31 +37,29 @@ class LiveSettings:
 class Channel:
     """A channel is the engine's end of the plug-in in one server."""
 
-    def __init__(self, plug_in: PlugIn) -> None:
-        self._plug_in, parent = plug_in, places.runtime_folder()
+    def __init__(self, framework: str) -> None:
+        self._allow_list, parent = files.ALLOW_LISTS[framework], places.runtime_folder()
         for left in parent.glob("live-*-*"):
             # An engine that was killed could not remove its own.
             if not psutil.pid_exists(int(left.name.split("-")[1])):
                 shutil.rmtree(left, ignore_errors=True)
         self.folder = Path(tempfile.mkdtemp(prefix=f"live-{os.getpid()}-", dir=parent))
-        shutil.copyfile(Path(__file__).with_name("plug_in.py"), self.folder / f"{_NAME}.py")
-        metadata = self.folder / f"{_NAME}-1.dist-info"
-        metadata.mkdir()
-        (metadata / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {_NAME}\nVersion: 1\n")
-        entry_point = f"[{plug_in.group}]\n{_NAME} = {_NAME}:{plug_in.function}\n"
-        (metadata / "entry_points.txt").write_text(entry_point)
+        for path, text in files.texts_in(self.folder, with_live_changes=True).items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
 
     def variables(self, env: Mapping[str, str]) -> dict[str, str]:
         """Returns the variables that must change for a server with `env` to load the plug-in."""
-        path = filter(None, [env.get("PYTHONPATH"), str(self.folder)])
-        found = {"PYTHONPATH": os.pathsep.join(path)}
-        if allowed := env.get(self._plug_in.allow_list):
-            found[self._plug_in.allow_list] = f"{allowed},{_NAME}"
+        # It comes first, as an export's copy of the plug-in has no live changes.
+        path = filter(None, [str(self.folder), env.get("PYTHONPATH")])
+        found = {"PYTHONPATH": os.pathsep.join(path), plug_in.CHANNEL_VARIABLE: str(self.folder)}
+        if self._allow_list in env:
+            found[self._allow_list] = files.allowing(env[self._allow_list])
         return found
 
     def read(self, replicas: int = 1) -> LiveSettings:
         """Returns what can change, once the server's steps have been seen to keep to its limits."""
-        replies = self._ask({})
+        replies = self._ask("scheduler", {})
         if len(replies) < replicas:
             raise ChannelError(f"only {len(replies)} of its {replicas} replicas have the plug-in")
         if not any(reply["peaks"] for reply in replies):
@@ -76,7 +75,7 @@ class Channel:
 
     def write(self, values: Mapping[str, Value]) -> bool:
         """Changes settings and reads them back. Returns False while requests are still running."""
-        replies = self._ask({"set": values})
+        replies = self._ask("scheduler", {"set": values})
         if any(reply.get("is_busy") for reply in replies):
             return False
         for flag, value in values.items():
@@ -84,12 +83,27 @@ class Channel:
                 raise ChannelError(f"it did not take {flag}={value}")
         return True
 
+    def ask_for_tables(self, variables: Mapping[str, str | None]) -> None:
+        """Has an idle server read its tables under these variables, and capture its graphs anew."""
+        self._ask("tables", {"variables": variables})
+
+    def has_taken_the_tables(self) -> bool:
+        replies = self._ask("tables", {})
+        if failure := next((reply["failure"] for reply in replies if reply["failure"]), None):
+            raise ChannelError(f"it could not take other tables ({failure})")
+        return not any(reply["is_working"] for reply in replies)
+
+    def watch_the_routing(self, *, is_on: bool) -> list[list[int]]:
+        """Starts or stops the sampling of experts, and returns the first rank's samples so far."""
+        samples: list[list[int]] = self._ask("routing", {"is_watching": is_on})[0]["samples"]
+        return samples
+
     def close(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _ask(self, request: Mapping[str, object]) -> list[dict[str, Any]]:
+    def _ask(self, topic: str, request: Mapping[str, object]) -> list[dict[str, Any]]:
         replies = []
-        for path in sorted(self.folder.glob("*.sock")):
+        for path in sorted(self.folder.glob(f"{topic}-*.sock")):
             try:
                 with socket.socket(socket.AF_UNIX) as connection:
                     connection.settimeout(_REPLY_TIMEOUT_S)

@@ -2,7 +2,8 @@
 
 Only what changes the generated code is a constexpr. The shape, the split count and the tile order
 are run-time arguments, so one binary serves many shapes and many candidates.
-Raise the provider's `revision` with any change here that can move a timing.
+It is here because the plug-in runs it too. Raise the providers' `revision` with any change
+that can move a timing.
 """
 
 import triton
