@@ -41,8 +41,9 @@ def tune(**values: Any) -> None:
         launched = launch(request)
     warn(launched.notes)
     say(f"session: {launched.folder}")
-    if profile := store.load(launched.folder).profile:
-        say("\n".join(profile.notes))
+    session = store.load(launched.folder)
+    if session.profile and not session.server_target:
+        say("\n".join(session.profile.notes))
     session = follow(launched.folder, launched.first_new_event)
     view = view_of(session)
     click.echo(printable(view.status_text()))

@@ -12,7 +12,7 @@ from rocmtune.core.hardware import parts, probe_cache, roofline
 from rocmtune.core.hardware.probe_cache import Probe
 from rocmtune.core.io.display import time_text
 from rocmtune.core.kernels import registry
-from rocmtune.core.profiles import headroom
+from rocmtune.core.profiles import headroom, served_model
 from rocmtune.core.profiles.headroom import RankedRow
 from rocmtune.core.profiles.served_model import ServedModel
 from rocmtune.core.session.records import Profile, Roof, Target
@@ -113,9 +113,10 @@ def analyse(paths: Sequence[Path], options: TraceOptions) -> Analysis:
     from rocmtune.core.profiles.readers import read_traces
     from rocmtune.core.profiles.rows import rows_of
 
-    trace = read_traces(paths, options.captures, options.model)
+    model = served_model.beside(paths[0], options.model)
+    trace = read_traces(paths, options.captures, model)
     roof = _roof_for(trace.machine, options)
-    has_model = options.model is not None
+    has_model = model is not None
     tuners = Tuners(options.for_a_server, trace.framework, has_model, options.listed)
     rows = rows_of(trace, roof, tuners)
     total_us = sum(row.time_us for row in rows)

@@ -82,9 +82,10 @@ def integers_at(op: TracedOp, position: int) -> list[int]:
 
 
 UNIFORM_ROUTING = "tokens pick their experts uniformly at random"
+RECORDED_ROUTING = "tokens pick their experts as they did in the same launch, just after the trace"
 SKEWED_ROUTING = (
     "all tokens pick the same experts, the least possible, since the kernels are too fast for "
-    "uniform routing"
+    "any other routing"
 )
 
 # The positions of the query and of the causal flag, and whether heads come before the sequence.

@@ -176,7 +176,7 @@ def _target_entry(
 
 
 def saving_per_step_us(
-    session: Session, leaderboards: LeaderboardCache, backends: Collection[str] | None = None
+    session: Session, leaderboards: LeaderboardCache, target_ids: Collection[int] | None = None
 ) -> float | None:
     """Returns the time that the confirmed gains would save in one step of the profile.
 
@@ -188,7 +188,7 @@ def saving_per_step_us(
     targets = {
         target.key: target
         for target in session.targets.values()
-        if backends is None or session.backend_name_of(target) in backends
+        if target_ids is None or target.id in target_ids
     }
     saved_us = 0.0
     for row in profile.rows:

@@ -38,6 +38,7 @@ _ACTIVATION_BYTES = 2
 # Every 32 values of MXFP4 have a scale of one byte. Other types' scales are negligible or larger.
 _WEIGHT_BYTES = ELEMENT_BYTES | {"fp4": 0.5 + 1 / 32}
 _POSITIONS_SAMPLED = 64
+_ROUTING_REACH = 2
 
 
 def size_class(count: float) -> int:
@@ -178,19 +179,21 @@ class LayerCosts:
         precision = precision or (self.dtype if is_weights_only else scheme.dtype)
         weights = block.parameters / (self.rank.tp * replicas)
         activations = 2 * tokens / replicas * block.input_dim * _ACTIVATION_BYTES
+        routing = self._routing(block, padded_tokens) if replicas == 1 else {}
+        active = routing.get("active") or experts_touched(block.count, block.top_k, tokens)
         usual, least = (
             Cost(
                 2 * tokens * block.top_k * weights,
                 touched * weights * _WEIGHT_BYTES[scheme.dtype] + activations,
                 precision,
             )
-            for touched in (experts_touched(block.count, block.top_k, tokens), block.top_k)
+            for touched in (active, block.top_k)
         )
         is_spread |= replicas > 1
         is_spread |= self.model.is_expert_parallel or block.width.value % self.rank.tp != 0
         width, layer = block.width.value // self.rank.tp, f"{block.path}.experts"
         spec: Params = {"M": padded_tokens, "N": width, "K": block.input_dim, "E": block.count}
-        spec |= {"topk": block.top_k, "dtype": scheme.dtype}
+        spec |= {"topk": block.top_k, "dtype": scheme.dtype, **routing}
         spec |= {"variant": scheme.variant} if scheme.variant else {}
         return OpDescription(
             "moe",
@@ -199,12 +202,25 @@ class LayerCosts:
             family="moe" if block.is_gated and not is_spread else None,
             spec=tuple(spec.items()),
             layer=layer,
-            assumption=costs.UNIFORM_ROUTING
+            assumption=(costs.RECORDED_ROUTING if routing else costs.UNIFORM_ROUTING)
             + ", and that each replica has this rank's batch" * (replicas > 1),
             least=(least, costs.SKEWED_ROUTING),
             group=(layer, size_class(padded_tokens)),
             reason=EXPERT_PARALLEL if is_spread else None,
         )
+
+    def _routing(self, block: Experts, tokens: int) -> dict[str, int]:
+        """Returns the spec of the routing that steps of about this size had, if any were seen."""
+        seen = [each for each in self.model.routing if each.experts == block.count]
+        if not any(1 / _ROUTING_REACH <= each.tokens / tokens <= _ROUTING_REACH for each in seen):
+            return {}
+        seen.sort(key=lambda each: each.tokens)
+        at = functools.partial(np.interp, np.log(tokens), np.log([each.tokens for each in seen]))
+        active = round(float(at([each.active_experts for each in seen])))
+        return {
+            "active": max(block.top_k, min(active, block.count, tokens * block.top_k)),
+            "busiest_pct": max(1, round(100 * float(at([each.busiest_share for each in seen])))),
+        }
 
     def attention(self, block: CachedBlock, batch: Batch, kv_dtype: str) -> OpDescription:
         cache, layer = block.cache(self.rank), _attention_name(block, self.rank)
@@ -250,18 +266,23 @@ class LayerCosts:
             least=(Cost(flops, own_bytes + shared_bytes, precision), all_shared),
             group=(block, phase, size_class(batch.tokens), size_class(context)),
         )
-        # The family has whole prompts and single new tokens, with a plain cache of 16 bits.
-        queries = round(batch.tokens / count)
+        # The family has a plain cache of 16 bits.
         is_plain = isinstance(block, Attention) and block.head_dim == block.value_dim
         if not is_plain or cache.reach != Reach() or kv_dtype != self.dtype:
             return found
         # A server has one back end for all layers, and the winner may lack what the others need.
         if len(self.structure.caches(self.rank.tp)) > 1:
             return found
-        if phase == "mixed" or queries not in (1, context):
-            return found
-        spec: Params = {"B": count, "H": cache.heads, "HKV": cache.kv_heads, "M": queries}
-        spec |= {"N": context, "K": cache.head_dim, "dtype": self.dtype, "causal": queries > 1}
+        # A step with prompts is tuned at their mean sizes, with the requests that decode in it.
+        leading = phases[0]
+        queries, keys = (
+            round(sum_ / leading.count) for sum_ in (leading.tokens, _lengths(leading).k)
+        )
+        spec: Params = {"B": leading.count, "H": cache.heads, "HKV": cache.kv_heads, "M": queries}
+        spec |= {"N": max(keys, queries), "K": cache.head_dim, "dtype": self.dtype}
+        spec |= {"causal": queries > 1} | (
+            {"decodes": batch.decode.count} if phase == "mixed" else {}
+        )
         return replace(found, family="attention", spec=tuple(spec.items()))
 
     def recurrent(self, block: RecurrentBlock, batch: Batch) -> OpDescription:

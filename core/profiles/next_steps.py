@@ -10,6 +10,7 @@ from rocmtune.core.kernels import registry
 from rocmtune.core.kernels.gemm.shape import BLOCK_SCALES, TENSOR_SCALES
 from rocmtune.core.profiles.layer_costs import NO_LENGTHS, size_class
 from rocmtune.core.profiles.trace import OpDescription
+from rocmtune.core.session.attention_choice import TRITON
 from rocmtune.core.session.records import Params, ProfileRow, Roof, Target
 
 _NEAR_THE_ROOF = 0.8
@@ -20,6 +21,8 @@ _MATMUL_OGS = re.compile(r"matmul_ogs|_matmul_[NT]{3}_")
 _NEEDS_AITERS_KEY = "AITER's key for these experts is not in a trace"
 _FIXED_TILES = "no file or variable sets this kernel's tiles"
 _NO_CANDIDATES = "rocmtune has no other kernel to try for it"
+_VLLMS_TRITON = "kernel_unified_attention"
+_ONLY_IN_VLLM = "only vLLM's own layer runs a prompt that is partly cached, or a mixed step"
 _NO_SHAPE = "shape not in the trace"
 _NOT_LOADED = "the server loads no tuned kernel for it"
 _FOR_A_SERVER = {
@@ -36,6 +39,7 @@ _FOR_A_PROGRAM = {
     "gemm": "let PyTorch search the vendor's kernels, with PYTORCH_TUNABLEOP_ENABLED=1",
 }
 _BY_REASON = {
+    _ONLY_IN_VLLM: "tune it beside vLLM, with --stack vllm",
     _NEEDS_AITERS_KEY: "tune the shapes that `rocmtune profile RUN.toml` finds in the log",
     NO_LENGTHS: "turn on detailed annotations, as `rocmtune profile RUN.toml` does",
 }
@@ -84,6 +88,10 @@ class Tuners:
             raise InputError(_NOT_LOADED)
         if family == "attention" and is_a_servers and self.framework != "vllm":
             raise InputError(_NOT_LOADED)
+        if family == "attention" and self.framework == "vllm" and self.for_a_server:
+            return family, spec | ({"backend": TRITON} if row.name == _VLLMS_TRITON else {})
+        if family == "attention" and ("decodes" in spec or spec["M"] not in (1, spec["N"])):
+            raise InputError(_ONLY_IN_VLLM)
         # The stacks' backends take quantised layers that the built-in kernels do not.
         is_quantised = spec["dtype"] == "fp8" or (spec["dtype"] == "fp4" and family == "gemm")
         has_usual_scales = spec.get("variant") in (None, BLOCK_SCALES, TENSOR_SCALES)

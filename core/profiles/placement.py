@@ -59,7 +59,8 @@ def place_shapeless_kernels(step: StepLayout) -> None:
     assert step.batch is not None
     assumption = BY_PLACE
     is_replayed = step.traced[gemms[0]].is_replayed
-    if is_replayed and not (step.batch.padded_tokens or step.shown_padding):
+    is_padding_known = step.batch.padded_tokens or step.layers.model.graph_sizes
+    if is_replayed and not (is_padding_known or step.shown_padding):
         assumption += ", and that its graph has one of the server's default sizes"
     edges = [-1, *(at for run in runs for at in (run.positions[0], run.positions[-1]))]
     spans = zip(edges[::2], [*edges[1::2], len(step.roles)], strict=True)

@@ -95,6 +95,8 @@ class StepLayout:
             return tokens
         if shown := self.batch.padded_tokens or self.shown_padding:
             return shown
+        if larger := [size for size in self.layers.model.graph_sizes if size >= tokens]:
+            return min(larger)
         step = next((step for most, step in _PADDING_UP_TO if tokens <= most), LARGEST_PADDING)
         return -(-tokens // step) * step
 

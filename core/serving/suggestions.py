@@ -63,6 +63,7 @@ def suggestions_for(command: ServerCommand, context: SpaceContext) -> list[Sugge
 
 def _in_the_light_of(bottlenecks: Bottlenecks, suggestion: Suggestion) -> Suggestion:
     weight, finding = bottlenecks.weight_of(suggestion.addresses)
+    finding = finding if weight > 1 else None
     why = f"in the baseline {finding.text}, and {suggestion.why}" if finding else suggestion.why
     return replace(suggestion, gain=weight * suggestion.gain, why=why, is_a_remedy=bool(finding))
 

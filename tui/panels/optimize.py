@@ -9,6 +9,7 @@ from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points
 from rocmtune.core.session.optimization import BUNDLE_FOLDER, Phase
 from rocmtune.core.tuning.optimize import changes, wording
+from rocmtune.core.tuning.optimize.facts import ProfileFacts
 from rocmtune.core.tuning.server.comparison import command_diff
 from rocmtune.tui.panels.state import OptimizeState
 from rocmtune.tui.text import Piece, bar, diff_pieces, interval_picture, tone_of
@@ -136,7 +137,9 @@ def _details(state: OptimizeState) -> Iterator[Piece]:
     yield f"{phase.name}: {wording.PURPOSES[phase.name]}", "accent"
     if remark := wording.phase_cells(session, phase)[-1] if phase.is_open else phase.note:
         yield f"\n{remark}", "plain"
-    if phase.name == "profile" and phase.state == "done" and session.profile:
+    # The baseline's short profile stands until the profile phase has recorded the leader's.
+    recorded_in = "profile" if ProfileFacts.of(session).inputs else "baseline"
+    if phase.name == recorded_in and session.profile:
         for entry in headroom.profiled_entries(session.profile):
             yield f"\n{percent_text(entry.share, 1):>6} {entry.name}", "plain"
             yield f"  {entry.advice}", "faint"

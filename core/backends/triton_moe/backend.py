@@ -120,7 +120,7 @@ class FusedMoe(Provider[StackMoe]):
 
     def space(self, workload: StackMoe, environment: Environment) -> Space:
         moe, is_amd = workload, environment.kind == "rocm"
-        usual_rows = math.ceil(moe.pairs / moe.experts)
+        usual_rows = math.ceil(moe.pairs / (moe.active or moe.experts))
         widest_k = tensors.SCALE_BLOCK if moe.has_block_scales else max(moe.n, moe.k)
         choices: dict[str, Sequence[Value]] = {
             "BLOCK_SIZE_M": blocks(min(4 * usual_rows, 128), smallest=16),

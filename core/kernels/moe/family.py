@@ -194,5 +194,7 @@ def _label(spec: Params) -> str:
 def _cost(spec: Params) -> Cost:
     m, n, k, experts, top_k = (int(spec[name]) for name in _SIZES)
     dtype = str(spec["dtype"])
-    elements = 2 * m * k + 3 * n * k * experts_touched(experts, top_k, m)
+    elements = 2 * m * k + 3 * n * k * float(
+        spec.get("active") or experts_touched(experts, top_k, m)
+    )
     return Cost(6.0 * m * top_k * n * k, elements * ELEMENT_BYTES[dtype], dtype)

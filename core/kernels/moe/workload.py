@@ -7,6 +7,7 @@ the weights and the numbers of its distinct experts, [M, topk].
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+_STEEPEST_EXPONENT, _EXPONENT_TOLERANCE = 16.0, 1e-4
+
 
 @dataclass(frozen=True)
 class Moe(Workload):
@@ -32,6 +35,10 @@ class Moe(Workload):
     experts: int
     top_k: int
     dtype: str
+    active: int = 0
+    """So many experts get tokens. With 0, each token picks its own uniformly at random."""
+    busiest_pct: int = 0
+    """The busiest of those experts gets this percentage of the tokens."""
 
     @classmethod
     def from_spec(cls, spec: Params) -> Moe:
@@ -40,7 +47,10 @@ class Moe(Workload):
             raise InputError(f"a token cannot take {top_k} of {experts} experts")
         if n % 16 or k % 16:
             raise InputError("a MoE layer's N and K must be multiples of 16")
-        return cls(m, n, k, experts, top_k, tensors.require_16_bits(spec["dtype"], "MoE layers"))
+        dtype = tensors.require_16_bits(spec["dtype"], "MoE layers")
+        # An export is also checked at other token counts, which may not fill as many experts.
+        active = max(top_k, min(int(spec["active"]), m * top_k)) if "active" in spec else 0
+        return cls(m, n, k, experts, top_k, dtype, active, int(spec.get("busiest_pct", 0)))
 
     @property
     def pairs(self) -> int:
@@ -52,7 +62,7 @@ class Moe(Workload):
 
     @property
     def read_bytes(self) -> int:
-        return self._bytes_with(experts_touched(self.experts, self.top_k, self.m))
+        return self._bytes_with(self.active or experts_touched(self.experts, self.top_k, self.m))
 
     def _bytes_with(self, experts: float) -> int:
         return int(tensors.ELEMENT_BYTES * (self.m + 3 * experts * self.n) * self.k)
@@ -82,9 +92,22 @@ class Moe(Workload):
         scores, chosen = tensors.normal(generator, torch.float32, self.m, self.experts).topk(
             self.top_k
         )
+        chosen = self._as_recorded(generator) if self.active else chosen
         x = tensors.normal(generator, self.output_dtype, self.m, self.k)
         w1, w2, *scales = self._make_weights(generator)
         return [x, w1, w2, scores.softmax(dim=-1), chosen.int(), *scales]
+
+    def _as_recorded(self, generator: torch.Generator) -> Tensor:
+        """Returns each token's experts, with their loads falling off as a power of their rank."""
+        import torch
+
+        shuffled = functools.partial(torch.randperm, generator=generator, device=generator.device)
+        counts = _loads(self.pairs, self.active, min(self.busiest_pct * self.m / 100, self.m))
+        in_order = shuffled(self.experts)[: self.active].repeat_interleave(
+            torch.tensor(counts, device=generator.device)
+        )
+        # No expert has more than M pairs, so dealing them out in turn gives no token one twice.
+        return in_order.view(self.top_k, self.m).t()[shuffled(self.m)].contiguous()
 
     def _make_weights(self, generator: torch.Generator) -> list[Tensor]:
         normal = functools.partial(tensors.normal, generator, self.output_dtype)
@@ -110,6 +133,22 @@ class Moe(Workload):
                 hidden = gate / (1 + (-gate).exp()) * up
                 total[tokens] += hidden @ w2.t() * weights[tokens, places, None]
         return total
+
+
+def _loads(pairs: int, experts: int, most: float) -> list[int]:
+    """Divides the pairs so that each expert has some, and the first as near to `most` as can be."""
+
+    def shares(exponent: float) -> list[float]:
+        weights = [rank**-exponent for rank in range(1, experts + 1)]
+        scale = (pairs - experts) / sum(weights)
+        return [weight * scale for weight in weights]
+
+    low, high = 0.0, _STEEPEST_EXPONENT
+    while high - low > _EXPONENT_TOLERANCE:
+        middle = (low + high) / 2
+        low, high = (middle, high) if 1 + shares(middle)[0] <= most else (low, middle)
+    ends = [round(total) for total in itertools.accumulate(shares(low), initial=0.0)]
+    return [1 + end - start for start, end in itertools.pairwise(ends)]
 
 
 def _swiglu(both: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ _Choice = tuple[Any, int]
 """A choice holds the experts of each token in one layer's step, and the number of experts."""
 _being_captured: list[list[_Choice]] = []
 _choices_in: "weakref.WeakKeyDictionary[Any, list[_Choice]]" = weakref.WeakKeyDictionary()
-_samples: list[tuple[int, int, int, int, int]] = []
+_samples: list[tuple[int, int, int, int]] = []
 _sizes_seen: Counter[int] = Counter()
 _state: dict[str, bool] = {}
 
@@ -100,12 +100,11 @@ def _sample(chosen: Any, experts: int) -> None:
     _sizes_seen[tokens] += 1
     # Padding may be routed nowhere, and a shared expert is numbered after the routed ones.
     numbers = chosen.cpu().long()
-    is_routed = (numbers >= 0) & (numbers < experts)
-    counts, top_k = numbers[is_routed].bincount(minlength=1), int(is_routed.sum(dim=1).max())
-    _samples.append((tokens, experts, top_k, int(counts.count_nonzero()), int(counts.max())))
+    counts = numbers[(numbers >= 0) & (numbers < experts)].bincount(minlength=1)
+    _samples.append((tokens, experts, int(counts.count_nonzero()), int(counts.max())))
 
 
 def _answer(request: dict[str, Any]) -> dict[str, object]:
-    """Returns each sample's tokens, experts, top-k, experts in use, and busiest expert's tokens."""
+    """Returns each sample's tokens, experts, experts in use, and busiest expert's tokens."""
     _state["is_watching"] = request["is_watching"]
     return {"samples": list(_samples)}

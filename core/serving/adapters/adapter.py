@@ -27,6 +27,8 @@ class Profiler:
     request: Mapping[str, object] | None = None
     """This is the body of the request to /start_profile."""
     capture_folder: str = "capture_traces"
+    records_captures: bool = False
+    """If true, it also records the capture of each graph as the server starts."""
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,8 @@ ATOM = Adapter(
                 "ATOM_ENABLE_DETAILED_ANNOTATION": 1,
                 # Shapes come only with stacks, and a rank's trace can then take gigabytes.
                 "ATOM_PROFILER_TIMEOUT": 1800,
-            }
+            },
+            records_captures=True,
         ),
     ),
     catalogue="atom.toml",

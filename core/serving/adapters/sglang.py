@@ -13,6 +13,8 @@ from rocmtune.core.serving.adapters.adapter import (
 )
 from rocmtune.core.session.server_run import UNSET
 
+_PROFILE_REQUEST = {"record_shapes": True, "with_stack": False, "detailed_annotations": True}
+
 
 def _keeping_capacity(baseline: Roles, trial: Roles, reported: Mapping[str, int]) -> Roles:
     """Keeps the baseline's limit on requests, which SGLang lowers to 48 when it speculates."""
@@ -111,9 +113,11 @@ SGLANG = Adapter(
                 "SGLANG_GRAPH_BATCH_CAPTURE": 1,
                 "--enable-profile-cuda-graph": True,
             },
-            {"record_shapes": True, "with_stack": False, "detailed_annotations": True},
+            _PROFILE_REQUEST,
             "graph_capture_profile",
+            records_captures=True,
         ),
+        Profiler(lambda folder: {"SGLANG_TORCH_PROFILER_DIR": folder}, _PROFILE_REQUEST),
     ),
     loads_the_plug_in=True,
     catalogue="sglang.toml",

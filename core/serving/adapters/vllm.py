@@ -22,6 +22,8 @@ def _drafting(depth: int, head: str | None) -> dict[str, Value]:
 def _profiling(folder: str, **more: bool) -> dict[str, Value]:
     config = {"profiler": "torch", "torch_profiler_dir": folder, "ignore_frontend": True, **more}
     config |= {"torch_profiler_record_shapes": True, "torch_profiler_with_stack": False}
+    # Its table for the log takes longer to work out than the trace does to write.
+    config |= {"torch_profiler_dump_cuda_time_total": False}
     return {"--profiler-config": json.dumps(config)}
 
 
@@ -109,8 +111,10 @@ VLLM = Adapter(
         Profiler(
             functools.partial(
                 _profiling, capture_torch_profiler=True, detailed_trace_annotation=True
-            )
+            ),
+            records_captures=True,
         ),
+        Profiler(functools.partial(_profiling, detailed_trace_annotation=True)),
         Profiler(_profiling),
     ),
     without_graphs={"--compilation-config.cudagraph_mode": "NONE"},

@@ -20,6 +20,17 @@ _FIRST_TOKEN_SHARE_FROM = 0.4
 # Above the upper bound, the server has merely sent its tokens in bursts.
 _STALLED_SHARES = (0.35, 0.9)
 _WEIGHT_OF_A_FINDING, _WEIGHT_OF_A_LIMIT_RULED_OUT = 3.0, 0.2
+# A profile shows where the time goes, and not that a knob could save any of it.
+_WEIGHT_OF_A_HEAVY_PART = 1.5
+_TIME_SHARE_OF_NO_ACCOUNT = 0.05
+_PARTS: dict[str, tuple[Limit, str, float]] = {
+    "moe_time_share": ("experts", "the experts", 0.3),
+    "attention_time_share": ("attention", "attention", 0.3),
+    "gemm_time_share": ("gemm", "the linear layers", 0.3),
+    "collective_time_share": ("collectives", "collectives", 0.15),
+    "small_kernels_time_share": ("small kernels", "norms and other small kernels", 0.15),
+}
+"""By its metric, each part of a profile has its name and the share from which it is heavy."""
 _FALLBACKS: dict[str, tuple[Limit, str]] = {
     "untuned_moe_log_lines": ("experts", "the MoE kernel has no tuned table"),
     "untuned_gemm_log_lines": ("gemm", "some GEMMs have no tuned entry"),
@@ -35,6 +46,7 @@ class Finding:
 
     limits: tuple[Limit, ...]
     text: str
+    weight: float = _WEIGHT_OF_A_FINDING
 
 
 @dataclass(frozen=True)
@@ -48,7 +60,7 @@ class Bottlenecks:
         """Returns the factor on a knob's expected gain, and the finding that raises it, if any."""
         for finding in self.findings:
             if not set(addressed).isdisjoint(finding.limits):
-                return _WEIGHT_OF_A_FINDING, finding
+                return finding.weight, finding
         is_idle = bool(addressed) and self.ruled_out.issuperset(addressed)
         return _WEIGHT_OF_A_LIMIT_RULED_OUT if is_idle else 1.0, None
 
@@ -58,7 +70,7 @@ def bottlenecks_of(traffic: Traffic, metrics: Metrics) -> Bottlenecks:
     if not metrics.get("e2e_mean_ms") or "ttft_mean_ms" not in metrics:
         return Bottlenecks()
     readers: Sequence[Callable[[Traffic, Metrics], Iterator[Finding]]] = (
-        *(_of_the_cache, _of_the_queue, _of_the_host, _of_prompts, _of_fallbacks),
+        *(_of_the_cache, _of_the_queue, _of_the_host, _of_prompts, _of_fallbacks, _of_the_profile),
     )
     findings = [finding for reader in readers for finding in reader(traffic, metrics)]
     found = {limit for finding in findings for limit in finding.limits}
@@ -135,7 +147,20 @@ def _of_fallbacks(traffic: Traffic, metrics: Metrics) -> Iterator[Finding]:
             yield Finding((limit,), f"the log says that {text}")
 
 
+def _of_the_profile(traffic: Traffic, metrics: Metrics) -> Iterator[Finding]:
+    # While the GPUs wait for the host, a faster kernel only makes them wait longer.
+    weight = 1.0 if any(_of_the_host(traffic, metrics)) else _WEIGHT_OF_A_HEAVY_PART
+    for metric in sorted(_PARTS, key=lambda name: -metrics.get(name, 0)):
+        limit, name, heavy_from = _PARTS[metric]
+        if (share := metrics.get(metric, 0)) >= heavy_from:
+            text = f"{percent_text(share)} of the kernels' time goes to {name}"
+            yield Finding((limit,), text, weight)
+
+
 def _ruled_out(metrics: Metrics) -> Iterator[Limit]:
+    for metric, (limit, *_) in _PARTS.items():
+        if metrics.get(metric, 1) < _TIME_SHARE_OF_NO_ACCOUNT:
+            yield limit
     queued = _queued_share(metrics)
     if queued is not None and queued < _QUEUED_SHARE_OF_NO_ACCOUNT:
         yield "queue"

@@ -3,16 +3,22 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from rocmtune.core.backends.activation import joined
 from rocmtune.core.backends.registry import backends
 from rocmtune.core.errors import InputError
+from rocmtune.core.kernels.runtime.winners_file import WINNERS_VARIABLE
+from rocmtune.core.plug_in import KERNELS_VARIABLE
 from rocmtune.core.serving import space
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session.optimization import FILES, Change
 from rocmtune.core.session.records import Params
+from rocmtune.core.session.server_run import UNSET
 from rocmtune.core.session.state import Session
 
 TUNED_FOLDER = "tuned"
 LOGGING: Params = {"AITER_LOG_TUNED_CONFIG": 1, "AITER_LOG_LEVEL": "INFO"}
+LISTS = ("PYTHONPATH", KERNELS_VARIABLE, WINNERS_VARIABLE)
+"""These variables list paths, so several changes can each add theirs."""
 _LONGEST_LINE_BYTES = 1 << 16
 
 
@@ -36,13 +42,21 @@ def folder_of(change: Change, root: Path | str) -> str:
 
 def params_of(changes: Iterable[Change], root: Path | str) -> Params:
     """Returns the changes' flags and variables, with their files' paths under `root`."""
-    return {
-        name: value.replace(FILES, folder_of(change, root))
-        if change.files and isinstance(value, str)
-        else value
-        for change in changes
-        for name, value in change.params.items()
-    }
+    found: Params = {}
+    for change in changes:
+        for name, value in change.params.items():
+            if change.files and isinstance(value, str):
+                value = value.replace(FILES, folder_of(change, root))
+                value = joined(str(found.get(name, "")), value) if name in LISTS else value
+            found[name] = value
+    return found
+
+
+def extend_the_lists_of(command: ServerCommand, change: Change) -> None:
+    """Puts the baseline's own paths before those of a change that has files."""
+    for name in [name for name in change.params if name in LISTS and change.files]:
+        if (today := command.baseline_value(name)) != UNSET:
+            change.params[name] = joined(str(today), str(change.params[name]))
 
 
 def can_run(command: ServerCommand, changes: Iterable[Change], gpus: int) -> bool:

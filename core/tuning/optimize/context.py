@@ -109,7 +109,14 @@ class PhaseContext:
                     return value
                 yield
 
-    def launch(self, params: Params, log: Path, work: Callable[[Server], Steps[T]]) -> Steps[T]:
+    def launch(
+        self,
+        params: Params,
+        log: Path,
+        work: Callable[[Server], Steps[T]],
+        *,
+        with_a_channel: bool = False,
+    ) -> Steps[T]:
         """Runs `work` on a new server with these settings, and returns its result.
 
         The server has ended in good order before this returns or raises.
@@ -123,7 +130,7 @@ class PhaseContext:
             self.check()
             yield
         self.check()
-        with self.pool.launch(params, devices, log) as server:
+        with self.pool.launch(params, devices, log, with_a_channel=with_a_channel) as server:
             try:
                 outcome: T | BaseException = yield from self.watching(work(server))
             except (Exception, Cancelled) as error:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict
 
 from rocmtune.core.session.optimization import Phase, PhaseName
 from rocmtune.core.session.records import Params
+from rocmtune.core.session.routing import Routing
 from rocmtune.core.session.state import Session
 
 _Facts = TypeVar("_Facts", bound="PhaseFacts")
@@ -64,6 +65,8 @@ class ProfileFacts(PhaseFacts):
     """The profiler puts graph captures here. Once this is known, a restart needs no launch."""
     problem: str | None = None
     """This says what went wrong in the recording, if anything did."""
+    routing: tuple[Routing, ...] = ()
+    """The steps took their experts in this way, if the server could tell."""
     inputs: list[str] = []
     """These are the traces and lists of shapes to tune, within the profile's folder."""
     uses_the_api: bool = False
@@ -94,6 +97,8 @@ class VerifyFacts(PhaseFacts):
     PHASE = "verify"
     holds_for: dict[str, str] | None = None
     """The launches ran on this hardware and software, as `setup_check.facts` gives them."""
+    live_ratios: dict[int, list[float]] = {}
+    """By change, these compare a running server with it and without it. See `live_tables`."""
     groups: list[tuple[int, ...]] | None = None
     """Each group holds the ids of changes that are timed as one."""
     loads: list[float] | None = None

@@ -19,23 +19,21 @@ from rocmtune.core.hardware import stacks
 from rocmtune.core.inputs.detection import InputOptions
 from rocmtune.core.io.display import first_line
 from rocmtune.core.io.files import numbered
-from rocmtune.core.kernels.runtime.winners_file import WINNERS_VARIABLE
 from rocmtune.core.profiles.analysis import TraceOptions
-from rocmtune.core.profiles.served_model import ServedModel
 from rocmtune.core.profiles.work import read_work
 from rocmtune.core.session import database, lock, rules, store
 from rocmtune.core.session.optimization import KERNELS_FOLDER
 from rocmtune.core.session.ranking import LeaderboardCache
 from rocmtune.core.session.records import Params, Rule, Target, canonical
-from rocmtune.core.session.server_run import UNSET
 from rocmtune.core.session.settings import BUILT_IN_STACK, DEFAULT_TRIALS, PRESETS, Settings
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import summarise
 from rocmtune.core.tuning.kernels.start import options_for
-from rocmtune.core.tuning.optimize import changes, phase_support, profile_outputs, tuned_tables
+from rocmtune.core.tuning.optimize import changes, phase_support, tuned_tables
 from rocmtune.core.tuning.optimize.context import PhaseContext, SkippedError
 from rocmtune.core.tuning.optimize.facts import KernelsFacts, ProfileFacts
 from rocmtune.core.tuning.optimize.time_plan import OutOfTimeError
+from rocmtune.core.tuning.server import profile_outputs
 from rocmtune.core.tuning.server.lifecycle import Steps, pause_for
 from rocmtune.core.workers.jobs import Cancelled, Heartbeat
 
@@ -57,13 +55,12 @@ class PrepareJob:
     load: float | None
     only_specs: list[str]
     """If there are any, only the targets with these specs are tuned."""
-    model: ServedModel | None = None
 
     def run(self, heartbeat: Heartbeat) -> Extend | None:
         """Returns the request for that session's engine, or None if nothing can be tuned."""
         settings = Settings().overridden(self.overrides)
         options = options_for(InputOptions(), settings)
-        work = read_work(self.inputs, options, TraceOptions(model=self.model))
+        work = read_work(self.inputs, options, TraceOptions())
         targets = _worth_tuning(work.targets, self.load)
         if self.only_specs:
             targets = [target for target in targets if canonical(target.spec) in self.only_specs]
@@ -113,7 +110,6 @@ def tune(context: PhaseContext) -> Steps[str]:
         _overrides(context, folder),
         profile.load,
         _only_specs(context),
-        profile_outputs.served_model(context.command, settled),
     )
     request = cast(Extend | None, (yield from context.run_in_a_worker(job)))
     if request is None:
@@ -163,9 +159,8 @@ def propose_the_winners(context: PhaseContext) -> None:
             found = list(tuned_tables.of_session(store.load(folder), session.folder, busy_share))
         except RocmtuneError as error:
             context.writer.log(f"the kernels' winners cannot be exported: {error}", "warning")
-    today = context.command.baseline_value(WINNERS_VARIABLE)
-    for change in (each for each in found if WINNERS_VARIABLE in each.params and today != UNSET):
-        change.params[WINNERS_VARIABLE] = f"{today}:{change.params[WINNERS_VARIABLE]}"
+    for change in found:
+        changes.extend_the_lists_of(context.command, change)
     KernelsFacts(has_proposed=True).add_to(phase)
     context.writer.save(phase, *found)
 

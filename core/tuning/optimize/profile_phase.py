@@ -2,24 +2,23 @@
 
 import functools
 import shutil
-import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import cast
 
-from rocmtune.core.hardware.stacks import SERVING_STACKS
+from rocmtune.core.inputs.model_structure import structure_of
 from rocmtune.core.io.display import first_line
-from rocmtune.core.serving.load.jobs import ProfileJob
+from rocmtune.core.serving.live_channel import ChannelError
 from rocmtune.core.session import points
 from rocmtune.core.session.records import Launch, LoadResult, Params
-from rocmtune.core.tuning.optimize import changes, profile_outputs
+from rocmtune.core.session.routing import routing_of
+from rocmtune.core.tuning.optimize import changes
 from rocmtune.core.tuning.optimize.context import PhaseContext, SkippedError
 from rocmtune.core.tuning.optimize.facts import ProfileFacts, SettingsFacts
-from rocmtune.core.tuning.optimize.profile_outputs import GatherJob, ProfileOutputs
+from rocmtune.core.tuning.server import profile_outputs, profiling
 from rocmtune.core.tuning.server.lifecycle import LaunchError, Server, Steps
+from rocmtune.core.tuning.server.profile_outputs import GatherJob, ProfileOutputs
 
-# The servers answer once they have written, but a rank may be a little behind.
-_LONGEST_WAIT_FOR_A_FILE_S = 3
 _MOST_WITHOUT_SHAPES = 0.1
 
 
@@ -114,16 +113,21 @@ def _profile_with(
     if capture_folder is None:
         if is_first:
             _move_aside(folder, phase.attempt)
-        for profiler in command.adapter.profilers:
+        profilers = profiling.profilers_for(command, params)
+        model = profile_outputs.served_model(command, params)
+        has_experts = model is not None and bool(structure_of(model.config).experts)
+        is_watched = has_experts and command.adapter.loads_the_plug_in
+        for profiler in profilers:
             shutil.rmtree(folder, ignore_errors=True)
             (raw := folder / profile_outputs.RAW_FOLDER).mkdir(parents=True)
             settings = {**params, **profiler.settings(str(raw))}
             try:
                 work = functools.partial(_record, context, load, profiler.request, raw)
-                problem = yield from context.launch(settings, log, work)
+                problem = yield from context.launch(settings, log, work, with_a_channel=is_watched)
                 break
             except LaunchError as error:
-                if profiler is command.adapter.profilers[-1]:
+                is_watched = False  # The plug-in may be to blame.
+                if profiler is profilers[-1]:
                     raise LaunchError(f"{first_line(str(error))}; see {log}") from None
                 context.writer.log(
                     f"trying the profiler with fewer settings: {first_line(str(error))}", "warning"
@@ -132,16 +136,8 @@ def _profile_with(
         capture_folder = profiler.capture_folder
         ProfileFacts(capture_folder=capture_folder, problem=problem).add_to(phase)
     context.say("reading the trace")
-    has_stages = command.by_role(params).get("pp", 1) != 1
-    is_serving = command.run.framework in SERVING_STACKS
-    job = GatherJob(
-        folder,
-        log,
-        capture_folder,
-        has_stages,
-        is_serving,
-        profile_outputs.served_model(command, params),
-    )
+    routing = ProfileFacts.of(context.session).routing
+    job = GatherJob.of(command, params, folder, log, capture_folder, routing)
     return cast(ProfileOutputs, (yield from context.run_in_a_worker(job)))
 
 
@@ -155,11 +151,17 @@ def _record(
     context.say("starting the server with its profiler")
     yield from server.wait_for_a_token()
     context.say(f"recording at {context.command.run.traffic.load_text(load)}")
-    job = ProfileJob(server.load_job(load), request, context.session.settings.profile_s)
-    problem = cast(str | None, (yield from server.ask(job, None, "while it was profiled")))
-    deadline = time.monotonic() + _LONGEST_WAIT_FOR_A_FILE_S
-    while not problem and not any(raw.rglob("*.json*")) and time.monotonic() < deadline:
-        yield
+    problem = yield from profiling.record(
+        server, load, request, raw, context.session.settings.profile_s
+    )
+    if server.has_a_channel and not problem:
+        context.say("counting which experts the steps take")
+        try:
+            samples = yield from server.sample_the_routing(load)
+            ProfileFacts(routing=routing_of(samples)).add_to(context.phase)
+        except (ChannelError, LaunchError) as error:
+            text = f"experts are tuned for uniform routing, as the server's is not known: {error}"
+            context.writer.log(first_line(text), "warning")
     return problem
 
 

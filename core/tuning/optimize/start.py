@@ -118,7 +118,14 @@ def _initial_records(
             )
         else:
             raise InputError(f"--change {text}: there is no such file, and it is not NAME=VALUE")
-    names = [name for change in found.changes for name in change.params]
+    for change in found.changes:
+        changes.extend_the_lists_of(command, change)
+    names = [
+        name
+        for change in found.changes
+        for name in change.params
+        if not (change.files and name in changes.LISTS)
+    ]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise InputError(f"two changes set {twice}; verify them one at a time")
     if not found.changes and "settings" not in phases and "verify" in phases:

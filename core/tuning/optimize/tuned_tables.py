@@ -26,13 +26,15 @@ _WINNERS_PATTERN = ["is tuned as", FILES]
 def of_session(kernels: Session, root: Path, busy_share: float) -> Iterator[Change]:
     """Yields a change for each format that has a winner, and writes its files under `root`."""
     changes = [
-        (_of_format(kernels, name, root), stack_exports.backends_of(name))
+        (_of_format(kernels, name, root), stack_exports.results_in(kernels, name))
         for name in stack_exports.loadable_in(kernels)
     ]
-    for change, backend_names in (*changes, (_of_the_api(kernels, root), [API_BACKEND])):
+    changes.append((_of_the_api(kernels, root), results_of(kernels, API_BACKEND)))
+    for change, results in changes:
         if change is None:
             continue
-        saving_us = headroom.saving_per_step_us(kernels, LeaderboardCache(kernels), backend_names)
+        winning = {result.target.id for result in results if result.winner}
+        saving_us = headroom.saving_per_step_us(kernels, LeaderboardCache(kernels), winning)
         if saving_us and (profile := kernels.profile):
             change.projected = 1 / (1 - busy_share * saving_us * profile.steps / profile.total_us)
         yield change
@@ -139,12 +141,13 @@ def _log_patterns_of(variables: Iterable[str]) -> list[list[str]]:
 
 
 def contents_of(folder: Path) -> dict[str, bytes]:
-    """Returns a folder's files, without AITER's build folders and links to its prebuilt modules."""
+    """Returns a folder's files, without what was built from them, or links to built modules."""
     paths = {file.relative_to(folder): file for file in sorted(folder.rglob("*")) if file.is_file()}
     return {
         str(name): file.read_bytes()
         for name, file in paths.items()
-        if "build" not in name.parts[:-1] and not (file.is_symlink() and file.suffix == ".so")
+        if {"build", "__pycache__"}.isdisjoint(name.parts[:-1])
+        if not (file.is_symlink() and file.suffix == ".so")
     }
 
 

@@ -20,7 +20,7 @@ from rocmtune.core.session.records import Launch, Verdict
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.store import Writer
 from rocmtune.core.session.summary import verdict_text
-from rocmtune.core.tuning.optimize import changes, gate_scores, phase_support
+from rocmtune.core.tuning.optimize import changes, gate_scores, live_tables, phase_support
 from rocmtune.core.tuning.optimize.facts import SettingsFacts, VerifyFacts
 from rocmtune.core.tuning.optimize.time_plan import (
     FEWEST_TO_VERIFY,
@@ -97,7 +97,10 @@ class Verification:
             self._writer.save(change)
         unused = [each for each, count in check.signs_seen.items() if not count]
         self._settle(unused, "dropped", "the server's log shows no use of it")
-        return self._among(sound, leaving=unused)
+        hopeless = {n: why for n, why in live_tables.hopeless(self._session).items() if n in sound}
+        for each, reason in hopeless.items():
+            self._settle([each], "dropped", reason)
+        return self._among(sound, leaving=[*unused, *hopeless])
 
     def _add_one_by_one(self, every: Ids) -> Steps[Ids]:
         """Returns the sound changes. One that fails is tried again, as it may need the others."""

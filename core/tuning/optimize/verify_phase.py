@@ -14,6 +14,7 @@ from rocmtune.core.tuning.optimize import (
     bundle,
     changes,
     gate_scores,
+    live_tables,
     phase_controls,
     setup_check,
     time_plan,
@@ -103,8 +104,12 @@ def _launch(context: PhaseContext, check: CheckLaunch) -> Steps[None]:
     label = f"check {number}: {purpose} {wording.names_text(session, check.change_ids)}"
     context.say(label)
     started_at = time.monotonic()
+    if judged := live_tables.to_judge(context, applied) if is_audit else []:
+        # Should this launch fail, the next is made without the plug-in's live changes.
+        live_tables.note_a_try(context, {change.id: [] for change in judged})
 
     def work(server: Server) -> Steps[None]:
+        nonlocal started_at
         check.version = (yield from server.wait_for_a_token()).version
         check.gpus = server.gpus
         if is_a_timed_audit(session, check):
@@ -117,10 +122,19 @@ def _launch(context: PhaseContext, check: CheckLaunch) -> Steps[None]:
             context.say(f"{label}, running the accuracy gate")
             baseline = gate_scores.baseline_score(session) if applied else None
             check.score = yield from scoring.score(context.writer, server, baseline)
+        if used := [change for change in judged if check.signs_seen.get(change.id)]:
+            judging_from = time.monotonic()
+            yield from live_tables.judge(context, server, applied, used, _best_load(context, check))
+            started_at += time.monotonic() - judging_from
 
     try:
-        yield from context.launch(params, log, work)
+        yield from context.launch(params, log, work, with_a_channel=bool(judged))
     except LaunchError as error:
+        if judged:
+            context.writer.log(
+                f"{label} runs again without live changes: {first_line(str(error))}", "warning"
+            )
+            return
         check.failure, check.cause, check.results = str(error), error.cause, []
     # Few launches are scored, so that time is kept out of what a launch is said to take.
     started_at += check.score.duration_s if check.score else 0.0
@@ -136,6 +150,12 @@ def _launch(context: PhaseContext, check: CheckLaunch) -> Steps[None]:
 def _loads(context: PhaseContext) -> list[float]:
     """Returns the loads at which the search's leader and the baseline are best, or else all."""
     return list(SettingsFacts.of(context.session).loads or context.command.run.traffic.loads)
+
+
+def _best_load(context: PhaseContext, check: CheckLaunch) -> float:
+    """Returns the load at which a server with the changes is best, or else the highest."""
+    best = points.operating_point(_points_of(context, check), context.command.run.objective)
+    return SettingsFacts.of(context.session).load or (best.load if best else _loads(context)[-1])
 
 
 def _must_find_the_loads(context: PhaseContext) -> bool:

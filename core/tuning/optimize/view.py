@@ -114,7 +114,7 @@ class OptimizeView(ServerView):
 
     def next_step(self) -> str:
         # The console starts sooner without the profile's readers.
-        from rocmtune.core.tuning.optimize import profile_outputs
+        from rocmtune.core.tuning.server import profile_outputs
 
         session = self.session
         if "bundle" in session.phases:

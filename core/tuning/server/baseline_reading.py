@@ -17,7 +17,7 @@ def _launches(session: Session, target: Target) -> list[Launch]:
     return points.complete_launches(session, baseline, points.SEARCH_STAGES) if baseline else []
 
 
-def _telling_point(target: Target, launches: Sequence[Launch]) -> Point | None:
+def telling_point(target: Target, launches: Sequence[Launch]) -> Point | None:
     """Returns the first load past the limits, which is the one to win, or else the best load."""
     swept = points.pooled(points.server_of(target), launches)
     best = points.operating_point(swept, target.objective)
@@ -25,14 +25,14 @@ def _telling_point(target: Target, launches: Sequence[Launch]) -> Point | None:
 
 
 def of(session: Session, target: Target) -> Bottlenecks:
-    point = _telling_point(target, _launches(session, target))
+    point = telling_point(target, _launches(session, target))
     return bottlenecks_of(points.server_of(target).traffic, point.metrics if point else {})
 
 
 def text_of(session: Session, target: Target) -> str | None:
     """Returns one line with the findings, or None if there are none."""
     point, findings = (
-        _telling_point(target, _launches(session, target)),
+        telling_point(target, _launches(session, target)),
         of(session, target).findings,
     )
     if point is None or not findings:
@@ -48,7 +48,7 @@ def context_of(session: Session, target: Target) -> SpaceContext:
     """
     assert session.run.environment is not None
     context = context_on(points.server_of(target), session.run.environment)
-    first = _telling_point(target, _launches(session, target)[:1])
+    first = telling_point(target, _launches(session, target)[:1])
     return replace(
         context, bottlenecks=of(session, target), measured=first.metrics if first else {}
     )

@@ -24,6 +24,7 @@ from rocmtune.core.tuning.server.lifecycle import LaunchError, Server, Steps
 from rocmtune.core.tuning.server.live_trials import Host
 from rocmtune.core.tuning.server.planner import LaunchStep
 from rocmtune.core.tuning.server.pool import ServerPool
+from rocmtune.core.tuning.server.profiling import BaselineProfile
 from rocmtune.core.tuning.server.recorder import LaunchRecorder
 from rocmtune.core.workers.executor import Devices
 from rocmtune.core.workers.jobs import Cancelled
@@ -62,6 +63,7 @@ class Launcher:
             and live_trials.is_in_use(self._session, self._command)
             and not live_trials.needs_a_plain_launch(self._session, step.trial)
         )
+        self._profile = BaselineProfile.if_due(writer, self._command, step.trial)
         self._turn_to(step)
 
     def can_take(self, trial: Trial) -> bool:
@@ -77,9 +79,15 @@ class Launcher:
         self._recorder.begin(first, trial)
         log = logs.path_of(self._session.folder, first)
         with contextlib.ExitStack() as cleanup:
+            if self._profile:
+                cleanup.callback(self._profile.close)
             try:
                 launching = self._pool.launch(
-                    trial.params, self._devices, log, with_a_channel=self._may_host
+                    trial.params,
+                    self._devices,
+                    log,
+                    with_a_channel=self._may_host,
+                    instruments=self._profile.settings() if self._profile else None,
                 )
                 server = cleanup.enter_context(launching)
             except RocmtuneError:
@@ -94,7 +102,11 @@ class Launcher:
                 self._recorder.begin(self._launch, step.trial)
                 yield from self._run_the_step(server)
             self._may_host = False
+            if self._profile and first.state == "complete":
+                yield from self._aside(self._profile.record(server, first, log), "being profiled")
             held = yield from server.end(lambda: self.is_stopping)
+            if self._profile:
+                yield from self._aside(self._profile.add_to(first), "reading its profile")
         launch = self._launch
         launch.memory_returned = (
             held is None if server.sensors.knows_memory and not self.is_stopping else None
@@ -108,6 +120,17 @@ class Launcher:
             )
         if self._problem:
             raise self._problem
+
+    def _aside(self, steps: Steps[None], activity: str) -> Steps[None]:
+        """Runs steps that a recorded launch can do without, and keeps them out of its time."""
+        started_at, self._launch.activity = self._now(), activity
+        self._writer.save(self._launch)
+        with contextlib.closing(steps):
+            for _ in steps:
+                if self.is_stopping or self._session.run.paused:
+                    break
+                yield
+        self._started_at += self._now() - started_at
 
     def _turn_to(self, step: LaunchStep) -> None:
         self.step, self.is_ending, self._started_at = step, False, self._now()
@@ -156,6 +179,9 @@ class Launcher:
                 f"the server of launch {launch.host_id}: {headline}",
                 "warning",
             )
+            return
+        if self._profile and error.cause not in _OWN_FAULTS:
+            self._writer.log(f"the baseline runs again without its profiler: {headline}", "warning")
             return
         launch.cause = error.cause
         if self.has_had_neighbours and error.cause not in _OWN_FAULTS:

@@ -94,7 +94,9 @@ class Server:
         log: Path,
         ports: Sequence[int],
         channel: Channel | None = None,
+        instruments: Params | None = None,
     ) -> None:
+        """`instruments` are settings that only observe the server, such as a profiler's."""
         self._writer, self._session, self._params, self._log = writer, writer.session, params, log
         assert self._session.server_target is not None
         self._target = self._session.server_target
@@ -106,7 +108,7 @@ class Server:
         """Its figures per GPU are divided by this number."""
         self.sensors = GpuSensors(self._session, devices)
         self.ports = self.port, spare_port = ports
-        measured = command.measured(params, self.port, spare_port)
+        measured = command.measured(params | (instruments or {}), self.port, spare_port)
         self.argv = measured.argv
         self._channel = channel
         env = measured.env | device_mask(self._session, devices)
@@ -197,6 +199,30 @@ class Server:
             yield
         # Other limits give steps of other sizes, which may need kernels that have yet to be built.
         self._warm_loads.clear()
+
+    @property
+    def has_a_channel(self) -> bool:
+        return self._channel is not None
+
+    def take_tables(self, variables: Mapping[str, str | None]) -> Steps[None]:
+        """Has the server read its tables again under these variables, or raises ChannelError."""
+        assert self._channel is not None
+        give_up_at = time.monotonic() + self._session.settings.launch_timeout_s
+        yield from pause_for(_LAST_WORDS_S)  # Its last request may not quite have ended.
+        self._channel.ask_for_tables(variables)
+        while not self._channel.has_taken_the_tables():
+            if time.monotonic() > give_up_at:
+                raise ChannelError("it has not captured its graphs again in time")
+            yield from pause_for(_LAST_WORDS_S)
+        self._warm_loads.clear()
+
+    def sample_the_routing(self, load: float) -> Steps[list[list[int]]]:
+        """Returns what the plug-in sees of the experts during a load, or raises ChannelError."""
+        assert self._channel is not None
+        self._channel.watch_the_routing(is_on=True)
+        job = replace(self.load_job(load), is_warm=True, most_requests=math.ceil(2 * load))
+        yield from self.ask(job, None, "while its routing was sampled")
+        return self._channel.watch_the_routing(is_on=False)
 
     def load_job(self, load: float) -> LoadJob:
         assert self._endpoint is not None

@@ -72,7 +72,13 @@ class ServerPool:
 
     @contextlib.contextmanager
     def launch(
-        self, params: Params, devices: Devices, log: Path, *, with_a_channel: bool = False
+        self,
+        params: Params,
+        devices: Devices,
+        log: Path,
+        *,
+        with_a_channel: bool = False,
+        instruments: Params | None = None,
     ) -> Iterator[Server]:
         """Starts a server on leased GPUs, and kills whatever is left of it when the block ends."""
         ports = free_ports(2, {port for server in self._servers for port in server.ports})
@@ -84,7 +90,7 @@ class ServerPool:
             channel = Channel(points.server_of(target).framework) if with_a_channel else None
             if channel:
                 cleanup.callback(channel.close)
-            server = Server(self._writer, params, devices, log, ports, channel)
+            server = Server(self._writer, params, devices, log, ports, channel, instruments)
             self._servers[server] = devices
             cleanup.callback(self._servers.pop, server)
             cleanup.callback(server.close)

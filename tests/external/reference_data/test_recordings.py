@@ -10,7 +10,7 @@ from support.traces import queue, served
 from rocmtune.core.hardware import telemetry
 from rocmtune.core.hardware.sensors.amd_commands import RocmSmiCommand
 from rocmtune.core.session.records import Device
-from rocmtune.core.tuning.optimize.profile_outputs import GatherJob
+from rocmtune.core.tuning.server.profile_outputs import GatherJob
 
 
 def test_the_queue_matches_the_expected_figures_of_every_real_trace(shared_data):

@@ -32,8 +32,8 @@ from rocmtune.core.tuning.clock import Clock
 from rocmtune.core.tuning.interference import InterferenceMonitor
 from rocmtune.core.tuning.optimize import setup_check
 from rocmtune.core.tuning.optimize.kernels_phase import PrepareJob
-from rocmtune.core.tuning.optimize.profile_outputs import GatherJob
 from rocmtune.core.tuning.optimize.scheduler import PhaseScheduler
+from rocmtune.core.tuning.server.profile_outputs import GatherJob
 from rocmtune.tui.app import Console
 
 CPU = ["--device", "cpu"]

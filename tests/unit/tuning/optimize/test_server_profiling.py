@@ -13,7 +13,7 @@ from support.traces import Kineto
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session.optimization import Phase
 from rocmtune.core.tuning.optimize import profile_phase
-from rocmtune.core.tuning.optimize.profile_outputs import GatherJob
+from rocmtune.core.tuning.server.profile_outputs import GatherJob
 
 GRAPH_MODE = "--compilation-config.cudagraph_mode"
 

@@ -2,27 +2,37 @@
 
 import re
 import shutil
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rocmtune.core.backends.aiter.tables import misses, table
 from rocmtune.core.errors import InputError
+from rocmtune.core.hardware.stacks import SERVING_STACKS
 from rocmtune.core.inputs.model_config import ModelConfig
 from rocmtune.core.inputs.model_layers import linear_layers
 from rocmtune.core.io.files import make_folder, write_atomically
 from rocmtune.core.profiles import detection
 from rocmtune.core.profiles.analysis import TraceOptions, analyse
-from rocmtune.core.profiles.served_model import ServedModel
+from rocmtune.core.profiles.served_model import ServedModel, write
 from rocmtune.core.serving import logs
 from rocmtune.core.serving.adapters.adapter import number
 from rocmtune.core.serving.command import ServerCommand
-from rocmtune.core.session.records import Params, Profile, canonical
+from rocmtune.core.session.records import Metrics, Params, Profile, canonical
+from rocmtune.core.session.routing import Routing
 from rocmtune.core.session.server_run import UNSET
 from rocmtune.core.workers.jobs import Heartbeat
 
 FOLDER, RAW_FOLDER, TRACES_FOLDER, UNTUNED_FOLDER = "profile", "raw", "traces", "untuned"
 _CAPTURES = "capture_traces"
 _OF_A_LATER_RANK = re.compile(r"(rank|TP)[-_]?[1-9]", re.IGNORECASE)
+_KINDS_OF_A_SHARE = {
+    "moe_time_share": ("moe",),
+    "attention_time_share": ("attention", "linear attention"),
+    "gemm_time_share": ("gemm",),
+    "collective_time_share": ("collective",),
+    "small_kernels_time_share": ("norm", "reduction", "elementwise", "moe routing"),
+}
 _OF_OUR_API = re.compile(r"tuned config in rocmtune,|is tuned as M:")
 
 
@@ -38,6 +48,8 @@ class ProfileOutputs:
     busy_share: float = 1.0
     recoverable_share: float | None = None
     """Tuning could save at most this share. It is None if some shapes' time is not known."""
+    time_shares: Metrics = field(default_factory=dict)
+    """These metrics divide the kernels' time among the parts of the model."""
     uses_the_api: bool = False
     shapeless_share: float = 0.0
     """This share of the kernels' time has no op, as when graphs hide it."""
@@ -60,7 +72,10 @@ def served_model(command: ServerCommand, params: Params) -> ServedModel | None:
     is_plain = isinstance(tp, int) and by_role.get("dp_attention") in (None, UNSET, False, 1)
     is_spread = by_role.get("ep") is True or number(by_role, "ep") > 1
     kv = "fp8" if kv_dtype.startswith("fp8") else None
-    return ServedModel(config, int(tp or 1) if is_plain else None, is_spread, kv)
+    flag = command.short_names.get("graph_sizes")
+    listed = params.get(flag, command.baseline_value(flag)) if flag else ""
+    sizes = tuple(filter(None, map(int, re.findall(r"\d+", str(listed)))))
+    return ServedModel(config, int(tp or 1) if is_plain else None, is_spread, kv, sizes)
 
 
 @dataclass(frozen=True)
@@ -74,6 +89,22 @@ class GatherJob:
     """A pipeline's ranks are all read. Otherwise the first is enough, as all do the same work."""
     for_a_server: bool
     model: ServedModel | None = None
+
+    @classmethod
+    def of(
+        cls,
+        command: ServerCommand,
+        params: Params,
+        folder: Path,
+        log: Path,
+        capture_folder: str,
+        routing: Sequence[Routing] = (),
+    ) -> "GatherJob":
+        has_stages = command.by_role(params).get("pp", 1) != 1
+        model = served_model(command, params)
+        model = model and replace(model, routing=tuple(routing))
+        is_serving = command.run.framework in SERVING_STACKS
+        return cls(folder, log, capture_folder, has_stages, is_serving, model)
 
     def run(self, heartbeat: Heartbeat) -> ProfileOutputs:
         found = ProfileOutputs(uses_the_api=bool(_OF_OUR_API.search(logs.read(self.log))))
@@ -103,7 +134,14 @@ class GatherJob:
             if self.has_stages
             else min(files, key=lambda f: bool(_OF_A_LATER_RANK.search(f.name)))
         )
-        analysis = analyse([path], TraceOptions(model=self.model, for_a_server=self.for_a_server))
+        if self.model:
+            write(self.model, traces)
+        analysis = analyse([path], TraceOptions(for_a_server=self.for_a_server))
+        shares = {category.kind: category.share for category in analysis.categories()}
+        found.time_shares = {
+            metric: sum(shares.get(kind, 0.0) for kind in kinds)
+            for metric, kinds in _KINDS_OF_A_SHARE.items()
+        }
         found.profile, found.notes = analysis.profile, list(analysis.profile.notes)
         found.shapeless_share = analysis.trace.share_without_ops
         found.inputs.append(str(path.relative_to(self.folder)))
