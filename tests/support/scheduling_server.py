@@ -8,7 +8,10 @@ import asyncio
 import importlib.metadata
 import json
 import os
+import queue
+import shutil
 import sys
+import threading
 from pathlib import Path
 from types import SimpleNamespace as Names
 
@@ -18,6 +21,7 @@ parser.add_argument("--port", type=int)
 parser.add_argument("--fault", default="none")
 parser.add_argument("--as-sglang", action="store_true")
 parser.add_argument("--watchdog-timeout")
+parser.add_argument("--profiler-config", type=json.loads)
 parser.add_argument("--fastest", type=int, default=1024, help="the best token budget")
 parser.add_argument("--max-num-seqs", "--max-running-requests", dest="seqs", type=int, default=4)
 parser.add_argument(
@@ -76,9 +80,49 @@ class Sglang:
         return self.cap, self.run_batch(batch)
 
 
+class Runner:
+    """Its graphs run at the speed of the table that was in use when they were captured."""
+
+    def capture_model(self):
+        if options.fault == "captures once" and "speed" in vars(self):
+            raise RuntimeError("the pool is locked")
+        assert not graphs.concrete_cudagraph_entries
+        graphs.concrete_cudagraph_entries[1], self.speed = "graph", 1.0
+        if folder := os.environ.get("VLLM_TUNED_CONFIG_FOLDER"):
+            print(f"Using configuration from {folder}/table.json", flush=True)
+            self.speed = float(Path(folder, "table.json").read_text())
+
+
+class Worker:
+    model_runner = Runner()
+
+
+class Engine:
+    input_queue = queue.Queue()
+
+    def _process_input_queue(self):
+        self._handle_client_request(*self.input_queue.get())
+
+    def _handle_client_request(self, request_type, request):
+        raise ValueError(request_type)
+
+    def collective_rpc(self, method, args=()):
+        return [getattr(Worker(), method)(*args)]
+
+    def run(self):
+        self.scheduler = scheduler
+        while True:
+            self._process_input_queue()
+
+
+graphs = Names(concrete_cudagraph_entries={})
 spec = Names(speculative_accept_threshold_single=1.0, speculative_accept_threshold_acc=1.0)
 sys.modules |= {
     "vllm.v1.core.sched.scheduler": Names(Scheduler=Vllm),
+    "vllm": Names(envs=Names(__getattr__=None)),
+    "vllm.compilation.cuda_graph": Names(CUDAGraphWrapper=Names(_all_instances=[graphs])),
+    "vllm.v1.engine.core": Names(EngineCoreProc=Engine),
+    "vllm.v1.worker.gpu_worker": Names(Worker=Worker),
     "sglang.srt.managers.scheduler": Names(Scheduler=Sglang),
     "sglang.srt.managers.io_struct": Names(SetInternalStateReq=Names),
     "sglang.srt.runtime_context": Names(
@@ -99,6 +143,10 @@ if plug_ins and options.fault == "allergic":
 for each in plug_ins:
     each.load()()
 scheduler = Sglang() if options.as_sglang else Vllm()
+if options.profiler_config and options.fault == "no profiler":
+    sys.exit("error: unrecognized arguments: --profiler-config")
+Worker.model_runner.capture_model()
+threading.Thread(target=Engine().run, daemon=True).start()
 
 
 async def complete(body, writer):
@@ -118,7 +166,8 @@ async def complete(body, writer):
     writer.write(b"HTTP/1.0 200 OK\r\nContent-Type: text/event-stream\r\n\r\n")
     for _ in range(body["max_tokens"]):
         if body.get("temperature") != 0:
-            await asyncio.sleep(0.01 if tokens == options.fastest else 0.05)
+            step_s = 0.01 if tokens == options.fastest else 0.05
+            await asyncio.sleep(step_s / Worker.model_runner.speed)
         writer.write(b'data: {"choices": [{"text": " word"}]}\n\n')
     scheduler.running.remove(writer)
     usage = {"prompt_tokens": len(body["prompt"].split()), "completion_tokens": body["max_tokens"]}
@@ -129,7 +178,12 @@ async def complete(body, writer):
 
 async def handle(reader, writer):
     head = (await reader.readuntil(b"\r\n\r\n")).decode().lower()
-    if head.startswith("post"):
+    if "_profile " in head:
+        if options.fault == "dies when profiled":
+            os._exit(134)
+        shutil.copy("trace.json", options.profiler_config["torch_profiler_dir"])
+        writer.write(b"HTTP/1.0 200 OK\r\n\r\n")
+    elif head.startswith("post"):
         length = int(head.partition("content-length:")[2].split()[0])
         await complete(json.loads(await reader.readexactly(length)), writer)
     else:

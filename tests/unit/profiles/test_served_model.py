@@ -1,0 +1,76 @@
+"""What a server's profile records beside its trace, and the targets that come of it."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support.server_steps import DENSE, MOE, decoding, experts, model_pass
+from support.traces import Kineto, queue, served, vllm_label
+
+from rocmtune.core.backends.vllm_attention.workload import PagedAttention
+from rocmtune.core.errors import InputError
+from rocmtune.core.kernels.moe.workload import Moe
+from rocmtune.core.profiles import served_model
+from rocmtune.core.profiles.analysis import TraceOptions, analyse
+from rocmtune.core.session.routing import routing_of
+
+
+def spec_of(family, label, kernels, **options):
+    path = Kineto().step(label).replay(*kernels).write(Path("trace.json"))
+    found = analyse([path], TraceOptions(min_share=0, **options)).targets()
+    return next((target.spec for target in found if target.family == family), None)
+
+
+def test_a_trace_gets_its_model_graphs_and_routing_from_the_file_beside_it():
+    samples = [[4, 8, 2, 4], [16, 8, 5, 8], [16, 8, 7, 8], [16, 64, 60, 1], [16, 8, 0, 0]]
+    served_model.write(served(MOE, graph_sizes=(2, 8), routing=routing_of(samples)), Path())
+    spec = spec_of("moe", decoding(3), model_pass(experts()))
+    assert (spec["M"], spec["active"], spec["busiest_pct"]) == (8, 4, 75)
+    [row] = [e for e in queue("trace.json", min_share=0)["rows"] if e["kind"] == "moe"]
+    assert row["bytes"] == pytest.approx(4 * 3 * spec["N"] * spec["K"] * 2 + 3 * 2048)
+    assert "as they did" in row["assumption"]
+    assert "active" not in spec_of("moe", decoding(64), model_pass(experts()))
+
+
+@pytest.mark.parametrize("damage", [{"tp": 0}, {"format_version": 2}, {"routing": [{}]}])
+def test_a_damaged_file_is_named(damage):
+    served_model.write(served(MOE), Path())
+    path = Path(served_model.FILE_NAME)
+    path.write_text(json.dumps(json.loads(path.read_text()) | damage))
+    with pytest.raises(InputError, match=rf"served_model.json is damaged \({next(iter(damage))}"):
+        spec_of("moe", decoding(3), model_pass(experts()))
+
+
+@given(st.integers(1, 300), st.integers(1, 32), st.integers(1, 100), st.integers(1, 4))
+def test_the_test_data_has_the_recorded_routing(tokens, active, busiest_pct, top_k):
+    spec = {"M": tokens, "N": 16, "K": 16, "E": 32, "topk": top_k, "dtype": "bf16"}
+    moe = Moe.from_spec(spec | {"active": active, "busiest_pct": busiest_pct})
+    chosen = moe.make_inputs(torch.Generator().manual_seed(0))[4]
+    assert all(len(set(row)) == top_k for row in chosen.tolist())
+    counts, pairs = chosen.flatten().bincount(), tokens * top_k
+    used = max(top_k, min(active, pairs))
+    assert counts.count_nonzero() == used
+    reachable = min(max(busiest_pct * tokens / 100, pairs / used), pairs - used + 1)
+    assert abs(counts.max() - reachable) <= 1
+
+
+def test_a_step_of_cached_prompts_and_decodes_is_a_target_beside_vllm_alone():
+    label, model = vllm_label([(30, 100), (10, 60)], [90] * 3), served(DENSE)
+    assert spec_of("attention", label, model_pass(), model=model) is None
+    spec = spec_of("attention", label, model_pass(), model=model, for_a_server=True)
+    assert [spec[name] for name in ("B", "M", "N", "decodes")] == [2, 20, 80, 3]
+
+
+def test_the_reference_of_a_mixed_step_lets_each_token_see_those_before_it():
+    spec = {"B": 2, "H": 2, "HKV": 1, "M": 3, "N": 5, "K": 8, "dtype": "fp16", "causal": True}
+    step = PagedAttention.from_spec(spec | {"decodes": 1})
+    queries, cached, new = inputs = step.make_inputs(torch.Generator().manual_seed(0))
+    places = [(0, 4), *((request, at) for request in (1, 2) for at in (2, 3, 4))]
+    for token, (request, at) in enumerate(places):
+        keys, values = cached[:, request, : at + 1, 0].float()
+        right = (queries[token].view(2, 8).float() @ keys.t() / 8**0.5).softmax(-1) @ values
+        assert torch.allclose(step.reference(inputs)[token], right.flatten(), atol=1e-5)
+        assert torch.equal(new[:, token], cached[:, request, at, 0])
