@@ -23,8 +23,8 @@ WORKER_MODULES = ["rocmtune.core.measure.runner", "rocmtune.core.measure.buffers
 Devices = tuple[Device, ...]
 
 
-def start_worker(settings: Settings, node: Node = HERE) -> JobProcess:
-    return node.start(WORKER_MODULES, settings.start_timeout_s)
+def start_worker(settings: Settings, node: Node = HERE, *more_modules: str) -> JobProcess:
+    return node.start([*WORKER_MODULES, *more_modules], settings.start_timeout_s)
 
 
 class GpuLocks:
@@ -74,6 +74,7 @@ class Executor:
         self.device_counts = {node: len(its) for node, its in own.items()}
         self._workers = {own[node][0]: worker for node, worker in first_workers.items()}
         self._started_at = dict.fromkeys(self._workers, time.monotonic())
+        self._spares: dict[Device, JobProcess] = {}
         self._leases: list[Lease] = []
         self._leased: set[Device] = set()
 
@@ -113,8 +114,14 @@ class Executor:
             self._workers.pop(device).kill()
         if device not in self._workers:
             self._started_at[device] = time.monotonic()
-            self._workers[device] = start_worker(settings, self._nodes[device.node])
+            spare = self._spares.pop(device, None)
+            self._workers[device] = spare or start_worker(settings, self._nodes[device.node])
         self._workers[device].submit(job, settings.run_timeout_s)
+
+    def start_a_spare(self, device: Device, settings: Settings, modules: Sequence[str]) -> None:
+        """Has the device's next worker do its imports now. It leaves the GPU alone until its turn."""
+        if device not in self._spares and device.node is None:
+            self._spares[device] = start_worker(settings, HERE, *modules)
 
     def cancel(self, lease: Lease) -> None:
         if lease.kill_at is None:
@@ -155,9 +162,10 @@ class Executor:
         return lost
 
     def close(self) -> None:
-        for worker in self._workers.values():
+        for worker in (*self._workers.values(), *self._spares.values()):
             worker.kill()
         self._workers.clear()
+        self._spares.clear()
         self._leases.clear()
         self._leased.clear()
         self.locks.close()

@@ -21,7 +21,7 @@ class Node:
     def __init__(self, monkeypatch, writer, devices, is_watched=False):
         self.jobs, self.in_use, self.most_in_use, self.workers = [], set(), 0, 0
         self.writer = writer
-        monkeypatch.setattr(executor, "start_worker", lambda settings, node: Worker(self))
+        monkeypatch.setattr(executor, "start_worker", lambda *_: Worker(self))
         self.executor = executor.Executor(devices, {HERE: Worker(self)})
         self.disturbances = InterferenceMonitor(writer, devices, is_watched=is_watched)
         environment = replace(CPU, devices=devices)

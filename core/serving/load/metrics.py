@@ -67,6 +67,17 @@ def per_request(replies: Sequence[Reply]) -> dict[str, NDArray[Any]]:
     }
 
 
+def _longest_stall_s(replies: Sequence[Reply]) -> float:
+    """Returns the longest time in which some request was under way and no stream got a token."""
+    arrivals = [(r.first_at or 0.0) + np.cumsum([0.0, *r.gaps_s]) for r in replies]
+    sent, ended = np.sort([r.sent_at for r in replies]), np.sort([each[-1] for each in arrivals])
+    ends = np.sort(np.concatenate(arrivals))
+    starts = np.concatenate([sent[:1], ends[:-1]])
+    # If all that were sent had ended, the wait began only when the next one was sent.
+    done = np.searchsorted(ended, starts, side="right").clip(max=len(sent) - 1)
+    return float((ends - np.maximum(starts, sent[done])).max())
+
+
 def summarise(replies: Sequence[Reply], gpus: int, limits_ms: Mapping[str, float]) -> Metrics:
     """Returns the throughput, latencies and goodput of replies that were not rejected."""
     columns = per_request(replies)
@@ -86,6 +97,7 @@ def summarise(replies: Sequence[Reply], gpus: int, limits_ms: Mapping[str, float
             found = values.mean() if is_mean else np.percentile(values, float(match[2][1:]))
             metrics[match[0]] = float(found)
 
+    metrics["longest_stall_ms"] = 1000 * _longest_stall_s(replies)
     if third := len(replies) // 3:
         early, late = np.median(columns["e2e_ms"][:third]), np.median(columns["e2e_ms"][-third:])
         metrics["latency_growth"] = float(late / early)

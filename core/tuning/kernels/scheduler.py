@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from rocmtune.core.backends.registry import triton_modules
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.measure.results import JobResult
 from rocmtune.core.session.records import Device, Environment, Target
@@ -107,7 +108,8 @@ class KernelScheduler:
         self._writer = writer
         self._session = session = writer.session
         self._executor = executor
-        self._may_batch = environment.kind != "cpu"
+        self._is_on_gpus, self._stack = environment.kind != "cpu", environment.stack
+        self._spared: set[Device] = set()
         self._pool = pool or CompilePool(session.settings, executor.device_counts)
         self._recorder = recorder = TrialRecorder(writer)
         self._candidates = Candidates(writer, environment, self._pool, recorder)
@@ -343,7 +345,7 @@ class KernelScheduler:
             return step if step.stage == "confirm" else replace(step, trials=(alone[0],))
         quick_s = _BATCHED_BELOW_S_PER_DEVICE * len(self._executor.devices)
         is_quick = self._time.sample_cost_s(active.target) < quick_s
-        while self._may_batch and may_batch and is_quick and len(step.trials) < _MOST_IN_A_BATCH:
+        while self._is_on_gpus and may_batch and is_quick and len(step.trials) < _MOST_IN_A_BATCH:
             if not active.ready or active.ready[0].trials[0].id in suspects:
                 break
             step = replace(step, trials=step.trials + active.ready.pop(0).trials)
@@ -364,6 +366,12 @@ class KernelScheduler:
         if repeats.is_due(earlier):
             started_after = self._confirmed_at.get(target.id, -math.inf)
         self._executor.submit(lease, job, settings, started_after=started_after)
+        if self._is_on_gpus and step.stage == "precise" and lease.devices[0] not in self._spared:
+            # A small gain must repeat in a new process, whose imports would keep the GPU waiting.
+            self._spared.add(lease.devices[0])
+            families = {each.family for each in self._session.targets.values()}
+            modules = triton_modules(families, self._stack)
+            self._executor.start_a_spare(lease.devices[0], settings, modules)
         self._running[lease] = _Running(target, step)
         self._interference.note_start(lease.devices)
         starting = [trial for trial in step.trials if trial.is_pending]

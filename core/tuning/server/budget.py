@@ -68,14 +68,17 @@ class Budget:
             settings = settings.model_copy(update={"time_s": phase.budget_s})
         if not swept:
             return replace(cls.assumed(run, settings), is_a_phase=bool(phase))
-        # The first launch also downloads and compiles.
-        launch_s = statistics.median_low(each.wall_s for each in swept)
+        # The first launch also downloads and compiles, which the starts since then have not.
+        starts_s = [e.start_s for e in session.launches.values() if e.start_s and e.results]
+        start_s = statistics.median_low(each.start_s or 0.0 for each in swept)
+        start_s = min(start_s, statistics.median_low(starts_s or [start_s]))
+        launch_s = start_s + statistics.median_low(e.wall_s - (e.start_s or 0.0) for e in swept)
         pairs = None if phase else _pairs_for_the_leader(session, target)
         budget = cls(settings, launch_s, _space_size(run), True, bool(phase), pairs)
         hosts = [e for e in session.launches.values() if e.has_plug_in and e.state == "complete"]
         if hosts and not any(each.live_settings for each in hosts):
             return budget
-        return budget._with_live_trials(run, statistics.median_low(e.start_s or 0 for e in swept))
+        return budget._with_live_trials(run, start_s)
 
     def _with_live_trials(self, run: ServerRun, start_s: float) -> "Budget":
         live_s = self.launch_s - start_s

@@ -36,9 +36,10 @@ from rocmtune.core.serving.load.jobs import (
 )
 from rocmtune.core.serving.process import BuildWatch, ServerProcess
 from rocmtune.core.session import points
-from rocmtune.core.session.records import Answer, Device, LoadResult, Params
+from rocmtune.core.session.records import Answer, Device, LoadResult, Metrics, Params
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.store import Writer
+from rocmtune.core.tuning.server import stalls
 from rocmtune.core.tuning.server.gpu_sensors import GpuSensors
 from rocmtune.core.workers.process import Died, Done, WorkerProcess
 
@@ -275,13 +276,17 @@ class Server:
         most_requests: int | None = None,
     ) -> Steps[tuple[LoadReport, LoadResult]]:
         """Returns the first undisturbed measurement, or else the last, flagged, with its power."""
+        earlier: list[Metrics] = []
         for retakes_left in range(self._session.settings.retakes, -1, -1):
             report = yield from self.measure(load, longest_s, most_requests)
             disturbance = self.sensors.disturbance(report.window)
             disturbance = disturbance or ("a kernel build" if self._has_built else None)
-            if not disturbance or not retakes_left:
+            # A stall that every attempt has is the server's own, so the last is not flagged for it.
+            cause = disturbance or stalls.unusual_in(self._session, report.metrics, earlier)
+            if not cause or not retakes_left:
                 break
-            warn(disturbance)
+            earlier.append(report.metrics)
+            warn(cause)
         metrics = report.metrics | log_signs.fallbacks(self._log)
         if (busy_share := self.sensors.busy_share(report.window)) is not None:
             metrics["gpu_busy_share"] = busy_share
