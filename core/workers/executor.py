@@ -119,7 +119,7 @@ class Executor:
         self._workers[device].submit(job, settings.run_timeout_s)
 
     def start_a_spare(self, device: Device, settings: Settings, modules: Sequence[str]) -> None:
-        """Has the device's next worker do its imports now. It leaves the GPU alone until its turn."""
+        """Has the next worker of a device do its imports now. It opens the GPU only in its turn."""
         if device not in self._spares and device.node is None:
             self._spares[device] = start_worker(settings, HERE, *modules)
 
