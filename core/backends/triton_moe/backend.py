@@ -74,7 +74,8 @@ def _discover(context: DiscoveryContext, backend_name: str) -> Discovery:
     with context.keep_alive():
         stack = moe_stack(name)
     file_name, today = stack.file_name(moe), stack.configs_today(moe, moe.m)[0]
-    is_tuned = moe.m in stack.tuned_counts(moe) and not context.settings.retune
+    # A shipped table was tuned for uniform routing, which a recorded one may be far from.
+    is_tuned = moe.m in stack.tuned_counts(moe) and not (context.settings.retune or moe.active)
     if not is_tuned or context.settings.collect:
         # SGLang compiles its helpers on their first use.
         kernel = MoeToday().bind(moe, {}, context.environment)
