@@ -1,15 +1,18 @@
 """This module lays out the lines on top of a session: its state, its gain, and what comes next."""
 
+import textwrap
+
 from rich.cells import cell_len
 from textual.geometry import Size
 
 from rocmtune.core.io.display import first_line
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.view import Remark, View
-from rocmtune.tui.text import Piece, badge, bar, ending_of, tone_of
+from rocmtune.tui.text import Piece, Tone, badge, bar, ending_of, tone_of
 
 TALL_ROWS = 36
 _LABEL_WIDTH, _SHARE_FOR_THE_BAR = 10, 1 / 8
+_MOST_LINES_OF_A_REMARK = 3
 
 
 def headline_lines(view: View, badges: list[Piece], screen: Size) -> list[list[Piece]]:
@@ -28,17 +31,22 @@ def headline_lines(view: View, badges: list[Piece], screen: Size) -> list[list[P
     done = 1.0 if session.state == "finished" else view.progress()
     picture = "" if done is None else f" {bar(done, int(screen.width * _SHARE_FOR_THE_BAR))}"
     progress: list[Piece] = [(picture, tone_of(session.state)), (f" {texts.progress}", "plain")]
-    return [
-        title,
-        result,
-        progress,
-        *map(_remark_line, texts.remarks[: 1 if screen.height < TALL_ROWS else None]),
-    ]
+    if screen.height < TALL_ROWS:
+        remarks = [_remark_line(each.label, each.text, each) for each in texts.remarks[:1]]
+    else:
+        remarks = [line for each in texts.remarks for line in _wrapped(each, screen.width)]
+    return [title, result, progress, *remarks]
 
 
-def _remark_line(remark: Remark) -> list[Piece]:
-    label = f" {remark.label} ".ljust(_LABEL_WIDTH)
-    return [(label, "faint"), (remark.text, "warning" if remark.is_a_warning else "plain")]
+def _wrapped(remark: Remark, width: int) -> list[list[Piece]]:
+    room = max(width - _LABEL_WIDTH - 1, _LABEL_WIDTH)
+    lines = textwrap.wrap(remark.text, room, max_lines=_MOST_LINES_OF_A_REMARK, placeholder=" …")
+    return [_remark_line("" if at else remark.label, line, remark) for at, line in enumerate(lines)]
+
+
+def _remark_line(label: str, text: str, remark: Remark) -> list[Piece]:
+    tone: Tone = "warning" if remark.is_a_warning else "plain"
+    return [(f" {label} ".ljust(_LABEL_WIDTH), "faint"), (text, tone)]
 
 
 def _notice(session: Session) -> list[Piece]:

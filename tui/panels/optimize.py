@@ -91,7 +91,7 @@ class ChangesPanel(TablePanel[OptimizeState]):
             Column("change", min(widest, max([6, *(len(each.name) for each in listed)]))),
             Column("state", 8),
             Column("projected", 9, is_number=True, spare=2),
-            Column("measured gain", 23),
+            Column("measured gain", max([13, *(len(wording.change_cells(c)[3]) for c in listed)])),
             interval_column(),
             Column("why", spare=1),
         ]
