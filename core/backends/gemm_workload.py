@@ -52,6 +52,12 @@ class StackGemm(Workload):
     """This names AITER's kind of table, or TunableOp's op and signature."""
     has_triton: bool = True
     """This is false if the discovery found that AITER's Triton GEMM cannot be used."""
+    tiles: str = ""
+    """This names the family of AITER's Triton GEMMs that the stack calls without any table."""
+    tiles_today: str = ""
+    """These are the tiles that AITER has for it today, as JSON."""
+    has_16_bit_activations: bool = False
+    """If true, the kernel quantises x itself. Its scales are then in the inputs, but unused."""
     stack: str = ""
     is_watched: bool = False
     """If true, the stack's own layer was seen to run it, and is its baseline."""
@@ -77,6 +83,9 @@ class StackGemm(Workload):
             *(shape, scales, result, PRESHUFFLED in traits, layout),
             table=str(spec.get("table", "")),
             has_triton=bool(spec.get("has_triton", True)),
+            tiles=str(spec.get("tiles", "")),
+            tiles_today=str(spec.get("tiles_today", "")),
+            has_16_bit_activations=bool(spec.get("has_16_bit_activations")),
             stack=str(spec.get("stack", "")),
             is_watched=bool(spec.get(WATCHED)),
             takes_our_gemm=bool(spec.get("takes_our_gemm")),
@@ -86,7 +95,9 @@ class StackGemm(Workload):
     @property
     def input_bytes(self) -> int:
         shape = self.shape
-        return math.ceil(shape.batch * (shape.m + shape.n) * shape.k * ELEMENT_BYTES[shape.dtype])
+        w_bytes = ELEMENT_BYTES[shape.dtype]
+        x_bytes = tensors.ELEMENT_BYTES if self.has_16_bit_activations else w_bytes
+        return math.ceil(shape.batch * shape.k * (shape.m * x_bytes + shape.n * w_bytes))
 
     @property
     def output_shape(self) -> tuple[int, ...]:
@@ -123,6 +134,8 @@ class StackGemm(Workload):
             self._operand(generator, shape.m, rows_per_scale=1),
             self._operand(generator, shape.n, rows_per_scale=tensors.SCALE_BLOCK),
         )
+        if self.has_16_bit_activations:
+            x[0] = self._exactly_quantisable(*x)
         inputs = [x[0], w[0], *x[1:], *w[1:]]
         if shape.bias:
             dtype = x[0].dtype if self.scales == "none" else self.output_dtype
@@ -133,7 +146,9 @@ class StackGemm(Workload):
         import torch
 
         torch.set_float32_matmul_precision("highest")
-        x, w = map(self._dequantised, inputs[:2], self.scales_in(inputs))
+        x_scales, w_scales = self.scales_in(inputs)
+        x = self._dequantised(inputs[0], None if self.has_16_bit_activations else x_scales)
+        w = self._dequantised(inputs[1], w_scales)
         product = x @ w.transpose(-1, -2)
         return product.add_(inputs[-1]) if self.shape.bias else product
 
@@ -151,7 +166,9 @@ class StackGemm(Workload):
         if self.scales == "mx":
             exponent = _E8M0_BIAS + round(math.log2(deviation / _FP4_DEVIATION))
             pairs, exponents = (
-                torch.empty(rows, columns, dtype=torch.uint8, device=generator.device)
+                torch.empty(
+                    *self._leading, rows, columns, dtype=torch.uint8, device=generator.device
+                )
                 for columns in (k // 2, k // _MX_BLOCK)
             )
             return [
@@ -167,6 +184,21 @@ class StackGemm(Workload):
         return tensors.quantised(
             generator, self.shape.dtype, values_shape, scales_shape[self.scales], deviation
         )
+
+    def _exactly_quantisable(self, values: Tensor, scales: Tensor) -> Tensor:
+        """Returns 16-bit activations that a kernel quantises without loss.
+
+        Otherwise that loss, which is far above the tolerance, would fail every candidate.
+        """
+        import torch
+
+        if self.scales == "mx":
+            return self._dequantised(values, scales).to(self.output_dtype)
+        # A group's scale comes from its largest value, and must be a power of two.
+        largest = torch.finfo(values.dtype).max / 4
+        clamped = values.float().clamp_(-largest, largest)
+        clamped[..., :: tensors.SCALE_BLOCK] = largest
+        return clamped.mul_(scales.log2().round().exp2()).to(self.output_dtype)
 
     def _dequantised(self, values: Tensor, scales: Tensor | None) -> Tensor:
         import torch

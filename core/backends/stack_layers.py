@@ -255,17 +255,16 @@ def warm_up(stack: str, gemm: StackGemm) -> None:
 
 
 class StackLayer(ListedProvider[StackGemm]):
-    """This is the baseline of a GEMM that the stack does not take from one of AITER's tables."""
+    """This is the baseline of a GEMM that the stack runs on a kernel of its own."""
 
-    def __init__(self, name: str, stack: str = "") -> None:
-        """Without `stack`, the layer is that of the workload's stack."""
-        self.name, self._stack = name, stack
+    def __init__(self, stack: str) -> None:
+        self.name = stack
 
     def warm_up(self, workload: StackGemm) -> None:
-        warm_up(self._stack or workload.stack, workload)
+        warm_up(self.name, workload)
 
     def bind(self, workload: StackGemm, params: Params, environment: Environment) -> Kernel:
-        return kernel_of(self._stack or workload.stack, workload)
+        return kernel_of(self.name, workload)
 
 
 @dataclass(frozen=True)
@@ -372,7 +371,7 @@ class _OwnKernelBackend(GemmBackend):
     title: ClassVar[str]
 
     def make_family(self) -> Family:
-        return Family(self.name, StackGemm.from_spec, StackLayer(self.stack, self.stack))
+        return Family(self.name, StackGemm.from_spec, StackLayer(self.stack))
 
     def availability(self, environment: Environment) -> Iterable[Availability]:
         why_not = stacks.unavailability_reason(self.stack) or why_no_triton(environment)

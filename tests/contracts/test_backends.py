@@ -132,17 +132,12 @@ def test_a_shell_that_sources_the_script_gets_the_exports_variables(name):
     # A table's own script needs the library, so here it only succeeds.
     program = 'python3() { :; }; source "$0" && env -0'
     script = AWKWARD_FOLDER / activation.SCRIPT_NAME
-    ran = subprocess.run(
-        ["bash", "-c", program, script], capture_output=True, text=True, check=True
-    )
+    command = ["env", "-u", "PYTHONPATH", "bash", "-c", program, script]
+    ran = subprocess.run(command, capture_output=True, text=True, check=True)
     found = dict(each.split("=", 1) for each in ran.stdout.split("\0") if each)
     assert not ran.stderr
     assert {variable: found[variable] for variable in export.env} == export.env
-    if BACKENDS[name].is_switchable:
-        assert activation.read_variables(script) == export.env
-    else:
-        with pytest.raises(InputError, match="the baseline would read"):
-            activation.read_variables(script)
+    assert activation.read_variables(script) == export.env
 
 
 @pytest.mark.parametrize("name", EXPORTING)

@@ -18,7 +18,7 @@ from support.stack_uses import UNKNOWN, Use, uses_in, variables_in
 from rocmtune import core
 from rocmtune.cli.doctor_command import doctor
 from rocmtune.core.backends import registry, stack_layers
-from rocmtune.core.backends.aiter import fused_moe, quantised, triton_gemm
+from rocmtune.core.backends.aiter import fused_moe, quantised, tile_families, tile_files
 from rocmtune.core.backends.aiter.tables.kinds import TABLE_KINDS
 from rocmtune.core.backends.reliances.check import Feature, Reliance, check, packages
 from rocmtune.core.backends.reliances.package_source import PackageSource
@@ -145,7 +145,8 @@ def test_the_list_has_every_variable_that_our_code_names():
 
 def test_the_list_has_every_name_in_our_tables():
     names = {f"aiter.{m}.{f}" for m, f in (*stack_layers.TABLE_LOOKUPS, stack_layers.TILE_LOOKUP)}
-    names |= {f"aiter.{each}.AITER_TRITON_CONFIGS_PATH" for each in triton_gemm.CONFIG_MODULES}
+    names |= {f"aiter.{each}.AITER_TRITON_CONFIGS_PATH" for each in tile_files.CONFIG_MODULES}
+    names |= {f"aiter.{f.module_name}.{f.function}" for f in tile_families.FAMILIES.values()}
     names |= {f"aiter.jit.core.AITER_CONFIGS.{each.variable}_FILE" for each in TABLE_KINDS.values()}
     scripts = {fused_moe.SCRIPT + "FmoeTuner"}
     for table in (*quantised.TABLES.values(), quantised.INT8_ASM):
@@ -262,7 +263,7 @@ def test_doctor_says_what_an_installed_package_lacks_and_which_routes_are_unchec
     (site / "amd_aiter-9.0.dist-info").mkdir()
     (site / "amd_aiter-9.0.dist-info/METADATA").write_text("Name: amd-aiter\nVersion: 9.0\n")
     (site / "aiter/__init__.py").write_text("raise SystemExit('doctor must not import this')")
-    triton = next(each for each in packages()["aiter"].features if each.what == "its Triton GEMM")
+    triton = next(each for each in packages()["aiter"].features if "tiles of its" in each.what)
     [line] = [line for line in triton.needs if "CONFIGS_PATH" in line]
     monkeypatch.setattr(
         "rocmtune.core.backends.reliances.check.packages",
@@ -279,5 +280,5 @@ def test_doctor_says_what_an_installed_package_lacks_and_which_routes_are_unchec
     result = run_doctor()
     assert re.search(r"AITER bf16 +triton +no: \S+AITER_TRITON_CONFIGS_PATH is missing", result.out)
     assert re.search(r"AITER bf16 +hipblaslt +yes", result.out)
-    assert "AITER 9.0 does not suit its Triton GEMM" in result.err
+    assert "AITER 9.0 does not suit the tiles of its Triton GEMMs" in result.err
     assert "are unchecked on AITER 9.0" in result.err

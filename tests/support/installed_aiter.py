@@ -5,6 +5,8 @@ import os
 import shutil
 from pathlib import Path
 
+from support.aiter_on_cpu.native_kernels import TRITON_MODULES
+
 HERE = Path(__file__).parent / "aiter_on_cpu"
 SOURCE = os.environ.get("ROCMTUNE_AITER_SOURCE")
 _CK = "kernelId,splitK,us,kernelName,tflops,bw,errRatio", "0,0,5,shipped,0,0,0"
@@ -66,6 +68,19 @@ _MODULES = (
         for tile in ("", "_cktile")
     ),
 )
+_TRITON_MODULE = "from aiter.triton_gemms import *\n"
+_FAMILIES = (
+    *(f"gemm_{name}" for name in ("a16w16", "a8w8", "a8w8_per_token_scale")),
+    *(f"gemm_{n}{end}" for n in ("a8w8_blockscale", "afp4wfp4") for end in ("", "_preshuffled")),
+    *("batched_gemm_a16w16", "batched_gemm_a16wfp4"),
+    "batched_gemm_a8w8_a_per_token_group_prequant_w_per_batched_tensor_quant",
+)
+SMALL_TILES = {
+    **{"BLOCK_SIZE_M": 8, "BLOCK_SIZE_N": 32, "BLOCK_SIZE_K": 128, "GROUP_SIZE_M": 1},
+    **{"num_warps": 1, "num_stages": 2, "waves_per_eu": 6, "matrix_instr_nonkdim": 16},
+    **{"cache_modifier": None, "NUM_KSPLIT": 1},
+}
+LARGE_TILES = SMALL_TILES | {"BLOCK_SIZE_M": 128, "num_warps": 8}
 
 
 def install(kind, root, monkeypatch, stack=None):
@@ -92,9 +107,20 @@ def _stand_ins_files():
     for stem, parts in _TABLES.items():
         lines = zip(("gfx,cu_num", "gfx950,256"), *parts, strict=True)
         files[f"aiter/configs/{stem}.csv"] = "".join(",".join(line) + "\n" for line in lines)
-    tiles = json.dumps({"M_LEQ_64": {"a": 1}, "any": {"a": 2}})
+    files["aiter/jit/module_deepgemm_opus.so"] = "[200]"
+    files["flydsl/__init__.py"] = ""
+    files |= {
+        f"csrc/opus_gemm/{p.name}": p.read_text() for p in HERE.glob("stand_in/opus_gemm/*.py")
+    }
+    for name in TRITON_MODULES:
+        files[f"aiter/ops/triton/gemm/{name.replace('.', '/')}.py"] = _TRITON_MODULE
     for gfx in ("gfx942", "gfx950"):
         files |= {f"hsa/{gfx}/{name}": text for name, text in _ASM_FILES.items()}
-        for family in ("gemm_a16w16", "gemm_a8w8_blockscale"):
-            files[f"aiter/ops/triton/configs/{gfx}/triton/gemm/{family}/DEFAULT.json"] = tiles
+        folder = f"aiter/ops/triton/configs/{gfx}/triton/gemm"
+        for family in [name for name in _FAMILIES if gfx == "gfx950" or "fp4" not in name]:
+            buckets = {"M_LEQ_31" if "fp4_pre" in family else "M_LEQ_64": SMALL_TILES}
+            files[f"{folder}/{family}/DEFAULT.json"] = json.dumps(buckets | {"any": LARGE_TILES})
+        # Having tiles of its own is what makes vLLM give a layer to the Triton kernel.
+        own = f"{folder}/gemm_a8w8_blockscale/GEMM-A8W8_BLOCKSCALE-N=384-K=512.json"
+        files[own] = json.dumps({"M_LEQ_128": SMALL_TILES, "any": LARGE_TILES})
     return files

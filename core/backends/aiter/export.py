@@ -1,18 +1,13 @@
-"""The exports to AITER: its tuned tables, the tiles of its Triton GEMM, and its profile files."""
+"""The exports to AITER: its tuned tables with any tiles, and its profile files."""
 
 import functools
-import json
 import os
-import shlex
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from rocmtune.core.backends.activation import Step
-from rocmtune.core.backends.aiter import triton_gemm
-from rocmtune.core.backends.aiter.installation import TableFacts, TileFacts
+from rocmtune.core.backends.aiter import tile_export, tile_families, triton_gemm
+from rocmtune.core.backends.aiter.installation import TableFacts
 from rocmtune.core.backends.aiter.tables import (
     cells,
     lookup,
@@ -38,15 +33,15 @@ from rocmtune.core.session.state import Session
 
 TILES_BACKEND = "aiter_triton"
 """This backend's targets have tiles and no row, as the stack calls the Triton kernel itself."""
-_TRITON_ROW = {"solidx": 0, "splitK": 0, "kernelName": "auto"}
-_USUAL_BOUNDS = (1, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 
 
 def export_tables(session: Session, results: Sequence[TargetResult], output: Path) -> Export:
     """Returns a table of each kind, with the winners' rows laid over the rows in use today."""
     export = Export(warnings=layer_moves.decide(session, [r.leaderboard for r in results]).doubts)
-    # A layer's tiles are in one file, whether a row leads to them or the stack calls the kernel.
-    tiles, left_out = _tiles(results, file_at(output, "table.csv").parent)
+    environment, folder = session.run.environment, file_at(output, "table.csv").parent
+    assert environment is not None
+    # A layer has one set of tiles, whether a row leads to them or the stack calls the kernel.
+    tiles, left_out = tile_export.export_of(environment, results, folder)
     for kind, its_results, path in _by_kind(results, output, ""):
         if os.pathsep in str(path):
             raise InputError(f"AITER would split {path} at its {os.pathsep!r}; choose another path")
@@ -200,10 +195,9 @@ def _columns(kind: TableKind) -> list[str]:
 
 
 def _kernel_cells(result: TargetResult, trial: Trial) -> dict[str, object]:
-    found = {
-        "libtype": trial.provider,
-        **(_TRITON_ROW if trial.provider == "triton" else trial.params),
-    }
+    is_tiled = trial.provider == triton_gemm.PROVIDER
+    kernel = tile_families.ROW_CELLS.get(_facts(result).family, {}) if is_tiled else trial.params
+    found: dict[str, object] = {"libtype": trial.provider, **kernel}
     if trial.provider == "hipblaslt":
         found["kernelName"] = _facts(result).hipblaslt_names.get(str(trial.params["solidx"]), "")
     return found
@@ -247,85 +241,3 @@ def _hold_back(
             f"{result.target.name} has no win of its own, and AITER pads it up to another shape's "
             "row; no row can name the default that it runs today"
         )
-
-
-@dataclass(frozen=True)
-class CopyTiles(Step):
-    """This step copies files of tiles into AITER's package, the only place that it reads them."""
-
-    kind = "once"
-    copies: tuple[tuple[Path, Path], ...]
-    """Each pair is a file of the export and its destination."""
-
-    def lines(self) -> list[str]:
-        return [
-            f"cp --backup=numbered {shlex.quote(str(file))} {shlex.quote(str(destination))}"
-            "  # AITER reads tiles only from its own folder"
-            for file, destination in self.copies
-        ]
-
-    def apply(self) -> None:
-        triton_gemm.read_as_if_copied(self.copies)
-
-
-def _tiles(results: Sequence[TargetResult], folder: Path) -> tuple[Export, list[TargetResult]]:
-    """Returns the files of tiles, and the winners left out because another has their bucket."""
-    files: dict[str, dict[str, Any]] = {}
-    owners: dict[tuple[str, str], TargetResult] = {}
-    export, left_out = Export(), []
-    for result in reversed(results):
-        if result.winner is None or result.winner.provider != "triton":
-            continue
-        file, params = TileFacts.of(result.discovery).triton, result.winner.params
-        bounds = _bounds_of(file.today)
-        bucket = _bucket_of(int(result.target.spec["M"]), bounds)
-        owner = owners.setdefault((file.path, bucket), result)
-        if owner.winner and owner.winner.params != params:
-            left_out.append(result)
-            export.warnings.append(
-                f"{result.target.name} is left out: AITER gives it the tiles of {owner.target.name}"
-            )
-            continue
-        config = params | {"cache_modifier": params["cache_modifier"] or None}
-        files.setdefault(file.path, _every_bucket(file.today))[bucket] = config
-        gets_tiles = functools.partial(_is_in, bucket, bounds)
-        export.nearby_counts[result.target.id] = nearby_counts(result, results, gets_tiles)
-    copies = []
-    for destination, buckets in files.items():
-        path = folder / plain_name(Path(destination).name)
-        export.files[path] = json.dumps(buckets, indent=4) + "\n"
-        copies.append((path, Path(destination)))
-    if copies:
-        export.steps.append(CopyTiles(tuple(copies)))
-    return export, left_out
-
-
-def _bucket_of(m: int, bounds: Sequence[int]) -> str:
-    return next((f"M_LEQ_{bound}" for bound in bounds if m <= bound), f"M_GEQ_{bounds[-1]}")
-
-
-def _is_in(bucket: str, bounds: Sequence[int], m: int) -> bool:
-    return _bucket_of(m, bounds) == bucket
-
-
-def _bounds_of(today: dict[str, Any]) -> Sequence[int]:
-    """Returns the bounds of a file's buckets. In later releases a file may name its own."""
-    bounds: Sequence[int] = today.get("M_BOUNDS", _USUAL_BOUNDS)
-    return bounds
-
-
-def _every_bucket(today: dict[str, Any]) -> dict[str, Any]:
-    """Returns today's tiles with every bucket spelt out.
-
-    The file replaces the default one whole, and a bucket reaches down to the next one below it. So
-    a winner's bucket would otherwise take over the counts of those that are missing.
-    """
-    bounds = _bounds_of(today)
-
-    def config_at(m: int) -> Any:
-        names = [f"M_LEQ_{bound}" for bound in bounds if m <= bound]
-        names += [f"M_GEQ_{bound}" for bound in reversed(bounds) if m >= bound]
-        return next((today[name] for name in (*names, "any") if name in today), None)
-
-    filled = {f"M_LEQ_{bound}": config_at(bound) for bound in bounds}
-    return {name: config for name, config in filled.items() if config} | today

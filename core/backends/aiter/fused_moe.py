@@ -27,12 +27,14 @@ from rocmtune.core.backends.aiter.tables import lookup, misses, moe_list, table
 from rocmtune.core.backends.aiter.tables.kinds import DEVICE_COLUMNS, MOE_RESULTS, TABLE_KINDS
 from rocmtune.core.backends.backend import DiscoveryContext, NothingToLoadError
 from rocmtune.core.hardware.host import visible_devices
+from rocmtune.core.io.display import first_line
 from rocmtune.core.measure.reported_times import ReportedTimesJob
 from rocmtune.core.session.records import Discovery, Params, Trial, canonical
 from rocmtune.core.workers.jobs import CandidateError, Heartbeat, keep_alive
 
 PROVIDER = "tuner"
 SCRIPT = "ck_gemm_moe_2stages_codegen/gemm_moe_tune.py"
+FLYDSL_FLAG = "--mxfp4-flydsl"
 _KIND = TABLE_KINDS["fmoe"]
 _NAMES = ("kernelName1", "kernelName2")
 _NUMBERS = ("block_m", "ksplit", "run_1stage", "xbf16", "flat")
@@ -55,8 +57,9 @@ def discover(context: DiscoveryContext, backend_name: str) -> Discovery:
         if found.is_tuned:
             return found
         _require_a_true_benchmark(key)
-        rows = _profile_of(context, key)
-    trials = {canonical(trial.params): trial for trial in map(_trial_of, reversed(rows))}
+        timed = list(map(_trial_of, _profile_of(context, key)))
+        timed += _flydsl_pair(context, key, timed)
+    trials = {canonical(trial.params): trial for trial in reversed(timed)}
     context.profiled.extend(reversed(trials.values()))
     found.spec, found.note = {"key": json.dumps(key)}, f"AITER's tuner timed {len(trials)} kernels"
     return found
@@ -87,7 +90,35 @@ def _list_of(key: dict[str, str]) -> str:
     return table.as_text(_KIND.shape, [key])
 
 
-def _profile_of(context: DiscoveryContext, key: dict[str, str]) -> list[table.Row]:
+def _flydsl_pair(
+    context: DiscoveryContext, key: dict[str, str], profile: list[Trial]
+) -> list[Trial]:
+    """Returns the best of the MXFP4 FlyDSL pairs, which the script tunes only in a mode of its own.
+
+    That mode times a whole layer, and the profile only its two GEMMs. So the pair's time is the
+    profile's best, scaled by how the two compare as whole operators.
+    """
+    is_a4w4 = key["q_dtype_a"] == key["q_dtype_w"] == _FP4 and key["q_type"].endswith("per_1x32")
+    if not is_a4w4 or (key["use_g1u1"], key["doweight_stage1"]) != ("1", "0"):
+        return []
+    try:
+        pair = _trial_of(_profile_of(context, key, FLYDSL_FLAG)[0])
+        pair_us = operator_time_us(key, pair.params)
+    except CandidateError as error:
+        cause = first_line(str(error))
+        context.warnings.append(f"AITER's MXFP4 FlyDSL kernels are left out: {cause}")
+        return []
+    # If none of the profile's best runs as an operator, the pair takes their place.
+    time_us = profile[0].metrics["time_us"]
+    for trial in profile[: context.settings.finalists + 1]:
+        with contextlib.suppress(CandidateError):
+            time_us = trial.metrics["time_us"] * pair_us / operator_time_us(key, trial.params)
+            break
+    pair.origin, pair.results = "modelled", {"coarse": {"time_us": time_us}}
+    return [pair]
+
+
+def _profile_of(context: DiscoveryContext, key: dict[str, str], *flags: str) -> list[table.Row]:
     """Runs the tuner script, and returns the rows that it timed, fastest first."""
     env = dict(os.environ)
     if context.environment.kind != "cpu":
@@ -95,13 +126,14 @@ def _profile_of(context: DiscoveryContext, key: dict[str, str]) -> list[table.Ro
     with tempfile.TemporaryDirectory() as name, _package_log_restored():
         untuned, tuned, profile = (Path(name) / f"{n}.csv" for n in ("in", "out", "profile"))
         untuned.write_text(_list_of(key))
-        command = [sys.executable, installation.source_path(SCRIPT), "--mp", "1"]
+        command = [sys.executable, installation.source_path(SCRIPT), "--mp", "1", *flags]
         command += ["-i", untuned, "-o", tuned, "-o2", profile]
         ran = subprocess.run(
             list(map(str, command)), cwd=name, env=env, capture_output=True, errors="replace"
         )
         # It can fail after writing the profile, as it does where the package is read-only.
-        rows = table.read_table(profile, _KIND).rows if profile.exists() else []
+        written = tuned if FLYDSL_FLAG in flags else profile  # That mode writes only its winner.
+        rows = table.read_table(written, _KIND).rows if written.exists() else []
     if timed := [row for row in rows if row.time_us]:
         return sorted(timed, key=lambda row: row.time_us or 0)
     output = (ran.stdout + ran.stderr).strip()[-_OUTPUT_SHOWN:]

@@ -1,7 +1,19 @@
 """AITER's GEMM tables as providers, one for each libtype, and the discovery of their candidates."""
 
+from dataclasses import replace
+from typing import Any
+
 from rocmtune.core.backends import stack_layers
-from rocmtune.core.backends.aiter import a16w16, installation, quantised, triton_gemm
+from rocmtune.core.backends.aiter import (
+    a16w16,
+    flydsl,
+    installation,
+    opus,
+    quantised,
+    tile_families,
+    tile_files,
+    triton_gemm,
+)
 from rocmtune.core.backends.aiter.screening import listed_by, screened
 from rocmtune.core.backends.aiter.tables.kinds import TABLE_KINDS
 from rocmtune.core.backends.backend import DiscoveryContext, NothingToLoadError
@@ -14,6 +26,8 @@ from rocmtune.core.session.records import Discovery, Environment, Params
 
 # A name is some 500 characters, and a search seldom gets further down the list than this.
 _FEWEST_NAMED_SOLUTIONS = 128
+# FlyDSL lists thousands of kernels for a shape, and compiles each one before it can be timed.
+_FEWEST_FLYDSL_KERNELS, _FLYDSL_KERNELS_PER_TRIAL = 128, 4
 
 
 class AiterToday(ListedProvider[StackGemm]):
@@ -45,10 +59,21 @@ class Libtype(ListedProvider[StackGemm]):
 
     def bind(self, workload: StackGemm, params: Params, environment: Environment) -> Kernel:
         candidate = a16w16.candidate if workload.table == "bf16" else quantised.candidate
-        return candidate(workload, self.name, params)
+        kernel = candidate(workload, self.name, params)
+        if self.name != opus.LIBTYPE:
+            return kernel
+
+        def run(*arguments: Any) -> object:
+            with opus.with_every_kernel():
+                return kernel.run(*arguments)
+
+        return replace(kernel, run=run)
 
 
-LIBTYPES = {n: Libtype(n) for n in ("hipblaslt", "asm", "ck", "cktile", "skinny", "torch")}
+LIBTYPES = {
+    name: Libtype(name)
+    for name in ("hipblaslt", "asm", "ck", "cktile", "skinny", "torch", "flydsl", "opus")
+}
 
 
 def discover(context: DiscoveryContext, backend_name: str) -> Discovery:
@@ -81,13 +106,20 @@ def discover(context: DiscoveryContext, backend_name: str) -> Discovery:
     cu_count, facts = int(device["cu_num"]), installation.TableFacts.of(found)
     with context.keep_alive():
         if table == "bf16":
-            offers, failures = listed_by(a16w16.offers(gemm, inputs, cu_count))
+            listers = a16w16.offers(gemm, inputs, cu_count)
             facts.today = a16w16.row_today(gemm, key)
         else:
-            offers, failures = listed_by(quantised.offers(gemm, cu_count))
-    if triton_gemm.applies_to(gemm):
+            listers = quantised.offers(gemm, cu_count)
+        listers[flydsl.LIBTYPE] = lambda: flydsl.offers(gemm)
+        listers[opus.LIBTYPE] = lambda: opus.offers(gemm, cu_count)
+        offers, failures = listed_by(listers)
+    most = max(_FEWEST_FLYDSL_KERNELS, _FLYDSL_KERNELS_PER_TRIAL * (context.settings.trials or 0))
+    if untried := offers.get(flydsl.LIBTYPE, [])[most:]:
+        del offers[flydsl.LIBTYPE][most:]
+    if family := tile_families.family_of(gemm):
         try:
-            facts.triton = triton_gemm.tile_file_of(gemm)
+            facts.triton = tile_files.file_of(family, gemm.shape)
+            found.spec |= triton_gemm.spec_of_today(gemm)
         except Exception as error:
             failures["triton"] = first_line(f"{type(error).__name__}: {error}")
             found.spec["has_triton"] = False
@@ -102,6 +134,8 @@ def discover(context: DiscoveryContext, backend_name: str) -> Discovery:
         f"AITER's {name} kernels are left out of its {table} table: {cause}"
         for name, cause in failures.items()
     )
+    if untried:
+        note += f"; {len(untried)} less likely flydsl kernels are not timed"
     if spec.get(layer_moves.MOVES):
         note += "; the baseline is vLLM's present kernel, and the layer moves only as a whole"
     found.note = "\n".join([f"AITER's {table} table: {note}", *context.warnings])

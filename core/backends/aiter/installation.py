@@ -26,8 +26,10 @@ FROM_THE_LOG = "take the shapes from its log, with `rocmtune configs harvest LOG
 
 
 class TileFile(BaseModel):
-    """This is the file that AITER's Triton GEMM looks for to get one layer's tiles."""
+    """This is the file that a Triton GEMM of AITER's looks for to get one layer's tiles."""
 
+    family: str = "GEMM-A16W16"
+    """Sessions of release 0.1 name no family, as they have only this one."""
     path: str
     today: dict[str, Any]
     """These are the buckets of M that AITER reads for the layer today."""
@@ -127,8 +129,14 @@ def asm_kernels(file: str) -> list[dict[str, str]]:
 
 
 @functools.cache
+def tables_in_use(kind: TableKind) -> sources.Tables:
+    """Returns the tables of that kind which AITER loads in this process."""
+    return sources.read_tables([], kind)
+
+
+@functools.cache
 def _loaded(kind: TableKind) -> tuple[Index, str]:
-    found = sources.read_tables([], kind)
+    found = tables_in_use(kind)
     return Index(found.rows, kind), sources.digest_of([table.path for table in found.tables])
 
 

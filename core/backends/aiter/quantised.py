@@ -1,4 +1,4 @@
-"""The CK and asm kernels of the a8w8, a4w4 and batched tables.
+"""The a8w8, a4w4 and batched tables: their CK and asm kernels, and how each row is run.
 
 A CK row is compiled in, so a candidate runs through the entry that AITER's own tuners use, which
 takes a kernel's number. The baseline is the function that a stack calls.
@@ -150,12 +150,17 @@ def candidate(gemm: StackGemm, libtype: str, row: Params) -> Kernel:
     aiter, name, split = installation.module(), row["kernelName"], row["splitK"]
 
     def into(inputs: Sequence[Tensor], out: Tensor, workspace: Tensor) -> None:
-        if libtype != "asm":
+        if libtype == "flydsl":
+            aiter.gemm_a8w8_bpreshuffle_flydsl(*inputs[:4], out, dict(row))
+        elif libtype == "opus":
+            kernels = installation.module("ops.opus.gemm_op_a8w8")
+            kernels.opus_gemm_a8w8_blockscale_bpreshuffle_tune(
+                *inputs[:4], out, kernelId=row["kernelId"]
+            )
+        elif libtype != "asm":
             getattr(aiter, _table_of(gemm).ck[libtype].function)(
                 *inputs[:4], out, row["kernelId"], split
             )
-            if gemm.shape.bias:
-                out.add_(inputs[-1])
         elif gemm.table == "a4w4":
             aiter.gemm_a4w4_asm(*inputs, out, name, bpreshuffle=True, log2_k_split=split)
         elif _table_of(gemm) is INT8_ASM:
@@ -165,6 +170,8 @@ def candidate(gemm: StackGemm, libtype: str, row: Params) -> Kernel:
             aiter.gemm_a8w8_blockscale_bpreshuffle_asm(
                 *inputs[:2], out, *inputs[2:], splitK=split, kernelName=name
             )
+        if gemm.shape.bias:
+            out.add_(inputs[-1])
 
     if gemm.table != "a4w4":
         return Kernel(into, prepack=_prepack(gemm))

@@ -18,7 +18,7 @@ from support.commands import rows_of
 from support.installed_aiter import SOURCE
 
 from rocmtune.core.api import load_linear
-from rocmtune.core.backends.aiter import fused_moe
+from rocmtune.core.backends.aiter import fused_moe, tile_families
 from rocmtune.core.backends.aiter.tables import checks, sources
 from rocmtune.core.backends.aiter.tables.kinds import MOE_RESULTS, TABLE_KINDS
 from rocmtune.core.backends.backend import Availability
@@ -59,7 +59,7 @@ def test_bf16_goes_from_a_list_to_a_table_that_aiter_runs(cli, aiter, monkeypatc
     monkeypatch.setenv("SLOW_KERNEL_S", "0.015")
     monkeypatch.setenv("STAND_IN_ABORTS", "1")
     Path("s.csv").write_text("M,N,K,bias\n32,320,256,True\n24,320,256,True\n128,128,2880,True\n")
-    result = cli.tune("s.csv", *ATOM, "--trials", 8)
+    result = cli.tune("s.csv", *ATOM, "--trials", 12)
     assert "1 target(s) are in the stack's tables already; --retune" in result.stderr
     assert 'died of hipblaslt {"solidx": 10}, which is left out' in result.stderr
     session = cli.load()
@@ -69,7 +69,8 @@ def test_bf16_goes_from_a_list_to_a_table_that_aiter_runs(cli, aiter, monkeypatc
     assert {p["solidx"] for p in session.discoveries[1].listed["hipblaslt"][:2]} == {7, 8}
     assert trial_of(session, 1, "hipblaslt", solidx=8).failure_kind == "wrong"
     assert {t.provider for t in session.trials.values() if t.state == "complete"} == {
-        *("as_today", "hipblaslt", "asm", "torch", "triton")
+        *("as_today", "hipblaslt", "asm", "torch", "triton", "opus"),
+        *(["flydsl"] if aiter == "stand_in" else []),
     }
 
     cli("pin", cli.session, trial_of(session, 1, "hipblaslt", solidx=7).id)
@@ -91,8 +92,8 @@ for m in 32, 24, 20:
 
     export_formats.write(cli.load(), "aiter-profile", Path("profile.csv"))
     profile = rows_of(Path("profile.csv").read_text())
-    assert len(profile) == 14
-    assert {row["us"] for row in profile if row["solidx"] == "8"} == {"-1"}
+    assert len(profile) == 22
+    assert {row["us"] for row in profile if row["kernelName"] == "Cijk_8"} == {"-1"}
     with pytest.warns(UserWarning, match="--stack builtin"):
         assert load_linear(cli.session).shapes == []
 
@@ -103,8 +104,11 @@ def test_every_libtype_of_every_table_passes_the_self_test(cli, aiter):
     cli("doctor", "--device", "cpu", *ATOM, "--selftest", code=int(is_real))
     outcomes = json.loads(Path("rocmtune-selftest.json").read_text())["outcomes"]
     assert [o["subject"] for o in outcomes if o["problem"]] == ["AITER fmoe"] * is_real
-    assert {o["subject"] for o in outcomes} == {f"AITER {name}" for name in TABLE_KINDS}
-    assert len(outcomes) == 16
+    tiled = {f.name for f in tile_families.FAMILIES.values()} - {
+        f.name for f in tile_families.OF_TABLES.values()
+    }
+    assert {o["subject"] for o in outcomes} == {f"AITER {name}" for name in (*TABLE_KINDS, *tiled)}
+    assert len(outcomes) == (25 if is_real else 27)
 
 
 def test_the_rarer_forms_of_a_gemm_are_given_their_layouts(cli, aiter):
@@ -222,10 +226,11 @@ def test_either_form_of_the_operators_log_shows_which_kernel_ran(kernel):
 
 
 def test_a_provider_that_this_aiter_lacks_costs_only_that_provider(cli, stand_in):
-    (stand_in / "aiter/ops/triton/utils/config_utils.py").unlink()
+    (stand_in / "aiter/ops/triton/gemm/basic/gemm_a16w16.py").unlink()
     (stand_in / "hsa/gfx950/bf16gemm/bf16gemm_fp32bf16.csv").write_text("other,columns\n1,2\n")
-    said = cli.tune(cli.shapes("32,320,256"), *ATOM, "--trials", 3).stderr
-    assert {t.provider for t in cli.load().trials.values()} == {"as_today", "hipblaslt", "torch"}
+    said = cli.tune(cli.shapes("32,320,256"), *ATOM, "--trials", 5).stderr
+    providers = {t.provider for t in cli.load().trials.values()}
+    assert providers == {"as_today", "hipblaslt", "torch", "flydsl", "opus"}
     reason = "AITER's triton kernels are left out of its bf16 table: ModuleNotFoundError"
     assert reason in said
     session, offer = cli.load(), Availability("AITER bf16", "triton", None)
@@ -295,8 +300,85 @@ aiter.batched_gemm_bf16_CK(torch.ones(2, 8, 8), torch.ones(2, 8, 8))"""
     assert [name for name in files if name.endswith(".so")] == ["aiter-jit/module_gemm_a8w8.so"]
 
 
+def test_flydsl_kernels_that_fit_are_listed_and_a_row_runs_without_a_build(cli, stand_in):
+    cli.tune("gemm:M=32,N=320,K=256,dtype=bf16,fp8", *ATOM, "--trials", 8)
+    session = cli.load()
+    listed = [{p["kernelName"] for p in session.discoveries[n].listed["flydsl"]} for n in (1, 2)]
+    assert listed == [
+        {"flydsl_gemm_t16x64_split1_v0", "flydsl_gemm_t16x64_split2_v0"},
+        {"flydsl_bpreshuffle_64"},
+    ]
+    for target in (1, 2):
+        cli("pin", cli.session, trial_of(session, target, "flydsl").id)
+    result = cli("export", cli.session, "--format", "aiter", "-o", "out")
+    assert "not tried" not in result.stderr and "AITER_JIT_DIR" not in result.stdout
+    for path, names in zip(sorted(Path("out").glob("*.csv"), reverse=True), listed, strict=True):
+        row = rows_of(path.read_text())[-1]
+        assert row["libtype"] == "flydsl" and row["kernelName"] in names
+
+
+def test_of_a_long_flydsl_list_the_winners_of_other_shapes_are_among_those_timed(
+    cli, stand_in, monkeypatch
+):
+    monkeypatch.setenv("STAND_IN_FLYDSL_VARIANTS", "2000")
+    monkeypatch.setenv("SLOW_KERNEL_S", "0")
+    names = {f"flydsl_gemm_t16x64_split2_v{variant}" for variant in (5, 700, 1999)}
+    with (stand_in / "aiter/configs/bf16_tuned_gemm.csv").open("a") as table:
+        for m, name in enumerate(names, start=1):
+            key = f"gfx950,256,{m},64,256,False,torch.bfloat16,torch.bfloat16,False,False"
+            table.write(f"{key},flydsl,0,2,5,{name},0,0,0\n")
+    cli.tune("gemm:M=32,N=320,K=256", *ATOM, "--trials", 2)
+    found = cli.load().discoveries[1]
+    assert names < {params["kernelName"] for params in found.listed["flydsl"]}
+    assert "128 of 128 flydsl" in found.note and "3872 less likely flydsl" in found.note
+
+
+def test_opus_kernels_that_the_package_lacks_are_tuned_and_built_outside_it(
+    cli, stand_in, monkeypatch
+):
+    monkeypatch.setenv("STAND_IN_GFX", "gfx942")
+    installed = {path: path.read_bytes() for path in stand_in.glob("aiter/jit/module*")}
+    Path("s.csv").write_text("M,N,K,dtype,variant\n32,256,256,bf16,\n32,256,256,fp8,block scales\n")
+    cli.tune("s.csv", *ATOM, "--trials", 24)
+    session = cli.load()
+    listed = [session.discoveries[target].listed["opus"] for target in (1, 2)]
+    assert sorted((p["solidx"], p["splitK"]) for p in listed[0]) == [(200, 0), (201, 0), (201, 2)]
+    assert [params["kernelId"] for params in listed[1]] == [11000]
+    cli("pin", cli.session, trial_of(session, 1, "opus", solidx=201).id)
+    cli("pin", cli.session, trial_of(session, 2, "opus").id)
+    assert "not tried" not in cli("export", cli.session, "--format", "stack", "-o", "out").stderr
+
+    # Both tables need the one module, and must not have it built again at every start.
+    (stand_in / "builds.log").write_text("")
+    program = "from aiter.jit import core; print(set(core.get_module('module_deepgemm_opus').KIDS))"
+    for _ in range(2):
+        assert ast.literal_eval(printed_by(program, [". out/activate.sh"])[0]) == {200, 201, 11000}
+    assert (stand_in / "builds.log").read_text().split() == ["module_deepgemm_opus"]
+    assert installed == {path: path.read_bytes() for path in stand_in.glob("aiter/jit/module*")}
+
+
+def test_opus_is_left_out_where_it_cannot_be_built(cli, stand_in, monkeypatch):
+    monkeypatch.setenv("STAND_IN_HAS_NO_COMPILER", "1")
+    said = cli.tune("gemm:M=32,N=320,K=256", *ATOM, "--trials", 2).stderr
+    assert "opus kernels are left out of its bf16 table" in said and "hipcc is missing" in said
+
+
+def test_a4w4_experts_also_get_the_tuners_flydsl_pair_though_it_is_timed_in_another_way(
+    cli, stand_in
+):
+    Path("untuned_fmoe.csv").write_text(MOE_LIST.replace("float8_e4m3fn", "float4_e2m1fn_x2"))
+    cli.tune("untuned_fmoe.csv", *ATOM, "--set", "finalists=1")
+    session = cli.load()
+    standing = ranking.leaderboard_of(session, session.targets[1])
+    assert (standing.best.params["kernelName1"], standing.outcome) == ("flydsl_mxmoe_g1", "faster")
+    assert standing.best.results["coarse"]["time_us"] == pytest.approx(10 * 25 / 130, rel=0.05)
+
+
 def test_the_stand_ins_import_nothing_of_ours():
-    for path in (*installed_aiter.HERE.rglob("*.py"), Path(installed_aiter.__file__)):
+    for path in (
+        *installed_aiter.HERE.parent.glob("aiter_*/**/*.py"),
+        Path(installed_aiter.__file__),
+    ):
         assert not re.search(r"(from|import) rocmtune", path.read_text()), path
 
 

@@ -1,6 +1,7 @@
 """The table that each stack reads for a GEMM, with stand-ins for the stacks' own layers."""
 
 import dataclasses
+import os
 import sys
 import types
 from pathlib import Path
@@ -13,7 +14,7 @@ from support.commands import rows_of
 from support.sessions import add_trial, add_verdict, amd_environment, new_session
 
 from rocmtune.core.backends import gemm_routes, stack_layers
-from rocmtune.core.backends.aiter import quantised
+from rocmtune.core.backends.aiter import quantised, triton_gemm
 from rocmtune.core.backends.backend import DiscoveryContext, NothingToLoadError
 from rocmtune.core.backends.gemm_workload import StackGemm
 from rocmtune.core.backends.triton_moe import stack_kernels
@@ -27,6 +28,7 @@ from rocmtune.core.session.settings import Settings
 from rocmtune.core.session.summary import summarise
 
 PRESHUFFLED = "a8w8_bpreshuffle_untuned_gemm.csv"
+BLOCKS = "a8w8_blockscale_untuned_gemm.csv"
 FP4 = "a4w4_blockscale_untuned_gemm.csv"
 SIZES = [2**exponent for exponent in range(15)]
 
@@ -55,9 +57,11 @@ def install(tmp_path, monkeypatch):
 
 def route_of(stack, shape, source=""):
     """The route, and the GEMM as it is then tuned. The stack's layer must give the right result."""
-    name = f"gemm:{shape}" if "K=" in shape else f"gemm:{shape},K=128"
+    family = "batched_gemm" if "B=" in shape else "gemm"
+    name = f"{family}:{shape}" if "K=" in shape else f"{family}:{shape},K=256"
     target = dataclasses.replace(read_inputs([name], InputOptions()).targets[0], source=source)
-    environment = dataclasses.replace(amd_environment(), stack=stack)
+    arch = os.environ.get("STAND_IN_GFX", "gfx950")
+    environment = dataclasses.replace(amd_environment(arch), stack=stack)
     timer = mock.Mock(device=torch.device("cpu"))
     inquiry = DiscoveryContext(
         target, Settings(), environment, timer, lambda: None, Path("journal")
@@ -66,16 +70,22 @@ def route_of(stack, shape, source=""):
         route = gemm_routes.route_of(inquiry, StackGemm.from_spec(target.spec))
     except NothingToLoadError:
         return None, None
-    gemm = StackGemm.from_spec(target.spec | route.spec | {"table": route.name})
+    gemm = StackGemm.from_spec(target.spec | route.spec | {"table": route.name, "stack": stack})
     if gemm.is_watched:
         BenchmarkBuffers(gemm, timer.device, 1, 1).check_alone(
             stack_layers.kernel_of(stack, gemm), 3
         )
-    return route.name, gemm
+    elif gemm.tiles:
+        kernel = triton_gemm.TilesToday().bind(gemm, {}, environment)
+        BenchmarkBuffers(gemm, timer.device, 1, 1).check_alone(kernel, 3)
+    return gemm.tiles or route.name, gemm
 
 
 MI300X, NO_AITER = {"STAND_IN_GFX": "gfx942"}, {"VLLM_ROCM_USE_AITER": "0"}
 TRITON, FP4_TRITON = {"ATOM_USE_TRITON_GEMM": "1"}, {"ATOM_USE_FP4_NON_SHUFFLE_TRITON_GEMM": "1"}
+NO_CK = MI300X | {"SGLANG_AITER_GFX942_BLOCKSCALE_USE_CK": "0"}
+PER_TOKEN = "GEMM-A8W8_PER_TOKEN_SCALE.csv, line 2"
+MLA_FP8 = "BATCHED_GEMM-A8W8-A_PER_TOKEN_GROUP_PREQUANT_W_PER_BATCHED_TENSOR_QUANT"
 UNSHUFFLED = {"ATOM_FP8_BLOCKSCALE_WEIGHT_PRESHUFFLE": "0"}
 
 
@@ -87,45 +97,67 @@ UNSHUFFLED = {"ATOM_FP8_BLOCKSCALE_WEIGHT_PRESHUFFLE": "0"}
         ("vllm", "M=16,N=64", "", {}, "bf16"),
         ("vllm", "M=16,N=64", "", NO_AITER, "tunableop"),
         ("vllm", "M=2,N=64", "", {}, "vllm_own"),
-        ("vllm", "M=16,N=128,K=2880", "", {}, "aiter_triton"),
+        ("vllm", "M=16,N=128,K=2880", "", {}, "GEMM-A16W16"),
         ("vllm", "M=16,N=64,dtype=fp8", "", {}, "tunableop"),
         ("vllm", "M=16,N=64,dtype=fp8,bias=true", PRESHUFFLED, {}, "a8w8_bpreshuffle"),
         ("vllm", "M=16,N=64,dtype=fp8,scales=tensor", "", {}, "tunableop"),
         ("vllm", "M=4,N=64,dtype=fp8,scales=tensor", "", {}, "vllm_own"),
         ("vllm", "M=16,N=256,dtype=fp8,scales=block", "", {}, "a8w8_blockscale"),
-        (
-            "vllm",
-            "M=16,N=4096,dtype=fp8,scales=block",
-            "a8w8_blockscale_tuned_gemm",
-            {},
-            "vllm_own",
-        ),
-        ("vllm", "M=16,N=4096,K=256,dtype=fp8,scales=block", "", {}, "vllm_own"),
+        ("vllm", "M=16,N=2048,dtype=fp8,scales=block", BLOCKS, {}, "vllm_own"),
+        ("vllm", "M=16,N=2048,K=256,dtype=fp8,scales=block", "", {}, "vllm_own"),
+        ("vllm", "M=16,N=384,K=512,dtype=fp8,scales=block", BLOCKS, {}, "GEMM-A8W8_BLOCKSCALE"),
         ("vllm", "M=16,N=64,dtype=int8", "", {}, "a8w8"),
         ("vllm", "M=16,N=64,dtype=int8", "", NO_AITER, None),
         ("vllm", "M=128,N=256,dtype=fp4", "", {}, "a4w4"),
-        ("vllm", "M=64,N=256,dtype=fp4", FP4, {}, None),
-        ("vllm", "M=128,N=512,dtype=fp4", FP4, {}, None),
+        ("vllm", "M=64,N=256,dtype=fp4", FP4, {}, "GEMM-AFP4WFP4_PRESHUFFLED"),
+        ("vllm", "M=8,N=256,dtype=fp4,bias=true", "", {}, "GEMM-AFP4WFP4_PRESHUFFLED"),
+        ("vllm", "M=8,N=256,K=128,dtype=fp4", "", {}, "GEMM-AFP4WFP4"),
+        ("vllm", "M=128,N=512,dtype=fp4", FP4, {}, "GEMM-AFP4WFP4"),
+        ("vllm", "B=2,M=16,N=64,dtype=fp8", "", {}, MLA_FP8),
+        ("vllm", "B=2,M=16,N=64,dtype=fp8", "", {"VLLM_ROCM_USE_AITER_FP8BMM": "0"}, "tunableop"),
+        ("vllm", "B=2,M=16,N=64,dtype=fp4", "", {}, "BATCHED_GEMM-A16WFP4"),
+        ("vllm", "B=2,M=16,N=128", "", {}, "BATCHED_GEMM-A16W16"),
+        ("vllm", "B=2,M=16,N=64", "", {}, "tunableop"),
+        ("vllm", "M=16,N=64,dtype=fp8", PER_TOKEN, {}, "GEMM-A8W8_PER_TOKEN_SCALE"),
+        ("vllm", "M=16,N=64", PER_TOKEN, {}, None),
+        ("vllm", "M=16,N=64,dtype=fp8", PER_TOKEN, NO_AITER, "tunableop"),
         ("sglang", "M=16,N=64", "", {}, "bf16"),
         ("sglang", "M=8192,N=64", "", {}, "tunableop"),
         ("sglang", "M=16,N=64,dtype=fp8", "", {}, "a8w8_bpreshuffle"),
         ("sglang", "M=8,N=64,dtype=fp8", PRESHUFFLED, {}, "sglang_own"),
         ("sglang", "M=16,N=96,dtype=fp8", PRESHUFFLED, {}, "tunableop"),
         ("sglang", "M=16,N=64,dtype=fp8,scales=tensor", "", {}, "tunableop"),
-        ("sglang", "M=16,N=64,dtype=fp4", "", {}, None),
+        ("sglang", "M=16,N=64,dtype=fp4", "", {}, "GEMM-AFP4WFP4"),
+        ("sglang", "M=16,N=64,dtype=fp4", "", {"SGLANG_ROCM_USE_AITER_FP4_ASM_GEMM": "1"}, None),
+        ("sglang", "M=16,N=4096,dtype=fp8,scales=block", "", {}, "GEMM-A8W8_BLOCKSCALE"),
+        ("sglang", "M=16,N=256,dtype=fp8,scales=block", "", {}, None),
+        ("sglang", "M=16,N=4096,dtype=fp8,scales=block", "", MI300X, None),
+        ("sglang", "M=16,N=256,dtype=fp8,scales=block", "", NO_CK, "GEMM-A8W8_BLOCKSCALE"),
+        ("sglang", "B=2,M=256,N=64,dtype=fp8", "", {}, None),
+        ("sglang", "B=2,M=257,N=64,dtype=fp8", "", {}, MLA_FP8),
         ("sglang", "M=16,N=64,dtype=fp4", FP4, {}, "a4w4"),
         ("atom", "M=16,N=64", FP4, TRITON, "bf16"),
         ("atom", "M=16,N=64,dtype=fp8,scales=tensor", "", {}, "bf16"),
-        ("atom", "M=16,N=64,dtype=fp8,scales=tensor", "", TRITON, None),
+        ("atom", "M=16,N=64,dtype=fp8,scales=tensor", "", TRITON, "GEMM-A8W8"),
         ("atom", "M=16,N=64,dtype=fp8", "", FP4_TRITON, "a8w8_bpreshuffle"),
-        ("atom", "M=16,N=64,dtype=fp8", PRESHUFFLED, TRITON, None),
+        ("atom", "M=16,N=64,dtype=fp8", PRESHUFFLED, TRITON, "GEMM-A8W8"),
         ("atom", "M=16,N=64,dtype=int8", "", TRITON, "a8w8"),
         ("atom", "M=16,N=64,dtype=fp4", "", {}, "a4w4"),
-        ("atom", "M=16,N=64,dtype=fp4", "", TRITON, None),
-        ("atom", "M=16,N=64,dtype=fp4", FP4, FP4_TRITON, None),
+        ("atom", "M=16,N=64,dtype=fp4", "", TRITON, "GEMM-AFP4WFP4_PRESHUFFLED"),
+        ("atom", "M=16,N=64,dtype=fp4", FP4, FP4_TRITON, "GEMM-AFP4WFP4"),
         ("atom", "M=16,N=64,dtype=fp8,scales=block", "", TRITON, "a8w8_blockscale_bpreshuffle"),
         ("atom", "M=16,N=64,dtype=fp8,scales=block", "", UNSHUFFLED, "a8w8_blockscale"),
-        ("atom", "M=16,N=64,dtype=fp8,scales=block", "", UNSHUFFLED | TRITON, None),
+        (
+            "atom",
+            "M=16,N=64,dtype=fp8,scales=block",
+            "",
+            UNSHUFFLED | TRITON,
+            "GEMM-A8W8_BLOCKSCALE",
+        ),
+        ("atom", "M=16,N=64,dtype=fp8,scales=block", BLOCKS, TRITON, "GEMM-A8W8_BLOCKSCALE"),
+        ("atom", "B=2,M=32,N=64", "DeepSeek-V4 wo_a", {}, "BATCHED_GEMM-A16W16"),
+        ("atom", "B=2,M=33,N=64", "DeepSeek-V4 wo_a", {}, "tunableop"),
+        ("atom", "B=2,M=16,N=64", "batched_gemm-a16w16.csv, line 2", {}, "BATCHED_GEMM-A16W16"),
         ("torch", "M=16,N=64,dtype=fp8", "a8w8_untuned_gemm.csv", {}, "tunableop"),
     ],
 )
@@ -226,22 +258,6 @@ def test_such_a_layer_is_exported_whole_or_not_at_all(outcomes, spec, sizes, war
     assert [int(row["M"]) for row in rows_of(Path("t.csv").read_text())] == sizes
     assert warning in written.warnings[0] if warning else not written.warnings
     assert (summarise(session).confirmed_speedup > 1) == bool(sizes)
-
-
-def test_a_gemm_that_vllm_gives_to_aiters_triton_kernel_gets_tiles_and_no_row(cli, install):
-    site = install("vllm")
-    cli.tune(cli.shapes("16,128,2880"), "--stack", "vllm", "--trials", 2)
-    session = cli.load()
-    assert [trial.provider for trial in session.trials.values()] == ["as_today", "triton"]
-    cli("pin", cli.session, 2)
-    before = sorted(site.rglob("*.json"))
-    said = cli("export", cli.session, "--format", "aiter", "-o", "checked").stderr
-    assert "trying the aiter export" in said and "not tried" not in said
-    assert sorted(site.rglob("*.json")) == before
-    written = export_formats.write(cli.load(), "aiter", Path("out"))
-    assert [path.name for path in written.paths] == ["GEMM-A16W16-N=128-K=2880.json"]
-    [line] = written.activation
-    assert f"{site}/aiter/ops/triton/configs/gfx950/triton/gemm/gemm_a16w16/" in line
 
 
 def test_sglangs_own_rows_are_in_the_baseline_and_stay_in_the_export(cli, install):

@@ -81,13 +81,16 @@ def by_blocks(x, w, x_scale, w_scale, out, number=0, *, is_shuffled=False):
     return finish(x @ w.t(), out, number)
 
 
+def of_fp4(packed, scales):
+    packed = packed.view(torch.uint8).long()
+    numbers = torch.stack([FP4[packed % 16], FP4[packed // 16]], -1).flatten(-2)
+    factors = (2 ** (scales.view(torch.uint8).float() - 127)).repeat_interleave(32, -1)
+    return numbers * factors[..., : numbers.shape[-2], : numbers.shape[-1]]
+
+
 def in_fp4(x, w, x_scale, w_scale, out, number=0):
     def values(packed, scales):
-        packed = packed.view(torch.uint8).long()
-        numbers = torch.stack([FP4[packed % 16], FP4[packed // 16]], -1).flatten(1)
-        exponents = unshuffled(scales, "shuffle_scale").view(torch.uint8).float() - 127
-        factors = (2**exponents).repeat_interleave(32, 1)
-        return numbers * factors[: len(numbers), : numbers.shape[1]]
+        return of_fp4(packed, unshuffled(scales, "shuffle_scale"))
 
     assert len(out) % 32 == 0
     return finish(values(x, x_scale) @ values(unshuffled(w), w_scale).t(), out, number)
@@ -126,6 +129,13 @@ def numbered(kernel):
 def unnumbered(kernel):
     return lambda *arguments: kernel(*arguments[:5])
 
+
+_PREQUANT = "a8w8_a_per_token_group_prequant_w_per_batched_tensor_quant"
+TRITON_MODULES = (
+    *(f"basic.gemm_{name}" for name in ("a16w16", "a8w8", "a8w8_per_token_scale")),
+    *(f"basic.gemm_{name}" for name in ("a8w8_blockscale", "afp4wfp4")),
+    *(f"batched.batched_gemm_{name}" for name in ("bf16", "a16wfp4", _PREQUANT)),
+)
 
 # Each takes every parameter of AITER's function, by position.
 KERNELS = {

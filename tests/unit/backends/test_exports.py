@@ -86,7 +86,7 @@ def aiter_case(m, params, outcome, family="bf16", **facts):
     return m, params, outcome, {"facts": facts}
 
 
-def test_aiters_triton_needs_a_row_and_a_bucket_and_two_winners_cannot_share_one():
+def test_under_atom_aiters_triton_needs_a_row_and_a_bucket_and_two_winners_cannot_share_one():
     today = {"M_LEQ_64": {"small": 1}, "any": {"large": 1}}
     triton = {"path": "/site/aiter/gfx942-GEMM-A16W16-N=64-K=128.json", "today": today}
     cases = [
@@ -94,7 +94,7 @@ def test_aiters_triton_needs_a_row_and_a_bucket_and_two_winners_cannot_share_one
     ]
     cases[0][3]["facts"]["today"] = {"libtype": "torch", "kernelName": "native"}
     written = export_formats.write(
-        session_of("aiter", "triton", *cases).session, "aiter", Path("out")
+        session_of("aiter", "triton", *cases, stack="atom").session, "aiter", Path("out")
     )
 
     rows = rows_of(Path("out/bf16_tuned_gemm.csv").read_text())

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from rocmtune.core.backends.aiter.tables.prepare_script import OPUS_MODULE
 from rocmtune.core.errors import InputError
 
 DEVICE_COLUMNS = ("gfx", "cu_num")
@@ -77,6 +78,8 @@ class TableKind:
     def module_of(self, row: Mapping[str, str]) -> str | None:
         """Returns the module that must be built again for the row to take effect, if any."""
         libtype = row.get("libtype", "ck")
+        if libtype == "opus":
+            return OPUS_MODULE
         is_asm = self.name == "a4w4" and "_ZN" in row.get("kernelName", "")
         if self.name not in _MODULES or libtype not in _CK or is_asm:
             return None

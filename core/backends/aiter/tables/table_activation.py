@@ -1,7 +1,7 @@
 """The steps that make AITER load a table, and the script that makes it safe to do so.
 
-Two kinds of row need more than AITER's variable. A CK row is compiled into one of its modules, and
-a hipBLASLt row holds a number that means something to only one build of that library.
+Two kinds of row need more than AITER's variable. A CK or Opus row is compiled into one of its
+modules, and a hipBLASLt row holds a number that means something to only one build of that library.
 """
 
 import dataclasses

@@ -4,14 +4,17 @@ Its lookups, dispatch, kernel lists and shuffles are the real ones, and a call t
 must fit that kernel's real signature. Importing it needs pandas.
 """
 
+import collections
 import enum
 import importlib
+import importlib.util
 import inspect
 import logging
 import os
 import re
 import sys
 import types
+from pathlib import Path
 from unittest import mock
 
 import native_kernels
@@ -91,3 +94,34 @@ def _triton_gemm(x, w, bias, dtype, y, config, *_):
 
 
 _load("ops.triton.gemm.basic.gemm_a16w16").gemm_a16w16_ = _triton_gemm
+
+# The other Triton GEMMs keep their real lookups. aiter_triton_only runs their real kernels.
+_spec = importlib.util.spec_from_file_location(
+    "aiter.triton_gemms", Path(native_kernels.__file__).parent / "stand_in/aiter/triton_gemms.py"
+)
+_spec.loader.exec_module(_gemms := importlib.util.module_from_spec(_spec))
+for _name in native_kernels.TRITON_MODULES[1:]:
+    _stand_in(f"ops.triton.gemm.{_name}", **{n: f for n, f in vars(_gemms).items() if "gemm" in n})
+_blocks = sys.modules["aiter.ops.triton.gemm.basic.gemm_a8w8_blockscale"]
+_blocks.gemm_a8w8_blockscale_preshuffle = lambda *operands, dtype, **_: (
+    _gemms.gemm_a8w8_blockscale_preshuffle(*operands, dtype)
+)
+
+
+def _build_opus(md_name, **_):
+    numbers = Path(_core.bd_dir, "compiled_kids_opus.json").read_text()
+    Path(os.environ["AITER_JIT_DIR"], f"{md_name}.py").write_text(f"KIDS = {numbers}")
+
+
+def _opus_gemm(x, w, out, bias, workspace, number, splits):
+    native_kernels.linear(x, w, bias, out, False, 0)
+
+
+_core.build_module, _core.get_args_of_build = (
+    _build_opus,
+    lambda name: collections.defaultdict(list),
+)
+_opus = _load("ops.opus.gemm_op_a16w16")
+_opus._opus_gemm_a16w16_tune_raw = _bound_to(
+    inspect.signature(_opus._opus_gemm_a16w16_tune_raw), _opus_gemm
+)

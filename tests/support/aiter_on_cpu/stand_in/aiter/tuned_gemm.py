@@ -1,7 +1,9 @@
 from native_kernels import KERNELS
 
+from aiter import triton_gemms
 from aiter.jit.core import AITER_CONFIGS, find_row
 from aiter.jit.utils.chip_info import get_gfx
+from aiter.ops.opus.gemm_op_a16w16 import require_compiled
 
 
 def get_GEMM_A16W16_config(M, N, K, bias, dtype, otype, scaleAB=False, bpreshuffle=False):
@@ -19,7 +21,22 @@ def _solution(x, w, number, bias, dtype, x_scale, w_scale, out_scale, is_shuffle
     return KERNELS["hipb_mm"](x, w.t(), number, bias, dtype, x_scale, w_scale, None, is_shuffled)
 
 
+def _opus(x, w, number, *others, config):
+    require_compiled(number)
+    return _solution(x, w, 0, *others, config=config)
+
+
+def _flydsl(x, w, number, *others, config):
+    assert config["kernelName"].startswith("flydsl_")
+    return _solution(x, w, 0, *others, config=config)
+
+
+def _triton(x, w, number, bias, dtype, *_, config):
+    return triton_gemms.gemm_a16w16(x, w, bias, dtype)
+
+
 solMap = dict.fromkeys(("hipblaslt", "asm", "skinny", "torch"), _solution)
+solMap |= {"opus": _opus, "flydsl": _flydsl, "triton": _triton}
 
 
 class TunedGemm:
@@ -28,7 +45,7 @@ class TunedGemm:
         key = bias is not None, str(x.dtype), str(otype), scale_a is not None, is_shuffled
         row = get_GEMM_A16W16_config(len(x), *w.shape, *key)
         operands = x, w, int(row["solidx"]), bias, otype, scale_a, scale_b, None, is_shuffled
-        return _solution(*operands, config=row)
+        return solMap[row["libtype"]](*operands, config=row)
 
 
 tgemm = TunedGemm()

@@ -15,6 +15,16 @@ class rocm_aiter_ops:
         return any(get_GEMM_config_with_quant_type(m, N, K, q_dtype_w, table) for m in sizes)
 
     @staticmethod
+    def is_fp8bmm_enabled():
+        return os.environ.get("VLLM_ROCM_USE_AITER_FP8BMM", "1") == "1"
+
+    is_fp4bmm_enabled = is_mla_enabled = is_linear_enabled
+
+    @staticmethod
+    def is_triton_bf16_bmm_tuned(B, M, N, K):
+        return N == 128
+
+    @staticmethod
     def is_asm_fp4_gemm_tuned(n, k_bytes):
         return n == 256
 

@@ -8,6 +8,7 @@ import functools
 import json
 import logging
 import os
+import types
 from pathlib import Path
 
 from aiter.jit.utils.chip_info import get_cu_num, get_gfx, get_gfx_runtime
@@ -59,6 +60,19 @@ def find_row(path, m, n, k, gfx=None, **others):
                 return row
     logger.info(f"{shape}, not found tuned config in {path}, will use default config!")
     return None
+
+
+def get_module(md_name):
+    """Opus's module is built from a list of numbers in the build folder, and not from a table."""
+    folder = Path(os.environ.get("AITER_JIT_DIR") or Path(__file__).parent)
+    path, listed = folder / f"{md_name}.so", folder / "build/compiled_kids_opus.json"
+    if not path.exists():
+        path.write_text(
+            json.dumps([200, *(json.loads(listed.read_text()) if listed.exists() else [])])
+        )
+        with Path(AITER_ROOT_DIR, "builds.log").open("a") as log:
+            log.write(f"{md_name}\n")
+    return types.SimpleNamespace(KIDS=json.loads(path.read_text()))
 
 
 def kernels_in(module, table):

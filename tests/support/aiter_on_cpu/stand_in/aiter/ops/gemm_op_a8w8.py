@@ -1,5 +1,7 @@
 import torch
+from aiter import triton_gemms
 from aiter.jit.core import AITER_CONFIGS, find_row, kernels_in
+from aiter.ops.opus.gemm_op_a16w16 import require_compiled
 from native_kernels import KERNELS
 
 gemm_a8w8_tune = KERNELS["gemm_a8w8_tune"]
@@ -32,6 +34,10 @@ def _run(kernel, module, table, x, w, *scales):
     else:
         row = get_GEMM_config_with_quant_type(m, n, k, w.dtype, table)
     libtype = row and row.get("libtype", "ck")
+    if libtype == "triton":
+        return triton_gemms.gemm_a8w8_blockscale_preshuffle(x, w.view(n // 16, -1), *scales)
+    if libtype == "opus":
+        require_compiled(int(row["kernelId"]))
     compiled = kernels_in(f"{module}_cktile" if libtype == "cktile" else module, table)
     if libtype in ("ck", "cktile") and row["kernelName"] not in compiled:
         raise RuntimeError(f"{row['kernelName']} is not compiled into {module}")
@@ -55,6 +61,11 @@ def gemm_a8w8_bpreshuffle(x, w, x_scale, w_scale):
     table = AITER_CONFIGS.AITER_CONFIG_GEMM_A8W8_BPRESHUFFLE_FILE
     module = "module_gemm_a8w8_bpreshuffle"
     return _run("gemm_a8w8_bpreshuffle_ck", module, table, x, w, x_scale, w_scale)
+
+
+def gemm_a8w8_bpreshuffle_flydsl(x, w, x_scale, w_scale, out, config):
+    assert config["kernelName"].startswith("flydsl_")
+    return KERNELS["gemm_a8w8_bpreshuffle_ck"](x, w, x_scale, w_scale, out)
 
 
 def gemm_a8w8_blockscale(x, w, x_scale, w_scale):

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import aiter
 import torch
 from aiter.ops.shuffle import shuffle_weight
+from aiter.ops.triton.gemm.basic.gemm_a8w8_blockscale import gemm_a8w8_blockscale
 from aiter.ops.triton.utils.gemm_config_utils import get_gemm_config
 from native_kernels import by_blocks, by_rows, scaled_mm
 from vllm._aiter_ops import rocm_aiter_ops
@@ -14,7 +15,10 @@ torch._scaled_mm = scaled_mm
 class Kernel:
     def __init__(self, scales, weight_shape):
         self.scales, self.shape = scales, weight_shape
-        self.is_by_columns = scales == "block" and weight_shape[0] == 4096
+        self.is_by_columns = scales == "block" and weight_shape[0] == 2048
+        self.is_triton = (
+            scales == "block" and get_gemm_config("GEMM-A8W8_BLOCKSCALE", 128, *weight_shape)[1]
+        )
         self.quant_fp8 = SimpleNamespace(column_major_scales=self.is_by_columns)
         self.is_shuffled = (
             scales == "row"
@@ -40,8 +44,9 @@ class Kernel:
         if self.is_by_columns:
             # As a native kernel does, it takes the layout for granted.
             x_scale = x_scale.as_strided(x_scale.shape, (1, len(x)))
-            get_gemm_config("GEMM-A8W8_BLOCKSCALE", len(x), *self.shape)
             return by_blocks(x, w, x_scale, w_scale, out)
+        if self.is_triton:
+            return gemm_a8w8_blockscale(x, w, x_scale, w_scale)
         if self.scales == "block":
             return aiter.gemm_a8w8_blockscale(x, w, x_scale, w_scale)
         if self.scales == "tensor" and len(x) <= 4:

@@ -9,6 +9,10 @@ def use_aiter_bpreshuffle_gemm(output_size):
     return output_size % 64 == 0
 
 
+def use_aiter_triton_gemm_w8a8_tuned_gfx950(n, k):
+    return n == 4096
+
+
 def apply_fp8_linear(x, weight, weight_scale, *, input_scale, bias, use_per_token_if_dynamic):
     out = torch.empty(len(x), weight.shape[1], dtype=torch.bfloat16)
     if not (use_per_token_if_dynamic and use_aiter_bpreshuffle_gemm(weight.shape[1])):

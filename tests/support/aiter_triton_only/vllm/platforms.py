@@ -1,0 +1,3 @@
+import types
+
+current_platform = types.SimpleNamespace(is_cpu=lambda: False, is_rocm=lambda: True)
