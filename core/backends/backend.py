@@ -165,8 +165,6 @@ class Backend(ABC):
     """Its discoveries' facts are checked against this model before anything is exported."""
     matches_exact_shapes: ClassVar[bool] = False
     """If true, a winner runs only at the shape where it was confirmed, and is not timed again."""
-    is_switchable: ClassVar[bool] = True
-    """If true, one launch of a server can load a winner while the next one runs without it."""
     log_patterns_by_variable: ClassVar[Mapping[str, LogPattern]] = {}
     """By the start of a variable that names a table, this is what is logged on a use of it."""
     audit_variables: ClassVar[Params] = {}

@@ -72,6 +72,7 @@ def _take(worker: Any, variables: _Variables) -> None:
     if moe := sys.modules.get("vllm.model_executor.layers.fused_moe.fused_moe"):
         moe.get_moe_configs.cache_clear()
     winners.entries.cache_clear()
+    winners.install()
 
     # The second of vLLM's model runners keeps its whole graphs itself.
     manager = getattr(worker.model_runner, "cudagraph_manager", None)

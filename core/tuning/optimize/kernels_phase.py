@@ -68,8 +68,8 @@ class PrepareJob:
             return None
         names = [Path(name).name for name in self.inputs]
         records = [new_run(names, settings), *targets, *filter(None, [work.profile])]
-        if settings.stack in stacks.SERVING_STACKS:
-            # AITER reads Triton's tiles only from its own package, which is not ours to change.
+        if settings.stack == "atom":
+            # It loads no plug-in, so AITER would read Triton's tiles only from its own package.
             records.append(Rule(conditions=rules.parse("provider=triton"), pruned=True))
         create_session(self.folder, records)
         return Extend(names, targets, self.overrides, work.profile)

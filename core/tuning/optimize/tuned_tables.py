@@ -42,10 +42,9 @@ def of_session(kernels: Session, root: Path, busy_share: float) -> Iterator[Chan
 
 def _of_format(kernels: Session, name: str, root: Path) -> Change | None:
     winners = [
-        (backend, result)
+        (registry.backend(str(kernels.backend_name_of(result.target))), result)
         for result in stack_exports.results_in(kernels, name)
         if result.winner
-        if (backend := registry.backend(str(kernels.backend_name_of(result.target)))).is_switchable
     ]
     if not winners:
         return None
