@@ -1,6 +1,7 @@
 """Runs the search over a recorded landscape. It sees only the times that it asks for."""
 
 import math
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from rocmtune.core.kernels.gemm.shape import GemmShape
 from rocmtune.core.kernels.gemm.workload import Gemm
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.search.surrogate import SurrogateCache
-from rocmtune.core.session.records import Environment, Params, Run, Target, canonical
+from rocmtune.core.session.records import Environment, Params, Run, Target, Trial, canonical
 from rocmtune.core.session.settings import Settings
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.kernels.study import TargetSearch
@@ -38,8 +39,13 @@ class Replayed:
         return self.time_us / self.true_best_us if self.time_us and self.true_best_us else None
 
 
-def replay(landscape: Landscape, settings: Settings, gpu: str | None = None) -> list[Replayed]:
-    """Searches the shapes in turns. Nothing is stored, and no earlier session is read."""
+def replay(
+    landscape: Landscape, settings: Settings, gpu: str | None = None, *, ahead: int = 1
+) -> list[Replayed]:
+    """Searches the shapes in turns. Nothing is stored, and no earlier session is read.
+
+    Each shape has `ahead` candidates proposed before the first of them gets its result.
+    """
     session, surrogates = Session(Path()), SurrogateCache(settings.seed)
     session.absorb(Run(inputs=[], settings=settings, created_by="replay"))
     environment = _environment_of(gpu or landscape.device)
@@ -51,19 +57,24 @@ def replay(landscape: Landscape, settings: Settings, gpu: str | None = None) -> 
         space = _space_of([params for params, _ in entries], shape, environment)
         searches[number] = TargetSearch(session, target, {_PROVIDER: space}, surrogates)
 
-    for _ in range(settings.trial_limit or 0):
+    waiting: dict[int, deque[Trial]] = {number: deque() for number in searches}
+    left = dict.fromkeys(searches, settings.trial_limit or 0)
+    while searches:
         for number, search in list(searches.items()):
-            if (trial := search.propose()) is None:
+            while left[number] and len(waiting[number]) < ahead and (trial := search.propose()):
+                trial.id, trial.origin = len(session.trials) + 1, "replayed"
+                session.absorb(trial)
+                waiting[number].append(trial)
+                left[number] -= 1
+            if not waiting[number]:
                 del searches[number]
                 continue
+            trial = waiting[number].popleft()
             time_us = recorded[number][canonical(trial.params)]
-            trial.id, trial.origin = len(session.trials) + 1, "replayed"
             trial.state = "complete" if time_us < math.inf else "failed"
             trial.results = {"coarse": {"time_us": time_us}} if time_us < math.inf else {}
             session.absorb(trial)
             search.learn()
-        if not searches:
-            break
     return [
         _outcome(session, target, shape, min(recorded[target.id].values()))
         for shape, target in zip(landscape.times_us, session.targets.values(), strict=True)
