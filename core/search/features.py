@@ -6,12 +6,13 @@ import json
 import re
 import zlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rocmtune.core.kernels.space import Estimate, Space
+from rocmtune.core.kernels.space import Space
 from rocmtune.core.session.records import Params
 from rocmtune.core.session.settings import Value
 
@@ -20,23 +21,48 @@ Positions = NDArray[np.int64]
 Floats = NDArray[np.float64]
 
 _WAVE_LANES = 64
+_POINTS_FOR_THE_EXTENT = 256
 # Targets often share one space, whose list can have tens of thousands of points.
 _last_listed: dict[str, Any] = {}
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Holds candidates as the model sees them, one in each row."""
+
+    features: NDArray[np.float32]
+    values: Floats
+    """These are the parameters themselves, which the model only compares for equality."""
+    trend: Floats
+    """This is the log of the estimated time over the roof, or zero if there is no estimate."""
+
+    def __getitem__(self, index: slice | NDArray[np.int64]) -> "Rows":
+        return Rows(self.features[index], self.values[index], self.trend[index])
+
+    @staticmethod
+    def joined(parts: Sequence["Rows"]) -> "Rows":
+        return Rows(
+            np.concatenate([part.features for part in parts]),
+            np.concatenate([part.values for part in parts]),
+            np.concatenate([part.trend for part in parts]),
+        )
 
 
 class Encoder:
     """Converts the candidates of one target's space to positions, and to the model's features."""
 
-    def __init__(self, space: Space, spec: Params) -> None:
-        self.space = space
+    def __init__(self, space: Space, spec: Params, seed: int) -> None:
+        self.space, self._seed = space, seed
         self.names = list(space.choices)
         self.sizes = np.array([len(values) for values in space.choices.values()])
         self._positions = [{v: i for i, v in enumerate(vs)} for vs in space.choices.values()]
         self._values = [np.array(list(map(_number, vs))) for vs in space.choices.values()]
         self._shape = _sizes_in(spec)
         counts = [n for n, values in space.choices.items() if not isinstance(values[0], str)]
-        self._products = _related(sorted(counts))
-        self.kind = spec.get("definition"), *sorted(self.names), *self._products, *self._shape
+        self._counts = sorted(counts)
+        self._products = _related(self._counts)
+        self.shape = np.log1p(list(self._shape.values()))
+        self.kind = spec.get("definition"), *sorted(self.names), *self._counts, *self._shape
         """Targets of one provider share a model if this is the same."""
 
     @functools.cached_property
@@ -58,28 +84,52 @@ class Encoder:
         return on_the_grid
 
     def params_at(self, positions: Positions) -> Params:
-        return {n: self.space.choices[n][i] for n, i in zip(self.names, positions, strict=True)}
+        pairs = zip(self.space.choices.items(), positions.tolist(), strict=True)
+        return {name: values[index] for (name, values), index in pairs}
 
-    def encode(self, positions: Positions) -> tuple[NDArray[np.float32], Estimate | None]:
-        """Returns each candidate's features, and the space's estimate of them if it has one."""
+    def anywhere(self, count: int, random: np.random.Generator) -> Positions:
+        """Returns random points of the list, or else of the grid, where they may not be valid."""
+        if self.listed is None:
+            return random.integers(self.sizes, size=(count, len(self.sizes)))
+        size = len(self.listed)
+        return self.listed[random.choice(size, min(count, size), replace=False)]
+
+    @functools.cached_property
+    def extent(self) -> Floats:
+        """Returns two rows, with about the least and the greatest value of each feature."""
+        random = np.random.default_rng(self._seed % 2**32)
+        sample = self.encode(self.anywhere(_POINTS_FOR_THE_EXTENT, random))
+        return np.array([sample.features.min(axis=0), sample.features.max(axis=0)], dtype=float)
+
+    @functools.cached_property
+    def roof_us(self) -> float | None:
+        first = {name: values[:1] for name, values in zip(self.names, self._values, strict=True)}
+        return self.space.estimate(first).roof_us if self.space.estimate else None
+
+    def encode(self, positions: Positions) -> Rows:
         columns = {name: self._values[i][positions[:, i]] for i, name in enumerate(self.names)}
-        features: list[Floats] = []
-        for name in sorted(columns):
-            features += [_logarithm(columns[name]), _is_power_of_two(columns[name])]
-        estimate = self.space.estimate(columns) if self.space.estimate else None
-        if estimate:
-            features += [np.log(quantity) for quantity in estimate.quantities]
+        values = _table([columns[name] for name in sorted(columns)], len(positions))
+        counts = _table([columns[name] for name in self._counts], len(positions))
+        features = [_logarithm(counts), _is_power_of_two(counts)]
+        if self.space.estimate:
+            estimate = self.space.estimate(columns)
+            features.append(np.log(_table(estimate.quantities, len(positions))))
+            trend = np.log(estimate.time_us / estimate.roof_us)
         else:
-            for first, second in self._products:
-                product = columns[first] * columns[second]
-                features += [_logarithm(product), (product % _WAVE_LANES == 0).astype(float)]
-        features += [np.full(len(positions), np.log1p(size)) for size in self._shape.values()]
-        return np.stack(features, axis=1).astype(np.float32), estimate
+            products = _table([columns[a] * columns[b] for a, b in self._products], len(positions))
+            features += [_logarithm(products), (products % _WAVE_LANES == 0).astype(float)]
+            trend = np.zeros(len(positions))
+        features.append(np.broadcast_to(self.shape, (len(positions), len(self.shape))))
+        return Rows(np.concatenate(features, axis=1, dtype=np.float32), values, trend)
+
+
+def _table(columns: Sequence[Floats], count: int) -> Floats:
+    return np.array(columns, dtype=float).reshape(len(columns), count).T
 
 
 def _number(value: Value) -> float:
     """Returns a value as a number. A word has the same number in every target."""
-    return float(zlib.crc32(value.encode()) % 4096 if isinstance(value, str) else value)
+    return float(zlib.crc32(value.encode()) if isinstance(value, str) else value)
 
 
 def _logarithm(values: Floats) -> Floats:

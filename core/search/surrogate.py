@@ -1,180 +1,235 @@
 """Models a provider's times from the trials of all of its targets."""
 
-import importlib
+import heapq
 import itertools
 import math
+import operator
 import random
 import threading
 import time
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Hashable
 
 import numpy as np
+from numpy.typing import NDArray
 
-from rocmtune.core.kernels.space import Estimate, Space
-from rocmtune.core.search.features import Encoder, Floats, Positions
+from rocmtune.core.kernels.space import Space
+from rocmtune.core.search import gaussian_process
+from rocmtune.core.search.features import Encoder, Floats, Rows
+from rocmtune.core.search.gaussian_process import Observations, Posterior, one_thread
 from rocmtune.core.session import ranking
 from rocmtune.core.session.records import Params, Target, Trial
 
 FEWEST_RESULTS = 6
-_TREES = 32
-_MOST_ROWS = 3000
-# One new result in a thousand changes little, and a fit grows dearer with their number.
-_GROWTH_BEFORE_A_REFIT = 0.02
-_CAP_QUANTILE = 0.75
+# The work of a proposal grows with the square of the results that it looks at.
+_MOST_ROWS = 192
+_MOST_ROWS_IN_A_HURRY = 96
+_LATEST_KEPT = 32
+_FEWEST_ROWS_OF_A_NEIGHBOUR = 12
+_MOST_WAITING_ROWS = 32
+# Times that differ by less than this share are hardly told apart by a search's short timings.
+_NOISE = 0.01
+# A fit only weighs the features. Every proposal uses the latest results with those weights.
+_GROWTH_BEFORE_A_REFIT = 0.08
 # A fit in the background still takes turns with the engine's own thread.
 _REST_PER_FIT_SECOND = 3.0
 _REST_PER_FIT_SECOND_IN_A_HURRY = 20.0
 
-_Known = list[tuple[Encoder, list[tuple[Params, float]]]]
 
-
-@dataclass
 class TargetResults:
     """The results of one target, as the surrogate learns from them."""
 
-    encoder: Encoder
-    costs: dict[Hashable, tuple[Params, float]] = field(default_factory=dict)
-    """Maps each trial to its parameters and its cost. A failure costs infinity."""
+    def __init__(self, encoder: Encoder) -> None:
+        self.encoder = encoder
+        self.costs: dict[Hashable, tuple[Params, float]] = {}
+        """Maps each trial to its parameters and its cost. A failure costs infinity."""
+        self._waiting: list[Params] = []
+        self._table: tuple[Rows, Floats] | None = None
 
     def take(self, target: Target, trial: Trial) -> bool:
         """Records the trial's cost, or returns False if the trial has not ended."""
         if trial.state not in ("complete", "failed"):
             return False
         cost = ranking.cost(target, trial, "coarse") if trial.state == "complete" else math.inf
-        self.costs[trial.id] = trial.params, cost
+        self.costs[trial.id], self._table = (trial.params, cost), None
         return True
 
+    def clear(self) -> None:
+        self.costs, self._waiting, self._table = {}, [], None
+
+    def await_only(self, candidates: list[Params]) -> None:
+        """Sets the candidates that were proposed, and have no result yet."""
+        if candidates != self._waiting:
+            self._waiting, self._table = candidates, None
+
     def best(self, count: int) -> list[Params]:
-        ranked = sorted(self.costs.values(), key=lambda result: result[1])
-        return [params for params, cost in ranked[:count] if cost < math.inf]
+        ranked = heapq.nsmallest(count, self.costs.values(), key=operator.itemgetter(1))
+        return [params for params, cost in ranked if cost < math.inf]
+
+    def sample(self, count: int, latest: int = 0) -> tuple[Rows, Floats]:
+        """Returns at most `count` results, each with its loss: the log of its cost over a goal.
+
+        They are the `latest`, most of the best, and enough of the rest to mark the slow regions.
+        """
+        rows, losses = self._encoded()
+        kept: NDArray[np.int64] = np.arange(len(losses))
+        if len(losses) > count:
+            older = len(losses) - latest
+            skipped = np.linspace(0, 1, count - latest) ** 2 * (len(losses) - count)
+            ranks = np.arange(count - latest) + skipped.astype(int)
+            kept = np.append(np.argsort(losses[:older], kind="stable")[ranks], kept[older:])
+        return rows[kept], losses[kept]
+
+    def waiting(self) -> Rows:
+        return self._encoded()[0][len(self.costs) :]
+
+    def _encoded(self) -> tuple[Rows, Floats]:
+        if self._table is None:
+            tried = [params for params, _ in self.costs.values()]
+            positions = self.encoder.positions_of(tried + self._waiting)
+            logs = np.log([cost for _, cost in self.costs.values()])
+            goal = logs.min() if np.isfinite(logs).any() else 0.0
+            if roof_us := self.encoder.roof_us:
+                # Against the best so far, a target's first results would pass for winners however
+                # slow they were, and draw the other targets after them.
+                goal = min(goal, (goal + math.log(roof_us)) / 2)
+            self._table = self.encoder.encode(positions), logs - goal
+        return self._table
 
 
 def preload_sklearn() -> None:
-    """Imports scikit-learn early, or a GPU would work for seconds without a model."""
-    importlib.import_module("sklearn.ensemble")
+    """Imports the model's libraries early, or the first proposal would wait for them."""
+    gaussian_process.load_libraries()
 
 
 class Surrogate:
-    """A forest of trees that predicts candidates' times, by correcting any estimate of them."""
+    """Ranks candidates by a Gaussian process, which corrects any estimate of their times."""
 
-    def __init__(self, seed: int, *, in_background: bool) -> None:
+    def __init__(self, *, in_background: bool) -> None:
         self.targets: dict[Hashable, TargetResults] = {}
         self.binaries: set[Hashable] = set()
         """Holds the binaries that have already been compiled for some candidate."""
-        self._seed, self._in_background = seed, in_background
-        self._trees: Sequence[Any] = ()
+        self._in_background = in_background
+        self._fitted: Floats | None = None
         self.fitting_s = self._last_fit_s = self._fitted_at = 0.0
         self._fitted_count = 0
         self._fitting: threading.Thread | None = None
 
     @property
-    def is_fitted(self) -> bool:
-        return bool(self._trees)
+    def result_count(self) -> int:
+        return sum(len(results.costs) for results in self.targets.values())
 
     def forget_the_fit(self) -> None:
-        """Makes the next refresh fit again, after results were changed or taken back."""
+        """Makes the next posterior fit again, after results were changed or taken back."""
         self._fitted_count = 0
 
-    def refresh(self, *, is_hurried: bool = False) -> None:
-        """Fits the model again if enough results are new.
+    def neighbours(self, own: TargetResults, rows: int = _MOST_ROWS) -> list[TargetResults]:
+        """Returns the other targets that have results, as many as fit, nearest in shape first."""
+        others = [each for each in self.targets.values() if each is not own and each.costs][::-1]
+        if not others:
+            return []
+        shapes = np.array([each.encoder.shape for each in others])
+        order = np.argsort(np.square(shapes - own.encoder.shape).sum(axis=1), kind="stable")
+        room = max(rows - len(own.costs), rows // 3)
+        taken = np.cumsum([min(len(others[i].costs), _FEWEST_ROWS_OF_A_NEIGHBOUR) for i in order])
+        return [others[index] for index in order[taken <= room]]
+
+    def posterior(self, own: TargetResults, *, is_hurried: bool = False) -> Posterior:
+        """Returns what is known of a target's candidates, after starting a fit if one is due.
 
         In the background, the last fit goes on serving until the next is ready.
         """
-        count = sum(len(results.costs) for results in self.targets.values())
-        is_due = count >= FEWEST_RESULTS and count > self._fitted_count * (
-            1 + _GROWTH_BEFORE_A_REFIT
-        )
-        if not is_due or (self._fitting and self._fitting.is_alive()):
-            return
-        rest = _REST_PER_FIT_SECOND_IN_A_HURRY if is_hurried else _REST_PER_FIT_SECOND
-        is_resting = time.monotonic() < self._fitted_at + rest * self._last_fit_s
-        if self._in_background and self.is_fitted and is_resting:
-            return
-        self._fitted_count = count
-        known = self._latest_results()
-        if self._in_background:
-            self._fitting = threading.Thread(target=self._fit, args=(known, count), daemon=True)
-            self._fitting.start()
-        else:
-            self._fit(known, count)
+        seen = self._observations(own, _MOST_ROWS_IN_A_HURRY if is_hurried else _MOST_ROWS)
+        if self._is_due(is_hurried):
+            self._fitted_count = self.result_count
+            if self._in_background:
+                self._fitting = threading.Thread(target=self._fit, args=(seen,), daemon=True)
+                self._fitting.start()
+            else:
+                self._fit(seen)
+        return Posterior(seen, self._fitted)
 
-    def _latest_results(self) -> _Known:
-        """Returns the results of as many of the latest targets as a fit has room for."""
-        known: _Known = []
-        rows = 0
-        for results in reversed(self.targets.values()):
-            if results.costs and rows < _MOST_ROWS:
-                known.append((results.encoder, list(results.costs.values())))
-                rows += len(results.costs)
-        return known[::-1]
-
-    def await_a_first_fit(self) -> None:
-        if not self.is_fitted:
-            self.refresh()
+    def await_a_first_fit(self, own: TargetResults) -> None:
+        if self._fitted is None:
+            self.posterior(own)
             if self._fitting:
                 self._fitting.join()
 
-    def predict(self, encoder: Encoder, positions: Positions) -> Floats:
-        """Returns each tree's log of each candidate's time, up to a constant of the target."""
-        features, estimate = encoder.encode(positions)
-        prior = _prior(estimate, len(positions))
-        if not (trees := self._trees):
-            return np.log(estimate.time_us)[None] if estimate else prior[None]
-        gaps: Floats = np.stack([tree.predict(features)[:, 0] for tree in trees])
-        return gaps + prior
+    def _is_due(self, is_hurried: bool) -> bool:
+        count = self.result_count
+        if count < FEWEST_RESULTS or count <= self._fitted_count * (1 + _GROWTH_BEFORE_A_REFIT):
+            return False
+        if self._fitting is None:
+            return True
+        rest = _REST_PER_FIT_SECOND_IN_A_HURRY if is_hurried else _REST_PER_FIT_SECOND
+        is_resting = time.monotonic() < self._fitted_at + rest * self._last_fit_s
+        return not (is_resting or self._fitting.is_alive())
 
-    def _fit(self, known: _Known, count: int) -> None:
-        from sklearn.ensemble import ExtraTreesRegressor
+    def _observations(self, own: TargetResults, rows: int) -> Observations:
+        others = self.neighbours(own, rows)
+        samples = [own.sample(rows - rows // 3 if others else rows, _LATEST_KEPT)]
+        room = rows - len(samples[0][1])
+        for index, each in enumerate(others):
+            share = max(room // (len(others) - index), _FEWEST_ROWS_OF_A_NEIGHBOUR)
+            samples.append(each.sample(share))
+            room -= len(samples[-1][1])
+        parts = [part for part, _ in samples] + [each.waiting() for each in (own, *others)]
+        owners = np.repeat(np.tile(np.arange(len(samples)), 2), [len(p.trend) for p in parts])
+        losses = np.concatenate([losses for _, losses in samples])
+        scores = _scores(losses, has_a_roof=own.encoder.roof_us is not None)
+        kept = slice(len(scores) + _MOST_WAITING_ROWS)
+        extents = np.concatenate([each.encoder.extent for each in self.targets.values()])
+        low, high = extents.min(axis=0), extents.max(axis=0)
+        return Observations(Rows.joined(parts)[kept], owners[kept], scores, low, high)
 
-        rows, gaps, started_at = [], [], time.monotonic()
-        for encoder, results in known:
-            features, estimate = encoder.encode(encoder.positions_of([p for p, _ in results]))
-            logs = np.log([cost for _, cost in results])
-            finite = logs[np.isfinite(logs)]
-            if estimate is None and finite.size:
-                # How slow the slow ones are would take most of the trees' attention.
-                logs = np.minimum(logs, max(np.quantile(finite, _CAP_QUANTILE), finite.min() + 0.1))
-                logs -= finite.min()
-            rows.append(features)
-            gaps.append(logs - _prior(estimate, len(logs)))
-        features, wanted = np.concatenate(rows)[-_MOST_ROWS:], np.concatenate(gaps)[-_MOST_ROWS:]
-        if np.isfinite(wanted).any():
-            wanted = np.minimum(wanted, wanted[np.isfinite(wanted)].max())
-            forest = ExtraTreesRegressor(
-                _TREES, max_features=0.7, random_state=(self._seed + count) % 2**32
-            )
-            self._trees = [each.tree_ for each in forest.fit(features, wanted).estimators_]
+    def _fit(self, seen: Observations) -> None:
+        started_at = time.monotonic()
+        with one_thread():
+            self._fitted = gaussian_process.fit(seen)
         self._fitted_at = time.monotonic()
         self._last_fit_s = self._fitted_at - started_at
         self.fitting_s += self._last_fit_s
 
 
-def _prior(estimate: Estimate | None, count: int) -> Floats:
-    """Returns log times halfway from the roof to the estimate, which overstates the true trends."""
-    if estimate is None:
-        return np.zeros(count)
-    halfway: Floats = np.log(estimate.time_us * estimate.roof_us) / 2
-    return halfway
+def _scores(losses: Floats, *, has_a_roof: bool) -> Floats:
+    """Returns standard scores that spread the fast results apart, and draw the slow together.
+
+    How slow the slow ones are would otherwise take most of the model's attention. Without a roof,
+    nothing says which loss is a large one, so only the order counts.
+    """
+    from scipy.special import ndtri
+
+    finite = losses[np.isfinite(losses)]
+    if not finite.size:
+        return np.zeros(len(losses))
+    scores: Floats
+    if has_a_roof:
+        # A failure is slower than every result, even if those are all alike.
+        scores = np.log(np.minimum(losses, finite.max() + _NOISE) + _NOISE)
+    else:
+        _, groups, counts = np.unique(losses, return_inverse=True, return_counts=True)
+        scores = ndtri((np.cumsum(counts) - counts / 2) / len(losses))[groups]
+    scores -= scores.mean()
+    return scores / max(float(scores.std()), 1e-6)
 
 
 _POINTS = 128
 _DRAWS = 2000
 
 
-def importance(model: Surrogate, encoder: Encoder) -> dict[str, float]:
-    """Returns each parameter's share of the change in predicted time when it alone is redrawn."""
+def importance(model: Surrogate, own: TargetResults) -> dict[str, float]:
+    """Returns each parameter's share of the change in predicted score when it alone is redrawn."""
+    encoder = own.encoder
     space, generator = encoder.space, random.Random(0)
     draws = (space.random_point(generator) for _ in range(_DRAWS))
     points = encoder.positions_of(list(itertools.islice(filter(space.is_valid, draws), _POINTS)))
-    model.await_a_first_fit()
-    if not model.is_fitted or len(points) < 2:
+    if model.result_count < FEWEST_RESULTS or len(points) < 2:
         return {}
     variants = np.tile(points, (1 + len(encoder.names), 1, 1))
     for axis in range(len(encoder.names)):
         variants[1 + axis, :, axis] = np.roll(points[:, axis], 1)
-    predicted = model.predict(encoder, np.concatenate(variants)).mean(axis=0)
+    with one_thread():
+        model.await_a_first_fit(own)
+        predicted, _ = model.posterior(own).predict(encoder.encode(np.concatenate(variants)))
     usual, *changed = predicted.reshape(len(variants), -1)
     pairs = zip(encoder.names, changed, strict=True)
     effects = {name: float(np.square(each - usual).mean()) for name, each in pairs}
@@ -202,9 +257,9 @@ class SurrogateCache:
 
         `source` tells an earlier session's target from this session's target of the same id.
         """
-        encoder = Encoder(space, target.spec)
+        encoder = Encoder(space, target.spec, self._seed)
         key = target.family, provider, encoder.kind, space.estimate is None
         if key not in self._models:
-            self._models[key] = Surrogate(self._seed, in_background=self._in_background)
+            self._models[key] = Surrogate(in_background=self._in_background)
         model = self._models[key]
         return model, model.targets.setdefault((source, target.id), TargetResults(encoder))

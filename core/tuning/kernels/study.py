@@ -76,7 +76,7 @@ class _Study:
         self._distributions = samplers.distributions(space)
         self._model, self._results = surrogates.of(target, provider, space)
         if self._results.costs:
-            self._results.costs.clear()
+            self._results.clear()
             self._model.forget_the_fit()
         self._sampler = self._make_sampler()
         self._study = optuna.create_study(sampler=self._sampler)
@@ -90,12 +90,15 @@ class _Study:
 
     def importance(self) -> dict[str, float]:
         is_modelled = isinstance(self._sampler, ModelSampler) and not self._space.is_ranked
-        return importance(self._model, self._results.encoder) if is_modelled else {}
+        return importance(self._model, self._results) if is_modelled else {}
 
     def learn(self) -> None:
-        for trial in self.trials():
-            if trial.id not in self._told and trial.params in self._space:
-                self._tell(trial)
+        untold = [t for t in self.trials() if t.id not in self._told and t.params in self._space]
+        for trial in untold:
+            self._tell(trial)
+        self._results.await_only(
+            [t.params for t in untold if t.id not in self._told and t.state != "skipped"]
+        )
 
     def ask(self, is_hurried: bool) -> Trial | None:
         self.learn()

@@ -9,13 +9,14 @@ import statistics
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support.sessions import CPU, add_trial, amd_environment, new_session
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.inputs.landscape import Landscape, read_landscape
 from rocmtune.core.kernels import registry
-from rocmtune.core.kernels.space import Space
+from rocmtune.core.kernels.space import Estimate, Space
 from rocmtune.core.search.surrogate import Surrogate, SurrogateCache
 from rocmtune.core.session import places
 from rocmtune.core.session.settings import Settings
@@ -83,6 +84,108 @@ def test_a_fit_in_the_background_holds_up_no_proposal(tmp_path, monkeypatch):
     _, proposed = search(new_session(tmp_path), 1, SurrogateCache(0, in_background=True), 20)
     may_end.set()
     assert len({str(params) for params in proposed}) == 20
+
+
+def test_a_result_steers_the_search_before_any_fit_has_ended(tmp_path, monkeypatch):
+    monkeypatch.setattr(Surrogate, "_fit", lambda *_: None)
+    _, proposed = search(new_session(tmp_path), 1, SurrogateCache(0), 40)
+    # A point that is drawn at random is 3.5 steps off on average.
+    assert statistics.mean(abs(params["a"] - 8) for params in proposed[20:]) < 2
+
+
+def test_the_first_trials_are_spread_out(tmp_path):
+    def closest(seed):
+        _, proposed = search(new_session(tmp_path / str(seed), seed=seed), 1, SurrogateCache(0), 12)
+        pairs = itertools.combinations(proposed, 2)
+        return min(math.dist(a.values(), b.values()) for a, b in pairs)
+
+    space_filling = statistics.mean(map(closest, range(6)))
+    # The closest two of 12 random points are 1.6 steps apart on average.
+    assert space_filling > 2.4
+
+
+def test_the_search_leaves_a_basin_that_it_has_exhausted(tmp_path):
+    def two_basins(params):
+        point = list(params.values())
+        return min(1.5 + 0.1 * math.dist(point, (2, 2, 2)), 1 + 0.2 * math.dist(point, (10, 9, 10)))
+
+    def best(seed):
+        writer = new_session(tmp_path / str(seed), seed=seed)
+        with writer.transaction():
+            for point in itertools.product((0, 2, 4), repeat=3):
+                add_trial(
+                    writer,
+                    two_basins(params := dict(zip("abc", point, strict=True))),
+                    params=params,
+                )
+        return min(map(two_basins, search(writer, 1, SurrogateCache(seed), 24, cost=two_basins)[1]))
+
+    assert all(best(seed) < 1.5 for seed in range(4))
+
+
+def test_a_replay_keeps_candidates_waiting_for_their_results(monkeypatch):
+    asked, waiting, propose = [], [], TargetSearch.propose
+
+    def watched(search):
+        waiting.append(sum(trial.state == "queued" for trial in asked))
+        asked.append(propose(search))
+        return asked[-1]
+
+    monkeypatch.setattr(TargetSearch, "propose", watched)
+    landscape = Landscape("", {None: [(params, slope(params)) for params in GRID]})
+    assert replay(landscape, Settings(trials=6), ahead=3)[0].trials == 6
+    assert waiting == [0, 1, 2, 2, 2, 2]
+    assert all(trial.state == "complete" for trial in asked)
+
+
+def test_a_waiting_candidate_leaves_less_to_learn_but_changes_no_prediction(tmp_path):
+    writer, knowledge = new_session(tmp_path), SurrogateCache(0)
+    found, _ = search(writer, 1, knowledge, 14)
+    model, own = knowledge.of(writer.session.targets[1], "cpu", GRID)
+    trial = found.propose()
+    row = own.encoder.encode(own.encoder.positions_of([trial.params]))
+    before = model.posterior(own)
+    mean, deviation = before.predict(row)
+
+    writer.save(trial)
+    found.learn()
+    later_mean, later_deviation = model.posterior(own).predict(row)
+    assert later_mean == pytest.approx(mean, abs=1e-2)
+    assert later_deviation < deviation / 1.5
+    before.expect(row)
+    assert before.predict(row)[1] == pytest.approx(later_deviation, rel=0.05)
+
+
+def test_a_slow_first_result_is_no_winner_to_the_other_shapes(tmp_path):
+    def estimate(columns):
+        return Estimate(np.full(len(columns["a"]), 20.0), 10.0, [])
+
+    space, knowledge = dataclasses.replace(GRID, estimate=estimate), SurrogateCache(0)
+    writer = new_session(tmp_path, [(4, 32, 64), (8, 32, 64), (16, 32, 64)])
+    points = [{"a": 1, "b": 1, "c": 1}, {"a": 11, "b": 11, "c": 11}]
+    for target_id, params, time_us in zip((1, 3), points, (90, 11), strict=True):
+        add_trial(writer, time_us, params=params, target_id=target_id)
+        search(writer, target_id, knowledge, 0, space)
+    model, own = knowledge.of(writer.session.targets[2], "cpu", space)
+    (slow, fast), _ = model.posterior(own).predict(
+        own.encoder.encode(own.encoder.positions_of(points))
+    )
+    assert slow > fast + 1
+
+
+def test_a_proposal_looks_at_a_bounded_sample_that_keeps_the_best(tmp_path, monkeypatch):
+    writer, knowledge = new_session(tmp_path), SurrogateCache(0)
+    points = random.Random(0).sample(list(GRID), 600)
+    with writer.transaction():
+        for params in points:
+            add_trial(writer, slope(params), params=params)
+    seen = []
+    monkeypatch.setattr(Surrogate, "_fit", lambda _, observations: seen.append(observations))
+    search(writer, 1, knowledge, 1)
+    kept = [dict(zip("abc", row, strict=True)) for row in seen[0].rows.values.tolist()]
+    assert len(kept) < 200
+    assert all(params in kept for params in sorted(points, key=slope)[:3])
+    assert max(map(slope, kept)) > 9
 
 
 def test_of_equal_candidates_one_that_is_compiled_comes_first(tmp_path):
