@@ -22,7 +22,7 @@ from rocmtune.core.engine.__main__ import THREAD_TURN_S
 from rocmtune.core.hardware import host
 from rocmtune.core.kernels import registry
 from rocmtune.core.kernels.gemm.shape import GemmShape
-from rocmtune.core.search.surrogate import preload_sklearn
+from rocmtune.core.search.surrogate import preload_libraries
 from rocmtune.core.session import store
 from rocmtune.core.session.records import Device, Run
 from rocmtune.core.session.settings import Settings
@@ -110,7 +110,7 @@ def main() -> None:
     arguments = parser.parse_args()
     os.environ[LANDSCAPE_VARIABLE] = str(arguments.landscape.absolute())
     sys.setswitchinterval(THREAD_TURN_S)
-    preload_sklearn()
+    preload_libraries()
     family = registry.family("gemm")
     family.baseline, family.providers = RecordedProvider("first"), [RecordedProvider("recorded")]
     settings = Settings(trials=arguments.trials, warm_start=False)

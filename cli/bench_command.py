@@ -11,7 +11,7 @@ import click
 from rocmtune.cli import options
 from rocmtune.cli.progress_bar import progress_bar
 from rocmtune.cli.running import say, warn
-from rocmtune.core.io.display import as_table, duration_text, number_text, printable
+from rocmtune.core.io.display import as_table, counted, duration_text, number_text, printable
 from rocmtune.core.io.progress import Task
 from rocmtune.core.serving import run_file
 from rocmtune.core.serving.knobs.bottlenecks import bottlenecks_of
@@ -84,7 +84,7 @@ def _progress_of(traffic: Traffic) -> Iterator[Callable[[float, int, int], None]
             if load not in tasks:
                 tasks[load] = Task("")
                 span = f", over about {duration_text(total / load)}" if traffic.is_open_loop else ""
-                bar.say(f"sending {total:,} request(s) at {at}{span}")
+                bar.say(f"sending {counted(total, 'request')} at {at}{span}")
             task = tasks[load]
             task.text, task.done, task.total = (
                 f"At {at}: {done:,} of {total:,} requests",

@@ -27,7 +27,7 @@ from rocmtune.core.backends.aiter.tables.lookup import Index, size_column, sizes
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.hardware.parts import PARTS
 from rocmtune.core.io.csv_table import as_csv
-from rocmtune.core.io.display import printable
+from rocmtune.core.io.display import counted, printable
 from rocmtune.core.io.files import make_folder
 from rocmtune.core.session.outputs import CSV, save
 
@@ -77,8 +77,8 @@ def merge(
     say(f"{len(merged.rows)} rows; {merged.dropped} with the key of a better one were left out")
     if merged.wrong:
         say(
-            f"warning: {len(merged.wrong)} row(s) gave mostly wrong results and were left out, "
-            f"such as {merged.wrong[0].place}"
+            f"warning: {counted(len(merged.wrong), 'row')} gave mostly wrong results, such as "
+            f"{merged.wrong[0].place}; such a row is left out"
         )
     if unsound := [row for row in merged.rows if checks.why_it_cannot_dispatch(row, given.kind)]:
         say(f"warning: {len(unsound)} cannot dispatch, such as {unsound[0].place}")
@@ -106,7 +106,8 @@ def check(files: tuple[str, ...], kind: TableKind | None, gpu: str | None) -> No
     unmeasured = sum(row.time_us is None for row in found.rows)
     summary = (
         f"{len(found.rows)} rows of {' or '.join(each.name for each in found.kinds)}, "
-        f"{unmeasured} unmeasured: {counts['error']} error(s), {counts['warning']} warning(s)"
+        f"{unmeasured} unmeasured: "
+        + ", ".join(counted(counts[level], level) for level in ("error", "warning"))
     )
     if counts["error"]:
         raise RocmtuneError(summary)
@@ -192,7 +193,7 @@ def harvest(
         left = misses.still_untuned(shapes, each, rows, _device(gpu))
         path = output / each.untuned_name if output and is_folder else output
         _put(misses.as_list(left, each, path), path, [*logs, *(t.path for t in covering)])
-        say(f"{each.name}: {len(left)} shape(s); {len(shapes) - len(left)} already tuned")
+        say(f"{each.name}: {counted(len(left), 'shape')}; {len(shapes) - len(left)} already tuned")
 
 
 def _put(text: str, output: Path | None, inputs: list[Path]) -> bool:

@@ -18,7 +18,7 @@ from rocmtune.core.estimate.estimator import Estimator
 from rocmtune.core.estimate.system import system_named
 from rocmtune.core.inputs.kernel_names import targets_named
 from rocmtune.core.io.csv_table import as_csv
-from rocmtune.core.io.display import as_table
+from rocmtune.core.io.display import as_table, counted
 from rocmtune.core.planning import perfdb_import
 from rocmtune.core.session import store
 
@@ -71,7 +71,7 @@ def import_paths(paths: tuple[Path, ...], models: Path | None, **values: Any) ->
     database.add(values["database"] or database.usual_path(), [r for rows in found for r in rows])
     for path, rows in zip(paths, found, strict=True):
         hardware = ", ".join(dict.fromkeys(row.hardware for row in rows))
-        say(f"{path}: {len(rows)} result(s) of {hardware}")
+        say(f"{path}: {counted(len(rows), 'result')} of {hardware}")
 
 
 @perfdb.command(short_help="Count the results, by hardware, software and source.", name="list")
@@ -85,7 +85,7 @@ def list_contents(**values: Any) -> None:
         for row in rows
     )
     header = ["rows", "hardware", "stack", "of", "software", "source"]
-    say(f"{path}: {len(rows)} result(s)")
+    say(f"{path}: {counted(len(rows), 'result')}")
     lines = [[str(count), *key] for key, count in sorted(counts.items())]
     click.echo("\n".join(as_table([header, *lines])))
 
@@ -98,7 +98,7 @@ def forget(source: Path, **values: Any) -> None:
     path = values["database"] or database.usual_path()
     if not (count := database.forget(path, store.storable(str(source.resolve())))):
         raise InputError(f"nothing came from {source}; `rocmtune perfdb list` names the sources")
-    say(f"removed {count} result(s)")
+    say(f"removed {counted(count, 'result')}")
 
 
 @perfdb.command(short_help="Show a kernel's predicted time, and where that comes from.")

@@ -15,7 +15,7 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.estimate import results_table, speculation, system
 from rocmtune.core.estimate.deployment import FRAMEWORKS, Demand
 from rocmtune.core.hardware import host, stacks
-from rocmtune.core.io.display import printable
+from rocmtune.core.io.display import counted, printable
 from rocmtune.core.measure import probe_runner
 from rocmtune.core.planning import exports
 from rocmtune.core.planning.modelled_server import demand_of
@@ -184,7 +184,7 @@ def calibrate(files: tuple[Path, ...], models: Path, credit: str, output: Path) 
     found = fit.calibrate(observations, credit, report)
     warn(save(output, found.model_dump_json(indent=1) + "\n", JSON))
     if unused := sum(each.case.assumes_acceptance for each in observations):
-        warn([f"{unused} row(s) draft tokens and have no acceptance, so they were not used"])
+        warn([f"left out {counted(unused, 'row')} with draft tokens and no acceptance"])
     say(f"wrote {output}, from {len(observations) - unused} rows")
 
 

@@ -21,6 +21,7 @@ from rocmtune.core.inputs.detection import read_model
 from rocmtune.core.io.display import (
     UNKNOWN,
     as_table,
+    counted,
     kernel_text,
     percent_text,
     printable,
@@ -118,7 +119,7 @@ def queue_text(analysis: Analysis) -> str:
     """Returns the ranked queue of a trace as a table."""
     profile, below = analysis.profile, analysis.below_floor
     ranks = analysis.trace.ranks
-    steps = f"{profile.steps // ranks} step(s)"
+    steps = f"{counted(profile.steps // ranks, 'step')}"
     if ranks > 1:
         steps += f" on each of {ranks} ranks"
     rows = [entry.row for entry in analysis.ranked]
@@ -143,7 +144,8 @@ def queue_text(analysis: Analysis) -> str:
     if below:
         share = sum(entry.share for entry in below)
         lines.append(
-            f"and {len(below)} row(s) under {profile.min_share * 100:g}%, {share:.1%} in all"
+            f"and {counted(len(below), 'row')} under {profile.min_share * 100:g}%, "
+            f"{share:.1%} in all"
         )
     if advice or assumptions:
         lines.append("")

@@ -18,7 +18,7 @@ from rocmtune.core.client.commands import (
     Undo,
 )
 from rocmtune.core.errors import InputError
-from rocmtune.core.io.display import first_line
+from rocmtune.core.io.display import counted, first_line
 from rocmtune.core.session import rules
 from rocmtune.core.session.records import (
     Action,
@@ -109,7 +109,9 @@ def apply(writer: Writer, control: Control, with_others_at: float | None = None)
 
     message = f"{_PAST_TENSE[control.verb]} {_name(subject)}"
     if isinstance(subject, Rule):
-        message += f", which holds {len(_trials_under(writer.session, subject))} trial(s) so far"
+        message += (
+            f", which holds {counted(len(_trials_under(writer.session, subject)), 'trial')} so far"
+        )
     with writer.transaction():
         _set_marks(writer, subject, marks)
         kind = _KINDS[type(subject)]

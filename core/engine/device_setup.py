@@ -132,7 +132,7 @@ class DeviceSetup:
         if is_modelled and settings.device != "cpu":
             from rocmtune.core.search import surrogate
 
-            surrogate.preload_sklearn()
+            surrogate.preload_libraries()
 
     def _on_idle_gpus(self, worker: JobProcess, node: Environment) -> tuple[Environment, list[str]]:
         def inspect(*devices: Device) -> tuple[Environment, list[str]]:

@@ -15,6 +15,7 @@ from rocmtune.core.engine.telemetry_recorder import TelemetryRecorder
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.estimate import database
 from rocmtune.core.hardware import host
+from rocmtune.core.io.display import counted
 from rocmtune.core.planning import perfdb_import
 from rocmtune.core.session import access, places
 from rocmtune.core.session.records import Environment
@@ -147,7 +148,7 @@ class Engine:
             if rows := perfdb_import.rows_of_session(self._session):
                 database.add(path, rows)
                 if self._session.settings.collect:
-                    self._writer.log(f"{len(rows)} timing(s) are in {path}")
+                    self._writer.log(f"stored {counted(len(rows), 'timing')} in {path}")
         except (RocmtuneError, OSError) as error:
             self._writer.log(
                 f"{error}; `rocmtune perfdb import` adds this session later", "warning"

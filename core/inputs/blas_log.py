@@ -12,6 +12,7 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.inputs.quantisation import MX_SCALES
 from rocmtune.core.inputs.shape_list import BOOLEANS, BadRowError, dimension
 from rocmtune.core.io.csv_table import COMMENT, commonest_delimiter, split_line
+from rocmtune.core.io.display import counted
 from rocmtune.core.kernels.gemm.shape import TENSOR_SCALES, BlasLayout, GemmShape, dtype_named
 
 Fields = dict[str, str]
@@ -54,7 +55,7 @@ def read_shapes(path: Path, text: str, notes: list[str]) -> Iterator[tuple[int, 
     if not found:
         raise InputError(f"{path}, {left_out[0]}" if left_out else f"{path} holds no GEMM")
     if left_out:
-        notes.append(f"{path}: {len(left_out)} call(s) are left out, such as {left_out[0]}")
+        notes.append(f"{path}: left out {counted(len(left_out), 'call')}, such as {left_out[0]}")
 
 
 def _calls(path: Path, text: str) -> Iterator[tuple[int, Fields]]:

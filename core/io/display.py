@@ -32,6 +32,11 @@ def number_text(value: float | None) -> str:
     return f"{value:.{0 if abs(value) >= 1000 else 1 if abs(value) >= 10 else 2}f}"
 
 
+def counted(count: int, noun: str) -> str:
+    """Returns a count with its noun, which takes an s unless there is one."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def as_table(rows: Sequence[Sequence[str]]) -> list[str]:
     """Returns the lines of a plain-text table with aligned columns."""
     cells = [[" ".join(printable(cell).split()) for cell in row] for row in rows]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware import parts, probe_cache, roofline
 from rocmtune.core.hardware.probe_cache import Probe
-from rocmtune.core.io.display import time_text
+from rocmtune.core.io.display import counted, time_text
 from rocmtune.core.kernels import registry
 from rocmtune.core.profiles import headroom, served_model
 from rocmtune.core.profiles.headroom import RankedRow
@@ -148,10 +148,8 @@ def analyse(paths: Sequence[Path], options: TraceOptions) -> Analysis:
             "clock, and a probe comes first"
         )
     analysis = Analysis(trace, profile, ranked, below_floor, is_mostly_idle)
-    count = len(analysis.targets())
-    profile.notes.insert(
-        0, f"{analysis.tunable_share:.1%} of the profiled time can be tuned, in {count} target(s)"
-    )
+    share, targets = analysis.tunable_share, counted(len(analysis.targets()), "target")
+    profile.notes.insert(0, f"{share:.1%} of the profiled time can be tuned, in {targets}")
     return analysis
 
 

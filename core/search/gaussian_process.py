@@ -267,6 +267,6 @@ def load_libraries() -> Any:
     """Imports the linear algebra, and returns the controller of its threads."""
     import scipy.linalg
     import scipy.special  # noqa: F401
-    from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
+    from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController()

@@ -18,7 +18,7 @@ from rocmtune.core.session.settings import Settings
 
 
 def _bayesian(space: Space, is_open: IsOpen, settings: Settings) -> DistinctSampler:
-    # Imported here so that a kernel session starts without SciPy.
+    # Imported here so that commands which search nothing start without SciPy.
     from rocmtune.core.search.gaussian_sampler import GaussianSampler
 
     return GaussianSampler(space, is_open)

@@ -96,7 +96,7 @@ class TargetResults:
         return self._table
 
 
-def preload_sklearn() -> None:
+def preload_libraries() -> None:
     """Imports the model's libraries early, or the first proposal would wait for them."""
     gaussian_process.load_libraries()
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
+from rocmtune.core.io.display import counted
 from rocmtune.core.session.outputs import CSV, FileKind, check_output
 from rocmtune.core.session.state import Session
 
@@ -25,7 +26,7 @@ class Written:
     def text(self) -> str:
         if (more := len(self.paths) - 1) == 1:
             return f"wrote {self.paths[0]} and {self.paths[1]}"
-        return f"wrote {self.paths[0]}{f' and {more} more file(s)' if more else ''}"
+        return f"wrote {self.paths[0]}" + (f" and {counted(more, 'more file')}" if more else "")
 
 
 @dataclass(frozen=True)

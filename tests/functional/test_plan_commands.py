@@ -123,7 +123,7 @@ def test_aiters_table_is_imported_queried_and_forgotten(cli):
     cells = "8192,8192,False,torch.bfloat16,torch.bfloat16,False,False,asm,1,0"
     lines = [f"gfx942,304,{m},{cells},{true_us(m)},k,0,0,0\n" for m in (16, 32, 64)]
     Path("t.csv").write_text(TABLE + "".join(lines) + f"gfx942,304,128,{cells},-1,k,0,0,0\n")
-    assert "3 result(s) of gfx942/304" in cli("perfdb", "import", "t.csv").stderr
+    assert "3 results of gfx942/304" in cli("perfdb", "import", "t.csv").stderr
     cli("perfdb", "import", "t.csv", "missing.csv", "--system", "mi325x", code=2)
     assert "mi325x" not in cli("perfdb", "list").stdout
 

@@ -73,5 +73,5 @@ def test_a_bench_counts_its_requests():
         load = "--concurrency", "2", "--requests", "4"
         shown = on_a_terminal("bench", "--url", server.url, *load, last="on average")
     assert re.search(r"At 2 streams: \d of 4 requests", shown)
-    assert "sending 4 request(s) at 2 streams\n" in what_stays(shown)
+    assert "sending 4 requests at 2 streams\n" in what_stays(shown)
     assert "of 4 requests" not in what_stays(shown)

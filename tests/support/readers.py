@@ -12,6 +12,7 @@ from rocmtune.core.hardware import probe_cache
 from rocmtune.core.inputs.detection import InputOptions, read_inputs
 from rocmtune.core.inputs.landscape import read_landscape
 from rocmtune.core.kernels.runtime.winners_file import read_winners
+from rocmtune.core.profiles import served_model
 from rocmtune.core.profiles.readers import read_traces
 from rocmtune.core.serving.accuracy.questions import read_questions
 from rocmtune.core.serving.bench_results import read_sweeps
@@ -46,6 +47,7 @@ READERS = {
     "questions.csv": read_questions,
     "bench.json": lambda path: read_sweeps([path], 1),
     "rows.csv": lambda path: results_table.read_rows(path, INPUTS),
+    "served_model.json": lambda path: served_model.beside(path, None),
     "probe.json": probe_cache.read,
     "bundle.json": lambda path: bundle.changes_in(path.parent),
     "trace.json": lambda path: read_traces([path]),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.io.csv_table import as_csv
-from rocmtune.core.io.display import printable
+from rocmtune.core.io.display import counted, printable
 from rocmtune.core.io.files import numbered
 from rocmtune.core.session import rules
 from rocmtune.core.session.outputs import save
@@ -193,13 +193,13 @@ class TablePanel(Table, Panel[State]):
         except (RocmtuneError, OSError) as error:
             self.notify(printable(str(error)), severity="error", markup=False)
         else:
-            self.notify(printable(f"wrote {len(rows)} row(s) to {path}"), markup=False)
+            self.notify(printable(f"wrote {counted(len(rows), 'row')} to {path}"), markup=False)
 
     def action_copy(self) -> None:
         if rows := self.marked or [each for each in [self.selected] if each is not None]:
             lines = ("\t".join(self._data_of(each)) for each in rows)
             self.app.copy_to_clipboard(printable("\n".join(lines)))
-            self.notify(f"sent {len(rows)} row(s) to the terminal's clipboard")
+            self.notify(f"sent {counted(len(rows), 'row')} to the terminal's clipboard")
 
     def _texts_of(self, row_id: int) -> list[str]:
         return [text for text, _ in self.cells_of(row_id)]

@@ -14,6 +14,7 @@ import statistics
 from collections.abc import Callable
 from typing import Literal
 
+from rocmtune.core.io.display import counted
 from rocmtune.core.session.accuracy import AccuracyVerdict, Estimate, Gate, Score, points_text
 
 POWER = 0.8
@@ -98,8 +99,8 @@ def why_too_few(count: int, max_loss: float, alpha: float) -> str | None:
     if least_loss < max_loss:
         return None
     return (
-        f"{count} question(s) cannot rule out a loss of {points_text(max_loss)}: even identical "
-        f"answers leave one of {points_text(least_loss)} possible; give at least "
+        f"{counted(count, 'question')} cannot rule out a loss of {points_text(max_loss)}: "
+        f"even identical answers leave one of {points_text(least_loss)} possible; give at least "
         f"{questions_needed(max_loss, 0, alpha)} questions, or raise max_loss"
     )
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rocmtune.core import secrets
 from rocmtune.core.errors import InputError
-from rocmtune.core.io.display import printable, shortened
+from rocmtune.core.io.display import counted, printable, shortened
 from rocmtune.core.io.files import read_text
 from rocmtune.core.serving import adapters, setting_kinds
 from rocmtune.core.serving.deployments import launchers, manifests, origins, shell
@@ -193,7 +193,9 @@ def _chosen(reading: Reading, servers: list[Command], choice: str | None) -> Com
     if len(matching) == 1:
         return matching[0]
     where = f"{reading.path}: " if reading.path else ""
-    lines = [f"{where}it starts {len(servers)} server(s); give one alone, or pick one (--pick):"]
+    lines = [
+        f"{where}it starts {counted(len(servers), 'server')}; give one alone, or pick one (--pick):"
+    ]
     for number, server in enumerate(servers[:_MOST_LISTED], start=1):
         label = f" or {server.scope.label}" if server.scope.label else ""
         words = shown(" ".join(origins.withheld_words(reading, server)))

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rocmtune.core.errors import InputError
+from rocmtune.core.io.display import counted
 from rocmtune.core.serving.traffic import records
 from rocmtune.core.serving.traffic.entries import EntryReader
 from rocmtune.core.serving.traffic.prompts import Conversation, Turn
@@ -152,8 +153,8 @@ def read(path: Path, output_tokens: int, first: int | None = None) -> Recording:
     if other_routes:
         routes = ", ".join(route for route, _ in other_routes.most_common(3))
         notes.append(
-            f"{other_routes.total():,} request(s) of {path.name} write no text, and are left out: "
-            f"they went to {routes}"
+            f"left out {counted(other_routes.total(), 'request')} of {path.name} to {routes}, "
+            "where no text is written"
         )
     return Recording(_from_zero(found, path), notes)
 

@@ -9,7 +9,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 
-from rocmtune.core.io.display import first_line
+from rocmtune.core.io.display import counted, first_line
 from rocmtune.core.measure.contracts import OCCUPIED_GPU
 from rocmtune.core.session.records import Device, Trial
 from rocmtune.core.workers.jobs import Failure
@@ -143,8 +143,8 @@ def _breakdown(
     where = f" on GPU {device.index}" if device and device.uuid else ""
     exception = f", but not trial {culprit.id}, with which this has begun twice" if culprit else ""
     return Breakdown(
-        f"tuning stopped after {len(trials)} failed trial(s){where}: {cause}. When that is "
-        f"mended, the same command carries on and runs those trials again{exception}. "
+        f"tuning stopped after {counted(len(trials), 'failed trial')}{where}: {cause}. When that "
+        f"is mended, the same command carries on and runs those trials again{exception}. "
         f"The last failure was: {failure.text}",
         [trial for trial in trials if trial is not culprit],
     )

@@ -8,6 +8,7 @@ from pathlib import Path
 from rocmtune.core.client.commands import Extend
 from rocmtune.core.errors import InputError
 from rocmtune.core.io import files
+from rocmtune.core.io.display import counted
 from rocmtune.core.session.outputs import FOLDER, save
 from rocmtune.core.session.records import Environment, Level, Profile, Target
 from rocmtune.core.session.settings import Settings, Value
@@ -53,7 +54,7 @@ class KernelMode(Mode):
         if request.profile:
             _adopt_profile(writer, request.profile, request.targets)
         if added:
-            writer.log(f"added {len(added)} target(s) to the {len(known)} in this session")
+            writer.log(f"added {counted(len(added), 'target')} to the {len(known)} in this session")
 
     def make_runner(self, context: RunContext) -> Runner:
         from rocmtune.core.tuning.kernels.scheduler import KernelScheduler
@@ -102,13 +103,13 @@ class KernelMode(Mode):
         if cut := [t for t in session.targets.values() if t.search_ended_by == "time"]:
             skipped = sum(target.state == "skipped" for target in cut)
             text = (
-                f"time ended the search of {len(cut)} target(s), {skipped} of them before it "
-                "began; only a larger --time goes further"
+                f"time ended the search of {counted(len(cut), 'target')}, {skipped} of them "
+                "before it began; only a larger --time goes further"
             )
             remarks.append((text, "warning" if skipped else "info"))
         tuned = sum(found.is_tuned for found in session.discoveries.values())
         if tuned and not session.settings.collect:
-            text = f"{tuned} target(s) are in the stack's tables already; --retune tunes them too"
+            text = f"the stack's tables have {counted(tuned, 'target')} already; see --retune"
             remarks.append((text, "info"))
         return remarks
 

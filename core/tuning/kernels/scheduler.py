@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rocmtune.core.backends.registry import triton_modules
 from rocmtune.core.errors import RocmtuneError
+from rocmtune.core.io.display import counted
 from rocmtune.core.measure.results import JobResult
 from rocmtune.core.session.records import Device, Environment, Target
 from rocmtune.core.session.store import Writer
@@ -246,7 +247,7 @@ class KernelScheduler:
                 )
             self._writer.log(
                 f"node {node.name} is lost ({node.loss}); what it was timing runs again on the "
-                f"{len(self._executor.devices)} device(s) that are left",
+                f"{counted(len(self._executor.devices), 'remaining device')}",
                 "warning",
             )
         return targets

@@ -8,6 +8,7 @@ from rocmtune.core.hardware.roofline import roof_text
 from rocmtune.core.io import markdown
 from rocmtune.core.io.display import (
     as_table,
+    counted,
     duration_text,
     first_line,
     percent_text,
@@ -189,7 +190,7 @@ class KernelView(View):
         ]
         for label, session in (("A", self.session), ("B", other)):
             if alone := len(session.targets) - len(pairs):
-                differences.append(f"{alone} target(s) are only in {label}")
+                differences.append(f"{counted(alone, 'target')} only in {label}")
         pairs.sort(key=lambda pair: pair.gain(pair.bests) or float("inf"))
         return SideBySide(pairs, pairs, differences)
 

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from rocmtune.core.io.display import duration_text
+from rocmtune.core.io.display import counted, duration_text
 from rocmtune.core.planning import options
 from rocmtune.core.serving.load import agreement
 from rocmtune.core.session import points, ranking
@@ -218,7 +218,7 @@ def outlook_text(run: ServerRun, budget: Budget) -> str:
     )
     search = replace(budget, is_a_phase=True)
     if time_s is None:
-        return f"the search tries up to {search.candidates} setting(s)\n{needs}"
+        return f"the search tries up to {counted(search.candidates, 'setting')}\n{needs}"
     shares_s = assumed_shares_s(run, budget, time_s)
     search = replace(
         search, settings=budget.settings.model_copy(update={"time_s": shares_s["settings"]})
@@ -227,7 +227,7 @@ def outlook_text(run: ServerRun, budget: Budget) -> str:
     if time_s < loop_s:
         lack = "a verdict" if time_s < verdict_s else "a full search"
         needs += f"; {duration_text(time_s)} is probably too short for {lack}"
-    return f"time: {parts}\nthe search tries up to {search.candidates} setting(s)\n{needs}"
+    return f"time: {parts}\nthe search tries up to {counted(search.candidates, 'setting')}\n{needs}"
 
 
 def assumed_shares_s(run: ServerRun, budget: Budget, time_s: float) -> dict[PhaseName, float]:

@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from rocmtune.core.io.display import first_line, number_text
+from rocmtune.core.io.display import counted, first_line, number_text
 from rocmtune.core.serving import argv, space
 from rocmtune.core.serving.load import load_search
 from rocmtune.core.session import points
@@ -47,7 +47,9 @@ def verify(context: PhaseContext) -> Steps[str]:
         return (
             f"{every[0].name if len(every) == 1 else 'each change'} was dropped, as {reasons.pop()}"
         )
-    return f"kept {len(kept)} of {len(every)} change(s), {wording.gain_text(phase.verdict)}"
+    return (
+        f"kept {len(kept)} of {counted(len(every), 'change')}, {wording.gain_text(phase.verdict)}"
+    )
 
 
 def write_the_bundle(context: PhaseContext) -> Steps[str]:

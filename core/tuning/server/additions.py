@@ -4,6 +4,7 @@ import shlex
 
 from rocmtune.core.client.commands import Edit, Import
 from rocmtune.core.errors import InputError
+from rocmtune.core.io.display import counted
 from rocmtune.core.serving import argv, drop_in, logs, space
 from rocmtune.core.serving.bench_results import Sweep
 from rocmtune.core.serving.command import ServerCommand
@@ -127,7 +128,7 @@ def add_imported(writer: Writer, request: Import) -> str:
                 )
             )
         count = sum(len(sweep.results) for sweep in fresh)
-        message = f"imported {count} result(s) as {len(fresh)} trial(s)"
+        message = f"imported {counted(count, 'result')} as {counted(len(fresh), 'trial')}"
         if len(fresh) < len(request.sweeps):
             message += f"; the session already had {len(request.sweeps) - len(fresh)}"
         if any(not _has_its_lengths(run.traffic, sweep) for sweep in fresh):

@@ -2,6 +2,7 @@
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.estimate.system import system_named
+from rocmtune.core.io.display import counted
 from rocmtune.core.planning import wording
 from rocmtune.core.planning.guide import Guide
 from rocmtune.core.planning.modelled_server import ModelledServer
@@ -31,7 +32,7 @@ def check_and_forecast(writer: Writer, target: Target, gpus: int) -> None:
             guide := guide_of(writer, target, gpus)
         ):
             unfit = sum(option.refusal is not None for option in guide.forecast.options)
-            remark = f"; {unfit} layout(s) cannot run" if unfit else ""
+            remark = f"; {counted(unfit, 'layout')} cannot run" if unfit else ""
             writer.log(wording.outcome_text(guide.forecast) + remark)
     except InputError as error:
         raise InputError(f"{error}; --evaluation real needs no model") from None

@@ -11,6 +11,7 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.hardware.stacks import SERVING_STACKS
 from rocmtune.core.inputs.model_config import ModelConfig
 from rocmtune.core.inputs.model_layers import linear_layers
+from rocmtune.core.io.display import counted
 from rocmtune.core.io.files import make_folder, write_atomically
 from rocmtune.core.profiles import detection
 from rocmtune.core.profiles.analysis import TraceOptions, analyse
@@ -120,7 +121,9 @@ class GatherJob:
             found.inputs.append(name)
         if shapes:
             found.recoverable_share = None
-            found.notes[0] += f"; the log names {sum(map(len, shapes.values()))} untuned shape(s)"
+            found.notes[0] += (
+                f"; the log names {counted(sum(map(len, shapes.values())), 'untuned shape')}"
+            )
         found.notes += notes
         return found
 

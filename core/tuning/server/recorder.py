@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from rocmtune.core.client import retry
-from rocmtune.core.io.display import first_line
+from rocmtune.core.io.display import counted, first_line
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points
 from rocmtune.core.session.records import FailureKind, Launch, Measurement, Target, Trial
@@ -190,7 +190,7 @@ class LaunchRecorder:
             each.state = "cancelled"
         others = len(victims) - 1
         again = (
-            f"; {others} trial(s) that failed just before it run again on resuming"
+            f"; {counted(others, 'trial')} that failed just before it will run again on resuming"
             if others
             else ""
         )

@@ -137,7 +137,7 @@ def test_a_row_that_is_mostly_wrong_is_left_out_even_without_a_rival(cli):
     result = cli("configs", "merge", written("t.csv", PRESHUFFLED, *rows))
     assert [row["M"] for row in rows_of(result.stdout)] == ["64"]
     assert (
-        "1 row(s) gave mostly wrong results and were left out, such as t.csv, line 2"
+        "1 row gave mostly wrong results, such as t.csv, line 2; such a row is left out"
         in result.stderr
     )
     assert "line 2: error: 97% of its outputs" in cli("configs", "check", "t.csv", code=1).stdout

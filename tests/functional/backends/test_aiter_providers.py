@@ -60,7 +60,7 @@ def test_bf16_goes_from_a_list_to_a_table_that_aiter_runs(cli, aiter, monkeypatc
     monkeypatch.setenv("STAND_IN_ABORTS", "1")
     Path("s.csv").write_text("M,N,K,bias\n32,320,256,True\n24,320,256,True\n128,128,2880,True\n")
     result = cli.tune("s.csv", *ATOM, "--trials", 12)
-    assert "1 target(s) are in the stack's tables already; --retune" in result.stderr
+    assert "the stack's tables have 1 target already; see --retune" in result.stderr
     assert 'died of hipblaslt {"solidx": 10}, which is left out' in result.stderr
     session = cli.load()
     assert [target.state for target in session.targets.values()] == ["done", "done", "skipped"]

@@ -244,7 +244,7 @@ async def test_one_of_several_servers_is_picked_and_its_goal_changed():
     )
     async with opened(Console(defaults=ON_THE_CPU), size=ROOMY) as pilot:
         await pilot.press("o", *"ser", "tab")
-        await enter(pilot, "it starts 2 server(s)")
+        await enter(pilot, "it starts 2 servers")
         await set_option(pilot, "pick", "2")
         await set_option(pilot, "time", "1m")
         await enter(pilot, "Optimize llama.cpp")

@@ -29,7 +29,7 @@ def test_probe_profile_queue_and_tune_on_this_machine(cli):
     assert Counter(shape["family"] for shape in shapes) == {"gemm": 9, "attention": 2}
 
     tuned = cli.tune("trace.json.gz", "--trials", "2", "--min-share", "0")
-    assert "of the profiled time can be tuned, in 11 target(s)" in tuned.stderr
+    assert "of the profiled time can be tuned, in 11 targets" in tuned.stderr
     assert "fuse it with its neighbours" in tuned.stdout
     assert "projected saving" in tuned.stdout
     assert {row["roof_layer"] for row in cli.export("best")} <= {"library", ""}

@@ -43,7 +43,7 @@ def test_the_command_stops_with_the_diagnosis_and_the_same_one_carries_on(cli):
         f"c = TimedCommand(command=['sh', '-c', {script!r}], space={{'t': [9, 8, 7, 6, 5, 4]}})"
     )
     stopped = cli.tune("mine.py", "--sampler", "grid", code=1)
-    assert "tuning stopped after 3 failed trial(s): the baseline" in stopped.stderr
+    assert "tuning stopped after 3 failed trials: the baseline" in stopped.stderr
     assert cli.status()["state"] == "stopped"
     Path("broken").rename("mended")
     cli.tune("mine.py", "--sampler", "grid")

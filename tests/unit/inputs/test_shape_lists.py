@@ -130,7 +130,7 @@ def test_blas_counts_by_columns_so_its_m_is_our_n(content, name):
 def test_calls_of_a_log_that_cannot_be_tuned_are_left_out_aloud():
     found = read(f"{BENCH}\n{BENCH} --grouped_gemm\nrocblas-bench -f axpy -n 4\n")
     assert len(found.targets) == 1
-    assert "2 call(s) are left out, such as line 2: a grouped GEMM" in found.notes[0]
+    assert "left out 2 calls, such as line 2: a grouped GEMM" in found.notes[0]
 
 
 def test_aiter_columns_tell_gemms_of_one_size_apart():

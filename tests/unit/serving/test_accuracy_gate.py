@@ -145,7 +145,7 @@ def test_an_output_that_is_no_score_is_refused(output):
         ("max_loss = 0.01", "line 4: an accuracy gate needs either questions"),
         ("questions = 'sums.jsonl'\ncommand = 'sh {url}'", "line 5: an accuracy gate needs either"),
         ("questions = 'sums.jsonl'\nmax_loss = 2", "line 5: max_loss is 2"),
-        ("questions = 'sums.jsonl'\nlimit = 50", "line 4: 50 question(s) cannot rule out"),
+        ("questions = 'sums.jsonl'\nlimit = 50", "line 4: 50 questions cannot rule out"),
         ("questions = 'missing.jsonl'", "missing.jsonl"),
         ("question = 'sums.jsonl'", "did you mean questions?"),
         ("command = 'sh score.sh'", "line 4: the gate's command must take {url} or {port}"),

@@ -113,7 +113,7 @@ def test_a_log_of_several_routes_gives_those_that_write_text():
         [system, *said],
         5,
     )
-    assert "1 request(s)" in found.notes[0] and "/v1/embeddings" in found.notes[0]
+    assert "1 request" in found.notes[0] and "/v1/embeddings" in found.notes[0]
 
 
 def test_sharegpts_call_stays_and_its_result_answers_it():

@@ -8,6 +8,7 @@ from typing import Literal
 from rocmtune.core.backends.aiter.tables.kinds import TAG, TableKind
 from rocmtune.core.backends.aiter.tables.sources import Tables
 from rocmtune.core.backends.aiter.tables.table import Row
+from rocmtune.core.io.display import counted
 
 IGNORED_TAG = "flydsl_fallback"
 TOLERATED_ERROR_RATIO = 0.05
@@ -135,7 +136,9 @@ def _faults_of(row: Row, kind: TableKind) -> Iterator[TableFinding]:
         yield TableFinding("warning", row.place, f"{foreign} is not the fp8 of {gfx}")
     if row.cells_missing:
         yield TableFinding(
-            "warning", row.place, f"it lacks {row.cells_missing} cell(s), and may be cut off"
+            "warning",
+            row.place,
+            f"it lacks {counted(row.cells_missing, 'cell')}, and may be cut off",
         )
     if row.has_failed:
         yield TableFinding(

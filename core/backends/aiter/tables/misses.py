@@ -11,6 +11,7 @@ from rocmtune.core.backends.aiter.tables.kinds import TABLE_KINDS, TableKind
 from rocmtune.core.backends.aiter.tables.lookup import Index
 from rocmtune.core.backends.aiter.tables.table import Row, as_text
 from rocmtune.core.errors import InputError
+from rocmtune.core.io.display import counted
 from rocmtune.core.io.files import log_lines, reading, unpacked
 from rocmtune.core.kernels.gemm.shape import BLOCK_SCALES
 from rocmtune.core.session.layer_moves import COVERING_SIZES
@@ -181,13 +182,13 @@ def _notes_on(layers: dict[tuple[str, ...], _Layer]) -> list[str]:
     notes = []
     if asked := {key[1:] for key, layer in layers.items() if _is_only_asked_about(layer)}:
         notes.append(
-            f"vLLM only asked AITER's tables about {len(asked)} per-token fp8 layer(s), and did "
-            "not run those misses; each layer is listed at the sizes that it must win at to move "
-            "to the a8w8_bpreshuffle table"
+            f"vLLM only asked AITER's tables about {counted(len(asked), 'per-token fp8 layer')}, "
+            "and did not run those misses; each layer is listed at the sizes that it must win at "
+            "to move to the a8w8_bpreshuffle table"
         )
     if once := sum(layer.is_logged_once for layer in layers.values()):
         notes.append(
-            f"this AITER logs only the first M of a layer, so {once} layer(s) are listed at each "
-            "power of two up to the server's largest batch"
+            f"this AITER logs only the first M of a layer, so the list has "
+            f"{counted(once, 'layer')} at each power of two up to the server's largest batch"
         )
     return notes
