@@ -6,21 +6,22 @@ builds those into Triton's disk cache, where the worker finds them.
 """
 
 import contextlib
-import importlib
 import json
 import pickle
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
+
+from rocmtune.core.measure import triton_pickling
 
 
 @dataclass(frozen=True)
 class LaunchedBinary:
-    """A launched binary is a kernel of some module, with all that one launch specialised it for."""
+    """A launched binary is a kernel, with all that one launch specialised it for."""
 
-    module: str
-    function: str
-    specialisation: bytes
+    launch: bytes
     """This is pickled, so that the engine can pass it on without importing Triton."""
 
     def build(self) -> None:
@@ -32,12 +33,16 @@ class LaunchedBinary:
         import triton
         from triton.compiler import ASTSource
 
-        kernel = getattr(importlib.import_module(self.module), self.function)
-        while not isinstance(kernel, triton.JITFunction):
-            kernel = kernel.fn  # It is wrapped in heuristics, or in an autotuner.
-        signature, constants, attributes, options, target = pickle.loads(self.specialisation)
+        kernel, name, signature, constants, attributes, options, target = pickle.loads(self.launch)
         source = ASTSource(kernel, signature, constants, attributes)
-        return triton.compile(source, target=target, options=options)
+        # A kernel can ask the driver what it is compiled for, and this process may have no GPU.
+        driver = SimpleNamespace(get_current_target=lambda: target)
+        drivers = type(triton.runtime.driver)
+        with (
+            mock.patch.object(drivers, "active", property(lambda _: driver), create=True),
+            mock.patch.object(kernel, "repr", lambda _: name),
+        ):
+            return triton.compile(source, target=target, options=options)
 
 
 @contextlib.contextmanager
@@ -57,15 +62,17 @@ def noting_launches() -> Iterator[list[LaunchedBinary]]:
 
     def skip(*, fn: Any, compile: dict[str, Any], **_: Any) -> bool:
         options = json.loads(compile["specialization_data"])["options"]
-        specialisation = (
-            *(compile["signature"], compile["constants"], compile["configs"][0]),
-            {name: _as_tuples(value) for name, value in options.items()},
-            triton.runtime.driver.active.get_current_target(),
-        )
+        kernel, signature, constants = fn.jit_function, compile["signature"], compile["constants"]
         try:
-            noted.append(LaunchedBinary(fn.module, fn.name, pickle.dumps(specialisation)))
+            launch = (
+                *(kernel, _name_of(kernel, signature, constants)),
+                *(signature, constants, compile["configs"][0]),
+                {name: _as_tuples(value) for name, value in options.items()},
+                triton.runtime.driver.active.get_current_target(),
+            )
+            noted.append(LaunchedBinary(triton_pickling.dumps(launch)))
         except Exception:
-            return False  # It has a constant that cannot be sent, so it is compiled here.
+            return False  # It uses a value that cannot be sent, so it is compiled here.
         return True
 
     def run_unless_late(kernel: Any, *arguments: Any, warmup: bool, **named: Any) -> Any:
@@ -77,6 +84,12 @@ def noting_launches() -> Iterator[list[LaunchedBinary]]:
         yield noted
     finally:
         triton.JITFunction.run, knobs.runtime.jit_cache_hook = run, earlier_hook
+
+
+def _name_of(kernel: Any, signature: object, constants: dict[tuple[int, ...], object]) -> str:
+    """Returns the name that traces show. A function of the kernel's own makes it, and stays here."""
+    named = {kernel.arg_names[path[0]]: each for path, each in constants.items() if len(path) == 1}
+    return str(kernel.repr(SimpleNamespace(signature=signature, constants=named)))
 
 
 def _as_tuples(value: object) -> object:
