@@ -87,7 +87,7 @@ def noting_launches() -> Iterator[list[LaunchedBinary]]:
 
 
 def _name_of(kernel: Any, signature: object, constants: dict[tuple[int, ...], object]) -> str:
-    """Returns the name that traces show. A function of the kernel's own makes it, and stays here."""
+    """Returns the name that traces show, as the function that makes it may not be picklable."""
     named = {kernel.arg_names[path[0]]: each for path, each in constants.items() if len(path) == 1}
     return str(kernel.repr(SimpleNamespace(signature=signature, constants=named)))
 

@@ -1,7 +1,7 @@
 """Pickles Triton kernels, so that another process compiles them under the same key of the cache.
 
 A kernel that a module's file defines is sent by name. One that was built at run time, as
-`triton_kernels` builds one for each activation, is sent as its source with the globals that it uses.
+`triton_kernels` does for each activation, is sent as its source with the globals that it uses.
 """
 
 import ast
@@ -50,7 +50,7 @@ def _module(name: str, real_package: str) -> ModuleType:
 
 def _member(module: ModuleType, name: str) -> Any:
     """Returns a module's kernel, without any heuristics or autotuner that it is wrapped in."""
-    found = getattr(module, name, None)
+    found: Any = getattr(module, name, None)
     while hasattr(found, "fn") and not isinstance(found.fn, FunctionType):
         found = found.fn
     return found

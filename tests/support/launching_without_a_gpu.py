@@ -15,6 +15,7 @@ TARGETS = {"sm_90": GPUTarget("cuda", 90, 32), "gfx942": GPUTarget("hip", "gfx94
 def scale(
     x_ptr, unused_ptr, n, stride, BLOCK: tl.constexpr, TYPE: tl.constexpr, EVEN: tl.constexpr
 ):
+    tl.static_assert(tl.target_info.is_cuda() or tl.target_info.is_hip())
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(
         x_ptr + at * stride, (2 * tl.load(x_ptr + at * stride, mask=at < n)).to(TYPE), mask=at < n
