@@ -28,6 +28,7 @@ _BUILT_IN = (
     "rocmtune.core.backends.aiter.backend:AiterTritonBackend",
     "rocmtune.core.backends.aiter.backend:AiterGemmBackend",
     "rocmtune.core.backends.aiter.backend:AiterMoeBackend",
+    "rocmtune.core.backends.mxfp4_moe.backend:Mxfp4MoeBackend",
 )
 
 

@@ -16,7 +16,7 @@ from typing import Any
 from . import KERNELS_VARIABLE, hooks
 
 FORMAT_VERSION = 1
-KINDS = ("gemm", "attention", "aiter_tiles")
+KINDS = ("gemm", "attention", "aiter_tiles", "mxfp4_moe")
 USE_TEXT = "runs"
 """The line in the log that shows the use of an entry has this word, and then the entry's name."""
 

@@ -57,6 +57,7 @@ WINNERS = {
         {"a": 2},
         {"facts": {"file": "E=8.json", "today": [[1, [{"a": 1}]]]}},
     ),
+    "mxfp4_moe": ("matmul_ogs", {"block_m": 32}, {"facts": {"layer": {"N": 64, "K": 128}}}),
     "tunableop": ("tunableop", tunable(16, "faster")[1], tunable(16, "faster")[3]),
     "vllm_attention": ("backend", {"backend": "ROCM_AITER_FA"}, {}),
 }

@@ -65,9 +65,7 @@ class MoeFacts(Facts):
 def _discover(context: DiscoveryContext, backend_name: str) -> Discovery:
     name, spec = context.environment.stack, context.target.spec
     if spec["dtype"] == "fp4":
-        raise NothingToLoadError(
-            f"{name} runs MXFP4 experts on _matmul_ogs, whose tiles no file or variable can set"
-        )
+        raise NothingToLoadError(f"{name} runs these fp4 experts on no kernel that can be tuned")
     if context.environment.kind == "cpu":
         raise NothingToLoadError(f"{name}'s MoE kernel needs a GPU")
     moe = StackMoe.from_spec(spec | {"stack": name})
@@ -248,10 +246,8 @@ class TritonMoeBackend(Backend):
         no_vllm, no_sglang = (
             stacks.unavailability_reason(stack) or no_triton for stack in ("vllm", "sglang")
         )
-        no_tiles = "no file or variable can set its tiles"
         return [
             Availability("vLLM moe", FusedMoe.name, no_vllm, "vllm", sample),
-            Availability("vLLM MXFP4 moe", "_matmul_ogs", no_tiles, "vllm"),
             Availability("SGLang moe", FusedMoe.name, no_sglang, "sglang", sample),
         ]
 

@@ -1,0 +1,148 @@
+"""The backend that tunes gpt-oss's MXFP4 experts under vLLM, and exports them in the plug-in."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from rocmtune.core.backends import plug_in_export
+from rocmtune.core.backends.backend import (
+    Availability,
+    Backend,
+    DiscoveryContext,
+    Facts,
+    LoadCheck,
+    LogPattern,
+    NothingToLoadError,
+    why_no_triton,
+)
+from rocmtune.core.backends.export import (
+    FILE_SUFFIXES,
+    REACH,
+    Export,
+    ExportFormat,
+    TargetResult,
+    nearby_counts,
+)
+from rocmtune.core.backends.mxfp4_moe.providers import TILES, TODAY, vllms_layer
+from rocmtune.core.backends.mxfp4_moe.space import LAYOUTS
+from rocmtune.core.backends.mxfp4_moe.workload import GPT_OSS_WIDTH, Mxfp4Moe, is_gpt_oss
+from rocmtune.core.errors import InputError
+from rocmtune.core.hardware import stacks
+from rocmtune.core.kernels.family import Family
+from rocmtune.core.plug_in import mxfp4_moe as carrier
+from rocmtune.core.plug_in import winners
+from rocmtune.core.session.records import Discovery, Environment
+from rocmtune.core.session.state import Session
+
+_SIZES = ("block_m", "block_n", "block_k", "split_k")
+
+
+class LayerFacts(Facts):
+    """These facts describe the layer as the plug-in meets it, with vLLM's padding."""
+
+    layer: dict[str, int | str]
+
+
+def _discover(context: DiscoveryContext, backend_name: str) -> Discovery:
+    if context.environment.kind == "cpu":
+        raise NothingToLoadError("vLLM's MXFP4 kernel needs a GPU")
+    moe = Mxfp4Moe.from_spec(context.target.spec)
+    with context.keep_alive():
+        chosen = vllms_layer().chosen_backend(moe)
+    if chosen != "TRITON":
+        raise NothingToLoadError(f"vLLM gives these experts to its {chosen} back end")
+    with carrier.trying({}) as call:
+        context.run_once(moe, TODAY.bind(moe, {}, context.environment), context.inputs_of(moe))
+    first, layout = call.replaced[0], call.layer["layout"]
+    if layout not in LAYOUTS or any(each.is_persistent for each in call.replaced):
+        raise NothingToLoadError(f"vLLM runs these experts in a form that is not tuned ({layout})")
+    tiles = vars(first) | first.target_kernel_kwargs
+    tiles = {name: value for name, value in tiles.items() if isinstance(value, int)}
+    tiles["w_cache_modifier"] = first.w_cache_modifier or ""
+    sizes = ("x".join(str(getattr(each, name)) for name in _SIZES) for each in call.replaced)
+    return Discovery(
+        consumer=backend_name,
+        spec={"today": json.dumps({"layer": call.layer, "tiles": tiles})},
+        facts=LayerFacts(layer=call.layer).stored(),
+        note=f"vLLM runs _matmul_ogs with tiles of {' and '.join(dict.fromkeys(sizes))}",
+    )
+
+
+def _name_of(layer: Mapping[str, Any], tokens: int) -> str:
+    n, k, top_k, experts = map(layer.get, ("N", "K", "topk", "E"))
+    return f"MXFP4 experts {n}x{k} {top_k}/{experts} at about {tokens} tokens"
+
+
+def _place_of(result: TargetResult) -> tuple[dict[str, int | str], int]:
+    return LayerFacts.of(result.discovery).layer, int(result.target.spec["M"])
+
+
+def _reach(tokens: int, measured: Sequence[int]) -> range:
+    """Returns the token counts that get a winner: those near it, unless another count is nearer."""
+    lowest = [math.ceil(tokens / REACH), *((n + tokens) // 2 + 1 for n in measured if n < tokens)]
+    highest = [int(tokens * REACH), *((n + tokens) // 2 for n in measured if n > tokens)]
+    return range(max(lowest), min(highest) + 1)
+
+
+def _export(session: Session, results: Sequence[TargetResult], output: Path) -> Export:
+    if output.suffix.lower() in FILE_SUFFIXES:
+        raise InputError("the plug-in has several files, so give a folder as the output")
+    environment = session.run.environment
+    assert environment is not None
+    measured = [_place_of(result) for result in results if result.leaderboard.measured]
+
+    def counts_of(layer: object) -> list[int]:
+        return [tokens for its_layer, tokens in measured if its_layer == layer]
+
+    def is_superseded(entry: winners.Entry) -> bool:
+        fewest, most = entry.get("fewest_tokens", 0), entry.get("most_tokens", 0)
+        return any(fewest <= tokens <= most for tokens in counts_of(entry.get("layer")))
+
+    # Targets that differ only in their routing share an entry, and the last has the best claim.
+    chosen = {_name_of(*_place_of(each)): (each, each.winner) for each in results if each.winner}
+    entries, checks = [], {}
+    for name, (result, winner) in chosen.items():
+        layer, tokens = _place_of(result)
+        reach = _reach(tokens, counts_of(layer))
+        limits = {"fewest_tokens": reach[0], "most_tokens": reach[-1]}
+        entries.append({"name": name, "layer": layer, **limits, "tiles": winner.params})
+        checks[result.target.id] = nearby_counts(result, [], reach.__contains__)
+    export = plug_in_export.export_of(environment, carrier.KIND, entries, output, is_superseded)
+    export.nearby_counts = checks
+    return export
+
+
+class Mxfp4MoeBackend(Backend):
+    """This backend tunes the experts that vLLM runs on `triton_kernels`, with or without AITER."""
+
+    name = "mxfp4_moe"
+    export_formats = (ExportFormat("mxfp4-moe", _export, is_checked=True, position=35),)
+    facts_model = LayerFacts
+    log_patterns_by_variable: ClassVar[Mapping[str, LogPattern]] = plug_in_export.LOG_PATTERNS
+
+    def make_family(self) -> Family:
+        return Family(self.name, Mxfp4Moe.from_spec, TODAY, [TILES])
+
+    def availability(self, environment: Environment) -> Iterable[Availability]:
+        why_not = stacks.unavailability_reason("vllm") or why_no_triton(environment)
+        if environment.kind == "cuda" and environment.arch != "sm_90":
+            why_not = why_not or "of NVIDIA's GPUs, it is tuned only on Hopper"
+        sample = f"moe:M=19,N=256,K={GPT_OSS_WIDTH},E=32,topk=4,dtype=fp4"
+        return [Availability("vLLM MXFP4 moe", TILES.name, why_not, "vllm", sample)]
+
+    def serves(self, family: str, stack: str) -> bool:
+        return family == "moe" and stack == "vllm"
+
+    def applies(self, context: DiscoveryContext) -> bool:
+        return is_gpt_oss(context.target.spec) and "aiter_key" not in context.target.spec
+
+    def discover(self, context: DiscoveryContext) -> Discovery:
+        return _discover(context, self.name)
+
+    def log_patterns(self, result: TargetResult, export: Export) -> list[LogPattern]:
+        return [plug_in_export.log_pattern(_name_of(*_place_of(result)))]
+
+    def is_loaded(self, workload: Mxfp4Moe, check: LoadCheck) -> bool:
+        return _name_of(json.loads(workload.today)["layer"], workload.m) in winners.used

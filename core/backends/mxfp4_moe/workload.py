@@ -1,0 +1,107 @@
+"""gpt-oss's experts as its checkpoint has them: MXFP4 weights, biases and a clamped SwiGLU.
+
+The inputs are x [M, K], w1 [E, 2N, K/2] and w2 [E, K, N/2] with two values to a byte, each token's
+scores and experts [M, topk], the scales of w1 and of w2, and then their biases. The rows of w1
+alternate between the gate and the linear half.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from rocmtune.core.kernels import tensors
+from rocmtune.core.kernels.moe.workload import Moe
+from rocmtune.core.session.records import Params
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+SCALE_BLOCK = 32
+"""So many weights share one scale."""
+GPT_OSS_WIDTH = 2880
+"""Every gpt-oss model has this hidden size, and experts that are as wide."""
+_ALPHA, _LIMIT = 1.702, 7.0
+_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_EXPONENT_BIAS = 127
+# This is the deviation of random values whose scales are 1/2, 1 and 2.
+_UNSCALED_DEVIATION = 3.9
+# The first GEMM's results must often pass the limit, or a kernel without the clamp would be right.
+_GAINS = 4.0, 0.125
+
+
+def is_gpt_oss(spec: Params) -> bool:
+    """Returns whether a `moe` target is of gpt-oss, the one model that gets this kernel.
+
+    A spec names no activation, so the model is told by its hidden size.
+    """
+    return spec["dtype"] == "fp4" and spec["K"] == GPT_OSS_WIDTH and not spec.get("variant")
+
+
+@dataclass(frozen=True)
+class Mxfp4Moe(Moe):
+    """This workload is one rank's share of the experts. `dtype` is that of the tokens."""
+
+    today: str = "{}"
+    """As JSON, this holds the layer as vLLM has loaded it, and the tiles that it gets."""
+
+    @classmethod
+    def from_spec(cls, spec: Params) -> Mxfp4Moe:
+        # Tensor parallelism gives a rank whole blocks of weights.
+        n = math.ceil(int(spec["N"]) / SCALE_BLOCK) * SCALE_BLOCK
+        moe = Moe.from_spec(spec | {"N": n, "dtype": "bf16"})
+        return cls(**vars(moe), today=str(spec.get("today", "{}")))
+
+    def _bytes_with(self, experts: float) -> int:
+        return super()._bytes_with(experts * (1 / 2 + 1 / SCALE_BLOCK) / tensors.ELEMENT_BYTES)
+
+    def make_inputs(self, generator: torch.Generator) -> list[Tensor]:
+        inputs = super().make_inputs(generator)
+        # The kernel takes the softmax itself, of scores that the router has rounded.
+        inputs[3] = inputs[3].log().to(self.output_dtype)
+        return inputs
+
+    def _make_weights(self, generator: torch.Generator) -> list[Tensor]:
+        import torch
+
+        def random_bytes(lowest: int, highest: int, rows: int, columns: int) -> Tensor:
+            shape = self.experts, rows, columns
+            made = torch.empty(shape, dtype=torch.uint8, device=generator.device)
+            return made.random_(lowest, highest + 1, generator=generator)
+
+        values, scales, biases = [], [], []
+        shapes = (2 * self.n, self.k), (self.k, self.n)
+        for (rows, depth), gain in zip(shapes, _GAINS, strict=True):
+            usual = _EXPONENT_BIAS + round(math.log2(gain / _UNSCALED_DEVIATION / depth**0.5))
+            values.append(random_bytes(0, 255, rows, depth // 2))
+            scales.append(random_bytes(usual - 1, usual + 1, rows, depth // SCALE_BLOCK))
+            biases.append(tensors.normal(generator, self.output_dtype, self.experts, rows))
+        return [*values, *scales, *biases]
+
+    def reference(self, inputs: Sequence[Tensor]) -> Tensor:
+        import torch
+
+        torch.set_float32_matmul_precision("highest")
+        x, w1, w2, scores, chosen, scales1, scales2, bias1, bias2 = inputs
+        shares = scores.float().softmax(dim=-1)
+        total = torch.zeros(self.output_shape, device=x.device)
+        for expert in chosen.unique().tolist():
+            tokens, places = torch.where(chosen == expert)
+            both = x[tokens].float() @ _in_fp32(w1[expert], scales1[expert]).t() + bias1[expert]
+            gate, linear = both[:, ::2].clamp(max=_LIMIT), both[:, 1::2].clamp(-_LIMIT, _LIMIT)
+            hidden = gate * (_ALPHA * gate).sigmoid() * (linear + 1)
+            out = hidden @ _in_fp32(w2[expert], scales2[expert]).t() + bias2[expert]
+            total[tokens] += out * shares[tokens, places, None]
+        return total
+
+
+def _in_fp32(values: Tensor, scales: Tensor) -> Tensor:
+    """Returns a matrix of weights. A byte's low half comes first, and a scale is an exponent."""
+    import torch
+
+    table = torch.tensor([*_MAGNITUDES, *(-each for each in _MAGNITUDES)], device=values.device)
+    codes = torch.stack([values & 15, values >> 4], dim=-1).view(*scales.shape, SCALE_BLOCK)
+    return (table[codes.int()] * (scales.float() - _EXPONENT_BIAS).exp2()[..., None]).flatten(-2)
