@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from rocmtune.core.backends.mxfp4_moe.workload import is_gpt_oss
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware import roofline
 from rocmtune.core.kernels import registry
@@ -19,7 +20,6 @@ _SHORT_KERNEL_US = 10
 _AITER_MOE = re.compile(r"aiter|fmoe|ck(_tile)?::|_ZN\d+ck|moe_gemm|mfma_moe|flydsl")
 _MATMUL_OGS = re.compile(r"matmul_ogs|_matmul_[NT]{3}_")
 _NEEDS_AITERS_KEY = "AITER's key for these experts is not in a trace"
-_FIXED_TILES = "no file or variable sets this kernel's tiles"
 _NO_CANDIDATES = "rocmtune has no other kernel to try for it"
 _VLLMS_TRITON = "kernel_unified_attention"
 _ONLY_IN_VLLM = "only vLLM's own layer runs a prompt that is partly cached, or a mixed step"
@@ -78,7 +78,9 @@ class Tuners:
                 raise InputError(_NO_SHAPE)
             raise InputError(_NO_CANDIDATES)
         if family == "moe" and _MATMUL_OGS.search(row.name):
-            raise InputError(_FIXED_TILES)
+            if self.framework not in (None, "vllm") or not is_gpt_oss(spec):
+                raise InputError(_NO_CANDIDATES)
+            return family, spec
         if family == "moe" and _AITER_MOE.search(row.name):
             return family, self._aiter_layer(spec)
         if family == "gemm" and (listed := self._listed_gemm(spec)):

@@ -215,6 +215,15 @@ def test_experts_that_no_search_can_reach_name_what_can(kernel, settings, advice
     assert row["attainment"] and row["target"] is None and advice in row["next_step"]
 
 
+@pytest.mark.parametrize(("hidden_size", "is_a_target"), [(2880, True), (512, False)])
+def test_gpt_osss_experts_on_matmul_ogs_are_a_target(hidden_size, is_a_target):
+    config = MOE | {"hidden_size": hidden_size, "quantization_config": {"quant_method": "mxfp4"}}
+    kernels = model_pass(experts("_matmul_ogs_NNT_bf16xbf16xmxfp4_16x128x256x1"))
+    row = by_layer(report_of(config, (decoding(4), kernels)))["mlp.experts"]
+    target = {"family": "moe", "M": 4, "N": 256, "K": 2880, "E": 8, "topk": 2, "dtype": "fp4"}
+    assert row["target"] == (target if is_a_target else None)
+
+
 def test_aiters_experts_give_their_time_to_the_listed_layer_that_aiter_looks_up():
     Kineto().step(decoding(24)).replay(*model_pass(experts("fmoe_bf16_g1u1"))).write(Path("t.json"))
     header = "token,model_dim,inter_dim,expert,topk,act_type,dtype,q_dtype_a,q_dtype_w,"
