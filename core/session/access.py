@@ -23,6 +23,7 @@ PRIVATE, GROUP, EVERYONE = 0o700, 0o750, 0o755
 # All that a session puts in its folder. The folder may hold its owner's other files too.
 _OWN_NAME = re.compile(
     r"\.?session\.db(\.new)?(-\w+)?|engine\.(lock|log)|screening-\d+\.jsonl|logs|tuned"
+    r"|baseline-profile"
     r"|(profile|kernels)(\.\d+)?|bundle(\.\d+\.bak)?"
 )
 _NESTED_NAME = "kernels"

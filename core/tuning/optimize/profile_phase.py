@@ -8,6 +8,8 @@ from typing import cast
 
 from rocmtune.core.inputs.model_structure import structure_of
 from rocmtune.core.io.display import first_line
+from rocmtune.core.serving.adapters.adapter import Profiler
+from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.live_channel import ChannelError
 from rocmtune.core.session import points
 from rocmtune.core.session.records import Launch, LoadResult, Params
@@ -113,11 +115,8 @@ def _profile_with(
     if capture_folder is None:
         if is_first:
             _move_aside(folder, phase.attempt)
-        profilers = profiling.profilers_for(command, params)
-        model = profile_outputs.served_model(command, params)
-        has_experts = model is not None and bool(structure_of(model.config).experts)
-        is_watched = has_experts and command.adapter.loads_the_plug_in
-        for profiler in profilers:
+        attempts = _attempts(command, params)
+        for number, (profiler, is_watched) in enumerate(attempts, start=1):
             shutil.rmtree(folder, ignore_errors=True)
             (raw := folder / profile_outputs.RAW_FOLDER).mkdir(parents=True)
             settings = {**params, **profiler.settings(str(raw))}
@@ -126,8 +125,7 @@ def _profile_with(
                 problem = yield from context.launch(settings, log, work, with_a_channel=is_watched)
                 break
             except LaunchError as error:
-                is_watched = False  # The plug-in may be to blame.
-                if profiler is profilers[-1]:
+                if number == len(attempts):
                     raise LaunchError(f"{first_line(str(error))}; see {log}") from None
                 context.writer.log(
                     f"trying the profiler with fewer settings: {first_line(str(error))}", "warning"
@@ -139,6 +137,14 @@ def _profile_with(
     routing = ProfileFacts.of(context.session).routing
     job = GatherJob.of(command, params, folder, log, capture_folder, routing)
     return cast(ProfileOutputs, (yield from context.run_in_a_worker(job)))
+
+
+def _attempts(command: ServerCommand, params: Params) -> list[tuple[Profiler, bool]]:
+    """Returns the profilers to try in turn, each with whether the plug-in watches the routing."""
+    profilers = profiling.profilers_for(command, params)
+    model = profile_outputs.served_model(command, params)
+    can_watch = command.adapter.loads_the_plug_in and model and structure_of(model.config).experts
+    return ([(profilers[0], True)] if can_watch else []) + [(each, False) for each in profilers]
 
 
 def _record(

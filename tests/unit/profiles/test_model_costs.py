@@ -65,7 +65,7 @@ def test_attention_counts_each_pair_that_the_mask_keeps_and_the_cache_once():
     assert row["flops"] == pairs * 8 * 4 * 64
     assert row["bytes"] == (5 + 10 + 7 + 20) * 2 * 2 * 64 * 2 + 10 * 2 * 8 * 64 * 2
     assert (row["calls"], row["time_us"]) == (4, 4 * 35)
-    assert "--attention-backend" in row["next_step"]
+    assert "--stack vllm" in row["next_step"]
 
 
 def test_layers_with_a_window_read_only_the_window_though_their_kernel_is_the_same():

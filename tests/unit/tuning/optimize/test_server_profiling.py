@@ -39,7 +39,7 @@ def profiled(tmp_path, command, write_trace):
     writer, launched = server_session(tmp_path / "s", tables, NODE), []
     writer.save(phase := Phase(name="profile"))
 
-    def launch(settings, log, work):
+    def launch(settings, log, work, with_a_channel):
         launched.append(settings)
         write_trace(settings, Path(writer.session.folder, "profile/raw/rank0.pt.trace.json"))
         log.parent.mkdir(exist_ok=True)
@@ -86,6 +86,7 @@ def test_the_servers_model_gives_the_shapes_so_that_one_launch_is_enough(tmp_pat
     command = f"vllm serve {model_folder(**MOE)} -tp 2 --kv-cache-dtype fp8"
     [settings], session, _ = profiled(tmp_path, command, lambda _, path: trace.write(path))
     assert json.loads(settings["--profiler-config"])["detailed_trace_annotation"]
+    assert "capture_torch_profiler" not in settings["--profiler-config"]
     rows = {row.layer: row for row in session.profile.rows}
     assert rows["mlp.experts"].spec == {
         "M": 8,
