@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import optuna
 
@@ -124,6 +124,9 @@ class ModelledServer:
         metrics["output_tok_s"] = 8 * metrics["tok_s_per_gpu"]
         metrics |= {"input_tokens_mean": 1024, "duration_s": LOAD_S}
         return self._after(LOAD_S, (LoadReport(metrics=metrics), LoadResult(load, metrics)))
+
+    def load_job(self, load: float) -> NoReturn:
+        raise LaunchError("a modelled server has no kernels to profile", "other")
 
     def answer(self, loads: Sequence[float]) -> Steps[Any]:
         return self._after(0, {4: [Answer(prompt, ["sense"]) for prompt in range(24)]})
