@@ -2,80 +2,81 @@
 
 TPE needs more results than a night of launches gives, and Optuna's own Gaussian process needs torch
 in the engine. Each proposal weighs the objectives anew (ParEGO, Knowles 2006), and takes the valid
-point with the most expected improvement, times its chance of running within the limits.
+point with the most expected improvement, times its chance of running. Nothing limits how many
+settings that changes: it is many while much is unknown and launches seldom fail, and else few.
 """
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 from optuna import Study
 from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState
 from scipy.special import ndtr
 
-from rocmtune.core.search.samplers import DistinctSampler, decode
+from rocmtune.core.kernels.space import Space
+from rocmtune.core.search.additive_model import LITTLE_DOUBT, AdditiveModel, Array, Positions
+from rocmtune.core.search.samplers import DistinctSampler, IsOpen, decode
+from rocmtune.core.search.start_chances import Failure, StartChances
 from rocmtune.core.session.records import Params
-
-Array = NDArray[np.float64]
 
 CONSTRAINTS = "constraints"
 """Optuna keeps a trial's constraints in this system attribute. Zero or less is feasible."""
+BLAMED = "blamed"
+"""This system attribute of a failed trial lists the settings that its error points to."""
 
-_CANDIDATES = 400
-_LEADERS = 3
-_MODELS_DRAWN, _MODELS_KEPT = 200, 12
-_MOST_CHANGES = 3
-_LEAST_SPREAD = 0.03
-_HARMLESS = 0.5
+_WORTH_OF_THE_LAST_TRIAL = 0.1
+"""A bargain takes its time from a search's last trial, which is worth this share of the next."""
+_LEADERS = 2
 _SHARE_FOR_THE_OBJECTIVE = 0.7
+_COST_OF_A_CHANGE = 0.001
+"""A change from the baseline must be worth this much, since each has to be trimmed or justified."""
 
 
 class GaussianSampler(DistinctSampler):
-    """Proposes the point of the most expected improvement under a Gaussian process.
+    """Proposes the point of the most expected improvement under an additive Gaussian process.
 
-    The study must maximise every objective, and its last objective picks the winner.
+    The study must maximise every objective, its last objective picks the winner, and its first
+    trial is the baseline. `doubt` is the chance that the space is wrong about what matters.
     """
+
+    def __init__(self, space: Space, is_open: IsOpen, doubt: float = LITTLE_DOUBT) -> None:
+        super().__init__(space, is_open)
+        self._doubt = doubt
 
     def choose(
         self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
     ) -> Params | None:
         if point := self.first_open(self.space.starting_points):
             return point
+        outlook = self._outlook(study)
+        return self.first_open(outlook.best_first() if outlook else ()) or self.at_random()
+
+    def bargain(self, study: Study, offered: Sequence[Params], price: float) -> Params | None:
+        """Returns the best of open points that cost this share of a trial, if it is worth that."""
+        if (outlook := self._outlook(study)) is None:
+            return None
+        worths = outlook.worths_of(offered)
+        rival = self.first_open(outlook.best_first())
+        least = price * _WORTH_OF_THE_LAST_TRIAL * outlook.worths_of([rival])[0] if rival else 0.0
+        return offered[worths.argmax()] if worths.max() >= least else None
+
+    def _outlook(self, study: Study) -> "_Outlook | None":
         ended = study.get_trials(deepcopy=False, states=(TrialState.COMPLETE, TrialState.PRUNED))
-        measured = [each for each in ended if each.values]
-        if not measured:
-            return self.at_random()
-        is_feasible = np.array([_is_feasible(each) for each in ended])
-        scores = self._scores(measured)
+        if not (measured := [each for each in ended if each.values]):
+            return None
         known = [decode(self.space, each.params) for each in measured]
-        leaders = [known[index] for index in np.argsort(-scores)[:_LEADERS]]
-        candidates = self._candidates(leaders)
-
-        means, sds = self._predict(known, scores, known + candidates, _LEAST_SPREAD)
-        best = means[:, : len(known)].max(axis=1, keepdims=True)
-        mean, sd = means[:, len(known) :], sds[:, len(known) :]
-        z = (mean - best) / sd
-        gain = (sd * (z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi))).mean(axis=0)
-        gain *= [self._chance_of_no_harm(leaders[0], point) for point in candidates]
-        if not is_feasible.all():
-            tried = [decode(self.space, each.params) for each in ended]
-            mean, sd = self._predict(tried, 2.0 * is_feasible - 1, candidates, 1.0)
-            gain *= ndtr(mean / sd).mean(axis=0)
-        # Whether a point is open costs more to ask than its gain, so only the best are asked.
-        return self.first_open(candidates[i] for i in np.argsort(-gain)) or self.at_random()
-
-    @cached_property
-    def _importance(self) -> list[float]:
-        """Returns how much each setting is expected to matter, where 1 is the most."""
-        gains = [self.space.importance.get(name, _LEAST_SPREAD) for name in self.space.choices]
-        return [min(gain / _LEAST_SPREAD, 1.0) for gain in gains]
-
-    def _chance_of_no_harm(self, leader: Params, point: Params) -> float:
-        """Discounts each change of a minor setting, which is likelier to harm than to gain."""
-        pairs = zip(self.space.choices, self._importance, strict=True)
-        return _HARMLESS ** sum(1 - share for name, share in pairs if point[name] != leader[name])
+        scores, seed = self._scores(measured), self.generator.getrandbits(32)
+        model = AdditiveModel(self.space, known, scores, self._doubt, seed)
+        failures = [
+            Failure(
+                model.positions([decode(self.space, each.params)])[0],
+                each.system_attrs.get(BLAMED, ()),
+            )
+            for each in ended
+            if not each.values
+        ]
+        return _Outlook(self.space, model, StartChances(self.space, model.known, failures))
 
     def _scores(self, measured: Sequence[FrozenTrial]) -> Array:
         logs = np.log(np.maximum([each.values for each in measured], 1e-9))
@@ -89,64 +90,55 @@ class GaussianSampler(DistinctSampler):
         else:
             scores = np.where(excess > 0, scores[excess == 0].min() - np.log1p(excess), scores)
         # One disaster would flatten the differences among the good ones.
-        return scores.clip(min=np.median(scores) - 0.5)
-
-    def _candidates(self, leaders: Sequence[Params]) -> list[Params]:
-        """Returns points that are a few changes from a leader.
-
-        After many changes, a loss would not say which of them was to blame.
-        """
-        draw, choices = self.generator, self.space.choices
-        found = [leaders[0] | {name: value} for name in choices for value in choices[name]]
-        for _ in range(_CANDIDATES):
-            names = draw.choices(list(choices), self._importance, k=draw.randint(1, _MOST_CHANGES))
-            found.append(
-                draw.choice(leaders) | {name: draw.choice(choices[name]) for name in names}
-            )
-        return list({tuple(point.values()): point for point in found}.values())
-
-    def _predict(
-        self, known: Sequence[Params], values: Array, wanted: Sequence[Params], least_spread: float
-    ) -> tuple[Array, Array]:
-        """Returns the means and standard deviations at `wanted`, with a row for each model.
-
-        The models differ in their noise and in how much each setting matters, and are drawn by how
-        well they explain the results.
-        """
-        spread = max(float(values.std()), least_spread)
-        scaled = (values - values.mean()) / spread
-        draw = np.random.default_rng(self.generator.getrandbits(32))
-        weights = draw.lognormal(-1.5, 1.5, (_MODELS_DRAWN, len(self.space.choices) + 1))
-        weights[:, :-1] *= np.square(self._importance)
-        noises = draw.lognormal(-3, 1, (_MODELS_DRAWN, 1, 1)) * np.eye(len(known))
-        covariances = 1 + np.tensordot(weights, self._likeness(known, known), 1) + noises
-        inverses = np.linalg.inv(covariances)
-        misfit = (inverses @ scaled @ scaled + np.linalg.slogdet(covariances)[1]) / 2
-        chances = np.exp(misfit.min() - misfit)
-        kept = draw.choice(_MODELS_DRAWN, _MODELS_KEPT, p=chances / chances.sum())
-
-        between = 1 + np.tensordot(weights[kept], self._likeness(known, wanted), 1)
-        pulls = inverses[kept] @ between
-        variance = 1 + weights[kept].sum(axis=1, keepdims=True) - (pulls * between).sum(axis=1)
-        return values.mean() + spread * (scaled @ pulls), spread * np.sqrt(variance.clip(min=1e-9))
-
-    def _likeness(self, first: Sequence[Params], second: Sequence[Params]) -> Array:
-        """Returns the similarity of each pair of points in each setting, and last in all together.
-
-        The effect of a setting by itself can be learnt from few trials.
-        """
-        by_setting = []
-        for name, choices in self.space.choices.items():
-            a = np.array([choices.index(point[name]) for point in first])[:, None]
-            b = np.array([choices.index(point[name]) for point in second])[None, :]
-            is_word = np.array([isinstance(value, str | bool) for value in choices])
-            steps = (a - b) / max(len(choices) - 1, 1)
-            by_setting.append(
-                np.where(is_word[a] | is_word[b], a == b, np.exp(-3 * abs(steps) ** 1.5))
-            )
-        shares = 0.5 * np.square(self._importance)[:, None, None]
-        return np.array([*by_setting, np.prod(1 - shares * (1 - np.array(by_setting)), axis=0)])
+        return scores.clip(min=min(scores[0], np.median(scores)) - 1)
 
 
-def _is_feasible(trial: FrozenTrial) -> bool:
-    return trial.state == TrialState.COMPLETE and max(trial.system_attrs[CONSTRAINTS]) <= 0
+class _Outlook:
+    """An outlook says what the trials so far make each point worth trying."""
+
+    def __init__(self, space: Space, model: AdditiveModel, chances: StartChances) -> None:
+        self._space, self._model, self._chances = space, model, chances
+        means = model.predict(model.known)[0] - self._cost(model.known)
+        self._leaders = model.known[np.argsort(-means.mean(axis=0))[:_LEADERS]]
+        self._best = means.max(axis=1, keepdims=True)
+        steps = [(n, i) for n, each in enumerate(space.choices.values()) for i in range(len(each))]
+        self._settings, self._values = np.array(steps).T
+
+    def best_first(self) -> Iterator[Params]:
+        """Yields the points that are met on climbing from each leader, a change at a time."""
+        met: dict[tuple[int, ...], float] = {}
+        for here in self._leaders:
+            point, worth = here, -np.inf
+            for _ in range(2 * len(here)):
+                near = np.tile(point, (len(self._values), 1))
+                near[np.arange(len(near)), self._settings] = self._values
+                near = near[self._values != point[self._settings]]
+                worths = self._worths(near)
+                met |= zip(map(tuple, near.tolist()), worths.tolist(), strict=True)
+                # Whether a point is valid costs more to ask than its worth, so few are asked.
+                better = (i for i in np.argsort(-worths) if worths[i] > worth)
+                step = next((i for i in better if self._space.is_valid(self._named(near[i]))), None)
+                if step is None:
+                    break
+                point, worth = near[step], worths[step]
+        return map(self._named, sorted(met, key=met.__getitem__, reverse=True))
+
+    def worths_of(self, points: Sequence[Params]) -> Array:
+        return self._worths(self._model.positions(points))
+
+    def _worths(self, points: Positions) -> Array:
+        means, sds = self._model.predict(points)
+        gains = _expected_gain(means - self._cost(points) - self._best, sds)
+        return np.asarray(gains.mean(axis=0) * self._chances.of(points))
+
+    def _cost(self, points: Positions) -> Array:
+        return np.asarray(_COST_OF_A_CHANGE * (points != self._model.known[0]).sum(axis=1))
+
+    def _named(self, positions: Iterable[int]) -> Params:
+        choices = self._space.choices.items()
+        return {name: each[i] for (name, each), i in zip(choices, positions, strict=True)}
+
+
+def _expected_gain(means: Array, sds: Array) -> Array:
+    z = means / sds
+    return np.asarray(sds * (z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi)))
