@@ -1,7 +1,8 @@
 """Finds which settings of a server matter, so that a winner is exported with those alone.
 
-The leader's settings are left out one at a time. This only chooses what is confirmed: the verdict
-still comes from fresh launches of the trial that is left.
+The leader's settings are left out one at a time, or together where the search has found them idle.
+This only chooses what is confirmed: the verdict still comes from fresh launches of the trial that
+is left.
 """
 
 import itertools
@@ -16,11 +17,13 @@ from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points
 from rocmtune.core.session.records import Metrics, Params, Stage, Target, Trial
 from rocmtune.core.session.state import Session
+from rocmtune.core.tuning.server.effects import Effect, effects_of
 
 _STAGES: tuple[Stage, ...] = ("coarse", "precise", "trim")
 _STANDARD_ERRORS = 2.0
 _STANDARD_ERRORS_OF_A_CLEAR_GAIN = 3.0
 _MOST_LAUNCHES_EACH = 3
+_MOST_SETTINGS_TRIMMED_SINGLY = 4
 _SLO_RATIO_BEYOND_DOUBT = 1.25
 _WIDEST_BOUND_THAT_TELLS = 0.1
 
@@ -46,28 +49,55 @@ def trim(
     command = ServerCommand(points.server_of(target))
     best = points.operating_point_of(session, leader, points.SEARCH_STAGES)
     assert best is not None
-    kept, needed = leader, set()
-    while len(changes := command.changes(kept.params)) > 1 and not _is_being_confirmed(
-        session, kept
-    ):
+    kept, groups = leader, _groups_of(session, target, command.changes(leader.params))
+    while len(command.changes(kept.params)) > 1 and not _is_being_confirmed(session, kept):
         # One that cannot go yet, as AITER under its attention back end, gets its turn later.
-        fewer = {
-            n: kept.params | {n: command.baseline_value(n)} for n in changes if n not in needed
-        }
-        name = next((each for each, params in fewer.items() if is_valid(params)), None)
-        if name is None:
+        fewer = (
+            (group, kept.params | {name: command.baseline_value(name) for name in group})
+            for group in groups
+        )
+        group, params = next(((g, p) for g, p in fewer if len(g) > 1 or is_valid(p)), ([], {}))
+        if not group:
             break
-        rival = trial_with(session, target, fewer[name])
-        if rival is None:
-            return Trimming(kept, best.load, new_params=fewer[name])
-        finding = _weigh(session, leader, kept, rival, best.load, may_repeat=may_repeat)
-        if isinstance(finding, Trial):
-            return Trimming(kept, best.load, to_launch=finding)
-        if finding == "matters":
-            needed.add(name)
-        else:
-            kept = rival
+        finding: Literal["matters", "idle"] | Trial = "matters"
+        if is_valid(params):
+            if (rival := trial_with(session, target, params)) is None:
+                return Trimming(kept, best.load, new_params=params)
+            finding = _weigh(session, leader, kept, rival, best.load, may_repeat=may_repeat)
+            if isinstance(finding, Trial):
+                return Trimming(kept, best.load, to_launch=finding)
+            kept = rival if finding == "idle" else kept
+        at, half = groups.index(group), len(group) // 2
+        groups[at : at + 1] = [group[:half], group[half:]] if half and finding == "matters" else []
     return Trimming(kept, best.load)
+
+
+def launches_to_trim(settings: int) -> int:
+    """Returns the launches to keep for trimming a leader that has this many settings."""
+    beyond = max(0, settings - _MOST_SETTINGS_TRIMMED_SINGLY)
+    return settings - beyond // 2 if settings > 1 else 0
+
+
+def _groups_of(session: Session, target: Target, changes: Params) -> list[list[str]]:
+    """Returns the settings to leave out together, with those that seem to do least first.
+
+    Of many settings, those that the search has clearly shown to gain need no launch.
+    """
+    is_few = len(changes) <= _MOST_SETTINGS_TRIMMED_SINGLY
+    effects = {} if is_few else effects_of(session, target, changes)
+    margin = math.log1p(session.settings.margin)
+    unclear = sorted(
+        (name for name, effect in effects.items() if not _is_clear(session, effect)),
+        key=lambda name: effects[name].gain,
+    )
+    idle = [name for name in unclear if effects[name].gain <= margin]
+    others = [*unclear[len(idle) :], *(name for name in changes if name not in effects)]
+    return [group for group in (idle, *([name] for name in others)) if group]
+
+
+def _is_clear(session: Session, effect: Effect) -> bool:
+    least = math.log1p(session.settings.margin) + _STANDARD_ERRORS_OF_A_CLEAR_GAIN * effect.error
+    return effect.gain > least
 
 
 def trial_with(session: Session, target: Target, params: Params) -> Trial | None:
@@ -81,7 +111,8 @@ def trial_with(session: Session, target: Target, params: Params) -> Trial | None
 def settings_that_gained(session: Session, target: Target, settings: Params) -> set[str]:
     """Returns those of the settings that clearly gained wherever the search added them alone.
 
-    Only trials that have no other settings than these count.
+    Only trials that have no other settings than these count. A setting that was never added alone
+    is judged by the model of all trials.
     """
     command = ServerCommand(points.server_of(target))
     levels = {}
@@ -98,7 +129,9 @@ def settings_that_gained(session: Session, target: Target, settings: Params) -> 
     for names, level in levels.items():
         for name in (each for each in names if names - {each} in levels):
             gains[name].append(level - levels[names - {name}])
-    return {name for name, found in gains.items() if min(found) > least}
+    effects = effects_of(session, target, settings)
+    modelled = {name for name, effect in effects.items() if _is_clear(session, effect)}
+    return {name for name, found in gains.items() if min(found) > least} | modelled - gains.keys()
 
 
 def _is_being_confirmed(session: Session, trial: Trial) -> bool:
@@ -108,7 +141,7 @@ def _is_being_confirmed(session: Session, trial: Trial) -> bool:
 def _weigh(
     session: Session, leader: Trial, kept: Trial, rival: Trial, load: float, *, may_repeat: bool
 ) -> Literal["matters", "idle"] | Trial:
-    """Judges the one setting that `kept` has and `rival` lacks, or returns the trial to launch.
+    """Judges the settings that `kept` has and `rival` lacks, or returns the trial to launch.
 
     The loss is counted from the leader, so that many small losses cannot add up unseen.
     """
