@@ -214,9 +214,9 @@ def search_by_tpe(searched: Space, baseline: Params, seed: int) -> World:
     return world
 
 
-def main(landscapes: int) -> None:
+def main(landscapes: int = 20, first_seed: int = 1000) -> None:
     rows: dict[str, list[tuple[float, float, float]]] = {}
-    for seed in range(landscapes):
+    for seed in range(first_seed, first_seed + landscapes):
         tpe = None
         for name, is_live in (("live changes", True), ("one launch a trial", False)):
             world, tried, by_tpe = search(seed, is_live=is_live)
@@ -236,4 +236,4 @@ def main(landscapes: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 20)
+    main(*map(int, sys.argv[1:]))

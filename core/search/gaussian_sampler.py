@@ -59,7 +59,7 @@ class GaussianSampler(DistinctSampler):
         worths = outlook.worths_of(offered)
         rival = self.first_open(outlook.best_first())
         least = price * _WORTH_OF_THE_LAST_TRIAL * outlook.worths_of([rival])[0] if rival else 0.0
-        return offered[worths.argmax()] if worths.max() >= least else None
+        return offered[int(worths.argmax())] if worths.max() >= least else None
 
     def _outlook(self, study: Study) -> "_Outlook | None":
         ended = study.get_trials(deepcopy=False, states=(TrialState.COMPLETE, TrialState.PRUNED))

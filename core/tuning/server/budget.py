@@ -21,6 +21,7 @@ _LOADS_OF_A_SEARCH = 4
 _LEAST_ASSUMED_NOISE = 0.01
 _MOST_SHARE_FOR_PROOF = 0.6
 _LAUNCHES_FOR_EACH_BASELINE = 8
+_LAUNCHES_OF_A_LONG_SEARCH = 30
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,15 @@ class Budget:
     @property
     def launches(self) -> int | None:
         return None if self.settings.time_s is None else int(self.settings.time_s / self.launch_s)
+
+    @property
+    def is_long(self) -> bool:
+        """Returns whether a model guides the search, and has time for launches that mostly teach.
+
+        A search with no time limit may be stopped at any moment, so it is not taken to be long.
+        """
+        most = min(self.launches or 0, self.settings.trial_limit or math.inf)
+        return self.settings.strategy == "bayesian" and most >= _LAUNCHES_OF_A_LONG_SEARCH
 
     @property
     def pairs(self) -> int:

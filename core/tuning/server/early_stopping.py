@@ -14,6 +14,20 @@ _LONGEST_LOAD_IN_BASELINES = 5
 _SLACK_S = 30.0
 
 
+def deciding_loads(run: ServerRun, known: Sequence[Point], hopeless: float) -> tuple[float, ...]:
+    """Returns the loads at which a candidate could beat the leader, whose points are `known`.
+
+    A load is left out if the objective is far below the leader's best there. One that the leader
+    lost to a latency limit stays, since a candidate may meet the limit.
+    """
+    best = points.operating_point(known, run.objective)
+    if best is None or not best.meets_limits:
+        return run.traffic.loads
+    least = (1 - hopeless) * best.metrics.get(run.objective, 0)
+    idle = {point.load for point in known if point.metrics.get(run.objective, 0) < least}
+    return tuple(load for load in run.traffic.loads if load not in idle)
+
+
 def past_a_limit(run: ServerRun, result: LoadResult, hopeless: float) -> str | None:
     """Returns why to stop if a latency is far past its limit, as it only grows with load."""
     for metric, limit_ms in run.limits_ms.items():

@@ -243,7 +243,7 @@ class Launcher:
     def _sweep(self, server: Server) -> Steps[None]:
         launch = self._launch
         is_a_search = self._run.traffic.finds_its_load and launch.stage in points.SEARCH_STAGES
-        for load in self._loads_of_a_search() if is_a_search else self.step.loads:
+        for load in self._loads_of_a_search() if is_a_search else self._loads_of_the_step():
             launch.activity = f"measuring at {self._run.traffic.load_text(load)}"
             self._writer.save(launch)
             try:
@@ -253,10 +253,20 @@ class Launcher:
                     raise
                 launch.cut = f"{error}, several times the baseline's time"
                 self._may_host = False  # It is still busy with that load.
-            if not is_a_search and load != self.step.loads[-1]:
-                launch.cut = launch.cut or self._reason_to_cut()
-            if launch.cut:
                 return
+
+    def _loads_of_the_step(self) -> Iterator[float]:
+        """Yields its loads until the sweep is cut, then lower ones until one meets the limits."""
+        launch, loads = self._launch, self.step.loads
+        for load in loads:
+            yield load
+            if load != loads[-1] and (reason := self._reason_to_cut()):
+                launch.cut = reason
+                break
+        for load in self.step.lower_loads:
+            if any(point.meets_limits for point in points.pooled(self._run, [launch])):
+                return
+            yield load
 
     def _loads_of_a_search(self) -> Iterator[float]:
         """Yields each load in the light of those before it, from the best one known so far."""

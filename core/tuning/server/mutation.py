@@ -87,12 +87,14 @@ class _Mutation:
     changes: Params
     gain: float
     why: str
+    is_a_remedy: bool = False
 
 
 class MutationSampler(DistinctSampler):
     """This sampler proposes the change of the best trial that promises most, and says why.
 
-    Once no change is expected to gain `least_gain`, it leaves the choice to `then`.
+    Once no change is expected to gain `least_gain`, it leaves the choice to `then`. With
+    `only_remedies`, it proposes no change but those that answer something that was measured.
     """
 
     def __init__(
@@ -103,9 +105,12 @@ class MutationSampler(DistinctSampler):
         target: Target,
         then: DistinctSampler | None = None,
         least_gain: float = 0.0,
+        *,
+        only_remedies: bool = False,
     ) -> None:
         super().__init__(space, is_open)
         self._space, self._session, self._then, self._least_gain = space, session, then, least_gain
+        self._only_remedies = only_remedies
         self._command = ServerCommand(points.server_of(target))
         self._history = decisions(session, target)
         kept = [decision.trial for decision in self._history if decision.is_kept]
@@ -126,6 +131,8 @@ class MutationSampler(DistinctSampler):
         found = []
         kinds = self._opening(), self._suggested(), self._remedies(), self._onwards()
         for mutation in (m for m in itertools.chain(*kinds) if m.gain >= self._least_gain):
+            if self._only_remedies and not mutation.is_a_remedy:
+                continue
             if point := self._space.reached(self._base, mutation.changes):
                 found.append((mutation.gain * self._hope_left(point), point, mutation.why))
         for gain, point, why in sorted(found, key=lambda each: -each[0]):
@@ -193,13 +200,16 @@ class MutationSampler(DistinctSampler):
         if len(likely) > 1 and self._best.is_baseline:
             changes = {n: v for each in likely.values() for n, v in each.changes.items()}
             gain = sum(each.gain for each in likely.values())
-            yield _Mutation(changes, gain, "; and as ".join(each.why for each in likely.values()))
+            why = "; and as ".join(each.why for each in likely.values())
+            yield _Mutation(changes, gain, why, any(each.is_a_remedy for each in likely.values()))
 
     def _suggested(self) -> Iterator[_Mutation]:
         for each in self._space.suggestions:
             # Another of its values has been kept, and took some of the gain that there is.
             is_taken = self._base[each.setting] != self._space.baseline[each.setting]
-            yield _Mutation(each.changes, each.gain * (_HOPE_BESIDE if is_taken else 1), each.why)
+            gain = each.gain * (_HOPE_BESIDE if is_taken else 1)
+            is_likely = each.is_a_remedy and gain >= _GAIN_THAT_SELDOM_FAILS
+            yield _Mutation(each.changes, gain, each.why, is_likely)
 
     def _remedies(self) -> Iterator[_Mutation]:
         run = self._command.run
@@ -212,7 +222,7 @@ class MutationSampler(DistinctSampler):
         for role, direction in _REMEDIES["ttft" if metric.startswith("ttft") else "tpot"]:
             setting = self._command.adapter.roles.get(role, "")
             if (value := self._stepped(setting, direction)) is not None:
-                yield _Mutation({setting: value}, _GAIN_OF_A_REMEDY, why)
+                yield _Mutation({setting: value}, _GAIN_OF_A_REMEDY, why, is_a_remedy=True)
 
     def _onwards(self) -> Iterator[_Mutation]:
         for decision in (each for each in self._history if each.is_kept):

@@ -13,13 +13,13 @@ from rocmtune.core.session.points import Point
 from rocmtune.core.session.records import Launch, Stage, Target, TargetState, Trial, Verdict
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.kernels.planner import AT_REST, trials_left, waiting_trials
-from rocmtune.core.tuning.server import answer_checks, gate_checks, launch_failures
+from rocmtune.core.tuning.server import answer_checks, early_stopping, gate_checks, launch_failures
 from rocmtune.core.tuning.server.budget import Budget, baseline_phase_repeats, typical_launch_s
 from rocmtune.core.tuning.server.live_trials import Host, needs_a_plain_launch
 from rocmtune.core.tuning.server.sequential import FEWEST_PAIRS, FIRST_LOOK, SequentialTest
 from rocmtune.core.tuning.server.server_verdict import deserves_another_pair, judge
 from rocmtune.core.tuning.server.study import trials_since_the_front_moved
-from rocmtune.core.tuning.server.trimming import Trimming, trial_with, trim
+from rocmtune.core.tuning.server.trimming import Trimming, launches_to_trim, trial_with, trim
 
 _RIVALS_BETWEEN_BASELINES = 3
 _ALTERNATIVE_LOAD_FROM = 0.9
@@ -39,6 +39,8 @@ class LaunchStep:
     """In a confirmation this is the trial being confirmed, also in the baseline's launches."""
     give_up_at_s: float | None = None
     """The launch is cancelled at this time of the session, to save the confirmation's time."""
+    lower_loads: tuple[float, ...] = ()
+    """These are measured in turn afterwards, for as long as no load has met the limits."""
 
 
 @dataclass(frozen=True)
@@ -148,10 +150,8 @@ class Planner:
         asked = [t for t in waiting if t.pinned or t.by_operator or t.retries]
         for trial in asked or [each for each in waiting if each.trimmed_from is None]:
             if host.values_for(trial.params) and not needs_a_plain_launch(session, trial):
-                until_s = self._give_up_at_s(host.trial_s)
-                return LaunchStep(
-                    trial, "coarse", self._loads, give_up_at_s=None if asked else until_s
-                )
+                whole = LaunchStep(trial, "coarse", self._loads)
+                return whole if asked else self._first_look_at(trial, host.trial_s)
         return None if asked or trials_left(session, target) == 0 else ProposeStep()
 
     @property
@@ -181,22 +181,43 @@ class Planner:
         waiting = [trial for trial in waiting if trial.trimmed_from is None]
         if target.search_ended_by:
             return None
-        rivals = self._leaderboard.trials_used - 1
         may_propose = can_propose and trials_left(session, target) != 0
         if self._left_s < self._reserve_s + self._budget.launch_s:
             return EndSearchStep("time") if waiting or may_propose else None
 
         repeats = len(points.complete_launches(session, self._baseline, ["coarse"]))
-        is_due = rivals >= (repeats - 1) * _RIVALS_BETWEEN_BASELINES or not (waiting or may_propose)
+        is_due = self._is_the_baseline_due(repeats) or not (waiting or may_propose)
         is_free = not self._baseline.paused and self._baseline.id not in busy
         if repeats < self._budget.baseline_repeats and is_due and is_free and not self._phase:
             return LaunchStep(self._baseline, "coarse", self._loads, repeats)
         if waiting:
-            give_up_at_s = self._give_up_at_s(self._budget.launch_s)
-            return LaunchStep(waiting[0], "coarse", self._loads, give_up_at_s=give_up_at_s)
+            return self._first_look_at(waiting[0], self._budget.launch_s)
         if not may_propose:
             return None
         return ProposeStep() if self.is_patient else EndSearchStep("front")
+
+    def _is_the_baseline_due(self, repeats: int) -> bool:
+        if not self._budget.is_long:
+            return self._leaderboard.trials_used - 1 >= (repeats - 1) * _RIVALS_BETWEEN_BASELINES
+        # The model learns the noise by itself, and repeats that lie far apart also show a drift.
+        used_s = self._session.run.elapsed_s
+        due_s = (used_s + self._left_s - self._reserve_s) * repeats / self._budget.baseline_repeats
+        return used_s >= due_s or not self.is_patient
+
+    def _first_look_at(self, trial: Trial, expected_s: float) -> LaunchStep:
+        """Returns a candidate's step. A long search leaves whole sweeps to its finalists."""
+        run, hopeless, loads = self._command.run, self._settings.hopeless, self._loads
+        if self._budget.is_long and hopeless is not None and self._leaderboard.ranked:
+            loads = early_stopping.deciding_loads(run, self._leading_sweep(), hopeless) or loads
+        lower = tuple(load for load in reversed(self._loads) if load < min(loads))
+        until_s = self._give_up_at_s(expected_s)
+        return LaunchStep(trial, "coarse", loads, give_up_at_s=until_s, lower_loads=lower)
+
+    def _leading_sweep(self) -> list[Point]:
+        """Returns the leader's points, and the baseline's at the loads that it has not run."""
+        sides = self._baseline, self._leaderboard.ranked[0]
+        sweeps = (points.points_of(self._session, each, points.SEARCH_STAGES) for each in sides)
+        return list({point.load: point for sweep in sweeps for point in sweep}.values())
 
     @cached_property
     def _reserve_s(self) -> float:
@@ -214,9 +235,9 @@ class Planner:
 
     @property
     def _trimming_s(self) -> float:
-        """Returns the time to leave out each of the leader's settings once."""
+        """Returns the time to find out which of the leader's settings matter."""
         count = len(self._command.changes(self._rivals[0].params)) if self._rivals else 0
-        return count * self._budget.launch_s if count > 1 and not self._phase else 0.0
+        return 0.0 if self._phase else launches_to_trim(count) * self._budget.launch_s
 
     @property
     def _gate_s(self) -> float:

@@ -1,6 +1,7 @@
 """Runs a server target's steps, and searches with as many servers as fit on disjoint GPUs."""
 
 from rocmtune.core.errors import InputError
+from rocmtune.core.planning.guide import Guide
 from rocmtune.core.serving import drop_in, space
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.help_text import Help
@@ -13,7 +14,8 @@ from rocmtune.core.tuning.kernels.planner import AT_REST, trials_left, waiting_t
 from rocmtune.core.tuning.server import forecasts, live_trials, preparation, study
 from rocmtune.core.tuning.server.launcher import Launcher
 from rocmtune.core.tuning.server.lifecycle import Steps
-from rocmtune.core.tuning.server.live_trials import Host, LiveSearch
+from rocmtune.core.tuning.server.live_search import LiveSearch
+from rocmtune.core.tuning.server.live_trials import Host
 from rocmtune.core.tuning.server.planner import (
     EndSearchStep,
     JudgeStep,
@@ -169,7 +171,7 @@ class ServerScheduler:
             case TrimStep():
                 self._recorder.trim(target, step)
             case ProposeStep():
-                self._propose()
+                self._propose(self._new_guide())
             case EndSearchStep():
                 self._recorder.end_search(target, step)
         return step is not None
@@ -188,7 +190,7 @@ class ServerScheduler:
             planner = Planner(self._session, target, [each.step for each in self._launches])
             step = planner.beside(can_propose=self._can_propose)
         if isinstance(step, ProposeStep):
-            self._propose()
+            self._propose(self._new_guide())
             return True
         if isinstance(step, LaunchStep) and step.trial.id not in self._loners:
             return self._launch(step)
@@ -205,23 +207,25 @@ class ServerScheduler:
         planner = Planner(session, target, running)
         step = planner.in_a_running_server(host)
         if isinstance(step, ProposeStep):
-            gpus = len(self._devices)
-            guide = forecasts.guide_of(self._writer, target, gpus)
+            gpus, guide = len(self._devices), self._new_guide()
             is_waiting = any(trial.state == "queued" for trial in waiting_trials(session, target))
             if trial := LiveSearch(session, target, gpus, guide).next_in(host):
                 self._queue(trial)
             elif self._can_propose and planner.is_patient and not is_waiting:
                 # If the strategy's choice needs a launch, it waits for one.
-                self._propose()
+                self._propose(guide)
             step = Planner(session, target, running).in_a_running_server(host)
         if not isinstance(step, LaunchStep) or self._is_refused(host.command, step.trial):
             return None
         return step
 
-    def _propose(self) -> None:
+    def _new_guide(self) -> Guide | None:
+        """Brings the space and the forecast up to date. A forecast is slow to build."""
+        preparation.fit_to_the_baseline(self._writer, self._target, self._help)
+        return forecasts.guide_of(self._writer, self._target, len(self._devices))
+
+    def _propose(self, guide: Guide | None) -> None:
         session, target, gpus = self._session, self._target, len(self._devices)
-        preparation.fit_to_the_baseline(self._writer, target, self._help)
-        guide = forecasts.guide_of(self._writer, target, gpus)
         trial = study.propose(session, target, gpus, guide)
         if trial is None:
             self._can_propose = False

@@ -2,17 +2,19 @@
 
 from dataclasses import replace
 
-import pytest
 from support.servers import launch_of, model_folder, server_session
 from support.simulated_server import NODE, figures
 
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.live_channel import LiveSettings
 from rocmtune.core.session.records import Trial
-from rocmtune.core.tuning.server import live_trials, study
+from rocmtune.core.tuning.interference import InterferenceMonitor
+from rocmtune.core.tuning.server import forecasts, live_trials, study
 from rocmtune.core.tuning.server.budget import Budget
+from rocmtune.core.tuning.server.live_search import LiveSearch
 from rocmtune.core.tuning.server.planner import LaunchStep, Planner
 from rocmtune.core.tuning.server.recorder import LaunchRecorder
+from rocmtune.core.tuning.server.scheduler import ServerScheduler
 
 TOKENS, AITER = "--max-num-batched-tokens", "VLLM_ROCM_USE_AITER"
 
@@ -42,8 +44,8 @@ class Search:
         LaunchRecorder(self.writer).finish(self.target, launch, [])
         return launch
 
-    def host(self, tokens, speed):
-        launch = self.measure(trial := self.trial(tokens), speed)
+    def host(self, tokens, speed, aiter=1):
+        launch = self.measure(trial := self.trial(tokens, aiter), speed)
         launch.live_settings, limits = [TOKENS], {TOKENS: 4096 if tokens == "default" else tokens}
         return live_trials.Host(self.command, launch, trial.params, LiveSettings(limits, limits))
 
@@ -56,7 +58,7 @@ class Search:
 
     @property
     def live(self):
-        return live_trials.LiveSearch(self.session, self.target, 8, None)
+        return LiveSearch(self.session, self.target, 8, None)
 
 
 def test_a_server_takes_only_lower_values_of_its_live_settings(tmp_path):
@@ -75,15 +77,24 @@ def test_a_setting_that_the_server_reports_otherwise_than_its_flag_is_not_live(t
     assert names == ["--max-num-seqs"]
 
 
-def test_a_leader_goes_on_while_it_gains_and_not_past_a_loss(tmp_path):
+def test_a_leader_finds_its_best_value_and_a_loser_does_not_repeat_the_curve(tmp_path):
     search = Search(tmp_path)
-    assert search.budgets_tried_in(search.host(8192, 1.2), {4096: 1.3, 2048: 1.1}) == [4096, 2048]
+    assert 4096 in search.budgets_tried_in(search.host(8192, 1.2), {4096: 1.3, 2048: 1.1, 1024: 1})
+    loser = search.host(8192, 0.9, aiter=0)
+    assert search.live.next_in(loser) is None
 
 
-@pytest.mark.parametrize(("speed", "settings"), [(0.8, {}), (1.2, {"trials": 10})])
-def test_no_trial_is_added_to_a_loser_or_where_trials_are_counted(tmp_path, speed, settings):
-    search = Search(tmp_path, **settings)
-    assert search.live.next_in(search.host(8192, speed)) is None
+def test_no_trial_is_added_where_trials_are_counted(tmp_path):
+    search = Search(tmp_path, trials=10)
+    assert search.live.next_in(search.host(8192, 1.2)) is None
+
+
+def test_one_forecast_serves_both_the_live_choice_and_the_strategys(tmp_path, monkeypatch):
+    search, built = Search(tmp_path, trials=10), []
+    monkeypatch.setattr(forecasts, "guide_of", lambda *given: built.append(given))
+    quiet = InterferenceMonitor(search.writer, NODE.devices, is_watched=False)
+    ServerScheduler(search.writer, NODE, search.target, quiet)._next_in(search.host(8192, 1.2))
+    assert len(built) == 1 and search.session.trials[3].state == "queued"
 
 
 def test_a_launch_for_a_live_setting_alone_gets_its_largest_value(tmp_path):
@@ -94,7 +105,7 @@ def test_a_launch_for_a_live_setting_alone_gets_its_largest_value(tmp_path):
 
 
 def test_live_trials_do_not_wear_out_the_patience(tmp_path):
-    search = Search(tmp_path)
+    search = Search(tmp_path, time_s=3600)
     search.measure(search.trial(1024), 1, search.host(8192, 1.2))
     assert study.trials_since_the_front_moved(search.session, search.target) == 0
 

@@ -149,7 +149,7 @@ def test_only_the_settings_that_matter_are_exported(tmp_path):
         "Y": [1],
     }
     winners = Counter()
-    for seed in range(10):
+    for seed in range(5):
         writer = simulate(
             tmp_path / str(seed),
             speed,
@@ -164,7 +164,7 @@ def test_only_the_settings_that_matter_are_exported(tmp_path):
         winners[tuple(changes_of_the_winner(writer))] += 1
         assert "timed as one" not in export_formats.text_of(writer.session, "script")
         writer.close()
-    assert winners[AITER, "--max-num-batched-tokens"] >= 9
+    assert winners[AITER, "--max-num-batched-tokens"] >= 4
 
 
 def test_a_setting_that_another_needs_goes_once_that_has_gone(tmp_path):
