@@ -6,7 +6,7 @@ point with the most expected improvement, times its chance of running. Nothing l
 settings that changes: it is many while much is unknown and launches seldom fail, and else few.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 from optuna import Study
@@ -25,6 +25,9 @@ CONSTRAINTS = "constraints"
 BLAMED = "blamed"
 """This system attribute of a failed trial lists the settings that its error points to."""
 
+Reach = Callable[[Params, Params], Params | None]
+"""Makes changes to a point, with the others that they need, or returns None if that cannot be."""
+
 _WORTH_OF_THE_LAST_TRIAL = 0.1
 """A bargain takes its time from a search's last trial, which is worth this share of the next."""
 _LEADERS = 2
@@ -40,9 +43,14 @@ class GaussianSampler(DistinctSampler):
     trial is the baseline. `doubt` is the chance that the space is wrong about what matters.
     """
 
-    def __init__(self, space: Space, is_open: IsOpen, doubt: float = LITTLE_DOUBT) -> None:
+    def __init__(
+        self, space: Space, is_open: IsOpen, doubt: float = LITTLE_DOUBT, reach: Reach | None = None
+    ) -> None:
         super().__init__(space, is_open)
-        self._doubt = doubt
+        self._doubt, self._reach = doubt, reach or self._changed
+
+    def _changed(self, point: Params, changes: Params) -> Params | None:
+        return point | changes if self.space.is_valid(point | changes) else None
 
     def choose(
         self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
@@ -50,14 +58,16 @@ class GaussianSampler(DistinctSampler):
         if point := self.first_open(self.space.starting_points):
             return point
         outlook = self._outlook(study)
-        return self.first_open(outlook.best_first() if outlook else ()) or self.at_random()
+        return (
+            self.first_open(outlook.best_first(self._reach) if outlook else ()) or self.at_random()
+        )
 
     def bargain(self, study: Study, offered: Sequence[Params], price: float) -> Params | None:
         """Returns the best of open points that cost this share of a trial, if it is worth that."""
         if (outlook := self._outlook(study)) is None:
             return None
         worths = outlook.worths_of(offered)
-        rival = self.first_open(outlook.best_first())
+        rival = self.first_open(outlook.best_first(self._reach))
         least = price * _WORTH_OF_THE_LAST_TRIAL * outlook.worths_of([rival])[0] if rival else 0.0
         return offered[int(worths.argmax())] if worths.max() >= least else None
 
@@ -104,24 +114,33 @@ class _Outlook:
         steps = [(n, i) for n, each in enumerate(space.choices.values()) for i in range(len(each))]
         self._settings, self._values = np.array(steps).T
 
-    def best_first(self) -> Iterator[Params]:
+    def best_first(self, reach: Reach) -> Iterator[Params]:
         """Yields the points that are met on climbing from each leader, a change at a time."""
         met: dict[tuple[int, ...], float] = {}
-        for here in self._leaders:
-            point, worth = here, -np.inf
-            for _ in range(2 * len(here)):
-                near = np.tile(point, (len(self._values), 1))
-                near[np.arange(len(near)), self._settings] = self._values
-                near = near[self._values != point[self._settings]]
-                worths = self._worths(near)
-                met |= zip(map(tuple, near.tolist()), worths.tolist(), strict=True)
-                # Whether a point is valid costs more to ask than its worth, so few are asked.
-                better = (i for i in np.argsort(-worths) if worths[i] > worth)
-                step = next((i for i in better if self._space.is_valid(self._named(near[i]))), None)
-                if step is None:
-                    break
-                point, worth = near[step], worths[step]
+        for leader in self._leaders:
+            step: tuple[Positions, float] | None = leader, -np.inf
+            while step:
+                step = self._step_from(*step, reach, met)
         return map(self._named, sorted(met, key=met.__getitem__, reverse=True))
+
+    def _step_from(
+        self, point: Positions, worth: float, reach: Reach, met: dict[tuple[int, ...], float]
+    ) -> tuple[Positions, float] | None:
+        """Returns a valid point nearby that is worth more, and notes all that it has weighed."""
+        near = np.tile(point, (len(self._values), 1))
+        near[np.arange(len(near)), self._settings] = self._values
+        near = near[self._values != point[self._settings]]
+        worths, here = self._worths(near), self._named(point)
+        met |= zip(map(tuple, near.tolist()), worths.tolist(), strict=True)
+        # Whether a point is valid costs more to ask than its worth, so few are asked.
+        for index in np.argsort(-worths)[: (worths > worth).sum()]:
+            change = {n: v for n, v in self._named(near[index]).items() if v != here[n]}
+            if found := reach(here, change):
+                [positions] = self._model.positions([found])
+                met[tuple(positions.tolist())] = its_worth = float(self.worths_of([found])[0])
+                if its_worth > worth:
+                    return positions, its_worth
+        return None
 
     def worths_of(self, points: Sequence[Params]) -> Array:
         return self._worths(self._model.positions(points))

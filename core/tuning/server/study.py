@@ -114,7 +114,7 @@ class ServerStudy:
     def _modelled(self) -> GaussianSampler:
         # To find out whether the priors are wrong takes launches, which only a long search has.
         doubt = MUCH_DOUBT if self._is_long else LITTLE_DOUBT
-        return GaussianSampler(self._space, self._is_open, doubt)
+        return GaussianSampler(self._space, self._is_open, doubt, self._space.reached)
 
     def _sampler_of(self, strategy: str) -> samplers.DistinctSampler | None:
         if strategy == "bayesian":

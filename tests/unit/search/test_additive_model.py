@@ -3,10 +3,13 @@
 import random
 
 import numpy as np
+import optuna
 import pytest
 
 from rocmtune.core.kernels.space import Space
+from rocmtune.core.search import samplers
 from rocmtune.core.search.additive_model import MUCH_DOUBT, AdditiveModel
+from rocmtune.core.search.gaussian_sampler import CONSTRAINTS, GaussianSampler
 from rocmtune.core.search.start_chances import Failure, StartChances
 
 SWITCHES = Space({f"s{i}": ("off", "on") for i in range(16)})
@@ -22,6 +25,30 @@ def test_two_effects_among_sixteen_settings_are_found_in_fewer_trials_than_setti
     singles = model.positions([OFF | {name: "on"} for name in OFF])
     gains = model.gains(singles, model.positions([OFF] * 16))[0].mean(axis=0)
     assert gains == pytest.approx([{3: 0.2, 9: -0.15}.get(i, 0) for i in range(16)], abs=0.04)
+
+
+def test_a_value_is_tried_with_the_one_that_it_needs_though_that_has_lost_a_little():
+    choices = dict.fromkeys(("needed", "needy", "other"), ("off", "on"))
+    space = Space(choices, lambda p: p["needy"] == "off" or p["needed"] == "on")
+    off = dict.fromkeys(choices, "off")
+    tried = {"": 1.0, "needed": 0.97, "other": 1.0}
+    study = optuna.create_study(directions=["maximize"])
+    for name, speed in tried.items():
+        past = optuna.trial.create_trial(
+            value=speed,
+            params=samplers.encode(space, off | {name: "on"}),
+            distributions=samplers.distributions(space),
+            system_attrs={CONSTRAINTS: [-1.0]},
+        )
+        study.add_trial(past)
+
+    def reach(point, changes):
+        point = point | changes
+        return point | {"needed": "on"} if point["needy"] == "on" else point
+
+    sampler = GaussianSampler(space, lambda p: list(p.values()).count("on") > 1, reach=reach)
+    sampler.generator.seed(0)
+    assert sampler.choose(study, None, {})["needy"] == "on"
 
 
 def chances(ran, failed, asked, blamed=()):
