@@ -28,10 +28,12 @@ def test_two_effects_among_sixteen_settings_are_found_in_fewer_trials_than_setti
 
 
 def test_a_value_is_tried_with_the_one_that_it_needs_though_that_has_lost_a_little():
-    choices = dict.fromkeys(("needed", "needy", "other"), ("off", "on"))
-    space = Space(choices, lambda p: p["needy"] == "off" or p["needed"] == "on")
+    choices = dict.fromkeys(("needed", "needy", "other", "untried"), ("off", "on"))
+    space = Space(
+        choices, lambda p: p["needy"] == "off" or p["needed"] == "on", importance={"needy": 0.2}
+    )
     off = dict.fromkeys(choices, "off")
-    tried = {"": 1.0, "needed": 0.97, "other": 1.0}
+    tried = {"": 1.0, "needed": 0.9, "other": 1.0}
     study = optuna.create_study(directions=["maximize"])
     for name, speed in tried.items():
         past = optuna.trial.create_trial(
@@ -46,7 +48,7 @@ def test_a_value_is_tried_with_the_one_that_it_needs_though_that_has_lost_a_litt
         point = point | changes
         return point | {"needed": "on"} if point["needy"] == "on" else point
 
-    sampler = GaussianSampler(space, lambda p: list(p.values()).count("on") > 1, reach=reach)
+    sampler = GaussianSampler(space, lambda p: "on" in (p["needy"], p["untried"]), reach=reach)
     sampler.generator.seed(0)
     assert sampler.choose(study, None, {})["needy"] == "on"
 
