@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import optuna
 
@@ -125,6 +125,9 @@ class ModelledServer:
         metrics |= {"input_tokens_mean": 1024, "duration_s": LOAD_S}
         return self._after(LOAD_S, (LoadReport(metrics=metrics), LoadResult(load, metrics)))
 
+    def load_job(self, load: float) -> NoReturn:
+        raise LaunchError("a modelled server has no kernels to profile", "other")
+
     def answer(self, loads: Sequence[float]) -> Steps[Any]:
         return self._after(0, {4: [Answer(prompt, ["sense"]) for prompt in range(24)]})
 
@@ -211,9 +214,9 @@ def search_by_tpe(searched: Space, baseline: Params, seed: int) -> World:
     return world
 
 
-def main(landscapes: int) -> None:
+def main(landscapes: int = 20, first_seed: int = 1000) -> None:
     rows: dict[str, list[tuple[float, float, float]]] = {}
-    for seed in range(landscapes):
+    for seed in range(first_seed, first_seed + landscapes):
         tpe = None
         for name, is_live in (("live changes", True), ("one launch a trial", False)):
             world, tried, by_tpe = search(seed, is_live=is_live)
@@ -233,4 +236,4 @@ def main(landscapes: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 20)
+    main(*map(int, sys.argv[1:]))
