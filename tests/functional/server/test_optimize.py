@@ -54,7 +54,8 @@ def test_a_verified_table_travels_in_its_bundle_which_warns_elsewhere(cli):
     assert (found["tuned"]["state"], found["tuned"]["use"]) == ("kept", "1 of 1 in the log")
     assert "100% of 72 greedy replies differ" in found["--fault=lies"]["reason"]
     is_logging = ["AITER_LOG_TUNED_CONFIG" in each["env"] for each in noted("launches")]
-    assert any(is_logging) and not any(is_logging[-6:])
+    # The launches of the verdict come last, and there can be as few as two pairs.
+    assert any(is_logging) and not any(is_logging[-4:])
 
     subprocess.run(["patch", "start.sh", "out/serve.patch"], check=True)
     subprocess.run(["bash", "start.sh", "--fits", "0"], capture_output=True)
