@@ -10,6 +10,7 @@ from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.linalg import block_diag
 
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.session.records import Params
@@ -49,13 +50,13 @@ class AdditiveModel:
         gains = np.array([space.importance.get(name, _USUAL_GAIN) for name in space.choices])
         kinds = [tuple(isinstance(v, str | bool) for v in each) for each in space.choices.values()]
         self._offsets = np.cumsum([0, *map(len, kinds)])[:-1]
-        self._basis = _block_diagonal([_basis_of(each) for each in kinds])
+        self._basis = block_diag(*[_basis_of(each) for each in kinds])
         self._owners = np.repeat(np.arange(len(kinds)), [len(each) - 1 for each in kinds])
         shares = (_MOST_SHARE_IN_JOINT_EFFECTS * (gains / _USUAL_GAIN) ** 2).clip(
             _LEAST_SHARE_IN_JOINT_EFFECTS, _MOST_SHARE_IN_JOINT_EFFECTS
         )
-        self._log_likeness = _block_diagonal(
-            [np.log1p(s * (_likeness_of(k) - 1)) for s, k in zip(shares, kinds, strict=True)]
+        self._log_likeness = block_diag(
+            *[np.log1p(s * (_likeness_of(k) - 1)) for s, k in zip(shares, kinds, strict=True)]
         )
         self.known = self.positions(known)
         self._known, self._level = self._marks(self.known), float(scores[0])
@@ -167,15 +168,6 @@ class AdditiveModel:
 
     def _together(self, first: Array, second: Array) -> Array:
         return np.asarray(np.exp(first @ self._log_likeness @ second.T))
-
-
-def _block_diagonal(blocks: Sequence[Array]) -> Array:
-    found = np.zeros(np.sum([each.shape for each in blocks], axis=0))
-    row = column = 0
-    for each in blocks:
-        found[row : row + len(each), column : column + each.shape[1]] = each
-        row, column = row + len(each), column + each.shape[1]
-    return found
 
 
 @cache

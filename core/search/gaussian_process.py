@@ -118,17 +118,12 @@ class Posterior:
 
     def expected_gain(self, rows: Rows) -> Floats:
         """Returns by how much each candidate is expected to improve on the target's best score."""
-        from scipy.special import ndtr
-
         if not len(rows.trend):
             return np.zeros(0)
         mean, deviation = self.predict(rows)
         if self._best is None:
             self._best = float(mean.min())
-        deviation = _DOUBT * deviation
-        z = (self._best - mean) / deviation
-        gain: Floats = deviation * (z * ndtr(z) + np.exp(-z * z / 2) / math.sqrt(2 * math.pi))
-        return gain
+        return expected_improvement(self._best - mean, _DOUBT * deviation)
 
     def expect(self, row: Rows) -> None:
         """Notes that a candidate is being tried, which leaves less to learn from its like."""
@@ -160,6 +155,15 @@ class Posterior:
         shared, own, level, slope, _ = self._variances
         variance: Singles = shared + own + 1 + level + slope * trend**2
         return variance
+
+
+def expected_improvement(means: Floats, deviations: Floats) -> Floats:
+    """Returns the mean of each normally distributed gain, where a loss counts as zero."""
+    from scipy.special import ndtr
+
+    z = means / deviations
+    gains: Floats = deviations * (z * ndtr(z) + np.exp(-z * z / 2) / math.sqrt(2 * math.pi))
+    return gains
 
 
 def fit(seen: Observations) -> Floats:

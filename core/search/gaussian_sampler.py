@@ -12,10 +12,10 @@ import numpy as np
 from optuna import Study
 from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState
-from scipy.special import ndtr
 
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.search.additive_model import LITTLE_DOUBT, AdditiveModel, Array, Positions
+from rocmtune.core.search.gaussian_process import expected_improvement
 from rocmtune.core.search.samplers import DistinctSampler, IsOpen, decode
 from rocmtune.core.search.start_chances import Failure, StartChances
 from rocmtune.core.session.records import Params
@@ -147,7 +147,7 @@ class _Outlook:
 
     def _worths(self, points: Positions) -> Array:
         means, sds = self._model.predict(points)
-        gains = _expected_gain(means - self._cost(points) - self._best, sds)
+        gains = expected_improvement(means - self._cost(points) - self._best, sds)
         return np.asarray(gains.mean(axis=0) * self._chances.of(points))
 
     def _cost(self, points: Positions) -> Array:
@@ -156,8 +156,3 @@ class _Outlook:
     def _named(self, positions: Iterable[int]) -> Params:
         choices = self._space.choices.items()
         return {name: each[i] for (name, each), i in zip(choices, positions, strict=True)}
-
-
-def _expected_gain(means: Array, sds: Array) -> Array:
-    z = means / sds
-    return np.asarray(sds * (z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi)))
