@@ -1,5 +1,6 @@
 """An export to a stack: the results that it starts from, and the files and steps that it gives."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -122,6 +123,13 @@ def results_of(session: Session, *backend_names: str) -> list[TargetResult]:
     return sorted(
         results, key=lambda r: (bool(r.winner and r.winner.pinned), int(r.target.spec.get("M", 0)))
     )
+
+
+def reach_of(tokens: int, measured: Sequence[int]) -> range:
+    """Returns the token counts that get a winner: those near it, unless another count is nearer."""
+    lowest = [math.ceil(tokens / REACH), *((n + tokens) // 2 + 1 for n in measured if n < tokens)]
+    highest = [int(tokens * REACH), *((n + tokens) // 2 for n in measured if n > tokens)]
+    return range(max(lowest), min(highest) + 1)
 
 
 def nearby_counts(

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from rocmtune.core.backends import plug_in_export, stack_layers
 from rocmtune.core.backends.backend import LoadCheck
-from rocmtune.core.backends.export import FILE_SUFFIXES, Export, ExportFormat, TargetResult
+from rocmtune.core.backends.export import Export, ExportFormat, TargetResult
 from rocmtune.core.backends.gemm_workload import StackGemm
-from rocmtune.core.errors import InputError
 from rocmtune.core.kernels.gemm.triton_provider import TritonGemm, TritonGemv
 from rocmtune.core.kernels.gemm.workload import Gemm
 from rocmtune.core.kernels.provider import Provider
@@ -80,8 +79,7 @@ def name_of(spec: Params) -> str:
 
 
 def _export(session: Session, results: Sequence[TargetResult], output: Path) -> Export:
-    if output.suffix.lower() in FILE_SUFFIXES:
-        raise InputError("the plug-in has several files, so give a folder as the output")
+    plug_in_export.require_a_folder(output)
     environment = session.run.environment
     assert environment is not None
     entries = [

@@ -9,7 +9,7 @@ from typing import Any
 
 from rocmtune.core.backends.activation import ExtendPath, SetVariable, Step
 from rocmtune.core.backends.backend import LogPattern
-from rocmtune.core.backends.export import Export
+from rocmtune.core.backends.export import FILE_SUFFIXES, Export
 from rocmtune.core.errors import InputError
 from rocmtune.core.io.files import read_text
 from rocmtune.core.io.json_text import parse_json
@@ -63,6 +63,12 @@ def export_of(
         steps.append(SetVariable(allow_list, files.allowing(environment.stack_setup[allow_list])))
     text = json.dumps({**setup, "entries": entries}, indent=2) + "\n"
     return Export({**files.texts_in(folder, with_live_changes=False), path: text}, steps)
+
+
+def require_a_folder(output: Path) -> None:
+    """Raises InputError if the output of a format that has only the plug-in is named as a file."""
+    if output.suffix.lower() in FILE_SUFFIXES:
+        raise InputError("the plug-in has several files, so give a folder as the output")
 
 
 def log_pattern(entry_name: str) -> LogPattern:

@@ -1,7 +1,6 @@
 """The backend that tunes gpt-oss's MXFP4 experts under vLLM, and exports them in the plug-in."""
 
 import json
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -18,17 +17,15 @@ from rocmtune.core.backends.backend import (
     why_no_triton,
 )
 from rocmtune.core.backends.export import (
-    FILE_SUFFIXES,
-    REACH,
     Export,
     ExportFormat,
     TargetResult,
     nearby_counts,
+    reach_of,
 )
 from rocmtune.core.backends.mxfp4_moe.providers import TILES, TODAY, vllms_layer
 from rocmtune.core.backends.mxfp4_moe.space import LAYOUTS
 from rocmtune.core.backends.mxfp4_moe.workload import GPT_OSS_WIDTH, Mxfp4Moe, is_gpt_oss
-from rocmtune.core.errors import InputError
 from rocmtune.core.hardware import stacks
 from rocmtune.core.kernels.family import Family
 from rocmtune.core.plug_in import mxfp4_moe as carrier
@@ -79,16 +76,8 @@ def _place_of(result: TargetResult) -> tuple[dict[str, int | str], int]:
     return LayerFacts.of(result.discovery).layer, int(result.target.spec["M"])
 
 
-def _reach(tokens: int, measured: Sequence[int]) -> range:
-    """Returns the token counts that get a winner: those near it, unless another count is nearer."""
-    lowest = [math.ceil(tokens / REACH), *((n + tokens) // 2 + 1 for n in measured if n < tokens)]
-    highest = [int(tokens * REACH), *((n + tokens) // 2 for n in measured if n > tokens)]
-    return range(max(lowest), min(highest) + 1)
-
-
 def _export(session: Session, results: Sequence[TargetResult], output: Path) -> Export:
-    if output.suffix.lower() in FILE_SUFFIXES:
-        raise InputError("the plug-in has several files, so give a folder as the output")
+    plug_in_export.require_a_folder(output)
     environment = session.run.environment
     assert environment is not None
     measured = [_place_of(result) for result in results if result.leaderboard.measured]
@@ -105,7 +94,7 @@ def _export(session: Session, results: Sequence[TargetResult], output: Path) -> 
     entries, checks = [], {}
     for name, (result, winner) in chosen.items():
         layer, tokens = _place_of(result)
-        reach = _reach(tokens, counts_of(layer))
+        reach = reach_of(tokens, counts_of(layer))
         limits = {"fewest_tokens": reach[0], "most_tokens": reach[-1]}
         entries.append({"name": name, "layer": layer, **limits, "tiles": winner.params})
         checks[result.target.id] = nearby_counts(result, [], reach.__contains__)

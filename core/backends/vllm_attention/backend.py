@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar
@@ -18,7 +17,13 @@ from rocmtune.core.backends.backend import (
     NothingToLoadError,
     why_no_triton,
 )
-from rocmtune.core.backends.export import REACH, Export, ExportFormat, TargetResult, file_at
+from rocmtune.core.backends.export import (
+    Export,
+    ExportFormat,
+    TargetResult,
+    file_at,
+    reach_of,
+)
 from rocmtune.core.backends.vllm_attention.providers import RIVAL, TILES, TODAY, layer_of
 from rocmtune.core.backends.vllm_attention.workload import PagedAttention
 from rocmtune.core.hardware import stacks
@@ -102,11 +107,10 @@ def _entry(spec: Params, measured: Sequence[Params]) -> winners.Entry:
 
     layer, tokens = described(spec)
     others = [count for its_layer, count in map(described, measured) if its_layer == layer]
-    lowest = [math.ceil(tokens / REACH), *((n + tokens) // 2 + 1 for n in others if n < tokens)]
-    highest = [int(tokens * REACH), *((n + tokens) // 2 for n in others if n > tokens)]
+    reach = reach_of(tokens, others)
     phase = "decoding" if layer["is_decoding"] else "prefill"
     name = f"attention {spec['H']}/{spec['HKV']}x{spec['K']}, {phase} of about {tokens} tokens"
-    return {"name": name, **layer, "fewest_tokens": max(lowest), "most_tokens": min(highest)}
+    return {"name": name, **layer, "fewest_tokens": reach[0], "most_tokens": reach[-1]}
 
 
 def _layer_of(entry: winners.Entry) -> str:

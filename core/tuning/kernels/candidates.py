@@ -124,7 +124,6 @@ class Candidates:
         """Has the pool build what a trial's first run has asked for. The trial waits for that."""
         self._binaries[trial_id] = binaries
         self._pool.request(binaries)
-        self.need_compiling = True
 
     def family_of(self, target: Target) -> Family:
         return registry.family(self._routed(target)[0])
