@@ -17,7 +17,8 @@ from rocmtune.core.serving.load import counters
 from rocmtune.core.session.optimization import PHASES, Phase
 from rocmtune.core.session.records import Answer, LoadResult
 from rocmtune.core.tuning.optimize import changes, search_phases, time_plan
-from rocmtune.core.tuning.optimize.verification import Verification, is_a_timed_audit
+from rocmtune.core.tuning.optimize.checks import is_a_timed_audit
+from rocmtune.core.tuning.optimize.verification import Verification
 from rocmtune.core.tuning.server import answer_checks, planner, preparation, study
 from rocmtune.core.tuning.server.recorder import LaunchRecorder
 

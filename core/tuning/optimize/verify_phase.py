@@ -20,10 +20,11 @@ from rocmtune.core.tuning.optimize import (
     time_plan,
     wording,
 )
+from rocmtune.core.tuning.optimize.checks import is_a_timed_audit
 from rocmtune.core.tuning.optimize.context import PhaseContext
 from rocmtune.core.tuning.optimize.facts import SettingsFacts, VerifyFacts
 from rocmtune.core.tuning.optimize.time_plan import OutOfTimeError
-from rocmtune.core.tuning.optimize.verification import Verification, is_a_timed_audit
+from rocmtune.core.tuning.optimize.verification import Verification
 from rocmtune.core.tuning.server import descriptions, preparation, scoring
 from rocmtune.core.tuning.server.budget import typical_launch_s
 from rocmtune.core.tuning.server.lifecycle import LaunchError, Server, Steps

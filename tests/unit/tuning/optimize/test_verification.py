@@ -14,9 +14,10 @@ from rocmtune.core.serving.run_config import describe
 from rocmtune.core.session.optimization import PHASES, VERIFYING, Change, Phase
 from rocmtune.core.session.records import Answer, LoadResult
 from rocmtune.core.tuning.optimize import changes, gate_scores, time_plan, wording
+from rocmtune.core.tuning.optimize.checks import is_a_timed_audit
 from rocmtune.core.tuning.optimize.facts import SettingsFacts, VerifyFacts
 from rocmtune.core.tuning.optimize.time_plan import OutOfTimeError
-from rocmtune.core.tuning.optimize.verification import Verification, is_a_timed_audit
+from rocmtune.core.tuning.optimize.verification import Verification
 from rocmtune.core.tuning.server import gate_checks
 from rocmtune.core.tuning.server.budget import typical_launch_s
 
