@@ -38,7 +38,7 @@ def inspect(device_option: str) -> tuple[Environment, list[str]]:
         cause = (
             advice or f"torch {torch.__version__} sees no GPU, and this needs GPU {device_option}."
         )
-        raise InputError(f"{cause} To run on the CPU instead, pass --device cpu.")
+        raise InputError(f"{cause}\nTo run on the CPU instead, pass --device cpu.")
     return _cpu(), [advice or "no GPU found: tuning CPU candidates"]
 
 

@@ -84,8 +84,8 @@ def _environment_like(session: Session) -> Environment:
         here = probe_runner.detect("cpu" if recorded.kind == "cpu" else str(device.index))
         here, _ = stacks.with_stack(here, recorded.stack)
     except RocmtuneError as error:
-        # What a session could do instead is no advice for an export.
-        raise _CannotCheckError(first_line(str(error)).partition(" To run on")[0]) from None
+        # Any later line says what a session could do instead, which is no advice for an export.
+        raise _CannotCheckError(first_line(str(error))) from None
     if differences := recorded.differences(here):
         raise _CannotCheckError(f"this is not the setup that was tuned ({'; '.join(differences)})")
     reasons = [

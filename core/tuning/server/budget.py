@@ -233,12 +233,11 @@ def detectable_gain(session: Session, target: Target, relative_sd: float) -> flo
 
 
 def noise_text(session: Session, target: Target) -> str | None:
-    """Describes the baseline's noise and the gain that can show, once the noise is known."""
-    noise = points.noise_of(session, target)
-    if noise is None:
+    """Describes the baseline's noise once that is known, and what gain could still be proven."""
+    if (noise := points.noise_of(session, target)) is None:
         return None
+    text = f"noise {noise.relative_sd:.1%} over {noise.launches} baseline launches"
+    if ranking.leaderboard_of(session, target).outcome == "faster":
+        return text
     gain = detectable_gain(session, target, noise.relative_sd)
-    return (
-        f"noise {noise.relative_sd:.1%} over {noise.launches} baseline launches; "
-        f"smallest detectable gain {gain:.1%}"
-    )
+    return f"{text}; smallest detectable gain {gain:.1%}"

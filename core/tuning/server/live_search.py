@@ -39,10 +39,8 @@ class LiveSearch:
             why += ", which promises more for its time than a launch"
         if params is None:
             return None
-        command = self._command
-        moved = {name: value for name, value in params.items() if host.params.get(name) != value}
-        text = " ".join(f"{command.label(n)}={command.shown(n, v)}" for n, v in moved.items())
-        return self._trial(params, f"trial {host.launch.trial_id} with {text}, as {why}")
+        step = self._command.step_text(host.params, params)
+        return self._study.new_trial(params, f"trial {host.launch.trial_id} with {step}, as {why}")
 
     def roomiest_for(self, trial: Trial) -> Trial | None:
         """Returns a trial to launch first, whose server can take this one and others like it.
@@ -71,8 +69,4 @@ class LiveSearch:
         if not self._study.can_try(params):
             return None
         why = "as that can try lower values as it runs"
-        return self._trial(params, f"a server with {command.describe(largest)}, {why}")
-
-    def _trial(self, params: Params, reason: str) -> Trial:
-        provider = self._command.run.framework
-        return Trial(target_id=self._target.id, provider=provider, params=params, reason=reason)
+        return self._study.new_trial(params, f"a server with {command.describe(largest)}, {why}")

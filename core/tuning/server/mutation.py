@@ -148,10 +148,8 @@ class MutationSampler(DistinctSampler):
 
     def reason_for(self, point: Params, otherwise: str) -> str:
         """Returns how a proposal differs from the best trial, and why it is tried."""
-        command = self._command
-        moved = {name: value for name, value in point.items() if value != self._base[name]}
-        text = " ".join(f"{command.label(n)}={command.shown(n, v)}" for n, v in moved.items())
-        return f"trial {self._best.id} with {text}, as {self._why or otherwise}"
+        step = self._command.step_text(self._base, point)
+        return f"trial {self._best.id} with {step}, as {self._why or otherwise}"
 
     def _settings_of(self, trial: Trial) -> Params:
         return self._space.baseline | {

@@ -84,7 +84,7 @@ class ServerStudy:
         estimated = guide.promising() if guide and not _has_a_remedy(command, space, trials) else ()
         for choice, why in itertools.chain(recalled, estimated):
             if self._is_open(choice):
-                return self._trial(choice, why)
+                return self.new_trial(choice, why)
 
         strategy = session.settings.strategy
         least_gain, otherwise = _STRATEGIES[strategy]
@@ -102,7 +102,7 @@ class ServerStudy:
         params = samplers.decode(space, asked.params)
         is_by_a_pin = any(params in space.neighbours(pin) for pin in sampler.around)
         why = "it is next to a pinned trial" if is_by_a_pin else otherwise
-        return self._trial(params, sampler.reason_for(params, why))
+        return self.new_trial(params, sampler.reason_for(params, why))
 
     def bargain(self, offered: Sequence[Params], price: float) -> Params | None:
         """Returns the best of some points that cost this share of a launch, if it is worth that."""
@@ -122,7 +122,7 @@ class ServerStudy:
         make = SAMPLERS.get(strategy)
         return make(self._space, self._is_open, self._session.settings) if make else None
 
-    def _trial(self, params: Params, reason: str) -> Trial:
+    def new_trial(self, params: Params, reason: str) -> Trial:
         provider = self._command.run.framework
         return Trial(target_id=self._target.id, provider=provider, params=params, reason=reason)
 

@@ -49,7 +49,7 @@ def rocm(monkeypatch):
 
 def test_an_instinct_with_the_wrong_torch_gets_the_fix(without_a_usable_gpu):
     without_a_usable_gpu("0x74a1", "0x120000")
-    with pytest.raises(InputError, match=r"not a ROCm build.*whl/rocm.*--device cpu"):
+    with pytest.raises(InputError, match=r"not a ROCm build.*whl/rocm.*\n.*--device cpu"):
         identity.inspect("auto")
     assert identity.inspect("cpu")[0].kind == "cpu"
 
