@@ -266,6 +266,11 @@ class ServerCommand:
         text = str(short).lower() if isinstance(short, bool) else str(short)
         return _LONG_LIST.sub(r"[\1,...,\2]", text)
 
+    def step_text(self, before: Mapping[str, Value], after: Mapping[str, Value]) -> str:
+        """Names each setting in which one trial differs from another, with its new value."""
+        moved = {name: value for name, value in after.items() if before.get(name) != value}
+        return " ".join(f"{self.label(n)}={self.shown(n, v)}" for n, v in moved.items())
+
     def describe(self, params: Mapping[str, Value], *, with_implied: bool = True) -> str:
         """Returns a trial's changes, and those that they imply, as one would type them."""
         changes = self.applied(params) if with_implied else self.changes(params)
@@ -347,7 +352,8 @@ class ServerCommand:
                 env[name] = str(RAISED_TIME_OUT_S)
             elif name in self.run.listed_flags or not self.run.listed_flags:
                 arguments += [name, str(RAISED_TIME_OUT_S)]
-        return Invocation(deployed.argv[: len(self.program)] + arguments, env | deployed.env)
+        env = _with_one_triton_cache(env | deployed.env)
+        return Invocation(deployed.argv[: len(self.program)] + arguments, env)
 
     def _environment(self, params: Mapping[str, Value]) -> dict[str, str]:
         """Returns the engine's environment, without settings that the baseline did not have."""
@@ -358,6 +364,16 @@ class ServerCommand:
             found |= {name: value} if (value := secrets.value_of(name)) else {}
         kept = {name: value for name, value in found.items() if name not in hidden}
         return kept | {"PYTHONUNBUFFERED": "1", **self.adapter.tuning_env}
+
+
+def _with_one_triton_cache(env: dict[str, str]) -> dict[str, str]:
+    """Names Triton's usual cache, unless the operator has named one.
+
+    Otherwise Inductor points Triton at an empty folder whenever the server compiles under new
+    settings, and every kernel is built again. Triton keys a kernel by all that it depends on.
+    """
+    home = env.get("TRITON_HOME") or env.get("HOME") or Path.home()
+    return {"TRITON_CACHE_DIR": str(Path(home, ".triton", "cache"))} | env
 
 
 def _first_flag(command: Sequence[str]) -> int:

@@ -68,6 +68,19 @@ def test_the_server_finds_in_its_cache_what_was_intended_and_the_warm_up_adds_no
     assert seen == pytest.approx(job.run.traffic.shape.prefix_hit_rate, abs=0.04)
 
 
+def test_settling_sends_the_loads_requests_once_and_leaves_the_load_nothing_cached(served):
+    server, job = served
+    conversations = len(load_generator.plan_of(job).conversations)
+    assert load_generator.warm_up(job) is None
+    wave = len(server.seen)
+    assert load_generator.warm_up(job, settling_s=1e-9) is None
+    assert len(server.seen) == 2 * wave
+    assert load_generator.warm_up(job, settling_s=600) is None
+    assert len(server.seen) == 3 * wave + conversations
+    found = load_generator.measure(replace(job, is_warm=True)).metrics
+    assert found["prefix_hit_rate"] == pytest.approx(found["prefix_hit_rate_intended"], abs=0.03)
+
+
 def test_a_short_load_has_the_mean_lengths_of_the_whole(served):
     _, job = served
     plan, shape = load_generator.plan_of(job), job.run.traffic.shape

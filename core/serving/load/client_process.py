@@ -43,7 +43,7 @@ class ClientJob:
             case ReadyJob():
                 return readiness.wait_for_a_token(self.job)
             case WarmUpJob():
-                return load_generator.warm_up(self.job.load)
+                return load_generator.warm_up(self.job.load, self.job.settling_s)
             case LoadJob():
                 return load_generator.measure(self.job)
             case ProfileJob():

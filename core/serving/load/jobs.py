@@ -96,9 +96,10 @@ class LoadJob:
 
 @dataclass(frozen=True)
 class WarmUpJob:
-    """This job sends one wave of a load's requests, which is not measured."""
+    """This job sends a wave of a load's requests, and more for `settling_s`. None is measured."""
 
     load: LoadJob
+    settling_s: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import itertools
 import math
 import multiprocessing
 import resource
@@ -26,7 +27,7 @@ from rocmtune.core.serving.traffic.words import TokenScale
 _STREAMS_PER_PROCESS = 128
 _REQUESTS_PER_SECOND_PER_PROCESS = 8
 _CORES_PER_PROCESS = 4
-_WARM_UP_TOKENS = 8
+_WARM_UP_TOKENS, _SETTLING_TOKENS = 8, 128
 _LONGEST_RECORDED_PROMPT_IN_WARM_UP_TOKENS = 8192
 _MOST_WARM_UP_STREAMS_IN_OPEN_LOOP = 32
 _MOST_PRIMING_STREAMS = 16
@@ -64,27 +65,43 @@ def fresh_wording(job: LoadJob) -> Wording:
     return Wording(job.endpoint.scale, keeps_real_text=job.endpoint.takes_a_cache_salt)
 
 
-def warm_up(job: LoadJob) -> str | None:
+def warm_up(job: LoadJob, settling_s: float = 0.0) -> str | None:
     """Sends one wave at this load, as servers build and capture on meeting a new batch size.
 
-    Returns what was wrong with the replies, if anything was.
+    The load's own requests then follow for `settling_s`, or until all are sent. Their steps have
+    the many sizes that a wave's lack. Returns what was wrong with the replies, if anything was.
     """
     allow_many_sockets()
-    traffic = job.run.traffic
+    traffic, conversations = job.run.traffic, plan_of(job).conversations
     streams = math.ceil(job.load)
     if traffic.is_open_loop:
         streams = min(streams, _MOST_WARM_UP_STREAMS_IN_OPEN_LOOP)
-    wave = [
-        first_turn_of(each, min(each.turns[0].output_tokens, _WARM_UP_TOKENS))
-        for each in plan_of(job).conversations[:streams]
-    ]
-    wave = [_shortened(each) for each in wave] if traffic.file else wave
-    warmed = asyncio.run(_drive(job, fresh_wording(job), wave, streams))
-    if not metrics.served(warmed.replies):
+
+    def cut(whole: Sequence[Conversation], tokens: int) -> list[Conversation]:
+        first = [first_turn_of(each, min(each.turns[0].output_tokens, tokens)) for each in whole]
+        return [_shortened(each) for each in first] if traffic.file else first
+
+    wave = cut(conversations[:streams], _WARM_UP_TOKENS)
+    taken = asyncio.run(_drive(job, fresh_wording(job), wave, streams)).replies
+    if settling_s and not any(reply.error for reply in taken):
+        settling = cut(conversations, _SETTLING_TOKENS)
+        taken = asyncio.run(_send_for(settling_s, job, settling, streams))
+    if not metrics.served(taken):
         return None
-    rejection = metrics.rejection_reason(warmed.replies, blank_share_allowed=1)
+    rejection = metrics.rejection_reason(taken, blank_share_allowed=1)
     adapter = ADAPTERS[job.run.framework]
     return None if adapter.tells_of_a_broken_character(rejection) else rejection
+
+
+async def _send_for(
+    duration_s: float, job: LoadJob, conversations: Sequence[Conversation], streams: int
+) -> list[Reply]:
+    """Begins no request after that time, and cancels none, since a server may go on with it."""
+    sender, until = Sender(job, fresh_wording(job)), time.monotonic() + duration_s
+    due = itertools.takewhile(lambda _: time.monotonic() < until, conversations)
+    async with replies.client(job.silence_s, job.endpoint.api_key) as http:
+        await sender.in_streams(http, due, streams)
+    return sender.replies
 
 
 def _shortened(conversation: Conversation) -> Conversation:

@@ -55,6 +55,9 @@ _LONGEST_WAIT_FOR_IDLENESS_S = 30.0
 _RELEASE_WAIT_WHEN_STOPPING_S = 15.0
 _FALL_THAT_COUNTS_BYTES = 64 << 20
 _CLIENT_DEATHS_FORGIVEN = 2
+# Outside graphs, a GPU's libraries choose a kernel and take memory at each new size of a step. That
+# slows a short load, and most for the server with the fewest graphs, which is usually the baseline.
+_SETTLING_S = 5.0
 
 
 class LaunchError(Exception):
@@ -105,6 +108,8 @@ class Server:
         self._command = command = ServerCommand(self._run)
         command.reread_config_file()
         self._request = json.loads(secrets.revealed(json.dumps(self._run.traffic.request)))
+        assert self._session.run.environment is not None
+        self._is_on_gpus = self._session.run.environment.kind != "cpu"
         self.gpus = len(devices)
         """Its figures per GPU are divided by this number."""
         self.sensors = GpuSensors(self._session, devices)
@@ -244,7 +249,8 @@ class Server:
         if load not in self._warm_loads:
             self._warm_loads.add(load)
             settings = self._session.settings
-            warm_up = WarmUpJob(replace(job, silence_s=settings.library_timeout_s))
+            patient = replace(job, silence_s=settings.library_timeout_s)
+            warm_up = WarmUpJob(patient, _SETTLING_S if self._is_on_gpus else 0.0)
             rejection = yield from self.ask(
                 warm_up, settings.launch_timeout_s, f"to warm up at {at}"
             )

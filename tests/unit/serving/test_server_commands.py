@@ -204,3 +204,20 @@ def test_the_cause_is_found_far_above_the_last_line(line, cause):
     log = f"(EngineCore pid=3) ERROR 12-25 10:00:01 [core.py:9] {line}\n" + "  File x\n" * 60
     found = diagnosis.diagnose(log + "RuntimeError: Engine core initialization failed.")
     assert found.cause == cause and found.text.endswith(line) and "pid=" not in found.text
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ("HOME=/home/op", "/home/op/.triton/cache"),
+        ("HOME=/home/op TRITON_HOME=/scratch", "/scratch/.triton/cache"),
+        ("TRITON_CACHE_DIR=/kernels", "/kernels"),
+    ],
+)
+def test_every_launch_shares_the_triton_cache_that_the_operator_has(
+    monkeypatch, variables, expected
+):
+    monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
+    command = command_of(f"{variables} vllm serve ./model")
+    assert measured(command, max_seqs=8)[1]["TRITON_CACHE_DIR"] == expected
+    assert ("TRITON_CACHE_DIR" in command.deployed({}).env) == ("CACHE_DIR" in variables)
