@@ -8,11 +8,12 @@ from rocmtune.core.planning.modelled_server import ModelledServer
 from rocmtune.core.serving import logs
 from rocmtune.core.session import points, ranking
 from rocmtune.core.session.optimization import Change
-from rocmtune.core.tuning.optimize import changes
+from rocmtune.core.session.records import Params, Trial
+from rocmtune.core.tuning.optimize import changes, time_plan
 from rocmtune.core.tuning.optimize.context import PhaseContext
 from rocmtune.core.tuning.optimize.facts import SettingsFacts
 from rocmtune.core.tuning.optimize.time_plan import OutOfTimeError
-from rocmtune.core.tuning.server import budget, descriptions
+from rocmtune.core.tuning.server import budget, descriptions, trimming
 from rocmtune.core.tuning.server.lifecycle import Steps
 from rocmtune.core.tuning.server.planner import Planner
 from rocmtune.core.workers.jobs import Cancelled
@@ -59,6 +60,8 @@ def propose_the_leader(context: PhaseContext) -> None:
     leader = (
         leaderboard.best if leaderboard.best and leaderboard.best.pinned else leaderboard.challenger
     )
+    if leader and not leader.pinned and not time_plan.can_tell_changes_apart(session):
+        leader = _without_idle_settings(context, leader)
     trial = leader or leaderboard.baseline
     point = points.operating_point_of(session, trial) if trial else None
     if trial is None or point is None:
@@ -76,6 +79,26 @@ def propose_the_leader(context: PhaseContext) -> None:
             for each in settings
         ),
     )
+
+
+def _without_idle_settings(context: PhaseContext, leader: Trial) -> Trial:
+    """Returns a trial with fewer of the leader's settings, if the search has one that is as fast.
+
+    Changes that are timed as one would all be kept, also one that leads only by chance.
+    """
+    session = context.session
+
+    def is_measured(params: Params) -> bool:
+        trial = trimming.trial_with(session, context.target, params)
+        return trial is not None and trial.state == "complete"
+
+    kept = trimming.trim(session, leader, is_measured, may_repeat=False).kept
+    if kept is not leader:
+        context.writer.log(
+            f"trial {kept.id} is verified in place of trial {leader.id}, as it is about as fast "
+            "with fewer settings, and there is no time to test the others"
+        )
+    return kept
 
 
 def _until_at_rest(context: PhaseContext) -> Steps[None]:

@@ -90,6 +90,12 @@ def launches_to_compare(groups: int) -> int:
     return FEWEST_PAIRS * (groups + 2) + 1 + (FEWEST_TO_VERIFY if groups > 2 else 0)
 
 
+def can_tell_changes_apart(session: Session) -> bool:
+    """Returns whether the verification has the time to judge two groups of changes, each alone."""
+    budget_s = session.phases["verify"].budget_s
+    return budget_s is None or budget_s >= launches_to_compare(2) * typical_launch_s(session)
+
+
 def _has_a_leader(session: Session) -> bool:
     target = session.server_target
     return target is not None and ranking.leaderboard_of(session, target).challenger is not None
@@ -167,10 +173,12 @@ def _shares_s(needs: _Needs, total_s: float) -> dict[PhaseName, float]:
         tables_s += min(_AITER_BUILD_S, _MOST_SHARE_TO_BUILD * total_s)
     # That first trial is part of the search's share, and not on top of it.
     spare_s, found["settings"] = spare_s + found["settings"], 0.0
-    if spare_s - tables_s >= 2 * profile_s or "settings" not in wanted:
+    # A profile that does not fit would overrun into the time of the proof.
+    needed_s = tables_s + profile_s * (2 if "settings" in wanted else 1)
+    if spare_s >= needed_s or wanted == ["profile"]:
         give("profile", profile_s)
-    if "profile" in wanted and not found["profile"] and "kernels" in wanted:
-        wanted.remove("kernels")
+    elif "profile" in wanted:
+        wanted = [name for name in wanted if name not in ("profile", "kernels")]
     if "kernels" in wanted:
         give("verify", tables_s)
     if "kernels" in wanted and "settings" in wanted:
