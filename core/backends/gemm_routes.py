@@ -90,7 +90,9 @@ def route_of(context: DiscoveryContext, gemm: StackGemm) -> Route:
         return _written_route(context.environment, gemm, named)
     if has_aiter and (family := _batched_family(context, gemm)) and family.suits(gemm):
         return _tiled(family, gemm)
-    if gemm.scales in ("none", "tensor") or (gemm.shape.dtype, gemm.scales) == ("fp8", "row"):
+    has_torchs_scales = gemm.scales == "tensor" or (gemm.shape.dtype, gemm.scales) == ("fp8", "row")
+    # torch's product with scales takes no batch.
+    if gemm.scales == "none" or (has_torchs_scales and gemm.shape.batch == 1):
         return Route(TUNABLEOP)
     raise NothingToLoadError(f"without AITER, {stack} has no table that rocmtune can tune for it")
 

@@ -114,7 +114,7 @@ UNSHUFFLED = {"ATOM_FP8_BLOCKSCALE_WEIGHT_PRESHUFFLE": "0"}
         ("vllm", "M=8,N=256,K=128,dtype=fp4", "", {}, "GEMM-AFP4WFP4"),
         ("vllm", "M=128,N=512,dtype=fp4", FP4, {}, "GEMM-AFP4WFP4"),
         ("vllm", "B=2,M=16,N=64,dtype=fp8", "", {}, MLA_FP8),
-        ("vllm", "B=2,M=16,N=64,dtype=fp8", "", {"VLLM_ROCM_USE_AITER_FP8BMM": "0"}, "tunableop"),
+        ("vllm", "B=2,M=16,N=64,dtype=fp8", "", {"VLLM_ROCM_USE_AITER_FP8BMM": "0"}, None),
         ("vllm", "B=2,M=16,N=64,dtype=fp4", "", {}, "BATCHED_GEMM-A16WFP4"),
         ("vllm", "B=2,M=16,N=128", "", {}, "BATCHED_GEMM-A16W16"),
         ("vllm", "B=2,M=16,N=64", "", {}, "tunableop"),
@@ -159,6 +159,8 @@ UNSHUFFLED = {"ATOM_FP8_BLOCKSCALE_WEIGHT_PRESHUFFLE": "0"}
         ("atom", "B=2,M=33,N=64", "DeepSeek-V4 wo_a", {}, "tunableop"),
         ("atom", "B=2,M=16,N=64", "batched_gemm-a16w16.csv, line 2", {}, "BATCHED_GEMM-A16W16"),
         ("torch", "M=16,N=64,dtype=fp8", "a8w8_untuned_gemm.csv", {}, "tunableop"),
+        ("torch", "B=2,M=16,N=64", "", {}, "tunableop"),
+        ("torch", "B=2,M=16,N=64,dtype=fp8", "", {}, None),
     ],
 )
 def test_a_gemm_goes_to_the_table_that_its_stack_reads(
