@@ -10,6 +10,7 @@ from rich.text import Text
 from textual.theme import Theme
 
 from rocmtune.core.io.display import printable
+from rocmtune.core.session.records import Trial
 
 Colour = Literal["primary", "accent", "success", "warning", "error"]
 Badge = Literal["plain badge", "primary badge", "success badge", "warning badge", "error badge"]
@@ -85,6 +86,10 @@ def diff_pieces(lines: Iterable[str]) -> list[Piece]:
     """Returns a diff's lines, each coloured by the sign that it starts with."""
     tones: dict[str, Tone] = {"+": "success", "-": "error"}
     return [(f"{line}\n", tones.get(line[:1], "faint")) for line in lines]
+
+
+def provider_text(trial: Trial) -> str:
+    return "as it runs today" if trial.provider == "as_today" else trial.provider
 
 
 def ending_of(text: str, width: int) -> str:

@@ -128,5 +128,5 @@ def is_saturated(found: Attainment | None, threshold: float | None) -> bool:
 def roof_text(roof: Roof, precision: str = "bf16") -> str:
     """Describes the compute and bandwidth limits, each with the source of its figure."""
     sides = (roof.flops.get(precision), f"FLOP/s {precision}"), (roof.bandwidth, "B/s")
-    known = [f"{rate_text(limit.value, unit)} ({limit.layer})" for limit, unit in sides if limit]
+    known = [f"{rate_text(side.value, unit)} ({side.source_text})" for side, unit in sides if side]
     return f"roof of {roof.part}: {', '.join(known) or 'unknown'}"

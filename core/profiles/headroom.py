@@ -107,7 +107,9 @@ class QueueEntry:
     @property
     def advice(self) -> str:
         """Says what can help a row that nothing can tune, or is empty."""
-        return (self.row and (self.row.next_step or self.row.reason)) or ""
+        text = (self.row and (self.row.next_step or self.row.reason)) or ""
+        # A profile of format 4 or earlier has no next steps, and gives that as its reason.
+        return text.replace("no provider", "no other kernel to try")
 
 
 def profiled_entries(profile: Profile) -> list[QueueEntry]:
@@ -218,6 +220,14 @@ def projection_text(session: Session, leaderboards: LeaderboardCache) -> str | N
     )
 
 
+def projected_share(session: Session, leaderboards: LeaderboardCache) -> float | None:
+    """Returns the share of the profile's time that the confirmed gains would save."""
+    profile, saving_us = session.profile, saving_per_step_us(session, leaderboards)
+    if profile is None or saving_us is None or not profile.total_us:
+        return None
+    return saving_us * profile.steps / profile.total_us
+
+
 def categories_text(profile: Profile) -> str | None:
     """Returns the share of the time that each kind of kernel takes, with the largest first."""
     if not profile.total_us:
@@ -235,7 +245,7 @@ def attainment_text(entry: QueueEntry) -> str:
     found = entry.found
     if found is None:
         return "distance from the roof unknown"
-    side = f"the {found.bound} roof ({found.limit.layer})"
+    side = f"the {found.bound} roof ({found.limit.source_text})"
     if found.value is None:
         return f"unknown: the formula gives {found.ratio:.0%} of {side}"
     return f"at {found.value:.0%} of {side}"

@@ -56,7 +56,11 @@ def roofline(entries: Sequence[QueueEntry]) -> str | None:
             xs = [min(left, ridge / 2), ridge, max(right, 2 * ridge)]
             ys = [min(x, ridge) * roof.bandwidth.value / _TERA for x in xs]
             axes.plot(
-                xs, ys, color="black", linewidth=1, label=f"{precision} roof ({compute.layer})"
+                xs,
+                ys,
+                color="black",
+                linewidth=1,
+                label=f"{precision} roof ({compute.source_text})",
             )
     return _as_svg(axes)
 

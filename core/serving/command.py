@@ -266,6 +266,12 @@ class ServerCommand:
         text = str(short).lower() if isinstance(short, bool) else str(short)
         return _LONG_LIST.sub(r"[\1,...,\2]", text)
 
+    @property
+    def has_random_weights(self) -> bool:
+        """Returns whether the server makes its weights up, so that its answers mean nothing."""
+        is_dummy = self.baseline_value("--load-format") == "dummy"
+        return is_dummy or self.baseline_value("--load-dummy") not in (UNSET, False)
+
     def step_text(self, before: Mapping[str, Value], after: Mapping[str, Value]) -> str:
         """Names each setting in which one trial differs from another, with its new value."""
         moved = {name: value for name, value in after.items() if before.get(name) != value}

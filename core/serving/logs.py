@@ -10,7 +10,8 @@ _FOLDER = "logs"
 _MOST_BYTES = 4 << 20
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _REDRAWN = re.compile(r"^[^\n]*\r(?=[^\n])", re.MULTILINE)
-_BYTES_PER_LINE = 300
+_SERVED = re.compile(r' HTTP/[\d.]+" 200 ')
+_BYTES_PER_LINE, _BYTES_OF_A_LOADS_REQUESTS = 300, 1 << 17
 
 
 def path_of(folder: Path, launch: Launch | None) -> Path:
@@ -39,6 +40,10 @@ def read(path: Path, start: int = 0, most_bytes: int = _MOST_BYTES) -> str:
 
 
 def tail(folder: Path, launch: Launch, lines: int) -> str:
-    """Returns a launch's last lines, from the store if the session was copied without its logs."""
-    text = read(path_of(folder, launch), most_bytes=lines * _BYTES_PER_LINE) or launch.log_tail
-    return "\n".join(text.splitlines()[-lines:])
+    """Returns a launch's last lines, from the store if the session was copied without its logs.
+
+    The lines of requests that were served are left out, or there would be room for nothing else.
+    """
+    most_bytes = max(lines * _BYTES_PER_LINE, _BYTES_OF_A_LOADS_REQUESTS)
+    text = read(path_of(folder, launch), most_bytes=most_bytes) or launch.log_tail
+    return "\n".join([line for line in text.splitlines() if not _SERVED.search(line)][-lines:])

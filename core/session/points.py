@@ -187,6 +187,12 @@ def shown_point_of(session: Session, trial: Trial) -> Point | None:
     return operating_point_of(session, trial, SEARCH_STAGES) or operating_point_of(session, trial)
 
 
+def shown_points_of(session: Session, trial: Trial) -> list[Point]:
+    """Returns a trial's sweep, in which the load that its gain came from has those figures."""
+    shown = shown_point_of(session, trial)
+    return [shown if shown and shown.load == p.load else p for p in points_of(session, trial)]
+
+
 def candidate_points(session: Session, target: Target) -> list[Point]:
     """Returns the points that can be on the front: measured, within the limits, and not pruned."""
     return [

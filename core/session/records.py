@@ -135,6 +135,10 @@ class RoofLimit:
     value: float
     layer: Literal["probe", "library", "derated table", "table"]
 
+    @property
+    def source_text(self) -> str:
+        return {"derated table": "estimated", "table": "vendor's peak"}.get(self.layer, "measured")
+
 
 @dataclass(frozen=True)
 class Roof:

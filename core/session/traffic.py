@@ -134,12 +134,21 @@ class Traffic(_Frozen):
         return f"{prefix}{self.input_tokens or 'file'}/{self.output_tokens}"
 
     @property
+    def lengths_in_words(self) -> str:
+        if self.file:
+            shape, about = self.shape, "about " if self.file.is_real_text else ""
+            return f"{about}{shape.input_tokens:.0f} tokens in and {shape.output_tokens:.0f} out"
+        most = "up to " if self.length_spread else ""
+        prompt = f"{most}{self.input_tokens} tokens" if self.input_tokens else "a file's prompts"
+        prefix = f"{self.prefix_tokens} shared + " if self.prefix_tokens else ""
+        return f"{prefix}{prompt} in and {most}{self.output_tokens} out"
+
+    @property
     def text(self) -> str:
         """Returns the requests and their loads in words."""
-        requests = f"{self.lengths_text} tokens"
+        requests = self.lengths_in_words
         if self.file:
-            about = "about " if self.file.is_real_text else ""
-            requests = f"{PurePath(self.file.path).name}, {about}{requests} on average"
+            requests = f"{PurePath(self.file.path).name}, {requests} on average"
         elif self.turns > 1:
             requests = f"{self.turns} turns of {requests}"
         if self.reuses_prefixes:

@@ -8,7 +8,7 @@ from rocmtune.core.session.ranking import Leaderboard
 from rocmtune.core.session.records import Stage, Trial
 from rocmtune.core.session.state import Session
 from rocmtune.tui.panels.state import KernelState
-from rocmtune.tui.text import Piece, interval_picture, tone_of
+from rocmtune.tui.text import Piece, interval_picture, provider_text, tone_of
 from rocmtune.tui.widgets.table import Column, interval_column
 from rocmtune.tui.widgets.table_panel import TablePanel
 
@@ -80,7 +80,7 @@ class CandidatesPanel(TablePanel[KernelState]):
                 ("" if trial.error is None else f"{trial.error:.1e}", "plain"),
             ]
             if trial.is_baseline:
-                cells.append((f"baseline ({trial.provider})", "accent"))
+                cells.append((f"baseline ({provider_text(trial)})", "accent"))
             elif widths and trial.params:
                 cells += [(str(trial.params.get(name, "")), "plain") for name in (*widths, "")]
             else:

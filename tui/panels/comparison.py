@@ -96,6 +96,10 @@ def _side_by_side(
     if other:
         yield f"{'':<{label_width}}{cell(_name(trial))}{cell(_name(other))}\n", "faint"
     for line in comparison.compare(session, trial, other or trial, load):
+        if other and max(len(line.ours), len(line.theirs)) > value_width:
+            yield f"{line.label} ", "faint"
+            yield f"is {line.ours}, against {line.theirs}\n", "plain"
+            continue
         yield f"{shortened(line.label, label_width):<{label_width}}", "faint"
         yield cell(line.ours) + (cell(line.theirs) if other else ""), "plain"
         change = "" if line.change is None or other is None else f" {min(line.change, 9.99):+4.0%}"

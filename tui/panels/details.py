@@ -13,7 +13,7 @@ from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import verdict_text
 from rocmtune.tui.panels.candidates import STAGE_WORDS
 from rocmtune.tui.panels.state import KernelState
-from rocmtune.tui.text import Tone, labelled, tone_of
+from rocmtune.tui.text import Tone, labelled, provider_text, tone_of
 from rocmtune.tui.widgets.panel import TextPanel
 
 _Fact = tuple[str, str, Tone]
@@ -103,7 +103,7 @@ def _about_trial(session: Session, leaderboard: Leaderboard, trial: Trial) -> It
                 f"{time_text(verdict.baseline_value)}, timed in turns {verdict.pairs} times"
             )
         yield "Verdict", text, tone_of(verdict.outcome)
-    yield "Kernel", f"{trial.provider} {describe(trial.params)}", "plain"
+    yield "Kernel", f"{provider_text(trial)} {describe(trial.params)}", "plain"
     status = session.trial_status(trial)
     marks = {
         "the baseline": trial.is_baseline,

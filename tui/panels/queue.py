@@ -35,9 +35,15 @@ class QueuePanel(TablePanel[KernelState]):
         overview = state.view.overview
         is_live = state.is_following and state.session.engine_pid is not None
         self.set_title(f"{self.TITLE} (following)" if is_live else self.TITLE)
+        is_first_sight = not self._keys
         self._list_entries(state.session, state.view.leaderboards, overview.by_key)
         if state.is_following and overview.working_on:
             self.select(overview.working_on.id)
+        elif is_first_sight:
+            # The leading row may be one that nothing can tune, and has no candidates to show.
+            tried = (e for e in overview.entries if e.target and state.session.trials_of(e.target))
+            if first := next(tried, None):
+                self.select(first.key)
         state.entry = overview.by_key.get(self.selected or 0)
 
     @property

@@ -168,7 +168,7 @@ def _caption(entry: QueueEntry | None, precision: str) -> list[Piece]:
     return [
         *pieces,
         (roof_text(roof, precision), "primary"),
-        (f"; vendor's peak {', '.join(peaks)}\n", "faint"),
+        (f"; the peaks are {' and '.join(peaks)}\n", "faint"),
         ("o today  ", "plain"),
         ("^ tuned  ", "success"),
         ("x not tunable  +/- zoom", "faint"),

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 
 from rich.cells import cell_len
+from textual.events import Mount
 from textual_hires_canvas import Canvas as Surface
 from textual_plot import AxisFormatter, HiResMode, PlotWidget
 
@@ -41,6 +42,15 @@ class Canvas(PlotWidget):
     def is_usable(self) -> bool:
         """Returns False on a screen that is closing, where its parts are gone or not yet made."""
         return self.is_mounted and bool(self.query("#plot"))
+
+    def _on_mount(self, event: Mount) -> None:
+        # A console that is closing makes no parts, and the library's handler would look for them.
+        if not self.query("#plot"):
+            event.prevent_default()
+
+    def _update_margin_sizes(self) -> None:
+        if self.query("#plot"):
+            super()._update_margin_sizes()
 
     def set_axes(self, ticks_in: TicksIn, label_of: Callable[[float], str]) -> None:
         self.margin_top, self.margin_bottom, self.margin_left = 0, 2, _TICK_LABEL_WIDTH

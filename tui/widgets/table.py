@@ -208,4 +208,6 @@ class Table(ScrollView, can_focus=True, inherit_bindings=False):
     def _reveal(self) -> None:
         top = max(min(self.scroll_offset.y, self._cursor), self._cursor - self._page_rows + 1)
         top = max(0, min(top, len(self.ids) - self._page_rows))
-        self.scroll_to(y=top, animate=False, force=True, immediate=True)
+        # Before the first layout no row would fit, so those above the cursor would scroll away.
+        if self.size.height:
+            self.scroll_to(y=top, animate=False, force=True, immediate=True)

@@ -32,8 +32,8 @@ def saturation_note(session: Session, target: Target) -> str | None:
     if not found or not roofline.is_saturated(found, session.settings.saturation):
         return None
     return (
-        f"{target.name} is at {found.ratio:.1%} of its {found.bound} roof ({found.limit.layer}), "
-        "so it takes no more budget"
+        f"{target.name} is at {found.ratio:.1%} of its {found.bound} roof "
+        f"({found.limit.source_text}), so it takes no more budget"
     )
 
 

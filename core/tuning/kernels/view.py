@@ -55,6 +55,7 @@ class Overview:
         self._made_from = self._basis()
         self.summary = summarise(session, leaderboards)
         self.projection = headroom.projection_text(session, leaderboards)
+        self.projected_share = headroom.projected_share(session, leaderboards)
         self.categories = headroom.categories_text(session.profile) if session.profile else None
         self.progress = _progress_of(session, leaderboards)
         self.entries = headroom.entries(session, leaderboards)
@@ -111,9 +112,14 @@ class KernelView(View):
             subject=self.subject(),
             outcome=overview.summary.verdict_text(),
             verdict="faster" if gain else None,
-            gain=f"kernels {gain_words(gain)}" if gain else None,
+            gain=self._gain_text(gain) if gain else None,
             remarks=[Remark(label, text) for label, text in remarks.items() if text],
         )
+
+    def _gain_text(self, gain: float) -> str:
+        """Puts a profile's gain as a share of its time, since a mean counts small kernels fully."""
+        share = self.overview.projected_share
+        return f"kernels {gain_words(gain)}" if share is None else f"saves ~{share:.1%} of a step"
 
     def status_text(self) -> str:
         run, overview = self.session.run, self.overview

@@ -190,7 +190,7 @@ def _readme(session: Session, command: ServerCommand, manifest: dict[str, Any]) 
         ]
         lines += [
             f"Measured on {manifest['measured_on']} in {verdict.pairs} alternating pairs of "
-            f"launches, with {run.traffic.lengths_text} tokens: {sides[0]}, against the baseline's "
+            f"launches, with {run.traffic.lengths_in_words}: {sides[0]}, against the baseline's "
             f"{sides[1]}. The interval allows for the pairs having been judged after each one, "
             f"and has at least {session.settings.confidence:.1%} confidence."
             + (f" Limits: {run.limits_text}." if run.limits_ms else ""),

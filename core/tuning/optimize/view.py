@@ -46,11 +46,12 @@ class OptimizeView(ServerView):
             Remark("Now", self.activity() if session.engine_pid else ""),
             Remark("Held by", self._bottlenecks_text()),
             Remark("Next", ", ".join(waiting) or ("e exports the bundle" if verdict else "")),
+            *(Remark(label, text or "") for label, text in self._what_is_measured().items()),
         ]
         return Headline(
             progress=self.clock_text(),
             hardware=hardware_text(session.run.environment),
-            subject=self.subject(),
+            subject=self._title(),
             outcome=self.outcome(),
             verdict="faster" if verdict else None,
             gain=gain_words(verdict.speedup) if verdict else None,

@@ -8,6 +8,7 @@ from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.io import markdown
 from rocmtune.core.io.display import as_table, duration_text, first_line, number_text, shortened
 from rocmtune.core.planning.scatter import with_forecast
+from rocmtune.core.profiles import headroom
 from rocmtune.core.serving import logs
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points, ranking
@@ -77,18 +78,36 @@ class ServerView(View):
             "Now": descriptions.activity_text(session),
             "Limits": run.limits_text,
             "Held by": self._bottlenecks_text(),
-            "Outlook": outlook,
+            "Outlook": None if is_proven else outlook,
             "Next": "e exports its launch script" if can_export else None,
+            **self._what_is_measured(),
         }
         return Headline(
             progress=f"{descriptions.progress_text(session, leaderboard)}, {self.clock_text()}",
             hardware=hardware_text(session.run.environment) if points.has_command(target) else "",
-            subject=target.name,
+            subject=self._title(),
             outcome=self.outcome(),
             verdict="failed" if target.failure else leaderboard.outcome,
             gain=gain_words(leaderboard.confirmed_speedup) if is_proven else None,
             remarks=[Remark(label, text) for label, text in remarks.items() if text],
         )
+
+    def _title(self) -> str:
+        """Returns the target's name without its lengths, which a remark gives in words."""
+        lengths = points.server_of(self.target).traffic.lengths_text
+        return self.target.name.removesuffix(f" {lengths}")
+
+    def _what_is_measured(self) -> dict[str, str | None]:
+        profile = self.session.profile
+        return {
+            "Time in": headroom.categories_text(profile) if profile else None,
+            "Load": points.server_of(self.target).traffic.text,
+            "Weights": self._weights_text(),
+        }
+
+    def _weights_text(self) -> str | None:
+        is_random = ServerCommand(points.server_of(self.target)).has_random_weights
+        return "random, so the timings are real and the answers mean nothing" if is_random else None
 
     def _bottlenecks_text(self) -> str:
         findings = baseline_reading.of(self.session, self.target).findings
@@ -104,6 +123,8 @@ class ServerView(View):
             f"{session.state}{where}: {target.name}, "
             f"{descriptions.progress_text(session, leaderboard)}, "
             f"{duration_text(session.run.elapsed_s)}",
+            f"load: {points.server_of(target).traffic.text}",
+            (weights := self._weights_text()) and f"weights: {weights}",
             limits and f"limits: {limits}",
             descriptions.activity_text(session),
             baseline_reading.text_of(session, target),
@@ -194,6 +215,7 @@ class ServerView(View):
             version and f"{command.adapter.title} {version}",
             f"baseline: {command.deployed({}).as_text()}" if run.command else None,
             f"load: {run.traffic.text}",
+            (weights := self._weights_text()) and f"weights: {weights}",
             run.limits_text and f"limits: {run.limits_text}",
             f"accuracy gate: {run.accuracy.text}" if run.accuracy else None,
         ]
@@ -214,7 +236,7 @@ class ServerView(View):
             )
             for trial in session.trials_of(target)
             if not session.is_pruned(trial)
-            for point in points.points_of(session, trial)
+            for point in points.shown_points_of(session, trial)
         ]
         axes = wanted[0] or usual[0], wanted[1] or usual[1]
         known = {name for result in results for name in result.metrics} | {*axes, *usual}

@@ -152,8 +152,8 @@ async def test_a_profile_shows_its_queue_and_a_roofline_that_shares_the_selectio
         await until(pilot, "[bold]mystery")
         app.clear_notifications()
         await pilot.press("6", "j", "plus")
-        await until(pilot, "silu 64x64 bf16 30.00 us, at 0% of the bandwidth roof (table)")
-        await until(pilot, "roof of MI300X: 1307 TFLOP/s bf16 (table), 5.30 TB/s")
+        await until(pilot, "silu 64x64 bf16 30.00 us, at 0% of the bandwidth roof (vendor's peak)")
+        await until(pilot, "roof of MI300X: 1307 TFLOP/s bf16 (vendor's peak), 5.30 TB/s")
         await pilot.press("escape")
         await until(pilot, ">    silu 64x64 bf16")
 

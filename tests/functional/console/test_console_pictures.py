@@ -13,6 +13,7 @@ from rocmtune.core.session import store
 from rocmtune.core.session.optimization import PHASES, Change, Phase
 from rocmtune.tui.app import Console
 from rocmtune.tui.text import interval_picture
+from rocmtune.tui.widgets.canvas import Canvas
 from rocmtune.tui.widgets.table import Column, widths_of
 from rocmtune.tui.widgets.ticks import log_ticks, power_text
 
@@ -25,7 +26,9 @@ def sample(name):
 
 
 @pytest.mark.parametrize("size", [(80, 24), (120, 40), (200, 50)], ids=lambda size: str(size[0]))
-@pytest.mark.parametrize("name", ["transformer-nvidia-h200", "smollm2-135m-llama-cpp-cpu"])
+@pytest.mark.parametrize(
+    "name", ["transformer-nvidia-h200", "smollm2-135m-llama-cpp-cpu", "qwen3-moe-vllm-nvidia-h200"]
+)
 async def test_a_samples_headline_and_tables_match_their_snapshot(name, size):
     app, path = sample(name), SNAPSHOTS / f"{name}-{size[0]}x{size[1]}.txt"
 
@@ -38,6 +41,41 @@ async def test_a_samples_headline_and_tables_match_their_snapshot(name, size):
             await pilot.pause(3)
             path.write_text(shown())
         await until(pilot, lambda: shown() == path.read_text())
+
+
+async def test_a_gpu_server_shows_one_set_of_figures_its_load_and_that_its_weights_are_random():
+    app = sample("qwen3-moe-vllm-nvidia-h200")
+    async with opened(app, size=(200, 50)) as pilot:
+        await until(pilot, "trial 2, 16 streams: tok/s/GPU 2347,")
+        await until(pilot, "Application startup")
+        shown = screen_text(app)
+    assert "3000 shared + up to 1500 tokens in" in shown and "Weights  random" in shown
+    assert "200 OK" not in shown
+
+
+async def test_a_plot_that_is_mounted_without_its_parts_as_the_console_closes_does_no_harm(
+    monkeypatch,
+):
+    monkeypatch.setattr(Canvas, "compose", lambda self: [])
+    monkeypatch.setattr(Canvas, "_render_plot", lambda self: None)
+    app = sample("qwen3-moe-vllm-nvidia-h200")
+    async with opened(app) as pilot:
+        await until(pilot, lambda: any(each.is_mounted for each in app.screen.query(Canvas)))
+    assert not app.return_code
+
+
+async def test_a_profile_opens_on_a_row_with_candidates_and_leads_with_its_saving():
+    app = sample("qwen3-moe-vllm-profile-nvidia-h200")
+    async with opened(app, size=(200, 50)) as pilot:
+        for text in ("saves ~0.9% of a step", "Candidates of attention", " o_proj  "):
+            await until(pilot, text)
+
+
+async def test_a_queue_that_opens_on_its_second_row_still_shows_the_first():
+    app = sample("qwen3-moe-vllm-profile-nvidia-h200")
+    async with opened(app, size=(120, 40)) as pilot:
+        for text in ("Candidates of attention", "tuned already"):
+            await until(pilot, text)
 
 
 async def test_the_roofline_has_titled_axes_and_names_its_points():

@@ -139,7 +139,7 @@ def test_an_old_store_reads_the_same_before_and_after_its_migration(tmp_path, na
 def test_the_samples_open_whole_and_are_labelled_with_their_hardware():
     sessions = [store.load(folder) for folder in recorded_sessions()]
     kinds = [(bool(session.profile), bool(session.server_target)) for session in sessions]
-    assert sorted(kinds) == [(False, False), (False, True), (True, False)]
+    assert set(kinds) == {(False, False), (False, True), (True, False), (True, True)}
     for session in sessions:
         environment = session.run.environment
         label = ["cpu"] if environment.kind == "cpu" else environment.name.lower().split()[:2]
