@@ -9,11 +9,20 @@ from rocmtune.core.inputs.shape_list import BOOLEANS
 from rocmtune.core.io.display import parse_counts
 from rocmtune.core.kernels import registry
 from rocmtune.core.kernels.family import Family
-from rocmtune.core.kernels.gemm.shape import BLOCK_SCALES, TENSOR_SCALES, dtype_named
+from rocmtune.core.kernels.gemm.shape import (
+    BLOCK_SCALES,
+    FP8_ACTIVATIONS,
+    TENSOR_SCALES,
+    dtype_named,
+)
 from rocmtune.core.session.records import Target
 from rocmtune.core.session.settings import Value
 
-_SCALES = {"row": "", "tensor": TENSOR_SCALES, "block": BLOCK_SCALES}
+# Each of these options chooses among the variants of one type.
+_VARIANTS = {
+    "scales": ("fp8", {"row": "", "tensor": TENSOR_SCALES, "block": BLOCK_SCALES}),
+    "activations": ("fp4", {"bf16": "", "fp8": FP8_ACTIVATIONS}),
+}
 _NAME = re.compile(r"(\w+):(\w+=.*)")
 
 
@@ -34,10 +43,11 @@ def targets_named(text: str, dtype: str | None = None) -> Iterator[Target]:
         raise InputError(f"{text}: {error}") from None
     for values in itertools.product(*choices.values()):
         spec = dict(zip(choices, values, strict=True))
-        if (variant := spec.pop("scales", "")) and spec["dtype"] == "fp8":
-            spec["variant"] = variant
-        elif variant and not dtype:
-            raise InputError(f"{text}: only dtype=fp8 has a choice of scales")
+        for option, (its_dtype, _) in _VARIANTS.items():
+            if (variant := spec.pop(option, "")) and spec["dtype"] == its_dtype:
+                spec["variant"] = variant
+            elif variant and not dtype:
+                raise InputError(f"{text}: only dtype={its_dtype} has a choice of {option}")
         yield family.target(spec, text)
 
 
@@ -68,8 +78,9 @@ def _option_value(family: Family, name: str, text: str) -> Value:
     value: Value | None
     if name == "dtype":
         value, wanted = dtype_named(text), "bf16, fp16, fp8, int8 or fp4"
-    elif name == "scales":
-        value, wanted = _SCALES.get(text.lower()), ", ".join(_SCALES)
+    elif name in _VARIANTS:
+        _, variants = _VARIANTS[name]
+        value, wanted = variants.get(text.lower()), ", ".join(variants)
     elif isinstance(family.options[name], bool):
         value, wanted = BOOLEANS.get(text.lower()), "true or false"
     else:

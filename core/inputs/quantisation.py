@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from rocmtune.core.kernels.gemm.shape import BLOCK_SCALES, TENSOR_SCALES
+from rocmtune.core.kernels.gemm.shape import BLOCK_SCALES, FP8_ACTIVATIONS, TENSOR_SCALES
 
 # A target with one of these traits is listed, and refused by name when it is to be tuned.
 WEIGHTS_ONLY = "16-bit activations"
@@ -240,8 +240,11 @@ def _variant(
     kind: str, bits: object, weights: str, activations: str | None, size: Sequence[int]
 ) -> str:
     """Returns the variant, given what shares a scale: a tensor, a channel, a group or a block."""
-    if bits == 4:
-        traits = [NVFP4_SCALES] if size[-1] == 16 else []
+    if bits == 4 and size[-1] == 16:
+        traits = [NVFP4_SCALES]
+    elif bits == 4:
+        # Four bits are too few for a whole tensor to share a scale, so such tokens are in fp8.
+        traits = [FP8_ACTIVATIONS] if (weights, activations) == ("group", "tensor") else []
     elif weights in ("block", "group"):
         traits = [MX_SCALES if tuple(size) == (1, 32) and kind == "fp" else _blocks(size)]
     else:

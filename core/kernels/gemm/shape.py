@@ -11,6 +11,8 @@ BLOCK_SCALES = "block scales"
 # As AITER's bf16 table names them.
 TENSOR_SCALES = "scaleAB"
 PRESHUFFLED = "bpreshuffle"
+FP8_ACTIVATIONS = "fp8 activations"
+"""This variant of MXFP4 weights is given fp8 tokens, which share one fixed scale."""
 ELEMENT_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1, "fp4": 0.5, "int4": 0.5}
 
 _LAYOUT = re.compile(r"layout ([nt]{2}) (\d+) (\d+) (\d+)")

@@ -178,7 +178,7 @@ def families() -> list[Family]:
             TorchBaseline(in_torch),
             [TritonMoe(), CpuRoutes(routes)],
             sizes=_SIZES,
-            options={"scales": ""},
+            options={"scales": "", "activations": ""},
             label=_label,
             cost=_cost,
             selftest_shapes={"moe": "moe:M=19,N=80,K=144,E=5,topk=2"},

@@ -76,6 +76,13 @@ def quark_config(usual, **more):
         (quark_config(quark("fp8_e4m3", "per_tensor")), "fp8 scaleAB"),
         (quark_config(quark("fp8_e4m3", "per_block", block_size=[128, 128])), "fp8 block scales"),
         (quark_config(quark("fp4", "per_group", group_size=32)), "fp4"),
+        (
+            quark_config(
+                quark("fp4", "per_group", group_size=32)
+                | {"input_tensors": {"dtype": "fp8_e4m3", "qscheme": "per_tensor"}}
+            ),
+            "fp4 fp8 activations",
+        ),
         ({"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, "fp8"),
         ({"quant_method": "modelopt_fp4", "quant_algo": "NVFP4"}, "fp4 NVFP4 scales"),
         ({"quant_method": "awq", "bits": 4, "version": "gemm"}, "int4"),
