@@ -76,6 +76,8 @@ class Availability:
     """The self-test tunes this input, which is a kernel's name or a file's."""
     sample_text: str | None = None
     """If the sample is a file, this is its text."""
+    needs_aiter: bool = False
+    """The stack reaches the provider only with its switch for AITER on."""
 
 
 def why_no_triton(environment: Environment) -> str | None:

@@ -41,8 +41,8 @@ _SETTINGS = {
 }
 # AITER needs enough trials for each libtype to have a turn.
 _TRIALS = {"atom": 7}
-# Without these, the stacks' MoE layers would go to AITER, which has a test of its own.
-_WITHOUT_AITER = {"VLLM_ROCM_USE_AITER": "0", "SGLANG_USE_AITER": "0"}
+# These decide which provider gets a stack's MoE layers, so each test sets them for itself.
+_AITER_SWITCHES = ("VLLM_ROCM_USE_AITER", "SGLANG_USE_AITER")
 _POLL_S = 0.2
 
 
@@ -67,9 +67,9 @@ def self_test(
     if not chosen:
         raise RocmtuneError("no provider is available, so there is nothing to test")
     outcomes, sessions = [], []
-    for name, group in itertools.groupby(chosen, lambda row: row.stack):
-        with mock.patch.dict(os.environ, _WITHOUT_AITER):
-            session, found = _test(list(group), device, folder / name)
+    for (name, is_on), group in itertools.groupby(chosen, lambda row: (row.stack, row.needs_aiter)):
+        with mock.patch.dict(os.environ, dict.fromkeys(_AITER_SWITCHES, str(int(is_on)))):
+            session, found = _test(list(group), device, folder / (name + "-aiter" * is_on))
         sessions.append(session)
         outcomes += found
     readings = [r[-1] for session in sessions for r in session.readings.values() if r]

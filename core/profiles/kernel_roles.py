@@ -39,7 +39,7 @@ _PATTERNS: tuple[tuple[Role, str], ...] = (
     ("cache write", r"rope\w{0,24}cache"),
     ("routing", r"moe_?sort|moe_align|count_and_sort|routing|bitmatrix|moe_fused_gate|expt_data"),
     ("routing", r"_topk_forward|topk_?(softmax|gating|sigmoid)|grouped_?topk|moeTopK|moeSoftmax"),
-    ("routing", r"writeback_idx|ragged_tensor"),
+    ("routing", r"writeback_idx|ragged_tensor|^_topk$"),
     ("experts helper", r"finalize_?(matmul|moe)|moe_?(sum|reduc)|reduce_grouped|moe_\w*_sort"),
     ("experts", r"moe|matmul_ogs|^_(p_)?matmul_[NT]{3}_|grouped_?gemm|GroupProblemShape"),
     ("linear attention", r"delta_rule|gated_delta|gdn_|kda_|fused_recurrent|causal_conv1d|l2norm"),

@@ -8,7 +8,7 @@ from rocmtune.core.backends.mxfp4_moe.workload import is_gpt_oss
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware import roofline
 from rocmtune.core.kernels import registry
-from rocmtune.core.kernels.gemm.shape import BLOCK_SCALES, TENSOR_SCALES
+from rocmtune.core.kernels.gemm.shape import BLOCK_SCALES, FP8_ACTIVATIONS, TENSOR_SCALES
 from rocmtune.core.profiles.layer_costs import NO_LENGTHS, size_class
 from rocmtune.core.profiles.trace import OpDescription
 from rocmtune.core.session.attention_choice import TRITON
@@ -18,7 +18,8 @@ _NEAR_THE_ROOF = 0.8
 # A kernel takes about 5 µs however little it does.
 _SHORT_KERNEL_US = 10
 _AITER_MOE = re.compile(r"aiter|fmoe|ck(_tile)?::|_ZN\d+ck|moe_gemm|mfma_moe|flydsl")
-_MATMUL_OGS = re.compile(r"matmul_ogs|_matmul_[NT]{3}_")
+# These kernels of MXFP4 experts are written in Triton, and read no row of AITER's `fmoe` table.
+_TRITON_MXFP4 = re.compile(r"matmul_ogs|_matmul_[NT]{3}_|_moe_gemm_a(4|8|16)w4")
 _NEEDS_AITERS_KEY = "AITER's key for these experts is not in a trace"
 _NO_CANDIDATES = "rocmtune has no other kernel to try for it"
 _VLLMS_TRITON = "kernel_unified_attention"
@@ -77,10 +78,11 @@ class Tuners:
             if row.kind == "gemm":
                 raise InputError(_NO_SHAPE)
             raise InputError(_NO_CANDIDATES)
-        if family == "moe" and _MATMUL_OGS.search(row.name):
-            if self.framework not in (None, "vllm") or not is_gpt_oss(spec):
+        if family == "moe" and _TRITON_MXFP4.search(row.name):
+            if self.framework not in (None, "vllm") or not is_gpt_oss(spec) or "a4w4" in row.name:
                 raise InputError(_NO_CANDIDATES)
-            return family, spec
+            # A flag of the server's can ask for fp8 tokens where the checkpoint does not.
+            return family, spec | ({"variant": FP8_ACTIVATIONS} if "a8w4" in row.name else {})
         if family == "moe" and _AITER_MOE.search(row.name):
             return family, self._aiter_layer(spec)
         if family == "gemm" and (listed := self._listed_gemm(spec)):

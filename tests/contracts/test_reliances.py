@@ -25,6 +25,7 @@ from rocmtune.core.backends.reliances.package_source import PackageSource
 from rocmtune.core.backends.vllm_attention import backend
 from rocmtune.core.engine.availability import providers_in
 from rocmtune.core.hardware import host
+from rocmtune.core.plug_in import mxfp4_moe
 from rocmtune.core.session.optimization import FILES
 
 PUBLISHED = Path(sys.prefix) / "stack-sources"
@@ -148,6 +149,8 @@ def test_the_list_has_every_name_in_our_tables():
     names |= {f"aiter.{each}.AITER_TRITON_CONFIGS_PATH" for each in tile_files.CONFIG_MODULES}
     names |= {f"aiter.{f.module_name}.{f.function}" for f in tile_families.FAMILIES.values()}
     names |= {f"aiter.jit.core.AITER_CONFIGS.{each.variable}_FILE" for each in TABLE_KINDS.values()}
+    names |= {".".join(each) for each in mxfp4_moe.AITER_CALLERS.values()}
+    names |= {f"{each}.{mxfp4_moe.AITER_LOOKUP}" for each in mxfp4_moe.AITER_MODULES.values()}
     scripts = {fused_moe.SCRIPT + "FmoeTuner"}
     for table in (*quantised.TABLES.values(), quantised.INT8_ASM):
         names |= {f"aiter.{each.function}" for each in (table, *table.ck.values())}

@@ -69,6 +69,9 @@ _MODULES = (
     ),
 )
 _TRITON_MODULE = "from aiter.triton_gemms import *\n"
+_EXPERTS_MODULE = """from aiter.triton_experts import gemm_of, usual_tiles
+get_kernel_config_triton, moe_gemm_{} = usual_tiles, gemm_of(globals())
+"""
 _FAMILIES = (
     *(f"gemm_{name}" for name in ("a16w16", "a8w8", "a8w8_per_token_scale")),
     *(f"gemm_{n}{end}" for n in ("a8w8_blockscale", "afp4wfp4") for end in ("", "_preshuffled")),
@@ -114,6 +117,12 @@ def _stand_ins_files():
     }
     for name in TRITON_MODULES:
         files[f"aiter/ops/triton/gemm/{name.replace('.', '/')}.py"] = _TRITON_MODULE
+    moe = "aiter/ops/triton/moe"
+    files |= {f"{moe}/moe_op_gemm_{n}.py": _EXPERTS_MODULE.format(n) for n in ("a8w4", "a16w4")}
+    # vLLM imports some of these by the names that they had before the folder `moe`.
+    files[f"{moe}_op_gemm_a8w4.py"] = "from .moe.moe_op_gemm_a8w4 import *\n"
+    for name in ("moe/moe_routing/routing", "moe_routing/routing", "moe/quant_moe", "quant_moe"):
+        files[f"aiter/ops/triton/{name}.py"] = "from aiter.triton_experts import *\n"
     for gfx in ("gfx942", "gfx950"):
         files |= {f"hsa/{gfx}/{name}": text for name, text in _ASM_FILES.items()}
         folder = f"aiter/ops/triton/configs/{gfx}/triton/gemm"

@@ -24,6 +24,7 @@ REAL = (
     *(EXPERTS, f"{MOE}.oracle.mxfp4", f"{MOE}.config", f"{MOE}.activation", f"{MOE}.utils"),
     *("vllm.model_executor.layers.quantization.utils.mxfp4_utils", "vllm.model_executor.utils"),
     *("vllm.utils.import_utils", "vllm.utils.math_utils"),
+    *(f"{MOE}.experts.aiter_mxfp4_{types}_moe" for types in ("w4a8", "w4a16")),
 )
 
 

@@ -1,1 +1,1 @@
-"""The backend of gpt-oss's MXFP4 experts, which vLLM runs on `_matmul_ogs`."""
+"""The backend of gpt-oss's MXFP4 experts, which vLLM runs on `_matmul_ogs` or on AITER."""

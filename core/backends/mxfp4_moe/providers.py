@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from rocmtune.core.backends.mxfp4_moe.space import space_of
-from rocmtune.core.backends.mxfp4_moe.workload import Mxfp4Moe
+from rocmtune.core.backends.mxfp4_moe import aiter_space, space
+from rocmtune.core.backends.mxfp4_moe.workload import MATMUL_OGS, Mxfp4Moe
 from rocmtune.core.kernels.provider import ListedProvider, Provider, allocating_kernel
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.measure.contracts import Kernel
@@ -54,7 +54,7 @@ class ExpertsToday(ListedProvider[Mxfp4Moe]):
     name = "as_today"
 
     def warm_up(self, workload: Mxfp4Moe) -> None:
-        vllms_layer()
+        vllms_layer().function_of(workload)
 
     def bind(self, workload: Mxfp4Moe, params: Params, environment: Environment) -> Kernel:
         return _kernel(workload, {})
@@ -63,15 +63,25 @@ class ExpertsToday(ListedProvider[Mxfp4Moe]):
 class MatmulOgs(Provider[Mxfp4Moe]):
     """This provider searches one set of tiles for both GEMMs, which the plug-in can set."""
 
-    name = "matmul_ogs"
+    name = MATMUL_OGS
     revision = 1
     compiles_at_launch = True
 
-    def space(self, workload: Mxfp4Moe, environment: Environment) -> Space:
-        return space_of(workload, environment)
+    def space(self, workload: Mxfp4Moe, environment: Environment) -> Space | None:
+        return space.space_of(workload, environment) if workload.kernel == MATMUL_OGS else None
 
     def bind(self, workload: Mxfp4Moe, params: Params, environment: Environment) -> Kernel:
         return _kernel(workload, params)
 
 
-TODAY, TILES = ExpertsToday(), MatmulOgs()
+class AiterMoeGemm(MatmulOgs):
+    """This provider searches each GEMM's own tiles, as AITER's table has an entry for each."""
+
+    name = "moe_gemm"
+
+    def space(self, workload: Mxfp4Moe, environment: Environment) -> Space | None:
+        is_aiters = workload.kernel in carrier.AITER_CALLERS
+        return aiter_space.space_of(workload, environment) if is_aiters else None
+
+
+TODAY, TILES, AITER_TILES = ExpertsToday(), MatmulOgs(), AiterMoeGemm()

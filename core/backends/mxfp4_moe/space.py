@@ -25,6 +25,14 @@ class _Layout:
     """Swizzled scales are read without a mask, so no tile may reach past their padded N and K."""
     warps: tuple[int, ...] = (2, 4, 8)
 
+    def sizes(self, *gemms: tuple[int, int]) -> dict[str, Sequence[Value]]:
+        """Returns the sizes of a tile that suit each of those GEMMs, given as its N and K."""
+        padding_n, padding_k = self.padding or (None, None)
+        return {
+            "block_n": _sizes(self.block_n, padding_n, *(n for n, _ in gemms)),
+            "block_k": _sizes(self.block_k, padding_k, *(k for _, k in gemms)),
+        }
+
 
 _CDNA4 = _Layout(32, 256, (32, 256))
 LAYOUTS = {
@@ -42,18 +50,28 @@ _REGISTERS_FOR_TWO = 128
 _MOST_WEIGHTS_IN_A_LANE = 512
 
 
+def gemms_of(layer: Mapping[str, Any]) -> list[tuple[int, int]]:
+    """Returns the padded N and K of a layer's two GEMMs."""
+    return [(2 * layer["N"], layer["K"]), (layer["K"], layer["N"])]
+
+
+def nearest(wanted: Mapping[str, Any], choices: Mapping[str, Sequence[Value]]) -> Params:
+    return {
+        name: wanted[name] if wanted[name] in values else at_most(wanted[name], values)
+        for name, values in choices.items()
+    }
+
+
 def space_of(moe: Mxfp4Moe, environment: Environment) -> Space:
     today = json.loads(moe.today)
     layer, is_amd = today["layer"], environment.kind == "rocm"
     layout = LAYOUTS[layer["layout"]]
     usual_rows = math.ceil(moe.pairs / (moe.active or moe.experts))
     most_rows = max(4 * usual_rows, moe.m * moe.busiest_pct // 100, today["tiles"]["block_m"])
-    padding_n, padding_k = layout.padding or (None, None)
     choices: dict[str, Sequence[Value]] = {
         # The routing prepares its tables for these heights and no others.
         "block_m": blocks(min(most_rows, 256 if is_amd else 128), smallest=16),
-        "block_n": _sizes(layout.block_n, padding_n, 2 * layer["N"], layer["K"]),
-        "block_k": _sizes(layout.block_k, padding_k, layer["K"], layer["N"]),
+        **layout.sizes(*gemms_of(layer)),
         "num_warps": layout.warps,
         "num_stages": (1, 2, 3) if is_amd else (2, 3, 4, 5, 6),
         "group_m": (1, 4, 8),
@@ -66,20 +84,15 @@ def space_of(moe: Mxfp4Moe, environment: Environment) -> Space:
     else:
         choices["maxnreg"] = (0, _REGISTERS_FOR_TWO)
 
-    def nearest(wanted: Mapping[str, Any]) -> Params:
-        return {
-            name: wanted[name] if wanted[name] in values else at_most(wanted[name], values)
-            for name, values in choices.items()
-        }
-
     now = dict.fromkeys(choices, 0) | today["tiles"]
     guesses = [now | {"block_m": rows} for rows in (2 * usual_rows, usual_rows)]
     guesses += [guesses[0] | change for change in _changes(is_amd)]
-    return Space(choices, lambda params: _fits(params, environment), list(map(nearest, guesses)))
+    starts = [nearest(each, choices) for each in guesses]
+    return Space(choices, lambda params: can_run(params, environment), starts)
 
 
 def _sizes(multiple: int, padding: int | None, *lengths: int) -> list[int]:
-    """Returns the sizes of a tile along one axis that suit the lengths of both GEMMs."""
+    """Returns the sizes of a tile along one axis that suit each of those lengths."""
 
     def covered(length: int, step: int) -> int:
         return math.ceil(length / step) * step
@@ -99,10 +112,10 @@ def _changes(is_amd: bool) -> list[dict[str, int]]:
     return [{"block_k": 64}, {"num_stages": 3}, {"block_k": 64, "maxnreg": _REGISTERS_FOR_TWO}]
 
 
-def lds_bytes(params: Params, environment: Environment) -> int:
+def lds_bytes(params: Params, environment: Environment, token_bytes: int = ELEMENT_BYTES) -> int:
     """Returns the size of the operands' tiles in LDS. Tests hold this against the compiler."""
     block_m, block_n, block_k = (int(params[f"block_{axis}"]) for axis in "mnk")
-    tokens = ELEMENT_BYTES * block_m * block_k
+    tokens = token_bytes * block_m * block_k
     weights = block_n * (block_k // 2 + block_k // SCALE_BLOCK)
     # One stage is in registers, except that Hopper multiplies the tokens straight from LDS.
     stages = int(params["num_stages"])
@@ -110,8 +123,9 @@ def lds_bytes(params: Params, environment: Environment) -> int:
     return buffered or max(tokens, block_n * block_k // 2)
 
 
-def _fits(params: Params, environment: Environment) -> bool:
-    if lds_bytes(params, environment) > (environment.lds_bytes or math.inf):
+def can_run(params: Params, environment: Environment, token_bytes: int = ELEMENT_BYTES) -> bool:
+    """Returns whether one GEMM's tiles fit the GPU's LDS and registers."""
+    if lds_bytes(params, environment, token_bytes) > (environment.lds_bytes or math.inf):
         return False
     lanes = int(params["num_warps"]) * lanes_per_warp(environment)
     if int(params["block_n"]) * int(params["block_k"]) > _MOST_WEIGHTS_IN_A_LANE * lanes:

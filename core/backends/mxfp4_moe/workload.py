@@ -13,7 +13,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from rocmtune.core.kernels import tensors
+from rocmtune.core.kernels.gemm.shape import FP8_ACTIVATIONS
 from rocmtune.core.kernels.moe.workload import Moe
+from rocmtune.core.plug_in.mxfp4_moe import A8W4
 from rocmtune.core.session.records import Params
 
 if TYPE_CHECKING:
@@ -24,7 +26,10 @@ SCALE_BLOCK = 32
 """So many weights share one scale."""
 GPT_OSS_WIDTH = 2880
 """Every gpt-oss model has this hidden size, and experts that are as wide."""
-_ALPHA, _LIMIT = 1.702, 7.0
+MATMUL_OGS = "matmul_ogs"
+ALPHA, LIMIT = 1.702, 7.0
+FP8_SCALES = 2.0**-5, 2.0**-2
+"""Where the inputs of the two GEMMs are in fp8, these scales keep them in range."""
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _EXPONENT_BIAS = 127
 # This is the deviation of random values whose scales are 1/2, 1 and 2.
@@ -34,11 +39,12 @@ _GAINS = 4.0, 0.125
 
 
 def is_gpt_oss(spec: Params) -> bool:
-    """Returns whether a `moe` target is of gpt-oss, the one model that gets this kernel.
+    """Returns whether a `moe` target is of gpt-oss, the one model that gets these kernels.
 
     A spec names no activation, so the model is told by its hidden size.
     """
-    return spec["dtype"] == "fp4" and spec["K"] == GPT_OSS_WIDTH and not spec.get("variant")
+    is_mxfp4 = spec["dtype"] == "fp4" and spec.get("variant", "") in ("", FP8_ACTIVATIONS)
+    return is_mxfp4 and spec["K"] == GPT_OSS_WIDTH
 
 
 @dataclass(frozen=True)
@@ -47,13 +53,29 @@ class Mxfp4Moe(Moe):
 
     today: str = "{}"
     """As JSON, this holds the layer as vLLM has loaded it, and the tiles that it gets."""
+    kernel: str = MATMUL_OGS
+    unrounded_n: int = 0
+    """This is the target's own N, by which AITER looks up the tiles of a small step."""
 
     @classmethod
     def from_spec(cls, spec: Params) -> Mxfp4Moe:
         # Tensor parallelism gives a rank whole blocks of weights.
         n = math.ceil(int(spec["N"]) / SCALE_BLOCK) * SCALE_BLOCK
         moe = Moe.from_spec(spec | {"N": n, "dtype": "bf16"})
-        return cls(**vars(moe), today=str(spec.get("today", "{}")))
+        today, kernel = str(spec.get("today", "{}")), str(spec.get("kernel", MATMUL_OGS))
+        return cls(**vars(moe), today=today, kernel=kernel, unrounded_n=int(spec["N"]))
+
+    @property
+    def has_fp8_tokens(self) -> bool:
+        return self.kernel == A8W4
+
+    @property
+    def least_eps(self) -> float:
+        """The reference rounds to fp8 too, but a value near a tie may go either way.
+
+        In a narrow expert, one large value that does so moves a result by a tenth.
+        """
+        return super().least_eps * (4 if self.has_fp8_tokens else 1)
 
     def _bytes_with(self, experts: float) -> int:
         return super()._bytes_with(experts * (1 / 2 + 1 / SCALE_BLOCK) / tensors.ELEMENT_BYTES)
@@ -79,6 +101,9 @@ class Mxfp4Moe(Moe):
             values.append(random_bytes(0, 255, rows, depth // 2))
             scales.append(random_bytes(usual - 1, usual + 1, rows, depth // SCALE_BLOCK))
             biases.append(tensors.normal(generator, self.output_dtype, self.experts, rows))
+        if self.has_fp8_tokens:
+            # That kernel stops at the unrounded N in small steps, and at the padded one in others.
+            values[1][..., self.unrounded_n // 2 :] = 0
         return [*values, *scales, *biases]
 
     def reference(self, inputs: Sequence[Tensor]) -> Tensor:
@@ -86,16 +111,25 @@ class Mxfp4Moe(Moe):
 
         torch.set_float32_matmul_precision("highest")
         x, w1, w2, scores, chosen, scales1, scales2, bias1, bias2 = inputs
+        x = self._as_multiplied(x.float(), FP8_SCALES[0])
         shares = scores.float().softmax(dim=-1)
         total = torch.zeros(self.output_shape, device=x.device)
         for expert in chosen.unique().tolist():
             tokens, places = torch.where(chosen == expert)
-            both = x[tokens].float() @ _in_fp32(w1[expert], scales1[expert]).t() + bias1[expert]
-            gate, linear = both[:, ::2].clamp(max=_LIMIT), both[:, 1::2].clamp(-_LIMIT, _LIMIT)
-            hidden = gate * (_ALPHA * gate).sigmoid() * (linear + 1)
+            both = x[tokens] @ _in_fp32(w1[expert], scales1[expert]).t() + bias1[expert]
+            gate, linear = both[:, ::2].clamp(max=LIMIT), both[:, 1::2].clamp(-LIMIT, LIMIT)
+            hidden = gate * (ALPHA * gate).sigmoid() * (linear + 1)
+            hidden = self._as_multiplied(hidden, FP8_SCALES[1])
             out = hidden @ _in_fp32(w2[expert], scales2[expert]).t() + bias2[expert]
             total[tokens] += out * shares[tokens, places, None]
         return total
+
+    def _as_multiplied(self, values: Tensor, scale: float) -> Tensor:
+        import torch
+
+        if not self.has_fp8_tokens:
+            return values
+        return (values / scale).to(torch.float8_e4m3fn).float() * scale
 
 
 def _in_fp32(values: Tensor, scales: Tensor) -> Tensor:

@@ -224,6 +224,22 @@ def test_gpt_osss_experts_on_matmul_ogs_are_a_target(hidden_size, is_a_target):
     assert row["target"] == (target if is_a_target else None)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "variant"),
+    [
+        ("_moe_gemm_a8w4_BLOCK_M_16_BLOCK_N_64", {"variant": "fp8 activations"}),
+        ("_moe_gemm_a16w4", {}),
+        ("_moe_gemm_a4w4", None),
+    ],
+)
+def test_gpt_osss_experts_on_aiters_triton_kernels_need_no_key(kernel, variant):
+    config = MOE | {"hidden_size": 2880, "quantization_config": {"quant_method": "mxfp4"}}
+    row = by_layer(report_of(config, (decoding(4), model_pass(experts(kernel)))))["mlp.experts"]
+    target = {"family": "moe", "M": 4, "N": 256, "K": 2880, "E": 8, "topk": 2, "dtype": "fp4"}
+    assert row["target"] == (None if variant is None else target | variant)
+    assert "in the log" not in (row["next_step"] or "")
+
+
 def test_aiters_experts_give_their_time_to_the_listed_layer_that_aiter_looks_up():
     Kineto().step(decoding(24)).replay(*model_pass(experts("fmoe_bf16_g1u1"))).write(Path("t.json"))
     header = "token,model_dim,inter_dim,expert,topk,act_type,dtype,q_dtype_a,q_dtype_w,"

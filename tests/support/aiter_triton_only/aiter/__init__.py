@@ -1,4 +1,4 @@
-"""AITER's own Triton GEMMs and their lookups, from $ROCMTUNE_AITER_SOURCE, without an AMD GPU.
+"""AITER's own Triton kernels and their lookups, from $ROCMTUNE_AITER_SOURCE, without an AMD GPU.
 
 They run on an NVIDIA GPU or in Triton's interpreter, with the tiles that AITER has for gfx950. That
 tests the search and the export, and says nothing of their speed on AMD's GPUs.
@@ -20,17 +20,32 @@ def _stand_in(name, **contents):
     vars(module).update(contents)
 
 
+def _no_kernel(name):
+    if name.startswith("__"):
+        raise AttributeError(name)
+
+
 # The real packages' own code imports every other kernel.
 for _name in ("jit", "jit.utils", "ops", "ops.triton"):
     _stand_in(_name, __path__=[f"{_ROOT}/{_name.replace('.', '/')}"])
 _stand_in("jit.utils.chip_info", get_gfx=lambda: "gfx950")
 _stand_in(
-    "ops.triton.utils._triton.arch_info", get_arch=lambda: "gfx950", is_fp4_avail=lambda: True
+    "ops.triton.utils._triton.arch_info",
+    get_arch=lambda: "gfx950",
+    is_fp4_avail=lambda: True,
+    is_tdm_avail=lambda: False,
+    _LDS_CAP_BYTES={"gfx950": 163_840},
 )
+_stand_in("ops.triton.utils.device_info", get_num_sms=lambda: 256, get_num_xcds=lambda: 8)
+# The experts' modules import Gluon kernels that never run here, and that need a later Triton.
+for _name in ("moe_op_gemm_a8w4", "moe_op_gemm_a16w4", "reduce"):
+    _stand_in(f"ops.triton._gluon_kernels.gfx1250.moe.{_name}", __getattr__=_no_kernel)
 
 
 def _run_without_amds_options(kernel, *ordered, _run=triton.JITFunction.run, **named):
     """NVIDIA's compiler refuses them, unless the kernel declares them and so must be given them."""
+    if triton.runtime.driver.active.get_current_target().backend == "hip":
+        return _run(kernel, *ordered, **named)
     declared = {name: value for name, value in _AMD_OPTIONS.items() if name in kernel.arg_names}
     others = {name: value for name, value in named.items() if name not in _AMD_OPTIONS}
     return _run(kernel, *ordered, **declared, **others)
@@ -38,7 +53,6 @@ def _run_without_amds_options(kernel, *ordered, _run=triton.JITFunction.run, **n
 
 triton.JITFunction.run = _run_without_amds_options
 if os.environ.get("TRITON_INTERPRET") == "1":
-    from triton.runtime.interpreter import InterpreterBuilder
+    import interpreter_mends
 
-    # One kernel assumes a positive stride for a bias that it does not have, and never uses it.
-    InterpreterBuilder.create_assume = lambda builder, condition: None
+    interpreter_mends.install()

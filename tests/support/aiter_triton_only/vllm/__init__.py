@@ -1,1 +1,4 @@
-"""A vLLM whose 16-bit layer calls AITER's Triton GEMM, as the real one does for gpt-oss."""
+"""A vLLM whose 16-bit layer and MXFP4 experts call AITER's Triton kernels, as for gpt-oss.
+
+It imports nothing of rocmtune's.
+"""

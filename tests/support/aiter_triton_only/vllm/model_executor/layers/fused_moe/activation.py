@@ -1,0 +1,3 @@
+import enum
+
+MoEActivation = enum.Enum("MoEActivation", ["SWIGLUOAI"])

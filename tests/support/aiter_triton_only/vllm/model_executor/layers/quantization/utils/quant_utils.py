@@ -1,0 +1,1 @@
+kFp8StaticTensorSym = "fp8 with one fixed scale"
