@@ -1,11 +1,12 @@
-"""AITER's 8-bit and 16-bit Triton GEMMs, tuned on an NVIDIA GPU and loaded through the plug-in.
+"""AITER's Triton GEMMs or MXFP4 experts, tuned on an NVIDIA GPU and loaded through the plug-in.
 
-python benchmarks/aiter_triton.py AITER_CHECKOUT [--folder DIR] [--trials N]
+python benchmarks/aiter_triton.py AITER_CHECKOUT [--experts fp8|bf16] [--folder DIR] [--trials N]
 
 The kernels and lookups are AITER's own, and the baseline has AITER's tiles for gfx950. So a gain
 shows that the search and the export work, and says nothing of an AMD GPU. Of the checkout it needs
 only aiter/ops/shuffle.py, aiter/jit/utils/torch_guard.py and, in aiter/ops/triton, the folders
-gemm, _triton_kernels, utils and configs. With `--device cpu`, small shapes run in the interpreter.
+gemm, moe, _triton_kernels, utils and configs. With `--device cpu`, small shapes run in the
+interpreter.
 """
 
 import argparse
@@ -45,6 +46,8 @@ SHAPES = {
     tile_families.BATCHED_A16W16.name: [(16, 32, 128, 512, "bf16", "")],
     tile_families.BATCHED_FP8.name: [(16, 32, 512, 128, "fp8", "")],
 }
+# These are gpt-oss-20b's experts on one GPU, and a few narrow ones for the interpreter.
+EXPERTS, FEW_EXPERTS = "M=32,N=2880,E=32,topk=4", "M=3,N=120,E=2,topk=2"
 SETTINGS = ("finalists=3", "precise_ms=30", "confirm_ms=200", "confirm_rounds=1")
 
 
@@ -61,6 +64,14 @@ def write_lists(folder: Path, *, is_interpreted: bool) -> list[Path]:
         paths.append(folder / f"{name}.csv")
         paths[-1].write_text("\n".join(lines) + "\n")
     return paths
+
+
+def inputs_of(arguments: argparse.Namespace, folder: Path) -> list[str | Path]:
+    is_interpreted = arguments.device == "cpu"
+    if not arguments.experts:
+        return list(write_lists(folder, is_interpreted=is_interpreted))
+    sizes = FEW_EXPERTS if is_interpreted else EXPERTS
+    return [f"moe:{sizes},K=2880,dtype=fp4,activations={arguments.experts}"]
 
 
 def check_in_this_process(folder: Path, target_ids: list[int]) -> None:
@@ -96,9 +107,12 @@ def check_in_this_process(folder: Path, target_ids: list[int]) -> None:
         kernel = registry.family(name).baseline.bind(workload, {}, environment)
         answers.clear()
         BenchmarkBuffers(workload, device, 1, 1).check_alone(kernel, session.settings.tolerance_eps)
-        (tiles, is_tuned), (_, was_tuned) = answers[-1]
-        assert tiles == triton_gemm.tiles_of(winner.params), f"the lookup returned {tiles}"
-        assert is_tuned == was_tuned, "the plug-in changed is_tuned"
+        if target.family == "moe":
+            assert sys.modules[f"{files.NAME}.winners"].used, "the plug-in ran no winner"
+        else:
+            (tiles, is_tuned), (_, was_tuned) = answers[-1]
+            assert tiles == triton_gemm.tiles_of(winner.params), f"the lookup returned {tiles}"
+            assert is_tuned == was_tuned, "the plug-in changed is_tuned"
         print(json.dumps({"loaded": target.id}), flush=True)
 
 
@@ -122,7 +136,7 @@ def row_of(session: Session, target: Target, loaded: set[int]) -> tuple[list[str
     for trial in filter(lambda each: each.failure, trials):
         print(f"{target.name}, {trial.params or 'the baseline'}: {trial.failure}", file=sys.stderr)
     rival = board.replacement or next((t for t in board.ranked if not t.is_baseline), None)
-    family = str(found.spec.get("tiles", "")) if found else ""
+    family = str(found.spec.get("tiles") or found.spec.get("kernel", "")) if found else ""
     before, after = board.value_of(board.baseline), board.value_of(rival)
     if not (rival and before and after):
         cause = target.failure or (found and found.note) or target.state
@@ -151,7 +165,7 @@ def report(session: Session, loaded: set[int], seconds: list[float]) -> bool:
         is_well &= went_well
     where = "Triton's interpreter" if environment.kind == "cpu" else f"NVIDIA: {environment.name}"
     versions = ", ".join(f"{name} {version}" for name, version in environment.toolchain.items())
-    print(f"\nAITER's Triton GEMMs on {where} ({versions}). These are not AMD's figures.")
+    print(f"\nAITER's Triton kernels on {where} ({versions}). These are not AMD's figures.")
     print("The baseline has AITER's tiles for gfx950, which were never meant for this device.\n")
     header = ["family", "shape", "candidates", "baseline us", "best us", "speed-up", "verdict"]
     for row in ([*header, "loaded by the plug-in", "tiles"], ["---"] * 9, *rows):
@@ -161,13 +175,12 @@ def report(session: Session, loaded: set[int], seconds: list[float]) -> bool:
 
 
 def measure(arguments: argparse.Namespace, folder: Path) -> bool:
-    is_interpreted = arguments.device == "cpu"
     search_path = filter(None, [str(SHIM), os.environ.get("PYTHONPATH")])
     os.environ["PYTHONPATH"] = os.pathsep.join(search_path)
     os.environ["ROCMTUNE_AITER_SOURCE"] = str(arguments.checkout.resolve())
-    if is_interpreted:
+    if arguments.device == "cpu":
         os.environ["TRITON_INTERPRET"] = "1"
-    tune = ["tune", *write_lists(folder, is_interpreted=is_interpreted), "--stack", "vllm"]
+    tune = ["tune", *inputs_of(arguments, folder), "--stack", "vllm"]
     tune += ["--session", folder / "session", "--device", arguments.device]
     tune += ["--trials", arguments.trials, "--time", arguments.time]
     tune += [word for setting in (*SETTINGS, *arguments.set) for word in ("--set", setting)]
@@ -187,6 +200,9 @@ def measure(arguments: argparse.Namespace, folder: Path) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkout", type=Path, help="the folder that holds AITER's `aiter`")
+    parser.add_argument(
+        "--experts", choices=["fp8", "bf16"], help="tune only MXFP4 experts, with such tokens"
+    )
     parser.add_argument("--folder", type=Path, help="keep the session and the export here")
     parser.add_argument("--device", default="0")
     parser.add_argument("--trials", default="20")
@@ -197,8 +213,9 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.check:
         return check_in_this_process(arguments.checkout, arguments.check)
-    if not (arguments.checkout / "aiter/ops/triton/gemm").is_dir():
-        parser.error(f"{arguments.checkout} has no aiter/ops/triton/gemm")
+    needed = f"aiter/ops/triton/{'moe' if arguments.experts else 'gemm'}"
+    if not (arguments.checkout / needed).is_dir():
+        parser.error(f"{arguments.checkout} has no {needed}")
     with tempfile.TemporaryDirectory() as scratch:
         folder = (arguments.folder or Path(scratch)).resolve()
         folder.mkdir(parents=True, exist_ok=True)
