@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
+from rocmtune.core.io.display import counted
 from rocmtune.core.kernels import registry
 from rocmtune.core.kernels.family import Family
 from rocmtune.core.kernels.provider import Provider
@@ -48,7 +49,7 @@ class Candidates:
         if self._session.settings.sampler == "model" and (
             count := warm_start.recall(self._surrogates, self._session, environment)
         ):
-            writer.log(f"the search starts from {count} results of earlier sessions")
+            writer.log(f"the search starts from {counted(count, 'result')} of earlier sessions")
 
     @property
     def binaries_ended(self) -> int:

@@ -111,6 +111,7 @@ class KernelScheduler:
         self._executor = executor
         self._is_on_gpus, self._stack = environment.kind != "cpu", environment.stack
         self._spared: set[Device] = set()
+        self._under_way: set[Device] = set()
         self._pool = pool or CompilePool(session.settings, executor.device_counts)
         self._recorder = recorder = TrialRecorder(writer)
         self._candidates = Candidates(writer, environment, self._pool, recorder)
@@ -255,10 +256,7 @@ class KernelScheduler:
     def _record(self, lease: Lease, ending: Ending) -> Target:
         running = self._running.pop(lease)
         target, now = running.target, time.monotonic()
-        # The wait for a compiler before the job is this target's time too.
-        for device in lease.devices:
-            target.spent_s += now - self._charged_until[device]
-            self._charged_until[device] = now
+        self._charge(running, lease.devices, now)
         if isinstance(ending, Done) and isinstance(result := ending.value, JobResult):
             self.account.in_jobs.add(result.phases_s)
             for report in (each for each in result.reports if each.uncompiled):
@@ -279,6 +277,19 @@ class KernelScheduler:
         starts_programs = bool(taken and self._candidates.family_of(target).external_timer)
         self._interference.note_end(lease.devices, taken, may_look_foreign=starts_programs)
         return target
+
+    def _charge(self, running: _Running, devices: Devices, now: float) -> None:
+        """Charges a target with its job, and with the wait for a compiler before that.
+
+        Until a device has timed its first rival, imports and cold caches take most of its time.
+        That is charged to no one, or it could use up the share of the target that ranks first.
+        """
+        for device in devices:
+            if device in self._under_way:
+                running.target.spent_s += now - self._charged_until[device]
+            self._charged_until[device] = now
+        if any(not trial.is_baseline for trial in running.step.trials):
+            self._under_way.update(devices)
 
     @property
     def _open_per_device(self) -> int:
