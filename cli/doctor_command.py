@@ -14,10 +14,12 @@ from rocmtune.core.engine.availability import providers_in
 from rocmtune.core.engine.selftest import self_test
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.hardware import stacks
-from rocmtune.core.io.display import as_table
+from rocmtune.core.io.display import as_table, shortened
 from rocmtune.core.measure import probe_runner
 from rocmtune.core.session.outputs import JSON, check_output, save
 from rocmtune.core.session.summary import hardware_text
+
+_WIDEST_SUBJECT = 33
 
 
 @click.command()
@@ -47,8 +49,15 @@ def doctor(stack: str | None, device: str, selftest: bool, output: Path) -> None
     packages = check.check_the_installed()
     for package in packages:
         say(package.summary)
-    rows = [(o.subject, o.provider, _availability(o, packages)) for o in providers_in(environment)]
+    rows = [
+        (shortened(each.subject, _WIDEST_SUBJECT), each.provider, _availability(each, packages))
+        for each in providers_in(environment)
+    ]
     click.echo("\n".join(as_table([("for", "provider", "available"), *rows])))
+    usable = dict.fromkeys(
+        subject.partition(",")[0] for subject, _, is_so in rows if is_so == "yes"
+    )
+    say(f"\nOn {hardware_text(environment)}, rocmtune can tune: {', '.join(usable) or 'nothing'}")
     doubts = [warning for package in packages for warning in package.warnings]
     warn(doubts)
     if not selftest:

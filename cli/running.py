@@ -25,12 +25,29 @@ def warn(notes: Iterable[str]) -> None:
         say(f"warning: {note}")
 
 
+def _advise_on_quoting(words: list[str]) -> None:
+    """Says so if a server's command stands among our own words, which then take its flags."""
+    from rocmtune.core.serving.adapters import ADAPTERS
+
+    names = (
+        " ".join(word for word in each.program if not word.startswith(("-", "python")))
+        for each in ADAPTERS.values()
+    )
+    unquoted = " ".join(word if " " not in word else "_" for word in words)
+    if "--" not in words and any(name and f" {name} " in f" {unquoted} " for name in names):
+        say("Put the server's command in quotes, as in --from-command '...' or --command '...'.")
+
+
 def run(command: click.Command) -> NoReturn:
     """Runs a command, and turns an expected error into one line and an exit status."""
     gc.freeze()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         command.main(prog_name=command.name)
+    except SystemExit as end:
+        if end.code == click.UsageError.exit_code:
+            _advise_on_quoting(sys.argv[1:])
+        raise
     except RocmtuneError as error:
         say(f"error: {error}")
         sys.exit(error.exit_code)

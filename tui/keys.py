@@ -97,7 +97,10 @@ PLAN: list[BindingType] = [
     *_OF_PANELS,
 ]
 COMPARISON: list[BindingType] = [_HELP, _EXPORT, *_OF_PANELS]
-OUTPUT: list[BindingType] = [_HELP, _EXPORT, _PALETTE, _LEAVE]
+OUTPUT: list[BindingType] = [
+    *(_HELP, _EXPORT, _PALETTE, _LEAVE),
+    Binding("escape", "leave", show=False, id="back"),
+]
 
 _SHARED_WITH_HOME = ("zoom", "back", "filter", "palette")
 HOME: list[BindingType] = [

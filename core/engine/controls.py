@@ -19,7 +19,7 @@ from rocmtune.core.client.commands import (
 )
 from rocmtune.core.errors import InputError
 from rocmtune.core.io.display import counted, first_line
-from rocmtune.core.session import rules
+from rocmtune.core.session import ranking, rules
 from rocmtune.core.session.records import (
     Action,
     Condition,
@@ -108,6 +108,8 @@ def apply(writer: Writer, control: Control, with_others_at: float | None = None)
         return f"nothing to do: {_name(subject)} needs no {control.verb}"
 
     message = f"{_PAST_TENSE[control.verb]} {_name(subject)}"
+    if isinstance(subject, Trial) and control.verb == "pin":
+        message += _remark_on_a_pin(writer.session, subject)
     if isinstance(subject, Rule):
         message += (
             f", which holds {counted(len(_trials_under(writer.session, subject)), 'trial')} so far"
@@ -121,6 +123,15 @@ def apply(writer: Writer, control: Control, with_others_at: float | None = None)
         if with_others_at is None:
             writer.log(message)
     return message
+
+
+def _remark_on_a_pin(session: Session, trial: Trial) -> str:
+    """Warns of a kernel that will be exported although it has been timed as slower."""
+    board = ranking.leaderboard_of(session, session.targets[trial.target_id])
+    ours_us, theirs_us = board.value_of(trial), board.value_of(board.baseline)
+    if board.target.server or not (ours_us and theirs_us) or ours_us <= theirs_us:
+        return ""
+    return f", which will be exported although it is slower so far, at {theirs_us / ours_us:.2f}x"
 
 
 def undo(writer: Writer) -> str:

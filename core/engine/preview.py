@@ -1,6 +1,7 @@
 """Says what a request would do and how long it would take, without starting or writing anything."""
 
 import contextlib
+import shutil
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,8 +11,9 @@ from rocmtune.core.client.new_session import TuneRequest
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.hardware import host
 from rocmtune.core.hardware.parts import PARTS, Part
-from rocmtune.core.io.display import duration_text
+from rocmtune.core.io.display import counted, duration_text
 from rocmtune.core.serving import space
+from rocmtune.core.serving.adapters import TEMPLATE
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.deployments.text import as_shell
 from rocmtune.core.serving.run_config import SUPPLY_IT
@@ -116,7 +118,7 @@ def _of_a_server(request: TuneRequest, server: ServerRequest) -> Preview:
     if outlook.choices and (not request.phases or "settings" in request.phases):
         lines = [space.describe(command, {n: values}) for n, values in outlook.choices.items()]
         fitted = ", which are fitted to this machine at the start" if run.default_space else ""
-        facts.append(("Tries", "\n".join([_counted(len(lines), "setting") + fitted, *lines])))
+        facts.append(("Tries", "\n".join([counted(len(lines), "setting") + fitted, *lines])))
     limit_s = budget.settings.time_s
     if limit_s is not None and limit_s < need_s:
         warnings.append(
@@ -125,11 +127,17 @@ def _of_a_server(request: TuneRequest, server: ServerRequest) -> Preview:
         )
     total = f"At most {duration_text(limit_s)}" if limit_s else f"About {duration_text(need_s)}"
     duration = f"{total}, at a guess of {duration_text(budget.launch_s)} for each launch."
-    where = _counted(len(config.gpus), "GPU")
+    where = counted(len(config.gpus), "GPU")
     if budget.settings.device == "cpu":
         where = "the CPU"
     elif not host.gpu_count() and not budget.settings.ray:
         warnings.append("no GPU was found on this machine")
+        where = "the CPU" if command.adapter is TEMPLATE else where
+    if (
+        not shutil.which(program := command.program[0], path=run.env.get("PATH"))
+        and "/" not in program
+    ):
+        warnings.append(f"{program} is not on PATH, so this server cannot start here")
     model = f" serving {run.model}" if run.model else ""
     goals = {phases: name.capitalize() for name, phases in PHASES_OF_COMMAND.items()}
     goal = goals.get(tuple(request.phases), "Tune the settings of")
@@ -140,16 +148,19 @@ def _of_kernels(read: KernelRequest) -> Preview:
     targets, settings, profile = read.found.targets, read.settings, read.found.profile
     families = Counter(target.family for target in targets)
     kinds = ", ".join(f"{count} {family}" for family, count in families.most_common())
-    subject = f"{'Time' if settings.collect else 'Tune'} {_counted(len(targets), 'kernel')}"
+    subject = f"{'Time' if settings.collect else 'Tune'} {counted(len(targets), 'kernel')}"
     if len(families) > 1:
         subject += f" ({kinds})"
-    names = [f"{target.family} {target.name}" for target in targets[:_TARGETS_LISTED]]
+    names = [
+        f"{target.family} {target.name.removeprefix(f'{target.family} ')}"
+        for target in targets[:_TARGETS_LISTED]
+    ]
     if len(targets) > len(names):
         names.append(f"and {len(targets) - len(names):,} more")
     limit = settings.trial_limit
     tries = f"up to {limit} for each kernel" if limit else "as many as the time allows"
     facts = [
-        *([("Trace", f"{profile.source}, {_counted(profile.steps, 'step')}")] if profile else []),
+        *([("Trace", f"{profile.source}, {counted(profile.steps, 'step')}")] if profile else []),
         *(("Note", note) for note in (profile.notes if profile else [])),
         ("Stack", "rocmtune's own kernels" if read.stack == BUILT_IN_STACK else read.stack),
         ("Trials", tries),
@@ -195,7 +206,3 @@ def _recent_pace(read: KernelRequest) -> tuple[float, Path] | None:
 def session_text(folder: Path) -> str:
     """Says where the results go, and whether earlier work is there."""
     return f"{folder} ({'it exists, and is carried on' if database.is_session(folder) else 'new'})"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

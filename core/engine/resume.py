@@ -7,6 +7,7 @@ from rocmtune.core import secrets
 from rocmtune.core.client.commands import Extend
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware import stacks
+from rocmtune.core.io.display import duration_text
 from rocmtune.core.session.records import Environment
 from rocmtune.core.session.settings import BUILT_IN_STACK, TIMING_CONDITIONS, Settings
 from rocmtune.core.session.state import Session
@@ -89,6 +90,11 @@ def extend(writer: Writer, request: Extend) -> None:
     with writer.transaction():
         if any(getattr(settings, n) != getattr(run.settings, n) for n in mode.search_bounds):
             reopen_searches(writer)
+        if settings.time_s != run.settings.time_s and run.elapsed_s:
+            limit = duration_text(settings.time_s) if settings.time_s else "none"
+            writer.log(
+                f"the time limit is now {limit}, and {duration_text(run.elapsed_s)} is spent"
+            )
         mode.accept_request(writer, request, settings)
         run.settings = settings
         run.inputs = list(dict.fromkeys(run.inputs + request.inputs))

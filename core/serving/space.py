@@ -31,7 +31,7 @@ _PROSPECTS_SHOWN = 3
 _MOST_POINTS_WALKED = 4000
 """No session has time for this many launches, and a whole grid can have billions of points."""
 
-EMPTY_SPACE = "the space is empty, so only the baseline is measured"
+EMPTY_SPACE = "no setting is listed to try, so only the baseline is measured"
 
 
 def context_on(run: ServerRun, environment: Environment) -> SpaceContext:

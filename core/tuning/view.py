@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 Rows = list[list[str]]
 """The cells of a table, whose first row is its header."""
 
+PLAY_HINT = "P plays the session back"
 _LEAST_PROGRESS = 0.03
 
 
@@ -207,6 +208,8 @@ class View(ABC):
         if remaining_s is not None:
             return f"{text}, ~{duration_text(remaining_s)} left"
         limit_s = self.session.settings.time_s
+        if limit_s and self.session.run.elapsed_s > limit_s + 1:
+            return f"{text}, with a limit of {duration_text(limit_s)} on the search"
         return f"{text} of {duration_text(limit_s)}" if limit_s else text
 
     def status_json(self) -> dict[str, object]:

@@ -73,7 +73,7 @@ def _verdict(
         yield f"{trial.failure}\n", "error"
     elif verdict and other and other.is_baseline and load in (None, verdict.load):
         yield (
-            f"{verdict_text(verdict)}; each was launched {verdict.pairs} times\n",
+            f"{verdict_text(verdict)}, in {verdict.pairs} pairs of launches\n",
             tone_of(verdict.outcome),
         )
     if trial.accuracy and trial.accuracy.has_passed:
@@ -85,7 +85,7 @@ def _verdict(
 def _side_by_side(
     session: Session, trial: Trial, other: Trial | None, load: float | None, width: int
 ) -> Iterator[Piece]:
-    value_width = 24 if width >= _ROOM_FOR_LONG_VALUES else 9
+    value_width = 24 if width >= _ROOM_FOR_LONG_VALUES else 8
     label_width = max(
         10, min(28, width - 2 * value_width - 8 if other else width - value_width - 1)
     )

@@ -110,7 +110,7 @@ def _about_trial(session: Session, leaderboard: Leaderboard, trial: Trial) -> It
         "pinned": trial.pinned,
         "paused": trial.paused and status != "paused",
         "by rule": status == "pruned" and not trial.pruned,
-        "exported": trial is leaderboard.best and not leaderboard.target.pruned,
+        "chosen for export": trial is leaderboard.best and not leaderboard.target.pruned,
     }
     yield "State", ", ".join([status, *(mark for mark, on in marks.items() if on)]), tone_of(status)
     if trial.error is not None:
@@ -127,7 +127,8 @@ def _about_measurement(measurement: Measurement) -> _Fact:
     text = time_text(measurement.metrics.get("time_us"))
     if samples:
         extremes = f"{time_text(min(samples))} to {time_text(max(samples))}"
-        text += f", the median of {len(samples)} samples from {extremes}"
+        which = "lower" if len(samples) == 2 else "median"
+        text += f", the {which} of {len(samples)} samples from {extremes}"
     if cache := measurement.conditions.get("cache"):
         text += f", with a {cache} cache"
     if measurement.origin != "measured":

@@ -51,6 +51,7 @@ class HistoryPanel(PlotPanel[ServerState]):
         super().__init__(ticks_in=round_ticks, label_of=short_text)
         self._results: list[_Result] = []
         self._shown: object = None
+        self._minutes = 0.0
 
     def show(self, state: ServerState) -> None:
         showing = state.session.results_seen, self.app.theme
@@ -60,15 +61,17 @@ class HistoryPanel(PlotPanel[ServerState]):
                 "· a trial; only a verdict proves a gain" if results else "no gain is known yet"
             )
             self.set_caption([(legend, "faint")])
-            if results != self._results or not self._canvas:
-                self._results = results
+            minutes = sum(each.wall_s for each in state.session.launches.values()) / 60
+            if (results, minutes) != (self._results, self._minutes) or not self._canvas:
+                self._results, self._minutes = results, minutes
                 self._draw()
 
     def action_step(self, steps: int, across: bool) -> None:
         """Does nothing, since this plot has no selection."""
 
     def _paint(self, plot: "Canvas") -> None:
-        end = max((each.minutes for each in self._results), default=0) * (1 + _PADDING) or 1
+        latest = max((each.minutes for each in self._results), default=0)
+        end = max(latest * (1 + _PADDING), self._minutes) or 1
         gains = [1.0, *(each.gain for each in self._results)]
         padding = _PADDING * max(max(gains) - min(gains), _PADDING)
         plot.set_xlimits(0, end)

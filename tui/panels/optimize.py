@@ -54,7 +54,9 @@ class PhasesPanel(TablePanel[OptimizeState]):
 def _timeline(phases: Sequence[Phase], width: int) -> dict[int, str]:
     """Draws each phase's time after the one before it, and what is left of its budget as dots."""
     spans_s = [max(each.spent_s, (each.is_open and each.budget_s) or 0) for each in phases]
-    cells_per_s = width / (sum(spans_s) or 1)
+    # Phases without a budget still get room, or the first would look as if it were the whole.
+    unplanned = sum(each.state == "waiting" and each.budget_s is None for each in phases[:-1])
+    cells_per_s = width * (1 - unplanned / len(phases)) / (sum(spans_s) or 1)
     starts_s = itertools.accumulate(spans_s, initial=0.0)
     lines = {}
     for phase, start_s, span_s in zip(phases, starts_s, spans_s, strict=False):

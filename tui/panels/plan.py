@@ -65,7 +65,8 @@ class OptionsPanel(TablePanel[PlanState]):
             ]
 
         columns = [Column("", 3, True), Column("state", 9), Column("load", 5, True), *_FIGURES]
-        self.set_title(f"{self.TITLE} (* is unvalidated)" if is_narrow else self.TITLE)
+        star = "; * is a layout that is not validated" if is_narrow else ""
+        self.set_title(f"{self.TITLE} (launch is worth measuring{star})")
         if is_narrow:
             columns.append(Column("layout"))
         else:

@@ -84,6 +84,7 @@ class QueuePanel(TablePanel[KernelState]):
             target, row = entry.target, entry.row
             board = standings.of(target) if target else None
             best_us = board.value_of(board.best) if board else None
+            is_noisy = bool(board and board.best and board.best.is_disturbed)
             headroom = None if entry.attainment is None else 1 - entry.attainment
             share = entry.share and entry.share / self._largest_share
             cells: dict[str, Piece] = {
@@ -95,11 +96,16 @@ class QueuePanel(TablePanel[KernelState]):
                 "headroom": (percent_text(headroom), "faint" if headroom is None else "plain"),
                 "headroom bar": ("" if headroom is None else bar(headroom, _BAR_WIDTH), "accent"),
                 "in trace": (time_text(row.time_us / max(row.calls, 1)) if row else "", "faint"),
-                "measured": (time_text(best_us) if best_us else "", "plain"),
+                "measured": (
+                    time_text(best_us) if best_us else "",
+                    "warning" if is_noisy else "plain",
+                ),
                 "result": _result(session, board, limit)
                 if board
                 else (f"not tunable: {entry.advice}", "faint"),
             }
+            if is_noisy and "disturbed" not in cells["result"][0]:
+                cells["result"] = f"{cells['result'][0]}, disturbed", "warning"
             return [cells[name] for name in listed]
 
         self.set_rows(list(listed.values()), self._keys, cells_of)
@@ -127,6 +133,8 @@ def _result(session: Session, leaderboard: Leaderboard, limit: int | None) -> Pi
         status = "paused" if status == "done" else status
         return status, tone_of(status)
     verdict = leaderboard.verdict
+    if verdict is None and target.search_ended_by == "time":
+        return "not tuned: no time", "warning"
     if verdict is None:
         return leaderboard.outcome or status, "plain"
     if verdict.disturbance:

@@ -39,7 +39,7 @@ _OF_KERNELS = [
     Field("stack", placeholder="auto; or vllm, torch"),
     Field("tp", label="Model's TP", placeholder="1"),
     Field("tokens", label="Batch tokens", placeholder="usual; or 1,16,256"),
-    Field("contexts", placeholder="only to collect"),
+    Field("contexts", label="KV lengths", placeholder="only to collect timings"),
     _SESSION,
 ]
 _OF_A_LOAD = [
@@ -52,6 +52,7 @@ _OF_A_LOAD = [
     Field("prompts", label="Prompt file", placeholder="none"),
     Field("accuracy", label="Accuracy test", placeholder="none; or its file"),
     Field("gpus", label="GPUs", placeholder="as in the command"),
+    Field("device", placeholder="auto; or cpu"),
     Field("space", label="Values to try", placeholder="usual; or tp=4,8"),
     Field("trials", placeholder="32, or by the time"),
 ]
@@ -115,7 +116,7 @@ def fields_for(given: Given, goal: str) -> list[Field]:
     return [
         Field("goal", goal if goal in goals else "", choices=goals),
         *([_TIME, *_OF_A_LOAD] if given.server else in_the_file),
-        Field("changes", label="Own changes", placeholder="none; or max_seqs=128"),
+        Field("changes", label="Also verify", placeholder="none; or max_seqs=128"),
         *(_OF_AN_IMPORT if given.server else []),
         _SESSION,
     ]

@@ -137,7 +137,7 @@ def _of_prompts(traffic: Traffic, metrics: Metrics) -> Iterator[Finding]:
         # The usual gap is a step that only decodes, so the rest is lost to steps with prompts.
         stalled = 1 - metrics.get("itl_p50_ms", mean_ms) / mean_ms
         if _STALLED_SHARES[0] <= stalled <= _STALLED_SHARES[1]:
-            text = f"replies are held up for {percent_text(stalled)} of their time by long steps"
+            text = f"replies wait for {percent_text(stalled)} of their time while prompts are read"
             yield Finding(("prefill",), text)
 
 

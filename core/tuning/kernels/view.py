@@ -26,6 +26,7 @@ from rocmtune.core.session.settings import TIMING_CONDITIONS
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import hardware_text, result_text, stack_text, summarise
 from rocmtune.core.tuning.view import (
+    PLAY_HINT,
     Headline,
     Pair,
     Remark,
@@ -45,6 +46,10 @@ _AXIS_LABELS = {
     "time_us": "time in us",
 }
 _WHAT_A_VERDICT_IS = "A target keeps its baseline unless its best candidate is confirmed faster."
+
+
+def _saving_text(share: float) -> str:
+    return f"saves ~{share:.1%} of a step"
 
 
 class Overview:
@@ -89,7 +94,10 @@ class KernelView(View):
         return ", ".join(self.session.run.inputs)
 
     def outcome(self) -> str:
-        return summarise(self.session, self.leaderboards).verdict_text()
+        summary = summarise(self.session, self.leaderboards)
+        share = headroom.projected_share(self.session, self.leaderboards)
+        saving = f"{_saving_text(share)}; " if share and summary.proven_gain else ""
+        return saving + summary.verdict_text()
 
     def progress(self) -> float | None:
         if self._overview and self._overview.is_current():
@@ -103,7 +111,9 @@ class KernelView(View):
             "Profile": overview.projection,
             "Time in": overview.categories,
             "Now": underway and f"{underway.state} {underway.name}",
-            "Next": "e exports the winners" if gain and not session.engine_pid else None,
+            "Next": f"e exports the winners; {PLAY_HINT}"
+            if gain and not session.engine_pid
+            else None,
         }
         cache = ", warm cache" if self.session.settings.cache == "warm" else ""
         return Headline(
@@ -119,7 +129,7 @@ class KernelView(View):
     def _gain_text(self, gain: float) -> str:
         """Puts a profile's gain as a share of its time, since a mean counts small kernels fully."""
         share = self.overview.projected_share
-        return f"kernels {gain_words(gain)}" if share is None else f"saves ~{share:.1%} of a step"
+        return f"kernels {gain_words(gain)}" if share is None else _saving_text(share)
 
     def status_text(self) -> str:
         run, overview = self.session.run, self.overview

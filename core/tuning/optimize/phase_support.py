@@ -19,7 +19,7 @@ def skip_reason(session: Session, name: PhaseName) -> str | None:
     """Returns why a phase cannot be done, or None if it can, as far as is known yet."""
     run = run_of(session)
     if name == "settings" and run.searched == {} and len(session.trials) < 2:
-        return "the space is empty"
+        return "no setting is listed to try"
     if name == "profile":
         return why_no_profile(run)
     return _why_no_kernels(session) if name == "kernels" else None

@@ -14,9 +14,17 @@ from rocmtune.core.session.summary import hardware_text
 from rocmtune.core.tuning.kernels.view import KernelView
 from rocmtune.core.tuning.optimize import changes, wording
 from rocmtune.core.tuning.optimize.facts import ProfileFacts
-from rocmtune.core.tuning.server import descriptions
+from rocmtune.core.tuning.server import budget, descriptions
 from rocmtune.core.tuning.server.view import ServerView
-from rocmtune.core.tuning.view import Headline, Remark, Roofline, Rows, Section, gain_words
+from rocmtune.core.tuning.view import (
+    PLAY_HINT,
+    Headline,
+    Remark,
+    Roofline,
+    Rows,
+    Section,
+    gain_words,
+)
 
 _WIDEST_CELL = 110
 
@@ -44,12 +52,13 @@ class OptimizeView(ServerView):
         remarks = [
             Remark("Time", wording.shortage_text(session) or "", is_a_warning=True),
             Remark("Now", self.activity() if session.engine_pid else ""),
-            Remark("Held by", self._bottlenecks_text()),
-            Remark("Next", ", ".join(waiting) or ("e exports the bundle" if verdict else "")),
+            Remark("Baseline", self._bottlenecks_text()),
+            Remark("Next", ", ".join(waiting) or self._advice_at_the_end()),
+            Remark("Outlook", "" if verdict else budget.noise_text(session, self.target) or ""),
             *(Remark(label, text or "") for label, text in self._what_is_measured().items()),
         ]
         return Headline(
-            progress=self.clock_text(),
+            progress=self._progress_text(),
             hardware=hardware_text(session.run.environment),
             subject=self._title(),
             outcome=self.outcome(),
@@ -57,6 +66,19 @@ class OptimizeView(ServerView):
             gain=gain_words(verdict.speedup) if verdict else None,
             remarks=[each for each in remarks if each.text],
         )
+
+    def _progress_text(self) -> str:
+        session, names = self.session, list(self.session.phases)
+        if (phase := session.current_phase) is None:
+            return self.clock_text()
+        end = "" if session.settings.time_s else "; it has no time limit, and t sets one"
+        return f"phase {names.index(phase.name) + 1} of {len(names)}, {self.clock_text()}{end}"
+
+    def _advice_at_the_end(self) -> str:
+        if wording.verdict_of(self.session):
+            return f"e exports the bundle; {PLAY_HINT}"
+        is_over = self.session.state == "finished" and "verify" in self.session.phases
+        return "keep the command that you run today" if is_over else ""
 
     def status_text(self) -> str:
         session, run = self.session, self.session.run

@@ -61,7 +61,8 @@ def _why_unverified(session: Session, verify: Phase) -> str:
     search = session.phases.get("settings")
     if verify.is_skipped_by_operator:
         return "the verification was skipped"
-    if search and search.state == "skipped" and not changes.in_play(session):
+    was_left_out = search and (search.was_short_of_time or search.is_skipped_by_operator)
+    if search and search.state == "skipped" and was_left_out and not changes.in_play(session):
         reason = " for lack of time" if search.was_short_of_time else ""
         return f"the search was skipped{reason}"
     return first_line(verify.note)

@@ -1,5 +1,6 @@
 """Creates a server's session from a run file, from flags, or from result files."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from rocmtune.core.session.server_run import ServerRun
 from rocmtune.core.session.settings import Settings
 from rocmtune.core.session.traffic import Traffic
 
+_SUFFIXES_OF_SCRIPTS = (".sh", ".bash", ".sbatch", ".slurm")
 _STRATEGY_OF_SAMPLER = {"tpe": "bayesian", "grid": "grid", "random": "random"}
 
 
@@ -74,6 +76,12 @@ def read_server_request(request: TuneRequest) -> ServerRequest | None:
         return None
     inputs, given, overrides = request.inputs, request.server_tables, request.overrides
     files = [name for name in inputs if run_file.is_run_file(name)]
+    for name in inputs:
+        if Path(name).suffix.lower() in _SUFFIXES_OF_SCRIPTS:
+            raise InputError(
+                f"{name} is a script; `rocmtune init --from-file {shlex.quote(name)}` makes a run "
+                "file of the server that it starts"
+            )
     if not (files or given or request.deployment):
         return None
     if len(inputs) > len(files[:1]):

@@ -21,6 +21,7 @@ from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import hardware_text
 from rocmtune.core.tuning.server import baseline_reading, budget, descriptions
 from rocmtune.core.tuning.view import (
+    PLAY_HINT,
     Headline,
     Pair,
     Remark,
@@ -77,16 +78,16 @@ class ServerView(View):
         remarks = {
             "Now": descriptions.activity_text(session),
             "Limits": run.limits_text,
-            "Held by": self._bottlenecks_text(),
+            "Baseline": self._bottlenecks_text(),
             "Outlook": None if is_proven else outlook,
-            "Next": "e exports its launch script" if can_export else None,
+            "Next": f"e exports its launch script; {PLAY_HINT}" if can_export else None,
             **self._what_is_measured(),
         }
         return Headline(
             progress=f"{descriptions.progress_text(session, leaderboard)}, {self.clock_text()}",
             hardware=hardware_text(session.run.environment) if points.has_command(target) else "",
             subject=self._title(),
-            outcome=self.outcome(),
+            outcome=self._with_confidence(self.outcome(), is_proven=is_proven),
             verdict="failed" if target.failure else leaderboard.outcome,
             gain=gain_words(leaderboard.confirmed_speedup) if is_proven else None,
             remarks=[Remark(label, text) for label, text in remarks.items() if text],
@@ -111,7 +112,11 @@ class ServerView(View):
 
     def _bottlenecks_text(self) -> str:
         findings = baseline_reading.of(self.session, self.target).findings
-        return "; ".join(each.text for each in findings)
+        return f"held back: {'; '.join(each.text for each in findings)}" if findings else ""
+
+    def _with_confidence(self, outcome: str, *, is_proven: bool) -> str:
+        confidence = self.session.settings.confidence
+        return f"{outcome}; that range is {100 * confidence:g}% sure" if is_proven else outcome
 
     def status_text(self) -> str:
         session, target, leaderboard = self.session, self.target, self.leaderboard

@@ -86,13 +86,37 @@ async def test_the_roofline_has_titled_axes_and_names_its_points():
             await until(pilot, text)
 
 
+async def test_the_export_form_asks_before_it_takes_the_name_of_a_users_script():
+    Path("serve.sh").write_text("mine")
+    async with opened(sample("qwen3-moe-vllm-nvidia-h200"), size=(120, 40)) as pilot:
+        await until(pilot, "FINISHED")
+        await pilot.press("e")
+        await until(pilot, "serve.sh, or that of the format")
+        await pilot.press("enter")
+        await until(pilot, "serve.sh exists")
+        assert Path("serve.sh").read_text() == "mine"
+        await pilot.press("enter")
+        await until(pilot, lambda: Path("serve.sh.1.bak").exists())
+
+
+def test_a_script_or_an_unquoted_command_gets_the_way_to_give_it(cli):
+    Path("serve.sh").write_text("vllm serve org/model")
+    for command in ("tune", "optimize"):
+        assert "init --from-file serve.sh" in cli(command, "serve.sh", code=2).stderr
+    assert (
+        "in quotes" in cli("init", "--from-command", "vllm", "serve", "m", "-tp", 8, code=2).stderr
+    )
+    assert "in quotes" not in cli("init", "--from-command", "vllm serve m", "-tp", code=2).stderr
+
+
 def test_a_rival_that_lost_reads_as_a_baseline_that_was_kept(cli, faults):
     faults("ms-20", baseline="ms-1")
     cli.tune(cli.shapes())
     status = cli("status", cli.session).stdout
     assert "baseline kept (best rival 0." in status
     assert "no gain is confirmed: 1 keeps the baseline" in status
-    cli("pin", cli.session, 2)
+    pinning = cli("pin", cli.session, 2)
+    assert "will be exported although it is slower" in pinning.stdout + pinning.stderr
     assert "on average: 1 pinned and no faster" in cli("status", cli.session).stdout
 
 
