@@ -31,10 +31,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Scales = Literal["none", "tensor", "row", "block", "mx"]
-_MX_BLOCK = 32
-_FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _FP4_DEVIATION = 2.9
-_E8M0_BIAS = 127
 _RESULTS = {"bf16 output": "bf16", "fp16 output": "fp16", "fp32 output": "fp32"}
 
 
@@ -75,7 +72,7 @@ class StackGemm(Workload):
         if unknown := traits - known:
             raise InputError(f"GEMMs with {unknown.pop()} cannot be tuned")
         scales = _scales_of(shape.dtype, traits)
-        if shape.k % {"block": tensors.SCALE_BLOCK, "mx": _MX_BLOCK}.get(scales, 1):
+        if shape.k % {"block": tensors.SCALE_BLOCK, "mx": tensors.MX_BLOCK}.get(scales, 1):
             raise InputError(f"K is {shape.k}, which its blocks of scales do not divide")
         usual = shape.dtype if scales == "none" else "bf16"
         result = next((_RESULTS[name] for name in traits & _RESULTS.keys()), usual)
@@ -164,12 +161,12 @@ class StackGemm(Workload):
             dtype = tensors.torch_dtype(self.shape.dtype)
             return [tensors.normal(generator, dtype, *self._leading, rows, k, deviation=deviation)]
         if self.scales == "mx":
-            exponent = _E8M0_BIAS + round(math.log2(deviation / _FP4_DEVIATION))
+            exponent = tensors.MX_EXPONENT_BIAS + round(math.log2(deviation / _FP4_DEVIATION))
             pairs, exponents = (
                 torch.empty(
                     *self._leading, rows, columns, dtype=torch.uint8, device=generator.device
                 )
-                for columns in (k // 2, k // _MX_BLOCK)
+                for columns in (k // 2, k // tensors.MX_BLOCK)
             )
             return [
                 pairs.random_(0, 256, generator=generator),
@@ -201,16 +198,11 @@ class StackGemm(Workload):
         return clamped.mul_(scales.log2().round().exp2()).to(self.output_dtype)
 
     def _dequantised(self, values: Tensor, scales: Tensor | None) -> Tensor:
-        import torch
-
         if scales is None:
             return values.float()
         if self.scales != "mx":
             return tensors.dequantised(values, scales)
-        table = torch.tensor([*_FP4_VALUES, *(-v for v in _FP4_VALUES)], device=values.device)
-        codes = torch.stack([values & 15, values >> 4], dim=-1).flatten(-2)
-        factors = (scales.float() - _E8M0_BIAS).exp2().repeat_interleave(_MX_BLOCK, dim=-1)
-        return table[codes.int()].mul_(factors)
+        return tensors.dequantised_mxfp4(values, scales)
 
 
 def with_row_stride(tensor: Tensor, stride: int) -> Tensor:

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 TORCH_DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16"}
 ELEMENT_BYTES = 2
 SCALE_BLOCK = 128
+MX_BLOCK, MX_EXPONENT_BIAS = 32, 127
+"""So many MXFP4 values share one scale, which is an exponent of two with this bias."""
+_FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _QUANTISED_DEVIATION = 32.0
 
 
@@ -86,3 +89,14 @@ def dequantised(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
         if scales.shape[axis] not in (1, values.shape[axis]):
             scales = scales.repeat_interleave(SCALE_BLOCK, axis).narrow(axis, 0, values.shape[axis])
     return values.float().mul_(scales)
+
+
+def dequantised_mxfp4(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """Returns MXFP4 values in fp32, times their scales. A byte's low half comes first."""
+    import torch
+
+    signed = [*_FP4_MAGNITUDES, *(-each for each in _FP4_MAGNITUDES)]
+    table = torch.tensor(signed, device=values.device)
+    codes = torch.stack([values & 15, values >> 4], dim=-1).reshape(*scales.shape, MX_BLOCK)
+    factors = (scales.float() - MX_EXPONENT_BIAS).exp2()
+    return table[codes.int()].mul_(factors[..., None]).flatten(-2)

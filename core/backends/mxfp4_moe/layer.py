@@ -24,9 +24,9 @@ from rocmtune.core.backends.mxfp4_moe.workload import (
     FP8_SCALES,
     LIMIT,
     MATMUL_OGS,
-    SCALE_BLOCK,
     Mxfp4Moe,
 )
+from rocmtune.core.kernels.tensors import MX_BLOCK
 from rocmtune.core.plug_in.mxfp4_moe import A8W4, A16W4, AITER_CALLERS, MODULE
 
 BACKENDS = {MATMUL_OGS: "TRITON", A8W4: "AITER_MXFP4_FP8", A16W4: "AITER_TRITON_MXFP4_BF16"}
@@ -113,8 +113,8 @@ def _loaded(moe: Mxfp4Moe, inputs: Sequence[Tensor]) -> Step:
     padded = {
         "w13_weight": _padded(w1, 2 * n, k // 2),
         "w2_weight": _padded(w2, k, n // 2),
-        "w13_weight_scale": _padded(scales1, 2 * n, k // SCALE_BLOCK),
-        "w2_weight_scale": _padded(scales2, k, n // SCALE_BLOCK),
+        "w13_weight_scale": _padded(scales1, 2 * n, k // MX_BLOCK),
+        "w2_weight_scale": _padded(scales2, k, n // MX_BLOCK),
         "w13_bias": _padded(bias1, 2 * n),
         "w2_bias": _padded(bias2, k),
     }

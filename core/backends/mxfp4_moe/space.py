@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rocmtune.core.backends.mxfp4_moe.workload import SCALE_BLOCK, Mxfp4Moe
+from rocmtune.core.backends.mxfp4_moe.workload import Mxfp4Moe
 from rocmtune.core.kernels.gemm.triton_space import amd_choices, at_most, blocks, fits
 from rocmtune.core.kernels.space import Space
-from rocmtune.core.kernels.tensors import ELEMENT_BYTES
+from rocmtune.core.kernels.tensors import ELEMENT_BYTES, MX_BLOCK
 from rocmtune.core.kernels.triton_options import lanes_per_warp
 from rocmtune.core.session.records import Environment, Params
 from rocmtune.core.session.settings import Value
@@ -116,7 +116,7 @@ def lds_bytes(params: Params, environment: Environment, token_bytes: int = ELEME
     """Returns the size of the operands' tiles in LDS. Tests hold this against the compiler."""
     block_m, block_n, block_k = (int(params[f"block_{axis}"]) for axis in "mnk")
     tokens = token_bytes * block_m * block_k
-    weights = block_n * (block_k // 2 + block_k // SCALE_BLOCK)
+    weights = block_n * (block_k // 2 + block_k // MX_BLOCK)
     # One stage is in registers, except that Hopper multiplies the tokens straight from LDS.
     stages = int(params["num_stages"])
     buffered = (tokens + weights) * (stages - 1) + (tokens if environment.kind == "cuda" else 0)

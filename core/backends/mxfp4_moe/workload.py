@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from rocmtune.core.kernels import tensors
 from rocmtune.core.kernels.gemm.shape import FP8_ACTIVATIONS
 from rocmtune.core.kernels.moe.workload import Moe
+from rocmtune.core.kernels.tensors import MX_BLOCK, MX_EXPONENT_BIAS, dequantised_mxfp4
 from rocmtune.core.plug_in.mxfp4_moe import A8W4
 from rocmtune.core.session.records import Params
 
@@ -22,16 +23,12 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-SCALE_BLOCK = 32
-"""So many weights share one scale."""
 GPT_OSS_WIDTH = 2880
 """Every gpt-oss model has this hidden size, and experts that are as wide."""
 MATMUL_OGS = "matmul_ogs"
 ALPHA, LIMIT = 1.702, 7.0
 FP8_SCALES = 2.0**-5, 2.0**-2
 """Where the inputs of the two GEMMs are in fp8, these scales keep them in range."""
-_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_EXPONENT_BIAS = 127
 # This is the deviation of random values whose scales are 1/2, 1 and 2.
 _UNSCALED_DEVIATION = 3.9
 # The first GEMM's results must often pass the limit, or a kernel without the clamp would be right.
@@ -60,7 +57,7 @@ class Mxfp4Moe(Moe):
     @classmethod
     def from_spec(cls, spec: Params) -> Mxfp4Moe:
         # Tensor parallelism gives a rank whole blocks of weights.
-        n = math.ceil(int(spec["N"]) / SCALE_BLOCK) * SCALE_BLOCK
+        n = math.ceil(int(spec["N"]) / MX_BLOCK) * MX_BLOCK
         moe = Moe.from_spec(spec | {"N": n, "dtype": "bf16"})
         today, kernel = str(spec.get("today", "{}")), str(spec.get("kernel", MATMUL_OGS))
         return cls(**vars(moe), today=today, kernel=kernel, unrounded_n=int(spec["N"]))
@@ -78,7 +75,7 @@ class Mxfp4Moe(Moe):
         return super().least_eps * (4 if self.has_fp8_tokens else 1)
 
     def _bytes_with(self, experts: float) -> int:
-        return super()._bytes_with(experts * (1 / 2 + 1 / SCALE_BLOCK) / tensors.ELEMENT_BYTES)
+        return super()._bytes_with(experts * (1 / 2 + 1 / MX_BLOCK) / tensors.ELEMENT_BYTES)
 
     def make_inputs(self, generator: torch.Generator) -> list[Tensor]:
         inputs = super().make_inputs(generator)
@@ -97,9 +94,9 @@ class Mxfp4Moe(Moe):
         values, scales, biases = [], [], []
         shapes = (2 * self.n, self.k), (self.k, self.n)
         for (rows, depth), gain in zip(shapes, _GAINS, strict=True):
-            usual = _EXPONENT_BIAS + round(math.log2(gain / _UNSCALED_DEVIATION / depth**0.5))
+            usual = MX_EXPONENT_BIAS + round(math.log2(gain / _UNSCALED_DEVIATION / depth**0.5))
             values.append(random_bytes(0, 255, rows, depth // 2))
-            scales.append(random_bytes(usual - 1, usual + 1, rows, depth // SCALE_BLOCK))
+            scales.append(random_bytes(usual - 1, usual + 1, rows, depth // MX_BLOCK))
             biases.append(tensors.normal(generator, self.output_dtype, self.experts, rows))
         if self.has_fp8_tokens:
             # That kernel stops at the unrounded N in small steps, and at the padded one in others.
@@ -116,11 +113,11 @@ class Mxfp4Moe(Moe):
         total = torch.zeros(self.output_shape, device=x.device)
         for expert in chosen.unique().tolist():
             tokens, places = torch.where(chosen == expert)
-            both = x[tokens] @ _in_fp32(w1[expert], scales1[expert]).t() + bias1[expert]
+            both = x[tokens] @ dequantised_mxfp4(w1[expert], scales1[expert]).t() + bias1[expert]
             gate, linear = both[:, ::2].clamp(max=LIMIT), both[:, 1::2].clamp(-LIMIT, LIMIT)
             hidden = gate * (ALPHA * gate).sigmoid() * (linear + 1)
             hidden = self._as_multiplied(hidden, FP8_SCALES[1])
-            out = hidden @ _in_fp32(w2[expert], scales2[expert]).t() + bias2[expert]
+            out = hidden @ dequantised_mxfp4(w2[expert], scales2[expert]).t() + bias2[expert]
             total[tokens] += out * shares[tokens, places, None]
         return total
 
@@ -130,12 +127,3 @@ class Mxfp4Moe(Moe):
         if not self.has_fp8_tokens:
             return values
         return (values / scale).to(torch.float8_e4m3fn).float() * scale
-
-
-def _in_fp32(values: Tensor, scales: Tensor) -> Tensor:
-    """Returns a matrix of weights. A byte's low half comes first, and a scale is an exponent."""
-    import torch
-
-    table = torch.tensor([*_MAGNITUDES, *(-each for each in _MAGNITUDES)], device=values.device)
-    codes = torch.stack([values & 15, values >> 4], dim=-1).view(*scales.shape, SCALE_BLOCK)
-    return (table[codes.int()] * (scales.float() - _EXPONENT_BIAS).exp2()[..., None]).flatten(-2)
