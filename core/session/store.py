@@ -107,11 +107,10 @@ def refresh(session: Session) -> bool:
     return (session.revision, session.engine_pid) != before
 
 
-def measurements_of(folder: Path, trial_id: int | None = None) -> list[Measurement]:
-    """Returns the measurements of one trial, or of all trials if none is given."""
-    condition, values = ("1", []) if trial_id is None else ("trial_id = ?", [trial_id])
+def measurements_of(folder: Path) -> list[Measurement]:
+    """Returns the measurements of all trials."""
     with reading(folder) as connection:
-        rows = database.read_rows(connection, Measurement, condition, values)
+        rows = database.read_rows(connection, Measurement, "1")
         return [measurement for _, measurement in rows]
 
 

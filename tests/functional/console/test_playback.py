@@ -88,7 +88,7 @@ async def test_a_key_plays_a_session_and_no_key_changes_it(tmp_path):
         [trial] = [each for each in app.screen.session.trials.values() if each.id == 1]
         await pilot.press("enter")
         assert len(store.measurements_in(app.screen.session, trial.id)) == 1
-        assert len(store.measurements_of(folder, trial.id)) > 1
+        assert sum(each.trial_id == trial.id for each in store.measurements_of(folder)) > 1
         assert "RECORDING of" in screen_text(app)
         await pilot.press("escape")
         for key in "hxbRrzute":

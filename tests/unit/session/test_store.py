@@ -47,7 +47,7 @@ def test_a_server_trial_with_several_loads_fits_the_same_records(tmp_path):
     session = store.load(tmp_path)
     assert (session.targets[2], session.trials[1]) == (server, trial)
     assert session.trials[1].params["aiter"] is True
-    assert store.measurements_of(tmp_path, trial.id) == taken
+    assert store.measurements_of(tmp_path) == taken
 
 
 def test_a_reader_sees_whole_transactions_only(tmp_path):
