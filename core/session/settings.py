@@ -125,12 +125,12 @@ class Settings(BaseModel):
         None, ge=1, description="servers: most that are searched at once (as many as fit)"
     )
     live_changes: bool = Field(
-        True, description="servers: try the scheduler's limits in a running server"
+        True, description="servers: try scheduler limits and tables in a running server"
     )
     baseline_repeats: int = Field(3, ge=1, description="servers: baseline launches in the search")
     server_finalists: int = Field(3, ge=1, description="servers: leaders that are launched again")
     confirm_pairs: int = Field(
-        5, ge=3, le=100, description="servers: pairs of launches in each round of a confirmation"
+        5, ge=3, le=100, description="servers: times confirm_rounds, the most pairs of launches"
     )
     patience: int | None = Field(
         10, ge=1, description="servers: trials that may leave the front where it is"
