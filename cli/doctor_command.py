@@ -14,7 +14,7 @@ from rocmtune.core.engine.availability import providers_in
 from rocmtune.core.engine.selftest import self_test
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.hardware import stacks
-from rocmtune.core.io.display import as_table, shortened
+from rocmtune.core.io.display import as_table
 from rocmtune.core.measure import probe_runner
 from rocmtune.core.session.outputs import JSON, check_output, save
 from rocmtune.core.session.summary import hardware_text
@@ -49,11 +49,12 @@ def doctor(stack: str | None, device: str, selftest: bool, output: Path) -> None
     packages = check.check_the_installed()
     for package in packages:
         say(package.summary)
-    rows = [
-        (shortened(each.subject, _WIDEST_SUBJECT), each.provider, _availability(each, packages))
-        for each in providers_in(environment)
-    ]
-    click.echo("\n".join(as_table([("for", "provider", "available"), *rows])))
+    rows = [(o.subject, o.provider, _availability(o, packages)) for o in providers_in(environment)]
+    # One very long name would push every row's answer off the screen.
+    usual = [row for row in rows if len(row[0]) <= _WIDEST_SUBJECT]
+    click.echo("\n".join(as_table([("for", "provider", "available"), *usual])))
+    for row in (each for each in rows if each not in usual):
+        click.echo("  ".join(row))
     usable = dict.fromkeys(
         subject.partition(",")[0] for subject, _, is_so in rows if is_so == "yes"
     )

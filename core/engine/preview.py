@@ -133,10 +133,8 @@ def _of_a_server(request: TuneRequest, server: ServerRequest) -> Preview:
     elif not host.gpu_count() and not budget.settings.ray:
         warnings.append("no GPU was found on this machine")
         where = "the CPU" if command.adapter is TEMPLATE else where
-    if (
-        not shutil.which(program := command.program[0], path=run.env.get("PATH"))
-        and "/" not in program
-    ):
+    program = command.program[0]
+    if "/" not in program and not shutil.which(program, path=run.env.get("PATH")):
         warnings.append(f"{program} is not on PATH, so this server cannot start here")
     model = f" serving {run.model}" if run.model else ""
     goals = {phases: name.capitalize() for name, phases in PHASES_OF_COMMAND.items()}

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from scipy.linalg import block_diag
 
 from rocmtune.core.kernels.space import Space
+from rocmtune.core.search.features import Floats
 from rocmtune.core.session.records import Params
 
-Array = NDArray[np.float64]
 Positions = NDArray[np.intp]
 """Each row is a point, as the position of each of its values among that setting's choices."""
 
@@ -44,7 +44,7 @@ class AdditiveModel:
     """
 
     def __init__(
-        self, space: Space, known: Sequence[Params], scores: Array, doubt: float, seed: int
+        self, space: Space, known: Sequence[Params], scores: Floats, doubt: float, seed: int
     ) -> None:
         self._choices = space.choices
         gains = np.array([space.importance.get(name, _USUAL_GAIN) for name in space.choices])
@@ -79,13 +79,13 @@ class AdditiveModel:
         choices = self._choices.items()
         return np.array([[each.index(p[name]) for name, each in choices] for p in points], np.intp)
 
-    def predict(self, points: Positions) -> tuple[Array, Array]:
+    def predict(self, points: Positions) -> tuple[Floats, Floats]:
         """Returns the scores' means and standard deviations, with a row for each model."""
         marks = self._marks(points)
         means, sds = self._moments(self._features_of(marks), self._together(marks, self._known), 1)
         return self._level + means, sds
 
-    def gains(self, points: Positions, others: Positions) -> tuple[Array, Array]:
+    def gains(self, points: Positions, others: Positions) -> tuple[Floats, Floats]:
         """Returns the same for what each point gains over its counterpart among the others."""
         ours, theirs = self._marks(points), self._marks(others)
         return self._moments(
@@ -94,32 +94,34 @@ class AdditiveModel:
             2 - 2 * np.exp(((ours @ self._log_likeness) * theirs).sum(axis=1)),
         )
 
-    def _moments(self, features: Array, together: Array, own: Array | float) -> tuple[Array, Array]:
+    def _moments(
+        self, features: Floats, together: Floats, own: Floats | float
+    ) -> tuple[Floats, Floats]:
         between = features @ self._loadings + self._joint * together
         before = self._variances @ np.square(features).T + self._joint[:, 0] * own
         variances = before - ((between @ self._inverses) * between).sum(axis=2)
         means = self._means @ features.T + (between @ self._pulls)[:, :, 0]
         return means, np.sqrt(variances.clip(min=1e-10))
 
-    def _means_of(self, variances: Array) -> Array:
+    def _means_of(self, variances: Floats) -> Floats:
         """Returns the features' weights before any score. The last keeps the baseline's at 0."""
         means = self._leaning * np.sqrt(variances[:, :-1])
         return np.column_stack([means, -means @ self._features[0, :-1]])
 
     def _draw(
-        self, gains: Array, doubt: float, scores: Array, rests: Array, seed: int
-    ) -> tuple[Array, Positions]:
+        self, gains: Floats, doubt: float, scores: Floats, rests: Floats, seed: int
+    ) -> tuple[Floats, Positions]:
         """Returns each model's variances of the features, and its choice among `rests`.
 
         Those are the covariances that the part which is not additive may have.
         """
         generator, features = np.random.default_rng(seed), self._features
 
-        def pick(log_chances: Array) -> Positions:
+        def pick(log_chances: Floats) -> Positions:
             noisy = log_chances + generator.gumbel(size=log_chances.shape)
             return np.asarray(noisy.argmax(axis=-1), np.intp)
 
-        def variances_of(squares: Array) -> Array:
+        def variances_of(squares: Floats) -> Floats:
             return np.column_stack([squares[:, self._owners], np.ones(len(squares))])
 
         trusted = _SIZE_FOR_A_GAIN * gains
@@ -157,21 +159,21 @@ class AdditiveModel:
             rest = pick(volumes - np.square(ys[..., None] - xs @ weights.T).sum(axis=1).T / 2)
         return variances, rest
 
-    def _marks(self, points: Positions) -> Array:
+    def _marks(self, points: Positions) -> Floats:
         """Returns a column for each setting's every value, with 1 for the points that have it."""
         marks = np.zeros((len(points), len(self._basis)))
         np.put_along_axis(marks, points + self._offsets, 1.0, axis=1)
         return marks
 
-    def _features_of(self, marks: Array) -> Array:
+    def _features_of(self, marks: Floats) -> Floats:
         return np.column_stack([marks @ self._basis, np.ones(len(marks))])
 
-    def _together(self, first: Array, second: Array) -> Array:
+    def _together(self, first: Floats, second: Floats) -> Floats:
         return np.asarray(np.exp(first @ self._log_likeness @ second.T))
 
 
 @cache
-def _likeness_of(are_words: tuple[bool, ...]) -> Array:
+def _likeness_of(are_words: tuple[bool, ...]) -> Floats:
     """Returns the correlation of the effects of a setting's values. Near numbers are alike."""
     places, is_word = np.linspace(0, 1, len(are_words)), np.array(are_words)
     steps = abs(places[:, None] - places)
@@ -179,7 +181,7 @@ def _likeness_of(are_words: tuple[bool, ...]) -> Array:
 
 
 @cache
-def _basis_of(are_words: tuple[bool, ...]) -> Array:
+def _basis_of(are_words: tuple[bool, ...]) -> Floats:
     """Returns the features of a setting's values, in which two unlike ones are 1 apart."""
     centring = np.eye(len(are_words)) - 1 / len(are_words)
     variances, vectors = np.linalg.eigh(centring @ _likeness_of(are_words) @ centring)

@@ -39,6 +39,8 @@ SERVERS_IN_A_HURRY = [
 
 
 def in_a_hurry(program, words):
+    if any(word.startswith("sample_sessions/") or word == "--console" for word in words[:3]):
+        return []
     if "run.toml" in words:
         return SERVERS_IN_A_HURRY
     if words[:1] == ["tune"] or (program == "rocmtune-tui" and words):
@@ -91,7 +93,7 @@ def test_the_commands_run_in_order(page, cli, readers_machine):
             command = re.sub(placeholder, stand_in, command)
         program, *words = words_of(command)
         words += in_a_hurry(program, words)
-        if program == "rocmtune-tui":
+        if program == "rocmtune-tui" or "--console" in words:
             show_in_the_console(program, words)
         else:
             cli(*words)
@@ -102,7 +104,10 @@ def test_the_output_that_is_shown_for_the_samples_is_what_they_print(cli, clone)
     of_samples = [(typed, shown) for typed, shown in examples if "sample_sessions/" in typed]
     assert of_samples
     for typed, shown in of_samples:
-        assert cli(*words_of(typed.removeprefix("$ rocmtune "))).stdout == shown
+        printed = cli(*words_of(typed.removeprefix("$ rocmtune "))).stdout
+        # A line of three dots stands for lines that are left out.
+        pattern = r"(.*\n)+".join(map(re.escape, re.split(r"(?m)^\.\.\.\n", shown)))
+        assert re.fullmatch(pattern, printed), printed
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ _OF_AN_IMPORT = [
 ]
 MEANINGS = {
     "goal": "Enter lists what else can be done with this.",
-    "time": "The whole session ends within this time, its proof included.",
+    "time": "The session is planned to end in this time, with its proof.",
     "trials": "This many candidates are tried at most, today's among them.",
     "device": "These GPUs are tuned on. `auto` picks for you.",
     "stack": "This must load the winners: vllm, sglang, atom, torch or builtin.",

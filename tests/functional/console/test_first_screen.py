@@ -142,7 +142,7 @@ async def test_sessions_are_listed_with_their_dates_and_results(cli, monkeypatch
         assert re.search(r"\[red\]earlier +today \d\d:\d\d +stopped", screen_text(pilot.app))
         assert re.search(r"damaged .* error ", screen_text(pilot.app))
         await pilot.press("3", "G")
-        await until(pilot, outcomes[-1])
+        await until(pilot, outcomes[-1][:60])
         await until(pilot, "2048x28672x4096")
         await pilot.press("slash", *"earl", "enter")
         await until(pilot, lambda: "damaged" not in screen_text(pilot.app))

@@ -33,7 +33,7 @@ HEALTHY = {
         ({"gpu_busy_share": 0.6}, "host", "idle for 40%"),
         ({"gpu_busy_share": 0.9, "outside_graphs_share": 0.2}, "host", "20% of the steps"),
         ({"ttft_mean_ms": 1201}, "prefill", "takes 60%"),
-        ({"itl_mean_ms": 20}, "prefill", "held up for 50%"),
+        ({"itl_mean_ms": 20}, "prefill", "wait for 50%"),
         ({"untuned_moe_log_lines": 1}, "experts", "no tuned table"),
         ({"graph_fallback_log_lines": 1}, "host", "cannot run in graphs"),
         ({"scheduling_fallback_log_lines": 1}, "host", "asynchronous scheduling"),
