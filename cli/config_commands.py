@@ -74,7 +74,8 @@ def merge(
     is_file = _put(merged.text, output, inputs)
     for path, text in scripts.items() if is_file else ():
         warn(save(path, text))
-    say(f"{len(merged.rows)} rows; {merged.dropped} with the key of a better one were left out")
+    rows = counted(len(merged.rows), "row")
+    say(f"{rows}; {merged.dropped} with the key of a better one were left out")
     if merged.wrong:
         say(
             f"warning: {counted(len(merged.wrong), 'row')} gave mostly wrong results, such as "

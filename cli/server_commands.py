@@ -15,7 +15,7 @@ from rocmtune.core.engine.launch import import_results
 from rocmtune.core.engine.preview import outlook_of, part_of
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.hardware.parts import PARTS
-from rocmtune.core.io.display import printable
+from rocmtune.core.io.display import counted, printable
 from rocmtune.core.secrets import NOTIFY_VARIABLE
 from rocmtune.core.serving import space, template
 from rocmtune.core.serving.command import ServerCommand
@@ -93,7 +93,7 @@ def notify() -> None:
         )
     if not notifications.send(channels, "rocmtune", "Notifications server."):
         raise RocmtuneError("the message was not delivered to every address")
-    say(f"sent to {len(channels)} address(es)")
+    say(f"sent to {counted(len(channels), 'destination')}")
 
 
 def is_a_dry_run(values: dict[str, Any]) -> bool:

@@ -14,7 +14,8 @@ from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState
 
 from rocmtune.core.kernels.space import Space
-from rocmtune.core.search.additive_model import LITTLE_DOUBT, AdditiveModel, Array, Positions
+from rocmtune.core.search.additive_model import LITTLE_DOUBT, AdditiveModel, Positions
+from rocmtune.core.search.features import Floats
 from rocmtune.core.search.gaussian_process import expected_improvement
 from rocmtune.core.search.samplers import DistinctSampler, IsOpen, decode
 from rocmtune.core.search.start_chances import Failure, StartChances
@@ -88,13 +89,13 @@ class GaussianSampler(DistinctSampler):
         ]
         return _Outlook(self.space, model, StartChances(self.space, model.known, failures))
 
-    def _scores(self, measured: Sequence[FrozenTrial]) -> Array:
+    def _scores(self, measured: Sequence[FrozenTrial]) -> Floats:
         logs = np.log(np.maximum([each.values for each in measured], 1e-9))
         excess = np.array([max(0.0, *each.system_attrs[CONSTRAINTS]) for each in measured])
         other = (
             0.0 if self.generator.random() < _SHARE_FOR_THE_OBJECTIVE else self.generator.random()
         )
-        scores: Array = other * logs[:, 0] + (1 - other) * logs[:, -1]
+        scores: Floats = other * logs[:, 0] + (1 - other) * logs[:, -1]
         if excess.all():
             scores = -np.log1p(excess)
         else:
@@ -142,15 +143,15 @@ class _Outlook:
                     return positions, its_worth
         return None
 
-    def worths_of(self, points: Sequence[Params]) -> Array:
+    def worths_of(self, points: Sequence[Params]) -> Floats:
         return self._worths(self._model.positions(points))
 
-    def _worths(self, points: Positions) -> Array:
+    def _worths(self, points: Positions) -> Floats:
         means, sds = self._model.predict(points)
         gains = expected_improvement(means - self._cost(points) - self._best, sds)
         return np.asarray(gains.mean(axis=0) * self._chances.of(points))
 
-    def _cost(self, points: Positions) -> Array:
+    def _cost(self, points: Positions) -> Floats:
         return np.asarray(_COST_OF_A_CHANGE * (points != self._model.known[0]).sum(axis=1))
 
     def _named(self, positions: Iterable[int]) -> Params:

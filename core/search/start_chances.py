@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rocmtune.core.kernels.space import Space
-from rocmtune.core.search.additive_model import Array, Positions
+from rocmtune.core.search.additive_model import Positions
+from rocmtune.core.search.features import Floats
 
 Mask = NDArray[np.bool_]
 
@@ -44,7 +45,7 @@ class StartChances:
             suspects = self._suspects_of(failure.point)
             blamed = suspects & [name in failure.blamed for name in space.choices]
             cases.append((blamed if blamed.any() else suspects, failure.point, not blamed.any()))
-        self._shares: list[Array] = []
+        self._shares: list[Floats] = []
         mysteries = 0
         for suspects, point, is_a_mystery in sorted(cases, key=lambda each: int(each[0].sum())):
             # A failure that another explains says nothing about its other values.
@@ -58,11 +59,11 @@ class StartChances:
         for setting, value in np.argwhere(self._is_new):
             self._chances[setting, self._new_numbers_beyond(setting, value)] *= 1 - _RISK_OF_A_LEAP
 
-    def of(self, points: Positions) -> Array:
+    def of(self, points: Positions) -> Floats:
         chances = self._chances[self._settings, points].prod(axis=1)
         return np.asarray(chances * self._blameless(points))
 
-    def _blameless(self, points: Positions) -> Array:
+    def _blameless(self, points: Positions) -> Floats:
         """Returns the chance that each point has the culprit of no failure."""
         chances = np.ones(len(points))
         for shares in self._shares:
@@ -76,7 +77,7 @@ class StartChances:
         differences = self._ran != point
         return np.asarray(differences[differences.sum(axis=1).argmin()])
 
-    def _shares_of(self, suspects: Mask, point: Positions) -> Array:
+    def _shares_of(self, suspects: Mask, point: Positions) -> Floats:
         """Returns the share of a failure's blame that each value of each setting would bring."""
         shares = np.zeros(self._is_new.shape)
         for setting in map(int, np.flatnonzero(suspects)):

@@ -200,7 +200,7 @@ async def test_a_file_is_picked_previewed_and_tuned(cli, faults):
         await until(pilot, f"at the pace of {folder.name}")
         await set_option(pilot, "time", "90s")
         await until(pilot, "enter preview again")
-        await until(pilot, "The whole session ends within this time")
+        await until(pilot, "The session is planned to end in this time")
         await enter(pilot, "At most 1m30s")
         await pilot.press("escape")
     assert places.recent_sessions() == [folder]

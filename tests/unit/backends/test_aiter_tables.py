@@ -191,7 +191,7 @@ def test_misses_of_a_table_that_is_not_read_are_counted_and_hide_no_others():
     )
     assert sizes == {"a8w8_blockscale": [24]}
     assert "line 1: this is a table of MX-scale batched GEMMs, which rocmtune does not " in notes
-    assert "2 miss(es) are left out" in notes and "line 3: this is a table of MX-scale G" in notes
+    assert "leaves out 2 lookups" in notes and "line 3: this is a table of MX-scale G" in notes
 
 
 def test_vllms_questions_about_a_per_token_layer_are_not_taken_for_calls():

@@ -69,7 +69,10 @@ def harvest(
                 except InputError as error:
                     first_places.setdefault(str(error), f"{path}, line {number}")
                     counts[str(error)] += 1
-    notes = [f"{first_places[why]}: {why}; {n} miss(es) are left out" for why, n in counts.items()]
+    notes = [
+        f"{first_places[why]}: {why}; that leaves out {counted(n, 'lookup')}"
+        for why, n in counts.items()
+    ]
     found: dict[TableKind, list[Shape]] = defaultdict(list)
     for layer in layers.values():
         if wanted in (None, layer.kind):
