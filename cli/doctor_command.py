@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import textwrap
 from pathlib import Path
 
 import click
@@ -58,7 +59,7 @@ def doctor(stack: str | None, device: str, selftest: bool, output: Path) -> None
     usable = dict.fromkeys(
         subject.partition(",")[0] for subject, _, is_so in rows if is_so == "yes"
     )
-    say(f"\nOn {hardware_text(environment)}, rocmtune can tune: {', '.join(usable) or 'nothing'}")
+    say("\n" + textwrap.fill(f"Here, rocmtune can tune: {', '.join(usable) or 'nothing'}."))
     doubts = [warning for package in packages for warning in package.warnings]
     warn(doubts)
     if not selftest:

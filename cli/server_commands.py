@@ -116,7 +116,7 @@ def show_plan(request: TuneRequest, part_name: str | None, start_s: float | None
     choices, settled, budget = outlook.choices, outlook.settled, outlook.budget
     fitted = f" on {gpus} x {part.name} (it is fitted to the machine at the start)"
     where = fitted if run.default_space else ""
-    warn(server.config.notes)
+    warn([*server.config.notes, *outlook.notes])
     lines = [
         f"baseline: {command.deployed({}).as_text()}",
         f"load: {run.traffic.text}",

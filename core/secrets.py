@@ -21,7 +21,7 @@ UNKNOWN_VALUE = "\0"
 _SECRET_NAME = re.compile(
     r"(.*_)?(\w*(password|passwd|passphrase|secret|apikey|token|credential)|credentials|secrets"
     r"|key|api_keys|access_key_id|pass|auth|authorization|cookie|signature|sig|sas|pat|dsn)(_\d+)?"
-    r"|.*_pwd(_\d+)?|(.*_)?(secret|password)_.*"
+    r"|.*_pwd(_\d+)?|(.*_)?(secret|password)_.*|(.*_)?webhooks?(_ur[li]s?)?(_\d+)?"
 )
 _HARMLESS_NAME = re.compile(
     r"(.*_)?((per|eos|bos|pad|stop|unk|sep|cls|mask|image|start|end|max|min|first|next)_?token"
@@ -40,9 +40,14 @@ _VALUE = re.compile(
 _USER_IN_URL = re.compile(
     r"""://(?:[^\s/:@"']*:(?!\d+/)((?:(?!://)[^\s"']){1,999})|([^\s/:@"']{12,999}))@"""
 )
+# A proxy is often written without its scheme. An image's tag and digest look the same.
+_USER_BEFORE_A_HOST = re.compile(
+    r"""(?<![\w:/@.%+-])[\w.%+-]{1,64}:(?!//)([^\s/"']{1,256})@(?!sha\d+:)[\w\[]"""
+)
 _KNOWN_TOKEN = re.compile(
     r"\b(?:hf_[A-Za-z0-9]{30,}|sk-[\w-]{20,}|gh[pousr]_\w{30,}|A[KS]IA[A-Z0-9]{16})\b"
     r"|(?<=Bearer )[\w.~+/=-]{8,}"
+    r"|(?:(?<=hooks\.slack\.com/services/)|(?<=/api/webhooks/))[\w/-]{8,}"
 )
 _SHORTEST_TO_SEARCH_FOR = 8
 
@@ -223,7 +228,8 @@ def _with_secrets_replaced(
         width = 2 if value.startswith("\\") else 1
         return value[:width] + replaced(name, value[width:-width]) + value[-width:]
 
-    text = _USER_IN_URL.sub(lambda match: in_group(match, None), text)
+    for pattern in (_USER_IN_URL, _USER_BEFORE_A_HOST):
+        text = pattern.sub(lambda match: in_group(match, None), text)
     pieces, done = [], 0
     for named in _NAME.finditer(text):
         name, separator = named.groups()

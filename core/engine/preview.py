@@ -54,6 +54,8 @@ class Outlook:
     settled: ServerRun
     start: start_times.StartTime
     budget: Budget
+    notes: Sequence[str]
+    """These say which values are left out of the space, and why."""
 
 
 def part_of(server: ServerRequest) -> Part:
@@ -65,10 +67,10 @@ def outlook_of(server: ServerRequest, part: Part, start_s: float | None = None) 
     """Returns the search that the server would get on this model of GPU."""
     run = server.config.run
     context = space.context_on_part(run, part, len(server.config.gpus))
-    choices, _ = space.resolve(ServerCommand(run), context, None)
+    choices, notes = space.resolve(ServerCommand(run), context, None)
     settled, start = space.settled(run, context, choices), start_times.expected(run, start_s)
     budget = Budget.assumed(settled, Settings().overridden(server.overrides), start.start_s)
-    return Outlook(choices, settled, start, budget)
+    return Outlook(choices, settled, start, budget, notes)
 
 
 def preview(request: TuneRequest) -> Preview:
@@ -107,7 +109,7 @@ def _of_a_server(request: TuneRequest, server: ServerRequest) -> Preview:
     if not config.is_complete:
         lacking = [note for note in config.notes if note.endswith(SUPPLY_IT)]
         raise InputError("\n".join(note.removesuffix(SUPPLY_IT) for note in lacking))
-    need_s, warnings = budget.total_launches * budget.launch_s, list(config.notes)
+    need_s, warnings = budget.total_launches * budget.launch_s, [*config.notes, *outlook.notes]
     if request.phases:
         initial, folder = read_phase_request(request, server)
         need_s = time_plan.assumed_need_s(request.phases, budget.launch_s)

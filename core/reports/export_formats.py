@@ -19,6 +19,7 @@ from rocmtune.core.tuning.output_format import (
     OutputFormat,
     Written,
     check_export_path,
+    free_name,
 )
 from rocmtune.core.tuning.server.mode import FORECAST_KINDS, forecast_export
 
@@ -64,8 +65,9 @@ def formats_of(session: Session) -> list[str]:
     return [*mode_of(session).offered_formats(session), *(each.name for each in _OF_EVERY_MODE)]
 
 
-def usual_file_name(format_name: str) -> str:
-    return _format_named(format_name).file_name
+def usual_file_name(format_name: str, session: Session | None = None) -> str:
+    usual = _format_named(format_name).file_name
+    return free_name(session, usual) if session else usual
 
 
 def format_for(session: Session, path: Path, usual: str) -> str:

@@ -49,6 +49,21 @@ def csv_format(name: str, text: Callable[[Session], str]) -> OutputFormat:
     return OutputFormat(name, f"{name}.csv", CSV, lambda session, _: text(session))
 
 
+_MARKS_OF_AN_EXPORT = (b"format_version", b"# rocmtune launch script")
+
+
+def names_of_inputs(session: Session) -> list[str]:
+    """Returns the names of a session's inputs, with the script that its server came from."""
+    target = session.server_target
+    origin = target.server.origin if target and target.server else None
+    return [*session.run.inputs, *([origin.name] if origin else [])]
+
+
+def free_name(session: Session, usual: str) -> str:
+    """Returns an export's usual file name, or another if one of the inputs has that."""
+    return f"tuned-{usual}" if usual in names_of_inputs(session) else usual
+
+
 def check_export_path(session: Session, path: Path, text: str) -> None:
     """Refuses a path at which the text would replace a store, or one of the session's inputs.
 
@@ -56,7 +71,7 @@ def check_export_path(session: Session, path: Path, text: str) -> None:
     unless it is an export.
     """
     check_output(path)
-    if path.name in session.run.inputs and path.is_file():
+    if path.name in names_of_inputs(session) and path.is_file():
         present = path.read_bytes()
-        if b"format_version" not in present and present != text.encode():
+        if not any(mark in present for mark in _MARKS_OF_AN_EXPORT) and present != text.encode():
             raise InputError(f"{path} is an input of this session, and is not overwritten")

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 Rows = list[list[str]]
 """The cells of a table, whose first row is its header."""
 
+BESIDE_THE_SESSION = "# Run this in the folder that holds the session."
 PLAY_HINT = "P plays the session back"
 _LEAST_PROGRESS = 0.03
 

@@ -33,6 +33,12 @@ from rocmtune.core.serving.run_config import describe
         ("-H 'Authorization: Bearer XX1'", "-H Authorization: Bearer ${AUTHORIZATION}"),
         ("--header X-Api-Key=XX1,a=b", "--header X-Api-Key=${X_API_KEY},a=b"),
         ("--x 'host=h password=XX1 db=d'", "--x host=h password=${PASSWORD} db=d"),
+        ("--proxy bob:X@X1@127.0.0.1:3128", "--proxy bob:${PROXY_PASSWORD}@127.0.0.1:3128"),
+        ("--alert-webhook-url http://h/T0/XX1", "--alert-webhook-url ${ALERT_WEBHOOK_URL}"),
+        (
+            "--to https://hooks.slack.com/services/T0/B0/XX1",
+            "--to https://hooks.slack.com/services/${ACCESS_TOKEN}",
+        ),
         ("--x hf_" + "X" * 34, "--x ${ACCESS_TOKEN}"),
     ],
 )
@@ -52,6 +58,7 @@ def test_a_secret_is_withheld_and_can_be_put_back(given, stored, monkeypatch):
     [
         "--max-num-batched-tokens 8192 --tokenizer org/m --api-key-file /run/key",
         """--compilation-config '{"pass_config":{"fuse":true},"eos_token":"</s>"}'""",
+        "--image vllm:latest@sha256:0123 --to org/vllm:v1@sha256:0123",
         "--endpoint http://host:8080/a@b --model git@host:org/m",
         "SGLANG_USE_AITER_FP8_PER_TOKEN=2 HF_HUB_DISABLE_IMPLICIT_TOKEN=1 PWD=/home",
     ],

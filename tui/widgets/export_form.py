@@ -29,7 +29,7 @@ def export_form(session: Session, trial: Trial | None) -> FormDialog[Written]:
             # The user may not have looked at the format, so the file's name decides.
             format_name = export_formats.format_for(session, Path(values["file"]), format_name)
         path = Path(
-            expanded(values["file"]) or export_formats.usual_file_name(format_name)
+            expanded(values["file"]) or export_formats.usual_file_name(format_name, session)
         ).absolute()
         if not values["file"] and path.exists() and path not in warned_of:
             warned_of.add(path)
@@ -44,7 +44,7 @@ def export_form(session: Session, trial: Trial | None) -> FormDialog[Written]:
             written.warnings.append(f"{stack_exports.UNCHECKED}; `rocmtune export` does that")
         return written
 
-    usual_name = export_formats.usual_file_name(next(iter(choices)))
+    usual_name = export_formats.usual_file_name(next(iter(choices)), session)
     fields = [
         Field("file", placeholder=f"{usual_name}, or that of the format, in this folder"),
         Field("format", choices=list(choices)),

@@ -26,6 +26,7 @@ from rocmtune.core.session.settings import TIMING_CONDITIONS
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import hardware_text, result_text, stack_text, summarise
 from rocmtune.core.tuning.view import (
+    BESIDE_THE_SESSION,
     PLAY_HINT,
     Headline,
     Pair,
@@ -242,7 +243,8 @@ class KernelView(View):
     def _how_to_apply(self) -> str:
         if not any(each.replacement for each in self._listed_leaderboards()):
             return "Nothing is confirmed faster or pinned, so there is nothing to apply."
-        export = f"rocmtune export {shlex.quote(self.session.folder.resolve().name)}"
+        name = shlex.quote(self.session.folder.resolve().name)
+        export = f"{BESIDE_THE_SESSION}\nrocmtune export {name}"
         if self._is_for_a_stack():
             return markdown.code(f"{export} --format stack -o tuned\n. tuned/activate.sh")
         then = 'Then call `rocmtune.core.api.load_kernels("best.csv")` or `load_config`.'

@@ -66,7 +66,10 @@ class OptimizeMode(ServerMode):
 
     def trial_to_export(self, session: Session, trial_id: int | None) -> Trial:
         if trial_id is None and "bundle" in session.phases:
-            raise InputError("its verified script is in --format bundle; --trial gives a trial's")
+            raise InputError(
+                "this session's verified script is part of its bundle, so give --format bundle; "
+                "for the script of one trial, give --trial"
+            )
         return super().trial_to_export(session, trial_id)
 
     def after_run(self, writer: Writer) -> None:

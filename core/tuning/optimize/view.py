@@ -17,6 +17,7 @@ from rocmtune.core.tuning.optimize.facts import ProfileFacts
 from rocmtune.core.tuning.server import budget, descriptions
 from rocmtune.core.tuning.server.view import ServerView
 from rocmtune.core.tuning.view import (
+    BESIDE_THE_SESSION,
     PLAY_HINT,
     Headline,
     Remark,
@@ -132,7 +133,12 @@ class OptimizeView(ServerView):
         if verdict:
             name = shlex.quote(session.folder.resolve().name)
             export = f"rocmtune export {name} --format bundle -o bundle"
-            found.append(Section("How to apply", markdown.code(f"{export}\nbundle/serve.sh")))
+            found.append(
+                Section(
+                    "How to apply",
+                    markdown.code(f"{BESIDE_THE_SESSION}\n{export}\nbundle/serve.sh"),
+                )
+            )
         return found
 
     def next_step(self) -> str:

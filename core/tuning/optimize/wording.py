@@ -49,7 +49,7 @@ def outcome_text(session: Session) -> str:
     beside = f"; projected ~{projected:.3f}x" if projected else ""
     if verdict := verdict_of(session):
         label = descriptions.label_of(session, verdict.metric or "")
-        return f"proven faster: {gain_text(verdict)} in {label}{beside}"
+        return f"proven faster: {gain_text(verdict)} in {label}"
     if phase.is_open:
         return f"nothing is proven yet{beside}"
     if phase.verdict and phase.state == "done":

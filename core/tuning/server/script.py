@@ -57,6 +57,9 @@ def warnings_of(session: Session, target: Target, trial_id: int | None) -> list[
     lossy = ServerCommand(points.server_of(target)).lossy_changes(trial.params)
     if lossy and not trial.accuracy:
         found.append(f"{_listed(lossy)} can change answers")
+    run = points.server_of(target)
+    if needed := dict.fromkeys([*run.secret_env, *secrets.references_in(" ".join(run.command))]):
+        found.append(f"the script holds no secret, so export {', '.join(needed)} before it runs")
     return found + _reservations(session, trial)
 
 
@@ -105,7 +108,10 @@ def script_for(
     usage = "HOST and PORT set its address; any" if has_address else "Any"
     comments = _comments([*remarks, f"{usage} arguments are passed on to the server."])
     lines = ["#!/usr/bin/env bash", *comments, "set -euo pipefail", *first_lines]
-    lines.append(f"cd {shlex.quote(run.folder)}")
+    # A script is often copied to a machine that lacks this folder, and may not need it there.
+    lines.append(
+        f'cd {shlex.quote(run.folder)} || echo "warning: relative paths now start from $PWD" >&2'
+    )
     lines += [f': "${{{name}:?export it first}}"' for name in run.secret_env if name.isidentifier()]
     unset = [n for n in [*run.unset_env, *command.changes(params)] if n not in deployed.env]
     lines += [f"unset {name}" for name in unset if name.isidentifier()]

@@ -10,6 +10,7 @@ from rocmtune.core.io.display import as_table, duration_text, first_line, number
 from rocmtune.core.planning.scatter import with_forecast
 from rocmtune.core.profiles import headroom
 from rocmtune.core.serving import logs
+from rocmtune.core.serving.adapters import TEMPLATE
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points, ranking
 from rocmtune.core.session.points import Point
@@ -19,6 +20,7 @@ from rocmtune.core.session.scatter import Scatter, TrialResult, Wanted, dots_of,
 from rocmtune.core.session.server_run import OBJECTIVES
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import hardware_text
+from rocmtune.core.tuning.output_format import free_name
 from rocmtune.core.tuning.server import baseline_reading, budget, descriptions
 from rocmtune.core.tuning.view import (
     PLAY_HINT,
@@ -94,9 +96,14 @@ class ServerView(View):
         )
 
     def _title(self) -> str:
-        """Returns the target's name without its lengths, which a remark gives in words."""
-        lengths = points.server_of(self.target).traffic.lengths_text
-        return self.target.name.removesuffix(f" {lengths}")
+        """Names the server and its model. A remark gives the lengths that the target's name has."""
+        run = points.server_of(self.target)
+        name = self.target.name.removesuffix(f" {run.traffic.lengths_text}")
+        if not run.command:
+            return name
+        adapter, model = ServerCommand(run).adapter, name.removeprefix(run.framework).strip()
+        server = "Your command" if adapter is TEMPLATE else adapter.title
+        return f"{server} serving {model}" if model else server
 
     def _what_is_measured(self) -> dict[str, str | None]:
         profile = self.session.profile
@@ -112,7 +119,7 @@ class ServerView(View):
 
     def _bottlenecks_text(self) -> str:
         findings = baseline_reading.of(self.session, self.target).findings
-        return f"held back: {'; '.join(each.text for each in findings)}" if findings else ""
+        return f"is limited: {'; '.join(each.text for each in findings)}" if findings else ""
 
     def _with_confidence(self, outcome: str, *, is_proven: bool) -> str:
         confidence = self.session.settings.confidence
@@ -311,7 +318,8 @@ class ServerView(View):
                 raise RocmtuneError("no layout of this server can run")
             return f"to measure the leaders: rocmtune tune {folder} --evaluation hybrid"
         if self.leaderboard.replacement:
-            return f"export its launch script: rocmtune export {folder} --format script -o serve.sh"
+            name = free_name(session, "serve.sh")
+            return f"export its launch script: rocmtune export {folder} --format script -o {name}"
         return None
 
     def _search_sections(self, *, are_trials_in_the_summary: bool) -> list[Section]:

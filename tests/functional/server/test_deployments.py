@@ -238,7 +238,9 @@ def test_a_tuned_script_comes_back_as_a_patch_without_its_secrets(cli, monkeypat
     writer.close()
 
     Path("run.origin.json").rename("origin")  # The session has its own copy.
-    cli("export", cli.session, "--format", "script", "--trial", 2, "-o", "serve.sh")
+    export = "export", cli.session, "--format", "script", "--trial", 2, "-o"
+    assert "start.sh is an input" in cli(*export, "start.sh", code=2).stderr
+    assert "export HF_TOKEN, DB_PASSWORD, API_KEY before it runs" in cli(*export, "serve.sh").stderr
     files = [
         *cli.session.glob("session.db*"),
         *map(Path, ("origin", "run.toml", "serve.sh", "serve.patch")),
@@ -249,3 +251,23 @@ def test_a_tuned_script_comes_back_as_a_patch_without_its_secrets(cli, monkeypat
     assert (
         "nothing to change" in cli("export", cli.session, "--format", "patch", "--trial", 1).stdout
     )
+
+
+def test_a_dry_run_says_why_a_listed_value_is_not_tried(cli):
+    command = "vllm serve org/m --speculative-config.method mtp"
+    plan = cli("tune", "--command", command, "--space", "speculative=off", "--dry-run")
+    assert "speculative=off is not tried" in plan.stderr
+
+
+def test_a_script_starts_its_server_where_the_folder_of_the_tuning_is_gone(cli, monkeypatch):
+    Path("gone").mkdir()
+    with monkeypatch.context() as patched:
+        patched.chdir("gone")
+        writer = server_session(cli.session, {"server": {"command": "echo started {port}"}})
+    writer.session.trials[1].state = "complete"
+    writer.save(writer.session.trials[1])
+    writer.close()
+    Path("gone").rmdir()
+    cli("export", cli.session, "--format", "script", "--trial", 1, "-o", "serve.sh")
+    done = subprocess.run(["./serve.sh"], capture_output=True, text=True, check=True)
+    assert done.stdout == "started 8000\n" and "relative paths now start" in done.stderr
