@@ -43,6 +43,8 @@ class KernelsScreen(LiveScreen[KernelState]):
         "* marks a pin, ! a failure, and ~ a gain that is not confirmed.\n"
         "The baseline is what runs today. It is kept unless a candidate is\n"
         "confirmed faster, or is pinned. Headroom is the distance to the roof.\n"
+        "A timing is quick in the search, precise for a finalist, and confirmed\n"
+        "once it has been taken again in turns with the baseline.\n"
         "In the picture of a gain, the upright line is the baseline."
     )
 
