@@ -119,7 +119,7 @@ def queue_text(analysis: Analysis) -> str:
     """Returns the ranked queue of a trace as a table."""
     profile, below = analysis.profile, analysis.below_floor
     ranks = analysis.trace.ranks
-    steps = f"{counted(profile.steps // ranks, 'step')}"
+    steps = counted(profile.steps // ranks, "step")
     if ranks > 1:
         steps += f" on each of {ranks} ranks"
     rows = [entry.row for entry in analysis.ranked]

@@ -3,7 +3,7 @@
 import gc
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
 import click
@@ -29,12 +29,11 @@ def _advise_on_quoting(words: list[str]) -> None:
     """Says so if a server's command stands among our own words, which then take its flags."""
     from rocmtune.core.serving.adapters import ADAPTERS
 
-    names = (
-        " ".join(word for word in each.program if not word.startswith(("-", "python")))
-        for each in ADAPTERS.values()
-    )
-    unquoted = " ".join(word if " " not in word else "_" for word in words)
-    if "--" not in words and any(name and f" {name} " in f" {unquoted} " for name in names):
+    def has_the_program(program: Sequence[str]) -> bool:
+        name = [word for word in program if not word.startswith(("-", "python"))]
+        return bool(name) and any(words[at : at + len(name)] == name for at in range(len(words)))
+
+    if "--" not in words and any(has_the_program(each.program) for each in ADAPTERS.values()):
         say("Put the server's command in quotes, as in --from-command '...' or --command '...'.")
 
 

@@ -108,7 +108,8 @@ def apply(writer: Writer, control: Control, with_others_at: float | None = None)
         return f"nothing to do: {_name(subject)} needs no {control.verb}"
 
     message = f"{_PAST_TENSE[control.verb]} {_name(subject)}"
-    if isinstance(subject, Trial) and control.verb == "pin":
+    # A batch has one message of its own, and would rank the target again for each of its trials.
+    if isinstance(subject, Trial) and control.verb == "pin" and with_others_at is None:
         message += _remark_on_a_pin(writer.session, subject)
     if isinstance(subject, Rule):
         message += (

@@ -54,7 +54,8 @@ class ResultJob:
         )
         status = "\n".join(view.status_text().splitlines()[:_LINES_KEPT])
         outcome, left_s = view.outcome(), view.left_s()
-        if problem := None if session.engine_pid else session.run.failure or session.run.refusal:
+        problem = session.run.failure or session.run.refusal
+        if problem and not session.engine_pid:
             outcome = f"{first_line(problem)}; {outcome}"
         if left_s is not None:
             outcome = f"about {duration_text(left_s)} left; {outcome}"

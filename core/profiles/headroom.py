@@ -203,20 +203,20 @@ def saving_per_step_us(
     return saved_us / profile.steps
 
 
-def projection_text(session: Session, leaderboards: LeaderboardCache) -> str | None:
+def projection_text(session: Session, saved_share: float | None) -> str | None:
+    """Says how much of the profile can be tuned, and what its `projected_share` comes to."""
     profile = session.profile
     if profile is None or not profile.total_us:
         return None
     tunable_us = sum(t.profiled_us or 0 for t in session.targets.values() if not t.pruned)
     text = f"{tunable_us / profile.total_us:.0%} is tunable"
-    saving_us = saving_per_step_us(session, leaderboards)
-    if saving_us is None:
+    if saved_share is None:
         elsewhere = f"; no projection, as the profile is from {profile.roof.part}"
         return text + (elsewhere if session.run.roof else "")
     step_us = profile.total_us / profile.steps
     return (
-        f"{text}; projected saving {time_text(saving_us)} of {time_text(step_us)} a step "
-        f"({saving_us / step_us:.1%})"
+        f"{text}; projected saving {time_text(saved_share * step_us)} of {time_text(step_us)} a "
+        f"step ({saved_share:.1%})"
     )
 
 

@@ -65,9 +65,8 @@ def formats_of(session: Session) -> list[str]:
     return [*mode_of(session).offered_formats(session), *(each.name for each in _OF_EVERY_MODE)]
 
 
-def usual_file_name(format_name: str, session: Session | None = None) -> str:
-    usual = _format_named(format_name).file_name
-    return free_name(session, usual) if session else usual
+def usual_file_name(format_name: str, session: Session) -> str:
+    return free_name(session, _format_named(format_name).file_name)
 
 
 def format_for(session: Session, path: Path, usual: str) -> str:

@@ -41,15 +41,19 @@ class Canvas(PlotWidget):
     @property
     def is_usable(self) -> bool:
         """Returns False on a screen that is closing, where its parts are gone or not yet made."""
-        return self.is_mounted and bool(self.query("#plot"))
+        return self.is_mounted and self._has_its_parts
+
+    @property
+    def _has_its_parts(self) -> bool:
+        return bool(self.query("#plot"))
 
     def _on_mount(self, event: Mount) -> None:
         # A console that is closing makes no parts, and the library's handler would look for them.
-        if not self.query("#plot"):
+        if not self._has_its_parts:
             event.prevent_default()
 
     def _update_margin_sizes(self) -> None:
-        if self.query("#plot"):
+        if self._has_its_parts:
             super()._update_margin_sizes()
 
     def set_axes(self, ticks_in: TicksIn, label_of: Callable[[float], str]) -> None:

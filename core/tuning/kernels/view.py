@@ -60,8 +60,8 @@ class Overview:
         self._session = session
         self._made_from = self._basis()
         self.summary = summarise(session, leaderboards)
-        self.projection = headroom.projection_text(session, leaderboards)
         self.projected_share = headroom.projected_share(session, leaderboards)
+        self.projection = headroom.projection_text(session, self.projected_share)
         self.categories = headroom.categories_text(session.profile) if session.profile else None
         self.progress = _progress_of(session, leaderboards)
         self.entries = headroom.entries(session, leaderboards)

@@ -150,10 +150,11 @@ def outcome_text(session: Session, leaderboard: Leaderboard) -> str:
         limit_s, launch_s = session.settings.time_s, Budget.of(session, target).launch_s
         is_short = limit_s and limit_s - session.run.elapsed_s < 2 * FEWEST_PAIRS * launch_s
         is_short = is_short or (limit_s and challenger.awaits_the_gate)
-        more = duration_text((2 * FEWEST_PAIRS + 2) * launch_s)
-        advice = f"; that takes a larger --time, by about {more}"
-        advice = advice if is_short and target.state == "done" else ""
-        return f"trial {challenger.id} leads, unconfirmed{advice}"
+        text = f"trial {challenger.id} leads, unconfirmed"
+        if is_short and target.state == "done":
+            more = duration_text((2 * FEWEST_PAIRS + 2) * launch_s)
+            text += f"; that takes a larger --time, by about {more}"
+        return text
     baseline = (
         points.operating_point_of(session, leaderboard.baseline) if leaderboard.baseline else None
     )

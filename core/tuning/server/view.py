@@ -76,6 +76,7 @@ class ServerView(View):
             outlook = budget.Budget.of(session, target).text()
         leaderboard, run = self.leaderboard, points.server_of(target)
         is_proven = leaderboard.outcome == "faster" and leaderboard.best is leaderboard.challenger
+        how_sure = f"; that range is {100 * session.settings.confidence:g}% sure"
         can_export = leaderboard.replacement and not session.engine_pid
         remarks = {
             "Now": descriptions.activity_text(session),
@@ -89,7 +90,7 @@ class ServerView(View):
             progress=f"{descriptions.progress_text(session, leaderboard)}, {self.clock_text()}",
             hardware=hardware_text(session.run.environment) if points.has_command(target) else "",
             subject=self._title(),
-            outcome=self._with_confidence(self.outcome(), is_proven=is_proven),
+            outcome=self.outcome() + (how_sure if is_proven else ""),
             verdict="failed" if target.failure else leaderboard.outcome,
             gain=gain_words(leaderboard.confirmed_speedup) if is_proven else None,
             remarks=[Remark(label, text) for label, text in remarks.items() if text],
@@ -121,9 +122,9 @@ class ServerView(View):
         findings = baseline_reading.of(self.session, self.target).findings
         return f"is limited: {'; '.join(each.text for each in findings)}" if findings else ""
 
-    def _with_confidence(self, outcome: str, *, is_proven: bool) -> str:
-        confidence = self.session.settings.confidence
-        return f"{outcome}; that range is {100 * confidence:g}% sure" if is_proven else outcome
+    def _load_lines(self) -> list[str | None]:
+        weights, traffic = self._weights_text(), points.server_of(self.target).traffic
+        return [f"load: {traffic.text}", weights and f"weights: {weights}"]
 
     def status_text(self) -> str:
         session, target, leaderboard = self.session, self.target, self.leaderboard
@@ -135,8 +136,7 @@ class ServerView(View):
             f"{session.state}{where}: {target.name}, "
             f"{descriptions.progress_text(session, leaderboard)}, "
             f"{duration_text(session.run.elapsed_s)}",
-            f"load: {points.server_of(target).traffic.text}",
-            (weights := self._weights_text()) and f"weights: {weights}",
+            *self._load_lines(),
             limits and f"limits: {limits}",
             descriptions.activity_text(session),
             baseline_reading.text_of(session, target),
@@ -226,8 +226,7 @@ class ServerView(View):
         return [
             version and f"{command.adapter.title} {version}",
             f"baseline: {command.deployed({}).as_text()}" if run.command else None,
-            f"load: {run.traffic.text}",
-            (weights := self._weights_text()) and f"weights: {weights}",
+            *self._load_lines(),
             run.limits_text and f"limits: {run.limits_text}",
             f"accuracy gate: {run.accuracy.text}" if run.accuracy else None,
         ]
