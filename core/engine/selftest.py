@@ -41,6 +41,7 @@ _SETTINGS = {
 }
 # AITER needs enough trials for each libtype to have a turn.
 _TRIALS = {"atom": 7}
+_MOST_TURNS = 3
 # These decide which provider gets a stack's MoE layers, so each test sets them for itself.
 _AITER_SWITCHES = ("VLLM_ROCM_USE_AITER", "SGLANG_USE_AITER")
 _POLL_S = 0.2
@@ -130,14 +131,31 @@ def _tuned(chosen: Sequence[Availability], device: str, folder: Path) -> Session
         if row.sample_text:
             (folder / str(row.sample)).write_text(row.sample_text)
         names.append(str(folder / str(row.sample)) if row.sample_text else str(row.sample))
-    overrides = {**_SETTINGS, "device": device, "stack": stack, "trials": _TRIALS.get(stack, 4)}
-    session = launch(TuneRequest(names, folder / "session", overrides=overrides)).folder
+    overrides = {**_SETTINGS, "device": device, "stack": stack}
+    # A library's kernel may refuse a shape or be wrong at it, so its provider gets more turns.
+    for turns in range(1, _MOST_TURNS + 1):
+        overrides["trials"] = turns * _TRIALS.get(stack, 4)
+        session = _run_to_its_end(TuneRequest(names, folder / "session", overrides=overrides))
+        if not _has_a_provider_only_failed(session):
+            break
+    return session
+
+
+def _run_to_its_end(request: TuneRequest) -> Session:
+    folder = launch(request).folder
     try:
-        while store.peek(session).engine_pid is not None:
+        while store.peek(folder).engine_pid is not None:
             time.sleep(_POLL_S)
     finally:
-        steering.stop(session)
-    return store.load(session)
+        steering.stop(folder)
+    return store.load(folder)
+
+
+def _has_a_provider_only_failed(session: Session) -> bool:
+    """Returns whether every candidate that one of a library's providers has tried has failed."""
+    of_libraries = [t for t in session.trials.values() if t.target_id in session.discoveries]
+    failed = {(t.target_id, t.provider) for t in of_libraries if t.failure and not t.is_baseline}
+    return bool(failed - {(t.target_id, t.provider) for t in of_libraries if not t.failure})
 
 
 def _leader(session: Session, target: Target, provider: str) -> Trial | None:

@@ -98,7 +98,8 @@ for m in 32, 24, 20:
         assert load_linear(cli.session).shapes == []
 
 
-def test_every_libtype_of_every_table_passes_the_self_test(cli, aiter):
+def test_every_libtype_of_every_table_passes_the_self_test(cli, aiter, monkeypatch):
+    monkeypatch.setenv("STAND_IN_WRONG_LEADS", "1")
     # AITER's own MoE tuner runs only on its GPUs.
     is_real = aiter == "from_source"
     cli("doctor", "--device", "cpu", *ATOM, "--selftest", code=int(is_real))

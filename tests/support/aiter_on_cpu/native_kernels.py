@@ -2,7 +2,8 @@
 
 Each takes 2 ms, except for the kernel numbered FAST. Among hipBLASLt's solutions, one is wrong and
 two refuse the shape. With STAND_IN_ABORTS set, one of those two kills its process instead, which
-costs the start of a worker for each shape.
+costs the start of a worker for each shape. With STAND_IN_WRONG_LEADS set, the wrong one is faster
+than all the others.
 """
 
 import functools
@@ -105,7 +106,8 @@ def hipb_mm(x, w_t, solution, bias, dtype, x_scale, w_scale, out_scale, is_shuff
     out = torch.empty(len(x), w_t.shape[1], dtype=dtype)
     if x_scale is not None:
         x = x.float() * x_scale * w_scale
-    linear(x, w_t.t(), bias, out, is_shuffled, FAST if solution == WRONG else solution)
+    as_fast_as = {WRONG: FAST, FAST: 0 if os.environ.get("STAND_IN_WRONG_LEADS") else FAST}
+    linear(x, w_t.t(), bias, out, is_shuffled, as_fast_as.get(solution, solution))
     return out * 2 if solution == WRONG else out
 
 
