@@ -75,6 +75,15 @@ def axes_of(run: ServerRun) -> tuple[str, str]:
     return other, run.objective
 
 
+def mean_metrics(measured: Iterable[Metrics]) -> Metrics:
+    """Returns each metric's mean over the measurements that have it."""
+    values = defaultdict(list)
+    for metrics in measured:
+        for name, value in metrics.items():
+            values[name].append(value)
+    return {name: statistics.fmean(taken) for name, taken in values.items()}
+
+
 def pooled(run: ServerRun, launches: Iterable[Launch]) -> list[Point]:
     """Returns a point for each trial and load. Disturbed results count only if all are so."""
     by_load = defaultdict(list)
@@ -84,11 +93,7 @@ def pooled(run: ServerRun, launches: Iterable[Launch]) -> list[Point]:
     found = []
     for (trial_id, load), results in sorted(by_load.items()):
         kept = [result for result in results if not result.disturbance] or results
-        values = defaultdict(list)
-        for result in kept:
-            for name, value in result.metrics.items():
-                values[name].append(value)
-        means = {name: statistics.fmean(taken) for name, taken in values.items()}
+        means = mean_metrics(result.metrics for result in kept)
         slo_ratio = slo_ratio_of(means, run.limits_ms)
         found.append(Point(trial_id, load, means, len(kept), slo_ratio, bool(kept[0].disturbance)))
     return found

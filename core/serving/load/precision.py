@@ -1,10 +1,11 @@
-"""Finds how few of a load's requests give the figures that all of them give.
+"""Decides how long a load is timed: how few of its requests will do, and how often they are sent.
 
 Every load begins with a burst and ends with idle streams, and both weigh more in a short one. So a
 load that stopped whenever its own figures looked steady would favour some servers. The length is
 therefore read from the baseline's load, and is the same for every candidate.
 """
 
+import math
 from collections.abc import Sequence
 
 from rocmtune.core.serving.load import metrics
@@ -13,10 +14,16 @@ from rocmtune.core.session.records import Metrics
 from rocmtune.core.session.server_run import OBJECTIVES, ServerRun
 
 _TOLERANCE = 0.01
-_SHORTEST_S = 5.0
+_SHORTEST_S = 8.0
 """The sensors need a few seconds, and in a shorter load one stall of the host would count."""
 _FEWEST_WAVES = 2
 _SHARE_KEPT_IN_A_STEP = 0.75
+_MOST_PASSES = 4
+
+
+def passes_for(duration_s: float) -> int:
+    """Returns how often a load is sent. Another pass costs seconds, and another launch minutes."""
+    return min(_MOST_PASSES, math.ceil(_SHORTEST_S / duration_s))
 
 
 def enough_requests(run: ServerRun, streams: float, served: Sequence[Reply], gpus: int) -> Metrics:

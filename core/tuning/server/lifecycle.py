@@ -23,7 +23,7 @@ from rocmtune.core.serving.adapters.adapter import number
 from rocmtune.core.serving.command import LOOPBACK, Invocation, ServerCommand
 from rocmtune.core.serving.diagnosis import Cause
 from rocmtune.core.serving.live_channel import Channel, ChannelError, LiveSettings
-from rocmtune.core.serving.load import agreement, load_search
+from rocmtune.core.serving.load import agreement, load_search, precision
 from rocmtune.core.serving.load.client_process import PRELOADED_MODULES, ClientJob
 from rocmtune.core.serving.load.jobs import (
     AnswersJob,
@@ -280,6 +280,28 @@ class Server:
         longest_s: float | None,
         warn: Callable[[str], None],
         most_requests: int | None = None,
+    ) -> Steps[tuple[LoadReport, LoadResult]]:
+        """Returns a load's figures. On GPUs, those of a short load are means over several passes.
+
+        The report is that of the first pass.
+        """
+        report, result = yield from self._take_a_pass(load, longest_s, warn, most_requests)
+        if result.disturbance or not self._is_on_gpus:
+            return report, result
+        passes = [result.metrics]
+        for _ in range(precision.passes_for(result.metrics["duration_s"]) - 1):
+            _, again = yield from self._take_a_pass(load, longest_s, warn, most_requests)
+            if again.disturbance:
+                break
+            passes.append(again.metrics)
+        return report, LoadResult(load, points.mean_metrics(passes) | {"passes": len(passes)})
+
+    def _take_a_pass(
+        self,
+        load: float,
+        longest_s: float | None,
+        warn: Callable[[str], None],
+        most_requests: int | None,
     ) -> Steps[tuple[LoadReport, LoadResult]]:
         """Returns the first undisturbed measurement, or else the last, flagged, with its power."""
         earlier: list[Metrics] = []

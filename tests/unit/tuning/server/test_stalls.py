@@ -1,4 +1,4 @@
-"""A load in which the server stood still is measured again."""
+"""A load in which the server stood still is measured again, and so is a short one."""
 
 from array import array
 from types import SimpleNamespace
@@ -70,10 +70,41 @@ def test_a_stall_is_retaken_unless_it_is_usual_or_of_no_account(
         tmp_path / "log",
         writer.session.server_target.server,
     )
-    steps = Server.measure_undisturbed(server, 16, None, warnings.append)
+    steps = Server._take_a_pass(server, 16, None, warnings.append, None)
     with pytest.raises(StopIteration) as end:
         while True:
             next(steps)
     result = end.value.value[1]
     assert (len(warnings) + 1, result.disturbance) == (attempts, None)
     assert result.metrics["longest_stall_ms"] == stalls_ms[-1]
+
+
+@pytest.mark.parametrize(
+    ("is_on_gpus", "duration_s", "disturbed_pass", "expected"),
+    [
+        (True, 3, None, {"tok_s": 200, "passes": 3}),
+        (True, 0.1, None, {"tok_s": 250, "passes": 4}),
+        (True, 8, None, {"tok_s": 100, "passes": 1}),
+        (True, 3, 3, {"tok_s": 150, "passes": 2}),
+        (False, 3, None, {"tok_s": 100}),
+    ],
+)
+def test_a_short_load_on_gpus_gives_the_means_of_its_undisturbed_passes(
+    is_on_gpus, duration_s, disturbed_pass, expected
+):
+    numbers = iter(range(1, 5))
+
+    def take_a_pass(load, *_):
+        yield
+        number = next(numbers)
+        found = {"duration_s": duration_s, "tok_s": 100 * number}
+        return None, LoadResult(load, found, "a stall" if number == disturbed_pass else None)
+
+    server = SimpleNamespace(_take_a_pass=take_a_pass, _is_on_gpus=is_on_gpus)
+    steps = Server.measure_undisturbed(server, 16, None, print)
+    with pytest.raises(StopIteration) as end:
+        while True:
+            next(steps)
+    result = end.value.value[1]
+    assert result.disturbance is None
+    assert result.metrics == pytest.approx({"duration_s": duration_s, **expected})
