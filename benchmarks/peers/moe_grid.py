@@ -48,6 +48,8 @@ class WholeGrid(FusedMoe):
             return 2 * buffers * (m + n) * k <= (environment.lds_bytes or 0)
 
         grid = json.loads(Path(os.environ[GRID_VARIABLE]).read_text())
+        # A search that runs out of time has then seen a fair sample.
+        random.Random(0).shuffle(grid)
         return Space.of_list(list(filter(fits, grid)))
 
 
@@ -68,15 +70,19 @@ def time_vllms_sample(script: Path, size: int, folder: Path) -> None:
     (folder / "grid.json").write_text(json.dumps(grid))
     torch.set_default_device("cuda")
 
+    def measure(config: Params, tokens: int) -> None:
+        layer = tokens, EXPERTS, 2 * N, K, TOP_K, torch.bfloat16, False, False
+        theirs["benchmark_config"](config, *layer, num_iters=20)
+
     def time_s_of(config: Params) -> float:
         started_at = time.monotonic()
         for tokens in TOKENS:
-            with contextlib.suppress(theirs["triton"].OutOfResources, RuntimeError):
-                layer = tokens, EXPERTS, 2 * N, K, TOP_K, torch.bfloat16, False, False
-                theirs["benchmark_config"](config, *layer, num_iters=20)
+            with contextlib.suppress(theirs["triton"].TritonError):
+                measure(config, tokens)
         return time.monotonic() - started_at
 
-    time_s_of(grid[0])  # What only the first configuration costs must not be scaled up.
+    for tokens in TOKENS:
+        measure(grid[0], tokens)  # What only the first configuration costs must not be scaled up.
     times_s = [time_s_of(config) for config in random.Random(0).sample(grid[1:], size)]
     (folder / "sample.json").write_text(json.dumps(times_s))
 
@@ -112,6 +118,7 @@ def main() -> None:
     parser.add_argument("script", type=Path)
     parser.add_argument("--sample", type=int, default=24, help="of vLLM's configurations")
     parser.add_argument("--trials", default="128", help="of rocmtune's, for each token count")
+    parser.add_argument("--grid-time", default="1h", help="for the search of the whole grid")
     parser.add_argument("--only-sample", action="store_true", help=argparse.SUPPRESS)
     given = parser.parse_args()
     folder = given.folder.absolute()
@@ -133,14 +140,18 @@ def main() -> None:
     search = {"ROCMTUNE_PLUGIN": __spec__.name, "PYTHONPATH": os.pathsep.join([".", *sys.path])}
     with mock.patch.dict(os.environ, search):
         options = "--trials", str(len(grid) + 1), "--set", "sampler=grid", "--set", "lookahead=32"
-        whole, _ = tune(folder / "grid", *options)
+        whole, _ = tune(folder / "grid", *options, "--time", given.grid_time)
     for target in ours.targets.values():
         found = [ranking.leaderboard_of(s, s.targets[target.id]).ranked for s in (ours, whole)]
         best = [next(t.params for t in ranked if not t.is_baseline) for ranked in found]
         our_us, grid_us, today_us = times_us(ours, target, [*best, {}])
+        searched = whole.targets[target.id]
         print(
             f"{target.name}: rocmtune's best takes {our_us / grid_us:.3f} of the time of the "
-            f"grid's best ({our_us:.1f} and {grid_us:.1f} us; {today_us:.1f} as today): {best}"
+            f"grid's best ({our_us:.1f} and {grid_us:.1f} us; {today_us:.1f} as today): {best}; "
+            f"{len(found[1]) - 1} of the grid ran, and its search was ended by "
+            f"{searched.search_ended_by or 'the last configuration'}",
+            flush=True,
         )
     return None
 
