@@ -1,6 +1,7 @@
 """The timers take one sample: of a graph replay on a GPU, or by the wall clock on a CPU."""
 
 import functools
+import gc
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -116,6 +117,7 @@ class GraphTimer(Timer):
         self._wait_before_us = 0.0
 
     def bundled(self, calls: Sequence[Call]) -> Call:
+        self._make_room_for_a_graph()
         # Not `torch.cuda.graph`, which collects garbage and empties the allocator every time.
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin()
@@ -130,6 +132,18 @@ class GraphTimer(Timer):
             graph.replay()
 
         return replay
+
+    def _make_room_for_a_graph(self) -> None:
+        """Frees the pools of dropped graphs once they outweigh the free memory.
+
+        What a kernel allocates in a capture stays in that graph's own pool, which nothing else can
+        use. The allocator frees such pools when it runs out, but not during a capture.
+        """
+        free, total = torch.cuda.mem_get_info()
+        # The allocator's own figures are slow to read, and matter only on a half-full GPU.
+        if 2 * free < total and torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > free:
+            gc.collect()
+            torch.cuda.empty_cache()
 
     def _lead_in(self) -> None:
         self._wait_before_us = cpu_waits.own_thread_wait_us()
