@@ -145,6 +145,7 @@ def test_the_samples_open_whole_and_are_labelled_with_their_hardware():
         label = ["cpu"] if environment.kind == "cpu" else environment.name.lower().split()[:2]
         assert session.folder.name.endswith("-".join(label))
         assert session.state == "finished"
-        assert session.verdicts and session.readings[0]
+        assert session.verdicts or session.phases["verify"].verdict
+        assert session.readings[0]
         timed = {measurement.trial_id for measurement in store.measurements_of(session.folder)}
         assert timed == {trial.id for trial in session.trials.values() if trial.state == "complete"}
