@@ -41,7 +41,7 @@ _SETTINGS = {
 }
 # AITER needs enough trials for each libtype to have a turn.
 _TRIALS = {"atom": 7}
-_MOST_TURNS = 3
+_MOST_ROUNDS = 3
 # These decide which provider gets a stack's MoE layers, so each test sets them for itself.
 _AITER_SWITCHES = ("VLLM_ROCM_USE_AITER", "SGLANG_USE_AITER")
 _POLL_S = 0.2
@@ -132,11 +132,11 @@ def _tuned(chosen: Sequence[Availability], device: str, folder: Path) -> Session
             (folder / str(row.sample)).write_text(row.sample_text)
         names.append(str(folder / str(row.sample)) if row.sample_text else str(row.sample))
     overrides = {**_SETTINGS, "device": device, "stack": stack}
-    # A library's kernel may refuse a shape or be wrong at it, so its provider gets more turns.
-    for turns in range(1, _MOST_TURNS + 1):
-        overrides["trials"] = turns * _TRIALS.get(stack, 4)
+    # A library's kernel may refuse a shape or be wrong at it, so more trials may be needed.
+    for rounds in range(1, _MOST_ROUNDS + 1):
+        overrides["trials"] = rounds * _TRIALS.get(stack, 4)
         session = _run_to_its_end(TuneRequest(names, folder / "session", overrides=overrides))
-        if not _has_a_provider_only_failed(session):
+        if not _has_a_provider_with_only_failures(session):
             break
     return session
 
@@ -151,8 +151,8 @@ def _run_to_its_end(request: TuneRequest) -> Session:
     return store.load(folder)
 
 
-def _has_a_provider_only_failed(session: Session) -> bool:
-    """Returns whether every candidate that one of a library's providers has tried has failed."""
+def _has_a_provider_with_only_failures(session: Session) -> bool:
+    """Returns whether some library's provider has tried candidates, and all of them failed."""
     of_libraries = [t for t in session.trials.values() if t.target_id in session.discoveries]
     failed = {(t.target_id, t.provider) for t in of_libraries if t.failure and not t.is_baseline}
     return bool(failed - {(t.target_id, t.provider) for t in of_libraries if not t.failure})

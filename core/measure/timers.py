@@ -141,7 +141,7 @@ class GraphTimer(Timer):
         """
         free, total = torch.cuda.mem_get_info()
         # The allocator's own figures are slow to read, and matter only on a half-full GPU.
-        if 2 * free < total and torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > free:
+        if 2 * free < total and self._cached_bytes() > free:
             gc.collect()
             torch.cuda.empty_cache()
 
@@ -168,8 +168,11 @@ class GraphTimer(Timer):
         torch.cuda.synchronize()
 
     def free_bytes(self) -> int:
-        cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-        return torch.cuda.mem_get_info()[0] + cached
+        return torch.cuda.mem_get_info()[0] + self._cached_bytes()
+
+    def _cached_bytes(self) -> int:
+        """Returns the memory that torch's allocator holds and no tensor uses."""
+        return torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
 
     def foreign_bytes(self) -> int:
         free, total = torch.cuda.mem_get_info()
