@@ -189,14 +189,21 @@ def _shares_s(needs: _Needs, total_s: float) -> dict[PhaseName, float]:
     return found
 
 
-def enough_s(session: Session) -> float | None:
-    """Returns a `--time` that would do, if the session has ended without time for a verdict."""
-    phases, verify = session.phases.values(), session.phases.get("verify")
+def phases_left_undone(session: Session) -> list[PhaseName]:
+    """Returns the phases that an ended session had to skip, or to leave without a verdict."""
+    verify = session.phases.get("verify")
     if verify is None or verify.is_open:
-        return None
-    was_cut = verify.was_short_of_time and verify.verdict is None
-    if not was_cut and not any(e.was_short_of_time and e.state == "skipped" for e in phases):
-        return None
+        return []
+    return [
+        phase.name
+        for phase in session.phases.values()
+        if phase.was_short_of_time
+        and (phase.state == "skipped" or (phase is verify and verify.verdict is None))
+    ]
+
+
+def enough_s(session: Session) -> float:
+    """Returns a `--time` with which a session that was too short could do all of its phases."""
     has_a_search = "settings" in session.phases
     to_verify = _Needs.of(session, []).launches_to_verify + _UNTIMED_AUDITS
     launches = _LAUNCHES_FOR_THE_LOOP if has_a_search else to_verify

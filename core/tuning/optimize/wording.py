@@ -69,10 +69,14 @@ def _why_unverified(session: Session, verify: Phase) -> str:
 
 
 def shortage_text(session: Session) -> str | None:
-    """Returns advice on a larger --time, if the lack of time has cut a phase short."""
-    if (enough_s := time_plan.enough_s(session)) is None:
+    """Returns the phases that the lack of time has left undone, with advice on a larger --time."""
+    if not (undone := time_plan.phases_left_undone(session)):
         return None
-    return f"its time was too short; it carries on with --time {math.ceil(enough_s / 60)}m or more"
+    minutes = math.ceil(time_plan.enough_s(session) / 60)
+    return (
+        f"the time was too short for the {'phase' if len(undone) == 1 else 'phases'} "
+        f"{', '.join(undone)}; the session carries on with --time {minutes}m or more"
+    )
 
 
 def end_text(session: Session) -> str:
