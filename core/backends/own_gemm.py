@@ -11,6 +11,7 @@ from rocmtune.core.backends import plug_in_export, stack_layers
 from rocmtune.core.backends.backend import LoadCheck
 from rocmtune.core.backends.export import Export, ExportFormat, TargetResult
 from rocmtune.core.backends.gemm_workload import StackGemm
+from rocmtune.core.hardware.stacks import MOST_TOKENS_IN_A_GRAPH
 from rocmtune.core.kernels.gemm.triton_provider import TritonGemm, TritonGemv
 from rocmtune.core.kernels.gemm.workload import Gemm
 from rocmtune.core.kernels.provider import Provider
@@ -23,8 +24,6 @@ from rocmtune.core.session.state import Session
 if TYPE_CHECKING:
     from torch import Tensor
 
-# By default, neither stack has a graph for a larger step.
-_MOST_TOKENS = 512
 # From this release on, an operator that is overridden can call the kernel that it replaces.
 _OLDEST_TORCH = (2, 9)
 _KEY = ("M", "N", "K", "dtype", "bias")
@@ -61,7 +60,7 @@ def can_be_carried(gemm: StackGemm, target: Target, environment: Environment) ->
     """Returns whether a server's graphs would give this GEMM to the plug-in."""
     is_plain = gemm.scales == "none" and gemm.layout is None and gemm.shape.batch == 1
     # vLLM computes its logits after the graph has ended.
-    is_in_graphs = gemm.shape.m <= _MOST_TOKENS and not (
+    is_in_graphs = gemm.shape.m <= MOST_TOKENS_IN_A_GRAPH and not (
         environment.stack == "vllm" and target.source.endswith("lm_head")
     )
     return (

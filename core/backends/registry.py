@@ -24,11 +24,13 @@ _BUILT_IN = (
     "rocmtune.core.backends.stack_layers:VllmOwnBackend",
     "rocmtune.core.backends.stack_layers:SglangOwnBackend",
     "rocmtune.core.backends.triton_moe.backend:TritonMoeBackend",
-    "rocmtune.core.backends.vllm_attention.backend:VllmAttentionBackend",
+    "rocmtune.core.backends.stack_attention.backend:VllmAttentionBackend",
+    "rocmtune.core.backends.stack_attention.backend:SglangAttentionBackend",
     "rocmtune.core.backends.aiter.backend:AiterTritonBackend",
     "rocmtune.core.backends.aiter.backend:AiterGemmBackend",
     "rocmtune.core.backends.aiter.backend:AiterMoeBackend",
     "rocmtune.core.backends.mxfp4_moe.backend:Mxfp4MoeBackend",
+    "rocmtune.core.backends.own_norm:OwnNormBackend",
 )
 
 

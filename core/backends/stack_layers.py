@@ -48,6 +48,8 @@ TABLE_LOOKUPS = {
 }
 TILE_LOOKUP = "ops.triton.utils.gemm_config_utils", "_get_gemm_config_cached"
 
+_published: list[object] = []
+
 
 def uses_aiter(stack: str, *, for_moe: bool = False) -> bool:
     """Returns whether the stack, as it is set up, gives its linear or MoE layers to AITER."""
@@ -187,11 +189,21 @@ def as_if_vllm_found_a_preshuffled_row() -> Iterator[None]:
         yield
 
 
-@functools.cache
+def publish_to_sglang(settings: Any) -> None:
+    """Makes these the settings that SGLang's layers read. A process has one set at a time."""
+    if not any(settings is each for each in _published):
+        importlib.import_module("sglang.srt.runtime_context").publish(settings, role="scheduler")
+        _published[:] = [settings]
+
+
 def publish_sglangs_defaults() -> None:
-    """Publishes the settings that SGLang's layers read. The model "dummy" gives the defaults."""
-    arguments = importlib.import_module("sglang.srt.server_args").ServerArgs(model_path="dummy")
-    importlib.import_module("sglang.srt.runtime_context").publish(arguments, role="scheduler")
+    publish_to_sglang(_sglangs_defaults())
+
+
+@functools.cache
+def _sglangs_defaults() -> Any:
+    """Returns the settings of a server without flags, which the model "dummy" gives."""
+    return importlib.import_module("sglang.srt.server_args").ServerArgs(model_path="dummy")
 
 
 def _sglang_16_bit(gemm: StackGemm, inputs: Sequence[Tensor]) -> LoadedLayer:

@@ -125,6 +125,7 @@ def op_of(family: str, spec: Params) -> Op | None:
     A bias and a preshuffle cost little, and are ignored.
     """
     dtype = str(spec.get("dtype"))
+    family = "rms_norm" if family == registry.SERVER_NORM else family
     if not registry.is_built_in(family) or dtype not in ELEMENT_BYTES:
         return None
     variant = BLOCK_SCALES if BLOCK_SCALES in str(spec.get("variant")) else ""

@@ -13,6 +13,8 @@ from rocmtune.core.session.settings import BUILT_IN_STACK
 
 # ATOM's and SGLang's containers may hold vLLM too, and not the other way round.
 SERVING_STACKS = ("atom", "sglang", "vllm")
+MOST_TOKENS_IN_A_GRAPH = 512
+"""By default, neither vLLM nor SGLang has a graph for a larger step."""
 # ATOM's kernels are all AITER's, so tuning for it needs nothing else.
 _NEEDED_MODULES = {"atom": "aiter", "sglang": "sglang", "vllm": "vllm"}
 _DISTRIBUTIONS = {"aiter": ("amd-aiter", "aiter")}

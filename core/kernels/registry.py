@@ -25,12 +25,14 @@ the session chose.
 """
 
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+SERVER_NORM = "server_norm"
 
 # Each of these modules has a function `families()`, which returns new `Family` objects.
 _BUILT_IN_MODULES = {
     "gemm": "rocmtune.core.kernels.gemm.family",
     "batched_gemm": "rocmtune.core.kernels.gemm.family",
     "rms_norm": "rocmtune.core.kernels.reduction.family",
+    SERVER_NORM: "rocmtune.core.kernels.reduction.family",
     "softmax": "rocmtune.core.kernels.reduction.family",
     "moe": "rocmtune.core.kernels.moe.family",
     "attention": "rocmtune.core.kernels.attention.family",

@@ -14,7 +14,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from . import hooks, winners
+from . import checks, hooks, winners
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -22,11 +22,7 @@ if TYPE_CHECKING:
 SUM_BLOCK, MAX_SPLIT_K = 512, 16
 COMPILER_OPTIONS = ("num_warps", "num_stages", "waves_per_eu", "matrix_instr_nonkdim", "kpack")
 _OPERATORS = ("mm", "mm.out", "addmm", "addmm.out")
-_DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
-_ALIGNMENT_BYTES = 16
-_LARGEST_RELATIVE_ERROR = 0.02
-_Key = tuple[int, int, int, str, bool]
-_is_right: dict[str, bool] = {}
+_Key = tuple[int, int, int, str | None, bool]
 
 
 def install() -> None:
@@ -78,7 +74,7 @@ def intercepting(device_type: str) -> Iterator[None]:
     """Gives the winners' shapes to our kernel, whichever layer or compiled code asks for them."""
     import torch
 
-    table = {_key_of(e): e for e in winners.entries("gemm") if _passes_its_check(e, device_type)}
+    table = {_key_of(entry): entry for entry in checks.passing("gemm", _check, device_type)}
     library, dispatch_key = torch.library.Library("aten", "IMPL"), device_type.upper()
     try:
         with warnings.catch_warnings():
@@ -93,7 +89,7 @@ def intercepting(device_type: str) -> Iterator[None]:
 
 
 def _key_of(entry: winners.Entry) -> _Key:
-    return entry["M"], entry["N"], entry["K"], f"torch.{_DTYPES[entry['dtype']]}", entry["bias"]
+    return entry["M"], entry["N"], entry["K"], entry["dtype"], entry["bias"]
 
 
 def _product(
@@ -104,47 +100,25 @@ def _product(
     bias, out, entry = added[0] if added else None, named.get("out"), None
     if x.dim() == transposed.dim() == 2 and named.get("alpha", 1) == named.get("beta", 1) == 1:
         (m, k), w = x.shape, transposed.t()
-        entry = table.get((m, w.shape[0], k, str(x.dtype), bias is not None))
+        entry = table.get(
+            (m, w.shape[0], k, winners.DTYPE_NAMES.get(str(x.dtype)), bias is not None)
+        )
     if entry:
         out = x.new_empty(m, entry["N"]) if out is None else out
         shapes = [(x, (m, k)), (w, (entry["N"], k)), (out, (m, entry["N"])), (bias, (entry["N"],))]
-        if all(_is_plain(tensor, shape, x) for tensor, shape in shapes):
+        if all(checks.is_plain(tensor, shape, x) for tensor, shape in shapes):
             winners.note_a_use(entry)
             return multiply(x, w, bias, out, entry["params"], entry["xcds"])
     result: Tensor = usual.call_boxed(keys, *operands, **named)
     return result
 
 
-def _is_plain(tensor: Tensor | None, shape: tuple[int, ...], like: Tensor) -> bool:
-    """Returns whether a tensor is laid out as it was when the winner was timed."""
-    return tensor is None or (
-        (tensor.shape, tensor.dtype) == (shape, like.dtype)
-        and tensor.is_contiguous()
-        and tensor.data_ptr() % _ALIGNMENT_BYTES == 0
-    )
-
-
-def _passes_its_check(entry: winners.Entry, device_type: str) -> bool:
-    """Runs a winner once against torch. That also compiles it before any capture has begun."""
+def _check(entry: winners.Entry, device_type: str) -> None:
     import torch
 
-    identity = repr(entry)
-    if identity not in _is_right:
-        _is_right[identity] = False
-        with hooks.stepping_aside(entry["name"]):
-            # A generator of its own leaves the server's random numbers as they would have been.
-            normal = functools.partial(
-                torch.randn,
-                generator=torch.Generator(device_type).manual_seed(0),
-                dtype=getattr(torch, _DTYPES[entry["dtype"]]),
-                device=device_type,
-            )
-            x, w = normal(entry["M"], entry["K"]), normal(entry["N"], entry["K"])
-            bias = normal(entry["N"]) if entry["bias"] else None
-            theirs = torch.nn.functional.linear(x, w, bias)
-            out = torch.full_like(theirs, math.nan)
-            ours = multiply(x, w, bias, out, entry["params"], entry["xcds"]).float()
-            if not (ours - theirs).norm() <= _LARGEST_RELATIVE_ERROR * theirs.float().norm():
-                raise ValueError("its result differs from torch's")
-            _is_right[identity] = True
-    return _is_right[identity]
+    normal = checks.random_tensors(entry, device_type)
+    x, w = normal(entry["M"], entry["K"]), normal(entry["N"], entry["K"])
+    bias = normal(entry["N"]) if entry["bias"] else None
+    theirs = torch.nn.functional.linear(x, w, bias)
+    out = torch.full_like(theirs, math.nan)
+    checks.require_alike(multiply(x, w, bias, out, entry["params"], entry["xcds"]), theirs)

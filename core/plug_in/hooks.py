@@ -83,6 +83,24 @@ def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, wrapped)
 
 
+class Relaunched:
+    """This stands for a Triton kernel, and passes each of its launches through a function."""
+
+    def __init__(self, kernel: Any, launch: Callable[..., Any]) -> None:
+        self._kernel, self._launch = kernel, launch
+
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., Any]:
+        return functools.partial(self._launch, self._kernel, grid)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._kernel, name)
+
+    @property
+    def fn(self) -> Any:
+        """Returns the kernel, under the name that Triton's own wrappers give to theirs."""
+        return self._kernel
+
+
 def during_captures(context: Callable[[Any], contextlib.AbstractContextManager[object]]) -> None:
     """Enters `context(graph)` before each graph is captured, and leaves it afterwards."""
     if not _capture_contexts:

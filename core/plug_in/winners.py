@@ -16,13 +16,18 @@ from typing import Any
 from . import KERNELS_VARIABLE, hooks
 
 FORMAT_VERSION = 1
-KINDS = ("gemm", "attention", "aiter_tiles", "mxfp4_moe")
+KINDS = ("gemm", "attention", "aiter_tiles", "mxfp4_moe", "norm")
 USE_TEXT = "runs"
 """The line in the log that shows the use of an entry has this word, and then the entry's name."""
 
 Entry = dict[str, Any]
 """An entry is one winner. Its `name` is for the log, and its `file` is added as it is read."""
 
+DTYPE_NAMES = {"torch.bfloat16": "bf16", "torch.float16": "fp16"}
+"""An entry names torch's types so."""
+
+# Under either of these, a result must not depend on the size of its batch, and a winner does.
+_BATCH_INVARIANCE = ("VLLM_BATCH_INVARIANT", "SGLANG_ENABLE_DETERMINISTIC_INFERENCE")
 _DISTRIBUTIONS = {"aiter": ("amd-aiter", "aiter")}
 # The memory that a driver reports varies a little, and parts of one architecture differ by more.
 _MEMORY_TOLERANCE = 0.05
@@ -46,7 +51,8 @@ def entries(kind: str) -> tuple[Entry, ...]:
     found: list[Entry] = []
     with hooks.stepping_aside(f"its winners of {kind}"):
         for path, content in _files_for_these_packages(kind).items():
-            if _holds(path, _differences_of_the_gpu(content) + _differences_of_tools(content)):
+            differences = _differences_of_the_gpu(content) + _differences_of_tools(content)
+            if _holds(path, differences + _promises_it_would_break()):
                 found += [entry | {"file": str(path)} for entry in content["entries"]]
     return tuple(found)
 
@@ -76,6 +82,14 @@ def _holds(path: Path, differences: list[str]) -> bool:
 
 def _difference(what: str, tuned: object, here: object) -> list[str]:
     return [] if tuned == here else [f"it is for {what} {tuned}, and this is {here}"]
+
+
+def _promises_it_would_break() -> list[str]:
+    return [
+        f"{name} asks for results that do not depend on the batch"
+        for name in _BATCH_INVARIANCE
+        if os.environ.get(name, "").lower() in ("1", "true", "yes", "y")
+    ]
 
 
 def _differences_of_packages(content: dict[str, Any]) -> list[str]:

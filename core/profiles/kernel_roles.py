@@ -23,6 +23,12 @@ Role = Literal[
 ]
 
 FP8_KERNEL = re.compile(r"[_x\d]fp8|^fp8|_F8|e4m3|e5m2|a8w[48]|nvjet_(sm\d+_)?qq|f8_(fnuz|ocp)")
+# AITER's kernels for RMSNorm say in their template arguments whether they add a residual, and
+# whether they quantise. These only add one. A trace may have the names mangled or not.
+AITERS_ADD_AND_NORM = re.compile(
+    r"add_rmsnorm_quant_kernel(I\w+?Li\d+ELi\d+ELb1ELb0E|<[^<>]*\d, true, false,)"
+    r"|Rmsnorm2dFusedAddEnum(E1E|\)1,).*Rmsnorm2dFusedQuantEnum(E0E|\)0,)"
+)
 
 # The first match counts. Inductor names its kernels after the ops around them, and Tensile after a
 # hundred abbreviations, so theirs come first.

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from rocmtune.core.backends.mxfp4_moe.workload import is_gpt_oss
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware import roofline
+from rocmtune.core.hardware.stacks import MOST_TOKENS_IN_A_GRAPH
 from rocmtune.core.kernels import registry
 from rocmtune.core.kernels.gemm.shape import BLOCK_SCALES, FP8_ACTIVATIONS, TENSOR_SCALES
+from rocmtune.core.profiles.kernel_roles import AITERS_ADD_AND_NORM
 from rocmtune.core.profiles.layer_costs import NO_LENGTHS, size_class
 from rocmtune.core.profiles.trace import OpDescription
-from rocmtune.core.session.attention_choice import TRITON
+from rocmtune.core.session.attention_choice import TRITON_BACKENDS
 from rocmtune.core.session.records import Params, ProfileRow, Roof, Target
 
 _NEAR_THE_ROOF = 0.8
@@ -20,10 +22,15 @@ _SHORT_KERNEL_US = 10
 _AITER_MOE = re.compile(r"aiter|fmoe|ck(_tile)?::|_ZN\d+ck|moe_gemm|mfma_moe|flydsl")
 # These kernels of MXFP4 experts are written in Triton, and read no row of AITER's `fmoe` table.
 _TRITON_MXFP4 = re.compile(r"matmul_ogs|_matmul_[NT]{3}_|_moe_gemm_a(4|8|16)w4")
+_AITERS_NORM_OP = re.compile(r"aiter::(add_rmsnorm|rmsnorm2d_fwd_with_add(_ck|_opus)?)$")
 _NEEDS_AITERS_KEY = "AITER's key for these experts is not in a trace"
 _NO_CANDIDATES = "rocmtune has no other kernel to try for it"
-_VLLMS_TRITON = "kernel_unified_attention"
-_ONLY_IN_VLLM = "only vLLM's own layer runs a prompt that is partly cached, or a mixed step"
+# These are the kernels of each stack's Triton back end for attention.
+_TRITON_ATTENTION = {
+    "vllm": re.compile("kernel_unified_attention"),
+    "sglang": re.compile("_fwd_(grouped_)?kernel(_stage[12])?|_lean_attention_decode_kernel"),
+}
+_ONLY_IN_A_SERVER = "only a server's own layer runs a prompt that is partly cached, or a mixed step"
 _NO_SHAPE = "shape not in the trace"
 _NOT_LOADED = "the server loads no tuned kernel for it"
 _FOR_A_SERVER = {
@@ -40,7 +47,7 @@ _FOR_A_PROGRAM = {
     "gemm": "let PyTorch search the vendor's kernels, with PYTORCH_TUNABLEOP_ENABLED=1",
 }
 _BY_REASON = {
-    _ONLY_IN_VLLM: "tune it beside vLLM, with --stack vllm",
+    _ONLY_IN_A_SERVER: "tune it beside the server, with --stack vllm or --stack sglang",
     _NEEDS_AITERS_KEY: "tune the shapes that `rocmtune profile RUN.toml` finds in the log",
     NO_LENGTHS: "turn on detailed annotations, as `rocmtune profile RUN.toml` does",
 }
@@ -89,19 +96,30 @@ class Tuners:
             return family, listed
         is_a_servers = self.for_a_server or self.framework is not None
         if family == "rms_norm" and self.for_a_server:
+            family = self._family_of_a_servers_norm(row, spec)
+        its_triton = _TRITON_ATTENTION.get(self.framework or "")
+        if family == "attention" and is_a_servers and not its_triton:
             raise InputError(_NOT_LOADED)
-        if family == "attention" and is_a_servers and self.framework != "vllm":
-            raise InputError(_NOT_LOADED)
-        if family == "attention" and self.framework == "vllm" and self.for_a_server:
-            return family, spec | ({"backend": TRITON} if row.name == _VLLMS_TRITON else {})
+        if family == "attention" and self.for_a_server and self.framework and its_triton:
+            today: Params = {"backend": TRITON_BACKENDS[self.framework]}
+            return family, spec | (today if its_triton.fullmatch(row.name) else {})
         if family == "attention" and ("decodes" in spec or spec["M"] not in (1, spec["N"])):
-            raise InputError(_ONLY_IN_VLLM)
+            raise InputError(_ONLY_IN_A_SERVER)
         # The stacks' backends take quantised layers that the built-in kernels do not.
         is_quantised = spec["dtype"] == "fp8" or (spec["dtype"] == "fp4" and family == "gemm")
         has_usual_scales = spec.get("variant") in (None, BLOCK_SCALES, TENSOR_SCALES)
         if not (is_a_servers and is_quantised and has_usual_scales and family in ("gemm", "moe")):
             registry.workload(family, spec)
         return family, spec
+
+    def _family_of_a_servers_norm(self, row: ProfileRow, spec: Params) -> str:
+        """Raises InputError unless the plug-in could run our norm in the place of the row's."""
+        is_aiters = AITERS_ADD_AND_NORM.search(row.name) or _AITERS_NORM_OP.match(row.op or "")
+        if not is_aiters or self.framework == "atom":
+            raise InputError(_NOT_LOADED)
+        if int(spec["M"]) > MOST_TOKENS_IN_A_GRAPH:
+            raise InputError("a tuned norm runs only in graphs, and this step is too large for one")
+        return registry.SERVER_NORM
 
     def _listed_gemm(self, spec: Params) -> Params | None:
         """Returns the listed GEMM that differs at most in its scales, if it is quantised."""

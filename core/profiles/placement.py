@@ -13,7 +13,7 @@ from rocmtune.core.inputs.model_blocks import (
     Mlp,
 )
 from rocmtune.core.inputs.model_layers import Linear
-from rocmtune.core.profiles.kernel_roles import FP8_KERNEL
+from rocmtune.core.profiles.kernel_roles import AITERS_ADD_AND_NORM, FP8_KERNEL
 from rocmtune.core.profiles.layer_costs import BY_PLACE, LayerCosts
 from rocmtune.core.profiles.step_layout import (
     ANCHORS,
@@ -119,6 +119,7 @@ def _place_small_kernels(step: StepLayout, placed: dict[int, Linear], runs: list
     """Describes what runs after a placed GEMM or after experts, up to the next product."""
     layers, tokens = step.layers, step.padded_tokens
     norm = layers.streaming("norm", "residual and norm", tokens, 4 * layers.rank.hidden)
+    spec = ("M", tokens), ("N", layers.rank.hidden), ("dtype", layers.dtype)
     following = {run.positions[-1]: norm for run in runs if run.role == "experts"}
     for position, linear in placed.items():
         name = linear.name.rpartition(".")[2]
@@ -137,6 +138,10 @@ def _place_small_kernels(step: StepLayout, placed: dict[int, Linear], runs: list
             range(start + 1, len(step.roles)),
         )
         if own := [at for at in stretch if step.roles[at] in small and step.is_shapeless(at)]:
+            kernels = [step.traced[at].kernel for at in own]
+            is_one_norm = len(kernels) == 1 and AITERS_ADD_AND_NORM.search(kernels[0])
+            if about is norm and is_one_norm:
+                about = replace(norm, family="rms_norm", spec=spec)
             step.describe(own, about)
 
 

@@ -73,8 +73,10 @@ def summarise(session: Session, leaderboards: LeaderboardCache | None = None) ->
     judged = [leaderboard for leaderboard in kept if leaderboard.verdict]
     outcomes = Counter(leaderboard.outcome for leaderboard in judged)
     states = Counter(session.target_status(target) for target in session.targets.values())
-    shared = [s for s in kept if session.backend_name_of(s.target) == attention_choice.BACKEND_NAME]
-    chosen = attention_choice.choose(session, shared).trials
+    names = attention_choice.BACKEND_NAMES.values()
+    shared = [s for s in kept if session.backend_name_of(s.target) in names]
+    choices = attention_choice.choose(session, shared)
+    chosen = {target_id: trial for each in choices for target_id, trial in each.trials.items()}
     unused = {s.target.id for s in shared if s.replacement is not chosen.get(s.target.id)}
     unused |= {each for each, row in layer_moves.decide(session, kept).rows.items() if not row}
     speedups = [1.0 if s.target.id in unused else s.confirmed_speedup for s in judged]

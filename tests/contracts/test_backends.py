@@ -50,6 +50,7 @@ WINNERS = {
         {"facts": table_facts("a8w8_blockscale", GEMM_KEY)},
     ),
     "aiter_moe": ("tuner", {"kernelName1": "up"}, {"facts": table_facts("fmoe", MOE_KEY)}),
+    "aiter_norm": ("rocmtune_norm", {"rows": 1, "num_warps": 4, "stream": 0}, {}),
     "aiter_triton": ("triton", {"tile": 2, "cache_modifier": ""}, {"facts": {"triton": TILES}}),
     "inductor": ("blocks", {"XBLOCK": 512, "num_warps": 2}, {}),
     "moe_json": (
@@ -58,6 +59,7 @@ WINNERS = {
         {"facts": {"file": "E=8.json", "today": [[1, [{"a": 1}]]]}},
     ),
     "mxfp4_moe": ("matmul_ogs", {"block_m": 32}, {"facts": {"layer": {"N": 64, "K": 128}}}),
+    "sglang_attention": ("triton", {"BLOCK_M": 32, "BLOCK_N": 64}, {}),
     "tunableop": ("tunableop", tunable(16, "faster")[1], tunable(16, "faster")[3]),
     "vllm_attention": ("backend", {"backend": "ROCM_AITER_FA"}, {}),
 }
@@ -67,7 +69,8 @@ def session_with_a_winner(name, outcome="faster"):
     Path("a8w8_blockscale.csv").write_text(f"{','.join(GEMM_KEY)},libtype,kernelId,us,kernelName\n")
     Path("fmoe.csv").write_text(f"{','.join(MOE_KEY)},us,kernelName1\n")
     provider, params, found = WINNERS[name]
-    session = session_of(name, provider, (16, params, outcome, found), name=outcome).session
+    case, stack = (16, params, outcome, found), "sglang" if "sglang" in name else "vllm"
+    session = session_of(name, provider, case, stack=stack, name=outcome).session
     session.targets[1].spec["_key"] = "hash"
     return session
 

@@ -22,10 +22,10 @@ from rocmtune.core.backends.aiter import fused_moe, quantised, tile_families, ti
 from rocmtune.core.backends.aiter.tables.kinds import TABLE_KINDS
 from rocmtune.core.backends.reliances.check import Feature, Reliance, check, packages
 from rocmtune.core.backends.reliances.package_source import PackageSource
-from rocmtune.core.backends.vllm_attention import backend
 from rocmtune.core.engine.availability import providers_in
 from rocmtune.core.hardware import host
-from rocmtune.core.plug_in import mxfp4_moe
+from rocmtune.core.plug_in import mxfp4_moe, norm
+from rocmtune.core.session import attention_choice
 from rocmtune.core.session.optimization import FILES
 
 PUBLISHED = Path(sys.prefix) / "stack-sources"
@@ -150,6 +150,7 @@ def test_the_list_has_every_name_in_our_tables():
     names |= {f"aiter.{f.module_name}.{f.function}" for f in tile_families.FAMILIES.values()}
     names |= {f"aiter.jit.core.AITER_CONFIGS.{each.variable}_FILE" for each in TABLE_KINDS.values()}
     names |= {".".join(each) for each in mxfp4_moe.AITER_CALLERS.values()}
+    names |= {".".join(each) for each in norm.PLACES}
     names |= {f"{each}.{mxfp4_moe.AITER_LOOKUP}" for each in mxfp4_moe.AITER_MODULES.values()}
     scripts = {fused_moe.SCRIPT + "FmoeTuner"}
     for table in (*quantised.TABLES.values(), quantised.INT8_ASM):
@@ -160,7 +161,9 @@ def test_the_list_has_every_name_in_our_tables():
     assert names - NAMES == set()
     for name in [name for tables in stack_layers.TABLE_LOOKUPS.values() for name in tables]:
         assert stack_layers.file_setting(name) == f"{TABLE_KINDS[name].variable}_FILE"
-    assert {name for names in backend._BACKENDS.values() for name in names} <= LAST_NAMES
+    for name in attention_choice.BACKEND_NAMES.values():
+        rivals = registry.backend(name).rivals.values()
+        assert {each for names in rivals for each in names} <= LAST_NAMES | TEXTS
     rows = [{"libtype": libtype} for libtype in ("ck", "cktile")]
     modules = {
         TABLE_KINDS[name].module_of(row)

@@ -14,7 +14,7 @@ def session_of(consumer, provider, *cases, stack="vllm", name="session"):
     """Each case is M, the rival's parameters, its verdict, and the fields of the discovery."""
     environment = dataclasses.replace(amd_environment(), stack=stack)
     writer = new_session(Path(name), [(m, 64, 128) for m, *_ in cases], environment)
-    for target in writer.session.targets.values() if consumer == "vllm_attention" else ():
+    for target in writer.session.targets.values() if consumer.endswith("_attention") else ():
         target.spec |= {"B": 4, "H": 8, "HKV": 2, "causal": True}
         writer.save(target)
     for number, (_, params, outcome, found) in enumerate(cases, start=1):

@@ -1,4 +1,4 @@
-"""This module describes `rms_norm` and `softmax`, and their Triton provider."""
+"""This module describes the norms and `softmax`, and their Triton provider."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from rocmtune.core.kernels.reduction.workload import (
     softmax_in_fp32,
     softmax_in_torch,
 )
+from rocmtune.core.kernels.registry import SERVER_NORM
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.kernels.torch_routes import CpuRoutes, TorchBaseline
 from rocmtune.core.measure.contracts import Kernel
@@ -30,10 +31,11 @@ if TYPE_CHECKING:
 
 
 _FLOPS_PER_ELEMENT = 5.0
-_MODULE = "rocmtune.core.kernels.reduction.triton_kernel"
+_MODULE = "rocmtune.core.plug_in.reduction_kernels"
 # Inductor stops at 4,096 elements to a program, which can leave the best tile out.
 _MOST_ELEMENTS = 32_768
 _MOST_ELEMENTS_PER_LANE = 128
+_POINTERS_OF_THE_NORM = ("x_ptr", "residual_ptr", "weight_ptr", "out_ptr", "sum_ptr")
 
 
 class TritonReduction(TritonProvider[Softmax]):
@@ -84,7 +86,7 @@ class TritonReduction(TritonProvider[Softmax]):
         self, workload: Softmax, params: Params, environment: Environment
     ) -> list[TritonBinary]:
         is_norm = isinstance(workload, RmsNorm)
-        names = ["x_ptr", *(["residual_ptr", "weight_ptr"] if is_norm else []), "out_ptr"]
+        names = _POINTERS_OF_THE_NORM if is_norm else ("x_ptr", "out_ptr")
         pointers = [
             triton_options.pointer(n, workload.dtype, workload.input_bytes, environment)
             for n in names
@@ -104,6 +106,7 @@ class TritonReduction(TritonProvider[Softmax]):
                 ("ROWS", int(params["rows"])),
                 ("WIDTH", triton_options.next_power_of_two(workload.n)),
                 ("STREAM", int(params["stream"])),
+                *([("STACKED", 1)] if is_norm else []),
             ),
             options=triton_options.compiler_options(params),
         )
@@ -112,10 +115,12 @@ class TritonReduction(TritonProvider[Softmax]):
     def bind(self, workload: Softmax, params: Params, environment: Environment) -> Kernel:
         [binary] = self.binaries(workload, params, environment)
         launch = self._load(binary, (math.ceil(workload.m / int(params["rows"])), 1, 1))
-        scalars = [workload.eps, workload.m] if isinstance(workload, RmsNorm) else [workload.m]
 
         def run(inputs: Sequence[Tensor], out: Tensor, workspace: Tensor) -> None:
-            launch(*inputs, out, *scalars)
+            if isinstance(workload, RmsNorm):
+                launch(*inputs, out, out, workload.eps, workload.m)
+            else:
+                launch(*inputs, out, workload.m)
 
         return Kernel(run)
 
@@ -135,6 +140,14 @@ def families() -> list[Family]:
             sizes=("M", "N"),
             cost=_rms_norm_cost,
             selftest_shapes={"rms_norm": "rms_norm:M=19,N=1000"},
+        ),
+        # This is the same norm as a server runs it. A backend gives it its baseline and its rivals.
+        Family(
+            SERVER_NORM,
+            RmsNorm.from_spec,
+            TorchBaseline(rms_norm_in_torch),
+            sizes=("M", "N"),
+            cost=_rms_norm_cost,
         ),
         Family(
             "softmax",

@@ -43,7 +43,10 @@ class Discoveries:
         if target.search_ended_by or not runs_on_stack(target.family, self._environment.stack):
             return False
         found = self._session.discoveries.get(target.id)
-        return found is None or (found.is_tuned and self._session.settings.retune)
+        if found is None:
+            # A target that began on the built-in kernels stays there, or its trials would be mixed.
+            return self._session.baseline_of(target) is None
+        return found.is_tuned and self._session.settings.retune
 
     def close_if_nothing_to_tune(self, target: Target) -> None:
         """Ends the search of a target that the stack has tuned already, or has no table for."""

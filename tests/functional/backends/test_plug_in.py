@@ -28,12 +28,24 @@ GEMMS = [
     (GEMM | {"bias": True}, "rocmtune", TILES | {"split_k": 2}),
     (GEMM | {"M": 1}, "rocmtune_gemv", {"block_n": 2, "block_k": 512, "num_warps": 2}),
 ]
+CARRIED = {
+    "gemm": ("gemm", "tunableop"),
+    "attention": ("attention", "vllm_attention"),
+    "sglang's attention": ("attention", "sglang_attention"),
+    "norm": ("server_norm", "aiter_norm"),
+}
+NORM = {"M": 16, "N": 96, "dtype": "fp16"}, "rocmtune_norm", {"rows": 4, "stream": 0}
+
+
+def source_of(package, release):
+    source = Path(sys.prefix, "stack-sources", f"{package}-{release}")
+    if not source.is_dir() and not os.environ.get("ROCMTUNE_NEEDS_STACK_SOURCES"):
+        pytest.skip("needs scripts/fetch-stack-sources")
+    return str(source)
 
 
 def exported(carried, winners, today=None, folder="s", **setup):
-    family, backend = {"gemm": ("gemm", "tunableop"), "attention": ("attention", "vllm_attention")}[
-        carried
-    ]
+    family, backend = CARRIED[carried]
     toolchain = {"torch": str(torch.__version__)}
     environment = dataclasses.replace(CPU, **{"stack": "vllm", "toolchain": toolchain} | setup)
     writer = new_session(Path(folder), [], environment)
@@ -106,9 +118,7 @@ def test_several_sessions_export_to_one_place_if_their_setup_is_the_same():
 
 @pytest.mark.parametrize("release", packages()["vllm"].releases)
 def test_vllms_own_attention_takes_the_tiles_near_their_size_and_stays_right(release):
-    source = Path(sys.prefix, "stack-sources", f"vllm-{release}")
-    if not source.is_dir() and not os.environ.get("ROCMTUNE_NEEDS_STACK_SOURCES"):
-        pytest.skip("needs scripts/fetch-stack-sources")
+    source = source_of("vllm", release)
     layer = {"H": 4, "HKV": 1, "K": 32, "N": 80, "dtype": "fp16", "causal": True}
     written = exported(
         "attention",
@@ -123,13 +133,65 @@ def test_vllms_own_attention_takes_the_tiles_near_their_size_and_stays_right(rel
         today="ROCM_ATTN",
     )
     assert any("--attention-backend TRITON_ATTN" in line for line in written.activation)
-    found, _ = hosted("attention", str(source))
+    found, _ = hosted("attention", source)
     assert max(error for error, _ in found.values()) < 2e-3
     assert {name: launch for name, (_, launch) in found.items()} == {
         "prefill": [64, 64, False],
         "decoding": [32, 64, True],
         "far": [16, 32, False],
     }
+
+
+@pytest.mark.parametrize(("platform", "usual_rows"), [("rocm", 64), ("cuda", 128)])
+@pytest.mark.parametrize("release", packages()["sglang"].releases)
+def test_sglangs_own_attention_takes_the_tiles_near_their_size_and_stays_right(
+    release, platform, usual_rows
+):
+    source = source_of("sglang", release)
+    layer = {"H": 4, "HKV": 1, "K": 32, "N": 80, "dtype": "fp16", "causal": True}
+    winners = [
+        # Tiles of fewer rows than SGLang's need a larger grid, or some tokens get no result.
+        (layer | {"B": 1, "M": 18, "decodes": 2}, "triton", {"BLOCK_M": 16, "BLOCK_N": 32}),
+        (layer | {"B": 4, "M": 1}, "triton", {"BLOCK_N": 64, "num_warps": 2}),
+        (layer | {"B": 4, "M": 1, "H": 1}, "triton", {"BLOCK_N": 16}),
+    ]
+    exported("sglang's attention", winners, today="aiter", stack="sglang")
+    found, log = hosted("sglang_attention", source, platform)
+    assert all(error < 2e-3 for error, _ in found.values()) and "steps aside" not in log
+    assert {name: tiles for name, (_, tiles) in found.items()} == {
+        "prefill": [16, 32],
+        "far": [usual_rows, 64],
+        "capped": [usual_rows, 64],
+        "decoding": [None, 64],
+        "ungrouped": [None, 16],
+    }
+
+
+@pytest.mark.parametrize(
+    ("stack", "release"), [(s, each) for s in ("vllm", "sglang") for each in packages()[s].releases]
+)
+def test_our_norm_replaces_aiters_near_its_size_during_a_capture_and_nowhere_else(stack, release):
+    source = source_of(stack, release)
+    exported("norm", [NORM], stack=stack)
+    found, log = hosted("norm", source)
+    assert all(error < 2e-3 for error, _ in found.values())
+    ours = {name for name, (_, is_ours) in found.items() if is_ours}
+    assert ours == {"plain", "near"} | ({"in place"} & found.keys())
+    assert log.count("plug-in runs norm 96 fp16 at about 16 tokens") == 1
+
+
+def test_a_norm_that_cannot_run_leaves_the_server_to_aiter():
+    exported("norm", [(*NORM[:2], {"rows": 3, "stream": 0})])
+    found, log = hosted("norm", source_of("vllm", packages()["vllm"].releases[-1]))
+    assert not any(is_ours for _, is_ours in found.values()) and "steps aside from norm" in log
+
+
+@pytest.mark.parametrize("name", ["VLLM_BATCH_INVARIANT", "SGLANG_ENABLE_DETERMINISTIC_INFERENCE"])
+def test_a_server_whose_answers_must_not_depend_on_the_batch_gets_no_winner(name):
+    exported("gemm", GEMMS)
+    for value, is_used in ((1, False), (0, True)):
+        found, log = hosted("gemm", then=f"export {name}={value}")
+        assert any(is_ours for _, is_ours in found.values()) == is_used == (name not in log)
 
 
 def test_each_change_adds_its_plug_in_to_the_lists_that_the_baseline_has():

@@ -169,6 +169,26 @@ def test_an_attention_back_end_must_be_behind_on_no_shape(elsewhere, flags):
     assert (summarise(session).confirmed_speedup > 1) == flags
 
 
+@pytest.mark.parametrize(
+    ("outcomes", "phases"),
+    [
+        ({1: "faster"}, ["decode"]),
+        ({1: "faster", 16: "slower"}, ["decode"]),
+        ({1: "faster", 16: "faster"}, ["decode", "prefill"]),
+        ({1: "faster", 16: "faster", 32: "slower"}, ["decode"]),
+        ({1: "slower", 16: "faster", 32: "tie"}, ["prefill"]),
+    ],
+)
+def test_sglang_gets_another_back_end_only_for_a_phase_in_which_that_was_ahead(outcomes, phases):
+    today = {"spec": {"today": "aiter"}}
+    cases = [(m, {"backend": "triton"}, outcome, today) for m, outcome in outcomes.items()]
+    session = session_of("sglang_attention", "backend", *cases, stack="sglang").session
+    assert export_formats.write(session, "attention", Path("out")).activation == [
+        f"# add to `sglang.launch_server`: --{phase}-attention-backend triton" for phase in phases
+    ]
+    assert summarise(session).confirmed_speedup > 1
+
+
 def test_a_back_end_that_only_the_search_found_ahead_is_judged_by_its_verdict():
     cases = [(m, {"backend": "ROCM_AITER_FA"}, "faster", {}) for m in (1, 2)]
     writer = session_of("vllm_attention", "backend", *cases)

@@ -7,10 +7,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support.server_steps import DENSE, MOE, decoding, experts, model_pass
+from support.server_steps import DENSE, MOE, NORM, decoding, experts, model_pass
 from support.traces import Kineto, queue, served, vllm_label
 
-from rocmtune.core.backends.vllm_attention.workload import PagedAttention
+from rocmtune.core.backends.stack_attention.workload import PagedAttention
 from rocmtune.core.errors import InputError
 from rocmtune.core.kernels.moe.workload import Moe
 from rocmtune.core.profiles import served_model
@@ -57,7 +57,50 @@ def test_the_test_data_has_the_recorded_routing(tokens, active, busiest_pct, top
     assert abs(counts.max() - reachable) <= 1
 
 
-def test_a_step_of_cached_prompts_and_decodes_is_a_target_beside_vllm_alone():
+AITERS_NORM = "_ZN5aiter24add_rmsnorm_quant_kernelIDF16bDF16bLi256ELi16ELb{}ELb{}ELb1ELi1EEEvPT0_"
+
+
+@pytest.mark.parametrize(
+    ("kernel", "requests", "is_a_target"),
+    [
+        (AITERS_NORM.format(1, 0), 16, True),
+        (
+            "void aiter::add_rmsnorm_quant_kernel<bf16, bf16, 256, 16, true, false, true, 1>",
+            16,
+            True,
+        ),
+        (AITERS_NORM.format(1, 0), 528, False),
+        (AITERS_NORM.format(0, 0), 16, False),
+        (AITERS_NORM.format(1, 1), 16, False),
+        ("triton_red_fused_add_rms_norm_0", 16, False),
+    ],
+)
+def test_a_norm_is_a_servers_target_if_aiter_adds_and_norms_it_in_a_graph(
+    kernel, requests, is_a_target
+):
+    kernels = [(kernel, 6) if each == NORM else each for each in model_pass()]
+    spec = spec_of(
+        "server_norm", decoding(requests), kernels, model=served(DENSE), for_a_server=True
+    )
+    assert spec == ({"M": 16, "N": 512, "dtype": "bf16"} if is_a_target else None)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "backend"),
+    [
+        ("_fwd_grouped_kernel_stage1", "triton"),
+        ("_lean_attention_decode_kernel", "triton"),
+        ("paged_attention_ll4mi_QKV_mfma16_kernel", None),
+    ],
+)
+def test_sglangs_attention_is_a_target_whose_baseline_is_the_back_end_that_ran(kernel, backend):
+    kernels = model_pass(mixers=([(kernel, 30)],) * 4)
+    label = "step[DECODE bs=4 g_sq=4 g_sqsq=4 g_sqsk=400 g_sk=400]"
+    spec = spec_of("attention", label, kernels, model=served(DENSE), for_a_server=True)
+    assert (spec["B"], spec["N"], spec.get("backend")) == (4, 100, backend)
+
+
+def test_a_step_of_cached_prompts_and_decodes_is_a_target_beside_a_server_alone():
     label, model = vllm_label([(30, 100), (10, 60)], [90] * 3), served(DENSE)
     assert spec_of("attention", label, model_pass(), model=model) is None
     spec = spec_of("attention", label, model_pass(), model=model, for_a_server=True)

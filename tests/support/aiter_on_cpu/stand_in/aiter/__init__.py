@@ -23,3 +23,9 @@ def hipb_findallsols(x, w_t, *, bias, out_dtype, scaleA, scaleB, bpreshuffle):
 
 def getHipblasltKernelName(*solution):
     return KERNELS["getHipblasltKernelName"](*solution)
+
+
+def rmsnorm2d_fwd_with_add(out, x, residual, residual_out, weight, epsilon):
+    total = x.float() + residual
+    out.copy_(torch.rms_norm(total, weight.shape, weight.float(), epsilon))
+    residual_out.copy_(total)

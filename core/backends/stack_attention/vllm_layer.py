@@ -5,7 +5,6 @@ It is set up through private functions, as vLLM's engine and model runner do.
 
 import functools
 import json
-import math
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,7 @@ from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends import utils as backends
 from vllm.v1.worker.gpu import attn_utils
 
-from rocmtune.core.backends.vllm_attention.workload import PagedAttention
+from rocmtune.core.backends.stack_attention.workload import PagedAttention
 from rocmtune.core.kernels import tensors
 
 _NAME = "model.layers.0.self_attn.attn"
@@ -111,13 +110,7 @@ class PagedLayer:
         """Returns the cache's slots for all tokens and for this step's, and the metadata."""
         shape, device = self._shape, self._device
         new, requests = torch.tensor(shape.new_tokens), len(shape.new_tokens)
-        count = requests * math.ceil(shape.n / block_tokens)
-        # Scattered, as in a server that has been running. Block 0 is vLLM's null block.
-        order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
-        blocks = (1 + order).view(requests, -1).to(device)
-        positions = torch.arange(shape.n, device=device)
-        slots = blocks[:, positions // block_tokens] * block_tokens + positions % block_tokens
-        step_slots = slots[positions >= shape.n - new.to(device)[:, None]]
+        blocks, slots, step_slots = shape.cache_places(block_tokens, device)
         starts = torch.cat([new.new_zeros(1), new.cumsum(0)]).int()
         lengths = torch.full((requests,), shape.n, dtype=torch.int32)
         batch = CommonAttentionMetadata(
@@ -138,6 +131,7 @@ class PagedLayer:
 
 def _config_for(shape: PagedAttention, backend: str | None) -> Any:
     length = shape.n + 1
+    sizes = shape.model_config(length) | {"architectures": [_NoModel.__name__]}
     scheduler = configs.SchedulerConfig(
         max_model_len=length,
         is_encoder_decoder=False,
@@ -145,7 +139,7 @@ def _config_for(shape: PagedAttention, backend: str | None) -> Any:
         max_num_batched_tokens=max(sum(shape.new_tokens), length),
     )
     return configs.VllmConfig(
-        model_config=_model_of(shape.heads, shape.kv_heads, shape.k, shape.dtype, length),
+        model_config=_model_of(json.dumps(sizes), shape.dtype, length),
         scheduler_config=scheduler,
         attention_config=configs.AttentionConfig(backend=backend),
     )
@@ -165,21 +159,11 @@ class _NoModel(torch.nn.Module):
 
 
 @functools.cache
-def _model_of(heads: int, kv_heads: int, depth: int, dtype: str, length: int) -> Any:
+def _model_of(config_text: str, dtype: str, length: int) -> Any:
     """Returns the config of a one-layer model, from which the back ends read their sizes."""
     ModelRegistry.register_model(_NoModel.__name__, _NoModel)
-    sizes = {
-        "architectures": [_NoModel.__name__],
-        "model_type": "llama",
-        "num_hidden_layers": 1,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        "head_dim": depth,
-        "hidden_size": heads * depth,
-        "max_position_embeddings": length,
-    }
     with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "config.json").write_text(json.dumps(sizes))
+        (Path(folder) / "config.json").write_text(config_text)
         return configs.ModelConfig(
             model=folder,
             dtype=tensors.TORCH_DTYPE_NAMES[dtype],

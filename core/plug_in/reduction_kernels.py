@@ -1,7 +1,8 @@
 """This is the Triton source of the reductions.
 
 A program holds ROWS whole rows, so each is read once.
-Raise `TritonReduction.revision` with any change here that can move a timing.
+It is here because the plug-in runs the norm too. Raise the providers' `revision` with any change
+that can move a timing.
 """
 
 import triton
@@ -46,27 +47,33 @@ def softmax(
     tl.store(out_ptr + origin + offsets, shares.to(out_ptr.dtype.element_ty), mask=inside)
 
 
-@triton.jit
+# One binary serves every row count, so that none has to be compiled while a graph is captured.
+@triton.jit(do_not_specialize=["m"])
 def rms_norm(
     x_ptr: tl.tensor,
     residual_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    sum_ptr: tl.tensor,
     eps: tl.tensor,
     m: tl.tensor,
     N: tl.constexpr,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     STREAM: tl.constexpr,
+    STACKED: tl.constexpr,
 ) -> None:
-    """Writes the normalised sum, and then the sum, to `out_ptr`, which is [2, m, N]."""
+    """Writes the normalised sum and the sum, which may take the places of x and the residual.
+
+    With STACKED, both pointers are to one tensor of [2, m, N], and the sum is its second half.
+    """
     origin, offsets, inside = _places(m, N, ROWS, WIDTH)
     columns = tl.arange(0, WIDTH)[None, :]
     total = _read(x_ptr + origin + offsets, inside, 0.0, STREAM)
     total += _read(residual_ptr + origin + offsets, inside, 0.0, STREAM)
     weight = tl.load(weight_ptr + columns, mask=columns < N, other=0.0)
-    sum_origin = origin + tl.cast(m, tl.int64) * N
-    tl.store(out_ptr + sum_origin + offsets, total.to(out_ptr.dtype.element_ty), mask=inside)
+    sum_origin = origin + tl.cast(m, tl.int64) * (N * STACKED)
+    tl.store(sum_ptr + sum_origin + offsets, total.to(out_ptr.dtype.element_ty), mask=inside)
     scale = tl.rsqrt(tl.sum(total * total, axis=1) / N + eps)
     normed = total * scale[:, None] * weight.to(tl.float32)
     tl.store(out_ptr + origin + offsets, normed.to(out_ptr.dtype.element_ty), mask=inside)

@@ -1,9 +1,10 @@
-"""A step of attention with the inputs that vLLM's layer takes."""
+"""A step of attention with the inputs that a server's layer takes."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from rocmtune.core.errors import InputError
@@ -24,9 +25,12 @@ class PagedAttention(Attention):
     """
 
     decodes: int = 0
-    """So many more requests decode a token in the same step. vLLM puts them first."""
+    """So many more requests decode a token in the same step. They come first, as in vLLM."""
     backend: str | None = None
-    """The server runs this back end today. If it is not known, vLLM chooses."""
+    """The server runs this back end today. If it is not known, the stack chooses."""
+    is_on_a_cpu: bool = False
+    takes_tiles: bool = field(default=True, compare=False)
+    """This is false if the Triton back end gives the step to a kernel whose tiles are not tuned."""
 
     @classmethod
     def from_spec(cls, spec: Params) -> PagedAttention:
@@ -35,12 +39,51 @@ class PagedAttention(Attention):
         whole = Attention.from_spec(spec | {"M": spec["N"]})
         step = replace(whole, m=m, is_causal=whole.is_causal and m > 1)
         backend = str(spec["backend"]) if "backend" in spec else None
-        return cls(**vars(step), decodes=int(spec.get("decodes", 0)), backend=backend)
+        return cls(
+            **vars(step),
+            decodes=int(spec.get("decodes", 0)),
+            backend=backend,
+            is_on_a_cpu=bool(spec.get("is_on_a_cpu")),
+            takes_tiles=bool(spec.get("takes_tiles", True)),
+        )
 
     @property
     def new_tokens(self) -> list[int]:
         """Returns the number of new tokens of each request."""
         return [1] * self.decodes + [self.m] * self.batch
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.m == 1
+
+    def cache_places(
+        self, block_tokens: int, device: torch.device
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns each request's blocks, the slots of all its tokens, and those of the new tokens.
+
+        The blocks are scattered, as in a server that has been running. Both stacks reserve block 0.
+        """
+        import torch
+
+        new = torch.tensor(self.new_tokens, device=device)
+        count = len(new) * math.ceil(self.n / block_tokens)
+        order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
+        blocks = (1 + order).view(len(new), -1).to(device)
+        positions = torch.arange(self.n, device=device)
+        slots = blocks[:, positions // block_tokens] * block_tokens + positions % block_tokens
+        return blocks, slots, slots[positions >= self.n - new[:, None]]
+
+    def model_config(self, context_tokens: int) -> dict[str, object]:
+        """Returns the `config.json` of a model with one such layer, without its architecture."""
+        return {
+            "model_type": "llama",
+            "num_hidden_layers": 1,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "head_dim": self.k,
+            "hidden_size": self.heads * self.k,
+            "max_position_embeddings": context_tokens,
+        }
 
     @property
     def _phases(self) -> list[Attention]:

@@ -1,1 +1,0 @@
-"""The backend that chooses among vLLM's attention back ends."""
