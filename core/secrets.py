@@ -13,7 +13,10 @@ from collections.abc import Callable, Mapping, Sequence
 from rocmtune.core.errors import InputError
 
 NOTIFY_VARIABLE = "ROCMTUNE_NOTIFY"
-API_KEY_VARIABLES = ("VLLM_API_KEY", "LLAMA_API_KEY", "LLAMA_ARG_API_KEY_FILE")
+API_KEY_VARIABLES = (
+    *("VLLM_API_KEY", "SGLANG_ADMIN_API_KEY"),
+    *("LLAMA_API_KEY", "LLAMA_ARG_API_KEY_FILE"),
+)
 UNKNOWN_VALUE = "\0"
 """Marks text whose value is not known yet, because it uses a variable that is not exported."""
 

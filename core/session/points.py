@@ -50,6 +50,12 @@ def server_of(target: Target) -> ServerRun:
     return target.server
 
 
+def run_of(session: Session) -> ServerRun:
+    """Returns the run file's content, in a session that is known to tune a server."""
+    assert session.server_target is not None
+    return server_of(session.server_target)
+
+
 def slo_ratio_of(metrics: Metrics, limits_ms: Mapping[str, float]) -> float:
     """Returns the largest ratio of a latency to its limit. An unmeasured latency is infinite."""
     return max((metrics.get(m, math.inf) / limit for m, limit in limits_ms.items()), default=0.0)

@@ -178,7 +178,14 @@ async def complete(body, writer):
 
 async def handle(reader, writer):
     head = (await reader.readuntil(b"\r\n\r\n")).decode().lower()
-    if "_profile " in head:
+    if "_profile " in head and options.as_sglang:
+        key = os.environ.get("SGLANG_ADMIN_API_KEY", "")
+        is_allowed = key and f"authorization: bearer {key}\r\n" in head
+        if is_allowed:
+            Path("key").write_text(key)
+            shutil.copy("trace.json", os.environ["SGLANG_TORCH_PROFILER_DIR"])
+        writer.write(b"HTTP/1.0 200 OK\r\n\r\n" if is_allowed else b"HTTP/1.0 403 No\r\n\r\n")
+    elif "_profile " in head:
         if options.fault == "dies when profiled":
             os._exit(134)
         shutil.copy("trace.json", options.profiler_config["torch_profiler_dir"])

@@ -1,6 +1,7 @@
 """Describes SGLang, with the flags and variables of release 1.0."""
 
 import math
+import secrets
 from collections.abc import Mapping
 
 from rocmtune.core.serving.adapters.adapter import (
@@ -14,6 +15,16 @@ from rocmtune.core.serving.adapters.adapter import (
 from rocmtune.core.session.server_run import UNSET
 
 _PROFILE_REQUEST = {"record_shapes": True, "with_stack": False, "detailed_annotations": True}
+_ADMIN_KEY = "SGLANG_ADMIN_API_KEY"
+
+
+def _profiling(folder: str) -> dict[str, str]:
+    """Returns the variables of one profiled launch. SGLang refuses to profile without a key.
+
+    That key also unlocks the loading of other weights, so it is random, and is no part of the
+    command, which other users could read.
+    """
+    return {"SGLANG_TORCH_PROFILER_DIR": folder, _ADMIN_KEY: secrets.token_hex()}
 
 
 def _keeping_capacity(baseline: Roles, trial: Roles, reported: Mapping[str, int]) -> Roles:
@@ -109,7 +120,7 @@ SGLANG = Adapter(
     profilers=(
         Profiler(
             lambda folder: {
-                "SGLANG_TORCH_PROFILER_DIR": folder,
+                **_profiling(folder),
                 "SGLANG_GRAPH_BATCH_CAPTURE": 1,
                 "--enable-profile-cuda-graph": True,
             },
@@ -117,8 +128,9 @@ SGLANG = Adapter(
             "graph_capture_profile",
             records_captures=True,
         ),
-        Profiler(lambda folder: {"SGLANG_TORCH_PROFILER_DIR": folder}, _PROFILE_REQUEST),
+        Profiler(_profiling, _PROFILE_REQUEST),
     ),
+    admin_key_variable=_ADMIN_KEY,
     loads_the_plug_in=True,
     catalogue="sglang.toml",
 )

@@ -109,6 +109,7 @@ class ProfileJob:
     load: LoadJob
     request: Mapping[str, object] | None
     least_s: float
+    admin_key: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)

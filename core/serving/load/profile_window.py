@@ -94,10 +94,13 @@ class _Recording:
             await asyncio.sleep(_POLL_S)
 
     async def _post(self, http: aiohttp.ClientSession, verb: str, body: object) -> str | None:
-        route = f"/{verb}_profile"
+        route, key = f"/{verb}_profile", self._job.admin_key
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
         with contextlib.suppress(aiohttp.ClientError, OSError, asyncio.TimeoutError):
             url = self._load.endpoint.url + route
-            async with http.post(url, json=body, allow_redirects=False) as response:
+            async with http.post(
+                url, json=body, headers=headers, allow_redirects=False
+            ) as response:
                 text = replies.message_in(await response.read())
                 return (
                     None

@@ -8,9 +8,10 @@ from rocmtune.core.io.display import first_line
 from rocmtune.core.serving import drop_in
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.load import agreement
+from rocmtune.core.session import points
 from rocmtune.core.session.optimization import CheckLaunch
 from rocmtune.core.session.store import Writer
-from rocmtune.core.tuning.optimize import changes, gate_scores, live_tables, phase_support
+from rocmtune.core.tuning.optimize import changes, gate_scores, live_tables
 from rocmtune.core.tuning.optimize.checks import Checks, Ids
 from rocmtune.core.tuning.server import gate_checks
 from rocmtune.core.tuning.server.lifecycle import Steps
@@ -23,7 +24,7 @@ class Audit:
 
     def __init__(self, writer: Writer, checks: Checks) -> None:
         self._writer, self._session, self._checks = writer, writer.session, checks
-        self._settings, self._run = writer.session.settings, phase_support.run_of(writer.session)
+        self._settings, self._run = writer.session.settings, points.run_of(writer.session)
 
     def sound_among(self, every: Ids) -> Steps[Ids]:
         """Drops the changes that fail, harm answers or go unused, and returns the rest."""

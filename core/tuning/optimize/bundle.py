@@ -17,11 +17,12 @@ from rocmtune.core.io.files import drafting, make_executable, make_folder, read_
 from rocmtune.core.io.json_text import parse_json
 from rocmtune.core.io.markdown import plain
 from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.session import points
 from rocmtune.core.session.optimization import Change
 from rocmtune.core.session.outputs import FOLDER
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import hardware_text
-from rocmtune.core.tuning.optimize import changes, phase_support, setup_check, tuned_tables, wording
+from rocmtune.core.tuning.optimize import changes, setup_check, tuned_tables, wording
 from rocmtune.core.tuning.optimize.facts import VerifyFacts
 from rocmtune.core.tuning.server import descriptions, script
 
@@ -88,7 +89,7 @@ def changes_in(folder: Path) -> list[Change]:
 
 
 def _fill(session: Session, folder: Path, destination: Path) -> None:
-    command = ServerCommand(phase_support.run_of(session))
+    command = ServerCommand(points.run_of(session))
     kept = changes.kept(session) if wording.verdict_of(session) else []
     files = {}
     for change in filter(lambda each: each.files, kept):

@@ -11,11 +11,12 @@ from typing import Literal
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.io.display import first_line
 from rocmtune.core.serving.command import ServerCommand
+from rocmtune.core.session import points
 from rocmtune.core.session.optimization import Change, CheckLaunch
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.store import Writer
 from rocmtune.core.session.summary import verdict_text
-from rocmtune.core.tuning.optimize import changes, gate_scores, phase_support
+from rocmtune.core.tuning.optimize import changes, gate_scores
 from rocmtune.core.tuning.optimize.facts import SettingsFacts
 from rocmtune.core.tuning.server import launch_failures
 from rocmtune.core.tuning.server.lifecycle import Steps
@@ -43,7 +44,7 @@ class Checks:
     def __init__(self, writer: Writer, launch: Callable[[CheckLaunch], Steps[None]]) -> None:
         """Takes a `launch` that fills the record in and stores it, or raises OutOfTimeError."""
         self._writer, self._session, self._launch = writer, writer.session, launch
-        self._phase, self._run = self._session.phases["verify"], phase_support.run_of(self._session)
+        self._phase, self._run = self._session.phases["verify"], points.run_of(self._session)
         self.every = tuple(change.id for change in changes.in_play(self._session))
 
     def launched(self, stage: CheckStage, ids: Ids, repeat: int) -> Steps[CheckLaunch]:

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+from rocmtune.core.session import points
 from rocmtune.core.session.accuracy import AccuracyVerdict, Score
 from rocmtune.core.session.optimization import CheckLaunch
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.store import Writer
-from rocmtune.core.tuning.optimize import changes, phase_controls, phase_support
+from rocmtune.core.tuning.optimize import changes, phase_controls
 from rocmtune.core.tuning.server import gate_checks
 
 NO_ATTEMPT = -1
@@ -15,7 +16,7 @@ NO_ATTEMPT = -1
 
 def gated(session: Session, ids: Sequence[int]) -> tuple[int, ...]:
     """Returns those of the changes that the gate decides on."""
-    run = phase_support.run_of(session)
+    run = points.run_of(session)
     return tuple(e for e in ids if gate_checks.gated_changes(run, session.changes[e].params))
 
 
@@ -23,7 +24,7 @@ def is_current(session: Session, check: CheckLaunch) -> bool:
     """Returns whether the launch holds a score that counts now."""
     if not check.change_ids:
         return gate_checks.baseline_score_among(session, [check.score]) is not None
-    gate = phase_support.run_of(session).accuracy
+    gate = points.run_of(session).accuracy
     return bool(gate and check.score and check.score.is_of(gate))
 
 

@@ -10,14 +10,9 @@ from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.optimize.facts import ProfileFacts
 
 
-def run_of(session: Session) -> ServerRun:
-    assert session.server_target is not None
-    return points.server_of(session.server_target)
-
-
 def skip_reason(session: Session, name: PhaseName) -> str | None:
     """Returns why a phase cannot be done, or None if it can, as far as is known yet."""
-    run = run_of(session)
+    run = points.run_of(session)
     if name == "settings" and run.searched == {} and len(session.trials) < 2:
         return "no setting is listed to try"
     if name == "profile":
@@ -32,7 +27,7 @@ def why_no_profile(run: ServerRun) -> str | None:
 
 def stack_of(session: Session) -> str:
     """Returns the stack that would load the tuned kernels."""
-    framework = run_of(session).framework
+    framework = points.run_of(session).framework
     if session.settings.stack != "auto":
         return session.settings.stack
     if framework != TEMPLATE.name:
@@ -41,7 +36,7 @@ def stack_of(session: Session) -> str:
 
 
 def _why_no_kernels(session: Session) -> str | None:
-    adapter, environment = ADAPTERS[run_of(session).framework], session.run.environment
+    adapter, environment = ADAPTERS[points.run_of(session).framework], session.run.environment
     stack, profile = stack_of(session), session.phases["profile"]
     is_cpu = environment is not None and environment.kind == "cpu"
     if not adapter.profilers:

@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Sequence
 
+from rocmtune.core.session import points
 from rocmtune.core.session.optimization import CheckLaunch
 from rocmtune.core.session.records import Launch, Verdict
 from rocmtune.core.session.state import Session
-from rocmtune.core.tuning.optimize import phase_support
 from rocmtune.core.tuning.optimize.checks import Checks, CheckStage, Ids
 from rocmtune.core.tuning.optimize.time_plan import (
     OutOfTimeError,
@@ -29,7 +29,7 @@ class Rounds:
 
     def __init__(self, session: Session, checks: Checks) -> None:
         self._session, self._checks, self._settings = session, checks, session.settings
-        self._phase, self._run = session.phases["verify"], phase_support.run_of(session)
+        self._phase, self._run = session.phases["verify"], points.run_of(session)
 
     def launch(
         self,

@@ -114,7 +114,7 @@ def _asking_s(session: Session) -> float:
     if baseline is None or (point := points.operating_point_of(session, baseline)) is None:
         return 0.0
     return AUDITS * agreement.expected_answering_s(
-        phase_support.run_of(session).traffic, point.load, point.metrics
+        points.run_of(session).traffic, point.load, point.metrics
     )
 
 

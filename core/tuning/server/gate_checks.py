@@ -20,11 +20,6 @@ from rocmtune.core.session.store import Writer
 from rocmtune.core.tuning.server.trimming import trial_with
 
 
-def _run_of(session: Session) -> ServerRun:
-    assert session.server_target is not None
-    return points.server_of(session.server_target)
-
-
 def gated_changes(run: ServerRun, params: Mapping[str, Value]) -> Params:
     """Returns the changes that the gate decides on: the lossy ones, if the run has a gate."""
     names = ServerCommand(run).lossy_changes(params) if run.accuracy else []
@@ -39,7 +34,7 @@ def lossless_part(run: ServerRun, params: Params) -> Params:
 
 def is_in_use(session: Session) -> bool:
     """Returns whether there is a gate, and the space or the given changes hold work for it."""
-    run = _run_of(session)
+    run = points.run_of(session)
     if run.accuracy is None:
         return False
     offered = [{name: value} for name, values in (run.searched or {}).items() for value in values]
@@ -50,7 +45,7 @@ def is_in_use(session: Session) -> bool:
 def baseline_score_among(session: Session, scores: Iterable[Score | None]) -> Score | None:
     """Returns the first of the baseline's scores that the present gate can judge others by."""
     gate, alpha = (
-        _run_of(session).accuracy,
+        points.run_of(session).accuracy,
         noninferiority.alpha_for(session.settings.confidence, 0),
     )
     for score in filter(None, scores):
@@ -89,7 +84,7 @@ def is_to_be_scored(session: Session, trial: Trial, launch: Launch) -> bool:
 
 def verdict_on(session: Session, score: Score, baseline: Score, *, before: int) -> AccuracyVerdict:
     """Returns the verdict on a server's score, given how many others were scored before it."""
-    gate = _run_of(session).accuracy
+    gate = points.run_of(session).accuracy
     assert gate is not None
     alpha = noninferiority.alpha_for(session.settings.confidence, before)
     return noninferiority.compare(score, baseline, gate, alpha)
@@ -104,7 +99,7 @@ def rejected_with(session: Session, params: Params) -> Trial | None:
 
     Scoring one such trial after another would spend launches until one passed by luck.
     """
-    run = _run_of(session)
+    run = points.run_of(session)
     rejected = (t for t in session.trials.values() if t.accuracy and not t.accuracy.has_passed)
     return next(
         (t for t in rejected if gated_changes(run, t.params).items() <= params.items()), None
@@ -114,7 +109,7 @@ def rejected_with(session: Session, params: Params) -> Trial | None:
 def fallbacks(session: Session) -> Iterator[tuple[Trial, Params]]:
     """Yields each rejected trial with its settings less one lossy one, where those could pass."""
     for trial in (t for t in session.trials.values() if t.accuracy and not t.accuracy.has_passed):
-        command = ServerCommand(_run_of(session))
+        command = ServerCommand(points.run_of(session))
         for name in gated_changes(command.run, trial.params):
             params = trial.params | {name: command.baseline_value(name)}
             if not rejected_with(session, params):
@@ -176,7 +171,7 @@ def gate_after(session: Session, described: ServerRun | None) -> Gate | None:
 
     Raises InputError if that would take the gate from lossy results, which nothing else checked.
     """
-    old = _run_of(session).accuracy
+    old = points.run_of(session).accuracy
     if described is None:
         return old and gate_table.as_it_is_now(old)
     has_results = any(trial.is_gated and trial.results for trial in session.trials.values())
@@ -191,7 +186,7 @@ def gate_after(session: Session, described: ServerRun | None) -> Gate | None:
 
 def _is_another(session: Session, new: Gate | None) -> bool:
     """Returns whether this gate could decide otherwise than the session's own."""
-    old = _run_of(session).accuracy
+    old = points.run_of(session).accuracy
     if old is None or new is None:
         return old is not new
     has_other_files = any(each.is_of(old) != each.is_of(new) for each in _scores_in(session))

@@ -116,6 +116,7 @@ class Server:
         self.ports = self.port, spare_port = ports
         measured = command.measured(params | (instruments or {}), self.port, spare_port)
         self.argv = measured.argv
+        self.admin_key = measured.env.get(command.adapter.admin_key_variable or "")
         self._channel = channel
         env = measured.env | device_mask(self._session, devices)
         env |= channel.variables(env) if channel else {}

@@ -49,7 +49,7 @@ def record(
     longest_s: float | None = None,
 ) -> Steps[str | None]:
     """Records a load into the folder `raw`, and returns what went wrong, if anything did."""
-    job = ProfileJob(server.load_job(load), request, least_s)
+    job = ProfileJob(server.load_job(load), request, least_s, server.admin_key)
     problem = cast(str | None, (yield from server.ask(job, longest_s, "while it was profiled")))
     deadline = time.monotonic() + _LONGEST_WAIT_FOR_A_FILE_S
     while not problem and not any(raw.rglob("*.json*")) and time.monotonic() < deadline:

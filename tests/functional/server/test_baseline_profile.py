@@ -20,11 +20,12 @@ from rocmtune.core.tuning.server.scheduler import ServerScheduler
 SERVER = [sys.executable, "-S", str(TESTS / "support/scheduling_server.py")]
 
 
-def first_launches(tmp_path, fault):
+def first_launches(tmp_path, fault, framework="vllm"):
     Kineto().step(decoding(4)).replay(*model_pass(experts())).write(Path("trace.json"))
     Path("moe").mkdir()
     Path("moe/config.json").write_text(json.dumps(MOE))
-    server = {"framework": "vllm", "command": [*SERVER, "--fault", fault], "model": "moe"}
+    command = [*SERVER, "--fault", fault, *["--as-sglang"] * (framework == "sglang")]
+    server = {"framework": framework, "command": command, "model": "moe"}
     tables = {
         "server": server | {"check_flags": False},
         "load": {"input_tokens": 21, "output_tokens": 4, "concurrency": [2]},
@@ -53,6 +54,15 @@ def test_the_first_launch_says_where_the_time_goes(tmp_path):
     text = baseline_reading.text_of(session, session.server_target)
     assert f"{metrics['moe_time_share']:.0%} of the kernels' time goes to the experts" in text
     assert "collectives" in baseline_reading.of(session, session.server_target).ruled_out
+
+
+def test_sglangs_profiler_is_unlocked_with_a_key_that_is_kept_nowhere(tmp_path, monkeypatch):
+    monkeypatch.setenv("SGLANG_ADMIN_API_KEY", "the-operators")
+    session = first_launches(tmp_path, "none", "sglang")
+    key = Path("key").read_bytes()
+    assert session.profile and len(key) >= 32
+    kept = [path for path in session.folder.rglob("*") if path.is_file()]
+    assert kept and not any(key in path.read_bytes() for path in kept)
 
 
 @pytest.mark.parametrize(
