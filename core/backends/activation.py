@@ -2,11 +2,12 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal
@@ -18,6 +19,7 @@ SCRIPT_NAME = "activate.sh"
 SCRIPT_SUFFIX = ".prepare.py"
 """The name of a script that `RunScript` runs ends in this, so that a bundle can find it."""
 _ONCE_PREFIX = "# once: "
+_FLAG_LINE = re.compile(r"# add to `[^`]+`: (--\S+) (\S+)\s*")
 
 
 class Step(ABC):
@@ -110,6 +112,19 @@ class AddFlag(Step):
 
 
 @dataclass(frozen=True)
+class LeaveFlag(Step):
+    """This step says that a flag is best as it is, whatever an earlier export has advised."""
+
+    flag: str
+
+    def lines(self) -> list[str]:
+        return []
+
+    def apply(self) -> None:
+        """Does nothing, as a flag is no part of a process's state."""
+
+
+@dataclass(frozen=True)
 class _Commented(Step):
     step: Step
 
@@ -140,7 +155,7 @@ def flags_of(steps: Iterable[Step]) -> dict[str, str]:
     return {step.flag: step.value for step in steps if isinstance(step, AddFlag)}
 
 
-def script_text(steps: Iterable[Step], path: Path) -> str:
+def script_text(steps: Sequence[Step], path: Path) -> str:
     """Returns the text of the activation script at `path`, which is sourced before every start.
 
     Steps that are to be taken once become comments. The lines that the file has already are kept
@@ -152,16 +167,28 @@ def script_text(steps: Iterable[Step], path: Path) -> str:
         for line in step.lines()
     ]
     replaced = {line.partition("=")[0] for line in lines}
+    decided = {step.flag for step in steps if isinstance(step, AddFlag | LeaveFlag)}
+
+    def is_kept(line: str) -> bool:
+        if flag := _FLAG_LINE.fullmatch(line):
+            return flag[1] not in decided
+        return bool(line.strip()) and line[0] != "#" and line.partition("=")[0] not in replaced
+
     earlier = read_text(path).splitlines() if path.is_file() else []
-    kept = [e for e in earlier if e.strip() and e[0] != "#" and e.partition("=")[0] not in replaced]
-    return "".join(f"{line}\n" for line in (*kept, *lines))
+    return "".join(f"{line}\n" for line in (*filter(is_kept, earlier), *lines))
+
+
+def read_flags(script: Path) -> dict[str, str]:
+    """Returns the flags that an activation script asks the user to add to the server's command."""
+    found = map(_FLAG_LINE.fullmatch, read_text(script).splitlines())
+    return {each[1]: each[2] for each in found if each}
 
 
 def read_variables(script: Path) -> dict[str, str]:
     """Returns the variables that an activation script sets, without running it.
 
-    This is the only parser of such text. It serves `verify --change`, which is given a folder and
-    no session. Raises InputError if the export cannot be switched on for one launch alone.
+    It serves `verify --change`, which is given a folder and no session. Raises InputError if the
+    export cannot be switched on for one launch alone.
     """
     lines = [line.removeprefix(_ONCE_PREFIX) for line in read_text(script).splitlines()]
     if any(line.startswith("cp ") for line in lines):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from rocmtune.core.backends import plug_in_export
-from rocmtune.core.backends.activation import AddFlag, flags_of
+from rocmtune.core.backends.activation import AddFlag, LeaveFlag, flags_of
 from rocmtune.core.backends.backend import (
     Availability,
     Backend,
@@ -51,7 +51,9 @@ def _export(session: Session, results: Sequence[TargetResult], output: Path) -> 
         if each.backend and each.is_a_change
     ]
     text = "".join(f"{step.words}\n" for step in steps)
-    export = Export({path: text}, [*steps], [doubt for each in choices for doubt in each.doubts])
+    left = [LeaveFlag(each.flag) for each in choices if each.backend is None]
+    doubts = [doubt for each in choices for doubt in each.doubts]
+    export = Export({path: text}, [*steps, *left], doubts)
     chosen = {target_id: trial for each in choices for target_id, trial in each.trials.items()}
     measured = [result.target.spec for result in results if result.leaderboard.measured]
     entries = [

@@ -113,6 +113,10 @@ def of_export(path: Path, number: int) -> tuple[Change, dict[str, bytes]]:
         if not script.is_file():
             raise InputError(f"{path} is neither a bundle nor from `export --format stack`")
         params, files = _relocatable(activation.read_variables(script), path), contents_of(path)
+        flags = activation.read_flags(script)
+        if flags and not params:
+            return Change(name=path.resolve().name, source="operator", params={**flags}), {}
+        params |= flags
         if params.pop("AITER_REBUILD", None) is not None:
             # Exports of release 0.1 set this, which would change the baseline's AITER too.
             params["AITER_JIT_DIR"] = f"{FILES}/modules"

@@ -133,6 +133,8 @@ def test_vllms_own_attention_takes_the_tiles_near_their_size_and_stays_right(rel
         today="ROCM_ATTN",
     )
     assert any("--attention-backend TRITON_ATTN" in line for line in written.activation)
+    change, _ = tuned_tables.of_export(Path("tuned"), 1)
+    assert change.params["--attention-backend"] == "TRITON_ATTN" and change.signs
     found, _ = hosted("attention", source)
     assert max(error for error, _ in found.values()) < 2e-3
     assert {name: launch for name, (_, launch) in found.items()} == {

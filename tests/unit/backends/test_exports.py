@@ -189,6 +189,21 @@ def test_sglang_gets_another_back_end_only_for_a_phase_in_which_that_was_ahead(o
     assert summarise(session).confirmed_speedup > 1
 
 
+def test_a_folders_flags_are_those_of_the_last_session_to_judge_each_and_are_verified_with_it():
+    def flags_after(m, outcome):
+        case = m, {"backend": "triton"}, outcome, {"spec": {"today": "aiter"}}
+        writer = session_of(
+            "sglang_attention", "backend", case, stack="sglang", name=f"{m}{outcome}"
+        )
+        export_formats.write(writer.session, "stack", Path("tuned"))
+        return tuned_tables.of_export(Path("tuned"), 1)[0].params
+
+    decode, prefill = ({f"--{each}-attention-backend": "triton"} for each in ("decode", "prefill"))
+    assert flags_after(1, "faster") == decode
+    assert flags_after(16, "faster") == decode | prefill
+    assert flags_after(1, "slower") == prefill
+
+
 def test_a_back_end_that_only_the_search_found_ahead_is_judged_by_its_verdict():
     cases = [(m, {"backend": "ROCM_AITER_FA"}, "faster", {}) for m in (1, 2)]
     writer = session_of("vllm_attention", "backend", *cases)
