@@ -16,7 +16,6 @@ from rocmtune.core.errors import InputError
 from rocmtune.core.estimate.ceiling import DecodeLoad, decode_ceiling, model_size
 from rocmtune.core.hardware import parts, probe_cache, roofline
 from rocmtune.core.hardware.roofline import roof_text
-from rocmtune.core.hardware.stacks import SERVING_STACKS
 from rocmtune.core.inputs.detection import read_model
 from rocmtune.core.io.display import (
     UNKNOWN,
@@ -226,12 +225,12 @@ def queue(traces: tuple[Path, ...], stack: Stack | None, as_json: bool, **values
     TRACE is PyTorch profiler JSON, rocprofv3's JSON, CSV or rocpd, or a folder of ranks. With
     --model, a server's experts, attention and collectives get their costs too.
     """
-    is_serving = likely_stack(Settings(stack=stack or "auto")) in SERVING_STACKS
+    expected_stack = likely_stack(Settings(stack=stack or "auto"))
     if values["tp"] and not values["model"]:
         raise InputError("--tp says how a model is divided, so it needs --model")
     trace_options = requests.to_trace_options(values, values["model"])
     with progress_bar():
-        analysis = analyse(traces, replace(trace_options, for_a_server=is_serving))
+        analysis = analyse(traces, replace(trace_options, stack=expected_stack))
     if as_json:
         click.echo(json.dumps(queue_json(analysis), indent=2))
     else:

@@ -66,6 +66,8 @@ def shapes(**values: Any) -> None:
             requests.to_trace_options(values, values["model"]),
         )
     warn(found.notes)
+    if found.profile:
+        say("\n".join(found.profile.notes))
     click.echo(csv_exports.shapes_csv(found.targets), nl=False)
 
 

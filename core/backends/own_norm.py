@@ -119,8 +119,7 @@ TODAY, OURS = NormToday(), OwnNorm()
 def _gives_norms_to_aiter(stack: str) -> bool:
     if stack == "vllm":
         variables = importlib.import_module("vllm.envs")
-        is_asked = variables.VLLM_ROCM_USE_AITER and variables.VLLM_ROCM_USE_AITER_RMSNORM
-        return bool(is_asked) and stacks.is_installed("aiter")
+        return bool(variables.VLLM_ROCM_USE_AITER and variables.VLLM_ROCM_USE_AITER_RMSNORM)
     return stack_layers.uses_aiter(stack)
 
 
@@ -193,6 +192,8 @@ class OwnNormBackend(Backend):
             raise NothingToLoadError(
                 f"our norm runs only in graphs, of up to {stacks.MOST_TOKENS_IN_A_GRAPH} tokens"
             )
+        if not stacks.is_installed("aiter"):
+            raise NothingToLoadError("our norm replaces only AITER's, and this Python has no aiter")
         with context.keep_alive():
             if not _gives_norms_to_aiter(stack):
                 raise NothingToLoadError(

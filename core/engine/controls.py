@@ -132,7 +132,7 @@ def _remark_on_a_pin(session: Session, trial: Trial) -> str:
     ours_us, theirs_us = board.value_of(trial), board.value_of(board.baseline)
     if board.target.server or not (ours_us and theirs_us) or ours_us <= theirs_us:
         return ""
-    return f", which will be exported although it is slower so far, at {theirs_us / ours_us:.2f}x"
+    return f", which will be exported although it is slower so far, at {theirs_us / ours_us:#.2g}x"
 
 
 def undo(writer: Writer) -> str:

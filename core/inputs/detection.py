@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rocmtune.core.errors import InputError
+from rocmtune.core.hardware.stacks import SERVING_STACKS
 from rocmtune.core.inputs import blas_log, kernel_names, model_config
 from rocmtune.core.inputs.model_config import ModelConfig
 from rocmtune.core.inputs.model_layers import expert_layers, linear_layers, readable
@@ -17,6 +18,7 @@ from rocmtune.core.kernels import registry
 from rocmtune.core.kernels.gemm.shape import GemmShape
 from rocmtune.core.session import database, store
 from rocmtune.core.session.records import Target
+from rocmtune.core.session.settings import BUILT_IN_STACK
 
 DEFAULT_TOKENS = (1, 16, 32, 64, 128, 256, 512, 2048)
 MOST_TARGETS = 100_000
@@ -38,8 +40,8 @@ class InputOptions:
     tokens: tuple[int, ...] = ()
     dtype: str | None = None
     """This replaces every shape's own type, and makes it a plain GEMM."""
-    with_experts: bool = False
-    """A model also gives its MoE layers, which only a serving stack has a kernel of its own for."""
+    stack: str = BUILT_IN_STACK
+    """Under a serving stack a model also gives its MoE layers, for which that has a kernel."""
     device: str = "auto"
     """A function is compiled on this device to find its kernels."""
 
@@ -107,11 +109,8 @@ def _listed_in(name: str, options: InputOptions, notes: list[str]) -> Iterator[T
         if (targets := importlib.import_module(module).read_targets(path, text)) is not None:
             yield from targets
             return
-    if blas_log.is_blas_log(text):
-        shapes = blas_log.read_shapes(path, text, notes)
-    else:
-        shapes = read_shape_list(path, text, notes)
-    for line, shape in shapes:
+    read = blas_log.read_shapes if blas_log.is_blas_log(text) else read_shape_list
+    for line, shape in read(path, text, notes):
         yield shape.target(f"{path.name}, line {line}")
 
 
@@ -139,7 +138,7 @@ def _model_targets(config: ModelConfig, label: str, options: InputOptions) -> It
             sizes = tokens, layer.n, layer.k
             shape = GemmShape(*sizes, layer.dtype, layer.bias, layer.batch, layer.variant)
             yield shape.target(f"{label} {layer.name}")
-    for spec in expert_layers(config, options.tp or 1) if options.with_experts else ():
+    for spec in expert_layers(config, options.tp or 1) if options.stack in SERVING_STACKS else ():
         for tokens in options.tokens or DEFAULT_TOKENS:
             source = store.storable(f"{label} experts")
             yield registry.family("moe").target({"M": tokens, **spec}, source)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from rocmtune.core.errors import InputError
 from rocmtune.core.io.csv_table import COMMENT, DELIMITERS, split_line
+from rocmtune.core.kernels import registry
 from rocmtune.core.kernels.gemm.shape import (
     BLOCK_SCALES,
     LARGEST_DIMENSION,
@@ -17,6 +18,7 @@ from rocmtune.core.kernels.gemm.shape import (
     GemmShape,
     dtype_named,
 )
+from rocmtune.core.session.records import Params, Target
 
 _DELIMITERS = (*DELIMITERS, "|", " ")
 BOOLEANS = {
@@ -31,6 +33,9 @@ _COLUMNS = {
     "hasbias": "bias",
     "batchcount": "b",
 }
+# A trace, a model or a log can give a target these, besides its sizes.
+_TRACED_COUNTS = ("active", "busiest_pct", "decodes")
+_TRACED_TEXTS = ("variant", "backend", "aiter_key")
 _WHOLE_NUMBER = re.compile(r"\+?([0-9]{1,30})(?:[.,]0{1,2}|[.,]0{4,})?")
 _GROUPED_NUMBER = re.compile(
     r"[1-9][0-9]{0,2}([,_' \u00a0\u202f\u2019])[0-9]{3}(?:\1[0-9]{3}){0,5}"
@@ -46,13 +51,28 @@ class _Header:
     delimiter: str
     positions: dict[str, int]
     width: int
+    every_position: dict[str, int]
+    """This has every column by its name in lower case, for rows of other families than GEMM."""
+
+
+@dataclass(frozen=True)
+class OtherShape:
+    """This is a row whose column `family` names another kernel, as `rocmtune shapes` writes it."""
+
+    family: str
+    spec: Params
+
+    def target(self, source: str) -> Target:
+        return registry.family(self.family).target(self.spec, source)
 
 
 class BadRowError(Exception):
     """This error says what is wrong with a row. Whoever catches it adds the file and the line."""
 
 
-def read_shape_list(path: Path, text: str, notes: list[str]) -> Iterator[tuple[int, GemmShape]]:
+def read_shape_list(
+    path: Path, text: str, notes: list[str]
+) -> Iterator[tuple[int, GemmShape | OtherShape]]:
     """Yields each shape with its line's number. Rows without a header are M, N, K."""
     lines = io.StringIO(text, newline=None).read().split("\n")
     header_line = next((i for i, line in enumerate(lines) if _is_header(line)), len(lines))
@@ -60,7 +80,7 @@ def read_shape_list(path: Path, text: str, notes: list[str]) -> Iterator[tuple[i
     while index < len(lines):
         line, number = lines[index].strip(), index + 1
         try:
-            shape = None
+            shape: GemmShape | OtherShape | None = None
             if _is_header(line):
                 header = _parse_header(lines[index])
             elif header and (kind := _kind_of_named_row(lines[index], header)):
@@ -146,7 +166,7 @@ def _parse_header(line: str) -> _Header:
             if column in positions:
                 raise BadRowError(f"the column {cell} appears twice")
             positions[column] = position
-    return _Header(delimiter, positions, len(cells))
+    return _Header(delimiter, positions, len(cells), {e.lower(): i for i, e in enumerate(cells)})
 
 
 def _split_row(lines: list[str], index: int, delimiter: str) -> tuple[list[str], int]:
@@ -186,7 +206,7 @@ def _parse_bare_row(line: str, *, may_be_title: bool) -> GemmShape | None:
     return GemmShape(m, n, k)
 
 
-def _parse_row(cells: list[str], header: _Header, file_name: str) -> GemmShape | None:
+def _parse_row(cells: list[str], header: _Header, file_name: str) -> GemmShape | OtherShape | None:
     filled = [cell for cell in cells if cell]
     is_lone_number = len(filled) == 1 and not re.search(r"[^\W\d_x]{2}", filled[0])
     if header.delimiter == " ":
@@ -197,6 +217,10 @@ def _parse_row(cells: list[str], header: _Header, file_name: str) -> GemmShape |
         return None
     if any(cells[header.width :]):
         raise BadRowError(f"{len(cells)} values under a header of {header.width} columns")
+    whole_row = {name: cells[i] for name, i in header.every_position.items() if i < len(cells)}
+    family = whole_row.get("family", "").lower()
+    if family not in ("gemm", "batched_gemm") and registry.sizes(family):
+        return _parse_other_row(family, whole_row)
     row = {name: cells[i] if i < len(cells) else "" for name, i in header.positions.items()}
     m, n, k = (dimension(name, row[name.lower()]) for name in "MNK")
 
@@ -210,6 +234,15 @@ def _parse_row(cells: list[str], header: _Header, file_name: str) -> GemmShape |
     batch = dimension("B", row["b"]) if row.get("b") else 1
     variant = row.get("variant") or " and ".join(variants)
     return GemmShape(m, n, k, dtype, _boolean(row, "bias"), batch, variant)
+
+
+def _parse_other_row(family: str, row: dict[str, str]) -> OtherShape:
+    spec: Params = {n: dimension(n, row.get(n.lower(), "")) for n in registry.sizes(family)}
+    spec["dtype"] = _dtype(row, "dtype") or "bf16"
+    switches = [n for n, usual in registry.family(family).options.items() if usual is False]
+    spec |= {name: _boolean(row, name) for name in switches}
+    spec |= {name: whole_number(name, row[name]) for name in _TRACED_COUNTS if row.get(name)}
+    return OtherShape(family, spec | {name: row[name] for name in _TRACED_TEXTS if row.get(name)})
 
 
 def dimension(name: str, text: str) -> int:

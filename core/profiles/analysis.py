@@ -16,6 +16,7 @@ from rocmtune.core.profiles import headroom, served_model
 from rocmtune.core.profiles.headroom import RankedRow
 from rocmtune.core.profiles.served_model import ServedModel
 from rocmtune.core.session.records import Profile, Roof, Target
+from rocmtune.core.session.settings import BUILT_IN_STACK
 from rocmtune.core.session.store import storable
 
 if TYPE_CHECKING:
@@ -35,8 +36,8 @@ class TraceOptions:
     probe: Path | None = None
     clock_mhz: float | None = None
     model: ServedModel | None = None
-    for_a_server: bool = False
-    """The winners are for a serving stack, which loads only its own kernels."""
+    stack: str = BUILT_IN_STACK
+    """The winners are for this stack. A serving one loads only its own kernels."""
     listed: tuple[Target, ...] = ()
     """These targets come with the trace, and a row that is one of them gives it its weight."""
 
@@ -117,7 +118,7 @@ def analyse(paths: Sequence[Path], options: TraceOptions) -> Analysis:
     trace = read_traces(paths, options.captures, model)
     roof = _roof_for(trace.machine, options)
     has_model = model is not None
-    tuners = Tuners(options.for_a_server, trace.framework, has_model, options.listed)
+    tuners = Tuners(options.stack, trace.framework, trace.fits_its_model, options.listed)
     rows = rows_of(trace, roof, tuners)
     total_us = sum(row.time_us for row in rows)
     ranked, below_floor = headroom.rank(rows, total_us, roof, options.min_share)
@@ -131,6 +132,11 @@ def analyse(paths: Sequence[Path], options: TraceOptions) -> Analysis:
         rows=[entry.row for entry in ranked],
         notes=[*idle_notes, *_outside_step(trace), *map(storable, trace.notes)],
     )
+    if trace.framework not in (None, options.stack):
+        profile.notes.append(
+            f"the trace is from {trace.framework}, which loads only what is tuned beside it, "
+            f"with --stack {trace.framework}"
+        )
     if roof.bandwidth is None:
         profile.notes.append(f"no roof is known for {roof.part}, so rows rank by their share alone")
     if has_model and trace.format != "kineto":

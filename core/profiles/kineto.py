@@ -60,6 +60,7 @@ def read_kineto(
     captures = Captures(path, events, capture_places) if has_replays else None
     ops = {*events.ops, *(captures.ops() if captures else ())}
     layers = LayerCosts.fitted(model, ops, events.world_size, trace.notes) if model else None
+    trace.fits_its_model = layers is not None
     shapeless = 0
     for batch, rows in _steps(events, np.flatnonzero(in_step), launch_rows):
         step = _launches(events, rows, launch_rows[rows], captures, batch)

@@ -32,6 +32,7 @@ from rocmtune.core.session.records import Cost, Params
 NO_LENGTHS = "the steps' labels give no context lengths"
 EXPERT_PARALLEL = "experts that are spread over ranks cannot be tuned"
 BY_PLACE = "a kernel without shapes belongs to the layer that its place in the step suggests"
+_NOT_PLAIN_ATTENTION = "attention is tuned only if every layer reads a whole, plain 16-bit cache"
 _GEMMS_OF_A_LAYER = 3
 _USUAL_TPS = (1, 2, 4, 8, 16)
 _ACTIVATION_BYTES = 2
@@ -269,10 +270,10 @@ class LayerCosts:
         # The family has a plain cache of 16 bits.
         is_plain = isinstance(block, Attention) and block.head_dim == block.value_dim
         if not is_plain or cache.reach != Reach() or kv_dtype != self.dtype:
-            return found
+            return replace(found, reason=_NOT_PLAIN_ATTENTION)
         # A server has one back end for all layers, and the winner may lack what the others need.
         if len(self.structure.caches(self.rank.tp)) > 1:
-            return found
+            return replace(found, reason=_NOT_PLAIN_ATTENTION)
         # A step with prompts is tuned at their mean sizes, with the requests that decode in it.
         leading = phases[0]
         queries, keys = (

@@ -4,10 +4,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from rocmtune.core.backends import plug_in_export
 from rocmtune.core.backends.mxfp4_moe.workload import is_gpt_oss
 from rocmtune.core.errors import InputError
 from rocmtune.core.hardware import roofline
-from rocmtune.core.hardware.stacks import MOST_TOKENS_IN_A_GRAPH
+from rocmtune.core.hardware.stacks import MOST_TOKENS_IN_A_GRAPH, SERVING_STACKS
 from rocmtune.core.kernels import registry
 from rocmtune.core.kernels.gemm.shape import BLOCK_SCALES, FP8_ACTIVATIONS, TENSOR_SCALES
 from rocmtune.core.profiles.kernel_roles import AITERS_ADD_AND_NORM
@@ -15,6 +16,7 @@ from rocmtune.core.profiles.layer_costs import NO_LENGTHS, size_class
 from rocmtune.core.profiles.trace import OpDescription
 from rocmtune.core.session.attention_choice import TRITON_BACKENDS
 from rocmtune.core.session.records import Params, ProfileRow, Roof, Target
+from rocmtune.core.session.settings import BUILT_IN_STACK
 
 _NEAR_THE_ROOF = 0.8
 # A kernel takes about 5 µs however little it does.
@@ -58,13 +60,17 @@ _SMALL_KINDS = ("norm", "reduction", "elementwise", "moe routing")
 class Tuners:
     """This holds what decides whether a row can be tuned."""
 
-    for_a_server: bool = False
-    """The winners are for a serving stack, which loads only its own kernels."""
+    stack: str = BUILT_IN_STACK
+    """The winners are for this stack. A serving one loads only its own kernels."""
     framework: str | None = None
     """This is the server that the trace is from, if it is from one."""
     has_model: bool = False
     listed: Sequence[Target] = ()
     """These come with the trace. A server's log gives AITER's keys, which no trace shows."""
+
+    @property
+    def for_a_server(self) -> bool:
+        return self.stack in SERVING_STACKS
 
     def advise(self, row: ProfileRow, about: OpDescription, roof: Roof) -> None:
         """Sets the row's target, or else its reason and its next step."""
@@ -82,11 +88,13 @@ class Tuners:
         if about.reason:
             raise InputError(about.reason)
         if family is None or not about.cost:
-            if row.kind == "gemm":
+            is_of_a_layer = row.kind in ("moe", "attention") and self.framework is not None
+            if row.kind == "gemm" or (is_of_a_layer and not about.cost):
                 raise InputError(_NO_SHAPE)
             raise InputError(_NO_CANDIDATES)
+        server = self.stack if self.for_a_server else self.framework
         if family == "moe" and _TRITON_MXFP4.search(row.name):
-            if self.framework not in (None, "vllm") or not is_gpt_oss(spec) or "a4w4" in row.name:
+            if server not in (None, "vllm") or not is_gpt_oss(spec) or "a4w4" in row.name:
                 raise InputError(_NO_CANDIDATES)
             # A flag of the server's can ask for fp8 tokens where the checkpoint does not.
             return family, spec | ({"variant": FP8_ACTIVATIONS} if "a8w4" in row.name else {})
@@ -97,12 +105,12 @@ class Tuners:
         is_a_servers = self.for_a_server or self.framework is not None
         if family == "rms_norm" and self.for_a_server:
             family = self._family_of_a_servers_norm(row, spec)
-        its_triton = _TRITON_ATTENTION.get(self.framework or "")
-        if family == "attention" and is_a_servers and not its_triton:
-            raise InputError(_NOT_LOADED)
-        if family == "attention" and self.for_a_server and self.framework and its_triton:
-            today: Params = {"backend": TRITON_BACKENDS[self.framework]}
-            return family, spec | (today if its_triton.fullmatch(row.name) else {})
+        if family == "attention" and is_a_servers:
+            if self.framework is None or server not in _TRITON_ATTENTION:
+                raise InputError(_NOT_LOADED)
+            if self.for_a_server:
+                is_on_triton = _TRITON_ATTENTION[server].fullmatch(row.name)
+                return family, spec | ({"backend": TRITON_BACKENDS[server]} if is_on_triton else {})
         if family == "attention" and ("decodes" in spec or spec["M"] not in (1, spec["N"])):
             raise InputError(_ONLY_IN_A_SERVER)
         # The stacks' backends take quantised layers that the built-in kernels do not.
@@ -115,7 +123,7 @@ class Tuners:
     def _family_of_a_servers_norm(self, row: ProfileRow, spec: Params) -> str:
         """Raises InputError unless the plug-in could run our norm in the place of the row's."""
         is_aiters = AITERS_ADD_AND_NORM.search(row.name) or _AITERS_NORM_OP.match(row.op or "")
-        if not is_aiters or self.framework == "atom":
+        if not is_aiters or self.stack not in plug_in_export.STACKS:
             raise InputError(_NOT_LOADED)
         if int(spec["M"]) > MOST_TOKENS_IN_A_GRAPH:
             raise InputError("a tuned norm runs only in graphs, and this step is too large for one")
@@ -153,8 +161,8 @@ class Tuners:
         if found and found.value and found.value >= _NEAR_THE_ROOF:
             return "it is near its roof, so only less work helps, such as a narrower type (lossy)"
         if row.cost is None and row.kind in _FOR_A_SERVER and is_a_server and not self.has_model:
-            return "give --model, from which it gets its shape and its cost"
-        if row.reason == _NO_SHAPE:
+            return "give --model with the server's own model, from which it gets its shape and cost"
+        if row.reason == _NO_SHAPE and row.kind == "gemm":
             return "record with shapes, and with the captures of any graphs"
         if advice := (_FOR_A_SERVER if is_a_server else _FOR_A_PROGRAM).get(row.kind):
             return advice

@@ -119,6 +119,8 @@ class Trace:
     op_calls: dict[TracedOp, int] = field(default_factory=dict)
     replayed_ops: set[TracedOp] = field(default_factory=set)
     """Holds the ops that ran from a graph."""
+    fits_its_model: bool = False
+    """A model was given, and nothing in the trace contradicts it."""
     framework: str | None = None
     """This is the server whose labels the steps have."""
     timeline: Timeline | None = None

@@ -31,11 +31,7 @@ def read_work(
     )
     if not traces:
         return InputTargets(listed.targets, listed.notes)
-    trace_options = replace(
-        trace_options,
-        for_a_server=options.with_experts,
-        listed=tuple(listed.targets),
-    )
+    trace_options = replace(trace_options, stack=options.stack, listed=tuple(listed.targets))
     analysis = analyse([Path(name) for name in dict.fromkeys(traces)], trace_options)
     targets = {target.key: target for target in analysis.targets()}
     for target in listed.targets:

@@ -56,7 +56,8 @@ def _choose(session: Session, stack: str, flag: str, leaderboards: Sequence[Lead
         backend = backend_of(winner, stack)
         best = [(each, _best_on(session, each, stack, backend)) for each in measured]
         losses = [each.target.name for each, trial in best if _is_behind(session, each, trial)]
-        doubt = [f"{backend} leads at {target.name} and not at {name}" for name in losses[:1]]
+        standing = "is pinned" if winner.pinned else f"leads at {target.name}"
+        doubt = [f"{backend} {standing}, but is behind or untimed at {e}" for e in losses[:1]]
         if winner.pinned or not losses:
             rivals = {each.target.id: t for each, t in best if t and not t.is_baseline}
             is_a_change = any(_todays(session, each) != backend for each in leaderboards)

@@ -48,7 +48,8 @@ class Summary:
     def verdict_text(self) -> str:
         at_roof = f"{self.at_roof} at the roof" if self.at_roof else ""
         if self.confirmed_speedup is None:
-            return "timed for the estimator" if self.only_collects else at_roof or "no verdict yet"
+            none = "no verdict" if self.targets_ended == self.targets > 0 else "no verdict yet"
+            return "timed for the estimator" if self.only_collects else at_roof or none
         faster, unclear = (self.verdicts.get(each, 0) for each in ("faster", "inconclusive"))
         kept = sum(self.verdicts.values()) - faster - unclear - self.pinned_without_gain
         retaken = f" ({self.disturbed} disturbed, which the same command takes again)"

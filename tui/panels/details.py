@@ -125,7 +125,7 @@ def _about_trial(session: Session, leaderboard: Leaderboard, trial: Trial) -> It
 def _about_measurement(measurement: Measurement) -> _Fact:
     samples = measurement.samples
     text = time_text(measurement.metrics.get("time_us"))
-    if samples:
+    if len(samples) > 1:
         extremes = f"{time_text(min(samples))} to {time_text(max(samples))}"
         which = "lower" if len(samples) == 2 else "median"
         text += f", the {which} of {len(samples)} samples from {extremes}"

@@ -149,6 +149,8 @@ class _AttentionBackend(Backend):
         others = [name for name in self.rivals[environment.kind] if name != today]
         running = [name for name in others if can_run(name, self._rival, {"backend": name})]
         has_triton = attention_choice.TRITON_BACKENDS[self.stack] in (today, *running)
+        if others and not running:
+            context.warnings.append(f"no other attention back end can run: {'; '.join(notes[1:])}")
         takes_tiles = has_triton and can_run("other tiles", self._tiles, {})
         return Discovery(
             consumer=self.name,
@@ -195,6 +197,7 @@ class SglangAttentionBackend(_AttentionBackend):
     rivals: ClassVar[Mapping[str, Sequence[str]]] = {
         "rocm": ("aiter", "triton"),
         "cuda": ("fa3", "flashinfer", "triton"),
+        # On a CPU, `triton` runs only in Triton's interpreter, which is how this is tested.
         "cpu": ("torch_native", "triton"),
     }
     # This module imports the one that decodes.

@@ -88,8 +88,7 @@ def likely_stack(settings: Settings) -> str:
 
 def options_for(options: InputOptions, settings: Settings) -> InputOptions:
     """Returns the options for reading inputs, completed from the stack and the device."""
-    is_serving = likely_stack(settings) in stacks.SERVING_STACKS
-    return replace(options, with_experts=is_serving, device=settings.device)
+    return replace(options, stack=likely_stack(settings), device=settings.device)
 
 
 def work_to_collect(models: Sequence[str], wanted: Collection, stack: str) -> InputTargets:

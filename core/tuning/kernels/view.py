@@ -18,7 +18,7 @@ from rocmtune.core.io.display import (
 )
 from rocmtune.core.profiles import headroom
 from rocmtune.core.profiles.headroom import QueueEntry
-from rocmtune.core.session import ranking
+from rocmtune.core.session import attention_choice, ranking
 from rocmtune.core.session.ranking import Leaderboard, LeaderboardCache
 from rocmtune.core.session.records import describe
 from rocmtune.core.session.scatter import Scatter, TrialResult, Wanted, dots_of
@@ -246,7 +246,16 @@ class KernelView(View):
         name = shlex.quote(self.session.folder.resolve().name)
         export = f"{BESIDE_THE_SESSION}\nrocmtune export {name}"
         if self._is_for_a_stack():
-            return markdown.code(f"{export} --format stack -o tuned\n. tuned/activate.sh")
+            boards = [
+                self.leaderboards.of(e) for e in self.session.targets.values() if not e.pruned
+            ]
+            flags = [
+                f"\n# add to the server's command: {each.flag} {each.backend}"
+                for each in attention_choice.choose(self.session, boards)
+                if each.is_a_change
+            ]
+            steps = f"{export} --format stack -o tuned\n. tuned/activate.sh"
+            return markdown.code(steps + "".join(flags))
         then = 'Then call `rocmtune.core.api.load_kernels("best.csv")` or `load_config`.'
         return f"{markdown.code(f'{export} -o best.csv')}\n\n{then}"
 

@@ -22,6 +22,7 @@ from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session.records import Metrics, Params, Profile, canonical
 from rocmtune.core.session.routing import Routing
 from rocmtune.core.session.server_run import UNSET
+from rocmtune.core.session.settings import BUILT_IN_STACK
 from rocmtune.core.workers.jobs import Heartbeat
 
 FOLDER, RAW_FOLDER, TRACES_FOLDER, UNTUNED_FOLDER = "profile", "raw", "traces", "untuned"
@@ -88,7 +89,7 @@ class GatherJob:
     capture_folder: str
     has_stages: bool
     """A pipeline's ranks are all read. Otherwise the first is enough, as all do the same work."""
-    for_a_server: bool
+    stack: str
     model: ServedModel | None = None
 
     @classmethod
@@ -104,8 +105,8 @@ class GatherJob:
         has_stages = command.by_role(params).get("pp", 1) != 1
         model = served_model(command, params)
         model = model and replace(model, routing=tuple(routing))
-        is_serving = command.run.framework in SERVING_STACKS
-        return cls(folder, log, capture_folder, has_stages, is_serving, model)
+        stack = command.run.framework if command.run.framework in SERVING_STACKS else BUILT_IN_STACK
+        return cls(folder, log, capture_folder, has_stages, stack, model)
 
     def run(self, heartbeat: Heartbeat) -> ProfileOutputs:
         found = ProfileOutputs(uses_the_api=bool(_OF_OUR_API.search(logs.read(self.log))))
@@ -139,7 +140,7 @@ class GatherJob:
         )
         if self.model:
             write(self.model, traces)
-        analysis = analyse([path], TraceOptions(for_a_server=self.for_a_server))
+        analysis = analyse([path], TraceOptions(stack=self.stack))
         shares = {category.kind: category.share for category in analysis.categories()}
         found.time_shares = {
             metric: sum(shares.get(kind, 0.0) for kind in kinds)

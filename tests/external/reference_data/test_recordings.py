@@ -76,7 +76,7 @@ def test_each_frameworks_traces_are_put_where_the_queue_finds_their_captures(sha
     for rank in ("rank_0", "rank_1"):
         shutil.copytree(replayed.parent, raw / rank)
     Path("log").touch()
-    found = GatherJob(raw.parent, Path("log"), "capture_traces", False, True).run(lambda: None)
+    found = GatherJob(raw.parent, Path("log"), "capture_traces", False, "vllm").run(lambda: None)
     assert found.inputs == [f"traces/rank_0-{replayed.name}"] and not raw.exists()
     assert sum(row.spec is not None for row in found.profile.rows) >= 2
 

@@ -158,7 +158,7 @@ def test_where_the_host_is_the_limit_only_what_runs_in_a_graph_is_tuned(idle_us,
         trace.replay(("gemm", 10)).linear(32, 512, 64, {"gemm": 10}).now_us += idle_us
     trace.write(Path("raw/trace.json"))
     Path("log").touch()
-    found = GatherJob(Path(), Path("log"), "graphs", False, False).run(lambda: None)
+    found = GatherJob(Path(), Path("log"), "graphs", False, "builtin").run(lambda: None)
     job = PrepareJob(Path("kernels"), found.inputs, {}, 16, found.hidden_by_graphs)
     assert {target.spec["M"] for target in job.run(lambda: None).targets} == tuned
 

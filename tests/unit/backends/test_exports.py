@@ -22,6 +22,7 @@ from rocmtune.core.measure.buffers import BenchmarkBuffers
 from rocmtune.core.reports import export_formats
 from rocmtune.core.session.records import Target
 from rocmtune.core.session.summary import summarise
+from rocmtune.core.tuning.modes import view_of
 from rocmtune.core.tuning.optimize import tuned_tables
 
 
@@ -187,6 +188,8 @@ def test_sglang_gets_another_back_end_only_for_a_phase_in_which_that_was_ahead(o
         f"# add to `sglang.launch_server`: --{phase}-attention-backend triton" for phase in phases
     ]
     assert summarise(session).confirmed_speedup > 1
+    how_to_apply = view_of(session).findings()[-1].content
+    assert [each for each in ("decode", "prefill") if f"--{each}-att" in how_to_apply] == phases
 
 
 def test_a_folders_flags_are_those_of_the_last_session_to_judge_each_and_are_verified_with_it():

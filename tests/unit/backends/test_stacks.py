@@ -124,7 +124,7 @@ def test_a_model_gives_its_experts_only_to_a_serving_stack():
     sizes["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     Path("config.json").write_text(json.dumps(sizes))
     plain = targets_of("config.json", tp=2, tokens=(16,))
-    *gemms, experts = targets_of("config.json", tp=2, tokens=(16,), with_experts=True)
+    *gemms, experts = targets_of("config.json", tp=2, tokens=(16,), stack="vllm")
     assert (gemms, experts.name) == (plain, "moe 16x384x2048 8/128 fp8 block scales")
 
 

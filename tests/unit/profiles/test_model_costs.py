@@ -246,7 +246,7 @@ def test_aiters_experts_give_their_time_to_the_listed_layer_that_aiter_looks_up(
     header += "q_type,use_g1u1,doweight_stage1"
     key = "512,256,8,2,ActivationType.Silu," + "torch.bfloat16," * 3 + "QuantType.No,1,0"
     Path("untuned_fmoe.csv").write_text(f"{header}\n16,{key}\n32,{key}\n")
-    options = InputOptions(with_experts=True), TraceOptions(model=served(MOE))
+    options = InputOptions(stack="vllm"), TraceOptions(model=served(MOE))
     targets = read_work(["t.json", "untuned_fmoe.csv"], *options).targets
     assert {t.spec["M"]: t.profiled_us for t in targets if t.family == "moe"} == {32: 200, 16: None}
 

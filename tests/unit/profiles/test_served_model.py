@@ -79,9 +79,7 @@ def test_a_norm_is_a_servers_target_if_aiter_adds_and_norms_it_in_a_graph(
     kernel, requests, is_a_target
 ):
     kernels = [(kernel, 6) if each == NORM else each for each in model_pass()]
-    spec = spec_of(
-        "server_norm", decoding(requests), kernels, model=served(DENSE), for_a_server=True
-    )
+    spec = spec_of("server_norm", decoding(requests), kernels, model=served(DENSE), stack="vllm")
     assert spec == ({"M": 16, "N": 512, "dtype": "bf16"} if is_a_target else None)
 
 
@@ -96,14 +94,24 @@ def test_a_norm_is_a_servers_target_if_aiter_adds_and_norms_it_in_a_graph(
 def test_sglangs_attention_is_a_target_whose_baseline_is_the_back_end_that_ran(kernel, backend):
     kernels = model_pass(mixers=([(kernel, 30)],) * 4)
     label = "step[DECODE bs=4 g_sq=4 g_sqsq=4 g_sqsk=400 g_sk=400]"
-    spec = spec_of("attention", label, kernels, model=served(DENSE), for_a_server=True)
+    spec = spec_of("attention", label, kernels, model=served(DENSE), stack="sglang")
     assert (spec["B"], spec["N"], spec.get("backend")) == (4, 100, backend)
+
+
+@pytest.mark.parametrize("stack", ["vllm", "sglang", "atom"])
+def test_a_row_is_a_target_only_if_the_chosen_stack_would_load_its_winner(stack):
+    kernels = [(AITERS_NORM.format(1, 0), 6) if each == NORM else each for each in model_pass()]
+    path = Kineto().step(decoding(16)).replay(*kernels).write(Path("trace.json"))
+    found = analyse([path], TraceOptions(min_share=0, model=served(DENSE), stack=stack))
+    others = set() if stack == "atom" else {"attention", "server_norm"}
+    assert {target.family for target in found.targets()} == {"gemm"} | others
+    assert any("--stack vllm" in note for note in found.profile.notes) == (stack != "vllm")
 
 
 def test_a_step_of_cached_prompts_and_decodes_is_a_target_beside_a_server_alone():
     label, model = vllm_label([(30, 100), (10, 60)], [90] * 3), served(DENSE)
     assert spec_of("attention", label, model_pass(), model=model) is None
-    spec = spec_of("attention", label, model_pass(), model=model, for_a_server=True)
+    spec = spec_of("attention", label, model_pass(), model=model, stack="vllm")
     assert [spec[name] for name in ("B", "M", "N", "decodes")] == [2, 20, 80, 3]
 
 

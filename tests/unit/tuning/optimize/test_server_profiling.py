@@ -108,6 +108,6 @@ def test_the_first_ranks_trace_is_put_where_the_queue_finds_its_captures(tmp_pat
         Kineto().replay(("gemm", 10)).write(raw / rank / "decode.json.gz")
         capture.write(raw / rank / "graphs/16.json.gz")
     Path("log").touch()
-    found = GatherJob(raw.parent, Path("log"), "graphs", False, True).run(lambda: None)
+    found = GatherJob(raw.parent, Path("log"), "graphs", False, "vllm").run(lambda: None)
     assert found.inputs == ["traces/rank_0-decode.json.gz"] and not raw.exists()
     assert [row.spec["M"] for row in found.profile.rows] == [16]
