@@ -221,6 +221,8 @@ def _parse_row(cells: list[str], header: _Header, file_name: str) -> GemmShape |
     family = whole_row.get("family", "").lower()
     if family not in ("gemm", "batched_gemm") and registry.sizes(family):
         return _parse_other_row(family, whole_row)
+    if family and not registry.sizes(family) and (whole_row.get("hkv") or whole_row.get("topk")):
+        raise BadRowError(f"family is {family[:40]!r}; write attention or moe for such a row")
     row = {name: cells[i] if i < len(cells) else "" for name, i in header.positions.items()}
     m, n, k = (dimension(name, row[name.lower()]) for name in "MNK")
 

@@ -41,6 +41,11 @@ def test_a_column_of_that_name_may_hold_something_else():
     assert (target.family, target.spec["K"]) == ("gemm", 3)
 
 
+def test_a_mistyped_family_is_not_taken_for_a_gemm():
+    with pytest.raises(InputError, match="line 2: family is 'mo'"):
+        read("family,M,N,K,E,topk\nmo,1,2,3,8,2\n")
+
+
 def test_a_size_that_the_family_needs_is_named():
     with pytest.raises(InputError, match="line 2: E is missing"):
         read("family,M,N,K\nmoe,1,2,3\n")
