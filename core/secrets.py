@@ -33,6 +33,8 @@ _HARMLESS_NAME = re.compile(
 )
 _EVERYDAY_WORDS = ("key", "token", "pass", "auth", "sig", "signature", "pat")
 _NO_SECRET = re.compile(r"(?i)[01]?|true|false|on|off|none|null")
+# SGLang logs each step's sizes as in "#new-token: 128".
+_COUNT = re.compile(r"#[a-z-]+: \d{1,9}(?=[,\s]|$)")
 _REFERENCE = re.compile(r"\$\{(\w+)\}")
 _QUOTED = r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'"""
 _NAME = re.compile(r"""(?<![\w.-])([\w.-]{1,200})(\\?["']?[ \t]*[:=][ \t]*)""")
@@ -238,7 +240,8 @@ def _with_secrets_replaced(
         name, separator = named.groups()
         # In a sentence, "missing key: x" names no secret.
         is_a_word = is_prose and name.lower() in _EVERYDAY_WORDS and separator.strip() == ":"
-        if named.start() < done or is_a_word or not is_secret(name):
+        is_a_count = is_prose and _COUNT.match(text, max(0, named.start() - 1))
+        if named.start() < done or is_a_word or is_a_count or not is_secret(name):
             continue
         if value := _VALUE.match(text, named.end()):
             name = name.rpartition(".")[2]

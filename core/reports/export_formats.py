@@ -83,7 +83,7 @@ def text_of(session: Session, format_name: str, trial_id: int | None = None) -> 
     if chosen.text is None:
         raise InputError(f"--format {format_name} needs -o, with a file or a folder")
     if format_name not in (offered := formats_of(session)):
-        subject = mode_of(session).lacking_a_format
+        subject = chosen.lacking_it or mode_of(session).lacking_a_format
         raise InputError(f"{subject} has no {format_name}; it has {', '.join(offered)}")
     _check_trial(chosen, trial_id)
     return chosen.text(session, trial_id)

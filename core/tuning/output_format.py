@@ -42,6 +42,8 @@ class OutputFormat:
     write: Callable[[Session, Path], Written] | None = None
     """This writes a format that cannot be printed. It refuses a session that lacks the format."""
     takes_a_trial: bool = False
+    lacking_it: str | None = None
+    """This describes a session without the format, where the mode's usual words do not fit."""
     warnings: Callable[[Session, int | None], list[str]] = lambda session, trial_id: []
 
 

@@ -21,6 +21,7 @@ parser.add_argument("--port", type=int)
 parser.add_argument("--fault", default="none")
 parser.add_argument("--as-sglang", action="store_true")
 parser.add_argument("--watchdog-timeout")
+parser.add_argument("--enable-metrics", action="store_true")
 parser.add_argument("--profiler-config", type=json.loads)
 parser.add_argument("--fastest", type=int, default=1024, help="the best token budget")
 parser.add_argument("--max-num-seqs", "--max-running-requests", dest="seqs", type=int, default=4)
@@ -137,7 +138,8 @@ plug_ins = [
     if allowed is None or each.name in allowed.split(",")
 ]
 with Path("launches").open("a") as file:
-    print(json.dumps({"pid": os.getpid(), "has_plug_in": bool(plug_ins)}), file=file)
+    facts = {"pid": os.getpid(), "has_plug_in": bool(plug_ins), "argv": sys.argv}
+    print(json.dumps(facts), file=file)
 if plug_ins and options.fault == "allergic":
     sys.exit("RuntimeError: a plug-in broke the start")
 for each in plug_ins:

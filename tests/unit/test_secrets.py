@@ -75,6 +75,13 @@ def test_a_log_loses_its_secrets_and_keeps_its_sentences():
     )
 
 
+def test_a_count_of_tokens_in_a_log_is_no_secret():
+    line = "Prefill batch, #new-token: 128, #cached-token: 64"
+    assert secrets.scrubbed(line, {}) == line
+    assert "XX1" not in secrets.scrubbed("#hf-token: 12XX1", {})
+    assert "1234" not in secrets.scrubbed("access-token: 1234", {})
+
+
 @pytest.mark.parametrize("piece", ["a", "://a:", 'key="', "key=[", "token=", '\\"'])
 def test_a_secret_is_found_after_a_long_line_of_near_misses(piece):
     assert "XX1" not in secrets.scrubbed(piece * 200_000 + "\nopening pg://u:XX1@h", {})

@@ -140,6 +140,8 @@ class Adapter:
     """These are tried in turn, since earlier releases lack some settings."""
     without_graphs: Mapping[str, Value] = field(default_factory=dict)
     """These settings run the same kernels outside graphs, where a profile shows their shapes."""
+    counters_flag: str | None = None
+    """The server has no counters in /metrics without this flag."""
     admin_key_variable: str | None = None
     """If a profiler's settings give this variable a key, requests to the profiler must have it."""
     loads_the_plug_in: bool = False

@@ -130,6 +130,7 @@ SGLANG = Adapter(
         ),
         Profiler(_profiling, _PROFILE_REQUEST),
     ),
+    counters_flag="--enable-metrics",
     admin_key_variable=_ADMIN_KEY,
     loads_the_plug_in=True,
     catalogue="sglang.toml",

@@ -3,6 +3,7 @@
 A finding is no verdict. It tells the operator where to look, and orders the search's first trials.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -136,7 +137,10 @@ def _of_prompts(traffic: Traffic, metrics: Metrics) -> Iterator[Finding]:
     elif mean_ms := metrics.get("itl_mean_ms"):
         # The usual gap is a step that only decodes, so the rest is lost to steps with prompts.
         stalled = 1 - metrics.get("itl_p50_ms", mean_ms) / mean_ms
-        if _STALLED_SHARES[0] <= stalled <= _STALLED_SHARES[1]:
+        # A busy host makes gaps too. Prompts can take only the time that it takes to read them all.
+        e2e_s = metrics["e2e_mean_ms"] / 1000
+        could_take = metrics.get("completed_req_s", math.inf) * e2e_s * max(before_a_token, 1e-9)
+        if _STALLED_SHARES[0] <= stalled <= min(_STALLED_SHARES[1], could_take):
             text = f"replies wait for {percent_text(stalled)} of their time while prompts are read"
             yield Finding(("prefill",), text)
 

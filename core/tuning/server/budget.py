@@ -167,15 +167,17 @@ class Budget:
             return f"the budget buys {self.baseline_repeats} baseline launches, and no candidate"
         total = self.total_launches
         basis = "as measured" if self.is_measured else "an estimate until the first is timed"
+        is_too_much = self.launches is not None and total > self.launches
+        subject = "the shortest search needs" if is_too_much else "the budget buys"
         text = (
-            f"the budget buys about {total} launches of {duration_text(self.launch_s)} ({basis}), "
+            f"{subject} about {total} launches of {duration_text(self.launch_s)} ({basis}), "
             f"{duration_text(total * self.launch_s)} in all: {self.baseline_repeats} of the "
             f"baseline, up to {self._launched_candidates} to try settings, {self.relaunches} of "
             f"finalists and {2 * self.pairs} to confirm"
         )
         if self.candidates > self._launched_candidates:
             text += f"; with changes in running servers, that time tries up to {self.candidates}"
-        if self.launches is not None and total > self.launches:
+        if is_too_much:
             text += "; that is more than the time, so there may be no verdict"
         return text
 

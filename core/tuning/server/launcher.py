@@ -24,7 +24,7 @@ from rocmtune.core.tuning.server.lifecycle import LaunchError, Server, Steps
 from rocmtune.core.tuning.server.live_trials import Host
 from rocmtune.core.tuning.server.planner import LaunchStep
 from rocmtune.core.tuning.server.pool import ServerPool
-from rocmtune.core.tuning.server.profiling import BaselineProfile
+from rocmtune.core.tuning.server.profiling import BaselineProfile, counting_settings
 from rocmtune.core.tuning.server.recorder import LaunchRecorder
 from rocmtune.core.workers.executor import Devices
 from rocmtune.core.workers.jobs import Cancelled
@@ -64,6 +64,7 @@ class Launcher:
             and not live_trials.needs_a_plain_launch(self._session, step.trial)
         )
         self._profile = BaselineProfile.if_due(writer, self._command, step.trial)
+        self._counting = counting_settings(self._session, self._command, step.trial)
         self._turn_to(step)
 
     def can_take(self, trial: Trial) -> bool:
@@ -78,6 +79,7 @@ class Launcher:
         first, trial = self._launch, self.step.trial
         self._recorder.begin(first, trial)
         log = logs.path_of(self._session.folder, first)
+        instruments = self._counting | (self._profile.settings() if self._profile else {})
         with contextlib.ExitStack() as cleanup:
             if self._profile:
                 cleanup.callback(self._profile.close)
@@ -87,7 +89,7 @@ class Launcher:
                     self._devices,
                     log,
                     with_a_channel=self._may_host,
-                    instruments=self._profile.settings() if self._profile else None,
+                    instruments=instruments,
                 )
                 server = cleanup.enter_context(launching)
             except RocmtuneError:
@@ -180,8 +182,9 @@ class Launcher:
                 "warning",
             )
             return
-        if self._profile and error.cause not in _OWN_FAULTS:
-            self._writer.log(f"the baseline runs again without its profiler: {headline}", "warning")
+        if (self._profile or self._counting) and error.cause not in _OWN_FAULTS:
+            added = "profiler" if self._profile else "counters"
+            self._writer.log(f"the baseline runs again without its {added}: {headline}", "warning")
             return
         launch.cause = error.cause
         if self.has_had_neighbours and error.cause not in _OWN_FAULTS:

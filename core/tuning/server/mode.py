@@ -112,6 +112,7 @@ class ServerMode(Mode):
                 "serve.patch",
                 PATCH_FILE,
                 self._patch,
+                lacking_it="a session that did not start from a script, a container or a manifest",
                 takes_a_trial=True,
                 warnings=self._script_warnings,
             ),

@@ -127,10 +127,23 @@ class BaselineProfile:
         self._writer.log(f"the baseline has no profile: {first_line(problem)}", "warning")
 
 
-def _is_due(session: Session, trial: Trial) -> bool:
-    """Returns False after any failure, which the profiler's settings may have caused."""
-    environment, target = session.run.environment, session.server_target
-    assert environment is not None and target is not None
+def counting_settings(session: Session, command: ServerCommand, trial: Trial) -> Params:
+    """Returns what makes the server count its queue and its steps, if this launch is diagnosed."""
+    flag, listed = command.adapter.counters_flag, command.run.listed_flags
+    is_known = flag and (flag in listed or not listed)
+    return {flag: True} if flag and is_known and _is_diagnosed(session, trial) else {}
+
+
+def _is_diagnosed(session: Session, trial: Trial) -> bool:
+    """Returns whether the trial's next launch is the baseline's first, in a search.
+
+    It is False after any failure, which the settings that observe the server may have caused.
+    """
     has_been_tried = any(e.failure or e.state == "complete" for e in session.launches_of(trial))
-    is_a_search = bool(points.server_of(target).searched) and session.profile is None
-    return trial.is_baseline and is_a_search and environment.kind != "cpu" and not has_been_tried
+    return trial.is_baseline and bool(points.run_of(session).searched) and not has_been_tried
+
+
+def _is_due(session: Session, trial: Trial) -> bool:
+    environment = session.run.environment
+    assert environment is not None
+    return _is_diagnosed(session, trial) and session.profile is None and environment.kind != "cpu"

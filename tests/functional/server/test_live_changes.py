@@ -100,6 +100,8 @@ def test_sglang_takes_both_limits(tmp_path):
     host = next(each for each in session.launches.values() if each.host_id).host_id
     pid = noted("launches")[host - 1]["pid"]
     assert len({(seqs, tokens) for each, seqs, tokens in noted("steps") if each == pid}) == 2
+    first, *later = ("--enable-metrics" in each["argv"] for each in noted("launches"))
+    assert first and later and not any(later)
     assert {trial.state for trial in session.trials.values()} == {"complete"}
 
 

@@ -138,3 +138,12 @@ def test_the_first_trial_goes_for_what_limits_the_baseline_and_says_so(tmp_path)
     assert usual.params[fraction] == 0.5 < trial.params[fraction]
     assert "in the baseline the KV cache runs out" in trial.reason
     assert any("what limits the baseline at 16 streams" in each.text for each in session.events)
+
+
+@pytest.mark.parametrize(("requests_a_second", "is_blamed"), [(10, True), (1, False)])
+def test_long_gaps_are_blamed_on_prompts_only_if_those_take_enough_time(
+    requests_a_second, is_blamed
+):
+    times = {"ttft_mean_ms": 100, "e2e_mean_ms": 2000, "itl_mean_ms": 20, "itl_p50_ms": 10}
+    found = bottlenecks_of(traffic_of(), times | {"completed_req_s": requests_a_second})
+    assert any("while prompts are read" in each.text for each in found.findings) == is_blamed
