@@ -73,10 +73,9 @@ def shortage_text(session: Session) -> str | None:
     if not (undone := time_plan.phases_left_undone(session)):
         return None
     minutes = math.ceil(time_plan.enough_s(session) / 60)
-    return (
-        f"the time was too short for the {'phase' if len(undone) == 1 else 'phases'} "
-        f"{', '.join(undone)}; the session carries on with --time {minutes}m or more"
-    )
+    phases = f"{' and '.join(undone)} {'phase' if len(undone) == 1 else 'phases'}"
+    advice = f"the session carries on with --time {minutes}m or more"
+    return f"the time was too short for the {phases}; {advice}"
 
 
 def end_text(session: Session) -> str:
