@@ -74,8 +74,8 @@ def shortage_text(session: Session) -> str | None:
         return None
     minutes = math.ceil(time_plan.enough_s(session) / 60)
     phases = f"{' and '.join(undone)} {'phase' if len(undone) == 1 else 'phases'}"
-    advice = f"the session carries on with --time {minutes}m or more"
-    return f"the time was too short for the {phases}; {advice}"
+    # The advice comes first, since a narrow console shows only the start of this.
+    return f"it carries on with --time {minutes}m or more; its time was too short for the {phases}"
 
 
 def end_text(session: Session) -> str:

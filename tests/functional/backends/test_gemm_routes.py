@@ -51,7 +51,7 @@ def install(tmp_path, monkeypatch):
     for name in [n for n in sys.modules if n.split(".")[0] in ("aiter", "vllm", "sglang")]:
         del sys.modules[name]
     stack_layers.use_the_tables_of.cache_clear()
-    stack_layers.publish_sglangs_defaults.cache_clear()
+    stack_layers._sglangs_defaults.cache_clear()
     stack_layers._vllm_defaults.cache_clear()
 
 
