@@ -140,8 +140,7 @@ def _export(session: Session, results: Sequence[TargetResult], output: Path) -> 
         return [int(spec["M"]) for spec in alike]
 
     def is_superseded(entry: winners.Entry) -> bool:
-        fewest, most = entry.get("fewest_tokens", 0), entry.get("most_tokens", 0)
-        return any(fewest <= tokens <= most for tokens in counts_of(entry))
+        return plug_in_export.reaches_any(entry, counts_of(entry))
 
     entries, checks = [], {}
     for result in results:

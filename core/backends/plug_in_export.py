@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -63,6 +63,12 @@ def export_of(
         steps.append(SetVariable(allow_list, files.allowing(environment.stack_setup[allow_list])))
     text = json.dumps({**setup, "entries": entries}, indent=2) + "\n"
     return Export({**files.texts_in(folder, with_live_changes=False), path: text}, steps)
+
+
+def reaches_any(entry: winners.Entry, token_counts: Iterable[int]) -> bool:
+    """Returns whether a step of any of those sizes gets an earlier export's entry."""
+    fewest, most = entry.get("fewest_tokens", 0), entry.get("most_tokens", 0)
+    return any(fewest <= tokens <= most for tokens in token_counts)
 
 
 def require_a_folder(output: Path) -> None:

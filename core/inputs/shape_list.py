@@ -217,12 +217,8 @@ def _parse_row(cells: list[str], header: _Header, file_name: str) -> GemmShape |
         return None
     if any(cells[header.width :]):
         raise BadRowError(f"{len(cells)} values under a header of {header.width} columns")
-    whole_row = {name: cells[i] for name, i in header.every_position.items() if i < len(cells)}
-    family = whole_row.get("family", "").lower()
-    if family not in ("gemm", "batched_gemm") and registry.sizes(family):
-        return _parse_other_row(family, whole_row)
-    if family and not registry.sizes(family) and (whole_row.get("hkv") or whole_row.get("topk")):
-        raise BadRowError(f"family is {family[:40]!r}; write attention or moe for such a row")
+    if "family" in header.every_position and (other := _parse_other_row(cells, header)):
+        return other
     row = {name: cells[i] if i < len(cells) else "" for name, i in header.positions.items()}
     m, n, k = (dimension(name, row[name.lower()]) for name in "MNK")
 
@@ -238,7 +234,16 @@ def _parse_row(cells: list[str], header: _Header, file_name: str) -> GemmShape |
     return GemmShape(m, n, k, dtype, _boolean(row, "bias"), batch, variant)
 
 
-def _parse_other_row(family: str, row: dict[str, str]) -> OtherShape:
+def _parse_other_row(cells: list[str], header: _Header) -> OtherShape | None:
+    """Returns the row as the kernel that its column `family` names, or None if it is a GEMM."""
+    row = {name: cells[i] for name, i in header.every_position.items() if i < len(cells)}
+    family = row.get("family", "").lower()
+    if family in ("", "gemm", "batched_gemm"):
+        return None
+    if not registry.sizes(family):
+        if row.get("hkv") or row.get("topk"):
+            raise BadRowError(f"family is {family[:40]!r}; write attention or moe for such a row")
+        return None
     spec: Params = {n: dimension(n, row.get(n.lower(), "")) for n in registry.sizes(family)}
     spec["dtype"] = _dtype(row, "dtype") or "bf16"
     switches = [n for n, usual in registry.family(family).options.items() if usual is False]

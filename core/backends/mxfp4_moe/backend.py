@@ -123,8 +123,7 @@ def _export(session: Session, results: Sequence[TargetResult], output: Path) -> 
         return [tokens for its_layer, tokens in measured if its_layer == layer]
 
     def is_superseded(entry: winners.Entry) -> bool:
-        fewest, most = entry.get("fewest_tokens", 0), entry.get("most_tokens", 0)
-        return any(fewest <= tokens <= most for tokens in counts_of(entry.get("layer")))
+        return plug_in_export.reaches_any(entry, counts_of(entry.get("layer")))
 
     # Targets that differ only in their routing share an entry, and the last has the best claim.
     chosen = {_name_of(*_place_of(each)): (each, each.winner) for each in results if each.winner}

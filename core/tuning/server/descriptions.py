@@ -72,8 +72,7 @@ def point_text(session: Session, point: Point) -> str:
 
 
 def _figures_text(session: Session, load: float, metrics: Metrics) -> str:
-    assert session.server_target is not None
-    run = points.server_of(session.server_target)
+    run = points.run_of(session)
     shown = dict.fromkeys([*reversed(points.axes_of(run)), *latency_metrics(run)])
     figures = [f"{number_text(metrics.get(m))} {label_of(session, m)}" for m in shown]
     figures += load_warnings.rates_text(metrics)

@@ -33,8 +33,7 @@ def score(writer: Writer, server: Server, baseline: Score | None) -> Steps[Score
     could judge nothing, raises InputError, which stops the session before it spends its time.
     """
     session = writer.session
-    assert session.server_target is not None
-    run, started_at = points.server_of(session.server_target), time.monotonic()
+    run, started_at = points.run_of(session), time.monotonic()
     gate = run.accuracy
     assert gate is not None
     _check_it_is_unchanged(gate, baseline)
