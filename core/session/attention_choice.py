@@ -45,6 +45,9 @@ def choose(session: Session, leaderboards: Sequence[Leaderboard]) -> list[Choice
     for each in leaderboards:
         if stack := stacks.get(session.backend_name_of(each.target) or ""):
             governed[stack, flag_of(stack, each.target.spec)].append(each)
+    for its in governed.values():
+        # Where two back ends would both do, the larger shape decides, whoever is asking.
+        its.sort(key=lambda each: (int(each.target.spec["M"]), each.target.id), reverse=True)
     return [_choose(session, stack, flag, its) for (stack, flag), its in sorted(governed.items())]
 
 

@@ -44,7 +44,7 @@ def _export(session: Session, results: Sequence[TargetResult], output: Path) -> 
     """Returns the flags that select the back ends, and any tiles for each shape."""
     path, environment = file_at(output, "attention.txt"), session.run.environment
     assert environment is not None
-    choices = attention_choice.choose(session, [each.leaderboard for each in reversed(results)])
+    choices = attention_choice.choose(session, [each.leaderboard for each in results])
     steps = [
         AddFlag(_COMMANDS[environment.stack], each.flag, each.backend)
         for each in choices

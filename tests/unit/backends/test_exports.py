@@ -207,6 +207,17 @@ def test_a_folders_flags_are_those_of_the_last_session_to_judge_each_and_are_ver
     assert flags_after(1, "slower") == prefill
 
 
+def test_the_report_names_the_exports_back_end_where_two_would_do():
+    cases = [(m, {"backend": name}, "faster", {}) for m, name in ((1, "SMALL"), (2, "LARGE"))]
+    writer = session_of("vllm_attention", "backend", *cases)
+    for target_id, other in ((1, "LARGE"), (2, "SMALL")):
+        add_trial(
+            writer, 11, 11, target_id=target_id, provider="backend", params={"backend": other}
+        )
+    [line] = export_formats.write(writer.session, "attention", Path("out")).activation
+    assert line.endswith("LARGE") and "LARGE" in view_of(writer.session).findings()[-1].content
+
+
 def test_a_back_end_that_only_the_search_found_ahead_is_judged_by_its_verdict():
     cases = [(m, {"backend": "ROCM_AITER_FA"}, "faster", {}) for m in (1, 2)]
     writer = session_of("vllm_attention", "backend", *cases)
