@@ -1,11 +1,13 @@
 """Whether trials in a running server agree with launches, on a real server.
 
-    python -m benchmarks.live_agreement RUN.toml FOLDER [more options of `rocmtune tune`]
+    python -m benchmarks.live_agreement RUN.toml FOLDER NAME=V,V,... [NAME=V,V,...]
 
-The run file's grid is searched twice, with live changes and without. Give it a `[space]` of live
-settings, such as `max_seqs` and `max_batched_tokens`, and `default_space = false`.
+The run file gives the server and its load, and must say `default_space = false`. The grid of the
+live settings that follow it, such as `max_seqs=16,32`, is searched with live changes. Each trial
+that ran in another's server is then launched by itself, from the command that would be exported.
 """
 
+import itertools
 import statistics
 import subprocess
 import sys
@@ -13,42 +15,42 @@ from pathlib import Path
 
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points, store
-from rocmtune.core.session.records import Launch
+from rocmtune.core.session.state import Session
 
-# No trial leads by this margin, unless it is twice as fast, so little time goes to a verdict.
-OPTIONS = ["--strategy", "grid", "--set", "margin=0.99", "--set", "side_by_side=1"]
-
-
-def searched(run_file: str, folder: Path, options: list[str]) -> dict[str, tuple[Launch, float]]:
-    """Returns each trial's record, and its objective at the lowest load, which is never cut."""
-    command = ["rocmtune", "tune", run_file, "--session", str(folder), *OPTIONS, *options]
-    subprocess.run(command, check=True, stdout=sys.stderr)
-    session, found = store.load(folder), {}
-    assert session.server_target is not None
-    run = points.server_of(session.server_target)
-    for trial in session.trials.values():
-        for launch in points.complete_launches(session, trial, ["coarse"])[:1]:
-            name = ServerCommand(run).describe(trial.params) or "baseline"
-            found[name] = launch, launch.results[0].metrics[run.objective]
-    return found
+# Every trial gets the whole load. None leads by this margin unless it is twice as fast as the
+# baseline, so no time goes to a verdict.
+SETTINGS = ["hopeless=none", "margin=0.99", "baseline_repeats=1", "side_by_side=1"]
 
 
-def main(run_file: str, folder: Path, options: list[str]) -> None:
-    live = searched(run_file, folder / "live", options)
-    launched = searched(run_file, folder / "launched", [*options, "--set", "live_changes=false"])
-    pairs = []
-    for name in (each for each in live if each in launched):
-        (record, ours), (launch, theirs) = live[name], launched[name]
-        how = "live" if record.host_id else "launched both times"
+def tuned(run_file: str, folder: Path, *options: str) -> Session:
+    command = ["rocmtune", "tune", run_file, "--session", str(folder), "--strategy", "grid"]
+    command += [f"--set={each}" for each in SETTINGS]
+    subprocess.run([*command, *options], check=True, stdout=sys.stderr)
+    return store.load(folder)
+
+
+def main(run_file: str, folder: Path, space: list[str]) -> None:
+    session = tuned(run_file, folder / "live", *(f"--space={each}" for each in space))
+    run = points.run_of(session)
+    command, pairs = ServerCommand(run), []
+    for live in session.launches.values():
+        if live.host_id is None or live.state != "complete":
+            continue
+        params = session.trials[live.trial_id].params
+        alone = command.deployed(params).as_text()
+        relaunched = tuned(run_file, folder / f"trial-{live.trial_id}", "--command", alone)
+        launch = next(each for each in relaunched.launches.values() if each.state == "complete")
+        ours, theirs = (each.results[0].metrics[run.objective] for each in (live, launch))
+        pairs.append((ours, theirs))
         print(
-            f"{name}, {how}: {ours:.4g} in {record.wall_s:.0f} s, against {theirs:.4g} in "
-            f"{launch.wall_s:.0f} s ({ours / theirs - 1:+.1%})"
+            f"{command.describe(params)}: {ours:.4g} live, in {live.wall_s:.0f} s; {theirs:.4g} "
+            f"launched, in {launch.wall_s:.0f} s ({ours / theirs - 1:+.1%})",
+            flush=True,
         )
-        pairs += [(ours, theirs)] if record.host_id else []
     if not pairs:
         sys.exit("no trial ran live; the session's log says why")
     errors = [abs(ours / theirs - 1) for ours, theirs in pairs]
-    in_order = [(a > c) == (b > d) for at, (a, b) in enumerate(pairs) for c, d in pairs[:at]]
+    in_order = [(a > c) == (b > d) for (a, b), (c, d) in itertools.combinations(pairs, 2)]
     print(
         f"{len(pairs)} live trials differ from launches by a median of "
         f"{statistics.median(errors):.1%} and at most {max(errors):.1%}; {sum(in_order)} of "
