@@ -59,6 +59,7 @@ def _text_of(command: ServerCommand, knob: Knob) -> str:
         f" ({label})" if label != knob.name else "",
         f": {shown}" if shown else "",
         "  LOSSY" if command.catalogue.can_be_lossy(knob.name) else "",
+        "  LIVE" if knob.cost == "live" else "",
     ]
     why = textwrap.wrap(knob.why, _WIDTH, initial_indent="    ", subsequent_indent="    ")
     return "\n".join(["".join(heading), *why])

@@ -1,4 +1,4 @@
-"""Finds in a server's log the size of its graphs, and the slow paths that it falls back on."""
+"""Finds in a server's log the sizes of its graphs and cache, and the slow paths that it takes."""
 
 import re
 from pathlib import Path
@@ -7,6 +7,7 @@ from rocmtune.core.session.records import Metrics
 
 _GRAPH_TOKENS = re.compile(rb"'max_cudagraph_capture_size': (\d{1,9})")
 # These are the words of vLLM, SGLang and AITER.
+_CACHE_TOKENS = re.compile(rb"(?:KV cache size: |\] max_total_num_tokens=)(\d[\d,]{0,14})")
 _FALLBACKS = {
     "untuned_moe_log_lines": re.compile(rb"Using default MoE (kernel )?config"),
     "untuned_gemm_log_lines": re.compile(rb"Using default W8A8 |not found tuned config in "),
@@ -39,8 +40,11 @@ def graph_tokens(log: Path) -> int | None:
     return int(match[1]) if match else None
 
 
-def fallbacks(log: Path) -> Metrics:
-    """Returns how many lines tell of each kind of fallback, for the kinds that have any."""
+def metrics_of(log: Path) -> Metrics:
+    """Returns the KV cache's size, and how many lines tell of each kind of fallback, if any do."""
     text = _start_of(log)
     counts = {name: len(pattern.findall(text)) for name, pattern in _FALLBACKS.items()}
+    # Each replica logs the size of its own cache.
+    sizes = (int(size.replace(b",", b"")) for size in _CACHE_TOKENS.findall(text))
+    counts["kv_cache_tokens"] = sum(sizes)
     return {name: count for name, count in counts.items() if count}

@@ -97,9 +97,23 @@ def _of_the_cache(traffic: Traffic, metrics: Metrics) -> Iterator[Finding]:
 
 
 def _of_the_queue(traffic: Traffic, metrics: Metrics) -> Iterator[Finding]:
-    if (share := _queued_share(metrics) or 0.0) >= _QUEUED_SHARE_FROM:
-        text = f"requests wait in the queue for {percent_text(share)} of their time"
+    if (share := _queued_share(metrics) or 0.0) < _QUEUED_SHARE_FROM:
+        return
+    text = f"requests wait in the queue for {percent_text(share)} of their time"
+    held, needed = metrics.get("kv_cache_tokens", math.inf), _tokens_in_flight(metrics)
+    if needed < held:
         yield Finding(("queue",), text)
+    else:
+        # A server that admits only what fits never preempts, and a higher limit would not help it.
+        sizes = f"holds {held:,.0f} tokens of the {float(f'{needed:.2g}'):,.0f} that they need"
+        yield Finding(("cache",), f"{text}, as the KV cache {sizes}")
+
+
+def _tokens_in_flight(metrics: Metrics) -> float:
+    """Returns the cache that the load's unfinished requests would fill, if all were admitted."""
+    requests = metrics.get("completed_req_s", 0) * metrics["e2e_mean_ms"] / 1000
+    own_prompt = metrics.get("input_tokens_mean", 0) * (1 - metrics.get("prefix_hit_rate", 0))
+    return requests * (own_prompt + metrics.get("output_tokens_mean", 0))
 
 
 def _of_the_host(traffic: Traffic, metrics: Metrics) -> Iterator[Finding]:

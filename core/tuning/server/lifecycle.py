@@ -316,7 +316,10 @@ class Server:
                 break
             earlier.append(report.metrics)
             warn(cause)
-        metrics = report.metrics | log_signs.fallbacks(self._log)
+        metrics = report.metrics | log_signs.metrics_of(self._log)
+        if not self._is_on_gpus:
+            # Every step on a CPU is outside graphs, and there is no GPU to be kept waiting.
+            metrics.pop("outside_graphs_share", None)
         if (busy_share := self.sensors.busy_share(report.window)) is not None:
             metrics["gpu_busy_share"] = busy_share
         if power_w := self.sensors.power_w(report.window):

@@ -23,13 +23,22 @@ HEALTHY = {
     **{"itl_mean_ms": 11, "itl_p50_ms": 10, "preemptions": 0, "gpu_busy_share": 0.99},
 }
 
+QUEUED = {
+    **{"queue_mean_ms": 900, "ttft_mean_ms": 1000, "completed_req_s": 8},
+    **{"input_tokens_mean": 900, "output_tokens_mean": 100},
+}
+"""Sixteen requests of 1,000 tokens are in flight, and each waits for 45% of its time."""
+
 
 @pytest.mark.parametrize(
     ("signs", "limit", "words"),
     [
         ({"preemptions": 12}, "cache", "12 preemptions in 80 requests"),
         ({"prefix_hit_rate": 0.2, "prefix_hit_rate_intended": 0.9}, "cache", "serves 20%"),
-        ({"queue_mean_ms": 900, "ttft_mean_ms": 1000}, "queue", "queue for 45%"),
+        (QUEUED, "queue", "queue for 45%"),
+        (QUEUED | {"kv_cache_tokens": 17_000}, "queue", "queue for 45%"),
+        (QUEUED | {"kv_cache_tokens": 9000}, "cache", "holds 9,000 tokens of the 16,000"),
+        (QUEUED | {"kv_cache_tokens": 9000, "prefix_hit_rate": 0.8}, "queue", "queue for 45%"),
         ({"gpu_busy_share": 0.6}, "host", "idle for 40%"),
         ({"gpu_busy_share": 0.9, "outside_graphs_share": 0.2}, "host", "20% of the steps"),
         ({"ttft_mean_ms": 1201}, "prefill", "takes 60%"),
@@ -81,7 +90,19 @@ def test_the_log_gives_the_graphs_size_and_the_untuned_kernels():
         "WARNING Using default MoE config. Performance might be sub-optimal!\n"
     )
     assert log_signs.graph_tokens(Path("log")) == 512
-    assert log_signs.fallbacks(Path("log")) == {"untuned_moe_log_lines": 1}
+    assert log_signs.metrics_of(Path("log")) == {"untuned_moe_log_lines": 1}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "INFO [kv_cache_utils.py:2177] GPU KV cache size: 1,200,000 tokens",
+        "[10:00:00 DP0] max_total_num_tokens=600000, chunked_prefill_size=8192\n" * 2,
+    ],
+)
+def test_the_log_gives_the_size_of_all_replicas_caches(text):
+    Path("log").write_text(f"server_args=ServerArgs(max_total_num_tokens=5)\n{text}")
+    assert log_signs.metrics_of(Path("log")) == {"kv_cache_tokens": 1_200_000}
 
 
 @pytest.mark.parametrize(
@@ -99,7 +120,7 @@ def test_the_log_gives_the_graphs_size_and_the_untuned_kernels():
 )
 def test_a_logged_fallback_is_counted_by_its_kind(line, kind):
     Path("log").write_text(f"WARNING {line}\n")
-    assert list(log_signs.fallbacks(Path("log"))) == [f"{kind}_fallback_log_lines"] * bool(kind)
+    assert list(log_signs.metrics_of(Path("log"))) == [f"{kind}_fallback_log_lines"] * bool(kind)
 
 
 @pytest.mark.parametrize("graph_tokens", [256, 512, 768])
