@@ -9,7 +9,7 @@ from rocmtune.core.io.display import shortened
 from rocmtune.core.profiles import detection, rocprof
 from rocmtune.core.profiles.kineto import read_kineto
 from rocmtune.core.profiles.served_model import ServedModel
-from rocmtune.core.profiles.trace import Trace
+from rocmtune.core.profiles.trace import Trace, are_alike
 
 
 def read_traces(
@@ -35,7 +35,7 @@ def read_traces(
                 empty.append(file)
             elif whole is None:
                 whole = trace
-            elif trace.machine != whole.machine:
+            elif not are_alike(trace.machine, whole.machine):
                 raise InputError(f"{file} is from another kind of GPU than the traces before it")
             else:
                 whole.absorb_rank(trace)

@@ -88,6 +88,13 @@ class Machine:
     host: str | None = field(default=None, compare=False)
 
 
+def are_alike(one: Machine | None, other: Machine | None) -> bool:
+    """Returns whether two traces are of one kind of device, which either may leave unnamed."""
+    if one and other and not (one.name and other.name):
+        return replace(one, name="") == replace(other, name="")
+    return one == other
+
+
 @dataclass(frozen=True)
 class Timeline:
     """How long a trace lasts, and for how much of that time the GPU is busy."""
@@ -159,6 +166,8 @@ class Trace:
         return dict(sorted(totals.items(), key=lambda item: -item[1].time_us))
 
     def absorb_rank(self, other: "Trace") -> None:
+        if not (self.machine and self.machine.name):
+            self.machine = other.machine or self.machine
         for call_site, total in other.kernels.items():
             self.add(call_site, total.count, total.time_us)
         for op, calls in other.op_calls.items():

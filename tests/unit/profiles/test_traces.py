@@ -80,6 +80,15 @@ def test_a_folder_of_ranks_adds_up(tmp_path):
         queue(tmp_path / "run")
 
 
+@pytest.mark.parametrize("unnamed_rank", [0, 1])
+def test_a_rank_that_does_not_name_its_gpu_joins_those_that_do(tmp_path, unnamed_rank):
+    for rank in range(2):
+        device = MI300X | ({"name": ""} if rank == unnamed_rank else {})
+        Kineto(device).linear(8, 8, 8, {"gemm": 10}).write(tmp_path / f"run/rank{rank}.json")
+    report = queue(tmp_path / "run")
+    assert report["ranks"] == 2 and MI300X["name"] in json.dumps(report)
+
+
 @pytest.mark.parametrize(("gaps_us", "is_idle"), [([40] * 9, True), ([5000] + [1] * 8, False)])
 def test_an_idle_gpu_is_reported_but_one_stall_is_not_idleness(tmp_path, gaps_us, is_idle):
     trace = Kineto()
