@@ -12,7 +12,7 @@ from rocmtune.core.client.commands import Edit
 from rocmtune.core.client.new_session import TuneRequest
 from rocmtune.core.engine import notifications, steering
 from rocmtune.core.engine.launch import import_results
-from rocmtune.core.engine.preview import outlook_of, part_of
+from rocmtune.core.engine.preview import outlook_of
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.hardware.parts import PARTS
 from rocmtune.core.io.display import counted, printable
@@ -110,11 +110,10 @@ def show_plan(request: TuneRequest, part_name: str | None, start_s: float | None
             "--dry-run shows the plan of a server's run file; `rocmtune status` shows a session, "
             "and `rocmtune shapes` lists kernel targets"
         )
-    run, gpus = server.config.run, len(server.config.gpus)
-    command, part = ServerCommand(run), PARTS[part_name] if part_name else part_of(server)
-    outlook = outlook_of(server, part, start_s)
+    run = server.config.run
+    command, outlook = ServerCommand(run), outlook_of(server, part_name, start_s)
     choices, settled, budget = outlook.choices, outlook.settled, outlook.budget
-    fitted = f" on {gpus} x {part.name} (it is fitted to the machine at the start)"
+    fitted = f" on {outlook.machine} (it is fitted to the machine at the start)"
     where = fitted if run.default_space else ""
     warn([*server.config.notes, *outlook.notes])
     lines = [
@@ -124,7 +123,7 @@ def show_plan(request: TuneRequest, part_name: str | None, start_s: float | None
         *([f"accuracy gate: {run.accuracy.text}"] if run.accuracy else []),
         f"space{where}:{'' if choices else ' empty'}",
         *(f"  {space.describe(command, {name: values})}" for name, values in choices.items()),
-        *space.prospects(ServerCommand(settled), space.context_on_part(run, part, gpus)),
+        *space.prospects(ServerCommand(settled), outlook.context),
         f"start: {outlook.start.text}",
         outlook_text(settled, budget) if request.phases else budget.text(),
     ]

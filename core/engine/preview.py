@@ -10,12 +10,13 @@ from pathlib import Path
 from rocmtune.core.client.new_session import TuneRequest
 from rocmtune.core.errors import InputError, RocmtuneError
 from rocmtune.core.hardware import host
-from rocmtune.core.hardware.parts import PARTS, Part
+from rocmtune.core.hardware.parts import PARTS
 from rocmtune.core.io.display import counted, duration_text
 from rocmtune.core.serving import space
 from rocmtune.core.serving.adapters import TEMPLATE
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.deployments.text import as_shell
+from rocmtune.core.serving.knobs.context import SpaceContext
 from rocmtune.core.serving.run_config import SUPPLY_IT
 from rocmtune.core.session import database, places, store
 from rocmtune.core.session.optimization import PHASES_OF_COMMAND
@@ -50,6 +51,8 @@ class Preview:
 class Outlook:
     """An outlook holds the space and the budget of a server's search, before any launch."""
 
+    machine: str
+    context: SpaceContext
     choices: Mapping[str, Sequence[Value]]
     settled: ServerRun
     start: start_times.StartTime
@@ -58,19 +61,23 @@ class Outlook:
     """These say which values are left out of the space, and why."""
 
 
-def part_of(server: ServerRequest) -> Part:
-    """Returns the GPU that a run file names for the estimator, or else the commonest one."""
-    return PARTS.get(str(server.config.overrides.get("system")), PARTS["mi300x"])
+def outlook_of(
+    server: ServerRequest, part_name: str | None = None, start_s: float | None = None
+) -> Outlook:
+    """Returns the search that the server would get on the CPU, if that is asked for, or on a GPU.
 
-
-def outlook_of(server: ServerRequest, part: Part, start_s: float | None = None) -> Outlook:
-    """Returns the search that the server would get on this model of GPU."""
-    run = server.config.run
-    context = space.context_on_part(run, part, len(server.config.gpus))
+    Unless one is named, that is the estimator's GPU in the run file, or else the commonest one.
+    """
+    run, gpus = server.config.run, len(server.config.gpus)
+    if server.overrides.get("device") == "cpu" and not part_name:
+        machine, context = "the CPU", space.context_on(run, host.environment())
+    else:
+        part = PARTS.get(part_name or str(server.overrides.get("system")), PARTS["mi300x"])
+        machine, context = f"{gpus} x {part.name}", space.context_on_part(run, part, gpus)
     choices, notes = space.resolve(ServerCommand(run), context, None)
     settled, start = space.settled(run, context, choices), start_times.expected(run, start_s)
     budget = Budget.assumed(settled, Settings().overridden(server.overrides), start.start_s)
-    return Outlook(choices, settled, start, budget, notes)
+    return Outlook(machine, context, choices, settled, start, budget, notes)
 
 
 def preview(request: TuneRequest) -> Preview:
@@ -96,7 +103,7 @@ def _of_a_session(folder: Path) -> Preview:
 
 def _of_a_server(request: TuneRequest, server: ServerRequest) -> Preview:
     config, run = server.config, server.config.run
-    command, outlook = ServerCommand(run), outlook_of(server, part_of(server))
+    command, outlook = ServerCommand(run), outlook_of(server)
     budget, folder = outlook.budget, request.session or server.default_folder()
     variables = " ".join(f"{name}={as_shell(value)}" for name, value in run.env.items())
     facts = [

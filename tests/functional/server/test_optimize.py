@@ -245,6 +245,13 @@ def test_a_dry_run_says_whether_the_time_will_do_and_starts_nothing(cli, limit, 
     assert not cli.session.exists() and not noted("launches")
 
 
+def test_a_dry_run_for_the_cpu_offers_no_setting_of_a_gpu(cli):
+    server = "--command", "vllm serve org/model", "--dry-run"
+    assert "aiter" in cli("tune", *server).stdout
+    plan = cli("tune", *server, *CPU).stdout
+    assert "space on the CPU" in plan and "aiter" not in plan
+
+
 @pytest.mark.parametrize(
     ("command", "pattern"), [("tune", r"up to (\d+) to try"), ("optimize", r"tries up to (\d+) ")]
 )
