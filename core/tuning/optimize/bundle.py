@@ -226,7 +226,9 @@ def _readme(session: Session, command: ServerCommand, manifest: dict[str, Any]) 
     ]
     facts = {"Hardware": manifest["hardware"]}
     facts |= {command.adapter.title: manifest["server_version"], **manifest["holds_for"]}
-    facts.pop("CPU", None)  # Only where it is the hardware.
+    # The lines on the hardware and on the server have said these already.
+    for name in ("CPU", "GPU", *[command.run.framework] * bool(manifest["server_version"])):
+        facts.pop(name, None)
     facts["Load"] = run.traffic.text
     facts["Accuracy gate"] = run.accuracy and run.accuracy.text
     lines += [f"- {plain(f'{name}: {value}')}" for name, value in facts.items() if value]

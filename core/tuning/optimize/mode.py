@@ -1,6 +1,5 @@
 """The mode of a session of `optimize`, `profile` or `verify`."""
 
-import math
 from pathlib import Path
 
 from rocmtune.core.client.commands import Extend
@@ -40,8 +39,7 @@ class OptimizeMode(ServerMode):
         from rocmtune.core.tuning.optimize import bundle_copy, phase_controls
 
         super().accept_request(writer, request, settings)
-        if (settings.time_s or math.inf) > (writer.session.settings.time_s or math.inf):
-            phase_controls.go_on_with_more_time(writer)
+        phase_controls.go_on_with_more_time(writer, settings)
         if request.bundle_output:
             bundle_copy.order_a_copy(writer, request.bundle_output)
 

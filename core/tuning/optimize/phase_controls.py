@@ -1,8 +1,12 @@
 """Skips a phase, or goes back to one. Both change only the store."""
 
+import math
+
 from rocmtune.core.client.commands import Steer
 from rocmtune.core.errors import InputError
 from rocmtune.core.session.optimization import PHASES, Phase, PhaseName
+from rocmtune.core.session.settings import Settings
+from rocmtune.core.session.state import Session
 from rocmtune.core.session.store import Writer
 
 _NEVER_SKIPPED = ("baseline", "bundle")
@@ -51,10 +55,16 @@ def reopen(writer: Writer, name: PhaseName, *, keep_launches: bool = False) -> N
             writer.save(session.run)
 
 
-def go_on_with_more_time(writer: Writer) -> None:
-    """Reopens the first phase that was short of time, if any was."""
-    phases = writer.session.phases.values()
-    if phase := next((e for e in phases if e.was_short_of_time and not e.is_open), None):
+def phase_for_more_time(session: Session, settings: Settings) -> Phase | None:
+    """Returns the first phase that was short of time, if these settings give the session more."""
+    if (settings.time_s or math.inf) <= (session.settings.time_s or math.inf):
+        return None
+    return next((e for e in session.phases.values() if e.was_short_of_time and not e.is_open), None)
+
+
+def go_on_with_more_time(writer: Writer, settings: Settings) -> None:
+    """Reopens the phase that can use the time which these settings add, if there is one."""
+    if phase := phase_for_more_time(writer.session, settings):
         reopen(writer, phase.name, keep_launches=phase.name == "verify")
         writer.log(f"with more time, the session goes back to its {phase.name} phase")
 

@@ -22,7 +22,13 @@ from rocmtune.core.session.optimization import (
 )
 from rocmtune.core.session.records import Params, Record
 from rocmtune.core.session.state import Session
-from rocmtune.core.tuning.optimize import bundle, changes, phase_support, tuned_tables
+from rocmtune.core.tuning.optimize import (
+    bundle,
+    changes,
+    phase_controls,
+    phase_support,
+    tuned_tables,
+)
 from rocmtune.core.tuning.optimize.facts import SettingsFacts
 from rocmtune.core.tuning.server.additions import parse_settings
 from rocmtune.core.tuning.server.start import ServerRequest
@@ -80,8 +86,11 @@ def prepare_phases(request: TuneRequest, server: ServerRequest) -> PreparedSessi
     initial, folder = read_phase_request(request, server)
     create_session(folder, records + initial.records, initial.copy_files_to)
     initial.check_against(session := store.load(folder))
-    # Asked again, `profile` and `verify` measure again.
-    is_repeated = session.state == "finished" and "settings" not in session.phases
+    # Asked again, `profile` and `verify` measure again, unless they are given time to finish.
+    goes_on = phase_controls.phase_for_more_time(
+        session, session.settings.overridden(server.overrides)
+    )
+    is_repeated = session.state == "finished" and not ("settings" in session.phases or goes_on)
     return PreparedSession(
         folder,
         server.for_the_engine(request.bundle_output),

@@ -122,7 +122,7 @@ def activity_text(session: Session) -> str | None:
     others = len(session.running_launches) - 1
     beside = f" (and {others} beside it)" if others else ""
     what = launch_text(session, launch)
-    return f"launch {launch.id}{beside}, {launch.activity}, {clock}: {what}"
+    return f"launch {launch.host_id or launch.id}{beside}, {launch.activity}, {clock}: {what}"
 
 
 def progress_text(session: Session, leaderboard: Leaderboard) -> str:

@@ -389,8 +389,9 @@ class Planner:
         launch_s = (
             sum(each.wall_s for each in taken) / len(taken) if taken else self._budget.launch_s
         )
-        # A confirmation that has begun may overrun by one launch, as two pairs seldom suffice.
-        launches = 2 * max(1, FEWEST_PAIRS - pairs) - (0 < pairs < FEWEST_PAIRS)
+        # A confirmation begins if its first look fits, as that can prove a large gain, and its
+        # launches are kept. It may then overrun by one launch, as two pairs seldom suffice.
+        launches = 2 * max(1, FIRST_LOOK - pairs) - (0 < pairs < FEWEST_PAIRS)
         has_time = trial.pinned or self._left_s >= launches * launch_s
         if has_time and (verdict is None or deserves_another_pair(verdict, test)):
             # AB, BA, AB: a steady drift then favours neither.

@@ -76,6 +76,11 @@ def test_a_short_budget_still_keeps_time_for_a_verdict(tmp_path, launches):
     assert len(writer.session.launches) <= launches
 
 
+def test_time_for_only_two_pairs_is_used_and_proves_a_large_gain(tmp_path):
+    writer = simulate(tmp_path, lambda by: 1 + (by["aiter"] == 1), 0.001, time_s=6 * LAUNCH_S + 1)
+    assert (standing_of(writer).outcome, standing_of(writer).verdict.pairs) == ("faster", 2)
+
+
 def test_pins_prunes_rules_and_edits_steer_a_finished_search(tmp_path):
     writer = simulate(tmp_path, trials=6)
     session, winner = writer.session, standing_of(writer).best
