@@ -115,8 +115,9 @@ def requeue_interrupted_work(writer: Writer) -> None:
                 trial.results, trial.bundle, trial.executions, trial.disturbed = {}, None, 0, []
                 writer.save(trial)
         for launch in writer.session.launches.values():
-            if launch.state == "running":
-                launch.state, launch.activity = "cancelled", "ended"
+            if launch.activity != "ended":
+                launch.activity = "ended"
+                launch.state = "cancelled" if launch.state == "running" else launch.state
                 writer.save(launch)
         for target in writer.session.targets.values():
             if target.state == "failed":

@@ -4,6 +4,7 @@ import statistics
 from collections import Counter
 from dataclasses import dataclass
 
+from rocmtune.core.io.display import counted
 from rocmtune.core.session import attention_choice, layer_moves
 from rocmtune.core.session.ranking import Leaderboard, LeaderboardCache
 from rocmtune.core.session.records import Environment, Verdict
@@ -38,7 +39,8 @@ class Summary:
         states = self.target_states
         unmeasured = ", ".join(f"{states[s]} {s}" for s in ("failed", "skipped") if s in states)
         remark = f" ({unmeasured})" if unmeasured else ""
-        return f"{self.targets_ended}/{self.targets} targets{remark}, {self.trials_run} trials"
+        trials = counted(self.trials_run, "trial")
+        return f"{self.targets_ended}/{self.targets} targets{remark}, {trials}"
 
     @property
     def proven_gain(self) -> float | None:

@@ -14,7 +14,7 @@ from rocmtune.core.session.summary import hardware_text
 from rocmtune.core.tuning.kernels.view import KernelView
 from rocmtune.core.tuning.optimize import changes, wording
 from rocmtune.core.tuning.optimize.facts import ProfileFacts
-from rocmtune.core.tuning.server import budget, descriptions
+from rocmtune.core.tuning.server import baseline_reading, budget, descriptions
 from rocmtune.core.tuning.server.view import ServerView
 from rocmtune.core.tuning.view import (
     BESIDE_THE_SESSION,
@@ -92,6 +92,7 @@ class OptimizeView(ServerView):
             f"{session.state} on {hardware_text(run.environment)}: {self.subject()}, "
             f"{duration_text(run.elapsed_s)}",
             wording.end_text(session) if session.engine_pid else None,
+            baseline_reading.text_of(session, self.target),
             *wording.gate_lines(session),
             *descriptions.sides_of(session, wording.verdict_of(session)),
             self.outcome() if "verify" in session.phases else None,
@@ -122,6 +123,7 @@ class OptimizeView(ServerView):
             self.outcome(),
             *sides,
             *wording.gate_lines(session),
+            baseline_reading.text_of(session, self.target),
             wording.shortage_text(session),
         ]
         found = [Section("", markdown.bullets(lines))]

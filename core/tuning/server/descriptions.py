@@ -1,6 +1,6 @@
 """Puts a server's trials, launches and verdicts into words, for its events, exports and view."""
 
-from rocmtune.core.io.display import duration_text, first_line, number_text
+from rocmtune.core.io.display import counted, duration_text, first_line, number_text
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.load import load_warnings
 from rocmtune.core.session import points
@@ -115,11 +115,13 @@ def gate_lines(session: Session, leaderboard: Leaderboard) -> list[str]:
 
 
 def activity_text(session: Session) -> str | None:
-    launch = session.current_launch
-    if launch is None:
+    # A launch has its result before its server is profiled and ended.
+    launches = session.launches.values() if session.engine_pid else ()
+    ending = (each for each in launches if each.activity != "ended")
+    if (launch := session.current_launch or next(ending, None)) is None:
         return None
     clock = duration_text(max(0, session.now - launch.started_at))
-    others = len(session.running_launches) - 1
+    others = max(0, len(session.running_launches) - 1)
     beside = f" (and {others} beside it)" if others else ""
     what = launch_text(session, launch)
     return f"launch {launch.host_id or launch.id}{beside}, {launch.activity}, {clock}: {what}"
@@ -127,8 +129,7 @@ def activity_text(session: Session) -> str | None:
 
 def progress_text(session: Session, leaderboard: Leaderboard) -> str:
     trials, launches = leaderboard.trials_used, session.launch_count
-    trials_text = "1 trial" if trials == 1 else f"{trials} trials"
-    return f"{trials_text}, {'1 launch' if launches == 1 else f'{launches} launches'}"
+    return f"{counted(trials, 'trial')}, {'1 launch' if launches == 1 else f'{launches} launches'}"
 
 
 def outcome_text(session: Session, leaderboard: Leaderboard) -> str:

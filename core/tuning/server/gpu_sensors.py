@@ -12,6 +12,8 @@ _GIB = 1 << 30
 _MEMORY_SLACK_BYTES = _GIB // 2
 _STALE_AFTER_S = 10
 _FEWEST_READINGS_OF_A_GPU = 3
+# A reading tells of up to this long before it, so it may show the pause before a load.
+_LAG_OF_UTILISATION_S = 1.0
 # A server may open every GPU that it sees, which takes far less than a share of the model does.
 _SHARE_OF_A_GPU_IN_USE = 0.25
 _SHARE_OF_AN_OCCUPIED_GPU = 0.1
@@ -51,9 +53,13 @@ class GpuSensors:
             return None
         return sum(map(statistics.fmean, by_device.values()))
 
-    def busy_share(self, window: tuple[float, float]) -> float | None:
-        """Returns the GPUs' mean utilisation, or None if too few readings fell in the window."""
-        read = [each.metrics.get("utilisation_percent") for each in self._within(window)]
+    def busy_share(self, windows: Sequence[tuple[float, float]]) -> float | None:
+        """Returns the GPUs' mean utilisation, or None if too few readings fell in the windows."""
+        read = [
+            each.metrics.get("utilisation_percent")
+            for start, end in windows
+            for each in self._within((start + _LAG_OF_UTILISATION_S, end))
+        ]
         known = [percent for percent in read if percent is not None]
         is_enough = len(known) >= _FEWEST_READINGS_OF_A_GPU * max(1, len(self._indices))
         return statistics.fmean(known) / 100 if is_enough else None

@@ -287,15 +287,22 @@ class Server:
         The report is that of the first pass.
         """
         report, result = yield from self._take_a_pass(load, longest_s, warn, most_requests)
+        if not self._is_on_gpus:
+            # Every step on a CPU is outside graphs, and there is no GPU to be kept waiting.
+            result.metrics.pop("outside_graphs_share", None)
         if result.disturbance or not self._is_on_gpus:
             return report, result
-        passes = [result.metrics]
+        passes, windows = [result.metrics], [report.window]
         for _ in range(precision.passes_for(result.metrics["duration_s"]) - 1):
-            _, again = yield from self._take_a_pass(load, longest_s, warn, most_requests)
+            repeated, again = yield from self._take_a_pass(load, longest_s, warn, most_requests)
             if again.disturbance:
                 break
             passes.append(again.metrics)
-        return report, LoadResult(load, points.mean_metrics(passes) | {"passes": len(passes)})
+            windows.append(repeated.window)
+        metrics = points.mean_metrics(passes) | {"passes": len(passes)}
+        if (busy_share := self.sensors.busy_share(windows)) is not None:
+            metrics["gpu_busy_share"] = busy_share
+        return report, LoadResult(load, metrics)
 
     def _take_a_pass(
         self,
@@ -317,11 +324,6 @@ class Server:
             earlier.append(report.metrics)
             warn(cause)
         metrics = report.metrics | log_signs.metrics_of(self._log)
-        if not self._is_on_gpus:
-            # Every step on a CPU is outside graphs, and there is no GPU to be kept waiting.
-            metrics.pop("outside_graphs_share", None)
-        if (busy_share := self.sensors.busy_share(report.window)) is not None:
-            metrics["gpu_busy_share"] = busy_share
         if power_w := self.sensors.power_w(report.window):
             metrics |= {"power_w": power_w, "tokens_per_joule": metrics["output_tok_s"] / power_w}
         if self._run.objective not in metrics:

@@ -66,7 +66,8 @@ class ServerView(View):
         return min(len(self.session.launches) / launches, 0.99) if plan.is_measured else None
 
     def activity(self) -> str:
-        return descriptions.activity_text(self.session) or super().activity()
+        progress = descriptions.progress_text(self.session, self.leaderboard)
+        return descriptions.activity_text(self.session) or progress
 
     def headline(self) -> Headline:
         session, target = self.session, self.target

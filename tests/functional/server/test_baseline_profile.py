@@ -14,7 +14,7 @@ from support.sessions import amd_environment
 from support.traces import Kineto
 
 from rocmtune.core.tuning.interference import InterferenceMonitor
-from rocmtune.core.tuning.server import baseline_reading
+from rocmtune.core.tuning.server import baseline_reading, descriptions
 from rocmtune.core.tuning.server.scheduler import ServerScheduler
 
 SERVER = [sys.executable, "-S", str(TESTS / "support/scheduling_server.py")]
@@ -53,7 +53,16 @@ def test_the_first_launch_says_where_the_time_goes(tmp_path):
     assert metrics["moe_time_share"] == pytest.approx(moe_us / session.profile.total_us)
     text = baseline_reading.text_of(session, session.server_target)
     assert f"{metrics['moe_time_share']:.0%} of the kernels' time goes to the experts" in text
+    assert text in [event.text for event in session.events]
     assert "collectives" in baseline_reading.of(session, session.server_target).ruled_out
+
+
+def test_a_launch_that_has_its_result_still_says_what_it_is_doing(tmp_path):
+    session = first_launches(tmp_path, "none")
+    session.engine_pid, session.launches = 1, {1: session.launches[1]}
+    assert descriptions.activity_text(session) is None
+    session.launches[1].activity = "being profiled"
+    assert descriptions.activity_text(session).startswith("launch 1, being profiled, ")
 
 
 def test_sglangs_profiler_is_unlocked_with_a_key_that_is_kept_nowhere(tmp_path, monkeypatch):

@@ -61,9 +61,7 @@ def test_a_stall_is_retaken_unless_it_is_usual_or_of_no_account(
         found = {"longest_stall_ms": left.pop(0), "duration_s": duration_s, "tok_s_per_gpu": 1}
         return LoadReport(metrics=found)
 
-    quiet = SimpleNamespace(
-        **dict.fromkeys(("disturbance", "busy_share", "power_w"), lambda _: None)
-    )
+    quiet = SimpleNamespace(**dict.fromkeys(("disturbance", "power_w"), lambda _: None))
     server = SimpleNamespace(measure=measure, sensors=quiet, _session=writer.session)
     server._has_built, server._log, server._run = (
         False,
@@ -98,13 +96,19 @@ def test_a_short_load_on_gpus_gives_the_means_of_its_undisturbed_passes(
         yield
         number = next(numbers)
         found = {"duration_s": duration_s, "tok_s": 100 * number}
-        return None, LoadResult(load, found, "a stall" if number == disturbed_pass else None)
+        found["outside_graphs_share"] = 1
+        return LoadReport(), LoadResult(
+            load, found, "a stall" if number == disturbed_pass else None
+        )
 
-    server = SimpleNamespace(_take_a_pass=take_a_pass, _is_on_gpus=is_on_gpus)
+    sensors = SimpleNamespace(busy_share=lambda windows: len(windows) / 10)
+    server = SimpleNamespace(_take_a_pass=take_a_pass, _is_on_gpus=is_on_gpus, sensors=sensors)
     steps = Server.measure_undisturbed(server, 16, None, print)
     with pytest.raises(StopIteration) as end:
         while True:
             next(steps)
     result = end.value.value[1]
     assert result.disturbance is None
+    if is_on_gpus:
+        expected = expected | {"outside_graphs_share": 1, "gpu_busy_share": expected["passes"] / 10}
     assert result.metrics == pytest.approx({"duration_s": duration_s, **expected})
