@@ -30,6 +30,7 @@ from rocmtune.core.tuning.kernels import export_check
 from rocmtune.core.tuning.optimize import tuned_tables
 from rocmtune.core.workers.jobs import CandidateError
 
+pytestmark = pytest.mark.usefixtures("quiet_machine")
 needs_source = pytest.mark.skipif(not SOURCE, reason="needs ROCMTUNE_AITER_SOURCE")
 ATOM = ["--stack", "atom"]
 MOE_LIST = f"""{",".join(TABLE_KINDS["fmoe"].shape)}

@@ -153,7 +153,7 @@ def test_the_pool_compiles_aiters_own_kernels_under_the_workers_key(arch, kernel
 
 
 def test_experts_with_fp8_tokens_are_tuned_by_name_and_pass_the_check_of_their_export(
-    cli, tmp_path, monkeypatch
+    cli, tmp_path, monkeypatch, quiet_machine
 ):
     # Its vLLM is used, and its AITER is hidden by the stand-in.
     add_to_the_path(WITHOUT_A_GPU, monkeypatch)

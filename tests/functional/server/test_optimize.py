@@ -103,7 +103,7 @@ def test_an_amd_gpu_and_its_software_are_told_without_any_library(tmp_path):
     assert (found["driver"], found["ROCm"]) == ("6.12.12", "7.0.0")
 
 
-def test_a_pytorch_server_goes_from_its_profile_to_a_verdict_on_its_kernels(cli):
+def test_a_pytorch_server_goes_from_its_profile_to_a_verdict_on_its_kernels(cli, quiet_machine):
     text = (EXAMPLES / "torch_server.toml").read_text()
     text = text.replace("python torch_server.py", f"{sys.executable} {EXAMPLES}/torch_server.py")
     Path("run.toml").write_text(text.replace("= 48", "= 8").replace("stream = 20", "stream = 1"))
@@ -127,7 +127,7 @@ def test_a_pytorch_server_goes_from_its_profile_to_a_verdict_on_its_kernels(cli)
 
 
 def test_shapes_that_the_log_calls_untuned_are_tuned_for_aiter_and_reach_the_server(
-    cli, tmp_path, monkeypatch
+    cli, tmp_path, monkeypatch, quiet_machine
 ):
     installed_aiter.install("stand_in", tmp_path / "site", monkeypatch)
     Path("trace.json").write_text('{"traceEvents": []}')

@@ -1,5 +1,6 @@
 """The pools of dropped graphs do not fill the GPU in a long search."""
 
+import gc
 from types import SimpleNamespace
 
 import pytest
@@ -41,6 +42,7 @@ def test_many_kernels_that_allocate_are_captured_with_few_releases(
         monkeypatch.setattr(torch.cuda, name, getattr(allocator, name))
     graph = SimpleNamespace(capture_begin=lambda: None, capture_end=lambda: None)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graph)
+    monkeypatch.setattr(gc, "collect", lambda: 0)
     timer = object.__new__(GraphTimer)
     for _ in range(200):
         timer.bundled([allocator.allocate_in_a_capture])
