@@ -41,7 +41,7 @@ def step_metrics(steps, graph_tokens):
     """What the load generator makes of vLLM's histogram of these steps."""
     name, edges = "vllm:iteration_tokens_total", [1, *(2**n for n in range(3, 15)), math.inf]
     after = {(f"{name}_bucket", str(float(e))): sum(each <= e for each in steps) for e in edges}
-    after[f"{name}_count", ""] = len(steps)
+    after[f"{name}_count", ""], after[f"{name}_sum", ""] = len(steps), sum(steps)
     return counters.metrics_of([], counters.Growth(dict.fromkeys(after, 0), after), graph_tokens)
 
 

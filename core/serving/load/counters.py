@@ -29,6 +29,7 @@ _ACCEPTANCE = (
 _QUEUE_TIMES = ("vllm:request_queue_time_seconds", "sglang:queue_time_seconds")
 _PREEMPTIONS = ("vllm:num_preemptions_total", "sglang:num_retracted_requests_total")
 _STEP_SIZES, _STEPS = "vllm:iteration_tokens_total_bucket", "vllm:iteration_tokens_total_count"
+_STEP_TOKENS = "vllm:iteration_tokens_total_sum"
 _STEP_KINDS = "sglang:cuda_graph_passes_total"
 
 Counters = Mapping[tuple[str, str], float]
@@ -130,4 +131,11 @@ def _sizes_outside_graphs(growth: Growth, graph_tokens: int | None) -> Metrics:
         rank = within + (steps - within) * percentile / 100
         tokens = math.exp(np.interp(rank, counts, logs))
         found[f"outside_step_p{percentile}_tokens"] = round(tokens)
+    if within < steps and (all_tokens := growth.of(_STEP_TOKENS)):
+        # Prompts of one length can all lie just above an edge, far from their bucket's middle. The
+        # histogram's sum shows that, and few steps are much smaller than the usual one.
+        ranks = np.linspace(0, within, 1000)
+        tokens_within = within * float(np.exp(np.interp(ranks, counts, logs)).mean())
+        mean = max((all_tokens - tokens_within) / (steps - within), graph_tokens)
+        found["outside_step_p50_tokens"] = min(found["outside_step_p50_tokens"], round(mean))
     return found

@@ -134,6 +134,11 @@ def test_the_sizes_of_steps_outside_graphs_are_read_from_the_histogram(graph_tok
         assert found[f"outside_step_p{percentile}_tokens"] == pytest.approx(truth, rel=0.25)
 
 
+def test_steps_just_above_an_edge_of_the_histogram_are_not_put_in_the_middle_of_their_bucket():
+    found = step_metrics([16] * 880 + [1040] * 120, 512)
+    assert found["outside_step_p50_tokens"] == pytest.approx(1040, rel=0.05)
+
+
 def test_steps_that_all_fit_have_no_size_outside_and_huge_ones_have_the_last_edge():
     assert step_metrics([16, 500], 512) == {"outside_graphs_share": 0, "graph_tokens": 512}
     assert step_metrics([16, 40000], 512)["outside_step_p50_tokens"] == 16384
