@@ -21,7 +21,7 @@ _TONES: dict[str, Tone] = {
     **dict.fromkeys(("running", "searching", "finalising", "confirming", "compiling"), "primary"),
     **dict.fromkeys(("faster", "finished", "launch", "measured", "kept"), "success"),
     **dict.fromkeys(("paused", "held", "stopped", "skipped", "inconclusive", "warning"), "warning"),
-    **dict.fromkeys(("too slow", "disturbed", "dropped"), "warning"),
+    **dict.fromkeys(("too slow", "disturbed", "dropped", "unverified"), "warning"),
     **dict.fromkeys(("failed", "error"), "error"),
     **dict.fromkeys(("queued", "pruned", "unconfirmed", "no room", "refused", "waiting"), "faint"),
 }

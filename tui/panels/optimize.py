@@ -91,7 +91,7 @@ class ChangesPanel(TablePanel[OptimizeState]):
         widest = min(_WIDEST_CHANGE, max(12, self.size.width // 4))
         columns = [
             Column("change", min(widest, max([6, *(len(each.name) for each in listed)]))),
-            Column("state", 8),
+            Column("state", max([8, *(len(changes.state_text(each)) for each in listed)])),
             Column("projected", 9, is_number=True, spare=2),
             Column("measured gain", max([13, *(len(wording.change_cells(c)[3]) for c in listed)])),
             interval_column(),

@@ -155,6 +155,7 @@ def _needs_of_the_tables(kept: list[Change], folder: Path, destination: Path) ->
 def _manifest(session: Session, command: ServerCommand, files: dict[str, str]) -> dict[str, Any]:
     phase, environment = session.phases["verify"], session.run.environment
     checks = [each for each in session.checks.values() if each.attempt == phase.attempt]
+    versions = [each.version for each in checks] + [e.version for e in session.launches.values()]
     ended_at = max((each.ended_at for each in checks), default=session.run.created_at)
     return {
         "format_version": FORMAT_VERSION,
@@ -166,7 +167,7 @@ def _manifest(session: Session, command: ServerCommand, files: dict[str, str]) -
         "projected_gain": wording.projected_gain(session),
         "hardware": hardware_text(environment),
         "device_kind": environment and environment.kind,
-        "server_version": next((each.version for each in checks if each.version), None),
+        "server_version": next(filter(None, versions), None),
         "holds_for": VerifyFacts.of(session).holds_for or {},
         "program": command.program,
         "folder": command.run.folder,
@@ -215,7 +216,7 @@ def _readme(session: Session, command: ServerCommand, manifest: dict[str, Any]) 
     lines += ["", "## Changes", ""]
     for change in changes.in_play(session):
         projected = f" (projected ~{change.projected:.3f}x)" if change.projected else ""
-        lines.append(f"- {change.state.upper()} {plain(change.name)}{projected}")
+        lines.append(f"- {changes.state_text(change).upper()} {plain(change.name)}{projected}")
         lines += [f"  - {plain(detail)}" for detail in wording.change_details(change)]
     if not changes.in_play(session):
         lines.append("None was proposed.")
@@ -230,6 +231,7 @@ def _readme(session: Session, command: ServerCommand, manifest: dict[str, Any]) 
     for name in ("CPU", "GPU", *[command.run.framework] * bool(manifest["server_version"])):
         facts.pop(name, None)
     facts["Load"] = run.traffic.text
+    facts["Weights"] = descriptions.weights_text(session)
     facts["Accuracy gate"] = run.accuracy and run.accuracy.text
     lines += [f"- {plain(f'{name}: {value}')}" for name, value in facts.items() if value]
     again = "rocmtune verify RUN.toml --change THIS_FOLDER"

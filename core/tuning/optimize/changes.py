@@ -19,7 +19,13 @@ TUNED_FOLDER = "tuned"
 LOGGING: Params = {"AITER_LOG_TUNED_CONFIG": 1, "AITER_LOG_LEVEL": "INFO"}
 LISTS = ("PYTHONPATH", KERNELS_VARIABLE, WINNERS_VARIABLE)
 """These variables list paths, so several changes can each add theirs."""
+NOT_VERIFIED = "it was not verified in the time"
 _LONGEST_LINE_BYTES = 1 << 16
+
+
+def state_text(change: Change) -> str:
+    """Returns a change's state as it is shown. One that only lacked time has not been rejected."""
+    return "unverified" if change.reason == NOT_VERIFIED else change.state
 
 
 def in_play(session: Session) -> list[Change]:

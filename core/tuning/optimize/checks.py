@@ -119,4 +119,4 @@ class Checks:
 
 def _decision_text(change: Change) -> str:
     remarks = [change.reason, verdict_text(change.verdict) if change.verdict else None]
-    return f"{change.state} {change.name}: {'; '.join(filter(None, remarks))}"
+    return f"{changes.state_text(change)} {change.name}: {'; '.join(filter(None, remarks))}"

@@ -61,6 +61,8 @@ class Rounds:
             due = [each for each in servers if each in wanted and each not in taken]
             needed = len(due) + (kept_back if repeat >= FEWEST_PAIRS else 0)
             has_time = self._phase.left_s >= needed * typical_launch_s(self._session)
+            # Until a launch is timed, its time is known only from audits, which can be far longer.
+            has_time |= not (self._session.launches or repeat or stage == "whole")
             has_begun = any(self._checks.stored(stage, each, repeat) for each in due)
             try:
                 if due and not (has_time or has_begun):

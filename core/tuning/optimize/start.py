@@ -21,12 +21,14 @@ from rocmtune.core.session.optimization import (
     PhaseName,
 )
 from rocmtune.core.session.records import Params, Record
+from rocmtune.core.session.settings import Settings
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.optimize import (
     bundle,
     changes,
     phase_controls,
     phase_support,
+    time_plan,
     tuned_tables,
 )
 from rocmtune.core.tuning.optimize.facts import SettingsFacts
@@ -86,17 +88,26 @@ def prepare_phases(request: TuneRequest, server: ServerRequest) -> PreparedSessi
     initial, folder = read_phase_request(request, server)
     create_session(folder, records + initial.records, initial.copy_files_to)
     initial.check_against(session := store.load(folder))
-    # Asked again, `profile` and `verify` measure again, unless they are given time to finish.
-    goes_on = phase_controls.phase_for_more_time(
-        session, session.settings.overridden(server.overrides)
-    )
-    is_repeated = session.state == "finished" and not ("settings" in session.phases or goes_on)
+    notes = [note for note in server.config.notes if note != EMPTY_SPACE]
+    if is_repeated := _is_to_be_repeated(session, session.settings.overridden(server.overrides)):
+        notes.append("this session had finished, so all of it is measured afresh")
     return PreparedSession(
         folder,
         server.for_the_engine(request.bundle_output),
-        [note for note in server.config.notes if note != EMPTY_SPACE],
+        notes,
         Steer("redo", request.phases[0]) if is_repeated else None,
     )
+
+
+def _is_to_be_repeated(session: Session, settings: Settings) -> bool:
+    """Returns whether `profile` or `verify` starts again, which it does once it has its result.
+
+    A session that lacked time keeps its launches, for when it is given more.
+    """
+    lacked_time = time_plan.phases_left_undone(session)
+    goes_on = phase_controls.phase_for_more_time(session, settings)
+    has_a_search = "settings" in session.phases
+    return session.state == "finished" and not (has_a_search or lacked_time or goes_on)
 
 
 def read_phase_request(request: TuneRequest, server: ServerRequest) -> tuple[InitialRecords, Path]:

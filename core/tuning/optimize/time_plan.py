@@ -190,15 +190,20 @@ def _shares_s(needs: _Needs, total_s: float) -> dict[PhaseName, float]:
 
 
 def phases_left_undone(session: Session) -> list[PhaseName]:
-    """Returns the phases that an ended session had to skip, or to leave without a verdict."""
+    """Returns the phases that an ended session had to skip, or to leave without a result."""
     verify = session.phases.get("verify")
     if verify is None or verify.is_open:
         return []
+    # Nearly every search is ended by its time, so only a brief one is blamed for finding nothing.
+    is_brief = (session.settings.time_s or 0) < assumed_need_s(PHASES, typical_launch_s(session))
+    has_no_result = {
+        "settings": is_brief and not changes.in_play(session),
+        "verify": verify.verdict is None,
+    }
     return [
         phase.name
         for phase in session.phases.values()
-        if phase.was_short_of_time
-        and (phase.state == "skipped" or (phase is verify and verify.verdict is None))
+        if phase.was_short_of_time and (phase.state == "skipped" or has_no_result.get(phase.name))
     ]
 
 
@@ -239,7 +244,8 @@ def outlook_text(run: ServerRun, budget: Budget) -> str:
         search, settings=budget.settings.model_copy(update={"time_s": shares_s["settings"]})
     )
     parts = ", ".join(f"{name} {duration_text(s)}" for name, s in shares_s.items() if s)
-    if time_s < loop_s:
+    tries_all = search.space_size is not None and search.candidates >= search.space_size - 1
+    if time_s < (verdict_s if tries_all else loop_s):
         lack = "a verdict" if time_s < verdict_s else "a full search"
         needs += f"; {duration_text(time_s)} is probably too short for {lack}"
     return f"time: {parts}\nthe search tries up to {counted(search.candidates, 'setting')}\n{needs}"

@@ -46,7 +46,7 @@ class Verification:
         except OutOfTimeError:
             self._phase.was_short_of_time = True
             undecided = [c.id for c in changes.in_play(self._session) if c.state == "proposed"]
-            self._checks.settle(undecided, "dropped", "it was not verified in the time")
+            self._checks.settle(undecided, "dropped", changes.NOT_VERIFIED)
 
     def _weigh(self, every: Ids) -> Steps[None]:
         """Times all changes against all but each, and keeps those whose gain is then proven."""

@@ -43,6 +43,8 @@ def verify(context: PhaseContext) -> Steps[str]:
     yield from Verification(context.writer, lambda check: _launch(context, check)).run()
     every, kept = changes.in_play(session), changes.kept(session)
     if not kept:
+        if all(each.reason == changes.NOT_VERIFIED for each in every):
+            return "its time ran out before a verdict"
         if len(reasons := {each.reason for each in every}) > 1:
             return f"all {len(every)} changes were dropped"
         return (

@@ -101,7 +101,7 @@ def phase_cells(session: Session, phase: Phase) -> list[str]:
 def change_cells(change: Change) -> list[str]:
     projected = f"~{change.projected:.3f}x" if change.projected else ""
     remark = change.reason or (change.use and f"used: {change.use}") or ""
-    return [change.name, change.state, projected, gain_text(change.verdict), remark]
+    return [change.name, changes.state_text(change), projected, gain_text(change.verdict), remark]
 
 
 def change_details(change: Change) -> list[str]:

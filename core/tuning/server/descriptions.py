@@ -114,6 +114,11 @@ def gate_lines(session: Session, leaderboard: Leaderboard) -> list[str]:
     ]
 
 
+def weights_text(session: Session) -> str | None:
+    is_random = ServerCommand(points.run_of(session)).has_random_weights
+    return "random, so the timings are real and the answers mean nothing" if is_random else None
+
+
 def activity_text(session: Session) -> str | None:
     # A launch has its result before its server is profiled and ended.
     launches = session.launches.values() if session.engine_pid else ()

@@ -75,7 +75,7 @@ class LaunchRecorder:
         for trial in skipped:
             trial.state = "skipped"
         why = {
-            "time": "no time is left beyond what a confirmation needs",
+            "time": "the time left could not both try another setting and prove a gain",
             "front": f"{self._session.settings.patience} trials have not moved the front",
         }
         with self._writer.transaction():

@@ -40,7 +40,7 @@ _TRIALS_OF_AN_OPENING = 2
 # then chooses in its own way, for this reason.
 _STRATEGIES = {
     "mutate": (0.0, ""),
-    "bayesian": (0.02, "a model of the results so far expects most of that"),
+    "bayesian": (0.02, "the results so far suggest that it gains the most"),
     "grid": (math.inf, "that is next in the grid"),
     "random": (math.inf, "that was drawn at random"),
 }

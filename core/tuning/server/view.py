@@ -112,19 +112,18 @@ class ServerView(View):
         return {
             "Time in": headroom.categories_text(profile) if profile else None,
             "Load": points.server_of(self.target).traffic.text,
-            "Weights": self._weights_text(),
+            "Weights": descriptions.weights_text(self.session),
         }
-
-    def _weights_text(self) -> str | None:
-        is_random = ServerCommand(points.server_of(self.target)).has_random_weights
-        return "random, so the timings are real and the answers mean nothing" if is_random else None
 
     def _bottlenecks_text(self) -> str:
         findings = baseline_reading.of(self.session, self.target).findings
         return f"is limited: {'; '.join(each.text for each in findings)}" if findings else ""
 
     def _load_lines(self) -> list[str | None]:
-        weights, traffic = self._weights_text(), points.server_of(self.target).traffic
+        weights, traffic = (
+            descriptions.weights_text(self.session),
+            points.server_of(self.target).traffic,
+        )
         return [f"load: {traffic.text}", weights and f"weights: {weights}"]
 
     def status_text(self) -> str:

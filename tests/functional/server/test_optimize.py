@@ -235,12 +235,13 @@ def test_bad_input_is_named_before_any_launch(cli, arguments, cause):
 
 
 @pytest.mark.parametrize(
-    ("limit", "lack"), [("10m", "a verdict"), ("1h", "a full search"), ("8h", "")]
+    ("limit", "values", "lack"),
+    [("10m", 1, "a verdict"), ("1h", 99, "a full search"), ("1h", 1, ""), ("8h", 99, "")],
 )
-def test_a_dry_run_says_whether_the_time_will_do_and_starts_nothing(cli, limit, lack):
-    path = faulty_run(space="max_seqs = [2]")
+def test_a_dry_run_says_whether_the_time_will_do_and_starts_nothing(cli, limit, values, lack):
+    path = faulty_run(space=f"'--token-ms' = {list(range(2, 2 + values))}")
     plan = cli("optimize", path, "--time", limit, "--dry-run", "--session", cli.session).stdout
-    assert "max_seqs" in plan and "the whole loop needs about" in plan
+    assert "--token-ms" in plan and "the whole loop needs about" in plan
     assert plan.strip().partition("probably too short for ")[2] == lack
     assert not cli.session.exists() and not noted("launches")
 

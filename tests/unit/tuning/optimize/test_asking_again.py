@@ -12,9 +12,9 @@ from rocmtune.core.tuning.server.start import read_server_request
 
 @pytest.mark.parametrize(
     ("was_short", "time_s", "starts_afresh"),
-    [(True, 1200, False), (True, 600, True), (False, 1200, True)],
+    [(True, 1200, False), (True, 600, False), (False, 1200, True)],
 )
-def test_it_measures_afresh_unless_it_gets_the_time_that_it_lacked(
+def test_it_measures_afresh_and_says_so_unless_it_lacked_time(
     tmp_path, was_short, time_s, starts_afresh
 ):
     def prepared(time_s):
@@ -33,4 +33,6 @@ def test_it_measures_afresh_unless_it_gets_the_time_that_it_lacked(
     writer.session.run.ending = "finished"
     writer.save(writer.session.run, *writer.session.phases.values())
     writer.close()
-    assert (prepared(time_s).first_command is not None) == starts_afresh
+    again = prepared(time_s)
+    assert (again.first_command is not None) == starts_afresh
+    assert any("measured afresh" in note for note in again.notes) == starts_afresh

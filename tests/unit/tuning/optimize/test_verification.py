@@ -59,7 +59,17 @@ def session_of(
     return writer
 
 
-def verify(writer, speed_of, *, noise=0.01, seed=0, launches=None, is_killed=False, lost=None):
+def verify(
+    writer,
+    speed_of,
+    *,
+    noise=0.01,
+    seed=0,
+    launches=None,
+    is_killed=False,
+    lost=None,
+    audit_s=LAUNCH_S,
+):
     """`speed_of` takes the changes' names, and gives a factor, `lies` or `fails`.
 
     `lost` gives the number of the accuracy gate's questions that a change loses, by its name.
@@ -84,7 +94,8 @@ def verify(writer, speed_of, *, noise=0.01, seed=0, launches=None, is_killed=Fal
         if not check.failure and gate_scores.is_to_be_scored(session, check):
             forgotten = sum((lost or {}).get(each.name, 0) for each in applied)
             check.score = score_on(session.server_target.server.accuracy, forgotten)
-        check.wall_s, phase.spent_s = LAUNCH_S, phase.spent_s + LAUNCH_S
+        check.wall_s = audit_s if check.stage == "audit" else LAUNCH_S
+        phase.spent_s += check.wall_s
         writer.save(check)
         if is_killed:
             raise Killed
@@ -241,6 +252,13 @@ def test_short_time_coarsens_the_verdict_and_is_never_overrun(tmp_path, launches
     assert fates["IDLE"][0] == fate[0] and (launches > 20 or fates["IDLE"] == fate)
     assert len(writer.session.checks) <= launches
     assert bool(wording.verdict_of(writer.session)) == (launches > 7)
+    assert (wording.change_cells(writer.session.changes[1])[1] == "unverified") == (launches == 7)
+
+
+def test_slow_audits_do_not_keep_the_first_pair_from_being_timed(tmp_path):
+    writer = session_of(tmp_path, ["GAINS"])
+    verify(writer, planted, launches=9, audit_s=3 * LAUNCH_S)
+    assert any(check.stage == "each" for check in writer.session.checks.values())
 
 
 @pytest.mark.parametrize("as_text", [False, True])
