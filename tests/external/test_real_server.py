@@ -42,7 +42,9 @@ def llama(request, monkeypatch):
     return "llama-server -m small.gguf -c 1024 -np 1 -t 1 --offline"
 
 
+# With fewer words, those of a made-up prompt would split into tokens, and its length would vary.
 @pytest.mark.timeout(600)
+@pytest.mark.parametrize("llama", [12288], indirect=True)
 def test_from_a_command_to_a_script_that_starts_a_working_server(cli, llama):
     load = ["--isl", 16, "--osl", 3, "--concurrency", "1,4", "--ttft", "p99:60000"]
     space = ["--space", "max_seqs=4", "--space", "--model=small.gguf,missing.gguf", "--allow-lossy"]
@@ -95,7 +97,7 @@ def test_a_server_is_tuned_on_chats_of_several_turns(cli, llama):
         "--strategy",
         "grid",
     )
-    settings = ["confirm_pairs=3", "baseline_repeats=1", "server_finalists=1"]
+    settings = ["confirm_pairs=3", "confirm_rounds=1", "baseline_repeats=1", "server_finalists=1"]
     options = [word for each in settings for word in ("--set", each)]
     tuning = cli("tune", "run.toml", "--session", cli.session, "--device", "cpu", *options)
 
