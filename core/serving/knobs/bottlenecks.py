@@ -105,7 +105,7 @@ def _of_the_queue(traffic: Traffic, metrics: Metrics) -> Iterator[Finding]:
         yield Finding(("queue",), text)
     else:
         # A server that admits only what fits never preempts, and a higher limit would not help it.
-        sizes = f"holds {held:,.0f} tokens of the {float(f'{needed:.2g}'):,.0f} that they need"
+        sizes = f"holds {held:,.0f} tokens of the {_roughly(needed)} that they need"
         yield Finding(("cache",), f"{text}, as the KV cache {sizes}")
 
 
@@ -134,8 +134,14 @@ def _of_the_host(traffic: Traffic, metrics: Metrics) -> Iterator[Finding]:
 def _sizes_text(metrics: Metrics) -> str:
     if not (tokens := metrics.get("outside_step_p50_tokens")):
         return ""
-    usual, largest = float(f"{tokens:.2g}"), metrics["graph_tokens"]
-    return f" (they have about {usual:,.0f} tokens, and the largest graph has {largest:,.0f})"
+    usual, largest = _roughly(tokens), metrics["graph_tokens"]
+    return f" (they have about {usual} tokens, and the largest graph has {largest:,.0f})"
+
+
+def _roughly(tokens: float) -> str:
+    """Returns an estimate to two significant figures."""
+    rounded = float(f"{tokens:.2g}")
+    return f"{rounded:,.0f}"
 
 
 def _of_prompts(traffic: Traffic, metrics: Metrics) -> Iterator[Finding]:

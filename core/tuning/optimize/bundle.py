@@ -228,8 +228,10 @@ def _readme(session: Session, command: ServerCommand, manifest: dict[str, Any]) 
     facts = {"Hardware": manifest["hardware"]}
     facts |= {command.adapter.title: manifest["server_version"], **manifest["holds_for"]}
     # The lines on the hardware and on the server have said these already.
-    for name in ("CPU", "GPU", *[command.run.framework] * bool(manifest["server_version"])):
-        facts.pop(name, None)
+    facts.pop("CPU", None)
+    facts.pop("GPU", None)
+    if manifest["server_version"]:
+        facts.pop(run.framework, None)
     facts["Load"] = run.traffic.text
     facts["Weights"] = descriptions.weights_text(session)
     facts["Accuracy gate"] = run.accuracy and run.accuracy.text

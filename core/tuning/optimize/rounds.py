@@ -62,10 +62,10 @@ class Rounds:
             needed = len(due) + (kept_back if repeat >= FEWEST_PAIRS else 0)
             has_time = self._phase.left_s >= needed * typical_launch_s(self._session)
             # Until a launch is timed, its time is known only from audits, which can be far longer.
-            has_time |= not (self._session.launches or repeat or stage == "whole")
+            is_the_first_to_be_timed = stage == "each" and not (repeat or self._session.launches)
             has_begun = any(self._checks.stored(stage, each, repeat) for each in due)
             try:
-                if due and not (has_time or has_begun):
+                if due and not (has_time or has_begun or is_the_first_to_be_timed):
                     raise OutOfTimeError
                 for each in reversed(due) if repeat % 2 else due:
                     taken[each] = yield from self._checks.launched(stage, each, repeat)

@@ -92,7 +92,7 @@ class OptimizeView(ServerView):
             f"{session.state} on {hardware_text(run.environment)}: {self.subject()}, "
             f"{duration_text(run.elapsed_s)}",
             wording.end_text(session) if session.engine_pid else None,
-            (weights := descriptions.weights_text(session)) and f"weights: {weights}",
+            self._weights_line(),
             baseline_reading.text_of(session, self.target),
             *wording.gate_lines(session),
             *descriptions.sides_of(session, wording.verdict_of(session)),

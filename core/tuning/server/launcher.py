@@ -109,6 +109,7 @@ class Launcher:
             held = yield from server.end(lambda: self.is_stopping)
             if self._profile:
                 yield from self._aside(self._profile.add_to(first), "reading its profile")
+                self._recorder.note_the_bottlenecks(self._target)
         launch = self._launch
         launch.memory_returned = (
             held is None if server.sensors.knows_memory and not self.is_stopping else None

@@ -116,14 +116,8 @@ class BaselineProfile:
             self._give_up(found.notes[0])
         else:
             [result] = [each for each in launch.results if each.load == self._load][-1:]
-            session = self._writer.session
-            assert session.server_target is not None
-            before = baseline_reading.text_of(session, session.server_target)
             result.metrics.update(found.time_shares)
             self._writer.save(found.profile, launch)
-            reading = baseline_reading.text_of(session, session.server_target)
-            if reading and reading != before:
-                self._writer.log(reading)
 
     def close(self) -> None:
         if self._reader:

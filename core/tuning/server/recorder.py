@@ -46,6 +46,11 @@ class LaunchRecorder:
             self._warned_of.add(text)
             self._writer.log(text)
 
+    def note_the_bottlenecks(self, target: Target) -> None:
+        """Logs what limits the baseline, unless that has been said in the same words."""
+        if reading := baseline_reading.text_of(self._session, target):
+            self.note_once(reading)
+
     def begin(self, launch: Launch, trial: Trial) -> None:
         if trial.is_pending:
             trial.state = "running"
@@ -155,8 +160,8 @@ class LaunchRecorder:
                     "the baseline keeps up with the highest rate, so no throughput can be gained; "
                     "add higher rates, or make tok_s_per_user the objective",
                 )
-            if not launch.repeat and (reading := baseline_reading.text_of(self._session, target)):
-                self._writer.log(reading)
+            if not launch.repeat:
+                self.note_the_bottlenecks(target)
             noise = budget.noise_text(self._session, target)
             self._writer.log(noise or budget.Budget.of(self._session, target).text())
 

@@ -66,8 +66,8 @@ class ServerView(View):
         return min(len(self.session.launches) / launches, 0.99) if plan.is_measured else None
 
     def activity(self) -> str:
-        progress = descriptions.progress_text(self.session, self.leaderboard)
-        return descriptions.activity_text(self.session) or progress
+        launch = descriptions.activity_text(self.session)
+        return launch or descriptions.progress_text(self.session, self.leaderboard)
 
     def headline(self) -> Headline:
         session, target = self.session, self.target
@@ -120,11 +120,11 @@ class ServerView(View):
         return f"is limited: {'; '.join(each.text for each in findings)}" if findings else ""
 
     def _load_lines(self) -> list[str | None]:
-        weights, traffic = (
-            descriptions.weights_text(self.session),
-            points.server_of(self.target).traffic,
-        )
-        return [f"load: {traffic.text}", weights and f"weights: {weights}"]
+        return [f"load: {points.server_of(self.target).traffic.text}", self._weights_line()]
+
+    def _weights_line(self) -> str | None:
+        weights = descriptions.weights_text(self.session)
+        return weights and f"weights: {weights}"
 
     def status_text(self) -> str:
         session, target, leaderboard = self.session, self.target, self.leaderboard
