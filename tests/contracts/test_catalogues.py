@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.paths import stack_source
 from support.servers import command_of
 
 from rocmtune.core.backends.reliances.check import packages
@@ -72,9 +73,7 @@ def mismatches(framework, package, folder, release):
 
 @pytest.mark.parametrize(("framework", "release"), RELEASES)
 def test_each_claimed_release_has_its_knobs_with_their_values_and_defaults(framework, release):
-    folder = Path(sys.prefix) / "stack-sources" / f"{framework}-{release}"
-    if not folder.is_dir() and not os.environ.get("ROCMTUNE_NEEDS_STACK_SOURCES"):
-        pytest.skip("needs scripts/fetch-stack-sources")
+    folder = stack_source(framework, release)
     assert mismatches(framework, framework, folder, release) == []
 
 

@@ -1,16 +1,13 @@
 """Every flag of a planned server is one that the published releases' parsers define."""
 
-import os
 import re
-import sys
-from pathlib import Path
 
 import pytest
+from support.paths import stack_source
 from support.planned_commands import planned_arguments
 
 from rocmtune.core.backends.reliances.check import packages
 
-PUBLISHED = Path(sys.prefix) / "stack-sources"
 PARSERS = {
     "vllm": ("engine/arg_utils.py", "entrypoints/**/cli_args.py"),
     "sglang": ("srt/server_args.py", "srt/arg_groups/fields/*.py"),
@@ -23,9 +20,7 @@ def test_each_release_defines_every_planned_flag(framework):
     flags = {word for arguments in servers for word in arguments if word.startswith("--")}
     assert {"--trust-remote-code", "--host", "--kv-cache-dtype"} < flags
     for release in packages()[framework].releases:
-        folder = PUBLISHED / f"{framework}-{release}" / framework
-        if not folder.is_dir() and not os.environ.get("ROCMTUNE_NEEDS_STACK_SOURCES"):
-            pytest.skip("needs scripts/fetch-stack-sources")
+        folder = stack_source(framework, release) / framework
         source = "".join(f.read_text() for each in PARSERS[framework] for f in folder.glob(each))
         # A flag is spelt out, or made from the name of a dataclass's field.
         fields = re.findall(r"^    (\w+): ", source, re.MULTILINE)

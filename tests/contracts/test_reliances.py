@@ -6,13 +6,13 @@ ROCMTUNE_ATOM_SOURCE set to a checkout, that is checked too.
 
 import os
 import re
-import sys
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from support import installed_aiter
+from support.paths import stack_source
 from support.stack_uses import UNKNOWN, Use, uses_in, variables_in
 
 from rocmtune import core
@@ -28,7 +28,6 @@ from rocmtune.core.plug_in import mxfp4_moe, norm
 from rocmtune.core.session import attention_choice
 from rocmtune.core.session.optimization import FILES
 
-PUBLISHED = Path(sys.prefix) / "stack-sources"
 FEATURES = [feature for package in packages().values() for feature in package.features]
 LISTED = [r for each in FEATURES for line in each.needs for r in Reliance.alternatives_in(line)]
 NAMES = {each.name for each in LISTED}
@@ -48,9 +47,7 @@ def numbers_of(release):
     ("name", "release"), [(p.name, release) for p in packages().values() for release in p.releases]
 )
 def test_each_claimed_release_has_what_we_rely_on(name, release):
-    folder = PUBLISHED / f"{name}-{release}" / name
-    if not folder.is_dir() and not os.environ.get("ROCMTUNE_NEEDS_STACK_SOURCES"):
-        pytest.skip("needs scripts/fetch-stack-sources")
+    folder = stack_source(name, release) / name
     package = packages()[name]
     broken = {feature.what: why for feature, why in check(package, folder, release).broken}
     too_new = {

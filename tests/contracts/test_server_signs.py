@@ -3,18 +3,16 @@
 If a release renamed one, nothing would fail, and the diagnosis would quietly say less.
 """
 
-import os
 import re
-import sys
 from pathlib import Path
 
 import pytest
+from support.paths import stack_source
 
 from rocmtune.core.backends.reliances.check import packages
 from rocmtune.core.serving import log_signs
 from rocmtune.core.serving.load import counters
 
-PUBLISHED = Path(sys.prefix) / "stack-sources"
 LOGGED = {"kv_cache_tokens", "untuned_moe_log_lines", "untuned_gemm_log_lines"}
 LOGGED |= {"all_reduce_fallback_log_lines"}
 LOGGED_BY = {
@@ -33,9 +31,7 @@ def strings_of(folder):
     ("name", "release"), [(name, each) for name in LOGGED_BY for each in packages()[name].releases]
 )
 def test_each_claimed_release_gives_the_signs_that_we_read(name, release, monkeypatch):
-    folder = PUBLISHED / f"{name}-{release}" / name
-    if not folder.is_dir() and not os.environ.get("ROCMTUNE_NEEDS_STACK_SOURCES"):
-        pytest.skip("needs scripts/fetch-stack-sources")
+    folder = stack_source(name, release) / name
     source = strings_of(folder)
 
     # Prometheus adds these endings to the name that the server gives.

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from support import installed_aiter
-from support.paths import TESTS
+from support.paths import TESTS, stack_source
 from support.sessions import CPU, add_trial, add_verdict, new_session
 
 from rocmtune.core.backends.reliances.check import packages
@@ -37,9 +37,7 @@ def add_to_the_path(folder, monkeypatch):
 
 
 def scene(release, arch, name, *arguments, setup="export TRITON_INTERPRET=1"):
-    source = Path(sys.prefix, "stack-sources", f"vllm-{release}")
-    if not source.is_dir() and not os.environ.get("ROCMTUNE_NEEDS_STACK_SOURCES"):
-        pytest.skip("needs scripts/fetch-stack-sources")
+    source = stack_source("vllm", release)
     program = [sys.executable, "-m", "support.mxfp4_scenes", str(source), arch, name]
     paths = filter(None, [str(TESTS), os.environ.get("PYTHONPATH")])
     ran = subprocess.run(

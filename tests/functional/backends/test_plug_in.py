@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from support.backend_sessions import session_of, tunable
-from support.paths import TESTS
+from support.paths import TESTS, stack_source
 from support.sessions import CPU, add_trial, add_verdict, new_session
 
 from rocmtune.core.backends.reliances.check import packages
@@ -38,10 +38,7 @@ NORM = {"M": 16, "N": 96, "dtype": "fp16"}, "rocmtune_norm", {"rows": 4, "stream
 
 
 def source_of(package, release):
-    source = Path(sys.prefix, "stack-sources", f"{package}-{release}")
-    if not source.is_dir() and not os.environ.get("ROCMTUNE_NEEDS_STACK_SOURCES"):
-        pytest.skip("needs scripts/fetch-stack-sources")
-    return str(source)
+    return str(stack_source(package, release))
 
 
 def exported(carried, winners, today=None, folder="s", **setup):
