@@ -8,6 +8,7 @@ speeds come from the made-up landscapes of server_search.py, which know nothing 
 import contextlib
 import json
 import math
+import os
 import random
 import statistics
 import sys
@@ -33,7 +34,6 @@ from rocmtune.core.serving.run_config import describe
 from rocmtune.core.session import points, store
 from rocmtune.core.session.records import (
     Answer,
-    LoadResult,
     Params,
     Run,
     Trial,
@@ -87,7 +87,13 @@ class ModelledServer:
     """This has what a launcher uses of a server, and only moves the world's clock."""
 
     argv: Sequence[str] = ()
-    gpus, sensors = 8, SimpleNamespace(knows_memory=False)
+    gpus, has_built, log = 8, False, Path(os.devnull)
+    sensors = SimpleNamespace(
+        knows_memory=False,
+        disturbance=lambda window: None,
+        power_w=lambda window: None,
+        busy_share=lambda windows: None,
+    )
 
     def __init__(self, world: World, params: Params) -> None:
         self._world, self._params = world, params
@@ -117,13 +123,13 @@ class ModelledServer:
         self._seen = self._world.draw(self._params)
         return self._after(CHANGE_S, None)
 
-    def measure_undisturbed(self, load: float, *_: object, **__: object) -> Steps[Any]:
+    def measure(self, load: float, *_: object) -> Steps[LoadReport]:
         tpot_ms = (10 + load / 4) / self._seen
         metrics = {"tok_s_per_gpu": load * 125 / tpot_ms, "tok_s_per_user": 1000 / tpot_ms}
         metrics |= {"tpot_mean_ms": tpot_ms, "ttft_mean_ms": 20 * tpot_ms}
         metrics["output_tok_s"] = 8 * metrics["tok_s_per_gpu"]
         metrics |= {"input_tokens_mean": 1024, "duration_s": LOAD_S}
-        return self._after(LOAD_S, (LoadReport(metrics=metrics), LoadResult(load, metrics)))
+        return self._after(LOAD_S, LoadReport(metrics=metrics))
 
     def load_job(self, load: float) -> NoReturn:
         raise LaunchError("a modelled server has no kernels to profile", "other")

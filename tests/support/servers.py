@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 from support.commands import ROCMTUNE, our_processes, wait_for
@@ -15,7 +16,7 @@ from support.sessions import CPU
 from rocmtune.core.serving import space
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.load import load_generator, readiness
-from rocmtune.core.serving.load.jobs import LoadJob, ReadyJob
+from rocmtune.core.serving.load.jobs import LoadJob, LoadReport, ReadyJob
 from rocmtune.core.serving.process import free_ports
 from rocmtune.core.serving.run_config import describe
 from rocmtune.core.session import store
@@ -141,3 +142,16 @@ def serves(script, command):
             server.terminate()
     assert report.rejection_reason is None and report.metrics["requests"] == 10
     return started
+
+
+def measured_by(figures_at):
+    """A running server with no sensors, whose metrics at a load are `figures_at(load)`."""
+
+    def measure(load, *_):
+        yield
+        return LoadReport(metrics=figures_at(load))
+
+    silent = dict.fromkeys(("disturbance", "power_w", "busy_share"), lambda _: None)
+    return SimpleNamespace(
+        measure=measure, sensors=SimpleNamespace(**silent), has_built=False, log=Path(os.devnull)
+    )

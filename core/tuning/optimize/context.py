@@ -22,6 +22,7 @@ from rocmtune.core.tuning.optimize import time_plan
 from rocmtune.core.tuning.optimize.time_plan import OutOfTimeError
 from rocmtune.core.tuning.server.budget import typical_launch_s
 from rocmtune.core.tuning.server.lifecycle import Server, Steps
+from rocmtune.core.tuning.server.passes import Passes
 from rocmtune.core.tuning.server.scheduler import ServerScheduler
 from rocmtune.core.workers.jobs import Cancelled, Job
 from rocmtune.core.workers.process import Done, JobProcess, WorkerProcess
@@ -80,8 +81,13 @@ class PhaseContext:
     def own_pids(self) -> set[int]:
         return self.pool.pids | {each.pid for each in psutil.Process().children(recursive=True)}
 
-    def warn_of_a_retake(self, cause: str) -> None:
-        self.writer.log(f"{cause}; measuring again", "warning")
+    def passes(self, server: Server) -> Passes:
+        """Returns the means to measure a server's loads, which log each retake."""
+
+        def warn(cause: str) -> None:
+            self.writer.log(f"{cause}; measuring again", "warning")
+
+        return Passes(self.session, server, warn)
 
     def say(self, activity: str) -> None:
         """Stores what the phase is doing now, for the status and the console."""

@@ -72,9 +72,7 @@ def judge(
                     left_out = side
                     rest = [change for change in applied if change is not side]
                     yield from server.take_tables(_variables(context, rest))
-                _, result = yield from server.measure_undisturbed(
-                    load, None, context.warn_of_a_retake
-                )
+                _, result = yield from context.passes(server).measure(load)
                 if result.disturbance:
                     raise ChannelError(f"its load met {result.disturbance}")
                 values[side and side.id] = result.metrics[objective]

@@ -76,7 +76,7 @@ def _load_for(context: PhaseContext, params: Params, log: Path) -> Steps[float]:
     def search(server: Server) -> Steps[list[LoadResult]]:
         context.say("finding the highest load that the server holds")
         yield from server.wait_for_a_token()
-        return (yield from server.find_the_highest_load(None, context.warn_of_a_retake))
+        return (yield from context.passes(server).find_the_highest_load())
 
     results = yield from context.launch(params, log, search)
     swept = points.pooled(run, [Launch(trial_id=0, stage="coarse", results=results)])

@@ -206,7 +206,7 @@ def _audit(
         earlier = _audited_points(context, changed=False)
         best = points.operating_point(earlier, context.command.run.objective)
         start = best.load if best else None
-        check.results = yield from server.find_the_highest_load(start, context.warn_of_a_retake)
+        check.results = yield from context.passes(server).find_the_highest_load(start)
     check.signs_seen = changes.count_log_matches(log, applied, context.session.folder)
     if any(check.signs_seen[each.id] < len(each.signs) for each in applied if each.signs):
         for load in _loads(context):
@@ -216,7 +216,7 @@ def _audit(
 
 def _time(context: PhaseContext, server: Server, check: CheckLaunch) -> Steps[None]:
     for load in _loads_to_time(context):
-        _, result = yield from server.measure_undisturbed(load, None, context.warn_of_a_retake)
+        _, result = yield from context.passes(server).measure(load)
         check.results.append(result)
 
 

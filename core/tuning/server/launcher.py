@@ -22,6 +22,7 @@ from rocmtune.core.tuning.server import (
 )
 from rocmtune.core.tuning.server.lifecycle import LaunchError, Server, Steps
 from rocmtune.core.tuning.server.live_trials import Host
+from rocmtune.core.tuning.server.passes import Passes
 from rocmtune.core.tuning.server.planner import LaunchStep
 from rocmtune.core.tuning.server.pool import ServerPool
 from rocmtune.core.tuning.server.profiling import BaselineProfile, counting_settings
@@ -326,7 +327,8 @@ class Launcher:
         baseline = self._session.baseline_of(self._target) if self._baseline_points else None
         launches = points.complete_launches(self._session, baseline) if baseline else []
         enough = early_stopping.enough_requests(launches, load)
-        report, result = yield from server.measure_undisturbed(load, longest_s, warn, enough)
+        passes = Passes(self._session, server, warn)
+        report, result = yield from passes.measure(load, longest_s, enough)
         metrics, disturbance = result.metrics, result.disturbance
         self._warn_of(report)
         self._launch.results.append(result)

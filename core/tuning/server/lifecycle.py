@@ -23,7 +23,7 @@ from rocmtune.core.serving.adapters.adapter import number
 from rocmtune.core.serving.command import LOOPBACK, Invocation, ServerCommand
 from rocmtune.core.serving.diagnosis import Cause
 from rocmtune.core.serving.live_channel import Channel, ChannelError, LiveSettings
-from rocmtune.core.serving.load import agreement, load_search, precision
+from rocmtune.core.serving.load import agreement
 from rocmtune.core.serving.load.client_process import PRELOADED_MODULES, ClientJob
 from rocmtune.core.serving.load.jobs import (
     AnswersJob,
@@ -36,10 +36,9 @@ from rocmtune.core.serving.load.jobs import (
 )
 from rocmtune.core.serving.process import BuildWatch, ServerProcess
 from rocmtune.core.session import points
-from rocmtune.core.session.records import Answer, Device, LoadResult, Metrics, Params
+from rocmtune.core.session.records import Answer, Device, Params
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.store import Writer
-from rocmtune.core.tuning.server import stalls
 from rocmtune.core.tuning.server.gpu_sensors import GpuSensors
 from rocmtune.core.workers.process import Died, Done, WorkerProcess
 
@@ -101,7 +100,7 @@ class Server:
         instruments: Params | None = None,
     ) -> None:
         """`instruments` are settings that only observe the server, such as a profiler's."""
-        self._writer, self._session, self._params, self._log = writer, writer.session, params, log
+        self._writer, self._session, self._params, self.log = writer, writer.session, params, log
         assert self._session.server_target is not None
         self._target = self._session.server_target
         self._run = points.server_of(self._target)
@@ -126,7 +125,8 @@ class Server:
         self._endpoint: Endpoint | None = None
         self._log_start = 0
         self._warm_loads: set[float] = set()
-        self._has_built = False
+        self.has_built = False
+        """It built kernels during its latest job."""
 
     def wait_for_a_token(self) -> Steps[Endpoint]:
         """Returns once the server answers, and is known to hold as much as the baseline does."""
@@ -141,9 +141,9 @@ class Server:
                 f"the server listens on {address}, where other machines could reach it and disturb "
                 "it; make its command take {host}"
             )
-        graph_tokens = log_signs.graph_tokens(self._log)
+        graph_tokens = log_signs.graph_tokens(self.log)
         self._endpoint = replace(cast(Endpoint, found), graph_tokens=graph_tokens)
-        self._log_start = logs.size_of(self._log)
+        self._log_start = logs.size_of(self.log)
         capacities = self._endpoint.capacities
         if self._is_the_baseline:
             drop_in.check_the_load_fits(self._run, capacities.get("context"))
@@ -275,73 +275,6 @@ class Server:
             answers[streams] = cast(list[Answer], found)
         return answers
 
-    def measure_undisturbed(
-        self,
-        load: float,
-        longest_s: float | None,
-        warn: Callable[[str], None],
-        most_requests: int | None = None,
-    ) -> Steps[tuple[LoadReport, LoadResult]]:
-        """Returns a load's figures. On GPUs, those of a short load are means over several passes.
-
-        The report is that of the first pass.
-        """
-        report, result = yield from self._take_a_pass(load, longest_s, warn, most_requests)
-        if not self._is_on_gpus:
-            # Every step on a CPU is outside graphs, and there is no GPU to be kept waiting.
-            result.metrics.pop("outside_graphs_share", None)
-        if result.disturbance or not self._is_on_gpus:
-            return report, result
-        passes, windows = [result.metrics], [report.window]
-        for _ in range(precision.passes_for(result.metrics["duration_s"]) - 1):
-            repeated, again = yield from self._take_a_pass(load, longest_s, warn, most_requests)
-            if again.disturbance:
-                break
-            passes.append(again.metrics)
-            windows.append(repeated.window)
-        metrics = points.mean_metrics(passes) | {"passes": len(passes)}
-        if (busy_share := self.sensors.busy_share(windows)) is not None:
-            metrics["gpu_busy_share"] = busy_share
-        return report, LoadResult(load, metrics)
-
-    def _take_a_pass(
-        self,
-        load: float,
-        longest_s: float | None,
-        warn: Callable[[str], None],
-        most_requests: int | None,
-    ) -> Steps[tuple[LoadReport, LoadResult]]:
-        """Returns the first undisturbed measurement, or else the last, flagged, with its power."""
-        earlier: list[Metrics] = []
-        for retakes_left in range(self._session.settings.retakes, -1, -1):
-            report = yield from self.measure(load, longest_s, most_requests)
-            disturbance = self.sensors.disturbance(report.window)
-            disturbance = disturbance or ("a kernel build" if self._has_built else None)
-            # A stall that every attempt has is the server's own, so the last is not flagged for it.
-            cause = disturbance or stalls.unusual_in(self._session, report.metrics, earlier)
-            if not cause or not retakes_left:
-                break
-            earlier.append(report.metrics)
-            warn(cause)
-        metrics = report.metrics | log_signs.metrics_of(self._log)
-        if power_w := self.sensors.power_w(report.window):
-            metrics |= {"power_w": power_w, "tokens_per_joule": metrics["output_tok_s"] / power_w}
-        if self._run.objective not in metrics:
-            raise InputError(
-                f"{self._run.objective} was not measured: a load must last a few seconds, and "
-                "power needs a sensor on every GPU"
-            )
-        return report, LoadResult(load, metrics, disturbance)
-
-    def find_the_highest_load(
-        self, start: float | None, warn: Callable[[str], None]
-    ) -> Steps[list[LoadResult]]:
-        """Searches for the highest load that the server holds, and returns what it measured."""
-        results: list[LoadResult] = []
-        while load := load_search.next_load(self._run, results, start):
-            results.append((yield from self.measure_undisturbed(load, None, warn))[1])
-        return results
-
     def end(self, is_stopping: Callable[[], bool]) -> Steps[str | None]:
         """Ends the server, and returns what is wrong if its GPU memory has not come back.
 
@@ -384,10 +317,8 @@ class Server:
     ) -> Steps[object]:
         """Runs a job against the server. Time in which it builds kernels is not counted."""
         started_at, longest_build_s = time.monotonic(), self._session.settings.library_timeout_s
-        builds = BuildWatch(
-            self.process, self._log, logs.size_of(self._log) if self._endpoint else 0
-        )
-        watch, deaths = _LogWatch(self._log, self._log_start), 0
+        builds = BuildWatch(self.process, self.log, logs.size_of(self.log) if self._endpoint else 0)
+        watch, deaths = _LogWatch(self.log, self._log_start), 0
         while True:
             if self.client is None:
                 self.client = WorkerProcess(
@@ -399,7 +330,7 @@ class Server:
             yield
             self.sensors.collect()
             builds.look()
-            self._has_built = builds.building_s > 0
+            self.has_built = builds.building_s > 0
             ending = self.client.poll()
             if isinstance(ending, Done):
                 if isinstance(ending.value, InputError):
@@ -421,7 +352,7 @@ class Server:
                 raise LaunchError(f"it took over {duration_text(longest_s)} {doing}", if_overdue)
 
     def _failure(self, symptom: str) -> LaunchError:
-        found = diagnosis.diagnose(logs.read(self._log, self._log_start))
+        found = diagnosis.diagnose(logs.read(self.log, self._log_start))
         if found and found.is_recognised:
             lacks_memory = found.cause in ("no room", "out of memory", "occupied")
             if lacks_memory and (occupation := self.sensors.occupation()):

@@ -16,6 +16,7 @@ from rocmtune.core.tuning.interference import InterferenceMonitor
 from rocmtune.core.tuning.server import lifecycle
 from rocmtune.core.tuning.server.launcher import Launcher
 from rocmtune.core.tuning.server.lifecycle import LaunchError, Server
+from rocmtune.core.tuning.server.passes import Passes
 from rocmtune.core.tuning.server.planner import LaunchStep
 from rocmtune.core.tuning.server.pool import ServerPool
 from rocmtune.core.tuning.server.recorder import LaunchRecorder
@@ -153,7 +154,7 @@ def test_a_kernel_build_is_not_a_slow_server(tmp_path, monkeypatch, is_warm):
         elif "start build" in (tmp_path / "s/log").read_text():
             passed_s[0] += 50
 
-    steps = server.measure_undisturbed(1, 100, warnings.append)
+    steps = Passes(bench.writer.session, server, warnings.append).measure(1, 100)
     _, result = bench.finish(steps, finish_the_build_after_the_deadline)
     server.close()
     assert result.disturbance is None and warnings == (["a kernel build"] if is_warm else [])

@@ -1,16 +1,15 @@
 """A search with time for many launches changes many settings in each, and trims them in few."""
 
 import random
-from types import SimpleNamespace
 
 import pytest
-from support.servers import command_of, launch_of, model_folder, server_session
+from support.servers import command_of, launch_of, measured_by, model_folder, server_session
 from support.simulated_optimize import GRAPH_SIZES, Optimize, new_session, steps_of
 from support.simulated_server import LAUNCH_S, NODE, figures
 
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points
-from rocmtune.core.session.records import LoadResult, Trial
+from rocmtune.core.session.records import Trial
 from rocmtune.core.tuning.server import early_stopping, preparation, study, trimming
 from rocmtune.core.tuning.server.launcher import Launcher
 from rocmtune.core.tuning.server.planner import LaunchStep, Planner
@@ -119,12 +118,9 @@ def test_lower_loads_are_measured_until_one_meets_the_limits(tmp_path, limit_ms,
     step = LaunchStep(trial, "coarse", (64,), lower_loads=(16, 4))
     launcher = Launcher(search.writer, LaunchRecorder(search.writer), step, None, (), lambda: 0.0)
 
-    def measure(load, *_):
-        yield
-        return SimpleNamespace(requests=[]), LoadResult(load, figures(load, 1))
-
+    server = measured_by(lambda load: figures(load, 1) | {"duration_s": 60})
     launcher._warn_of = lambda report: None
-    list(launcher._sweep(SimpleNamespace(measure_undisturbed=measure)))
+    list(launcher._sweep(server))
     assert [each.load for each in launcher._launch.results] == measured
 
 

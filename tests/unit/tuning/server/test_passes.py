@@ -1,18 +1,23 @@
 """A load in which the server stood still is measured again, and so is a short one."""
 
 from array import array
-from types import SimpleNamespace
 
 import pytest
-from support.servers import server_session
+from support.servers import measured_by, server_session
 from support.sessions import CPU
 from support.simulated_server import NODE
 
 from rocmtune.core.serving.load import metrics
-from rocmtune.core.serving.load.jobs import LoadReport
 from rocmtune.core.serving.load.replies import Reply
 from rocmtune.core.session.records import Launch, LoadResult
-from rocmtune.core.tuning.server.lifecycle import Server
+from rocmtune.core.tuning.server.passes import Passes
+
+
+def result_of(steps):
+    with pytest.raises(StopIteration) as end:
+        while True:
+            next(steps)
+    return end.value.value
 
 
 def reply(sent_at, first_at, *gaps_s):
@@ -55,60 +60,39 @@ def test_a_stall_is_retaken_unless_it_is_usual_or_of_no_account(
         results = [LoadResult(16, {"longest_stall_ms": usual_ms})]
         writer.save(Launch(trial_id=1, stage="coarse", results=results))
     left, warnings = list(stalls_ms), []
-
-    def measure(*_):
-        yield
-        found = {"longest_stall_ms": left.pop(0), "duration_s": duration_s, "tok_s_per_gpu": 1}
-        return LoadReport(metrics=found)
-
-    quiet = SimpleNamespace(**dict.fromkeys(("disturbance", "power_w"), lambda _: None))
-    server = SimpleNamespace(measure=measure, sensors=quiet, _session=writer.session)
-    server._has_built, server._log, server._run = (
-        False,
-        tmp_path / "log",
-        writer.session.server_target.server,
+    server = measured_by(
+        lambda _: {"longest_stall_ms": left.pop(0), "duration_s": duration_s, "tok_s_per_gpu": 1}
     )
-    steps = Server._take_a_pass(server, 16, None, warnings.append, None)
-    with pytest.raises(StopIteration) as end:
-        while True:
-            next(steps)
-    result = end.value.value[1]
+    _, result = result_of(Passes(writer.session, server, warnings.append)._take_one(16, None, None))
     assert (len(warnings) + 1, result.disturbance) == (attempts, None)
     assert result.metrics["longest_stall_ms"] == stalls_ms[-1]
 
 
 @pytest.mark.parametrize(
-    ("is_on_gpus", "duration_s", "disturbed_pass", "expected"),
+    ("environment", "duration_s", "disturbed_pass", "expected"),
     [
-        (True, 3, None, {"tok_s": 200, "passes": 3}),
-        (True, 0.1, None, {"tok_s": 250, "passes": 4}),
-        (True, 8, None, {"tok_s": 100, "passes": 1}),
-        (True, 3, 3, {"tok_s": 150, "passes": 2}),
-        (False, 3, None, {"tok_s": 100}),
+        (NODE, 3, None, {"tok_s_per_gpu": 200, "passes": 3}),
+        (NODE, 0.1, None, {"tok_s_per_gpu": 250, "passes": 4}),
+        (NODE, 8, None, {"tok_s_per_gpu": 100, "passes": 1}),
+        (NODE, 3, 3, {"tok_s_per_gpu": 150, "passes": 2}),
+        (CPU, 3, None, {"tok_s_per_gpu": 100}),
     ],
 )
 def test_a_short_load_on_gpus_gives_the_means_of_its_undisturbed_passes(
-    is_on_gpus, duration_s, disturbed_pass, expected
+    tmp_path, environment, duration_s, disturbed_pass, expected
 ):
-    numbers = iter(range(1, 5))
+    tables = {"server": {"command": "vllm serve m"}}
+    session, numbers = server_session(tmp_path / "s", tables, environment, retakes=0).session, []
 
-    def take_a_pass(load, *_):
-        yield
-        number = next(numbers)
-        found = {"duration_s": duration_s, "tok_s": 100 * number}
-        found["outside_graphs_share"] = 1
-        return LoadReport(), LoadResult(
-            load, found, "a stall" if number == disturbed_pass else None
-        )
+    def figures(load):
+        numbers.append(number := len(numbers) + 1)
+        return {"duration_s": duration_s, "tok_s_per_gpu": 100 * number, "outside_graphs_share": 1}
 
-    sensors = SimpleNamespace(busy_share=lambda windows: len(windows) / 10)
-    server = SimpleNamespace(_take_a_pass=take_a_pass, _is_on_gpus=is_on_gpus, sensors=sensors)
-    steps = Server.measure_undisturbed(server, 16, None, print)
-    with pytest.raises(StopIteration) as end:
-        while True:
-            next(steps)
-    result = end.value.value[1]
+    server = measured_by(figures)
+    server.sensors.disturbance = lambda _: "heat" if numbers[-1] == disturbed_pass else None
+    server.sensors.busy_share = lambda windows: len(windows) / 10
+    _, result = result_of(Passes(session, server, print).measure(16))
     assert result.disturbance is None
-    if is_on_gpus:
+    if environment is NODE:
         expected = expected | {"outside_graphs_share": 1, "gpu_busy_share": expected["passes"] / 10}
     assert result.metrics == pytest.approx({"duration_s": duration_s, **expected})
