@@ -10,6 +10,7 @@ import torch
 
 from rocmtune.core.hardware import host
 from rocmtune.core.measure import cpu_waits
+from rocmtune.core.workers.garbage import no_collection
 
 Call = Callable[[], object]
 
@@ -120,12 +121,14 @@ class GraphTimer(Timer):
         self._make_room_for_a_graph()
         # Not `torch.cuda.graph`, which collects garbage and empties the allocator every time.
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin()
-        try:
-            for call in calls:
-                call()
-        finally:
-            graph.capture_end()
+        # Destroying an old graph or unloading a kernel in a capture fails this innocent candidate.
+        with no_collection():
+            graph.capture_begin()
+            try:
+                for call in calls:
+                    call()
+            finally:
+                graph.capture_end()
 
         # A graph holds addresses only; `calls` keeps the tensors behind them alive.
         def replay(_kept: Sequence[Call] = calls) -> None:

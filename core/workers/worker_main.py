@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection
 
 from rocmtune.core.errors import RocmtuneError
 from rocmtune.core.session import access
+from rocmtune.core.workers.garbage import no_collection
 from rocmtune.core.workers.jobs import Cancelled, CandidateError, Job
 from rocmtune.core.workers.process import CANCEL, HEARTBEAT, READY, Done, Raised, describe_exception
 
@@ -46,11 +47,11 @@ def main(descriptor: str, niceness: str, *preload: str) -> None:
     access.restore_usual_umask()
     # Crashes are routine here, and the core dump of a GPU process takes minutes to write.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    gc.disable()  # What imports make stays, and searching it for garbage is a fifth of the start.
-    for module in preload:
-        importlib.import_module(module)
-    gc.freeze()
-    gc.enable()
+    # What imports make stays, and searching it for garbage is a fifth of the start.
+    with no_collection():
+        for module in preload:
+            importlib.import_module(module)
+        gc.freeze()
     channel = Connection(int(descriptor))
     with contextlib.suppress(EOFError, ConnectionError):
         channel.send(READY)

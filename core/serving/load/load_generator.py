@@ -2,13 +2,12 @@
 
 import asyncio
 import contextlib
-import gc
 import itertools
 import math
 import multiprocessing
 import resource
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection, wait
 
@@ -23,6 +22,7 @@ from rocmtune.core.serving.load.sender import Sender, first_turn_of
 from rocmtune.core.serving.traffic.prompts import Conversation, Turn, Wording
 from rocmtune.core.serving.traffic.sources import LoadPlan, PlanRequest, source_of
 from rocmtune.core.serving.traffic.words import TokenScale
+from rocmtune.core.workers.garbage import no_collection
 
 _STREAMS_PER_PROCESS = 128
 _REQUESTS_PER_SECOND_PER_PROCESS = 8
@@ -244,7 +244,8 @@ async def _drive(
     sender = Sender(job, wording)
     sender.prepare(conversations)
     outcome = _Outcome(sender.replies)
-    with _without_collection():
+    # A collection would stop every stream to walk their chunks.
+    with no_collection():
         wait_for_others()
         started_at, cpu_s = time.monotonic(), time.process_time()
         async with replies.client(job.silence_s, job.endpoint.api_key) as http:
@@ -276,16 +277,6 @@ def _scale_shown_by(reply: Reply, used: TokenScale) -> TokenScale | None:
     if abs(counted - intended) <= _LENGTH_SLACK_TOKENS + _LENGTH_TOLERANCE * intended:
         return None
     return TokenScale(counted / used.words_for(intended))
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """Holds off the garbage collector, which would stop every stream to walk their chunks."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
 
 
 def allow_many_sockets() -> None:

@@ -1,4 +1,4 @@
-"""The pools of dropped graphs do not fill the GPU in a long search."""
+"""Dropped graphs neither fill the GPU in a long search nor spoil a later capture."""
 
 import gc
 from types import SimpleNamespace
@@ -47,3 +47,31 @@ def test_many_kernels_that_allocate_are_captured_with_few_releases(
     for _ in range(200):
         timer.bundled([allocator.allocate_in_a_capture])
     assert allocator.times_emptied == times_emptied
+
+
+def test_no_dropped_graph_is_destroyed_during_a_capture(monkeypatch):
+    events = []
+
+    class Graph:
+        def capture_begin(self):
+            events.append("begin")
+
+        def capture_end(self):
+            events.append("end")
+
+    class DroppedGraph:
+        def __del__(self):
+            events.append("destroyed")
+
+    def launch():
+        # The traceback of a failed candidate holds its neighbours' graphs in such a cycle.
+        dropped = DroppedGraph()
+        dropped.cycle = dropped
+        del dropped
+        return [[] for _ in range(10 * gc.get_threshold()[0])]
+
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (100, 100))
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    object.__new__(GraphTimer).bundled([launch])
+    gc.collect()
+    assert events == ["begin", "end", "destroyed"] and gc.isenabled()
