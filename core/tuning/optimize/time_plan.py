@@ -212,12 +212,11 @@ def enough_s(session: Session) -> float:
     has_a_search = "settings" in session.phases
     to_verify = _Needs.of(session, []).launches_to_verify + _UNTIMED_AUDITS
     launches = _LAUNCHES_FOR_THE_LOOP if has_a_search else to_verify
-    return (
-        session.run.elapsed_s
-        + _CLOSING_S
-        + launches * typical_launch_s(session)
-        + _answering_s(session)
-    )
+    launch_s, elapsed_s = typical_launch_s(session), session.run.elapsed_s
+    if not any(each.results for each in session.launches.values()) and not session.checks:
+        # No launch has ended, so one takes longer than the session has, whatever was guessed.
+        launch_s = max(launch_s, elapsed_s)
+    return elapsed_s + _CLOSING_S + launches * launch_s + _answering_s(session)
 
 
 def assumed_need_s(phases: Sequence[PhaseName], launch_s: float) -> float:

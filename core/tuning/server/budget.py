@@ -4,7 +4,7 @@ import math
 import statistics
 from dataclasses import dataclass, replace
 
-from rocmtune.core.io.display import duration_text
+from rocmtune.core.io.display import counted, duration_text
 from rocmtune.core.serving.adapters import ADAPTERS, TEMPLATE
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points, ranking
@@ -164,7 +164,8 @@ class Budget:
             basis = "" if self.is_measured else ", at a guess"
             return f"a launch takes {duration_text(self.launch_s)}{basis}"
         if not self.candidates:
-            return f"the budget buys {self.baseline_repeats} baseline launches, and no candidate"
+            times = counted(self.baseline_repeats, "time")
+            return f"the baseline is launched {times}, and there is no candidate to try"
         total = self.total_launches
         basis = "as measured" if self.is_measured else "an estimate until the first is timed"
         is_too_much = self.launches is not None and total > self.launches

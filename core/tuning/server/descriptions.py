@@ -1,15 +1,18 @@
 """Puts a server's trials, launches and verdicts into words, for its events, exports and view."""
 
+import math
+
 from rocmtune.core.io.display import counted, duration_text, first_line, number_text
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.load import load_warnings
 from rocmtune.core.session import points
 from rocmtune.core.session.points import Point
 from rocmtune.core.session.ranking import Leaderboard
-from rocmtune.core.session.records import Launch, Metrics, Trial, Verdict
+from rocmtune.core.session.records import Launch, Metrics, Target, Trial, Verdict
 from rocmtune.core.session.server_run import ServerRun, metric_label
 from rocmtune.core.session.state import Session
 from rocmtune.core.session.summary import verdict_text
+from rocmtune.core.tuning.server import gate_checks
 from rocmtune.core.tuning.server.budget import Budget
 from rocmtune.core.tuning.server.sequential import FEWEST_PAIRS
 
@@ -137,6 +140,21 @@ def progress_text(session: Session, leaderboard: Leaderboard) -> str:
     return f"{counted(trials, 'trial')}, {'1 launch' if launches == 1 else f'{launches} launches'}"
 
 
+def _advice_on_time(session: Session, target: Target, leader: Trial) -> str:
+    """Names a `--time` that would judge the leader, if it is time that the session lacked."""
+    limit_s, elapsed_s = session.settings.time_s, session.run.elapsed_s
+    launch_s = Budget.of(session, target).launch_s
+    proof_s = 2 * FEWEST_PAIRS * launch_s
+    if not limit_s or (limit_s - elapsed_s >= proof_s and not leader.awaits_the_gate):
+        return ""
+    # Two spare launches cover those that precede the pairs, such as for the baseline's answers.
+    needed_s = elapsed_s + proof_s + 2 * launch_s
+    needed_s += 2 * launch_s + gate_checks.scoring_s(session) if leader.awaits_the_gate else 0.0
+    if needed_s <= limit_s:
+        return ""
+    return f"; it carries on with --time {math.ceil(needed_s / 60)}m or more"
+
+
 def outcome_text(session: Session, leaderboard: Leaderboard) -> str:
     target, challenger = leaderboard.target, leaderboard.challenger
     if target.failure:
@@ -152,14 +170,8 @@ def outcome_text(session: Session, leaderboard: Leaderboard) -> str:
     if challenger and challenger.pinned:
         return f"trial {challenger.id} is pinned, unconfirmed"
     if challenger:
-        limit_s, launch_s = session.settings.time_s, Budget.of(session, target).launch_s
-        is_short = limit_s and limit_s - session.run.elapsed_s < 2 * FEWEST_PAIRS * launch_s
-        is_short = is_short or (limit_s and challenger.awaits_the_gate)
-        text = f"trial {challenger.id} leads, unconfirmed"
-        if is_short and target.state == "done":
-            more = duration_text((2 * FEWEST_PAIRS + 2) * launch_s)
-            text += f"; that takes a larger --time, by about {more}"
-        return text
+        advice = _advice_on_time(session, target, challenger) if target.state == "done" else ""
+        return f"trial {challenger.id} leads, unconfirmed{advice}"
     baseline = (
         points.operating_point_of(session, leaderboard.baseline) if leaderboard.baseline else None
     )

@@ -74,3 +74,11 @@ def test_a_profile_that_would_not_fit_takes_nothing_from_the_proof(tmp_path, tim
     plan = time_plan.divide(session)
     assert plan["profile"] >= 200 if has_a_profile else plan["profile"] == 0
     assert sum(filter(None, plan.values())) == pytest.approx(time_plan.left_s(session))
+
+
+def test_the_advised_time_allows_for_a_first_launch_that_outlasted_the_guess(tmp_path):
+    session = new_session(tmp_path / "session", time_s=TWENTY_MINUTES_S).session
+    del session.phases["settings"]
+    session.run.elapsed_s = TWENTY_MINUTES_S
+    left_s = time_plan.enough_s(session) - TWENTY_MINUTES_S
+    assert left_s > time_plan.FEWEST_TO_VERIFY * TWENTY_MINUTES_S

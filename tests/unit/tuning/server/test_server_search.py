@@ -17,7 +17,7 @@ from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points, ranking
 from rocmtune.core.session.records import Launch, LoadResult
 from rocmtune.core.session.settings import Settings
-from rocmtune.core.tuning.server import early_stopping, server_verdict
+from rocmtune.core.tuning.server import descriptions, early_stopping, server_verdict
 from rocmtune.core.tuning.server.launch_failures import MemoryFailures
 from rocmtune.core.tuning.server.sequential import SequentialTest
 
@@ -79,6 +79,19 @@ def test_a_short_budget_still_keeps_time_for_a_verdict(tmp_path, launches):
 def test_time_for_only_two_pairs_is_used_and_proves_a_large_gain(tmp_path):
     writer = simulate(tmp_path, lambda by: 1 + (by["aiter"] == 1), 0.001, time_s=6 * LAUNCH_S + 1)
     assert (standing_of(writer).outcome, standing_of(writer).verdict.pairs) == ("faster", 2)
+
+
+@pytest.mark.parametrize("launches", [2, 5])
+def test_a_search_that_had_no_time_for_a_verdict_names_a_time_that_gives_one(tmp_path, launches):
+    writer = simulate(tmp_path, time_s=launches * LAUNCH_S + 1)
+    session = writer.session
+    said = descriptions.outcome_text(session, standing_of(writer))
+    # Two launches are made, and the time that was left over is not asked for again.
+    assert said == "trial 2 leads, unconfirmed; it carries on with --time 50m or more"
+    session.run.settings = session.settings.overridden({"time_s": 50 * 60})
+    session.server_target.search_ended_by = None
+    carry_on(writer)
+    assert standing_of(writer).outcome == "faster"
 
 
 def test_pins_prunes_rules_and_edits_steer_a_finished_search(tmp_path):
