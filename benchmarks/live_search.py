@@ -6,6 +6,7 @@ speeds come from the made-up landscapes of server_search.py, which know nothing 
 """
 
 import contextlib
+import itertools
 import json
 import math
 import os
@@ -14,6 +15,7 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -49,6 +51,7 @@ T = TypeVar("T")
 TIME_S, START_S, LOAD_S, CHANGE_S = 8 * 3600.0, 300.0, 32.0, 0.5
 AS_GOOD = 0.99
 """A result counts as the same as another from this share of its true speed."""
+SEARCHES = {"live changes": True, "one launch a trial": False}
 DEFAULTS = {"--max-num-batched-tokens": 16384, "--max-num-seqs": 1024}
 LLAMA_70B = {
     **{"model_type": "llama", "hidden_size": 8192, "intermediate_size": 28672},
@@ -220,24 +223,37 @@ def search_by_tpe(searched: Space, baseline: Params, seed: int) -> World:
     return world
 
 
-def main(landscapes: int = 20, first_seed: int = 1000) -> None:
-    rows: dict[str, list[tuple[float, float, float]]] = {}
-    for seed in range(first_seed, first_seed + landscapes):
-        tpe = None
-        for name, is_live in (("live changes", True), ("one launch a trial", False)):
-            world, tried, by_tpe = search(seed, is_live=is_live)
-            tpe = tpe or by_tpe()
-            goal = tpe.leaders[-1][2]
-            row = tried, world.time_to(goal) / tpe.time_to(goal), world.leaders[-1][2] / goal
-            rows.setdefault(name, []).append(row)
-            print(f"landscape {seed}, {name}:", *(f"{each:.3g}" for each in row), flush=True)
-    for name, found in rows.items():
-        tried_, time_share, speed = map(statistics.median, zip(*found, strict=True))
-        reached = sum(math.isfinite(row[1]) for row in found)
+def compared_with_tpe(seed: int) -> dict[str, tuple[int, float, float]]:
+    """Returns each search's count of settings, its share of TPE's time and of TPE's speed."""
+    found, tpe = {}, None
+    for name, is_live in SEARCHES.items():
+        world, tried, by_tpe = search(seed, is_live=is_live)
+        tpe = tpe or by_tpe()
+        goal = tpe.leaders[-1][2]
+        found[name] = tried, world.time_to(goal) / tpe.time_to(goal), world.leaders[-1][2] / goal
+        print(f"landscape {seed}, {name}:", *(f"{each:.3g}" for each in found[name]), flush=True)
+    return found
+
+
+def median_text(values: Sequence[float]) -> str:
+    """Gives the median with its 95% interval, which holds whatever the values' distribution is."""
+    ordered, count = sorted(values), len(values)
+    tails = itertools.accumulate(math.comb(count, below) / 2**count for below in range(count))
+    text = f"{statistics.median(ordered):.3f}"
+    if outside := sum(tail <= 0.025 for tail in tails):
+        text += f" ({ordered[outside - 1]:.3f} to {ordered[-outside]:.3f})"
+    return text
+
+
+def main(landscapes: int = 60, first_seed: int = 2000) -> None:
+    with ProcessPoolExecutor() as pool:
+        rows = list(pool.map(compared_with_tpe, range(first_seed, first_seed + landscapes)))
+    for name in SEARCHES:
+        tried, time_shares, speeds = zip(*(row[name] for row in rows), strict=True)
         print(
-            f"modelled, {name}: medians of {tried_:g} settings, {time_share:.2f} of TPE's time to "
-            f"its result, and {speed:.3f} of its speed; that was reached in {reached} of "
-            f"{landscapes}"
+            f"modelled, {name}: medians of {statistics.median(tried):g} settings, "
+            f"{median_text(time_shares)} of TPE's time to its result, and {median_text(speeds)} of "
+            f"its speed; that was reached in {sum(map(math.isfinite, time_shares))} of {landscapes}"
         )
 
 
