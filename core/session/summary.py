@@ -31,7 +31,7 @@ class Summary:
     reservation: str | None = None
     """Holds the note on one of the gains, if any has one."""
     disturbed: int = 0
-    """Counts the verdicts that are inconclusive because their samples were disturbed."""
+    """Counts the verdicts, or the timings of `collect`, that disturbed samples made useless."""
     pinned_without_gain: int = 0
     """Counts the targets whose pin replaces the baseline, although it is slower or a tie."""
 
@@ -49,17 +49,18 @@ class Summary:
 
     def verdict_text(self) -> str:
         at_roof = f"{self.at_roof} at the roof" if self.at_roof else ""
+        retaken = f" ({self.disturbed} disturbed, which the same command takes again)"
+        retaken = retaken if self.disturbed else ""
         if self.confirmed_speedup is None:
             none = "no verdict" if self.targets_ended == self.targets > 0 else "no verdict yet"
-            return "timed for the estimator" if self.only_collects else at_roof or none
+            return f"timed for the estimator{retaken}" if self.only_collects else at_roof or none
         faster, unclear = (self.verdicts.get(each, 0) for each in ("faster", "inconclusive"))
         kept = sum(self.verdicts.values()) - faster - unclear - self.pinned_without_gain
-        retaken = f" ({self.disturbed} disturbed, which the same command takes again)"
         counts = [
             faster and f"{faster} faster",
             kept and f"{kept} {'keeps' if kept == 1 else 'keep'} the baseline",
             self.pinned_without_gain and f"{self.pinned_without_gain} pinned and no faster",
-            unclear and f"{unclear} inconclusive{retaken if self.disturbed else ''}",
+            unclear and f"{unclear} inconclusive{retaken}",
             at_roof,
         ]
         total = "no gain is confirmed"
@@ -68,6 +69,12 @@ class Summary:
             total = f"confirmed {noun} {self.confirmed_speedup:.3f}x on average"
         reservation = f"; {self.reservation}" if self.reservation else ""
         return f"{total}: {', '.join(str(each) for each in counts if each)}{reservation}"
+
+
+def _is_spoilt(session: Session, leaderboard: Leaderboard) -> bool:
+    if session.settings.collect:
+        return bool(leaderboard.baseline and leaderboard.baseline.is_disturbed)
+    return bool(leaderboard.verdict and leaderboard.verdict.disturbance)
 
 
 def summarise(session: Session, leaderboards: LeaderboardCache | None = None) -> Summary:
@@ -96,7 +103,7 @@ def summarise(session: Session, leaderboards: LeaderboardCache | None = None) ->
         confirmed_speedup=statistics.geometric_mean(speedups) if speedups else None,
         only_collects=session.settings.collect,
         reservation=next((s.verdict.note for s in won if s.verdict and s.verdict.note), None),
-        disturbed=sum(bool(s.verdict and s.verdict.disturbance) for s in judged),
+        disturbed=sum(_is_spoilt(session, leaderboard) for leaderboard in kept),
         pinned_without_gain=sum(bool(s.replacement) and s.outcome in _NO_GAIN for s in judged),
     )
 

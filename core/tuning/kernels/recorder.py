@@ -62,7 +62,8 @@ class TrialRecorder:
                     self._streaks.start_with_controls()
             for target in session.targets.values():
                 trials = session.trials_of(target)
-                if any("confirm" in trial.disturbed for trial in trials):
+                # A session that only collects has no confirmation; its timings are its results.
+                if session.settings.collect or any("confirm" in t.disturbed for t in trials):
                     for trial in (each for each in trials if each.disturbed):
                         trial.times_disturbed = dict.fromkeys(trial.disturbed, 0)
                         self._writer.save(trial)

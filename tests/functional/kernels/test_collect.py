@@ -1,5 +1,7 @@
 """Timing a model's kernels and collectives for the performance database."""
 
+import os
+
 import pytest
 from support import installed_aiter
 from support.commands import rows_of
@@ -14,6 +16,10 @@ from rocmtune.core.tuning.kernels.start import work_to_collect
 pytestmark = pytest.mark.usefixtures("quiet_machine")
 
 FEW = ["--tokens", "4", "--contexts", "32", "--device", "cpu", "--set", "warmup_ms=0"]
+ALWAYS_WAITING = """
+from rocmtune.core.measure import cpu_waits
+cpu_waits.WaitCounters.waited_since_us = lambda now, before: 1e9
+"""
 
 
 def stored():
@@ -34,6 +40,20 @@ def test_a_models_kernels_and_its_all_reduce_are_timed_once(cli):
     )
     cli(*command)
     assert len(cli.load().trials) == len(stored()) == len(rows)
+
+
+def test_disturbed_timings_are_counted_and_the_same_command_takes_them_again(
+    cli, tmp_path, monkeypatch
+):
+    command = "collect", folder_of(TINY), "--only", "gemm", "--session", cli.session, *FEW
+    (tmp_path / "busy").mkdir()
+    (tmp_path / "busy/sitecustomize.py").write_text(ALWAYS_WAITING)
+    with monkeypatch.context() as busy:
+        busy.setenv("PYTHONPATH", str(tmp_path / "busy"), prepend=os.pathsep)
+        assert "(4 disturbed, which the same command takes again)" in cli(*command).stdout
+    assert stored() == []
+    assert "disturbed" not in cli(*command).stdout
+    assert len(stored()) == 4
 
 
 def test_the_other_collectives_give_right_results_between_real_ranks(cli):
