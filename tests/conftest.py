@@ -2,6 +2,7 @@ import gc
 import json
 import os
 import uuid
+from pathlib import Path
 
 import pytest
 from support import forked_command
@@ -70,18 +71,17 @@ def cli(tmp_path):
 
 
 def use_plugin(monkeypatch, name):
-    search_path = filter(None, [str(TESTS), os.environ.get("PYTHONPATH")])
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(search_path))
+    monkeypatch.setenv("PYTHONPATH", str(TESTS), prepend=os.pathsep)
     monkeypatch.setenv("ROCMTUNE_PLUGIN", f"support.{name}")
 
 
 @pytest.fixture
 def quiet_machine(monkeypatch):
     """Keeps the other tests' use of the CPU from disturbing this one's timings."""
-    use_plugin(monkeypatch, "quiet_plugin")
-    # The test's own process loads the plug-in too, so what that replaces must be put back.
-    for name in ("_PROC", "_throttled_us"):
-        monkeypatch.setattr(cpu_waits, name, getattr(cpu_waits, name))
+    search_path = os.pathsep.join([str(TESTS / "support/quiet_site"), str(TESTS)])
+    monkeypatch.setenv("PYTHONPATH", search_path, prepend=os.pathsep)
+    monkeypatch.setattr(cpu_waits, "_PROC", Path("/nowhere"))
+    monkeypatch.setattr(cpu_waits, "_throttled_us", lambda: 0.0)
 
 
 @pytest.fixture
