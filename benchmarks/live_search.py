@@ -6,7 +6,6 @@ speeds come from the made-up landscapes of server_search.py, which know nothing 
 """
 
 import contextlib
-import itertools
 import json
 import math
 import os
@@ -22,6 +21,7 @@ from types import SimpleNamespace
 from typing import Any, NoReturn, TypeVar
 
 import optuna
+from scipy.stats import binom
 
 from benchmarks.default_space import MI300X
 from benchmarks.server_search import NOISE, landscape
@@ -237,10 +237,9 @@ def compared_with_tpe(seed: int) -> dict[str, tuple[int, float, float]]:
 
 def median_text(values: Sequence[float]) -> str:
     """Gives the median with its 95% interval, which holds whatever the values' distribution is."""
-    ordered, count = sorted(values), len(values)
-    tails = itertools.accumulate(math.comb(count, below) / 2**count for below in range(count))
+    ordered = sorted(values)
     text = f"{statistics.median(ordered):.3f}"
-    if outside := sum(tail <= 0.025 for tail in tails):
+    if outside := int(binom.ppf(0.025, len(values), 0.5)):
         text += f" ({ordered[outside - 1]:.3f} to {ordered[-outside]:.3f})"
     return text
 

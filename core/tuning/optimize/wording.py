@@ -72,10 +72,10 @@ def shortage_text(session: Session) -> str | None:
     """Returns the phases that the lack of time has left undone, with advice on a larger --time."""
     if not (undone := time_plan.phases_left_undone(session)):
         return None
-    minutes = math.ceil(time_plan.enough_s(session) / 60)
+    advice = descriptions.more_time_text(time_plan.enough_s(session))
     phases = f"{' and '.join(undone)} {'phase' if len(undone) == 1 else 'phases'}"
     # The advice comes first, since a narrow console shows only the start of this.
-    return f"it carries on with --time {minutes}m or more; its time was too short for the {phases}"
+    return f"{advice}; its time was too short for the {phases}"
 
 
 def end_text(session: Session) -> str:

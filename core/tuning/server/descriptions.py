@@ -140,6 +140,10 @@ def progress_text(session: Session, leaderboard: Leaderboard) -> str:
     return f"{counted(trials, 'trial')}, {'1 launch' if launches == 1 else f'{launches} launches'}"
 
 
+def more_time_text(needed_s: float) -> str:
+    return f"it carries on with --time {math.ceil(needed_s / 60)}m or more"
+
+
 def _advice_on_time(session: Session, target: Target, leader: Trial) -> str:
     """Names a `--time` that would judge the leader, if it is time that the session lacked."""
     limit_s, elapsed_s = session.settings.time_s, session.run.elapsed_s
@@ -149,10 +153,9 @@ def _advice_on_time(session: Session, target: Target, leader: Trial) -> str:
         return ""
     # Two spare launches cover those that precede the pairs, such as for the baseline's answers.
     needed_s = elapsed_s + proof_s + 2 * launch_s
-    needed_s += 2 * launch_s + gate_checks.scoring_s(session) if leader.awaits_the_gate else 0.0
-    if needed_s <= limit_s:
-        return ""
-    return f"; it carries on with --time {math.ceil(needed_s / 60)}m or more"
+    if leader.awaits_the_gate:
+        needed_s += gate_checks.leader_s(session, launch_s)
+    return f"; {more_time_text(needed_s)}" if needed_s > limit_s else ""
 
 
 def outcome_text(session: Session, leaderboard: Leaderboard) -> str:

@@ -73,6 +73,11 @@ def scoring_s(session: Session) -> float:
     return next((score.duration_s for score in reversed(_scores_in(session))), 0.0)
 
 
+def leader_s(session: Session, launch_s: float) -> float:
+    """Returns the time to score a lossy leader, and to launch it without its lossy settings."""
+    return 2 * launch_s + scoring_s(session)
+
+
 def lacks_the_baseline(session: Session) -> bool:
     return is_in_use(session) and baseline_score(session) is None
 

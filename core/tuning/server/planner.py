@@ -241,10 +241,10 @@ class Planner:
 
     @property
     def _gate_s(self) -> float:
-        """Returns the time to score a lossy leader, and to launch it without its lossy settings."""
+        """Returns the time that the accuracy gate still needs for the leader."""
         if self._phase or not (self._rivals and self._rivals[0].awaits_the_gate):
             return 0.0
-        return 2 * self._budget.launch_s + gate_checks.scoring_s(self._session)
+        return gate_checks.leader_s(self._session, self._budget.launch_s)
 
     def _fallback(self) -> LaunchStep | TrimStep | None:
         """Measures a trial that the accuracy gate has rejected without each lossy setting in turn.
