@@ -10,7 +10,6 @@ from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.linalg import block_diag
 
 from rocmtune.core.kernels.space import Space
 from rocmtune.core.search.features import Floats
@@ -46,6 +45,8 @@ class AdditiveModel:
     def __init__(
         self, space: Space, known: Sequence[Params], scores: Floats, doubt: float, seed: int
     ) -> None:
+        from scipy.linalg import block_diag
+
         self._choices = space.choices
         gains = np.array([space.importance.get(name, _USUAL_GAIN) for name in space.choices])
         kinds = [tuple(isinstance(v, str | bool) for v in each) for each in space.choices.values()]

@@ -206,6 +206,14 @@ def test_the_table_of_modes_imports_no_runner():
     assert [name for name in imported if name.endswith(heavy)] == []
 
 
+@pytest.mark.parametrize("module", ["rocmtune.cli.main", "rocmtune.core.engine.__main__"])
+def test_a_command_and_an_engine_start_without_the_slow_libraries(module):
+    program = f"import sys, {module}; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert module in imported
+    assert {"scipy", "optuna", "torch", "matplotlib"}.isdisjoint(imported)
+
+
 def test_a_mode_from_outside_the_tree_gets_its_headline_report_and_export(tmp_path):
     class CountingView(KernelView):
         def subject(self):

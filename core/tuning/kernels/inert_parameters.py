@@ -13,8 +13,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from scipy.special import chdtrc, chdtri
-
 from rocmtune.core.session import store
 from rocmtune.core.session.records import Measurement, Params, Target, Trial, canonical
 from rocmtune.core.session.settings import Value
@@ -106,6 +104,8 @@ def _differ_only_by_noise(name: str, groups: Sequence[Sequence[_Result]]) -> boo
     It looks for one time that stands out, for more scatter than the noise explains, and for a small
     effect that a value has throughout.
     """
+    from scipy.special import chdtrc, chdtri
+
     by_value: dict[Value, list[float]] = defaultdict(list)
     degrees, precision = 0, 0.0
     for group in groups:
