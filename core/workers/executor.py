@@ -4,7 +4,7 @@ import fcntl
 import math
 import os
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -63,7 +63,10 @@ class Lease:
 
 
 class Executor:
-    """The executor runs at most one job on each device, and replaces workers that die or age."""
+    """The executor runs at most one job on each device, and replaces workers that die or age.
+
+    One more job may wait in a device's worker, so that the device does not wait for the engine.
+    """
 
     def __init__(self, devices: Devices, first_workers: Mapping[Node, JobProcess]) -> None:
         """Takes over the one worker that each node has already, which found the node's devices."""
@@ -75,8 +78,8 @@ class Executor:
         self._workers = {own[node][0]: worker for node, worker in first_workers.items()}
         self._started_at = dict.fromkeys(self._workers, time.monotonic())
         self._spares: dict[Device, JobProcess] = {}
-        self._leases: list[Lease] = []
-        self._leased: set[Device] = set()
+        self._leases: dict[Device, list[Lease]] = {}
+        """This holds each leased device's leases, in the order of their jobs."""
 
     @property
     def children(self) -> list[JobProcess]:
@@ -84,19 +87,32 @@ class Executor:
 
     @property
     def free_devices(self) -> list[Device]:
-        return [device for device in self.devices if device not in self._leased]
+        return [device for device in self.devices if device not in self._leases]
 
     def lease(self, choices: Sequence[Device], count: int) -> Lease | None:
         """Leases the first `count` choices that are free and on one node, or returns None."""
         by_node: dict[str | None, list[Device]] = defaultdict(list)
         for device in choices:
-            is_free = device not in self._leased and not self._nodes[device.node].loss
+            is_free = device not in self._leases and not self._nodes[device.node].loss
             if is_free and self.locks.take(device):
                 by_node[device.node].append(device)
                 if len(by_node[device.node]) == count:
-                    self._leases.append(lease := Lease(tuple(by_node[device.node])))
-                    self._leased.update(lease.devices)
+                    lease = Lease(tuple(by_node[device.node]))
+                    self._leases |= {each: [lease] for each in lease.devices}
                     return lease
+        return None
+
+    def lease_next_turn(self, device: Device, settings: Settings) -> Lease | None:
+        """Leases a device from the end of its present job, if the same worker can run both.
+
+        Only this machine's workers can. A job for another node carries its binaries, and handing
+        that much to a hung worker would block the node's agent.
+        """
+        leases, worker = self._leases.get(device, []), self._workers.get(device)
+        is_alone = len(leases) == 1 and leases[0].devices == (device,) and not leases[0].kill_at
+        if is_alone and device.node is None and worker and worker.jobs_run < settings.recycle_after:
+            leases.append(Lease((device,)))
+            return leases[-1]
         return None
 
     def submit(
@@ -124,32 +140,29 @@ class Executor:
             self._spares[device] = start_worker(settings, HERE, *modules)
 
     def cancel(self, lease: Lease) -> None:
+        """Cancels a lease's job, and with it any other in the same worker."""
         if lease.kill_at is None:
-            is_over = self._workers[lease.devices[0]].cancel()
-            lease.kill_at = time.monotonic() + (0 if is_over else _CANCEL_GRACE_S)
+            device = lease.devices[0]
+            is_over = self._workers[device].cancel()
+            for each in self._leases[device]:
+                each.kill_at = time.monotonic() + (0 if is_over else _CANCEL_GRACE_S)
 
     def collect(self) -> list[tuple[Lease, Ending]]:
-        """Returns the jobs that have ended. A cancelled one ends as `Done(None)`, whatever it
-        found.
+        """Returns the jobs that have ended, with each device's in the order in which they ran.
+
+        A job ends as `Done(None)` if it was cancelled, or was still waiting when its worker ended.
         """
         ended = []
-        leases = {lease.devices[0]: lease for lease in self._leases}
         for device, worker in list(self._workers.items()):
-            lease, ending = leases.get(device), worker.poll()
-            if _spoils_the_worker(ending):
-                worker.kill()
-            if lease and lease.kill_at is not None:
-                if ending is None and time.monotonic() < lease.kill_at:
-                    continue
-                if worker.is_working:
-                    worker.kill()
-                ending = Done(None)
+            own = [lease for lease in self._leases.get(device, ()) if lease.devices[0] == device]
+            ended += _endings_in(worker, deque(own))
             if worker.is_dead:
                 del self._workers[device]
-            if lease and ending:
-                self._leases.remove(lease)
-                self._leased.difference_update(lease.devices)
-                ended.append((lease, ending))
+        for lease, _ in ended:
+            for device in lease.devices:
+                self._leases[device].remove(lease)
+                if not self._leases[device]:
+                    del self._leases[device]
         return ended
 
     def drop_lost_nodes(self) -> list[Node]:
@@ -167,11 +180,27 @@ class Executor:
         self._workers.clear()
         self._spares.clear()
         self._leases.clear()
-        self._leased.clear()
         self.locks.close()
 
 
-def _spoils_the_worker(ending: Ending | None) -> bool:
+def _endings_in(worker: JobProcess, leases: deque[Lease]) -> list[tuple[Lease, Ending]]:
+    """Returns the leases whose jobs have ended, and kills a worker that must not go on."""
+    ended: list[tuple[Lease, Ending]] = []
+    while not worker.is_dead and (ending := worker.poll()):
+        if _spoils_the_worker(ending):
+            worker.kill()
+        if leases:
+            lease = leases.popleft()
+            ended.append((lease, ending if lease.kill_at is None else Done(None)))
+    is_overdue = any(each.kill_at and each.kill_at <= time.monotonic() for each in leases)
+    if is_overdue and worker.is_working:
+        worker.kill()
+    if is_overdue or worker.is_dead:
+        ended += [(lease, Done(None)) for lease in leases]
+    return ended
+
+
+def _spoils_the_worker(ending: Ending) -> bool:
     if isinstance(ending, Done):
         return isinstance(ending.value, DeviceResult) and ending.value.device_is_lost
     return isinstance(ending, Raised) and not ending.was_foreseen

@@ -2,14 +2,16 @@
 
 import contextlib
 import os
+import pickle
 import signal
 import subprocess
 import sys
 import tempfile
 import time
 import traceback
+from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing import Pipe
 from typing import Protocol
 
@@ -19,7 +21,7 @@ from rocmtune.core.workers import build_locks
 from rocmtune.core.workers.jobs import Failure, Job
 from rocmtune.core.workers.lifeline import kill_group_at_end_of_file
 
-READY, HEARTBEAT, CANCEL = "ready", "heartbeat", "cancel"
+READY, HEARTBEAT, CANCEL = "ready", "heartbeat", b"cancel"
 _OUTPUT_KEPT_BYTES = 3000
 _EXIT_WAIT_S = 30
 _WAIT_S = 0.1
@@ -102,8 +104,15 @@ class JobProcess(Protocol):
     def kill(self) -> None: ...
 
 
+@dataclass(frozen=True)
+class _Submission:
+    job: Job
+    timeout_s: float
+    submitted_at: float = field(default_factory=time.time)
+
+
 class WorkerProcess:
-    """A worker process runs one job at a time, and is killed if a job stays silent for too long.
+    """A worker process runs its jobs in turn, and is killed if one stays silent for too long.
 
     It leads a process group of its own, which ends when the engine does, however the engine ends.
     """
@@ -116,7 +125,7 @@ class WorkerProcess:
         niceness: int = 0,
     ) -> None:
         self.jobs_run = 0
-        self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed by kill()
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115 - closed by kill()
         self._channel, far_end = Pipe()
         lifeline, self._lifeline = os.pipe()
         command = python_command("rocmtune.core.workers.worker_main")
@@ -137,9 +146,7 @@ class WorkerProcess:
         kill_group_at_end_of_file(lifeline, self._process.pid)
         os.close(lifeline)
         self._is_ready = False
-        self._submitted_at = time.time()
-        self._waiting_job: Job | None = None
-        self._timeout_s: float | None = None
+        self._unfinished: deque[_Submission] = deque()
         self._start_timeout_s = start_timeout_s
         self._deadline = time.monotonic() + start_timeout_s
 
@@ -153,19 +160,19 @@ class WorkerProcess:
 
     @property
     def is_working(self) -> bool:
-        return self._timeout_s is not None
+        return bool(self._unfinished)
 
     def fileno(self) -> int:
         return self._channel.fileno()
 
     def submit(self, job: Job, timeout_s: float) -> None:
-        """Starts a job. `timeout_s` is its longest silence, counted once the process is ready."""
+        """Has a job run after any earlier ones. `timeout_s` is its longest silence in its turn."""
         self.jobs_run += 1
-        self._submitted_at = time.time()
-        self._timeout_s = timeout_s
-        self._waiting_job = job
+        self._unfinished.append(_Submission(job, timeout_s))
         if self._is_ready:
-            self._send_waiting_job()
+            self._send(pickle.dumps(job))
+            if len(self._unfinished) == 1:
+                self._renew_the_deadline()
 
     def run_to_the_end(self, job: Job, timeout_s: float) -> Ending:
         """Submits a job, and blocks until it has ended."""
@@ -175,36 +182,40 @@ class WorkerProcess:
         return ending
 
     def cancel(self) -> bool:
-        """Asks the job to end at its next heartbeat. Returns True if it had not begun, and so is
-        over.
+        """Asks every unfinished job to end, which the running one does at its next heartbeat.
+
+        It returns True if the process was not ready for them, and so they are over.
         """
-        if self._waiting_job is not None:
-            self._waiting_job = self._timeout_s = None
+        if not self._is_ready:
+            self._unfinished.clear()
             return True
         self._send(CANCEL)
         return False
 
     def poll(self) -> Ending | None:
-        """Returns how the job ended, or None while it runs. It also reports an idle process's
-        death.
+        """Returns how the earliest unfinished job ended, or None while it runs.
+
+        It also reports an idle process's death.
         """
         try:
             while self._channel.poll():
                 message = self._channel.recv()
                 if isinstance(message, Done | Raised):
-                    self._timeout_s = None
+                    self._unfinished.popleft()
+                    self._renew_the_deadline()
                     return message
                 if message == READY:
                     self._is_ready = True
-                    self._send_waiting_job()
-                self._deadline = time.monotonic() + (self._timeout_s or 0)
+                    for each in self._unfinished:
+                        self._send(pickle.dumps(each.job))
+                self._renew_the_deadline()
         except (EOFError, OSError):
             return self._post_mortem()
         # A grandchild can keep the channel open after the child has died.
         if self._process.poll() is not None and not self._channel.poll():
             return self._post_mortem()
-        if (self._timeout_s or not self._is_ready) and time.monotonic() > self._deadline:
-            waited_s = self._timeout_s if self._is_ready else self._start_timeout_s
+        if (self._unfinished or not self._is_ready) and time.monotonic() > self._deadline:
+            waited_s = self._unfinished[0].timeout_s if self._is_ready else self._start_timeout_s
             text = (
                 f"no progress for {waited_s:g} s, so its process was killed\n{self._last_output()}"
             )
@@ -217,7 +228,7 @@ class WorkerProcess:
         if self.is_dead:
             return
         if self.is_working:
-            build_locks.kill_builder(self._process.pid, self._submitted_at)
+            build_locks.kill_builder(self._process.pid, self._unfinished[0].submitted_at)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
         # A process that is stuck in a GPU driver cannot be waited for.
@@ -227,16 +238,13 @@ class WorkerProcess:
         self._channel.close()
         self._output.close()
 
-    def _send_waiting_job(self) -> None:
-        if self._waiting_job is not None:
-            self._output.truncate(0)
-            self._send(self._waiting_job)
-            self._waiting_job = None
-            self._deadline = time.monotonic() + (self._timeout_s or 0)
+    def _renew_the_deadline(self) -> None:
+        if self._unfinished:
+            self._deadline = time.monotonic() + self._unfinished[0].timeout_s
 
-    def _send(self, message: object) -> None:
+    def _send(self, message: bytes) -> None:
         with contextlib.suppress(OSError):  # poll() reports a dead child.
-            self._channel.send(message)
+            self._channel.send_bytes(message)
 
     def _post_mortem(self) -> Died:
         with contextlib.suppress(subprocess.TimeoutExpired):

@@ -4,9 +4,11 @@ import contextlib
 import gc
 import importlib
 import os
+import pickle
 import resource
 import sys
 import time
+from collections import deque
 from multiprocessing.connection import Connection
 
 from rocmtune.core.errors import RocmtuneError
@@ -19,18 +21,52 @@ from rocmtune.core.workers.process import CANCEL, HEARTBEAT, READY, Done, Raised
 _HEARTBEAT_INTERVAL_S = 0.25
 
 
-def _run(job: Job, channel: Connection) -> Done | Raised:
+class _Inbox:
+    """The inbox holds the jobs that await their turn. A cancellation covers all that came before.
+
+    A job stays pickled until its turn, as loading it may import code that fails or takes long.
+    """
+
+    def __init__(self, channel: Connection) -> None:
+        self._channel = channel
+        self._jobs: deque[bytes] = deque()
+        self._cancelled_count = 0
+
+    def next_job(self) -> bytes:
+        """Waits for a job, which counts as unfinished until `finish_job`."""
+        while not self._jobs:
+            self._receive()
+        return self._jobs[0]
+
+    def finish_job(self) -> None:
+        self._jobs.popleft()
+        self._cancelled_count = max(0, self._cancelled_count - 1)
+
+    def is_job_cancelled(self) -> bool:
+        while self._channel.poll():
+            self._receive()
+        return self._cancelled_count > 0
+
+    def _receive(self) -> None:
+        if (message := self._channel.recv_bytes()) == CANCEL:
+            self._cancelled_count = len(self._jobs)
+        else:
+            self._jobs.append(message)
+
+
+def _run(job: Job, channel: Connection, inbox: _Inbox) -> Done | Raised:
     last_sent_at = time.monotonic()
 
     def heartbeat() -> None:
         nonlocal last_sent_at
-        if channel.poll():
+        if inbox.is_job_cancelled():
             raise Cancelled
         if time.monotonic() - last_sent_at > _HEARTBEAT_INTERVAL_S:
             channel.send(HEARTBEAT)
             last_sent_at = time.monotonic()
 
     try:
+        heartbeat()
         return Done(job.run(heartbeat))
     except Cancelled:
         return Done(None)
@@ -44,6 +80,8 @@ def _run(job: Job, channel: Connection) -> Done | Raised:
 
 def main(descriptor: str, niceness: str, *preload: str) -> None:
     os.nice(int(niceness))
+    # A library may put another file in the place of standard output.
+    output = os.dup(sys.stdout.fileno())
     access.restore_usual_umask()
     # Crashes are routine here, and the core dump of a GPU process takes minutes to write.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -55,10 +93,14 @@ def main(descriptor: str, niceness: str, *preload: str) -> None:
     channel = Connection(int(descriptor))
     with contextlib.suppress(EOFError, ConnectionError):
         channel.send(READY)
+        inbox = _Inbox(channel)
         while True:
-            message = channel.recv()
-            if message != CANCEL:
-                channel.send(_run(message, channel))
+            pickled = inbox.next_job()
+            # The engine quotes this file if the job crashes, so it must hold no earlier output.
+            os.ftruncate(output, 0)
+            os.lseek(output, 0, os.SEEK_SET)
+            channel.send(_run(pickle.loads(pickled), channel, inbox))
+            inbox.finish_job()
 
 
 if __name__ == "__main__":

@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from rocmtune.core.tuning.kernels import inert_parameters, planner, queue_order,
 from rocmtune.core.tuning.kernels.active_targets import ActiveTarget, ActiveTargets
 from rocmtune.core.tuning.kernels.candidates import Candidates
 from rocmtune.core.tuning.kernels.discovery import Discoveries
+from rocmtune.core.tuning.kernels.placement import Placement
 from rocmtune.core.tuning.kernels.planner import TimingStep
 from rocmtune.core.tuning.kernels.recorder import TrialRecorder
 from rocmtune.core.tuning.kernels.time_budget import TimeAccount, TimeBudget
@@ -30,62 +31,12 @@ from rocmtune.core.workers.process import Died, Done, Ending, JobProcess
 
 _MOST_ACTIVE_TARGETS_PER_DEVICE = 6
 # With samples this short, the engine's turn between two jobs would rival the jobs themselves.
-_BATCHED_BELOW_S_PER_DEVICE = 0.005
+_QUICK_BELOW_S_PER_DEVICE = 0.005
 _MOST_IN_A_BATCH = 4
 _DEVICES_PER_TOP_UP = 8
 _LONGEST_TOP_UP_S = 0.03
 # Of the engine's own time. Beyond it, its devices would wait for the sampler.
 _MOST_TIME_FOR_PROPOSING = 0.25
-
-
-class Placement:
-    """A placement chooses the devices that a target's next job runs on.
-
-    A target has a home, where its inputs already are. Its coarse timings only choose the finalists,
-    so they may also use any device that would otherwise be idle. From its first precise timing on,
-    all that is compared runs at home.
-    """
-
-    def __init__(self, executor: Executor) -> None:
-        self._executor = executor
-        self._homes: dict[int, Devices] = {}
-        self._settled: set[int] = set()
-        self._residents: Counter[Device] = Counter()
-
-    def count_residents(self, active_targets: Iterable[Target]) -> None:
-        self._residents = Counter(d for t in active_targets for d in self._homes.get(t.id, ()))
-
-    def forget_lost_homes(self) -> None:
-        for target_id, home in list(self._homes.items()):
-            if home[0] not in self._executor.devices:
-                del self._homes[target_id]
-                self._settled.discard(target_id)
-
-    def at_home(
-        self, target: Target, step: TimingStep, free: Sequence[Device], most_residents: int
-    ) -> Lease | None:
-        """Leases a target's home if it is free. A target with none gets the emptiest devices."""
-        if home := self._homes.get(target.id):
-            return self._lease(target, step, [device for device in free if device in home])
-        emptiest_first = sorted(free, key=self._residents.__getitem__)
-        is_wide = target.device_count > 1
-        roomy = [d for d in emptiest_first if is_wide or self._residents[d] < most_residents]
-        return self._lease(target, step, roomy)
-
-    def anywhere(self, target: Target, step: TimingStep, free: Sequence[Device]) -> Lease | None:
-        """Leases any free device, unless the step must run at home."""
-        is_tied = target.id in self._settled and step.stage != "coarse"
-        return None if is_tied or target.device_count > 1 else self._lease(target, step, free)
-
-    def _lease(self, target: Target, step: TimingStep, choices: Sequence[Device]) -> Lease | None:
-        lease = self._executor.lease(choices, target.device_count) if choices else None
-        if lease and (target.id not in self._homes or step.stage != "coarse"):
-            self._residents.subtract(self._homes.get(target.id, ()))
-            self._residents.update(lease.devices)
-            self._homes[target.id] = lease.devices
-            if step.stage != "coarse":
-                self._settled.add(target.id)
-        return lease
 
 
 @dataclass(frozen=True)
@@ -110,6 +61,7 @@ class KernelScheduler:
         self._session = session = writer.session
         self._executor = executor
         self._is_on_gpus, self._stack = environment.kind != "cpu", environment.stack
+        self._has_triton = "triton" in environment.toolchain
         self._spared: set[Device] = set()
         self._under_way: set[Device] = set()
         self._pool = pool or CompilePool(session.settings, executor.device_counts)
@@ -181,6 +133,8 @@ class KernelScheduler:
         active_targets = self._queue.first(self._open_per_device * device_count, running, widest)
         self._stop_if_broken_down()
         self._dispatch(active_targets)
+        if self._is_on_gpus:
+            self._queue_next_jobs(active_targets)
         self._pool.start_waiting()
         is_compiling = any(active.is_compiling for active in active_targets)
         self.account.note(device_count, len(self._executor.free_devices) * is_compiling)
@@ -276,6 +230,8 @@ class KernelScheduler:
         self._writer.save(target)
         starts_programs = bool(taken and self._candidates.family_of(target).external_timer)
         self._interference.note_end(lease.devices, taken, may_look_foreign=starts_programs)
+        if self._has_a_job_on(lease.devices):
+            self._interference.note_start(lease.devices)
         return target
 
     def _charge(self, running: _Running, devices: Devices, now: float) -> None:
@@ -348,6 +304,43 @@ class KernelScheduler:
             self._said_to_be_shared.add(device)
             self._writer.log(f"another session is using GPU {device.index}; waiting", "warning")
 
+    def _queue_next_jobs(self, active_targets: list[ActiveTarget]) -> None:
+        """Has a GPU's next short job wait in its worker, so that it starts while the engine works.
+
+        It is another target's, so no search proposes more without its results. A target that has to
+        wait for a free device is not overtaken, or that device might never come free.
+        """
+        for lease, running in list(self._running.items()):
+            device = lease.devices[0]
+            if not (self._is_quick(running.target) and self._interference.is_quiet(device)):
+                continue
+            waiting = (
+                each
+                for each in active_targets
+                if each.ready and each.target is not running.target
+                if self._placement.may_need(each.target, device)
+            )
+            if (active := next(waiting, None)) is None:
+                continue
+            target, step = active.target, active.ready[0]
+            is_held_back = self._is_a_repeat(step) or self._recorder.control_for(target, device)
+            if self._is_quick(target) and not is_held_back:
+                settings = self._session.settings
+                if turn := self._placement.next_turn(target, step, device, settings):
+                    self._start(target, self._take_step(active, may_batch=True), turn)
+
+    def _has_a_job_on(self, devices: Devices) -> bool:
+        return any(lease.devices == devices for lease in self._running)
+
+    def _is_quick(self, target: Target) -> bool:
+        quick_s = _QUICK_BELOW_S_PER_DEVICE * len(self._executor.devices)
+        return self._time.sample_cost_s(target) < quick_s
+
+    def _is_a_repeat(self, step: TimingStep) -> bool:
+        """Returns whether a step confirms a small gain again, which takes a new process."""
+        is_a_confirmation = step.stage == "confirm"
+        return is_a_confirmation and repeats.is_due(self._session.verdicts.get(step.trials[0].id))
+
     def _take_step(self, active: ActiveTarget, *, may_batch: bool) -> TimingStep:
         """Takes a target's next step, and leaves it only those that may run beside that one."""
         step, *others = active.ready
@@ -355,8 +348,7 @@ class KernelScheduler:
         active.ready = [s for s in others if s.stage == step.stage == "coarse"]
         if alone := [trial for trial in step.trials if trial.id in suspects]:
             return step if step.stage == "confirm" else replace(step, trials=(alone[0],))
-        quick_s = _BATCHED_BELOW_S_PER_DEVICE * len(self._executor.devices)
-        is_quick = self._time.sample_cost_s(active.target) < quick_s
+        is_quick = self._is_quick(active.target)
         while self._is_on_gpus and may_batch and is_quick and len(step.trials) < _MOST_IN_A_BATCH:
             if not active.ready or active.ready[0].trials[0].id in suspects:
                 break
@@ -374,8 +366,7 @@ class KernelScheduler:
         else:
             job = self._candidates.job_for(target, step, devices, settings)
         started_after = -math.inf
-        earlier = self._session.verdicts.get(step.trials[0].id) if step.stage == "confirm" else None
-        if repeats.is_due(earlier):
+        if self._is_a_repeat(step):
             started_after = self._confirmed_at.get(target.id, -math.inf)
         self._executor.submit(lease, job, settings, started_after=started_after)
         if self._is_on_gpus and step.stage == "precise" and lease.devices[0] not in self._spared:
@@ -383,9 +374,13 @@ class KernelScheduler:
             self._spared.add(lease.devices[0])
             families = {each.family for each in self._session.targets.values()}
             modules = triton_modules(families, self._stack)
+            if self._has_triton:
+                modules.append("rocmtune.core.measure.triton_ready")
             self._executor.start_a_spare(lease.devices[0], settings, modules)
+        # A job that waits in its worker starts when the one before it is recorded.
+        if not self._has_a_job_on(lease.devices):
+            self._interference.note_start(lease.devices)
         self._running[lease] = _Running(target, step)
-        self._interference.note_start(lease.devices)
         starting = [trial for trial in step.trials if trial.is_pending]
         for trial in starting:
             trial.state = "running"
