@@ -6,14 +6,13 @@ from dataclasses import dataclass, replace
 
 from rocmtune.core.io.display import counted, duration_text
 from rocmtune.core.planning import options
-from rocmtune.core.serving.load import agreement
-from rocmtune.core.session import points, ranking
+from rocmtune.core.session import ranking
 from rocmtune.core.session.optimization import PHASES, PhaseName
 from rocmtune.core.session.server_run import ServerRun
 from rocmtune.core.session.settings import Settings
 from rocmtune.core.session.state import Session
 from rocmtune.core.tuning.optimize import changes, phase_support
-from rocmtune.core.tuning.server import gate_checks
+from rocmtune.core.tuning.server import answer_checks, gate_checks
 from rocmtune.core.tuning.server.budget import Budget, baseline_phase_repeats, typical_launch_s
 from rocmtune.core.tuning.server.sequential import FEWEST_PAIRS
 
@@ -110,12 +109,7 @@ def _asking_s(session: Session) -> float:
     if audits := [each.wall_s for each in session.checks.values() if each.answers]:
         return AUDITS * max(0.0, statistics.median(audits) - typical_launch_s(session))
     target = session.server_target
-    baseline = session.baseline_of(target) if target else None
-    if baseline is None or (point := points.operating_point_of(session, baseline)) is None:
-        return 0.0
-    return AUDITS * agreement.expected_answering_s(
-        points.run_of(session).traffic, point.load, point.metrics
-    )
+    return AUDITS * answer_checks.expected_s(session, target) if target else 0.0
 
 
 def left_s(session: Session) -> float:

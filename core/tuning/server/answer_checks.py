@@ -20,6 +20,16 @@ def answers_of(session: Session, trial: Trial | None) -> list[agreement.Passes]:
     return [launch.answers for launch in launches if launch.answers]
 
 
+def expected_s(session: Session, target: Target) -> float:
+    """Returns how long one launch should take to answer, by the baseline's latencies so far."""
+    baseline = session.baseline_of(target)
+    if baseline is None or (point := points.operating_point_of(session, baseline)) is None:
+        return 0.0
+    return agreement.expected_answering_s(
+        points.server_of(target).traffic, point.load, point.metrics
+    )
+
+
 def awaiting_the_baseline(session: Session, target: Target) -> list[Trial]:
     """Returns the candidates that have answered, and have yet to be judged."""
     return [

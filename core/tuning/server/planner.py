@@ -222,8 +222,9 @@ class Planner:
     @cached_property
     def _reserve_s(self) -> float:
         # With nothing to confirm, time that was kept back would only go unused.
-        has_a_leader = any(ranking.is_ahead(self._session, trial) for trial in self._rivals)
-        return self._budget.reserve_s + self._trimming_s + self._gate_s if has_a_leader else 0.0
+        if not any(ranking.is_ahead(self._session, trial) for trial in self._rivals):
+            return 0.0
+        return self._budget.reserve_s + self._trimming_s + self._answering_s + self._gate_s
 
     def _give_up_at_s(self, expected_s: float) -> float:
         longest_s = max(self._left_s - self._reserve_s * 3 / 4, 2 * expected_s)
@@ -238,6 +239,11 @@ class Planner:
         """Returns the time to find out which of the leader's settings matter."""
         count = len(self._command.changes(self._rivals[0].params)) if self._rivals else 0
         return 0.0 if self._phase else launches_to_trim(count) * self._budget.launch_s
+
+    @property
+    def _answering_s(self) -> float:
+        """Returns the time for the winner's answers, which no launch's usual time includes."""
+        return 0.0 if self._phase else answer_checks.expected_s(self._session, self._target)
 
     @property
     def _gate_s(self) -> float:

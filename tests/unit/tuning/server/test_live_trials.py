@@ -9,12 +9,13 @@ from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.serving.live_channel import LiveSettings
 from rocmtune.core.session.records import Trial
 from rocmtune.core.tuning.interference import InterferenceMonitor
-from rocmtune.core.tuning.server import forecasts, live_trials, study
+from rocmtune.core.tuning.server import answer_checks, forecasts, live_trials, study
 from rocmtune.core.tuning.server.budget import Budget
 from rocmtune.core.tuning.server.live_search import LiveSearch
 from rocmtune.core.tuning.server.planner import LaunchStep, Planner
 from rocmtune.core.tuning.server.recorder import LaunchRecorder
 from rocmtune.core.tuning.server.scheduler import ServerScheduler
+from rocmtune.core.tuning.server.trimming import launches_to_trim
 
 TOKENS, AITER = "--max-num-batched-tokens", "VLLM_ROCM_USE_AITER"
 
@@ -117,6 +118,20 @@ def test_a_live_trial_never_takes_the_confirmations_time(tmp_path):
     assert isinstance(Planner(search.session, search.target).in_a_running_server(host), LaunchStep)
     search.session.run.elapsed_s = 8 * 3600 - Budget.of(search.session, search.target).reserve_s
     assert Planner(search.session, search.target).in_a_running_server(host) is None
+
+
+def test_the_search_leaves_time_for_the_winners_answers(tmp_path):
+    search = Search(tmp_path)
+    session, target, host = search.session, search.target, search.host(8192, 1.2)
+    search.writer.save(search.trial(1024))
+    answering_s = answer_checks.expected_s(session, target)
+    assert answering_s > 0.2
+    budget = Budget.of(session, target)
+    launches_s = budget.reserve_s + launches_to_trim(2) * budget.launch_s
+    last_start_s = 8 * 3600 - launches_s - answering_s - host.trial_s
+    for late_s, is_tried in [(-0.1, True), (0.1, False)]:
+        session.run.elapsed_s = last_start_s + late_s
+        assert (Planner(session, target).in_a_running_server(host) is not None) == is_tried
 
 
 def test_the_budget_counts_live_trials(tmp_path):

@@ -84,7 +84,7 @@ def test_a_rule_can_name_a_label_and_closing_a_huge_space_ends_the_search(tmp_pa
 
 def test_fourteen_launches_of_the_whole_catalogue_prove_more_than_aiter_and_a_back_end(tmp_path):
     for seed in range(3):
-        session = simulate(tmp_path / str(seed), seed=seed, time_s=14 * LAUNCH_S + 1).session
+        session = simulate(tmp_path / str(seed), seed=seed, time_s=14.5 * LAUNCH_S).session
         standing = ranking.leaderboard_of(session, session.server_target)
         by_role = ServerCommand(session.server_target.server).by_role(standing.best.params)
         assert standing.outcome == "faster" and by_role["tp"] < 8 and by_role["aiter"] == 1
