@@ -9,6 +9,7 @@ UNKNOWN = "N/A"
 
 _LARGEST_COUNT = 2**31 - 1
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_ESCAPE_SEQUENCES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _DURATION_PART = re.compile(r"(\d+(?:\.\d+)?)\s*(h|min|m|s|$)\s*")
 _SECONDS = {"h": 3600, "min": 60, "m": 60, "s": 1, "": 1}
 
@@ -16,6 +17,11 @@ _SECONDS = {"h": 3600, "min": 60, "m": 60, "s": 1, "": 1}
 def printable(text: str) -> str:
     """Replaces the control characters that a terminal would obey. Line breaks and tabs stay."""
     return _CONTROLS.sub("\ufffd", text.replace("\r\n", "\n"))
+
+
+def without_escapes(text: str) -> str:
+    """Removes the sequences with which a program colours its output or moves the cursor."""
+    return _ESCAPE_SEQUENCES.sub("", text)
 
 
 def time_text(time_us: float | None) -> str:

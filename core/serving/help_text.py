@@ -5,11 +5,11 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from rocmtune.core.io.display import without_escapes
 from rocmtune.core.serving.argv import Dialect, negation
 from rocmtune.core.session.server_run import UNSET
 from rocmtune.core.session.settings import Value
 
-_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 # Only a line that begins with a flag defines one; descriptions mention flags that are gone.
 _DEFINITION = re.compile(r"^ {0,4}(-{1,2}[A-Za-z].*?)(?:(?<![, ]) {2,}(.*))?$", re.MULTILINE)
 _FLAG = re.compile(r"(?:^|, +)(--?[A-Za-z][\w-]*)")
@@ -29,7 +29,7 @@ class Help:
     def parse(cls, text: str, dialect: Dialect) -> "Help | None":
         """Returns the help in a text, or None if it lists too few flags to be one."""
         choices, whole = {}, replace(dialect, known=frozenset())
-        for definition, remark in _DEFINITION.findall(_COLOURS.sub("", text)):
+        for definition, remark in _DEFINITION.findall(without_escapes(text)):
             if "has been removed" not in remark:
                 listed = _CHOICES.search(definition)
                 for flag in _FLAG.findall(definition):

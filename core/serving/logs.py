@@ -4,11 +4,11 @@ import os
 import re
 from pathlib import Path
 
+from rocmtune.core.io.display import without_escapes
 from rocmtune.core.session.records import Launch
 
 _FOLDER = "logs"
 _MOST_BYTES = 4 << 20
-_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _REDRAWN = re.compile(r"^[^\n]*\r(?=[^\n])", re.MULTILINE)
 _SERVED = re.compile(r' HTTP/[\d.]+" 200 ')
 _BYTES_PER_LINE, _BYTES_OF_A_LOADS_REQUESTS = 300, 1 << 17
@@ -36,7 +36,7 @@ def read(path: Path, start: int = 0, most_bytes: int = _MOST_BYTES) -> str:
             text = file.read(most_bytes).decode(errors="replace")
     except OSError:
         return ""
-    return _REDRAWN.sub("", _ESCAPES.sub("", text)).replace("\r", "")
+    return _REDRAWN.sub("", without_escapes(text)).replace("\r", "")
 
 
 def tail(folder: Path, launch: Launch, lines: int) -> str:

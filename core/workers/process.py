@@ -16,6 +16,7 @@ from multiprocessing import Pipe
 from typing import Protocol
 
 from rocmtune.core.hardware import host
+from rocmtune.core.io.display import without_escapes
 from rocmtune.core.session.records import FailureKind
 from rocmtune.core.workers import build_locks
 from rocmtune.core.workers.jobs import Failure, Job
@@ -261,14 +262,16 @@ class WorkerProcess:
         )
 
     def _last_output(self) -> str:
-        self._output.seek(0)
-        start = self._output.read(_OUTPUT_KEPT_BYTES)
         size = self._output.seek(0, os.SEEK_END)
-        if size > len(start):
+        self._output.seek(0)
+        kept = self._output.read(2 * _OUTPUT_KEPT_BYTES)
+        if size > len(kept):
             # The cause of a fault is usually printed first, and where it happened last.
-            self._output.seek(max(len(start), size - _OUTPUT_KEPT_BYTES))
-            start += b"\n...\n" + self._output.read()
-        return start.decode(errors="replace")
+            self._output.seek(size - _OUTPUT_KEPT_BYTES)
+            start, end = kept[:_OUTPUT_KEPT_BYTES], self._output.read()
+            whole_lines = start.rpartition(b"\n")[0] or start, end.partition(b"\n")[2] or end
+            kept = b"\n...\n".join(whole_lines)
+        return without_escapes(kept.decode(errors="replace"))
 
 
 class Node:

@@ -29,6 +29,7 @@ def test_each_kind_of_fault_costs_one_trial(cli, faults):
         assert (mode, trials[mode].state, trials[mode].failure_kind) == (mode, "failed", kind)
         assert text in trials[mode].failure
     assert trials["wrong_corner"].error > 0.1
+    assert "11 trials failed" in cli("status", cli.session).stdout
     assert cli.export("best")[0]["challenger"] == str(trials["right"].id)
     assert "wrong result" in cli("pin", cli.session, trials["unwritten"].id, code=2).stderr
     assert not our_processes()

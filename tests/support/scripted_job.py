@@ -14,9 +14,10 @@ class ScriptedJob:
     name: str
     waits: bool = False
     ending: str = "return"
+    more_output: str = ""
 
     def run(self, heartbeat):
-        print(f"output of {self.name}", flush=True)
+        print(f"output of {self.name}{self.more_output}", flush=True)
         (self.folder / self.name).touch()
         while self.waits and not (self.folder / "go").exists():
             if self.ending != "hang":

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rocmtune.core import secrets
 from rocmtune.core.errors import InputError
-from rocmtune.core.io.display import counted, printable, shortened
+from rocmtune.core.io.display import counted, printable, shortened, without_escapes
 from rocmtune.core.io.files import read_text
 from rocmtune.core.serving import adapters, setting_kinds
 from rocmtune.core.serving.deployments import launchers, manifests, origins, shell
@@ -22,7 +22,6 @@ _STARTS_AS_YAML = re.compile(
     r"""(?:[^\S\n]*(?:#.*)?\n)*\s*(?:---|\{\s*"|\{\{|(?:- +)?["']?[\w.-]+["']?:\s)"""
 )
 _TYPOGRAPHY = re.compile(r"[\u2018\u2019\u201c\u201d]|-?[\u2010-\u2015\u2212]")
-_COLOUR_CODE = re.compile(r"\x1b\[[\d;]*[mK]")
 _OUT_OF_REACH = ("docker", "podman", "nerdctl", "sudo", "ssh", "kubectl", "sbatch", "systemd-run")
 _NEED_A_SHELL = ("source", ".", "ulimit", "alias", "eval")
 _IMPORT_IT = "`rocmtune init --from-command` takes the server's own command out of such a text"
@@ -113,7 +112,7 @@ def _with_plain_lines(text: str) -> str:
         )
     if "\0" in text:
         raise InputError("the command holds a NUL character")
-    return re.sub(r"\r\n?", "\n", _COLOUR_CODE.sub("", text.removeprefix("\ufeff")))
+    return re.sub(r"\r\n?", "\n", without_escapes(text.removeprefix("\ufeff")))
 
 
 def _imported(

@@ -134,11 +134,14 @@ class KernelView(View):
 
     def status_text(self) -> str:
         run, overview = self.session.run, self.overview
+        failed = sum(trial.state == "failed" for trial in self.session.trials.values())
+        failures = f"{counted(failed, 'trial')} failed; `export --format trials` gives the causes"
         closing = [
             f"{self.session.state} on {self._hardware_text()}: "
             f"{overview.summary.progress_text()}, {duration_text(run.elapsed_s)}",
             overview.summary.verdict_text(),
             overview.projection,
+            failures if failed else None,
             run.failure,
             run.refusal and f"its last start was refused: {run.refusal}",
         ]

@@ -1,5 +1,7 @@
 """A real worker takes two jobs in turn, and each ending goes to the job that it belongs to."""
 
+import re
+
 import pytest
 from support.commands import wait_for
 from support.paths import TESTS
@@ -64,6 +66,16 @@ def test_the_second_jobs_crash_quotes_only_its_own_output(executor, tmp_path):
     first, second = endings_of(executor, submit_both(executor, *jobs))
     assert first == Done("first")
     assert second.text == "its process exited with status 3\noutput of second"
+
+
+def test_a_loud_crash_is_quoted_in_whole_lines_without_colours(executor, tmp_path):
+    lines = "".join(f"\n\x1b[31mé line {number}\x1b[0m" for number in range(5000))
+    loud = ScriptedJob(tmp_path, "first", ending="crash", more_output=lines)
+    death, _ = endings_of(executor, submit_both(executor, loud, ScriptedJob(tmp_path, "second")))
+    cause, first, *others = death.text.splitlines()
+    assert (cause, first) == ("its process exited with status 3", "output of first")
+    assert [line for line in others if not re.fullmatch(r"é line \d+", line)] == ["..."]
+    assert others[-1] == "é line 4999"
 
 
 def test_the_second_job_has_a_deadline_of_its_own(executor, tmp_path):
