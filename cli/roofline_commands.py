@@ -29,7 +29,7 @@ from rocmtune.core.io.display import (
     time_text,
 )
 from rocmtune.core.measure import probe_runner
-from rocmtune.core.profiles.analysis import Analysis, analyse
+from rocmtune.core.profiles.analysis import Analysis, Category, analyse
 from rocmtune.core.profiles.headroom import RankedRow
 from rocmtune.core.session.records import RoofLimit
 from rocmtune.core.session.settings import Settings, Stack
@@ -124,17 +124,12 @@ def queue_text(analysis: Analysis) -> str:
     rows = [entry.row for entry in analysis.ranked]
     advice = list(dict.fromkeys(f"{row.reason}; {row.next_step}" for row in rows if row.reason))
     assumptions = list(dict.fromkeys(row.assumption for row in rows if row.assumption))
-    categories = [
-        [category.kind, *(f"{share:.1%}" for share in dataclasses.astuple(category)[1:])]
-        for category in analysis.categories()
-    ]
     lines = [
         f"{profile.source}: {time_text(profile.total_us)} of kernels in {steps}",
         "",
-        *as_table([_CATEGORY_HEADER, *categories]),
+        *as_table([_CATEGORY_HEADER, *map(_category_cells, analysis.categories())]),
         "",
-        f"tuning could give back at most {analysis.recoverable_share:.1%} of the kernels' time, "
-        "if every target reached its roof",
+        _recoverable_text(analysis),
         roof_text(profile.roof),
         *profile.notes,
         "",
@@ -151,6 +146,23 @@ def queue_text(analysis: Analysis) -> str:
     lines += [f"[{number}] {text}" for number, text in enumerate(advice, start=1)]
     lines += [f"({_letter(n)}) The cost assumes that {text}." for n, text in enumerate(assumptions)]
     return "\n".join(lines)
+
+
+def _category_cells(category: Category) -> list[str]:
+    is_unknown = category.tunable and not category.with_roofline
+    shares = category.share, category.with_roofline, category.tunable
+    recoverable = None if is_unknown else category.recoverable
+    return [category.kind, *(percent_text(share, 1) for share in (*shares, recoverable))]
+
+
+def _recoverable_text(analysis: Analysis) -> str:
+    targets = [entry for entry in analysis.ranked if entry.row.spec]
+    if targets and all(entry.attainment is None for entry in targets):
+        return "how much tuning could give back is unknown, since no target has a roof"
+    return (
+        f"tuning the targets could give back at most {analysis.recoverable_share:.1%} of the "
+        "kernels' time, if each reached its roof"
+    )
 
 
 def _letter(number: int) -> str:

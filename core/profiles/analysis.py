@@ -134,8 +134,8 @@ def analyse(paths: Sequence[Path], options: TraceOptions) -> Analysis:
     )
     if trace.framework not in (None, options.stack):
         profile.notes.append(
-            f"the trace is from {trace.framework}, which loads only what is tuned beside it, "
-            f"with --stack {trace.framework}"
+            f"the trace is from {trace.framework}; to get winners that it can load, tune where it "
+            f"is installed, with --stack {trace.framework}"
         )
     if roof.bandwidth is None:
         profile.notes.append(f"no roof is known for {roof.part}, so rows rank by their share alone")

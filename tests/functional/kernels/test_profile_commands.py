@@ -71,6 +71,17 @@ def test_a_failed_recording_leaves_the_earlier_trace(cli, command, code, message
     assert [path.read_text() for path in cli.folder.glob("*trace*")] == ["earlier"]
 
 
+def test_without_a_roof_no_saving_is_promised(cli):
+    Kineto().step(decoding(4)).replay(*model_pass(experts())).write(cli.folder / "trace.json")
+    trace = json.loads((cli.folder / "trace.json").read_text())
+    trace["deviceProperties"][0] |= {"name": "An unknown GPU", "numSms": 7}
+    (cli.folder / "trace.json").write_text(json.dumps(trace))
+    (cli.folder / "config.json").write_text(json.dumps(MOE))
+    text = cli("queue", "trace.json", "--model", "config.json", "--stack", "builtin").stdout
+    assert "how much tuning could give back is unknown" in text
+    assert next(line for line in text.splitlines() if line.startswith("moe ")).endswith("N/A")
+
+
 def test_a_servers_trace_is_ranked_and_tuned_with_its_model(cli):
     Kineto().step(decoding(4)).replay(*model_pass(experts())).write(cli.folder / "trace.json")
     (cli.folder / "config.json").write_text(json.dumps(MOE))
