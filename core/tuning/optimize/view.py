@@ -12,7 +12,7 @@ from rocmtune.core.session.optimization import BUNDLE_FOLDER, KERNELS_FOLDER
 from rocmtune.core.session.records import Profile
 from rocmtune.core.session.summary import hardware_text
 from rocmtune.core.tuning.kernels.view import KernelView
-from rocmtune.core.tuning.optimize import changes, wording
+from rocmtune.core.tuning.optimize import changes, time_plan, wording
 from rocmtune.core.tuning.optimize.facts import ProfileFacts
 from rocmtune.core.tuning.server import baseline_reading, budget, descriptions
 from rocmtune.core.tuning.server.view import ServerView
@@ -78,6 +78,8 @@ class OptimizeView(ServerView):
     def _advice_at_the_end(self) -> str:
         if wording.verdict_of(self.session):
             return f"e exports the bundle; {PLAY_HINT}"
+        if time_plan.phases_left_undone(self.session):
+            return "t adds time, and the session then carries on"
         is_over = self.session.state == "finished" and "verify" in self.session.phases
         return "keep the command that you run today" if is_over else ""
 

@@ -61,6 +61,9 @@ def _why_unverified(session: Session, verify: Phase) -> str:
     search = session.phases.get("settings")
     if verify.is_skipped_by_operator:
         return "the verification was skipped"
+    baseline = session.phases.get("baseline")
+    if baseline and baseline.state == "skipped" and baseline.was_short_of_time:
+        return "the time ran out before the baseline was measured"
     was_left_out = search and (search.was_short_of_time or search.is_skipped_by_operator)
     if search and search.state == "skipped" and was_left_out and not changes.in_play(session):
         reason = " for lack of time" if search.was_short_of_time else ""

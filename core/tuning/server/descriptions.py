@@ -141,7 +141,7 @@ def progress_text(session: Session, leaderboard: Leaderboard) -> str:
 
 
 def more_time_text(needed_s: float) -> str:
-    return f"it carries on with --time {math.ceil(needed_s / 60)}m or more"
+    return f"run it again with more time, such as --time {math.ceil(needed_s / 60)}m"
 
 
 def _advice_on_time(session: Session, target: Target, leader: Trial) -> str:

@@ -192,7 +192,7 @@ def test_a_server_that_never_answers_is_ended_in_time_for_the_bundle(tmp_path, m
 def test_a_session_that_was_short_of_time_carries_on_with_more(cli):
     path = faulty_run(*SLOW, "--fault", "gate", space='"--token-ms" = [2]')
     said = cli("optimize", path, "--session", cli.session, *CPU, "--time", "6s").stdout
-    advised = re.search(r"carries on with --time (\d+m)", said)[1]
+    advised = re.search(r"again with more time, such as --time (\d+m)", said)[1]
     readme = (cli.session / "bundle/README.md").read_text()
     assert "nothing is proven faster" in readme and f"time {advised}" in readme
     wait_for(lambda: not our_processes())

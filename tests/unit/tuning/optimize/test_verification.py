@@ -327,6 +327,11 @@ def test_a_wide_interval_is_called_noise_and_not_a_lack_of_gain(tmp_path):
     ("phase", "fields", "cause"),
     [
         ("settings", {"was_short_of_time": True}, "the search was skipped for lack of time"),
+        (
+            "baseline",
+            {"was_short_of_time": True},
+            "the time ran out before the baseline was measured",
+        ),
         ("verify", {"is_skipped_by_operator": True}, "the verification was skipped"),
     ],
 )

@@ -87,7 +87,7 @@ def test_a_search_that_had_no_time_for_a_verdict_names_a_time_that_gives_one(tmp
     session = writer.session
     said = descriptions.outcome_text(session, standing_of(writer))
     # Two launches are made, and the time that was left over is not asked for again.
-    assert said == "trial 2 leads, unconfirmed; it carries on with --time 50m or more"
+    assert said == "trial 2 leads, unconfirmed; run it again with more time, such as --time 50m"
     session.run.settings = session.settings.overridden({"time_s": 50 * 60})
     session.server_target.search_ended_by = None
     carry_on(writer)
