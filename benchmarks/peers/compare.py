@@ -7,9 +7,9 @@ has tuned them, times its winners against ours. The steps can be given one comma
 `alone` times our winners only against each other and the vendor library.
 """
 
+import argparse
 import os
 import shutil
-import sys
 from pathlib import Path
 
 from . import judging, ours
@@ -33,4 +33,8 @@ def main(folder: Path, steps: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).absolute(), sys.argv[2:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("steps", nargs="*")
+    given = parser.parse_args()
+    main(given.folder.absolute(), given.steps)
