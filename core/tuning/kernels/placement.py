@@ -58,13 +58,14 @@ class Placement:
         """Leases the turn after a busy device's job, if that device is the target's whole home."""
         if self._homes.get(target.id) != (device,):
             return None
-        lease = self._executor.lease_next_turn(device, settings)
-        if lease and step.stage != "coarse":
-            self._settled.add(target.id)
-        return lease
+        return self._move_in(target, step, self._executor.lease_next_turn(device, settings))
 
     def _lease(self, target: Target, step: TimingStep, choices: Sequence[Device]) -> Lease | None:
         lease = self._executor.lease(choices, target.device_count) if choices else None
+        return self._move_in(target, step, lease)
+
+    def _move_in(self, target: Target, step: TimingStep, lease: Lease | None) -> Lease | None:
+        """Makes a lease's devices the target's home, unless a coarse step only borrows them."""
         if lease and (target.id not in self._homes or step.stage != "coarse"):
             self._residents.subtract(self._homes.get(target.id, ()))
             self._residents.update(lease.devices)
