@@ -149,15 +149,12 @@ def queue_text(analysis: Analysis) -> str:
 
 
 def _category_cells(category: Category) -> list[str]:
-    is_unknown = category.tunable and not category.with_roofline
-    shares = category.share, category.with_roofline, category.tunable
-    recoverable = None if is_unknown else category.recoverable
-    return [category.kind, *(percent_text(share, 1) for share in (*shares, recoverable))]
+    shares = category.share, category.with_roofline, category.tunable, category.recoverable
+    return [category.kind, *(percent_text(share, 1) for share in shares)]
 
 
 def _recoverable_text(analysis: Analysis) -> str:
-    targets = [entry for entry in analysis.ranked if entry.row.spec]
-    if targets and all(entry.attainment is None for entry in targets):
+    if analysis.recoverable_share is None:
         return "how much tuning could give back is unknown, since no target has a roof"
     return (
         f"tuning the targets could give back at most {analysis.recoverable_share:.1%} of the "

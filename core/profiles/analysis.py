@@ -50,8 +50,8 @@ class Category:
     share: float
     with_roofline: float
     tunable: float
-    recoverable: float
-    """Its targets would give this back if all of them reached their roofs."""
+    recoverable: float | None
+    """Its targets would give this back at their roofs. It is None if none of them has a roof."""
 
 
 @dataclass(frozen=True)
@@ -69,9 +69,9 @@ class Analysis:
         return sum(entry.share for entry in self.ranked if entry.row.spec)
 
     @property
-    def recoverable_share(self) -> float:
-        """Returns the most that tuning could give back: every target's time above its roof."""
-        return sum(entry.priority for entry in self.ranked if entry.row.spec)
+    def recoverable_share(self) -> float | None:
+        """Returns the most that tuning could give back, or None if no target has a roof."""
+        return _share_above_the_roofs([entry for entry in self.ranked if entry.row.spec])
 
     @property
     def roofline_share(self) -> float:
@@ -89,7 +89,7 @@ class Analysis:
                     sum(entry.share for entry in own),
                     sum(entry.share for entry in own if entry.attainment is not None),
                     sum(entry.share for entry in targets),
-                    sum(entry.priority for entry in targets),
+                    _share_above_the_roofs(targets),
                 )
             )
         return sorted(found, key=lambda category: -category.share)
@@ -157,6 +157,13 @@ def analyse(paths: Sequence[Path], options: TraceOptions) -> Analysis:
     share, targets = analysis.tunable_share, counted(len(analysis.targets()), "target")
     profile.notes.insert(0, f"{share:.1%} of the profiled time can be tuned, in {targets}")
     return analysis
+
+
+def _share_above_the_roofs(targets: Sequence[RankedRow]) -> float | None:
+    """Adds up what targets could give back. One without a roof counts in full, beside others."""
+    if targets and all(entry.attainment is None for entry in targets):
+        return None
+    return sum(entry.priority for entry in targets)
 
 
 def _roof_for(machine: Machine | None, options: TraceOptions) -> Roof:

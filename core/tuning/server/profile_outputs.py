@@ -158,7 +158,11 @@ class GatherJob:
 
             rows = rows_of(analysis.trace.replayed(), analysis.profile.roof, Tuners())
             found.hidden_by_graphs = [canonical(row.spec) for row in rows if row.spec]
-        found.recoverable_share = found.busy_share * analysis.recoverable_share
+        # Without a roof, tuning still cannot save more than the targets' whole time.
+        most = analysis.recoverable_share
+        found.recoverable_share = found.busy_share * (
+            analysis.tunable_share if most is None else most
+        )
 
     def _put_in_order(self, traces: Path) -> None:
         """Puts the ranks in one folder and the captures beside them, as `queue` reads them."""

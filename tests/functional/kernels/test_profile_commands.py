@@ -77,7 +77,11 @@ def test_without_a_roof_no_saving_is_promised(cli):
     trace["deviceProperties"][0] |= {"name": "An unknown GPU", "numSms": 7}
     (cli.folder / "trace.json").write_text(json.dumps(trace))
     (cli.folder / "config.json").write_text(json.dumps(MOE))
-    text = cli("queue", "trace.json", "--model", "config.json", "--stack", "builtin").stdout
+    queue = "queue", "trace.json", "--model", "config.json", "--stack", "builtin"
+    text, report = cli(*queue).stdout, json.loads(cli(*queue, "--json").stdout)
+    assert report["tunable_share"] > 0 and report["recoverable_share"] is None
+    for category in report["categories"]:
+        assert category["recoverable"] == (None if category["tunable"] else 0)
     assert "how much tuning could give back is unknown" in text
     assert next(line for line in text.splitlines() if line.startswith("moe ")).endswith("N/A")
 
