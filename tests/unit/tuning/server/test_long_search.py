@@ -9,6 +9,7 @@ from support.simulated_server import LAUNCH_S, NODE, figures
 
 from rocmtune.core.serving.command import ServerCommand
 from rocmtune.core.session import points
+from rocmtune.core.session.optimization import Phase
 from rocmtune.core.session.records import Trial
 from rocmtune.core.tuning.server import early_stopping, preparation, study, trimming
 from rocmtune.core.tuning.server.launcher import Launcher
@@ -65,6 +66,20 @@ def test_a_long_search_still_opens_with_the_remedy_for_what_it_measured(tmp_path
     preparation.fit_to_the_baseline(writer, target := session.server_target, None)
     first = study.propose(session, target, 1)
     assert list(ServerCommand(target.server).changes(first.params)) == [GRAPH_SIZES]
+
+
+@pytest.mark.parametrize("is_a_phase", [True, False])
+def test_only_a_search_that_confirms_keeps_time_from_a_leaders_second_launch(tmp_path, is_a_phase):
+    search = Search(tmp_path)
+    leader = search.measure(search.trial(dict.fromkeys(SWITCHES[:2], 1)))
+    search.target.search_ended_by = "time"
+    search.session.run.elapsed_s = spent_s = NIGHT_S - 1.5 * LAUNCH_S
+    if is_a_phase:
+        # Later phases trim and confirm, in time of their own.
+        phase = Phase(name="settings", state="running", budget_s=NIGHT_S, spent_s=spent_s)
+        search.writer.save(phase)
+    is_launched_again = search.next_step() == LaunchStep(leader, "precise", (4, 16, 64))
+    assert is_launched_again == is_a_phase
 
 
 def test_a_value_that_an_error_names_is_not_tried_again(tmp_path):
