@@ -244,7 +244,7 @@ def median_text(values: Sequence[float]) -> str:
     return text
 
 
-def main(landscapes: int = 60, first_seed: int = 2000) -> None:
+def main(landscapes: int = 240, first_seed: int = 2000) -> None:
     with ProcessPoolExecutor() as pool:
         rows = list(pool.map(compared_with_tpe, range(first_seed, first_seed + landscapes)))
     for name in SEARCHES:
